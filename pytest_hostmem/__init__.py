@@ -1,0 +1,1 @@
+"""Host, pinned and GPU memory around every test."""

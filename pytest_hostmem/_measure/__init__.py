@@ -1,0 +1,1 @@
+"""Turns probe readings into records: windows, sampling, settling, tracing, holders."""

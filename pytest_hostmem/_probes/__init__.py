@@ -1,0 +1,1 @@
+"""One source of figures each. Nothing here knows about tests."""

@@ -1,0 +1,1 @@
+"""Plain, frozen data about a run, and its forms on disk."""

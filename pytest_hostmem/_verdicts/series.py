@@ -1,0 +1,55 @@
+"""Tells steady creep from warm-up, plateaus, single steps, sawtooth and noise."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .._sizes import KiB
+
+FEWEST_CASES = 3
+SMALLEST_STEP = 48 * KiB  # pytest's own reports and the interpreter's caches stay well below this
+
+
+@dataclass(frozen=True, slots=True)
+class Creep:
+    per_case: int
+    total: int
+    keepers: int  # how many cases kept something
+
+
+def creep(steps: Sequence[int]) -> Creep | None:
+    """Judges the signed change in memory across each case, in the order in which they ran."""
+    keepers = [index for index, step in enumerate(steps) if step >= SMALLEST_STEP]
+    if len(keepers) < FEWEST_CASES:
+        return None
+    steady = _without_one_offs(steps, keepers)
+    kept = sum(step for step in steady if step >= SMALLEST_STEP)
+    net = sum(steady)
+    if net < kept / 2:  # most of it was given back
+        return None
+    if _has_levelled_off(steady):
+        return None
+    return Creep(round(net / len(steady)), sum(steps), len(keepers))
+
+
+def _without_one_offs(steps: Sequence[int], keepers: list[int]) -> list[int]:
+    """Caps up to two jumps that dwarf every other step: a cache filled once is not growth."""
+    sizes = sorted((steps[index] for index in keepers), reverse=True)
+    for jumps in (2, 1):
+        if len(sizes) > jumps + 1 and sizes[jumps - 1] > 4 * sizes[jumps]:
+            usual = round(statistics.median(sizes[jumps:]))
+            return [usual if step > sizes[jumps] else step for step in steps]
+    return list(steps)
+
+
+def _has_levelled_off(steps: list[int]) -> bool:
+    """A cache that filled up: every early case kept something, and then a longer run of cases kept nothing.
+
+    A leak in one dtype looks the same when that dtype runs first, so callers that know the
+    parameters judge such cases on their own as well.
+    """
+    last = max(index for index, step in enumerate(steps) if step >= SMALLEST_STEP)
+    quiet = len(steps) - 1 - last
+    return quiet >= max(FEWEST_CASES, len(steps) / 2)
