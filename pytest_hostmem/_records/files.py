@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import stat
+import sys
 from pathlib import Path
+from typing import Any, NoReturn
 
 from .codec import Malformed, decode, encode
 from .model import FORMAT, Run
@@ -15,21 +19,105 @@ class UnreadableRun(Exception):
 
 
 def write_atomically(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    """A reader sees the old file or the whole new one. A link stays a link, and a device or pipe stays one."""
+    data = text.encode("utf-8", errors="backslashreplace")
     try:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        existing = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        existing = None
+    if existing and (descriptor := _standard_stream(existing)):
+        # Opening /dev/stdout anew would write over a log that the shell has redirected it to.
+        sys.stdout.flush()
+        with open(descriptor, "wb", closefd=False) as stream:
+            stream.write(data)
+    elif existing and not stat.S_ISREG(existing.st_mode):
+        path.write_bytes(data)
+    else:
+        _replace(Path(os.path.realpath(path)), data, existing)
+
+
+def _standard_stream(file: os.stat_result) -> int | None:
+    for descriptor in (1, 2):
+        with contextlib.suppress(OSError):
+            if file.st_ino and os.path.samestat(file, os.fstat(descriptor)):
+                return descriptor
+    return None
+
+
+def _replace(path: Path, data: bytes, existing: os.stat_result | None) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Not the process id: containers that share a folder often have the same one.
+    draft = path.with_name(f".hostmem-{os.urandom(6).hex()}.tmp")
+    try:
+        draft.write_bytes(data)
+        if existing:
+            with contextlib.suppress(OSError):  # some network file systems have no modes
+                draft.chmod(stat.S_IMODE(existing.st_mode))
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
 def save_run(run: Run, path: Path) -> None:
-    write_atomically(path, json.dumps({"format": FORMAT, **encode(run)}) + "\n")
+    write_atomically(path, json.dumps({"format": FORMAT, **encode(run)}, separators=(",", ":")) + "\n")
 
 
 def load_run(path: Path) -> Run:
     try:
-        return decode(Run, json.loads(path.read_bytes()))
-    except (OSError, ValueError, Malformed) as error:
-        raise UnreadableRun(f"{path}: {error}") from None
+        return _as_run(_parse(path.read_bytes()))
+    except FileNotFoundError:
+        cause = "no such file"
+    except IsADirectoryError:
+        cause = "it is a folder, not a file written by --hostmem-json"
+    except OSError as error:
+        cause = error.strerror or str(error)
+    except ValueError as error:
+        cause = str(error)
+    raise UnreadableRun(f"{path}: {cause}")
+
+
+def _foreign(reason: str) -> NoReturn:
+    raise ValueError(f"not a run saved by --hostmem-json: {reason}") from None
+
+
+def _parse(data: bytes) -> Any:
+    if data.startswith((b"PK\x03\x04", b"\x1f\x8b")):
+        _foreign("it is an archive, so unpack it first")
+    try:
+        # Editors and PowerShell save JSON again with a BOM, or as UTF-16.
+        text = data.decode(json.detect_encoding(data), errors="replace").strip()
+        if not text:
+            raise ValueError("the file is empty")
+        if text.startswith("<"):
+            _foreign("it is HTML or XML")
+        return json.loads(text, parse_float=_number)
+    except RecursionError:
+        _foreign("it is nested too deeply")
+    except json.JSONDecodeError as error:
+        if not text.startswith("{"):
+            _foreign("it is not JSON")
+        if error.msg == "Extra data":
+            _foreign(f"more follows the first JSON value, at line {error.lineno}")
+        # A cut can fall in a string, or in a short word or number such as `null`.
+        if error.msg.startswith("Unterminated") or len(text) - error.pos <= len(r"\u0000"):
+            raise ValueError(f"the file is cut short: it ends after {len(data):,} bytes") from None
+        raise ValueError(f"broken JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
+
+
+def _number(text: str) -> float:
+    """jq and JavaScript write large integers as 1e+10."""
+    value = float(text)
+    return int(value) if "e" in text.lower() and value.is_integer() else value
+
+
+def _as_run(data: Any) -> Run:
+    if not isinstance(data, dict) or type(data.get("format")) is not int or data["format"] < 1:
+        _foreign('it has no "format" number')
+    if data["format"] > FORMAT:
+        raise ValueError(f"format {data['format']} is newer than this release reads: upgrade pytest-hostmem")
+    if "tests" not in data:
+        _foreign('it has no "tests"')
+    try:
+        return decode(Run, data)
+    except Malformed as error:
+        raise ValueError(f"the run is damaged: {error}") from None
