@@ -19,7 +19,7 @@ class UnreadableRun(Exception):
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old file or the whole new one. A link stays a link, and a device or pipe stays one."""
+    """A reader sees the old file or the whole new one. Links, devices and pipes stay what they are."""
     data = text.encode("utf-8", errors="backslashreplace")
     try:
         existing = path.stat()

@@ -1,0 +1,122 @@
+"""How long the HTML report of a very large run takes to write and to open, and how large it is.
+
+The run is made up, and harder on the report than most real ones: every test has a noisy timeline of all
+four kinds of memory and five sites, and one test in ten breaks its budget.
+"""
+
+import argparse
+import random
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+from pytest_hostmem._records.model import Finding, Kept, Resident, Run, TestRecord
+from pytest_hostmem._records.place import CATEGORIES, Site
+from pytest_hostmem._report.html import write_html
+
+MiB = 1 << 20
+CASES_A_SWEEP = 40
+WORKERS = 4
+SAMPLES_A_TEST = 100
+
+
+def made_up_test(number, started, rng):
+    sweep_number = number // CASES_A_SWEEP
+    file = f"tests/operations/test_group_{sweep_number // 10}.py"
+    sweep = f"{file}::test_operation_{sweep_number}"
+    rows = rng.randrange(32, 4096)
+    sites = [
+        Site(category, rng.randrange(rows << 14), file, 10 + 6 * index, f"step_{index}(x)", "numpy.stack")
+        for index, category in enumerate(CATEGORIES[:5])
+    ]
+    peak, start, duration = sum(site.bytes for site in sites), 400 * MiB, rng.uniform(0.05, 0.5)
+    timeline = tuple(
+        (duration * step / SAMPLES_A_TEST, start + rng.randrange(peak), *rng.choices(range(64 * MiB), k=3))
+        for step in range(SAMPLES_A_TEST)
+    )
+    expected = peak // 4 if number % 10 == 0 else peak
+    return TestRecord(
+        nodeid=f"{sweep}[rows={rows}-dtype=bfloat16-layout=tile-seed={number}]",
+        sweep=sweep,
+        outcome="failed" if expected < peak else "passed",
+        worker=f"gw{sweep_number % WORKERS}",
+        peak=peak,
+        retained=rng.randrange(MiB),
+        warmup=0,
+        expected=expected,
+        allowed=round(expected * 1.25),
+        budgets={"expected": expected},
+        rss_start=start + rng.randrange(MiB),
+        rss_end=start + rng.randrange(MiB),
+        pinned_peak=max(sample[2] for sample in timeline),
+        gpu_peak=max(sample[3] for sample in timeline),
+        children_peak=max(sample[4] for sample in timeline),
+        sites=tuple(sorted(sites, key=lambda site: -site.bytes)),
+        started=started,
+        duration=duration,
+        host_start=start,
+        rss_parts=Resident(*rng.choices(range(start), k=4)),
+        params={"rows": rows, "dtype": "bfloat16", "layout": "tile", "seed": number},
+        category_peaks={site.category: site.bytes for site in sites},
+        timeline=timeline,
+        kept=Kept(live=rng.randrange(MiB), allocator=rng.randrange(MiB)),
+    )
+
+
+def made_up_run(count):
+    rng = random.Random(0)
+    clocks = [1.8e9] * WORKERS
+    tests, findings, sources = [], [], {}
+    for number in range(count):
+        worker = number // CASES_A_SWEEP % WORKERS
+        test = made_up_test(number, clocks[worker], rng)
+        clocks[worker] += test.duration
+        tests.append(test)
+        sources[test.sites[0].file] = {str(line): f"    x = step_{line}(x)" for line in range(8, 40)}
+        if test.outcome == "failed":
+            evidence = [f"  {site.category} {site.bytes} {site.place} {site.code}" for site in test.sites]
+            message = "\n".join([f"host peak {test.peak} is over {test.allowed}", *evidence])
+            where = {"site": test.sites[0].place, "worker": test.worker}
+            findings.append(Finding("budget", test.nodeid, test.peak, message, "Use less.", True, **where))
+    return Run(tests=tuple(tests), findings=tuple(findings), sources=sources, started=1.8e9)
+
+
+def seconds_to_open(report):
+    """Until the table and every chart are drawn and respond."""
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page()
+        page.wait_for_timeout(2000)  # the browser's own start is not the report's
+        began = time.perf_counter()
+        page.goto(report.as_uri())
+        page.wait_for_selector("html[data-ready]")
+        return time.perf_counter() - began
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tests", type=int, default=20_000)
+    parser.add_argument("--keep", type=Path, help="write the report here, to look at it")
+    options = parser.parse_args()
+    run = made_up_run(options.tests)
+    with tempfile.TemporaryDirectory() as folder:
+        report = (options.keep or Path(folder, "report.html")).absolute()
+        began = time.perf_counter()
+        write_html(run, report)
+        figures = [
+            ("written in", time.perf_counter() - began, 10, "s"),
+            ("size", report.stat().st_size / 1e6, 20, "MB"),
+            ("usable after", seconds_to_open(report), 3, "s"),
+        ]
+    print(f"HTML report of {options.tests:,} tests")
+    for name, value, target, unit in figures:
+        print(f"  {name:<13}{value:6.1f} {unit:<3} (target: {target} {unit})")
+    return int(any(value > target for _, value, target, _ in figures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,52 @@
+"""What `hostmem compare` prints."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .._records.baseline import Change, Comparison
+from .._records.model import Finding
+from .._verdicts.baseline import FIGURES
+from . import view
+from .text import printable
+
+_MOST_OF_A_KIND = 10
+
+
+def changes(comparison: Comparison, findings: Sequence[Finding], *, everything: bool = False) -> list[str]:
+    moved = view.moved(comparison)
+    sections = {
+        "regressed": [_regression(finding) for finding in _largest_first(findings)],
+        "grew": [[_change(change)] for change in moved if change.verdict == "grew"],
+        "shrank": [[_change(change)] for change in moved if change.verdict == "shrank"],
+        "new": [[nodeid] for nodeid in comparison.new],
+        "missing": [[nodeid] for nodeid in comparison.missing],
+    }
+    lines = []
+    for heading, entries in sections.items():
+        shown = entries if everything else entries[:_MOST_OF_A_KIND]
+        if shown:
+            lines += [f"{heading}:", *(f"  {line}" for entry in shown for line in entry)]
+        if len(shown) < len(entries):
+            lines.append(f"  and {len(entries) - len(shown):,} more (-v lists them)")
+    lines += [f"warning: {warning}" for warning in comparison.warnings]
+    return [printable(line) for line in (*lines, view.tally(comparison))]
+
+
+def _largest_first(findings: Sequence[Finding]) -> list[Finding]:
+    return sorted((f for f in findings if f.kind == "regression"), key=lambda finding: -(finding.bytes or 0))
+
+
+def _regression(finding: Finding) -> list[str]:
+    return [_name(finding.subject, finding.worker), *(f"  {line}" for line in finding.message.split("\n"))]
+
+
+def _change(change: Change) -> str:
+    return (
+        f"{view.signed_size(change.after - change.before):>10}  {_name(change.nodeid, change.worker)}  "
+        f"{FIGURES[change.figure]} {view.size(change.before)} -> {view.size(change.after)}"
+    )
+
+
+def _name(nodeid: str, worker: str | None) -> str:
+    return f"{nodeid} on {worker}" if worker else nodeid

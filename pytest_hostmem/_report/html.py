@@ -1,0 +1,102 @@
+"""The report as one HTML file that needs no network."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from datetime import UTC, datetime
+from pathlib import Path
+from urllib.parse import urlencode
+
+from .._records.files import write_atomically
+from .._records.model import Finding, Run
+from .._records.place import Place
+from .._verdicts.baseline import FIGURES
+from . import view
+from .page_data import packed_data
+from .text import printable
+
+_PAGE = Path(__file__).with_name("page")
+_SCRIPTS = ("common.js", "charts.js", "timeline.js", "sweeps.js", "table.js", "test.js", "main.js")
+_CONTEXT_LINES = 2
+
+
+def write_html(run: Run, path: Path) -> None:
+    write_atomically(path, render_html(run))
+
+
+def render_html(run: Run) -> str:
+    import jinja2
+    from markupsafe import Markup
+
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.filters.update(size=view.size, signed_size=view.signed_size, counted=view.counted)
+    # Everything that is marked as safe is the package's own or Plotly's, or base64.
+    return environment.from_string(_asset("report.html.j2")).render(
+        run=run,
+        view=view,
+        figure_names=FIGURES,
+        started=_date(run.started),
+        link=_link,
+        evidence=_Evidence(run),
+        source=functools.partial(_source, run),
+        styles=Markup(_asset("report.css")),
+        scripts=Markup("\n".join(map(_asset, _SCRIPTS))),
+        plotly=Markup(_plotly_script()),
+        data=map(Markup, packed_data(run)),
+    )
+
+
+def _asset(name: str) -> str:
+    return (_PAGE / name).read_text(encoding="utf-8")
+
+
+def _plotly_script() -> str:
+    """Read as a file, because importing plotly can import NumPy and pandas into the process under test."""
+    spec = importlib.util.find_spec("plotly")
+    if spec is None or spec.origin is None:
+        raise FileNotFoundError("the HTML report needs the plotly package: pip install plotly")
+    return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+
+
+def _date(seconds: float) -> str | None:
+    try:
+        return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M} UTC" if seconds else None
+    except (OverflowError, OSError, ValueError):
+        return None
+
+
+def _link(**target: str | None) -> str:
+    return "#" + urlencode({key: printable(value) for key, value in target.items() if value is not None})
+
+
+class _Evidence:
+    """Finds the part of the page that backs a finding up."""
+
+    def __init__(self, run: Run) -> None:
+        self._tests = {test.nodeid for test in run.tests}
+        self._sweeps = {test.sweep for test in run.tests} | {test.partition("::")[0] for test in self._tests}
+        self._scopes = {scope.name for scope in run.scopes}
+
+    def __call__(self, finding: Finding) -> tuple[str, str]:
+        """A link and its text."""
+        if finding.kind == "resident" and finding.subject in self._scopes:
+            return "#scopes", "See collection and fixtures"
+        if finding.subject in self._tests:
+            return _link(test=finding.subject, worker=finding.worker), "Open the test"
+        if finding.subject in self._sweeps:
+            return _link(sweep=finding.subject), "See the sweep"
+        return "#timeline", "See the timeline"
+
+
+def _source(run: Run, place: Place) -> list[tuple[int, str]]:
+    saved = run.sources.get(place.file, {})
+    around = range(place.line - _CONTEXT_LINES, place.line + _CONTEXT_LINES + 1)
+    lines = [(number, saved[str(number)].expandtabs(4)) for number in around if str(number) in saved]
+    return lines or ([(place.line, place.code)] if place.code else [])

@@ -1,0 +1,133 @@
+"""The report as Markdown, short enough for a CI job summary or a comment on a pull request."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from .._records.baseline import Comparison
+from .._records.model import Run, TestRecord
+from .._verdicts.baseline import FIGURES
+from . import view
+from .text import printable
+
+# With these the report stays under the 65,536 characters that GitHub allows a comment.
+_MOST_TOPICS = 10
+_MOST_ROWS = 10
+_MOST_LINES = 8
+_LONGEST_TEXT = 240
+_BAR = r"\|"
+
+
+def render_markdown(run: Run) -> str:
+    blocks = ["## Memory report", f"**{view.verdict(run)}** {_text(view.outcomes(run))}."]
+    topics = view.topics(run)
+    for topic in topics[:_MOST_TOPICS]:
+        blocks += _topic(topic)
+    if len(topics) > _MOST_TOPICS:
+        left_out = sum(1 + len(topic.others) for topic in topics[_MOST_TOPICS:])
+        blocks.append(f"The HTML report has {view.counted(left_out, 'more finding')}.")
+    if warnings := view.warnings(run):
+        blocks += ["### Warnings", _list(warnings)]
+    if run.baseline:
+        blocks += _baseline(run.baseline)
+    if largest := view.largest_tests(run, _MOST_ROWS):
+        header = ("Test", "Outcome", "Peak", "Expected", "Retained", "Largest share")
+        blocks += ["### Largest tests", _table(header, "llrrrl", map(_test_row, largest))]
+    if run.unmeasured:
+        blocks += ["### Not measured", _list([f"{name}: {why}" for name, why in run.unmeasured.items()])]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _topic(topic: view.Topic) -> list[str]:
+    finding = topic.finding
+    lines = [_short(line) for line in finding.message.split("\n")[:_MOST_LINES]]
+    fence = "`" * max(3, _longest_backtick_run("\n".join(lines)) + 1)
+    where = f" at {_code(str(finding.site))}" if finding.site else ""
+    blocks = [
+        f"### {'Failed' if finding.failed else 'Note'}: {_text(view.title(finding))}",
+        _subject(finding.subject, finding.worker) + where,
+        "\n".join([f"{fence}text", *lines, fence]),
+    ]
+    if finding.remedy:
+        blocks.append(f"**Remedy:** {_text(finding.remedy, longest=3 * _LONGEST_TEXT)}")
+    if topic.others:
+        named = ", ".join(_subject(other.subject, other.worker) for other in topic.others[:3])
+        blocks.append(
+            f"Also {named}" + (f" and {len(topic.others) - 3:,} more." if topic.others[3:] else ".")
+        )
+    return blocks
+
+
+def _baseline(comparison: Comparison) -> list[str]:
+    blocks = ["### Against the baseline", f"Tests: {view.tally(comparison)}."]
+    rows = [
+        (
+            _subject(change.nodeid, change.worker),
+            _text(FIGURES.get(change.figure, change.figure)),
+            view.size(change.before),
+            view.size(change.after),
+            view.signed_size(change.after - change.before),
+            "**regressed**" if change.verdict == "regressed" else _text(change.verdict),
+        )
+        for change in view.moved(comparison)[:_MOST_ROWS]
+    ]
+    if rows:
+        blocks.append(_table(("Test", "Figure", "Before", "After", "Change", "Verdict"), "llrrrl", rows))
+    for name, nodeids in (("New", comparison.new), ("Missing", comparison.missing)):
+        if nodeids:
+            blocks += [f"{name} tests:", _list(nodeids, as_code=True)]
+    return blocks
+
+
+def _test_row(test: TestRecord) -> tuple[str, ...]:
+    share = ""
+    if test.sites:
+        site = test.sites[0]
+        share = f"{_text(site.category)} {view.size(site.bytes)}"
+        share += f" at {_code(str(site.place))}" if site.place else ""
+    return (
+        _subject(test.nodeid, test.worker),
+        _text(test.outcome),
+        ("≥ " if test.lower_bound else "") + view.size(test.peak),
+        "" if test.expected is None else view.size(test.expected),
+        view.size(test.retained),
+        share,
+    )
+
+
+def _table(header: Sequence[str], alignment: str, rows: Iterable[Sequence[str]]) -> str:
+    rule = ["---:" if side == "r" else "---" for side in alignment]
+    # In a table a bar ends the cell even inside a code span.
+    return "\n".join(f"| {' | '.join(c.replace('|', _BAR) for c in row)} |" for row in (header, rule, *rows))
+
+
+def _list(items: Sequence[str], *, as_code: bool = False) -> str:
+    lines = [f"- {_code(item) if as_code else _text(item)}" for item in items[:_MOST_ROWS]]
+    return "\n".join(lines + ([f"- and {len(items) - _MOST_ROWS:,} more"] if items[_MOST_ROWS:] else []))
+
+
+def _subject(name: str, worker: str | None) -> str:
+    return _code(name) + (f" on {_code(worker)}" if worker else "")
+
+
+def _short(text: str, longest: int = _LONGEST_TEXT) -> str:
+    text = printable(text)
+    return text if len(text) <= longest else text[: longest - 1] + "…"
+
+
+def _longest_backtick_run(text: str) -> int:
+    return max(map(len, re.findall("`+", text)), default=0)
+
+
+def _code(text: str) -> str:
+    text = _short(text)
+    ticks = _longest_backtick_run(text)
+    return f"`{text}`" if not ticks else f"{'`' * (ticks + 1)} {text} {'`' * (ticks + 1)}"
+
+
+def _text(text: str, longest: int = _LONGEST_TEXT) -> str:
+    """Prose that may quote the user's names. Words that could be markup, a link or a mention become code."""
+    words = _short(" ".join(text.split()), longest).split(" ")
+    suspect = re.compile(r"[\\`*_\[\]<>&~$@#!]|://|www\.|:\w+:|^[-+=]+$|^\d+[.)]$")
+    return " ".join(_code(word) if suspect.search(word) else word for word in words)

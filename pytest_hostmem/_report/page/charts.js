@@ -1,0 +1,140 @@
+// What all the charts share: colours, legends, labels, and drawing again for a new theme or width.
+
+const CATEGORY_COLOURS = new Map([
+  ["input", "blue"], ["copy", "orange"], ["readback", "sky"],
+  ["comparison", "vermilion"], ["compute", "green"], ["unattributed", "grey"],
+]);
+// A region with a name of the user's own is a category too.
+const REGION_COLOURS = ["purple", "yellow", "brown"];
+const CAUSE_COLOURS = new Map([
+  ["live", "vermilion"], ["native", "blue"], ["cycle", "orange"], ["pytest", "sky"], ["allocator", "grey"],
+]);
+// In the order of a timeline's columns. Each has its own dash, so that colour is never the only cue.
+const SERIES = [
+  { name: "host", colour: "blue", dash: "solid" },
+  { name: "pinned", colour: "orange", dash: "dash" },
+  { name: "GPU", colour: "green", dash: "dot" },
+  { name: "children", colour: "purple", dash: "dashdot" },
+];
+const CHART_OPTIONS = { displayModeBar: false, doubleClick: false, showTips: false };
+
+/** The built-in categories and the regions of one sweep, in the order in which they are stacked. */
+function categoryColours({ cases }) {
+  const used = new Set(cases.flatMap((test) => Object.keys(test.categories)));
+  const regions = [...used].filter((name) => !CATEGORY_COLOURS.has(name));
+  const builtIn = [...CATEGORY_COLOURS];
+  const own = regions.map((name, index) => [name, REGION_COLOURS[index % REGION_COLOURS.length]]);
+  return new Map([...builtIn.slice(0, -1), ...own, builtIn.at(-1)]);
+}
+
+const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+
+/** Plotly reads its labels as a subset of HTML. A long one loses its middle: ids differ at either end. */
+function label(text, longest = 70) {
+  const characters = [...printable(text)];
+  const half = Math.floor((longest - 1) / 2);
+  const shown = characters.length > longest ? [...characters.slice(0, half), "…", ...characters.slice(-half)] : characters;
+  return shown.join("").replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+}
+
+/** About `count` round values up to `most`, in binary units. */
+function sizeAxis(most, count = 5) {
+  const [unit, scale] = unitFor(Math.max(most, KiB));
+  const rough = Math.max(most, KiB) / scale / count;
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
+  const amounts = Array.from({ length: 4 * count + 1 }, (_, index) => Number(((index - 2 * count) * step).toPrecision(6)));
+  return axis({
+    tickvals: amounts.map((amount) => amount * scale),
+    ticktext: amounts.map((amount) => (amount ? `${amount} ${unit}` : "0")),
+    tickangle: 0,
+    rangemode: "tozero",
+  });
+}
+
+const axis = (options) => ({
+  gridcolor: colour("rule"), zerolinecolor: colour("quiet"), fixedrange: true, automargin: true, ...options,
+});
+
+function swatch(name) {
+  return el("span", { class: "swatch", style: `--colour: var(--${name})` });
+}
+
+/** Legends are HTML, which wraps at phone width without covering the chart. */
+function legendEntry({ name, colour, dash, glyph }) {
+  const style = `--colour: var(--${colour}); --dash: ${{ solid: "solid", dot: "dotted" }[dash] ?? "dashed"}`;
+  return el("span", {}, el("span", { class: glyph ? "glyph" : dash ? "swatch line" : "swatch", style }, glyph), name);
+}
+
+/**
+ * A chart and its legend. `describe(width)` gives { traces, layout, legend }, and is called whenever the
+ * chart is drawn. A click opens the test that a trace's `tests` holds for the point.
+ */
+function chart(title, describe) {
+  const legend = el("div", { class: "legend" });
+  const plot = el("div", { class: "plot", role: "img", "aria-label": title });
+  plot.draw = async () => {
+    const width = plot.clientWidth;
+    const figure = describe(width);
+    const isNew = !plot.on;
+    fill(legend, figure.legend.map(legendEntry));
+    await Plotly.react(plot, figure.traces, {
+      width,
+      margin: { l: 8, r: 24, t: 8, b: 32 },
+      paper_bgcolor: colour("panel"),
+      plot_bgcolor: colour("panel"),
+      font: { family: "system-ui, sans-serif", size: 12, color: colour("quiet") },
+      hoverlabel: { bgcolor: colour("inset"), bordercolor: colour("rule"), font: { color: colour("text") }, align: "left" },
+      showlegend: false,
+      ...figure.layout,
+    }, CHART_OPTIONS);
+    if (!isNew) return;
+    plot.on("plotly_click", ({ points }) => {
+      const test = points.map((point) => point.data.tests?.[point.pointIndex]).find(Boolean);
+      if (test) openTest(test);
+    });
+  };
+  return [legend, plot];
+}
+
+const plotsIn = (parent) => [...parent.querySelectorAll(".plot")];
+const drawCharts = (parent) => Promise.all(plotsIn(parent).filter((plot) => plot.clientWidth).map((plot) => plot.draw()));
+
+/** Replaces what `parent` shows, and draws the charts in it once they have a width. */
+function showWithCharts(parent, ...children) {
+  plotsIn(parent).forEach((plot) => Plotly.purge(plot));
+  fill(parent, children);
+  return drawCharts(parent);
+}
+
+/** One of a test's SERIES, as seconds since it began and absolute bytes. */
+function lineOf(test, series) {
+  const packed = test.timeline[series] ?? [];
+  const line = { times: [], values: [] };
+  for (let index = 0; index < packed.length; index += 2) {
+    line.times.push(packed[index] / 1000);
+    line.values.push(packed[index + 1] * KiB);
+  }
+  return series === 0 && test.host_start != null ? withExactFigures(line, test) : line;
+}
+
+/**
+ * The kernel's peak is exact, and can fall between two samples. It is then drawn at the highest sample,
+ * or half-way through a test that has none.
+ */
+function withExactFigures({ times, values }, test) {
+  const start = test.host_start;
+  const peak = start + (test.peak ?? 0);
+  if (!times.length) {
+    const end = start + (test.retained ?? 0) + (test.warmup ?? 0);
+    return { times: [0, test.duration / 2, test.duration], values: [start, peak, end] };
+  }
+  const top = values.indexOf(highest(values));
+  if (peak > values[top]) {
+    times.splice(top, 0, times[top]);
+    values.splice(top, 0, peak);
+  }
+  return { times: [0, ...times], values: [start, ...values] };
+}
+
+const lineStyle = (series) => ({ color: colour(series.colour), dash: series.dash, width: 1.6, simplify: false });

@@ -1,0 +1,144 @@
+// The whole run: a lane for each worker. The samples are thinned again for every zoom.
+
+const LANE_TITLE_HEIGHT = 34;
+const TIMELINE_MARGIN = { l: 68, r: 12, t: 0, b: 44, autoexpand: false };
+
+function laneOf(worker, tests) {
+  const ordered = [...tests].sort((a, b) => a.started - b.started);
+  const origin = ordered[0].started;
+  const lines = SERIES.map(() => ({ times: [], values: [], tests: [] }));
+  const stretches = [];
+  let time = 0;
+  for (const test of ordered) {
+    const start = Math.max(time, test.started - origin); // the wall clock can be set back
+    time = start + test.duration;
+    lines.forEach((line, series) => {
+      const { times, values } = lineOf(test, series);
+      times.forEach((offset, index) => {
+        line.times.push(Math.min(time, start + offset));
+        line.values.push(values[index]);
+        line.tests.push(test);
+      });
+    });
+    if (stretches.at(-1)?.sweep !== test.group) stretches.push({ sweep: test.group, start });
+    stretches.at(-1).end = time;
+  }
+  return { worker, lines, stretches, end: time };
+}
+
+/** The indexes of the first, lowest, highest and last point of each narrow column: they draw the same line. */
+function visiblePoints({ times, values }, [from, to], columns) {
+  const columnOf = (index) => Math.floor(((times[index] - from) / (to - from)) * columns);
+  const kept = [];
+  const firstInside = times.findIndex((time) => time >= from);
+  let index = Math.max(0, (firstInside < 0 ? times.length : firstInside) - 1);
+  while (index < times.length) {
+    const first = index;
+    let [low, high] = [index, index];
+    for (; index < times.length && columnOf(index) === columnOf(first); index++) {
+      if (values[index] < values[low]) low = index;
+      if (values[index] > values[high]) high = index;
+    }
+    kept.push(...new Set([first, low, high, index - 1].sort((a, b) => a - b)));
+    if (times[first] > to) break;
+  }
+  return kept;
+}
+
+/** Shaded bands for the sweeps in view, named where a name fits. Those with a finding are always marked. */
+function sweepMarks(lane, [from, to], pixels, [bottom, top]) {
+  const outlines = ["", "", ""]; // by urgency; Plotly draws one long path much faster than many shapes
+  const annotations = [];
+  lane.stretches.forEach(({ sweep, start, end }, position) => {
+    const [x0, x1] = [Math.max(start, from), Math.min(end, to)];
+    const width = ((x1 - x0) / (to - from)) * pixels;
+    if (width <= (sweep.urgency ? 0 : 8)) return;
+    if (sweep.urgency || position % 2 === 0) outlines[sweep.urgency] += `M${x0},${bottom}H${x1}V${top}H${x0}Z`;
+    if (width < 64) return;
+    annotations.push({
+      text: label((sweep.urgency ? "! " : "") + sweep.name.split("::").at(-1), Math.floor(width / 7)),
+      font: { size: 11, color: colour(["quiet", "note", "bad"][sweep.urgency]) },
+      x: (x0 + x1) / 2, y: top, yref: "paper", xanchor: "center", yanchor: "bottom", showarrow: false, borderpad: 0,
+    });
+  });
+  const shapes = outlines.map((path, urgency) => ({
+    type: "path", path, layer: "below", yref: "paper", fillcolor: colour(["inset", "note-tint", "bad-tint"][urgency]),
+    line: { width: 1, color: colour("rule") },
+  }));
+  return { shapes: shapes.filter((shape) => shape.path), annotations };
+}
+
+function laneTraces(lane, shown, range, pixels, yaxis) {
+  return shown.map((series) => {
+    const line = lane.lines[SERIES.indexOf(series)];
+    const points = visiblePoints(line, range, pixels / 2);
+    const heading = (index) => (series === SERIES[0] ? `<b>${label(line.tests[index].nodeid, pixels / 9)}</b><br>` : "");
+    return {
+      type: "scatter", mode: "lines", yaxis, name: series.name, line: lineStyle(series), hoverinfo: "text",
+      x: points.map((index) => line.times[index]),
+      y: points.map((index) => line.values[index]),
+      tests: points.map((index) => line.tests[index]),
+      hovertext: points.map((index) => `${heading(index)}${series.name} ${size(line.values[index])}`),
+    };
+  });
+}
+
+async function startTimeline() {
+  const all = [...lanes].map(([worker, tests]) => laneOf(worker, tests));
+  const whole = highest(all.map((lane) => lane.end)) || 1;
+  const shown = SERIES.filter((_, series) => series === 0 || all.some((lane) => highest(lane.lines[series].values)));
+  let range = [0, whole];
+
+  const [legend, plot] = chart("Memory over the run", (width) => {
+    const pixels = width - TIMELINE_MARGIN.l - TIMELINE_MARGIN.r;
+    const laneHeight = all.length === 1 ? 280 : all.length <= 4 ? 170 : 110;
+    const height = laneHeight * all.length;
+    const yaxisOf = (row) => (row ? `y${row + 1}` : "y");
+    const traces = all.flatMap((lane, row) => laneTraces(lane, shown, range, pixels, yaxisOf(row)));
+    const most = highest(traces.map((trace) => highest(trace.y))) || MiB;
+    const layout = {
+      height: height + TIMELINE_MARGIN.b, margin: TIMELINE_MARGIN, shapes: [], annotations: [],
+      hovermode: "x", hoverdistance: -1, dragmode: "zoom",
+      xaxis: axis({
+        range: [...range], fixedrange: false, automargin: false, showgrid: false, zeroline: false,
+        anchor: yaxisOf(all.length - 1), ticksuffix: " s", exponentformat: "none",
+        title: { text: `time since ${all.length > 1 ? "each lane's" : "the"} first test`, font: { size: 12 } },
+      }),
+    };
+    all.forEach((lane, row) => {
+      const titleHeight = lane.worker ? LANE_TITLE_HEIGHT : LANE_TITLE_HEIGHT / 2;
+      const domain = [1 - (row + 1) / all.length, 1 - (row * laneHeight + titleHeight) / height];
+      // One scale for all the lanes, so that a worker out of line stands out.
+      layout[yaxisOf(row).replace("y", "yaxis")] = {
+        ...sizeAxis(most, laneHeight > 200 ? 6 : 3), domain, range: [0, most * 1.05], automargin: false,
+      };
+      const marks = sweepMarks(lane, range, pixels, domain);
+      layout.shapes.push(...marks.shapes);
+      layout.annotations.push(...marks.annotations, {
+        text: label(lane.worker, 40), font: { color: colour("text") }, visible: Boolean(lane.worker), showarrow: false,
+        xref: "paper", x: 0, xanchor: "left", xshift: -TIMELINE_MARGIN.l, yref: "paper", y: domain[1], yanchor: "bottom", yshift: 10,
+      });
+    });
+    return { traces, layout, legend: shown };
+  });
+
+  function look(middle, span) {
+    const width = Math.min(whole, Math.max(span, 1e-4));
+    const from = Math.max(0, Math.min(whole - width, middle - width / 2));
+    range = [from, from + width];
+    plot.draw();
+  }
+
+  await showWithCharts(byId("timeline-chart"), legend, plot);
+  plot.on("plotly_relayout", (change) => {
+    const [from, to] = [change["xaxis.range[0]"], change["xaxis.range[1]"]];
+    if (from !== undefined && to !== undefined) look((from + to) / 2, to - from);
+  });
+  for (const button of byId("timeline").querySelectorAll("button")) {
+    const { zoom = 1, pan = 0 } = button.dataset;
+    button.addEventListener("click", () => {
+      const span = range[1] - range[0];
+      look(range[0] + span / 2 + Number(pan) * span, Number(zoom) * span);
+    });
+  }
+}

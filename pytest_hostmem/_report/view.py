@@ -1,0 +1,130 @@
+"""What the HTML and Markdown reports say about a run, before either gives it a form."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from .._records.baseline import Change, Comparison
+from .._records.model import Finding, Run, ScopeRecord, TestRecord
+from .._sizes import format_size
+from .checks import checks
+
+_TITLES = {
+    "budget": "Over budget",
+    "growth": "Memory builds up from case to case",
+    "outlier": "Far above its siblings",
+    "scaling": "Memory grows faster than the size",
+    "churn": "A buffer is regrown again and again",
+    "resident": "Much is held outside any test",
+    "pinned_allocations": "Pinned memory is allocated again and again",
+    "pageable_readback": "The device copies to pageable memory",
+    "gpu_unreleased": "Freed GPU memory was not given back",
+    "shared_memory": "Shared memory was left behind",
+    "regression": "Needs more than in the baseline",
+    "limit": "Stopped at the memory limit",
+    "killed": "The process was killed",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Topic:
+    """Findings that say the same of several cases of one sweep, or of one subject on several workers."""
+
+    finding: Finding  # the largest
+    others: tuple[Finding, ...]
+    sweep: str | None  # where the subjects are tests
+
+
+def title(finding: Finding) -> str:
+    return _TITLES.get(finding.kind, finding.kind.replace("_", " ").capitalize())
+
+
+def size(value: float | None) -> str:
+    return "not measured" if value is None else format_size(value)
+
+
+def signed_size(value: float) -> str:
+    return ("+" if value > 0 else "") + format_size(value)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def topics(run: Run) -> list[Topic]:
+    """The most urgent first."""
+    sweeps = {test.nodeid: test.sweep for test in run.tests}
+    groups: dict[tuple[object, ...], list[Finding]] = defaultdict(list)
+    for finding in sorted(run.findings, key=_urgency):
+        about = sweeps.get(finding.subject, finding.subject), finding.subject in sweeps
+        groups[about, finding.kind, finding.budget, finding.cause, finding.memory, finding.failed].append(
+            finding
+        )
+    return [Topic(first, tuple(others), sweeps.get(first.subject)) for first, *others in groups.values()]
+
+
+def _urgency(finding: Finding) -> tuple[bool, bool, int]:
+    return finding.kind != "killed", not finding.failed, -(finding.total or finding.bytes or 0)
+
+
+def verdict(run: Run) -> str:
+    """One or two sentences. They never sound like a pass where something went unchecked."""
+    failed = sum(finding.failed for finding in run.findings)
+    noted = len(run.findings) - failed
+    if failed:
+        rest = f", and {noted:,} more {'is' if noted == 1 else 'are'} worth a look" if noted else ""
+        sentences = [f"{counted(failed, 'finding')} {'fails' if failed == 1 else 'fail'} the run{rest}."]
+    elif noted:
+        sentences = [f"{counted(noted, 'finding')} {'is' if noted == 1 else 'are'} worth a look."]
+    else:
+        sentences = ["No findings." if run.tests else "No tests were measured."]
+    if not run.finished:
+        sentences.insert(0, "The run did not finish.")
+    if unchecked := sum(check.status == "not measured" for test in run.tests for check in checks(test)):
+        sentences.append(f"{counted(unchecked, 'budget')} could not be checked.")
+    return " ".join(sentences)
+
+
+def outcomes(run: Run) -> str:
+    counts = Counter(test.outcome for test in run.tests).most_common()
+    listed = ", ".join(f"{count:,} {outcome}" for outcome, count in counts)
+    return counted(len(run.tests), "test") + (f": {listed}" if listed else "")
+
+
+def warnings(run: Run) -> list[str]:
+    return list(dict.fromkeys(run.warnings + (run.baseline.warnings if run.baseline else ())))
+
+
+def largest_tests(run: Run, count: int) -> list[TestRecord]:
+    return heapq.nlargest(
+        count, (test for test in run.tests if test.peak is not None), key=lambda t: t.peak or 0
+    )
+
+
+def largest_scopes(run: Run, count: int) -> list[ScopeRecord]:
+    return heapq.nlargest(count, run.scopes, key=lambda scope: max(scope.peak or 0, scope.retained or 0))
+
+
+def moved(comparison: Comparison) -> list[Change]:
+    """Regressions first, then by the size of the change."""
+    changes = (change for change in comparison.changes if change.verdict != "same")
+    return sorted(
+        changes, key=lambda change: (change.verdict != "regressed", -abs(change.after - change.before))
+    )
+
+
+def tally(comparison: Comparison) -> str:
+    """Counts each test once, under the worst that happened to any of its figures."""
+    order = ["regressed", "grew", "shrank", "same"]
+    tests = {name: {(c.nodeid, c.worker) for c in comparison.changes if c.verdict == name} for name in order}
+    seen: set[tuple[str, str | None]] = set()
+    parts = []
+    for name in order:
+        if count := len(tests[name] - seen):
+            parts.append(f"{count:,} {'unchanged' if name == 'same' else name}")
+        seen |= tests[name]
+    listed = {"new": comparison.new, "missing": comparison.missing, "not compared": comparison.uncompared}
+    parts += [f"{len(nodeids):,} {name}" for name, nodeids in listed.items() if nodeids]
+    return ", ".join(parts) or "no tests to compare"

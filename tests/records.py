@@ -1,0 +1,48 @@
+"""Runs made of records, for the tests of what reads them."""
+
+from pathlib import Path
+
+from harness import MiB
+
+from pytest_hostmem._records.model import Finding, Run, TestRecord
+from pytest_hostmem._records.place import Place, Site
+
+FORMAT_1 = Path(__file__).parent / "data" / "format-1.json"
+
+# Markup in every language that a report is written in.
+HOSTILE = (
+    "</script><img src=x onerror=alert(1)><b>bold</b>&amp;{{7*7}}%{x}|`tick`|[a](//b.invalid)@team\\|"
+    "\x1b[31m\r\n\u202e\udcff"
+)
+
+
+def case(name, peak_mib=64, outcome="passed", **fields):
+    nodeid = f"test_it.py::{name}"
+    peak = None if peak_mib is None else round(peak_mib * MiB)
+    defaults = {"retained": 0, "host_start": 100 * MiB, "started": 1.8e9, "duration": 0.1}
+    return TestRecord(nodeid, nodeid.partition("[")[0], outcome, peak=peak, **defaults | fields)
+
+
+def run_of(*tests, **fields):
+    return Run(tests=tests, **fields)
+
+
+def hostile_run():
+    place = Place(HOSTILE, 3, HOSTILE)
+    test = case(
+        f"test_x[{HOSTILE}]",
+        worker=HOSTILE,
+        sites=(Site(HOSTILE, 64 * MiB, HOSTILE, 3, HOSTILE, HOSTILE, HOSTILE, (place,)),),
+        params={HOSTILE: HOSTILE},
+        unmeasured={HOSTILE: HOSTILE},
+    )
+    finding = Finding("budget", test.nodeid, MiB, HOSTILE, HOSTILE, True, site=place, worker=HOSTILE)
+    texts = {HOSTILE: HOSTILE}
+    return run_of(
+        test,
+        findings=(finding,),
+        warnings=(HOSTILE,),
+        unmeasured=texts,
+        machine=texts,
+        sources={HOSTILE: {"3": HOSTILE}},
+    )
