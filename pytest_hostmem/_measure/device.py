@@ -2,67 +2,135 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from .._attribution.stack import Stack
+from .._probes.cuda import Unavailable
+from .._probes.cuda.nvml import require_driver
 from .._records.device import DeviceUsage
 from .._records.place import Place
+from .._system import read_bytes
+
+if TYPE_CHECKING:
+    from .device_cuda import Cuda
 
 Levels = tuple[int | None, int | None]  # absolute pinned and GPU bytes
+
+_HAS_LOCKED = sys.platform == "linux"
 
 
 @dataclass(frozen=True, slots=True)
 class DeviceFigures:
     pinned_peak: int | None = None
     gpu_peak: int | None = None
-    usage: DeviceUsage | None = None
+    usage: DeviceUsage | None = None  # None if the test touched neither pinned nor GPU memory
     unmeasured: dict[str, str] = field(default_factory=dict)
     started_cuda: bool = False  # the context was made in this window, so host memory that stays is warm-up
     readbacks: frozenset[Stack] = frozenset()  # where the driver really copied from the device to the host
 
 
+_NOTHING_LOCKED = DeviceFigures(pinned_peak=0)
+
+
+def _locked_now() -> int:
+    _, found, rest = read_bytes("/proc/self/status").partition(b"\nVmLck:") if _HAS_LOCKED else (b"",) * 3
+    return int(rest.split(None, 1)[0]) * 1024 if found else 0
+
+
 class DeviceWindow:
-    """One test or wide fixture. A window is paused while a nested one is open."""
+    """One test or wide fixture. A window is paused while a nested one is open.
+
+    This class sees `mlock` alone, which is all there is on a machine without a GPU.
+    """
+
+    def __init__(self, locked: int) -> None:
+        self._locked_base = locked
+        self._locked_peak = 0
+        self._paused_at: int | None = None
 
     def sample(self, locked: int, stack: Callable[[], Stack]) -> Levels:
         """Called on each of the sampler's ticks. `locked` is VmLck; `stack` gives the test's stack."""
-        return None, None
+        if self._paused_at is None:
+            self._locked_peak = max(self._locked_peak, locked - self._locked_base)
+        return (locked if _HAS_LOCKED else None), None
 
     def pause(self) -> None:
         """What happens until `resume` is not this window's."""
+        self._paused_at = _locked_now()
+        self._locked_peak = max(self._locked_peak, self._paused_at - self._locked_base)
 
     def resume(self) -> None:
         """Go on from the present levels."""
+        if self._paused_at is not None:
+            self._locked_base += _locked_now() - self._paused_at
+            self._paused_at = None
 
     def stayed(self) -> int:
         """Pinned and device bytes above the start, so that the meter knows whether to collect garbage."""
         return 0
 
+    def pinned_cache(self) -> int:
+        """How much the frameworks' pinned pools had grown at `stayed`. They are host memory too."""
+        return 0
+
     def finish(self, locked: int, locate: Callable[[Stack], Place | None]) -> DeviceFigures:
         """Called after teardown and settling."""
-        return DeviceFigures()
+        if not _HAS_LOCKED:
+            return DeviceFigures()
+        change = locked - self._locked_base
+        peak = max(self._locked_peak, change)
+        if not peak and not change:
+            return _NOTHING_LOCKED
+        return DeviceFigures(
+            peak, usage=DeviceUsage(pinned_retained=max(change, 0), pinned_released=max(-change, 0))
+        )
 
 
 class DeviceMeter:
     def __init__(self, *, trace_driver: bool) -> None:
-        self._trace_driver = trace_driver
+        self._trace_all = self._wants_trace = trace_driver
+        self._cuda: Cuda | None = None
+        self._reason: str | None = None
+        try:
+            require_driver()
+            from .device_cuda import Cuda
+
+            self._cuda = Cuda(trace_whole_run=trace_driver)
+        except Unavailable as error:
+            self._reason = str(error)
 
     def levels(self, locked: int) -> Levels:
         """For snapshots, with or without an open window."""
-        return None, None
+        if self._cuda is None:
+            return (locked if _HAS_LOCKED else None), None
+        return self._cuda.levels(locked)
 
-    def open(self, locked: int, *, trace_driver: bool) -> DeviceWindow:
-        """`trace_driver`: this test has a budget that needs the driver's events."""
-        return DeviceWindow()
+    def open(self, locked: int, *, trace_driver: bool, pinned_budget: bool = False) -> DeviceWindow:
+        """`trace_driver`: this test has a budget that needs the driver's events.
+
+        `pinned_budget`: it has a `pinned` budget, which is worth emptying the pinned caches for.
+        """
+        self._wants_trace |= trace_driver
+        if self._cuda is None:
+            return DeviceWindow(locked)
+        return self._cuda.open(locked, trace=self._trace_all or trace_driver, pinned_budget=pinned_budget)
 
     def unmeasured(self) -> dict[str, str]:
         """Reasons that hold for the whole run, under "pinned", "gpu" and "cuda"."""
-        return {}
+        if self._cuda is not None:
+            return self._cuda.unmeasured()
+        missing = ["gpu", "cuda"] if self._wants_trace else ["gpu"]
+        reasons = dict.fromkeys(missing, self._reason or "")
+        return reasons if _HAS_LOCKED else {"pinned": "pinned memory is measured on Linux only", **reasons}
 
     def machine(self) -> dict[str, str]:
         """The cards and the driver."""
-        return {}
+        return {} if self._cuda is None else self._cuda.gauge.nvml.machine()
 
     def close(self) -> None:
-        """Undo every change to the process."""
+        """Stops the polling thread and lets go of CUPTI."""
+        if self._cuda is not None:
+            self._cuda.close()

@@ -19,12 +19,39 @@ class DriverCalls:
     pageable: bool | None = None  # for copies that touch the host
     site: Place | None = None
     approximate: bool = False  # the line comes from matching times, not from the call's own stack
+    after_copies: int = 0  # page-locking calls with a transfer since the one before: made on the fly
+
+
+@dataclass(frozen=True, slots=True)
+class Unreleased:
+    """Device memory that the program unmapped and released, and that a second reference keeps."""
+
+    reference: str  # "retained" by cuMemRetainAllocationHandle, or "exported" as a file descriptor
+    count: int
+    bytes: int
+    site: Place | None = None  # who took the reference
+    allocated_at: Place | None = None
+    approximate: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class DeviceUsage:
     gpu_retained: int | None = None
-    pinned_retained: int | None = None
+    pinned_retained: int | None = None  # None where a pool does not tell live bytes from cache
     pinned_allocations: int | None = None
     pageable_readback: int | None = None
     calls: tuple[DriverCalls, ...] = ()
+
+    gpu_released: int = 0  # how far below its start the test ended
+    pinned_released: int = 0
+    gpu_live_peak: int = 0  # of the frameworks' tensors
+    gpu_live_retained: int = 0
+    gpu_collected: int = 0  # tensors that only the garbage collector freed
+    gpu_warmup: int = 0  # the context, kernels, libraries' handles and JAX's preallocation
+    gpu_device_wide: int | None = None  # the most that all processes held, where NVML cannot find this one
+    pinned_cached: int = 0  # how much the frameworks' pinned pools grew
+    pinned_rounded: int = 0  # the part of the peak in torch's pool, whose blocks are powers of two
+    pinned_asked: int | None = None  # what was asked for to get `pinned_rounded`
+    kept_calls: tuple[DriverCalls, ...] = ()  # allocations outside the frameworks' pools that stayed
+    unreleased: tuple[Unreleased, ...] = ()
+    dropped_calls: int = 0  # counted, but without a line: the buffer was full

@@ -1,0 +1,163 @@
+"""Reads the driver's and the frameworks' levels, on demand and from a thread of its own.
+
+The driver and NVML block while another thread allocates, for seconds if it pins gigabytes. The host's
+sampler must not wait for that, so it only looks at `latest`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from .._probes.cuda.address_space import PinnedBlocks, status_bytes
+from .._probes.cuda.driver import Driver
+from .._probes.cuda.frameworks import Frameworks, PinnedPool, Pool, PoolKey, without_scalars
+from .._probes.cuda.nvml import Nvml
+from .._system import getpid, now, read_bytes
+
+_cpu_time = partial(time.thread_time)
+_QUICKEST, _SLOWEST = 0.002, 0.02  # seconds between polls, early and late in a window
+_CONTEXT_TAKES = 0.02  # far longer, in fact: no context can have come and done work in less
+
+
+class Reading(NamedTuple):
+    initialised: bool = False
+    contexts: int = 0
+    gpu: int | None = 0  # None where NVML cannot find this process
+    device_wide: int | None = None  # read only then
+    pinned: int = 0  # by CUDA; mlock is not in it
+    pools: dict[PoolKey, Pool] = {}  # noqa: RUF012 (never changed in place)
+    pinned_pool: PinnedPool = PinnedPool()
+    file_pages: int = 0  # they rise when code runs for the first time
+
+    @property
+    def live(self) -> int:
+        return sum(pool.live for pool in self.pools.values())
+
+    @property
+    def reserved(self) -> int:
+        return sum(pool.reserved for pool in self.pools.values())
+
+    @property
+    def outside_pools(self) -> int | None:
+        return None if self.gpu is None else self.gpu - self.reserved
+
+
+BEFORE_CUDA = Reading()
+
+
+class Gauge:
+    """Raises Unavailable where the driver cannot be used.
+
+    Use `driver` and `frameworks` inside `with gauge`. That keeps the poller out, and turns an error into
+    `failure`: a figure is never worth a failed test.
+    """
+
+    def __init__(self, on_initialised: Callable[[Reading], None]) -> None:
+        self.nvml = Nvml()
+        self.driver = Driver()
+        self.frameworks = Frameworks(self.driver)
+        self._lock = threading.RLock()
+        self.latest = BEFORE_CUDA
+        self.failure: str | None = None
+        self._on_initialised = on_initialised
+        self._pinned = PinnedBlocks(self.driver)
+        self._uuids: list[str] = []
+        self._read_at = 0.0
+        self._observer: Callable[[Reading], None] | None = None
+        self._watched_since = 0.0
+        self._pid = getpid()
+        self._poller: threading.Thread | None = None
+        self._stopping = threading.Event()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        self._lock.release()
+        if isinstance(error, Exception):
+            self.failure = self.failure or f"reading the GPU failed: {type(error).__name__}: {error}"
+        return isinstance(error, Exception)
+
+    def read(self) -> Reading:
+        with self:
+            if self.failure is None:
+                with contextlib.suppress(OSError):  # a test may use up the descriptors for a moment
+                    self.latest = self._read()
+        return self.latest
+
+    def _read(self) -> Reading:
+        count = self.driver.device_count()
+        if count == 0:
+            return BEFORE_CUDA
+        devices = self.driver.active_devices()
+        previous = self.latest
+        if previous.initialised and not (devices or previous.contexts) and self._is_recent():
+            return previous
+        self._uuids = self._uuids or [self.driver.uuid(device) for device in range(count)]
+        self._read_at = now()
+        gpu = self.nvml.process_bytes(self._uuids)
+        if gpu is None and not devices:
+            reading = Reading(initialised=True)
+        else:
+            reading = self._read_with_context(gpu, devices)
+        if not previous.initialised:
+            self._on_initialised(reading)
+        return reading
+
+    def _is_recent(self) -> bool:
+        return now() - self._read_at < _CONTEXT_TAKES
+
+    def _read_with_context(self, gpu: int | None, devices: list[int]) -> Reading:
+        status = read_bytes("/proc/self/status")
+        pinned_pool = self.frameworks.pinned_pool() if devices else PinnedPool()
+        blocks = self._pinned.total(status_bytes(status, b"RssShmem"))
+        return Reading(
+            initialised=True,
+            contexts=max(len(devices), 1),  # NVML also sees contexts that are not primary
+            gpu=gpu,
+            device_wide=self.nvml.device_bytes(self._uuids) if gpu is None else None,
+            # torch can be told to register its blocks, and then no mapping shows them.
+            pinned=max(blocks, without_scalars(pinned_pool.reserved)),
+            pools=self.frameworks.pools(devices),
+            pinned_pool=pinned_pool,
+            file_pages=status_bytes(status, b"RssFile") or 0,
+        )
+
+    def watch(self, observer: Callable[[Reading], None] | None) -> None:
+        """Gives each polled reading to `observer`, which runs inside `with gauge`."""
+        self._observer = observer
+        self._watched_since = now()
+        if self._poller is None and observer is not None:
+            self._poller = threading.Thread(target=self._poll, name="hostmem-cuda", daemon=True)
+            self._poller.start()
+
+    def adopt_after_fork(self) -> None:
+        """The parent's thread is gone, and may have held the lock."""
+        if self._pid != getpid():
+            self._pid, self._poller = getpid(), None
+            self._lock, self._stopping = threading.RLock(), threading.Event()
+
+    def _poll(self) -> None:
+        pause = _QUICKEST
+        while not self._stopping.wait(pause):
+            began = _cpu_time()
+            with self:
+                if self._observer is not None:
+                    self._observer(self.read())
+            age = now() - self._watched_since
+            wanted = (
+                max(_QUICKEST, age / 50, 20 * (_cpu_time() - began)) if self.latest.contexts else _SLOWEST
+            )
+            pause = min(wanted, _SLOWEST)
+
+    def close(self) -> None:
+        self.adopt_after_fork()
+        self._stopping.set()
+        if self._poller is not None:
+            self._poller.join(timeout=5)
+        self.frameworks.cupy.stop_watching()

@@ -1,0 +1,93 @@
+"""Questions to the CUDA driver that neither initialise it nor create a context."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import uuid
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from . import Unavailable
+
+LIBRARY = "libcuda.so.1"
+HOST, DEVICE = 1, 2  # CUmemorytype
+_MEMORY_TYPE, _IS_MANAGED, _RANGE_START, _RANGE_SIZE = 2, 8, 11, 12  # CUpointer_attribute
+_POOL_RESERVED, _POOL_USED = 5, 7  # CUmemPool_attribute
+
+
+class Block(NamedTuple):
+    """One allocation that the driver knows."""
+
+    memory: int
+    managed: bool
+    start: int
+    size: int
+
+
+class Driver:
+    """Not thread-safe: the answers to pointer queries share one buffer."""
+
+    def __init__(self) -> None:
+        try:
+            self._library = library = ctypes.CDLL(LIBRARY)
+        except OSError:
+            raise Unavailable(f"the CUDA driver's library, {LIBRARY}, could not be loaded") from None
+        self._query = library.cuPointerGetAttributes
+        self._query.argtypes = (ctypes.c_uint, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint64)
+        self._attributes = (ctypes.c_int * 4)(_MEMORY_TYPE, _IS_MANAGED, _RANGE_START, _RANGE_SIZE)
+        self._answers = (ctypes.c_uint64 * 4)()
+        first = ctypes.addressof(self._answers)
+        self._slots = (ctypes.c_void_p * 4)(*range(first, first + 32, 8))
+
+    @property
+    def pointer_query_address(self) -> int:
+        return ctypes.cast(self._query, ctypes.c_void_p).value or 0
+
+    def device_count(self) -> int:
+        """The visible devices; 0 until somebody has initialised the driver."""
+        count = ctypes.c_int()
+        return count.value if self._library.cuDeviceGetCount(ctypes.byref(count)) == 0 else 0
+
+    def active_devices(self) -> list[int]:
+        """Those with a primary context, which is the one that the CUDA runtime uses."""
+        return [device for device in range(self.device_count()) if self._is_active(device)]
+
+    def _is_active(self, device: int) -> bool:
+        flags, active = ctypes.c_uint(), ctypes.c_int()
+        self._library.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
+        return bool(active.value)
+
+    def uuid(self, device: int) -> str:
+        """As NVML spells it, which numbers the devices differently."""
+        raw = ctypes.create_string_buffer(16)
+        self._library.cuDeviceGetUuid(raw, device)
+        return f"GPU-{uuid.UUID(bytes=raw.raw)}"
+
+    def block_at(self, address: int) -> Block | None:
+        answers = self._answers
+        answers[0] = answers[1] = 0  # the driver writes only the low half of these
+        if self._query(4, self._attributes, self._slots, address) != 0 or not answers[0]:
+            return None
+        return Block(answers[0], bool(answers[1]), answers[2], answers[3])
+
+    def async_pool_cache(self, device: int) -> int:
+        """What cudaFreeAsync has freed and the device's pool still holds."""
+        pool, reserved, used = ctypes.c_void_p(), ctypes.c_uint64(), ctypes.c_uint64()
+        if self._library.cuDeviceGetMemPool(ctypes.byref(pool), device) == 0:
+            self._library.cuMemPoolGetAttribute(pool, _POOL_RESERVED, ctypes.byref(reserved))
+            self._library.cuMemPoolGetAttribute(pool, _POOL_USED, ctypes.byref(used))
+        return reserved.value - used.value
+
+    @contextlib.contextmanager
+    def current(self, device: int) -> Iterator[None]:
+        """Makes an active device current. Switching back with cudaSetDevice could create a context."""
+        context = ctypes.c_void_p()
+        if self._library.cuDevicePrimaryCtxRetain(ctypes.byref(context), device) != 0:
+            raise RuntimeError(f"device {device} has no usable context")
+        self._library.cuCtxPushCurrent_v2(context)
+        try:
+            yield
+        finally:
+            self._library.cuCtxPopCurrent_v2(ctypes.byref(context))
+            self._library.cuDevicePrimaryCtxRelease_v2(device)

@@ -1,0 +1,81 @@
+"""What the driver charges on each GPU, from NVML."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Collection
+
+from ..._system import getpid
+from . import Unavailable
+
+_SIGNS_OF_A_DRIVER = ("/dev/nvidiactl", "/proc/driver/nvidia/version", "/dev/dxg")  # the last on WSL
+
+
+def require_driver() -> None:
+    """Spares machines without a GPU the import of pynvml."""
+    if sys.platform != "linux":
+        raise Unavailable("GPU memory is measured on Linux only")
+    if not any(map(os.path.exists, _SIGNS_OF_A_DRIVER)):
+        raise Unavailable("no NVIDIA driver found")
+
+
+class Nvml:
+    def __init__(self) -> None:
+        try:
+            import pynvml
+        except ImportError:
+            raise Unavailable("the package nvidia-ml-py is not installed") from None
+        self._api = pynvml
+        try:
+            pynvml.nvmlInit()
+            count = pynvml.nvmlDeviceGetCount()
+        except pynvml.NVMLError as error:
+            raise Unavailable(f"the NVIDIA driver cannot be used: {error}") from None
+        self._devices = {}
+        for index in range(count):
+            try:
+                device = pynvml.nvmlDeviceGetHandleByIndex(index)
+                self._devices[_text(pynvml.nvmlDeviceGetUUID(device))] = device
+            except pynvml.NVMLError:  # a card that this container may not open
+                continue
+        if not self._devices:
+            raise Unavailable("the NVIDIA driver shows no GPU")
+
+    def process_bytes(self, uuids: Collection[str]) -> int | None:
+        """None if NVML does not list this process, as in a container with process ids of its own."""
+        pid = getpid()
+        try:
+            charged = [
+                process.usedGpuMemory
+                for device in self._chosen(uuids)
+                for process in self._api.nvmlDeviceGetComputeRunningProcesses(device)
+                if process.pid == pid
+            ]
+        except self._api.NVMLError:
+            return None
+        return None if not charged or None in charged else sum(charged)
+
+    def device_bytes(self, uuids: Collection[str]) -> int | None:
+        """All processes together."""
+        try:
+            return sum(self._api.nvmlDeviceGetMemoryInfo(device).used for device in self._chosen(uuids))
+        except self._api.NVMLError:
+            return None
+
+    def _chosen(self, uuids: Collection[str]) -> list[object]:
+        """Every card where none matches: a MIG slice has an id of its own."""
+        return [self._devices[uuid] for uuid in uuids if uuid in self._devices] or [*self._devices.values()]
+
+    def machine(self) -> dict[str, str]:
+        try:
+            names = [_text(self._api.nvmlDeviceGetName(device)) for device in self._devices.values()]
+            driver = _text(self._api.nvmlSystemGetDriverVersion())
+        except self._api.NVMLError:
+            return {}
+        cards = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
+        return {"gpu": cards, "gpu_driver": driver}
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode() if isinstance(value, bytes) else value
