@@ -111,12 +111,13 @@ class DeviceMeter:
     def open(self, locked: int, *, trace_driver: bool, pinned_budget: bool = False) -> DeviceWindow:
         """`trace_driver`: this test has a budget that needs the driver's events.
 
-        `pinned_budget`: it has a `pinned` budget, which is worth emptying the pinned caches for.
+        `pinned_budget`: it has a `pinned` budget, which no cached or registered block may slip past.
         """
         self._wants_trace |= trace_driver
         if self._cuda is None:
             return DeviceWindow(locked)
-        return self._cuda.open(locked, trace=self._trace_all or trace_driver, pinned_budget=pinned_budget)
+        trace = self._trace_all or trace_driver or pinned_budget
+        return self._cuda.open(locked, trace=trace, pinned_budget=pinned_budget)
 
     def unmeasured(self) -> dict[str, str]:
         """Reasons that hold for the whole run, under "pinned", "gpu" and "cuda"."""

@@ -20,7 +20,7 @@ from .._probes.cuda.nvml import Nvml
 from .._system import getpid, now, read_bytes
 
 _cpu_time = partial(time.thread_time)
-_QUICKEST, _SLOWEST = 0.002, 0.02  # seconds between polls, early and late in a window
+_QUICKEST, _SLOWEST = 0.002, 0.01  # seconds between polls, early and late in a window
 _CONTEXT_TAKES = 0.02  # far longer, in fact: no context can have come and done work in less
 
 
@@ -151,7 +151,7 @@ class Gauge:
                     self._observer(self.read())
             age = now() - self._watched_since
             wanted = (
-                max(_QUICKEST, age / 50, 20 * (_cpu_time() - began)) if self.latest.contexts else _SLOWEST
+                max(_QUICKEST, age / 50, 10 * (_cpu_time() - began)) if self.latest.contexts else _SLOWEST
             )
             pause = min(wanted, _SLOWEST)
 

@@ -77,6 +77,7 @@ class Span:
         self._driver_rise = self._live_rise = self._pinned_rise = self._pool_rise = self._device_wide = 0
         self._searches_left = _MOST_SEARCHES if explain_pinned else 0
         self._pinned_requests: dict[int, int] = {}
+        self._waits = [0.04, 0.008, 0.002]  # seconds, from the end
 
     def observe(self, reading: Reading) -> None:
         if not reading.contexts:
@@ -118,10 +119,8 @@ class Span:
     def settled_reading(self) -> Reading:
         """JAX frees an array only when the work that was queued on it is done."""
         reading = self._gauge.read()
-        for pause in (0.001, 0.004, 0.02):
-            if _jax_live(reading) <= _jax_live(self.start):
-                break
-            _sleep(pause)
+        while self._waits and _jax_live(reading) > _jax_live(self.start):
+            _sleep(self._waits.pop())
             reading = self._gauge.read()
         return reading
 

@@ -93,6 +93,8 @@ class Tracer:
             unreleased = self._ledger.newly_unreleased()
         if account is None or self.reason is not None:
             return None
+        if account.dropped:  # the sums are right, but not the order of allocations and frees
+            return Traced(account.device.now, account.pinned.now, account.pinned.now, 0, 0)
         account.unreleased += unreleased
         retained = sum(handle.bytes for handle in unreleased if handle.retained_by)
         exported = sum(handle.bytes for handle in unreleased) - retained

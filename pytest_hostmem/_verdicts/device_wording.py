@@ -71,7 +71,7 @@ def table(calls: Sequence[DriverCalls], usage: DeviceUsage) -> list[str]:
         )
     if rows and usage.dropped_calls:
         rows.append(
-            f"  {counted(usage.dropped_calls, 'call')} came too fast to keep a line; the totals are exact"
+            f"  {counted(usage.dropped_calls, 'call')} came too fast for an exact line; the totals are exact"
         )
     return rows
 

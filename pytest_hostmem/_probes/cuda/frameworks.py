@@ -177,7 +177,10 @@ class CuPy:
 
     def has_pinned_cache(self) -> bool:
         cupy = _imported("cupy")
-        return cupy is not None and cupy.get_default_pinned_memory_pool().n_free_blocks() > 0
+        if cupy is None or cupy.cuda.runtime.getDevice() not in self._driver.active_devices():
+            return False
+        cupy.cuda.alloc_pinned_memory(0)  # a finished upload's block goes back only at the next request
+        return bool(cupy.get_default_pinned_memory_pool().n_free_blocks())
 
     def empty_pinned_cache(self) -> None:
         if self.has_pinned_cache():
