@@ -24,7 +24,9 @@ def parse_size(value: object) -> int:
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
         amount = float(value)
     else:
-        raise ValueError(f"a size is a number of bytes or a string like '512 MiB', not {type(value).__name__}")
+        raise ValueError(
+            f"a size is a number of bytes or a string like '512 MiB', not {type(value).__name__}"
+        )
     if not math.isfinite(amount) or amount < 0:
         raise ValueError(f"{value!r} is not a size: it must be finite and not negative")
     return round(amount)

@@ -1,1 +1,94 @@
-"""The entry point."""
+"""The entry point. pytest loads it in every run, so it imports the rest only when switched on."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from ._fixture import HostMem
+
+_FLAGS = {
+    "strict": "also fail on growth, outlier and churn findings, and on a budget that cannot be measured",
+    "report_only": "report everything and fail nothing",
+    "cuda": "trace the CUDA driver for the whole run",
+}
+_VALUES = {
+    "json": ("PATH", "write the run as JSON"),
+    "html": ("PATH", "write the run as one HTML file"),
+    "trace": ("auto|all|off", "when allocations are traced (default: auto, where an explanation needs it)"),
+    "limit": ("SIZE|N%", "stop a test that takes the process past this much host memory"),
+    "baseline": ("PATH", "fail tests that need clearly more than in this saved run"),
+}
+_BUDGET_HELP = "a default for every test's marker, such as peak=4GiB"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("hostmem", "host, pinned and GPU memory")
+    group.addoption("--hostmem", action="store_true", help="measure every test, and enforce budgets")
+    group.addoption("--no-hostmem", action="store_true", help="switch the plugin off, whatever else is set")
+    parser.addini("hostmem", "switch the plugin on", type="bool", default=False)
+    for name, text in _FLAGS.items():
+        group.addoption(f"--hostmem-{name.replace('_', '-')}", action="store_true", help=text)
+        parser.addini(f"hostmem_{name}", text, type="bool", default=False)
+    for name, (metavar, text) in _VALUES.items():
+        group.addoption(f"--hostmem-{name}", metavar=metavar, help=text)
+        parser.addini(f"hostmem_{name}", text)
+    group.addoption(
+        "--hostmem-budget", action="append", metavar="KEY=VALUE", help=f"{_BUDGET_HELP}; repeatable"
+    )
+    parser.addini("hostmem_budget", _BUDGET_HELP, type="linelist")
+    parser.addini(
+        "hostmem_settle", "trim the heap and collect garbage between tests", type="bool", default=True
+    )
+    for category in ("copy", "readback", "comparison"):
+        parser.addini(
+            f"hostmem_{category}", f"globs of function names that are a {category}", type="linelist"
+        )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "hostmem(expected=, tolerance=, slack=, peak=, retained=, copy=, readback=, comparison=, growth=, "
+        "reallocations=, children=, pinned=, gpu=, gpu_retained=, pinned_allocations=, pageable_readback=): "
+        "memory budgets, enforced under --hostmem",
+    )
+    if _is_switched_on(config):
+        from ._hooks.session import Session
+
+        config.pluginmanager.register(Session(config), "hostmem-session")
+    elif not config.option.no_hostmem and _has_unfinished_journal(config):
+        from ._hooks.deaths import DeathNotices
+
+        config.pluginmanager.register(DeathNotices(config), "hostmem-deaths")
+
+
+def _is_switched_on(config: pytest.Config) -> bool:
+    if config.option.no_hostmem or config.option.help or config.option.markers:
+        return False
+    given = (getattr(config.option, f"hostmem_{name}") for name in (*_FLAGS, *_VALUES, "budget"))
+    if config.option.hostmem or any(value not in (None, False) for value in given):
+        return True
+    try:
+        return bool(config.getini("hostmem"))
+    except (TypeError, ValueError) as error:
+        raise pytest.UsageError(f"hostmem in {config.inipath or 'the ini options'}: {error}") from None
+
+
+def _has_unfinished_journal(config: pytest.Config) -> bool:
+    home = config.rootpath / ".hostmem"
+    return os.path.isdir(home) and any(home.glob("*/*.running"))
+
+
+@pytest.fixture
+def hostmem(request: pytest.FixtureRequest) -> HostMem:
+    """Memory snapshots, regions, and budgets that only the test's body knows."""
+    from ._fixture import HostMem, take_snapshot
+
+    runner = request.config.pluginmanager.get_plugin("hostmem-runner")
+    if runner is None:
+        return HostMem(take_snapshot, lambda keys: None)
+    return HostMem(runner.snapshot, runner.add_budgets)

@@ -28,6 +28,8 @@ class Kept:
     cycle: int = 0  # released by settling
     pytest: int = 0
     allocator: int = 0  # free, but trimming could not release it
+    freed: int = 0  # older memory that the test released
+    objects: int = 0  # the part of `native` that is small Python objects whose holder was not found
     trimmed: int = 0  # free heap that settling gave back to the system
     output: int = 0  # the part of `pytest` that is captured output; the rest is frames, which settling drops
     cycle_types: tuple[str, ...] = ()
@@ -107,7 +109,9 @@ class TestRecord:
     over_budget: bool = False  # the plugin, not the test, made the outcome a failure
     lower_bound: str | None = None  # why the true peak may be higher
     attribution: str | None = None  # "sampler" or "memray"
+    traced: bool = False
     category_peaks: dict[str, int] = field(default_factory=dict)  # the most that each held at once
+    category_sites: tuple[Site, ...] = ()  # who held that, for the categories with a budget
     timeline: tuple[Sample, ...] = ()  # empty for a test too short to sample
     kept: Kept | None = None
     kept_sites: tuple[Site, ...] = ()  # who allocated what stayed
@@ -116,6 +120,10 @@ class TestRecord:
     segments: tuple[Segment, ...] = ()
     device: DeviceUsage | None = None
     stack: tuple[Place, ...] = ()  # where a killed or stopped test was, the innermost frame first
+    reached: int | None = (
+        None  # the process's host memory when the test was killed, or at its most over the limit
+    )
+    oom_kills: int | None = None  # how far the cgroup's count rose during the run of a killed test
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,17 +19,17 @@ class Creep:
     keepers: int  # how many cases kept something
 
 
-def creep(steps: Sequence[int]) -> Creep | None:
+def creep(steps: Sequence[int], *, cap_jumps: bool = True, may_level_off: bool = False) -> Creep | None:
     """Judges the signed change in memory across each case, in the order in which they ran."""
     keepers = [index for index, step in enumerate(steps) if step >= SMALLEST_STEP]
     if len(keepers) < FEWEST_CASES:
         return None
-    steady = _without_one_offs(steps, keepers)
+    steady = _without_one_offs(steps, keepers) if cap_jumps else list(steps)
     kept = sum(step for step in steady if step >= SMALLEST_STEP)
     net = sum(steady)
     if net < kept / 2:  # most of it was given back
         return None
-    if _has_levelled_off(steady):
+    if not may_level_off and _has_levelled_off(steady):
         return None
     return Creep(round(net / len(steady)), sum(steps), len(keepers))
 
@@ -45,10 +45,9 @@ def _without_one_offs(steps: Sequence[int], keepers: list[int]) -> list[int]:
 
 
 def _has_levelled_off(steps: list[int]) -> bool:
-    """A cache that filled up: every early case kept something, and then a longer run of cases kept nothing.
+    """A cache that filled up: early cases kept something, and then a longer run of cases kept nothing.
 
-    A leak in one dtype looks the same when that dtype runs first, so callers that know the
-    parameters judge such cases on their own as well.
+    A leak in one dtype looks the same when that dtype runs first: that is what `may_level_off` is for.
     """
     last = max(index for index, step in enumerate(steps) if step >= SMALLEST_STEP)
     quiet = len(steps) - 1 - last

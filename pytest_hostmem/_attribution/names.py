@@ -1,0 +1,112 @@
+"""What a name in the user's source stands for, worked out without running any of their code."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import sys
+import types
+from collections.abc import Mapping
+
+from .source import Function
+
+_UNKNOWN = object()
+_DEEPEST_ALIAS = 8
+_ROUTINES = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, type)
+
+
+class Namespace:
+    """A function's single assignments and imports, then the test's parameters, then the module's globals."""
+
+    def __init__(self, filename: str, function: Function | None, parameters: Mapping[str, object]) -> None:
+        self._function = function
+        self._parameters = parameters
+        module = _module_at(filename)
+        self._globals = vars(module) if module else {}
+
+    def callee(self, call: ast.Call) -> str | None:
+        """The called function's dotted name, seen through aliases where that is possible."""
+        target = self._follow(call.func)
+        value = self.value(target)
+        while isinstance(value, functools.partial):
+            value = value.func
+        known = isinstance(value, _ROUTINES) or type(value).__name__ in ("ufunc", "_ArrayFunctionDispatcher")
+        name = getattr(value, "__name__", None) if known else None
+        if isinstance(name, str) and name.isidentifier():
+            package = str(getattr(value, "__module__", None) or "").partition(".")[0]
+            return f"{package}.{name}" if package else name
+        return written_name(target)
+
+    def value(self, node: ast.expr, depth: int = 0) -> object:
+        node = self._follow(node)
+        if isinstance(node, ast.Constant):
+            return node.value
+        if isinstance(node, ast.Name):
+            return self._lookup(node.id)
+        if depth < _DEEPEST_ALIAS and isinstance(node, ast.Attribute):
+            owner = self.value(node.value, depth + 1)
+            classes = owner.__mro__ if isinstance(owner, type) else ()
+            for space in (owner,) if type(owner) is types.ModuleType else classes:
+                if node.attr in vars(space):
+                    return vars(space)[node.attr]
+        if depth < _DEEPEST_ALIAS and isinstance(node, ast.Subscript):
+            table, key = self.value(node.value, depth + 1), self.value(node.slice, depth + 1)
+            if type(table) is dict and type(key) in (str, int):
+                return table.get(key, _UNKNOWN)
+        return _UNKNOWN
+
+    def _follow(self, node: ast.expr) -> ast.expr:
+        for _ in range(_DEEPEST_ALIAS):
+            if not isinstance(node, ast.Name):
+                break
+            assigned = [
+                statement.value
+                for statement in self._local_nodes()
+                if isinstance(statement, ast.Assign)
+                and any(isinstance(target, ast.Name) and target.id == node.id for target in statement.targets)
+            ]
+            if len(assigned) != 1 or not isinstance(assigned[0], ast.Name | ast.Attribute | ast.Constant):
+                break
+            node = assigned[0]
+        return node
+
+    def _local_nodes(self) -> list[ast.AST]:
+        return list(ast.walk(self._function)) if self._function else []
+
+    def _lookup(self, name: str) -> object:
+        for node in self._local_nodes():
+            if isinstance(node, ast.arg) and node.arg == name:
+                return self._parameters.get(name, _UNKNOWN)
+            if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store):
+                return _UNKNOWN
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for alias in node.names:
+                    if (alias.asname or alias.name) == name:
+                        return _imported(node, alias.name)
+        return self._globals.get(name, _UNKNOWN)
+
+
+def _imported(statement: ast.Import | ast.ImportFrom, name: str) -> object:
+    if isinstance(statement, ast.Import):
+        return sys.modules.get(name, _UNKNOWN)
+    module = sys.modules.get(statement.module or "")
+    return vars(module).get(name, _UNKNOWN) if module else _UNKNOWN
+
+
+def written_name(node: ast.expr) -> str | None:
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def file_of(module: object) -> str | None:
+    """Reads the module's dict, since asking a lazy module for an attribute would load it."""
+    if not issubclass(type(module), types.ModuleType):
+        return None
+    file = object.__getattribute__(module, "__dict__").get("__file__")
+    return file if isinstance(file, str) else None
+
+
+@functools.lru_cache(maxsize=64)
+def _module_at(filename: str) -> types.ModuleType | None:
+    return next((module for module in reversed([*sys.modules.values()]) if file_of(module) == filename), None)

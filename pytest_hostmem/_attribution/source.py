@@ -1,0 +1,108 @@
+"""The user's source: from an instruction's position, or a bare line number, to an expression."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import functools
+import importlib.util
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .. import _system
+
+_LONGEST_CODE = 120
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+class Spot(NamedTuple):
+    node: ast.expr | ast.stmt
+    statement: ast.stmt
+    function: Function | None
+
+
+class SourceFile:
+    def __init__(self, text: str) -> None:
+        self.lines = text.split("\n")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the import has already warned about this text
+            self._tree = ast.parse(text)
+
+    def _around(self, line: int) -> Iterator[Spot]:
+        """The statements and expressions that touch the line, outermost first."""
+        pending: list[tuple[ast.AST, ast.stmt | None, Function | None]] = [(self._tree, None, None)]
+        while pending:
+            node, statement, function = pending.pop()
+            if isinstance(node, ast.expr | ast.stmt):
+                first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+                if not first <= line <= (node.end_lineno or node.lineno):
+                    continue
+                statement = node if isinstance(node, ast.stmt) else statement
+                function = node if isinstance(node, Function) else function
+                if statement is not None:
+                    yield Spot(node, statement, function)
+            pending += [(child, statement, function) for child in ast.iter_child_nodes(node)]
+
+    def at(self, position: dis.Positions) -> Spot | None:
+        """Matches by the end first: Python moves the start of a method call that spans lines."""
+        end = (position.end_lineno, position.end_col_offset)
+        around = self._around(position.end_lineno or 0)
+        ending = [spot for spot in around if (spot.node.end_lineno, spot.node.end_col_offset) == end]
+        start = (position.lineno, position.col_offset)
+        exact = [spot for spot in ending if (spot.node.lineno, spot.node.col_offset) == start]
+        calls = [spot for spot in ending if isinstance(spot.node, ast.Call)]
+        return (exact or calls or [None])[-1]
+
+    def statement_on(self, line: int) -> Spot | None:
+        return next((spot for spot in [*self._around(line)][::-1] if spot.node is spot.statement), None)
+
+    def calls_on(self, line: int) -> list[Spot]:
+        return [spot for spot in self._around(line) if _call_line(spot.node) == line]
+
+    def text(self, node: ast.expr | ast.stmt) -> str:
+        """A step in a chain of calls is shown without the calls before it, as in `.bfloat16()`."""
+        start = (node.lineno, node.col_offset)
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            receiver = node.func.value
+            if isinstance(receiver, ast.Call) and node.func.end_lineno and node.func.end_col_offset:
+                start = (node.func.end_lineno, node.func.end_col_offset - len(node.func.attr.encode()))
+                return "." + self._between(start, node)
+        return self._between(start, node)
+
+    def _between(self, start: tuple[int, int], node: ast.expr | ast.stmt) -> str:
+        lines = [line.encode() for line in self.lines[start[0] - 1 : node.end_lineno]]
+        lines[-1] = lines[-1][: node.end_col_offset]
+        lines[0] = lines[0][start[1] :]
+        if hasattr(node, "body") and isinstance(node, ast.stmt):
+            del lines[1:]
+        text = " ".join(line.decode(errors="replace").strip() for line in lines)
+        return text if len(text) <= _LONGEST_CODE else text[: _LONGEST_CODE - 3] + "..."
+
+
+def _call_line(node: ast.AST) -> int | None:
+    if not isinstance(node, ast.Call):
+        return None
+    return node.func.end_lineno if isinstance(node.func, ast.Attribute) else node.lineno
+
+
+def calls_in_order(node: ast.AST) -> list[ast.Call]:
+    """In the order in which Python makes them."""
+    inner = [call for child in ast.iter_child_nodes(node) for call in calls_in_order(child)]
+    return [*inner, node] if isinstance(node, ast.Call) else inner
+
+
+def read_text(filename: str) -> str | None:
+    try:
+        return importlib.util.decode_source(_system.read_bytes(filename))
+    except (OSError, SyntaxError, ValueError):
+        return None
+
+
+@functools.lru_cache(maxsize=8)
+def source_of(filename: str) -> SourceFile | None:
+    text = read_text(filename)
+    try:
+        return None if text is None else SourceFile(text)
+    except (SyntaxError, ValueError, RecursionError):
+        return None

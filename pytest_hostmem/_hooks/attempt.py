@@ -1,0 +1,131 @@
+"""One run of one test, from its setup to its teardown."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+from dataclasses import dataclass, field
+from types import TracebackType
+from typing import Any
+
+import pytest
+
+from .._attribution.source import read_text
+from .._measure.meter import Measuring, Request
+from .._records.model import TestRecord
+from .._verdicts.budgets import allowance
+from .._verdicts.sweeps import subject_of
+from .markers import parameters_of
+from .parameters import factors, plain
+from .verdict_delivery import HeldReport, is_strict_xpass
+from .watch import Watch
+
+_PEAK_KEYS = {"expected", "peak", "copy", "readback", "comparison"}
+_DRIVER_KEYS = {"pinned_allocations", "pageable_readback"}
+_PEER_MARKERS = ("limit_memory", "limit_leaks", "limit_leaked_objects")
+_OWN_TRACING = re.compile(r"\b(import|from)\b.*\b(memray|tracemalloc|cProfile)\b|\b[gs]etprofile\b")
+
+
+def sweep_of(nodeid: str) -> str:
+    file, separator, name = nodeid.partition("::")
+    return sys.intern(file + separator + name.partition("[")[0])
+
+
+@dataclass(slots=True)
+class Attempt:
+    item: pytest.Item
+    sections: int  # the captured output that earlier attempts left
+    watch: Watch | None = None
+    measuring: Measuring | None = None
+    budgets: dict[str, float | None] = field(default_factory=dict)
+    outcome: str = "passed"
+    call_report: pytest.TestReport | None = None
+    held: HeldReport | None = None
+    raised: bool = False
+    tracebacks: list[TracebackType] = field(default_factory=list)
+    ended_fixtures: list[int] = field(default_factory=list)  # what each wide one that ended here had retained
+
+    def note(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
+        """Subtests bring more `call` reports; the test's own is the last."""
+        if report.when == "call":
+            self.call_report = report
+        if call.excinfo is not None:
+            self.raised = True
+            if report.when == "call":  # a wide fixture's traceback is shown again for later tests
+                self.tracebacks += filter(None, [call.excinfo.value.__traceback__])
+        if self.outcome in ("failed", "error") or is_strict_xpass(report):
+            return
+        if report.failed:
+            self.outcome = "failed" if report.when == "call" else "error"
+        elif hasattr(report, "wasxfail"):
+            self.outcome = "xfailed" if report.skipped else "xpassed"
+        elif report.skipped or report.when == "call":
+            self.outcome = report.outcome
+
+    @property
+    def may_be_failed(self) -> bool:
+        """The test's own failure always wins."""
+        if self.call_report is None:
+            return False
+        return self.outcome in ("passed", "xpassed") or bool(self.watch and self.watch.interrupted)
+
+    def blank_record(self, worker: str | None) -> TestRecord:
+        parameters = parameters_of(self.item)
+        budgets = {key: value for key, value in self.budgets.items() if value is not None}
+        expected = budgets.get("expected")
+        return TestRecord(
+            nodeid=self.item.nodeid,
+            sweep=sweep_of(self.item.nodeid),
+            outcome=self.outcome,
+            worker=worker,
+            expected=None if expected is None else round(expected),
+            allowed=allowance(budgets),
+            budgets=budgets,
+            params={name: plain(value) for name, value in parameters.items()},
+            factors=factors(parameters),
+            reached=self.watch and self.watch.reached,
+            stack=self.watch.stack if self.watch else (),
+        )
+
+
+def request_for(item: pytest.Item, keys: set[str], *, every_peak_counts: bool) -> Request:
+    """`keys`: the budgets that the test declares."""
+    from_body = "hostmem" in getattr(item, "fixturenames", ())
+    judges_peak = every_peak_counts or from_body or not keys.isdisjoint(_PEAK_KEYS)
+    return Request(
+        group=subject_of(item.nodeid, sweep_of(item.nodeid)),
+        careful=bool(keys) or from_body,
+        judges_peak=judges_peak,
+        needs_events="reallocations" in keys,
+        trace_driver=not keys.isdisjoint(_DRIVER_KEYS),
+        pinned_budget="pinned" in keys,
+        rival=functools.partial(_rival, item),
+        timeout=functools.partial(_timeout, item),
+    )
+
+
+def _rival(item: pytest.Item) -> str | None:
+    """A process has room for one memray tracker, one tracemalloc and one profiler."""
+    if item.config.getoption("memray", False) or any(map(item.get_closest_marker, _PEER_MARKERS)):
+        return "pytest-memray is tracing this test"
+    if item.config.pluginmanager.has_plugin("memray") and item.config.getini("memray"):
+        return "pytest-memray is tracing this test"
+    if "benchmark" in getattr(item, "fixturenames", ()):
+        return "tracing would spoil this benchmark's timings"
+    return "this file uses a tracer or a profiler of its own" if _traces_by_itself(str(item.path)) else None
+
+
+@functools.lru_cache(maxsize=16)
+def _traces_by_itself(path: str) -> bool:
+    return _OWN_TRACING.search(read_text(path) or "") is not None
+
+
+def _timeout(item: pytest.Item) -> float | None:
+    if not item.config.pluginmanager.has_plugin("timeout") and not item.config.pluginmanager.has_plugin(
+        "pytest_timeout"
+    ):
+        return None
+    mark = item.get_closest_marker("timeout")
+    given: Any = mark and (mark.args[0] if mark.args else mark.kwargs.get("timeout"))
+    return float(given or getattr(item.config, "_env_timeout", None) or 0) or None

@@ -1,0 +1,175 @@
+"""The hooks of the process that gathers records, judges the run and writes the reports."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from .._records.entries import Notice, RunBuilder, from_line
+from .._records.files import save_run
+from .._records.journal import entries_with_deaths, forget_death, journal_path
+from .._records.model import Run, TestRecord
+from .._records.sources import with_sources
+from .._report.terminal import summary
+from .._verdicts.judge import judge, judge_with_groups
+from .._verdicts.sweeps import Group, Verdict, group_of, judge_group, subject_of
+from .attempt import sweep_of
+from .outbox import ATTRIBUTE
+from .settings import Settings
+from .sweep_failures import log_failure
+
+if TYPE_CHECKING:
+    from _pytest.terminal import TerminalReporter
+
+
+class Gatherer:
+    def __init__(self, session: pytest.Session, settings: Settings, run: Run, folder: Path | None) -> None:
+        self._session = session
+        self._settings = settings
+        self._folder = folder
+        self._builder = RunBuilder(run)
+        self.add = self._builder.add
+        self._judged: Run | None = None
+        self._failed: set[Group] = set()
+        self._to_come: collections.Counter[str] = collections.Counter()  # cases by subject, under -x
+        self._written: list[str] = []
+
+    @contextlib.contextmanager
+    def _harmless(self, failed_to: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            cause = error.strerror if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
+            warning = f"could not {failed_to}: {cause or error}"
+            self.add(Notice(warning))
+            if self._judged is not None:
+                self._judged = dataclasses.replace(self._judged, warnings=(*self._judged.warnings, warning))
+
+    # Entries from other processes
+
+    def _receive(self, lines: Iterable[str]) -> None:
+        with self._harmless("read a worker's figures"):
+            for line in lines:
+                self.add(from_line(line))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if lines := vars(report).pop(ATTRIBUTE, None):
+            self._receive(lines)
+        elif report.when not in ("setup", "call", "teardown") and not hasattr(report, "node"):
+            self._recover(self._settings.rank)  # pytest-forked's child died
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        self._receive(getattr(node, "workeroutput", {}).pop(ATTRIBUTE, ()))
+        if error:
+            self._recover("/".join(filter(None, (self._settings.rank, node.gateway.id))))
+
+    def _recover(self, worker: str | None) -> None:
+        """Takes from a dead process's journal the tests that it had no time to send."""
+        if self._folder is None:
+            return
+        with self._harmless("read a dead worker's journal"):
+            file = journal_path(self._folder, worker)
+            known = {(test.nodeid, test.started) for test in self._builder.tests if test.worker == worker}
+            for entry in entries_with_deaths(file, is_dead=True):
+                if isinstance(entry, TestRecord) and (entry.nodeid, entry.started) not in known:
+                    self.add(entry)
+            if worker != self._settings.rank:
+                forget_death(file)
+
+    # Sweeps that fail
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if session.config.getoption("maxfail", 0):
+            self._to_come.update(subject_of(item.nodeid, sweep_of(item.nodeid)) for item in session.items)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        """With -x a sweep is judged as soon as it is complete, so that its failure stops the run."""
+        result = yield
+        if self._to_come:
+            subject = subject_of(item.nodeid, sweep_of(item.nodeid))
+            self._to_come[subject] -= 1
+            if not self._to_come[subject]:
+                with self._harmless("judge a sweep"):
+                    self._judge_now(Group(subject, self._settings.rank))
+        return result
+
+    def _judge_now(self, group: Group) -> None:
+        policy, latest = self._settings.policy, self._builder.tests[-1:]
+        if policy.strict or any(test.budgets for test in latest):
+            cases = [
+                test
+                for test in self._builder.tests
+                if test.nodeid.startswith(group.subject) and group_of(test) == group
+            ]
+            if cases:
+                self._fail_if_due(group, judge_group(group, cases, policy))
+
+    def _fail_if_due(self, group: Group, verdict: Verdict) -> None:
+        failures = [finding for finding in verdict.findings if finding.failed]
+        if failures and group not in self._failed:
+            self._failed.add(group)
+            cases = (
+                t.nodeid
+                for t in self._builder.tests
+                if t.nodeid.startswith(group.subject) and group_of(t) == group
+            )
+            log_failure(self._session, group, failures, cases)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        result = yield
+        with self._harmless("judge the run"):
+            run = self._builder.build(finished=True)
+            if self._settings.policy.strict or any(test.budgets for test in run.tests):
+                for group, verdict in judge_with_groups(run)[1].items():
+                    self._fail_if_due(group, verdict)
+        return result
+
+    # The reports
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        settings = self._settings
+        stopped = session.shouldfail or session.shouldstop or exitstatus == pytest.ExitCode.INTERRUPTED
+        self._judged = self._builder.build(finished=not stopped)
+        with self._harmless("judge the run"):
+            self._judged = judge(self._judged)
+            if settings.baseline:
+                self._judged = dataclasses.replace(
+                    self._judged, baseline=settings.baseline.compare(self._judged)
+                )
+            if settings.json or settings.html:
+                self._judged = with_sources(self._judged)
+        if settings.html:
+            with self._harmless(f"write {settings.html}"):
+                from .._report.html import write_html
+
+                write_html(self._judged, settings.html)
+                self._written.append(f"HTML report: {settings.html}")
+        if settings.json:
+            with self._harmless(f"write {settings.json}"):
+                save_run(self._judged, settings.json)
+                self._written.append(f"saved run: {settings.json}")
+
+    def pytest_terminal_summary(self, terminalreporter: TerminalReporter, config: pytest.Config) -> None:
+        run = self._judged
+        if run is None or not (run.tests or run.findings or run.warnings or self._written):
+            return
+        terminalreporter.section("hostmem")
+        width = config.get_terminal_writer().fullwidth
+        shown_above = config.option.tbstyle not in ("no", "line")
+        lines = [f"{len(run.tests)} tests measured, but an error in pytest-hostmem prevents their summary"]
+        with contextlib.suppress(Exception):
+            lines = summary(run, verbosity=config.get_verbosity(), width=width, shown_above=shown_above)
+        for line in (*lines, *self._written):
+            fails = " (fails): " in line and not line.startswith(" ")
+            terminalreporter.write_line(line, red=fails, yellow=line.startswith("warning: "))

@@ -1,0 +1,101 @@
+"""This process's meter, behind a guard: a fault of ours gives one warning, and the tests go on."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from types import TracebackType
+
+import pytest
+
+from .. import _system
+from .._attribution.ownership import Ownership
+from .._attribution.rules import Rules
+from .._measure.device import DeviceMeter
+from .._measure.holders import HolderSearch
+from .._measure.meter import Meter
+from .._measure.tracing import TracingPolicy
+from .._probes import machine
+from .._records.entries import Facts
+from .outbox import Outbox
+from .references import Roots
+from .settings import Settings
+
+
+class Gauge:
+    """Use it as a context manager around every call into the meter."""
+
+    def __init__(self, session: pytest.Session, settings: Settings, outbox: Outbox) -> None:
+        self.ownership = Ownership(str(session.config.rootpath))
+        self.roots = Roots()
+        self.meter: Meter | None = None
+        self.unmeasured: dict[str, str] = {}
+        self.fault: str | None = None  # the latest
+        self._session = session
+        self._settings = settings
+        self._outbox = outbox
+        self._pid = 0
+        self._modules = 0
+        self._facts = Facts(outbox.worker)
+        self._machine = machine.describe_machine()
+        self.ensure_started()
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
+        if isinstance(error, Exception):
+            self._on_fault(error)
+        return isinstance(error, Exception)
+
+    def _on_fault(self, error: Exception) -> None:
+        first, self.fault = self.fault is None, f"{type(error).__name__}: {error}"
+        if first:
+            *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+            where = f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+            self._outbox.warn(
+                f"some figures are not measured, after an error in pytest-hostmem ({where}): {self.fault}"
+            )
+
+    def ensure_started(self) -> None:
+        """A forked child, as under pytest-forked, needs a meter of its own."""
+        if self._pid == _system.getpid():
+            return
+        forked, self._pid, self.meter = self._pid != 0, _system.getpid(), None
+        settings, folder = self._settings, self._outbox.folder
+        with self:
+            search = HolderSearch(self.ownership, self.roots, [self._session, self._session.config])
+            self.meter = Meter(
+                self.ownership,
+                Rules(settings.names),
+                search,
+                TracingPolicy(settings.trace, folder and str(folder)),
+                DeviceMeter(trace_driver=settings.cuda),
+                may_settle=settings.settle,
+                on_fault=self._on_fault,
+            )
+            if forked:
+                self.meter.recount()
+
+    def publish_facts(self, *, always: bool = False) -> None:
+        """They change with imports, if at all."""
+        if not always and len(sys.modules) == self._modules:
+            return
+        self._modules = len(sys.modules)
+        with self:
+            cards = self.meter.device.machine() if self.meter else {}
+            self.unmeasured = self.meter.unmeasured() if self.meter else {"peak": self.fault or "no meter"}
+            facts = Facts(
+                self._outbox.worker, self.unmeasured, self._machine | cards, machine.imported_libraries()
+            )
+            if facts != self._facts:
+                self._facts = facts
+                self._outbox.send(facts)
+
+    def shut_down(self) -> None:
+        meter, self.meter = self.meter, None
+        if meter is not None:
+            with self:
+                meter.shut_down()
+                meter.device.close()

@@ -1,0 +1,73 @@
+"""What pytest itself refers to after a test, and the test's own objects that it keeps for the user."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any
+
+import pytest
+
+_SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+def drop_frames(tracebacks: list[TracebackType]) -> None:
+    """Lets go of a failed test's locals now. pytest would do so in the middle of the next test, hiding its peak.
+
+    The frames sit in reference cycles, and emptying them is far cheaper than a full collection.
+    """
+    if hasattr(sys, "ps1") or sys.flags.interactive:
+        tracebacks.clear()
+        return  # someone may want pdb.pm()
+    for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+        vars(sys).pop(name, None)
+    while tracebacks:
+        entry: TracebackType | None = tracebacks.pop()
+        while entry is not None:
+            frame, entry = entry.tb_frame, entry.tb_next
+            if not frame.f_code.co_flags & _SUSPENDABLE:  # clearing one of these would close it
+                with contextlib.suppress(RuntimeError):  # still running
+                    frame.clear()
+                    len(frame.f_locals)  # before Python 3.13 this is a copy, which reading refreshes
+
+
+def captured_bytes(item: pytest.Item, first: int) -> int:
+    return sum(sys.getsizeof(content) for _, _, content in item._report_sections[first:])
+
+
+class Roots:
+    """The places, besides modules, where a holder search starts."""
+
+    def __init__(self) -> None:
+        self.current: pytest.Item | None = None
+        self.extra: list[tuple[str, object]] = []
+        self._fixtures: dict[pytest.FixtureDef[Any], None] = {}
+        self._keepers: list[pytest.Item] = []
+
+    def add_fixture(self, fixture: pytest.FixtureDef[Any]) -> None:
+        self._fixtures[fixture] = None
+
+    def is_wide(self, name: str) -> bool:
+        return any(fixture.argname == name for fixture in self._fixtures)
+
+    def forget_finished_fixtures(self) -> None:
+        self._fixtures = {fixture: None for fixture in self._fixtures if fixture.cached_result is not None}
+
+    def add_keeper(self, item: pytest.Item) -> None:
+        self._keepers.append(item)
+
+    def __call__(self) -> Iterator[tuple[str, object]]:
+        yield from self.extra
+        for fixture in self._fixtures:
+            if fixture.cached_result is not None:
+                yield f"fixture {fixture.argname}", fixture.cached_result[0]
+        for item in (*self._keepers, *filter(None, [self.current])):
+            # Asking pytest for the instance would make a new one where it has dropped it.
+            instance = vars(item).get("_instance") or getattr(vars(item).get("_obj"), "__self__", None)
+            if instance is not None:
+                yield f"{type(instance).__name__} instance ", instance
+            if item.user_properties:
+                yield "record_property", item.user_properties

@@ -1,0 +1,332 @@
+"""The hooks of a process that runs tests."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import pytest
+
+from .. import _system
+from .._fixture import Snapshot, take_snapshot
+from .._measure.aftermath import NOTICEABLE, Leftovers
+from .._measure.meter import Measuring, Request
+from .._records.entries import Start
+from .._records.model import TestRecord
+from .._report.terminal import describe
+from .._sizes import MiB, format_size
+from .._verdicts.budgets import breaches
+from . import markers, scopes
+from .attempt import Attempt, request_for, sweep_of
+from .gauge import Gauge
+from .outbox import ATTRIBUTE, Outbox
+from .references import captured_bytes, drop_frames
+from .settings import Settings
+from .verdict_delivery import HeldReport, fail, is_strict_xpass
+from .watch import Watch
+
+
+class Runner:
+    def __init__(self, session: pytest.Session, settings: Settings, outbox: Outbox) -> None:
+        self._settings = settings
+        self._outbox = outbox
+        self._gauge = Gauge(session, settings, outbox)
+        self._attempt: Attempt | None = None
+        self._open: list[Measuring] = []  # the innermost last
+        self._to_release: int | None = None  # what a wide fixture held that ended with the last test
+        self._judges_all = settings.baseline is not None or settings.policy.limit is not None
+        session.config.add_cleanup(self._gauge.shut_down)
+
+    # What the fixture calls
+
+    def snapshot(self) -> Snapshot:
+        meter = self._gauge.meter
+        return take_snapshot(meter.device if meter else None)
+
+    def add_budgets(self, keys: dict[str, Any]) -> None:
+        __tracebackhide__ = True
+        attempt, meter = self._attempt, self._gauge.meter
+        if attempt is None:
+            return
+        self._set_budgets(attempt, keys)
+        if meter and attempt.measuring and attempt.budgets.get("reallocations") is not None:
+            with self._gauge:
+                meter.trace_from_here(attempt.measuring)
+
+    def _set_budgets(self, attempt: Attempt, keys: dict[str, Any]) -> None:
+        __tracebackhide__ = True
+        try:
+            attempt.budgets |= markers.resolve(keys, attempt.item)
+            return
+        except markers.BadBudget as error:
+            message = f"hostmem: {error}"
+        if not self._settings.policy.report_only:
+            pytest.fail(message, pytrace=False)
+        self._outbox.warn(f"{sweep_of(attempt.item.nodeid)}: {message}")
+
+    # Windows
+
+    def _begin(self, request: Request) -> Measuring | None:
+        with self._gauge:
+            if meter := self._gauge.meter:
+                self._pause()
+                self._open.append(meter.open(request))
+                return self._open[-1]
+        return None
+
+    def _end(
+        self, measuring: Measuring | None, blank: TestRecord, item: Any, leftovers: Leftovers
+    ) -> TestRecord:
+        meter = self._gauge.meter
+        if meter and measuring:
+            self._open.remove(measuring)
+            with self._gauge:
+                return meter.close(measuring, blank, markers.parameters_of(item), leftovers)
+            with self._gauge:
+                meter.abandon(measuring)
+        reasons = dict.fromkeys(("peak", "retained"), f"an error in pytest-hostmem: {self._gauge.fault}")
+        return dataclasses.replace(blank, unmeasured=reasons)
+
+    def _pause(self) -> None:
+        if self._open and self._gauge.meter:
+            with self._gauge:
+                self._gauge.meter.pause(self._open[-1])
+
+    def _resume(self) -> None:
+        if self._open and self._open[-1].paused_at and self._gauge.meter:
+            with self._gauge:
+                self._gauge.meter.resume(self._open[-1])
+
+    def _recount(self, *, collect: bool = False) -> None:
+        if self._gauge.meter:
+            with self._gauge:
+                self._gauge.meter.recount(collect=collect)
+
+    def _blank(self, name: str) -> TestRecord:
+        return TestRecord(name, name, "passed", self._outbox.worker)
+
+    # Collection and wide fixtures
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        if not isinstance(collector, pytest.File | pytest.Class):
+            return (yield)
+        self._gauge.ownership.adopt(str(collector.path))
+        measuring, report = self._begin(Request()), None
+        try:
+            report = yield
+            return report
+        finally:
+            with self._gauge:
+                self._gauge.roots.extra = scopes.parameter_roots(getattr(report, "result", None) or [])
+                figures = self._end(
+                    measuring, self._blank(collector.nodeid.partition("::")[0]), None, Leftovers()
+                )
+                self._gauge.roots.extra = []
+                if record := scopes.scope_record(figures, "collection"):
+                    self._outbox.send(record)
+            self._resume()
+
+    def pytest_collection_finish(self) -> None:
+        self._gauge.publish_facts(always=True)
+        self._recount()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: Any
+    ) -> Generator[None, Any, Any]:
+        attempt = self._attempt
+        if attempt is None or request.scope == "function":
+            self._resume()
+            return (yield)
+        self._gauge.roots.add_fixture(fixturedef)
+        measuring = self._begin(Request(watcher=attempt.watch))
+        try:
+            return (yield)
+        finally:
+            with self._gauge:
+                figures = self._end(measuring, self._blank(fixturedef.argname), None, Leftovers())
+                requested_by, autouse = scopes.who_requested(fixturedef.argname, attempt.item)
+                if record := scopes.scope_record(figures, request.scope, requested_by, autouse):
+                    self._outbox.send(record)
+                if (figures.retained or 0) + (figures.warmup or 0) + (figures.gpu_peak or 0) > 0:
+                    self._recount()
+                # Finalizers run last in, first out: this one marks the start of the fixture's teardown.
+                fixturedef.addfinalizer(functools.partial(self._wide_teardown_begins, figures.retained or 0))
+            self._resume()
+
+    def _wide_teardown_begins(self, retained: int) -> None:
+        if self._attempt is not None:
+            self._attempt.ended_fixtures.append(retained)
+            self._pause()
+
+    # Tests
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        self._abandon_attempt()
+        gauge, settings = self._gauge, self._settings
+        gauge.ensure_started()
+        attempt = self._attempt = Attempt(item, len(item._report_sections))
+        if self._to_release is not None:
+            self._recount(collect=self._to_release >= 4 * MiB)
+            self._to_release = None
+        gauge.roots.current = item
+        with gauge:
+            self._outbox.note(Start(item.nodeid, sweep_of(item.nodeid), _system.wall_time(_system.now())))
+            keys = {
+                key for key, value in markers.declared(item, settings.budgets).items() if value is not None
+            }
+            request = request_for(item, keys, every_peak_counts=self._judges_all)
+            if gauge.meter:
+                request.watcher = attempt.watch = Watch(
+                    self._outbox, gauge.ownership, gauge.meter.threads, settings.policy
+                )
+            attempt.measuring = self._begin(request)
+        with self._stoppable(attempt):
+            yield
+        from_fixtures, attempt.budgets = attempt.budgets, {}
+        if declared := markers.declared(item, settings.budgets):  # again: a fixture can add a marker
+            self._set_budgets(attempt, declared)
+        attempt.budgets |= from_fixtures
+        could_fail = attempt.budgets or self._judges_all or "hostmem" in getattr(item, "fixturenames", ())
+        if could_fail and not settings.policy.report_only:
+            attempt.held = HeldReport(
+                item, lambda report: report is attempt.call_report and attempt.may_be_failed
+            )
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        attempt = self._attempt
+        if attempt is None:
+            return (yield)
+        if attempt.held:
+            attempt.held.restore_session()
+        self._resume()
+        with self._stoppable(attempt):
+            return (yield)
+
+    @contextlib.contextmanager
+    def _stoppable(self, attempt: Attempt) -> Iterator[None]:
+        __tracebackhide__ = True
+        if attempt.watch is None or self._settings.policy.limit is None:
+            yield
+            return
+        try:
+            attempt.watch.armed = True
+            yield
+        finally:
+            attempt.watch.disarm()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, Any]:
+        attempt = self._attempt
+        if attempt is None or attempt.item is not item:
+            return (yield)
+        if call.excinfo is not None:
+            self._pause()  # formatting a traceback is pytest's memory, not the test's
+        report = yield
+        attempt.note(report, call)
+        if call.when == "teardown":
+            self._attempt = None
+            with self._gauge:
+                self._conclude(attempt)
+            if lines := self._outbox.take_undelivered():
+                setattr(report, ATTRIBUTE, lines)
+            if attempt.held:
+                attempt.held.release()
+        elif call.excinfo is not None:
+            self._resume()
+        return report
+
+    def _conclude(self, attempt: Attempt) -> None:
+        item, roots = attempt.item, self._gauge.roots
+        self._resume()
+        # pytest drops the fixtures' values a moment later. Wide ones stay until then: they are not this test's.
+        values = getattr(item, "funcargs", None) or {}
+        for name in [name for name in values if name != "request" and not roots.is_wide(name)]:
+            values[name] = None
+        leftovers = Leftovers(
+            drop_frames=functools.partial(drop_frames, attempt.tracebacks) if attempt.raised else None,
+            output=captured_bytes(item, attempt.sections),
+            roots_changed=bool(attempt.ended_fixtures),
+        )
+        record = self._end(attempt.measuring, attempt.blank_record(self._outbox.worker), item, leftovers)
+        attempt.tracebacks.clear()
+        if attempt.watch and attempt.watch.reached != record.reached:
+            record = dataclasses.replace(record, reached=attempt.watch.reached)
+        if self._outbox.is_forked:
+            record = dataclasses.replace(
+                record, kept=None
+            )  # it dies with this process, so nothing can build up
+        self._gauge.publish_facts(always=bool(record.budgets and record.device))
+        self._outbox.send(self._judged(attempt, record))
+        roots.current = None
+        if (record.retained or 0) >= NOTICEABLE or record.holders:
+            roots.add_keeper(item)
+        if attempt.ended_fixtures:
+            roots.forget_finished_fixtures()
+            self._to_release = max(self._to_release or 0, *attempt.ended_fixtures)
+        self._stop_if_still_over(item.session)
+
+    def _judged(self, attempt: Attempt, record: TestRecord) -> TestRecord:
+        settings, report = self._settings, attempt.call_report
+        if record.budgets or self._judges_all:
+            findings = breaches(record, settings.policy, self._gauge.unmeasured)
+            fails = attempt.may_be_failed and not settings.policy.report_only
+            if regression := settings.baseline and settings.baseline.regression(record):
+                findings.append(regression)
+            if findings and fails and report is not None:
+                fail(
+                    attempt.item,
+                    report,
+                    "\n".join(line for finding in findings for line in describe(finding)),
+                )
+                record = dataclasses.replace(
+                    record, outcome="failed" if report.failed else "xfailed", over_budget=True
+                )
+            elif attempt.watch and attempt.watch.interrupted:  # during setup
+                record = dataclasses.replace(record, over_budget=True)
+            if regression:
+                self._outbox.send(
+                    dataclasses.replace(regression, failed=record.over_budget and record.outcome == "failed")
+                )
+        if report is not None and is_strict_xpass(report):
+            record = dataclasses.replace(record, outcome="failed")
+        return record
+
+    def _stop_if_still_over(self, session: pytest.Session) -> None:
+        policy = self._settings.policy
+        if policy.limit is None or policy.report_only:
+            return
+        host = self.snapshot().host or 0
+        if host > policy.limit:
+            message = f"hostmem: stopping, since {format_size(host)} stays in use, over --hostmem-limit of {format_size(policy.limit)}"
+            self._outbox.warn(message.removeprefix("hostmem: "))
+            session.shouldfail = session.shouldfail or message
+
+    def _abandon_attempt(self) -> None:
+        """For a test that never reached its teardown, as after Ctrl-C."""
+        attempt, self._attempt = self._attempt, None
+        if attempt and attempt.held:
+            attempt.held.release()
+        while self._open and self._gauge.meter:
+            with self._gauge:
+                self._gauge.meter.abandon(self._open.pop())
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None, None, None]:
+        self._abandon_attempt()
+        self._gauge.publish_facts(always=True)
+        self._gauge.shut_down()
+        self._outbox.close(finished=exitstatus != pytest.ExitCode.INTERRUPTED)
+        if (output := getattr(session.config, "workeroutput", None)) is not None:
+            output[ATTRIBUTE] = self._outbox.take_undelivered()
+        return (yield)

@@ -1,0 +1,72 @@
+"""Gives this process its roles: it runs tests, gathers and judges their records, or both."""
+
+from __future__ import annotations
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from .. import _system
+from .._probes import machine
+from .._records.entries import Notice
+from .._records.journal import make_run_folder
+from .._records.model import Run
+from .deaths import DeathNotices
+from .gatherer import Gatherer
+from .outbox import Outbox
+from .settings import read_settings
+
+
+class Session:
+    def __init__(self, config: pytest.Config) -> None:
+        self._settings = read_settings(config)
+        self._folder: Path | None = None
+        config.pluginmanager.register(DeathNotices(config), "hostmem-deaths")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        config, settings = session.config, self._settings
+        run = Run(
+            policy=settings.policy,
+            started=_system.wall_time(_system.now()),
+            root=str(config.rootpath),
+            arguments=_options_only(config),
+        )
+        from_controller: dict[str, Any] | None = getattr(config, "workerinput", None)
+        worker, gatherer, trouble = settings.rank, None, None
+        if from_controller is not None:
+            worker = "/".join(filter(None, (settings.rank, from_controller["workerid"])))
+            folder = from_controller.get("hostmem_folder")
+            self._folder = Path(folder) if folder and os.path.isdir(folder) else None
+        else:
+            try:
+                self._folder = make_run_folder(config.rootpath, self._run_name())
+            except Exception as error:
+                trouble = f"no journal is kept, so a killed run would leave no record: {error}"
+            gatherer = Gatherer(session, settings, run, self._folder)
+            config.pluginmanager.register(gatherer, "hostmem-gatherer")
+            if trouble:
+                gatherer.add(Notice(trouble))
+
+        if not config.pluginmanager.has_plugin("dsession"):  # xdist's controller runs no test
+            from .runner import Runner
+
+            outbox = Outbox(gatherer.add if gatherer else None, self._folder, worker, run)
+            config.pluginmanager.register(Runner(session, settings, outbox), "hostmem-runner")
+
+    def _run_name(self) -> str:
+        if self._settings.rank:
+            return f"run-{machine.launch_id()}"
+        return f"run-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["hostmem_folder"] = self._folder and str(self._folder)
+
+
+def _options_only(config: pytest.Config) -> tuple[str, ...]:
+    tests = set(config.option.file_or_dir or ())
+    return tuple(str(argument) for argument in config.invocation_params.args if str(argument) not in tests)

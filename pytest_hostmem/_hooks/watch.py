@@ -1,0 +1,86 @@
+"""Reacts, on the sampler's thread, to a test's memory rising: writes the journal, and enforces the limit."""
+
+from __future__ import annotations
+
+import ctypes
+
+import pytest
+
+from .. import _system
+from .._attribution.bytecode import line_of
+from .._attribution.ownership import Owner, Ownership
+from .._attribution.stack import Origin, Stack
+from .._measure.threads import Threads
+from .._records.entries import Rise
+from .._records.model import Policy
+from .._records.place import Place
+from .._sizes import MiB
+from .outbox import Outbox
+
+_DEEPEST = 8
+_set_async_exception = ctypes.pythonapi.PyThreadState_SetAsyncExc
+
+
+class LimitExceeded(pytest.fail.Exception):  # type: ignore[misc,name-defined]
+    """Not an `Exception`, so that the test's own handlers let it through."""
+
+    def __init__(self, msg: str = "stopped by --hostmem-limit", pytrace: bool = True) -> None:
+        super().__init__(msg, pytrace)
+
+
+class Watch:
+    """One test's."""
+
+    def __init__(self, outbox: Outbox, ownership: Ownership, threads: Threads, policy: Policy) -> None:
+        self.reached: int | None = None  # the most host memory over the limit
+        self.stack: tuple[Place, ...] = ()
+        self.interrupted = False
+        self.armed = False  # only during setup and the call: teardown must run to its end
+        self._outbox = outbox
+        self._ownership = ownership
+        self._threads = threads
+        self._policy = policy
+        self._noted = 0
+        self._interrupted_at = 0
+
+    def __call__(self, host: int, height: int, origin: Origin) -> None:
+        if height - self._noted >= max(8 * MiB, self._noted / 10):
+            self._noted = height
+            self._outbox.note(
+                Rise(host, height, _system.wall_time(_system.now()), self._places(origin.stack))
+            )
+        limit = self._policy.limit
+        if limit is None or host <= limit or height < MiB:
+            return
+        self.reached = max(self.reached or 0, host)
+        # Once is enough, unless the test catches it and goes on. More would cut its `finally` blocks short.
+        if not self._policy.report_only and host >= self._interrupted_at + 64 * MiB * self.interrupted:
+            self._interrupt(host, origin)
+
+    def _interrupt(self, host: int, origin: Origin) -> None:
+        stacks = {self._threads.allocating: origin.stack, self._threads.main: self._threads.main_stack()}
+        for thread, stack in stacks.items():
+            if self._is_in_users_call(stack):
+                self.stack = self.stack or self._places(origin.stack)
+                self.interrupted, self._interrupted_at = True, host
+                _set_async_exception(ctypes.c_ulong(thread), ctypes.py_object(LimitExceeded))
+
+    def _is_in_users_call(self, stack: Stack) -> bool:
+        """An exception inside pytest's own code would end the run."""
+        for code, _ in stack:
+            owner = self._ownership.of(code.co_filename)
+            if owner in (Owner.USER, Owner.RUNNER):
+                return owner is Owner.USER and self.armed
+        return False
+
+    def disarm(self) -> None:
+        self.armed = False
+        if self.interrupted:  # withdraws an exception that has not been delivered yet
+            _set_async_exception(ctypes.c_ulong(self._threads.main), None)
+
+    def _places(self, stack: Stack) -> tuple[Place, ...]:
+        frames = [(code, offset) for code, offset in stack if self._ownership.is_users(code.co_filename)]
+        return tuple(
+            Place(self._ownership.display(c.co_filename), line_of(c, offset))
+            for c, offset in frames[:_DEEPEST]
+        )

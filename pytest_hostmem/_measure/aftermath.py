@@ -1,0 +1,215 @@
+"""Why memory stayed after a window.
+
+Each step of settling is read before and after, and the differences are the causes: trimming shows the
+allocator's share, dropping pytest's references shows pytest's, collecting shows cycles. What is left is live
+where a census finds its holder, and native where none does.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from .._records.model import Holder, Kept
+from .._sizes import KiB, MiB
+from .allowance import Allowance
+from .garbage import collect_and_name
+from .holders import PYTEST, Census, HolderSearch
+from .inquiry import Inquiry
+from .settling import Level, Leveller, change
+from .window import Window
+
+NOTICEABLE = 48 * KiB  # pytest's reports and the interpreter's caches stay below this in one test
+
+
+@dataclass(slots=True)
+class Leftovers:
+    """What the hooks know about pytest's own share."""
+
+    drop_frames: Callable[[], None] | None = None  # for a test that raised
+    output: int = 0
+    roots_changed: bool = False  # a wide fixture ended, so a census would not compare
+
+
+@dataclass(slots=True)
+class Account:
+    """Filled in step by step."""
+
+    level: Level
+    held: int = 0
+    objects: int = 0
+    allocator: int = 0
+    trimmed: int = 0
+    pytest: int = 0
+    output: int = 0
+    cycle: int = 0
+    warmup: int = 0
+    holders: list[Holder] = field(default_factory=list)
+    searched: str | None = None
+    cycle_types: tuple[str, ...] = ()
+    disturbed: bool = False  # our own work has moved memory since `level` was read
+
+    @property
+    def live(self) -> int:
+        found = sum(holder.bytes for holder in self.holders if holder.memory != "gpu")
+        held = max(self.held - self.warmup, 0)
+        # A census sees small objects without the allocator's rounding and the free slots of their containers.
+        return held if found >= held - self.objects / 3 else found
+
+    @property
+    def unexplained(self) -> int:
+        return max(self.held - self.warmup - self.live, 0)
+
+    def set_aside_pinned_cache(self, grown: int) -> None:
+        """Pinned memory is host memory too, and a framework's pool keeps what is freed, as an allocator does."""
+        in_use = sum(holder.bytes for holder in self.holders if holder.memory == "pinned")
+        cached = min(max(grown - in_use, 0), self.unexplained)
+        self.held -= cached
+        self.allocator += cached
+
+    def kept(self) -> Kept:
+        native = self.unexplained if self.unexplained >= NOTICEABLE else 0
+        return Kept(
+            live=self.live,
+            native=native,
+            cycle=self.cycle,
+            pytest=self.pytest + self.output + self.unexplained - native,
+            allocator=self.allocator,
+            freed=-self.held if self.held <= -NOTICEABLE else 0,
+            objects=max(min(self.objects - self.live, native), 0),
+            trimmed=self.trimmed,
+            output=self.output,
+            cycle_types=self.cycle_types,
+            searched=self.searched,
+        )
+
+
+class Aftermath:
+    def __init__(self, leveller: Leveller, search: HolderSearch, *, may_settle: bool) -> None:
+        self._leveller = leveller
+        self._search = search
+        self._may_settle = may_settle
+        self._census: Census | None = None
+        self._quick_searches = Allowance(share=0.03, credit=0.5)
+        self._dear_steps = Allowance(share=0.08, credit=4.0)
+
+    def recount(self) -> None:
+        """Takes the census that later ones are compared with."""
+        self._census, _ = self._search.search(None)
+
+    def settle(self, window: Window, leftovers: Leftovers, *, careful: bool) -> Account:
+        """Trims, and drops pytest's references. `careful`: a verdict depends on the result."""
+        start, leveller = window.start, self._leveller
+        reading = window.last
+        wanted = careful or leftovers.drop_frames is not None or bool(leveller.allowance)
+        if wanted or abs(reading.host - start.reading.host) >= NOTICEABLE:
+            reading = leveller.trim()
+        wanted = wanted or abs(reading.host - start.reading.host) >= NOTICEABLE
+        account = Account(leveller.count(reading) if wanted else Level(reading))
+        account.trimmed = max(window.last.host - max(reading.host, start.reading.host), 0)
+        account.held, account.objects, account.allocator = change(start, account.level)
+        account.output = min(leftovers.output, max(account.held, 0))
+        account.held -= account.output
+        if leftovers.drop_frames and self._may_settle:
+            leftovers.drop_frames()
+            account.pytest = self._relevel(account, most=account.held)
+        elif leftovers.drop_frames:
+            account.pytest, account.held = max(account.held, 0), min(account.held, 0)
+        return account
+
+    def explain(
+        self, account: Account, window: Window, leftovers: Leftovers, inquiry: Inquiry, *, careful: bool
+    ) -> None:
+        """Looks for holders near the user's code, and collects garbage if they do not explain it."""
+        on_device = window.device.stayed()
+        stayed = max(account.held, on_device)
+        if stayed < NOTICEABLE:
+            return
+        if self._may_settle and not (inquiry.had_cycles and not inquiry.cycle_types) and not careful:
+            self._collect(account, leftovers, lambda: gc.collect(1))
+        if max(account.held, on_device) >= NOTICEABLE and (
+            careful or stayed >= 4 * MiB or self._quick_searches
+        ):
+            with self._quick_searches:
+                self._census, account.holders = self._search.search(self._census)
+            account.searched = None if leftovers.roots_changed else "user"
+            account.disturbed = True
+        found = sum(holder.bytes for holder in account.holders if holder.memory == "gpu")
+        rest = max(account.unexplained, window.device.stayed() - found)
+        if self._may_settle and rest >= NOTICEABLE and self._is_worth_collecting(rest, inquiry, careful):
+            self._collect_fully(account, window, leftovers, inquiry, name=careful or inquiry.had_cycles)
+        inquiry.had_cycles |= account.cycle > 0
+        account.cycle_types = inquiry.cycle_types if account.cycle else ()
+
+    def search_everywhere(self, account: Account, inquiry: Inquiry) -> None:
+        """Takes two cases: the first only counts, the second compares."""
+        if account.unexplained < NOTICEABLE or account.searched is None or inquiry.searched_everywhere:
+            return
+        inquiry.unexplained += 1
+        if (inquiry.unexplained < 2 and account.unexplained < 4 * MiB) or not self._dear_steps:
+            return
+        earlier = inquiry.deep_census
+        with self._dear_steps:
+            census, holders = self._search.search(earlier, everywhere=True)
+        inquiry.deep_census, inquiry.searched_everywhere = (None, True) if earlier else (census, False)
+        if earlier is None:
+            return
+        pytests = min(sum(holder.bytes for holder in holders if holder.group == PYTEST), account.unexplained)
+        known = {holder.group for holder in account.holders} | {PYTEST}
+        found = [h for h in holders if h.group not in known and h.bytes >= account.unexplained / 10]
+        account.holders += found
+        if pytests >= account.unexplained / 2 and account.objects >= pytests / 2:
+            account.pytest, account.held = account.pytest + pytests, account.held - pytests
+        if found or (census.complete and earlier.complete):
+            account.searched = "everywhere"
+        if found:
+            self._search.suspect(found)
+            self.recount()
+
+    def _is_worth_collecting(self, stayed: int, inquiry: Inquiry, careful: bool) -> bool:
+        """A full collection takes 100 to 300 ms with torch imported."""
+        if inquiry.expects_no_garbage(stayed):
+            return False
+        return careful or stayed >= 2 * MiB or (inquiry.keepers > 0 and bool(self._dear_steps))
+
+    def _collect_fully(
+        self, account: Account, window: Window, leftovers: Leftovers, inquiry: Inquiry, *, name: bool
+    ) -> None:
+        def collect() -> None:
+            if name and not inquiry.cycle_types:
+                inquiry.cycle_types = collect_and_name()
+            else:
+                gc.collect()
+
+        stayed, on_device = account.unexplained, window.device.stayed()
+        with self._dear_steps:
+            released = self._collect(account, leftovers, collect) + on_device - window.device.stayed()
+        if released < max(stayed, on_device) / 4:
+            inquiry.fruitless_collections += 1
+            inquiry.largest_fruitless = max(inquiry.largest_fruitless, stayed, on_device)
+            inquiry.cycle_types = inquiry.cycle_types if inquiry.had_cycles else ()
+        else:
+            inquiry.fruitless_collections = 0
+
+    def _collect(self, account: Account, leftovers: Leftovers, collect: Callable[[], object]) -> int:
+        if account.disturbed:
+            account.level = self._leveller.level()
+        objects = account.objects
+        collect()
+        released = self._relevel(account, most=account.unexplained)
+        if leftovers.drop_frames:
+            account.pytest += released
+        elif released >= NOTICEABLE and (released >= 4 * MiB or objects - account.objects <= released / 4):
+            # The collector runs by the count of objects, so it soon finds small garbage and never hurries for buffers.
+            account.cycle += released
+        return released
+
+    def _relevel(self, account: Account, *, most: int) -> int:
+        """Reads again after a step, and returns how much of this window's memory the step released."""
+        before, account.level = account.level, self._leveller.level()
+        step = change(before, account.level)
+        released = max(min(-step.held, most), 0)
+        account.held -= released
+        account.objects = max(account.objects + min(step.objects, 0), 0)
+        return released

@@ -1,0 +1,27 @@
+"""A share of the run's time for work that is useful but not required."""
+
+from __future__ import annotations
+
+from .. import _system
+
+
+class Allowance:
+    """Work done in a `with` block is paid for out of a credit that the passing time refills."""
+
+    def __init__(self, *, share: float, credit: float) -> None:
+        self._share = share
+        self._most = self._credit = credit
+        self._refilled = self._began = _system.now()
+
+    def __bool__(self) -> bool:
+        moment = _system.now()
+        self._credit = min(self._most, self._credit + (moment - self._refilled) * self._share)
+        self._refilled = moment
+        return self._credit > 0
+
+    def __enter__(self) -> None:
+        self._began = _system.now()
+
+    def __exit__(self, *exception: object) -> None:
+        # The debt is capped, so that work which was required does not silence the rest for long.
+        self._credit = max(-self._most, self._credit - (_system.now() - self._began))

@@ -1,0 +1,113 @@
+"""Puts names to a closed window's figures: who held the peak, who allocated what stayed, who regrew a buffer."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+from .._attribution.attributor import Attribution, Attributor, merge_sites
+from .._records.model import Regrowth
+from .._records.place import Site
+from .._sizes import MiB, format_size
+from .aftermath import NOTICEABLE, Account
+from .peaks import find_peak, shares_of
+from .replay import exact_shares, regrowths, sampled_regrowths
+from .tracers import Trace, TracerFailed
+from .tracing import Tracing
+from .warmup import Claim
+from .window import Window
+
+
+@dataclass(slots=True)
+class Explanation:
+    peak: int
+    sites: tuple[Site, ...]
+    method: str = "sampler"
+    category_peaks: dict[str, int] = field(default_factory=dict)
+    category_sites: tuple[Site, ...] = ()
+    kept_sites: tuple[Site, ...] = ()
+    regrowths: tuple[Regrowth, ...] | None = None
+    lower_bound: str | None = None
+
+
+def explain(
+    window: Window,
+    account: Account,
+    claim: Claim,
+    attributor: Attributor,
+    tracing: Tracing | None,
+    budgeted: Container[str],
+    unmeasured: dict[str, str],
+) -> Explanation:
+    if not window.ledger.risen and not tracing and account.held > -4 * MiB:
+        peak = max(window.peak - account.warmup, 0)
+        return Explanation(peak, merge_sites((), peak))
+    trace = _read(tracing, unmeasured)
+    peak, holdings, categories = find_peak(window, claim, account.warmup, attributor)
+    found = Explanation(peak, ())
+    for category, held in categories.items():
+        total = found.category_peaks[category] = sum(held.values())
+        if category in budgeted:
+            found.category_sites += merge_sites(shares_of(held, attributor), total)
+    if trace and trace.overhead:
+        found.peak = max(peak - trace.overhead, 0)
+        found.lower_bound = "tracemalloc ran during this test, and its own memory was taken off"
+    freed = max(-window.ledger.lowest, -account.held)
+    if freed >= 4 * MiB:
+        found.lower_bound = f"the test freed {format_size(freed)} of older memory"
+
+    shares = None
+    if tracing and trace and trace.events is not None:
+        found.regrowths = tuple(regrowths(trace.events, attributor))
+        if tracing.for_peak:
+            shares = exact_shares(trace.events, holdings, window.ledger, found.peak, attributor)
+    else:
+        found.regrowths = tuple(sampled_regrowths(window.ledger, attributor)) or None
+    found.method = "sampler" if shares is None else "memray"
+    found.sites = merge_sites(shares or shares_of(holdings, attributor), found.peak)
+
+    stayed = account.live + account.unexplained + account.cycle + account.pytest
+    if stayed >= NOTICEABLE:
+        found.kept_sites = _kept_sites(window, trace, attributor, stayed)
+    return found
+
+
+def _read(tracing: Tracing | None, unmeasured: dict[str, str]) -> Trace | None:
+    if tracing is None:
+        return None
+    try:
+        trace = tracing.read()
+    except TracerFailed as failure:
+        unmeasured["trace"] = unmeasured["reallocations"] = str(failure)
+        return None
+    if tracing.for_events and trace.events is None:
+        unmeasured["reallocations"] = "the test made too many allocations to replay"
+    return trace
+
+
+def _kept_sites(window: Window, trace: Trace | None, attributor: Attributor, stayed: int) -> tuple[Site, ...]:
+    if trace:
+        survivors = [(attributor.of_lines(lines), size) for lines, size in trace.survivors]
+    elif stayed >= 4 * MiB:  # the sampler's guess at who was freed is too coarse for less
+        window.ledger.fall(window.ledger.height - stayed)
+        survivors = [
+            (attributor.of_origin(origin), size) for origin, size in window.ledger.survivors().items()
+        ]
+    else:
+        return ()
+    shares = [
+        (_allocating_site(found, attributor), size)
+        for found, size in survivors
+        # Far more than stayed is address space that nobody touched.
+        if not found.importing and size <= 2 * stayed + MiB
+    ]
+    sites = merge_sites(shares, sum(size for _, size in shares))
+    return tuple(site for site in sites if site.file and site.bytes >= stayed / 20)[:3]
+
+
+def _allocating_site(found: Attribution, attributor: Attributor) -> Site:
+    if found.innermost is None:
+        return found.site
+    place = attributor.place(found.innermost)
+    return dataclasses.replace(found.site, file=place.file, line=place.line, code=place.code, callers=())

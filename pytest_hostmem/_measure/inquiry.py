@@ -1,0 +1,38 @@
+"""What earlier cases of a sweep showed, so that dear steps are taken only where they can still explain something."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .holders import Census
+
+_MOST_TRACED = 6  # enough to catch a leak in every third case twice
+
+
+@dataclass(slots=True)
+class Inquiry:
+    keepers: int = 0  # cases that retained something
+    unexplained: int = 0  # of those, the ones with no holder near the user's code
+    fruitless_collections: int = 0
+    largest_fruitless: int = 0
+    had_cycles: bool = False
+    cycle_types: tuple[str, ...] = ()
+    deep_census: Census | None = None
+    searched_everywhere: bool = False
+    small_objects: bool = False
+    traced: int = 0
+    located: bool = False
+    may_churn: bool = False
+    churn_checked: bool = False
+    longest: float = 0.0  # seconds
+
+    @property
+    def wants_leak_trace(self) -> bool:
+        return self.keepers >= 2 and not self.located and self.traced < _MOST_TRACED
+
+    @property
+    def wants_churn_trace(self) -> bool:
+        return self.may_churn and not self.churn_checked
+
+    def expects_no_garbage(self, stayed: int) -> bool:
+        return self.fruitless_collections >= 2 and stayed <= 2 * self.largest_fruitless

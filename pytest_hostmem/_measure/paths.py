@@ -1,0 +1,84 @@
+"""A chain of references, written the way a person would follow it."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import types
+from collections.abc import Iterable
+
+from .buffers import is_autograd_node
+
+_LRU_CACHE = type(functools.lru_cache(len))
+_LONGEST_SEARCH = 1_000_000
+
+
+def attributes(value: object) -> dict[str, object] | None:
+    """An instance's own dict, unless getting it would run the user's code."""
+    for base in type(value).__mro__:
+        if "__dict__" in vars(base):
+            plain = isinstance(
+                vars(base)["__dict__"], types.GetSetDescriptorType | types.MemberDescriptorType
+            )
+            found = object.__getattribute__(value, "__dict__") if plain else None
+            return found if type(found) is dict else None
+    return None
+
+
+def describe(root: str, chain: list[object]) -> tuple[str, str | None]:
+    """The path from the first object, which is called `root`, to the last, and a note on how it holds."""
+    path = root
+    for owner, (parent, child) in zip([None, *chain], itertools.pairwise(chain), strict=False):
+        if isinstance(parent, _LRU_CACHE):
+            return f"{path} (its lru_cache)", None
+        if is_autograd_node(child):
+            return f"{path}.grad_fn", "its autograd graph keeps the saved tensors alive"
+        path += _step(parent, child, as_attribute=owner is not None and attributes(owner) is parent)
+    return path, None
+
+
+def _step(parent: object, child: object, *, as_attribute: bool) -> str:
+    kind = type(parent)
+    if issubclass(kind, dict):
+        key = _key_of(dict.items(parent), child)  # type: ignore[arg-type]
+        return " (a key)" if key is None else f".{key[0]}" if as_attribute else f"[{_short(key[0])}]"
+    for sequence in (list, tuple, collections.deque):
+        if issubclass(kind, sequence):
+            index = _key_of(enumerate(sequence.__iter__(parent)), child)  # type: ignore[arg-type]
+            return f"[{index[0]}]" if index else ""
+    if isinstance(parent, types.FunctionType):
+        return (
+            ".__closure__"
+            if child is parent.__closure__
+            else ".__defaults__" * (child is parent.__defaults__)
+        )
+    if isinstance(parent, types.MethodType):
+        return ".__self__"
+    name = _key_of([*(attributes(parent) or {}).items(), *_slots(parent)], child)
+    return f".{name[0]}" if name else ""
+
+
+def _slots(value: object) -> Iterable[tuple[str, object]]:
+    for base in type(value).__mro__:
+        for name, member in vars(base).items():
+            if isinstance(member, types.MemberDescriptorType) and name != "__dict__":
+                try:
+                    yield name, member.__get__(value)
+                except AttributeError:
+                    continue
+
+
+def _key_of(entries: Iterable[tuple[object, object]], child: object) -> tuple[object] | None:
+    entries = list(itertools.islice(entries, _LONGEST_SEARCH))
+    return next(((key,) for key, value in entries if value is child), None)
+
+
+def _short(key: object) -> str:
+    def plain(value: object) -> bool:
+        if isinstance(value, tuple):
+            return len(value) <= 8 and all(map(plain, value))
+        return type(value) in (str, int, float, bool, bytes, type(None)) or type(value).__name__ == "dtype"
+
+    text = repr(key) if plain(key) else f"<{type(key).__name__}>"
+    return text if len(text) <= 40 else text[:37] + "..."

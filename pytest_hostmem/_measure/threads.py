@@ -1,0 +1,91 @@
+"""Which of the test's threads took the memory that has just appeared."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import threading
+from _thread import get_ident, get_native_id
+from functools import partial
+
+from .. import _regions, _system
+from .._attribution.ownership import Ownership
+from .._attribution.stack import Origin, Stack, capture
+
+if sys.platform == "linux":
+    import resource
+
+    _own_usage = partial(resource.getrusage, resource.RUSAGE_THREAD)
+
+    def faults_and_waits() -> tuple[int, int]:
+        """The calling thread's page faults, and how often it has gone to sleep."""
+        usage = _own_usage()
+        return usage.ru_minflt, usage.ru_nvcsw
+
+else:
+
+    def faults_and_waits() -> tuple[int, int]:
+        return 0, 0
+
+
+_WAITING = {
+    "threading.py": {"wait", "join", "_wait_for_tstate_lock", "acquire"},
+    "selectors.py": {"select"},
+}
+
+
+class Threads:
+    def __init__(self, ownership: Ownership) -> None:
+        self._ownership = ownership
+        self._faults: dict[int, int] = {}
+        self.adopt_caller()
+
+    def adopt_caller(self) -> int:
+        """The calling thread runs the tests. Returns its page faults so far."""
+        self.main = self.allocating = get_ident()
+        self._native_main = get_native_id()
+        faults = self._faults[self.main] = faults_and_waits()[0]
+        return faults
+
+    def main_stack(self) -> Stack:
+        return self._stacks().get(self.main, ())
+
+    def origin(self, *, sudden: bool) -> Origin:
+        stacks = self._stacks()
+        thread = self.main
+        if len(stacks) > 2:
+            busy = [ident for ident, stack in stacks.items() if self._may_allocate(ident, stack)]
+            if busy:
+                thread = busy[0] if len(busy) == 1 else max(busy, key=self._new_faults)
+        self.allocating = thread
+        regions = _regions.open_regions
+        return Origin(stacks.get(thread, ()), regions.get(thread) or regions.get(self.main, ()), sudden)
+
+    def _stacks(self) -> dict[int, Stack]:
+        # A collection that starts inside _current_frames can deadlock Python 3.11.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return {ident: capture(frame) for ident, frame in sys._current_frames().items()}
+        finally:
+            if collecting:
+                gc.enable()
+
+    def _may_allocate(self, ident: int, stack: Stack) -> bool:
+        if not stack:
+            return False
+        top = stack[0][0]
+        if top.co_name in _WAITING.get(top.co_filename.rpartition("/")[2], ()):
+            return False
+        return ident == self.main or any(self._ownership.is_users(code.co_filename) for code, _ in stack)
+
+    def _new_faults(self, ident: int) -> int:
+        """Whoever touches new pages takes the faults."""
+        thread = threading._active.get(ident)  # type: ignore[attr-defined]
+        native = self._native_main if ident == self.main else getattr(thread, "native_id", None)
+        try:
+            faults = int(_system.read_bytes(f"/proc/self/task/{native}/stat").rpartition(b")")[2].split()[7])
+        except (OSError, IndexError):
+            return 0
+        before, self._faults[ident] = self._faults.get(ident, 0), faults
+        return faults - before if faults >= before else faults  # a new thread can have a dead one's ident

@@ -1,0 +1,177 @@
+"""Allocation tracers. They say who; the counters alone say how much, since a tracer counts requested bytes."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import itertools
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+from .._attribution.attributor import Line
+from .._sizes import KiB
+
+LARGE = 64 * KiB
+_MOST_RECORDS = 2_000_000
+_DEEPEST = 60
+
+Lines = tuple[Line, ...]
+
+
+class Event(NamedTuple):
+    """A large allocation, or with no size the freeing of one."""
+
+    address: int
+    size: int = 0
+    lines: Lines = ()
+    mapped: bool = False  # by mmap, so perhaps a file or a device
+    resized: bool = False  # by realloc
+
+
+class Trace(NamedTuple):
+    survivors: list[tuple[Lines, int]]
+    events: list[Event] | None = None
+    overhead: int = 0  # the tracer's own memory in this process
+
+
+class TracerFailed(Exception):
+    """The message says why."""
+
+
+class Tracer(Protocol):
+    def stop(self) -> None:
+        """Leaves the process as it was. Takes no memory to speak of."""
+
+    def read(self, *, events: bool) -> Trace: ...
+
+
+class Tracers:
+    """Picks a tracer, and steps aside for tests and plugins that trace or profile by themselves."""
+
+    def __init__(self, folder: str | None) -> None:
+        self._folder = folder
+        self._broken: str | None = None
+
+    def memray(self, rival: str | None, *, objects: bool) -> Tracer:
+        reason = self._broken or rival or _profiler()
+        if reason is None and importlib.util.find_spec("memray") is None:
+            reason = self._broken = "memray is not installed"
+        if reason:
+            raise TracerFailed(reason)
+        try:
+            return Memray(self._folder, objects=objects)
+        except Exception as error:
+            # A tracker that failed to start can break later ones.
+            self._broken = f"memray failed to start: {error}"
+            raise TracerFailed(self._broken) from error
+
+    def tracemalloc(self, rival: str | None) -> Tracer:
+        import tracemalloc
+
+        if rival or tracemalloc.is_tracing():
+            raise TracerFailed(rival or "tracemalloc is already in use")
+        return Tracemalloc()
+
+
+def _profiler() -> str | None:
+    monitoring = getattr(sys, "monitoring", None)
+    profiling = sys.getprofile() is not None or (monitoring and monitoring.get_tool(monitoring.PROFILER_ID))
+    return "a profiler is running, and memray needs its hook" if profiling else None
+
+
+class Memray:
+    def __init__(self, folder: str | None, *, objects: bool) -> None:
+        import memray
+
+        # The full format keeps nothing in this process. On tmpfs its file would count as host memory.
+        descriptor, self._path = tempfile.mkstemp(".bin", "trace-", folder)
+        os.close(descriptor)
+        try:
+            destination = memray.FileDestination(self._path, overwrite=True, compress_on_exit=False)
+            self._tracker = memray.Tracker(
+                destination=destination, trace_python_allocators=objects, memory_interval_ms=1000
+            )
+            self._tracker.__enter__()
+        except BaseException:
+            os.unlink(self._path)
+            raise
+
+    def stop(self) -> None:
+        with contextlib.suppress(TypeError):  # raised last, when the test has left a profiler running
+            self._tracker.__exit__(None, None, None)
+
+    def read(self, *, events: bool) -> Trace:
+        import memray
+
+        try:
+            with memray.FileReader(self._path) as reader:
+                count = reader.metadata.total_allocations
+                if not count:
+                    raise TracerFailed("memray's capture is empty: is the disk full?")
+                leaked = sorted(reader.get_leaked_allocation_records(), key=lambda record: -record.size)
+                survivors = [(_lines(record), record.size) for record in leaked[:50]]
+                return Trace(survivors, list(_events(reader)) if events and count <= _MOST_RECORDS else None)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise TracerFailed(f"memray's capture cannot be read: {error}") from error
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(self._path)
+
+
+def _lines(record: Any) -> Lines:
+    return tuple(record.stack_trace(_DEEPEST))
+
+
+def _events(reader: Any) -> Iterator[Event]:
+    from memray import AllocatorType
+
+    frees = {AllocatorType.FREE, AllocatorType.MUNMAP, AllocatorType.PYMALLOC_FREE}
+    live: set[int] = set()
+    stacks: dict[int, Lines] = {}
+    for record in reader.get_allocation_records():
+        if record.allocator in frees:
+            if record.address in live:
+                live.remove(record.address)
+                yield Event(record.address)
+        elif record.size >= LARGE and record.address not in live:
+            live.add(record.address)
+            if record.stack_id not in stacks:
+                stacks[record.stack_id] = _lines(record)
+            mapped, resized = (
+                record.allocator == AllocatorType.MMAP,
+                record.allocator == AllocatorType.REALLOC,
+            )
+            yield Event(record.address, record.size, stacks[record.stack_id], mapped, resized)
+
+
+class Tracemalloc:
+    """Sees Python's objects and NumPy's storage, but not torch's."""
+
+    def __init__(self) -> None:
+        import tracemalloc
+
+        self._trace = Trace([])
+        tracemalloc.start(12)
+
+    def stop(self) -> None:
+        import tracemalloc
+
+        if not tracemalloc.is_tracing():
+            return
+        overhead = tracemalloc.get_tracemalloc_memory()
+        snapshot = tracemalloc.take_snapshot()
+        tracemalloc.stop()
+        survivors = [
+            (
+                tuple(("", frame.filename, frame.lineno) for frame in reversed(statistic.traceback)),
+                statistic.size,
+            )
+            for statistic in itertools.islice(snapshot.statistics("traceback"), 20)
+        ]
+        self._trace = Trace(survivors, overhead=overhead)
+
+    def read(self, *, events: bool) -> Trace:
+        return self._trace

@@ -1,0 +1,163 @@
+"""One stretch of measurement: a test, a wide fixture's setup, or the collection of a file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .. import _system
+from .._attribution.stack import NOWHERE, Origin
+from .._probes.process import ProcessProbe, Reading
+from .._sizes import KiB, MiB
+from .device import DeviceWindow, Levels
+from .ledger import Holdings, Ledger
+from .settling import Level
+from .threads import Threads
+from .timeline import Timeline
+
+# Told the absolute host memory, the height above the window's start, and where the test is.
+Watcher = Callable[[int, int, Origin], None]
+
+_STEP = 256 * KiB  # smaller moves wait until they add up
+_IDLE_PERIOD = 0.002
+_SHORTEST_PERIOD = 0.0003
+_SHARE_PER_SAMPLE = 0.012  # of the height so far: what a sample at the edge between two calls can misplace
+
+
+class SpikeCheck:
+    """Tells a spike of host memory from a file that was mapped, read and closed between two samples.
+
+    Both raise the kernel's high-water mark, but only the first hands pages back to the machine.
+    """
+
+    def __init__(self, process: ProcessProbe) -> None:
+        self._process = process
+        self._freed: int | None = None
+        self._read_at = float("-inf")
+
+    def refresh(self, *, older_than: float = 0.0) -> None:
+        if _system.now() - self._read_at > older_than:
+            self._freed, self._read_at = self._process.pages_freed(), _system.now()
+
+    def was_freed(self, size: int) -> bool:
+        before = self._freed
+        self.refresh()
+        return before is None or self._freed is None or self._freed - before >= size / 2
+
+
+class Window:
+    def __init__(
+        self, start: Level, threads: Threads, spikes: SpikeCheck, process: ProcessProbe, device: DeviceWindow
+    ) -> None:
+        self.start = start  # moves with whatever happens while the window is paused
+        self.first = start.reading
+        self.device = device
+        self.ledger = Ledger()
+        self.timeline = Timeline()
+        self.new_code: Holdings = {}  # file pages that each origin brought in
+        self.watcher: Watcher | None = None
+        self.peak = 0
+        self.children: int | None = None  # absolute
+        self.children_most = 0
+        self.shared_peak = 0
+        self.began = self._last_time = _system.now()
+        self.last = start.reading
+        self._threads = threads
+        self._spikes = spikes
+        self._process = process
+        self._last_rise: tuple[Origin, int] = (NOWHERE, 0)
+        self._plotted: tuple[float, int, Levels, int | None] | None = None
+
+    def sample(self, *, sudden: bool = False, at_edge: bool = False) -> float:
+        """Returns the seconds until the next sample is due.
+
+        `sudden`: the sampler had to wait for the GIL. `at_edge`: the test's own thread calls, between two phases.
+        """
+        reading, moment = self._process.read(), _system.now()
+        last, ledger = self.last, self.ledger
+        height = reading.host - self.start.reading.host
+        unseen = reading.high > last.high and reading.high - max(reading.rss, last.rss) >= 2 * _STEP
+        new_code = reading.file - last.file
+        period = _IDLE_PERIOD
+        if unseen or abs(height - ledger.height) >= _STEP or new_code >= _STEP // 4:
+            jumped = sudden and max(height - ledger.height, reading.high - last.high) >= 4 * MiB
+            origin = NOWHERE if at_edge else self._threads.origin(sudden=jumped)
+            top = self._unseen_top(reading, height) if unseen else height
+            risen = top - ledger.height
+            self._account(origin, top, height, moment)
+            if new_code > 0 and len(self.new_code) < 1000:
+                self.new_code[origin] = self.new_code.get(origin, 0) + new_code
+            if risen > 0:
+                wanted = _SHARE_PER_SAMPLE * max(height, 48 * MiB) * (moment - self._last_time) / risen
+                period = min(max(wanted, _SHORTEST_PERIOD), _IDLE_PERIOD)
+        elif not at_edge:
+            self._last_rise = (NOWHERE, 0)
+        if new_code <= -MiB:
+            # Otherwise the pages of a closed file would stay in the mark and hide later spikes.
+            self._process.reset_high()
+            reading = reading._replace(high=reading.rss)
+        self.peak = max(self.peak, height)
+        self.shared_peak = max(self.shared_peak, reading.shared - self.first.shared)
+        self._plot(moment, reading.host, self.device.sample(reading.locked, self._threads.main_stack))
+        self.last, self._last_time = reading, moment
+        return period
+
+    def note_children(self, held: int) -> None:
+        self.children, self.children_most = held, max(self.children_most, held)
+
+    def resume_from(self, start: Level, reading: Reading) -> None:
+        self.start, self.last, self._last_time = start, reading, _system.now()
+        self._last_rise = (NOWHERE, 0)
+
+    def _unseen_top(self, reading: Reading, height: int) -> int:
+        """The kernel's mark saw more than either sample did."""
+        top = reading.high - max(reading.file, self.last.file) + reading.swapped - self.start.reading.host
+        seen = max(height, self.ledger.height)
+        if top <= seen or (top - seen >= 4 * MiB and not self._spikes.was_freed(top - height)):
+            return height
+        return top
+
+    def _account(self, origin: Origin, top: int, height: int, moment: float) -> None:
+        ledger = self.ledger
+        risen = top - ledger.height
+        previous, previous_rise = self._last_rise
+        self._last_rise = (NOWHERE, 0)
+        if risen > 0:
+            if previous_rise and previous.stack != origin.stack:
+                # The call before went on for part of the interval, or for all of it if its memory is gone again.
+                ended = top > height or origin is NOWHERE
+                tail = min(risen, 2 * previous_rise) if ended else min(risen, previous_rise) // 2
+                tail = risen if ended and not origin.sudden else tail
+                ledger.rise(tail, previous)
+                risen -= tail
+            elif top > height and not origin.sudden and previous.stack != origin.stack:
+                origin = NOWHERE  # it came and went between two samples
+            ledger.rise(risen, origin)
+            if not origin.sudden and top == height:
+                self._last_rise = (origin, risen)
+            self.peak = max(self.peak, top)
+            if top > height and self._plotted:
+                self._plot(moment, self.start.reading.host + top, self._plotted[2])
+            if self.watcher:
+                self.watcher(self.start.reading.host + top, top, origin)
+        fallen = ledger.height - height
+        ledger.fall(fallen)
+        if fallen >= 4 * MiB:
+            self._spikes.refresh()
+
+    def _plot(self, moment: float, host: int, levels: Levels) -> None:
+        """Only changes are kept, each with the quiet sample before it."""
+        plotted_at, plotted_host, plotted_levels, plotted_children = self._plotted or (
+            self.began,
+            self.first.host,
+            levels,
+            self.children,
+        )
+        if abs(host - plotted_host) >= _STEP or levels != plotted_levels or self.children != plotted_children:
+            if self._last_time > plotted_at or plotted_at == self.began:
+                self.timeline.add(
+                    (self._last_time - self.began, plotted_host, *plotted_levels, plotted_children)
+                )
+            self.timeline.add((moment - self.began, host, *levels, self.children))
+            self._plotted = (moment, host, levels, self.children)
+        elif self._plotted is None:
+            self._plotted = (plotted_at, plotted_host, levels, self.children)

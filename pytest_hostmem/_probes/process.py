@@ -1,0 +1,144 @@
+"""The resident memory of this process."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import os
+import re
+import sys
+from typing import NamedTuple, Protocol
+
+from .. import _system
+
+
+class Reading(NamedTuple):
+    anonymous: int
+    shared: int
+    file: int
+    swapped: int
+    high: int  # the most RSS since the last reset
+    locked: int
+    mapped: int  # private writable address space, touched or not
+    threads: int
+
+    @property
+    def host(self) -> int:
+        return self.anonymous + self.shared + self.swapped
+
+    @property
+    def rss(self) -> int:
+        return self.anonymous + self.shared + self.file
+
+
+class ProcessProbe(Protocol):
+    sampled_because: str | None  # why peaks are not exact
+    splits_rss: bool  # whether file-backed pages are told apart
+
+    def read(self) -> Reading: ...
+
+    def reset_high(self) -> None: ...
+
+    def pages_freed(self) -> int | None:
+        """Bytes that the whole machine has freed so far."""
+
+    def close(self) -> None: ...
+
+
+_STATUS = re.compile(
+    rb"VmLck:\s*(\d+).*?VmHWM:\s*(\d+).*?RssAnon:\s*(\d+).*?RssFile:\s*(\d+).*?RssShmem:\s*(\d+)"
+    rb".*?VmData:\s*(\d+).*?VmSwap:\s*(\d+).*?Threads:\s*(\d+)",
+    re.DOTALL,
+)
+
+
+class LinuxProcess:
+    splits_rss = True
+
+    def __init__(self) -> None:
+        # PyDLL keeps the GIL, so a reading and the stack taken next belong to the same moment.
+        self._pread = ctypes.PyDLL(None).pread
+        self._pread.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_long)
+        self._buffer = ctypes.create_string_buffer(16384)
+        self._status = _system.open_aside("/proc/self/status", os.O_RDONLY)
+        self._clear_refs: int | None = None
+        self.sampled_because: str | None = None
+        try:
+            self.read()
+        except OSError:
+            self.close()
+            raise
+        try:
+            self._clear_refs = _system.open_aside("/proc/self/clear_refs", os.O_WRONLY)
+        except OSError as error:
+            self.sampled_because = f"the kernel's high-water mark cannot be reset ({error})"
+
+    def read(self) -> Reading:
+        size = self._pread(self._status, self._buffer, len(self._buffer), 0)
+        match = _STATUS.search(self._buffer, 0, max(size, 0))
+        if match is None:
+            raise OSError("/proc/self/status does not give the parts of RSS")
+        locked, high, anonymous, file, shared, mapped, swapped, threads = map(int, match.groups())
+        if self._clear_refs is None:
+            high = anonymous + shared + file
+        return Reading(
+            anonymous << 10, shared << 10, file << 10, swapped << 10, high << 10, locked << 10, mapped << 10, threads
+        )  # fmt: skip
+
+    def reset_high(self) -> None:
+        if self._clear_refs is None:
+            return
+        try:
+            _system.write(self._clear_refs, b"5")
+        except OSError as error:
+            self._clear_refs = None
+            self.sampled_because = f"the kernel's high-water mark cannot be reset ({error})"
+
+    def pages_freed(self) -> int | None:
+        try:
+            match = re.search(rb"\npgfree (\d+)", _system.read_bytes("/proc/vmstat"))
+        except OSError:
+            return None
+        return int(match[1]) * mmap.PAGESIZE if match else None
+
+    def close(self) -> None:
+        for descriptor in (self._status, self._clear_refs):
+            if descriptor is not None:
+                with contextlib.suppress(OSError):
+                    _system.close(descriptor)
+
+
+class PortableProcess:
+    def __init__(self, reason: str) -> None:
+        import psutil
+
+        self.sampled_because: str | None = reason
+        self._process = psutil.Process()
+        try:
+            self.splits_rss = getattr(self._process.memory_info(), "shared", 0) > 0
+        except psutil.Error as error:
+            raise OSError(f"{reason}, and psutil failed: {error}") from error
+
+    def read(self) -> Reading:
+        memory = self._process.memory_info()
+        file = getattr(memory, "shared", 0)
+        return Reading(memory.rss - file, 0, file, 0, memory.rss, 0, memory.vms, 0)
+
+    def reset_high(self) -> None:
+        """There is no mark to reset: `high` is always the present RSS."""
+
+    def pages_freed(self) -> int | None:
+        return None
+
+    def close(self) -> None:
+        """psutil keeps nothing open."""
+
+
+def open_process() -> ProcessProbe:
+    if sys.platform != "linux":
+        return PortableProcess(f"{sys.platform} has no high-water mark that can be reset")
+    try:
+        return LinuxProcess()
+    except OSError as error:
+        return PortableProcess(str(error))

@@ -1,0 +1,39 @@
+"""Named shared memory, which outlives its process and leaves RSS as soon as it is unmapped."""
+
+from __future__ import annotations
+
+import contextlib
+
+from .. import _system
+
+_FOLDER = "/dev/shm"
+
+
+class Segments:
+    def __init__(self) -> None:
+        self._names = self._list()
+
+    def _list(self) -> frozenset[str]:
+        try:
+            return frozenset(_system.listdir(_FOLDER))
+        except OSError:
+            return frozenset()
+
+    def new(self) -> dict[str, int]:
+        """The paths that appeared since the last call, whoever made them, and the bytes that each occupies."""
+        before, self._names = self._names, self._list()
+        sizes = {}
+        for name in self._names - before:
+            with contextlib.suppress(OSError):
+                sizes[f"{_FOLDER}/{name}"] = _system.stat(f"{_FOLDER}/{name}").st_blocks * 512
+        return sizes
+
+
+def mappers(path: str) -> set[int]:
+    """The processes that have the segment mapped."""
+    found = set()
+    for entry in filter(str.isdigit, _system.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if path.encode(errors="surrogateescape") + b"\n" in _system.read_bytes(f"/proc/{entry}/maps"):
+                found.add(int(entry))
+    return found

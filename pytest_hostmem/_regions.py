@@ -1,0 +1,57 @@
+"""`region`: the user's own label for a stretch of code."""
+
+from __future__ import annotations
+
+import contextlib
+from _thread import get_ident
+from collections.abc import Callable
+from functools import wraps
+from inspect import iscoroutinefunction
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+open_regions: dict[int, tuple[str, ...]] = {}  # by thread, the outermost first
+
+# Set while the plugin is on. Takes a sample, so that a region's edges are exact.
+on_edge: Callable[[], None] | None = None
+
+
+class region(contextlib.AbstractContextManager["region"]):
+    """Charges the memory taken inside to a category, or to a name of your own.
+
+    A context manager and a decorator. It does nothing while the plugin is off.
+    """
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"region takes a name, as in region('readback'), not {name!r}")
+        self.name = name
+
+    def __enter__(self) -> region:
+        if on_edge is not None:
+            on_edge()
+            open_regions[get_ident()] = (*open_regions.get(get_ident(), ()), self.name)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if on_edge is not None:
+            on_edge()
+            names = list(open_regions.pop(get_ident(), ()))
+            if self.name in names:  # not always the last: coroutines interleave
+                del names[len(names) - 1 - names[::-1].index(self.name)]
+            if names:
+                open_regions[get_ident()] = tuple(names)
+
+    def __call__(self, function: F) -> F:
+        @wraps(function)
+        def labelled(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        @wraps(function)
+        async def labelled_coroutine(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return await function(*args, **kwargs)
+
+        return cast(F, labelled_coroutine if iscoroutinefunction(function) else labelled)

@@ -1,0 +1,48 @@
+"""Clocks and system calls that keep working while a test patches `time`, `os` or `open`.
+
+Each is wrapped in a partial, since freezegun and pyfakefs also replace plain aliases in every module.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import sys
+import time
+from functools import partial
+
+now = partial(time.perf_counter)
+getpid = partial(os.getpid)
+listdir = partial(os.listdir)
+stat = partial(os.stat)
+write = partial(os.write)
+close = partial(os.close)
+unlink = partial(os.unlink)
+_open = partial(os.open)
+_file = partial(io.FileIO)
+
+_EPOCH = time.time() - now()
+_HIGH_DESCRIPTOR = 200
+
+
+def wall_time(moment: float) -> float:
+    """Seconds since the epoch for a reading of `now`."""
+    return _EPOCH + moment
+
+
+def read_bytes(path: str) -> bytes:
+    with _file(path) as file:
+        return file.readall()
+
+
+def open_aside(path: str, flags: int) -> int:
+    """A descriptor with a high number, which a test that closes and reopens low ones cannot come to share."""
+    descriptor = _open(path, flags, 0o644)
+    if sys.platform != "win32":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            low, descriptor = descriptor, fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
+            close(low)
+    return descriptor

@@ -1,0 +1,99 @@
+"""Buffers that are replaced by larger ones again and again. Nothing leaks, and still the allocator thrashes."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+
+from .._records.model import Finding, Holder, Regrowth, TestRecord
+from .._sizes import MiB, format_size
+from .wording import at, plural
+
+_OFTEN = 4
+_WORTH_SAYING = 8 * MiB
+_JOINS = re.compile(r"\b(cat|concat\w*|append|extend|[hv]?stack|r_)\b|\+")
+
+
+def regrowth_finding(
+    subject: str, regrowth: Regrowth, budget: float | None, holder: str | None = None
+) -> Finding:
+    times = f"{'at least ' * regrowth.approximate}{plural(regrowth.count, 'time')}"
+    over = "" if budget is None else f", over the `reallocations` budget of {budget:g}"
+    lines = [
+        f"a buffer was replaced by a larger one {times}{over}: {format_size(regrowth.total)} allocated in all"
+    ]
+    if regrowth.site:
+        lines.append(f"  at {at(regrowth.site)}")
+    if holder:
+        lines.append(f"  held by {holder}")
+    return Finding(
+        kind="churn",
+        subject=subject,
+        bytes=regrowth.total,
+        message="\n".join(lines),
+        remedy=f"Allocate {format_size(regrowth.largest)} once, up front, and reuse it.",
+        holder=holder,
+        site=regrowth.site,
+        budget=None if budget is None else "reallocations",
+        total=regrowth.total,
+        count=regrowth.count,
+    )
+
+
+def regrown_groups(cases: Sequence[TestRecord]) -> set[str]:
+    """The holders that only ever swap their buffer for a larger one. Joining old and new data is a leak instead."""
+    if any(_JOINS.search(site.code or "") for case in cases for site in case.kept_sites[:1]):
+        return set()
+    history: dict[str, list[Holder]] = {}
+    for case in cases:
+        for holder in case.holders:
+            history.setdefault(holder.group, []).append(holder)
+    # The first few sightings can be of buffers that were not there yet.
+    return {
+        group
+        for group, holders in history.items()
+        if holders[-1].regrown_to
+        and sum(not holder.regrown_to for holder in holders) <= max(1, len(holders) // 4)
+    }
+
+
+def churn_findings(subject: str, cases: Sequence[TestRecord]) -> Iterator[Finding]:
+    """Within a case where no budget has spoken, and from one case to the next."""
+    within = [
+        regrowth
+        for case in cases
+        if "reallocations" not in case.budgets
+        for regrowth in case.regrowths or ()
+        if not regrowth.local and _is_thrashing(regrowth)
+    ]
+    places = set()
+    for regrowth in sorted(within, key=lambda regrowth: (regrowth.approximate, -regrowth.total)):
+        if regrowth.site and str(regrowth.site) not in places and not (regrowth.approximate and places):
+            places.add(str(regrowth.site))
+            yield regrowth_finding(subject, regrowth, None)
+
+    budget = min(
+        (case.budgets["reallocations"] for case in cases if "reallocations" in case.budgets), default=None
+    )
+    across = [_across_cases(group, cases) for group in sorted(regrown_groups(cases))]
+    for regrowth, holder in sorted(across, key=lambda pair: -pair[0].total)[:2]:
+        if budget is not None and regrowth.count > budget:
+            yield dataclasses.replace(regrowth_finding(subject, regrowth, budget, holder), failed=True)
+        elif budget is None and _is_thrashing(regrowth) and str(regrowth.site) not in places:
+            yield regrowth_finding(subject, regrowth, None, holder)
+
+
+def _is_thrashing(regrowth: Regrowth) -> bool:
+    """A buffer that doubles allocates twice its final size in all, which is the cure and not the fault."""
+    return regrowth.count >= _OFTEN and regrowth.total >= max(_WORTH_SAYING, 2.2 * regrowth.largest)
+
+
+def _across_cases(group: str, cases: Sequence[TestRecord]) -> tuple[Regrowth, str]:
+    seen = [(case, holder) for case in cases for holder in case.holders if holder.group == group]
+    sizes = [holder.regrown_to or holder.bytes for _, holder in seen]
+    located = [case for case, _ in seen if case.kept_sites]
+    traced = [case for case in located if case.traced]
+    site = (traced or located)[-1].kept_sites[0].place if located else None
+    count = sum(holder.regrown_to is not None for _, holder in seen)
+    return Regrowth(site, count, sum(sizes), max(sizes)), seen[-1][1].path

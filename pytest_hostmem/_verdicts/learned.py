@@ -1,0 +1,148 @@
+"""What a fitted model says: a case out of line, a cost that outgrows the size, and a marker to paste."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+
+from .._records.model import Finding, LearnedModel, TestRecord
+from .._sizes import MiB, format_size
+from .fitting import VISIBLE, Fit, Term, fit, size_of
+from .wording import advice, site_table
+
+_FAR_ABOVE = 2.0
+_FAR_ABOVE_BY = 24 * MiB
+
+
+def learn(sweep: str, all_cases: Sequence[TestRecord]) -> tuple[LearnedModel | None, list[Finding]]:
+    if any(case.expected is not None for case in all_cases):
+        return None, []
+    cases = [
+        case
+        for case in all_cases
+        if case.peak is not None and not case.lower_bound and not case.stack
+        if case.outcome in ("passed", "xpassed") or case.over_budget
+    ]
+    found = fit(cases)
+    if found is None:
+        return None, []
+    sizes = {case.nodeid: size_of(found.terms, case.factors) for case in cases}
+    model = LearnedModel(
+        sweep, _expression(found.terms) or "1", found.slope, found.intercept, sizes, _marker(found)
+    )
+    return model, [*_outliers(found, cases, model), *_scaling(sweep, found, cases)]
+
+
+def _parameter(factor: str) -> str:
+    return re.findall(r"[^\W\d]\w*", factor.removeprefix("nbytes("))[0]
+
+
+def _expression(terms: Sequence[Term]) -> str:
+    parts = []
+    for term in sorted(
+        terms, key=lambda term: (term.factor.startswith("nbytes(1,"), term.factor.startswith("nbytes"))
+    ):
+        base = f"({term.offset} + {term.factor})" if term.offset else term.factor
+        parts.append(base if term.power == 1 else f"{base} ** {term.power}")
+    return re.sub(r", 1\) \* nbytes\(1, ", ", ", " * ".join(parts))
+
+
+def _marker(found: Fit) -> str:
+    if not found.terms:
+        return f'@pytest.mark.hostmem(expected="{format_size(found.slope)}")'
+    in_mib = found.slope >= MiB / 4
+    slope = float(f"{found.slope / (MiB if in_mib else 1):.2g}")
+    scale = f"{slope:.12g} * " * (slope != 1) + "2**20 * " * in_mib
+    constant = f" + {round(found.intercept / MiB)} * 2**20" if found.intercept else ""
+    names = ", ".join(dict.fromkeys(_parameter(term.factor) for term in found.terms))
+    return f"@pytest.mark.hostmem(expected=lambda {names}: {scale}{_expression(found.terms)}{constant})"
+
+
+def _outliers(found: Fit, cases: Sequence[TestRecord], model: LearnedModel) -> Iterator[Finding]:
+    for case in cases:
+        peak, predicted = case.peak or 0, found.predict(case)
+        if peak < max(_FAR_ABOVE * predicted, predicted + _FAR_ABOVE_BY) or _is_expected(case, found, cases):
+            continue
+        headline = f"host peak {format_size(peak)}, where its {len(cases) - 1} siblings predict {format_size(predicted)}"
+        worst = case.sites[0] if case.sites else None
+        remedy = f"{advice(worst.category, case.sites)}\n" if worst else ""
+        yield Finding(
+            kind="outlier",
+            subject=case.nodeid,
+            bytes=peak,
+            message="\n".join([headline, *site_table(case.sites[:3], peak)]),
+            remedy=f"{remedy}To fail on it: {model.marker}",
+            site=worst.place if worst else None,
+            worker=case.worker,
+        )
+
+
+def _is_expected(case: TestRecord, found: Fit, cases: Sequence[TestRecord]) -> bool:
+    """Whether the case's own parameters account for it, such as an operation that always needs more."""
+    normal = [other for other in cases if found.fits(other) and found.predict(other) >= VISIBLE / 2]
+    modelled = {_parameter(term.factor) for term in found.terms if not term.factor.startswith("nbytes(1,")}
+    for factor, value in case.factors.items():
+        if (
+            _parameter(factor) not in modelled
+            and value > 1.5 * max(o.factors.get(factor, 0) for o in normal) > 0
+        ):
+            return True  # it is larger than every sibling in a way that the model knows nothing about
+    labels = [name for name in case.params if name not in modelled]
+    for names in [*itertools.combinations(labels, 1), *itertools.combinations(labels, 2)]:
+        sharing = [other for other in cases if all(other.params.get(n) == case.params[n] for n in names)]
+        if any(other in sharing for other in normal):
+            continue
+        sizes = {repr([other.params.get(name) for name in sorted(modelled)]) for other in sharing}
+        if len(sharing) > 1 and (len(sizes) > 1 or not modelled):
+            return True
+        if (
+            len(names) == 1
+            and not modelled
+            and names[0] not in case.factors
+            and _all_differ(names[0], normal)
+        ):
+            return True
+    return False
+
+
+def _all_differ(name: str, cases: Sequence[TestRecord]) -> bool:
+    """A list of different things to try, none of which predicts another."""
+    values = [case.params.get(name) for case in cases]
+    return (
+        not all(isinstance(value, int) for value in values) and len(set(map(repr, values))) > len(values) / 2
+    )
+
+
+def _scaling(sweep: str, found: Fit, cases: Sequence[TestRecord]) -> Iterator[Finding]:
+    steep = [term for term in found.terms if term.power > 1]
+    agreeing = sorted(
+        (case for case in cases if found.fits(case) and found.predict(case) >= MiB), key=found.predict
+    )
+    if not steep or len({found.predict(case) for case in agreeing}) < 3:
+        return
+    small, large, term = agreeing[0], agreeing[-1], steep[0]
+    peak = large.peak or 0
+    shape = next((f for f in large.factors if f.startswith(f"nbytes({term.factor.partition('[')[0]},")), None)
+    size = term.factor if term.factor.startswith("nbytes(") else shape
+    if size is not None:
+        grew = large.factors[size] / max(small.factors.get(size, 0), 1)
+        if math.log(found.predict(large) / found.predict(small)) < 1.25 * math.log(max(grew, 1)):
+            return
+    elif sum(site.bytes for site in large.sites if site.category == "input") >= peak / 12:
+        return  # the input itself is n by n
+    power = "square" if term.power == 2 else "cube"
+    name = f"the size of {_parameter(term.factor)}" if term.factor.startswith("nbytes(") else term.factor
+    headline = (
+        f"the peak grows with the {power} of {name}: {format_size(peak)} in the largest case, "
+        f"and {format_size(peak * 2**term.power)} at twice that size"
+    )
+    yield Finding(
+        kind="scaling",
+        subject=sweep,
+        bytes=peak,
+        message="\n".join([headline, *site_table(large.sites[:2], peak)]),
+        remedy="Look there for a broadcast, an outer product or a matrix of all pairs, and work in blocks.",
+        site=large.sites[0].place if large.sites else None,
+    )

@@ -1,0 +1,89 @@
+"""Verdicts on whole processes: one that was killed, and a rank that is out of line."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections.abc import Iterator, Sequence
+
+from .._records.model import Finding, Run, TestRecord
+from .._sizes import MiB, format_size
+from .wording import advice, at, holder_remedy, site_table
+
+_WORTH_NAMING = 4 * MiB
+_MOST_NAMED = 6
+
+
+def killed_findings(run: Run) -> Iterator[Finding]:
+    for index, test in enumerate(run.tests):
+        if test.outcome == "killed":
+            yield _killed(
+                test, [earlier for earlier in run.tests[:index] if earlier.worker == test.worker], run
+            )
+
+
+def _killed(test: TestRecord, earlier: Sequence[TestRecord], run: Run) -> Finding:
+    headline = "the process died during this test"
+    if test.reached is not None:
+        headline += f", at {format_size(test.reached)} or more"
+        headline += f", of which the test had taken {format_size(test.peak)}" if test.peak else ""
+    lines = [headline]
+    if test.oom_kills is not None:
+        lines.append(f"  the cgroup's count of OOM kills rose by {test.oom_kills} since the run began")
+    lines += [
+        f"  {'called from' if depth else 'memory last rose at'} {at(p)}"
+        for depth, p in enumerate(test.stack[:3])
+    ]
+
+    keepers = [
+        (_still_held(case), case.nodeid, case.holders[0] if case.holders else None) for case in earlier
+    ]
+    keepers += [(scope.retained or 0, f"{scope.scope}: {scope.name}", None) for scope in run.scopes
+                if scope.worker == test.worker and scope.scope in ("collection", "session")]  # fmt: skip
+    keepers = sorted(
+        (keeper for keeper in keepers if keeper[0] >= _WORTH_NAMING), key=lambda keeper: -keeper[0]
+    )
+    held = sum(size for size, _, _ in keepers) - sum(case.kept.freed for case in earlier if case.kept)
+    holder = next((holder for _, _, holder in keepers if holder), None)
+    if held >= _WORTH_NAMING:
+        lines.append(f"  what ran earlier still held {format_size(held)}:")
+        lines += [
+            f"  {format_size(size):>10}  {name}" + (f"  in {found.path}" if found else "")
+            for size, name, found in keepers[:_MOST_NAMED]
+        ]
+    if held > (test.peak or 0):
+        remedy = f"The test that died is not the one that held the most. {holder_remedy(holder)}"
+    else:
+        remedy = "Run with --hostmem-limit=90% to fail such a test, with its sites, and go on."
+    return Finding(
+        "killed", test.nodeid, test.reached, "\n".join(lines), remedy, failed=not run.policy.report_only,
+        holder=holder and holder.path, site=test.stack[0] if test.stack else None, worker=test.worker,
+    )  # fmt: skip
+
+
+def _still_held(case: TestRecord) -> int:
+    return case.kept.live + case.kept.native + case.kept.output if case.kept else 0
+
+
+def rank_findings(tests: Sequence[TestRecord]) -> Iterator[Finding]:
+    """One finding for each sweep and rank: its worst case."""
+    by_test: dict[str, dict[str, TestRecord]] = {}
+    for test in tests:
+        rank = test.worker and re.search(r"rank\d+", test.worker)
+        if rank and test.peak is not None and test.outcome != "skipped":
+            by_test.setdefault(test.nodeid, {})[rank[0]] = test
+    worst: dict[tuple[str, str], tuple[float, TestRecord, float]] = {}
+    for ranks in by_test.values():
+        for name, test in ranks.items() if len(ranks) > 1 else ():
+            usual = statistics.median(other.peak or 0 for other in ranks.values() if other is not test)
+            excess = (test.peak or 0) - usual
+            if excess > max(usual / 2, 24 * MiB) and excess > worst.get((test.sweep, name), (0,))[0]:
+                worst[test.sweep, name] = (excess, test, usual)
+    for (_, name), (_, test, usual) in worst.items():
+        peak = test.peak or 0
+        headline = f"{name} is out of line: host peak {format_size(peak)}, where the other ranks need {format_size(usual)}"
+        site = test.sites[0] if test.sites else None
+        yield Finding(
+            "outlier", test.nodeid, peak, "\n".join([headline, *site_table(test.sites[:3], peak)]),
+            advice(site.category, test.sites) if site else None, site=site.place if site else None, worker=test.worker,
+        )  # fmt: skip
