@@ -52,7 +52,7 @@ def test_the_finding_names_the_code_that_grew_even_after_lines_moved():
         *(case("t", 1, outcome) for outcome in ("skipped", "failed", "error", "xfailed", "killed", "rerun")),
         case("t", None),
         case("t", 1, lower_bound="it freed older memory"),
-        case("t", 1, "failed", over_budget=True, stack=(Place("t.py", 1),)),
+        case("t", 1, "failed", over_budget=True, reached=900 * MiB),
     ],
 )
 def test_a_saved_figure_that_may_be_too_low_fails_nothing_and_is_not_passed_over_in_silence(before):

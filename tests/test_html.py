@@ -8,7 +8,6 @@ from dataclasses import replace
 import pytest
 from harness import MiB
 from playwright.sync_api import expect, sync_playwright
-from pytest_hostmem._report.text import printable
 from records import FORMAT_1, HOSTILE, case, hostile_run, run_of
 
 from pytest_hostmem._records.device import DeviceUsage, DriverCalls
@@ -16,6 +15,7 @@ from pytest_hostmem._records.files import load_run
 from pytest_hostmem._records.model import Finding, Holder, Kept, LearnedModel, ScopeRecord
 from pytest_hostmem._records.place import Place, Site
 from pytest_hostmem._report.html import write_html
+from pytest_hostmem._report.text import printable
 from pytest_hostmem._report.thinning import thin
 from pytest_hostmem._verdicts.baseline import Baseline
 
@@ -121,7 +121,7 @@ def test_a_real_run_leads_from_the_finding_to_the_line(suite, show):
 
     card.get_by_role("link", name="Open the test").click()
     expect(page.locator("#test-name")).to_have_text("test_it.py::test_copies[64]")
-    expect(page.locator("dialog .site").first).to_contain_text("time.sleep(0.05)")
+    expect(page.locator("dialog .site").first).to_contain_text("data = np.ones(")
     assert max(traces(page, "Memory above the start")["host"]["y"]) == pytest.approx(192 * MiB, rel=0.05)
 
 
@@ -168,9 +168,10 @@ def test_the_timeline_zooms_and_knows_the_test_under_the_pointer(show):
 
 def test_a_sweep_shows_its_build_up_and_its_model(show):
     leaks = [case(f"test_leaks[{n}]", 10 * n, kept=Kept(live=4 * MiB, cycle=MiB)) for n in (1, 2, 3)]
+    leaks.append(case("test_leaks[clears]", kept=Kept(freed=10 * MiB)))
     large = case("test_large[0]", 900, sites=(Site("my region", 800 * MiB),))
     sweep = leaks[0].sweep
-    sizes = {test.nodeid: n for n, test in enumerate(leaks, start=1)}
+    sizes = {test.nodeid: n for n, test in enumerate(leaks[:3], start=1)}
     page = show(
         run_of(
             large,
@@ -186,7 +187,7 @@ def test_a_sweep_shows_its_build_up_and_its_model(show):
     page.get_by_role("link", name="See the sweep").click()
     expect(page.locator("#sweep-choice")).to_be_focused()
     totals = traces(page, "Retained so far")
-    assert (in_mib(totals["live"]["x"]), in_mib(totals["cycle"]["x"])) == ([4, 8, 12], [1, 2, 3])
+    assert (in_mib(totals["live"]["x"]), in_mib(totals["cycle"]["x"])) == ([4, 8, 12, 2], [1, 2, 3, 3])
     fit = traces(page, "Peak against size")
     assert (fit["case"]["x"], in_mib(fit["learned model"]["y"])) == ([1, 2, 3], [0, 30])
     expect(page.locator("#sweep")).to_contain_text("@pytest.mark.hostmem(expected=...)")

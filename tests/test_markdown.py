@@ -2,12 +2,12 @@ from dataclasses import replace
 
 from harness import MiB
 from markdown_it import MarkdownIt
-from pytest_hostmem._report.text import printable
 from records import FORMAT_1, HOSTILE, case, hostile_run, run_of
 
 from pytest_hostmem._records.files import load_run
 from pytest_hostmem._records.model import Finding
 from pytest_hostmem._report.markdown import render_markdown
+from pytest_hostmem._report.text import printable
 from pytest_hostmem._verdicts.baseline import Baseline
 
 

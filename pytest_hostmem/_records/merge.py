@@ -15,7 +15,7 @@ def merge(files: Mapping[Path, Run]) -> Run:
     """Every process keeps a worker name of its own, so that its sweeps are judged apart. Judge the result."""
     uses = Counter(worker for run in files.values() for worker in _workers(run))
     runs = [
-        _renamed(run, {worker: _lane(label, worker, uses[worker]) for worker in _workers(run)})
+        _renamed(run, _lanes(label, _workers(run), uses))
         for label, run in zip(_labels(list(files)), files.values(), strict=True)
     ]
     sources: dict[str, dict[str, str]] = {}
@@ -58,10 +58,9 @@ def _workers(run: Run) -> set[str | None]:
     return {test.worker for test in run.tests} | {scope.worker for scope in run.scopes}
 
 
-def _lane(label: str, worker: str | None, uses: int) -> str:
-    if worker is None:
-        return label
-    return worker if uses == 1 else f"{label}/{worker}"
+def _lanes(label: str, workers: set[str | None], uses: Counter[str | None]) -> dict[str | None, str]:
+    prefix = f"{label}/" if any(uses[worker] > 1 for worker in workers if worker) else ""
+    return {worker: prefix + worker if worker else label for worker in workers}
 
 
 def _renamed(run: Run, lanes: Mapping[str | None, str]) -> Run:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .._records.model import TestRecord
-from .._verdicts.device import device_figures
+from .._records.model import Policy, TestRecord
+from .._verdicts.budgets import breaches, figures
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,30 +18,13 @@ class Check:
 
 def checks(test: TestRecord) -> list[Check]:
     """The `growth` budget is left out: it belongs to the sweep."""
-    if not test.budgets or test.outcome == "skipped":
+    if not test.budgets or test.outcome in ("skipped", "killed"):
         return []
-    figures = _figures(test)
+    measured = figures(test)
     limits = test.budgets | ({} if test.allowed is None else {"expected": test.allowed})
-    return [_check(key, limit, figures[key]) for key, limit in limits.items() if key in figures]
+    broken = {breach.budget for breach in breaches(test, Policy(), {})}
 
+    def status(key: str) -> str:
+        return "not measured" if measured[key] is None else "over" if key in broken else "within"
 
-def _check(key: str, limit: float, figure: int | None) -> Check:
-    return Check(
-        key, limit, figure, "not measured" if figure is None else "over" if figure > limit else "within"
-    )
-
-
-def _figures(test: TestRecord) -> dict[str, int | None]:
-    regrowths = None if test.regrowths is None else max((each.count for each in test.regrowths), default=0)
-    return {
-        "expected": test.peak,
-        "peak": test.peak,
-        "retained": test.retained,
-        "children": test.children_peak,
-        "reallocations": regrowths,
-        **{
-            category: test.category_peaks.get(category, 0) if test.attribution else None
-            for category in ("copy", "readback", "comparison")
-        },
-        **device_figures(test),
-    }
+    return [Check(key, limit, measured[key], status(key)) for key, limit in limits.items() if key in measured]

@@ -99,4 +99,6 @@ def _source(run: Run, place: Place) -> list[tuple[int, str]]:
     saved = run.sources.get(place.file, {})
     around = range(place.line - _CONTEXT_LINES, place.line + _CONTEXT_LINES + 1)
     lines = [(number, saved[str(number)].expandtabs(4)) for number in around if str(number) in saved]
+    while lines and not lines[-1][1].strip():
+        lines.pop()
     return lines or ([(place.line, place.code)] if place.code else [])

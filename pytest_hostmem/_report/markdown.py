@@ -17,6 +17,8 @@ _MOST_ROWS = 10
 _MOST_LINES = 8
 _LONGEST_TEXT = 240
 _BAR = r"\|"
+_MARKUP = re.compile(r"[\\`*_\[\]<>&~$@#!]|://|www\.|:\w+:|^[-+=]+$|^\d+[.)]$")
+_QUOTED = re.compile(r"\(?`[^`]+`[).,:;]*")  # code already
 
 
 def render_markdown(run: Run) -> str:
@@ -129,5 +131,6 @@ def _code(text: str) -> str:
 def _text(text: str, longest: int = _LONGEST_TEXT) -> str:
     """Prose that may quote the user's names. Words that could be markup, a link or a mention become code."""
     words = _short(" ".join(text.split()), longest).split(" ")
-    suspect = re.compile(r"[\\`*_\[\]<>&~$@#!]|://|www\.|:\w+:|^[-+=]+$|^\d+[.)]$")
-    return " ".join(_code(word) if suspect.search(word) else word for word in words)
+    return " ".join(
+        _code(word) if _MARKUP.search(word) and not _QUOTED.fullmatch(word) else word for word in words
+    )

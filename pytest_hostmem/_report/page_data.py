@@ -13,6 +13,7 @@ from typing import Any
 from .._records.model import CAUSES, Run, TestRecord
 from .._sizes import KiB
 from .._verdicts.baseline import FIGURES
+from .._verdicts.budgets import unchecked
 from . import view
 from .checks import checks
 from .text import printable
@@ -33,6 +34,7 @@ _DETAILS = (
     *("sites", "kept", "kept_sites", "holders", "regrowths", "segments", "device", "stack"),
     *("rss_start", "rss_end", "rss_parts", "attribution", "unmeasured"),
 )
+_DEVICE = ("pinned_retained", "pinned_released", "gpu_retained", "gpu_released")
 _BLOCK_LENGTH = 200
 
 
@@ -63,7 +65,12 @@ def _overview(run: Run) -> dict[str, Any]:
             for test in run.tests
         ],
         "findings": [
-            _fields(finding) | {"subject": printable(finding.subject), "title": view.title(finding)}
+            _fields(finding, ("kind", "message", "remedy", "failed", "memory"))
+            | {
+                "subject": printable(finding.subject),
+                "worker": finding.worker and printable(finding.worker),
+                "title": view.title(finding),
+            }
             for finding in run.findings
         ],
         "models": [
@@ -95,10 +102,9 @@ def _test(test: TestRecord, stretches: int) -> dict[str, Any]:
             "sweep": printable(test.sweep),
             "worker": test.worker and printable(test.worker),
             "categories": categories,
-            "causes": test.kept and _fields(test.kept, CAUSES),
-            "deviceKept": test.device
-            and {"pinned": test.device.pinned_retained, "GPU": test.device.gpu_retained},
-            "unchecked": any(check.status == "not measured" for check in checks(test)),
+            "causes": test.kept and _fields(test.kept, (*CAUSES, "freed")),
+            "deviceKept": test.device and _fields(test.device, _DEVICE),
+            "unchecked": bool(unchecked(test, {})),
             "timeline": [_line(columns[0], values, stretches) for values in columns[1:]],
         }
     )

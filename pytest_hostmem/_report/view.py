@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from .._records.baseline import Change, Comparison
 from .._records.model import Finding, Run, ScopeRecord, TestRecord
 from .._sizes import format_size
-from .checks import checks
+from .._verdicts.budgets import unchecked
 
 _TITLES = {
     "budget": "Over budget",
@@ -82,8 +82,10 @@ def verdict(run: Run) -> str:
         sentences = ["No findings." if run.tests else "No tests were measured."]
     if not run.finished:
         sentences.insert(0, "The run did not finish.")
-    if unchecked := sum(check.status == "not measured" for test in run.tests for check in checks(test)):
-        sentences.append(f"{counted(unchecked, 'budget')} could not be checked.")
+    if budgets := sum(len(unchecked(test, {})) for test in run.tests):
+        sentences.append(f"{counted(budgets, 'budget')} could not be checked.")
+    elif not run.findings and warnings(run):
+        sentences.append(f"See the {counted(len(warnings(run)), 'warning').removeprefix('1 ')}.")
     return " ".join(sentences)
 
 

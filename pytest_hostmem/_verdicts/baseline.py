@@ -9,12 +9,11 @@ from .._records.baseline import Change, Comparison
 from .._records.model import Finding, Run, TestRecord
 from .._records.place import Site
 from .._sizes import MiB, format_size
+from .budgets import SLACK, TOLERANCE
 
 # Children's memory is left out: it is sampled, so one run can miss a child that the next one sees.
 FIGURES = {"peak": "host peak", "retained": "retained", "pinned_peak": "pinned peak", "gpu_peak": "GPU peak"}
 _MEMORY = {"pinned_peak": "pinned", "gpu_peak": "gpu"}
-_TOLERANCE = 0.25
-_SLACK = 16 * MiB
 _REMEDY = "If the rise is intended, save a new baseline with --hostmem-json."
 
 
@@ -90,7 +89,7 @@ class Baseline:
 
     def _changes(self, test: TestRecord) -> list[Change]:
         # A test that was killed or stopped needs at least what it had reached, so it can only have grown.
-        cut_off = test.outcome == "killed" or bool(test.stack)
+        cut_off = test.outcome == "killed" or test.reached is not None
         if not (cut_off or _ran_to_its_end(test)):
             return []
         counterparts = self._counterparts(test)
@@ -125,7 +124,7 @@ class Baseline:
 
 def _ran_to_its_end(test: TestRecord) -> bool:
     """A test that skipped or failed on its own did other work than one that passes."""
-    return (test.outcome in ("passed", "xpassed") or test.over_budget) and not test.stack
+    return (test.outcome in ("passed", "xpassed") or test.over_budget) and test.reached is None
 
 
 def _figure(test: TestRecord, figure: str) -> int | None:
@@ -139,7 +138,7 @@ def _identity(site: Site) -> tuple[object, ...]:
 
 
 def _allowance(before: int, test: TestRecord) -> float:
-    return before * (1 + test.budgets.get("tolerance", _TOLERANCE)) + test.budgets.get("slack", _SLACK)
+    return before * (1 + test.budgets.get("tolerance", TOLERANCE)) + test.budgets.get("slack", SLACK)
 
 
 def _verdict(before: int, after: int, test: TestRecord) -> str:

@@ -1,13 +1,21 @@
 // What all the charts share: colours, legends, labels, and drawing again for a new theme or width.
 
 const CATEGORY_COLOURS = new Map([
-  ["input", "blue"], ["copy", "orange"], ["readback", "sky"],
-  ["comparison", "vermilion"], ["compute", "green"], ["unattributed", "grey"],
+  ["input", "blue"],
+  ["copy", "orange"],
+  ["readback", "sky"],
+  ["comparison", "vermilion"],
+  ["compute", "green"],
+  ["unattributed", "grey"],
 ]);
 // A region with a name of the user's own is a category too.
 const REGION_COLOURS = ["purple", "yellow", "brown"];
 const CAUSE_COLOURS = new Map([
-  ["live", "vermilion"], ["native", "blue"], ["cycle", "orange"], ["pytest", "sky"], ["allocator", "grey"],
+  ["live", "vermilion"],
+  ["native", "blue"],
+  ["cycle", "orange"],
+  ["pytest", "sky"],
+  ["allocator", "grey"],
 ]);
 // In the order of a timeline's columns. Each has its own dash, so that colour is never the only cue.
 const SERIES = [
@@ -33,7 +41,10 @@ const colour = (name) => getComputedStyle(document.documentElement).getPropertyV
 function label(text, longest = 70) {
   const characters = [...printable(text)];
   const half = Math.floor((longest - 1) / 2);
-  const shown = characters.length > longest ? [...characters.slice(0, half), "…", ...characters.slice(-half)] : characters;
+  const shown =
+    characters.length > longest
+      ? [...characters.slice(0, half), "…", ...characters.slice(-half)]
+      : characters;
   return shown.join("").replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 }
 
@@ -43,7 +54,9 @@ function sizeAxis(most, count = 5) {
   const rough = Math.max(most, KiB) / scale / count;
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
-  const amounts = Array.from({ length: 4 * count + 1 }, (_, index) => Number(((index - 2 * count) * step).toPrecision(6)));
+  const amounts = Array.from({ length: 4 * count + 1 }, (_, index) =>
+    Number(((index - 2 * count) * step).toPrecision(6)),
+  );
   return axis({
     tickvals: amounts.map((amount) => amount * scale),
     ticktext: amounts.map((amount) => (amount ? `${amount} ${unit}` : "0")),
@@ -53,7 +66,14 @@ function sizeAxis(most, count = 5) {
 }
 
 const axis = (options) => ({
-  gridcolor: colour("rule"), zerolinecolor: colour("quiet"), fixedrange: true, automargin: true, ...options,
+  gridcolor: colour("rule"),
+  zerolinecolor: colour("quiet"),
+  fixedrange: true,
+  automargin: true,
+  ticks: "outside",
+  ticklen: 5,
+  tickcolor: "transparent",
+  ...options,
 });
 
 function swatch(name) {
@@ -63,7 +83,12 @@ function swatch(name) {
 /** Legends are HTML, which wraps at phone width without covering the chart. */
 function legendEntry({ name, colour, dash, glyph }) {
   const style = `--colour: var(--${colour}); --dash: ${{ solid: "solid", dot: "dotted" }[dash] ?? "dashed"}`;
-  return el("span", {}, el("span", { class: glyph ? "glyph" : dash ? "swatch line" : "swatch", style }, glyph), name);
+  return el(
+    "span",
+    {},
+    el("span", { class: glyph ? "glyph" : dash ? "swatch line" : "swatch", style }, glyph),
+    name,
+  );
 }
 
 /**
@@ -78,16 +103,26 @@ function chart(title, describe) {
     const figure = describe(width);
     const isNew = !plot.on;
     fill(legend, figure.legend.map(legendEntry));
-    await Plotly.react(plot, figure.traces, {
-      width,
-      margin: { l: 8, r: 24, t: 8, b: 32 },
-      paper_bgcolor: colour("panel"),
-      plot_bgcolor: colour("panel"),
-      font: { family: "system-ui, sans-serif", size: 12, color: colour("quiet") },
-      hoverlabel: { bgcolor: colour("inset"), bordercolor: colour("rule"), font: { color: colour("text") }, align: "left" },
-      showlegend: false,
-      ...figure.layout,
-    }, CHART_OPTIONS);
+    await Plotly.react(
+      plot,
+      figure.traces,
+      {
+        width,
+        margin: { l: 8, r: 24, t: 8, b: 32 },
+        paper_bgcolor: colour("panel"),
+        plot_bgcolor: colour("panel"),
+        font: { family: "system-ui, sans-serif", size: 12, color: colour("quiet") },
+        hoverlabel: {
+          bgcolor: colour("inset"),
+          bordercolor: colour("rule"),
+          font: { color: colour("text") },
+          align: "left",
+        },
+        showlegend: false,
+        ...figure.layout,
+      },
+      CHART_OPTIONS,
+    );
     if (!isNew) return;
     plot.on("plotly_click", ({ points }) => {
       const test = points.map((point) => point.data.tests?.[point.pointIndex]).find(Boolean);
@@ -98,7 +133,12 @@ function chart(title, describe) {
 }
 
 const plotsIn = (parent) => [...parent.querySelectorAll(".plot")];
-const drawCharts = (parent) => Promise.all(plotsIn(parent).filter((plot) => plot.clientWidth).map((plot) => plot.draw()));
+const drawCharts = (parent) =>
+  Promise.all(
+    plotsIn(parent)
+      .filter((plot) => plot.clientWidth)
+      .map((plot) => plot.draw()),
+  );
 
 /** Replaces what `parent` shows, and draws the charts in it once they have a width. */
 function showWithCharts(parent, ...children) {
@@ -137,4 +177,9 @@ function withExactFigures({ times, values }, test) {
   return { times: [0, ...times], values: [start, ...values] };
 }
 
-const lineStyle = (series) => ({ color: colour(series.colour), dash: series.dash, width: 1.6, simplify: false });
+const lineStyle = (series) => ({
+  color: colour(series.colour),
+  dash: series.dash,
+  width: 1.6,
+  simplify: false,
+});

@@ -2,7 +2,13 @@
 
 const KiB = 1024;
 const MiB = 1024 * KiB;
-const UNITS = [["TiB", MiB * MiB], ["GiB", 1024 * MiB], ["MiB", MiB], ["KiB", KiB], ["B", 1]];
+const UNITS = [
+  ["TiB", MiB * MiB],
+  ["GiB", 1024 * MiB],
+  ["MiB", MiB],
+  ["KiB", KiB],
+  ["B", 1],
+];
 
 const byId = (id) => document.getElementById(id);
 const sum = (values) => values.reduce((total, value) => total + value, 0);
@@ -60,21 +66,34 @@ const quiet = (...children) => el("span", { class: "quiet" }, children);
 const code = (text) => el("span", { class: "name" }, text);
 const note = (...children) => el("p", { class: "quiet" }, children);
 
-const testHash = (test) => `#${new URLSearchParams({ test: test.nodeid, ...(test.worker && { worker: test.worker }) })}`;
+const testHash = (test) =>
+  `#${new URLSearchParams({ test: test.nodeid, ...(test.worker && { worker: test.worker }) })}`;
 const sweepHash = (name) => `#${new URLSearchParams({ sweep: name })}`;
 const testLink = (test) => el("a", { class: "name", href: testHash(test) }, test.nodeid);
-const openTest = (test) => { location.hash = testHash(test); };
+const openTest = (test) => {
+  location.hash = testHash(test);
+};
 
 /** A finding under its test or sweep. The template writes the same card for the top of the page. */
 function findingCard(finding) {
   const [headline, ...evidence] = finding.message.split("\n");
   const spans = (lines) => lines.map((line) => el("span", {}, line));
-  return el("article", { class: `finding ${finding.failed ? "failed" : "noted"}` },
-    el("h3", {}, el("span", { class: "badge" }, finding.failed ? "Failed" : "Note"), " ", finding.title,
-      finding.worker && [" ", quiet(`on ${finding.worker}`)]),
+  return el(
+    "article",
+    { class: `finding ${finding.failed ? "failed" : "noted"}` },
+    el(
+      "h3",
+      {},
+      el("span", { class: "badge" }, finding.failed ? "Failed" : "Note"),
+      " ",
+      finding.title,
+      finding.worker && [" ", quiet(`on ${finding.worker}`)],
+    ),
     el("p", {}, headline),
     el("pre", { class: "evidence", tabindex: 0 }, spans(evidence)),
-    finding.remedy && el("p", { class: "remedy" }, el("b", {}, "Remedy"), " ", spans(finding.remedy.split("\n"))));
+    finding.remedy &&
+      el("p", { class: "remedy" }, el("b", {}, "Remedy"), " ", spans(finding.remedy.split("\n"))),
+  );
 }
 
 function unpack(block) {
@@ -94,11 +113,17 @@ async function withDetails(test) {
 }
 
 const findingsAbout = groupBy(run.findings, (finding) => finding.subject);
-const sameWorker = (finding, test) => finding.worker == null || printable(finding.worker) === test.worker;
+// A finding's worker can be a shard, such as "unit", whose tests ran on "unit/gw0" and "unit/gw1".
+const sameWorker = (finding, test) =>
+  finding.worker == null || `${test.worker}/`.startsWith(`${finding.worker}/`);
 run.tests.forEach((test, order) => {
   test.order = order;
-  test.findings = (findingsAbout.get(test.nodeid) ?? []).filter((finding) => sameWorker(finding, test));
+  const about = test.outcome === "rerun" ? [] : (findingsAbout.get(test.nodeid) ?? []);
+  test.findings = about.filter((finding) => sameWorker(finding, test));
   test.before = test.changes.find((change) => change.figure === "peak")?.before;
 });
-const lanes = new Map([...groupBy(run.tests, (test) => test.worker ?? "")]
-  .sort(([a], [b]) => a.localeCompare(b, "en", { numeric: true })));
+const lanes = new Map(
+  [...groupBy(run.tests, (test) => test.worker ?? "")].sort(([a], [b]) =>
+    a.localeCompare(b, "en", { numeric: true }),
+  ),
+);

@@ -17,8 +17,9 @@ async function followAddress() {
   if (test) return showTest(await withDetails(test));
   byId("test").close();
   const name = target.get("sweep");
-  const sweep = sweeps.find((each) => each.name === name)
-    ?? run.tests.find((each) => each.sweep === name || each.nodeid.startsWith(`${name}::`))?.group;
+  const sweep =
+    sweeps.find((each) => each.name === name) ??
+    run.tests.find((each) => each.sweep === name || each.nodeid.startsWith(`${name}::`))?.group;
   if (!sweep) return;
   await showSweep(sweep);
   byId("sweeps").scrollIntoView();

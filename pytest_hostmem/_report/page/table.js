@@ -3,7 +3,8 @@
 const PAGE_LENGTH = 25;
 
 const peakText = (test) => (test.lower_bound && test.peak != null ? "≥ " : "") + size(test.peak);
-const outcomeText = (test) => el("span", { class: ["failed", "error", "killed"].includes(test.outcome) ? "bad" : "" }, test.outcome);
+const outcomeText = (test) =>
+  el("span", { class: ["failed", "error", "killed"].includes(test.outcome) ? "bad" : "" }, test.outcome);
 const peakChange = (test) => (test.before == null ? null : test.peak - test.before);
 
 function remarks(test) {
@@ -14,7 +15,9 @@ function remarks(test) {
 function tableColumns() {
   const anywhere = (valueOf) => run.tests.some((test) => valueOf(test));
   const sizes = (name, field, absent = quiet("not measured")) => ({
-    name, numeric: true, value: (test) => test[field],
+    name,
+    numeric: true,
+    value: (test) => test[field],
     cell: (test) => (test[field] == null ? absent.cloneNode(true) : size(test[field])),
   });
   const optional = (column) => anywhere(column.value) && column;
@@ -23,8 +26,12 @@ function tableColumns() {
     { ...sizes("Peak", "peak"), cell: peakText },
     optional(sizes("Expected", "expected", quiet())),
     run.hasBaseline && sizes("Before", "before", quiet()),
-    run.hasBaseline && { name: "Change", numeric: true, value: peakChange,
-      cell: (test) => test.before != null && signedSize(peakChange(test)) },
+    run.hasBaseline && {
+      name: "Change",
+      numeric: true,
+      value: peakChange,
+      cell: (test) => test.before != null && signedSize(peakChange(test)),
+    },
     sizes("Retained", "retained"),
     optional(sizes("Pinned", "pinned_peak")),
     optional(sizes("GPU", "gpu_peak")),
@@ -32,7 +39,13 @@ function tableColumns() {
     { name: "Outcome", value: (test) => test.outcome, cell: outcomeText },
     optional({ name: "Findings", value: (test) => remarks(test) || null, cell: remarks }),
     optional({ name: "Worker", value: (test) => test.worker, cell: (test) => test.worker }),
-    { name: "Order", numeric: true, ascending: true, value: (test) => test.order, cell: (test) => test.order + 1 },
+    {
+      name: "Order",
+      numeric: true,
+      ascending: true,
+      value: (test) => test.order,
+      cell: (test) => test.order + 1,
+    },
   ].filter(Boolean);
 }
 
@@ -40,7 +53,9 @@ function tableColumns() {
 function sortedTests(column, ascending) {
   const compare = column.numeric ? (a, b) => a - b : new Intl.Collator("en", { numeric: true }).compare;
   const rows = run.tests.map((test) => [column.value(test), test]);
-  const known = rows.filter(([value]) => value != null).sort(([a], [b]) => (ascending ? compare(a, b) : compare(b, a)));
+  const known = rows
+    .filter(([value]) => value != null)
+    .sort(([a], [b]) => (ascending ? compare(a, b) : compare(b, a)));
   return [...known, ...rows.filter(([value]) => value == null)].map(([, test]) => test);
 }
 
@@ -57,20 +72,35 @@ function startTable() {
     const onlyFindings = byId("only-findings").checked;
     const matching = sorted.filter((test) => {
       if (onlyFindings && !remarks(test) && !test.group.findings.length) return false;
-      test.searchable ??= `${test.nodeid} ${test.outcome} ${test.worker ?? ""} ${remarks(test)}`.toLowerCase();
+      test.searchable ??=
+        `${test.nodeid} ${test.outcome} ${test.worker ?? ""} ${remarks(test)}`.toLowerCase();
       return words.every((word) => test.searchable.includes(word));
     });
     const first = page * PAGE_LENGTH;
     const rows = matching.slice(first, first + PAGE_LENGTH);
-    fill(table.tBodies[0], rows.map((test) => el("tr", {}, columns.map((column) => el("td", cellClass(column), column.cell(test))))));
-    fill(byId("shown"), rows.length ? `${first + 1} to ${first + rows.length} of ${counted(matching.length, "test")}` : "No test matches.");
+    fill(
+      table.tBodies[0],
+      rows.map((test) =>
+        el(
+          "tr",
+          {},
+          columns.map((column) => el("td", cellClass(column), column.cell(test))),
+        ),
+      ),
+    );
+    fill(
+      byId("shown"),
+      rows.length
+        ? `${first + 1} to ${first + rows.length} of ${counted(matching.length, "test")}`
+        : "No test matches.",
+    );
     byId("previous-page").disabled = page === 0;
     byId("next-page").disabled = first + PAGE_LENGTH >= matching.length;
   }
 
   function sortBy(column, header) {
     const current = header.getAttribute("aria-sort");
-    const ascending = current ? current === "descending" : column.ascending ?? !column.numeric;
+    const ascending = current ? current === "descending" : (column.ascending ?? !column.numeric);
     for (const other of header.parentElement.children) other.removeAttribute("aria-sort");
     header.setAttribute("aria-sort", ascending ? "ascending" : "descending");
     sorted = sortedTests(column, ascending);
@@ -78,7 +108,11 @@ function startTable() {
   }
 
   const headers = columns.map((column) => {
-    const header = el("th", { scope: "col", ...cellClass(column) }, el("button", { type: "button" }, column.name));
+    const header = el(
+      "th",
+      { scope: "col", ...cellClass(column) },
+      el("button", { type: "button" }, column.name),
+    );
     header.addEventListener("click", () => sortBy(column, header));
     return header;
   });

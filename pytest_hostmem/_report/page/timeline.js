@@ -1,7 +1,7 @@
 // The whole run: a lane for each worker. The samples are thinned again for every zoom.
 
 const LANE_TITLE_HEIGHT = 34;
-const TIMELINE_MARGIN = { l: 68, r: 12, t: 0, b: 44, autoexpand: false };
+const TIMELINE_MARGIN = { l: 72, r: 12, t: 0, b: 44, autoexpand: false };
 
 function laneOf(worker, tests) {
   const ordered = [...tests].sort((a, b) => a.started - b.started);
@@ -53,16 +53,28 @@ function sweepMarks(lane, [from, to], pixels, [bottom, top]) {
     const [x0, x1] = [Math.max(start, from), Math.min(end, to)];
     const width = ((x1 - x0) / (to - from)) * pixels;
     if (width <= (sweep.urgency ? 0 : 8)) return;
-    if (sweep.urgency || position % 2 === 0) outlines[sweep.urgency] += `M${x0},${bottom}H${x1}V${top}H${x0}Z`;
+    if (sweep.urgency || position % 2 === 0)
+      outlines[sweep.urgency] += `M${x0},${bottom}H${x1}V${top}H${x0}Z`;
     if (width < 64) return;
     annotations.push({
       text: label((sweep.urgency ? "! " : "") + sweep.name.split("::").at(-1), Math.floor(width / 7)),
       font: { size: 11, color: colour(["quiet", "note", "bad"][sweep.urgency]) },
-      x: (x0 + x1) / 2, y: top, yref: "paper", xanchor: "center", yanchor: "bottom", showarrow: false, borderpad: 0,
+      x: (x0 + x1) / 2,
+      y: top,
+      yref: "paper",
+      xanchor: "center",
+      yanchor: "bottom",
+      showarrow: false,
+      borderpad: 0,
     });
   });
   const shapes = outlines.map((path, urgency) => ({
-    type: "path", path, layer: "below", yref: "paper", fillcolor: colour(["inset", "note-tint", "bad-tint"][urgency]),
+    type: "path",
+    path,
+    layer: "below",
+    yref: "paper",
+    fillcolor: colour(["inset", "note-tint", "bad-tint"][urgency]),
+    opacity: 0.7,
     line: { width: 1, color: colour("rule") },
   }));
   return { shapes: shapes.filter((shape) => shape.path), annotations };
@@ -72,9 +84,15 @@ function laneTraces(lane, shown, range, pixels, yaxis) {
   return shown.map((series) => {
     const line = lane.lines[SERIES.indexOf(series)];
     const points = visiblePoints(line, range, pixels / 2);
-    const heading = (index) => (series === SERIES[0] ? `<b>${label(line.tests[index].nodeid, pixels / 9)}</b><br>` : "");
+    const heading = (index) =>
+      series === SERIES[0] ? `<b>${label(line.tests[index].nodeid, pixels / 9)}</b><br>` : "";
     return {
-      type: "scatter", mode: "lines", yaxis, name: series.name, line: lineStyle(series), hoverinfo: "text",
+      type: "scatter",
+      mode: "lines",
+      yaxis,
+      name: series.name,
+      line: lineStyle(series),
+      hoverinfo: "text",
       x: points.map((index) => line.times[index]),
       y: points.map((index) => line.values[index]),
       tests: points.map((index) => line.tests[index]),
@@ -86,7 +104,9 @@ function laneTraces(lane, shown, range, pixels, yaxis) {
 async function startTimeline() {
   const all = [...lanes].map(([worker, tests]) => laneOf(worker, tests));
   const whole = highest(all.map((lane) => lane.end)) || 1;
-  const shown = SERIES.filter((_, series) => series === 0 || all.some((lane) => highest(lane.lines[series].values)));
+  const shown = SERIES.filter(
+    (_, series) => series === 0 || all.some((lane) => highest(lane.lines[series].values)),
+  );
   let range = [0, whole];
 
   const [legend, plot] = chart("Memory over the run", (width) => {
@@ -97,12 +117,26 @@ async function startTimeline() {
     const traces = all.flatMap((lane, row) => laneTraces(lane, shown, range, pixels, yaxisOf(row)));
     const most = highest(traces.map((trace) => highest(trace.y))) || MiB;
     const layout = {
-      height: height + TIMELINE_MARGIN.b, margin: TIMELINE_MARGIN, shapes: [], annotations: [],
-      hovermode: "x", hoverdistance: -1, dragmode: "zoom",
+      height: height + TIMELINE_MARGIN.b,
+      margin: TIMELINE_MARGIN,
+      shapes: [],
+      annotations: [],
+      hovermode: "x",
+      hoverdistance: -1,
+      dragmode: "zoom",
       xaxis: axis({
-        range: [...range], fixedrange: false, automargin: false, showgrid: false, zeroline: false,
-        anchor: yaxisOf(all.length - 1), ticksuffix: " s", exponentformat: "none",
-        title: { text: `time since ${all.length > 1 ? "each lane's" : "the"} first test`, font: { size: 12 } },
+        range: [...range],
+        fixedrange: false,
+        automargin: false,
+        showgrid: false,
+        zeroline: false,
+        anchor: yaxisOf(all.length - 1),
+        ticksuffix: " s",
+        exponentformat: "none",
+        title: {
+          text: `time since ${all.length > 1 ? "each lane's" : "the"} first test`,
+          font: { size: 12 },
+        },
       }),
     };
     all.forEach((lane, row) => {
@@ -110,13 +144,26 @@ async function startTimeline() {
       const domain = [1 - (row + 1) / all.length, 1 - (row * laneHeight + titleHeight) / height];
       // One scale for all the lanes, so that a worker out of line stands out.
       layout[yaxisOf(row).replace("y", "yaxis")] = {
-        ...sizeAxis(most, laneHeight > 200 ? 6 : 3), domain, range: [0, most * 1.05], automargin: false,
+        ...sizeAxis(most, laneHeight > 200 ? 6 : 3),
+        domain,
+        range: [0, most * 1.05],
+        automargin: false,
       };
       const marks = sweepMarks(lane, range, pixels, domain);
       layout.shapes.push(...marks.shapes);
       layout.annotations.push(...marks.annotations, {
-        text: label(lane.worker, 40), font: { color: colour("text") }, visible: Boolean(lane.worker), showarrow: false,
-        xref: "paper", x: 0, xanchor: "left", xshift: -TIMELINE_MARGIN.l, yref: "paper", y: domain[1], yanchor: "bottom", yshift: 10,
+        text: label(lane.worker, 40),
+        font: { color: colour("text") },
+        visible: Boolean(lane.worker),
+        showarrow: false,
+        xref: "paper",
+        x: 0,
+        xanchor: "left",
+        xshift: -TIMELINE_MARGIN.l,
+        yref: "paper",
+        y: domain[1],
+        yanchor: "bottom",
+        yshift: 10,
       });
     });
     return { traces, layout, legend: shown };
