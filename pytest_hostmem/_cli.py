@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NoReturn
 
-from ._records.files import UnreadableRun, load_run, save_run, write_atomically
+from ._records.files import STDOUT, UnreadableRun, load_run, save_run, write_atomically
 from ._records.journal import latest_journal, read_journal
 from ._records.merge import merge
 from ._records.model import Run
@@ -138,10 +138,10 @@ def _is_journal(path: Path) -> bool:
 def _deliver(run: Run, lines: list[str], options: argparse.Namespace, inputs: Sequence[Path]) -> None:
     outputs = {form: path for form in _WRITERS if (path := getattr(options, form)) is not None}
     _refuse_overwrites(outputs, inputs)
-    to_stdout = [form for form, path in outputs.items() if str(path) in ("-", "/dev/stdout")]
+    to_stdout = [form for form, path in outputs.items() if path in (Path("-"), STDOUT)]
     for form, path in outputs.items():
         try:
-            _WRITERS[form](run, Path("/dev/stdout") if form in to_stdout else path)
+            _WRITERS[form](run, STDOUT if form in to_stdout else path)
         except BrokenPipeError:
             return
         except OSError as error:

@@ -100,6 +100,7 @@ def test_any_text_survives_saving(tmp_path):
         (b'{"format": 2, "tests": 7}', "format 2 is newer"),
         (b'{"tests": []}', 'no "format"'),
         (b"[1]", 'no "format"'),
+        (b'{"format": 1, "tests": [],}', "broken JSON"),
         (b'{"format": 1}', 'no "tests"'),
         (b"<!doctype html>", "HTML or XML"),
         (b"PK\x03\x04\x14\x00", "unpack it"),

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
+import re
 import stat
 import sys
 from pathlib import Path
@@ -12,6 +14,8 @@ from typing import Any, NoReturn
 
 from .codec import Malformed, decode, encode
 from .model import FORMAT, Run
+
+STDOUT = Path("/dev/stdout")  # understood on every platform
 
 
 class UnreadableRun(Exception):
@@ -25,7 +29,8 @@ def write_atomically(path: Path, text: str) -> None:
         existing = path.stat()
     except (FileNotFoundError, NotADirectoryError):
         existing = None
-    if existing and (descriptor := _standard_stream(existing)):
+    descriptor = 1 if path == STDOUT else _standard_stream(existing) if existing else None
+    if descriptor:
         # Opening /dev/stdout anew would write over a log that the shell has redirected it to.
         sys.stdout.flush()
         with open(descriptor, "wb", closefd=False) as stream:
@@ -54,8 +59,14 @@ def _replace(path: Path, data: bytes, existing: os.stat_result | None) -> None:
             with contextlib.suppress(OSError):  # some network file systems have no modes
                 draft.chmod(stat.S_IMODE(existing.st_mode))
         draft.replace(path)
+    except OSError as error:
+        # A file mounted into a container, or one in a read-only folder, can be written but not replaced.
+        if not existing or error.errno not in (errno.EBUSY, errno.EACCES, errno.EROFS):
+            raise
+        path.write_bytes(data)
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            draft.unlink()
 
 
 def save_run(run: Run, path: Path) -> None:
@@ -90,7 +101,7 @@ def _parse(data: bytes) -> Any:
             raise ValueError("the file is empty")
         if text.startswith("<"):
             _foreign("it is HTML or XML")
-        return json.loads(text, parse_float=_number)
+        return json.loads(text, parse_float=_number, parse_constant=lambda _: None)
     except RecursionError:
         _foreign("it is nested too deeply")
     except json.JSONDecodeError as error:
@@ -98,16 +109,16 @@ def _parse(data: bytes) -> Any:
             _foreign("it is not JSON")
         if error.msg == "Extra data":
             _foreign(f"more follows the first JSON value, at line {error.lineno}")
-        # A cut can fall in a string, or in a short word or number such as `null`.
-        if error.msg.startswith("Unterminated") or len(text) - error.pos <= len(r"\u0000"):
+        # A cut falls in a string, between two values, or in a word or number such as `null`.
+        if error.msg.startswith("Unterminated") or re.fullmatch(r"[\w.+\\-]*", text[error.pos :]):
             raise ValueError(f"the file is cut short: it ends after {len(data):,} bytes") from None
         raise ValueError(f"broken JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
 
 
 def _number(text: str) -> float:
-    """jq and JavaScript write large integers as 1e+10."""
+    """JSON has one kind of number, and other tools write an integer as 1e+10 or 1024.0."""
     value = float(text)
-    return int(value) if "e" in text.lower() and value.is_integer() else value
+    return int(value) if value.is_integer() else value
 
 
 def _as_run(data: Any) -> Run:

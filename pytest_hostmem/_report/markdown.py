@@ -14,7 +14,7 @@ from .text import printable
 # With these the report stays under the 65,536 characters that GitHub allows a comment.
 _MOST_TOPICS = 10
 _MOST_ROWS = 10
-_MOST_LINES = 8
+_MOST_LINES = 12
 _LONGEST_TEXT = 240
 _BAR = r"\|"
 _MARKUP = re.compile(r"[\\`*_\[\]<>&~$@#!]|://|www\.|:\w+:|^[-+=]+$|^\d+[.)]$")
@@ -27,7 +27,7 @@ def render_markdown(run: Run) -> str:
     for topic in topics[:_MOST_TOPICS]:
         blocks += _topic(topic)
     if len(topics) > _MOST_TOPICS:
-        left_out = sum(1 + len(topic.others) for topic in topics[_MOST_TOPICS:])
+        left_out = sum(topic.count for topic in topics[_MOST_TOPICS:])
         blocks.append(f"The HTML report has {view.counted(left_out, 'more finding')}.")
     if warnings := view.warnings(run):
         blocks += ["### Warnings", _list(warnings)]
@@ -43,7 +43,9 @@ def render_markdown(run: Run) -> str:
 
 def _topic(topic: view.Topic) -> list[str]:
     finding = topic.finding
-    lines = [_short(line) for line in finding.message.split("\n")[:_MOST_LINES]]
+    lines = [_short(line) for line in finding.message.split("\n")]
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES - 1 :] = ["  …"]
     fence = "`" * max(3, _longest_backtick_run("\n".join(lines)) + 1)
     where = f" at {_code(str(finding.site))}" if finding.site else ""
     blocks = [
@@ -130,7 +132,11 @@ def _code(text: str) -> str:
 
 def _text(text: str, longest: int = _LONGEST_TEXT) -> str:
     """Prose that may quote the user's names. Words that could be markup, a link or a mention become code."""
-    words = _short(" ".join(text.split()), longest).split(" ")
-    return " ".join(
-        _code(word) if _MARKUP.search(word) and not _QUOTED.fullmatch(word) else word for word in words
-    )
+    return " ".join(map(_word, _short(" ".join(text.split()), longest).split(" ")))
+
+
+def _word(word: str) -> str:
+    if not _MARKUP.search(word) or _QUOTED.fullmatch(word):
+        return word
+    stem = word.rstrip(".,:;")
+    return _code(stem) + word[len(stem) :]

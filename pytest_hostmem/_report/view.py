@@ -36,6 +36,10 @@ class Topic:
     others: tuple[Finding, ...]
     sweep: str | None  # where the subjects are tests
 
+    @property
+    def count(self) -> int:
+        return 1 + len(self.others)
+
 
 def title(finding: Finding) -> str:
     return _TITLES.get(finding.kind, finding.kind.replace("_", " ").capitalize())

@@ -10,6 +10,7 @@ from .._records.model import Finding, Run, TestRecord
 from .._records.place import Site
 from .._sizes import MiB, format_size
 from .budgets import SLACK, TOLERANCE
+from .wording import advice
 
 # Children's memory is left out: it is sampled, so one run can miss a child that the next one sees.
 FIGURES = {"peak": "host peak", "retained": "retained", "pinned_peak": "pinned peak", "gpu_peak": "GPU peak"}
@@ -38,7 +39,7 @@ class Baseline:
             subject=test.nodeid,
             bytes=first.after - first.before,
             message="\n".join(lines),
-            remedy=_REMEDY,
+            remedy=f"{advice(grown[0].category, grown).rstrip('.')}. {_REMEDY}" if grown else _REMEDY,
             failed=True,
             holder=test.holders[0].path if first.figure == "retained" and test.holders else None,
             site=next((site.place for site in suspects if site.place), None),

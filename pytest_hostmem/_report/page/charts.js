@@ -165,6 +165,7 @@ function lineOf(test, series) {
 function withExactFigures({ times, values }, test) {
   const start = test.host_start;
   const peak = start + (test.peak ?? 0);
+  if (!times.length && test.outcome === "killed") return { times: [0, test.duration], values: [start, peak] };
   if (!times.length) {
     const end = start + (test.retained ?? 0) + (test.warmup ?? 0);
     return { times: [0, test.duration / 2, test.duration], values: [start, peak, end] };

@@ -69,7 +69,8 @@ const note = (...children) => el("p", { class: "quiet" }, children);
 const testHash = (test) =>
   `#${new URLSearchParams({ test: test.nodeid, ...(test.worker && { worker: test.worker }) })}`;
 const sweepHash = (name) => `#${new URLSearchParams({ sweep: name })}`;
-const testLink = (test) => el("a", { class: "name", href: testHash(test) }, test.nodeid);
+const breakable = (nodeid) => nodeid.split(/(?=::|\[)/).map((piece) => [piece, el("wbr", {})]);
+const testLink = (test) => el("a", { class: "name", href: testHash(test) }, breakable(test.nodeid));
 const openTest = (test) => {
   location.hash = testHash(test);
 };

@@ -20,7 +20,8 @@ async function followAddress() {
   const sweep =
     sweeps.find((each) => each.name === name) ??
     run.tests.find((each) => each.sweep === name || each.nodeid.startsWith(`${name}::`))?.group;
-  if (!sweep) return;
+  // The browser looked for a section before the charts had made room for themselves.
+  if (!sweep) return byId(location.hash.slice(1))?.closest("section")?.scrollIntoView();
   await showSweep(sweep);
   byId("sweeps").scrollIntoView();
   byId("sweep-choice").focus({ preventScroll: true });

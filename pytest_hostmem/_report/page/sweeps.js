@@ -20,6 +20,7 @@ function groupSweeps() {
     );
     const urgency = all.some((finding) => finding.failed) ? 2 : Number(all.length > 0);
     const sweep = { name, cases, findings, urgency, peak: highest(cases.map((test) => test.peak)) };
+    sweep.isSpread = cases.some((test) => test.worker !== cases[0].worker);
     for (const test of cases) test.group = sweep;
     return sweep;
   });
@@ -32,7 +33,9 @@ function caseName(test) {
   const rest = test.nodeid.startsWith(test.group.name)
     ? test.nodeid.slice(test.group.name.length)
     : test.nodeid;
-  return (lanes.size > 1 ? `${test.worker} · ` : "") + rest.replace(/^::/, "").replace(/^\[(.*)\]$/, "$1");
+  return (
+    (test.group.isSpread ? `${test.worker} · ` : "") + rest.replace(/^::/, "").replace(/^\[(.*)\]$/, "$1")
+  );
 }
 
 /** Where there are more cases than pixels for them, each bar is the largest of its neighbours. */
