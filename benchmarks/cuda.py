@@ -25,7 +25,7 @@ TIMES = {}
 
 def measure(name, step, count):
     repeats = []
-    for _ in range(11):
+    for _ in range(9):
         began = time.perf_counter()
         for _ in range(count):
             step()
@@ -40,17 +40,17 @@ def test_start():
 
 def test_launches():
     tensor = torch.ones(1024, device="cuda")
-    measure("torch launches", lambda: tensor.add_(1), 20_000)
+    measure("torch launches", lambda: tensor.add_(1), 15_000)
 
 def test_item():
-    measure("torch .item()", torch.ones(1, device="cuda").item, 10_000)
+    measure("torch .item()", torch.ones(1, device="cuda").item, 6_000)
 
 def test_fill_cupys_cache():
     pytest.importorskip("cupy").ones(1 << 24) + 1
 
 def test_cupy():
     array = pytest.importorskip("cupy").ones(1024)
-    measure("CuPy small allocations", lambda: array + 1, 5_000)
+    measure("CuPy small allocations", lambda: array + 1, 4_000)
 """
 
 
