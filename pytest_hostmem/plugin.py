@@ -43,6 +43,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini(
         "hostmem_settle", "trim the heap and collect garbage between tests", type="bool", default=True
     )
+    parser.addini("hostmem_journal", "keep a journal under .hostmem/", type="bool", default=True)
     for category in ("copy", "readback", "comparison"):
         parser.addini(
             f"hostmem_{category}", f"globs of function names that are a {category}", type="linelist"

@@ -25,7 +25,7 @@ class Destination(NamedTuple):
 
 class Bytecode:
     def __init__(self, code: CodeType) -> None:
-        self._instructions = list(dis.get_instructions(code))
+        self._instructions: list[dis.Instruction] = list(dis.get_instructions(code))
         self._offsets = [instruction.offset for instruction in self._instructions]
 
     def _index(self, offset: int) -> int:

@@ -52,7 +52,7 @@ class SourceFile:
         start = (position.lineno, position.col_offset)
         exact = [spot for spot in ending if (spot.node.lineno, spot.node.col_offset) == start]
         calls = [spot for spot in ending if isinstance(spot.node, ast.Call)]
-        return (exact or calls or [None])[-1]
+        return next(reversed(exact or calls), None)
 
     def statement_on(self, line: int) -> Spot | None:
         return next((spot for spot in [*self._around(line)][::-1] if spot.node is spot.statement), None)

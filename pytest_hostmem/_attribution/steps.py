@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import sys
 from collections.abc import Mapping
 from types import CodeType
@@ -20,7 +21,7 @@ class Step(NamedTuple):
     code: str | None = None
     callee: str | None = None
     category: str | None = None
-    in_assert: bool = False
+    in_assert: bool = False  # arithmetic or a library's function in an assert
     is_predicate: bool = False  # the call is all that the assert tests
     destination: str | None = None  # of the statement's value: "variable", "stored" or "returned"
 
@@ -51,11 +52,9 @@ class StepReader:
         if source is None or statement is None:
             return Step(filename, line)
         calls = [self._read(filename, line, source, spot) for spot in source.calls_on(line)]
-        for candidates in (
-            [step for step in calls if beneath and (step.callee or "").rpartition(".")[2] == beneath],
-            [step for step in calls if step.category],
-            calls,
-        ):
+        named = [step for step in calls if beneath and (step.callee or "").rpartition(".")[2] == beneath]
+        computes = isinstance(getattr(statement.node, "value", None), ast.BinOp | ast.Compare)
+        for candidates in (named,) if computes else (named, [step for step in calls if step.category], calls):
             if len(candidates) == 1:
                 return candidates[0]
         return self._read(filename, line, source, statement)
@@ -70,7 +69,7 @@ class StepReader:
         elif isinstance(node, ast.Compare):
             category = "comparison"
         asserted = statement.test if isinstance(statement, ast.Assert) else None
-        in_assert, is_predicate = asserted is not None, asserted is node
+        in_assert, is_predicate = asserted is not None and _is_arithmetic(node, callee), asserted is node
         return Step(
             filename, line, source.text(node), callee, category, in_assert, is_predicate, _destination(spot)
         )
@@ -109,3 +108,10 @@ def _destination(spot: Spot) -> str | None:
     declarations = ast.walk(spot.function) if spot.function else ()
     outer = any(isinstance(n, ast.Global | ast.Nonlocal) and target.id in n.names for n in declarations)
     return "stored" if outer else "variable"
+
+
+def _is_arithmetic(node: ast.AST, callee: str | None) -> bool:
+    """`model(x)` in an assert is the work under test, while `abs(x)` and `x.max()` belong to the check."""
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
+        return True
+    return callee is not None and ("." in callee or callee in vars(builtins))

@@ -84,7 +84,7 @@ class Attempt:
             budgets=budgets,
             params={name: plain(value) for name, value in parameters.items()},
             factors=factors(parameters),
-            reached=self.watch and self.watch.reached,
+            reached=self.watch.reached if self.watch else None,
             stack=self.watch.stack if self.watch else (),
         )
 

@@ -62,7 +62,7 @@ class Gauge:
         """A forked child, as under pytest-forked, needs a meter of its own."""
         if self._pid == _system.getpid():
             return
-        forked, self._pid, self.meter = self._pid != 0, _system.getpid(), None
+        self._pid, self.meter = _system.getpid(), None
         settings, folder = self._settings, self._outbox.folder
         with self:
             search = HolderSearch(self.ownership, self.roots, [self._session, self._session.config])
@@ -70,13 +70,12 @@ class Gauge:
                 self.ownership,
                 Rules(settings.names),
                 search,
-                TracingPolicy(settings.trace, folder and str(folder)),
+                TracingPolicy(settings.trace, str(folder) if folder else None),
                 DeviceMeter(trace_driver=settings.cuda),
                 may_settle=settings.settle,
                 on_fault=self._on_fault,
             )
-            if forked:
-                self.meter.recount()
+            self.meter.recount()
 
     def publish_facts(self, *, always: bool = False) -> None:
         """They change with imports, if at all."""

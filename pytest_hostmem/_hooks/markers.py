@@ -79,7 +79,8 @@ def _call(key: str, model: Callable[..., object], item: pytest.Item) -> object:
         signature = inspect.signature(model).parameters.values()
     except (TypeError, ValueError) as error:
         raise BadBudget(f"the `{key}` model's arguments cannot be read: {error}") from None
-    positional, named = [], {}
+    positional = []
+    named: dict[str, object] = {}
     for wanted in signature:
         if wanted.kind is wanted.VAR_KEYWORD:
             consumed = {other.name for other in signature if other.kind is other.POSITIONAL_ONLY}

@@ -31,7 +31,7 @@ def scope_record(
         pinned_peak=figures.pinned_peak,
         gpu_peak=figures.gpu_peak,
         sites=figures.sites,
-        holder=holder and (holder.group if holder.group.startswith("the ") else holder.path),
+        holder=holder.group if holder else None,
         requested_by=requested_by,
         autouse=autouse,
         started=figures.started,

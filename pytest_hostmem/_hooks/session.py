@@ -43,7 +43,9 @@ class Session:
             self._folder = Path(folder) if folder and os.path.isdir(folder) else None
         else:
             try:
-                self._folder = make_run_folder(config.rootpath, self._run_name())
+                self._folder = (
+                    make_run_folder(config.rootpath, self._run_name()) if settings.journal else None
+                )
             except Exception as error:
                 trouble = f"no journal is kept, so a killed run would leave no record: {error}"
             gatherer = Gatherer(session, settings, run, self._folder)

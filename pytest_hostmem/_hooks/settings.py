@@ -29,6 +29,7 @@ class Settings:
     trace: str
     cuda: bool
     settle: bool
+    journal: bool
     names: dict[str, list[str]]
     rank: str | None
     json: Path | None
@@ -93,6 +94,7 @@ def read_settings(config: pytest.Config) -> Settings:
         trace=trace,
         cuda=bool(source.value("cuda")),
         settle=bool(source.ini("settle")),
+        journal=bool(source.ini("journal")),
         names={
             category: re.findall(r"[^\s,'\"]+", " ".join(map(_unquoted, source.ini(category))))
             for category in ("readback", "comparison", "copy")

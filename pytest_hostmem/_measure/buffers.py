@@ -56,7 +56,8 @@ def _tensor(tensor: Any) -> Contents:
 
 def _autograd_node(node: Any) -> Contents:
     beside = [following for following, _ in node.next_functions]
-    for name in _saved_names(type(node)):
+    node_type: Any = type(node)
+    for name in _saved_names(node_type):
         saved = getattr(node, name, None)
         # `.data` skips unpack hooks, which could run the user's code.
         beside += [getattr(one, "data", None) for one in (saved if isinstance(saved, tuple) else [saved])]

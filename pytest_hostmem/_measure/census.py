@@ -161,9 +161,9 @@ def _can_hold(function: Any) -> bool:
     return bool(function.__closure__ or function.__defaults__ or function.__kwdefaults__)
 
 
-def _last_entry(container: Any, base: type) -> object:
+def _last_entry(container: Any, base: Any) -> object:
     if base is dict:
         return next(reversed(dict.values(container)), None)
     if base in (set, frozenset):
         return None
-    return base.__getitem__(container, -1) if base.__len__(container) else None  # type: ignore[attr-defined]
+    return base.__getitem__(container, -1) if base.__len__(container) else None

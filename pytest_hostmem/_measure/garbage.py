@@ -14,6 +14,18 @@ _MOST_TYPES = 4
 _PLUMBING = {"dict", "list", "tuple", "cell", "set"}
 
 
+class CollectorPaused:
+    """No automatic collection inside the block. Whatever the user had set holds again after it."""
+
+    def __enter__(self) -> None:
+        self._was_enabled = gc.isenabled()
+        gc.disable()
+
+    def __exit__(self, *exception: object) -> None:
+        if self._was_enabled:
+            gc.enable()
+
+
 def collect_and_name() -> tuple[str, ...]:
     """Costs two collections: the first one keeps the garbage so that it can be looked at."""
     flags, already_there = gc.get_debug(), len(gc.garbage)

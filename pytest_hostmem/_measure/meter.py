@@ -20,6 +20,7 @@ from .aftermath import NOTICEABLE, Account, Aftermath, Leftovers
 from .device import DeviceMeter
 from .explanation import Explanation, explain
 from .family import FamilyWatch
+from .garbage import CollectorPaused
 from .holders import HolderSearch
 from .inquiry import Inquiry
 from .sampler import Sampler
@@ -112,7 +113,8 @@ class Meter:
         """Something outside any window has changed what is held: start afresh from here."""
         if collect and self._may_settle:
             gc.collect()
-        self._aftermath.recount()
+        with CollectorPaused():
+            self._aftermath.recount()
         self._resting = None
 
     def open(self, request: Request) -> Measuring:
@@ -191,6 +193,12 @@ class Meter:
         self, measuring: Measuring, record: TestRecord, parameters: Mapping[str, object], leftovers: Leftovers
     ) -> TestRecord:
         """Returns the record with its figures filled in."""
+        with CollectorPaused():  # a collection in the middle of settling would hide the cycles that it frees
+            return self._close(measuring, record, parameters, leftovers)
+
+    def _close(
+        self, measuring: Measuring, record: TestRecord, parameters: Mapping[str, object], leftovers: Leftovers
+    ) -> TestRecord:
         self.resume(measuring)
         window, request = self._detach(measuring), measuring.request
         duration, rss_end = _system.now() - window.began, window.last

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 import threading
 from _thread import get_ident, get_native_id
@@ -11,6 +10,7 @@ from functools import partial
 from .. import _regions, _system
 from .._attribution.ownership import Ownership
 from .._attribution.stack import Origin, Stack, capture
+from .garbage import CollectorPaused
 
 if sys.platform == "linux":
     import resource
@@ -63,13 +63,8 @@ class Threads:
 
     def _stacks(self) -> dict[int, Stack]:
         # A collection that starts inside _current_frames can deadlock Python 3.11.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
+        with CollectorPaused():
             return {ident: capture(frame) for ident, frame in sys._current_frames().items()}
-        finally:
-            if collecting:
-                gc.enable()
 
     def _may_allocate(self, ident: int, stack: Stack) -> bool:
         if not stack:

@@ -107,7 +107,7 @@ class Memray:
         import memray
 
         try:
-            with memray.FileReader(self._path) as reader:
+            with contextlib.closing(memray.FileReader(self._path)) as reader:
                 count = reader.metadata.total_allocations
                 if not count:
                     raise TracerFailed("memray's capture is empty: is the disk full?")

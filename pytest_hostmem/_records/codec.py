@@ -18,12 +18,12 @@ class Malformed(ValueError):
 
 
 @functools.cache
-def _names(record_type: type) -> tuple[str, ...]:
+def _names(record_type: Any) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(record_type))
 
 
 def encode(value: Any) -> Any:
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _SCALARS:
         return value
     if kind is tuple or kind is list:
@@ -33,7 +33,7 @@ def encode(value: Any) -> Any:
     return {name: encode(getattr(value, name)) for name in _names(kind)}
 
 
-def decode(record_type: type[T], data: Any) -> T:
+def decode(record_type: Callable[..., T], data: Any) -> T:
     """Unknown keys are ignored and missing ones take their default, so that fields can be added."""
     return typing.cast(T, _decoder(record_type)(data))
 

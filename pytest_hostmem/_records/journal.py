@@ -80,7 +80,7 @@ def forget_death(file: Path) -> None:
 
 def take_deaths(root: Path) -> list[tuple[Path, str | None]]:
     """The runs that died and have not been mentioned yet, each with the test that was running."""
-    deaths = {}
+    deaths: dict[Path, str | None] = {}
     for folder in _run_folders(root / FOLDER):
         for file in _unfinished(folder):
             if not _is_alive(_opening(file)):

@@ -85,8 +85,8 @@ def _peak_finding(test: TestRecord, kind: str, key: str | None, headline: str) -
         remedy = f"The {'unattributed part' if worst == 'unattributed' else worst} needs {needs}. "
         remedy += advice(worst, test.sites)
     message = "\n".join([headline, *site_table(test.sites, peak)])
-    site = next((site.place for site in test.sites if site.place), None)
-    return Finding(kind, test.nodeid, peak, message, remedy, site=site, budget=key)
+    place = next((site.place for site in test.sites if site.place), None)
+    return Finding(kind, test.nodeid, peak, message, remedy, site=place, budget=key)
 
 
 def _over_limit(test: TestRecord, limit: int | None) -> Iterator[Finding]:

@@ -67,7 +67,7 @@ def churn_findings(subject: str, cases: Sequence[TestRecord]) -> Iterator[Findin
         for regrowth in case.regrowths or ()
         if not regrowth.local and _is_thrashing(regrowth)
     ]
-    places = set()
+    places: set[str] = set()
     for regrowth in sorted(within, key=lambda regrowth: (regrowth.approximate, -regrowth.total)):
         if regrowth.site and str(regrowth.site) not in places and not (regrowth.approximate and places):
             places.add(str(regrowth.site))

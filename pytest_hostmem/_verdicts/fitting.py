@@ -72,7 +72,7 @@ def fit(cases: Sequence[TestRecord]) -> Fit | None:
 
 def _score(candidate: Fit) -> float:
     complexity = sum(term.complexity for term in candidate.terms) + 0.5 * bool(candidate.intercept)
-    return (candidate.error + 0.02) * 1.15**complexity
+    return (candidate.error + 0.02) * math.pow(1.15, complexity)
 
 
 def _options(cases: Sequence[TestRecord]) -> dict[str, list[Term]]:

@@ -155,7 +155,7 @@ def _finding(subject: str, cause: str, found: Creep, keepers: list[TestRecord], 
     holder = None
     if cause == "live":
         main = _main_holder(keepers)
-        holder, remedy = main and main.path, holder_remedy(main)
+        holder, remedy = main.path if main else None, holder_remedy(main)
         lines.append(
             holder_line(main) if main else "  Python objects stay, and the search for their holder found none"
         )

@@ -36,7 +36,7 @@ def learn(sweep: str, all_cases: Sequence[TestRecord]) -> tuple[LearnedModel | N
 
 
 def _parameter(factor: str) -> str:
-    return re.findall(r"[^\W\d]\w*", factor.removeprefix("nbytes("))[0]
+    return str(re.findall(r"[^\W\d]\w*", factor.removeprefix("nbytes("))[0])
 
 
 def _expression(terms: Sequence[Term]) -> str:

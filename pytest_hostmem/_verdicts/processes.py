@@ -57,7 +57,7 @@ def _killed(test: TestRecord, earlier: Sequence[TestRecord], run: Run) -> Findin
         remedy = "Run with --hostmem-limit=90% to fail such a test, with its sites, and go on."
     return Finding(
         "killed", test.nodeid, test.reached, "\n".join(lines), remedy, failed=not run.policy.report_only,
-        holder=holder and holder.path, site=test.stack[0] if test.stack else None, worker=test.worker,
+        holder=holder.path if holder else None, site=test.stack[0] if test.stack else None, worker=test.worker,
     )  # fmt: skip
 
 
