@@ -7,6 +7,7 @@ sampler must not wait for that, so it only looks at `latest`.
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -17,10 +18,11 @@ from .._probes.cuda.address_space import PinnedBlocks, status_bytes
 from .._probes.cuda.driver import Driver
 from .._probes.cuda.frameworks import Frameworks, PinnedPool, Pool, PoolKey, without_scalars
 from .._probes.cuda.nvml import Nvml
-from .._system import getpid, now, read_bytes
+from .._system import close, getpid, now
 
-_cpu_time = partial(time.thread_time)
+_cpu_time, _open, _read = partial(time.thread_time), partial(os.open), partial(os.read)
 _QUICKEST, _SLOWEST = 0.002, 0.01  # seconds between polls, early and late in a window
+_STAYS_ALERT = 0.1  # seconds of full readings after a change, and the longest between two
 _CONTEXT_TAKES = 0.02  # far longer, in fact: no context can have come and done work in less
 
 
@@ -50,6 +52,14 @@ class Reading(NamedTuple):
 BEFORE_CUDA = Reading()
 
 
+def _read_status() -> bytes:
+    descriptor = _open("/proc/self/status", os.O_RDONLY)  # half the system calls of a file object
+    try:
+        return _read(descriptor, 16384)
+    finally:
+        close(descriptor)
+
+
 class Gauge:
     """Raises Unavailable where the driver cannot be used.
 
@@ -67,7 +77,8 @@ class Gauge:
         self._on_initialised = on_initialised
         self._pinned = PinnedBlocks(self.driver)
         self._uuids: list[str] = []
-        self._read_at = 0.0
+        self._read_at = self._changed_at = 0.0
+        self._signs: tuple[int | None, int | None] = (None, None)  # NVML's figure and RssShmem
         self._observer: Callable[[Reading], None] | None = None
         self._watched_since = 0.0
         self._pid = getpid()
@@ -101,10 +112,8 @@ class Gauge:
         self._uuids = self._uuids or [self.driver.uuid(device) for device in range(count)]
         self._read_at = now()
         gpu = self.nvml.process_bytes(self._uuids)
-        if gpu is None and not devices:
-            reading = Reading(initialised=True)
-        else:
-            reading = self._read_with_context(gpu, devices)
+        has_context = gpu is not None or devices
+        reading = self._read_with_context(gpu, devices) if has_context else Reading(initialised=True)
         if not previous.initialised:
             self._on_initialised(reading)
         return reading
@@ -113,9 +122,12 @@ class Gauge:
         return now() - self._read_at < _CONTEXT_TAKES
 
     def _read_with_context(self, gpu: int | None, devices: list[int]) -> Reading:
-        status = read_bytes("/proc/self/status")
+        status = _read_status()
         pinned_pool = self.frameworks.pinned_pool() if devices else PinnedPool()
-        blocks = self._pinned.total(status_bytes(status, b"RssShmem"))
+        shared = status_bytes(status, b"RssShmem")
+        blocks = self._pinned.total(shared)
+        if (gpu, shared) != self._signs:
+            self._signs, self._changed_at = (gpu, shared), self._read_at
         return Reading(
             initialised=True,
             contexts=max(len(devices), 1),  # NVML also sees contexts that are not primary
@@ -147,13 +159,25 @@ class Gauge:
         while not self._stopping.wait(pause):
             began = _cpu_time()
             with self:
-                if self._observer is not None:
+                if self._observer is not None and not self._is_calm():
                     self._observer(self.read())
             age = now() - self._watched_since
             wanted = (
                 max(_QUICKEST, age / 50, 10 * (_cpu_time() - began)) if self.latest.contexts else _SLOWEST
             )
             pause = min(wanted, _SLOWEST)
+
+    def _is_calm(self) -> bool:
+        """Nothing has moved. A full reading hands the GIL over a dozen times, which a test feels."""
+        moment = now()
+        if moment - self._changed_at < _STAYS_ALERT or moment - self._read_at > _STAYS_ALERT:
+            return False
+        if not self.latest.contexts or any(framework == "jax" for framework, _ in self.latest.pools):
+            return False  # JAX's arrays move neither sign, and its peak cannot be reset
+        with contextlib.suppress(OSError):
+            shared = status_bytes(_read_status(), b"RssShmem")
+            return shared is not None and (self.nvml.process_bytes(self._uuids), shared) == self._signs
+        return False
 
     def close(self) -> None:
         self.adopt_after_fork()
