@@ -43,3 +43,13 @@ def test_each_fault_is_found_without_a_budget(tmp_path):
         "test_offloading.py::test_fault",
         "test_optimizer.py::test_fault",
     ]
+
+
+@pytest.mark.parametrize("fix", ["", "1"], ids=["fault", "fix"])
+def test_the_all_gather_sweep_on_cuda(suite, fix):
+    shutil.copytree(ROOT / "examples" / "all_gather", suite.path, dirs_exist_ok=True)
+    result = run(suite, "test_ccl_torch.py", env={"FIX": fix})
+    outcomes = [test["outcome"] for test in result.tests]
+    assert outcomes == ["passed", "passed", "passed" if fix else "failed"], result.out
+    assert result.test("[4k-exact]")["gpu_peak"] == gpu_mib(160)
+    assert result.test("[4k-lossy]")["sites"][0]["category"] == ("readback" if fix else "comparison")
