@@ -79,12 +79,12 @@ def names(page):
     return page.locator("#test-table tbody a")
 
 
-def point_at(page, title, share):
-    """Moves the pointer to a share of the chart's width."""
+def point_at(page, title, share, height=0.5):
+    """Moves the pointer to a share of the chart's width and height."""
     area = plot(page, title).locator(".nsewdrag").first
     area.scroll_into_view_if_needed()
     box = area.bounding_box()
-    page.mouse.move(box["x"] + share * box["width"], box["y"] + box["height"] / 2, steps=3)
+    page.mouse.move(box["x"] + share * box["width"], box["y"] + height * box["height"], steps=3)
 
 
 def test_thinning_keeps_the_ends_and_the_top_of_every_stretch():
@@ -191,6 +191,11 @@ def test_a_sweep_shows_its_build_up_and_its_model(show):
     fit = traces(page, "Peak against size")
     assert (fit["case"]["x"], in_mib(fit["learned model"]["y"])) == ([1, 2, 3], [0, 30])
     expect(page.locator("#sweep")).to_contain_text("@pytest.mark.hostmem(expected=...)")
+    point_at(page, "Retained so far", 0.1, height=0.375)
+    expect(plot(page, "Retained so far").locator(".hovertext")).to_contain_text("live 8 MiB")
+    page.mouse.down()
+    page.mouse.up()
+    expect(page.locator("#test-name")).to_have_text("test_it.py::test_leaks[2]")
 
 
 def test_the_table_sorts_filters_and_pages_by_keyboard(show):

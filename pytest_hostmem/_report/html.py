@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import re
 from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import urlencode
@@ -19,6 +20,7 @@ from .text import printable
 _PAGE = Path(__file__).with_name("page")
 _SCRIPTS = ("common.js", "charts.js", "timeline.js", "sweeps.js", "table.js", "test.js", "main.js")
 _CONTEXT_LINES = 2
+_QUOTED_NAME = re.compile(r"`([\w.()=]+)`")  # as the verdicts write a key or a call
 
 
 def write_html(run: Run, path: Path) -> None:
@@ -44,6 +46,7 @@ def render_html(run: Run) -> str:
         figure_names=FIGURES,
         started=_date(run.started),
         link=_link,
+        split_at_code=_QUOTED_NAME.split,
         evidence=_Evidence(run),
         source=functools.partial(_source, run),
         styles=Markup(_asset("report.css")),

@@ -93,7 +93,7 @@ function legendEntry({ name, colour, dash, glyph }) {
 
 /**
  * A chart and its legend. `describe(width)` gives { traces, layout, legend }, and is called whenever the
- * chart is drawn. A click opens the test that a trace's `tests` holds for the point.
+ * chart is drawn. A click opens the test whose `order` is the point's `customdata`.
  */
 function chart(title, describe) {
   const legend = el("div", { class: "legend" });
@@ -125,7 +125,7 @@ function chart(title, describe) {
     );
     if (!isNew) return;
     plot.on("plotly_click", ({ points }) => {
-      const test = points.map((point) => point.data.tests?.[point.pointIndex]).find(Boolean);
+      const test = points.map((point) => run.tests[point.customdata]).find(Boolean);
       if (test) openTest(test);
     });
   };

@@ -64,6 +64,8 @@ function el(tag, attributes, ...children) {
 const fill = (parent, ...children) => parent.replaceChildren(...nodes(children));
 const quiet = (...children) => el("span", { class: "quiet" }, children);
 const code = (text) => el("span", { class: "name" }, text);
+const prose = (text) =>
+  text.split(/`([\w.()=]+)`/).map((piece, index) => (index % 2 ? el("code", {}, piece) : piece));
 const note = (...children) => el("p", { class: "quiet" }, children);
 
 const testHash = (test) =>
@@ -90,10 +92,10 @@ function findingCard(finding) {
       finding.title,
       finding.worker && [" ", quiet(`on ${finding.worker}`)],
     ),
-    el("p", {}, headline),
+    el("p", {}, prose(headline)),
     el("pre", { class: "evidence", tabindex: 0 }, spans(evidence)),
     finding.remedy &&
-      el("p", { class: "remedy" }, el("b", {}, "Remedy"), " ", spans(finding.remedy.split("\n"))),
+      el("p", { class: "remedy" }, el("b", {}, "Remedy"), " ", spans(finding.remedy.split("\n").map(prose))),
   );
 }
 

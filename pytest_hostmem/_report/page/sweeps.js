@@ -79,7 +79,7 @@ function caseBars(title, cases, partsOfCases, colours, references) {
     );
     const shared = () => ({
       [along]: rows.map((row) => row.position + 1),
-      tests: rows.map((row) => row.test),
+      customdata: rows.map((row) => row.test.order),
       hovertext,
       hoverinfo: "text",
     });
@@ -253,7 +253,7 @@ function modelPanel({ name, cases }) {
           type: "scatter",
           mode: "markers",
           name,
-          tests,
+          customdata: tests.map((test) => test.order),
           hoverinfo: "text",
           marker: { color: colour(kind.colour), symbol, size: 9 },
           x: tests.map(sizeOf),

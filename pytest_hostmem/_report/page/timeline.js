@@ -95,7 +95,7 @@ function laneTraces(lane, shown, range, pixels, yaxis) {
       hoverinfo: "text",
       x: points.map((index) => line.times[index]),
       y: points.map((index) => line.values[index]),
-      tests: points.map((index) => line.tests[index]),
+      customdata: points.map((index) => line.tests[index].order),
       hovertext: points.map((index) => `${heading(index)}${series.name} ${size(line.values[index])}`),
     };
   });
