@@ -2,20 +2,25 @@
 
 import ctypes
 import gc
+import importlib
 import shutil
 import subprocess
 import sys
+import sysconfig
 import threading
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from harness import ROOT
 
 from pytest_hostmem._probes.cuda.events import Event, Kind
 
-buffer = pytest.importorskip(
-    "pytest_hostmem._probes.cuda._event_buffer", reason="the C extension is not built"
-)
+# The build goes on when the extension fails to compile, so where it can be built it must be there.
+HEADER = Path(sysconfig.get_path("include"), "Python.h")
+if sys.platform != "linux" or not shutil.which("cc") or not HEADER.exists():
+    pytest.skip("needs Linux, a C compiler and Python's headers", allow_module_level=True)
+buffer = importlib.import_module("pytest_hostmem._probes.cuda._event_buffer")
 
 HOST_ALLOC, COPY, COPY_TO_HOST, COPY_BATCH, FREE = 39, 306, 279, 796, 245
 PAGEABLE, PINNED, DEVICE = 1 << 32, 2 << 32, 3 << 32  # how cuda_caller.c tells addresses apart
@@ -23,8 +28,6 @@ PAGEABLE, PINNED, DEVICE = 1 << 32, 2 << 32, 3 << 32  # how cuda_caller.c tells 
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    if shutil.which("cc") is None:
-        pytest.skip("needs a C compiler")
     path = tmp_path_factory.mktemp("caller") / "caller.so"
     source = ROOT / "tests" / "data" / "cuda_caller.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-pthread", source, "-o", path], check=True)
@@ -96,7 +99,9 @@ def test_failed_and_unknown_calls_do_not_count(driver):
     assert drained() == ([], 0)
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 14), reason="lines come from the sampler there")
+@pytest.mark.skipif(
+    sys.version_info >= (3, 15) or "t" in sys.abiflags, reason="lines come from the sampler there"
+)
 def test_a_call_has_its_own_threads_line_and_a_loop_takes_one_slot(driver):
     line = sys._getframe().f_lineno + 1
     driver.call(COPY_TO_HOST, PAGEABLE, DEVICE, 8, times=100_000)

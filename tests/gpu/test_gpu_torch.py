@@ -194,3 +194,26 @@ def test_expandable_segments_are_cache_and_not_unreleased(suite):
     result = run(suite, "--hostmem-cuda", env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
     assert (result.code, result.findings()) == (0, []), result.out
     assert [test["gpu_peak"] for test in result.tests] == [gpu_mib(n) for n in (100, 400, 1000, 2000, 400)]
+
+
+def test_a_training_loop_with_forked_loaders_raises_no_alarm(suite):
+    suite.write("""
+        import torch
+        from torch.utils.data import DataLoader
+
+        @pytest.mark.parametrize("seed", range(5))
+        @pytest.mark.hostmem(gpu_retained="4 MiB", pageable_readback=0)
+        def test_it(seed):
+            model = torch.nn.Sequential(torch.nn.Linear(4096, 512), torch.nn.Linear(512, 1)).cuda()
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+            for batch in DataLoader(torch.ones(2048, 4096), batch_size=256, num_workers=2, pin_memory=True):
+                model(batch.cuda(non_blocking=True)).sum().backward()
+                optimizer.step()
+    """)
+    result = run(suite, "--hostmem-cuda")
+    assert result.code == 0, result.out
+    assert [finding for finding in result.findings() if finding["memory"] != "host"] == []
+    for test in result.tests:
+        assert summary(calls(test, "host_to_device", pageable=False)) == [
+            (suite.line_of("batch.cuda"), 8, 32 * MiB)
+        ]

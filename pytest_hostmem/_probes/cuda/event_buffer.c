@@ -7,6 +7,7 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,10 +15,14 @@
 
 /* A thread that is inside a driver call cannot change its own Python frames, so it may read them
  * without the GIL. No public function does that. On other interpreters lines come from the sampler. */
-#if PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED)
+#if PY_VERSION_HEX < 0x030F0000 && !defined(Py_GIL_DISABLED)
 #define READS_FRAMES 1
 #define Py_BUILD_CORE
+#if PY_VERSION_HEX >= 0x030E0000
+#include <internal/pycore_interpframe.h>
+#else
 #include <internal/pycore_frame.h>
+#endif
 #undef Py_BUILD_CORE
 #else
 #define READS_FRAMES 0
@@ -75,7 +80,7 @@ static void read_own_stack(Stack *stack) {
         return;
 #if PY_VERSION_HEX >= 0x030D0000
     _PyInterpreterFrame *frame = thread->current_frame;
-#define CODE_OF(frame) ((frame)->f_executable)
+#define CODE_OF(frame) ((PyObject *)_PyFrame_GetCode(frame))
 #else
     _PyInterpreterFrame *frame = thread->cframe->current_frame;
 #define CODE_OF(frame) ((PyObject *)(frame)->f_code)
