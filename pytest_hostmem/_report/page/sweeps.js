@@ -185,7 +185,7 @@ function buildUpPanel({ cases, findings }) {
   const heading = el("h3", {}, title);
   if (!cases.some((test) => test.causes)) return [heading, note("Not measured.")];
   if (most < MiB && !findings.some((finding) => finding.kind === "growth" && finding.memory === "host")) {
-    return [heading, note(`Next to nothing: at most ${size(most)} over ${counted(cases.length, "case")}.`)];
+    return [heading, note(`Less than 1 MiB built up over ${counted(cases.length, "case")}.`)];
   }
   const released = totals.some((parts) => parts.cycle + parts.pytest >= most / 20);
   return [
