@@ -10,6 +10,7 @@ import io
 import os
 import sys
 import time
+import types
 from functools import partial
 
 now = partial(time.perf_counter)
@@ -29,6 +30,12 @@ _HIGH_DESCRIPTOR = 200
 def wall_time(moment: float) -> float:
     """Seconds since the epoch for a reading of `now`."""
     return _EPOCH + moment
+
+
+def is_patched() -> bool:
+    """Whether a test has replaced what libraries need to load and to use files."""
+    functions = (open, os.open, os.stat, os.getpid, os.write, time.time, time.monotonic, time.perf_counter)
+    return not all(isinstance(function, types.BuiltinFunctionType) for function in functions)
 
 
 def read_bytes(path: str) -> bytes:

@@ -75,7 +75,7 @@ def _is_switched_on(config: pytest.Config) -> bool:
         return True
     try:
         return bool(config.getini("hostmem"))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, pytest.UsageError) as error:
         raise pytest.UsageError(f"hostmem in {config.inipath or 'the ini options'}: {error}") from None
 
 

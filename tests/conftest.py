@@ -1,5 +1,8 @@
 import pytest
-from harness import Suite
+
+pytest.register_assert_rewrite("harness")
+
+from harness import Suite  # noqa: E402
 
 
 @pytest.fixture

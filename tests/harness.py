@@ -73,7 +73,7 @@ class Suite:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_") and k != "CI"}
         return {**inherited, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "160", **(extra or {})}
 
-    def command(self, *argv, env=None, timeout=300, stdin=""):
+    def command(self, *argv, env=None, timeout=120, stdin=""):
         done = subprocess.run(
             [str(argument) for argument in argv],
             cwd=self.path,

@@ -71,7 +71,7 @@ class Attributor:
 
     def of_origin(self, origin: Origin) -> Attribution:
         if origin not in self._known:
-            stack = self._true_stack(origin) if origin.sudden else origin.stack
+            stack = self._true_stack(origin) if origin.sudden else self._past_cheap_call(origin.stack)
             frames = [
                 _Frame(
                     code.co_name,
@@ -113,7 +113,18 @@ class Attributor:
         operator = bytecode.operator_before(offset)
         if operator is not None and (innocent or earlier):
             return ((code, operator), *stack[1:])
-        return () if innocent and bytecode.is_call(offset) else stack
+        return self._past_cheap_call(stack)
+
+    def _past_cheap_call(self, stack: Stack) -> Stack:
+        """A sample that came late, or work that went on in the background, belongs to the step before."""
+        if not stack or not self._is_written(stack[0][0].co_filename):
+            return stack
+        code, offset = stack[0]
+        bytecode = bytecode_of(code)
+        if bytecode.callee_name(offset) not in CHEAP_CALLS - {"append"}:
+            return stack
+        before = bytecode.work_before(offset)
+        return () if before is None else ((code, before), *stack[1:])
 
     def _attribute(self, frames: list[_Frame], regions: tuple[str, ...], copied_back: bool) -> Attribution:
         """`frames` has the outermost first."""

@@ -68,6 +68,11 @@ class Bytecode:
                 return instruction.offset
         return None
 
+    def work_before(self, offset: int) -> int | None:
+        """The last call or arithmetic."""
+        earlier = reversed(self._instructions[: self._index(offset)])
+        return next((i.offset for i in earlier if i.opname in _CALLS or i.opname == "BINARY_OP"), None)
+
     def destination(self, offset: int) -> Destination:
         """Follows the instruction's result along the evaluation stack."""
         if self.at(offset).opname in _STORES:

@@ -49,7 +49,7 @@ _NAMES = {
 READBACK_FRAMES = {("jax", "__array__"), ("jax", "_value")}
 
 # Calls that take no memory to speak of. A sudden rise that shows at one came from an operator before it.
-CHEAP_CALLS = frozenset({"len", "isinstance", "sleep", "append", "print", "range", "id", "min", "max"})
+CHEAP_CALLS = frozenset({"len", "isinstance", "sleep", "append", "range", "id"})
 
 
 class Rules:

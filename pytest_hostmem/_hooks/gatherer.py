@@ -164,6 +164,7 @@ class Gatherer:
         run = self._judged
         if run is None or not (run.tests or run.findings or run.warnings or self._written):
             return
+        terminalreporter.ensure_newline()
         terminalreporter.section("hostmem")
         width = config.get_terminal_writer().fullwidth
         shown_above = config.option.tbstyle not in ("no", "line")

@@ -15,6 +15,7 @@ from .._attribution.rules import Rules
 from .._measure.device import DeviceMeter
 from .._measure.holders import HolderSearch
 from .._measure.meter import Meter
+from .._measure.tracers import Tracers
 from .._measure.tracing import TracingPolicy
 from .._probes import machine
 from .._records.entries import Facts
@@ -70,7 +71,11 @@ class Gauge:
                 self.ownership,
                 Rules(settings.names),
                 search,
-                TracingPolicy(settings.trace, str(folder) if folder else None),
+                TracingPolicy(
+                    settings.trace,
+                    Tracers(str(folder) if folder else None, self._outbox.warn),
+                    self.ownership,
+                ),
                 DeviceMeter(trace_driver=settings.cuda),
                 may_settle=settings.settle,
                 on_fault=self._on_fault,

@@ -221,7 +221,7 @@ class Runner:
             attempt.watch.armed = True
             yield
         finally:
-            attempt.watch.disarm()
+            attempt.watch.armed = False
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(

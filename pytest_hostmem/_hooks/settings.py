@@ -49,7 +49,7 @@ class _Source:
     def ini(self, name: str) -> Any:
         try:
             return self._config.getini(f"hostmem_{name}")
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, pytest.UsageError) as error:
             raise pytest.UsageError(f"hostmem_{name}: {error}") from None
 
     def value(self, name: str) -> Any:

@@ -63,6 +63,7 @@ class Watch:
             if self._is_in_users_call(stack):
                 self.stack = self.stack or self._places(origin.stack)
                 self.interrupted, self._interrupted_at = True, host
+                # It arrives at the thread's next call. Withdrawing one would hang a traced Python 3.11.
                 _set_async_exception(ctypes.c_ulong(thread), ctypes.py_object(LimitExceeded))
 
     def _is_in_users_call(self, stack: Stack) -> bool:
@@ -72,11 +73,6 @@ class Watch:
             if owner in (Owner.USER, Owner.RUNNER):
                 return owner is Owner.USER and self.armed
         return False
-
-    def disarm(self) -> None:
-        self.armed = False
-        if self.interrupted:  # withdraws an exception that has not been delivered yet
-            _set_async_exception(ctypes.c_ulong(self._threads.main), None)
 
     def _places(self, stack: Stack) -> tuple[Place, ...]:
         frames = [(code, offset) for code, offset in stack if self._ownership.is_users(code.co_filename)]

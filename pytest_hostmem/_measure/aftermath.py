@@ -17,7 +17,7 @@ from .allowance import Allowance
 from .garbage import collect_and_name
 from .holders import PYTEST, Census, HolderSearch
 from .inquiry import Inquiry
-from .settling import Level, Leveller, change
+from .settling import Change, Level, Leveller, change
 from .window import Window
 
 NOTICEABLE = 48 * KiB  # pytest's reports and the interpreter's caches stay below this in one test
@@ -55,11 +55,15 @@ class Account:
         found = sum(holder.bytes for holder in self.holders if holder.memory != "gpu")
         held = max(self.held - self.warmup, 0)
         # A census sees small objects without the allocator's rounding and the free slots of their containers.
-        return held if found >= held - self.objects / 3 else found
+        return held if found and found >= held - self.objects / 3 else found
 
     @property
     def unexplained(self) -> int:
         return max(self.held - self.warmup - self.live, 0)
+
+    def release(self, size: int, step: Change) -> None:
+        self.held -= size
+        self.objects = max(self.objects + min(step.objects, 0), 0)
 
     def set_aside_pinned_cache(self, grown: int) -> None:
         """Pinned memory is host memory too, and a framework's pool keeps what is freed, as an allocator does."""
@@ -109,11 +113,17 @@ class Aftermath:
         account = Account(leveller.count(reading) if wanted else Level(reading))
         account.trimmed = max(window.last.host - max(reading.host, start.reading.host), 0)
         account.held, account.objects, account.allocator = change(start, account.level)
+        if start.heap and account.level.heap:
+            # Holes that trimming emptied are still the heap's, and without us they would have stayed resident.
+            holes = account.level.heap.free - start.heap.free
+            account.allocator = max(account.allocator, min(holes, account.allocator + account.trimmed))
         account.output = min(leftovers.output, max(account.held, 0))
         account.held -= account.output
         if leftovers.drop_frames and self._may_settle:
             leftovers.drop_frames()
-            account.pytest = self._relevel(account, most=account.held)
+            step = self._relevel(account)
+            account.pytest = max(min(-step.held, account.held), 0)
+            account.release(account.pytest, step)
         elif leftovers.drop_frames:
             account.pytest, account.held = max(account.held, 0), min(account.held, 0)
         return account
@@ -193,23 +203,25 @@ class Aftermath:
             inquiry.fruitless_collections = 0
 
     def _collect(self, account: Account, leftovers: Leftovers, collect: Callable[[], object]) -> int:
+        """Returns how much of this window's memory the collection released."""
         if account.disturbed:
             account.level = self._leveller.level()
-        objects = account.objects
         collect()
-        released = self._relevel(account, most=account.unexplained)
+        step = self._relevel(account)
+        released = max(min(-step.held, account.unexplained), 0)
+        # The collector runs by the count of objects: it soon finds small garbage, and never hurries for buffers.
+        buffers = max(-step.held + 3 * min(step.objects, 0), 0)
+        if not leftovers.drop_frames:
+            released = min(
+                released, buffers + 3 * account.objects
+            )  # other small garbage is older than this test
+        account.release(released, step)
         if leftovers.drop_frames:
             account.pytest += released
-        elif released >= NOTICEABLE and (released >= 4 * MiB or objects - account.objects <= released / 4):
-            # The collector runs by the count of objects, so it soon finds small garbage and never hurries for buffers.
+        elif released >= 4 * MiB or min(buffers, released) >= max(released / 2, NOTICEABLE):
             account.cycle += released
         return released
 
-    def _relevel(self, account: Account, *, most: int) -> int:
-        """Reads again after a step, and returns how much of this window's memory the step released."""
+    def _relevel(self, account: Account) -> Change:
         before, account.level = account.level, self._leveller.level()
-        step = change(before, account.level)
-        released = max(min(-step.held, most), 0)
-        account.held -= released
-        account.objects = max(account.objects + min(step.objects, 0), 0)
-        return released
+        return change(before, account.level)

@@ -27,6 +27,7 @@ class Explanation:
     category_peaks: dict[str, int] = field(default_factory=dict)
     category_sites: tuple[Site, ...] = ()
     kept_sites: tuple[Site, ...] = ()
+    traced_the_kept: bool = False
     regrowths: tuple[Regrowth, ...] | None = None
     lower_bound: str | None = None
 
@@ -43,7 +44,8 @@ def explain(
     if not window.ledger.risen and not tracing and account.held > -4 * MiB:
         peak = max(window.peak - account.warmup, 0)
         return Explanation(peak, merge_sites((), peak))
-    trace = _read(tracing, unmeasured)
+    stayed = account.live + account.unexplained + account.cycle + account.pytest
+    trace = _read(tracing, stayed, unmeasured)
     peak, holdings, categories = find_peak(window, claim, account.warmup, attributor)
     found = Explanation(peak, ())
     for category, held in categories.items():
@@ -67,17 +69,27 @@ def explain(
     found.method = "sampler" if shares is None else "memray"
     found.sites = merge_sites(shares or shares_of(holdings, attributor), found.peak)
 
-    stayed = account.live + account.unexplained + account.cycle + account.pytest
     if stayed >= NOTICEABLE:
-        found.kept_sites = _kept_sites(window, trace, attributor, stayed)
+        largest = max([stayed, *(holder.regrown_to or 0 for holder in account.holders)])
+        traced = [(attributor.of_lines(lines), size) for lines, size in trace.survivors] if trace else []
+        found.kept_sites = _kept_sites(traced, attributor, stayed, largest)
+        found.traced_the_kept = bool(found.kept_sites)
+        if (
+            not found.kept_sites and stayed >= 4 * MiB
+        ):  # the sampler's guess at who was freed is too coarse for less
+            window.ledger.fall(window.ledger.height - stayed)
+            sampled = [
+                (attributor.of_origin(origin), size) for origin, size in window.ledger.survivors().items()
+            ]
+            found.kept_sites = _kept_sites(sampled, attributor, stayed, largest)
     return found
 
 
-def _read(tracing: Tracing | None, unmeasured: dict[str, str]) -> Trace | None:
+def _read(tracing: Tracing | None, stayed: int, unmeasured: dict[str, str]) -> Trace | None:
     if tracing is None:
         return None
     try:
-        trace = tracing.read()
+        trace = tracing.read(stayed)
     except TracerFailed as failure:
         unmeasured["trace"] = unmeasured["reallocations"] = str(failure)
         return None
@@ -86,24 +98,18 @@ def _read(tracing: Tracing | None, unmeasured: dict[str, str]) -> Trace | None:
     return trace
 
 
-def _kept_sites(window: Window, trace: Trace | None, attributor: Attributor, stayed: int) -> tuple[Site, ...]:
-    if trace:
-        survivors = [(attributor.of_lines(lines), size) for lines, size in trace.survivors]
-    elif stayed >= 4 * MiB:  # the sampler's guess at who was freed is too coarse for less
-        window.ledger.fall(window.ledger.height - stayed)
-        survivors = [
-            (attributor.of_origin(origin), size) for origin, size in window.ledger.survivors().items()
-        ]
-    else:
-        return ()
+def _kept_sites(
+    survivors: list[tuple[Attribution, int]], attributor: Attributor, stayed: int, largest: int
+) -> tuple[Site, ...]:
+    # Far more than the largest that can have stayed is address space that nobody touched.
     shares = [
         (_allocating_site(found, attributor), size)
         for found, size in survivors
-        # Far more than stayed is address space that nobody touched.
-        if not found.importing and size <= 2 * stayed + MiB
+        if not found.importing and size <= 2 * largest + MiB
     ]
     sites = merge_sites(shares, sum(size for _, size in shares))
-    return tuple(site for site in sites if site.file and site.bytes >= stayed / 20)[:3]
+    placed = tuple(site for site in sites if site.file and site.bytes >= stayed / 20)
+    return placed[:3] if sum(site.bytes for site in placed) >= stayed / 4 else ()
 
 
 def _allocating_site(found: Attribution, attributor: Attributor) -> Site:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from .holders import Census
 
-_MOST_TRACED = 6  # enough to catch a leak in every third case twice
+_MOST_TRACED = 7  # enough to catch a leak in every third case twice
 
 
 @dataclass(slots=True)
@@ -22,6 +22,7 @@ class Inquiry:
     small_objects: bool = False
     traced: int = 0
     located: bool = False
+    escaped_tracer: bool = False  # a traced case kept memory that the tracer did not see
     may_churn: bool = False
     churn_checked: bool = False
     longest: float = 0.0  # seconds

@@ -133,7 +133,8 @@ class Ledger:
         newest_first = self._blocks[::-1]
         if size < MiB or len(newest_first) < 2 or size >= sum(block.size for block in newest_first) - MiB:
             return newest_first
-        fates = {block.origin: fate(block.origin.stack, now) for block in newest_first}
+        latest = newest_first[0].origin.stack
+        fates = {block.origin: fate(block.origin.stack, latest, now) for block in newest_first}
         ranked = sorted(newest_first, key=lambda block: fates[block.origin])
         doomed = [block for block in ranked if fates[block.origin] < Fate.HELD]
         enough = sum(block.size for block in doomed) >= 0.8 * size

@@ -20,26 +20,34 @@ class Fate(enum.IntEnum):
     HELD = 3
 
 
-def fate(made: Stack, now: Stack) -> Fate:
-    if made == now:
-        return Fate.RUNNING
+def fate(made: Stack, latest: Stack, now: Stack) -> Fate:
+    """`latest` is where memory last rose before the fall, and `now` where it rose again."""
+    # A temporary goes as soon as it is spent. One that outlived that moment lives on in a view.
+    return _fate(made, now, has_view=_fate(made, latest, has_view=False) is Fate.SPENT)
+
+
+def _fate(made: Stack, now: Stack, *, has_view: bool) -> Fate:
     made, now = made[::-1], now[::-1]
     depth = next((i for i, pair in enumerate(zip(made, now, strict=False)) if pair[0] != pair[1]), None)
     if depth is None:
-        return Fate.SPENT if not made else Fate.RUNNING
+        return Fate.RUNNING if made and now else Fate.HELD
     code, offset = made[depth]
     still_running = code == now[depth][0]
-    if not _reaches_caller(made[depth + still_running :]):
+    if not has_view and not _reaches_caller(made[depth + still_running :]):
         return Fate.SPENT
     if not still_running:
         return Fate.HELD
     bytecode, position = bytecode_of(code), now[depth][1]
     destination = bytecode.destination(offset)
-    looped = position < offset
+    while has_view and destination.kind == "temporary" and destination.offset > offset:
+        offset, destination = destination.offset, bytecode.destination(destination.offset)
+    again = position < offset  # a loop has come round, or the function has been called anew
     if destination.kind == "variable" and destination.name:
-        return Fate.UNBOUND if bytecode.unbinds(destination.name, destination.offset, position) else Fate.HELD
-    used = destination.kind == "temporary" and (looped or position > destination.offset)
-    return Fate.SPENT if used else Fate.HELD
+        if bytecode.unbinds(destination.name, destination.offset, position):
+            return Fate.UNBOUND
+        return Fate.SPENT if again and not has_view else Fate.HELD
+    used = destination.kind == "temporary" and (again or position > destination.offset)
+    return Fate.SPENT if used and not has_view else Fate.HELD
 
 
 def _reaches_caller(returned: Stack) -> bool:

@@ -226,6 +226,7 @@ class Meter:
         if request.group:
             self._aftermath.search_everywhere(account, inquiry)
         account.trimmed += measuring.trimmed
+        window.plot_end(window.start.reading.host + account.held + account.output)
         kept = account.kept()
         found = explain(
             window, account, claim, attributor, measuring.tracing, record.budgets, measuring.unmeasured
@@ -253,7 +254,7 @@ class Meter:
             rss_parts=Resident(*rss_end[:4]) if self._process.splits_rss else None,
             lower_bound=found.lower_bound or (None if self._may_settle else "settling is switched off"),
             attribution=found.method,
-            traced=measuring.tracing is not None,
+            traced=found.traced_the_kept,
             category_peaks=found.category_peaks,
             category_sites=found.category_sites,
             timeline=window.timeline.samples(duration),
@@ -286,10 +287,11 @@ class Meter:
         if retained >= NOTICEABLE:
             inquiry.keepers += 1
             inquiry.small_objects = account.objects > retained / 2
-            inquiry.located |= measuring.tracing is not None and bool(found.kept_sites)
+            inquiry.located |= found.traced_the_kept
+            inquiry.escaped_tracer |= measuring.tracing is not None and not found.traced_the_kept
         # Touching many times the peak is what a regrown buffer looks like from outside.
         touched = max(faults * 4096, sum(measuring.window.ledger.risen.values()))
-        inquiry.may_churn |= touched >= max(3 * measuring.window.peak, 16 * MiB)
+        inquiry.may_churn |= "::" in group and touched >= max(3 * measuring.window.peak, 16 * MiB)
         inquiry.longest = max(inquiry.longest, duration)
         if inquiry.keepers or inquiry.may_churn or inquiry.fruitless_collections:
             self._inquiries[group] = inquiry

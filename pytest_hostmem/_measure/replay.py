@@ -30,9 +30,15 @@ def exact_shares(
     def not_importing(event: Event) -> bool:
         return not attributor.of_lines(event.lines).importing
 
-    filters: tuple[Callable[[Event], bool], ...] = (not_importing, lambda e: not_importing(e) and touched(e))
+    filters: tuple[Callable[[Event], bool], ...] = (
+        lambda event: True,
+        lambda event: not event.mapped,
+        touched,
+    )
     for counts in filters:
-        live = _fullest_moment(event for event in events if not event.size or counts(event))
+        live = _fullest_moment(
+            event for event in events if not event.size or (not_importing(event) and counts(event))
+        )
         if 0.8 * peak <= sum(event.size for event in live) <= 1.03 * peak + 4 * MiB:
             return _split_lines(live, _by_chain(crest, attributor), risen, attributor)
     return None

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from .._probes.heap import Heap, HeapUse, SmallObjects
 from .._probes.process import ProcessProbe, Reading
-from .._sizes import MiB
+from .._sizes import KiB, MiB
 from .allowance import Allowance
 
+_HUGE_PAGE = 2 * MiB + 128 * KiB  # a new block can lie within one that is already resident
 _NUMERIC = ("anonymous", "shared", "swapped", "mapped", "threads")
 
 
@@ -48,9 +49,9 @@ def change(before: Level, after: Level) -> Change:
         return Change(resident)
     objects = after.objects.used - before.objects.used
     used = after.heap.used - before.heap.used + objects
-    if used > max(resident, objects, 0) + MiB:
+    if used > max(resident, objects, 0) + _HUGE_PAGE:
         return Change(max(resident, objects, 0), objects)  # the rest was never touched, so it is not memory
-    if used < min(resident, objects, 0) - MiB and resident > -MiB:
+    if used < min(resident, objects, 0) - _HUGE_PAGE and resident > -MiB:
         used = (
             max(used, objects) if after.heap.free <= before.heap.free else used
         )  # nor was what has been freed

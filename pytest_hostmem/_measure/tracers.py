@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import itertools
+import logging
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+from .. import _system
 from .._attribution.attributor import Line
 from .._sizes import KiB
 
@@ -45,28 +47,33 @@ class Tracer(Protocol):
     def stop(self) -> None:
         """Leaves the process as it was. Takes no memory to speak of."""
 
-    def read(self, *, events: bool) -> Trace: ...
+    def read(self, *, events: bool, stayed: int) -> Trace: ...
 
 
 class Tracers:
     """Picks a tracer, and steps aside for tests and plugins that trace or profile by themselves."""
 
-    def __init__(self, folder: str | None) -> None:
+    def __init__(self, folder: str | None, warn: Callable[[str], None]) -> None:
         self._folder = folder
+        self._warn = warn
         self._broken: str | None = None
 
     def memray(self, rival: str | None, *, objects: bool) -> Tracer:
-        reason = self._broken or rival or _profiler()
+        reason = self._broken or rival or _obstacle()
         if reason is None and importlib.util.find_spec("memray") is None:
             reason = self._broken = "memray is not installed"
         if reason:
             raise TracerFailed(reason)
         try:
-            return Memray(self._folder, objects=objects)
+            return Memray(self._folder, self.give_up, objects=objects)
         except Exception as error:
-            # A tracker that failed to start can break later ones.
-            self._broken = f"memray failed to start: {error}"
-            raise TracerFailed(self._broken) from error
+            raise self.give_up(f"memray failed to start: {error}") from error
+
+    def give_up(self, reason: str) -> TracerFailed:
+        """For the rest of the run, since a tracker that has failed can break later ones."""
+        self._broken = reason
+        self._warn(f"allocations are not traced: {reason}")
+        return TracerFailed(reason)
 
     def tracemalloc(self, rival: str | None) -> Tracer:
         import tracemalloc
@@ -76,16 +83,20 @@ class Tracers:
         return Tracemalloc()
 
 
-def _profiler() -> str | None:
+def _obstacle() -> str | None:
+    if _system.is_patched():
+        return "a test has patched `open`, `os` or `time`, which memray uses"
     monitoring = getattr(sys, "monitoring", None)
     profiling = sys.getprofile() is not None or (monitoring and monitoring.get_tool(monitoring.PROFILER_ID))
     return "a profiler is running, and memray needs its hook" if profiling else None
 
 
 class Memray:
-    def __init__(self, folder: str | None, *, objects: bool) -> None:
+    def __init__(self, folder: str | None, give_up: Callable[[str], TracerFailed], *, objects: bool) -> None:
         import memray
 
+        self._give_up = give_up
+        memray.set_log_level(logging.ERROR)  # its warnings would land in the middle of pytest's output
         # The full format keeps nothing in this process. On tmpfs its file would count as host memory.
         descriptor, self._path = tempfile.mkstemp(".bin", "trace-", folder)
         os.close(descriptor)
@@ -103,19 +114,19 @@ class Memray:
         with contextlib.suppress(TypeError):  # raised last, when the test has left a profiler running
             self._tracker.__exit__(None, None, None)
 
-    def read(self, *, events: bool) -> Trace:
+    def read(self, *, events: bool, stayed: int) -> Trace:
         import memray
 
         try:
             with contextlib.closing(memray.FileReader(self._path)) as reader:
                 count = reader.metadata.total_allocations
                 if not count:
-                    raise TracerFailed("memray's capture is empty: is the disk full?")
+                    raise self._give_up("memray's capture is empty: is the disk full?")
                 leaked = sorted(reader.get_leaked_allocation_records(), key=lambda record: -record.size)
                 survivors = [(_lines(record), record.size) for record in leaked[:50]]
                 return Trace(survivors, list(_events(reader)) if events and count <= _MOST_RECORDS else None)
         except (OSError, RuntimeError, ValueError) as error:
-            raise TracerFailed(f"memray's capture cannot be read: {error}") from error
+            raise self._give_up(f"memray's capture cannot be read: {error}") from error
         finally:
             with contextlib.suppress(OSError):
                 os.unlink(self._path)
@@ -173,5 +184,5 @@ class Tracemalloc:
         ]
         self._trace = Trace(survivors, overhead=overhead)
 
-    def read(self, *, events: bool) -> Trace:
+    def read(self, *, events: bool, stayed: int) -> Trace:
         return self._trace

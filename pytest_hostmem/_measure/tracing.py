@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING
 
+from .._attribution.ownership import Ownership
 from .allowance import Allowance
 from .inquiry import Inquiry
+from .line_tracer import LineTracer
 from .tracers import Trace, Tracer, TracerFailed, Tracers
 
 if TYPE_CHECKING:
@@ -30,19 +32,20 @@ class Tracing:
             self._running = False
             self._tracer.stop()
 
-    def read(self) -> Trace:
-        return self._tracer.read(events=self.for_events)
+    def read(self, stayed: int) -> Trace:
+        return self._tracer.read(events=self.for_events, stayed=stayed)
 
     def discard(self) -> None:
         self.stop()
         with contextlib.suppress(TracerFailed):
-            self._tracer.read(events=False)
+            self._tracer.read(events=False, stayed=0)
 
 
 class TracingPolicy:
-    def __init__(self, mode: str, folder: str | None) -> None:
+    def __init__(self, mode: str, tracers: Tracers, ownership: Ownership) -> None:
+        self._ownership = ownership
         self._mode = mode
-        self._tracers = Tracers(folder)
+        self._tracers = tracers
         self._allowance = Allowance(share=0.05, credit=2.0)
 
     def start(self, request: Request, inquiry: Inquiry | None, unmeasured: dict[str, str]) -> Tracing | None:
@@ -58,6 +61,10 @@ class TracingPolicy:
         inquiry.traced += for_leak
         inquiry.churn_checked |= for_churn
         objects = for_leak and inquiry.small_objects and inquiry.longest < _LONGEST_FOR_SMALL_OBJECTS
+        if inquiry.escaped_tracer and not (required or for_churn):
+            with contextlib.suppress(TracerFailed):
+                return Tracing(LineTracer(self._ownership), for_peak=False, for_events=False)
+            return None
         try:
             with self._allowance:
                 tracer = self._tracers.memray(request.rival(), objects=objects)

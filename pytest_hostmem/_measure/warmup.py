@@ -15,6 +15,7 @@ from .window import Window
 
 _MOST_A_LIBRARY = 256 * MiB
 _NEW_CODE = 192 * KiB
+_MUCH_NEW_CODE = 2 * MiB  # one line can make the first call of several functions, as in `op(x)`
 _MAKES_TENSORS = ("input", "copy", "readback")
 
 # What stays from each of these is too little and too scattered for the sampler to place.
@@ -57,8 +58,11 @@ class WarmUp:
             call = attributor.user_frames(origin.stack)[:1]
             if found.importing:
                 placed[origin] = size
-            elif new_code[call] >= _NEW_CODE and call not in self._called:
-                if found.category in _MAKES_TENSORS and not signs.started_cuda:
+            elif new_code[call] >= (_MUCH_NEW_CODE if call in self._called else _NEW_CODE):
+                if signs.started_cuda:  # which has no cap: XLA's start alone takes 470 MiB
+                    placed[origin] = size
+                    continue
+                if found.category in _MAKES_TENSORS:
                     continue
                 library = (found.site.function or "").partition(".")[0]
                 placed[origin] = min(size, _MOST_A_LIBRARY - self._granted[library])
@@ -66,4 +70,5 @@ class WarmUp:
                 called.add(call)
         self._called |= called - {()}
         scattered = _PER_IMPORT * signs.imported + _PER_THREAD * max(signs.threads, 0)
-        return Claim(placed, scattered + _PER_FIRST_CALL * (signs.new_code >= _NEW_CODE))
+        scattered += _PER_FIRST_CALL * (signs.new_code >= _NEW_CODE)
+        return Claim(placed, stayed if signs.started_cuda else scattered)

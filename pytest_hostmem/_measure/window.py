@@ -104,6 +104,11 @@ class Window:
     def note_children(self, held: int) -> None:
         self.children, self.children_most = held, max(self.children_most, held)
 
+    def plot_end(self, host: int) -> None:
+        """Where settling left the process."""
+        if self._plotted and self.peak >= _STEP:
+            self._plot(self._last_time, host, self._plotted[2])
+
     def resume_from(self, start: Level, reading: Reading) -> None:
         self.start, self.last, self._last_time = start, reading, _system.now()
         self._last_rise = (NOWHERE, 0)

@@ -27,7 +27,7 @@ class Kept:
     native: int = 0
     cycle: int = 0  # released by settling
     pytest: int = 0
-    allocator: int = 0  # free, but trimming could not release it
+    allocator: int = 0  # the growth of the free heap, had it not been trimmed
     freed: int = 0  # older memory that the test released
     objects: int = 0  # the part of `native` that is small Python objects whose holder was not found
     trimmed: int = 0  # free heap that settling gave back to the system
@@ -109,12 +109,12 @@ class TestRecord:
     over_budget: bool = False  # the plugin, not the test, made the outcome a failure
     lower_bound: str | None = None  # why the true peak may be higher
     attribution: str | None = None  # "sampler" or "memray"
-    traced: bool = False
     category_peaks: dict[str, int] = field(default_factory=dict)  # the most that each held at once
     category_sites: tuple[Site, ...] = ()  # who held that, for the categories with a budget
     timeline: tuple[Sample, ...] = ()  # empty for a test too short to sample
     kept: Kept | None = None
     kept_sites: tuple[Site, ...] = ()  # who allocated what stayed
+    traced: bool = False  # a tracer, not the sampler, gave `kept_sites`
     holders: tuple[Holder, ...] = ()
     regrowths: tuple[Regrowth, ...] | None = None
     segments: tuple[Segment, ...] = ()

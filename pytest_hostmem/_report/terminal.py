@@ -11,7 +11,7 @@ from .._sizes import MiB, format_size
 from .._verdicts.wording import plural
 from .text import printable, shortened
 
-_SCREEN = 23
+_SCREEN = 22
 _FINDING_LINES = 13
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from .._records.model import Finding, Holder, Kept, TestRecord
 from .._records.place import Place
@@ -20,9 +21,8 @@ _WORTH_SAYING = {
     "native": 2 * MiB,
     "cycle": 2 * MiB,
     "pytest": 16 * MiB,
-    "allocator": 32 * MiB,
+    "allocator": 64 * MiB,
 }
-_HEAP_TOP = 64 * MiB  # glibc keeps up to this much free at the top of any healthy heap
 
 Cases = Sequence[TestRecord]
 Steps = list[tuple[TestRecord, int]]
@@ -86,7 +86,7 @@ def _steps_by_cause(all_cases: Cases) -> dict[str, Steps]:
     for case in cases:
         kept = _kept(case)
         live = kept.live
-        if live:
+        if live and sightings:
             on_host = [holder for holder in case.holders if holder.memory != "gpu"]
             once = (
                 sum(h.bytes for h in on_host if sightings[h.group] == 1) if max(sightings.values()) > 2 else 0
@@ -98,13 +98,13 @@ def _steps_by_cause(all_cases: Cases) -> dict[str, Steps]:
         if not case.warmup or shares["native"]:  # warm-up may have swallowed this case's step
             steps["native"].append((case, shares["native"] - kept.freed))
         steps["cycle"].append((case, kept.cycle))
+        steps["allocator"].append((case, 0 if any(h.regrown_to for h in case.holders) else kept.allocator))
     everything = judged_cases(all_cases, skipped_too=True)
     steps["pytest"] = [
         (case, _kept(case).pytest)
         for case in everything
         if case.outcome != "skipped" or _kept(case).pytest > MiB
     ]
-    steps["allocator"] = _allocator_steps(cases)
     return steps
 
 
@@ -136,64 +136,83 @@ def _cause_of_unexplained(cases: Cases) -> Callable[[TestRecord], str]:
     return cause
 
 
-def _allocator_steps(cases: Cases) -> Steps:
-    """Untrimmed, the free heap would have stood at the most that any case left, since later ones reuse it."""
-    steps, most = [], 0
-    for case in cases:
-        kept = _kept(case)
-        steps.append((case, max(kept.trimmed - most, 0)))
-        most = max(most, kept.trimmed)
-    pinned_down = most > 1.5 * _HEAP_TOP
-    return [(case, step * pinned_down + _kept(case).allocator) for case, step in steps]
+class _Diagnosis(NamedTuple):
+    evidence: str
+    remedy: str
+    holder: str | None = None
 
 
-def _finding(subject: str, cause: str, found: Creep, keepers: list[TestRecord], count: int) -> Finding:
-    some = "" if found.keepers == count else f", {found.keepers} of which kept something"
-    lines = [
-        f"grows by {format_size(found.per_case)} a case, {format_size(found.total)} over {plural(count, 'case')}{some}"
-    ]
-    holder = None
-    if cause == "live":
-        main = _main_holder(keepers)
-        holder, remedy = main.path if main else None, holder_remedy(main)
-        lines.append(
-            holder_line(main) if main else "  Python objects stay, and the search for their holder found none"
-        )
-    elif cause == "native":
-        remedy = CAUSE_REMEDIES[cause]
-        sure = any(_kept(case).searched == "everywhere" for case in keepers)
-        lines.append(
-            f"  still allocated, and no Python object {'holds' if sure else 'of the tests holds'} it"
-        )
-    elif cause == "cycle":
-        remedy = CAUSE_REMEDIES[cause]
-        names = next((_kept(case).cycle_types for case in keepers if _kept(case).cycle_types), ())
-        holder = f"a cycle of {', '.join(names)}" if names else None
-        lines.append(
-            f"  garbage that waits for the collector, in {holder or 'a reference cycle'}; settling released it"
-        )
-    elif cause == "pytest":
-        holder, remedy = _pytests_share(keepers)
-        lines.append(f"  pytest holds {holder}; this is no leak in the code under test")
-    else:
-        remedy = "Nothing leaks. Keep fewer long-lived blocks between large ones, or set MALLOC_MMAP_THRESHOLD_=131072."
-        trimmed, stuck = (
-            max(_kept(case).trimmed for case in keepers),
-            sum(_kept(case).allocator for case in keepers),
-        )
-        if stuck > trimmed:
-            remedy = "Nothing leaks. Other threads' arenas or a pool keep it: reuse threads, or set MALLOC_ARENA_MAX=1."
-        lines.append(
-            f"  freed, but the allocator keeps it resident; trimming released up to {format_size(trimmed)} a case"
-        )
+def _finding(subject: str, cause: str, found: Creep, keepers: Cases, count: int) -> Finding:
+    diagnosis = _DIAGNOSES[cause](keepers)
+    some = "" if found.keepers == count else f", in {found.keepers} of them"
+    total = f"{format_size(found.total)} over {plural(count, 'case')}{some}"
+    lines = [f"grows by {format_size(found.per_case)} a case ({cause}): {total}", diagnosis.evidence]
     site = _allocating_line(keepers, cause) if cause != "allocator" else None
     if site:
         lines.append(f"  allocated at {at(site)}")
-    message = "\n".join([f"{lines[0]} ({cause})", *lines[1:]])
     return Finding(
-        "growth", subject, found.per_case, message, remedy,
-        cause=cause, holder=holder, site=site, total=found.total, count=count,
-    )  # fmt: skip
+        kind="growth",
+        subject=subject,
+        bytes=found.per_case,
+        message="\n".join(lines),
+        remedy=diagnosis.remedy,
+        cause=cause,
+        holder=diagnosis.holder,
+        site=site,
+        total=found.total,
+        count=count,
+    )
+
+
+def _live(keepers: Cases) -> _Diagnosis:
+    holder = _main_holder(keepers)
+    if holder is None:
+        return _Diagnosis(
+            "  Python objects stay, but the search did not reach their holder", CAUSE_REMEDIES["live"]
+        )
+    return _Diagnosis(holder_line(holder), holder_remedy(holder), holder.path)
+
+
+def _native(keepers: Cases) -> _Diagnosis:
+    sure = any(_kept(case).searched == "everywhere" for case in keepers)
+    where = "" if sure else " within reach of the tests"
+    return _Diagnosis(f"  still allocated, and no Python object{where} holds it", CAUSE_REMEDIES["native"])
+
+
+def _cycle(keepers: Cases) -> _Diagnosis:
+    names = next((_kept(case).cycle_types for case in keepers if _kept(case).cycle_types), ())
+    holder = f"a cycle of {', '.join(names)}" if names else None
+    evidence = f"  garbage that waits for the collector, in {holder or 'a cycle'}; settling released it"
+    return _Diagnosis(evidence, CAUSE_REMEDIES["cycle"], holder)
+
+
+def _pytest(keepers: Cases) -> _Diagnosis:
+    if sum(_kept(case).output for case in keepers) > sum(_kept(case).pytest for case in keepers) / 2:
+        what, remedy = (
+            "the captured output and logs",
+            "Print and log less, or run with -s and a higher --log-level.",
+        )
+    elif any(case.outcome not in ("passed", "xpassed") or case.over_budget for case in keepers):
+        what = "the frames of failed or skipped tests, which settling released"
+        remedy = "Fix the failures, or make large values in a helper that has returned when the test fails."
+    else:
+        what, remedy = "its reports and recorded warnings", "Filter the warnings that these tests raise."
+    return _Diagnosis(f"  no leak: pytest holds {what}", remedy, f"pytest: {what}")
+
+
+def _allocator(keepers: Cases) -> _Diagnosis:
+    pinned = sum(case.device.pinned_cached for case in keepers if case.device)
+    if pinned > sum(_kept(case).allocator for case in keepers) / 2:
+        evidence = "  no leak: the framework's pinned pool keeps a freed block of each size"
+        return _Diagnosis(evidence, "Reuse one pinned staging buffer, or empty the pool in teardown.")
+    trimmed = format_size(max(_kept(case).trimmed for case in keepers))
+    return _Diagnosis(
+        f"  no leak: freed memory that the allocator keeps resident; trimming released up to {trimmed} a case",
+        "Set MALLOC_MMAP_THRESHOLD_=131072 to have large blocks returned at once, and reuse threads.",
+    )
+
+
+_DIAGNOSES = {"live": _live, "native": _native, "cycle": _cycle, "pytest": _pytest, "allocator": _allocator}
 
 
 def _main_holder(keepers: Cases) -> Holder | None:
@@ -203,21 +222,6 @@ def _main_holder(keepers: Cases) -> Holder | None:
         by_group[holder.group].append(holder)
     ranked = sorted(by_group.values(), key=lambda seen: (len(seen) > 1, sum(holder.bytes for holder in seen)))
     return ranked[-1][-1] if ranked else None
-
-
-def _pytests_share(keepers: Cases) -> tuple[str, str]:
-    output = sum(_kept(case).output for case in keepers)
-    if output > sum(_kept(case).pytest for case in keepers) / 2:
-        return "the captured output and logs", "Print and log less, or run with -s and a higher --log-level."
-    if any(case.outcome not in ("passed", "xpassed") for case in keepers):
-        return (
-            "the frames of failed or skipped tests (settling released them)",
-            "Fix the failures, or make large values in a helper whose locals are gone when the test fails.",
-        )
-    return (
-        "its reports and recorded warnings",
-        "Filter the warnings, and keep large values out of record_property.",
-    )
 
 
 def _allocating_line(keepers: Cases, cause: str) -> Place | None:

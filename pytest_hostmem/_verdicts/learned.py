@@ -49,11 +49,18 @@ def _expression(terms: Sequence[Term]) -> str:
     return re.sub(r", 1\) \* nbytes\(1, ", ", ", " * ".join(parts))
 
 
+def _rounded(slope: float) -> float:
+    for simple in (2.0 ** round(math.log2(slope)), round(slope)):
+        if abs(simple - slope) <= 0.03 * slope:
+            return simple
+    return float(f"{slope:.2g}")
+
+
 def _marker(found: Fit) -> str:
     if not found.terms:
         return f'@pytest.mark.hostmem(expected="{format_size(found.slope)}")'
     in_mib = found.slope >= MiB / 4
-    slope = float(f"{found.slope / (MiB if in_mib else 1):.2g}")
+    slope = _rounded(found.slope / (MiB if in_mib else 1))
     scale = f"{slope:.12g} * " * (slope != 1) + "2**20 * " * in_mib
     constant = f" + {round(found.intercept / MiB)} * 2**20" if found.intercept else ""
     names = ", ".join(dict.fromkeys(_parameter(term.factor) for term in found.terms))

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from .._records.model import Finding, Run, TestRecord
 from .._sizes import MiB, format_size
-from .wording import advice, at, holder_remedy, site_table
+from .wording import advice, at, holder_remedy, plural, site_table
 
 _WORTH_NAMING = 4 * MiB
 _MOST_NAMED = 6
@@ -28,8 +28,10 @@ def _killed(test: TestRecord, earlier: Sequence[TestRecord], run: Run) -> Findin
         headline += f", at {format_size(test.reached)} or more"
         headline += f", of which the test had taken {format_size(test.peak)}" if test.peak else ""
     lines = [headline]
-    if test.oom_kills is not None:
-        lines.append(f"  the cgroup's count of OOM kills rose by {test.oom_kills} since the run began")
+    if test.oom_kills:
+        lines.append(f"  the cgroup has counted {plural(test.oom_kills, 'OOM kill')} since the run began")
+    elif test.oom_kills == 0:
+        lines.append("  the cgroup has counted no OOM kill, so it was a crash or another killer")
     lines += [
         f"  {'called from' if depth else 'memory last rose at'} {at(p)}"
         for depth, p in enumerate(test.stack[:3])

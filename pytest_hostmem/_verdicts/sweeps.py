@@ -65,7 +65,7 @@ def judge_group(group: Group, cases: Sequence[TestRecord], policy: Policy) -> Ve
     for own in processes:
         findings += device_findings(group.subject, own)
         findings += _churn(group, own)
-    findings = _once(findings)
+    findings = _without_pinned_twins(_once(findings))
     if budget is not None:
         findings = _against_budget(findings, budget)
     model = None
@@ -111,6 +111,20 @@ def _once(findings: Iterable[Finding]) -> list[Finding]:
     return list(worst.values())
 
 
+def _without_pinned_twins(findings: list[Finding]) -> list[Finding]:
+    """Pinned memory is host memory too, so its leak would be told twice."""
+    pinned = sum(f.bytes or 0 for f in findings if _is_retained(f) and f.memory == "pinned")
+    return [
+        finding
+        for finding in findings
+        if not (
+            _is_retained(finding)
+            and finding.memory == "host"
+            and 0.8 * pinned < (finding.bytes or 0) < 1.2 * pinned
+        )
+    ]
+
+
 def _is_retained(finding: Finding) -> bool:
     return finding.kind == "growth" and finding.cause in FAILING_CAUSES
 
@@ -126,7 +140,7 @@ def _against_budget(findings: list[Finding], budget: float) -> list[Finding]:
         if _is_retained(finding) and growth > budget:
             headline, _, evidence = finding.message.partition("\n")
             together = "" if growth == finding.bytes else f"with the other causes {format_size(growth)}, "
-            message = f"{headline}: {together}over the `growth` budget of {format_size(budget)}\n{evidence}"
+            message = f"{headline}; {together}over the `growth` budget of {format_size(budget)}\n{evidence}"
             finding = dataclasses.replace(finding, message=message.rstrip(), failed=True, budget="growth")
         judged.append(finding)
     return judged
