@@ -101,8 +101,8 @@ def test_an_autograd_graph_holds_the_bytes(suite):
             weight = torch.ones(1, requires_grad=True)
             LOSSES.append((torch.ones(4 * MiB) * weight).sum())
     """)
-    finding = suite.measure().finding("growth")
-    assert (finding["cause"], finding["bytes"]) == ("live", mib(16, within=1))
+    finding = suite.measure().finding("growth", cause="live")
+    assert finding["bytes"] == mib(16, within=1)
     assert finding["holder"] == "test_it.LOSSES[4].grad_fn"
     assert "detach" in finding["remedy"]
 
