@@ -5,11 +5,12 @@ import warnings
 
 import numpy as np
 import pytest
-import torch
 from harness import MiB
 
 from pytest_hostmem import _chunks
 from pytest_hostmem.compare import assert_close, pcc
+
+torch = pytest.importorskip("torch")
 
 SHAPES = [(), (0,), (3, 0, 2), (1,), (50,), (7, 9), (2, 3, 40), (40, 3, 2)]
 SPECIALS = [math.nan, math.inf, -math.inf, 0.0]
