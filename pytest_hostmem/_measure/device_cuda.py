@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from .._attribution.stack import Stack
 from .._records.device import DeviceUsage
-from .._sizes import format_size
 from .device import DeviceFigures, DeviceWindow, Levels
 from .device_account import Account, Locate
 from .device_gauge import Gauge, Reading
@@ -17,7 +16,10 @@ from .device_warmup import Warmup
 
 _UNTOUCHED = DeviceFigures(pinned_peak=0, gpu_peak=0)
 _IDLE = Tally()
-_NOT_FOUND = "NVML cannot find this process (in a container, share the host's process ids: --pid=host)"
+_NOT_FOUND = (
+    "NVML cannot find this process (in a container, try --pid=host); "
+    "the JSON has the device-wide figure, for all processes, as gpu_device_wide"
+)
 
 
 class Cuda:
@@ -168,8 +170,7 @@ class CudaWindow(DeviceWindow):
         )
         unmeasured = {}
         if not tally.process_found:
-            whole = "" if tally.device_wide is None else format_size(tally.device_wide)
-            unmeasured["gpu"] = _NOT_FOUND + (whole and f"; device-wide, all processes held up to {whole}")
+            unmeasured["gpu"] = _NOT_FOUND
         if not tally.pinned_cache_known:
             unmeasured["pinned_retained"] = (
                 "the pinned pools of CuPy and JAX do not tell live bytes from cache"

@@ -160,7 +160,7 @@ class Span:
     def _tally_pinned(self, tally: Tally, end: Reading, traced: Traced | None) -> None:
         start = self.start
         rounded = without_scalars(self._pool_rise)
-        tally.pinned_peak = max(self._pinned_rise, rounded, traced.pinned_peak if traced else 0)
+        tally.pinned_peak = max(traced.pinned_peak if traced else self._pinned_rise, rounded)
         tally.pinned_change = traced.pinned_change if traced else end.pinned - start.pinned
         tally.pinned_cached = without_scalars(end.pinned_pool.reserved - start.pinned_pool.reserved)
         if tally.pinned_change > tally.pinned_cached and self._gauge.frameworks.hides_pinned_cache(end.pools):

@@ -69,12 +69,13 @@ class PinnedBlocks:
         for before in read_bytes("/proc/self/maps").split(_SHARED_ZERO)[:-1]:
             span = before[before.rfind(b"\n") + 1 :].split(b" ", 1)[0]
             start, end = (int(edge, 16) for edge in span.split(b"-"))
-            if self._driver.block_at(start) is None and end - start > PAGE:
+            if self._driver.block_at(start) is None:
                 unclaimed.append(start)
-                continue
+                if end - start > PAGE:  # a larger mapping holds one block or none
+                    continue
             blocks = _blocks(self._driver, start, end, 64 * KiB)
             total += sum(block.size for block in blocks if block.memory == HOST and block.size > SCALAR)
-        self._total, self._unclaimed = total, unclaimed[:16]
+        self._total, self._unclaimed = total, unclaimed[:32]
 
 
 @dataclass(frozen=True, slots=True)
