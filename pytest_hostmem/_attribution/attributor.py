@@ -131,11 +131,10 @@ class Attributor:
         written = [index for index, frame in enumerate(frames) if frame.step]
         in_files = [index for index in written if self._ownership.is_users(frames[index].filename)]
         beneath = frames[written[-1] + 1 :] if written else frames
-        importing = any(frame.name == "_find_and_load" for frame in beneath) and not any(
-            self._ownership.of(frame.filename) is Owner.RUNNER for frame in beneath[-3:]
-        )
+        importing = any(frame.name == "_find_and_load" for frame in beneath)
         if not written:
             return _UNPLACED._replace(importing=importing)
+        frames = frames[: written[-1] + 1] if importing else frames
         steps = [self._step_with_callees(frames, index) for index in written]
         if copied_back:
             steps[-1] = steps[-1]._replace(category="readback")

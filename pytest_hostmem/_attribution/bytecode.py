@@ -65,7 +65,7 @@ class Bytecode:
             if instruction.opname in _CALLS:
                 break
             if instruction.opname == "BINARY_OP":
-                return instruction.offset
+                return int(instruction.offset)
         return None
 
     def work_before(self, offset: int) -> int | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 import re
 from collections.abc import Mapping, Sequence
 
@@ -56,16 +57,18 @@ class Rules:
     def __init__(self, extra: Mapping[str, Sequence[str]]) -> None:
         """`extra`: the user's globs by category, which win over the built-in ones."""
         self._extra = {category: _compile(globs) for category, globs in extra.items() if globs}
-        self._built_in = {
-            category: _compile(" ".join(libraries.values()).split()) for category, libraries in _NAMES.items()
-        }
 
     def configured(self, name: str) -> str | None:
         return _first_match(self._extra, name)
 
     def category(self, name: str) -> str | None:
         """`name` may be dotted: globs are tried on all of it and on its last part."""
-        return self.configured(name) or _first_match(self._built_in, name.rpartition(".")[2].lstrip("_"))
+        return self.configured(name) or _first_match(_built_in(), name.rpartition(".")[2].lstrip("_"))
+
+
+@functools.cache
+def _built_in() -> dict[str, re.Pattern[str]]:
+    return {category: _compile(" ".join(names.values()).split()) for category, names in _NAMES.items()}
 
 
 def _compile(globs: Sequence[str]) -> re.Pattern[str]:

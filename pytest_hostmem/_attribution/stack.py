@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from types import CodeType, FrameType
-from typing import NamedTuple
 
 # Each frame's code and the offset of its running instruction, the innermost frame first.
 Stack = tuple[tuple[CodeType, int], ...]
@@ -14,12 +14,16 @@ _DEEPEST = 200
 def capture(frame: FrameType | None) -> Stack:
     frames: list[tuple[CodeType, int]] = []
     while frame is not None and len(frames) < _DEEPEST:
-        frames.append((frame.f_code, frame.f_lasti))
+        code = frame.f_code
+        frames.append((code, frame.f_lasti))
+        if code.co_name == "_multicall":  # from here outwards it is all pytest's
+            break
         frame = frame.f_back
     return tuple(frames)
 
 
-class Origin(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Origin:
     """Where the sampler saw memory rise."""
 
     stack: Stack
@@ -27,6 +31,10 @@ class Origin(NamedTuple):
     # The sampler had to wait for the GIL, so the memory came all at once, at or before this instruction.
     sudden: bool = False
     earlier: bool = False  # and the instruction was still running, so it was before
+
+    def __hash__(self) -> int:
+        # Hashing a code object reads all of it, and origins are keys on the sampler's every tick.
+        return hash((len(self.stack), *[(id(code), offset) for code, offset in self.stack[:4]]))
 
 
 NOWHERE = Origin(())

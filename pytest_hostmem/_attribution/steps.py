@@ -30,8 +30,15 @@ class StepReader:
     def __init__(self, rules: Rules, parameters: Mapping[str, object]) -> None:
         self._rules = rules
         self._parameters = parameters
+        self._steps: dict[tuple[str, CodeType, int], Step] = {}
 
     def at_instruction(self, code: CodeType, offset: int) -> Step:
+        key = (code.co_filename, code, offset)  # code from two files can be equal
+        if key not in self._steps:
+            self._steps[key] = self._at_instruction(code, offset)
+        return self._steps[key]
+
+    def _at_instruction(self, code: CodeType, offset: int) -> Step:
         bytecode = bytecode_of(code)
         position = bytecode.at(offset).positions
         line = line_of(code, offset)

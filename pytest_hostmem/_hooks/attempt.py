@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from .._attribution.source import read_text
-from .._measure.meter import Measuring, Request
+from .._measure.request import Measuring, Request
 from .._records.model import TestRecord
 from .._verdicts.budgets import allowance
 from .._verdicts.sweeps import subject_of
@@ -70,11 +70,13 @@ class Attempt:
             return False
         return self.outcome in ("passed", "xpassed") or bool(self.watch and self.watch.interrupted)
 
-    def blank_record(self, worker: str | None) -> TestRecord:
+    def blank_record(self, worker: str | None) -> functools.partial[TestRecord]:
+        """The record without its figures."""
         parameters = parameters_of(self.item)
         budgets = {key: value for key, value in self.budgets.items() if value is not None}
         expected = budgets.get("expected")
-        return TestRecord(
+        return functools.partial(
+            TestRecord,
             nodeid=self.item.nodeid,
             sweep=sweep_of(self.item.nodeid),
             outcome=self.outcome,

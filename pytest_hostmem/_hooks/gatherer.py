@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 from collections.abc import Generator, Iterable, Iterator
@@ -18,11 +17,10 @@ from .._records.model import Run, TestRecord
 from .._records.sources import with_sources
 from .._report.terminal import summary
 from .._verdicts.judge import judge, judge_with_groups
-from .._verdicts.sweeps import Group, Verdict, group_of, judge_group, subject_of
-from .attempt import sweep_of
+from .._verdicts.sweeps import Group, Verdict, group_of, judge_group
 from .outbox import ATTRIBUTE
 from .settings import Settings
-from .sweep_failures import log_failure
+from .sweep_failures import SweepEnds, log_failure
 
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter
@@ -37,7 +35,6 @@ class Gatherer:
         self.add = self._builder.add
         self._judged: Run | None = None
         self._failed: set[Group] = set()
-        self._to_come: collections.Counter[str] = collections.Counter()  # cases by subject, under -x
         self._written: list[str] = []
 
     @contextlib.contextmanager
@@ -88,41 +85,23 @@ class Gatherer:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if session.config.getoption("maxfail", 0):
-            self._to_come.update(subject_of(item.nodeid, sweep_of(item.nodeid)) for item in session.items)
+            session.config.pluginmanager.register(SweepEnds(session.items, self._judge_now))
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        """With -x a sweep is judged as soon as it is complete, so that its failure stops the run."""
-        result = yield
-        if self._to_come:
-            subject = subject_of(item.nodeid, sweep_of(item.nodeid))
-            self._to_come[subject] -= 1
-            if not self._to_come[subject]:
-                with self._harmless("judge a sweep"):
-                    self._judge_now(Group(subject, self._settings.rank))
-        return result
+    def _judge_now(self, subject: str) -> None:
+        policy, group = self._settings.policy, Group(subject, self._settings.rank)
+        if policy.strict or any(test.budgets for test in self._builder.tests[-1:]):
+            with self._harmless("judge a sweep"):
+                if cases := self._cases_of(group):
+                    self._fail_if_due(group, judge_group(group, cases, policy))
 
-    def _judge_now(self, group: Group) -> None:
-        policy, latest = self._settings.policy, self._builder.tests[-1:]
-        if policy.strict or any(test.budgets for test in latest):
-            cases = [
-                test
-                for test in self._builder.tests
-                if test.nodeid.startswith(group.subject) and group_of(test) == group
-            ]
-            if cases:
-                self._fail_if_due(group, judge_group(group, cases, policy))
+    def _cases_of(self, group: Group) -> list[TestRecord]:
+        return [t for t in self._builder.tests if t.nodeid.startswith(group.subject) and group_of(t) == group]
 
     def _fail_if_due(self, group: Group, verdict: Verdict) -> None:
         failures = [finding for finding in verdict.findings if finding.failed]
         if failures and group not in self._failed:
             self._failed.add(group)
-            cases = (
-                t.nodeid
-                for t in self._builder.tests
-                if t.nodeid.startswith(group.subject) and group_of(t) == group
-            )
-            log_failure(self._session, group, failures, cases)
+            log_failure(self._session, group, failures, (case.nodeid for case in self._cases_of(group)))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from typing import Any
 
 import pytest
@@ -13,7 +13,7 @@ import pytest
 from .. import _system
 from .._fixture import Snapshot, take_snapshot
 from .._measure.aftermath import NOTICEABLE, Leftovers
-from .._measure.meter import Measuring, Request
+from .._measure.request import Measuring, Request
 from .._records.entries import Start
 from .._records.model import TestRecord
 from .._report.terminal import describe
@@ -27,6 +27,8 @@ from .references import captured_bytes, drop_frames
 from .settings import Settings
 from .verdict_delivery import HeldReport, fail, is_strict_xpass
 from .watch import Watch
+
+_UNWATCHED = contextlib.nullcontext()
 
 
 class Runner:
@@ -78,7 +80,11 @@ class Runner:
         return None
 
     def _end(
-        self, measuring: Measuring | None, blank: TestRecord, item: Any, leftovers: Leftovers
+        self,
+        measuring: Measuring | None,
+        blank: functools.partial[TestRecord],
+        item: Any,
+        leftovers: Leftovers,
     ) -> TestRecord:
         meter = self._gauge.meter
         if meter and measuring:
@@ -88,7 +94,7 @@ class Runner:
             with self._gauge:
                 meter.abandon(measuring)
         reasons = dict.fromkeys(("peak", "retained"), f"an error in pytest-hostmem: {self._gauge.fault}")
-        return dataclasses.replace(blank, unmeasured=reasons)
+        return blank(unmeasured=reasons)
 
     def _pause(self) -> None:
         if self._open and self._gauge.meter:
@@ -105,8 +111,8 @@ class Runner:
             with self._gauge:
                 self._gauge.meter.recount(collect=collect)
 
-    def _blank(self, name: str) -> TestRecord:
-        return TestRecord(name, name, "passed", self._outbox.worker)
+    def _blank(self, name: str) -> functools.partial[TestRecord]:
+        return functools.partial(TestRecord, name, name, "passed", self._outbox.worker)
 
     # Collection and wide fixtures
 
@@ -115,7 +121,8 @@ class Runner:
         if not isinstance(collector, pytest.File | pytest.Class):
             return (yield)
         self._gauge.ownership.adopt(str(collector.path))
-        measuring, report = self._begin(Request()), None
+        # Nearly every file keeps a little, and a search after each would take quadratic time.
+        measuring, report = self._begin(Request(ignored_below=24 * MiB)), None
         try:
             report = yield
             return report
@@ -187,7 +194,7 @@ class Runner:
                     self._outbox, gauge.ownership, gauge.meter.threads, settings.policy
                 )
             attempt.measuring = self._begin(request)
-        with self._stoppable(attempt):
+        with attempt.watch or _UNWATCHED:
             yield
         from_fixtures, attempt.budgets = attempt.budgets, {}
         if declared := markers.declared(item, settings.budgets):  # again: a fixture can add a marker
@@ -208,20 +215,8 @@ class Runner:
         if attempt.held:
             attempt.held.restore_session()
         self._resume()
-        with self._stoppable(attempt):
+        with attempt.watch or _UNWATCHED:
             return (yield)
-
-    @contextlib.contextmanager
-    def _stoppable(self, attempt: Attempt) -> Iterator[None]:
-        __tracebackhide__ = True
-        if attempt.watch is None or self._settings.policy.limit is None:
-            yield
-            return
-        try:
-            attempt.watch.armed = True
-            yield
-        finally:
-            attempt.watch.armed = False
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(

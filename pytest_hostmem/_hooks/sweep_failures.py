@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import collections
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, Literal
 
 import pytest
@@ -10,7 +11,28 @@ import pytest
 from .._records.model import Finding
 from .._report.terminal import describe
 from .._report.text import printable
-from .._verdicts.sweeps import Group
+from .._verdicts.sweeps import Group, subject_of
+from .attempt import sweep_of
+
+
+class SweepEnds:
+    """With -x a sweep is judged as soon as its last case has run, so that its failure stops the run."""
+
+    def __init__(self, items: Iterable[pytest.Item], on_end: Callable[[str], None]) -> None:
+        self._to_come = collections.Counter(map(_subject, items))
+        self._on_end = on_end
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        result = yield
+        self._to_come[_subject(item)] -= 1
+        if not self._to_come[_subject(item)]:
+            self._on_end(_subject(item))
+        return result
+
+
+def _subject(item: pytest.Item) -> str:
+    return subject_of(item.nodeid, sweep_of(item.nodeid))
 
 
 def log_failure(

@@ -35,13 +35,20 @@ class Watch:
         self.reached: int | None = None  # the most host memory over the limit
         self.stack: tuple[Place, ...] = ()
         self.interrupted = False
-        self.armed = False  # only during setup and the call: teardown must run to its end
+        self._armed = False
         self._outbox = outbox
         self._ownership = ownership
         self._threads = threads
         self._policy = policy
         self._noted = 0
         self._interrupted_at = 0
+
+    def __enter__(self) -> None:
+        """The test can be interrupted inside the block. Its teardown must run to the end."""
+        self._armed = True
+
+    def __exit__(self, *exception: object) -> None:
+        self._armed = False
 
     def __call__(self, host: int, height: int, origin: Origin) -> None:
         if height - self._noted >= max(8 * MiB, self._noted / 10):
@@ -71,7 +78,7 @@ class Watch:
         for code, _ in stack:
             owner = self._ownership.of(code.co_filename)
             if owner in (Owner.USER, Owner.RUNNER):
-                return owner is Owner.USER and self.armed
+                return owner is Owner.USER and self._armed
         return False
 
     def _places(self, stack: Stack) -> tuple[Place, ...]:

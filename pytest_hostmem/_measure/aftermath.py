@@ -157,7 +157,8 @@ class Aftermath:
         if account.unexplained < NOTICEABLE or account.searched is None or inquiry.searched_everywhere:
             return
         inquiry.unexplained += 1
-        if (inquiry.unexplained < 2 and account.unexplained < 4 * MiB) or not self._dear_steps:
+        suspicious = account.unexplained >= 4 * MiB or (inquiry.unexplained >= 3 and inquiry.may_creep)
+        if not suspicious or not self._dear_steps:
             return
         earlier = inquiry.deep_census
         with self._dear_steps:
@@ -181,7 +182,11 @@ class Aftermath:
         """A full collection takes 100 to 300 ms with torch imported."""
         if inquiry.expects_no_garbage(stayed):
             return False
-        return careful or stayed >= 2 * MiB or (inquiry.keepers > 0 and bool(self._dear_steps))
+        return (
+            careful
+            or stayed >= 2 * MiB
+            or (inquiry.may_creep and inquiry.keepers > 1 and bool(self._dear_steps))
+        )
 
     def _collect_fully(
         self, account: Account, window: Window, leftovers: Leftovers, inquiry: Inquiry, *, name: bool

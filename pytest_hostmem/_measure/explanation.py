@@ -31,6 +31,11 @@ class Explanation:
     regrowths: tuple[Regrowth, ...] | None = None
     lower_bound: str | None = None
 
+    @classmethod
+    def of_a_small(cls, peak: int) -> Explanation:
+        """For a peak below the sampler's step."""
+        return cls(peak, (Site("unattributed", peak),) if peak else ())
+
 
 def explain(
     window: Window,
@@ -41,9 +46,6 @@ def explain(
     budgeted: Container[str],
     unmeasured: dict[str, str],
 ) -> Explanation:
-    if not window.ledger.risen and not tracing and account.held > -4 * MiB:
-        peak = max(window.peak - account.warmup, 0)
-        return Explanation(peak, merge_sites((), peak))
     stayed = account.live + account.unexplained + account.cycle + account.pytest
     trace = _read(tracing, stayed, unmeasured)
     peak, holdings, categories = find_peak(window, claim, account.warmup, attributor)

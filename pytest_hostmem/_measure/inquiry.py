@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .._verdicts.series import SLOWEST_CREEP
 from .holders import Census
 
 _MOST_TRACED = 7  # enough to catch a leak in every third case twice
@@ -11,7 +12,9 @@ _MOST_TRACED = 7  # enough to catch a leak in every third case twice
 
 @dataclass(slots=True)
 class Inquiry:
+    cases: int = 0  # since the first that gave a reason to look
     keepers: int = 0  # cases that retained something
+    retained: int = 0
     unexplained: int = 0  # of those, the ones with no holder near the user's code
     fruitless_collections: int = 0
     largest_fruitless: int = 0
@@ -28,8 +31,13 @@ class Inquiry:
     longest: float = 0.0  # seconds
 
     @property
+    def may_creep(self) -> bool:
+        """Now and then any case keeps something, when one of pytest's own tables grows."""
+        return self.retained >= self.cases * SLOWEST_CREEP > 0
+
+    @property
     def wants_leak_trace(self) -> bool:
-        return self.keepers >= 2 and not self.located and self.traced < _MOST_TRACED
+        return self.keepers >= 2 and self.may_creep and not self.located and self.traced < _MOST_TRACED
 
     @property
     def wants_churn_trace(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .._attribution.stack import NOWHERE, Origin, Stack
 from .._sizes import MiB
@@ -79,7 +79,7 @@ class Ledger:
     def _blame_earlier(self, block: Block) -> None:
         """The call goes on without the GIL, so it was not what held the GIL while memory jumped."""
         self.risen[block.origin] -= block.size
-        block.origin = block.origin._replace(earlier=True)
+        block.origin = replace(block.origin, earlier=True)
         self.risen[block.origin] = self.risen.get(block.origin, 0) + block.size
 
     def _holdings(self) -> Holdings:

@@ -75,7 +75,7 @@ class Leveller:
         self._heap = heap
         self._objects = SmallObjects()
         self._may_trim = may_trim
-        self.allowance = Allowance(share=0.02, credit=0.2)
+        self.allowance = Allowance(share=0.005, credit=0.06)
 
     def trim(self) -> Reading:
         if self._may_trim:

@@ -48,23 +48,39 @@ class Threads:
         return faults
 
     def main_stack(self) -> Stack:
-        return self._stacks().get(self.main, ())
+        return capture(sys._getframe(1)) if get_ident() == self.main else self._stacks().get(self.main, ())
 
     def origin(self, *, sudden: bool) -> Origin:
         stacks = self._stacks()
         thread = self.main
-        if len(stacks) > 2:
+        if len(stacks) > 1:
             busy = [ident for ident, stack in stacks.items() if self._may_allocate(ident, stack)]
             if busy:
                 thread = busy[0] if len(busy) == 1 else max(busy, key=self._new_faults)
         self.allocating = thread
         regions = _regions.open_regions
-        return Origin(stacks.get(thread, ()), regions.get(thread) or regions.get(self.main, ()), sudden)
+        return Origin(
+            self._without_import(stacks.get(thread, ())),
+            regions.get(thread) or regions.get(self.main, ()),
+            sudden,
+        )
+
+    def _without_import(self, stack: Stack) -> Stack:
+        """A library's import is one origin, and not the hundreds of deep stacks that it goes through."""
+        start = 0
+        for depth, (code, _) in enumerate(stack):
+            if code.co_name == "_find_and_load":
+                start = depth
+            elif self._ownership.is_users(code.co_filename):
+                break
+        return stack[start:]
 
     def _stacks(self) -> dict[int, Stack]:
         # A collection that starts inside _current_frames can deadlock Python 3.11.
         with CollectorPaused():
-            return {ident: capture(frame) for ident, frame in sys._current_frames().items()}
+            frames = sys._current_frames()
+            del frames[get_ident()]
+            return {ident: capture(frame) for ident, frame in frames.items()}
 
     def _may_allocate(self, ident: int, stack: Stack) -> bool:
         if not stack:

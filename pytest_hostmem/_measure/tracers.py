@@ -96,7 +96,8 @@ class Memray:
         import memray
 
         self._give_up = give_up
-        memray.set_log_level(logging.ERROR)  # its warnings would land in the middle of pytest's output
+        # Its warnings would land in the middle of pytest's output.
+        importlib.import_module("memray._memray").set_log_level(logging.ERROR)
         # The full format keeps nothing in this process. On tmpfs its file would count as host memory.
         descriptor, self._path = tempfile.mkstemp(".bin", "trace-", folder)
         os.close(descriptor)

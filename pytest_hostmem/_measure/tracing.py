@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING
 
 from .._attribution.ownership import Ownership
 from .allowance import Allowance
 from .inquiry import Inquiry
 from .line_tracer import LineTracer
+from .request import Request
 from .tracers import Trace, Tracer, TracerFailed, Tracers
-
-if TYPE_CHECKING:
-    from .meter import Request
 
 _WORST_SLOWDOWN = 30
 _LONGEST_FOR_SMALL_OBJECTS = 2.0  # seconds: tracing each of them fills a disk quickly

@@ -20,6 +20,8 @@ Watcher = Callable[[int, int, Origin], None]
 _STEP = 256 * KiB  # smaller moves wait until they add up
 _IDLE_PERIOD = 0.002
 _SHORTEST_PERIOD = 0.0003
+_LONGEST_PERIOD = 0.005
+_USUAL_RATE = 2048 * MiB  # a second, at which a thread can touch new pages
 _SHARE_PER_SAMPLE = 0.012  # of the height so far: what a sample at the edge between two calls can misplace
 
 
@@ -77,7 +79,8 @@ class Window:
         height = reading.host - self.start.reading.host
         unseen = reading.high > last.high and reading.high - max(reading.rss, last.rss) >= 2 * _STEP
         new_code = reading.file - last.file
-        period = _IDLE_PERIOD
+        # The more a test holds, the less a late sample can misplace of it.
+        period = min(max(_SHARE_PER_SAMPLE * height / _USUAL_RATE, _IDLE_PERIOD), _LONGEST_PERIOD)
         if unseen or abs(height - ledger.height) >= _STEP or new_code >= _STEP // 4:
             jumped = sudden and max(height - ledger.height, reading.high - last.high) >= 4 * MiB
             origin = NOWHERE if at_edge else self._threads.origin(sudden=jumped)
@@ -88,7 +91,7 @@ class Window:
                 self.new_code[origin] = self.new_code.get(origin, 0) + new_code
             if risen > 0:
                 wanted = _SHARE_PER_SAMPLE * max(height, 48 * MiB) * (moment - self._last_time) / risen
-                period = min(max(wanted, _SHORTEST_PERIOD), _IDLE_PERIOD)
+                period = min(max(wanted, _SHORTEST_PERIOD), _LONGEST_PERIOD)
         elif not at_edge:
             self._last_rise = (NOWHERE, 0)
         if new_code <= -MiB:

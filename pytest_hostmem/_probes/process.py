@@ -38,6 +38,9 @@ class ProcessProbe(Protocol):
 
     def read(self) -> Reading: ...
 
+    def has_moved(self, since: Reading) -> bool:
+        """Far cheaper than `read`."""
+
     def reset_high(self) -> None: ...
 
     def pages_freed(self) -> int | None:
@@ -46,6 +49,7 @@ class ProcessProbe(Protocol):
     def close(self) -> None: ...
 
 
+_STILL = 16 * 1024
 _STATUS = re.compile(
     rb"VmLck:\s*(\d+).*?VmHWM:\s*(\d+).*?RssAnon:\s*(\d+).*?RssFile:\s*(\d+).*?RssShmem:\s*(\d+)"
     rb".*?VmData:\s*(\d+).*?VmSwap:\s*(\d+).*?Threads:\s*(\d+)",
@@ -62,6 +66,7 @@ class LinuxProcess:
         self._pread.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_long)
         self._buffer = ctypes.create_string_buffer(16384)
         self._status = _system.open_aside("/proc/self/status", os.O_RDONLY)
+        self._statm = _system.open_aside("/proc/self/statm", os.O_RDONLY)
         self._clear_refs: int | None = None
         self.sampled_because: str | None = None
         try:
@@ -86,6 +91,13 @@ class LinuxProcess:
             anonymous << 10, shared << 10, file << 10, swapped << 10, high << 10, locked << 10, mapped << 10, threads
         )  # fmt: skip
 
+    def has_moved(self, since: Reading) -> bool:
+        size = self._pread(self._statm, self._buffer, 128, 0)
+        return (
+            size <= 0
+            or abs(int(ctypes.string_at(self._buffer, size).split()[1]) * mmap.PAGESIZE - since.rss) > _STILL
+        )
+
     def reset_high(self) -> None:
         if self._clear_refs is None:
             return
@@ -103,7 +115,7 @@ class LinuxProcess:
         return int(match[1]) * mmap.PAGESIZE if match else None
 
     def close(self) -> None:
-        for descriptor in (self._status, self._clear_refs):
+        for descriptor in (self._status, self._statm, self._clear_refs):
             if descriptor is not None:
                 with contextlib.suppress(OSError):
                     _system.close(descriptor)
@@ -124,6 +136,9 @@ class PortableProcess:
         memory = self._process.memory_info()
         file = getattr(memory, "shared", 0)
         return Reading(memory.rss - file, 0, file, 0, memory.rss, 0, memory.vms, 0)
+
+    def has_moved(self, since: Reading) -> bool:
+        return True
 
     def reset_high(self) -> None:
         """There is no mark to reset: `high` is always the present RSS."""

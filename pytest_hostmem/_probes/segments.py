@@ -11,7 +11,15 @@ _FOLDER = "/dev/shm"
 
 class Segments:
     def __init__(self) -> None:
+        self._stamp = self._read_stamp()
         self._names = self._list()
+
+    def _read_stamp(self) -> tuple[int, int] | None:
+        try:
+            folder = _system.stat(_FOLDER)
+        except OSError:
+            return None
+        return folder.st_mtime_ns, folder.st_size
 
     def _list(self) -> frozenset[str]:
         try:
@@ -21,6 +29,9 @@ class Segments:
 
     def new(self) -> dict[str, int]:
         """The paths that appeared since the last call, whoever made them, and the bytes that each occupies."""
+        stamp, self._stamp = self._stamp, self._read_stamp()
+        if stamp == self._stamp:
+            return {}
         before, self._names = self._names, self._list()
         sizes = {}
         for name in self._names - before:

@@ -33,6 +33,23 @@ def encode(value: Any) -> Any:
     return {name: encode(getattr(value, name)) for name in _names(kind)}
 
 
+@functools.cache
+def _defaults(record_type: Any) -> tuple[tuple[str, object], ...]:
+    return tuple(
+        (
+            field.name,
+            field.default if field.default_factory is dataclasses.MISSING else field.default_factory(),
+        )
+        for field in dataclasses.fields(record_type)
+    )
+
+
+def changed_fields(record: Any) -> dict[str, Any]:
+    """For `json`'s `default`: a record without the fields that `decode` fills in by itself."""
+    kind: Any = type(record)
+    return {name: value for name, default in _defaults(kind) if (value := getattr(record, name)) != default}
+
+
 def decode(record_type: Callable[..., T], data: Any) -> T:
     """Unknown keys are ignored and missing ones take their default, so that fields can be added."""
     return typing.cast(T, _decoder(record_type)(data))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from .codec import decode, encode
+from .codec import changed_fields, decode
 from .model import Finding, Run, ScopeRecord, TestRecord
 from .place import Place
 
@@ -65,7 +66,7 @@ class Closing:
 
 Entry = Opening | Start | Rise | Facts | Notice | Closing | TestRecord | ScopeRecord | Finding
 
-_TYPES: dict[str, type[Entry]] = {
+_TYPES: dict[str, Callable[..., Entry]] = {
     "opening": Opening,
     "start": Start,
     "rise": Rise,
@@ -77,11 +78,11 @@ _TYPES: dict[str, type[Entry]] = {
     "finding": Finding,
 }
 _NAMES = {entry_type: name for name, entry_type in _TYPES.items()}
-_dump = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_dump = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=changed_fields).encode
 
 
 def to_line(entry: Entry) -> str:
-    return _dump({_NAMES[type(entry)]: encode(entry)})
+    return _dump({_NAMES[type(entry)]: entry})
 
 
 def from_line(line: str | bytes) -> Entry | None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from .._sizes import KiB
 
 FEWEST_CASES = 3
+SLOWEST_CREEP = 16 * KiB  # a case, on average
 SMALLEST_STEP = 48 * KiB  # pytest's own reports and the interpreter's caches stay well below this
 
 
@@ -27,7 +28,9 @@ def creep(steps: Sequence[int], *, cap_jumps: bool = True, may_level_off: bool =
     steady = _without_one_offs(steps, keepers) if cap_jumps else list(steps)
     kept = sum(step for step in steady if step >= SMALLEST_STEP)
     net = sum(steady)
-    if net < kept / 2:  # most of it was given back
+    if net < max(
+        kept / 2, SLOWEST_CREEP * len(steady)
+    ):  # most of it was given back, or it is next to nothing
         return None
     if not may_level_off and _has_levelled_off(steady):
         return None

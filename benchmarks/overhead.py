@@ -1,0 +1,147 @@
+"""Wall time and memory over plain pytest. The modes take turns, and each figure is a median of ratios."""
+
+import statistics
+
+from launch import MiB, header, project, row
+
+TRIVIAL = """
+    {imports}
+    @pytest.mark.parametrize("n", range({count}))
+    def test_trivial(n):
+        assert n >= 0
+"""
+
+CALLS = """
+    def fibonacci(n):
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    @pytest.mark.parametrize("n", range(20))
+    def test_calls(n):
+        assert fibonacci(30) == 832040
+"""
+
+OBJECTS = """
+    @pytest.mark.parametrize("n", range(20))
+    def test_objects(n):
+        rows = [{"id": i, "name": str(i), "tags": (i, n)} for i in range(300_000)]
+        assert len({row["name"] for row in rows}) == len(rows)
+"""
+
+TENSORS = """
+    import torch
+    KEPT = []
+    {before}
+
+    @pytest.mark.parametrize("seed", range(6))
+    @pytest.mark.parametrize("size", [4, 8, 16, 32, 64, 128])
+    def test_tensors(size, seed):
+        golden = torch.rand(size * MiB // 4)
+        out = golden.clone()
+        assert torch.allclose(golden, out)
+        {after}
+"""
+FRAGMENTS = "BLOCKS = [bytes(bytearray(6000)) for _ in range(100_000)]; del BLOCKS[::2]"
+
+# Each has its source, its target ratio, and the seconds allowed on top for a diagnosis.
+WORKLOADS = {
+    "2,000 trivial tests, torch imported": (TRIVIAL.format(imports="import torch", count=2000), 1.25, 0),
+    "call-heavy Python": (CALLS, 1.05, 0),
+    "object-heavy Python": (OBJECTS, 1.05, 0),
+    "tensor sweep, 4 to 128 MiB": (TENSORS.format(before="", after=""), 1.10, 0),
+    "the same, leaking": (TENSORS.format(before="", after="KEPT.append(out[: MiB // 4].clone())"), 1.25, 2),
+    "the same, failing": (TENSORS.format(before="", after="assert seed < 0"), 1.25, 2),
+    "the same, fragmented heap": (TENSORS.format(before=FRAGMENTS, after=""), 1.25, 2),
+}
+TRACED = ("trace=all", "--memray")
+
+
+def verdict(met):
+    return "met" if met else "MISSED"
+
+
+def taking_turns(suite, modes, rounds):
+    """The seconds of each mode in each round. The order turns too, so that no mode always goes first."""
+    for mode in modes[:2]:
+        suite.run(mode, "--collect-only")  # fills the caches
+    seconds = {mode: [] for mode in modes}
+    for turn in range(rounds):
+        for mode in modes[turn % len(modes) :] + modes[: turn % len(modes)]:
+            seconds[mode].append(suite.run(mode).seconds)
+    return seconds
+
+
+def median_ratio(seconds, mode):
+    return statistics.median(own / plain for own, plain in zip(seconds[mode], seconds["plain"], strict=True))
+
+
+def startup(rounds):
+    header("Installed, not switched on", "Over plain pytest", "Target", "")
+    with project(TRIVIAL.format(imports="", count=1)) as suite:
+        seconds = taking_turns(suite, ["plain", "installed"], 8 * rounds)
+    extra = statistics.median(
+        own - plain for own, plain in zip(seconds["installed"], seconds["plain"], strict=True)
+    )
+    row(f"{extra * 1000:.1f} ms", "10 ms", verdict(extra <= 0.010))
+
+
+def wall_time(rounds, *, traced, only=""):
+    modes = ["plain", "--hostmem", *(TRACED if traced else ())]
+    header("Wall time over plain pytest", "Workload", "Plain", *modes[1:], "Target", "")
+    for name, (source, target, diagnosis) in WORKLOADS.items():
+        if only not in name:
+            continue
+        with project(source) as suite:
+            seconds = taking_turns(suite, modes, rounds)
+        plain = statistics.median(seconds["plain"])
+        met = median_ratio(seconds, "--hostmem") <= target + diagnosis / plain
+        ratios = (f"{median_ratio(seconds, mode):.2f}x" for mode in modes[1:])
+        row(
+            name,
+            f"{plain:.1f} s",
+            *ratios,
+            f"{target:.2f}x" + f" + {diagnosis} s" * bool(diagnosis),
+            verdict(met),
+        )
+
+
+def many_tests():
+    header("Many tests", "Tests", "Time a test", "Memory", "Target", "")
+    for count in (10_000, 100_000):
+        with project(TRIVIAL.format(imports="", count=count)) as suite:
+            plain, measured = suite.run("plain"), suite.run("--hostmem")
+        extra, allowed = measured.rss - plain.rss, 20 * MiB + 2048 * count
+        each = (measured.seconds - plain.seconds) / count
+        row(
+            f"{count:,}",
+            f"+{each * 1e6:.0f} µs",
+            f"+{extra / MiB:.0f} MiB",
+            f"{allowed / MiB:.0f} MiB",
+            verdict(extra <= allowed),
+        )
+
+
+def long_test(seconds):
+    header(f"One test of {seconds} s", "Memory", "Samples kept", "Spike of 256 MiB on the timeline", "")
+    source = f"""
+        import numpy as np
+        def test_long():
+            end, spike = time.monotonic() + {seconds}, time.monotonic() + {seconds} / 3
+            while time.monotonic() < end:
+                np.ones(40 * MiB, np.uint8).copy()
+                time.sleep(0.05)
+                if time.monotonic() > spike:
+                    np.ones(256 * MiB, np.uint8)
+                    spike = end + 1
+    """
+    with project(source) as suite:
+        launch, run = suite.measure()
+        before = suite.run("plain", "--collect-only")
+    (test,) = run["tests"]
+    extra = launch.rss - before.rss
+    top = max(sample[1] for sample in test["timeline"]) - test["host_start"]
+    row(
+        f"+{extra / MiB:.0f} MiB",
+        len(test["timeline"]),
+        f"{top / MiB:.0f} MiB",
+        verdict(extra < 20 * MiB and top > 250 * MiB),
+    )

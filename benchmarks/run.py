@@ -1,0 +1,43 @@
+"""Prints the tables of docs/performance.md. Run it on a quiet machine: all of it takes about 90 minutes."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+import overhead
+import scorecard
+
+PARTS = {
+    "startup": lambda options: overhead.startup(options.rounds),
+    "time": lambda options: overhead.wall_time(
+        options.rounds, traced=not options.untraced, only=options.workload
+    ),
+    "many": lambda options: overhead.many_tests(),
+    "long": lambda options: overhead.long_test(options.long_seconds),
+    "faults": lambda options: scorecard.faults(),
+    "attribution": lambda options: scorecard.attribution(),
+    "shuffled": lambda options: scorecard.shuffled(options.shuffles),
+    "report": lambda options: subprocess.run(
+        [sys.executable, Path(__file__).with_name("report.py")], check=True
+    ),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--untraced", action="store_true", help="time only plain pytest and --hostmem")
+    parser.add_argument("--workload", default="", help="time only the workloads whose name has this")
+    parser.add_argument("--long-seconds", type=int, default=600)
+    parser.add_argument("--shuffles", type=int, default=20)
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"unknown part: {', '.join(sorted(unknown))}")
+    for part in options.parts or PARTS:
+        PARTS[part](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""The steps after a window has closed, in order, and what each case teaches about its sweep."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Container, Mapping
+
+from .. import _system
+from .._attribution.attributor import Attributor
+from .._attribution.ownership import Ownership
+from .._attribution.rules import Rules
+from .._sizes import MiB
+from .aftermath import NOTICEABLE, Account, Aftermath, Leftovers
+from .device import DeviceFigures
+from .explanation import Explanation, explain
+from .inquiry import Inquiry
+from .request import Measuring
+from .threads import faults_and_waits
+from .warmup import Claim, Signs, WarmUp
+from .window import Window
+
+
+class Inquest:
+    def __init__(self, aftermath: Aftermath, ownership: Ownership, rules: Rules) -> None:
+        self.inquiries: dict[str, Inquiry] = {}
+        self._aftermath = aftermath
+        self._ownership = ownership
+        self._rules = rules
+        self._warmup = WarmUp()
+
+    def hold(
+        self,
+        measuring: Measuring,
+        budgeted: Container[str],
+        parameters: Mapping[str, object],
+        leftovers: Leftovers,
+    ) -> tuple[Account, Explanation, DeviceFigures]:
+        window, request, end = measuring.window, measuring.request, measuring.window.last
+        duration, faults = _system.now() - window.began, faults_and_waits()[0] - measuring.faults
+        imported = len(sys.modules) > measuring.modules
+        inquiry = self.inquiries.get(request.group or "") or Inquiry()
+        attributor = Attributor(self._ownership, self._rules, parameters)
+
+        account = self._aftermath.settle(window, leftovers, careful=request.careful)
+        account.trimmed += measuring.trimmed
+        if request.group or _held_beyond_imports(window, account, attributor) >= request.ignored_below:
+            self._aftermath.explain(account, window, leftovers, inquiry, careful=request.careful)
+        device = window.device.finish(account.level.reading.locked, attributor.locate)
+        if not (window.ledger.risen or measuring.tracing) and abs(account.held) + account.cycle < NOTICEABLE:
+            inquiry.cases += 1
+            return account, Explanation.of_a_small(window.peak), device
+
+        if device.readbacks:
+            attributor = Attributor(self._ownership, self._rules, parameters, device.readbacks)
+        account.set_aside_pinned_cache(window.device.pinned_cache())
+        claim = Claim({}, 0)
+        if account.unexplained >= NOTICEABLE or (imported and window.peak >= MiB):
+            threads = end.threads - window.start.reading.threads
+            signs = Signs(imported, threads, end.file - window.first.file, device.started_cuda)
+            claim = self._warmup.claim(window, signs, attributor, account.unexplained)
+            account.warmup = min(account.unexplained, claim.total)
+        if request.group:
+            self._aftermath.search_everywhere(account, inquiry)
+        window.plot_end(window.start.reading.host + account.held + account.output)
+        found = explain(window, account, claim, attributor, measuring.tracing, budgeted, measuring.unmeasured)
+        if request.group:
+            _learn(inquiry, measuring, found, account, faults)
+            inquiry.longest = max(inquiry.longest, duration)
+            if inquiry.keepers or inquiry.may_churn or inquiry.fruitless_collections:
+                self.inquiries[request.group] = inquiry
+        return account, found, device
+
+
+def _held_beyond_imports(window: Window, account: Account, attributor: Attributor) -> int:
+    risen = window.ledger.risen.items()
+    return account.held - sum(size for origin, size in risen if attributor.of_origin(origin).importing)
+
+
+def _learn(inquiry: Inquiry, measuring: Measuring, found: Explanation, account: Account, faults: int) -> None:
+    retained = account.live + account.unexplained + account.cycle
+    inquiry.cases += 1
+    if retained >= NOTICEABLE:
+        inquiry.keepers += 1
+        inquiry.retained += retained
+        inquiry.small_objects = account.objects > retained / 2
+        inquiry.located |= found.traced_the_kept
+        inquiry.escaped_tracer |= measuring.tracing is not None and not found.traced_the_kept
+    # Touching many times the peak is what a regrown buffer looks like from outside.
+    window = measuring.window
+    touched = max(faults * 4096, sum(window.ledger.risen.values()))
+    is_sweep = "::" in (measuring.request.group or "")
+    inquiry.may_churn |= is_sweep and touched >= max(3 * window.peak, 16 * MiB)
