@@ -21,6 +21,7 @@ _BITS = {
     "bfloat4_b": 4.5,
 }
 _COMMON = ["float64", "float32", "float16", "bfloat16", "fp8", "int64", "int32", "int8", "int4", "bool"]
+_AMBIGUOUS = r"[fiuc][1248]"
 _SIZED_NAME = r"(?:b?float|bf|fp|nf|f|q?u?int|[ius]|complex|c)(\d+)(?:_?e\d.*|_t)?"
 
 
@@ -37,6 +38,10 @@ def nbytes(shape: Any, dtype: Any = None) -> int:
             )
         shape, dtype = shape.shape, shape.dtype
     size = item_size(dtype)
+    if isinstance(dtype, str) and re.fullmatch(_AMBIGUOUS, dtype):
+        raise ValueError(
+            f"{dtype!r} counts bytes in NumPy and bits elsewhere: write it out, as in 'int8' or 'float32'"
+        )
     if size is None:
         from ._sizes import suggest
 
@@ -82,6 +87,10 @@ def _size_of_name(name: str) -> float | None:
     if plain in _BITS:
         return _BITS[plain] / 8
     match = re.fullmatch(_SIZED_NAME, plain)
-    if match and int(match[1]) in (1, 2, 4, 6, 8, 16, 32, 64, 128, 256):
+    if (
+        match
+        and not re.fullmatch(_AMBIGUOUS, name)
+        and int(match[1]) in (1, 2, 4, 6, 8, 16, 32, 64, 128, 256)
+    ):
         return int(match[1]) / 8
     return None

@@ -6,7 +6,7 @@ import contextlib
 from _thread import get_ident
 from collections.abc import Callable
 from functools import wraps
-from inspect import iscoroutinefunction
+from inspect import iscoroutinefunction, isgeneratorfunction
 from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -54,4 +54,22 @@ class region(contextlib.AbstractContextManager["region"]):
             with self:
                 return await function(*args, **kwargs)
 
+        @wraps(function)
+        def labelled_generator(*args: Any, **kwargs: Any) -> Any:
+            # Only while it runs: what its consumer does between two items is not in the region.
+            with contextlib.closing(function(*args, **kwargs)) as generator:
+                resume, argument = generator.send, None
+                while True:
+                    try:
+                        with self:
+                            item = resume(argument)
+                    except StopIteration as end:
+                        return end.value
+                    try:
+                        resume, argument = generator.send, (yield item)
+                    except Exception as thrown:
+                        resume, argument = generator.throw, thrown
+
+        if isgeneratorfunction(function):
+            return cast(F, labelled_generator)
         return cast(F, labelled_coroutine if iscoroutinefunction(function) else labelled)

@@ -1,6 +1,7 @@
 """Real sweeps that creep, for each cause, and their clean twins."""
 
 import re
+import shutil
 import xml.etree.ElementTree as ElementTree
 
 import pytest
@@ -90,6 +91,73 @@ def test_live_holders_are_paths_to_follow(suite):
     assert result.code == 0
 
 
+def test_holders_out_of_plain_sight(suite):
+    suite.write("""
+        import contextvars, warnings
+
+        def block(): return np.ones(8 * MiB, np.uint8)
+        def make_adder(kept):
+            return lambda: kept.append(block())
+
+        add, TABLE, ERRORS = make_adder([]), np.empty(4, object), []
+        TRACE = contextvars.ContextVar("trace")
+        pytestmark = pytest.mark.parametrize("n", range(4))
+
+        def test_closure(n): add()
+        def test_object_array(n): TABLE[n] = block()
+        def test_context(n): TRACE.set([*TRACE.get([]), block()])
+        def test_warning(n): warnings.warn(UserWarning("look", block()))
+
+        def test_exception(n):
+            data = block()
+            try:
+                raise KeyError
+            except KeyError as error:
+                ERRORS.append(error)
+    """)
+    found = {name: (f["cause"], f["holder"]) for name, f in by_sweep(suite.measure()).items()}
+    assert found == {
+        "test_closure": ("live", "test_it.add.__closure__[0].cell_contents[3]"),
+        "test_object_array": ("live", "test_it.TABLE"),
+        "test_context": ("live", "the ContextVar trace[3]"),
+        "test_warning": ("pytest", "pytest: its reports and recorded warnings"),
+        "test_exception": ("live", "test_it.ERRORS[3].__traceback__.tb_frame (a local of test_exception)"),
+    }
+
+
+def test_holders_on_pytests_own_objects_and_ones_that_refill(suite):
+    suite.write("""
+        KEPT, RESERVED = [], []
+        five = pytest.mark.parametrize("n", range(5))
+
+        @five
+        def test_node(request, n): request.node.result = np.ones(8 * MiB, np.uint8)
+
+        def test_fills(): KEPT.append(np.ones(64 * MiB, np.uint8))
+        def test_empties(): KEPT.clear()
+        def test_reserves(): RESERVED.append(np.empty(256 * MiB, np.uint8))
+
+        @five
+        def test_refills(n): KEPT.append(np.ones(8 * MiB, np.uint8))
+
+        class Lazy:
+            @property
+            def __class__(self): os._exit(3)
+        PROXIES = []
+
+        @five
+        def test_proxies(n):
+            PROXIES.append(Lazy())
+            PROXIES[-1].data = np.ones(8 * MiB, np.uint8)
+    """)
+    found = {name: (f["cause"], f["holder"], f["bytes"]) for name, f in by_sweep(suite.measure()).items()}
+    assert found == {
+        "test_node": ("live", "request.session.items[1].result", about(8 * MiB)),
+        "test_refills": ("live", "test_it.KEPT[4]", about(8 * MiB)),
+        "test_proxies": ("live", "test_it.PROXIES[4].data", about(8 * MiB)),
+    }
+
+
 def test_an_autograd_graph_holds_the_bytes(suite):
     pytest.importorskip("torch")
     suite.write("""
@@ -168,7 +236,7 @@ def test_tracemalloc_gives_the_line_where_memray_cannot_run(suite):
 def test_a_leak_in_one_dtype_of_three(suite, outer):
     marks = [
         '@pytest.mark.parametrize("seed", range(4))',
-        '@pytest.mark.parametrize("dtype", ["f4", "f8", "i4"])',
+        '@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])',
     ]
     first, second = marks if outer == "dtype" else marks[::-1]
     suite.write(f"""
@@ -177,7 +245,7 @@ def test_a_leak_in_one_dtype_of_three(suite, outer):
         {second}
         def test_it(dtype, seed):
             data = np.ones(3 * MiB, dtype)
-            if dtype == "f4":
+            if dtype == "float32":
                 KEPT.append(data)
     """)
     assert suite.measure().finding("growth")["bytes"] == about(4 * MiB)
@@ -225,6 +293,16 @@ def test_what_pytest_holds_fails_nothing(suite):
             out = np.ones(32 * MiB, np.uint8)
             pytest.skip()
 
+        @pytest.fixture
+        def breaks():
+            data = np.ones(32 * MiB, np.uint8)
+            yield
+            raise KeyError
+
+        @four
+        @pytest.mark.xfail
+        def test_teardown_fails(n, breaks): pass
+
         @four
         def test_prints(n):
             print("x" * (8 * MiB))
@@ -239,7 +317,7 @@ def test_what_pytest_holds_fails_nothing(suite):
     found = {
         name: (finding["cause"], round(finding["bytes"] / MiB)) for name, finding in by_sweep(result).items()
     }
-    sizes = {"test_fails": 32, "test_skips": 32, "test_prints": 8, "test_logs": 8}
+    sizes = {"test_fails": 32, "test_skips": 32, "test_teardown_fails": 32, "test_prints": 8, "test_logs": 8}
     assert found == {name: ("pytest", size) for name, size in sizes.items()}
 
 
@@ -448,6 +526,30 @@ def test_churn_without_a_marker_is_no_leak(suite):
     assert set(found) == {("test_within", "churn"), ("test_across", "churn"), ("test_really_leaks", "growth")}
     assert (found["test_within", "churn"]["count"], found["test_across", "churn"]["count"]) == (23, 7)
     assert "Allocate 32 MiB once" in found["test_across", "churn"]["remedy"]
+
+
+def test_a_c_librarys_regrown_buffer_is_churn(suite):
+    if not shutil.which("cc"):
+        pytest.skip("no C compiler")
+    source = """
+        #include <stdlib.h>
+        #include <string.h>
+        char *staging;
+        void stage(size_t size) { free(staging); staging = malloc(size); memset(staging, 1, size); }
+    """
+    suite.write(source, "lib.c")
+    assert suite.command("cc", "-shared", "-fPIC", "-fno-builtin", "lib.c", "-o", "lib.so").code == 0
+    suite.write("""
+        import ctypes
+        lib = ctypes.CDLL("./lib.so")
+
+        @pytest.mark.parametrize("size", range(4, 36, 4))
+        def test_send(size):
+            lib.stage(ctypes.c_size_t(size * MiB))
+    """)
+    (finding,) = suite.measure().findings()
+    assert (finding["kind"], finding["site"]["line"]) == ("churn", suite.line_of("lib.stage"))
+    assert finding["total"] == about(144 * MiB)
 
 
 def test_the_learned_model(suite):

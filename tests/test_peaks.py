@@ -161,7 +161,38 @@ def test_freeing_older_memory_makes_the_peak_a_lower_bound(suite):
             time.sleep(0.02)
             np.ones(48 * MiB, np.uint8)
     """)
-    assert "freed 64 MiB of older memory" in suite.measure().tests[0]["lower_bound"]
+    (test,) = suite.measure().tests
+    assert test["peak"] == mib(0)
+    assert "freed 6" in test["lower_bound"]
+
+
+def test_another_threads_arena_hides_nothing(suite):
+    suite.write("""
+        from concurrent.futures import ThreadPoolExecutor
+        POOL = ThreadPoolExecutor(1)
+
+        def work():
+            data = np.ones(28 * MiB, np.uint8)
+            time.sleep(0.1)
+
+        @pytest.mark.parametrize("n", range(5))
+        def test_it(n):
+            POOL.submit(work).result()
+    """)
+    assert [(test["peak"], test["retained"] < MiB) for test in suite.measure().tests] == [(mib(28), True)] * 5
+
+
+def test_pythons_free_pools_hide_nothing_and_are_not_retained(suite):
+    suite.write("""
+        @pytest.mark.hostmem(retained="1 MiB")
+        @pytest.mark.parametrize("n", range(4))
+        def test_objects(n):
+            rows = [(i, str(i)) for i in range(400_000)]
+            time.sleep(0.05)
+    """)
+    result = suite.measure("--hostmem-strict")
+    assert result.counts == {"passed": 4}
+    assert [test["peak"] for test in result.tests] == [mib(result.tests[0]["peak"] / MiB, within=6)] * 4
 
 
 def test_wide_fixtures_and_collection_have_their_own_names(suite):

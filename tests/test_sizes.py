@@ -71,6 +71,7 @@ def test_nbytes_of_arrays_and_tensors():
         ([(2, -1), 4], "negative"),
         ([(1.5,), 4], "ints"),
         ([(2, 2)], "dtype"),
+        ([2, "i8"], "bytes in NumPy and bits elsewhere"),
     ],
 )
 def test_nbytes_says_what_is_wrong(arguments, message):
@@ -80,5 +81,12 @@ def test_nbytes_says_what_is_wrong(arguments, message):
 
 def test_region_is_transparent_while_the_plugin_is_off():
     assert region("copy")(abs)(-2) == 2
+
+    @region("copy")
+    def echo():
+        yield (yield 1)
+
+    generator = echo()
+    assert (next(generator), generator.send(2), list(generator)) == (1, 2, [])
     with pytest.raises(TypeError, match="takes a name"):
         region(abs)

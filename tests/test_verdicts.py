@@ -107,6 +107,11 @@ def test_an_operation_that_always_needs_more_is_no_outlier():
     assert sweep(lambda _, op: copies[op] * 32 * MiB, op=copies).findings == ()
 
 
+def test_the_square_of_one_extent_is_scaling():
+    run = sweep(lambda _, shape: shape[0] ** 2 * 4, shape=[(n, 8) for n in (512, 1024, 2048, 3072, 4096)])
+    assert [finding.kind for finding in run.findings] == ["scaling"]
+
+
 def test_sizes_inside_dicts_and_as_separate_ints():
     run = sweep(
         lambda _, rows, cfg: rows * cfg["width"] * 8,

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from .._records.place import CATEGORIES, Place, Site
-from .bytecode import bytecode_of, line_of
+from .bytecode import line_of
+from .lateness import true_stack
 from .ownership import Owner, Ownership, package_of
-from .rules import CHEAP_CALLS, READBACK_FRAMES, Rules
+from .rules import INPUT_FRAMES, READBACK_FRAMES, Rules
 from .stack import Origin, Stack
 from .steps import Step, StepReader
 
@@ -34,6 +35,10 @@ class _Frame(NamedTuple):
     name: str
     filename: str
     step: Step | None  # for the frames that the user wrote
+
+    @property
+    def plain_name(self) -> str:
+        return self.name.rpartition(".")[2]
 
 
 class Attributor:
@@ -71,10 +76,10 @@ class Attributor:
 
     def of_origin(self, origin: Origin) -> Attribution:
         if origin not in self._known:
-            stack = self._true_stack(origin) if origin.sudden else self._past_cheap_call(origin.stack)
+            stack = true_stack(origin, self._is_written)
             frames = [
                 _Frame(
-                    code.co_name,
+                    code.co_qualname,
                     code.co_filename,
                     self._reader.at_instruction(code, offset) if self._is_written(code.co_filename) else None,
                 )
@@ -97,34 +102,6 @@ class Attributor:
 
     def _is_written(self, filename: str) -> bool:
         return self._ownership.of(filename) in (Owner.USER, Owner.GENERATED)
-
-    def _true_stack(self, origin: Origin) -> Stack:
-        """An operator that holds the GIL is only noticed at the next call or loop: step back to it."""
-        stack, earlier = origin.stack, origin.earlier
-        if stack and bytecode_of(stack[0][0]).at(stack[0][1]).opname == "RESUME":
-            stack, earlier = stack[1:], True
-        if not stack or not self._is_written(stack[0][0].co_filename):
-            return stack
-        code, offset = stack[0]
-        bytecode = bytecode_of(code)
-        if bytecode.is_operator(offset) and not earlier:
-            return stack
-        innocent = not bytecode.is_call(offset) or bytecode.callee_name(offset) in CHEAP_CALLS
-        operator = bytecode.operator_before(offset)
-        if operator is not None and (innocent or earlier):
-            return ((code, operator), *stack[1:])
-        return self._past_cheap_call(stack)
-
-    def _past_cheap_call(self, stack: Stack) -> Stack:
-        """A sample that came late, or work that went on in the background, belongs to the step before."""
-        if not stack or not self._is_written(stack[0][0].co_filename):
-            return stack
-        code, offset = stack[0]
-        bytecode = bytecode_of(code)
-        if bytecode.callee_name(offset) not in CHEAP_CALLS - {"append"}:
-            return stack
-        before = bytecode.work_before(offset)
-        return () if before is None else ((code, before), *stack[1:])
 
     def _attribute(self, frames: list[_Frame], regions: tuple[str, ...], copied_back: bool) -> Attribution:
         """`frames` has the outermost first."""
@@ -166,10 +143,13 @@ class Attributor:
         assert step is not None
         category = step.category
         for depth, frame in enumerate(frames[index + 1 :]):
-            if self._ownership.of(frame.filename) is Owner.RUNNER or frame.name.startswith("test"):
+            if self._ownership.of(frame.filename) is Owner.RUNNER or frame.plain_name.startswith("test"):
                 break
-            named = self._rules.category(frame.name)
-            if named == "readback" or (package_of(frame.filename), frame.name) in READBACK_FRAMES:
+            package = package_of(frame.filename)
+            named = (
+                "input" if (package, frame.plain_name) in INPUT_FRAMES else self._rules.category(frame.name)
+            )
+            if named == "readback" or (package, frame.plain_name) in READBACK_FRAMES:
                 category = self._rules.configured(frame.name) or "readback"
             elif category is None:
                 # A library's inner `check_*` or `copy` says nothing about what the user asked for.
@@ -204,10 +184,10 @@ def _within_regions(category: str, regions: tuple[str, ...]) -> str:
 def _library_function(step: Step, beneath: list[_Frame]) -> str | None:
     package = package_of(beneath[0].filename) if beneath else None
     if package is None:
-        return step.callee if step.callee and "." in step.callee else None
+        return step.callee.removeprefix("builtins.") if step.callee and "." in step.callee else None
     if step.callee and step.callee.startswith(f"{package}."):
         return step.callee
-    return f"{package}.{beneath[0].name}"
+    return f"{package}.{beneath[0].plain_name}"
 
 
 def merge_sites(shares: Iterable[tuple[Site, int]], total: int) -> tuple[Site, ...]:

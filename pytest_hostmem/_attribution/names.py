@@ -8,6 +8,7 @@ import sys
 import types
 from collections.abc import Mapping
 
+from .._inspection import is_a
 from .source import Function
 
 _UNKNOWN = object()
@@ -28,13 +29,13 @@ class Namespace:
         """The called function's dotted name, seen through aliases where that is possible."""
         target = self._follow(call.func)
         value = self.value(target)
-        while isinstance(value, functools.partial):
+        while is_a(value, functools.partial):
             value = value.func
-        known = isinstance(value, _ROUTINES) or type(value).__name__ in ("ufunc", "_ArrayFunctionDispatcher")
+        known = is_a(value, _ROUTINES) or type(value).__name__ in ("ufunc", "_ArrayFunctionDispatcher")
         name = getattr(value, "__name__", None) if known else None
         if isinstance(name, str) and name.isidentifier():
-            package = str(getattr(value, "__module__", None) or "").partition(".")[0]
-            return f"{package}.{name}" if package else name
+            module = str(getattr(value, "__module__", None) or "").split(".")[:2]
+            return ".".join([*(part for part in module if part[:1].isalpha()), name])
         return written_name(target)
 
     def value(self, node: ast.expr, depth: int = 0) -> object:
@@ -45,7 +46,7 @@ class Namespace:
             return self._lookup(node.id)
         if depth < _DEEPEST_ALIAS and isinstance(node, ast.Attribute):
             owner = self.value(node.value, depth + 1)
-            classes = owner.__mro__ if isinstance(owner, type) else ()
+            classes = owner.__mro__ if is_a(owner, type) else ()
             for space in (owner,) if type(owner) is types.ModuleType else classes:
                 if node.attr in vars(space):
                     return vars(space)[node.attr]

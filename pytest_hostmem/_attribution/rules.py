@@ -23,7 +23,7 @@ _NAMES = {
         "numpy": "array_equal array_equiv not_equal corrcoef",
         "scipy": "pearsonr",
         "pytest": "approx",
-        "unittest": "assert[A-Z]*",
+        "unittest": "assert*Equal* assertTrue assertFalse assert*Close*",
         "helpers": """assert_* comp_* check_* compare compare_* verify verify_* pcc *_pcc *_allclose all_close
             is_close""",
     },
@@ -48,6 +48,9 @@ _NAMES = {
 
 # Functions that only a readback runs, wherever they stand in a library's frames.
 READBACK_FRAMES = {("jax", "__array__"), ("jax", "_value")}
+
+# A layer's constructor makes its weights.
+INPUT_FRAMES = {("torch", "__init__")}
 
 # Calls that take no memory to speak of. A sudden rise that shows at one came from an operator before it.
 CHEAP_CALLS = frozenset({"len", "isinstance", "sleep", "append", "range", "id"})

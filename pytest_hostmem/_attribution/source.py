@@ -70,14 +70,20 @@ class SourceFile:
                 return "." + self._between(start, node)
         return self._between(start, node)
 
+    def line_text(self, line: int) -> str:
+        return _shortened(self.lines[line - 1].strip())
+
     def _between(self, start: tuple[int, int], node: ast.expr | ast.stmt) -> str:
         lines = [line.encode() for line in self.lines[start[0] - 1 : node.end_lineno]]
         lines[-1] = lines[-1][: node.end_col_offset]
         lines[0] = lines[0][start[1] :]
         if hasattr(node, "body") and isinstance(node, ast.stmt):
             del lines[1:]
-        text = " ".join(line.decode(errors="replace").strip() for line in lines)
-        return text if len(text) <= _LONGEST_CODE else text[: _LONGEST_CODE - 3] + "..."
+        return _shortened(" ".join(line.decode(errors="replace").strip() for line in lines))
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_CODE else text[: _LONGEST_CODE - 3] + "..."
 
 
 def _call_line(node: ast.AST) -> int | None:

@@ -60,11 +60,14 @@ class StepReader:
             return Step(filename, line)
         calls = [self._read(filename, line, source, spot) for spot in source.calls_on(line)]
         named = [step for step in calls if beneath and (step.callee or "").rpartition(".")[2] == beneath]
+        if len(named) == 1:
+            return named[0]
+        # The line's one named call suggests a category, but any part of the line may have allocated.
+        categorised = [step for step in calls if step.category]
         computes = isinstance(getattr(statement.node, "value", None), ast.BinOp | ast.Compare)
-        for candidates in (named,) if computes else (named, [step for step in calls if step.category], calls):
-            if len(candidates) == 1:
-                return candidates[0]
-        return self._read(filename, line, source, statement)
+        likely = [] if computes else categorised or calls
+        step = likely[0] if len(likely) == 1 else self._read(filename, line, source, statement)
+        return step._replace(code=source.line_text(line))
 
     def _read(self, filename: str, line: int, source: SourceFile, spot: Spot) -> Step:
         node, statement = spot.node, spot.statement

@@ -52,7 +52,8 @@ class Attempt:
             self.call_report = report
         if call.excinfo is not None:
             self.raised = True
-            if report.when == "call":  # a wide fixture's traceback is shown again for later tests
+            # A wide fixture's traceback is shown again for later tests, but must not hold us over the limit.
+            if report.when == "call" or (self.watch and self.watch.interrupted):
                 self.tracebacks += filter(None, [call.excinfo.value.__traceback__])
         if self.outcome in ("failed", "error") or is_strict_xpass(report):
             return

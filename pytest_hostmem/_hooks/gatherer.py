@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -95,7 +96,11 @@ class Gatherer:
                     self._fail_if_due(group, judge_group(group, cases, policy))
 
     def _cases_of(self, group: Group) -> list[TestRecord]:
-        return [t for t in self._builder.tests if t.nodeid.startswith(group.subject) and group_of(t) == group]
+        return [
+            t
+            for t in self._builder.tests
+            if t.nodeid.startswith(group.subject.removesuffix(".")) and group_of(t) == group
+        ]
 
     def _fail_if_due(self, group: Group, verdict: Verdict) -> None:
         failures = [finding for finding in verdict.findings if finding.failed]
@@ -119,6 +124,7 @@ class Gatherer:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         settings = self._settings
         stopped = session.shouldfail or session.shouldstop or exitstatus == pytest.ExitCode.INTERRUPTED
+        self._builder.tests[:] = map(_without_removed_segments, self._builder.tests)
         self._judged = self._builder.build(finished=not stopped)
         with self._harmless("judge the run"):
             self._judged = judge(self._judged)
@@ -153,3 +159,10 @@ class Gatherer:
         for line in (*lines, *self._written):
             fails = " (fails): " in line and not line.startswith(" ")
             terminalreporter.write_line(line, red=fails, yellow=line.startswith("warning: "))
+
+
+def _without_removed_segments(test: TestRecord) -> TestRecord:
+    """A wider fixture may clean up later. An xdist worker's are gone by now either way, so they stand."""
+    if not test.segments or "gw" in (test.worker or ""):
+        return test
+    return dataclasses.replace(test, segments=tuple(s for s in test.segments if os.path.exists(s.path)))

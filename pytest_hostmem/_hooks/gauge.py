@@ -66,7 +66,11 @@ class Gauge:
         self._pid, self.meter = _system.getpid(), None
         settings, folder = self._settings, self._outbox.folder
         with self:
-            search = HolderSearch(self.ownership, self.roots, [self._session, self._session.config])
+            search = HolderSearch(
+                self.ownership,
+                self.roots,
+                {"request.session": self._session, "request.config": self._session.config},
+            )
             self.meter = Meter(
                 self.ownership,
                 Rules(settings.names),

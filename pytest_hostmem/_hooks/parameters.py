@@ -10,6 +10,7 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from .._inspection import is_a
 from .._nbytes import item_size, nbytes
 
 _LONGEST_TEXT = 80
@@ -23,7 +24,7 @@ def plain(value: object, depth: int = 0) -> Any:
     kind = type(value)
     if value is None or kind is bool:
         return value
-    if isinstance(value, int | float) and kind in (int, float):
+    if is_a(value, int | float) and kind in (int, float):
         return value if abs(value) < _LARGEST_NUMBER else repr(value) if kind is float else "<a huge int>"
     try:
         return _plain_object(value, depth)
@@ -33,25 +34,25 @@ def plain(value: object, depth: int = 0) -> Any:
 
 def _plain_object(value: Any, depth: int) -> Any:
     name = type(value).__name__
-    if isinstance(value, enum.Enum):
+    if is_a(value, enum.Enum):
         return _short(f"{name}.{value.name}")
-    if isinstance(value, str):
+    if is_a(value, str):
         return _short(value[: 2 * _LONGEST_TEXT])
-    if isinstance(value, bytes | bytearray):
+    if is_a(value, bytes | bytearray):
         return _short(repr(value[: 2 * _LONGEST_TEXT]))
     fields = _fields(value)
-    if fields is not None or isinstance(value, list | tuple | set | frozenset):
+    if fields is not None or is_a(value, list | tuple | set | frozenset):
         entries = value if fields is None else fields
         if len(entries) > _MOST_ENTRIES or depth >= _DEEPEST:
             return f"<{name} of {len(entries)}>"
         if fields is not None:
             return {str(plain(key, _DEEPEST)): plain(item, depth + 1) for key, item in fields.items()}
         return [plain(item, depth + 1) for item in value]
-    if isinstance(value, numbers.Number) or name in ("dtype", "device") or name.endswith("DType"):
+    if is_a(value, numbers.Number) or name in ("dtype", "device") or name.endswith("DType"):
         return _short(str(value))
     if _is_array(value):
         return _short(f"<{name} {tuple(value.shape)} {value.dtype}>")
-    if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | types.ModuleType):
+    if is_a(value, type | types.FunctionType | types.BuiltinFunctionType | types.ModuleType):
         return _short(value.__name__)
     # Any other repr may print a tensor, read a device back, or never end.
     return f"<{name}>"
@@ -62,17 +63,17 @@ def _short(text: str) -> str:
 
 
 def _is_array(value: object) -> bool:
-    return not isinstance(value, type) and hasattr(type(value), "shape") and hasattr(type(value), "dtype")
+    return not is_a(value, type) and hasattr(type(value), "shape") and hasattr(type(value), "dtype")
 
 
 def _fields(value: Any) -> Mapping[Any, object] | None:
-    if isinstance(value, dict):
+    if is_a(value, dict):
         return value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if dataclasses.is_dataclass(type(value)):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
+    if is_a(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value, strict=True))
-    return vars(value) if isinstance(value, types.SimpleNamespace) else None
+    return vars(value) if is_a(value, types.SimpleNamespace) else None
 
 
 def factors(parameters: Mapping[str, object]) -> dict[str, float]:
@@ -87,18 +88,18 @@ def factors(parameters: Mapping[str, object]) -> dict[str, float]:
 
 
 def _factors(expression: str, value: Any, depth: int) -> Iterator[tuple[str, float]]:
-    if isinstance(value, bool) or value is None:
+    if is_a(value, bool) or value is None:
         return
-    if isinstance(value, int | float) and not isinstance(value, enum.Enum):
+    if is_a(value, int | float) and not is_a(value, enum.Enum):
         yield expression, value if type(value) in (int, float) else float(value)
-    elif isinstance(value, numbers.Integral) and not isinstance(value, enum.Enum):
+    elif is_a(value, numbers.Integral) and not is_a(value, enum.Enum):
         yield expression, int(value)
     elif (fields := _fields(value)) is not None:
         for key, item in list(fields.items())[: _MOST_ENTRIES * (depth < _DEEPEST)]:
             if isinstance(key, str):
-                inner = f"{expression}[{key!r}]" if isinstance(value, dict) else f"{expression}.{key}"
+                inner = f"{expression}[{key!r}]" if is_a(value, dict) else f"{expression}.{key}"
                 yield from _factors(inner, item, depth + 1)
-    elif isinstance(value, list | tuple):
+    elif is_a(value, list | tuple):
         if 0 < len(value) <= _MOST_ENTRIES and all(type(item) is int for item in value):
             yield f"nbytes({expression}, 1)", math.prod(value)
         for index, item in enumerate(value[: 4 * (depth < _DEEPEST and 1 < len(value) <= 4)]):
@@ -110,7 +111,7 @@ def _factors(expression: str, value: Any, depth: int) -> Iterator[tuple[str, flo
 
 
 def _may_be_dtype(value: object) -> bool:
-    if isinstance(value, str):
+    if is_a(value, str):
         return len(value) < 32
     kind = type(value)
-    return isinstance(value, type) or hasattr(kind, "itemsize") or hasattr(kind, "__members__")
+    return is_a(value, type) or hasattr(kind, "itemsize") or hasattr(kind, "__members__")

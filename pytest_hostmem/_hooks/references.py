@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import re
 import sys
+import warnings
 from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
@@ -32,6 +34,16 @@ def drop_frames(tracebacks: list[TracebackType]) -> None:
                 with contextlib.suppress(RuntimeError):  # still running
                     frame.clear()
                     len(frame.f_locals)  # before Python 3.13 this is a copy, which reading refreshes
+
+
+def recorded_warnings() -> object:
+    """The list that pytest records this test's warnings in. It lives until after the teardown's report."""
+    return getattr(getattr(warnings, "_showwarnmsg_impl", None), "__self__", None)
+
+
+def fixture_name(name: str) -> str:
+    """pytest wraps setUpClass and its kin in fixtures with made-up names."""
+    return re.sub(r"^_(?:unittest|xunit)_(\w+?)_fixture_(.+)", r"\2.\1", name)
 
 
 def captured_bytes(item: pytest.Item, first: int) -> int:
@@ -66,7 +78,7 @@ class Roots:
                 yield f"fixture {fixture.argname}", fixture.cached_result[0]
         for item in (*self._keepers, *filter(None, [self.current])):
             # Asking pytest for the instance would make a new one where it has dropped it.
-            instance = vars(item).get("_instance") or getattr(vars(item).get("_obj"), "__self__", None)
+            instance = getattr(vars(item).get("_obj"), "__self__", vars(item).get("_instance"))
             if instance is not None:
                 yield f"{type(instance).__name__} instance ", instance
             if item.user_properties:

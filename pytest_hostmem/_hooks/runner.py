@@ -23,7 +23,7 @@ from . import markers, scopes
 from .attempt import Attempt, request_for, sweep_of
 from .gauge import Gauge
 from .outbox import ATTRIBUTE, Outbox
-from .references import captured_bytes, drop_frames
+from .references import captured_bytes, drop_frames, fixture_name, recorded_warnings
 from .settings import Settings
 from .verdict_delivery import HeldReport, fail, is_strict_xpass
 from .watch import Watch
@@ -38,7 +38,7 @@ class Runner:
         self._gauge = Gauge(session, settings, outbox)
         self._attempt: Attempt | None = None
         self._open: list[Measuring] = []  # the innermost last
-        self._to_release: int | None = None  # what a wide fixture held that ended with the last test
+        self._to_release: int | None = None  # what pytest let go of only after the last test
         self._judges_all = settings.baseline is not None or settings.policy.limit is not None
         session.config.add_cleanup(self._gauge.shut_down)
 
@@ -59,7 +59,6 @@ class Runner:
                 meter.trace_from_here(attempt.measuring)
 
     def _set_budgets(self, attempt: Attempt, keys: dict[str, Any]) -> None:
-        __tracebackhide__ = True
         try:
             attempt.budgets |= markers.resolve(keys, attempt.item)
             return
@@ -155,9 +154,14 @@ class Runner:
             return (yield)
         finally:
             with self._gauge:
-                figures = self._end(measuring, self._blank(fixturedef.argname), None, Leftovers())
+                figures = self._end(
+                    measuring, self._blank(fixture_name(fixturedef.argname)), None, Leftovers()
+                )
                 requested_by, autouse = scopes.who_requested(fixturedef.argname, attempt.item)
-                if record := scopes.scope_record(figures, request.scope, requested_by, autouse):
+                succeeded = fixturedef.cached_result is not None and fixturedef.cached_result[2] is None
+                if succeeded and (
+                    record := scopes.scope_record(figures, request.scope, requested_by, autouse)
+                ):
                     self._outbox.send(record)
                 if (figures.retained or 0) + (figures.warmup or 0) + (figures.gpu_peak or 0) > 0:
                     self._recount()
@@ -232,7 +236,7 @@ class Runner:
         if call.when == "teardown":
             self._attempt = None
             with self._gauge:
-                self._conclude(attempt)
+                self._conclude(attempt, raised=call.excinfo is not None)
             if lines := self._outbox.take_undelivered():
                 setattr(report, ATTRIBUTE, lines)
             if attempt.held:
@@ -241,7 +245,7 @@ class Runner:
             self._resume()
         return report
 
-    def _conclude(self, attempt: Attempt) -> None:
+    def _conclude(self, attempt: Attempt, *, raised: bool) -> None:
         item, roots = attempt.item, self._gauge.roots
         self._resume()
         # pytest drops the fixtures' values a moment later. Wide ones stay until then: they are not this test's.
@@ -250,7 +254,9 @@ class Runner:
             values[name] = None
         leftovers = Leftovers(
             drop_frames=functools.partial(drop_frames, attempt.tracebacks) if attempt.raised else None,
+            holds_traceback=raised,
             output=captured_bytes(item, attempt.sections),
+            warnings=recorded_warnings(),
             roots_changed=bool(attempt.ended_fixtures),
         )
         record = self._end(attempt.measuring, attempt.blank_record(self._outbox.worker), item, leftovers)
@@ -266,9 +272,9 @@ class Runner:
         roots.current = None
         if (record.retained or 0) >= NOTICEABLE or record.holders:
             roots.add_keeper(item)
-        if attempt.ended_fixtures:
+        if attempt.ended_fixtures or raised:
             roots.forget_finished_fixtures()
-            self._to_release = max(self._to_release or 0, *attempt.ended_fixtures)
+            self._to_release = max([record.kept.pytest if record.kept else 0, *attempt.ended_fixtures])
         self._stop_if_still_over(item.session)
 
     def _judged(self, attempt: Attempt, record: TestRecord) -> TestRecord:

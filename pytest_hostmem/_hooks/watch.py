@@ -8,6 +8,7 @@ import pytest
 
 from .. import _system
 from .._attribution.bytecode import line_of
+from .._attribution.lateness import true_stack
 from .._attribution.ownership import Owner, Ownership
 from .._attribution.stack import Origin, Stack
 from .._measure.threads import Threads
@@ -23,6 +24,8 @@ _set_async_exception = ctypes.pythonapi.PyThreadState_SetAsyncExc
 
 class LimitExceeded(pytest.fail.Exception):  # type: ignore[misc,name-defined]
     """Not an `Exception`, so that the test's own handlers let it through."""
+
+    __module__ = "builtins"  # so that pytest shows the bare name
 
     def __init__(self, msg: str = "stopped by --hostmem-limit", pytrace: bool = True) -> None:
         super().__init__(msg, pytrace)
@@ -53,9 +56,7 @@ class Watch:
     def __call__(self, host: int, height: int, origin: Origin) -> None:
         if height - self._noted >= max(8 * MiB, self._noted / 10):
             self._noted = height
-            self._outbox.note(
-                Rise(host, height, _system.wall_time(_system.now()), self._places(origin.stack))
-            )
+            self._outbox.note(Rise(host, height, _system.wall_time(_system.now()), self._places(origin)))
         limit = self._policy.limit
         if limit is None or host <= limit or height < MiB:
             return
@@ -68,7 +69,7 @@ class Watch:
         stacks = {self._threads.allocating: origin.stack, self._threads.main: self._threads.main_stack()}
         for thread, stack in stacks.items():
             if self._is_in_users_call(stack):
-                self.stack = self.stack or self._places(origin.stack)
+                self.stack = self.stack or self._places(origin)
                 self.interrupted, self._interrupted_at = True, host
                 # It arrives at the thread's next call. Withdrawing one would hang a traced Python 3.11.
                 _set_async_exception(ctypes.c_ulong(thread), ctypes.py_object(LimitExceeded))
@@ -81,7 +82,8 @@ class Watch:
                 return owner is Owner.USER and self._armed
         return False
 
-    def _places(self, stack: Stack) -> tuple[Place, ...]:
+    def _places(self, origin: Origin) -> tuple[Place, ...]:
+        stack = true_stack(origin, self._ownership.is_users) or origin.stack
         frames = [(code, offset) for code, offset in stack if self._ownership.is_users(code.co_filename)]
         return tuple(
             Place(self._ownership.display(c.co_filename), line_of(c, offset))

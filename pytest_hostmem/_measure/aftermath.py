@@ -11,6 +11,7 @@ import gc
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from .. import _system
 from .._records.model import Holder, Kept
 from .._sizes import KiB, MiB
 from .allowance import Allowance
@@ -28,7 +29,9 @@ class Leftovers:
     """What the hooks know about pytest's own share."""
 
     drop_frames: Callable[[], None] | None = None  # for a test that raised
+    holds_traceback: bool = False  # the teardown raised, and pytest is not done with that yet
     output: int = 0
+    warnings: object = None  # pytest's log of this test's warnings, with all that they refer to
     roots_changed: bool = False  # a wide fixture ended, so a census would not compare
 
 
@@ -40,6 +43,7 @@ class Account:
     held: int = 0
     objects: int = 0
     allocator: int = 0
+    refilled: int = 0
     trimmed: int = 0
     pytest: int = 0
     output: int = 0
@@ -47,6 +51,7 @@ class Account:
     warmup: int = 0
     holders: list[Holder] = field(default_factory=list)
     searched: str | None = None
+    regrown_to: int | None = None
     cycle_types: tuple[str, ...] = ()
     disturbed: bool = False  # our own work has moved memory since `level` was read
 
@@ -60,6 +65,11 @@ class Account:
     @property
     def unexplained(self) -> int:
         return max(self.held - self.warmup - self.live, 0)
+
+    @property
+    def stayed(self) -> int:
+        """All that the test allocated and did not free, before settling."""
+        return self.live + self.unexplained + self.cycle + self.pytest
 
     def release(self, size: int, step: Change) -> None:
         self.held -= size
@@ -82,10 +92,12 @@ class Account:
             allocator=self.allocator,
             freed=-self.held if self.held <= -NOTICEABLE else 0,
             objects=max(min(self.objects - self.live, native), 0),
+            refilled=self.refilled if self.refilled >= NOTICEABLE else 0,
             trimmed=self.trimmed,
             output=self.output,
             cycle_types=self.cycle_types,
             searched=self.searched,
+            regrown_to=self.regrown_to,
         )
 
 
@@ -94,6 +106,7 @@ class Aftermath:
         self._leveller = leveller
         self._search = search
         self._may_settle = may_settle
+        self.stuck = 0  # free heap that is still resident after trimming
         self._census: Census | None = None
         self._quick_searches = Allowance(share=0.03, credit=0.5)
         self._dear_steps = Allowance(share=0.08, credit=4.0)
@@ -107,15 +120,28 @@ class Aftermath:
         start, leveller = window.start, self._leveller
         reading = window.last
         wanted = careful or leftovers.drop_frames is not None or bool(leveller.allowance)
+        # A leak can fill free heap without moving RSS, so count whenever that is cheap beside the test.
+        wanted = wanted or _system.now() - window.began > 15 * leveller.cost
         if wanted or abs(reading.host - start.reading.host) >= NOTICEABLE:
             reading = leveller.trim()
         wanted = wanted or abs(reading.host - start.reading.host) >= NOTICEABLE
+        counted = leveller.last_counted
         account = Account(leveller.count(reading) if wanted else Level(reading))
         account.trimmed = max(window.last.host - max(reading.host, start.reading.host), 0)
         account.held, account.objects, account.allocator = change(start, account.level)
-        if start.heap and account.level.heap:
+        if start.heap is None and counted and account.level.heap and account.held > 0:
+            # Only RSS was read at the start. No more can have stayed than since the heap was last counted.
+            since = change(counted, account.level)
+            account.held = min(account.held, max(since.held, 0))
+            account.objects = min(account.held, max(since.objects, 0))
+        if start.heap and account.level.heap and start.objects and account.level.objects:
+            pools = account.level.objects.free - start.objects.free
+            unreleased = reading.host - start.reading.host - account.held - pools
+            if abs(unreleased) >= 3 * MiB:  # less is the noise of huge pages
+                self.stuck = min(max(self.stuck + unreleased, 0), account.level.heap.free)
             # Holes that trimming emptied are still the heap's, and without us they would have stayed resident.
             holes = account.level.heap.free - start.heap.free
+            account.refilled = max(-holes, 0)
             account.allocator = max(account.allocator, min(holes, account.allocator + account.trimmed))
         account.output = min(leftovers.output, max(account.held, 0))
         account.held -= account.output
@@ -135,6 +161,10 @@ class Aftermath:
         on_device = window.device.stayed()
         stayed = max(account.held, on_device)
         if stayed < NOTICEABLE:
+            if account.held <= -4 * MiB or (account.held <= -NOTICEABLE and self._quick_searches):
+                with self._quick_searches:
+                    self.recount()  # or a holder that fills up again would seem not to have grown
+                account.disturbed = True
             return
         if self._may_settle and not (inquiry.had_cycles and not inquiry.cycle_types) and not careful:
             self._collect(account, leftovers, lambda: gc.collect(1))
@@ -145,6 +175,16 @@ class Aftermath:
                 self._census, account.holders = self._search.search(self._census)
             account.searched = None if leftovers.roots_changed else "user"
             account.disturbed = True
+        if leftovers.warnings and account.unexplained >= NOTICEABLE:
+            logged = min(self._search.size_of(leftovers.warnings), account.unexplained)
+            logged = account.unexplained if logged >= 0.7 * account.unexplained else logged
+            account.release(logged, Change(-logged, -logged))
+            account.pytest += logged
+        if leftovers.holds_traceback:
+            account.pytest, account.held = (
+                account.pytest + account.unexplained,
+                account.held - account.unexplained,
+            )
         found = sum(holder.bytes for holder in account.holders if holder.memory == "gpu")
         rest = max(account.unexplained, window.device.stayed() - found)
         if self._may_settle and rest >= NOTICEABLE and self._is_worth_collecting(rest, inquiry, careful):
@@ -158,7 +198,8 @@ class Aftermath:
             return
         inquiry.unexplained += 1
         suspicious = account.unexplained >= 4 * MiB or (inquiry.unexplained >= 3 and inquiry.may_creep)
-        if not suspicious or not self._dear_steps:
+        certain = account.unexplained >= 4 * MiB and inquiry.unexplained >= 2 and inquiry.may_creep
+        if not (certain or (suspicious and self._dear_steps)):
             return
         earlier = inquiry.deep_census
         with self._dear_steps:

@@ -8,7 +8,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._sizes import format_size
+from .._inspection import is_a
+from .._probes.heap import touched_bytes
+from .._sizes import MiB, format_size
 
 
 class Buffer(NamedTuple):
@@ -16,6 +18,15 @@ class Buffer(NamedTuple):
     size: int
     memory: str = "host"
     note: str | None = None
+    is_addressable: bool = False  # `address` is where the bytes are, in this process
+
+    def resident(self) -> int:
+        """Pages that nobody has touched are not memory."""
+        return (
+            touched_bytes(self.address, self.size)
+            if self.is_addressable and self.size >= 4 * MiB
+            else self.size
+        )
 
 
 # An object's own storage, if it has any, and what else it keeps alive out of the collector's sight.
@@ -31,13 +42,14 @@ def _view_note(shown: int, size: int) -> str | None:
 def _ndarray(array: Any) -> Contents:
     ndarray = sys.modules["numpy"].ndarray
     owner = array
-    while isinstance(base := ndarray.base.__get__(owner), ndarray):
+    while is_a(base := ndarray.base.__get__(owner), ndarray):
         owner = base
     size, shown = ndarray.nbytes.__get__(owner), ndarray.nbytes.__get__(array)
     if base is not None:
         return None, [base]
     address = ndarray.__array_interface__.__get__(owner)["data"][0] if size >= 4096 else id(owner)
-    return Buffer(address, size, note=_view_note(shown, size)), []
+    elements = list(ndarray.flat.__get__(owner)[:100_000]) if ndarray.dtype.__get__(owner).kind == "O" else []
+    return Buffer(address, size, note=_view_note(shown, size), is_addressable=True), elements
 
 
 def _tensor(tensor: Any) -> Contents:
@@ -46,12 +58,20 @@ def _tensor(tensor: Any) -> Contents:
         beside = [tensor.grad if tensor.is_leaf else tensor.grad_fn]
         if tensor.device.type not in ("cpu", "cuda"):
             return None, beside
+        if tensor.layout is torch.sparse_coo:
+            return None, [*beside, tensor._indices(), tensor._values()]
+        if tensor.layout is torch.sparse_csr:
+            return None, [*beside, tensor.crow_indices(), tensor.col_indices(), tensor.values()]
         storage = tensor.untyped_storage()
         # Asking whether a tensor is pinned can start CUDA.
         pinned = torch.cuda.is_initialized() and tensor.is_pinned()
         memory = "gpu" if tensor.is_cuda else "pinned" if pinned else "host"
         note = _view_note(tensor.numel() * tensor.element_size(), storage.nbytes())
-        return Buffer(storage.data_ptr(), storage.nbytes(), memory, note), beside
+        return Buffer(storage.data_ptr(), storage.nbytes(), memory, note, memory == "host"), beside
+
+
+def _storage(storage: Any) -> Contents:
+    return Buffer(storage.data_ptr(), storage.nbytes(), "gpu" if storage.is_cuda else "host"), []
 
 
 def _autograd_node(node: Any) -> Contents:
@@ -60,7 +80,7 @@ def _autograd_node(node: Any) -> Contents:
     for name in _saved_names(node_type):
         saved = getattr(node, name, None)
         # `.data` skips unpack hooks, which could run the user's code.
-        beside += [getattr(one, "data", None) for one in (saved if isinstance(saved, tuple) else [saved])]
+        beside += [getattr(one, "data", None) for one in (saved if is_a(saved, tuple) else [saved])]
     return None, [*beside, getattr(node, "variable", None)]
 
 
@@ -93,6 +113,7 @@ def _ctypes_array(array: Any) -> Contents:
 _READERS: dict[tuple[str, str], Callable[[Any], Contents]] = {
     ("numpy", "ndarray"): _ndarray,
     ("torch", "Tensor"): _tensor,
+    ("torch", "UntypedStorage"): _storage,
     ("jaxlib", "ArrayImpl"): _jax_array,
     ("cupy", "ndarray"): _cupy_array,
     ("mmap", "mmap"): _mapping,

@@ -152,7 +152,7 @@ class Walk:
                 self._queue.append(((child, None), f"{name}.{attribute}", 1.0, depth + 1))
 
     def _count(self, place: Tally, buffer: Buffer, trail: Trail, weight: float) -> None:
-        place.bytes[buffer.memory] = place.bytes.get(buffer.memory, 0) + buffer.size * weight
+        place.bytes[buffer.memory] = place.bytes.get(buffer.memory, 0) + buffer.resident() * weight
         if buffer.size >= LARGE and len(place.buffers) < _MOST_BUFFERS:
             place.buffers[buffer.address, buffer.size] = (buffer, trail)
 

@@ -28,6 +28,7 @@ class Explanation:
     category_sites: tuple[Site, ...] = ()
     kept_sites: tuple[Site, ...] = ()
     traced_the_kept: bool = False
+    regrown_to: int | None = None
     regrowths: tuple[Regrowth, ...] | None = None
     lower_bound: str | None = None
 
@@ -44,9 +45,10 @@ def explain(
     attributor: Attributor,
     tracing: Tracing | None,
     budgeted: Container[str],
+    retained_before: int,
     unmeasured: dict[str, str],
 ) -> Explanation:
-    stayed = account.live + account.unexplained + account.cycle + account.pytest
+    stayed = account.stayed
     trace = _read(tracing, stayed, unmeasured)
     peak, holdings, categories = find_peak(window, claim, account.warmup, attributor)
     found = Explanation(peak, ())
@@ -57,6 +59,8 @@ def explain(
     if trace and trace.overhead:
         found.peak = max(peak - trace.overhead, 0)
         found.lower_bound = "tracemalloc ran during this test, and its own memory was taken off"
+    if window.reuse and window.reuse.in_arenas:
+        found.lower_bound = "the test reused free memory in another thread's arena, which only sampling shows"
     freed = max(-window.ledger.lowest, -account.held)
     if freed >= 4 * MiB:
         found.lower_bound = f"the test freed {format_size(freed)} of older memory"
@@ -72,19 +76,33 @@ def explain(
     found.sites = merge_sites(shares or shares_of(holdings, attributor), found.peak)
 
     if stayed >= NOTICEABLE:
-        largest = max([stayed, *(holder.regrown_to or 0 for holder in account.holders)])
-        traced = [(attributor.of_lines(lines), size) for lines, size in trace.survivors] if trace else []
-        found.kept_sites = _kept_sites(traced, attributor, stayed, largest)
-        found.traced_the_kept = bool(found.kept_sites)
-        if (
-            not found.kept_sites and stayed >= 4 * MiB
-        ):  # the sampler's guess at who was freed is too coarse for less
-            window.ledger.fall(window.ledger.height - stayed)
-            sampled = [
-                (attributor.of_origin(origin), size) for origin, size in window.ledger.survivors().items()
-            ]
-            found.kept_sites = _kept_sites(sampled, attributor, stayed, largest)
+        _place_the_kept(found, window, account, trace, attributor, retained_before)
     return found
+
+
+def _place_the_kept(
+    found: Explanation,
+    window: Window,
+    account: Account,
+    trace: Trace | None,
+    attributor: Attributor,
+    retained_before: int,
+) -> None:
+    stayed = account.stayed
+    largest = max([stayed, *(holder.regrown_to or 0 for holder in account.holders)])
+    traced = [(attributor.of_lines(lines), size) for lines, size in trace.survivors] if trace else []
+    block = max((size for _, size in traced if size <= 1.15 * (retained_before + stayed)), default=0)
+    if account.unexplained > stayed / 2 and block >= max(1.3 * stayed, 0.4 * retained_before):
+        # One new block is far larger than the growth, so it took the place of an older one.
+        found.regrown_to = largest = block
+    found.kept_sites = _kept_sites(traced, attributor, stayed, largest)
+    found.traced_the_kept = bool(found.kept_sites)
+    if (
+        not found.kept_sites and stayed >= 4 * MiB
+    ):  # the sampler's guess at who was freed is too coarse for less
+        window.ledger.fall(window.ledger.height - stayed)
+        sampled = [(attributor.of_origin(origin), size) for origin, size in window.ledger.survivors().items()]
+        found.kept_sites = _kept_sites(sampled, attributor, stayed, largest)
 
 
 def _read(tracing: Tracing | None, stayed: int, unmeasured: dict[str, str]) -> Trace | None:

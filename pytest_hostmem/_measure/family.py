@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from .. import _system
 from .._probes.children import Children
 from .._probes.segments import Segments, mappers
@@ -43,6 +45,8 @@ class FamilyWatch:
             users = mappers(path)
             family = {_system.getpid(), *(self._children.descendants() if self._children.exist() else ())}
             filled_here = max(window.shared_peak, window.children_most) >= size / 2
-            if users <= family and (users or filled_here or window.peak >= size / 2):
+            # Too quick for the sampler, but not for the high-water mark.
+            filled_here |= window.peak >= size / 2 and "multiprocessing.shared_memory" in sys.modules
+            if users <= family and (users or filled_here):
                 left.append(Segment(path, size))
         return tuple(left)

@@ -7,6 +7,7 @@ import gc
 import sys
 import types
 
+from .._inspection import is_a
 from .buffers import contents, reader_for
 
 _MOST_OBJECTS = 200_000
@@ -82,10 +83,10 @@ def _weight(value: object) -> int:
 
 
 def _name(value: object) -> str:
-    if isinstance(value, types.MethodType):
+    if is_a(value, types.MethodType):
         return f"bound method {getattr(value.__func__, '__qualname__', '')}"
-    if isinstance(value, types.FrameType):
+    if is_a(value, types.FrameType):
         return f"frame of {value.f_code.co_name}"
-    if isinstance(value, types.FunctionType):
+    if is_a(value, types.FunctionType):
         return f"function {value.__name__}"
     return type(value).__name__

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import io
 import sys
 import types
@@ -10,13 +11,15 @@ from typing import NamedTuple
 
 from .._attribution.names import file_of
 from .._attribution.ownership import Ownership
+from .._inspection import is_a
 from .._records.model import Holder
 from .._sizes import KiB
 from .buffers import Buffer
 from .census import Tally, Trail, Walk
 from .paths import describe
 
-PYTEST = "pytest"  # the name of the place for all that only pytest itself holds
+PYTEST = "pytest"  # the group of pytest's own reports and text
+_REQUEST = "request."  # begins the places that are reached through pytest's objects
 Roots = Callable[[], Iterable[tuple[str, object]]]
 
 _SMALLEST_HOLDER = 16 * KiB
@@ -42,7 +45,7 @@ _NOTHING = _Count({}, frozenset())
 
 
 class HolderSearch:
-    def __init__(self, ownership: Ownership, test_roots: Roots, pytest_roots: list[object]) -> None:
+    def __init__(self, ownership: Ownership, test_roots: Roots, pytest_roots: dict[str, object]) -> None:
         self._ownership = ownership
         self._test_roots = test_roots
         self._pytest_roots = pytest_roots
@@ -63,13 +66,17 @@ class HolderSearch:
             fences=(id(_globals(module)) for module in modules.values()),
             seconds=_DEEP_SECONDS if everywhere else _USER_SECONDS,
         )
-        walk.visit([*self._test_roots(), *_variables(modules, sorted(near))])
+        context = [
+            (f"the ContextVar {variable.name}", value)
+            for variable, value in contextvars.copy_context().items()
+        ]
+        walk.visit([*self._test_roots(), *_variables(modules, sorted(near)), *context])
         if everywhere:
             far = [
                 name for name in modules if name not in near and not name.startswith(("_pytest", "pytest"))
             ]
             walk.visit(_variables(modules, far[::-1]))
-            walk.visit([(PYTEST, self._pytest_roots)], through_pytest=True)
+            walk.visit(self._pytest_roots.items(), through_pytest=True)
         places = {
             name: _Count(tally.bytes, frozenset(tally.buffers))
             for name, tally in walk.tallies.items()
@@ -77,6 +84,12 @@ class HolderSearch:
         }
         census = Census(places, frozenset(modules), walk.complete)
         return census, [] if earlier is None else _grown(earlier, census, walk.tallies)
+
+    def size_of(self, value: object) -> int:
+        fences = (id(_globals(module)) for module in list(sys.modules.values()) if _is_module(module))
+        walk = Walk(is_followed=lambda code: False, fences=fences, seconds=_USER_SECONDS)
+        walk.visit([("", value)])
+        return round(sum(tally.bytes.get("host", 0) for tally in walk.tallies.values()))
 
     def _is_near(self, name: str, module: object) -> bool:
         file = file_of(module)
@@ -119,25 +132,29 @@ def _grown(earlier: Census, census: Census, tallies: dict[str, Tally]) -> list[H
                 if entry[0].memory == memory and key not in before.buffers
             }
             new = [entry for key, entry in arrived.items() if key not in old_buffers]
-            grown -= sum(
-                size for _, size in arrived.keys() & old_buffers
-            )  # only moved here from another place
+            moved_here = arrived.keys() & old_buffers
+            grown -= sum(arrived[key][0].resident() for key in moved_here)
             if name.startswith(imported):  # a new module's code and constants are warm-up
-                grown = sum(buffer.size for buffer, _ in new)
+                grown = sum(buffer.resident() for buffer, _ in new)
             if grown >= _SMALLEST_HOLDER:
                 holders.append(_holder(tallies[name], before, memory, round(grown), new))
     return sorted(holders, key=lambda holder: -holder.bytes)[:_MOST_HOLDERS]
 
 
 def _holder(tally: Tally, before: _Count, memory: str, grown: int, new: list[tuple[Buffer, Trail]]) -> Holder:
+    if tally.name.startswith(_REQUEST):
+        new = [entry for entry in new if type(entry[1][0]) is not str]  # an array there is the user's doing
+        if not new:
+            return Holder(PYTEST, PYTEST, grown, memory)
+        grown = min(grown, sum(buffer.size for buffer, _ in new))
     if sum(buffer.size for buffer, _ in new) < grown / 2:
         path = describe(tally.name, _chain(tally.newest))[0] if tally.newest else tally.name
         return Holder(path, tally.name, grown, memory)
     buffer, trail = max(new, key=lambda entry: entry[0].size)
     path, note = describe(tally.name, _chain(trail))
     # Text and streams that grow are being added to. So is a bytearray that grows in place.
-    added_to = isinstance(trail[0], str | bytes | io.IOBase) or (
-        isinstance(trail[0], bytearray) and any(address == buffer.address for address, _ in before.buffers)
+    added_to = is_a(trail[0], str | bytes | io.IOBase) or (
+        is_a(trail[0], bytearray) and any(address == buffer.address for address, _ in before.buffers)
     )
     replaced = len(before.buffers) == len(tally.buffers) and not added_to
     return Holder(path, tally.name, grown, memory, note or buffer.note, buffer.size if replaced else None)

@@ -62,7 +62,17 @@ class Inquest:
         if request.group:
             self._aftermath.search_everywhere(account, inquiry)
         window.plot_end(window.start.reading.host + account.held + account.output)
-        found = explain(window, account, claim, attributor, measuring.tracing, budgeted, measuring.unmeasured)
+        found = explain(
+            window,
+            account,
+            claim,
+            attributor,
+            measuring.tracing,
+            budgeted,
+            inquiry.retained,
+            measuring.unmeasured,
+        )
+        account.regrown_to = found.regrown_to
         if request.group:
             _learn(inquiry, measuring, found, account, faults)
             inquiry.longest = max(inquiry.longest, duration)

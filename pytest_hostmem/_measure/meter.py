@@ -10,10 +10,11 @@ from functools import partial
 from .. import _system
 from .._attribution.ownership import Ownership
 from .._attribution.rules import Rules
-from .._probes.heap import open_heap
+from .._probes.heap import SmallObjects, open_heap
 from .._probes.process import open_process
 from .._records.model import Resident, TestRecord
 from .aftermath import NOTICEABLE, Aftermath, Leftovers
+from .blind_spots import Reuse, SpikeCheck
 from .device import DeviceMeter
 from .family import FamilyWatch
 from .garbage import CollectorPaused
@@ -24,7 +25,7 @@ from .sampler import Sampler
 from .settling import Level, Leveller
 from .threads import Threads
 from .tracing import TracingPolicy
-from .window import SpikeCheck, Window
+from .window import Window
 
 
 class Meter:
@@ -44,6 +45,7 @@ class Meter:
         self.device = device
         self._process = open_process()
         self._heap = open_heap()
+        self._objects = SmallObjects()  # the sampler's own
         self._leveller = Leveller(self._process, self._heap, may_trim=may_settle)
         self._aftermath = Aftermath(self._leveller, search, may_settle=may_settle)
         self.threads = Threads(ownership)
@@ -98,6 +100,7 @@ class Meter:
             start = self._start_from(resting)
             window = self._sampler.window = Window(start, self.threads, self._spikes, self._process, device)
             window.watcher = request.watcher
+            window.reuse = Reuse(start, self._aftermath.stuck, self._heap, self._objects) or None
         return Measuring(request, window, tracing, len(sys.modules), faults, children, unmeasured=unmeasured)
 
     def _start_from(self, resting: Level) -> Level:
@@ -167,7 +170,7 @@ class Meter:
     ) -> TestRecord:
         """Returns the record with its figures filled in."""
         self.resume(measuring)
-        window, group = self._detach(measuring), measuring.request.group
+        window = self._detach(measuring)
         duration, end = _system.now() - window.began, window.last
         if measuring.tracing:
             measuring.tracing.stop()
@@ -205,6 +208,6 @@ class Meter:
             kept_sites=found.kept_sites,
             holders=tuple(account.holders),
             regrowths=found.regrowths,
-            segments=self._family.segments_left(window) if group else (),
+            segments=self._family.segments_left(window),
             device=device.usage,
         )

@@ -8,6 +8,7 @@ import itertools
 import types
 from collections.abc import Iterable
 
+from .._inspection import is_a
 from .buffers import is_autograd_node
 
 _LRU_CACHE = type(functools.lru_cache(len))
@@ -18,9 +19,7 @@ def attributes(value: object) -> dict[str, object] | None:
     """An instance's own dict, unless getting it would run the user's code."""
     for base in type(value).__mro__:
         if "__dict__" in vars(base):
-            plain = isinstance(
-                vars(base)["__dict__"], types.GetSetDescriptorType | types.MemberDescriptorType
-            )
+            plain = is_a(vars(base)["__dict__"], types.GetSetDescriptorType | types.MemberDescriptorType)
             found = object.__getattribute__(value, "__dict__") if plain else None
             return found if type(found) is dict else None
     return None
@@ -28,14 +27,17 @@ def attributes(value: object) -> dict[str, object] | None:
 
 def describe(root: str, chain: list[object]) -> tuple[str, str | None]:
     """The path from the first object, which is called `root`, to the last, and a note on how it holds."""
-    path = root
+    path, note = root, None
     for owner, (parent, child) in zip([None, *chain], itertools.pairwise(chain), strict=False):
-        if isinstance(parent, _LRU_CACHE):
+        if type(parent) is _LRU_CACHE:
             return f"{path} (its lru_cache)", None
         if is_autograd_node(child):
             return f"{path}.grad_fn", "its autograd graph keeps the saved tensors alive"
+        if is_a(owner, types.FunctionType) and parent is owner.__closure__:
+            names = zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True)
+            note = f"the closure's variable `{(_key_of(names, child) or '?')[0]}`"
         path += _step(parent, child, as_attribute=owner is not None and attributes(owner) is parent)
-    return path, None
+    return path, note
 
 
 def _step(parent: object, child: object, *, as_attribute: bool) -> str:
@@ -47,13 +49,20 @@ def _step(parent: object, child: object, *, as_attribute: bool) -> str:
         if issubclass(kind, sequence):
             index = _key_of(enumerate(sequence.__iter__(parent)), child)  # type: ignore[arg-type]
             return f"[{index[0]}]" if index else ""
-    if isinstance(parent, types.FunctionType):
-        return (
-            ".__closure__"
-            if child is parent.__closure__
-            else ".__defaults__" * (child is parent.__defaults__)
-        )
-    if isinstance(parent, types.MethodType):
+    if is_a(parent, types.FunctionType | BaseException):
+        special = ("__closure__", "__defaults__", "__kwdefaults__", "__traceback__", "__context__", "args")
+        if name := _key_of(((name, getattr(parent, name, None)) for name in special), child):
+            return f".{name[0]}"
+    if is_a(parent, types.CellType):
+        return ".cell_contents"
+    if is_a(parent, types.TracebackType):
+        return ".tb_next" if child is parent.tb_next else ".tb_frame"
+    if is_a(parent, types.FrameType) and child is parent.f_back:
+        return ".f_back"
+    if is_a(parent, types.FrameType | types.GeneratorType):
+        code = parent.f_code if is_a(parent, types.FrameType) else parent.gi_code
+        return f" (a local of {code.co_name})"
+    if is_a(parent, types.MethodType):
         return ".__self__"
     name = _key_of([*(attributes(parent) or {}).items(), *_slots(parent)], child)
     return f".{name[0]}" if name else ""
@@ -62,7 +71,7 @@ def _step(parent: object, child: object, *, as_attribute: bool) -> str:
 def _slots(value: object) -> Iterable[tuple[str, object]]:
     for base in type(value).__mro__:
         for name, member in vars(base).items():
-            if isinstance(member, types.MemberDescriptorType) and name != "__dict__":
+            if is_a(member, types.MemberDescriptorType) and name != "__dict__":
                 try:
                     yield name, member.__get__(value)
                 except AttributeError:
@@ -76,7 +85,7 @@ def _key_of(entries: Iterable[tuple[object, object]], child: object) -> tuple[ob
 
 def _short(key: object) -> str:
     def plain(value: object) -> bool:
-        if isinstance(value, tuple):
+        if is_a(value, tuple):
             return len(value) <= 8 and all(map(plain, value))
         return type(value) in (str, int, float, bool, bytes, type(None)) or type(value).__name__ == "dtype"
 

@@ -22,7 +22,7 @@ def find_peak(window: Window, claim: Claim, warmup: int, attributor: Attributor)
     """Warm-up is taken off each crest only as far as it had happened by then."""
     crests = window.ledger.crests()
     unplaced = max(warmup - sum(claim.placed.values()), 0)
-    below_a_step = window.peak - max((height for height, _ in crests), default=0)
+    below_a_step = window.peak - max([0, *(height for height, _ in crests)])
     peak, fullest = 0, {}
     categories: dict[str, Holdings] = {}
     for height, holdings in crests:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from .. import _system
 from .._probes.heap import Heap, HeapUse, SmallObjects
 from .._probes.process import ProcessProbe, Reading
 from .._sizes import KiB, MiB
@@ -62,7 +63,10 @@ def change(before: Level, after: Level) -> Change:
     if rest <= 0:
         return Change(used + max(rest, min(mappings, 0)), objects)
     mapped = min(rest, max(mappings, shared, 0))
-    free = min(rest - mapped, max(after.heap.free - before.heap.free, 0))
+    free = min(
+        rest - mapped,
+        max(after.heap.free - before.heap.free, 0) + max(after.objects.free - before.objects.free, 0),
+    )
     touched = rest - mapped - free  # pages of an older reservation, or the noise of huge pages
     return Change(used + mapped + (touched if touched >= 4 * MiB else 0), objects, free)
 
@@ -76,6 +80,8 @@ class Leveller:
         self._objects = SmallObjects()
         self._may_trim = may_trim
         self.allowance = Allowance(share=0.005, credit=0.06)
+        self.last_counted: Level | None = None
+        self.cost = 0.0  # the seconds that the last count took
 
     def trim(self) -> Reading:
         if self._may_trim:
@@ -84,8 +90,11 @@ class Leveller:
         return self._process.read()
 
     def count(self, reading: Reading) -> Level:
+        began = _system.now()
         with self.allowance:
-            return Level(reading, self._heap.use(), self._objects.use())
+            self.last_counted = Level(reading, self._heap.use(), self._objects.use())
+        self.cost = _system.now() - began
+        return self.last_counted
 
     def level(self) -> Level:
         return self.count(self.trim())

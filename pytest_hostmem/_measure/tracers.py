@@ -124,7 +124,11 @@ class Memray:
                 if not count:
                     raise self._give_up("memray's capture is empty: is the disk full?")
                 leaked = sorted(reader.get_leaked_allocation_records(), key=lambda record: -record.size)
-                survivors = [(_lines(record), record.size) for record in leaked[:50]]
+                largest = [(_lines(record), record.size) for record in leaked[:50]]
+                # A thread's stack is address space, and stays mapped for the next thread.
+                survivors = [
+                    entry for entry in largest if not (entry[0] and entry[0][0][1].endswith("threading.py"))
+                ]
                 return Trace(survivors, list(_events(reader)) if events and count <= _MOST_RECORDS else None)
         except (OSError, RuntimeError, ValueError) as error:
             raise self._give_up(f"memray's capture cannot be read: {error}") from error

@@ -21,7 +21,7 @@ _MAKES_TENSORS = ("input", "copy", "readback")
 # What stays from each of these is too little and too scattered for the sampler to place.
 _PER_IMPORT = 2 * MiB
 _PER_THREAD = MiB
-_PER_FIRST_CALL = MiB
+_PER_FIRST_CALL = 6 * MiB
 
 
 class Signs(NamedTuple):
@@ -62,7 +62,9 @@ class WarmUp:
                 if signs.started_cuda:  # which has no cap: XLA's start alone takes 470 MiB
                     placed[origin] = size
                     continue
-                if found.category in _MAKES_TENSORS:
+                # What a constructor allocates is its object's, and the user's code holds that.
+                builds = (found.site.function or "").rpartition(".")[2]
+                if found.category in _MAKES_TENSORS or builds != builds.lower():
                     continue
                 library = (found.site.function or "").partition(".")[0]
                 placed[origin] = min(size, _MOST_A_LIBRARY - self._granted[library])
@@ -70,5 +72,5 @@ class WarmUp:
                 called.add(call)
         self._called |= called - {()}
         scattered = _PER_IMPORT * signs.imported + _PER_THREAD * max(signs.threads, 0)
-        scattered += _PER_FIRST_CALL * (signs.new_code >= _NEW_CODE)
+        scattered += min(6 * signs.new_code, _PER_FIRST_CALL) * (signs.new_code >= _NEW_CODE)
         return Claim(placed, stayed if signs.started_cuda else scattered)

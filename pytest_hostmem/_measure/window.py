@@ -8,6 +8,7 @@ from .. import _system
 from .._attribution.stack import NOWHERE, Origin
 from .._probes.process import ProcessProbe, Reading
 from .._sizes import KiB, MiB
+from .blind_spots import Reuse, SpikeCheck
 from .device import DeviceWindow, Levels
 from .ledger import Holdings, Ledger
 from .settling import Level
@@ -23,27 +24,6 @@ _SHORTEST_PERIOD = 0.0003
 _LONGEST_PERIOD = 0.005
 _USUAL_RATE = 2048 * MiB  # a second, at which a thread can touch new pages
 _SHARE_PER_SAMPLE = 0.012  # of the height so far: what a sample at the edge between two calls can misplace
-
-
-class SpikeCheck:
-    """Tells a spike of host memory from a file that was mapped, read and closed between two samples.
-
-    Both raise the kernel's high-water mark, but only the first hands pages back to the machine.
-    """
-
-    def __init__(self, process: ProcessProbe) -> None:
-        self._process = process
-        self._freed: int | None = None
-        self._read_at = float("-inf")
-
-    def refresh(self, *, older_than: float = 0.0) -> None:
-        if _system.now() - self._read_at > older_than:
-            self._freed, self._read_at = self._process.pages_freed(), _system.now()
-
-    def was_freed(self, size: int) -> bool:
-        before = self._freed
-        self.refresh()
-        return before is None or self._freed is None or self._freed - before >= size / 2
 
 
 class Window:
@@ -66,6 +46,8 @@ class Window:
         self._threads = threads
         self._spikes = spikes
         self._process = process
+        self._floor = start.reading.host
+        self.reuse: Reuse | None = None
         self._last_rise: tuple[Origin, int] = (NOWHERE, 0)
         self._plotted: tuple[float, int, Levels, int | None] | None = None
 
@@ -76,7 +58,10 @@ class Window:
         """
         reading, moment = self._process.read(), _system.now()
         last, ledger = self.last, self.ledger
-        height = reading.host - self.start.reading.host
+        self._floor = self.start.reading.host
+        if self.reuse:
+            self._floor -= self.reuse.bytes(moment, reading.host - self._floor)
+        height = reading.host - self._floor
         unseen = reading.high > last.high and reading.high - max(reading.rss, last.rss) >= 2 * _STEP
         new_code = reading.file - last.file
         # The more a test holds, the less a late sample can misplace of it.
@@ -118,7 +103,7 @@ class Window:
 
     def _unseen_top(self, reading: Reading, height: int) -> int:
         """The kernel's mark saw more than either sample did."""
-        top = reading.high - max(reading.file, self.last.file) + reading.swapped - self.start.reading.host
+        top = reading.high - max(reading.file, self.last.file) + reading.swapped - self._floor
         seen = max(height, self.ledger.height)
         if top <= seen or (top - seen >= 4 * MiB and not self._spikes.was_freed(top - height)):
             return height
@@ -133,8 +118,9 @@ class Window:
             if previous_rise and previous.stack != origin.stack:
                 # The call before went on for part of the interval, or for all of it if its memory is gone again.
                 ended = top > height or origin is NOWHERE
-                tail = min(risen, 2 * previous_rise) if ended else min(risen, previous_rise) // 2
-                tail = risen if ended and not origin.sudden else tail
+                tail = risen if ended else risen // 2
+                if origin.sudden:  # most of the interval went on waiting for the call that followed
+                    tail = min(tail, 2 * previous_rise if ended else previous_rise // 2)
                 ledger.rise(tail, previous)
                 risen -= tail
             elif top > height and not origin.sudden and previous.stack != origin.stack:
@@ -144,9 +130,9 @@ class Window:
                 self._last_rise = (origin, risen)
             self.peak = max(self.peak, top)
             if top > height and self._plotted:
-                self._plot(moment, self.start.reading.host + top, self._plotted[2])
+                self._plot(moment, self._floor + top, self._plotted[2])
             if self.watcher:
-                self.watcher(self.start.reading.host + top, top, origin)
+                self.watcher(self._floor + top, top, origin)
         fallen = ledger.height - height
         ledger.fall(fallen)
         if fallen >= 4 * MiB:

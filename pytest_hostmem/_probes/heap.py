@@ -6,6 +6,8 @@ RSS cannot tell a leak from free heap: a clean sweep moves it by a MiB a case, a
 from __future__ import annotations
 
 import ctypes
+import functools
+import mmap
 import re
 import sys
 from typing import NamedTuple, Protocol
@@ -106,7 +108,7 @@ class SmallObjects:
     def __init__(self) -> None:
         self._text = ctypes.create_string_buffer(16384)
         self._print = getattr(ctypes.pythonapi, "_PyObject_DebugMallocStats", None)
-        self._libc = ctypes.PyDLL(None) if sys.platform == "linux" else None
+        self._libc = _libc() if sys.platform == "linux" else None
         if self._libc is not None:
             self._libc.fmemopen.restype = ctypes.c_void_p
 
@@ -124,3 +126,19 @@ class SmallObjects:
             return HeapUse(0, 0)
         arenas, used = (int(figure.replace(b",", b"")) for figure in match.groups())
         return HeapUse(used, arenas - used)
+
+
+def touched_bytes(address: int, size: int) -> int:
+    """How much of a buffer is resident, or all of it where the system does not say."""
+    if sys.platform != "linux":
+        return size
+    first, pages = address // mmap.PAGESIZE * mmap.PAGESIZE, size // mmap.PAGESIZE
+    flags = ctypes.create_string_buffer(pages)
+    if _libc().mincore(ctypes.c_void_p(first), ctypes.c_size_t(pages * mmap.PAGESIZE), flags):
+        return size
+    return size - flags.raw.count(0) * mmap.PAGESIZE
+
+
+@functools.cache
+def _libc() -> ctypes.PyDLL:
+    return ctypes.PyDLL(None)

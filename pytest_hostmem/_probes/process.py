@@ -49,6 +49,7 @@ class ProcessProbe(Protocol):
     def close(self) -> None: ...
 
 
+_FREED = re.compile(rb"\npgfree (\d+)")
 _STILL = 16 * 1024
 _STATUS = re.compile(
     rb"VmLck:\s*(\d+).*?VmHWM:\s*(\d+).*?RssAnon:\s*(\d+).*?RssFile:\s*(\d+).*?RssShmem:\s*(\d+)"
@@ -67,6 +68,9 @@ class LinuxProcess:
         self._buffer = ctypes.create_string_buffer(16384)
         self._status = _system.open_aside("/proc/self/status", os.O_RDONLY)
         self._statm = _system.open_aside("/proc/self/statm", os.O_RDONLY)
+        self._vmstat: int | None = None
+        with contextlib.suppress(OSError):
+            self._vmstat = _system.open_aside("/proc/vmstat", os.O_RDONLY)
         self._clear_refs: int | None = None
         self.sampled_because: str | None = None
         try:
@@ -108,14 +112,14 @@ class LinuxProcess:
             self.sampled_because = f"the kernel's high-water mark cannot be reset ({error})"
 
     def pages_freed(self) -> int | None:
-        try:
-            match = re.search(rb"\npgfree (\d+)", _system.read_bytes("/proc/vmstat"))
-        except OSError:
+        if self._vmstat is None:
             return None
+        size = self._pread(self._vmstat, self._buffer, len(self._buffer), 0)
+        match = _FREED.search(self._buffer, 0, max(size, 0))
         return int(match[1]) * mmap.PAGESIZE if match else None
 
     def close(self) -> None:
-        for descriptor in (self._status, self._statm, self._clear_refs):
+        for descriptor in (self._status, self._statm, self._vmstat, self._clear_refs):
             if descriptor is not None:
                 with contextlib.suppress(OSError):
                     _system.close(descriptor)

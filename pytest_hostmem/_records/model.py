@@ -30,10 +30,14 @@ class Kept:
     allocator: int = 0  # the growth of the free heap, had it not been trimmed
     freed: int = 0  # older memory that the test released
     objects: int = 0  # the part of `native` that is small Python objects whose holder was not found
+    refilled: int = 0  # how far the free heap shrank
     trimmed: int = 0  # free heap that settling gave back to the system
     output: int = 0  # the part of `pytest` that is captured output; the rest is frames, which settling drops
     cycle_types: tuple[str, ...] = ()
     searched: str | None = None  # where holders were looked for: "user" or "everywhere"
+    regrown_to: int | None = (
+        None  # `native` is only the growth of a buffer that was replaced by one of this size
+    )
 
 
 @dataclass(frozen=True, slots=True)

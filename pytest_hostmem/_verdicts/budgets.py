@@ -79,10 +79,10 @@ def _peak_finding(test: TestRecord, kind: str, key: str | None, headline: str) -
     if totals:
         worst = max(totals, key=lambda category: totals[category])
         if key == "expected" and test.expected:
-            needs = f"{totals[worst] / test.expected:.1f}x the model"
+            needs = f"needs {totals[worst] / test.expected:.1f}x the model"
         else:
-            needs = f"{totals[worst] / max(peak, 1):.0%} of the peak"
-        remedy = f"The {'unattributed part' if worst == 'unattributed' else worst} needs {needs}. "
+            needs = f"holds {totals[worst] / max(peak, 1):.0%} of the peak"
+        remedy = f"The {'unattributed part' if worst == 'unattributed' else worst} {needs}. "
         remedy += advice(worst, test.sites)
     message = "\n".join([headline, *site_table(test.sites, peak)])
     place = next((site.place for site in test.sites if site.place), None)
@@ -95,7 +95,11 @@ def _over_limit(test: TestRecord, limit: int | None) -> Iterator[Finding]:
             f"the process reached {format_size(test.reached)}, over --hostmem-limit of {format_size(limit)}; "
             f"this test took {format_size(test.peak or 0)} of that"
         )
-        yield _peak_finding(test, "limit", None, headline)
+        if test.stack and (test.peak or 0) < MiB:  # it happened in a wide fixture
+            message = f"{headline.partition(';')[0]}, in a fixture at {test.stack[0]}"
+            yield Finding("limit", test.nodeid, test.reached, message, site=test.stack[0])
+        else:
+            yield _peak_finding(test, "limit", None, headline)
 
 
 def _over_peak(test: TestRecord) -> Iterator[Finding]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -58,6 +59,10 @@ def regrown_groups(cases: Sequence[TestRecord]) -> set[str]:
     }
 
 
+def regrows_natively(cases: Sequence[TestRecord]) -> bool:
+    return any(case.kept and case.kept.regrown_to for case in cases)
+
+
 def churn_findings(subject: str, cases: Sequence[TestRecord]) -> Iterator[Finding]:
     """Within a case where no budget has spoken, and from one case to the next."""
     within = [
@@ -77,6 +82,7 @@ def churn_findings(subject: str, cases: Sequence[TestRecord]) -> Iterator[Findin
         (case.budgets["reallocations"] for case in cases if "reallocations" in case.budgets), default=None
     )
     across = [_across_cases(group, cases) for group in sorted(regrown_groups(cases))]
+    across += [(_in_native_code(cases), None)] if regrows_natively(cases) else []
     for regrowth, holder in sorted(across, key=lambda pair: -pair[0].total)[:2]:
         if budget is not None and regrowth.count > budget:
             yield dataclasses.replace(regrowth_finding(subject, regrowth, budget, holder), failed=True)
@@ -89,7 +95,7 @@ def _is_thrashing(regrowth: Regrowth) -> bool:
     return regrowth.count >= _OFTEN and regrowth.total >= max(_WORTH_SAYING, 2.2 * regrowth.largest)
 
 
-def _across_cases(group: str, cases: Sequence[TestRecord]) -> tuple[Regrowth, str]:
+def _across_cases(group: str, cases: Sequence[TestRecord]) -> tuple[Regrowth, str | None]:
     seen = [(case, holder) for case in cases for holder in case.holders if holder.group == group]
     sizes = [holder.regrown_to or holder.bytes for _, holder in seen]
     located = [case for case, _ in seen if case.kept_sites]
@@ -97,3 +103,11 @@ def _across_cases(group: str, cases: Sequence[TestRecord]) -> tuple[Regrowth, st
     site = (traced or located)[-1].kept_sites[0].place if located else None
     count = sum(holder.regrown_to is not None for _, holder in seen)
     return Regrowth(site, count, sum(sizes), max(sizes)), seen[-1][1].path
+
+
+def _in_native_code(cases: Sequence[TestRecord]) -> Regrowth:
+    """One traced case showed the replacement. Each step of native memory is then another."""
+    sizes = list(itertools.accumulate(case.kept.native for case in cases if case.kept and case.kept.native))
+    traced = next(case for case in cases if case.kept and case.kept.regrown_to)
+    site = traced.kept_sites[0].place if traced.kept_sites else None
+    return Regrowth(site, max(len(sizes) - 1, 0), sum(sizes), max(sizes, default=0))

@@ -62,12 +62,20 @@ def fit(cases: Sequence[TestRecord]) -> Fit | None:
     best = _line((), sample)
     while True:
         rival = min(
-            (_line(terms, sample) for terms in _neighbours(best.terms, options)), key=_score, default=best
+            (_line(terms, sample) for terms in _neighbours(best.terms, options) if not _overlap(terms)),
+            key=_score,
+            default=best,
         )
         if _score(rival) >= _score(best):
             break
         best = rival
     return best if _is_good(best, cases) else None
+
+
+def _overlap(terms: tuple[Term, ...]) -> bool:
+    """A shape's size times one of its own extents would hide a square."""
+    wholes = {term.factor for term in terms}
+    return any(f"nbytes({term.factor.rpartition('[')[0]}, 1)" in wholes for term in terms)
 
 
 def _score(candidate: Fit) -> float:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from .._records.model import Finding, Holder, Kept, TestRecord
 from .._records.place import Place
 from .._sizes import MiB, format_size
-from .churn import regrown_groups
+from .churn import regrown_groups, regrows_natively
 from .series import FEWEST_CASES, SMALLEST_STEP, Creep, creep
 from .wording import CAUSE_REMEDIES, at, holder_line, holder_remedy, plural
 
@@ -45,7 +46,8 @@ def growth_findings(subject: str, processes: Sequence[Cases], *, budgeted: bool)
         found = _shared_creep(steps, cap_jumps=cause == "native")
         if found and (found.total >= floor or (budgeted and cause in FAILING_CAUSES)):
             keepers = [case for own in steps for case, step in own if step >= SMALLEST_STEP]
-            yield _finding(subject, cause, found, keepers, sum(map(len, steps)))
+            if budgeted or cause != "native" or not _is_workspace(steps, found):
+                yield _finding(subject, cause, found, keepers, sum(map(len, steps)))
 
 
 def _shared_creep(processes: list[Steps], *, cap_jumps: bool) -> Creep | None:
@@ -67,6 +69,18 @@ def _shared_creep(processes: list[Steps], *, cap_jumps: bool) -> Creep | None:
     return None
 
 
+def _is_workspace(processes: list[Steps], found: Creep) -> bool:
+    """A library's scratch space, such as MKL's, grows a little whenever a case is larger than the one before."""
+    kept = [
+        (step, (case.peak or 0) > 1.2 * (before.peak or 0))
+        for steps in processes
+        for (before, _), (case, step) in itertools.pairwise(steps)
+        if step >= SMALLEST_STEP
+    ]
+    uneven = bool(kept) and max(kept)[0] > 2 * min(kept)[0]
+    return uneven and found.total < 16 * MiB and sum(larger for _, larger in kept) >= 0.7 * len(kept)
+
+
 def _follows_a_parameter(steps: Steps) -> bool:
     """Whether the cases that keep memory are those with one value of one parameter, such as a dtype."""
     keepers = [case for case, step in steps if step >= SMALLEST_STEP]
@@ -79,7 +93,7 @@ def _follows_a_parameter(steps: Steps) -> bool:
 
 def _steps_by_cause(all_cases: Cases) -> dict[str, Steps]:
     cases = judged_cases(all_cases)
-    regrown = regrown_groups(cases)
+    regrown, natively = regrown_groups(cases), regrows_natively(cases)
     sightings = collections.Counter(holder.group for case in cases for holder in case.holders)
     steps: dict[str, Steps] = {cause: [] for cause in _WORTH_SAYING}
     unexplained_is = _cause_of_unexplained(cases)
@@ -93,12 +107,17 @@ def _steps_by_cause(all_cases: Cases) -> dict[str, Steps]:
             )
             live = max(live - once - sum(h.bytes for h in on_host if h.group in regrown), 0)
         shares = {"live": live, "native": 0, "pytest": 0}
-        shares[unexplained_is(case)] += 0 if regrown and kept.searched is None else kept.native
+        shares[unexplained_is(case)] += 0 if natively or (regrown and kept.searched is None) else kept.native
         steps["live"].append((case, shares["live"] - kept.freed))
         if not case.warmup or shares["native"]:  # warm-up may have swallowed this case's step
             steps["native"].append((case, shares["native"] - kept.freed))
         steps["cycle"].append((case, kept.cycle))
-        steps["allocator"].append((case, 0 if any(h.regrown_to for h in case.holders) else kept.allocator))
+        steps["allocator"].append(
+            (
+                case,
+                0 if natively or any(h.regrown_to for h in case.holders) else kept.allocator - kept.refilled,
+            )
+        )
     everything = judged_cases(all_cases, skipped_too=True)
     steps["pytest"] = [
         (case, _kept(case).pytest)

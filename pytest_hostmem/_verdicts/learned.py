@@ -17,7 +17,8 @@ _FAR_ABOVE_BY = 24 * MiB
 
 
 def learn(sweep: str, all_cases: Sequence[TestRecord]) -> tuple[LearnedModel | None, list[Finding]]:
-    if any(case.expected is not None for case in all_cases):
+    # With a regrown buffer, a peak depends on which case came before.
+    if any(case.expected is not None for case in all_cases) or any(map(_regrew_much, all_cases)):
         return None, []
     cases = [
         case
@@ -33,6 +34,10 @@ def learn(sweep: str, all_cases: Sequence[TestRecord]) -> tuple[LearnedModel | N
         sweep, _expression(found.terms) or "1", found.slope, found.intercept, sizes, _marker(found)
     )
     return model, [*_outliers(found, cases, model), *_scaling(sweep, found, cases)]
+
+
+def _regrew_much(case: TestRecord) -> bool:
+    return case.kept is not None and (case.kept.regrown_to or 0) >= 2 * VISIBLE
 
 
 def _parameter(factor: str) -> str:

@@ -41,6 +41,8 @@ def _resident(scope: ScopeRecord, total: int) -> Finding:
             lines.append("  it is autouse, so every test in its reach pulls it in")
         lines += [f"  pulled in by {', for '.join(chain)}"] * bool(chain)
         remedy = "If the tests do not all need it, narrow its scope or request it only where it is used."
+        if "." in scope.name:
+            remedy = "If the tests do not all need it, build it in a fixture that only they request."
         if scope.autouse:
             remedy = f"Drop autouse from `{scope.autouse}`, so that only the tests that need the memory ask for it."
     lines += site_table([site for site in scope.sites if site.place][:2], scope.peak or total)

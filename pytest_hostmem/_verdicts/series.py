@@ -34,7 +34,7 @@ def creep(steps: Sequence[int], *, cap_jumps: bool = True, may_level_off: bool =
         return None
     if not may_level_off and _has_levelled_off(steady):
         return None
-    return Creep(round(net / len(steady)), sum(steps), len(keepers))
+    return Creep(round(net / len(steady)), net, len(keepers))
 
 
 def _without_one_offs(steps: Sequence[int], keepers: list[int]) -> list[int]:

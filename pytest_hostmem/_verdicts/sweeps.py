@@ -34,7 +34,7 @@ class Verdict(NamedTuple):
 
 
 def subject_of(nodeid: str, sweep: str) -> str:
-    return sweep if nodeid != sweep else nodeid.partition("::")[0]
+    return sweep if nodeid != sweep else nodeid.partition("::")[0] or "."
 
 
 def group_of(test: TestRecord) -> Group:

@@ -13,8 +13,8 @@ _MOST_SITES = 6
 _ADVICE = {
     "readback": "Read back one piece at a time, and drop each piece once it is checked.",
     "copy": "Make the data in its final dtype and layout, or `del` the original once it is copied.",
-    "input": "Share or shrink the inputs, or count them in the budget.",
-    "compute": "Work in pieces or in place (out=...), or count this step in the budget.",
+    "input": "Share or shrink the inputs, or allow for them.",
+    "compute": "Work in pieces or in place (out=...), or allow for this step.",
     "unattributed": "Run with --hostmem-trace=all to place it.",
 }
 
@@ -66,6 +66,10 @@ def holder_remedy(holder: Holder | None) -> str:
         return "Keep a copy of the slice (`.copy()`, `.clone()`), not a view of the whole."
     if " instance " in holder.group:
         return "pytest keeps every test's `self`: `del` the attribute in teardown_method, or use a fixture."
+    if holder.group.startswith("request."):
+        return (
+            "pytest keeps its nodes, parameters and config for the whole run: take it off again in teardown."
+        )
     if "lru_cache" in holder.path:
         return "Give the cache a small maxsize, or call its cache_clear() in teardown."
     return f"Stop adding to {holder.group}, clear it in teardown, or give it a bound."

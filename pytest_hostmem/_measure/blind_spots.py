@@ -1,0 +1,63 @@
+"""Two things that RSS and its high-water mark get wrong, and how a window corrects for them."""
+
+from __future__ import annotations
+
+from .. import _system
+from .._probes.heap import Heap, SmallObjects
+from .._probes.process import ProcessProbe
+from .._sizes import MiB
+from .settling import Level
+
+_WORTH_WATCHING = 3 * MiB
+
+
+class SpikeCheck:
+    """Tells a spike of host memory from a file that was mapped, read and closed between two samples.
+
+    Both raise the kernel's high-water mark, but only the first hands pages back to the machine.
+    """
+
+    def __init__(self, process: ProcessProbe) -> None:
+        self._process = process
+        self._freed: int | None = None
+        self._read_at = float("-inf")
+
+    def refresh(self, *, older_than: float = 0.0) -> None:
+        if _system.now() - self._read_at > older_than:
+            self._freed, self._read_at = self._process.pages_freed(), _system.now()
+
+    def was_freed(self, size: int) -> bool:
+        before = self._freed
+        self.refresh()
+        return before is None or self._freed is None or self._freed - before >= size / 2
+
+
+class Reuse:
+    """How much a test has filled of the free memory that trimming cannot release, so that RSS does not show it.
+
+    That is Python's pools for small objects, and the top of other threads' arenas.
+    """
+
+    def __init__(self, start: Level, stuck: int, heap: Heap, objects: SmallObjects) -> None:
+        self.in_arenas = False
+        self._pools = start.objects.free if start.objects and start.objects.free >= _WORTH_WATCHING else 0
+        self._stuck = stuck if stuck >= _WORTH_WATCHING else 0
+        self._start = start
+        self._heap = heap
+        self._objects = objects
+        self._due = _system.now() + 0.001
+        self._reused = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._pools or self._stuck)
+
+    def bytes(self, moment: float, risen: int) -> int:
+        if moment >= self._due:
+            self._reused = max(self._pools - self._objects.use().free, 0) if self._pools else 0
+            before, use = self._start.heap, self._heap.use() if self._stuck else None
+            if before and use:
+                filled = max(min(self._stuck, before.free - use.free, use.used - before.used - risen), 0)
+                self._reused += filled
+                self.in_arenas |= filled >= _WORTH_WATCHING
+            self._due = moment + 60 * (_system.now() - moment)
+        return self._reused
