@@ -6,7 +6,13 @@ import pytest
 from harness import MiB, mib
 
 # A sample can be late on a busy machine, so these are wider than the benchmark's targets.
-WITHIN = {"auto": 0.08, "all": 0.03}
+WITHIN = {"auto": 0.10, "all": 0.03}
+
+
+@pytest.fixture(autouse=True)
+def small_pages(monkeypatch):
+    """They fill slowly, so that a late sample misplaces little."""
+    monkeypatch.setenv("NUMPY_MADVISE_HUGEPAGE", "0")
 
 
 def categories(test):

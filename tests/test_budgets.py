@@ -210,7 +210,7 @@ def test_a_bad_option_stops_the_run_before_it_begins(suite, option, message):
         ),
         (
             "pyproject.toml",
-            '[tool.pytest.ini_options]\nhostmem = true\nhostmem_json = "out/run.json"\nhostmem_budget = ["peak=16 MiB"]',
+            '[tool.pytest.ini_options]\nhostmem = true\nhostmem_json = "out/run.json"\nhostmem_budget = ["peak=16MiB"]',
         ),
     ],
 )

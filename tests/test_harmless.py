@@ -35,6 +35,13 @@ MIXED = """
 """
 
 
+def skip_if_broken(suite, options):
+    if "--forked" in options:
+        suite.write("def test_it(): pass", prelude="")
+        if suite.pytest(*options.split()).code:
+            pytest.skip("this pytest-forked cannot run a test under this pytest, with or without the plugin")
+
+
 def assert_same_end(suite, *options, **how):
     plain, measured = suite.pytest(*options, **how), suite.measure(*options, **how)
     assert (measured.code, measured.counts) == (plain.code, plain.counts), measured.out
@@ -58,6 +65,7 @@ def assert_same_end(suite, *options, **how):
     ],
 )
 def test_beside_other_plugins(suite, options, trace):
+    skip_if_broken(suite, options)
     suite.write(MIXED)
     result = assert_same_end(suite, *options.split(), "-o", f"hostmem_trace={trace}")
     (spike,) = [test for test in result.tests if test["nodeid"].endswith("::test_spike")]
@@ -68,6 +76,7 @@ def test_beside_other_plugins(suite, options, trace):
     "options", ["-p rerunfailures --reruns=1", "-p pytest_forked --forked", "-p xdist -n1"]
 )
 def test_a_late_verdict_counts_once_under_plugins_that_run_tests(suite, options):
+    skip_if_broken(suite, options)
     suite.write("""
         KEPT = []
         @pytest.mark.hostmem(retained="1 MiB")

@@ -309,9 +309,10 @@ class Runner:
             return
         host = self.snapshot().host or 0
         if host > policy.limit:
-            message = f"hostmem: stopping, since {format_size(host)} stays in use, over --hostmem-limit of {format_size(policy.limit)}"
-            self._outbox.warn(message.removeprefix("hostmem: "))
-            session.shouldfail = session.shouldfail or message
+            size, limit = format_size(host), format_size(policy.limit)
+            message = f"stopping, since {size} stays in use, over --hostmem-limit of {limit}"
+            self._outbox.warn(message)
+            session.shouldfail = session.shouldfail or f"hostmem: {message}"
 
     def _abandon_attempt(self) -> None:
         """For a test that never reached its teardown, as after Ctrl-C."""

@@ -9,6 +9,8 @@ import logging
 import os
 import sys
 import tempfile
+import threading
+from _thread import get_ident
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -110,15 +112,29 @@ class Memray:
         except BaseException:
             os.unlink(self._path)
             raise
+        self._cut_short = False
+        _running[get_ident()] = self
 
     def stop(self) -> None:
-        with contextlib.suppress(TypeError):  # raised last, when the test has left a profiler running
-            self._tracker.__exit__(None, None, None)
+        if _running.pop(get_ident(), None):
+            with contextlib.suppress(TypeError):  # raised last, when the test has left a profiler running
+                self._tracker.__exit__(None, None, None)
+
+    def stop_for_fork(self) -> None:
+        """memray has a thread of its own, and Python 3.12 warns about a fork in a process with threads."""
+        with contextlib.suppress(OSError):
+            threads, deadline = len(_system.listdir("/proc/self/task")), _system.now() + 0.05
+            self._cut_short = True
+            self.stop()
+            while len(_system.listdir("/proc/self/task")) >= threads and _system.now() < deadline:
+                pass
 
     def read(self, *, events: bool, stayed: int) -> Trace:
         import memray
 
         try:
+            if self._cut_short:
+                raise TracerFailed("the test forked, which ends the trace on Python 3.12 and later")
             with contextlib.closing(memray.FileReader(self._path)) as reader:
                 count = reader.metadata.total_allocations
                 if not count:
@@ -135,6 +151,19 @@ class Memray:
         finally:
             with contextlib.suppress(OSError):
                 os.unlink(self._path)
+
+
+_running: dict[int, Memray] = {}  # by the thread that started it, which alone can stop it
+
+
+def _before_fork() -> None:
+    # With other threads about, Python warns with or without us.
+    if get_ident() in _running and threading.active_count() == 1:
+        _running[get_ident()].stop_for_fork()
+
+
+if hasattr(os, "register_at_fork") and sys.version_info >= (3, 12):
+    os.register_at_fork(before=_before_fork)
 
 
 def _lines(record: Any) -> Lines:

@@ -120,7 +120,8 @@ class Window:
                 ended = top > height or origin is NOWHERE
                 tail = risen if ended else risen // 2
                 if origin.sudden:  # most of the interval went on waiting for the call that followed
-                    tail = min(tail, 2 * previous_rise if ended else previous_rise // 2)
+                    most = max(2 * previous_rise, ledger.risen.get(previous, 0) // 2)
+                    tail = min(tail, most if ended else previous_rise // 2)
                 ledger.rise(tail, previous)
                 risen -= tail
             elif top > height and not origin.sudden and previous.stack != origin.stack:

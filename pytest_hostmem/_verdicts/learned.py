@@ -77,7 +77,9 @@ def _outliers(found: Fit, cases: Sequence[TestRecord], model: LearnedModel) -> I
         peak, predicted = case.peak or 0, found.predict(case)
         if peak < max(_FAR_ABOVE * predicted, predicted + _FAR_ABOVE_BY) or _is_expected(case, found, cases):
             continue
-        headline = f"host peak {format_size(peak)}, where its {len(cases) - 1} siblings predict {format_size(predicted)}"
+        headline = (
+            f"host peak {format_size(peak)}, where {len(cases) - 1} siblings predict {format_size(predicted)}"
+        )
         worst = case.sites[0] if case.sites else None
         remedy = f"{advice(worst.category, case.sites)}\n" if worst else ""
         yield Finding(

@@ -83,7 +83,7 @@ def rank_findings(tests: Sequence[TestRecord]) -> Iterator[Finding]:
                 worst[test.sweep, name] = (excess, test, usual)
     for (_, name), (_, test, usual) in worst.items():
         peak = test.peak or 0
-        headline = f"{name} is out of line: host peak {format_size(peak)}, where the other ranks need {format_size(usual)}"
+        headline = f"{name} is out of line: host peak {format_size(peak)}, where the others need {format_size(usual)}"
         site = test.sites[0] if test.sites else None
         yield Finding(
             "outlier", test.nodeid, peak, "\n".join([headline, *site_table(test.sites[:3], peak)]),

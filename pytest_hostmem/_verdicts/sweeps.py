@@ -168,7 +168,7 @@ def _over_model(sweep: str, cases: Sequence[TestRecord], findings: Sequence[Find
         return
     case, peak, earlier = worst
     lines = [
-        f"the sweep needed {format_size(peak + earlier)} at once, but its largest case is allowed {format_size(allowed)}",
+        f"the sweep needed {format_size(peak + earlier)} at once, but its largest case may use {format_size(allowed)}",
         f"  {case.nodeid.rpartition('::')[2]} peaked at {format_size(peak)}, "
         f"on top of {format_size(earlier)} that earlier cases retained",
     ]
