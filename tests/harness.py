@@ -56,6 +56,7 @@ class Result:
 class Suite:
     def __init__(self, path):
         self.path = path
+        self.huge_pages = False
 
     def write(self, source, name="test_it.py", *, prelude=PRELUDE):
         """Test files begin with the usual imports and `MiB`."""
@@ -71,6 +72,8 @@ class Suite:
 
     def environment(self, extra=None):
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_") and k != "CI"}
+        # Small pages fill slowly, so that a sample which is late on a busy machine misplaces little.
+        inherited["NUMPY_MADVISE_HUGEPAGE"] = str(int(self.huge_pages))
         return {**inherited, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "160", **(extra or {})}
 
     def command(self, *argv, env=None, timeout=120, stdin=""):

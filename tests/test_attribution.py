@@ -9,12 +9,6 @@ from harness import MiB, mib
 WITHIN = {"auto": 0.10, "all": 0.03}
 
 
-@pytest.fixture(autouse=True)
-def small_pages(monkeypatch):
-    """They fill slowly, so that a late sample misplaces little."""
-    monkeypatch.setenv("NUMPY_MADVISE_HUGEPAGE", "0")
-
-
 def categories(test):
     totals = collections.Counter()
     for site in test["sites"]:

@@ -203,6 +203,7 @@ SMALL_LEAKS = {
 @pytest.mark.parametrize("kind", SMALL_LEAKS)
 def test_a_small_leak_among_large_tensors(suite, kind):
     statement, cause = SMALL_LEAKS[kind]
+    suite.huge_pages = True  # they make RSS move by 2 MiB at a time
     suite.write(f"""
         import ctypes
         libc = ctypes.CDLL(None)

@@ -170,6 +170,7 @@ def test_tests_that_meddle_with_the_process(suite, trace):
                 if (pid := os.fork()) == 0:
                     os._exit(7)
             assert os.waitstatus_to_exitcode(os.wait()[1]) == 7 and not caught
+            np.ones(40 * MiB, np.uint8)
 
         def test_chdir(n, tmp_path): os.chdir(tmp_path)
         def test_threads(n): assert threading.active_count() == 1
@@ -207,7 +208,8 @@ def test_tests_that_meddle_with_the_process(suite, trace):
     )
     result = assert_same_end(suite, "-o", f"hostmem_trace={trace}", env={"OPENBLAS_NUM_THREADS": "1"})
     assert result.counts == {"passed": 24}
-    assert result.test("test_patched[2]")["sites"][0]["code"] == "np.ones(40 * MiB, np.uint8)"
+    for name in ("test_patched[2]", "test_fork[2]"):
+        assert result.test(name)["sites"][0]["code"] == "np.ones(40 * MiB, np.uint8)"
 
 
 FAULTS = {

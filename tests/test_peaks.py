@@ -6,6 +6,12 @@ import pytest
 from harness import MiB, mib
 
 
+@pytest.fixture(autouse=True)
+def huge_pages(suite):
+    """The harder case for a peak: a spike is over sooner."""
+    suite.huge_pages = True
+
+
 def test_short_spikes(suite):
     suite.write("""
         def test_without_the_gil():

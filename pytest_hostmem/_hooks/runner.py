@@ -216,8 +216,6 @@ class Runner:
         attempt = self._attempt
         if attempt is None:
             return (yield)
-        if attempt.held:
-            attempt.held.restore_session()
         self._resume()
         with attempt.watch or _UNWATCHED:
             return (yield)

@@ -27,7 +27,7 @@ class _Relay:
 
 class HeldReport:
     def __init__(self, item: pytest.Item, should_hold: Callable[[pytest.TestReport], bool]) -> None:
-        """Made at the end of setup. pytest takes its hooks for the call from the session right afterwards."""
+        """Made at the end of setup. From then on, the hooks that pytest takes from the session are ours."""
         self._session = item.session
         self._hooks = item.ihook
         self._should_hold = should_hold
@@ -40,7 +40,7 @@ class HeldReport:
 
         self._diverted = vars(self._session)["gethookproxy"] = diverted
 
-    def restore_session(self) -> None:
+    def _restore_session(self) -> None:
         if vars(self._session).get("gethookproxy") is self._diverted:
             del vars(self._session)["gethookproxy"]
             if self._theirs is not None:
@@ -53,7 +53,7 @@ class HeldReport:
             self._hooks.pytest_runtest_logreport(report=report)
 
     def release(self) -> None:
-        self.restore_session()
+        self._restore_session()
         report, self._held = self._held, None
         if report is not None:
             self._hooks.pytest_runtest_logreport(report=report)

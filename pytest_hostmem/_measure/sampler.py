@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import os
 import sys
+import threading
 import weakref
 from _thread import RLock
 from collections.abc import Callable
@@ -41,6 +44,7 @@ class Sampler:
 
     def stop(self) -> None:
         _regions.on_edge = None
+        self._paused_for_fork = False
         self._own.stop()
         self._family.stop()
 
@@ -81,23 +85,27 @@ class Sampler:
         return max(_CHILDREN_PERIOD / 2, (_system.now() - began) / 2)
 
     def before_fork(self) -> None:
-        self._paused_for_fork = self._own.running
+        self._paused_for_fork |= self._own.running
         self._own.stop()
         self._family.stop()
 
     def after_fork(self) -> None:
         if self._paused_for_fork:
+            self._paused_for_fork = False
             self._own.start()
 
 
 def _before_fork() -> None:
-    for sampler in _samplers:
-        sampler.before_fork()
+    if threading.active_count() == 1:  # with other threads about, Python warns with or without us
+        for sampler in _samplers:
+            sampler.before_fork()
 
 
-def _after_fork() -> None:
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)  # type: ignore[untyped-decorator]
+def _after_fork(argument: object) -> int:
     for sampler in _samplers:
         sampler.after_fork()
+    return 0
 
 
 def _in_child() -> None:
@@ -107,8 +115,8 @@ def _in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_in_child)
-    if sys.version_info >= (
-        3,
-        12,
-    ):  # warns about a fork in a process with threads, and ours must not cause that
-        os.register_at_fork(before=_before_fork, after_in_parent=_after_fork)
+    # Python 3.12 warns about a fork in a process with threads, and ours must not cause that. 3.13 counts them
+    # after these hooks have run, so the restart is left as a pending call for when `fork` has returned.
+    if sys.version_info >= (3, 12):
+        _later = functools.partial(ctypes.pythonapi.Py_AddPendingCall, _after_fork, None)
+        os.register_at_fork(before=_before_fork, after_in_parent=_later)
