@@ -22,6 +22,10 @@ def mib(size, *, within=4):
     return pytest.approx(size * MiB, rel=0.05, abs=within * MiB)
 
 
+def about(size):
+    return pytest.approx(size, rel=0.2)
+
+
 @dataclass
 class Result:
     code: int
@@ -44,6 +48,9 @@ class Result:
         found = self.findings(kind, **fields)
         assert len(found) == 1, self.out
         return found[0]
+
+    def by_sweep(self):
+        return {finding["subject"].rpartition("::")[2]: finding for finding in self.findings()}
 
     @property
     def counts(self):

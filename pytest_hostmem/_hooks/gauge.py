@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import traceback
+from functools import partial
 from types import TracebackType
 
 import pytest
@@ -12,20 +13,24 @@ import pytest
 from .. import _system
 from .._attribution.ownership import Ownership
 from .._attribution.rules import Rules
+from .._measure.aftermath import Leftovers
 from .._measure.device import DeviceMeter
 from .._measure.holders import HolderSearch
 from .._measure.meter import Meter
+from .._measure.request import Measuring, Request
 from .._measure.tracers import Tracers
 from .._measure.tracing import TracingPolicy
 from .._probes import machine
 from .._records.entries import Facts
+from .._records.model import TestRecord
+from .markers import parameters_of
 from .outbox import Outbox
 from .references import Roots
 from .settings import Settings
 
 
 class Gauge:
-    """Use it as a context manager around every call into the meter."""
+    """As a context manager it swallows our own errors, and warns about the first."""
 
     def __init__(self, session: pytest.Session, settings: Settings, outbox: Outbox) -> None:
         self.ownership = Ownership(str(session.config.rootpath))
@@ -36,6 +41,7 @@ class Gauge:
         self._session = session
         self._settings = settings
         self._outbox = outbox
+        self._open: list[Measuring] = []  # the innermost last
         self._pid = 0
         self._modules = 0
         self._facts = Facts(outbox.worker)
@@ -85,6 +91,52 @@ class Gauge:
                 on_fault=self._on_fault,
             )
             self.meter.recount()
+
+    def begin(self, request: Request) -> Measuring | None:
+        """Windows nest: the one that is open waits for the new one."""
+        with self:
+            if self.meter:
+                self.pause()
+                self._open.append(self.meter.open(request))
+                return self._open[-1]
+        return None
+
+    def end(
+        self,
+        measuring: Measuring | None,
+        blank: partial[TestRecord],
+        item: pytest.Item | None,
+        leftovers: Leftovers,
+    ) -> TestRecord:
+        if self.meter and measuring:
+            self._open.remove(measuring)
+            with self:
+                return self.meter.close(measuring, blank, parameters_of(item) if item else {}, leftovers)
+            with self:
+                self.meter.abandon(measuring)
+        return blank(
+            unmeasured=dict.fromkeys(("peak", "retained"), f"an error in pytest-hostmem: {self.fault}")
+        )
+
+    def pause(self) -> None:
+        if self._open and self.meter:
+            with self:
+                self.meter.pause(self._open[-1])
+
+    def resume(self) -> None:
+        if self._open and self._open[-1].paused_at and self.meter:
+            with self:
+                self.meter.resume(self._open[-1])
+
+    def recount(self, *, collect: bool = False) -> None:
+        if self.meter:
+            with self:
+                self.meter.recount(collect=collect)
+
+    def abandon_all(self) -> None:
+        while self._open and self.meter:
+            with self:
+                self.meter.abandon(self._open.pop())
 
     def publish_facts(self, *, always: bool = False) -> None:
         """They change with imports, if at all."""

@@ -13,17 +13,17 @@ import pytest
 from .. import _system
 from .._fixture import Snapshot, take_snapshot
 from .._measure.aftermath import NOTICEABLE, Leftovers
-from .._measure.request import Measuring, Request
 from .._records.entries import Start
 from .._records.model import TestRecord
 from .._report.terminal import describe
 from .._sizes import MiB, format_size
 from .._verdicts.budgets import breaches
-from . import markers, scopes
+from . import markers
 from .attempt import Attempt, request_for, sweep_of
 from .gauge import Gauge
 from .outbox import ATTRIBUTE, Outbox
-from .references import captured_bytes, drop_frames, fixture_name, recorded_warnings
+from .references import captured_bytes, drop_frames, recorded_warnings
+from .scopes import ScopeHooks
 from .settings import Settings
 from .verdict_delivery import HeldReport, fail, is_strict_xpass
 from .watch import Watch
@@ -37,7 +37,7 @@ class Runner:
         self._outbox = outbox
         self._gauge = Gauge(session, settings, outbox)
         self._attempt: Attempt | None = None
-        self._open: list[Measuring] = []  # the innermost last
+        session.config.pluginmanager.register(ScopeHooks(self._gauge, outbox, lambda: self._attempt))
         self._to_release: int | None = None  # what pytest let go of only after the last test
         self._judges_all = settings.baseline is not None or settings.policy.limit is not None
         session.config.add_cleanup(self._gauge.shut_down)
@@ -68,112 +68,6 @@ class Runner:
             pytest.fail(message, pytrace=False)
         self._outbox.warn(f"{sweep_of(attempt.item.nodeid)}: {message}")
 
-    # Windows
-
-    def _begin(self, request: Request) -> Measuring | None:
-        with self._gauge:
-            if meter := self._gauge.meter:
-                self._pause()
-                self._open.append(meter.open(request))
-                return self._open[-1]
-        return None
-
-    def _end(
-        self,
-        measuring: Measuring | None,
-        blank: functools.partial[TestRecord],
-        item: Any,
-        leftovers: Leftovers,
-    ) -> TestRecord:
-        meter = self._gauge.meter
-        if meter and measuring:
-            self._open.remove(measuring)
-            with self._gauge:
-                return meter.close(measuring, blank, markers.parameters_of(item), leftovers)
-            with self._gauge:
-                meter.abandon(measuring)
-        reasons = dict.fromkeys(("peak", "retained"), f"an error in pytest-hostmem: {self._gauge.fault}")
-        return blank(unmeasured=reasons)
-
-    def _pause(self) -> None:
-        if self._open and self._gauge.meter:
-            with self._gauge:
-                self._gauge.meter.pause(self._open[-1])
-
-    def _resume(self) -> None:
-        if self._open and self._open[-1].paused_at and self._gauge.meter:
-            with self._gauge:
-                self._gauge.meter.resume(self._open[-1])
-
-    def _recount(self, *, collect: bool = False) -> None:
-        if self._gauge.meter:
-            with self._gauge:
-                self._gauge.meter.recount(collect=collect)
-
-    def _blank(self, name: str) -> functools.partial[TestRecord]:
-        return functools.partial(TestRecord, name, name, "passed", self._outbox.worker)
-
-    # Collection and wide fixtures
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
-        if not isinstance(collector, pytest.File | pytest.Class):
-            return (yield)
-        self._gauge.ownership.adopt(str(collector.path))
-        # Nearly every file keeps a little, and a search after each would take quadratic time.
-        measuring, report = self._begin(Request(ignored_below=24 * MiB)), None
-        try:
-            report = yield
-            return report
-        finally:
-            with self._gauge:
-                self._gauge.roots.extra = scopes.parameter_roots(getattr(report, "result", None) or [])
-                figures = self._end(
-                    measuring, self._blank(collector.nodeid.partition("::")[0]), None, Leftovers()
-                )
-                self._gauge.roots.extra = []
-                if record := scopes.scope_record(figures, "collection"):
-                    self._outbox.send(record)
-            self._resume()
-
-    def pytest_collection_finish(self) -> None:
-        self._gauge.publish_facts(always=True)
-        self._recount()
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_fixture_setup(
-        self, fixturedef: pytest.FixtureDef[Any], request: Any
-    ) -> Generator[None, Any, Any]:
-        attempt = self._attempt
-        if attempt is None or request.scope == "function":
-            self._resume()
-            return (yield)
-        self._gauge.roots.add_fixture(fixturedef)
-        measuring = self._begin(Request(watcher=attempt.watch))
-        try:
-            return (yield)
-        finally:
-            with self._gauge:
-                figures = self._end(
-                    measuring, self._blank(fixture_name(fixturedef.argname)), None, Leftovers()
-                )
-                requested_by, autouse = scopes.who_requested(fixturedef.argname, attempt.item)
-                succeeded = fixturedef.cached_result is not None and fixturedef.cached_result[2] is None
-                if succeeded and (
-                    record := scopes.scope_record(figures, request.scope, requested_by, autouse)
-                ):
-                    self._outbox.send(record)
-                if (figures.retained or 0) + (figures.warmup or 0) + (figures.gpu_peak or 0) > 0:
-                    self._recount()
-                # Finalizers run last in, first out: this one marks the start of the fixture's teardown.
-                fixturedef.addfinalizer(functools.partial(self._wide_teardown_begins, figures.retained or 0))
-            self._resume()
-
-    def _wide_teardown_begins(self, retained: int) -> None:
-        if self._attempt is not None:
-            self._attempt.ended_fixtures.append(retained)
-            self._pause()
-
     # Tests
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -184,7 +78,7 @@ class Runner:
         gauge.ensure_started()
         attempt = self._attempt = Attempt(item, len(item._report_sections))
         if self._to_release is not None:
-            self._recount(collect=self._to_release >= 4 * MiB)
+            gauge.recount(collect=self._to_release >= 4 * MiB)
             self._to_release = None
         gauge.roots.current = item
         with gauge:
@@ -197,7 +91,7 @@ class Runner:
                 request.watcher = attempt.watch = Watch(
                     self._outbox, gauge.ownership, gauge.meter.threads, settings.policy
                 )
-            attempt.measuring = self._begin(request)
+            attempt.measuring = gauge.begin(request)
         with attempt.watch or _UNWATCHED:
             yield
         from_fixtures, attempt.budgets = attempt.budgets, {}
@@ -216,7 +110,7 @@ class Runner:
         attempt = self._attempt
         if attempt is None:
             return (yield)
-        self._resume()
+        self._gauge.resume()
         with attempt.watch or _UNWATCHED:
             return (yield)
 
@@ -228,7 +122,7 @@ class Runner:
         if attempt is None or attempt.item is not item:
             return (yield)
         if call.excinfo is not None:
-            self._pause()  # formatting a traceback is pytest's memory, not the test's
+            self._gauge.pause()  # formatting a traceback is pytest's memory, not the test's
         report = yield
         attempt.note(report, call)
         if call.when == "teardown":
@@ -240,12 +134,12 @@ class Runner:
             if attempt.held:
                 attempt.held.release()
         elif call.excinfo is not None:
-            self._resume()
+            self._gauge.resume()
         return report
 
     def _conclude(self, attempt: Attempt, *, raised: bool) -> None:
         item, roots = attempt.item, self._gauge.roots
-        self._resume()
+        self._gauge.resume()
         # pytest drops the fixtures' values a moment later. Wide ones stay until then: they are not this test's.
         values = getattr(item, "funcargs", None) or {}
         for name in [name for name in values if name != "request" and not roots.is_wide(name)]:
@@ -257,14 +151,14 @@ class Runner:
             warnings=recorded_warnings(),
             roots_changed=bool(attempt.ended_fixtures),
         )
-        record = self._end(attempt.measuring, attempt.blank_record(self._outbox.worker), item, leftovers)
+        record = self._gauge.end(
+            attempt.measuring, attempt.blank_record(self._outbox.worker), item, leftovers
+        )
         attempt.tracebacks.clear()
         if attempt.watch and attempt.watch.reached != record.reached:
             record = dataclasses.replace(record, reached=attempt.watch.reached)
-        if self._outbox.is_forked:
-            record = dataclasses.replace(
-                record, kept=None
-            )  # it dies with this process, so nothing can build up
+        if self._outbox.is_forked:  # what it kept dies with this process, so nothing can build up
+            record = dataclasses.replace(record, kept=None)
         self._gauge.publish_facts(always=bool(record.budgets and record.device))
         self._outbox.send(self._judged(attempt, record))
         roots.current = None
@@ -283,14 +177,9 @@ class Runner:
             if regression := settings.baseline and settings.baseline.regression(record):
                 findings.append(regression)
             if findings and fails and report is not None:
-                fail(
-                    attempt.item,
-                    report,
-                    "\n".join(line for finding in findings for line in describe(finding)),
-                )
-                record = dataclasses.replace(
-                    record, outcome="failed" if report.failed else "xfailed", over_budget=True
-                )
+                fail(attempt.item, report, "\n".join(line for each in findings for line in describe(each)))
+                outcome = "failed" if report.failed else "xfailed"
+                record = dataclasses.replace(record, outcome=outcome, over_budget=True)
             elif attempt.watch and attempt.watch.interrupted:  # during setup
                 record = dataclasses.replace(record, over_budget=True)
             if regression:
@@ -317,9 +206,7 @@ class Runner:
         attempt, self._attempt = self._attempt, None
         if attempt and attempt.held:
             attempt.held.release()
-        while self._open and self._gauge.meter:
-            with self._gauge:
-                self._gauge.meter.abandon(self._open.pop())
+        self._gauge.abandon_all()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None, None, None]:

@@ -3,18 +3,92 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any
 
 import pytest
 
+from .._measure.aftermath import Leftovers
+from .._measure.request import Measuring, Request
 from .._records.model import ScopeRecord, TestRecord
-from .._sizes import KiB
+from .._sizes import KiB, MiB
+from .attempt import Attempt
+from .gauge import Gauge
 from .markers import parameters_of
+from .outbox import Outbox
+from .references import fixture_name
 
 _WORTH_RECORDING = 256 * KiB
 
 
-def scope_record(
+class ScopeHooks:
+    def __init__(self, gauge: Gauge, outbox: Outbox, running: Callable[[], Attempt | None]) -> None:
+        self._gauge = gauge
+        self._outbox = outbox
+        self._running = running
+
+    def _end(self, measuring: Measuring | None, name: str) -> TestRecord:
+        blank = partial(TestRecord, name, name, "passed", self._outbox.worker)
+        return self._gauge.end(measuring, blank, None, Leftovers())
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        if not isinstance(collector, pytest.File | pytest.Class):
+            return (yield)
+        gauge = self._gauge
+        gauge.ownership.adopt(str(collector.path))
+        # Nearly every file keeps a little, and a search after each would take quadratic time.
+        measuring, report = gauge.begin(Request(ignored_below=24 * MiB)), None
+        try:
+            report = yield
+            return report
+        finally:
+            with gauge:
+                gauge.roots.extra = _parameter_roots(getattr(report, "result", None) or [])
+                figures = self._end(measuring, collector.nodeid.partition("::")[0])
+                gauge.roots.extra = []
+                if record := _scope_record(figures, "collection"):
+                    self._outbox.send(record)
+            gauge.resume()
+
+    def pytest_collection_finish(self) -> None:
+        self._gauge.publish_facts(always=True)
+        self._gauge.recount()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: Any
+    ) -> Generator[None, Any, Any]:
+        gauge, attempt = self._gauge, self._running()
+        if attempt is None or request.scope == "function":
+            gauge.resume()
+            return (yield)
+        gauge.roots.add_fixture(fixturedef)
+        measuring = gauge.begin(Request(watcher=attempt.watch))
+        try:
+            return (yield)
+        finally:
+            with gauge:
+                figures = self._end(measuring, fixture_name(fixturedef.argname))
+                record = _scope_record(
+                    figures, request.scope, *_who_requested(fixturedef.argname, attempt.item)
+                )
+                if record and fixturedef.cached_result and fixturedef.cached_result[2] is None:
+                    self._outbox.send(record)
+                if figures.retained or figures.warmup or figures.gpu_peak:
+                    gauge.recount()
+                # Finalizers run last in, first out: this one marks the start of the fixture's teardown.
+                fixturedef.addfinalizer(partial(self._teardown_begins, figures.retained or 0))
+            gauge.resume()
+
+    def _teardown_begins(self, retained: int) -> None:
+        if attempt := self._running():
+            attempt.ended_fixtures.append(retained)
+            self._gauge.pause()
+
+
+def _scope_record(
     figures: TestRecord, scope: str, requested_by: tuple[str, ...] = (), autouse: str | None = None
 ) -> ScopeRecord | None:
     sizes = (figures.peak, figures.retained, figures.warmup, figures.pinned_peak, figures.gpu_peak)
@@ -38,7 +112,7 @@ def scope_record(
     )
 
 
-def parameter_roots(collected: list[Any]) -> list[tuple[str, object]]:
+def _parameter_roots(collected: list[Any]) -> list[tuple[str, object]]:
     values: dict[str, list[object]] = collections.defaultdict(list)
     for item in collected:
         if parameters := parameters_of(item):
@@ -46,7 +120,7 @@ def parameter_roots(collected: list[Any]) -> list[tuple[str, object]]:
     return list(values.items())
 
 
-def who_requested(name: str, item: pytest.Item) -> tuple[tuple[str, ...], str | None]:
+def _who_requested(name: str, item: pytest.Item) -> tuple[tuple[str, ...], str | None]:
     """The fixtures between this one and the test, then the test; and the autouse fixture that began it, if any."""
     info = getattr(item, "_fixtureinfo", None)
     if info is None:

@@ -257,10 +257,10 @@ class Aftermath:
         released = max(min(-step.held, account.unexplained), 0)
         # The collector runs by the count of objects: it soon finds small garbage, and never hurries for buffers.
         buffers = max(-step.held + 3 * min(step.objects, 0), 0)
-        if not leftovers.drop_frames:
+        if not leftovers.drop_frames and buffers < released / 2:
             released = min(
                 released, buffers + 3 * account.objects
-            )  # other small garbage is older than this test
+            )  # other small garbage is from earlier tests
         account.release(released, step)
         if leftovers.drop_frames:
             account.pytest += released

@@ -1,0 +1,169 @@
+"""A leak's holder is a path that a person can follow."""
+
+import pytest
+from harness import MiB, about, mib
+
+
+def test_live_holders_are_paths_to_follow(suite):
+    suite.write("CACHE = {}", "mymod.py")
+    suite.write("""
+        import functools, mymod
+
+        four = pytest.mark.parametrize("n", range(4))
+
+        def block():
+            return np.ones(16 * MiB, np.uint8)
+
+        @four
+        def test_module(n):
+            mymod.CACHE[n] = block()
+
+        class TestX:
+            def setup_method(self):
+                self.data = block()
+            @four
+            def test_self(self, n): pass
+
+        @pytest.fixture(scope="class")
+        def results():
+            found = []
+            yield found
+            found.clear()
+
+        class TestFixture:
+            @four
+            def test_fixture(self, n, results):
+                results.append({"out": block()})
+
+        @functools.cache
+        def golden(n):
+            return block()
+
+        @four
+        def test_cache(n):
+            golden(n)
+
+        class Registry:
+            rows = []
+
+        @four
+        def test_view(n):
+            Registry.rows.append(block()[:4])
+    """)
+    result = suite.measure()
+    found = result.by_sweep()
+    assert {name: finding["holder"] for name, finding in found.items()} == {
+        "test_module": "mymod.CACHE[3]",
+        "test_self": "TestX instance .data",
+        "test_fixture": "fixture results[2]['out']",
+        "test_cache": "test_it.golden (its lru_cache)",
+        "test_view": "test_it.Registry.rows[3]",
+    }
+    line = suite.line_of("return np.ones")
+    assert {(f["cause"], round(f["bytes"] / MiB), f["site"]["line"]) for f in result.findings()} == {
+        ("live", 16, line)
+    }
+    assert "a view of 4 B keeps all 16 MiB alive" in found["test_view"]["message"]
+    assert result.code == 0
+
+
+def test_holders_out_of_plain_sight(suite):
+    suite.write("""
+        import contextvars, warnings
+
+        def block(): return np.ones(8 * MiB, np.uint8)
+        def make_adder(kept):
+            return lambda: kept.append(block())
+
+        add, TABLE, ERRORS = make_adder([]), np.empty(4, object), []
+        TRACE = contextvars.ContextVar("trace")
+        pytestmark = pytest.mark.parametrize("n", range(4))
+
+        def test_closure(n): add()
+        def test_object_array(n): TABLE[n] = block()
+        def test_context(n): TRACE.set([*TRACE.get([]), block()])
+        def test_warning(n): warnings.warn(UserWarning("look", block()))
+
+        def test_exception(n):
+            data = block()
+            try:
+                raise KeyError
+            except KeyError as error:
+                ERRORS.append(error)
+    """)
+    found = {name: (f["cause"], f["holder"]) for name, f in suite.measure().by_sweep().items()}
+    assert found == {
+        "test_closure": ("live", "test_it.add.__closure__[0].cell_contents[3]"),
+        "test_object_array": ("live", "test_it.TABLE"),
+        "test_context": ("live", "the ContextVar trace[3]"),
+        "test_warning": ("pytest", "pytest: its reports and recorded warnings"),
+        "test_exception": ("live", "test_it.ERRORS[3].__traceback__.tb_frame (a local of test_exception)"),
+    }
+
+
+def test_holders_on_pytests_own_objects_and_ones_that_refill(suite):
+    suite.write("""
+        KEPT, RESERVED = [], []
+        five = pytest.mark.parametrize("n", range(5))
+
+        @five
+        def test_node(request, n): request.node.result = np.ones(8 * MiB, np.uint8)
+
+        def test_fills(): KEPT.append(np.ones(64 * MiB, np.uint8))
+        def test_empties(): KEPT.clear()
+        def test_reserves(): RESERVED.append(np.empty(256 * MiB, np.uint8))
+
+        @five
+        def test_refills(n): KEPT.append(np.ones(8 * MiB, np.uint8))
+
+        class Lazy:
+            @property
+            def __class__(self): os._exit(3)
+        PROXIES = []
+
+        @five
+        def test_proxies(n):
+            PROXIES.append(Lazy())
+            PROXIES[-1].data = np.ones(8 * MiB, np.uint8)
+    """)
+    found = {name: (f["cause"], f["holder"], f["bytes"]) for name, f in suite.measure().by_sweep().items()}
+    assert found == {
+        "test_node": ("live", "request.session.items[1].result", about(8 * MiB)),
+        "test_refills": ("live", "test_it.KEPT[4]", about(8 * MiB)),
+        "test_proxies": ("live", "test_it.PROXIES[4].data", about(8 * MiB)),
+    }
+
+
+def test_an_autograd_graph_holds_the_bytes(suite):
+    pytest.importorskip("torch")
+    suite.write("""
+        import torch
+        LOSSES = []
+
+        @pytest.mark.parametrize("n", range(5))
+        def test_step(n):
+            weight = torch.ones(1, requires_grad=True)
+            LOSSES.append((torch.ones(4 * MiB) * weight).sum())
+    """)
+    finding = suite.measure().finding("growth", cause="live")
+    assert finding["bytes"] == mib(16, within=1)
+    assert finding["holder"] == "test_it.LOSSES[4].grad_fn"
+    assert "detach" in finding["remedy"]
+
+
+def test_a_holder_inside_a_library(suite):
+    suite.write(
+        "import numpy\n_PLANS = []\ndef run(): _PLANS.append(numpy.ones(1 << 20))", "site-packages/lib.py"
+    )
+    suite.write("""
+        import lib
+        @pytest.mark.parametrize("n", range(6))
+        def test_run(n):
+            lib.run()
+    """)
+    finding = suite.measure(env={"PYTHONPATH": str(suite.path / "site-packages")}).finding("growth")
+    assert (finding["cause"], finding["bytes"], finding["holder"]) == (
+        "live",
+        mib(8, within=1),
+        "lib._PLANS[5]",
+    )

@@ -1,0 +1,40 @@
+"""Outliers, scaling and the marker to paste, from real peaks."""
+
+
+def test_the_learned_model(suite):
+    suite.write("""
+        from dataclasses import dataclass
+
+        @dataclass
+        class Config:
+            rows: int
+            block: int
+
+        @pytest.mark.parametrize("dtype", ["float16", "float32"])
+        @pytest.mark.parametrize("config", [Config(1024, 8), Config(2048, 64), Config(3072, 16), Config(4096, 4)])
+        def test_one_blows_up(config, dtype):
+            data = np.ones((config.rows, 4096), dtype)
+            if (config.rows, dtype) == (2048, "float16"):
+                data.astype(np.float64)
+
+        @pytest.mark.parametrize("shape", [(1024,), (2048,), (3072,), (4096,)], ids=str)
+        def test_all_pairs(shape):
+            x = np.ones(shape, np.float32)
+            x[:, None] - x[None, :]
+
+        @pytest.mark.parametrize("n", [1024, 2048, 3072, 4096])
+        def test_square_input(n):
+            np.ones((n, n), np.float32)
+    """)
+    result = suite.measure()
+    assert [(f["kind"], f["subject"].rpartition("::")[2]) for f in result.findings()] == [
+        ("outlier", "test_one_blows_up[config1-float16]"),
+        ("scaling", "test_all_pairs"),
+    ]
+    marker = result.run["models"][0]["marker"]
+    assert "lambda config, dtype: 4096 * config.rows * nbytes(1, dtype)" in marker
+
+    file = suite.path / "test_it.py"
+    pasted = file.read_text().replace("def test_one", f"{marker}\ndef test_one")
+    file.write_text(f"from pytest_hostmem import nbytes\n{pasted}")
+    assert suite.measure("-k", "blows").counts == {"passed": 7, "failed": 1, "deselected": 8}
