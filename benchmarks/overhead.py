@@ -45,6 +45,7 @@ FRAGMENTS = "BLOCKS = [bytes(bytearray(6000)) for _ in range(100_000)]; del BLOC
 # Each has its source, its target ratio, and the seconds allowed on top for a diagnosis.
 WORKLOADS = {
     "2,000 trivial tests, torch imported": (TRIVIAL.format(imports="import torch", count=2000), 1.25, 0),
+    "200 of them": (TRIVIAL.format(imports="import torch", count=200), None, 0),
     "call-heavy Python": (CALLS, 1.05, 0),
     "object-heavy Python": (OBJECTS, 1.05, 0),
     "tensor sweep, 4 to 128 MiB": (TENSORS.format(before="", after=""), 1.10, 0),
@@ -59,42 +60,52 @@ def verdict(met):
     return "met" if met else "MISSED"
 
 
-def taking_turns(suite, modes, rounds):
-    """The seconds of each mode in each round. The order turns too, so that no mode always goes first."""
-    for mode in modes[:2]:
+def taking_turns(suite, rounds):
+    """The seconds of each mode in each of its rounds. The order turns too, so that no mode always goes first."""
+    for mode in list(rounds)[:2]:
         suite.run(mode, "--collect-only")  # fills the caches
-    seconds = {mode: [] for mode in modes}
-    for turn in range(rounds):
+    seconds = {mode: [] for mode in rounds}
+    for turn in range(rounds["plain"]):
+        modes = [mode for mode in rounds if turn < rounds[mode]]
         for mode in modes[turn % len(modes) :] + modes[: turn % len(modes)]:
             seconds[mode].append(suite.run(mode).seconds)
     return seconds
 
 
 def median_ratio(seconds, mode):
-    return statistics.median(own / plain for own, plain in zip(seconds[mode], seconds["plain"], strict=True))
+    return statistics.median(own / plain for own, plain in zip(seconds[mode], seconds["plain"], strict=False))
 
 
 def startup(rounds):
     header("Installed, not switched on", "Over plain pytest", "Target", "")
     with project(TRIVIAL.format(imports="", count=1)) as suite:
-        seconds = taking_turns(suite, ["plain", "installed"], 8 * rounds)
+        seconds = taking_turns(suite, dict.fromkeys(["plain", "installed"], 8 * rounds))
     extra = statistics.median(
         own - plain for own, plain in zip(seconds["installed"], seconds["plain"], strict=True)
     )
     row(f"{extra * 1000:.1f} ms", "10 ms", verdict(extra <= 0.010))
 
 
-def wall_time(rounds, *, traced, only=""):
-    modes = ["plain", "--hostmem", *(TRACED if traced else ())]
-    header("Wall time over plain pytest", "Workload", "Plain", *modes[1:], "Target", "")
+def wall_time(rounds, traced_rounds, only=""):
+    header("Wall time over plain pytest", "Workload", "Plain", "--hostmem", *TRACED, "Target", "")
     for name, (source, target, diagnosis) in WORKLOADS.items():
         if only not in name:
             continue
+        traced = (
+            0 if name.startswith("2,000") else traced_rounds
+        )  # minutes a round; the next row shows the cost
         with project(source) as suite:
-            seconds = taking_turns(suite, modes, rounds)
+            seconds = taking_turns(
+                suite, {"plain": rounds, "--hostmem": rounds, **dict.fromkeys(TRACED, traced)}
+            )
         plain = statistics.median(seconds["plain"])
+        ratios = [
+            f"{median_ratio(seconds, mode):.2f}x" if seconds[mode] else "" for mode in ("--hostmem", *TRACED)
+        ]
+        if target is None:
+            row(name, f"{plain:.1f} s", *ratios, "", "")
+            continue
         met = median_ratio(seconds, "--hostmem") <= target + diagnosis / plain
-        ratios = (f"{median_ratio(seconds, mode):.2f}x" for mode in modes[1:])
         row(
             name,
             f"{plain:.1f} s",

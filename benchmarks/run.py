@@ -1,4 +1,4 @@
-"""Prints the tables of docs/performance.md. Run it on a quiet machine: all of it takes about 90 minutes."""
+"""Prints the tables of docs/performance.md. Run it on a quiet machine: all of it takes about 35 minutes."""
 
 import argparse
 import subprocess
@@ -10,9 +10,7 @@ import scorecard
 
 PARTS = {
     "startup": lambda options: overhead.startup(options.rounds),
-    "time": lambda options: overhead.wall_time(
-        options.rounds, traced=not options.untraced, only=options.workload
-    ),
+    "time": lambda options: overhead.wall_time(options.rounds, options.traced_rounds, options.workload),
     "many": lambda options: overhead.many_tests(),
     "long": lambda options: overhead.long_test(options.long_seconds),
     "faults": lambda options: scorecard.faults(),
@@ -27,8 +25,8 @@ PARTS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--untraced", action="store_true", help="time only plain pytest and --hostmem")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--traced-rounds", type=int, default=1, help="for trace=all and --memray")
     parser.add_argument("--workload", default="", help="time only the workloads whose name has this")
     parser.add_argument("--long-seconds", type=int, default=600)
     parser.add_argument("--shuffles", type=int, default=20)

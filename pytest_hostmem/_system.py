@@ -14,6 +14,7 @@ import types
 from functools import partial
 
 now = partial(time.perf_counter)
+cpu_time = partial(time.process_time)
 getpid = partial(os.getpid)
 listdir = partial(os.listdir)
 stat = partial(os.stat)

@@ -5,16 +5,18 @@ from __future__ import annotations
 from .. import _system
 from .._probes.heap import Heap, SmallObjects
 from .._probes.process import ProcessProbe
-from .._sizes import MiB
+from .._sizes import GiB, MiB
 from .settling import Level
 
 _WORTH_WATCHING = 3 * MiB
+_FASTEST_ZEROING = 40 * GiB  # a second of one core
 
 
 class SpikeCheck:
     """Tells a spike of host memory from a file that was mapped, read and closed between two samples.
 
-    Both raise the kernel's high-water mark, but only the first hands pages back to the machine.
+    Both raise the kernel's high-water mark. Only the first needs the time to fill its pages with zeros, and
+    hands them back to the machine afterwards.
     """
 
     def __init__(self, process: ProcessProbe) -> None:
@@ -26,7 +28,10 @@ class SpikeCheck:
         if _system.now() - self._read_at > older_than:
             self._freed, self._read_at = self._process.pages_freed(), _system.now()
 
-    def was_freed(self, size: int) -> bool:
+    def was_memory(self, size: int, busy: float) -> bool:
+        """`busy`: the process's CPU seconds since the last sample."""
+        if size > busy * _FASTEST_ZEROING:
+            return False
         before = self._freed
         self.refresh()
         return before is None or self._freed is None or self._freed - before >= size / 2

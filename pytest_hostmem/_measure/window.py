@@ -43,6 +43,7 @@ class Window:
         self.shared_peak = 0
         self.began = self._last_time = _system.now()
         self.last = start.reading
+        self._cpu = _system.cpu_time()
         self._threads = threads
         self._spikes = spikes
         self._process = process
@@ -56,7 +57,8 @@ class Window:
 
         `sudden`: the sampler had to wait for the GIL. `at_edge`: the test's own thread calls, between two phases.
         """
-        reading, moment = self._process.read(), _system.now()
+        reading, moment, cpu = self._process.read(), _system.now(), _system.cpu_time()
+        busy, self._cpu = cpu - self._cpu, cpu
         last, ledger = self.last, self.ledger
         self._floor = self.start.reading.host
         if self.reuse:
@@ -69,7 +71,7 @@ class Window:
         if unseen or abs(height - ledger.height) >= _STEP or new_code >= _STEP // 4:
             jumped = sudden and max(height - ledger.height, reading.high - last.high) >= 4 * MiB
             origin = NOWHERE if at_edge else self._threads.origin(sudden=jumped)
-            top = self._unseen_top(reading, height) if unseen else height
+            top = self._unseen_top(reading, height, busy) if unseen else height
             risen = top - ledger.height
             self._account(origin, top, height, moment)
             if new_code > 0 and len(self.new_code) < 1000:
@@ -101,13 +103,18 @@ class Window:
         self.start, self.last, self._last_time = start, reading, _system.now()
         self._last_rise = (NOWHERE, 0)
 
-    def _unseen_top(self, reading: Reading, height: int) -> int:
+    def _unseen_top(self, reading: Reading, height: int, busy: float) -> int:
         """The kernel's mark saw more than either sample did."""
         top = reading.high - max(reading.file, self.last.file) + reading.swapped - self._floor
         seen = max(height, self.ledger.height)
-        if top <= seen or (top - seen >= 4 * MiB and not self._spikes.was_freed(top - height)):
-            return height
-        return top
+        if top - seen < 4 * MiB:
+            return top if top > seen else height
+        file_moved = (
+            not -MiB < reading.file - self.last.file < 8 * MiB
+        )  # code comes in more slowly, and stays
+        # A running thread's CPU time can lag by a tick of the scheduler, so allow one core all along.
+        busy = max(busy, _system.now() - self._last_time)
+        return height if file_moved or not self._spikes.was_memory(top - seen, busy) else top
 
     def _account(self, origin: Origin, top: int, height: int, moment: float) -> None:
         ledger = self.ledger
