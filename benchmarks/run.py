@@ -17,7 +17,7 @@ PARTS = {
     "attribution": lambda options: scorecard.attribution(),
     "shuffled": lambda options: scorecard.shuffled(options.shuffles),
     "report": lambda options: subprocess.run(
-        [sys.executable, Path(__file__).with_name("report.py")], check=True
+        [sys.executable, Path(__file__).with_name("report.py")], check=False
     ),
 }
 
