@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
 
 from .._attribution.stack import NOWHERE, Origin, Stack
@@ -133,11 +134,17 @@ class Ledger:
         newest_first = self._blocks[::-1]
         if size < MiB or len(newest_first) < 2 or size >= sum(block.size for block in newest_first) - MiB:
             return newest_first
-        latest = newest_first[0].origin.stack
+        # A sliver that a late sample put on the next call says nothing about what was alive then.
+        latest = next(
+            (block for block in newest_first if block.size >= size / 8), newest_first[0]
+        ).origin.stack
         fates = {block.origin: fate(block.origin.stack, latest, now) for block in newest_first}
         ranked = sorted(newest_first, key=lambda block: fates[block.origin])
         doomed = [block for block in ranked if fates[block.origin] < Fate.HELD]
         enough = sum(block.size for block in doomed) >= 0.8 * size
+        recent = itertools.accumulate(block.size for block in newest_first)
+        if not enough and any(abs(total - size) <= 0.12 * size for total in recent):
+            return newest_first
         # A free is a whole buffer, so a block of the same size is the best evidence there is.
         same_size = [
             block for block in (doomed if enough else ranked) if abs(block.size - size) <= 0.12 * size
