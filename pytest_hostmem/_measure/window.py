@@ -107,7 +107,9 @@ class Window:
         """The kernel's mark saw more than either sample did."""
         top = reading.high - max(reading.file, self.last.file) + reading.swapped - self._floor
         seen = max(height, self.ledger.height)
-        if top - seen < 4 * MiB:
+        rising, last_rise = self._last_rise
+        # The tail of a rise that the last sample saw needs no proof, and its pages may not be freed yet.
+        if top - seen < max(4 * MiB, self.ledger.risen.get(rising, 0) // 2 if last_rise else 0):
             return top if top > seen else height
         file_moved = (
             not -MiB < reading.file - self.last.file < 8 * MiB
