@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 
 from .. import _system
 from .._records.model import Holder, Kept
-from .._sizes import KiB, MiB
+from .._sizes import MiB
+from .._verdicts.series import SMALLEST_STEP
 from .allowance import Allowance
 from .garbage import collect_and_name
 from .holders import PYTEST, Census, HolderSearch
@@ -21,7 +22,7 @@ from .inquiry import Inquiry
 from .settling import Change, Level, Leveller, change
 from .window import Window
 
-NOTICEABLE = 48 * KiB  # pytest's reports and the interpreter's caches stay below this in one test
+NOTICEABLE = SMALLEST_STEP  # whatever a verdict can count must be explained
 
 
 @dataclass(slots=True)

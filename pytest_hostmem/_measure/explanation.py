@@ -97,9 +97,8 @@ def _place_the_kept(
         found.regrown_to = largest = block
     found.kept_sites = _kept_sites(traced, attributor, stayed, largest)
     found.traced_the_kept = bool(found.kept_sites)
-    if (
-        not found.kept_sites and stayed >= 4 * MiB
-    ):  # the sampler's guess at who was freed is too coarse for less
+    # The sampler's guess at who was freed is too coarse for less.
+    if not found.kept_sites and stayed >= 4 * MiB:
         window.ledger.fall(window.ledger.height - stayed)
         sampled = [(attributor.of_origin(origin), size) for origin, size in window.ledger.survivors().items()]
         found.kept_sites = _kept_sites(sampled, attributor, stayed, largest)

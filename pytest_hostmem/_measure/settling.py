@@ -52,10 +52,9 @@ def change(before: Level, after: Level) -> Change:
     used = after.heap.used - before.heap.used + objects
     if used > max(resident, objects, 0) + _HUGE_PAGE:
         return Change(max(resident, objects, 0), objects)  # the rest was never touched, so it is not memory
-    if used < min(resident, objects, 0) - _HUGE_PAGE and resident > -MiB:
-        used = (
-            max(used, objects) if after.heap.free <= before.heap.free else used
-        )  # nor was what has been freed
+    freed_unseen = used < min(resident, objects, 0) - _HUGE_PAGE and resident > -MiB
+    if freed_unseen and after.heap.free <= before.heap.free:
+        used = max(used, objects)  # what was freed had never been touched either
     owned = sum(after.heap) + sum(after.objects) - sum(before.heap) - sum(before.objects)
     shared = after.reading.shared - before.reading.shared
     mappings = after.reading.mapped - before.reading.mapped - owned + shared
