@@ -2,11 +2,10 @@
 
     python benchmarks/cuda.py [ROUNDS]
 
-Each round runs every mode in a fresh process, one after the other. A loop's time is the median of its
-repeats inside the test, so that start-up does not dilute the ratio.
+A round starts one process for each mode. They wait inside the same test and take turns at its loop, on the
+same core, so that neither start-up nor a drift in the machine's speed gets into the ratio.
 """
 
-import json
 import os
 import statistics
 import subprocess
@@ -14,71 +13,102 @@ import sys
 import tempfile
 from pathlib import Path
 
+from launch import header, row
+
 MODES = {"plain": [], "--hostmem": ["--hostmem"], "--hostmem-cuda": ["--hostmem-cuda"]}
-TARGETS = {"torch launches": 1.05, "torch .item()": 1.25}  # for --hostmem-cuda
+TARGETS = {"small torch kernel launches": 1.05, "torch .item()": 1.25}  # for --hostmem-cuda
+TURNS = 15
 
 LOOPS = """
-import json, statistics, time
+import os, sys, time
 import pytest, torch
 
-TIMES = {}
-
-def measure(name, step, count):
-    repeats = []
-    for _ in range(9):
+def take_turns(name, step, count):
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # this thread alone
+    print("\\nloop:", name, flush=True)
+    while sys.stdin.readline() == "go\\n":
         began = time.perf_counter()
         for _ in range(count):
             step()
         torch.cuda.synchronize()
-        repeats.append((time.perf_counter() - began) / count)
-    TIMES[name] = statistics.median(repeats)
-    with open("times.json", "w") as file:
-        json.dump(TIMES, file)
+        print("\\nseconds:", (time.perf_counter() - began) / count, flush=True)
 
 def test_start():
     torch.ones(1, device="cuda").add_(1).item()
 
 def test_launches():
     tensor = torch.ones(1024, device="cuda")
-    measure("torch launches", lambda: tensor.add_(1), 15_000)
+    take_turns("small torch kernel launches", lambda: tensor.add_(1), 10_000)
 
 def test_item():
-    measure("torch .item()", torch.ones(1, device="cuda").item, 6_000)
+    take_turns("torch .item()", torch.ones(1, device="cuda").item, 6_000)
 
 def test_fill_cupys_cache():
     pytest.importorskip("cupy").ones(1 << 24) + 1
 
 def test_cupy():
     array = pytest.importorskip("cupy").ones(1024)
-    measure("CuPy small allocations", lambda: array + 1, 4_000)
+    take_turns("small CuPy allocations", lambda: array + 1, 4_000)
 """
 
 
-def run(folder: Path, options: list[str]) -> dict[str, float]:
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "hostmem", *options]
-    environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    if done.returncode != 0:
-        sys.exit(done.stdout + done.stderr)
-    return json.loads((folder / "times.json").read_text())
+class Contestant:
+    def __init__(self, folder: Path, options: list[str]) -> None:
+        self._output: list[str] = []
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "pytest", "-qs", "-p", "hostmem", *options],
+            cwd=folder,
+            env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def tell(self, word: str) -> None:
+        print(word, file=self._process.stdin, flush=True)
+
+    def hear(self, label: str) -> str | None:
+        """None once its tests have passed."""
+        for line in self._process.stdout:
+            self._output.append(line)
+            if line.startswith(label):
+                return line.removeprefix(label).strip()
+        if self._process.wait() != 0:
+            sys.exit("".join(self._output))
+        return None
+
+
+def one_round(folder: Path) -> dict[str, dict[str, float]]:
+    """The median seconds of a step, by loop and mode."""
+    contestants = {mode: Contestant(folder, options) for mode, options in MODES.items()}
+    medians = {}
+    while loop := [each.hear("loop:") for each in contestants.values()][0]:  # noqa: RUF015 (all must get there)
+        seconds = {mode: [] for mode in MODES}
+        for _ in range(TURNS):
+            for mode, contestant in contestants.items():
+                contestant.tell("go")
+                seconds[mode].append(float(contestant.hear("seconds:")))
+        medians[loop] = {mode: statistics.median(turns) for mode, turns in seconds.items()}
+        for contestant in contestants.values():
+            contestant.tell("next")
+    return medians
 
 
 def main(rounds: int) -> None:
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "test_loops.py").write_text(LOOPS)
-        results = [{mode: run(folder, options) for mode, options in MODES.items()} for _ in range(rounds)]
-    print(f"{'loop':<24}{'plain':>9}{'--hostmem':>22}{'--hostmem-cuda':>22}  target")
-    for loop in results[0]["plain"]:
-        row = f"{loop:<24}{statistics.median(r['plain'][loop] for r in results) * 1e6:>6.1f} us"
+        (Path(name) / "test_loops.py").write_text(LOOPS)
+        results = [one_round(Path(name)) for _ in range(rounds)]
+    header("A loop on the GPU", "Loop", "Plain", "--hostmem", "--hostmem-cuda", "Target for tracing", "")
+    for loop in results[0]:
+        cells = [f"{statistics.median(result[loop]['plain'] for result in results) * 1e6:.1f} µs"]
         for mode in ("--hostmem", "--hostmem-cuda"):
-            ratios = [result[mode][loop] / result["plain"][loop] for result in results]
+            ratios = [result[loop][mode] / result[loop]["plain"] for result in results]
             ratio = statistics.median(ratios)
-            row += f"{f'{ratio:.3f}x ({min(ratios):.2f}-{max(ratios):.2f})':>22}"
-        if loop in TARGETS:
-            row += f"  {TARGETS[loop]}x {'met' if ratio <= TARGETS[loop] else 'MISSED'}"
-        print(row)
+            cells.append(f"{ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+        target = TARGETS.get(loop)
+        verdict = (f"{target:.2f}x", "met" if ratio <= target else "MISSED") if target else ("", "")
+        row(loop, *cells, *verdict)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 5)
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 7)

@@ -15,6 +15,7 @@ import pytest
 from harness import ROOT
 
 from pytest_hostmem._probes.cuda.events import Event, Kind
+from pytest_hostmem._probes.lookout import BELL
 
 # The build goes on when the extension fails to compile, so where it can be built it must be there.
 HEADER = Path(sysconfig.get_path("include"), "Python.h")
@@ -38,7 +39,7 @@ class Caller:
     def __init__(self, library):
         self.library = library
         query = ctypes.cast(library.pointer_query, ctypes.c_void_p).value
-        ctypes.c_void_p.in_dll(library, "callback").value = buffer.arm(query)
+        ctypes.c_void_p.in_dll(library, "callback").value = buffer.arm(query, ctypes.addressof(BELL))
         buffer.set_test_thread()
         buffer.drain()
 

@@ -32,5 +32,13 @@ def true_stack(origin: Origin, is_written: Callable[[str], bool]) -> Stack:
     # The sampler had no core, or the work of the step before goes on in the background.
     if callee in CHEAP_CALLS and callee != "append":
         before = bytecode.work_before(offset)
-        return () if before is None else ((code, before), *stack[1:])
+        if before is not None:
+            return ((code, before), *stack[1:])
+        return _operator_in_caller(stack[1:]) if origin.sudden else ()
     return stack
+
+
+def _operator_in_caller(callers: Stack) -> Stack:
+    """Another thread got the GIL first, and by our turn the test had entered its next function."""
+    operator = bytecode_of(callers[0][0]).operator_before(callers[0][1]) if callers else None
+    return () if operator is None else ((callers[0][0], operator), *callers[1:])

@@ -50,19 +50,19 @@ class Reuse:
         self._start = start
         self._heap = heap
         self._objects = objects
-        self._due = _system.now() + 0.001
+        self.due = _system.now() + 0.001
         self._reused = 0
 
     def __bool__(self) -> bool:
         return bool(self._pools or self._stuck)
 
     def bytes(self, moment: float, risen: int) -> int:
-        if moment >= self._due:
+        if moment >= self.due:
             self._reused = max(self._pools - self._objects.use().free, 0) if self._pools else 0
             before, use = self._start.heap, self._heap.use() if self._stuck else None
             if before and use:
                 filled = max(min(self._stuck, before.free - use.free, use.used - before.used - risen), 0)
                 self._reused += filled
                 self.in_arenas |= filled >= _WORTH_WATCHING
-            self._due = moment + 60 * (_system.now() - moment)
+            self.due = moment + 60 * (_system.now() - moment)
         return self._reused

@@ -18,7 +18,9 @@ from .._probes.cuda.address_space import PinnedBlocks, status_bytes
 from .._probes.cuda.driver import Driver
 from .._probes.cuda.frameworks import Frameworks, PinnedPool, Pool, PoolKey, without_scalars
 from .._probes.cuda.nvml import Nvml
+from .._probes.lookout import BELL, Timer
 from .._system import close, getpid, now
+from .ticker import Ticker
 
 _cpu_time, _open, _read = partial(time.thread_time), partial(os.open), partial(os.read)
 _QUICKEST, _SLOWEST = 0.002, 0.01  # seconds between polls, early and late in a window
@@ -82,8 +84,8 @@ class Gauge:
         self._observer: Callable[[Reading], None] | None = None
         self._watched_since = 0.0
         self._pid = getpid()
-        self._poller: threading.Thread | None = None
-        self._stopping = threading.Event()
+        self._poller = Ticker(self._poll, self._note_failure, Timer())
+        self._watches_cards = False
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -91,8 +93,11 @@ class Gauge:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         self._lock.release()
         if isinstance(error, Exception):
-            self.failure = self.failure or f"reading the GPU failed: {type(error).__name__}: {error}"
+            self._note_failure(error)
         return isinstance(error, Exception)
+
+    def _note_failure(self, error: Exception) -> None:
+        self.failure = self.failure or f"reading the GPU failed: {type(error).__name__}: {error}"
 
     def read(self) -> Reading:
         with self:
@@ -144,36 +149,40 @@ class Gauge:
         """Gives each polled reading to `observer`, which runs inside `with gauge`."""
         self._observer = observer
         self._watched_since = now()
-        if self._poller is None and observer is not None:
-            self._poller = threading.Thread(target=self._poll, name="hostmem-cuda", daemon=True)
-            self._poller.start()
+        self._poller.start()
 
     def adopt_after_fork(self) -> None:
         """The parent's thread is gone, and may have held the lock."""
         if self._pid != getpid():
-            self._pid, self._poller = getpid(), None
-            self._lock, self._stopping = threading.RLock(), threading.Event()
+            self._pid, self._lock, self._watches_cards = getpid(), threading.RLock(), False
+            self._poller = Ticker(self._poll, self._note_failure, Timer())
 
-    def _poll(self) -> None:
-        pause = _QUICKEST
-        while not self._stopping.wait(pause):
-            began = _cpu_time()
-            with self:
-                if self._observer is not None and not self._is_calm():
-                    self._observer(self.read())
-            age = now() - self._watched_since
-            wanted = (
-                max(_QUICKEST, age / 50, 10 * (_cpu_time() - began)) if self.latest.contexts else _SLOWEST
-            )
-            pause = min(wanted, _SLOWEST)
+    def _poll(self) -> float:
+        began = _cpu_time()
+        with self:
+            if self._observer is not None and not self._is_calm():
+                before = self.latest
+                self._observer(self.read())
+                if (before.gpu, before.pinned) != (self.latest.gpu, self.latest.pinned):
+                    BELL.value = 1  # for the timeline
+            if self.latest.contexts and not self._watches_cards:
+                self._poller.lookout, self._watches_cards = self.nvml.lookout(self._uuids), True
+            self._poller.lookout.expect(self._full_reading_due())
+        if not self.latest.contexts:
+            return _SLOWEST
+        age = now() - self._watched_since
+        return min(max(_QUICKEST, age / 50, 10 * (_cpu_time() - began)), _SLOWEST)
+
+    def _full_reading_due(self) -> float:
+        """A full reading hands the GIL over a dozen times, which a test feels."""
+        # JAX's arrays move neither sign, and its peak cannot be reset.
+        signs_tell = self.latest.contexts and all(framework != "jax" for framework, _ in self.latest.pools)
+        is_alert = now() - self._changed_at < _STAYS_ALERT
+        return self._read_at + _STAYS_ALERT if signs_tell and not is_alert else 0.0
 
     def _is_calm(self) -> bool:
-        """Nothing has moved. A full reading hands the GIL over a dozen times, which a test feels."""
-        moment = now()
-        if moment - self._changed_at < _STAYS_ALERT or moment - self._read_at > _STAYS_ALERT:
+        if now() >= self._full_reading_due():
             return False
-        if not self.latest.contexts or any(framework == "jax" for framework, _ in self.latest.pools):
-            return False  # JAX's arrays move neither sign, and its peak cannot be reset
         with contextlib.suppress(OSError):
             shared = status_bytes(_read_status(), b"RssShmem")
             return shared is not None and (self.nvml.process_bytes(self._uuids), shared) == self._signs
@@ -181,7 +190,5 @@ class Gauge:
 
     def close(self) -> None:
         self.adopt_after_fork()
-        self._stopping.set()
-        if self._poller is not None:
-            self._poller.join(timeout=5)
+        self._poller.stop()
         self.frameworks.cupy.stop_watching()

@@ -91,9 +91,10 @@ def _place_the_kept(
     stayed = account.stayed
     largest = max([stayed, *(holder.regrown_to or 0 for holder in account.holders)])
     traced = [(attributor.of_lines(lines), size) for lines, size in trace.survivors] if trace else []
-    block = max((size for _, size in traced if size <= 1.15 * (retained_before + stayed)), default=0)
-    if account.unexplained > stayed / 2 and block >= max(1.3 * stayed, 0.4 * retained_before):
-        # One new block is far larger than the growth, so it took the place of an older one.
+    own = [size for place, size in traced if place.innermost and not place.importing]
+    block = max((size for size in own if size <= 1.15 * (retained_before + stayed)), default=0)
+    if account.unexplained > stayed / 2 and block - stayed >= max(0.3 * stayed, 0.35 * retained_before):
+        # One new block exceeds the growth by much of what earlier cases kept, so it took the place of that.
         found.regrown_to = largest = block
     found.kept_sites = _kept_sites(traced, attributor, stayed, largest)
     found.traced_the_kept = bool(found.kept_sites)

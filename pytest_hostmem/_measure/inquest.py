@@ -9,13 +9,13 @@ from .. import _system
 from .._attribution.attributor import Attributor
 from .._attribution.ownership import Ownership
 from .._attribution.rules import Rules
+from .._probes.lookout import faults_and_sleeps
 from .._sizes import MiB
 from .aftermath import NOTICEABLE, Account, Aftermath, Leftovers
 from .device import DeviceFigures
 from .explanation import Explanation, explain
 from .inquiry import Inquiry
 from .request import Measuring
-from .threads import faults_and_waits
 from .warmup import Claim, Signs, WarmUp
 from .window import Window
 
@@ -36,7 +36,7 @@ class Inquest:
         leftovers: Leftovers,
     ) -> tuple[Account, Explanation, DeviceFigures]:
         window, request, end = measuring.window, measuring.request, measuring.window.last
-        duration, faults = _system.now() - window.began, faults_and_waits()[0] - measuring.faults
+        duration, faults = _system.now() - window.began, faults_and_sleeps()[0] - measuring.faults
         imported = len(sys.modules) > measuring.modules
         inquiry = self.inquiries.get(request.group or "") or Inquiry()
         attributor = Attributor(self._ownership, self._rules, parameters)

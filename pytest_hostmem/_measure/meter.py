@@ -50,7 +50,7 @@ class Meter:
         self._aftermath = Aftermath(self._leveller, search, may_settle=may_settle)
         self.threads = Threads(ownership)
         self._spikes = SpikeCheck(self._process)
-        self._sampler = Sampler(on_fault)
+        self._sampler = Sampler(self._process, on_fault)
         self._family = FamilyWatch(self._sampler.children)
         self._inquest = Inquest(self._aftermath, ownership, rules)
         self._resting: Level | None = None  # where the last window ended, unless more has happened since
@@ -98,9 +98,10 @@ class Meter:
             resting = self._leveller.level()
         with self._sampler.lock:
             start = self._start_from(resting)
-            window = self._sampler.window = Window(start, self.threads, self._spikes, self._process, device)
+            window = Window(start, self.threads, self._spikes, self._process, device)
             window.watcher = request.watcher
             window.reuse = Reuse(start, self._aftermath.stuck, self._heap, self._objects) or None
+            self._sampler.attach(window)
         return Measuring(request, window, tracing, len(sys.modules), faults, children, unmeasured=unmeasured)
 
     def _start_from(self, resting: Level) -> Level:
@@ -117,7 +118,8 @@ class Meter:
         """What happens until `resume` is not charged to this window."""
         if measuring.paused_at is not None:
             return
-        window = self._detach(measuring)
+        window = measuring.window
+        self._sampler.detach(window)
         measuring.paused_at = self._leveller.level()
         trimmed = window.last.host - measuring.paused_at.reading.host
         window.ledger.fall(trimmed)
@@ -138,7 +140,7 @@ class Meter:
         with self._sampler.lock:
             self._process.reset_high()
             window.resume_from(window.start.shifted(paused_at, level), self._process.read())
-            self._sampler.window = window
+            self._sampler.attach(window)
 
     def trace_from_here(self, measuring: Measuring) -> None:
         """For a budget that the test's body has just set."""
@@ -151,15 +153,9 @@ class Meter:
             self.resume(measuring)
 
     def abandon(self, measuring: Measuring) -> None:
-        self._sampler.window = None
+        self._sampler.attach(None)
         if measuring.tracing:
             measuring.tracing.discard()
-
-    def _detach(self, measuring: Measuring) -> Window:
-        with self._sampler.lock:
-            self._sampler.window = None
-            measuring.window.sample(at_edge=True)
-        return measuring.window
 
     def close(
         self,
@@ -170,7 +166,8 @@ class Meter:
     ) -> TestRecord:
         """Returns the record with its figures filled in."""
         self.resume(measuring)
-        window = self._detach(measuring)
+        window = measuring.window
+        self._sampler.detach(window)
         duration, end = _system.now() - window.began, window.last
         if measuring.tracing:
             measuring.tracing.stop()

@@ -2,41 +2,36 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import os
-import sys
-import threading
-import weakref
 from _thread import RLock
 from collections.abc import Callable
 
 from .. import _regions, _system
+from .._probes import lookout
 from .._probes.children import Children
-from .threads import faults_and_waits
+from .._probes.process import ProcessProbe, Reading
 from .ticker import Ticker
 from .window import Window
 
 _BETWEEN_WINDOWS = 0.002
 _LONG_WAIT = 0.002
+_LONGEST_SILENCE = 0.5
 _CHILDREN_PERIOD = 0.005
-
-_samplers: weakref.WeakSet[Sampler] = weakref.WeakSet()
+_UNTIL_WOKEN = 3600.0
 
 
 class Sampler:
-    def __init__(self, on_fault: Callable[[Exception], None]) -> None:
-        self.window: Window | None = None
+    def __init__(self, process: ProcessProbe, on_fault: Callable[[Exception], None]) -> None:
         self.lock = RLock()  # held while the window is read or changed
         self.children = Children()
+        self._window: Window | None = None
+        self._process = process
         self._on_fault = on_fault
-        self._own = Ticker(self._tick, on_fault)
-        self._family = Ticker(self._tick_children, on_fault)
-        self._due = 0.0
-        self._waits = 0
+        self._lookout = lookout.for_host()
+        self._own = Ticker(self._tick, on_fault, self._lookout)
+        self._family = Ticker(self._tick_children, on_fault, lookout.Timer())
+        self._family_is_idle = True
         self._children_state: object = None
-        self._paused_for_fork = False
-        _samplers.add(self)
 
     def start(self) -> None:
         self._own.start()
@@ -44,35 +39,56 @@ class Sampler:
 
     def stop(self) -> None:
         _regions.on_edge = None
-        self._paused_for_fork = False
         self._own.stop()
         self._family.stop()
+
+    def attach(self, window: Window | None) -> None:
+        with self.lock:
+            self._window = window
+            if window is not None:
+                self._expect(window.last, window.due)
+
+    def detach(self, window: Window) -> None:
+        """Takes a last sample."""
+        with self.lock:
+            self._window = None
+            window.sample(self._lookout.calm(), at_edge=True)
 
     def sample_at_edge(self) -> None:
         try:
             with self.lock:
-                if self.window is not None:
-                    self.window.sample(at_edge=True)
+                if window := self._window:
+                    window.sample(self._lookout.calm(), at_edge=True)
+                    self._expect(window.last, window.due)
         except Exception as fault:  # this runs inside the user's test
             self._on_fault(fault)
 
+    def _expect(self, seen: Reading, due: float | None = None) -> None:
+        high = 0 if self._process.sampled_because else seen.high
+        deadline = _system.now() + _LONGEST_SILENCE if due is None else due
+        self._lookout.expect(deadline, seen.host, seen.file, seen.locked, high)
+
     def _tick(self) -> float:
-        # A second sleep since the last tick was a wait for the GIL, not a wait for a free core.
-        sudden = _system.now() - self._due > _LONG_WAIT and faults_and_waits()[1] - self._waits >= 2
         period = _BETWEEN_WINDOWS
         with self.lock:
-            if self.window is not None:
-                period = self.window.sample(sudden=sudden)
-        self._waits = faults_and_waits()[1]
-        self._due = _system.now() + period
-        if not self._family.running and self._own.running and self.children.exist():
-            self._family.start()
+            if window := self._window:
+                period = window.sample(self._lookout.calm(), sudden=self._lookout.gil_wait() > _LONG_WAIT)
+                self._expect(window.last, window.due)
+            else:
+                self._expect(self._process.read())
+        if self._family_is_idle and self._own.running and self.children.exist():
+            self._family_is_idle = False
+            self._family.wake()
         return period
 
     def _tick_children(self) -> float:
         """Reading who shares which page takes 5 to 25 ms a process, so it is done only when a child has changed."""
-        window, began = self.window, _system.now()
-        if window is None or not self.children.exist():
+        window, began = self._window, _system.now()
+        if not self.children.exist():
+            self._children_state, self._family_is_idle = None, True
+            lookout.BELL.value = 1  # the next child may have come before the lookout saw this one go
+            return _UNTIL_WOKEN
+        if window is None:
             self._children_state = None
             return _CHILDREN_PERIOD
         state = self.children.fingerprint()
@@ -82,41 +98,9 @@ class Sampler:
         if held is not None:
             self._children_state = state
             window.note_children(held)
+            lookout.BELL.value = 1  # for the timeline
         return max(_CHILDREN_PERIOD / 2, (_system.now() - began) / 2)
-
-    def before_fork(self) -> None:
-        self._paused_for_fork |= self._own.running
-        self._own.stop()
-        self._family.stop()
-
-    def after_fork(self) -> None:
-        if self._paused_for_fork:
-            self._paused_for_fork = False
-            self._own.start()
-
-
-def _before_fork() -> None:
-    if threading.active_count() == 1:  # with other threads about, Python warns with or without us
-        for sampler in _samplers:
-            sampler.before_fork()
-
-
-@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)  # type: ignore[untyped-decorator]
-def _after_fork(argument: object) -> int:
-    for sampler in _samplers:
-        sampler.after_fork()
-    return 0
-
-
-def _in_child() -> None:
-    _regions.on_edge = None
-    _samplers.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_in_child)
-    # Python 3.12 warns about a fork in a process with threads, and ours must not cause that. 3.13 counts them
-    # after these hooks have run, so the restart is left as a pending call for when `fork` has returned.
-    if sys.version_info >= (3, 12):
-        _later = functools.partial(ctypes.pythonapi.Py_AddPendingCall, _after_fork, None)
-        os.register_at_fork(before=_before_fork, after_in_parent=_later)
+    os.register_at_fork(after_in_child=lambda: setattr(_regions, "on_edge", None))

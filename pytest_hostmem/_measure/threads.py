@@ -5,28 +5,12 @@ from __future__ import annotations
 import sys
 import threading
 from _thread import get_ident, get_native_id
-from functools import partial
 
 from .. import _regions, _system
 from .._attribution.ownership import Ownership
 from .._attribution.stack import Origin, Stack, capture
+from .._probes.lookout import faults_and_sleeps
 from .garbage import CollectorPaused
-
-if sys.platform == "linux":
-    import resource
-
-    _own_usage = partial(resource.getrusage, resource.RUSAGE_THREAD)
-
-    def faults_and_waits() -> tuple[int, int]:
-        """The calling thread's page faults, and how often it has gone to sleep."""
-        usage = _own_usage()
-        return usage.ru_minflt, usage.ru_nvcsw
-
-else:
-
-    def faults_and_waits() -> tuple[int, int]:
-        return 0, 0
-
 
 _WAITING = {
     "threading.py": {"wait", "join", "_wait_for_tstate_lock", "acquire"},
@@ -44,7 +28,7 @@ class Threads:
         """The calling thread runs the tests. Returns its page faults so far."""
         self.main = self.allocating = get_ident()
         self._native_main = get_native_id()
-        faults = self._faults[self.main] = faults_and_waits()[0]
+        faults = self._faults[self.main] = faults_and_sleeps()[0]
         return faults
 
     def main_stack(self) -> Stack:

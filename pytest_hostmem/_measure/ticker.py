@@ -7,12 +7,16 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import os
 import platform
 import sys
-from _thread import allocate_lock, get_ident, get_native_id, start_new_thread
+import threading
+from _thread import LockType, allocate_lock, get_ident, get_native_id, start_new_thread
 from collections.abc import Callable
 
 from .. import _system
+from .._probes.lookout import Lookout
 
 _PATIENCE = 2.0
 _SLICE_NS = 100_000
@@ -43,30 +47,46 @@ def _ask_for_short_slices() -> None:
 
 
 class Ticker:
-    def __init__(self, tick: Callable[[], float], on_fault: Callable[[Exception], None]) -> None:
-        """`tick` returns the seconds until its next call."""
+    def __init__(
+        self, tick: Callable[[], float], on_fault: Callable[[Exception], None], lookout: Lookout
+    ) -> None:
+        """`tick` returns the least seconds until its next call."""
         self._tick = tick
         self._on_fault = on_fault
-        self.running = False
-        self.ident: int | None = None
+        self.lookout = lookout  # `tick` may replace it
+        self._ident: int | None = None
         self._native_id = 0
+
+    @property
+    def running(self) -> bool:
+        return self in _running
 
     def start(self) -> None:
         if self.running:
             return
-        self._stop, self._stopped = allocate_lock(), allocate_lock()
-        self._stop.acquire()
+        self._stopped = allocate_lock()
         self._stopped.acquire()
-        self.ident = start_new_thread(self._run, ())
-        self.running = True
+        _running.add(self)
+        try:
+            self._ident = start_new_thread(self._run, (self._stopped,))
+        except RuntimeError as fault:  # no more threads are allowed
+            _running.discard(self)
+            self._on_fault(fault)
 
-    def _run(self) -> None:
-        stop, stopped = self._stop, self._stopped
+    def wake(self) -> None:
+        if self.running:
+            self.lookout.interrupt()
+        else:
+            self.start()
+
+    def _run(self, stopped: LockType) -> None:
         self._native_id = get_native_id()
         _ask_for_short_slices()
         try:
-            while not stop.acquire(timeout=self._tick()):
-                pass
+            while self.running and stopped is self._stopped:
+                period = self._tick()
+                if self.running:
+                    self.lookout.wait(period)
         except Exception as fault:
             self._on_fault(fault)
         finally:
@@ -74,12 +94,46 @@ class Ticker:
 
     def stop(self) -> None:
         """Returns once the kernel no longer counts the thread."""
-        if not self.running or self.ident == get_ident():
+        _paused_for_fork.discard(self)
+        if not self.running or self._ident == get_ident():
             return
-        self.running = False
-        self._stop.release()
+        _running.discard(self)
+        self.lookout.interrupt()
         deadline = _system.now() + _PATIENCE
         self._stopped.acquire(timeout=_PATIENCE)
         with contextlib.suppress(OSError):
             while _system.now() < deadline:
                 _system.stat(f"/proc/self/task/{self._native_id}")
+
+
+_running: set[Ticker] = set()
+_paused_for_fork: set[Ticker] = set()
+
+
+def _before_fork() -> None:
+    if threading.active_count() == 1:  # with other threads about, Python warns with or without us
+        for _ in range(2):  # one ticker may have been starting another
+            for ticker in list(_running):
+                ticker.stop()
+                _paused_for_fork.add(ticker)
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)  # type: ignore[untyped-decorator]
+def _after_fork(argument: object) -> int:
+    while _paused_for_fork:
+        _paused_for_fork.pop().start()
+    return 0
+
+
+def _in_child() -> None:
+    _running.clear()
+    _paused_for_fork.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_child)
+    # Python 3.12 warns about a fork in a process with threads, and ours must not cause that. 3.13 counts them
+    # after these hooks have run, so the restart is left as a pending call for when `fork` has returned.
+    if sys.version_info >= (3, 12):
+        _later = functools.partial(ctypes.pythonapi.Py_AddPendingCall, _after_fork, None)
+        os.register_at_fork(before=_before_fork, after_in_parent=_later)

@@ -50,13 +50,23 @@ class Window:
         self._floor = start.reading.host
         self.reuse: Reuse | None = None
         self._last_rise: tuple[Origin, int] = (NOWHERE, 0)
+        self._rate = 0.0  # bytes a second, between the last two samples
         self._plotted: tuple[float, int, Levels, int | None] | None = None
 
-    def sample(self, *, sudden: bool = False, at_edge: bool = False) -> float:
-        """Returns the seconds until the next sample is due.
+    @property
+    def due(self) -> float | None:
+        """When a sample is needed even if RSS has not moved."""
+        return self.reuse.due if self.reuse else None
 
+    def sample(self, calm: tuple[float, float], *, sudden: bool = False, at_edge: bool = False) -> float:
+        """Returns the least seconds until the next sample.
+
+        `calm`: the clock and the CPU time when memory was last known not to have moved.
         `sudden`: the sampler had to wait for the GIL. `at_edge`: the test's own thread calls, between two phases.
         """
+        if calm[0] > self._last_time:
+            self._last_time, self._cpu = calm
+            self._last_rise, self._rate = (NOWHERE, 0), 0.0
         reading, moment, cpu = self._process.read(), _system.now(), _system.cpu_time()
         busy, self._cpu = cpu - self._cpu, cpu
         last, ledger = self.last, self.ledger
@@ -88,6 +98,7 @@ class Window:
         self.peak = max(self.peak, height)
         self.shared_peak = max(self.shared_peak, reading.shared - self.first.shared)
         self._plot(moment, reading.host, self.device.sample(reading.locked, self._threads.main_stack))
+        self._rate = (reading.host - last.host) / max(moment - self._last_time, _SHORTEST_PERIOD)
         self.last, self._last_time = reading, moment
         return period
 
@@ -101,22 +112,24 @@ class Window:
 
     def resume_from(self, start: Level, reading: Reading) -> None:
         self.start, self.last, self._last_time = start, reading, _system.now()
-        self._last_rise = (NOWHERE, 0)
+        self._last_rise, self._rate = (NOWHERE, 0), 0.0
 
     def _unseen_top(self, reading: Reading, height: int, busy: float) -> int:
         """The kernel's mark saw more than either sample did."""
         top = reading.high - max(reading.file, self.last.file) + reading.swapped - self._floor
         seen = max(height, self.ledger.height)
         rising, last_rise = self._last_rise
-        # The tail of a rise that the last sample saw needs no proof, and its pages may not be freed yet.
+        # The tail of a rise that the last samples saw needs no proof, and its pages may not be freed yet.
         if top - seen < max(4 * MiB, self.ledger.risen.get(rising, 0) // 2 if last_rise else 0):
             return top if top > seen else height
-        file_moved = (
-            not -MiB < reading.file - self.last.file < 8 * MiB
-        )  # code comes in more slowly, and stays
+        # Code comes in more slowly than this, and stays.
+        if not -MiB < reading.file - self.last.file < 8 * MiB:
+            return height
+        elapsed = _system.now() - self._last_time
+        if top - seen < 2 * self._rate * elapsed:
+            return top
         # A running thread's CPU time can lag by a tick of the scheduler, so allow one core all along.
-        busy = max(busy, _system.now() - self._last_time)
-        return height if file_moved or not self._spikes.was_memory(top - seen, busy) else top
+        return top if self._spikes.was_memory(top - seen, max(busy, elapsed)) else height
 
     def _account(self, origin: Origin, top: int, height: int, moment: float) -> None:
         ledger = self.ledger

@@ -2,8 +2,8 @@ from ..._attribution.stack import Stack
 
 CAPACITY: int
 
-def arm(pointer_query: int, /) -> int:
-    """Takes the address of cuPointerGetAttributes, and gives that of the CUPTI callback."""
+def arm(pointer_query: int, bell: int, /) -> int:
+    """Takes the addresses of cuPointerGetAttributes and of the sampler's bell, and gives that of the CUPTI callback."""
 
 def callback_ids() -> list[int]:
     """The driver functions that the callback understands."""

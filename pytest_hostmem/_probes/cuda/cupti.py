@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 
 from ..._system import read_bytes
+from ..lookout import BELL
 from . import Unavailable
 from .driver import Driver
 from .events import Event
@@ -32,7 +33,8 @@ class Cupti:
         except ImportError:
             raise Unavailable(_NO_EXTENSION) from None
         self._library = _load_library()
-        self._callback = ctypes.c_void_p(_event_buffer.arm(Driver().pointer_query_address))
+        callback = _event_buffer.arm(Driver().pointer_query_address, ctypes.addressof(BELL))
+        self._callback = ctypes.c_void_p(callback)
         self._subscriber: ctypes.c_void_p | None = None
         self._buffer = _event_buffer
         self.should_drain = _event_buffer.should_drain

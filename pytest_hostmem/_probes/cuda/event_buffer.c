@@ -58,17 +58,22 @@ static Event dropped[KINDS][2]; /* totals by kind and pageable: a full buffer lo
 static atomic_ulong test_thread;
 static atomic_int foreign_calls_running;
 static atomic_bool wants_draining;
+static atomic_int *bell; /* wakes the sampler */
 
 static bool is_foreign(void) { return PyThread_get_thread_ident() != test_thread; }
 
 void events_enter(void) {
-    if (is_foreign())
+    if (is_foreign()) {
         foreign_calls_running++;
+        *bell = 1;
+    }
 }
 
 void events_leave(void) {
-    if (is_foreign())
+    if (is_foreign()) {
         foreign_calls_running--;
+        *bell = 1;
+    }
 }
 
 static void read_own_stack(Stack *stack) {
@@ -140,8 +145,10 @@ void events_record(Call call) {
         total->count++;
         total->call.bytes += call.bytes;
     }
-    if (event.foreign || event.stack == NO_STACK || event_count >= DRAIN_AT)
+    if (event.foreign || event.stack == NO_STACK || event_count >= DRAIN_AT) {
         wants_draining = true;
+        *bell = 1;
+    }
     pthread_mutex_unlock(&lock);
 }
 
@@ -267,11 +274,12 @@ static PyObject *set_test_thread(PyObject *Py_UNUSED(module), PyObject *Py_UNUSE
     Py_RETURN_NONE;
 }
 
-static PyObject *arm(PyObject *Py_UNUSED(module), PyObject *pointer_query) {
-    void *function = PyLong_AsVoidPtr(pointer_query);
-    if (PyErr_Occurred())
+static PyObject *arm(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    unsigned long long pointer_query, bell_address;
+    if (!PyArg_ParseTuple(arguments, "KK", &pointer_query, &bell_address))
         return NULL;
-    driver_set_pointer_query(function);
+    driver_set_pointer_query((void *)pointer_query);
+    bell = (atomic_int *)bell_address;
     foreign_calls_running = 0;
     /* Never undone: a driver call that began before unsubscribing may still record its stack. */
     if (READS_FRAMES && free_code == NULL) {
@@ -290,7 +298,7 @@ static PyObject *callback_ids(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(a
 
 /* Described in _event_buffer.pyi. */
 static PyMethodDef methods[] = {
-    {"arm", arm, METH_O, NULL},
+    {"arm", arm, METH_VARARGS, NULL},
     {"callback_ids", callback_ids, METH_NOARGS, NULL},
     {"drain", drain, METH_NOARGS, NULL},
     {"foreign_call_running", foreign_call_running, METH_NOARGS, NULL},

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 from collections.abc import Collection
+from typing import Any
 
 from ..._system import getpid
+from .. import lookout
 from . import Unavailable
 
+_LIBRARY = "libnvidia-ml.so.1"
 _SIGNS_OF_A_DRIVER = ("/dev/nvidiactl", "/proc/driver/nvidia/version", "/dev/dxg")  # the last on WSL
 
 
@@ -63,6 +67,15 @@ class Nvml:
         except self._api.NVMLError:
             return None
 
+    def lookout(self, uuids: Collection[str]) -> lookout.Lookout:
+        """It has news when any process's memory on these cards changes."""
+        try:
+            function = ctypes.CDLL(_LIBRARY).nvmlDeviceGetComputeRunningProcesses_v3
+            cards = tuple(_address_of(device) for device in self._chosen(uuids))
+            return lookout.for_cards(_address_of(function), cards)
+        except (OSError, AttributeError, ValueError):
+            return lookout.Timer()
+
     def _chosen(self, uuids: Collection[str]) -> list[object]:
         """Every card where none matches: a MIG slice has an id of its own."""
         return [self._devices[uuid] for uuid in uuids if uuid in self._devices] or [*self._devices.values()]
@@ -75,6 +88,10 @@ class Nvml:
             return {}
         cards = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
         return {"gpu": cards, "gpu_driver": driver}
+
+
+def _address_of(pointer: Any) -> int:
+    return ctypes.cast(pointer, ctypes.c_void_p).value or 0
 
 
 def _text(value: str | bytes) -> str:

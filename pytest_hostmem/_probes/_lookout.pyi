@@ -1,0 +1,6 @@
+from .lookout import Lookout
+
+BELL: int  # an address
+
+def for_host(status: int, /) -> Lookout: ...
+def for_cards(status: int, list_processes: int, cards: tuple[int, ...], /) -> Lookout: ...

@@ -1,0 +1,240 @@
+/* Lets a thread sleep until memory moves. It polls without the GIL, so the test never feels a quiet poll.
+ *
+ * lookout.py describes the methods.
+ */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+
+enum { STEP = 64 * 1024, MOST_CARDS = 64, MOST_PROCESSES = 256, LARGEST_PROCESS_ENTRY = 64 };
+static const double IDLE_PERIOD = 0.002;
+
+typedef int (*ListProcesses)(void *card, unsigned *count, void *entries); /* NVML's */
+
+typedef struct Lookout {
+    PyObject_HEAD
+    bool (*has_news)(struct Lookout *);
+    PyThread_type_lock asleep; /* released to end a wait */
+    atomic_bool interrupted;
+    int status; /* a descriptor of /proc/self/status */
+    _Atomic double deadline, calm_at, calm_cpu;
+    double gil_wait;
+
+    /* For the host: what the sampler saw last. */
+    atomic_llong host, file, locked, high;
+    bool had_children;
+
+    /* For the cards. */
+    ListProcesses list_processes;
+    void *cards[MOST_CARDS];
+    int card_count;
+    uint64_t digest; /* of the last poll; 0 if there was none */
+
+    char text[MOST_PROCESSES * LARGEST_PROCESS_ENTRY];
+} Lookout;
+
+static atomic_int bell;
+
+static double seconds_of(clockid_t clock) {
+    struct timespec time;
+    clock_gettime(clock, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
+}
+
+static long sleeps_so_far(void) {
+    struct rusage usage;
+    return getrusage(RUSAGE_THREAD, &usage) == 0 ? usage.ru_nvcsw : 0;
+}
+
+static bool read_status(Lookout *self) {
+    ssize_t size = pread(self->status, self->text, sizeof self->text - 1, 0);
+    self->text[size > 0 ? size : 0] = '\0';
+    return size > 0;
+}
+
+static long long status_bytes(const Lookout *self, const char *label) {
+    const char *found = strstr(self->text, label);
+    return found == NULL ? 0 : atoll(found + strlen(label)) * 1024;
+}
+
+static bool got_children(Lookout *self) {
+    siginfo_t unused;
+    bool before = self->had_children;
+    self->had_children = waitid(P_ALL, 0, &unused, WEXITED | WNOHANG | WNOWAIT) == 0; /* reaps nobody */
+    return self->had_children && !before;
+}
+
+static bool host_has_news(Lookout *self) {
+    if (atomic_exchange(&bell, 0)) {
+        self->had_children = false; /* the bell also says that the last one has gone */
+        return true;
+    }
+    if (got_children(self) || !read_status(self))
+        return true;
+    long long host = status_bytes(self, "\nRssAnon:") + status_bytes(self, "\nRssShmem:") +
+                     status_bytes(self, "\nVmSwap:");
+    return llabs(host - self->host) >= STEP || llabs(status_bytes(self, "\nRssFile:") - self->file) >= STEP ||
+           status_bytes(self, "\nVmLck:") != self->locked ||
+           (self->high > 0 && status_bytes(self, "\nVmHWM:") - self->high >= 4 * STEP);
+}
+
+static uint64_t mix(uint64_t digest, uint64_t value) { return (digest ^ value) * 0x100000001b3; }
+
+/* NVML's entries differ between drivers, so they are compared as bytes. */
+static bool cards_have_news(Lookout *self) {
+    uint64_t before = self->digest;
+    uint64_t digest = read_status(self) ? mix(1, (uint64_t)status_bytes(self, "\nRssShmem:")) : 0;
+    for (int card = 0; digest != 0 && card < self->card_count; card++) {
+        unsigned count = MOST_PROCESSES;
+        memset(self->text, 0, sizeof self->text);
+        if (self->list_processes(self->cards[card], &count, self->text) != 0 || count > MOST_PROCESSES)
+            digest = 0;
+        for (unsigned index = 0; digest != 0 && index < count * LARGEST_PROCESS_ENTRY; index++)
+            digest = mix(digest, (unsigned char)self->text[index]);
+    }
+    self->digest = digest;
+    return digest == 0 || digest != before;
+}
+
+static void wait_for_news(Lookout *self, double period) {
+    while (PyThread_acquire_lock_timed(self->asleep, (PY_TIMEOUT_T)(period * 1e6), 0) != PY_LOCK_ACQUIRED) {
+        double moment = seconds_of(CLOCK_MONOTONIC);
+        if (moment >= self->deadline) {
+            self->digest = 0;
+            return;
+        }
+        if (self->has_news(self))
+            return;
+        self->calm_cpu = seconds_of(CLOCK_PROCESS_CPUTIME_ID);
+        self->calm_at = moment;
+        period = period > IDLE_PERIOD ? period : IDLE_PERIOD;
+    }
+    self->interrupted = false;
+}
+
+static PyObject *wait_(Lookout *self, PyObject *argument) {
+    double period = PyFloat_AsDouble(argument);
+    if (PyErr_Occurred())
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    wait_for_news(self, period);
+    double woke_at = seconds_of(CLOCK_MONOTONIC);
+    long sleeps = sleeps_so_far();
+    PyEval_RestoreThread(thread);
+    /* A thread that only waited for a free core has not slept. */
+    self->gil_wait = sleeps_so_far() > sleeps ? seconds_of(CLOCK_MONOTONIC) - woke_at : 0;
+    Py_RETURN_NONE;
+}
+
+static PyObject *interrupt(Lookout *self, PyObject *Py_UNUSED(arguments)) {
+    if (!atomic_exchange(&self->interrupted, true))
+        PyThread_release_lock(self->asleep);
+    Py_RETURN_NONE;
+}
+
+static PyObject *expect(Lookout *self, PyObject *arguments) {
+    double deadline;
+    long long host = 0, file = 0, locked = 0, high = 0;
+    if (!PyArg_ParseTuple(arguments, "d|LLLL", &deadline, &host, &file, &locked, &high))
+        return NULL;
+    self->deadline = deadline;
+    self->host = host;
+    self->file = file;
+    self->locked = locked;
+    self->high = high;
+    Py_RETURN_NONE;
+}
+
+static PyObject *calm(Lookout *self, PyObject *Py_UNUSED(arguments)) {
+    return Py_BuildValue("dd", self->calm_at, self->calm_cpu);
+}
+
+static PyObject *gil_wait(Lookout *self, PyObject *Py_UNUSED(arguments)) {
+    return PyFloat_FromDouble(self->gil_wait);
+}
+
+static void release(Lookout *self) {
+    if (self->asleep != NULL)
+        PyThread_free_lock(self->asleep);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMethodDef lookout_methods[] = {
+    {"calm", (PyCFunction)calm, METH_NOARGS, NULL},
+    {"expect", (PyCFunction)expect, METH_VARARGS, NULL},
+    {"gil_wait", (PyCFunction)gil_wait, METH_NOARGS, NULL},
+    {"interrupt", (PyCFunction)interrupt, METH_NOARGS, NULL},
+    {"wait", (PyCFunction)wait_, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyTypeObject lookout_type = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "pytest_hostmem._probes._lookout.Lookout",
+    .tp_basicsize = sizeof(Lookout),
+    .tp_dealloc = (destructor)release,
+    .tp_methods = lookout_methods,
+};
+
+static Lookout *new_lookout(int status, bool (*has_news)(Lookout *)) {
+    Lookout *self = (Lookout *)PyType_GenericAlloc(&lookout_type, 0);
+    if (self == NULL)
+        return NULL;
+    self->status = status;
+    self->has_news = has_news;
+    self->asleep = PyThread_allocate_lock();
+    if (self->asleep == NULL) {
+        Py_DECREF(self);
+        return (Lookout *)PyErr_NoMemory();
+    }
+    PyThread_acquire_lock(self->asleep, WAIT_LOCK);
+    return self;
+}
+
+static PyObject *for_host(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    int status;
+    return PyArg_ParseTuple(arguments, "i", &status) ? (PyObject *)new_lookout(status, host_has_news) : NULL;
+}
+
+static PyObject *for_cards(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    int status;
+    unsigned long long function;
+    PyObject *cards;
+    if (!PyArg_ParseTuple(arguments, "iKO!", &status, &function, &PyTuple_Type, &cards))
+        return NULL;
+    if (PyTuple_GET_SIZE(cards) > MOST_CARDS)
+        return PyErr_Format(PyExc_ValueError, "more than %d cards", MOST_CARDS);
+    Lookout *self = new_lookout(status, cards_have_news);
+    if (self == NULL)
+        return NULL;
+    self->list_processes = (ListProcesses)function;
+    for (; self->card_count < PyTuple_GET_SIZE(cards); self->card_count++)
+        self->cards[self->card_count] = PyLong_AsVoidPtr(PyTuple_GET_ITEM(cards, self->card_count));
+    if (PyErr_Occurred())
+        Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+static PyMethodDef functions[] = {
+    {"for_cards", for_cards, METH_VARARGS, NULL},
+    {"for_host", for_host, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "_lookout", .m_size = -1, .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__lookout(void) {
+    PyObject *module = PyType_Ready(&lookout_type) < 0 ? NULL : PyModule_Create(&definition);
+    if (module != NULL && PyModule_AddIntConstant(module, "BELL", (long)&bell) < 0)
+        Py_CLEAR(module);
+#ifdef Py_GIL_DISABLED
+    if (module != NULL)
+        PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+    return module;
+}

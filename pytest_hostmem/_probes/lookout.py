@@ -1,0 +1,111 @@
+"""What a sampling thread sleeps on.
+
+Each time that such a thread takes the GIL, the test loses 50 to 500 µs. The C extension polls without it, and
+wakes the thread only for news. Without the extension the thread wakes every period, and sees the same.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import sys
+from _thread import allocate_lock
+from functools import cache, partial
+from typing import Protocol
+
+from .. import _system
+
+try:
+    from . import _lookout
+except ImportError:
+    HAS_EXTENSION = False
+else:
+    HAS_EXTENSION = True
+
+# Set its value to 1, from any thread or from C, to have the host sampled although its memory has not moved.
+BELL = ctypes.c_int.from_address(_lookout.BELL) if HAS_EXTENSION else ctypes.c_int()
+
+if sys.platform == "linux":
+    import resource
+
+    _own_usage = partial(resource.getrusage, resource.RUSAGE_THREAD)
+
+    def faults_and_sleeps() -> tuple[int, int]:
+        """The calling thread's page faults, and how often it has gone to sleep."""
+        usage = _own_usage()
+        return usage.ru_minflt, usage.ru_nvcsw
+
+else:
+
+    def faults_and_sleeps() -> tuple[int, int]:
+        return 0, 0
+
+
+class Lookout(Protocol):
+    def wait(self, period: float, /) -> None:
+        """Sleeps for `period` seconds, and may sleep on until there is news or the deadline has passed."""
+
+    def interrupt(self) -> None:
+        """Ends the present wait, or else the next."""
+
+    def expect(
+        self, deadline: float, host: int = 0, file: int = 0, locked: int = 0, high: int = 0, /
+    ) -> None:
+        """These levels are no news."""
+
+    def calm(self) -> tuple[float, float]:
+        """The clock and the process's CPU time at the last poll that brought no news."""
+
+    def gil_wait(self) -> float:
+        """The seconds that the last wait spent on getting the GIL back."""
+
+
+class Timer:
+    """A lookout that never polls."""
+
+    def __init__(self) -> None:
+        self._asleep = allocate_lock()
+        self._asleep.acquire()
+        self._gil_wait = 0.0
+
+    def wait(self, period: float, /) -> None:
+        due, sleeps = _system.now() + period, faults_and_sleeps()[1]
+        self._asleep.acquire(timeout=period)
+        # A second sleep was a wait for the GIL, not a wait for a free core.
+        self._gil_wait = _system.now() - due if faults_and_sleeps()[1] - sleeps >= 2 else 0.0
+
+    def interrupt(self) -> None:
+        with contextlib.suppress(RuntimeError):  # already done
+            self._asleep.release()
+
+    def expect(
+        self, deadline: float, host: int = 0, file: int = 0, locked: int = 0, high: int = 0, /
+    ) -> None:
+        """Every period counts as news."""
+
+    def calm(self) -> tuple[float, float]:
+        return 0.0, 0.0
+
+    def gil_wait(self) -> float:
+        return self._gil_wait
+
+
+def for_host() -> Lookout:
+    """News is host memory that moves, a first child process, or the bell."""
+    status = _status_of(_system.getpid())
+    return Timer() if status is None else _lookout.for_host(status)
+
+
+def for_cards(list_processes: int, cards: tuple[int, ...]) -> Lookout:
+    """Takes the addresses of NVML's function and handles. News is a change in its answers, or in shared pages."""
+    status = _status_of(_system.getpid())
+    return Timer() if status is None else _lookout.for_cards(status, list_processes, cards)
+
+
+@cache
+def _status_of(pid: int) -> int | None:
+    try:
+        return _system.open_aside("/proc/self/status", os.O_RDONLY) if HAS_EXTENSION else None
+    except OSError:
+        return None
