@@ -24,6 +24,9 @@ unlink = partial(os.unlink)
 _open = partial(os.open)
 _file = partial(io.FileIO)
 
+if sys.platform != "win32":
+    pread = partial(os.pread)
+
 _EPOCH = time.time() - now()
 _HIGH_DESCRIPTOR = 200
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from types import CodeType, FrameType
+
+from .._records.frozen import frozen
 
 # Each frame's code and the offset of its running instruction, the innermost frame first.
 Stack = tuple[tuple[CodeType, int], ...]
@@ -22,7 +23,7 @@ def capture(frame: FrameType | None) -> Stack:
     return tuple(frames)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Origin:
     """Where the sampler saw memory rise."""
 

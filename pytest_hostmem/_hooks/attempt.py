@@ -35,6 +35,7 @@ def sweep_of(nodeid: str) -> str:
 @dataclass(slots=True)
 class Attempt:
     item: pytest.Item
+    sweep: str
     sections: int  # the captured output that earlier attempts left
     watch: Watch | None = None
     measuring: Measuring | None = None
@@ -79,7 +80,7 @@ class Attempt:
         return functools.partial(
             TestRecord,
             nodeid=self.item.nodeid,
-            sweep=sweep_of(self.item.nodeid),
+            sweep=self.sweep,
             outcome=self.outcome,
             worker=worker,
             expected=None if expected is None else round(expected),
@@ -92,12 +93,13 @@ class Attempt:
         )
 
 
-def request_for(item: pytest.Item, keys: set[str], *, every_peak_counts: bool) -> Request:
+def request_for(attempt: Attempt, keys: set[str], *, every_peak_counts: bool) -> Request:
     """`keys`: the budgets that the test declares."""
+    item = attempt.item
     from_body = "hostmem" in getattr(item, "fixturenames", ())
     judges_peak = every_peak_counts or from_body or not keys.isdisjoint(_PEAK_KEYS)
     return Request(
-        group=subject_of(item.nodeid, sweep_of(item.nodeid)),
+        group=subject_of(item.nodeid, attempt.sweep),
         careful=bool(keys) or from_body,
         judges_peak=judges_peak,
         needs_events="reallocations" in keys,

@@ -21,15 +21,16 @@ _LARGEST_NUMBER = 2**53
 
 def plain(value: object, depth: int = 0) -> Any:
     """JSON where that is short, and otherwise text. It never prints anything large."""
-    kind = type(value)
-    if value is None or kind is bool:
+    if value is None or type(value) is bool:
         return value
-    if is_a(value, int | float) and kind in (int, float):
-        return value if abs(value) < _LARGEST_NUMBER else repr(value) if kind is float else "<a huge int>"
+    if type(value) is int:
+        return value if abs(value) < _LARGEST_NUMBER else "<a huge int>"
+    if type(value) is float:
+        return value if abs(value) < _LARGEST_NUMBER else repr(value)
     try:
         return _plain_object(value, depth)
     except Exception:  # a broken __repr__, __len__ or property
-        return f"<{kind.__name__}>"
+        return f"<{type(value).__name__}>"
 
 
 def _plain_object(value: Any, depth: int) -> Any:
@@ -88,10 +89,12 @@ def factors(parameters: Mapping[str, object]) -> dict[str, float]:
 
 
 def _factors(expression: str, value: Any, depth: int) -> Iterator[tuple[str, float]]:
-    if is_a(value, bool) or value is None:
+    if value is None or type(value) is bool:
         return
-    if is_a(value, int | float) and not is_a(value, enum.Enum):
-        yield expression, value if type(value) in (int, float) else float(value)
+    if type(value) in (int, float):
+        yield expression, value
+    elif is_a(value, int | float) and not is_a(value, enum.Enum):
+        yield expression, float(value)
     elif is_a(value, numbers.Integral) and not is_a(value, enum.Enum):
         yield expression, int(value)
     elif (fields := _fields(value)) is not None:

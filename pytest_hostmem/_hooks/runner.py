@@ -66,7 +66,7 @@ class Runner:
             message = f"hostmem: {error}"
         if not self._settings.policy.report_only:
             pytest.fail(message, pytrace=False)
-        self._outbox.warn(f"{sweep_of(attempt.item.nodeid)}: {message}")
+        self._outbox.warn(f"{attempt.sweep}: {message}")
 
     # Tests
 
@@ -76,17 +76,17 @@ class Runner:
         self._abandon_attempt()
         gauge, settings = self._gauge, self._settings
         gauge.ensure_started()
-        attempt = self._attempt = Attempt(item, len(item._report_sections))
+        attempt = self._attempt = Attempt(item, sweep_of(item.nodeid), len(item._report_sections))
         if self._to_release is not None:
             gauge.recount(collect=self._to_release >= 4 * MiB)
             self._to_release = None
         gauge.roots.current = item
         with gauge:
-            self._outbox.note(Start(item.nodeid, sweep_of(item.nodeid), _system.wall_time(_system.now())))
+            self._outbox.note(Start(item.nodeid, attempt.sweep, _system.wall_time(_system.now())))
             keys = {
                 key for key, value in markers.declared(item, settings.budgets).items() if value is not None
             }
-            request = request_for(item, keys, every_peak_counts=self._judges_all)
+            request = request_for(attempt, keys, every_peak_counts=self._judges_all)
             if gauge.meter:
                 request.watcher = attempt.watch = Watch(
                     self._outbox, gauge.ownership, gauge.meter.threads, settings.policy

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import pytest
 
 from .._probes import machine
 from .._records.files import UnreadableRun, load_run
+from .._records.frozen import frozen
 from .._records.model import Policy
 from .._sizes import MiB, format_size, parse_size, suggest
 from .._verdicts.baseline import Baseline
@@ -22,7 +22,7 @@ _TRACE_MODES = ["auto", "all", "off"]
 _SMALLEST_LIMIT = 16 * MiB
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Settings:
     policy: Policy
     budgets: dict[str, float | None]

@@ -11,7 +11,6 @@ import gc
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from .. import _system
 from .._records.model import Holder, Kept
 from .._sizes import MiB
 from .._verdicts.series import SMALLEST_STEP
@@ -23,6 +22,7 @@ from .settling import Change, Level, Leveller, change
 from .window import Window
 
 NOTICEABLE = SMALLEST_STEP  # whatever a verdict can count must be explained
+_COUNTS_PER_TEST = 30  # a test that lasts as long as this many counts of the heap gets one
 
 
 @dataclass(slots=True)
@@ -116,13 +116,16 @@ class Aftermath:
         """Takes the census that later ones are compared with."""
         self._census, _ = self._search.search(None)
 
-    def settle(self, window: Window, leftovers: Leftovers, *, careful: bool) -> Account:
-        """Trims, and drops pytest's references. `careful`: a verdict depends on the result."""
+    def wants_count(self, duration: float, leftovers: Leftovers, *, careful: bool) -> bool:
+        """A leak can fill free heap without moving RSS, so the heap is counted whenever that is affordable."""
+        leveller = self._leveller
+        is_cheap = duration > _COUNTS_PER_TEST * leveller.cost or bool(leveller.allowance)
+        return careful or leftovers.drop_frames is not None or is_cheap
+
+    def settle(self, window: Window, leftovers: Leftovers, *, wanted: bool) -> Account:
+        """Trims, and drops pytest's references. `wanted`: the heap is counted even if RSS has not moved."""
         start, leveller = window.start, self._leveller
         reading = window.last
-        wanted = careful or leftovers.drop_frames is not None or bool(leveller.allowance)
-        # A leak can fill free heap without moving RSS, so count whenever that is cheap beside the test.
-        wanted = wanted or _system.now() - window.began > 15 * leveller.cost
         if wanted or abs(reading.host - start.reading.host) >= NOTICEABLE:
             reading = leveller.trim()
         wanted = wanted or abs(reading.host - start.reading.host) >= NOTICEABLE

@@ -12,6 +12,7 @@ class Allowance:
         self._share = share
         self._most = self._credit = credit
         self._refilled = self._began = _system.now()
+        self.last_cost = 0.0
 
     def __bool__(self) -> bool:
         moment = _system.now()
@@ -23,5 +24,6 @@ class Allowance:
         self._began = _system.now()
 
     def __exit__(self, *exception: object) -> None:
+        self.last_cost = _system.now() - self._began
         # The debt is capped, so that work which was required does not silence the rest for long.
-        self._credit = max(-self._most, self._credit - (_system.now() - self._began))
+        self._credit = max(-self._most, self._credit - self.last_cost)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING
 
 from .._attribution.stack import Stack
 from .._probes.cuda import Unavailable
 from .._probes.cuda.nvml import require_driver
 from .._records.device import DeviceUsage
+from .._records.frozen import frozen
 from .._records.place import Place
 from .._system import read_bytes
 
@@ -22,7 +23,7 @@ Levels = tuple[int | None, int | None]  # absolute pinned and GPU bytes
 _HAS_LOCKED = sys.platform == "linux"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class DeviceFigures:
     pinned_peak: int | None = None
     gpu_peak: int | None = None
@@ -67,6 +68,12 @@ class DeviceWindow:
         if self._paused_at is not None:
             self._locked_base += _locked_now() - self._paused_at
             self._paused_at = None
+
+    def finish_if_idle(self, locked: int) -> DeviceFigures | None:
+        """The short way for a window in which no host memory moved. `None` leaves it open."""
+        return (
+            _NOTHING_LOCKED if _HAS_LOCKED and not self._locked_peak and locked == self._locked_base else None
+        )
 
     def stayed(self) -> int:
         """Pinned and device bytes above the start, so that the meter knows whether to collect garbage."""

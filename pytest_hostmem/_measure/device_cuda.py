@@ -109,6 +109,11 @@ class CudaWindow(DeviceWindow):
             if self._span is None:
                 self._begin()
 
+    def finish_if_idle(self, locked: int) -> DeviceFigures | None:
+        if self._account is not None or super().finish_if_idle(locked) is None or self.stayed():
+            return None
+        return self.finish(locked, lambda stack: None)  # only traced calls have places
+
     def stayed(self) -> int:
         stayed = 0
         with self._gauge:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from .._probes.cuda.frameworks import Pool, without_scalars
+from .._records.frozen import frozen
 from .._sizes import MiB
 from .device_gauge import Gauge, Reading
 from .device_warmup import Warmup
@@ -53,7 +54,7 @@ class Tally:
             self.pinned_rounded, self.pinned_asked = later.pinned_rounded, later.pinned_asked
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Traced:
     """What the driver's own events say about a span. They miss no spike."""
 

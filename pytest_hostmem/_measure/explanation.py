@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Container
 from dataclasses import dataclass, field
 
@@ -32,10 +33,11 @@ class Explanation:
     regrowths: tuple[Regrowth, ...] | None = None
     lower_bound: str | None = None
 
-    @classmethod
-    def of_a_small(cls, peak: int) -> Explanation:
-        """For a peak below the sampler's step."""
-        return cls(peak, (Site("unattributed", peak),) if peak else ())
+    @staticmethod
+    @functools.lru_cache(maxsize=64)
+    def of_a_small(peak: int) -> Explanation:
+        """For a peak below the sampler's step. Tests share it, so leave it as it is."""
+        return Explanation(peak, (Site("unattributed", peak),) if peak else ())
 
 
 def explain(

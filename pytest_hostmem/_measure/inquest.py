@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Container, Mapping
 
-from .. import _system
 from .._attribution.attributor import Attributor
 from .._attribution.ownership import Ownership
 from .._attribution.rules import Rules
@@ -28,20 +27,27 @@ class Inquest:
         self._rules = rules
         self._warmup = WarmUp()
 
+    def dismiss(self, group: str | None) -> None:
+        """Counts a case in which nothing moved."""
+        if inquiry := self.inquiries.get(group or ""):
+            inquiry.cases += 1
+
     def hold(
         self,
         measuring: Measuring,
         budgeted: Container[str],
         parameters: Mapping[str, object],
         leftovers: Leftovers,
+        *,
+        count_heap: bool,
     ) -> tuple[Account, Explanation, DeviceFigures]:
         window, request, end = measuring.window, measuring.request, measuring.window.last
-        duration, faults = _system.now() - window.began, faults_and_sleeps()[0] - measuring.faults
+        faults = faults_and_sleeps()[0] - measuring.faults
         imported = len(sys.modules) > measuring.modules
         inquiry = self.inquiries.get(request.group or "") or Inquiry()
         attributor = Attributor(self._ownership, self._rules, parameters)
 
-        account = self._aftermath.settle(window, leftovers, careful=request.careful)
+        account = self._aftermath.settle(window, leftovers, wanted=count_heap)
         account.trimmed += measuring.trimmed
         if request.group or _held_beyond_imports(window, account, attributor) >= request.ignored_below:
             self._aftermath.explain(account, window, leftovers, inquiry, careful=request.careful)
@@ -75,7 +81,7 @@ class Inquest:
         account.regrown_to = found.regrown_to
         if request.group:
             _learn(inquiry, measuring, found, account, faults)
-            inquiry.longest = max(inquiry.longest, duration)
+            inquiry.longest = max(inquiry.longest, window.duration)
             if inquiry.keepers or inquiry.may_churn or inquiry.fruitless_collections:
                 self.inquiries[request.group] = inquiry
         return account, found, device

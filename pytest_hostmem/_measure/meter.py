@@ -11,11 +11,12 @@ from .. import _system
 from .._attribution.ownership import Ownership
 from .._attribution.rules import Rules
 from .._probes.heap import SmallObjects, open_heap
-from .._probes.process import open_process
-from .._records.model import Resident, TestRecord
+from .._probes.process import Reading, open_process
+from .._records.model import Holder, Kept, Resident, TestRecord
 from .aftermath import NOTICEABLE, Aftermath, Leftovers
 from .blind_spots import Reuse, SpikeCheck
-from .device import DeviceMeter
+from .device import DeviceFigures, DeviceMeter
+from .explanation import Explanation
 from .family import FamilyWatch
 from .garbage import CollectorPaused
 from .holders import HolderSearch
@@ -168,22 +169,51 @@ class Meter:
         self.resume(measuring)
         window = measuring.window
         self._sampler.detach(window)
-        duration, end = _system.now() - window.began, window.last
+        end = window.last
+        count_heap = self._aftermath.wants_count(
+            window.duration, leftovers, careful=measuring.request.careful
+        )
+        moved = end.host - window.start.reading.host
+        is_still = not (count_heap or window.ledger.risen or measuring.tracing) and abs(moved) < NOTICEABLE
+        if is_still and (device := window.device.finish_if_idle(end.locked)):
+            # Most tests of a large suite end here. What little stayed is pytest's report.
+            self._inquest.dismiss(measuring.request.group)
+            self._resting = Level(end)
+            kept = Kept(
+                pytest=max(moved, 0), output=min(leftovers.output, max(moved, 0)), trimmed=measuring.trimmed
+            )
+            return self._record(measuring, blank, end, Explanation.of_a_small(window.peak), kept, device)
+
         if measuring.tracing:
             measuring.tracing.stop()
             window.last = self._process.read()
         with CollectorPaused():  # a collection in the middle of settling would hide the cycles that it frees
             account, found, device = self._inquest.hold(
-                measuring, blank.keywords.get("budgets", ()), parameters, leftovers
+                measuring, blank.keywords.get("budgets", ()), parameters, leftovers, count_heap=count_heap
             )
         # Attribution parses source, which is a little memory; a search or a trace is more.
         attributed = bool(window.ledger.risen and self._leveller.allowance)
         self._resting = None if account.disturbed or measuring.tracing or attributed else account.level
-        kept = account.kept()
+        return self._record(
+            measuring, blank, end, found, account.kept(), device, account.warmup, tuple(account.holders)
+        )
+
+    def _record(
+        self,
+        measuring: Measuring,
+        blank: partial[TestRecord],
+        end: Reading,
+        found: Explanation,
+        kept: Kept,
+        device: DeviceFigures,
+        warmup: int = 0,
+        holders: tuple[Holder, ...] = (),
+    ) -> TestRecord:
+        window = measuring.window
         return blank(
             peak=found.peak,
             retained=kept.live + kept.native + kept.cycle,
-            warmup=account.warmup,
+            warmup=warmup,
             rss_start=window.first.rss,
             rss_end=end.rss,
             pinned_peak=device.pinned_peak,
@@ -192,7 +222,7 @@ class Meter:
             unmeasured=measuring.unmeasured | device.unmeasured,
             sites=found.sites,
             started=round(_system.wall_time(window.began), 4),
-            duration=round(duration, 4),
+            duration=round(window.duration, 4),
             host_start=window.first.host,
             rss_parts=Resident(*end[:4]) if self._process.splits_rss else None,
             lower_bound=found.lower_bound or (None if self._may_settle else "settling is switched off"),
@@ -200,10 +230,10 @@ class Meter:
             traced=found.traced_the_kept,
             category_peaks=found.category_peaks,
             category_sites=found.category_sites,
-            timeline=window.timeline.samples(duration),
+            timeline=window.timeline.samples(window.duration),
             kept=kept,
             kept_sites=found.kept_sites,
-            holders=tuple(account.holders),
+            holders=holders,
             regrowths=found.regrowths,
             segments=self._family.segments_left(window),
             device=device.usage,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .. import _system
 from .._probes.heap import Heap, HeapUse, SmallObjects
 from .._probes.process import ProcessProbe, Reading
 from .._sizes import KiB, MiB
@@ -89,10 +88,9 @@ class Leveller:
         return self._process.read()
 
     def count(self, reading: Reading) -> Level:
-        began = _system.now()
         with self.allowance:
             self.last_counted = Level(reading, self._heap.use(), self._objects.use())
-        self.cost = _system.now() - began
+        self.cost = self.allowance.last_cost
         return self.last_counted
 
     def level(self) -> Level:

@@ -17,6 +17,8 @@ class Timeline:
             self._samples = _thin(self._samples, _WORKING_LENGTH // 16)
 
     def samples(self, duration: float) -> tuple[Sample, ...]:
+        if not self._samples:
+            return ()
         thinned = _thin(self._samples, 12 if duration < 1 else 48)
         return tuple((round(sample[0], 4), *sample[1:]) for sample in thinned)
 

@@ -54,6 +54,11 @@ class Window:
         self._plotted: tuple[float, int, Levels, int | None] | None = None
 
     @property
+    def duration(self) -> float:
+        """Up to the last sample."""
+        return self._last_time - self.began
+
+    @property
     def due(self) -> float | None:
         """When a sample is needed even if RSS has not moved."""
         return self.reuse.due if self.reuse else None

@@ -9,6 +9,7 @@ import sys
 from functools import partial
 
 from .. import _system
+from .lookout import extension
 
 _ROLLUP = re.compile(rb"^(Pss_Anon|Pss_Shmem|SwapPss):\s*(\d+)", re.MULTILINE)
 _STATUS = re.compile(rb"^(RssAnon|RssShmem|VmSwap):\s*(\d+)", re.MULTILINE)
@@ -31,7 +32,7 @@ class Children:
 
     def exist(self) -> bool:
         """Takes a microsecond, and reaps nobody."""
-        return not self.unavailable and self._peek() == 0
+        return not self.unavailable and (extension.has_children() if extension else self._peek() == 0)
 
     def descendants(self) -> list[int]:
         if not self._lists_children:

@@ -15,6 +15,10 @@ static const double IDLE_PERIOD = 0.002;
 
 typedef int (*ListProcesses)(void *card, unsigned *count, void *entries); /* NVML's */
 
+typedef struct {
+    long long anonymous, shared, file, swapped, high, locked, mapped, threads;
+} Reading;
+
 typedef struct Lookout {
     PyObject_HEAD
     bool (*has_news)(struct Lookout *);
@@ -33,8 +37,7 @@ typedef struct Lookout {
     void *cards[MOST_CARDS];
     int card_count;
     uint64_t digest; /* of the last poll; 0 if there was none */
-
-    char text[MOST_PROCESSES * LARGEST_PROCESS_ENTRY];
+    _Alignas(8) unsigned char entries[MOST_PROCESSES * LARGEST_PROCESS_ENTRY];
 } Lookout;
 
 static atomic_int bell;
@@ -50,21 +53,36 @@ static long sleeps_so_far(void) {
     return getrusage(RUSAGE_THREAD, &usage) == 0 ? usage.ru_nvcsw : 0;
 }
 
-static bool read_status(Lookout *self) {
-    ssize_t size = pread(self->status, self->text, sizeof self->text - 1, 0);
-    self->text[size > 0 ? size : 0] = '\0';
-    return size > 0;
+/* Moves `*text` past the label. Returns -1 if this or an earlier label is missing. */
+static long long number_after(const char **text, const char *label) {
+    *text = *text == NULL ? NULL : strstr(*text, label);
+    return *text == NULL ? -1 : atoll(*text += strlen(label));
 }
 
-static long long status_bytes(const Lookout *self, const char *label) {
-    const char *found = strstr(self->text, label);
-    return found == NULL ? 0 : atoll(found + strlen(label)) * 1024;
+static bool read_status(int status, Reading *reading) {
+    char buffer[12288]; /* a thread's stack can be as small as 32 KiB */
+    ssize_t size = pread(status, buffer, sizeof buffer - 1, 0);
+    buffer[size > 0 ? size : 0] = '\0';
+    const char *text = buffer;
+    reading->locked = number_after(&text, "\nVmLck:") * 1024;
+    reading->high = number_after(&text, "\nVmHWM:") * 1024;
+    reading->anonymous = number_after(&text, "\nRssAnon:") * 1024;
+    reading->file = number_after(&text, "\nRssFile:") * 1024;
+    reading->shared = number_after(&text, "\nRssShmem:") * 1024;
+    reading->mapped = number_after(&text, "\nVmData:") * 1024;
+    reading->swapped = number_after(&text, "\nVmSwap:") * 1024;
+    reading->threads = number_after(&text, "\nThreads:");
+    return text != NULL;
+}
+
+static bool children_exist(void) {
+    siginfo_t unused;
+    return waitid(P_ALL, 0, &unused, WEXITED | WNOHANG | WNOWAIT) == 0; /* reaps nobody */
 }
 
 static bool got_children(Lookout *self) {
-    siginfo_t unused;
     bool before = self->had_children;
-    self->had_children = waitid(P_ALL, 0, &unused, WEXITED | WNOHANG | WNOWAIT) == 0; /* reaps nobody */
+    self->had_children = children_exist();
     return self->had_children && !before;
 }
 
@@ -73,13 +91,12 @@ static bool host_has_news(Lookout *self) {
         self->had_children = false; /* the bell also says that the last one has gone */
         return true;
     }
-    if (got_children(self) || !read_status(self))
+    Reading now;
+    if (got_children(self) || !read_status(self->status, &now))
         return true;
-    long long host = status_bytes(self, "\nRssAnon:") + status_bytes(self, "\nRssShmem:") +
-                     status_bytes(self, "\nVmSwap:");
-    return llabs(host - self->host) >= STEP || llabs(status_bytes(self, "\nRssFile:") - self->file) >= STEP ||
-           status_bytes(self, "\nVmLck:") != self->locked ||
-           (self->high > 0 && status_bytes(self, "\nVmHWM:") - self->high >= 4 * STEP);
+    return llabs(now.anonymous + now.shared + now.swapped - self->host) >= STEP ||
+           llabs(now.file - self->file) >= STEP || now.locked != self->locked ||
+           (self->high > 0 && now.high - self->high >= 4 * STEP);
 }
 
 static uint64_t mix(uint64_t digest, uint64_t value) { return (digest ^ value) * 0x100000001b3; }
@@ -87,14 +104,15 @@ static uint64_t mix(uint64_t digest, uint64_t value) { return (digest ^ value) *
 /* NVML's entries differ between drivers, so they are compared as bytes. */
 static bool cards_have_news(Lookout *self) {
     uint64_t before = self->digest;
-    uint64_t digest = read_status(self) ? mix(1, (uint64_t)status_bytes(self, "\nRssShmem:")) : 0;
+    Reading now;
+    uint64_t digest = read_status(self->status, &now) ? mix(1, (uint64_t)now.shared) : 0;
     for (int card = 0; digest != 0 && card < self->card_count; card++) {
         unsigned count = MOST_PROCESSES;
-        memset(self->text, 0, sizeof self->text);
-        if (self->list_processes(self->cards[card], &count, self->text) != 0 || count > MOST_PROCESSES)
+        memset(self->entries, 0, sizeof self->entries);
+        if (self->list_processes(self->cards[card], &count, self->entries) != 0 || count > MOST_PROCESSES)
             digest = 0;
         for (unsigned index = 0; digest != 0 && index < count * LARGEST_PROCESS_ENTRY; index++)
-            digest = mix(digest, (unsigned char)self->text[index]);
+            digest = mix(digest, self->entries[index]);
     }
     self->digest = digest;
     return digest == 0 || digest != before;
@@ -218,9 +236,23 @@ static PyObject *for_cards(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return (PyObject *)self;
 }
 
+static PyObject *read_(PyObject *Py_UNUSED(module), PyObject *status) {
+    Reading now;
+    if (!read_status((int)PyLong_AsLong(status), &now))
+        return Py_NewRef(Py_None);
+    return Py_BuildValue("LLLLLLLL", now.anonymous, now.shared, now.file, now.swapped, now.high, now.locked,
+                         now.mapped, now.threads);
+}
+
+static PyObject *has_children(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    return PyBool_FromLong(children_exist());
+}
+
 static PyMethodDef functions[] = {
     {"for_cards", for_cards, METH_VARARGS, NULL},
     {"for_host", for_host, METH_VARARGS, NULL},
+    {"has_children", has_children, METH_NOARGS, NULL},
+    {"read", read_, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -17,14 +17,14 @@ from typing import Protocol
 from .. import _system
 
 try:
-    from . import _lookout
+    from . import _lookout as extension
 except ImportError:
-    HAS_EXTENSION = False
-else:
-    HAS_EXTENSION = True
+    extension = None  # type: ignore[assignment]
+
+__all__ = ["BELL", "Lookout", "Timer", "extension", "faults_and_sleeps", "for_cards", "for_host"]
 
 # Set its value to 1, from any thread or from C, to have the host sampled although its memory has not moved.
-BELL = ctypes.c_int.from_address(_lookout.BELL) if HAS_EXTENSION else ctypes.c_int()
+BELL = ctypes.c_int.from_address(extension.BELL) if extension else ctypes.c_int()
 
 if sys.platform == "linux":
     import resource
@@ -94,18 +94,18 @@ class Timer:
 def for_host() -> Lookout:
     """News is host memory that moves, a first child process, or the bell."""
     status = _status_of(_system.getpid())
-    return Timer() if status is None else _lookout.for_host(status)
+    return Timer() if status is None else extension.for_host(status)
 
 
 def for_cards(list_processes: int, cards: tuple[int, ...]) -> Lookout:
     """Takes the addresses of NVML's function and handles. News is a change in its answers, or in shared pages."""
     status = _status_of(_system.getpid())
-    return Timer() if status is None else _lookout.for_cards(status, list_processes, cards)
+    return Timer() if status is None else extension.for_cards(status, list_processes, cards)
 
 
 @cache
 def _status_of(pid: int) -> int | None:
     try:
-        return _system.open_aside("/proc/self/status", os.O_RDONLY) if HAS_EXTENSION else None
+        return _system.open_aside("/proc/self/status", os.O_RDONLY) if extension else None
     except OSError:
         return None

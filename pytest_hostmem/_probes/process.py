@@ -11,6 +11,7 @@ import sys
 from typing import NamedTuple, Protocol
 
 from .. import _system
+from .lookout import extension
 
 
 class Reading(NamedTuple):
@@ -84,23 +85,26 @@ class LinuxProcess:
             self.sampled_because = f"the kernel's high-water mark cannot be reset ({error})"
 
     def read(self) -> Reading:
+        fields = extension.read(self._status) if extension else self._read_slowly()
+        if fields is None:
+            raise OSError("/proc/self/status does not give the parts of RSS")
+        reading = tuple.__new__(Reading, fields)
+        return reading if self._clear_refs is not None else reading._replace(high=reading.rss)
+
+    def _read_slowly(self) -> tuple[int, ...] | None:
         size = self._pread(self._status, self._buffer, len(self._buffer), 0)
         match = _STATUS.search(self._buffer, 0, max(size, 0))
         if match is None:
-            raise OSError("/proc/self/status does not give the parts of RSS")
+            return None
         locked, high, anonymous, file, shared, mapped, swapped, threads = map(int, match.groups())
-        if self._clear_refs is None:
-            high = anonymous + shared + file
-        return Reading(
-            anonymous << 10, shared << 10, file << 10, swapped << 10, high << 10, locked << 10, mapped << 10, threads
-        )  # fmt: skip
+        return *(size << 10 for size in (anonymous, shared, file, swapped, high, locked, mapped)), threads
 
     def has_moved(self, since: Reading) -> bool:
-        size = self._pread(self._statm, self._buffer, 128, 0)
-        return (
-            size <= 0
-            or abs(int(ctypes.string_at(self._buffer, size).split()[1]) * mmap.PAGESIZE - since.rss) > _STILL
-        )
+        try:
+            pages = int(_system.pread(self._statm, 128, 0).split()[1])
+        except (OSError, IndexError, ValueError):
+            return True
+        return abs(pages * mmap.PAGESIZE - since.rss) > _STILL
 
     def reset_high(self) -> None:
         if self._clear_refs is None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from .frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Change:
     """One figure of one test, in the baseline and now."""
 
@@ -17,7 +17,7 @@ class Change:
     verdict: str  # regressed, grew, shrank or same
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Comparison:
     new: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()

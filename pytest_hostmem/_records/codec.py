@@ -35,13 +35,11 @@ def encode(value: Any) -> Any:
 
 @functools.cache
 def _defaults(record_type: Any) -> tuple[tuple[str, object], ...]:
-    return tuple(
-        (
-            field.name,
-            field.default if field.default_factory is dataclasses.MISSING else field.default_factory(),
-        )
-        for field in dataclasses.fields(record_type)
-    )
+    return tuple((field.name, _default_of(field)) for field in dataclasses.fields(record_type))
+
+
+def _default_of(field: dataclasses.Field[Any]) -> object:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
 def changed_fields(record: Any) -> dict[str, Any]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from .frozen import frozen
 from .place import Place
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class DriverCalls:
     """The driver calls of one kind that one line made."""
 
@@ -22,7 +21,7 @@ class DriverCalls:
     after_copies: int = 0  # page-locking calls with a transfer since the one before: made on the fly
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Unreleased:
     """Device memory that the program unmapped and released, and that a second reference keeps."""
 
@@ -34,7 +33,7 @@ class Unreleased:
     approximate: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class DeviceUsage:
     gpu_retained: int | None = None
     pinned_retained: int | None = None  # None where a pool does not tell live bytes from cache

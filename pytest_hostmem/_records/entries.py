@@ -5,14 +5,16 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
+from json.encoder import encode_basestring_ascii as _quoted
 
 from .codec import changed_fields, decode
+from .frozen import frozen
 from .model import Finding, Run, ScopeRecord, TestRecord
 from .place import Place
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Opening:
     """The first entry of a journal."""
 
@@ -25,14 +27,14 @@ class Opening:
     oom_kills: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Start:
     nodeid: str
     sweep: str
     started: float
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Rise:
     """The running test's memory has risen much."""
 
@@ -42,7 +44,7 @@ class Rise:
     stack: tuple[Place, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Facts:
     """What a process knows about the whole run. It replaces what that process said before."""
 
@@ -52,14 +54,14 @@ class Facts:
     libraries: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Notice:
     """A warning about the run."""
 
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Closing:
     finished: bool = True  # false after Ctrl-C
 
@@ -82,6 +84,9 @@ _dump = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=ch
 
 
 def to_line(entry: Entry) -> str:
+    if type(entry) is Start:  # a third of the time, for every test
+        nodeid, sweep = _quoted(entry.nodeid), _quoted(entry.sweep)
+        return f'{{"start":{{"nodeid":{nodeid},"sweep":{sweep},"started":{entry.started:.4f}}}}}'
     return _dump({_NAMES[type(entry)]: entry})
 
 

@@ -5,11 +5,12 @@ Field names are the keys of JSON format 1: add fields with a default, and never 
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from .baseline import Comparison
 from .device import DeviceUsage
+from .frozen import frozen
 from .place import Place, Site
 
 FORMAT = 1
@@ -19,7 +20,7 @@ CAUSES = ("live", "native", "cycle", "pytest", "allocator")
 Sample = tuple[float, int, int | None, int | None, int | None]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Kept:
     """What stayed after a test, by cause."""
 
@@ -35,12 +36,11 @@ class Kept:
     output: int = 0  # the part of `pytest` that is captured output; the rest is frames, which settling drops
     cycle_types: tuple[str, ...] = ()
     searched: str | None = None  # where holders were looked for: "user" or "everywhere"
-    regrown_to: int | None = (
-        None  # `native` is only the growth of a buffer that was replaced by one of this size
-    )
+    # `native` is only the growth of a buffer that was replaced by one of this size.
+    regrown_to: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Holder:
     """A path to Python objects that grew during a test."""
 
@@ -52,7 +52,7 @@ class Holder:
     regrown_to: int | None = None  # the size of the buffer that took a smaller one's place
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Regrowth:
     """One place that replaced its buffer by a larger one, again and again."""
 
@@ -64,7 +64,7 @@ class Regrowth:
     approximate: bool = False  # seen by the sampler, not by a tracer
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Segment:
     """Shared memory that outlived its test."""
 
@@ -72,7 +72,7 @@ class Segment:
     bytes: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Resident:
     """The parts of RSS."""
 
@@ -82,7 +82,7 @@ class Resident:
     swapped: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TestRecord:
     __test__ = False  # not for pytest to collect
 
@@ -124,13 +124,11 @@ class TestRecord:
     segments: tuple[Segment, ...] = ()
     device: DeviceUsage | None = None
     stack: tuple[Place, ...] = ()  # where a killed or stopped test was, the innermost frame first
-    reached: int | None = (
-        None  # the process's host memory when the test was killed, or at its most over the limit
-    )
+    reached: int | None = None  # the process's host memory when it was killed, or its most over the limit
     oom_kills: int | None = None  # how far the cgroup's count rose during the run of a killed test
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ScopeRecord:
     """The collection of one file, or the setup of a fixture that is wider than a function."""
 
@@ -149,7 +147,7 @@ class ScopeRecord:
     started: float = 0.0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Finding:
     kind: str
     subject: str
@@ -167,7 +165,7 @@ class Finding:
     memory: str = "host"  # host, pinned or gpu
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class LearnedModel:
     """peak = intercept + slope * size, for a sweep without `expected`."""
 
@@ -179,7 +177,7 @@ class LearnedModel:
     marker: str  # ready to paste
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Policy:
     """The options that decide which findings fail."""
 
@@ -188,7 +186,7 @@ class Policy:
     limit: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Run:
     unmeasured: dict[str, str] = field(default_factory=dict)
     tests: tuple[TestRecord, ...] = ()  # each worker's in the order in which it ran them

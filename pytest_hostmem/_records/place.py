@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from .frozen import frozen
 
 CATEGORIES = ("input", "copy", "readback", "comparison", "compute", "unattributed")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Place:
     """A line that the user wrote. `file` is relative to pytest's root where it lies below it."""
 
@@ -19,7 +19,7 @@ class Place:
         return f"{self.file}:{self.line}"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Site:
     """A share of a peak. The place is `None` for the category `unattributed`."""
 

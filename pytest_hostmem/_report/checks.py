@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from .._records.frozen import frozen
 from .._records.model import Policy, TestRecord
 from .._verdicts.budgets import breaches, figures
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Check:
     key: str
     limit: float

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 
 from .._records.baseline import Change, Comparison
+from .._records.frozen import frozen
 from .._records.model import Finding, Run, ScopeRecord, TestRecord
 from .._sizes import format_size
 from .._verdicts.budgets import unchecked
@@ -28,7 +28,7 @@ _TITLES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Topic:
     """Findings that say the same of several cases of one sweep, or of one subject on several workers."""
 

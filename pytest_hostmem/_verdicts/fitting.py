@@ -6,9 +6,9 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from .._records.frozen import frozen
 from .._records.model import TestRecord
 from .._sizes import MiB
 
@@ -36,7 +36,7 @@ def size_of(terms: Sequence[Term], factors: Mapping[str, float]) -> float:
     return math.prod((term.offset + factors[term.factor]) ** term.power for term in terms)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Fit:
     terms: tuple[Term, ...]
     slope: float

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from .._records.frozen import frozen
 from .._sizes import KiB
 
 FEWEST_CASES = 3
@@ -13,7 +13,7 @@ SLOWEST_CREEP = 16 * KiB  # a case, on average
 SMALLEST_STEP = 48 * KiB  # pytest's own reports and the interpreter's caches stay well below this
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Creep:
     per_case: int
     total: int

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from ..._records.frozen import frozen
 from ..._sizes import GiB, KiB, MiB
 from ..._system import read_bytes
 from .driver import DEVICE, HOST, Block, Driver
@@ -78,7 +79,7 @@ class PinnedBlocks:
         self._total, self._unclaimed = total, unclaimed[:32]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Census:
     """Splits what the driver charges into what was asked for and what it takes for itself. About 25 ms."""
 
