@@ -5,8 +5,12 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from ._nbytes import nbytes
-from ._regions import region
+# pytest rewrites the asserts of a plugin's every module, and so ignores the bytecode that pip compiled. Where it
+# cannot keep its own, as in many containers, that would take half a second of every run.
+getattr(__spec__.loader, "_must_rewrite", set()).discard(__name__)
+
+from ._nbytes import nbytes  # noqa: E402
+from ._regions import region  # noqa: E402
 
 __all__ = ["HostMem", "Snapshot", "compare", "nbytes", "region"]
 
