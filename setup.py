@@ -10,7 +10,12 @@ OPTIONS = {
     "optional": True,  # without a compiler the package still installs
 }
 
-lookout = Extension("pytest_hostmem._probes._lookout", sources=[f"{PROBES}/lookout.c"], **OPTIONS)
+lookout = Extension(
+    "pytest_hostmem._probes._lookout",
+    sources=[f"{PROBES}/lookout.c", f"{PROBES}/gil.c"],
+    depends=[f"{PROBES}/gil.h"],
+    **OPTIONS,
+)
 event_buffer = Extension(
     "pytest_hostmem._probes.cuda._event_buffer",
     sources=[f"{PROBES}/cuda/event_buffer.c", f"{PROBES}/cuda/driver_calls.c"],

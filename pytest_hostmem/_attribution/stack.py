@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from types import CodeType, FrameType
 
 from .._records.frozen import frozen
@@ -10,6 +11,7 @@ from .._records.frozen import frozen
 Stack = tuple[tuple[CodeType, int], ...]
 
 _DEEPEST = 200
+_offset = operator.itemgetter(1)
 
 
 def capture(frame: FrameType | None) -> Stack:
@@ -35,7 +37,7 @@ class Origin:
 
     def __hash__(self) -> int:
         # Hashing a code object reads all of it, and origins are keys on the sampler's every tick.
-        return hash((len(self.stack), *[(id(code), offset) for code, offset in self.stack[:4]]))
+        return hash(tuple(map(_offset, self.stack)))
 
 
 NOWHERE = Origin(())

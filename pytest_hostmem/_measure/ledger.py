@@ -46,6 +46,14 @@ class Ledger:
     def rise(self, size: int, origin: Origin) -> None:
         if size <= 0:
             return
+        block = self._growing
+        if block is None or block.origin is not origin or self._unsettled_fall:
+            block = self._block_for(origin)
+        block.size += size
+        self.height += size
+        self.risen[block.origin] = self.risen.get(block.origin, 0) + size
+
+    def _block_for(self, origin: Origin) -> Block:
         self._settle_fall(origin.stack)
         if origin not in self.risen and len(self.risen) >= _MOST_ORIGINS:
             origin = NOWHERE
@@ -56,9 +64,7 @@ class Ledger:
             self._close_block()
             growing = self._growing = Block(origin, 0)
             self._blocks.append(growing)
-        growing.size += size
-        self.height += size
-        self.risen[origin] = self.risen.get(origin, 0) + size
+        return growing
 
     def fall(self, size: int) -> None:
         if size <= 0:

@@ -52,28 +52,33 @@ class Sampler:
         """Takes a last sample."""
         with self.lock:
             self._window = None
-            window.sample(self._lookout.calm(), at_edge=True)
+            self._sample(window, at_edge=True)
 
     def sample_at_edge(self) -> None:
         try:
             with self.lock:
                 if window := self._window:
-                    window.sample(self._lookout.calm(), at_edge=True)
+                    self._sample(window, at_edge=True)
                     self._expect(window.last, window.due)
         except Exception as fault:  # this runs inside the user's test
             self._on_fault(fault)
 
-    def _expect(self, seen: Reading, due: float | None = None) -> None:
+    def _sample(self, window: Window, *, sudden: bool = False, at_edge: bool = False) -> float:
+        if calm := self._lookout.calm_since(window.sampled_at):
+            window.catch_up(calm)
+        return window.sample(sudden=sudden, at_edge=at_edge)
+
+    def _expect(self, seen: Reading, due: float | None = None, headroom: int = 0) -> None:
         high = 0 if self._process.sampled_because else seen.high
         deadline = _system.now() + _LONGEST_SILENCE if due is None else due
-        self._lookout.expect(deadline, seen.host, seen.file, seen.locked, high)
+        self._lookout.expect(deadline, seen.host, seen.file, seen.locked, high, seen.host + headroom)
 
     def _tick(self) -> float:
         period = _BETWEEN_WINDOWS
         with self.lock:
             if window := self._window:
-                period = window.sample(self._lookout.calm(), sudden=self._lookout.gil_wait() > _LONG_WAIT)
-                self._expect(window.last, window.due)
+                period = self._sample(window, sudden=self._lookout.gil_wait() > _LONG_WAIT)
+                self._expect(window.last, window.due, window.headroom)
             else:
                 self._expect(self._process.read())
         if self._family_is_idle and self._own.running and self.children.exist():

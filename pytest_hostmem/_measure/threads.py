@@ -8,7 +8,7 @@ from _thread import get_ident, get_native_id
 
 from .. import _regions, _system
 from .._attribution.ownership import Ownership
-from .._attribution.stack import Origin, Stack, capture
+from .._attribution.stack import NOWHERE, Origin, Stack, capture
 from .._probes.lookout import faults_and_sleeps
 from .garbage import CollectorPaused
 
@@ -22,6 +22,8 @@ class Threads:
     def __init__(self, ownership: Ownership) -> None:
         self._ownership = ownership
         self._faults: dict[int, int] = {}
+        self._seen: object = None
+        self._origin = NOWHERE
         self.adopt_caller()
 
     def adopt_caller(self) -> int:
@@ -43,11 +45,10 @@ class Threads:
                 thread = busy[0] if len(busy) == 1 else max(busy, key=self._new_faults)
         self.allocating = thread
         regions = _regions.open_regions
-        return Origin(
-            self._without_import(stacks.get(thread, ())),
-            regions.get(thread) or regions.get(self.main, ()),
-            sudden,
-        )
+        seen = stacks.get(thread, ()), regions.get(thread) or regions.get(self.main, ()), sudden
+        if seen != self._seen:  # most samples are of one long call
+            self._seen, self._origin = seen, Origin(self._without_import(seen[0]), *seen[1:])
+        return self._origin
 
     def _without_import(self, stack: Stack) -> Stack:
         """A library's import is one origin, and not the hundreds of deep stacks that it goes through."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from .. import _system
 from .._attribution.stack import NOWHERE, Origin
+from .._probes.lookout import Calm
 from .._probes.process import ProcessProbe, Reading
 from .._sizes import KiB, MiB
 from .blind_spots import Reuse, SpikeCheck
@@ -19,6 +20,7 @@ from .timeline import Timeline
 Watcher = Callable[[int, int, Origin], None]
 
 _STEP = 256 * KiB  # smaller moves wait until they add up
+_LEAST_HEADROOM = 8 * MiB  # this and a tenth of the height are also the steps of the journal
 _IDLE_PERIOD = 0.002
 _SHORTEST_PERIOD = 0.0003
 _LONGEST_PERIOD = 0.005
@@ -41,7 +43,7 @@ class Window:
         self.children: int | None = None  # absolute
         self.children_most = 0
         self.shared_peak = 0
-        self.began = self._last_time = _system.now()
+        self.began = self.sampled_at = _system.now()
         self.last = start.reading
         self._cpu = _system.cpu_time()
         self._threads = threads
@@ -56,29 +58,46 @@ class Window:
     @property
     def duration(self) -> float:
         """Up to the last sample."""
-        return self._last_time - self.began
+        return self.sampled_at - self.began
 
     @property
     def due(self) -> float | None:
         """When a sample is needed even if RSS has not moved."""
         return self.reuse.due if self.reuse else None
 
-    def sample(self, calm: tuple[float, float], *, sudden: bool = False, at_edge: bool = False) -> float:
+    @property
+    def headroom(self) -> int:
+        """How far the call that was just seen taking memory may go on before it needs another sample."""
+        is_rising = self._last_rise[1] and not self.reuse
+        return max(self.ledger.height // 10, _LEAST_HEADROOM) if is_rising else 0
+
+    def catch_up(self, calm: Calm) -> None:
+        """Takes in a poll of the lookout's, up to which memory stood still or rose inside that same call."""
+        fields, moment, self._cpu, last_step = calm
+        reading, (origin, was_rising) = Reading(*fields), self._last_rise
+        height, self._rate = reading.host - self._floor, 0.0
+        if was_rising and height - self.ledger.height >= _STEP:
+            self._account(origin, height, height, moment)
+            self._plot(moment, reading.host, self._plotted[2] if self._plotted else (None, None))
+            self.shared_peak = max(self.shared_peak, reading.shared - self.first.shared)
+            if last_step:
+                self._rate = (reading.host - self.last.host) / (moment - self.sampled_at)
+            self.last = reading._replace(file=self.last.file, high=max(self.last.high, reading.rss))
+        self._last_rise = (origin, last_step) if was_rising and last_step else (NOWHERE, 0)
+        self.sampled_at = moment
+
+    def sample(self, *, sudden: bool = False, at_edge: bool = False) -> float:
         """Returns the least seconds until the next sample.
 
-        `calm`: the clock and the CPU time when memory was last known not to have moved.
         `sudden`: the sampler had to wait for the GIL. `at_edge`: the test's own thread calls, between two phases.
         """
-        if calm[0] > self._last_time:
-            self._last_time, self._cpu = calm
-            self._last_rise, self._rate = (NOWHERE, 0), 0.0
         reading, moment, cpu = self._process.read(), _system.now(), _system.cpu_time()
         busy, self._cpu = cpu - self._cpu, cpu
         last, ledger = self.last, self.ledger
-        self._floor = self.start.reading.host
+        host, self._floor = reading.host, self.start.reading.host
         if self.reuse:
-            self._floor -= self.reuse.bytes(moment, reading.host - self._floor)
-        height = reading.host - self._floor
+            self._floor -= self.reuse.bytes(moment, host - self._floor)
+        height = host - self._floor
         unseen = reading.high > last.high and reading.high - max(reading.rss, last.rss) >= 2 * _STEP
         new_code = reading.file - last.file
         # The more a test holds, the less a late sample can misplace of it.
@@ -92,7 +111,7 @@ class Window:
             if new_code > 0 and len(self.new_code) < 1000:
                 self.new_code[origin] = self.new_code.get(origin, 0) + new_code
             if risen > 0:
-                wanted = _SHARE_PER_SAMPLE * max(height, 48 * MiB) * (moment - self._last_time) / risen
+                wanted = _SHARE_PER_SAMPLE * max(height, 48 * MiB) * (moment - self.sampled_at) / risen
                 period = min(max(wanted, _SHORTEST_PERIOD), _LONGEST_PERIOD)
         elif not at_edge:
             self._last_rise = (NOWHERE, 0)
@@ -102,9 +121,9 @@ class Window:
             reading = reading._replace(high=reading.rss)
         self.peak = max(self.peak, height)
         self.shared_peak = max(self.shared_peak, reading.shared - self.first.shared)
-        self._plot(moment, reading.host, self.device.sample(reading.locked, self._threads.main_stack))
-        self._rate = (reading.host - last.host) / max(moment - self._last_time, _SHORTEST_PERIOD)
-        self.last, self._last_time = reading, moment
+        self._plot(moment, host, self.device.sample(reading.locked, self._threads.main_stack))
+        self._rate = (host - last.host) / max(moment - self.sampled_at, _SHORTEST_PERIOD)
+        self.last, self.sampled_at = reading, moment
         return period
 
     def note_children(self, held: int) -> None:
@@ -113,10 +132,10 @@ class Window:
     def plot_end(self, host: int) -> None:
         """Where settling left the process."""
         if self._plotted and self.peak >= _STEP:
-            self._plot(self._last_time, host, self._plotted[2])
+            self._plot(self.sampled_at, host, self._plotted[2])
 
     def resume_from(self, start: Level, reading: Reading) -> None:
-        self.start, self.last, self._last_time = start, reading, _system.now()
+        self.start, self.last, self.sampled_at = start, reading, _system.now()
         self._last_rise, self._rate = (NOWHERE, 0), 0.0
 
     def _unseen_top(self, reading: Reading, height: int, busy: float) -> int:
@@ -130,7 +149,7 @@ class Window:
         # Code comes in more slowly than this, and stays.
         if not -MiB < reading.file - self.last.file < 8 * MiB:
             return height
-        elapsed = _system.now() - self._last_time
+        elapsed = _system.now() - self.sampled_at
         if top - seen < 2 * self._rate * elapsed:
             return top
         # A running thread's CPU time can lag by a tick of the scheduler, so allow one core all along.
@@ -161,10 +180,10 @@ class Window:
                 self._plot(moment, self._floor + top, self._plotted[2])
             if self.watcher:
                 self.watcher(self._floor + top, top, origin)
-        fallen = ledger.height - height
-        ledger.fall(fallen)
-        if fallen >= 4 * MiB:
-            self._spikes.refresh()
+        if (fallen := ledger.height - height) > 0:
+            ledger.fall(fallen)
+            if fallen >= 4 * MiB:
+                self._spikes.refresh()
 
     def _plot(self, moment: float, host: int, levels: Levels) -> None:
         """Only changes are kept, each with the quiet sample before it."""
@@ -175,9 +194,9 @@ class Window:
             self.children,
         )
         if abs(host - plotted_host) >= _STEP or levels != plotted_levels or self.children != plotted_children:
-            if self._last_time > plotted_at or plotted_at == self.began:
+            if self.sampled_at > plotted_at or plotted_at == self.began:
                 self.timeline.add(
-                    (self._last_time - self.began, plotted_host, *plotted_levels, plotted_children)
+                    (self.sampled_at - self.began, plotted_host, *plotted_levels, plotted_children)
                 )
             self.timeline.add((moment - self.began, host, *levels, self.children))
             self._plotted = (moment, host, levels, self.children)

@@ -5,10 +5,13 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
+
+#include "gil.h"
 
 enum { STEP = 64 * 1024, MOST_CARDS = 64, MOST_PROCESSES = 256, LARGEST_PROCESS_ENTRY = 64 };
 static const double IDLE_PERIOD = 0.002;
@@ -19,18 +22,28 @@ typedef struct {
     long long anonymous, shared, file, swapped, high, locked, mapped, threads;
 } Reading;
 
+typedef struct {
+    double moment, cpu;
+    long long risen; /* since the poll before */
+    Reading reading;
+} Poll;
+
 typedef struct Lookout {
     PyObject_HEAD
     bool (*has_news)(struct Lookout *);
     PyThread_type_lock asleep; /* released to end a wait */
     atomic_bool interrupted;
     int status; /* a descriptor of /proc/self/status */
-    _Atomic double deadline, calm_at, calm_cpu;
+    _Atomic double deadline;
     double gil_wait;
 
     /* For the host: what the sampler saw last. */
-    atomic_llong host, file, locked, high;
+    atomic_llong host, file, locked, high, ceiling;
     bool had_children;
+    const volatile unsigned long *gil_switches;
+    unsigned long switches_at_sample;
+    Poll calm; /* the last that brought no news */
+    pthread_mutex_t calm_lock;
 
     /* For the cards. */
     ListProcesses list_processes;
@@ -86,17 +99,34 @@ static bool got_children(Lookout *self) {
     return self->had_children && !before;
 }
 
+static bool is_in_same_call(const Lookout *self) {
+    return self->gil_switches != NULL && *self->gil_switches == self->switches_at_sample;
+}
+
 static bool host_has_news(Lookout *self) {
     if (atomic_exchange(&bell, 0)) {
         self->had_children = false; /* the bell also says that the last one has gone */
         return true;
     }
-    Reading now;
-    if (got_children(self) || !read_status(self->status, &now))
+    Poll poll = {.moment = seconds_of(CLOCK_MONOTONIC)};
+    const Reading *now = &poll.reading;
+    if (got_children(self) || !read_status(self->status, &poll.reading))
         return true;
-    return llabs(now.anonymous + now.shared + now.swapped - self->host) >= STEP ||
-           llabs(now.file - self->file) >= STEP || now.locked != self->locked ||
-           (self->high > 0 && now.high - self->high >= 4 * STEP);
+    long long host = now->anonymous + now->shared + now->swapped, high = self->high;
+    long long resident = now->anonymous + now->shared + now->file;
+    bool spiked = high > 0 && now->high - high >= 4 * STEP && now->high - resident >= 4 * STEP;
+    if (spiked || llabs(now->file - self->file) >= STEP || now->locked != self->locked)
+        return true;
+    if (llabs(host - self->host) >= STEP) {
+        if (host < self->host || host > self->ceiling || !is_in_same_call(self))
+            return true;
+        poll.risen = host - atomic_exchange(&self->host, host);
+    }
+    poll.cpu = seconds_of(CLOCK_PROCESS_CPUTIME_ID);
+    pthread_mutex_lock(&self->calm_lock);
+    self->calm = poll;
+    pthread_mutex_unlock(&self->calm_lock);
+    return false;
 }
 
 static uint64_t mix(uint64_t digest, uint64_t value) { return (digest ^ value) * 0x100000001b3; }
@@ -120,16 +150,14 @@ static bool cards_have_news(Lookout *self) {
 
 static void wait_for_news(Lookout *self, double period) {
     while (PyThread_acquire_lock_timed(self->asleep, (PY_TIMEOUT_T)(period * 1e6), 0) != PY_LOCK_ACQUIRED) {
-        double moment = seconds_of(CLOCK_MONOTONIC);
-        if (moment >= self->deadline) {
+        if (seconds_of(CLOCK_MONOTONIC) >= self->deadline) {
             self->digest = 0;
             return;
         }
         if (self->has_news(self))
             return;
-        self->calm_cpu = seconds_of(CLOCK_PROCESS_CPUTIME_ID);
-        self->calm_at = moment;
-        period = period > IDLE_PERIOD ? period : IDLE_PERIOD;
+        if (self->calm.risen == 0 && period < IDLE_PERIOD)
+            period = IDLE_PERIOD;
     }
     self->interrupted = false;
 }
@@ -143,6 +171,7 @@ static PyObject *wait_(Lookout *self, PyObject *argument) {
     double woke_at = seconds_of(CLOCK_MONOTONIC);
     long sleeps = sleeps_so_far();
     PyEval_RestoreThread(thread);
+    self->switches_at_sample = self->gil_switches == NULL ? 0 : *self->gil_switches;
     /* A thread that only waited for a free core has not slept. */
     self->gil_wait = sleeps_so_far() > sleeps ? seconds_of(CLOCK_MONOTONIC) - woke_at : 0;
     Py_RETURN_NONE;
@@ -156,19 +185,33 @@ static PyObject *interrupt(Lookout *self, PyObject *Py_UNUSED(arguments)) {
 
 static PyObject *expect(Lookout *self, PyObject *arguments) {
     double deadline;
-    long long host = 0, file = 0, locked = 0, high = 0;
-    if (!PyArg_ParseTuple(arguments, "d|LLLL", &deadline, &host, &file, &locked, &high))
+    long long host = 0, file = 0, locked = 0, high = 0, ceiling = 0;
+    if (!PyArg_ParseTuple(arguments, "d|LLLLL", &deadline, &host, &file, &locked, &high, &ceiling))
         return NULL;
     self->deadline = deadline;
     self->host = host;
     self->file = file;
     self->locked = locked;
     self->high = high;
+    self->ceiling = ceiling;
     Py_RETURN_NONE;
 }
 
-static PyObject *calm(Lookout *self, PyObject *Py_UNUSED(arguments)) {
-    return Py_BuildValue("dd", self->calm_at, self->calm_cpu);
+static PyObject *reading_as_tuple(const Reading *reading) {
+    return Py_BuildValue("LLLLLLLL", reading->anonymous, reading->shared, reading->file, reading->swapped,
+                         reading->high, reading->locked, reading->mapped, reading->threads);
+}
+
+static PyObject *calm_since(Lookout *self, PyObject *moment) {
+    double since = PyFloat_AsDouble(moment);
+    if (PyErr_Occurred())
+        return NULL;
+    pthread_mutex_lock(&self->calm_lock);
+    Poll poll = self->calm;
+    pthread_mutex_unlock(&self->calm_lock);
+    if (poll.moment <= since)
+        Py_RETURN_NONE;
+    return Py_BuildValue("NddL", reading_as_tuple(&poll.reading), poll.moment, poll.cpu, poll.risen);
 }
 
 static PyObject *gil_wait(Lookout *self, PyObject *Py_UNUSED(arguments)) {
@@ -182,7 +225,7 @@ static void release(Lookout *self) {
 }
 
 static PyMethodDef lookout_methods[] = {
-    {"calm", (PyCFunction)calm, METH_NOARGS, NULL},
+    {"calm_since", (PyCFunction)calm_since, METH_O, NULL},
     {"expect", (PyCFunction)expect, METH_VARARGS, NULL},
     {"gil_wait", (PyCFunction)gil_wait, METH_NOARGS, NULL},
     {"interrupt", (PyCFunction)interrupt, METH_NOARGS, NULL},
@@ -203,6 +246,8 @@ static Lookout *new_lookout(int status, bool (*has_news)(Lookout *)) {
         return NULL;
     self->status = status;
     self->has_news = has_news;
+    self->gil_switches = gil_switch_counter();
+    pthread_mutex_init(&self->calm_lock, NULL);
     self->asleep = PyThread_allocate_lock();
     if (self->asleep == NULL) {
         Py_DECREF(self);
@@ -238,10 +283,7 @@ static PyObject *for_cards(PyObject *Py_UNUSED(module), PyObject *arguments) {
 
 static PyObject *read_(PyObject *Py_UNUSED(module), PyObject *status) {
     Reading now;
-    if (!read_status((int)PyLong_AsLong(status), &now))
-        return Py_NewRef(Py_None);
-    return Py_BuildValue("LLLLLLLL", now.anonymous, now.shared, now.file, now.swapped, now.high, now.locked,
-                         now.mapped, now.threads);
+    return read_status((int)PyLong_AsLong(status), &now) ? reading_as_tuple(&now) : Py_NewRef(Py_None);
 }
 
 static PyObject *has_children(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {

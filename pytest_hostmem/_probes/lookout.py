@@ -21,7 +21,7 @@ try:
 except ImportError:
     extension = None  # type: ignore[assignment]
 
-__all__ = ["BELL", "Lookout", "Timer", "extension", "faults_and_sleeps", "for_cards", "for_host"]
+__all__ = ["BELL", "Calm", "Lookout", "Timer", "extension", "faults_and_sleeps", "for_cards", "for_host"]
 
 # Set its value to 1, from any thread or from C, to have the host sampled although its memory has not moved.
 BELL = ctypes.c_int.from_address(extension.BELL) if extension else ctypes.c_int()
@@ -42,6 +42,10 @@ else:
         return 0, 0
 
 
+# The fields of a reading, the clock, the process's CPU time, and the rise since the poll before.
+Calm = tuple[tuple[int, ...], float, float, int]
+
+
 class Lookout(Protocol):
     def wait(self, period: float, /) -> None:
         """Sleeps for `period` seconds, and may sleep on until there is news or the deadline has passed."""
@@ -49,13 +53,14 @@ class Lookout(Protocol):
     def interrupt(self) -> None:
         """Ends the present wait, or else the next."""
 
-    def expect(
-        self, deadline: float, host: int = 0, file: int = 0, locked: int = 0, high: int = 0, /
-    ) -> None:
-        """These levels are no news."""
+    def expect(self, deadline: float, /, *levels: int) -> None:
+        """`levels` are no news: host, file-backed and locked bytes, the high-water mark, and a ceiling.
 
-    def calm(self) -> tuple[float, float]:
-        """The clock and the process's CPU time at the last poll that brought no news."""
+        Nor is a rise up to the ceiling, as long as no Python has run: it must be the same call's.
+        """
+
+    def calm_since(self, moment: float, /) -> Calm | None:
+        """The last poll that brought no news, if it is later."""
 
     def gil_wait(self) -> float:
         """The seconds that the last wait spent on getting the GIL back."""
@@ -79,13 +84,11 @@ class Timer:
         with contextlib.suppress(RuntimeError):  # already done
             self._asleep.release()
 
-    def expect(
-        self, deadline: float, host: int = 0, file: int = 0, locked: int = 0, high: int = 0, /
-    ) -> None:
+    def expect(self, deadline: float, /, *levels: int) -> None:
         """Every period counts as news."""
 
-    def calm(self) -> tuple[float, float]:
-        return 0.0, 0.0
+    def calm_since(self, moment: float, /) -> Calm | None:
+        return None
 
     def gil_wait(self) -> float:
         return self._gil_wait
