@@ -35,7 +35,7 @@ typedef struct Lookout {
     atomic_bool interrupted;
     int status; /* a descriptor of /proc/self/status */
     _Atomic double deadline;
-    double gil_wait;
+    double gil_wait, moved_at;
 
     /* For the host: what the sampler saw last. */
     atomic_llong host, file, locked, high, ceiling;
@@ -103,6 +103,11 @@ static bool is_in_same_call(const Lookout *self) {
     return self->gil_switches != NULL && *self->gil_switches == self->switches_at_sample;
 }
 
+/* One flat poll does not end a rise: a huge page can take a millisecond to fill. */
+static bool has_come_to_rest(const Lookout *self) {
+    return seconds_of(CLOCK_MONOTONIC) - self->moved_at >= IDLE_PERIOD;
+}
+
 static bool host_has_news(Lookout *self) {
     if (atomic_exchange(&bell, 0)) {
         self->had_children = false; /* the bell also says that the last one has gone */
@@ -121,6 +126,9 @@ static bool host_has_news(Lookout *self) {
         if (host < self->host || host > self->ceiling || !is_in_same_call(self))
             return true;
         poll.risen = host - atomic_exchange(&self->host, host);
+        self->moved_at = poll.moment;
+    } else if (!has_come_to_rest(self)) {
+        return false;
     }
     poll.cpu = seconds_of(CLOCK_PROCESS_CPUTIME_ID);
     pthread_mutex_lock(&self->calm_lock);
@@ -156,7 +164,7 @@ static void wait_for_news(Lookout *self, double period) {
         }
         if (self->has_news(self))
             return;
-        if (self->calm.risen == 0 && period < IDLE_PERIOD)
+        if (period < IDLE_PERIOD && has_come_to_rest(self))
             period = IDLE_PERIOD;
     }
     self->interrupted = false;
@@ -166,6 +174,7 @@ static PyObject *wait_(Lookout *self, PyObject *argument) {
     double period = PyFloat_AsDouble(argument);
     if (PyErr_Occurred())
         return NULL;
+    self->moved_at = seconds_of(CLOCK_MONOTONIC);
     PyThreadState *thread = PyEval_SaveThread();
     wait_for_news(self, period);
     double woke_at = seconds_of(CLOCK_MONOTONIC);
