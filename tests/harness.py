@@ -81,7 +81,10 @@ class Suite:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_") and k != "CI"}
         # Small pages fill slowly, so that a sample which is late on a busy machine misplaces little.
         inherited["NUMPY_MADVISE_HUGEPAGE"] = str(int(self.huge_pages))
-        return {**inherited, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "160", **(extra or {})}
+        environment = {**inherited, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "160", **(extra or {})}
+        if "PYTHONPATH" in inherited and "PYTHONPATH" in (extra or {}):  # the plugin may be installed there
+            environment["PYTHONPATH"] += os.pathsep + inherited["PYTHONPATH"]
+        return environment
 
     def command(self, *argv, env=None, timeout=120, stdin=""):
         done = subprocess.run(

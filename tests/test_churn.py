@@ -74,7 +74,8 @@ def test_churn_without_a_marker_is_no_leak(suite):
     assert "Allocate 32 MiB once" in found["test_across", "churn"]["remedy"]
 
 
-def test_a_c_librarys_regrown_buffer_is_churn(suite):
+@pytest.fixture
+def c_library(suite):
     if not shutil.which("cc"):
         pytest.skip("no C compiler")
     source = """
@@ -82,9 +83,13 @@ def test_a_c_librarys_regrown_buffer_is_churn(suite):
         #include <string.h>
         char *staging;
         void stage(size_t size) { free(staging); staging = malloc(size); memset(staging, 1, size); }
+        void leak(size_t size) { memset(malloc(size), 1, size); }
     """
     suite.write(source, "lib.c")
     assert suite.command("cc", "-shared", "-fPIC", "-fno-builtin", "lib.c", "-o", "lib.so").code == 0
+
+
+def test_a_c_librarys_regrown_buffer_is_churn(suite, c_library):
     suite.write("""
         import ctypes
         lib = ctypes.CDLL("./lib.so")
@@ -96,3 +101,17 @@ def test_a_c_librarys_regrown_buffer_is_churn(suite):
     (finding,) = suite.measure().findings()
     assert (finding["kind"], finding["site"]["line"]) == ("churn", suite.line_of("lib.stage"))
     assert finding["total"] == about(144 * MiB)
+
+
+def test_a_native_leak_that_frees_a_little_is_not_churn(suite, c_library):
+    suite.write("""
+        import ctypes
+        lib = ctypes.CDLL("./lib.so")
+        OLDER = [np.ones(280 * 1024, np.uint8) for _ in range(12)]
+
+        @pytest.mark.parametrize("n", range(12))
+        def test_it(n):
+            OLDER.pop()
+            lib.leak(ctypes.c_size_t(MiB))
+    """)
+    assert [(f["kind"], f["cause"]) for f in suite.measure().findings()] == [("growth", "native")]

@@ -43,3 +43,13 @@ def test_from_a_wheel(suite):
     assert str(suite.path / "site" / "pytest_hostmem") in result.out
     assert (result.code, result.run["warnings"]) == (0, [])
     assert "test_it.py::test_it" in (suite.path / "run.html").read_text(encoding="utf-8")
+
+    # Loaded by its entry point, it must run from the bytecode that pip compiled.
+    suite.write("""
+        from importlib.machinery import SourceFileLoader
+        from pytest_hostmem._hooks import runner
+        def test_it(): assert type(runner.__loader__) is SourceFileLoader
+    """)
+    environment = {"PYTHONPATH": str(suite.path / "site"), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": ""}
+    result = suite.command(sys.executable, "-m", "pytest", "--hostmem", "test_it.py", env=environment)
+    assert result.counts == {"passed": 1}, result.out

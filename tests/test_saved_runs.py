@@ -32,6 +32,17 @@ def test_a_file_from_the_first_release_still_opens():
     assert {"budget", "growth"} <= {finding.kind for finding in run.findings}
 
 
+def test_a_journal_from_the_first_release_still_opens(suite):
+    result = suite.hostmem("report", FORMAT_1.with_suffix(".jsonl"), "--json", "run.json")
+    result.run = json.loads((suite.path / "run.json").read_bytes())
+    assert [(test["outcome"], test["peak"]) for test in result.tests] == [
+        *[("passed", mib(8, within=0.5))] * 4,
+        ("killed", mib(124)),
+    ]
+    assert result.finding("growth")["holder"] == "test_sweep.KEPT[3]"
+    assert [scope["name"] for scope in result.run["scopes"]] == ["test_sweep.py", "table"]
+
+
 def test_real_output_fits_the_schema(suite):
     suite.write("""
         KEPT = []

@@ -191,3 +191,20 @@ def test_reading_another_devices_pool_restores_the_current_context(suite):
     """)
     result = suite.pytest()
     assert result.code == 0, result.out
+
+
+def test_the_pollers_thread_is_not_noticed(suite):
+    suite.write("""
+        import threading, warnings
+
+        @pytest.mark.parametrize("again", range(3))
+        def test_it(again):
+            assert threading.active_count() == 1
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                if os.fork() == 0:
+                    os._exit(0)
+            assert os.wait()[1] == 0 and not caught
+    """)
+    result = run(suite, env={"OPENBLAS_NUM_THREADS": "1"})
+    assert result.code == 0, result.out

@@ -1,0 +1,113 @@
+"""The sampler sleeps in C until there is news, and sees the same without the extension."""
+
+import importlib
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from harness import MiB, mib
+
+# The build goes on when the extension fails to compile, so where it can be built it must be there.
+HEADER = Path(sysconfig.get_path("include"), "Python.h")
+if sys.platform != "linux" or not shutil.which("cc") or not HEADER.exists():
+    pytest.skip("needs Linux, a C compiler and Python's headers", allow_module_level=True)
+importlib.import_module("pytest_hostmem._probes._lookout")
+
+WAITING = """
+    import ctypes, mmap, subprocess, threading, time
+    from pytest_hostmem._probes import lookout
+    from pytest_hostmem._probes.process import open_process
+
+    MiB, libc = 1 << 20, ctypes.CDLL(None)
+    process, watch, page = open_process(), lookout.for_host(), ctypes.create_string_buffer(8192)
+
+    def wait():
+        seen = process.read()
+        watch.expect(time.perf_counter() + 100, seen.host, seen.file, seen.locked, seen.high)
+        watch.wait(0.001)
+
+    for _ in range(5):  # starting a thread moves a little memory the first time
+        (thread := threading.Thread(target=wait, daemon=True)).start()
+        thread.join(0.2)
+        if thread.is_alive():
+            break
+    assert thread.is_alive(), "it woke without news"
+    {news}
+    thread.join(30)
+    assert not thread.is_alive(), "it slept through the news"
+"""
+NEWS = {
+    "a rise": "kept = b'x' * MiB",
+    "a spike that is over": "len(b'x' * (40 * MiB))",
+    "locked pages": "assert libc.mlock(page, 4096) == 0",
+    "a child": "libc.system(b'sleep 0.2')",
+    "the bell": "lookout.BELL.value = 1",
+    "the deadline": "watch.expect(0)",
+    "an interruption": "watch.interrupt()",
+}
+
+
+@pytest.mark.parametrize("news", NEWS)
+def test_it_sleeps_until_there_is_news(suite, news):
+    suite.write(WAITING.format(news=NEWS[news]), "wait.py")
+    result = suite.command(sys.executable, "wait.py")
+    assert result.code == 0, result.out
+
+
+def test_one_long_call_needs_few_samples_and_keeps_its_bytes(suite):
+    counting = """
+        from pytest_hostmem._measure.window import Window
+        sample, SAMPLES = Window.sample, []
+        def counted(self, **how):
+            SAMPLES.append(None)
+            return sample(self, **how)
+        Window.sample = counted
+    """
+    suite.write(counting, "conftest.py")
+    suite.write("""
+        from conftest import SAMPLES
+
+        def test_calls_move_nothing():
+            before, end = len(SAMPLES), time.monotonic() + 0.4
+            while time.monotonic() < end:
+                pass
+            assert len(SAMPLES) - before < 10
+
+        def test_one_call():
+            before = len(SAMPLES)
+            data = np.ones(400 * MiB, np.uint8)
+            assert len(SAMPLES) - before < 50  # one for each 8 MiB or tenth, whichever is more
+            time.sleep(0.02)
+    """)
+    result = suite.measure()
+    assert result.counts == {"passed": 2}, result.out
+    largest = result.test("test_one_call")["sites"][0]
+    assert (largest["line"], largest["bytes"]) == (suite.line_of("np.ones"), mib(400))
+
+
+@pytest.mark.parametrize("extension", [True, False], ids=["built", "missing"])
+def test_the_figures_do_not_depend_on_the_extension(suite, extension):
+    if not extension:
+        suite.write("import sys\nsys.modules['pytest_hostmem._probes._lookout'] = None", "conftest.py")
+    suite.write(f"""
+        import subprocess
+        from pytest_hostmem._probes import lookout
+
+        def test_sites():
+            assert bool(lookout.extension) == {extension}
+            made = np.ones(64 * MiB, np.uint8)
+            staged = made.copy()
+            time.sleep(0.02)
+
+        @pytest.mark.parametrize("again", range(2))
+        def test_child(again):
+            time.sleep(0.05)  # long enough for the thread that watches children to have gone idle
+            subprocess.run([sys.executable, "-Sc", "import time; data = b'x' * (64 << 20); time.sleep(0.5)"])
+    """)
+    result = suite.measure()
+    assert result.counts == {"passed": 3}, result.out
+    sites = {site["category"]: site["bytes"] for site in result.test("test_sites")["sites"]}
+    assert (sites["input"], sites["copy"]) == (mib(64, within=12), mib(64, within=12))
+    assert all(64 * MiB <= test["children_peak"] < 80 * MiB for test in result.tests[1:])
