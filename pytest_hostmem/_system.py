@@ -5,12 +5,16 @@ Each is wrapped in a partial, since freezegun and pyfakefs also replace plain al
 
 from __future__ import annotations
 
+import _thread
 import contextlib
+import importlib.machinery
+import importlib.util
 import io
 import os
 import sys
 import time
 import types
+from collections.abc import Callable
 from functools import partial
 
 now = partial(time.perf_counter)
@@ -29,6 +33,22 @@ if sys.platform != "win32":
 
 _EPOCH = time.time() - now()
 _HIGH_DESCRIPTOR = 200
+
+
+def _real_threads() -> types.ModuleType:
+    """gevent and eventlet turn threads into greenlets, which would sleep on the test's own thread."""
+    spec = importlib.machinery.BuiltinImporter.find_spec("_thread")
+    if spec is None or isinstance(_thread.start_new_thread, types.BuiltinFunctionType):
+        return _thread
+    unpatched = importlib.util.module_from_spec(spec)
+    importlib.machinery.BuiltinImporter.exec_module(unpatched)
+    return unpatched
+
+
+_threads = _real_threads()
+start_thread = partial(_threads.start_new_thread)
+new_lock: Callable[[], _thread.LockType] = partial(_threads.allocate_lock)
+thread_ident: Callable[[], int] = partial(_threads.get_ident)
 
 
 def wall_time(moment: float) -> float:

@@ -250,3 +250,22 @@ def test_tracing_ignores_what_was_never_touched(suite):
     result = suite.measure("--hostmem-trace=all")
     assert result.counts == {"passed": 1}
     assert_shares(result.tests[0], "all", input=64, copy=64)
+
+
+def test_copies_of_one_function_keep_their_own_files(suite):
+    for name in ("first", "second"):
+        suite.write("import numpy as np\ndef make(size): return np.ones(size << 20, 'u1')", f"{name}.py")
+    suite.write("""
+        import first, second
+
+        def test_it():
+            made = []
+            for backend, size in ((first, 40), (second, 120)):
+                made.append(backend.make(size))
+                time.sleep(0.02)
+    """)
+    sites = suite.measure().tests[0]["sites"][:2]
+    assert [(site["file"], site["bytes"]) for site in sites] == [
+        ("second.py", mib(120, within=12)),
+        ("first.py", mib(40, within=12)),
+    ]

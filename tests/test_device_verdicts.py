@@ -95,6 +95,12 @@ def test_buffers_pinned_before_the_first_transfer_are_no_fault():
     assert device_findings("sweep", [replayed(up_front)]) == []
 
 
+def test_buffers_that_are_filled_as_they_are_made_and_then_reused_are_no_fault():
+    setup = recorded("test_offloading.py::test_fault")
+    step = [event for event in setup if event.kind == Kind.DEVICE_TO_HOST]
+    assert device_findings("sweep", [replayed(setup + 4 * step)]) == []
+
+
 def test_an_unmapped_block_that_its_creator_keeps_is_not_unreleased():
     create, mapping, retain, unmap, release = (
         next(
@@ -109,8 +115,12 @@ def test_an_unmapped_block_that_its_creator_keeps_is_not_unreleased():
     assert replayed([create, mapping, release, retain, unmap]).device.unreleased[0].bytes == create.bytes
 
 
-def test_fetching_results_by_name_is_no_fault():
-    fetch = DriverCalls("device_to_host", 8, 8 * 512 * MiB, True, Place("t.py", 1, "out.cpu()"))
+@pytest.mark.parametrize(
+    ("code", "count", "each"),
+    [("out.cpu()", 8, 512), ("torch.save(model.state_dict(), file)", 150, 8), ("model.to(device)", 150, 8)],
+)
+def test_fetching_results_by_name_is_no_fault(code, count, each):
+    fetch = DriverCalls("device_to_host", count, count * each * MiB, True, Place("t.py", 1, code))
     assert device_findings("sweep", [record(DeviceUsage(calls=(fetch,)))]) == []
 
 

@@ -143,6 +143,15 @@ def test_pdb_sees_the_failed_tests_locals(suite):
     assert result.counts == {"failed": 1}
 
 
+def test_under_gevents_patches(suite):
+    pytest.importorskip("gevent")
+    suite.write("from gevent import monkey\nmonkey.patch_all()", "conftest.py")
+    suite.write("def test_it():\n    data = np.ones(64 * MiB, np.uint8)\n    time.sleep(0.05)")
+    result = suite.measure(timeout=60)
+    assert (result.code, result.run["warnings"]) == (0, [])
+    assert result.tests[0]["sites"][0]["code"] == "np.ones(64 * MiB, np.uint8)"
+
+
 def test_under_cprofile(suite):
     suite.write(MIXED)
     command = [sys.executable, "-m", "cProfile", "-o", "profile", "-m", "pytest", "-p", "hostmem"]

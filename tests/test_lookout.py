@@ -42,7 +42,7 @@ NEWS = {
     "a rise": "kept = b'x' * MiB",
     "a spike that is over": "len(b'x' * (40 * MiB))",
     "locked pages": "assert libc.mlock(page, 4096) == 0",
-    "a child": "libc.system(b'sleep 0.2')",
+    "a child": "watch.want_children(True); libc.system(b'sleep 0.2')",
     "the bell": "lookout.BELL.value = 1",
     "the deadline": "watch.expect(0)",
     "an interruption": "watch.interrupt()",
@@ -70,6 +70,7 @@ def test_one_long_call_needs_few_samples_and_keeps_its_bytes(suite):
         from conftest import SAMPLES
 
         def test_calls_move_nothing():
+            time.sleep(0.5)  # the sampler stays alert for a while after the imports
             before, end = len(SAMPLES), time.monotonic() + 0.4
             while time.monotonic() < end:
                 pass
@@ -104,6 +105,7 @@ def test_the_figures_do_not_depend_on_the_extension(suite, extension):
         @pytest.mark.parametrize("again", range(2))
         def test_child(again):
             time.sleep(0.05)  # long enough for the thread that watches children to have gone idle
+            subprocess.run(["true"])  # gone before anyone looks, and no reason to miss the next
             subprocess.run([sys.executable, "-Sc", "import time; data = b'x' * (64 << 20); time.sleep(0.5)"])
     """)
     result = suite.measure()
@@ -111,3 +113,15 @@ def test_the_figures_do_not_depend_on_the_extension(suite, extension):
     sites = {site["category"]: site["bytes"] for site in result.test("test_sites")["sites"]}
     assert (sites["input"], sites["copy"]) == (mib(64, within=12), mib(64, within=12))
     assert all(64 * MiB <= test["children_peak"] < 80 * MiB for test in result.tests[1:])
+
+
+def test_a_limit_that_is_crossed_at_the_end_of_a_call_stops_the_next(suite):
+    suite.write("""
+        @pytest.mark.parametrize("over", range(2, 14, 2))
+        def test_it(hostmem, over):
+            data = np.ones((240 + over) * MiB - hostmem.snapshot().host, np.uint8)
+            time.sleep(0.2)
+            print("WENT" + " ON")
+    """)
+    result = suite.measure("--hostmem-limit=240MiB")
+    assert (result.counts, "WENT ON" in result.out) == ({"failed": 6}, False)

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from types import CodeType, FrameType
-
-from .._records.frozen import frozen
 
 # Each frame's code and the offset of its running instruction, the innermost frame first.
 Stack = tuple[tuple[CodeType, int], ...]
 
 _DEEPEST = 200
-_offset = operator.itemgetter(1)
 
 
 def capture(frame: FrameType | None) -> Stack:
@@ -25,19 +21,31 @@ def capture(frame: FrameType | None) -> Stack:
     return tuple(frames)
 
 
-@frozen
-class Origin:
-    """Where the sampler saw memory rise."""
+def identity(stack: Stack) -> tuple[int, ...]:
+    """Code objects are slow to hash, and two files' copies of one function are equal."""
+    return tuple([id(code) + (offset << 64) for code, offset in stack])
 
-    stack: Stack
-    regions: tuple[str, ...] = ()
-    # The sampler had to wait for the GIL, so the memory came all at once, at or before this instruction.
-    sudden: bool = False
-    earlier: bool = False  # and the instruction was still running, so it was before
+
+class Origin:
+    """Where the sampler saw memory rise. Never changed."""
+
+    __slots__ = ("_key", "earlier", "regions", "stack", "sudden")
+
+    def __init__(
+        self, stack: Stack, regions: tuple[str, ...] = (), sudden: bool = False, earlier: bool = False
+    ) -> None:
+        self.stack = stack
+        self.regions = regions
+        # The sampler had to wait for the GIL, so the memory came all at once, at or before this instruction.
+        self.sudden = sudden
+        self.earlier = earlier  # and the instruction was still running, so it was before
+        self._key = (identity(stack), regions, sudden, earlier)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Origin and self._key == other._key
 
     def __hash__(self) -> int:
-        # Hashing a code object reads all of it, and origins are keys on the sampler's every tick.
-        return hash(tuple(map(_offset, self.stack)))
+        return hash(self._key)
 
 
 NOWHERE = Origin(())

@@ -6,12 +6,14 @@ import functools
 import re
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 import pytest
 
 from .._attribution.source import read_text
+from .._measure.device import DeviceNeeds
 from .._measure.request import Measuring, Request
 from .._records.model import TestRecord
 from .._verdicts.budgets import allowance
@@ -23,6 +25,12 @@ from .watch import Watch
 
 _PEAK_KEYS = {"expected", "peak", "copy", "readback", "comparison"}
 _DRIVER_KEYS = {"pinned_allocations", "pageable_readback"}
+_TORCHS_PEAKS = ("max_memory_allocated", "max_memory_reserved")
+_TELLING_WORDS = re.compile(
+    "pinned_allocations|pageable_readback|gpu_retained|max_memory_allocated|max_memory_reserved"
+    "|reset_peak_memory_stats"
+)
+_NO_NEEDS = DeviceNeeds()
 _PEER_MARKERS = ("limit_memory", "limit_leaks", "limit_leaked_objects")
 _OWN_TRACING = re.compile(r"\b(import|from)\b.*\b(memray|tracemalloc|cProfile)\b|\b[gs]etprofile\b")
 
@@ -37,6 +45,7 @@ class Attempt:
     item: pytest.Item
     sweep: str
     sections: int  # the captured output that earlier attempts left
+    request: Request | None = None
     watch: Watch | None = None
     measuring: Measuring | None = None
     budgets: dict[str, float | None] = field(default_factory=dict)
@@ -72,6 +81,12 @@ class Attempt:
             return False
         return self.outcome in ("passed", "xpassed") or bool(self.watch and self.watch.interrupted)
 
+    def request_for_fixture(self) -> Request:
+        """For a wider fixture that is set up on the way."""
+        own = self.request or Request()
+        needs = DeviceNeeds(keep_peaks=own.device.keep_peaks)
+        return Request(device=needs, watcher=own.watcher, limit=own.limit)
+
     def blank_record(self, worker: str | None) -> functools.partial[TestRecord]:
         """The record without its figures."""
         parameters = parameters_of(self.item)
@@ -103,11 +118,31 @@ def request_for(attempt: Attempt, keys: set[str], *, every_peak_counts: bool) ->
         careful=bool(keys) or from_body,
         judges_peak=judges_peak,
         needs_events="reallocations" in keys,
-        trace_driver=not keys.isdisjoint(_DRIVER_KEYS),
-        pinned_budget="pinned" in keys,
+        device=_device_needs(item, keys, from_body=from_body),
         rival=functools.partial(_rival, item),
         timeout=functools.partial(_timeout, item),
     )
+
+
+def _device_needs(item: pytest.Item, keys: set[str], *, from_body: bool) -> DeviceNeeds:
+    if not keys and not from_body and "torch" not in sys.modules:
+        return _NO_NEEDS
+    words = _words_in(item.path)
+    if from_body:  # `hostmem.budget` comes too late to start tracing
+        keys = keys | words
+    reads_peaks = not words.isdisjoint(_TORCHS_PEAKS) and "reset_peak_memory_stats" not in words
+    return DeviceNeeds(
+        calls=not keys.isdisjoint(_DRIVER_KEYS),
+        pinned="pinned" in keys,
+        retained="gpu_retained" in keys,
+        keep_peaks=reads_peaks and "gpu" not in keys,
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _words_in(path: Path) -> frozenset[str]:
+    """Those that tell what the file's tests will do with the GPU."""
+    return frozenset(_TELLING_WORDS.findall(read_text(str(path)) or ""))
 
 
 def _rival(item: pytest.Item) -> str | None:

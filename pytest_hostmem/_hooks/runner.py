@@ -87,6 +87,7 @@ class Runner:
                 key for key, value in markers.declared(item, settings.budgets).items() if value is not None
             }
             request = request_for(attempt, keys, every_peak_counts=self._judges_all)
+            attempt.request, request.limit = request, settings.policy.limit
             if gauge.meter:
                 request.watcher = attempt.watch = Watch(
                     self._outbox, gauge.ownership, gauge.meter.threads, settings.policy

@@ -65,7 +65,7 @@ class ScopeHooks:
             gauge.resume()
             return (yield)
         gauge.roots.add_fixture(fixturedef)
-        measuring = gauge.begin(Request(watcher=attempt.watch))
+        measuring = gauge.begin(attempt.request_for_fixture())
         try:
             return (yield)
         finally:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from dataclasses import field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from .._attribution.stack import Stack
 from .._probes.cuda import Unavailable
@@ -21,6 +21,13 @@ if TYPE_CHECKING:
 Levels = tuple[int | None, int | None]  # absolute pinned and GPU bytes
 
 _HAS_LOCKED = sys.platform == "linux"
+
+
+class DeviceNeeds(NamedTuple):
+    calls: bool = False  # a budget counts the driver's calls
+    pinned: bool = False  # a `pinned` budget, which no cached or registered block may slip past
+    retained: bool = False  # a `gpu_retained` budget, which memory that is freed but not released must break
+    keep_peaks: bool = False  # the test reads torch's peak statistics, so they must not be reset
 
 
 @frozen
@@ -115,16 +122,12 @@ class DeviceMeter:
             return (locked if _HAS_LOCKED else None), None
         return self._cuda.levels(locked)
 
-    def open(self, locked: int, *, trace_driver: bool, pinned_budget: bool = False) -> DeviceWindow:
-        """`trace_driver`: this test has a budget that needs the driver's events.
-
-        `pinned_budget`: it has a `pinned` budget, which no cached or registered block may slip past.
-        """
-        self._wants_trace |= trace_driver
+    def open(self, locked: int, needs: DeviceNeeds) -> DeviceWindow:
+        self._wants_trace |= needs.calls
         if self._cuda is None:
             return DeviceWindow(locked)
-        trace = self._trace_all or trace_driver or pinned_budget
-        return self._cuda.open(locked, trace=trace, pinned_budget=pinned_budget)
+        trace = self._trace_all or needs.calls or needs.pinned or needs.retained
+        return self._cuda.open(locked, needs, trace=trace)
 
     def unmeasured(self) -> dict[str, str]:
         """Reasons that hold for the whole run, under "pinned", "gpu" and "cuda"."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from .._attribution.stack import Stack
@@ -14,6 +14,7 @@ from .._records.place import Place
 Locate = Callable[[Stack], Place | None]
 
 _MOST_LINES = 40
+_REUSED = 4
 _PAGE_LOCKING = ("pinned_allocation", "pinned_registration")
 
 
@@ -76,7 +77,8 @@ class Account:
     unreleased: list[Handle] = field(default_factory=list)
     dropped: int = 0
     scalar_slots: int = 0
-    copied_since_pinning: bool = False
+    transfers: int = 0  # copies to or from the host so far
+    transfers_at_pinning: int = 0
 
     def count(self, kind: str, event: Event, origin: Origin, *, pageable: bool | None = None) -> _Total:
         total = self.totals.setdefault((kind, pageable, origin), _Total())
@@ -103,7 +105,10 @@ class Account:
         )
 
     def calls(self, locate: Locate) -> tuple[DriverCalls, ...]:
-        return _by_line(self.totals.items(), locate)
+        """Buffers that were each filled as they were made, and then used for most of the test, are setup."""
+        lines = _by_line(self.totals.items(), locate)
+        is_setup = self.transfers >= _REUSED * self.transfers_at_pinning
+        return tuple(replace(line, after_copies=0) for line in lines) if is_setup else lines
 
     def kept_calls(self, locate: Locate) -> tuple[DriverCalls, ...]:
         kept = (((kind, None, origin), _Total(1, size)) for kind, size, origin in self.kept.values())

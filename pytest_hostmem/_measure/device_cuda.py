@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from .._attribution.stack import Stack
 from .._records.device import DeviceUsage
-from .device import DeviceFigures, DeviceWindow, Levels
+from .device import DeviceFigures, DeviceNeeds, DeviceWindow, Levels
 from .device_account import Account, Locate
 from .device_gauge import Gauge, Reading
+from .device_ledger import is_still_kept
 from .device_span import Span, Tally
 from .device_tracer import Tracer
 from .device_warmup import Warmup
@@ -31,10 +32,10 @@ class Cuda:
         self.tracer = Tracer(whole_run=trace_whole_run)
         self.traced_windows = 0  # open or paused
 
-    def open(self, locked: int, *, trace: bool, pinned_budget: bool) -> DeviceWindow:
+    def open(self, locked: int, needs: DeviceNeeds, *, trace: bool) -> DeviceWindow:
         self.gauge.adopt_after_fork()
         # Tracing goes on through a nested fixture, or the test would miss what that frees.
-        return CudaWindow(self, locked, trace=trace or self.traced_windows > 0, pinned_budget=pinned_budget)
+        return CudaWindow(self, locked, needs, trace=trace or self.traced_windows > 0)
 
     def levels(self, locked: int) -> Levels:
         self.gauge.adopt_after_fork()
@@ -59,11 +60,11 @@ class Cuda:
 
 
 class CudaWindow(DeviceWindow):
-    def __init__(self, cuda: Cuda, locked: int, *, trace: bool, pinned_budget: bool) -> None:
+    def __init__(self, cuda: Cuda, locked: int, needs: DeviceNeeds, *, trace: bool) -> None:
         super().__init__(locked)
         self._cuda, self._gauge = cuda, cuda.gauge
         self._account = Account() if trace else None
-        self._pinned_budget = pinned_budget
+        self._needs = needs
         self._tally = Tally()
         self._both_peak = 0  # mlock and CUDA at one moment
         self._span: Span | None = None
@@ -71,14 +72,16 @@ class CudaWindow(DeviceWindow):
         self._nothing_stayed = False
         cuda.traced_windows += trace
         with self._gauge:
-            if pinned_budget and self._gauge.read().contexts:
+            start = self._gauge.read_unless_fresh()
+            if needs.pinned and start.contexts:
                 self._gauge.frameworks.empty_pinned_caches()
-            self._begin()
+                start = self._gauge.read()
+            self._begin(start)
 
-    def _begin(self) -> None:
+    def _begin(self, start: Reading) -> None:
         if self._account is not None:
             self._cuda.tracer.begin(self._account)
-        self._span = Span(self._gauge, self._cuda.warmup, explain_pinned=self._pinned_budget)
+        self._span = Span(self._gauge, self._cuda.warmup, start, self._needs)
         self._gauge.watch(self._span.observe)
 
     def _end(self, span: Span, reading: Reading) -> None:
@@ -107,7 +110,7 @@ class CudaWindow(DeviceWindow):
         super().resume()
         with self._gauge:
             if self._span is None:
-                self._begin()
+                self._begin(self._gauge.read())
 
     def finish_if_idle(self, locked: int) -> DeviceFigures | None:
         if self._account is not None or super().finish_if_idle(locked) is None or self.stayed():
@@ -145,6 +148,8 @@ class CudaWindow(DeviceWindow):
                 self._end(self._span, end)
             self._gauge.frameworks.cupy.stop_watching()
         if self._account is not None:
+            # Those of before a pause, such as a failure's, may have been released in teardown.
+            self._account.unreleased[:] = filter(is_still_kept, self._account.unreleased)
             self._cuda.traced_windows -= 1
             if not self._cuda.traced_windows:
                 self._cuda.tracer.rest()

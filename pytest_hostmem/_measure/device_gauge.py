@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 import time
+from _thread import RLock
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from .._probes.cuda import Unavailable
 from .._probes.cuda.address_space import PinnedBlocks, status_bytes
 from .._probes.cuda.driver import Driver
 from .._probes.cuda.frameworks import Frameworks, PinnedPool, Pool, PoolKey, without_scalars
@@ -73,7 +74,7 @@ class Gauge:
         self.nvml = Nvml()
         self.driver = Driver()
         self.frameworks = Frameworks(self.driver)
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self.latest = BEFORE_CUDA
         self.failure: str | None = None
         self._on_initialised = on_initialised
@@ -97,7 +98,8 @@ class Gauge:
         return isinstance(error, Exception)
 
     def _note_failure(self, error: Exception) -> None:
-        self.failure = self.failure or f"reading the GPU failed: {type(error).__name__}: {error}"
+        cause = "" if isinstance(error, Unavailable) else f"reading the GPU failed: {type(error).__name__}: "
+        self.failure = self.failure or f"{cause}{error}"
 
     def read(self) -> Reading:
         with self:
@@ -105,6 +107,17 @@ class Gauge:
                 with contextlib.suppress(OSError):  # a test may use up the descriptors for a moment
                     self.latest = self._read()
         return self.latest
+
+    def read_unless_fresh(self) -> Reading:
+        """Between two quick tests only the frameworks are asked again, in case garbage was collected."""
+        latest = self.latest
+        if latest.contexts and now() - self._read_at < _QUICKEST:
+            pools = self.frameworks.pools(self.driver.active_devices())
+            if pools.keys() == latest.pools.keys() and all(
+                pools[key][:2] == latest.pools[key][:2] for key in pools
+            ):
+                return latest._replace(pools=pools)
+        return self.read()
 
     def _read(self) -> Reading:
         count = self.driver.device_count()
@@ -114,6 +127,7 @@ class Gauge:
         previous = self.latest
         if previous.initialised and not (devices or previous.contexts) and self._is_recent():
             return previous
+        self.nvml.start()
         self._uuids = self._uuids or [self.driver.uuid(device) for device in range(count)]
         self._read_at = now()
         gpu = self.nvml.process_bytes(self._uuids)
@@ -154,7 +168,7 @@ class Gauge:
     def adopt_after_fork(self) -> None:
         """The parent's thread is gone, and may have held the lock."""
         if self._pid != getpid():
-            self._pid, self._lock, self._watches_cards = getpid(), threading.RLock(), False
+            self._pid, self._lock, self._watches_cards = getpid(), RLock(), False
             self._poller = Ticker(self._poll, self._note_failure, Timer())
 
     def _poll(self) -> float:

@@ -21,6 +21,10 @@ def _is_open_on_the_driver(descriptor: int) -> bool:
         return False
 
 
+def is_still_kept(handle: Handle) -> bool:
+    return bool(handle.retained_by) or any(map(_is_open_on_the_driver, handle.descriptors))
+
+
 class Ledger:
     """Follows allocations across windows, for as long as tracing is unbroken."""
 
@@ -41,7 +45,7 @@ class Ledger:
         if kind in _COPIES:
             on_device = kind is Kind.DEVICE_TO_DEVICE
             account.count(kind.name.lower(), event, origin, pageable=None if on_device else event.pageable)
-            account.copied_since_pinning |= not on_device
+            account.transfers += 0 if on_device else event.calls
         elif kind in (Kind.PINNED_ALLOCATION, Kind.PINNED_REGISTRATION):
             self._pin(kind.name.lower(), event, origin, account)
             if kind is Kind.PINNED_REGISTRATION and event.address:
@@ -61,8 +65,8 @@ class Ledger:
         if event.bytes <= SCALAR and account.scalar_slots < _SCALAR_SLOTS:
             account.scalar_slots += 1
             return
-        account.count(kind, event, origin).after_copies += account.copied_since_pinning
-        account.copied_since_pinning = False
+        account.count(kind, event, origin).after_copies += account.transfers > account.transfers_at_pinning
+        account.transfers_at_pinning = account.transfers
         if event.bytes > SCALAR:
             account.pinned.add(event.bytes)
             if event.address:
@@ -142,6 +146,4 @@ class Ledger:
         for handle in retained:
             handle.reported = True
         exported, self._exported = self._exported, []
-        return retained + [
-            handle for handle in exported if any(map(_is_open_on_the_driver, handle.descriptors))
-        ]
+        return [*retained, *filter(is_still_kept, exported)]

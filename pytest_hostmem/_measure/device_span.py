@@ -9,6 +9,7 @@ from functools import partial
 from .._probes.cuda.frameworks import Pool, without_scalars
 from .._records.frozen import frozen
 from .._sizes import MiB
+from .device import DeviceNeeds
 from .device_gauge import Gauge, Reading
 from .device_warmup import Warmup
 
@@ -68,15 +69,16 @@ class Traced:
 class Span:
     """Use it inside `with gauge`."""
 
-    def __init__(self, gauge: Gauge, warmup: Warmup, *, explain_pinned: bool) -> None:
+    def __init__(self, gauge: Gauge, warmup: Warmup, start: Reading, needs: DeviceNeeds) -> None:
         self._gauge, self._warmup = gauge, warmup
-        start = gauge.read()
         if start.pools:
-            start = start._replace(pools=gauge.frameworks.restart_peaks(start.pools))
+            start = start._replace(
+                pools=gauge.frameworks.restart_peaks(start.pools, of_torch=not needs.keep_peaks)
+            )
         self.start = self._previous = start
         self._census = warmup.census(start)
         self._driver_rise = self._live_rise = self._pinned_rise = self._pool_rise = self._device_wide = 0
-        self._searches_left = _MOST_SEARCHES if explain_pinned else 0
+        self._searches_left = _MOST_SEARCHES if needs.pinned else 0
         self._pinned_requests: dict[int, int] = {}
         self._waits = [0.04, 0.008, 0.002]  # seconds, from the end
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 
 from .._attribution.stack import Stack
 from .._probes.cuda import Unavailable
 from .._probes.cuda.cupti import Cupti
 from .._probes.cuda.profilers import ProfilerWatch, launching_tool
-from .._system import getpid
+from .._system import getpid, new_lock
 from .device_account import Account, Level, Origin
 from .device_ledger import Ledger
 from .device_span import Traced
@@ -24,13 +23,13 @@ class Tracer:
         self._ledger = Ledger()
         self._account: Account | None = None
         self._during_call: Stack = ()
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._pid = getpid()
 
     def begin(self, account: Account) -> None:
         """Events go to `account` until `end`, unless there is a `reason` by then."""
         if self._pid != getpid():  # the parent's sampler may have held the lock
-            self._pid, self._lock = getpid(), threading.Lock()
+            self._pid, self._lock = getpid(), new_lock()
         if self.reason is not None:
             return
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from .._attribution.stack import NOWHERE, Origin, Stack
 from .._sizes import MiB
@@ -86,7 +86,7 @@ class Ledger:
     def _blame_earlier(self, block: Block) -> None:
         """The call goes on without the GIL, so it was not what held the GIL while memory jumped."""
         self.risen[block.origin] -= block.size
-        block.origin = replace(block.origin, earlier=True)
+        block.origin = Origin(block.origin.stack, block.origin.regions, sudden=True, earlier=True)
         self.risen[block.origin] = self.risen.get(block.origin, 0) + block.size
 
     def _holdings(self) -> Holdings:

@@ -92,15 +92,13 @@ class Meter:
         self._spikes.refresh(older_than=0.1)
         resting, self._resting = self._resting, None
         locked = (resting.reading if resting else self._process.read()).locked
-        device = self.device.open(
-            locked, trace_driver=request.trace_driver, pinned_budget=request.pinned_budget
-        )
+        device = self.device.open(locked, request.device)
         if resting is None or tracing or request.careful:
             resting = self._leveller.level()
         with self._sampler.lock:
             start = self._start_from(resting)
             window = Window(start, self.threads, self._spikes, self._process, device)
-            window.watcher = request.watcher
+            window.watcher, window.limit = request.watcher, request.limit
             window.reuse = Reuse(start, self._aftermath.stuck, self._heap, self._objects) or None
             self._sampler.attach(window)
         return Measuring(request, window, tracing, len(sys.modules), faults, children, unmeasured=unmeasured)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from .._sizes import MiB
+from .device import DeviceNeeds
 from .settling import Level
 from .window import Watcher, Window
 
@@ -23,11 +24,11 @@ class Request:
     ignored_below: int = 4 * MiB  # outside tests: less than this is not worth a search
     judges_peak: bool = False
     needs_events: bool = False  # a budget needs the allocations traced
-    trace_driver: bool = False
-    pinned_budget: bool = False
+    device: DeviceNeeds = DeviceNeeds()  # noqa: RUF009 (a named tuple)
     rival: Callable[[], str | None] = lambda: None  # why this test must not be traced
     timeout: Callable[[], float | None] = lambda: None
     watcher: Watcher | None = None
+    limit: int | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -10,12 +10,14 @@ from .. import _regions, _system
 from .._probes import lookout
 from .._probes.children import Children
 from .._probes.process import ProcessProbe, Reading
+from .._sizes import MiB
 from .ticker import Ticker
 from .window import Window
 
 _BETWEEN_WINDOWS = 0.002
 _LONG_WAIT = 0.002
 _LONGEST_SILENCE = 0.5
+_STAYS_ALERT = 0.25
 _CHILDREN_PERIOD = 0.005
 _UNTIL_WOKEN = 3600.0
 
@@ -30,7 +32,8 @@ class Sampler:
         self._lookout = lookout.for_host()
         self._own = Ticker(self._tick, on_fault, self._lookout)
         self._family = Ticker(self._tick_children, on_fault, lookout.Timer())
-        self._family_is_idle = True
+        self._set_family_idle(True)
+        self._alert_until = 0.0
         self._children_state: object = None
 
     def start(self) -> None:
@@ -70,28 +73,37 @@ class Sampler:
 
     def _expect(self, seen: Reading, due: float | None = None, headroom: int = 0) -> None:
         high = 0 if self._process.sampled_because else seen.high
-        deadline = _system.now() + _LONGEST_SILENCE if due is None else due
+        moment = _system.now()
+        deadline = moment if moment < self._alert_until and not headroom else due or moment + _LONGEST_SILENCE
         self._lookout.expect(deadline, seen.host, seen.file, seen.locked, high, seen.host + headroom)
 
     def _tick(self) -> float:
         period = _BETWEEN_WINDOWS
         with self.lock:
             if window := self._window:
-                period = self._sample(window, sudden=self._lookout.gil_wait() > _LONG_WAIT)
+                before, sudden = window.last.host, self._lookout.gil_wait() > _LONG_WAIT
+                period = self._sample(window, sudden=sudden)
+                if sudden and window.last.host - before >= MiB:
+                    # Python that takes memory and runs on is seen sooner by a thread already queueing for the GIL.
+                    self._alert_until = _system.now() + _STAYS_ALERT
                 self._expect(window.last, window.due, window.headroom)
             else:
                 self._expect(self._process.read())
         if self._family_is_idle and self._own.running and self.children.exist():
-            self._family_is_idle = False
+            self._set_family_idle(False)
             self._family.wake()
         return period
+
+    def _set_family_idle(self, is_idle: bool) -> None:
+        self._family_is_idle = is_idle
+        self._lookout.want_children(is_idle and not self.children.unavailable)
 
     def _tick_children(self) -> float:
         """Reading who shares which page takes 5 to 25 ms a process, so it is done only when a child has changed."""
         window, began = self._window, _system.now()
         if not self.children.exist():
-            self._children_state, self._family_is_idle = None, True
-            lookout.BELL.value = 1  # the next child may have come before the lookout saw this one go
+            self._children_state = None
+            self._set_family_idle(True)
             return _UNTIL_WOKEN
         if window is None:
             self._children_state = None

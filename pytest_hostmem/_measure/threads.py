@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import sys
 import threading
-from _thread import get_ident, get_native_id
+from _thread import get_native_id
 
 from .. import _regions, _system
 from .._attribution.ownership import Ownership
-from .._attribution.stack import NOWHERE, Origin, Stack, capture
+from .._attribution.stack import NOWHERE, Origin, Stack, capture, identity
 from .._probes.lookout import faults_and_sleeps
 from .garbage import CollectorPaused
 
@@ -28,13 +28,17 @@ class Threads:
 
     def adopt_caller(self) -> int:
         """The calling thread runs the tests. Returns its page faults so far."""
-        self.main = self.allocating = get_ident()
+        self.main = self.allocating = _system.thread_ident()
         self._native_main = get_native_id()
         faults = self._faults[self.main] = faults_and_sleeps()[0]
         return faults
 
     def main_stack(self) -> Stack:
-        return capture(sys._getframe(1)) if get_ident() == self.main else self._stacks().get(self.main, ())
+        return (
+            capture(sys._getframe(1))
+            if _system.thread_ident() == self.main
+            else self._stacks().get(self.main, ())
+        )
 
     def origin(self, *, sudden: bool) -> Origin:
         stacks = self._stacks()
@@ -45,9 +49,10 @@ class Threads:
                 thread = busy[0] if len(busy) == 1 else max(busy, key=self._new_faults)
         self.allocating = thread
         regions = _regions.open_regions
-        seen = stacks.get(thread, ()), regions.get(thread) or regions.get(self.main, ()), sudden
+        stack = stacks.get(thread, ())
+        seen = identity(stack), regions.get(thread) or regions.get(self.main, ()), sudden
         if seen != self._seen:  # most samples are of one long call
-            self._seen, self._origin = seen, Origin(self._without_import(seen[0]), *seen[1:])
+            self._seen, self._origin = seen, Origin(self._without_import(stack), *seen[1:])
         return self._origin
 
     def _without_import(self, stack: Stack) -> Stack:
@@ -64,7 +69,7 @@ class Threads:
         # A collection that starts inside _current_frames can deadlock Python 3.11.
         with CollectorPaused():
             frames = sys._current_frames()
-            del frames[get_ident()]
+            del frames[_system.thread_ident()]
             return {ident: capture(frame) for ident, frame in frames.items()}
 
     def _may_allocate(self, ident: int, stack: Stack) -> bool:

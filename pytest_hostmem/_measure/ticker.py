@@ -12,7 +12,7 @@ import os
 import platform
 import sys
 import threading
-from _thread import LockType, allocate_lock, get_ident, get_native_id, start_new_thread
+from _thread import LockType, get_native_id
 from collections.abc import Callable
 
 from .. import _system
@@ -64,11 +64,11 @@ class Ticker:
     def start(self) -> None:
         if self.running:
             return
-        self._stopped = allocate_lock()
+        self._stopped = _system.new_lock()
         self._stopped.acquire()
         _running.add(self)
         try:
-            self._ident = start_new_thread(self._run, (self._stopped,))
+            self._ident = _system.start_thread(self._run, (self._stopped,))
         except RuntimeError as fault:  # no more threads are allowed
             _running.discard(self)
             self._on_fault(fault)
@@ -95,7 +95,7 @@ class Ticker:
     def stop(self) -> None:
         """Returns once the kernel no longer counts the thread."""
         _paused_for_fork.discard(self)
-        if not self.running or self._ident == get_ident():
+        if not self.running or self._ident == _system.thread_ident():
             return
         _running.discard(self)
         self.lookout.interrupt()

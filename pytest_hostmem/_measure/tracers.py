@@ -10,7 +10,6 @@ import os
 import sys
 import tempfile
 import threading
-from _thread import get_ident
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -113,10 +112,10 @@ class Memray:
             os.unlink(self._path)
             raise
         self._cut_short = False
-        _running[get_ident()] = self
+        _running[_system.thread_ident()] = self
 
     def stop(self) -> None:
-        if _running.pop(get_ident(), None):
+        if _running.pop(_system.thread_ident(), None):
             with contextlib.suppress(TypeError):  # raised last, when the test has left a profiler running
                 self._tracker.__exit__(None, None, None)
 
@@ -158,8 +157,8 @@ _running: dict[int, Memray] = {}  # by the thread that started it, which alone c
 
 def _before_fork() -> None:
     # With other threads about, Python warns with or without us.
-    if get_ident() in _running and threading.active_count() == 1:
-        _running[get_ident()].stop_for_fork()
+    if _system.thread_ident() in _running and threading.active_count() == 1:
+        _running[_system.thread_ident()].stop_for_fork()
 
 
 if hasattr(os, "register_at_fork") and sys.version_info >= (3, 12):

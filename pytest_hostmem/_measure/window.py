@@ -39,6 +39,7 @@ class Window:
         self.timeline = Timeline()
         self.new_code: Holdings = {}  # file pages that each origin brought in
         self.watcher: Watcher | None = None
+        self.limit: int | None = None  # the watcher must hear at once when host memory passes this
         self.peak = 0
         self.children: int | None = None  # absolute
         self.children_most = 0
@@ -68,8 +69,10 @@ class Window:
     @property
     def headroom(self) -> int:
         """How far the call that was just seen taking memory may go on before it needs another sample."""
-        is_rising = self._last_rise[1] and not self.reuse
-        return max(self.ledger.height // 10, _LEAST_HEADROOM) if is_rising else 0
+        if self.reuse or not self._last_rise[1]:
+            return 0
+        room = max(self.ledger.height // 10, _LEAST_HEADROOM)
+        return room if self.limit is None else min(room, max(self.limit - self.last.host, 0))
 
     def catch_up(self, calm: Calm) -> None:
         """Takes in a poll of the lookout's, up to which memory stood still or rose inside that same call."""

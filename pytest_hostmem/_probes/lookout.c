@@ -39,9 +39,10 @@ typedef struct Lookout {
 
     /* For the host: what the sampler saw last. */
     atomic_llong host, file, locked, high, ceiling;
-    bool had_children;
+    atomic_bool wants_children;
     const volatile unsigned long *gil_switches;
     unsigned long switches_at_sample;
+    bool is_following; /* a rise inside one call */
     Poll calm; /* the last that brought no news */
     pthread_mutex_t calm_lock;
 
@@ -93,12 +94,6 @@ static bool children_exist(void) {
     return waitid(P_ALL, 0, &unused, WEXITED | WNOHANG | WNOWAIT) == 0; /* reaps nobody */
 }
 
-static bool got_children(Lookout *self) {
-    bool before = self->had_children;
-    self->had_children = children_exist();
-    return self->had_children && !before;
-}
-
 static bool is_in_same_call(const Lookout *self) {
     return self->gil_switches != NULL && *self->gil_switches == self->switches_at_sample;
 }
@@ -109,13 +104,11 @@ static bool has_come_to_rest(const Lookout *self) {
 }
 
 static bool host_has_news(Lookout *self) {
-    if (atomic_exchange(&bell, 0)) {
-        self->had_children = false; /* the bell also says that the last one has gone */
+    if (atomic_exchange(&bell, 0) || (self->wants_children && children_exist()))
         return true;
-    }
     Poll poll = {.moment = seconds_of(CLOCK_MONOTONIC)};
     const Reading *now = &poll.reading;
-    if (got_children(self) || !read_status(self->status, &poll.reading))
+    if (!read_status(self->status, &poll.reading))
         return true;
     long long host = now->anonymous + now->shared + now->swapped, high = self->high;
     long long resident = now->anonymous + now->shared + now->file;
@@ -127,8 +120,11 @@ static bool host_has_news(Lookout *self) {
             return true;
         poll.risen = host - atomic_exchange(&self->host, host);
         self->moved_at = poll.moment;
+        self->is_following = true;
     } else if (!has_come_to_rest(self)) {
         return false;
+    } else if (self->is_following) {
+        return true; /* the sampler should hear where the rise ended */
     }
     poll.cpu = seconds_of(CLOCK_PROCESS_CPUTIME_ID);
     pthread_mutex_lock(&self->calm_lock);
@@ -175,6 +171,7 @@ static PyObject *wait_(Lookout *self, PyObject *argument) {
     if (PyErr_Occurred())
         return NULL;
     self->moved_at = seconds_of(CLOCK_MONOTONIC);
+    self->is_following = false;
     PyThreadState *thread = PyEval_SaveThread();
     wait_for_news(self, period);
     double woke_at = seconds_of(CLOCK_MONOTONIC);
@@ -203,6 +200,11 @@ static PyObject *expect(Lookout *self, PyObject *arguments) {
     self->locked = locked;
     self->high = high;
     self->ceiling = ceiling;
+    Py_RETURN_NONE;
+}
+
+static PyObject *want_children(Lookout *self, PyObject *wanted) {
+    self->wants_children = wanted == Py_True;
     Py_RETURN_NONE;
 }
 
@@ -239,6 +241,7 @@ static PyMethodDef lookout_methods[] = {
     {"gil_wait", (PyCFunction)gil_wait, METH_NOARGS, NULL},
     {"interrupt", (PyCFunction)interrupt, METH_NOARGS, NULL},
     {"wait", (PyCFunction)wait_, METH_O, NULL},
+    {"want_children", (PyCFunction)want_children, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 

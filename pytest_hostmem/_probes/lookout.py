@@ -1,7 +1,7 @@
 """What a sampling thread sleeps on.
 
 Each time that such a thread takes the GIL, the test loses 50 to 500 µs. The C extension polls without it, and
-wakes the thread only for news. Without the extension the thread wakes every period, and sees the same.
+wakes the thread only for news. Without the extension the thread wakes every period.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import contextlib
 import ctypes
 import os
 import sys
-from _thread import allocate_lock
 from functools import cache, partial
 from typing import Protocol
 
@@ -59,6 +58,9 @@ class Lookout(Protocol):
         Nor is a rise up to the ceiling, as long as no Python has run: it must be the same call's.
         """
 
+    def want_children(self, wanted: bool, /) -> None:
+        """Whether it is news that the process has a child."""
+
     def calm_since(self, moment: float, /) -> Calm | None:
         """The last poll that brought no news, if it is later."""
 
@@ -70,7 +72,7 @@ class Timer:
     """A lookout that never polls."""
 
     def __init__(self) -> None:
-        self._asleep = allocate_lock()
+        self._asleep = _system.new_lock()
         self._asleep.acquire()
         self._gil_wait = 0.0
 
@@ -87,6 +89,9 @@ class Timer:
     def expect(self, deadline: float, /, *levels: int) -> None:
         """Every period counts as news."""
 
+    def want_children(self, wanted: bool, /) -> None:
+        """Every period counts as news."""
+
     def calm_since(self, moment: float, /) -> Calm | None:
         return None
 
@@ -95,7 +100,7 @@ class Timer:
 
 
 def for_host() -> Lookout:
-    """News is host memory that moves, a first child process, or the bell."""
+    """News is host memory that moves, or the bell."""
     status = _status_of(_system.getpid())
     return Timer() if status is None else extension.for_host(status)
 

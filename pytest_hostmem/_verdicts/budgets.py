@@ -64,10 +64,12 @@ def figures(test: TestRecord) -> dict[str, int | None]:
 
 
 def _reason(key: str, reasons: Mapping[str, str]) -> str:
-    related = (
-        ("gpu", "cuda") if key.startswith("gpu") else ("cuda", "pinned", "gpu") if key in _DRIVER else ()
-    )
-    return next((reasons[name] for name in (key, "peak", *related) if name in reasons), "it was not measured")
+    related: tuple[str, ...] = ("gpu", "cuda") if key.startswith("gpu") else ()
+    otherwise = "it was not measured"
+    if key in _DRIVER:
+        related = ("cuda", "pinned", "gpu")
+        otherwise = "it came too late to trace the driver: put it in the test's marker, or use --hostmem-cuda"
+    return next((reasons[name] for name in (key, "peak", *related) if name in reasons), otherwise)
 
 
 def _peak_finding(test: TestRecord, kind: str, key: str | None, headline: str) -> Finding:

@@ -12,7 +12,10 @@ from .._sizes import MiB, format_size
 from . import device_wording as wording
 
 # Every test fetches its results, so a line that says so must do it far more often to be a fault.
-_SAYS_READBACK = re.compile(r"cpu|numpy|host|asarray|tolist|\.get\(|assert|close|pcc|from_device|to_torch")
+_SAYS_READBACK = re.compile(
+    r"cpu|numpy|host|asarray|tolist|\.get\(|assert|close|pcc|from_device|to_torch"
+    r"|save|dump|state_dict|\.to\("  # one call, and a copy for each of a model's tensors
+)
 
 
 def costly_patterns(subject: str, cases: Sequence[TestRecord]) -> list[Finding]:

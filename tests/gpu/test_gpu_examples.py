@@ -10,7 +10,7 @@ pytestmark = [needs_gpu, needs("torch"), pytest.mark.skipif(not shutil.which("nv
 def examples(path, *options):
     shutil.copytree(ROOT / "examples" / "cuda", path, dirs_exist_ok=True)
     suite = Suite(path)
-    return suite, run(suite, "--hostmem-cuda", *options)
+    return suite, run(suite, *options)
 
 
 def test_each_fault_fails_with_its_line_and_each_fix_passes(tmp_path):
@@ -35,7 +35,7 @@ def test_each_fault_is_found_without_a_budget(tmp_path):
     (tmp_path / "unmark.py").write_text(
         "def pytest_itemcollected(item):\n    item.parent.own_markers.clear()\n"
     )
-    _, result = examples(tmp_path, "-p", "unmark")
+    _, result = examples(tmp_path, "--hostmem-cuda", "-p", "unmark")
     assert result.code == 0, result.out
     kinds = ("gpu_unreleased", "pinned_allocations", "pageable_readback")
     assert [result.finding(kind)["subject"] for kind in kinds] == [

@@ -208,3 +208,32 @@ def test_the_pollers_thread_is_not_noticed(suite):
     """)
     result = run(suite, env={"OPENBLAS_NUM_THREADS": "1"})
     assert result.code == 0, result.out
+
+
+@needs("torch")
+def test_a_test_that_reads_torchs_peak_finds_it_untouched(suite):
+    suite.write("""
+        import torch
+
+        @pytest.fixture(scope="module")
+        def trained():
+            torch.empty(200 * MiB, dtype=torch.uint8, device="cuda")
+
+        @pytest.mark.parametrize("again", range(2))
+        def test_it(trained, again):
+            assert torch.cuda.max_memory_allocated() == 200 * MiB
+    """)
+    result = run(suite)
+    assert result.code == 0, result.out
+
+
+@needs("torch")
+def test_a_budget_from_the_tests_body_counts_from_its_start(suite):
+    suite.write("""
+        import torch
+
+        def test_it(hostmem):
+            out = torch.ones(8 * MiB, dtype=torch.uint8, device="cuda").cpu()
+            hostmem.budget(pageable_readback=out.nbytes // 2)
+    """)
+    assert run(suite).finding("pageable_readback", failed=True)["bytes"] == 8 * MiB

@@ -68,6 +68,16 @@ def test_exported():
 def test_exported_and_closed():
     os.close(lib.export_and_free(128 * MiB))
 
+@pytest.fixture
+def descriptors():
+    yield (opened := [])
+    os.close(*opened)
+
+@pytest.mark.xfail
+def test_closed_in_teardown_after_a_failure(descriptors):
+    descriptors.append(lib.export_and_free(128 * MiB))
+    assert False
+
 @pytest.fixture(scope="module")
 def wide():
     return lib.device_alloc(300 * MiB), lib.pinned_alloc(20 * MiB)

@@ -226,10 +226,10 @@ class Frameworks:
                 pools |= framework.pools(devices)
         return pools
 
-    def restart_peaks(self, pools: dict[PoolKey, Pool]) -> dict[PoolKey, Pool]:
+    def restart_peaks(self, pools: dict[PoolKey, Pool], *, of_torch: bool) -> dict[PoolKey, Pool]:
         """The same pools, as they read afterwards. JAX's peak cannot be reset."""
         pools = dict(pools)
-        for framework in (self.torch, self.cupy):
+        for framework in (self.torch, self.cupy) if of_torch else (self.cupy,):
             with contextlib.suppress(Exception):
                 framework.restart_peaks(pools)
         return pools

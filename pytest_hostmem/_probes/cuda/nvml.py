@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import glob
 import os
+import re
 import sys
 from collections.abc import Collection
 from typing import Any
 
-from ..._system import getpid
+from ..._system import getpid, read_bytes
 from .. import lookout
 from . import Unavailable
 
@@ -24,6 +26,18 @@ def require_driver() -> None:
         raise Unavailable("no NVIDIA driver found")
 
 
+def _looks_usable() -> bool:
+    """A card may be opened, and NVML's library is of the kernel module's version."""
+    try:
+        ctypes.CDLL(_LIBRARY)
+        module = read_bytes("/proc/driver/nvidia/version").split()
+        library = re.search(rb"libnvidia-ml\.so\.(\d+\.[\d.]+)", read_bytes("/proc/self/maps"))
+    except OSError:
+        return False
+    has_card = any(os.access(card, os.R_OK | os.W_OK) for card in glob.glob("/dev/nvidia[0-9]*"))
+    return has_card and library is not None and library[1] in module
+
+
 class Nvml:
     def __init__(self) -> None:
         try:
@@ -31,12 +45,20 @@ class Nvml:
         except ImportError:
             raise Unavailable("the package nvidia-ml-py is not installed") from None
         self._api = pynvml
+        self._devices: dict[str, object] = {}
+        if not _looks_usable():
+            self.start()  # to learn why not
+
+    def start(self) -> None:
+        """It leaves a thread for good, and so a warning at each fork. That can wait until CUDA has done the same."""
+        pynvml = self._api
+        if self._devices:
+            return
         try:
             pynvml.nvmlInit()
             count = pynvml.nvmlDeviceGetCount()
         except pynvml.NVMLError as error:
             raise Unavailable(f"the NVIDIA driver cannot be used: {error}") from None
-        self._devices = {}
         for index in range(count):
             try:
                 device = pynvml.nvmlDeviceGetHandleByIndex(index)
@@ -81,6 +103,8 @@ class Nvml:
         return [self._devices[uuid] for uuid in uuids if uuid in self._devices] or [*self._devices.values()]
 
     def machine(self) -> dict[str, str]:
+        if not self._devices:
+            return {}
         try:
             names = [_text(self._api.nvmlDeviceGetName(device)) for device in self._devices.values()]
             driver = _text(self._api.nvmlSystemGetDriverVersion())
