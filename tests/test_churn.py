@@ -115,3 +115,19 @@ def test_a_native_leak_that_frees_a_little_is_not_churn(suite, c_library):
             lib.leak(ctypes.c_size_t(MiB))
     """)
     assert [(f["kind"], f["cause"]) for f in suite.measure().findings()] == [("growth", "native")]
+
+
+def test_churn_within_a_heap_that_reuses_its_pages(suite):
+    suite.write("""
+        class Channel: pass
+
+        def test_raises_the_mmap_threshold():
+            np.ones(30 * MiB, np.uint8)
+
+        @pytest.mark.parametrize("largest", [16, 20, 24])
+        def test_it(largest):
+            channel = Channel()
+            for size in range(1, largest):
+                channel.buffer = np.ones(size * MiB, np.uint8)
+    """)
+    assert suite.measure().finding("churn")["site"]["line"] == suite.line_of("channel.buffer")

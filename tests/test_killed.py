@@ -164,3 +164,23 @@ def test_isolate_finds_the_case_that_makes_another_blow_up(suite):
     assert "do not make it larger" in suite.hostmem("isolate", "test_x[5]", journal).out
     wrong = suite.hostmem("isolate", "test_it.py::test_targt")
     assert (wrong.code, "did you mean test_it.py::test_target" in wrong.out) == (2, True)
+
+
+def test_the_limit_names_the_earlier_tests_that_filled_the_process(suite):
+    suite.write("""
+        KEPT = []
+
+        @pytest.mark.parametrize("n", range(8))
+        def test_it(n):
+            data = np.ones(40 * MiB, np.uint8)
+            time.sleep(0.05)
+            KEPT.append(data)
+    """)
+    result = suite.measure("--hostmem-limit=175MiB")
+    finding = result.findings("limit")[0]
+    assert (finding["holder"].partition("[")[0], "what ran earlier" in finding["message"]) == (
+        "test_it.KEPT",
+        True,
+    )
+    assert "Earlier tests hold more than this one took" in result.out.partition("= hostmem =")[0]
+    assert result.findings("growth", cause="pytest") == []

@@ -56,7 +56,7 @@ def test_it_sleeps_until_there_is_news(suite, news):
     assert result.code == 0, result.out
 
 
-def test_one_long_call_needs_few_samples_and_keeps_its_bytes(suite):
+def test_still_memory_needs_few_samples_and_a_followed_call_keeps_its_bytes(suite):
     counting = """
         from pytest_hostmem._measure.window import Window
         sample, SAMPLES = Window.sample, []
@@ -64,10 +64,12 @@ def test_one_long_call_needs_few_samples_and_keeps_its_bytes(suite):
             SAMPLES.append(None)
             return sample(self, **how)
         Window.sample = counted
+        catch_up, FOLLOWED = Window.catch_up, []
+        Window.catch_up = lambda self, calm: (FOLLOWED.append(calm[-1]), catch_up(self, calm))
     """
     suite.write(counting, "conftest.py")
     suite.write("""
-        from conftest import SAMPLES
+        from conftest import FOLLOWED, SAMPLES
 
         def test_calls_move_nothing():
             time.sleep(0.5)  # the sampler stays alert for a while after the imports
@@ -77,9 +79,8 @@ def test_one_long_call_needs_few_samples_and_keeps_its_bytes(suite):
             assert len(SAMPLES) - before < 10
 
         def test_one_call():
-            before = len(SAMPLES)
             data = np.ones(400 * MiB, np.uint8)
-            assert len(SAMPLES) - before < 50  # one for each 8 MiB or tenth, whichever is more
+            assert any(FOLLOWED)
             time.sleep(0.02)
     """)
     result = suite.measure()

@@ -204,3 +204,27 @@ def test_a_test_is_missing_only_if_no_shard_ran_it():
     assert merged.baseline.missing == ("gone",)
     assert [change.worker for change in merged.baseline.changes] == ["1", "2"]
     assert not merged.finished
+
+
+@pytest.mark.parametrize("option", ["--hostmem-json", "--hostmem-html"])
+@pytest.mark.parametrize("name", ["test_it.py", "doctests.rst"])
+def test_an_output_option_without_its_path_does_not_replace_the_tests(suite, option, name):
+    file = suite.write("def test_it(): pass", name)
+    before = file.read_bytes()
+    result = suite.pytest(option, name)
+    assert (result.code, "is not a report" in result.out, file.read_bytes()) == (4, True, before)
+
+
+def test_only_collecting_leaves_the_last_runs_files_alone(suite):
+    suite.write("[pytest]\nhostmem = true\nhostmem_json = saved.txt", "pytest.ini")
+    suite.write("def test_it(): pass")
+    assert [suite.pytest().code, suite.pytest().code, suite.pytest("--collect-only").code] == [0, 0, 0]
+    assert len(load_run(suite.path / "saved.txt").tests) == 1
+    assert "1 test measured" in suite.hostmem("report").out
+
+
+def test_a_regression_that_replaces_its_baseline_is_told(suite):
+    suite.write("def test_it(): np.ones(int(os.environ['SIZE']) * MiB, np.uint8)")
+    suite.pytest("--hostmem-json=run.json", env={"SIZE": "32"})
+    result = suite.pytest("--hostmem-json=run.json", "--hostmem-baseline=run.json", env={"SIZE": "128"})
+    assert (result.code, "that replaced the baseline" in result.out) == (1, True)

@@ -42,6 +42,10 @@ class Bytecode:
     def is_operator(self, offset: int) -> bool:
         return self.at(offset).opname in _OPERATORS
 
+    def is_in_loop(self, offset: int) -> bool:
+        later = self._instructions[self._index(offset) :]
+        return any("BACKWARD" in jump.opname and jump.argval <= offset for jump in later)
+
     def callee_name(self, offset: int) -> str | None:
         """The last name loaded from where the call's own text begins."""
         index = self._index(offset)

@@ -144,6 +144,10 @@ class Gatherer:
             with self._harmless(f"write {settings.json}"):
                 save_run(self._judged, settings.json)
                 self._written.append(f"saved run: {settings.json}")
+                if settings.replaces_baseline and any(f.kind == "regression" for f in self._judged.findings):
+                    self._written.append(
+                        "warning: that replaced the baseline, so the next run will accept what grew"
+                    )
 
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter, config: pytest.Config) -> None:
         run = self._judged

@@ -18,6 +18,7 @@ from .._records.model import TestRecord
 from .._report.terminal import describe
 from .._sizes import MiB, format_size
 from .._verdicts.budgets import breaches
+from .._verdicts.processes import weighs_on_later_tests, with_earlier_holders
 from . import markers
 from .attempt import Attempt, request_for, sweep_of
 from .gauge import Gauge
@@ -39,6 +40,7 @@ class Runner:
         self._attempt: Attempt | None = None
         session.config.pluginmanager.register(ScopeHooks(self._gauge, outbox, lambda: self._attempt))
         self._to_release: int | None = None  # what pytest let go of only after the last test
+        self._keepers: list[TestRecord] = []
         self._judges_all = settings.baseline is not None or settings.policy.limit is not None
         session.config.add_cleanup(self._gauge.shut_down)
 
@@ -173,7 +175,10 @@ class Runner:
     def _judged(self, attempt: Attempt, record: TestRecord) -> TestRecord:
         settings, report = self._settings, attempt.call_report
         if record.budgets or self._judges_all:
-            findings = breaches(record, settings.policy, self._gauge.unmeasured)
+            broken = breaches(record, settings.policy, self._gauge.unmeasured)
+            findings = [with_earlier_holders(breach, record, self._keepers) for breach in broken]
+            if settings.policy.limit is not None and weighs_on_later_tests(record):
+                self._keepers.append(record)
             fails = attempt.may_be_failed and not settings.policy.report_only
             if regression := settings.baseline and settings.baseline.regression(record):
                 findings.append(regression)

@@ -20,6 +20,7 @@ from . import markers
 
 _TRACE_MODES = ["auto", "all", "off"]
 _SMALLEST_LIMIT = 16 * MiB
+_INPUT_SUFFIXES = (".txt", ".rst", ".md", ".ipynb", ".feature", ".yaml", ".yml", ".toml", ".ini", ".cfg")
 
 
 @frozen
@@ -35,6 +36,7 @@ class Settings:
     json: Path | None
     html: Path | None
     baseline: Baseline | None
+    replaces_baseline: bool
 
 
 class _Source:
@@ -83,8 +85,15 @@ def read_settings(config: pytest.Config) -> Settings:
         raise source.error("trace", f"unknown mode {trace!r}.{suggest(trace, _TRACE_MODES, 'Modes')}")
     number = machine.rank()
     rank = None if number is None else f"rank{number}"
-    writes = not hasattr(config, "workerinput")
-    json, html = (_output(source, name, rank) if writes else None for name in ("json", "html"))
+    only_collects = config.getoption(
+        "collectonly", False
+    )  # as an IDE does: that must not replace the last run
+    json, html = (
+        None
+        if hasattr(config, "workerinput") or (only_collects and source.given(name) is None)
+        else _output(source, name, rank)
+        for name in ("json", "html")
+    )
     if json and json == html:
         raise source.error("html", f"{html} is the JSON output as well")
     return Settings(
@@ -94,7 +103,7 @@ def read_settings(config: pytest.Config) -> Settings:
         trace=trace,
         cuda=bool(source.value("cuda")),
         settle=bool(source.ini("settle")),
-        journal=bool(source.ini("journal")),
+        journal=bool(source.ini("journal")) and not only_collects,
         names={
             category: re.findall(r"[^\s,'\"]+", " ".join(map(_unquoted, source.ini(category))))
             for category in ("readback", "comparison", "copy")
@@ -103,6 +112,7 @@ def read_settings(config: pytest.Config) -> Settings:
         json=json,
         html=html,
         baseline=_baseline(source),
+        replaces_baseline=json is not None and source.path("json") == source.path("baseline"),
     )
 
 
@@ -146,6 +156,8 @@ def _output(source: _Source, name: str, rank: str | None) -> Path | None:
             raise source.error(name, f"{path} is a folder: name a file")
         if path.exists() and not path.is_file():
             return path  # a device or a pipe
+        if _is_something_else(path):
+            raise source.error(name, f"{path} is not a report: the option needs the file to write, as =PATH")
         path = path.with_name(f"{path.stem}.{rank}{path.suffix}") if rank else path
         folder = path.resolve().parent
         folder.mkdir(parents=True, exist_ok=True)
@@ -154,6 +166,17 @@ def _output(source: _Source, name: str, rank: str | None) -> Path | None:
     except OSError as error:
         raise source.error(name, f"cannot write {path}: {error.strerror or error}") from None
     return path
+
+
+def _is_something_else(path: Path) -> bool:
+    """`pytest --hostmem-html test_it.py` is an easy slip, and would replace the tests."""
+    if path.suffix == ".py" or ".py::" in path.name:
+        return True
+    if path.suffix not in _INPUT_SUFFIXES or not path.exists():
+        return False
+    with path.open("rb") as file:
+        start = file.read(16).lower()
+    return bool(start) and not start.startswith((b'{"format"', b"<!doctype"))
 
 
 def _baseline(source: _Source) -> Baseline | None:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Container, Mapping
 
 from .._attribution.attributor import Attributor
+from .._attribution.bytecode import bytecode_of
 from .._attribution.ownership import Ownership
 from .._attribution.rules import Rules
 from .._probes.lookout import faults_and_sleeps
@@ -80,7 +81,9 @@ class Inquest:
         )
         account.regrown_to = found.regrown_to
         if request.group:
-            _learn(inquiry, measuring, found, account, faults)
+            _learn(inquiry, measuring, found, account)
+            if "::" in request.group and not inquiry.may_churn:
+                inquiry.may_churn = _looks_like_churn(window, faults, attributor)
             inquiry.longest = max(inquiry.longest, window.duration)
             if inquiry.keepers or inquiry.may_churn or inquiry.fruitless_collections:
                 self.inquiries[request.group] = inquiry
@@ -92,7 +95,7 @@ def _held_beyond_imports(window: Window, account: Account, attributor: Attributo
     return account.held - sum(size for origin, size in risen if attributor.of_origin(origin).importing)
 
 
-def _learn(inquiry: Inquiry, measuring: Measuring, found: Explanation, account: Account, faults: int) -> None:
+def _learn(inquiry: Inquiry, measuring: Measuring, found: Explanation, account: Account) -> None:
     retained = account.live + account.unexplained + account.cycle
     inquiry.cases += 1
     if retained >= NOTICEABLE:
@@ -101,8 +104,15 @@ def _learn(inquiry: Inquiry, measuring: Measuring, found: Explanation, account: 
         inquiry.small_objects = account.objects > retained / 2
         inquiry.located |= found.traced_the_kept
         inquiry.escaped_tracer |= measuring.tracing is not None and not found.traced_the_kept
-    # Touching many times the peak is what a regrown buffer looks like from outside.
-    window = measuring.window
-    touched = max(faults * 4096, sum(window.ledger.risen.values()))
-    is_sweep = "::" in (measuring.request.group or "")
-    inquiry.may_churn |= is_sweep and touched >= max(3 * window.peak, 16 * MiB)
+
+
+def _looks_like_churn(window: Window, faults: int, attributor: Attributor) -> bool:
+    """A regrown buffer touches many times the peak. Where the heap reuses the pages, only its line gives it away."""
+    risen = window.ledger.risen
+    if max(faults * 4096, sum(risen.values())) >= max(3 * window.peak, 16 * MiB):
+        return True
+    for origin in (origin for origin, size in risen.items() if size >= 4 * MiB):
+        step, frames = attributor.of_origin(origin).innermost, attributor.user_frames(origin.stack)
+        if step and step.destination == "stored" and any(bytecode_of(c).is_in_loop(at) for c, at in frames):
+            return True
+    return False

@@ -121,7 +121,7 @@ def _largest_tests(run: Run, rows: int, width: int) -> list[str]:
         figures = " ".join(_size(getattr(test, name)) for name in columns)
         site = test.sites[0] if test.sites and test.sites[0].place else None
         note = f"  {site.category} at {site.place}" if site else ""
-        note += " (at least)" if test.lower_bound else ""
+        note += " (at least)" * bool(test.lower_bound) + " (was rerun)" * (test.outcome == "rerun")
         name = printable(test.nodeid) + (
             f" on {test.worker}" if (test.worker or "").startswith("rank") else ""
         )
@@ -136,7 +136,12 @@ def _largest_sweeps(run: Run, rows: int) -> list[str]:
         if test.nodeid != test.sweep and test.peak is not None:
             sweeps[test.sweep].append(test)
     totals = [
-        (max(case.peak or 0 for case in cases), sum(case.retained or 0 for case in cases), sweep, len(cases))
+        (
+            max(case.peak or 0 for case in cases),
+            sum(case.retained or 0 for case in cases),
+            sweep,
+            _count(cases),
+        )
         for sweep, cases in sweeps.items()
     ]
     largest = heapq.nlargest(max(rows, 0), (total for total in totals if total[0] + total[1] >= MiB))
@@ -145,6 +150,11 @@ def _largest_sweeps(run: Run, rows: int) -> list[str]:
         for peak, kept, sweep, count in largest
     ]
     return [f"{'peak':>9} {'retained':>9}  largest sweeps", *lines] if lines else []
+
+
+def _count(cases: list[TestRecord]) -> int:
+    """A rerun, or another rank, is not another case."""
+    return len({case.nodeid for case in cases})
 
 
 def _scopes(run: Run, rows: int) -> list[str]:
@@ -156,7 +166,9 @@ def _scopes(run: Run, rows: int) -> list[str]:
 
 
 def _models(run: Run, rows: int) -> list[str]:
-    largest = heapq.nlargest(rows, run.models, key=lambda model: model.slope * max(model.sizes.values()))
+    faulty = {finding.subject for finding in run.findings if finding.kind == "scaling"}
+    sound = [model for model in run.models if model.sweep not in faulty]  # a marker would accept the blow-up
+    largest = heapq.nlargest(rows, sound, key=lambda model: model.slope * max(model.sizes.values()))
     return [line for model in largest for line in (f"a marker that fits {model.sweep}:", f"  {model.marker}")]
 
 

@@ -123,6 +123,7 @@ def _steps_by_cause(all_cases: Cases) -> dict[str, Steps]:
         (case, _kept(case).pytest)
         for case in everything
         if case.outcome != "skipped" or _kept(case).pytest > MiB
+        if not case.stack  # the frames of a test that the limit stopped are our doing
     ]
     return steps
 

@@ -7,7 +7,7 @@ import dataclasses
 
 from .._records.model import Finding, LearnedModel, Run, TestRecord
 from .budgets import breaches, unchecked
-from .processes import killed_findings, rank_findings
+from .processes import killed_findings, rank_findings, weighs_on_later_tests, with_earlier_holders
 from .residents import resident_findings, segment_findings
 from .series import FEWEST_CASES
 from .sweeps import Group, Verdict, grouped, judge_group
@@ -24,12 +24,14 @@ def judge_with_groups(run: Run) -> tuple[Run, dict[Group, Verdict]]:
     findings = [finding for finding in run.findings if finding.kind == "regression"]
     findings += killed_findings(run)
     missing: collections.Counter[tuple[str, str]] = collections.Counter()
+    keepers: dict[str | None, list[TestRecord]] = collections.defaultdict(list)
     for test in run.tests:
         if test.outcome != "rerun":
-            findings += (
-                _as_it_ended(finding, test) for finding in breaches(test, run.policy, run.unmeasured)
-            )
+            for breach in breaches(test, run.policy, run.unmeasured):
+                findings.append(_as_it_ended(with_earlier_holders(breach, test, keepers[test.worker]), test))
             missing.update(unchecked(test, run.unmeasured).items())
+        if run.policy.limit is not None and weighs_on_later_tests(test):
+            keepers[test.worker].append(test)
 
     verdicts = {group: judge_group(group, cases, run.policy) for group, cases in grouped(run.tests).items()}
     models: dict[str, LearnedModel] = {}

@@ -1,12 +1,13 @@
-"""Verdicts on whole processes: one that was killed, and a rank that is out of line."""
+"""Verdicts on whole processes: one that was killed or reached the limit, and a rank that is out of line."""
 
 from __future__ import annotations
 
 import re
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from .._records.model import Finding, Run, TestRecord
+from .._records.model import Finding, Holder, Run, ScopeRecord, TestRecord
 from .._sizes import MiB, format_size
 from .wording import advice, at, holder_remedy, plural, site_table
 
@@ -37,22 +38,10 @@ def _killed(test: TestRecord, earlier: Sequence[TestRecord], run: Run) -> Findin
         for depth, p in enumerate(test.stack[:3])
     ]
 
-    keepers = [
-        (_still_held(case), case.nodeid, case.holders[0] if case.holders else None) for case in earlier
-    ]
-    keepers += [(scope.retained or 0, f"{scope.scope}: {scope.name}", None) for scope in run.scopes
-                if scope.worker == test.worker and scope.scope in ("collection", "session")]  # fmt: skip
-    keepers = sorted(
-        (keeper for keeper in keepers if keeper[0] >= _WORTH_NAMING), key=lambda keeper: -keeper[0]
+    held, holder, evidence = _held_earlier(
+        earlier, [scope for scope in run.scopes if scope.worker == test.worker]
     )
-    held = sum(size for size, _, _ in keepers) - sum(case.kept.freed for case in earlier if case.kept)
-    holder = next((holder for _, _, holder in keepers if holder), None)
-    if held >= _WORTH_NAMING:
-        lines.append(f"  what ran earlier still held {format_size(held)}:")
-        lines += [
-            f"  {format_size(size):>10}  {name}" + (f"  in {found.path}" if found else "")
-            for size, name, found in keepers[:_MOST_NAMED]
-        ]
+    lines += evidence
     if held > (test.peak or 0):
         remedy = f"The test that died is not the one that held the most. {holder_remedy(holder)}"
     else:
@@ -61,6 +50,40 @@ def _killed(test: TestRecord, earlier: Sequence[TestRecord], run: Run) -> Findin
         "killed", test.nodeid, test.reached, "\n".join(lines), remedy, failed=not run.policy.report_only,
         holder=holder.path if holder else None, site=test.stack[0] if test.stack else None, worker=test.worker,
     )  # fmt: skip
+
+
+def with_earlier_holders(finding: Finding, test: TestRecord, earlier: Sequence[TestRecord]) -> Finding:
+    """The test that reaches the limit is often not the one that filled the process."""
+    if finding.kind != "limit":
+        return finding
+    held, holder, evidence = _held_earlier(earlier, ())
+    finding = replace(finding, message="\n".join([finding.message, *evidence]))
+    if held <= (test.peak or 0):
+        return finding
+    remedy = f"Earlier tests hold more than this one took. {holder_remedy(holder)}"
+    return replace(finding, remedy=remedy, holder=holder.path if holder else None)
+
+
+def weighs_on_later_tests(test: TestRecord) -> bool:
+    return _still_held(test) >= _WORTH_NAMING or bool(test.kept and test.kept.freed)
+
+
+def _held_earlier(
+    earlier: Sequence[TestRecord], scopes: Sequence[ScopeRecord]
+) -> tuple[int, Holder | None, list[str]]:
+    """The bytes, their main holder, and the lines that say so."""
+    keepers = [(_still_held(case), case.nodeid, next(iter(case.holders), None)) for case in earlier]
+    lasting = [scope for scope in scopes if scope.scope in ("collection", "session")]
+    keepers += [(scope.retained or 0, f"{scope.scope}: {scope.name}", None) for scope in lasting]
+    keepers = sorted((each for each in keepers if each[0] >= _WORTH_NAMING), key=lambda each: -each[0])
+    held = sum(size for size, _, _ in keepers) - sum(case.kept.freed for case in earlier if case.kept)
+    lines = [f"  what ran earlier still held {format_size(held)}:"]
+    lines += [
+        f"  {format_size(size):>10}  {name}" + (f"  in {found.path}" if found else "")
+        for size, name, found in keepers[:_MOST_NAMED]
+    ]
+    holder = next((holder for _, _, holder in keepers if holder), None)
+    return held, holder, lines if held >= _WORTH_NAMING else []
 
 
 def _still_held(case: TestRecord) -> int:
