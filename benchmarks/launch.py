@@ -2,19 +2,22 @@
 
 import json
 import os
+import re
+import select
+import signal
 import subprocess
 import sys
 import tempfile
 import textwrap
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 MiB = 2**20
 
 MODES = {
-    "plain": [],
+    "plain": ["-p", "empty_plugin"],  # each -p searches all packages, as pytest does anyway outside this benchmark
     "installed": ["-p", "hostmem"],
     "--hostmem": ["-p", "hostmem", "--hostmem"],
     "trace=all": ["-p", "hostmem", "--hostmem", "--hostmem-trace=all"],
@@ -24,8 +27,8 @@ MODES = {
 PRELUDE = "import ctypes, mmap, time\nimport pytest\nMiB = 2**20\n"
 CONFTEST = """
 def pytest_unconfigure():
-    with open("/proc/self/statm") as statm, open("rss", "w") as out:
-        out.write(str(int(statm.read().split()[1]) * 4096))
+    with open("/proc/self/statm") as statm:
+        print("RSS", int(statm.read().split()[1]) * 4096)
 """
 
 
@@ -36,30 +39,65 @@ class Launch:
     rss: int  # at the very end
 
 
+class Runner:
+    """A pytest process that runs only during its turns."""
+
+    def __init__(self, folder, mode, options):
+        self._command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+        self._command += [*MODES[mode], *options]
+        self._folder = folder
+        self._output = tempfile.TemporaryFile("w+")  # noqa: SIM115 (closed by `close`)
+        self._process = None
+        self.seconds = 0.0
+
+    def take_turn(self, seconds):
+        """Returns whether it has ended."""
+        began = time.perf_counter()
+        if self._process is None:
+            self._start()
+        self._process.send_signal(signal.SIGCONT)
+        ended = bool(select.select([self._ending], [], [], seconds)[0])
+        self._process.send_signal(signal.SIGSTOP)
+        self.seconds += time.perf_counter() - began
+        return ended
+
+    def _start(self):
+        environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or every run would time the compiler
+        self._process = subprocess.Popen(
+            self._command, cwd=self._folder, env=environment, stdout=self._output, stderr=subprocess.STDOUT
+        )
+        self._ending = os.pidfd_open(self._process.pid)
+
+    def result(self):
+        self._output.seek(0)
+        code, output = self._process.wait(), self._output.read()
+        if code not in (0, 1) or "warning: " in output.partition("= hostmem =")[2]:
+            raise RuntimeError(f"{self._command} went wrong:\n{output[-3000:]}")
+        return Launch(self.seconds, code, int(re.findall(r"^RSS (\d+)", output, re.MULTILINE)[-1]))
+
+    def close(self):
+        self._output.close()
+        if self._process is not None:
+            self._process.kill()
+            os.close(self._ending)
+
+
 class Project:
     def __init__(self, path):
         self.path = path
 
     def run(self, mode, *options):
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "--tb=short",
-            "-p",
-            "no:cacheprovider",
-            *MODES[mode],
-            *options,
-        ]
-        environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or every run would time the compiler
-        began = time.perf_counter()
-        done = subprocess.run(command, cwd=self.path, env=environment, capture_output=True, text=True)
-        seconds = time.perf_counter() - began
-        if done.returncode not in (0, 1) or "warning: " in done.stdout.partition("= hostmem =")[2]:
-            raise RuntimeError(f"{mode} went wrong:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
-        return Launch(seconds, done.returncode, int((self.path / "rss").read_text()))
+        return self.race([mode], *options, turn=None)[mode]
+
+    def race(self, modes, *options, turn=0.2):
+        """One process runs at a time, for `turn` seconds, so that a drift in the machine's speed hits all alike."""
+        with ExitStack() as stack:
+            runners = {mode: stack.enter_context(closing(Runner(self.path, mode, options))) for mode in modes}
+            running = list(runners.values())
+            while running:
+                running = [each for each in running if not each.take_turn(turn if len(running) > 1 else None)]
+            return {mode: runner.result() for mode, runner in runners.items()}
 
     def measure(self, mode="--hostmem", *options):
         launch = self.run(mode, "--hostmem-json=run.json", *options)
@@ -70,6 +108,7 @@ class Project:
 def project(source):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder)
+        (path / "empty_plugin.py").touch()
         (path / "conftest.py").write_text(CONFTEST)
         (path / "test_it.py").write_text(PRELUDE + textwrap.dedent(source))
         yield Project(path)

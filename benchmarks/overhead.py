@@ -60,26 +60,35 @@ def verdict(met):
     return "met" if met else "MISSED"
 
 
-def taking_turns(suite, rounds):
+def taking_turns(suite, rounds, turn=0.2):
     """The seconds of each mode in each of its rounds. The order turns too, so that no mode always goes first."""
     for mode in list(rounds)[:2]:
         suite.run(mode, "--collect-only")  # fills the caches
     seconds = {mode: [] for mode in rounds}
-    for turn in range(rounds["plain"]):
-        modes = [mode for mode in rounds if turn < rounds[mode]]
-        for mode in modes[turn % len(modes) :] + modes[: turn % len(modes)]:
-            seconds[mode].append(suite.run(mode).seconds)
+    for number in range(rounds["plain"]):
+        modes = [mode for mode in rounds if number < rounds[mode]]
+        first = number % len(modes)
+        for mode, launch in suite.race(modes[first:] + modes[:first], turn=turn).items():
+            seconds[mode].append(launch.seconds)
     return seconds
 
 
-def median_ratio(seconds, mode):
-    return statistics.median(own / plain for own, plain in zip(seconds[mode], seconds["plain"], strict=False))
+def ratios_of(seconds, mode):
+    return [own / plain for own, plain in zip(seconds[mode], seconds["plain"], strict=False)]
+
+
+def with_range(ratios):
+    if not ratios:
+        return ""
+    return f"{statistics.median(ratios):.2f}x" + f" ({min(ratios):.2f} to {max(ratios):.2f})" * (
+        len(ratios) > 1
+    )
 
 
 def startup(rounds):
     header("Installed, not switched on", "Over plain pytest", "Target", "")
     with project(TRIVIAL.format(imports="", count=1)) as suite:
-        seconds = taking_turns(suite, dict.fromkeys(["plain", "installed"], 8 * rounds))
+        seconds = taking_turns(suite, dict.fromkeys(["plain", "installed"], 8 * rounds), turn=0.02)
     extra = statistics.median(
         own - plain for own, plain in zip(seconds["installed"], seconds["plain"], strict=True)
     )
@@ -91,21 +100,18 @@ def wall_time(rounds, traced_rounds, only=""):
     for name, (source, target, diagnosis) in WORKLOADS.items():
         if only not in name:
             continue
-        traced = (
-            0 if name.startswith("2,000") else traced_rounds
-        )  # minutes a round; the next row shows the cost
+        # Tracing 2,000 tests takes minutes a round; the next row shows the cost.
+        traced = 0 if name.startswith("2,000") else traced_rounds
         with project(source) as suite:
             seconds = taking_turns(
                 suite, {"plain": rounds, "--hostmem": rounds, **dict.fromkeys(TRACED, traced)}
             )
         plain = statistics.median(seconds["plain"])
-        ratios = [
-            f"{median_ratio(seconds, mode):.2f}x" if seconds[mode] else "" for mode in ("--hostmem", *TRACED)
-        ]
+        ratios = [with_range(ratios_of(seconds, mode)) for mode in ("--hostmem", *TRACED)]
         if target is None:
             row(name, f"{plain:.1f} s", *ratios, "", "")
             continue
-        met = median_ratio(seconds, "--hostmem") <= target + diagnosis / plain
+        met = statistics.median(ratios_of(seconds, "--hostmem")) <= target + diagnosis / plain
         row(
             name,
             f"{plain:.1f} s",
@@ -119,7 +125,7 @@ def many_tests():
     header("Many tests", "Tests", "Time a test", "Memory", "Target", "")
     for count in (10_000, 100_000):
         with project(TRIVIAL.format(imports="", count=count)) as suite:
-            plain, measured = suite.run("plain"), suite.run("--hostmem")
+            plain, measured = suite.race(["plain", "--hostmem"]).values()
         extra, allowed = measured.rss - plain.rss, 20 * MiB + 2048 * count
         each = (measured.seconds - plain.seconds) / count
         row(

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from _thread import get_ident
 from collections.abc import Callable
 from functools import wraps
 from inspect import iscoroutinefunction, isgeneratorfunction
 from typing import Any, TypeVar, cast
+
+from ._system import thread_ident
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -31,17 +32,17 @@ class region(contextlib.AbstractContextManager["region"]):
     def __enter__(self) -> region:
         if on_edge is not None:
             on_edge()
-            open_regions[get_ident()] = (*open_regions.get(get_ident(), ()), self.name)
+            open_regions[thread_ident()] = (*open_regions.get(thread_ident(), ()), self.name)
         return self
 
     def __exit__(self, *exception: object) -> None:
         if on_edge is not None:
             on_edge()
-            names = list(open_regions.pop(get_ident(), ()))
+            names = list(open_regions.pop(thread_ident(), ()))
             if self.name in names:  # not always the last: coroutines interleave
                 del names[len(names) - 1 - names[::-1].index(self.name)]
             if names:
-                open_regions[get_ident()] = tuple(names)
+                open_regions[thread_ident()] = tuple(names)
 
     def __call__(self, function: F) -> F:
         @wraps(function)

@@ -128,6 +128,8 @@ def _device_needs(item: pytest.Item, keys: set[str], *, from_body: bool) -> Devi
     if not keys and not from_body and "torch" not in sys.modules:
         return _NO_NEEDS
     words = _words_in(item.path)
+    if not keys and not words:
+        return _NO_NEEDS
     if from_body:  # `hostmem.budget` comes too late to start tracing
         keys = keys | words
     reads_peaks = not words.isdisjoint(_TORCHS_PEAKS) and "reset_peak_memory_stats" not in words

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import pytest
@@ -32,6 +32,20 @@ from .watch import Watch
 _UNWATCHED = contextlib.nullcontext()
 
 
+class _InterruptibleCalls:
+    """Registered only with a limit: every hook costs every test."""
+
+    def __init__(self, running: Callable[[], Attempt | None]) -> None:
+        self._running = running
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        attempt = self._running()
+        with (attempt and attempt.watch) or _UNWATCHED:
+            return (yield)
+
+
 class Runner:
     def __init__(self, session: pytest.Session, settings: Settings, outbox: Outbox) -> None:
         self._settings = settings
@@ -39,6 +53,8 @@ class Runner:
         self._gauge = Gauge(session, settings, outbox)
         self._attempt: Attempt | None = None
         session.config.pluginmanager.register(ScopeHooks(self._gauge, outbox, lambda: self._attempt))
+        if settings.policy.limit is not None:
+            session.config.pluginmanager.register(_InterruptibleCalls(lambda: self._attempt))
         self._to_release: int | None = None  # what pytest let go of only after the last test
         self._keepers: list[TestRecord] = []
         self._judges_all = settings.baseline is not None or settings.policy.limit is not None
@@ -97,6 +113,7 @@ class Runner:
             attempt.measuring = gauge.begin(request)
         with attempt.watch or _UNWATCHED:
             yield
+        gauge.resume()  # the end of a wider fixture may have paused it
         from_fixtures, attempt.budgets = attempt.budgets, {}
         if declared := markers.declared(item, settings.budgets):  # again: a fixture can add a marker
             self._set_budgets(attempt, declared)
@@ -106,16 +123,6 @@ class Runner:
             attempt.held = HeldReport(
                 item, lambda report: report is attempt.call_report and attempt.may_be_failed
             )
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_call(self) -> Generator[None, None, None]:
-        __tracebackhide__ = True
-        attempt = self._attempt
-        if attempt is None:
-            return (yield)
-        self._gauge.resume()
-        with attempt.watch or _UNWATCHED:
-            return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(

@@ -18,11 +18,13 @@ from .allowance import Allowance
 from .garbage import collect_and_name
 from .holders import PYTEST, Census, HolderSearch
 from .inquiry import Inquiry
+from .request import Request
 from .settling import Change, Level, Leveller, change
 from .window import Window
 
 NOTICEABLE = SMALLEST_STEP  # whatever a verdict can count must be explained
 _COUNTS_PER_TEST = 30  # a test that lasts as long as this many counts of the heap gets one
+_ENOUGH_CLEAN_CASES = 48
 
 
 @dataclass(slots=True)
@@ -109,6 +111,8 @@ class Aftermath:
         self._may_settle = may_settle
         self.stuck = 0  # free heap that is still resident after trimming
         self._census: Census | None = None
+        self._group: str | None = None
+        self._clean_cases = 0  # of that group, in a row
         self._quick_searches = Allowance(share=0.03, credit=0.5)
         self._dear_steps = Allowance(share=0.08, credit=4.0)
 
@@ -116,11 +120,15 @@ class Aftermath:
         """Takes the census that later ones are compared with."""
         self._census, _ = self._search.search(None)
 
-    def wants_count(self, duration: float, leftovers: Leftovers, *, careful: bool) -> bool:
+    def wants_count(self, request: Request, duration: float, leftovers: Leftovers) -> bool:
         """A leak can fill free heap without moving RSS, so the heap is counted whenever that is affordable."""
         leveller = self._leveller
-        is_cheap = duration > _COUNTS_PER_TEST * leveller.cost or bool(leveller.allowance)
-        return careful or leftovers.drop_frames is not None or is_cheap
+        if request.group != self._group or request.group is None:
+            self._group, self._clean_cases = request.group, 0
+        if request.careful or leftovers.drop_frames or duration > _COUNTS_PER_TEST * leveller.cost:
+            return True
+        # A long sweep that keeps nothing leaves the allowance to those that follow.
+        return self._clean_cases < _ENOUGH_CLEAN_CASES and bool(leveller.allowance)
 
     def settle(self, window: Window, leftovers: Leftovers, *, wanted: bool) -> Account:
         """Trims, and drops pytest's references. `wanted`: the heap is counted even if RSS has not moved."""
@@ -149,6 +157,7 @@ class Aftermath:
             account.allocator = max(account.allocator, min(holes, account.allocator + account.trimmed))
         account.output = min(leftovers.output, max(account.held, 0))
         account.held -= account.output
+        self._clean_cases = self._clean_cases + 1 if account.held < NOTICEABLE else 0
         if leftovers.drop_frames and self._may_settle:
             leftovers.drop_frames()
             step = self._relevel(account)

@@ -168,9 +168,7 @@ class Meter:
         window = measuring.window
         self._sampler.detach(window)
         end = window.last
-        count_heap = self._aftermath.wants_count(
-            window.duration, leftovers, careful=measuring.request.careful
-        )
+        count_heap = self._aftermath.wants_count(measuring.request, window.duration, leftovers)
         moved = end.host - window.start.reading.host
         is_still = not (count_heap or window.ledger.risen or measuring.tracing) and abs(moved) < NOTICEABLE
         if is_still and (device := window.device.finish_if_idle(end.locked)):

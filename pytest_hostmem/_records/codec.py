@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
+import operator
 import types
 import typing
 from collections.abc import Callable
@@ -34,8 +36,11 @@ def encode(value: Any) -> Any:
 
 
 @functools.cache
-def _defaults(record_type: Any) -> tuple[tuple[str, object], ...]:
-    return tuple((field.name, _default_of(field)) for field in dataclasses.fields(record_type))
+def _layout(record_type: Any) -> tuple[tuple[str, ...], Callable[[Any], Any], tuple[object, ...]]:
+    """The fields' names, a function that gives their values, and their defaults."""
+    names = _names(record_type)
+    values = operator.attrgetter(*names, names[0])  # one name alone would give no tuple
+    return names, values, tuple(map(_default_of, dataclasses.fields(record_type)))
 
 
 def _default_of(field: dataclasses.Field[Any]) -> object:
@@ -45,7 +50,9 @@ def _default_of(field: dataclasses.Field[Any]) -> object:
 def changed_fields(record: Any) -> dict[str, Any]:
     """For `json`'s `default`: a record without the fields that `decode` fills in by itself."""
     kind: Any = type(record)
-    return {name: value for name, default in _defaults(kind) if (value := getattr(record, name)) != default}
+    names, values_of, defaults = _layout(kind)
+    values = values_of(record)
+    return dict(itertools.compress(zip(names, values, strict=False), map(operator.ne, values, defaults)))
 
 
 def decode(record_type: Callable[..., T], data: Any) -> T:

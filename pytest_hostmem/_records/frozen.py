@@ -16,6 +16,7 @@ def frozen(cls: type[T]) -> type[T]:
     made: Any = dataclasses.dataclass(cls, slots=True, eq=False, repr=False)
     values = operator.attrgetter(*made.__slots__)
     made.__eq__ = lambda self, other: type(other) is made and values(self) == values(other)
+    made.__ne__ = lambda self, other: type(other) is not made or values(self) != values(other)
     made.__repr__ = _describe
     if "__hash__" not in vars(cls):
         made.__hash__ = lambda self: hash(values(self))
