@@ -17,7 +17,10 @@ from pathlib import Path
 MiB = 2**20
 
 MODES = {
-    "plain": ["-p", "empty_plugin"],  # each -p searches all packages, as pytest does anyway outside this benchmark
+    "plain": [
+        "-p",
+        "empty_plugin",
+    ],  # each -p searches all packages, as pytest does anyway outside this benchmark
     "installed": ["-p", "hostmem"],
     "--hostmem": ["-p", "hostmem", "--hostmem"],
     "trace=all": ["-p", "hostmem", "--hostmem", "--hostmem-trace=all"],

@@ -40,7 +40,7 @@ def sweep_of(nodeid: str) -> str:
     return sys.intern(file + separator + name.partition("[")[0])
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Attempt:
     item: pytest.Item
     sweep: str
@@ -60,6 +60,12 @@ class Attempt:
         """Subtests bring more `call` reports; the test's own is the last."""
         if report.when == "call":
             self.call_report = report
+        if (
+            call.excinfo is None
+            and report.outcome == self.outcome == "passed"
+            and not hasattr(report, "wasxfail")
+        ):
+            return
         if call.excinfo is not None:
             self.raised = True
             # A wide fixture's traceback is shown again for later tests, but must not hold us over the limit.

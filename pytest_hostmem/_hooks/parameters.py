@@ -82,10 +82,12 @@ def factors(parameters: Mapping[str, object]) -> dict[str, float]:
     found: dict[str, float] = {}
     for name, value in parameters.items():
         try:
-            found.update(_factors(name, value, 0))
+            for expression, factor in _factors(name, value, 0):
+                if 0 <= factor < _LARGEST_NUMBER:
+                    found[expression] = factor
         except Exception:  # not a dtype after all, or an object that breaks when looked at
             continue
-    return {name: value for name, value in found.items() if 0 <= value < _LARGEST_NUMBER}
+    return found
 
 
 def _factors(expression: str, value: Any, depth: int) -> Iterator[tuple[str, float]]:

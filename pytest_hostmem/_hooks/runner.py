@@ -53,7 +53,8 @@ class Runner:
         self._gauge = Gauge(session, settings, outbox)
         self._attempt: Attempt | None = None
         session.config.pluginmanager.register(ScopeHooks(self._gauge, outbox, lambda: self._attempt))
-        if settings.policy.limit is not None:
+        self._has_limit = settings.policy.limit is not None
+        if self._has_limit:
             session.config.pluginmanager.register(_InterruptibleCalls(lambda: self._attempt))
         self._to_release: int | None = None  # what pytest let go of only after the last test
         self._keepers: list[TestRecord] = []
@@ -111,7 +112,7 @@ class Runner:
                     self._outbox, gauge.ownership, gauge.meter.threads, settings.policy
                 )
             attempt.measuring = gauge.begin(request)
-        with attempt.watch or _UNWATCHED:
+        with (self._has_limit and attempt.watch) or _UNWATCHED:
             yield
         gauge.resume()  # the end of a wider fixture may have paused it
         from_fixtures, attempt.budgets = attempt.budgets, {}
@@ -184,7 +185,7 @@ class Runner:
         if record.budgets or self._judges_all:
             broken = breaches(record, settings.policy, self._gauge.unmeasured)
             findings = [with_earlier_holders(breach, record, self._keepers) for breach in broken]
-            if settings.policy.limit is not None and weighs_on_later_tests(record):
+            if self._has_limit and weighs_on_later_tests(record):
                 self._keepers.append(record)
             fails = attempt.may_be_failed and not settings.policy.report_only
             if regression := settings.baseline and settings.baseline.regression(record):

@@ -27,7 +27,7 @@ _COUNTS_PER_TEST = 30  # a test that lasts as long as this many counts of the he
 _ENOUGH_CLEAN_CASES = 48
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Leftovers:
     """What the hooks know about pytest's own share."""
 
@@ -38,7 +38,7 @@ class Leftovers:
     roots_changed: bool = False  # a wide fixture ended, so a census would not compare
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Account:
     """Filled in step by step."""
 

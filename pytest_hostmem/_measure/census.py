@@ -35,7 +35,7 @@ _RUNNER_PACKAGES = frozenset({"_pytest", "pytest", "pluggy"})
 Trail = tuple[object, "Trail | None"]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Tally:
     name: str
     bytes: dict[str, float] = field(default_factory=dict)  # by kind of memory

@@ -20,7 +20,7 @@ from .warmup import Claim
 from .window import Window
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Explanation:
     peak: int
     sites: tuple[Site, ...]

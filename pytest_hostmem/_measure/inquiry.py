@@ -10,7 +10,7 @@ from .holders import Census
 _MOST_TRACED = 7  # enough to catch a leak in every third case twice
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Inquiry:
     cases: int = 0  # since the first that gave a reason to look
     keepers: int = 0  # cases that retained something

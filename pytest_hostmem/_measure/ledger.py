@@ -17,13 +17,13 @@ _MOST_CRESTS = 128
 _MOST_ORIGINS = 2000
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Block:
     origin: Origin
     size: int
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Ladder:
     """One origin's run of ever larger blocks."""
 

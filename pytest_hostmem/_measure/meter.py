@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 
 from .. import _system
 from .._attribution.ownership import Ownership
@@ -27,6 +27,11 @@ from .settling import Level, Leveller
 from .threads import Threads
 from .tracing import TracingPolicy
 from .window import Window
+
+
+@lru_cache(maxsize=64)
+def _kept_by_pytest(size: int, output: int, trimmed: int) -> Kept:
+    return Kept(pytest=size, output=min(output, size), trimmed=trimmed)
 
 
 class Meter:
@@ -99,7 +104,8 @@ class Meter:
             start = self._start_from(resting)
             window = Window(start, self.threads, self._spikes, self._process, device)
             window.watcher, window.limit = request.watcher, request.limit
-            window.reuse = Reuse(start, self._aftermath.stuck, self._heap, self._objects) or None
+            if start.objects or self._aftermath.stuck:
+                window.reuse = Reuse(start, self._aftermath.stuck, self._heap, self._objects) or None
             self._sampler.attach(window)
         return Measuring(request, window, tracing, len(sys.modules), faults, children, unmeasured=unmeasured)
 
@@ -111,7 +117,9 @@ class Meter:
                 resting = self._leveller.level()
                 reading = resting.reading
         self._process.reset_high()
-        return Level(reading._replace(high=reading.rss), resting.heap, resting.objects)
+        if reading.high != reading.rss:
+            reading = reading._replace(high=reading.rss)
+        return Level(reading, resting.heap, resting.objects)
 
     def pause(self, measuring: Measuring) -> None:
         """What happens until `resume` is not charged to this window."""
@@ -175,9 +183,7 @@ class Meter:
             # Most tests of a large suite end here. What little stayed is pytest's report.
             self._inquest.dismiss(measuring.request.group)
             self._resting = Level(end)
-            kept = Kept(
-                pytest=max(moved, 0), output=min(leftovers.output, max(moved, 0)), trimmed=measuring.trimmed
-            )
+            kept = _kept_by_pytest(max(moved, 0), leftovers.output, measuring.trimmed)
             return self._record(measuring, blank, end, Explanation.of_a_small(window.peak), kept, device)
 
         if measuring.tracing:

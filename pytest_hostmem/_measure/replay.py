@@ -100,7 +100,7 @@ def _origin_at(holdings: Holdings, fraction: float) -> Origin:
     return next(reversed(holdings))
 
 
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
 class _Place:
     lines: Lines
     count: int = 0

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .tracing import Tracing
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Request:
     """What the hooks know about a window before it opens."""
 
@@ -31,7 +31,7 @@ class Request:
     limit: int | None = None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Measuring:
     """An open window."""
 

@@ -10,7 +10,7 @@ from .._sizes import KiB, MiB
 from .allowance import Allowance
 
 _HUGE_PAGE = 2 * MiB + 128 * KiB  # a new block can lie within one that is already resident
-_NUMERIC = ("anonymous", "shared", "swapped", "mapped", "threads")
+_NUMERIC = ("anonymous", "shared", "swapped", "mapped", "threads", "host", "rss")
 
 
 class Level(NamedTuple):

@@ -77,15 +77,16 @@ class Window:
     def catch_up(self, calm: Calm) -> None:
         """Takes in a poll of the lookout's, up to which memory stood still or rose inside that same call."""
         fields, moment, self._cpu, last_step = calm
-        reading, (origin, was_rising) = Reading(*fields), self._last_rise
-        height, self._rate = reading.host - self._floor, 0.0
+        (origin, was_rising), self._rate = self._last_rise, 0.0
+        reading = Reading._make(fields) if was_rising else self.last
+        height = reading.host - self._floor
         if was_rising and height - self.ledger.height >= _STEP:
             self._account(origin, height, height, moment)
             self._plot(moment, reading.host, self._plotted[2] if self._plotted else (None, None))
             self.shared_peak = max(self.shared_peak, reading.shared - self.first.shared)
             if last_step:
                 self._rate = (reading.host - self.last.host) / (moment - self.sampled_at)
-            self.last = reading._replace(file=self.last.file, high=max(self.last.high, reading.rss))
+            self.last = reading._replace(high=max(self.last.high, reading.rss))
         self._last_rise = (origin, last_step) if was_rising and last_step else (NOWHERE, 0)
         self.sampled_at = moment
 

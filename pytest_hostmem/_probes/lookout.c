@@ -19,7 +19,7 @@ static const double IDLE_PERIOD = 0.002;
 typedef int (*ListProcesses)(void *card, unsigned *count, void *entries); /* NVML's */
 
 typedef struct {
-    long long anonymous, shared, file, swapped, high, locked, mapped, threads;
+    long long anonymous, shared, file, swapped, high, locked, mapped, threads, host, rss;
 } Reading;
 
 typedef struct {
@@ -86,6 +86,8 @@ static bool read_status(int status, Reading *reading) {
     reading->mapped = number_after(&text, "\nVmData:") * 1024;
     reading->swapped = number_after(&text, "\nVmSwap:") * 1024;
     reading->threads = number_after(&text, "\nThreads:");
+    reading->host = reading->anonymous + reading->shared + reading->swapped;
+    reading->rss = reading->anonymous + reading->shared + reading->file;
     return text != NULL;
 }
 
@@ -110,9 +112,8 @@ static bool host_has_news(Lookout *self) {
     const Reading *now = &poll.reading;
     if (!read_status(self->status, &poll.reading))
         return true;
-    long long host = now->anonymous + now->shared + now->swapped, high = self->high;
-    long long resident = now->anonymous + now->shared + now->file;
-    bool spiked = high > 0 && now->high - high >= 4 * STEP && now->high - resident >= 4 * STEP;
+    long long host = now->host, high = self->high;
+    bool spiked = high > 0 && now->high - high >= 4 * STEP && now->high - now->rss >= 4 * STEP;
     if (spiked || llabs(now->file - self->file) >= STEP || now->locked != self->locked)
         return true;
     if (llabs(host - self->host) >= STEP) {
@@ -209,8 +210,9 @@ static PyObject *want_children(Lookout *self, PyObject *wanted) {
 }
 
 static PyObject *reading_as_tuple(const Reading *reading) {
-    return Py_BuildValue("LLLLLLLL", reading->anonymous, reading->shared, reading->file, reading->swapped,
-                         reading->high, reading->locked, reading->mapped, reading->threads);
+    return Py_BuildValue("LLLLLLLLLL", reading->anonymous, reading->shared, reading->file, reading->swapped,
+                         reading->high, reading->locked, reading->mapped, reading->threads, reading->host,
+                         reading->rss);
 }
 
 static PyObject *calm_since(Lookout *self, PyObject *moment) {

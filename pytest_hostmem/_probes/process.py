@@ -23,14 +23,14 @@ class Reading(NamedTuple):
     locked: int
     mapped: int  # private writable address space, touched or not
     threads: int
+    host: int  # anonymous, shared and swapped
+    rss: int  # anonymous, shared and file
 
-    @property
-    def host(self) -> int:
-        return self.anonymous + self.shared + self.swapped
-
-    @property
-    def rss(self) -> int:
-        return self.anonymous + self.shared + self.file
+    @classmethod
+    def of(cls, anonymous: int, shared: int, file: int, swapped: int, *rest: int) -> Reading:
+        """Works out the two sums."""
+        sums = anonymous + shared + swapped, anonymous + shared + file
+        return cls._make((anonymous, shared, file, swapped, *rest, *sums))
 
 
 class ProcessProbe(Protocol):
@@ -97,7 +97,8 @@ class LinuxProcess:
         if match is None:
             return None
         locked, high, anonymous, file, shared, mapped, swapped, threads = map(int, match.groups())
-        return *(size << 10 for size in (anonymous, shared, file, swapped, high, locked, mapped)), threads
+        sizes = (size << 10 for size in (anonymous, shared, file, swapped, high, locked, mapped))
+        return Reading.of(*(*sizes, threads))
 
     def has_moved(self, since: Reading) -> bool:
         try:
@@ -143,7 +144,7 @@ class PortableProcess:
     def read(self) -> Reading:
         memory = self._process.memory_info()
         file = getattr(memory, "shared", 0)
-        return Reading(memory.rss - file, 0, file, 0, memory.rss, 0, memory.vms, 0)
+        return Reading.of(memory.rss - file, 0, file, 0, memory.rss, 0, memory.vms, 0)
 
     def has_moved(self, since: Reading) -> bool:
         return True

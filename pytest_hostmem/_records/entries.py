@@ -80,11 +80,24 @@ _TYPES: dict[str, Callable[..., Entry]] = {
     "finding": Finding,
 }
 _NAMES = {entry_type: name for name, entry_type in _TYPES.items()}
-_dump = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=changed_fields).encode
+
+
+def _make_dump() -> Callable[[object], str]:
+    """`JSONEncoder.encode` makes its C encoder anew for each value, and every test writes a line."""
+    try:
+        from json.encoder import c_make_encoder  # type: ignore[attr-defined]
+
+        chunks = c_make_encoder(None, changed_fields, _quoted, None, ":", ",", False, False, True)
+    except (ImportError, TypeError):
+        return json.JSONEncoder(separators=(",", ":"), check_circular=False, default=changed_fields).encode
+    return lambda value: "".join(chunks(value, 0))
+
+
+_dump = _make_dump()
 
 
 def to_line(entry: Entry) -> str:
-    if type(entry) is Start:  # a third of the time, for every test
+    if type(entry) is Start:  # this way takes a third of the time
         nodeid, sweep = _quoted(entry.nodeid), _quoted(entry.sweep)
         return f'{{"start":{{"nodeid":{nodeid},"sweep":{sweep},"started":{entry.started:.4f}}}}}'
     return _dump({_NAMES[type(entry)]: entry})
