@@ -156,6 +156,7 @@ def test_the_timeline_zooms_and_knows_the_test_under_the_pointer(show):
     expect(chart.locator(".annotation-text")).to_have_text(["test_b"])
     assert chart.evaluate("plot => plot.layout.xaxis.range") == pytest.approx([6, 8], abs=0.1)
 
+    page.wait_for_timeout(500)  # or Plotly takes the click for the second half of a double one
     point_at(page, "Memory over the run", 0.75)
     expect(chart.locator(".hovertext")).to_contain_text("test_b[7]")
     page.mouse.down()

@@ -88,6 +88,7 @@ def test_a_journal_cut_anywhere_opens(suite):
 def test_ctrl_c_still_writes_the_reports(suite):
     suite.write("""
         import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         def test_first(): np.ones(32 * MiB, np.uint8)
         def test_interrupted():
             os.kill(os.getpid(), signal.SIGINT)

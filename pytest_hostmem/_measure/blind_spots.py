@@ -50,19 +50,25 @@ class Reuse:
         self._start = start
         self._heap = heap
         self._objects = objects
-        self.due = _system.now() + 0.001
+        self.due = self._affordable = self._moved_at = _system.now() + 0.001
         self._reused = 0
 
     def __bool__(self) -> bool:
         return bool(self._pools or self._stuck)
 
     def bytes(self, moment: float, risen: int) -> int:
-        if moment >= self.due:
+        if moment >= self._affordable:
+            earlier = self._reused
             self._reused = max(self._pools - self._objects.use().free, 0) if self._pools else 0
             before, use = self._start.heap, self._heap.use() if self._stuck else None
             if before and use:
                 filled = max(min(self._stuck, before.free - use.free, use.used - before.used - risen), 0)
                 self._reused += filled
                 self.in_arenas |= filled >= _WORTH_WATCHING
-            self.due = moment + 60 * (_system.now() - moment)
+            pause = 60 * (_system.now() - moment)
+            if abs(self._reused - earlier) >= MiB // 4:
+                self._moved_at = moment
+            self._affordable = moment + pause
+            # A test that has filled nothing for long is not interrupted so often for this alone.
+            self.due = moment + min(max(pause, (moment - self._moved_at) / 4), 4 * pause)
         return self._reused

@@ -25,7 +25,8 @@ from .ticker import Ticker
 
 _cpu_time, _open, _read = partial(time.thread_time), partial(os.open), partial(os.read)
 _QUICKEST, _SLOWEST = 0.002, 0.01  # seconds between polls, early and late in a window
-_STAYS_ALERT = 0.1  # seconds of full readings after a change, and the longest between two
+_STAYS_ALERT = 0.1  # seconds of full readings after a change
+_LONGEST_SILENCE = 0.5  # between two; a short test gets one each `_STAYS_ALERT`
 _CONTEXT_TAKES = 0.02  # far longer, in fact: no context can have come and done work in less
 
 
@@ -192,7 +193,8 @@ class Gauge:
         # JAX's arrays move neither sign, and its peak cannot be reset.
         signs_tell = self.latest.contexts and all(framework != "jax" for framework, _ in self.latest.pools)
         is_alert = now() - self._changed_at < _STAYS_ALERT
-        return self._read_at + _STAYS_ALERT if signs_tell and not is_alert else 0.0
+        silence = min(max(_STAYS_ALERT, (self._read_at - self._watched_since) / 2), _LONGEST_SILENCE)
+        return self._read_at + silence if signs_tell and not is_alert else 0.0
 
     def _is_calm(self) -> bool:
         if now() >= self._full_reading_due():
