@@ -7,6 +7,7 @@ from types import CodeType, FrameType
 # Each frame's code and the offset of its running instruction, the innermost frame first.
 Stack = tuple[tuple[CodeType, int], ...]
 
+IMPORT_FUNCTION = "_find_and_load"
 _DEEPEST = 200
 
 
@@ -19,6 +20,11 @@ def capture(frame: FrameType | None) -> Stack:
             break
         frame = frame.f_back
     return tuple(frames)
+
+
+def is_import(stack: Stack) -> bool:
+    """For a sampled stack, which leaves out the inside of a library's import."""
+    return bool(stack) and stack[0][0].co_name == IMPORT_FUNCTION
 
 
 def identity(stack: Stack) -> tuple[int, ...]:

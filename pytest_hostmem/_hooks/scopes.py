@@ -39,7 +39,7 @@ class ScopeHooks:
         gauge = self._gauge
         gauge.ownership.adopt(str(collector.path))
         # Nearly every file keeps a little, and a search after each would take quadratic time.
-        measuring, report = gauge.begin(Request(ignored_below=24 * MiB)), None
+        measuring, report = gauge.begin(Request(ignored_below=24 * MiB, skims_imports=True)), None
         try:
             report = yield
             return report

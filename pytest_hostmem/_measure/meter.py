@@ -104,6 +104,7 @@ class Meter:
             start = self._start_from(resting)
             window = Window(start, self.threads, self._spikes, self._process, device)
             window.watcher, window.limit = request.watcher, request.limit
+            window.skims_imports = request.skims_imports
             if start.objects or self._aftermath.stuck:
                 window.reuse = Reuse(start, self._aftermath.stuck, self._heap, self._objects) or None
             self._sampler.attach(window)

@@ -22,6 +22,7 @@ class Request:
     group: str | None = None  # the cases that are judged together; None outside tests
     careful: bool = False  # a verdict depends on the figures, so no step is skipped to save time
     ignored_below: int = 4 * MiB  # outside tests: less than this is not worth a search
+    skims_imports: bool = False
     judges_peak: bool = False
     needs_events: bool = False  # a budget needs the allocations traced
     device: DeviceNeeds = DeviceNeeds()  # noqa: RUF009 (a named tuple)

@@ -18,6 +18,7 @@ _BETWEEN_WINDOWS = 0.002
 _LONG_WAIT = 0.002
 _LONGEST_SILENCE = 0.5
 _STAYS_ALERT = 0.25
+_SKIMMING_STEP = 3 * MiB
 _CHILDREN_PERIOD = 0.005
 _UNTIL_WOKEN = 3600.0
 
@@ -71,11 +72,11 @@ class Sampler:
             window.catch_up(calm)
         return window.sample(sudden=sudden, at_edge=at_edge)
 
-    def _expect(self, seen: Reading, due: float | None = None, headroom: int = 0) -> None:
+    def _expect(self, seen: Reading, due: float | None = None, headroom: int = 0, step: int = 0) -> None:
         high = 0 if self._process.sampled_because else seen.high
         moment = _system.now()
         deadline = moment if moment < self._alert_until and not headroom else due or moment + _LONGEST_SILENCE
-        self._lookout.expect(deadline, seen.host, seen.file, seen.locked, high, seen.host + headroom)
+        self._lookout.expect(deadline, seen.host, seen.file, seen.locked, high, seen.host + headroom, step)
 
     def _tick(self) -> float:
         period = _BETWEEN_WINDOWS
@@ -83,10 +84,10 @@ class Sampler:
             if window := self._window:
                 before, sudden = window.last.host, self._lookout.gil_wait() > _LONG_WAIT
                 period = self._sample(window, sudden=sudden)
-                if sudden and window.last.host - before >= MiB:
+                if sudden and window.last.host - before >= MiB and not window.is_skimming:
                     # Python that takes memory and runs on is seen sooner by a thread already queueing for the GIL.
                     self._alert_until = _system.now() + _STAYS_ALERT
-                self._expect(window.last, window.due, window.headroom)
+                self._expect(window.last, window.due, window.headroom, _SKIMMING_STEP * window.is_skimming)
             else:
                 self._expect(self._process.read())
         if self._family_is_idle and self._own.running and self.children.exist():

@@ -8,7 +8,7 @@ from _thread import get_native_id
 
 from .. import _regions, _system
 from .._attribution.ownership import Ownership
-from .._attribution.stack import NOWHERE, Origin, Stack, capture, identity
+from .._attribution.stack import IMPORT_FUNCTION, NOWHERE, Origin, Stack, capture, identity
 from .._probes.lookout import faults_and_sleeps
 from .garbage import CollectorPaused
 
@@ -59,7 +59,7 @@ class Threads:
         """A library's import is one origin, and not the hundreds of deep stacks that it goes through."""
         start = 0
         for depth, (code, _) in enumerate(stack):
-            if code.co_name == "_find_and_load":
+            if code.co_name == IMPORT_FUNCTION:
                 start = depth
             elif self._ownership.is_users(code.co_filename):
                 break

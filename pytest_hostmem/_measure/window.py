@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from .. import _system
-from .._attribution.stack import NOWHERE, Origin
+from .._attribution.stack import NOWHERE, Origin, is_import
 from .._probes.lookout import Calm
 from .._probes.process import ProcessProbe, Reading
 from .._sizes import KiB, MiB
@@ -40,6 +40,8 @@ class Window:
         self.new_code: Holdings = {}  # file pages that each origin brought in
         self.watcher: Watcher | None = None
         self.limit: int | None = None  # the watcher must hear at once when host memory passes this
+        self.skims_imports = False  # for collection, where nothing depends on an import's last MiB
+        self.is_skimming = False
         self.peak = 0
         self.children: int | None = None  # absolute
         self.children_most = 0
@@ -109,6 +111,7 @@ class Window:
         if unseen or abs(height - ledger.height) >= _STEP or new_code >= _STEP // 4:
             jumped = sudden and max(height - ledger.height, reading.high - last.high) >= 4 * MiB
             origin = NOWHERE if at_edge else self._threads.origin(sudden=jumped)
+            self.is_skimming = self.skims_imports and is_import(origin.stack)
             top = self._unseen_top(reading, height, busy) if unseen else height
             risen = top - ledger.height
             self._account(origin, top, height, moment)

@@ -38,7 +38,7 @@ typedef struct Lookout {
     double gil_wait, moved_at;
 
     /* For the host: what the sampler saw last. */
-    atomic_llong host, file, locked, high, ceiling;
+    atomic_llong host, file, locked, high, ceiling, step;
     atomic_bool wants_children;
     const volatile unsigned long *gil_switches;
     unsigned long switches_at_sample;
@@ -114,9 +114,9 @@ static bool host_has_news(Lookout *self) {
         return true;
     long long host = now->host, high = self->high;
     bool spiked = high > 0 && now->high - high >= 4 * STEP && now->high - now->rss >= 4 * STEP;
-    if (spiked || llabs(now->file - self->file) >= STEP || now->locked != self->locked)
+    if (spiked || llabs(now->file - self->file) >= self->step || now->locked != self->locked)
         return true;
-    if (llabs(host - self->host) >= STEP) {
+    if (llabs(host - self->host) >= self->step) {
         if (host < self->host || host > self->ceiling || !is_in_same_call(self))
             return true;
         poll.risen = host - atomic_exchange(&self->host, host);
@@ -192,8 +192,8 @@ static PyObject *interrupt(Lookout *self, PyObject *Py_UNUSED(arguments)) {
 
 static PyObject *expect(Lookout *self, PyObject *arguments) {
     double deadline;
-    long long host = 0, file = 0, locked = 0, high = 0, ceiling = 0;
-    if (!PyArg_ParseTuple(arguments, "d|LLLLL", &deadline, &host, &file, &locked, &high, &ceiling))
+    long long host = 0, file = 0, locked = 0, high = 0, ceiling = 0, step = 0;
+    if (!PyArg_ParseTuple(arguments, "d|LLLLLL", &deadline, &host, &file, &locked, &high, &ceiling, &step))
         return NULL;
     self->deadline = deadline;
     self->host = host;
@@ -201,6 +201,7 @@ static PyObject *expect(Lookout *self, PyObject *arguments) {
     self->locked = locked;
     self->high = high;
     self->ceiling = ceiling;
+    self->step = step > STEP ? step : STEP;
     Py_RETURN_NONE;
 }
 

@@ -56,6 +56,7 @@ class Lookout(Protocol):
         """`levels` are no news: host, file-backed and locked bytes, the high-water mark, and a ceiling.
 
         Nor is a rise up to the ceiling, as long as no Python has run: it must be the same call's.
+        A sixth value is the least move that counts, if that is to be more than 64 KiB.
         """
 
     def want_children(self, wanted: bool, /) -> None:
