@@ -1,4 +1,4 @@
-"""Prints the tables of docs/performance.md. Run it on a quiet machine: all of it takes about 35 minutes."""
+"""Prints the tables of docs/performance.md. Run it on a quiet machine: all of it takes about 45 minutes."""
 
 import argparse
 import subprocess
