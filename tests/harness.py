@@ -1,9 +1,12 @@
 """Runs pytest and the `hostmem` command in real subprocesses."""
 
+import importlib
 import json
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +27,14 @@ def mib(size, *, within=4):
 
 def about(size):
     return pytest.approx(size, rel=0.2)
+
+
+def import_extension(name):
+    """The build goes on when an extension fails to compile, so where it can be built it must be there."""
+    header = Path(sysconfig.get_path("include"), "Python.h")
+    if sys.platform != "linux" or not shutil.which("cc") or not header.exists():
+        pytest.skip("needs Linux, a C compiler and Python's headers", allow_module_level=True)
+    return importlib.import_module(name)
 
 
 @dataclass

@@ -2,26 +2,18 @@
 
 import ctypes
 import gc
-import importlib
-import shutil
 import subprocess
 import sys
-import sysconfig
 import threading
 from collections import Counter
-from pathlib import Path
 
 import pytest
-from harness import ROOT
+from harness import ROOT, import_extension
 
 from pytest_hostmem._probes.cuda.events import Event, Kind
 from pytest_hostmem._probes.lookout import BELL
 
-# The build goes on when the extension fails to compile, so where it can be built it must be there.
-HEADER = Path(sysconfig.get_path("include"), "Python.h")
-if sys.platform != "linux" or not shutil.which("cc") or not HEADER.exists():
-    pytest.skip("needs Linux, a C compiler and Python's headers", allow_module_level=True)
-buffer = importlib.import_module("pytest_hostmem._probes.cuda._event_buffer")
+buffer = import_extension("pytest_hostmem._probes.cuda._event_buffer")
 
 HOST_ALLOC, COPY, COPY_TO_HOST, COPY_BATCH, FREE = 39, 306, 279, 796, 245
 PAGEABLE, PINNED, DEVICE = 1 << 32, 2 << 32, 3 << 32  # how cuda_caller.c tells addresses apart

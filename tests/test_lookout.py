@@ -1,19 +1,11 @@
 """The sampler sleeps in C until there is news, and sees the same without the extension."""
 
-import importlib
-import shutil
 import sys
-import sysconfig
-from pathlib import Path
 
 import pytest
-from harness import MiB, mib
+from harness import MiB, import_extension, mib
 
-# The build goes on when the extension fails to compile, so where it can be built it must be there.
-HEADER = Path(sysconfig.get_path("include"), "Python.h")
-if sys.platform != "linux" or not shutil.which("cc") or not HEADER.exists():
-    pytest.skip("needs Linux, a C compiler and Python's headers", allow_module_level=True)
-importlib.import_module("pytest_hostmem._probes._lookout")
+import_extension("pytest_hostmem._probes._lookout")
 
 WAITING = """
     import ctypes, mmap, subprocess, threading, time

@@ -85,9 +85,8 @@ def read_settings(config: pytest.Config) -> Settings:
         raise source.error("trace", f"unknown mode {trace!r}.{suggest(trace, _TRACE_MODES, 'Modes')}")
     number = machine.rank()
     rank = None if number is None else f"rank{number}"
-    only_collects = config.getoption(
-        "collectonly", False
-    )  # as an IDE does: that must not replace the last run
+    # An IDE does so all the time, and that must not replace the last run.
+    only_collects = config.getoption("collectonly", False)
     json, html = (
         None
         if hasattr(config, "workerinput") or (only_collects and source.given(name) is None)

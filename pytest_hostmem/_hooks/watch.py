@@ -12,6 +12,7 @@ from .._attribution.lateness import true_stack
 from .._attribution.ownership import Owner, Ownership
 from .._attribution.stack import Origin, Stack
 from .._measure.threads import Threads
+from .._measure.window import notable_rise
 from .._records.entries import Rise
 from .._records.model import Policy
 from .._records.place import Place
@@ -54,7 +55,7 @@ class Watch:
         self._armed = False
 
     def __call__(self, host: int, height: int, origin: Origin) -> None:
-        if height - self._noted >= max(8 * MiB, self._noted / 10):
+        if height - self._noted >= notable_rise(self._noted):
             self._noted = height
             self._outbox.note(Rise(host, height, _system.wall_time(_system.now()), self._places(origin)))
         limit = self._policy.limit

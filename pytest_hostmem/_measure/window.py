@@ -20,12 +20,16 @@ from .timeline import Timeline
 Watcher = Callable[[int, int, Origin], None]
 
 _STEP = 256 * KiB  # smaller moves wait until they add up
-_LEAST_HEADROOM = 8 * MiB  # this and a tenth of the height are also the steps of the journal
 _IDLE_PERIOD = 0.002
 _SHORTEST_PERIOD = 0.0003
 _LONGEST_PERIOD = 0.005
 _USUAL_RATE = 2048 * MiB  # a second, at which a thread can touch new pages
 _SHARE_PER_SAMPLE = 0.012  # of the height so far: what a sample at the edge between two calls can misplace
+
+
+def notable_rise(height: int) -> float:
+    """How much further a test must rise before the journal, and so the sampler, has to hear of it."""
+    return max(8 * MiB, height / 10)
 
 
 class Window:
@@ -73,7 +77,7 @@ class Window:
         """How far the call that was just seen taking memory may go on before it needs another sample."""
         if self.reuse or not self._last_rise[1]:
             return 0
-        room = max(self.ledger.height // 10, _LEAST_HEADROOM)
+        room = int(notable_rise(self.ledger.height))
         return room if self.limit is None else min(room, max(self.limit - self.last.host, 0))
 
     def catch_up(self, calm: Calm) -> None:

@@ -97,7 +97,7 @@ _dump = _make_dump()
 
 
 def to_line(entry: Entry) -> str:
-    if type(entry) is Start:  # this way takes a third of the time
+    if type(entry) is Start:  # every test writes one, so it skips the general encoder
         nodeid, sweep = _quoted(entry.nodeid), _quoted(entry.sweep)
         return f'{{"start":{{"nodeid":{nodeid},"sweep":{sweep},"started":{entry.started:.4f}}}}}'
     return _dump({_NAMES[type(entry)]: entry})

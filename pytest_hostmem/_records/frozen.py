@@ -11,15 +11,14 @@ T = TypeVar("T")
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def frozen(cls: type[T]) -> type[T]:
-    """It is mypy that forbids changes: `frozen=True` would make each instance four times as dear."""
+    """It is mypy that forbids changes: `frozen=True` would call `object.__setattr__` for each field."""
     cls.__doc__ = cls.__doc__ or cls.__name__  # or dataclass renders the signature
     made: Any = dataclasses.dataclass(cls, slots=True, eq=False, repr=False)
     values = operator.attrgetter(*made.__slots__)
     made.__eq__ = lambda self, other: type(other) is made and values(self) == values(other)
     made.__ne__ = lambda self, other: type(other) is not made or values(self) != values(other)
     made.__repr__ = _describe
-    if "__hash__" not in vars(cls):
-        made.__hash__ = lambda self: hash(values(self))
+    made.__hash__ = lambda self: hash(values(self))
     return made  # type: ignore[no-any-return]
 
 
