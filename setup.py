@@ -4,22 +4,22 @@ import sys
 
 from setuptools import Extension, setup
 
-PROBES = "pytest_hostmem/_probes"
+PROBES = "pytest_hostmem/_host"
 OPTIONS = {
     "extra_compile_args": ["-std=gnu11", "-fvisibility=hidden"],
     "optional": True,  # without a compiler the package still installs
 }
 
 lookout = Extension(
-    "pytest_hostmem._probes._lookout",
+    "pytest_hostmem._host._lookout",
     sources=[f"{PROBES}/lookout.c", f"{PROBES}/gil.c"],
     depends=[f"{PROBES}/gil.h"],
     **OPTIONS,
 )
 event_buffer = Extension(
-    "pytest_hostmem._probes.cuda._event_buffer",
-    sources=[f"{PROBES}/cuda/event_buffer.c", f"{PROBES}/cuda/driver_calls.c"],
-    depends=[f"{PROBES}/cuda/events.h"],
+    "pytest_hostmem._devices.cuda._event_buffer",
+    sources=["pytest_hostmem/_devices/cuda/event_buffer.c", "pytest_hostmem/_devices/cuda/driver_calls.c"],
+    depends=["pytest_hostmem/_devices/cuda/events.h"],
     **OPTIONS,
 )
 

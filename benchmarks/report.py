@@ -14,8 +14,8 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from pytest_hostmem._records.model import Finding, Kept, Resident, Run, TestRecord
-from pytest_hostmem._records.place import CATEGORIES, Site
+from pytest_hostmem._model.place import CATEGORIES, Site
+from pytest_hostmem._model.records import Finding, Kept, Resident, Run, TestRecord
 from pytest_hostmem._report.html import write_html
 
 MiB = 1 << 20

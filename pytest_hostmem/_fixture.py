@@ -7,11 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from . import _regions, _system
+from . import _regions
+from ._host import system
 
 if TYPE_CHECKING:
-    from ._measure.device import DeviceMeter
-    from ._probes.process import ProcessProbe
+    from ._devices.meter import DeviceMeter
+    from ._host.process import ProcessProbe
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,14 +50,14 @@ class HostMem:
 
 @functools.cache
 def _process_of(pid: int) -> ProcessProbe:
-    from ._probes.process import open_process
+    from ._host.process import open_process
 
     return open_process()
 
 
 @functools.cache
 def _idle_device() -> DeviceMeter:
-    from ._measure.device import DeviceMeter
+    from ._devices.meter import DeviceMeter
 
     return DeviceMeter(trace_driver=False)
 
@@ -64,7 +65,7 @@ def _idle_device() -> DeviceMeter:
 def take_snapshot(device: DeviceMeter | None = None) -> Snapshot:
     device = device or _idle_device()
     try:
-        reading = _process_of(_system.getpid()).read()
+        reading = _process_of(system.getpid()).read()
     except OSError:
         return Snapshot(None, None, None, None)
     return Snapshot(reading.rss, reading.host, *device.levels(reading.locked))

@@ -43,7 +43,7 @@ def nbytes(shape: Any, dtype: Any = None) -> int:
             f"{dtype!r} counts bytes in NumPy and bits elsewhere: write it out, as in 'int8' or 'float32'"
         )
     if size is None:
-        from ._sizes import suggest
+        from ._model.sizes import suggest
 
         hint = suggest(
             str(getattr(dtype, "name", dtype)), _COMMON, "Give the bytes of one element, or a name like"

@@ -8,7 +8,7 @@ from functools import wraps
 from inspect import iscoroutinefunction, isgeneratorfunction
 from typing import Any, TypeVar, cast
 
-from ._system import thread_ident
+from ._host.system import thread_ident
 
 F = TypeVar("F", bound=Callable[..., Any])
 

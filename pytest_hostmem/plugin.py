@@ -58,11 +58,11 @@ def pytest_configure(config: pytest.Config) -> None:
         "memory budgets, enforced under --hostmem",
     )
     if _is_switched_on(config):
-        from ._hooks.session import Session
+        from ._plugin.session import Session
 
         config.pluginmanager.register(Session(config), "hostmem-session")
     elif not config.option.no_hostmem and _has_unfinished_journal(config):
-        from ._hooks.deaths import DeathNotices
+        from ._plugin.deaths import DeathNotices
 
         config.pluginmanager.register(DeathNotices(config), "hostmem-deaths")
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from harness import MiB
 
-from pytest_hostmem._records.model import Finding, Run, TestRecord
-from pytest_hostmem._records.place import Place, Site
+from pytest_hostmem._model.place import Place, Site
+from pytest_hostmem._model.records import Finding, Run, TestRecord
 
 FORMAT_1 = Path(__file__).parent / "data" / "format-1.json"
 

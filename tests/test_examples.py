@@ -47,7 +47,7 @@ def test_from_a_wheel(suite):
     # Loaded by its entry point, it must run from the bytecode that pip compiled.
     suite.write("""
         from importlib.machinery import SourceFileLoader
-        from pytest_hostmem._hooks import runner
+        from pytest_hostmem._plugin import runner
         def test_it(): assert type(runner.__loader__) is SourceFileLoader
     """)
     environment = {"PYTHONPATH": str(suite.path / "site"), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": ""}

@@ -6,12 +6,12 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from .._records.place import CATEGORIES, Place, Site
+from .._model.place import CATEGORIES, Place, Site
+from .._model.stack import Origin, Stack
 from .bytecode import line_of
 from .lateness import true_stack
 from .ownership import Owner, Ownership, package_of
 from .rules import INPUT_FRAMES, READBACK_FRAMES, Rules
-from .stack import Origin, Stack
 from .steps import Step, StepReader
 
 # A tracer's frame: the function's name, its file and the line.

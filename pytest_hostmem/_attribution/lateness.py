@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from .._model.stack import Origin, Stack
 from .bytecode import bytecode_of
 from .rules import CHEAP_CALLS
-from .stack import Origin, Stack
 
 
 def true_stack(origin: Origin, is_written: Callable[[str], bool]) -> Stack:

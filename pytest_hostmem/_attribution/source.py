@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .. import _system
+from .._host import system
 
 _LONGEST_CODE = 120
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -100,7 +100,7 @@ def calls_in_order(node: ast.AST) -> list[ast.Call]:
 
 def read_text(filename: str) -> str | None:
     try:
-        return importlib.util.decode_source(_system.read_bytes(filename))
+        return importlib.util.decode_source(system.read_bytes(filename))
     except (OSError, SyntaxError, ValueError):
         return None
 

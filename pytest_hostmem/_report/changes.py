@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._records.baseline import Change, Comparison
-from .._records.model import Finding
+from .._model.baseline import Change, Comparison
+from .._model.records import Finding
 from .._verdicts.baseline import FIGURES
 from . import view
 from .text import printable

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from .._records.frozen import frozen
-from .._records.model import Policy, TestRecord
+from .._model.frozen import frozen
+from .._model.records import Policy, TestRecord
 from .._verdicts.budgets import breaches, figures
 
 

@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import urlencode
 
-from .._records.files import write_atomically
-from .._records.model import Finding, Run
-from .._records.place import Place
+from .._model.place import Place
+from .._model.records import Finding, Run
+from .._storage.files import write_atomically
 from .._verdicts.baseline import FIGURES
 from . import view
 from .page_data import packed_data

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from .._records.baseline import Comparison
-from .._records.model import Run, TestRecord
+from .._model.baseline import Comparison
+from .._model.records import Run, TestRecord
 from .._verdicts.baseline import FIGURES
 from . import view
 from .text import printable

@@ -10,8 +10,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from .._records.model import CAUSES, Run, TestRecord
-from .._sizes import KiB
+from .._model.records import CAUSES, Run, TestRecord
+from .._model.sizes import KiB
 from .._verdicts.baseline import FIGURES
 from .._verdicts.budgets import unchecked
 from . import view

@@ -6,8 +6,8 @@ import collections
 import heapq
 import textwrap
 
-from .._records.model import Finding, Run, TestRecord
-from .._sizes import MiB, format_size
+from .._model.records import Finding, Run, TestRecord
+from .._model.sizes import MiB, format_size
 from .._verdicts.wording import plural
 from .text import printable, shortened
 

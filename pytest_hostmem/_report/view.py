@@ -5,10 +5,10 @@ from __future__ import annotations
 import heapq
 from collections import Counter, defaultdict
 
-from .._records.baseline import Change, Comparison
-from .._records.frozen import frozen
-from .._records.model import Finding, Run, ScopeRecord, TestRecord
-from .._sizes import format_size
+from .._model.baseline import Change, Comparison
+from .._model.frozen import frozen
+from .._model.records import Finding, Run, ScopeRecord, TestRecord
+from .._model.sizes import format_size
 from .._verdicts.budgets import unchecked
 
 _TITLES = {

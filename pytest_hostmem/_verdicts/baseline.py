@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from .._records.baseline import Change, Comparison
-from .._records.model import Finding, Run, TestRecord
-from .._records.place import Site
-from .._sizes import MiB, format_size
+from .._model.baseline import Change, Comparison
+from .._model.place import Site
+from .._model.records import Finding, Run, TestRecord
+from .._model.sizes import MiB, format_size
 from .budgets import SLACK, TOLERANCE
 from .wording import advice
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from .._records.model import Finding, Policy, TestRecord
-from .._sizes import MiB, format_size
+from .._model.records import Finding, Policy, TestRecord
+from .._model.sizes import MiB, format_size
 from .churn import regrowth_finding
 from .device import device_breaches, device_figures
 from .wording import CAUSE_REMEDIES, advice, at, holder_line, holder_remedy, site_table

@@ -7,8 +7,8 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from .._records.model import Finding, Holder, Regrowth, TestRecord
-from .._sizes import MiB, format_size
+from .._model.records import Finding, Holder, Regrowth, TestRecord
+from .._model.sizes import MiB, format_size
 from .wording import at, plural
 
 _OFTEN = 4

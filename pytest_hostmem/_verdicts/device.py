@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .._records.device import DeviceUsage
-from .._records.model import Finding, TestRecord
-from .._sizes import format_size
+from .._model.device import DeviceUsage
+from .._model.records import Finding, TestRecord
+from .._model.sizes import format_size
 from . import device_wording as wording
 from .device_growth import device_growth
 from .device_patterns import costly_patterns

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from .._records.device import DeviceUsage
-from .._records.model import Finding, TestRecord
-from .._records.place import Place
-from .._sizes import format_size
+from .._model.device import DeviceUsage
+from .._model.place import Place
+from .._model.records import Finding, TestRecord
+from .._model.sizes import format_size
 from . import device_wording as wording
 from .series import Creep, creep
 

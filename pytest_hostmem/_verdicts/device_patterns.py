@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from .._records.device import DeviceUsage, DriverCalls
-from .._records.model import Finding, TestRecord
-from .._sizes import MiB, format_size
+from .._model.device import DeviceUsage, DriverCalls
+from .._model.records import Finding, TestRecord
+from .._model.sizes import MiB, format_size
 from . import device_wording as wording
 
 # Every test fetches its results, so a line that says so must do it far more often to be a fault.

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from .._records.device import DeviceUsage, DriverCalls, Unreleased
-from .._records.model import TestRecord
-from .._records.place import Place
-from .._sizes import format_size
+from .._model.device import DeviceUsage, DriverCalls, Unreleased
+from .._model.place import Place
+from .._model.records import TestRecord
+from .._model.sizes import format_size
 
 PINNING_REMEDY = (
     "Pinning is slow and stalls the streams. "

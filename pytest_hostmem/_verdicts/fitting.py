@@ -8,9 +8,9 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from .._records.frozen import frozen
-from .._records.model import TestRecord
-from .._sizes import MiB
+from .._model.frozen import frozen
+from .._model.records import TestRecord
+from .._model.sizes import MiB
 
 VISIBLE = 4 * MiB  # the accuracy of a peak: smaller predictions say nothing
 _TOLERANCE = 0.15

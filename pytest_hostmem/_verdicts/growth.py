@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from .._records.model import Finding, Holder, Kept, TestRecord
-from .._records.place import Place
-from .._sizes import MiB, format_size
+from .._model.place import Place
+from .._model.records import Finding, Holder, Kept, TestRecord
+from .._model.sizes import MiB, format_size
 from .churn import regrown_groups, regrows_natively
 from .series import FEWEST_CASES, SMALLEST_STEP, Creep, creep
 from .wording import CAUSE_REMEDIES, at, holder_line, holder_remedy, plural

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 
-from .._records.model import Finding, LearnedModel, Run, TestRecord
+from .._model.records import Finding, LearnedModel, Run, TestRecord
 from .budgets import breaches, unchecked
 from .processes import killed_findings, rank_findings, weighs_on_later_tests, with_earlier_holders
 from .residents import resident_findings, segment_findings

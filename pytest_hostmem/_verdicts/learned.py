@@ -7,8 +7,8 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from .._records.model import Finding, LearnedModel, TestRecord
-from .._sizes import MiB, format_size
+from .._model.records import Finding, LearnedModel, TestRecord
+from .._model.sizes import MiB, format_size
 from .fitting import VISIBLE, Fit, Term, fit, size_of
 from .wording import advice, site_table
 

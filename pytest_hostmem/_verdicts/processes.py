@@ -7,8 +7,8 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from .._records.model import Finding, Holder, Run, ScopeRecord, TestRecord
-from .._sizes import MiB, format_size
+from .._model.records import Finding, Holder, Run, ScopeRecord, TestRecord
+from .._model.sizes import MiB, format_size
 from .wording import advice, at, holder_remedy, plural, site_table
 
 _WORTH_NAMING = 4 * MiB

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from .._records.model import Finding, ScopeRecord, TestRecord
-from .._sizes import MiB, format_size
+from .._model.records import Finding, ScopeRecord, TestRecord
+from .._model.sizes import MiB, format_size
 from .wording import plural, site_table
 
 _MUCH = 64 * MiB

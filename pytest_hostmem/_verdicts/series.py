@@ -5,8 +5,8 @@ from __future__ import annotations
 import statistics
 from collections.abc import Sequence
 
-from .._records.frozen import frozen
-from .._sizes import KiB
+from .._model.frozen import frozen
+from .._model.sizes import KiB
 
 FEWEST_CASES = 3
 SLOWEST_CREEP = 16 * KiB  # a case, on average

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from .._records.model import Finding, LearnedModel, Policy, TestRecord
-from .._sizes import format_size
+from .._model.records import Finding, LearnedModel, Policy, TestRecord
+from .._model.sizes import format_size
 from .churn import churn_findings
 from .device import device_findings
 from .growth import FAILING_CAUSES, growth_findings, too_few

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from .._records.model import Holder
-from .._records.place import Place, Site
-from .._sizes import format_size
+from .._model.place import Place, Site
+from .._model.records import Holder
+from .._model.sizes import format_size
 
 _MOST_SITES = 6
 

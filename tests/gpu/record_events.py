@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_hostmem._probes.cuda.cupti import Cupti
-from pytest_hostmem._probes.cuda.events import Kind
+from pytest_hostmem._devices.cuda.cupti import Cupti
+from pytest_hostmem._devices.cuda.events import Kind
 
 SAVED = Path(__file__).parent.parent / "data" / "cuda_events.jsonl"
 

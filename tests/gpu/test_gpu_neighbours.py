@@ -111,7 +111,7 @@ def test_nsight_compute_keeps_its_kernels(suite):
 @needs("torch")
 def test_the_device_wide_figure_is_labelled_and_fails_nothing(suite):
     # In a container, NVML lists the host's process ids.
-    suite.write("from pytest_hostmem._probes.cuda import nvml\nnvml.getpid = lambda: -1", "conftest.py")
+    suite.write("from pytest_hostmem._devices.cuda import nvml\nnvml.getpid = lambda: -1", "conftest.py")
     suite.write("""
         import torch
 
@@ -130,7 +130,7 @@ def test_the_device_wide_figure_is_labelled_and_fails_nothing(suite):
 
 @needs("torch")
 def test_without_the_extension_levels_are_still_measured(suite):
-    suite.write("import sys\nsys.modules['pytest_hostmem._probes.cuda._event_buffer'] = None", "conftest.py")
+    suite.write("import sys\nsys.modules['pytest_hostmem._devices.cuda._event_buffer'] = None", "conftest.py")
     suite.write(READBACK.format(name="it"))
     result = run(suite, "--hostmem-cuda")
     assert result.code == 0, result.out
@@ -173,7 +173,7 @@ def test_reading_another_devices_pool_restores_the_current_context(suite):
     suite.write("""
         import ctypes, threading
         import cupy as cp
-        from pytest_hostmem._probes.cuda.driver import Driver
+        from pytest_hostmem._devices.cuda.driver import Driver
 
         def test_it():
             array, seen = cp.empty(8 * MiB, cp.uint8), []

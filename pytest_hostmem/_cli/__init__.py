@@ -1,0 +1,1 @@
+"""The `hostmem` command, one file a subcommand."""

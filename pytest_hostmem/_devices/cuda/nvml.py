@@ -1,0 +1,122 @@
+"""What the driver charges on each GPU, from NVML."""
+
+from __future__ import annotations
+
+import ctypes
+import glob
+import os
+import re
+import sys
+from collections.abc import Collection
+from typing import Any
+
+from ..._host import lookout
+from ..._host.system import getpid, read_bytes
+from . import Unavailable
+
+_LIBRARY = "libnvidia-ml.so.1"
+_SIGNS_OF_A_DRIVER = ("/dev/nvidiactl", "/proc/driver/nvidia/version", "/dev/dxg")  # the last on WSL
+
+
+def require_driver() -> None:
+    """Spares machines without a GPU the import of pynvml."""
+    if sys.platform != "linux":
+        raise Unavailable("GPU memory is measured on Linux only")
+    if not any(map(os.path.exists, _SIGNS_OF_A_DRIVER)):
+        raise Unavailable("no NVIDIA driver found")
+
+
+def _looks_usable() -> bool:
+    """A card may be opened, and NVML's library is of the kernel module's version."""
+    try:
+        ctypes.CDLL(_LIBRARY)
+        module = read_bytes("/proc/driver/nvidia/version").split()
+        library = re.search(rb"libnvidia-ml\.so\.(\d+\.[\d.]+)", read_bytes("/proc/self/maps"))
+    except OSError:
+        return False
+    has_card = any(os.access(card, os.R_OK | os.W_OK) for card in glob.glob("/dev/nvidia[0-9]*"))
+    return has_card and library is not None and library[1] in module
+
+
+class Nvml:
+    def __init__(self) -> None:
+        try:
+            import pynvml
+        except ImportError:
+            raise Unavailable("the package nvidia-ml-py is not installed") from None
+        self._api = pynvml
+        self._devices: dict[str, object] = {}
+        if not _looks_usable():
+            self.start()  # to learn why not
+
+    def start(self) -> None:
+        """It leaves a thread for good, and so a warning at each fork. That can wait until CUDA has done the same."""
+        pynvml = self._api
+        if self._devices:
+            return
+        try:
+            pynvml.nvmlInit()
+            count = pynvml.nvmlDeviceGetCount()
+        except pynvml.NVMLError as error:
+            raise Unavailable(f"the NVIDIA driver cannot be used: {error}") from None
+        for index in range(count):
+            try:
+                device = pynvml.nvmlDeviceGetHandleByIndex(index)
+                self._devices[_text(pynvml.nvmlDeviceGetUUID(device))] = device
+            except pynvml.NVMLError:  # a card that this container may not open
+                continue
+        if not self._devices:
+            raise Unavailable("the NVIDIA driver shows no GPU")
+
+    def process_bytes(self, uuids: Collection[str]) -> int | None:
+        """None if NVML does not list this process, as in a container with process ids of its own."""
+        pid = getpid()
+        try:
+            charged = [
+                process.usedGpuMemory
+                for device in self._chosen(uuids)
+                for process in self._api.nvmlDeviceGetComputeRunningProcesses(device)
+                if process.pid == pid
+            ]
+        except self._api.NVMLError:
+            return None
+        return None if not charged or None in charged else sum(charged)
+
+    def device_bytes(self, uuids: Collection[str]) -> int | None:
+        """All processes together."""
+        try:
+            return sum(self._api.nvmlDeviceGetMemoryInfo(device).used for device in self._chosen(uuids))
+        except self._api.NVMLError:
+            return None
+
+    def lookout(self, uuids: Collection[str]) -> lookout.Lookout:
+        """It has news when any process's memory on these cards changes."""
+        try:
+            function = ctypes.CDLL(_LIBRARY).nvmlDeviceGetComputeRunningProcesses_v3
+            cards = tuple(_address_of(device) for device in self._chosen(uuids))
+            return lookout.for_cards(_address_of(function), cards)
+        except (OSError, AttributeError, ValueError):
+            return lookout.Timer()
+
+    def _chosen(self, uuids: Collection[str]) -> list[object]:
+        """Every card where none matches: a MIG slice has an id of its own."""
+        return [self._devices[uuid] for uuid in uuids if uuid in self._devices] or [*self._devices.values()]
+
+    def machine(self) -> dict[str, str]:
+        if not self._devices:
+            return {}
+        try:
+            names = [_text(self._api.nvmlDeviceGetName(device)) for device in self._devices.values()]
+            driver = _text(self._api.nvmlSystemGetDriverVersion())
+        except self._api.NVMLError:
+            return {}
+        cards = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
+        return {"gpu": cards, "gpu_driver": driver}
+
+
+def _address_of(pointer: Any) -> int:
+    return ctypes.cast(pointer, ctypes.c_void_p).value or 0
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode() if isinstance(value, bytes) else value

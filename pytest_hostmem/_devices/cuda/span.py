@@ -1,0 +1,196 @@
+"""The levels of pinned and GPU memory over an unbroken stretch of one window."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from functools import partial
+
+from ..._model.frozen import frozen
+from ..._model.sizes import MiB
+from ..meter import DeviceNeeds
+from .frameworks import Pool, without_scalars
+from .monitor import Monitor, Reading
+from .warmup import Warmup
+
+_sleep = partial(time.sleep)
+_MOST_SEARCHES = 3  # for the tensors behind new pinned blocks; each holds the GIL for tens of ms
+
+
+@dataclass(slots=True)
+class Tally:
+    """Changes from a start. A window adds up its spans."""
+
+    gpu_peak: int = 0
+    gpu_change: int = 0
+    live_peak: int = 0
+    live_change: int = 0
+    warmup: int = 0
+    pools_moved: bool = False
+    device_wide: int | None = None
+    process_found: bool = True
+    pinned_peak: int = 0
+    pinned_change: int = 0
+    pinned_cached: int = 0
+    pinned_cache_known: bool = True
+    pinned_rounded: int = 0
+    pinned_asked: int | None = None
+    started_cuda: bool = False
+
+    def extend(self, later: Tally) -> None:
+        self.gpu_peak = max(self.gpu_peak, self.gpu_change + later.gpu_peak)
+        self.live_peak = max(self.live_peak, self.live_change + later.live_peak)
+        self.pinned_peak = max(self.pinned_peak, self.pinned_change + later.pinned_peak)
+        self.gpu_change += later.gpu_change
+        self.live_change += later.live_change
+        self.warmup += later.warmup
+        self.pinned_change += later.pinned_change
+        self.pinned_cached += later.pinned_cached
+        self.pools_moved |= later.pools_moved
+        self.started_cuda |= later.started_cuda
+        self.process_found &= later.process_found
+        self.pinned_cache_known &= later.pinned_cache_known
+        self.device_wide = max(self.device_wide or 0, later.device_wide or 0) or None
+        if later.pinned_rounded > self.pinned_rounded:
+            self.pinned_rounded, self.pinned_asked = later.pinned_rounded, later.pinned_asked
+
+
+@frozen
+class Traced:
+    """What the driver's own events say about a span. They miss no spike."""
+
+    device_peak: int
+    pinned_peak: int
+    pinned_change: int
+    retained_handles: int  # freed by the program, and still charged to this process
+    exported_handles: int  # the same, but charged to the device only
+
+
+class Span:
+    """Use it inside `with monitor`."""
+
+    def __init__(self, monitor: Monitor, warmup: Warmup, start: Reading, needs: DeviceNeeds) -> None:
+        self._monitor, self._warmup = monitor, warmup
+        if start.pools:
+            start = start._replace(
+                pools=monitor.frameworks.restart_peaks(start.pools, of_torch=not needs.keep_peaks)
+            )
+        self.start = self._previous = start
+        self._census = warmup.census(start)
+        self._driver_rise = self._live_rise = self._pinned_rise = self._pool_rise = self._device_wide = 0
+        self._searches_left = _MOST_SEARCHES if needs.pinned else 0
+        self._pinned_requests: dict[int, int] = {}
+        self._waits = [0.04, 0.008, 0.002]  # seconds, from the end
+
+    def observe(self, reading: Reading) -> None:
+        if not reading.contexts:
+            return
+        start = self.start
+        if reading.gpu is not None and start.gpu is not None:
+            self._driver_rise = max(self._driver_rise, reading.gpu - start.gpu)
+        self._device_wide = max(self._device_wide, reading.device_wide or 0)
+        self._live_rise = max(self._live_rise, reading.live - start.live)
+        for key, pool in reading.pools.items():
+            at_start = start.pools.get(key, Pool())
+            if pool.peak > at_start.peak:
+                self._live_rise = max(self._live_rise, pool.peak - at_start.live)
+        self._pinned_rise = max(self._pinned_rise, reading.pinned - start.pinned)
+        self._observe_pinned_pool(reading)
+        self._previous = reading
+
+    def _observe_pinned_pool(self, reading: Reading) -> None:
+        pool, previous = reading.pinned_pool, self._previous.pinned_pool
+        self._pool_rise = max(self._pool_rise, pool.reserved - self.start.pinned_pool.reserved)
+        requests = pool.requests - previous.requests
+        if requests > 0:  # even if the cache served them all, one block was at least as large as their mean
+            self._pool_rise = max(self._pool_rise, (pool.handed_out - previous.handed_out) // requests)
+        if self._searches_left and pool.reserved - previous.reserved >= 4 * MiB:
+            self._searches_left -= 1
+            self._pinned_requests |= self._monitor.frameworks.pinned_requests()
+
+    def stayed(self, reading: Reading) -> int:
+        start = self.start
+        outside = (reading.outside_pools or 0) - (start.outside_pools or 0)
+        return max(outside, 0) + max(reading.live - start.live, 0) + max(reading.pinned - start.pinned, 0)
+
+    def pinned_cache(self, reading: Reading) -> int:
+        """The growth of torch's pinned pool; of all pinned memory where a pool does not tell its size."""
+        if reading.pinned > self.start.pinned and self._monitor.frameworks.hides_pinned_cache(reading.pools):
+            return reading.pinned - self.start.pinned
+        return without_scalars(reading.pinned_pool.reserved - self.start.pinned_pool.reserved)
+
+    def settled_reading(self) -> Reading:
+        """JAX frees an array only when the work that was queued on it is done."""
+        reading = self._monitor.read()
+        while self._waits and _jax_live(reading) > _jax_live(self.start):
+            _sleep(self._waits.pop())
+            reading = self._monitor.read()
+        return reading
+
+    def close(self, end: Reading, traced: Traced | None) -> Tally:
+        self.observe(end)
+        tally = Tally(started_cuda=_starts_cuda(self.start, end))
+        if end.contexts or self.start.contexts or traced:
+            self._tally_gpu(tally, end, traced)
+            self._tally_pinned(tally, end, traced)
+        return tally
+
+    def _tally_gpu(self, tally: Tally, end: Reading, traced: Traced | None) -> None:
+        start = self.start
+        live_change = end.live - start.live
+        workspaces = 0
+        if live_change >= MiB and any(framework == "torch" for framework, _ in end.pools):
+            workspaces = min(self._monitor.frameworks.new_workspaces(), live_change)
+        tally.live_peak = max(self._live_rise - workspaces, 0)
+        tally.live_change = live_change - workspaces
+        tally.pools_moved = end.reserved != start.reserved
+        if start.outside_pools is None or end.outside_pools is None:
+            tally.process_found = False
+            tally.device_wide = self._device_wide or None
+            return
+
+        retained, exported = (traced.retained_handles, traced.exported_handles) if traced else (0, 0)
+        first_use = self._warmup.split(
+            start, self._census, end, unreleased=retained, new_blas_handle=workspaces > 0
+        )
+        in_pools = workspaces + max(_upfront(end) - _upfront(start), 0)
+        tally.warmup = first_use.driver + first_use.libraries + in_pools
+        asked_peak = traced.device_peak - first_use.libraries - in_pools if traced else 0
+        tally.gpu_peak = max(self._driver_rise - tally.warmup, asked_peak, tally.live_peak)
+        outside = end.outside_pools - start.outside_pools - sum(first_use)
+        tally.gpu_change = tally.live_change + outside + exported
+
+    def _tally_pinned(self, tally: Tally, end: Reading, traced: Traced | None) -> None:
+        start = self.start
+        rounded = without_scalars(self._pool_rise)
+        tally.pinned_peak = max(traced.pinned_peak if traced else self._pinned_rise, rounded)
+        tally.pinned_change = traced.pinned_change if traced else end.pinned - start.pinned
+        tally.pinned_cached = without_scalars(end.pinned_pool.reserved - start.pinned_pool.reserved)
+        if tally.pinned_change > tally.pinned_cached and self._monitor.frameworks.hides_pinned_cache(
+            end.pools
+        ):
+            tally.pinned_cached, tally.pinned_cache_known = tally.pinned_change, False
+        tally.pinned_rounded = rounded
+        sizes = self._pinned_requests.values()
+        # Only if the tensors that were seen are exactly those that the blocks were made for.
+        if rounded and without_scalars(sum(1 << (size - 1).bit_length() for size in sizes)) == rounded:
+            tally.pinned_asked = sum(sizes)
+
+
+def _jax_live(reading: Reading) -> int:
+    return sum(pool.live for (framework, _), pool in reading.pools.items() if framework == "jax")
+
+
+def _upfront(reading: Reading) -> int:
+    return sum(pool.upfront for pool in reading.pools.values())
+
+
+def _starts_cuda(start: Reading, end: Reading) -> bool:
+    """JAX does most of its starting at its first array, which may come long after its context."""
+    return (
+        end.initialised > start.initialised or end.contexts > start.contexts or _in_jax(end) > _in_jax(start)
+    )
+
+
+def _in_jax(reading: Reading) -> bool:
+    return any(pool.reserved for (framework, _), pool in reading.pools.items() if framework == "jax")

@@ -1,0 +1,1 @@
+"""Who holds the memory that stayed."""

@@ -1,0 +1,1 @@
+"""Facts about this process and its machine, one source a file."""

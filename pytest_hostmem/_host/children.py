@@ -1,0 +1,91 @@
+"""The memory that this process's descendants add to the machine."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import sys
+from functools import partial
+
+from . import system
+from .lookout import extension
+
+_ROLLUP = re.compile(rb"^(Pss_Anon|Pss_Shmem|SwapPss):\s*(\d+)", re.MULTILINE)
+_STATUS = re.compile(rb"^(RssAnon|RssShmem|VmSwap):\s*(\d+)", re.MULTILINE)
+
+
+class Children:
+    def __init__(self) -> None:
+        self.unavailable: str | None = None
+        if sys.platform != "linux":
+            self.unavailable = f"{sys.platform} does not say how pages are shared between processes"
+            return
+        # PyDLL keeps the GIL: giving it up would make the sampler wait for it a second time.
+        options = os.WEXITED | os.WNOHANG | os.WNOWAIT
+        self._peek = partial(
+            ctypes.PyDLL(None).waitid, os.P_ALL, 0, ctypes.create_string_buffer(128), options
+        )
+        self._lists_children = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+        if not os.path.exists("/proc/self/smaps_rollup"):
+            self.unavailable = "this kernel has no /proc/PID/smaps_rollup"
+
+    def exist(self) -> bool:
+        """Takes a microsecond, and reaps nobody."""
+        return not self.unavailable and (extension.has_children() if extension else self._peek() == 0)
+
+    def descendants(self) -> list[int]:
+        if not self._lists_children:
+            import psutil
+
+            return sorted(child.pid for child in psutil.Process().children(recursive=True))
+        found, parents = [], [system.getpid()]
+        while parents:
+            children = _children_of(parents.pop())
+            found += children
+            parents += children
+        return sorted(found)
+
+    def fingerprint(self) -> list[tuple[int, bytes]] | None:
+        """Changes when a descendant comes, goes or takes a page fault. Far cheaper than `held`."""
+        try:
+            stats = [(pid, system.read_bytes(f"/proc/{pid}/stat")) for pid in self.descendants()]
+        except OSError:
+            return None
+        return [(pid, stat.rpartition(b")")[2].split()[7]) for pid, stat in stats]
+
+    def held(self) -> int | None:
+        """The family's proportional share less what we hold ourselves, so that a shared page counts once.
+
+        `None` when a process came or went meanwhile, which shifts everybody's shares.
+        """
+        try:
+            family = self._with_own_memory()
+            if not family:
+                return 0
+            ours = _total("/proc/self/status", _STATUS)
+            added = _total("/proc/self/smaps_rollup", _ROLLUP)
+            added -= max(ours, _total("/proc/self/status", _STATUS))
+            added += sum(_total(f"/proc/{pid}/smaps_rollup", _ROLLUP) for pid in family)
+            return max(added, 0) if family == self._with_own_memory() else None
+        except OSError:
+            return None
+
+    def _with_own_memory(self) -> list[int]:
+        """Leaves out zombies, and vfork children, which borrow our memory until they exec."""
+        sizes = {pid: system.read_bytes(f"/proc/{pid}/statm") for pid in self.descendants()}
+        ours = system.read_bytes("/proc/self/statm")
+        return [pid for pid, size in sizes.items() if size != ours and not size.startswith(b"0 ")]
+
+
+def _children_of(pid: int) -> list[int]:
+    try:
+        tasks = system.listdir(f"/proc/{pid}/task")
+        lists = [system.read_bytes(f"/proc/{pid}/task/{task}/children") for task in tasks]
+    except OSError:
+        return []
+    return [int(child) for children in lists for child in children.split()]
+
+
+def _total(path: str, fields: re.Pattern[bytes]) -> int:
+    return sum(int(size) for _, size in fields.findall(system.read_bytes(path))) << 10

@@ -1,0 +1,168 @@
+"""The resident memory of this process."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import os
+import re
+import sys
+from typing import NamedTuple, Protocol
+
+from . import system
+from .lookout import extension
+
+
+class Reading(NamedTuple):
+    anonymous: int
+    shared: int
+    file: int
+    swapped: int
+    high: int  # the most RSS since the last reset
+    locked: int
+    mapped: int  # private writable address space, touched or not
+    threads: int
+    host: int  # anonymous, shared and swapped
+    rss: int  # anonymous, shared and file
+
+    @classmethod
+    def of(cls, anonymous: int, shared: int, file: int, swapped: int, *rest: int) -> Reading:
+        """Works out the two sums."""
+        sums = anonymous + shared + swapped, anonymous + shared + file
+        return cls._make((anonymous, shared, file, swapped, *rest, *sums))
+
+
+class ProcessProbe(Protocol):
+    sampled_because: str | None  # why peaks are not exact
+    splits_rss: bool  # whether file-backed pages are told apart
+
+    def read(self) -> Reading: ...
+
+    def has_moved(self, since: Reading) -> bool:
+        """Far cheaper than `read`."""
+
+    def reset_high(self) -> None: ...
+
+    def pages_freed(self) -> int | None:
+        """Bytes that the whole machine has freed so far."""
+
+    def close(self) -> None: ...
+
+
+_FREED = re.compile(rb"\npgfree (\d+)")
+_STILL = 16 * 1024
+_STATUS = re.compile(
+    rb"VmLck:\s*(\d+).*?VmHWM:\s*(\d+).*?RssAnon:\s*(\d+).*?RssFile:\s*(\d+).*?RssShmem:\s*(\d+)"
+    rb".*?VmData:\s*(\d+).*?VmSwap:\s*(\d+).*?Threads:\s*(\d+)",
+    re.DOTALL,
+)
+
+
+class LinuxProcess:
+    splits_rss = True
+
+    def __init__(self) -> None:
+        # PyDLL keeps the GIL, so a reading and the stack taken next belong to the same moment.
+        self._pread = ctypes.PyDLL(None).pread
+        self._pread.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_long)
+        self._buffer = ctypes.create_string_buffer(16384)
+        self._status = system.open_aside("/proc/self/status", os.O_RDONLY)
+        self._statm = system.open_aside("/proc/self/statm", os.O_RDONLY)
+        self._vmstat: int | None = None
+        with contextlib.suppress(OSError):
+            self._vmstat = system.open_aside("/proc/vmstat", os.O_RDONLY)
+        self._clear_refs: int | None = None
+        self.sampled_because: str | None = None
+        try:
+            self.read()
+        except OSError:
+            self.close()
+            raise
+        try:
+            self._clear_refs = system.open_aside("/proc/self/clear_refs", os.O_WRONLY)
+        except OSError as error:
+            self.sampled_because = f"the kernel's high-water mark cannot be reset ({error})"
+
+    def read(self) -> Reading:
+        fields = extension.read(self._status) if extension else self._read_slowly()
+        if fields is None:
+            raise OSError("/proc/self/status does not give the parts of RSS")
+        reading = tuple.__new__(Reading, fields)
+        return reading if self._clear_refs is not None else reading._replace(high=reading.rss)
+
+    def _read_slowly(self) -> tuple[int, ...] | None:
+        size = self._pread(self._status, self._buffer, len(self._buffer), 0)
+        match = _STATUS.search(self._buffer, 0, max(size, 0))
+        if match is None:
+            return None
+        locked, high, anonymous, file, shared, mapped, swapped, threads = map(int, match.groups())
+        sizes = (size << 10 for size in (anonymous, shared, file, swapped, high, locked, mapped))
+        return Reading.of(*(*sizes, threads))
+
+    def has_moved(self, since: Reading) -> bool:
+        try:
+            pages = int(system.pread(self._statm, 128, 0).split()[1])
+        except (OSError, IndexError, ValueError):
+            return True
+        return abs(pages * mmap.PAGESIZE - since.rss) > _STILL
+
+    def reset_high(self) -> None:
+        if self._clear_refs is None:
+            return
+        try:
+            system.write(self._clear_refs, b"5")
+        except OSError as error:
+            self._clear_refs = None
+            self.sampled_because = f"the kernel's high-water mark cannot be reset ({error})"
+
+    def pages_freed(self) -> int | None:
+        if self._vmstat is None:
+            return None
+        size = self._pread(self._vmstat, self._buffer, len(self._buffer), 0)
+        match = _FREED.search(self._buffer, 0, max(size, 0))
+        return int(match[1]) * mmap.PAGESIZE if match else None
+
+    def close(self) -> None:
+        for descriptor in (self._status, self._statm, self._vmstat, self._clear_refs):
+            if descriptor is not None:
+                with contextlib.suppress(OSError):
+                    system.close(descriptor)
+
+
+class PortableProcess:
+    def __init__(self, reason: str) -> None:
+        import psutil
+
+        self.sampled_because: str | None = reason
+        self._process = psutil.Process()
+        try:
+            self.splits_rss = getattr(self._process.memory_info(), "shared", 0) > 0
+        except psutil.Error as error:
+            raise OSError(f"{reason}, and psutil failed: {error}") from error
+
+    def read(self) -> Reading:
+        memory = self._process.memory_info()
+        file = getattr(memory, "shared", 0)
+        return Reading.of(memory.rss - file, 0, file, 0, memory.rss, 0, memory.vms, 0)
+
+    def has_moved(self, since: Reading) -> bool:
+        return True
+
+    def reset_high(self) -> None:
+        """There is no mark to reset: `high` is always the present RSS."""
+
+    def pages_freed(self) -> int | None:
+        return None
+
+    def close(self) -> None:
+        """psutil keeps nothing open."""
+
+
+def open_process() -> ProcessProbe:
+    if sys.platform != "linux":
+        return PortableProcess(f"{sys.platform} has no high-water mark that can be reset")
+    try:
+        return LinuxProcess()
+    except OSError as error:
+        return PortableProcess(str(error))

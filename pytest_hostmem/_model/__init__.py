@@ -1,0 +1,1 @@
+"""Records and the words for their kinds. This package imports no other."""

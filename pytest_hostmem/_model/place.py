@@ -1,0 +1,64 @@
+"""Places in the user's code, and the memory charged to them."""
+
+from __future__ import annotations
+
+from .frozen import frozen
+
+CATEGORIES = ("input", "copy", "readback", "comparison", "compute", "allocator", "unattributed")
+
+
+@frozen
+class Place:
+    """A line that the user wrote. `file` is relative to pytest's root where it lies below it."""
+
+    file: str
+    line: int
+    code: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@frozen
+class NativeFunction:
+    library: str  # the file's name, without its folder
+    function: str | None = None  # demangled, without its parameters; None if the library is stripped
+
+
+@frozen
+class Blocks:
+    """Large blocks of one size."""
+
+    count: int
+    size: int  # of each, as requested
+    explained: str | None = None  # how the test's parameters give that size: "8 bytes × shape"
+
+
+@frozen
+class Part:
+    """Those of a site's bytes that were taken by one path through the libraries beneath it."""
+
+    bytes: int
+    frames: tuple[str, ...] = ()  # the library functions that tell something, the outermost first
+    native: NativeFunction | None = None
+    blocks: tuple[Blocks, ...] = ()  # the largest share first; empty where it is all small blocks
+
+
+@frozen
+class Site:
+    """A share of a peak. The place is `None` for the categories `allocator` and `unattributed`."""
+
+    category: str
+    bytes: int
+    file: str | None = None
+    line: int | None = None
+    code: str | None = None
+    function: str | None = None  # the library function beneath the user's line
+    region: str | None = None
+    callers: tuple[Place, ...] = ()  # the user's frames above it, the nearest first
+    approximate: bool = False  # the line that was running at the time, not the block's own stack
+    beneath: tuple[Part, ...] = ()  # the largest first
+
+    @property
+    def place(self) -> Place | None:
+        return None if self.file is None or self.line is None else Place(self.file, self.line, self.code)

@@ -1,0 +1,226 @@
+"""The records of a run. Sizes are bytes; `None` means not measured, and `unmeasured` says why.
+
+Field names are the keys of JSON format 1: add fields with a default, and never rename one.
+"""
+
+from __future__ import annotations
+
+from dataclasses import field
+from typing import Any
+
+from .baseline import Comparison
+from .device import DeviceUsage
+from .frozen import frozen
+from .place import NativeFunction, Place, Site
+
+FORMAT = 1
+CAUSES = ("live", "native", "unknown", "cycle", "pytest", "allocator")
+
+# Seconds since the test began, then absolute host, pinned, GPU and children's bytes.
+Sample = tuple[float, int, int | None, int | None, int | None]
+
+
+@frozen
+class Kept:
+    """What stayed after a test, by cause."""
+
+    live: int = 0
+    native: int = 0
+    cycle: int = 0  # released by settling
+    pytest: int = 0
+    allocator: int = 0  # the growth of the free heap, had it not been trimmed
+    freed: int = 0  # older memory that the test released
+    objects: int = 0  # the part of `native` that is small Python objects whose holder was not found
+    refilled: int = 0  # how far the free heap shrank
+    trimmed: int = 0  # free heap that settling gave back to the system
+    output: int = 0  # the part of `pytest` that is captured output; the rest is frames, which settling drops
+    cycle_types: tuple[str, ...] = ()
+    searched: str | None = None  # where holders were looked for: "user" or "everywhere"
+    # `native` is only the growth of a buffer that was replaced by one of this size.
+    regrown_to: int | None = None
+    unknown: int = 0  # no holder was found, but no search finished either
+    unknown_because: str | None = None
+    tmpfs: int = 0  # the change in files on a tmpfs, which are memory outside the process
+    tmpfs_file: str | None = None  # the largest new one
+    children: int = 0  # the change in what child processes that are still running hold
+
+
+@frozen
+class Holder:
+    """A path to Python objects that grew during a test."""
+
+    path: str  # to one of the new objects, such as mymod.CACHE[3]
+    group: str  # the same for every case that adds there, such as mymod.CACHE
+    bytes: int
+    memory: str = "host"  # host, pinned or gpu
+    note: str | None = None  # how a small object holds much: a view, an autograd graph
+    regrown_to: int | None = None  # the size of the buffer that took a smaller one's place
+    steps: tuple[str, ...] = ()  # `path` in pieces: where two cases' steps part is the container that grows
+    owner: str = "user"  # whose container it is: user, library or pytest
+    mechanism: str | None = None  # how it holds, which decides the remedy
+    stored_at: Place | None = None  # the line that put the value there
+    allocated_at: Place | None = None
+    contents: str | None = None  # the shape and dtype of what it holds
+
+
+@frozen
+class Regrowth:
+    """One place that replaced its buffer by a larger one, again and again."""
+
+    site: Place | None
+    count: int
+    total: int
+    largest: int
+    local: bool = False  # the buffer was only ever a local variable
+    approximate: bool = False  # seen by the sampler, not by a tracer
+
+
+@frozen
+class Segment:
+    """Shared memory that outlived its test."""
+
+    path: str
+    bytes: int
+
+
+@frozen
+class Resident:
+    """The parts of RSS."""
+
+    anonymous: int
+    shared: int
+    file: int
+    swapped: int
+
+
+@frozen
+class TestRecord:
+    __test__ = False  # not for pytest to collect
+
+    nodeid: str
+    sweep: str
+    outcome: str
+    worker: str | None = None  # an xdist worker ("gw0") or a rank ("rank1")
+    peak: int | None = None
+    retained: int | None = None
+    warmup: int | None = None
+    expected: int | None = None
+    rss_start: int | None = None
+    rss_end: int | None = None
+    pinned_peak: int | None = None
+    gpu_peak: int | None = None
+    children_peak: int | None = None
+    unmeasured: dict[str, str] = field(default_factory=dict)
+    sites: tuple[Site, ...] = ()
+
+    started: float = 0.0  # seconds since the epoch
+    duration: float = 0.0
+    host_start: int | None = None
+    rss_parts: Resident | None = None  # at the end
+    params: dict[str, Any] = field(default_factory=dict)
+    factors: dict[str, float] = field(default_factory=dict)  # an expression of the parameters, and its value
+    budgets: dict[str, float] = field(default_factory=dict)  # the marker's keys, resolved
+    allowed: int | None = None  # expected, with tolerance and slack
+    over_budget: bool = False  # the plugin, not the test, made the outcome a failure
+    lower_bound: str | None = None  # why the true peak may be higher
+    attribution: str | None = None  # "tracker", "memray" or "sampler"
+    category_peaks: dict[str, int] = field(default_factory=dict)  # the most that each held at once
+    category_sites: tuple[Site, ...] = ()  # who held that, for the categories with a budget
+    timeline: tuple[Sample, ...] = ()  # empty for a test too short to sample
+    kept: Kept | None = None
+    kept_sites: tuple[Site, ...] = ()  # who allocated what stayed
+    traced: bool = False  # a tracer, not the sampler, gave `kept_sites`
+    holders: tuple[Holder, ...] = ()
+    regrowths: tuple[Regrowth, ...] | None = None
+    segments: tuple[Segment, ...] = ()
+    device: DeviceUsage | None = None
+    stack: tuple[Place, ...] = ()  # where a killed or stopped test was, the innermost frame first
+    reached: int | None = None  # the process's host memory when it was killed, or its most over the limit
+    oom_kills: int | None = None  # how far the cgroup's count rose during the run of a killed test
+    live_peak: int | None = None  # the most that the test's own blocks held resident at once
+    # The figures that may be higher than measured, and why. One that is None is in `unmeasured`; the rest are exact.
+    lower_bounds: dict[str, str] = field(default_factory=dict)
+    warmup_parts: dict[str, int] = field(default_factory=dict)  # `warmup`, by what it was the first use of
+    peak_warmup: int = 0  # how much lower the peak is for the warm-up that was set aside
+    dropped: int = 0  # blocks and events for which the tracker had no room
+    gpu_sites: tuple[Site, ...] | None = None  # who held the GPU's peak
+
+
+@frozen
+class ScopeRecord:
+    """The collection of one file, or the setup of a fixture that is wider than a function."""
+
+    name: str
+    scope: str  # "collection", or the fixture's scope
+    worker: str | None = None
+    peak: int | None = None
+    retained: int | None = None
+    warmup: int | None = None
+    pinned_peak: int | None = None
+    gpu_peak: int | None = None
+    sites: tuple[Site, ...] = ()
+    holder: str | None = None
+    requested_by: tuple[str, ...] = ()  # the fixtures that led to it, the nearest first, then the test
+    autouse: str | None = None  # the autouse fixture among them
+    started: float = 0.0
+
+
+@frozen
+class Finding:
+    kind: str
+    subject: str
+    bytes: int | None
+    message: str  # the headline, then any evidence, one line each
+    remedy: str | None = None
+    failed: bool = False
+    cause: str | None = None
+    holder: str | None = None
+    site: Place | None = None
+    worker: str | None = None
+    budget: str | None = None  # the marker key that was broken
+    total: int | None = None  # growth: over the sweep; churn: allocated in all
+    count: int | None = None
+    memory: str = "host"  # host, pinned or gpu; for growth also tmpfs or children
+    stored_at: Place | None = None  # the line that put it into its holder
+    native: NativeFunction | None = None
+    accepted: bool = False
+
+
+@frozen
+class LearnedModel:
+    """peak = intercept + slope * size, for a sweep without `expected`."""
+
+    sweep: str
+    size: str  # an expression of the parameters
+    slope: float
+    intercept: float
+    sizes: dict[str, float]  # by node id
+    marker: str  # ready to paste
+
+
+@frozen
+class Policy:
+    """The options that decide which findings fail."""
+
+    strict: bool = False
+    report_only: bool = False
+    limit: int | None = None
+
+
+@frozen
+class Run:
+    unmeasured: dict[str, str] = field(default_factory=dict)
+    tests: tuple[TestRecord, ...] = ()  # each worker's in the order in which it ran them
+    findings: tuple[Finding, ...] = ()
+    scopes: tuple[ScopeRecord, ...] = ()
+    models: tuple[LearnedModel, ...] = ()
+    warnings: tuple[str, ...] = ()  # one line each, such as a budget that could not be checked
+    policy: Policy = Policy()
+    started: float = 0.0
+    finished: bool = True
+    root: str | None = None  # pytest's root directory
+    arguments: tuple[str, ...] = ()  # pytest's options, without the tests to run
+    machine: dict[str, str] = field(default_factory=dict)
+    libraries: dict[str, str] = field(default_factory=dict)  # versions of those that the tests imported
+    sources: dict[str, dict[str, str]] = field(default_factory=dict)  # file, line number, text: around sites
+    baseline: Comparison | None = None

@@ -1,0 +1,179 @@
+"""One run of one test, from its setup to its teardown."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import pytest
+
+from .._attribution.source import read_text
+from .._capture.request import Measuring, Request
+from .._devices.meter import DeviceNeeds
+from .._model.records import TestRecord
+from .._verdicts.budgets import allowance
+from .._verdicts.sweeps import subject_of
+from .markers import parameters_of
+from .parameters import factors, plain
+from .verdict_delivery import HeldReport, is_strict_xpass
+from .watch import Watch
+
+_PEAK_KEYS = {"expected", "peak", "copy", "readback", "comparison"}
+_DRIVER_KEYS = {"pinned_allocations", "pageable_readback"}
+_TORCHS_PEAKS = ("max_memory_allocated", "max_memory_reserved")
+_TELLING_WORDS = re.compile(
+    "pinned_allocations|pageable_readback|gpu_retained|max_memory_allocated|max_memory_reserved"
+    "|reset_peak_memory_stats"
+)
+_NO_NEEDS = DeviceNeeds()
+_PEER_MARKERS = ("limit_memory", "limit_leaks", "limit_leaked_objects")
+_OWN_TRACING = re.compile(r"\b(import|from)\b.*\b(memray|tracemalloc|cProfile)\b|\b[gs]etprofile\b")
+
+
+def sweep_of(nodeid: str) -> str:
+    file, separator, name = nodeid.partition("::")
+    return sys.intern(file + separator + name.partition("[")[0])
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Attempt:
+    item: pytest.Item
+    sweep: str
+    sections: int  # the captured output that earlier attempts left
+    request: Request | None = None
+    watch: Watch | None = None
+    measuring: Measuring | None = None
+    budgets: dict[str, float | None] = field(default_factory=dict)
+    outcome: str = "passed"
+    call_report: pytest.TestReport | None = None
+    held: HeldReport | None = None
+    raised: bool = False
+    tracebacks: list[TracebackType] = field(default_factory=list)
+    ended_fixtures: list[int] = field(default_factory=list)  # what each wide one that ended here had retained
+
+    def note(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
+        """Subtests bring more `call` reports; the test's own is the last."""
+        if report.when == "call":
+            self.call_report = report
+        if (
+            call.excinfo is None
+            and report.outcome == self.outcome == "passed"
+            and not hasattr(report, "wasxfail")
+        ):
+            return
+        if call.excinfo is not None:
+            self.raised = True
+            # A wide fixture's traceback is shown again for later tests, but must not hold us over the limit.
+            if report.when == "call" or (self.watch and self.watch.interrupted):
+                self.tracebacks += filter(None, [call.excinfo.value.__traceback__])
+        if self.outcome in ("failed", "error") or is_strict_xpass(report):
+            return
+        if report.failed:
+            self.outcome = "failed" if report.when == "call" else "error"
+        elif hasattr(report, "wasxfail"):
+            self.outcome = "xfailed" if report.skipped else "xpassed"
+        elif report.skipped or report.when == "call":
+            self.outcome = report.outcome
+
+    @property
+    def may_be_failed(self) -> bool:
+        """The test's own failure always wins."""
+        if self.call_report is None:
+            return False
+        return self.outcome in ("passed", "xpassed") or bool(self.watch and self.watch.interrupted)
+
+    def request_for_fixture(self) -> Request:
+        """For a wider fixture that is set up on the way."""
+        own = self.request or Request()
+        needs = DeviceNeeds(keep_peaks=own.device.keep_peaks)
+        return Request(device=needs, watcher=own.watcher, limit=own.limit)
+
+    def blank_record(self, worker: str | None) -> functools.partial[TestRecord]:
+        """The record without its figures."""
+        parameters = parameters_of(self.item)
+        budgets = {key: value for key, value in self.budgets.items() if value is not None}
+        expected = budgets.get("expected")
+        return functools.partial(
+            TestRecord,
+            nodeid=self.item.nodeid,
+            sweep=self.sweep,
+            outcome=self.outcome,
+            worker=worker,
+            expected=None if expected is None else round(expected),
+            allowed=allowance(budgets),
+            budgets=budgets,
+            params={name: plain(value) for name, value in parameters.items()},
+            factors=factors(parameters),
+            reached=self.watch.reached if self.watch else None,
+            stack=self.watch.stack if self.watch else (),
+        )
+
+
+def request_for(attempt: Attempt, keys: set[str], *, every_peak_counts: bool) -> Request:
+    """`keys`: the budgets that the test declares."""
+    item = attempt.item
+    from_body = "hostmem" in getattr(item, "fixturenames", ())
+    judges_peak = every_peak_counts or from_body or not keys.isdisjoint(_PEAK_KEYS)
+    return Request(
+        group=subject_of(item.nodeid, attempt.sweep),
+        careful=bool(keys) or from_body,
+        judges_peak=judges_peak,
+        needs_events="reallocations" in keys,
+        device=_device_needs(item, keys, from_body=from_body),
+        rival=functools.partial(_rival, item),
+        timeout=functools.partial(_timeout, item),
+    )
+
+
+def _device_needs(item: pytest.Item, keys: set[str], *, from_body: bool) -> DeviceNeeds:
+    if not keys and not from_body and "torch" not in sys.modules:
+        return _NO_NEEDS
+    words = _words_in(item.path)
+    if not keys and not words:
+        return _NO_NEEDS
+    if from_body:  # `hostmem.budget` comes too late to start tracing
+        keys = keys | words
+    reads_peaks = not words.isdisjoint(_TORCHS_PEAKS) and "reset_peak_memory_stats" not in words
+    return DeviceNeeds(
+        calls=not keys.isdisjoint(_DRIVER_KEYS),
+        pinned="pinned" in keys,
+        retained="gpu_retained" in keys,
+        keep_peaks=reads_peaks and "gpu" not in keys,
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _words_in(path: Path) -> frozenset[str]:
+    """Those that tell what the file's tests will do with the GPU."""
+    return frozenset(_TELLING_WORDS.findall(read_text(str(path)) or ""))
+
+
+def _rival(item: pytest.Item) -> str | None:
+    """A process has room for one memray tracker, one tracemalloc and one profiler."""
+    if item.config.getoption("memray", False) or any(map(item.get_closest_marker, _PEER_MARKERS)):
+        return "pytest-memray is tracing this test"
+    if item.config.pluginmanager.has_plugin("memray") and item.config.getini("memray"):
+        return "pytest-memray is tracing this test"
+    if "benchmark" in getattr(item, "fixturenames", ()):
+        return "tracing would spoil this benchmark's timings"
+    return "this file uses a tracer or a profiler of its own" if _traces_by_itself(str(item.path)) else None
+
+
+@functools.lru_cache(maxsize=16)
+def _traces_by_itself(path: str) -> bool:
+    return _OWN_TRACING.search(read_text(path) or "") is not None
+
+
+def _timeout(item: pytest.Item) -> float | None:
+    if not item.config.pluginmanager.has_plugin("timeout") and not item.config.pluginmanager.has_plugin(
+        "pytest_timeout"
+    ):
+        return None
+    mark = item.get_closest_marker("timeout")
+    given: Any = mark and (mark.args[0] if mark.args else mark.kwargs.get("timeout"))
+    return float(given or getattr(item.config, "_env_timeout", None) or 0) or None

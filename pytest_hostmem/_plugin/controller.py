@@ -1,0 +1,172 @@
+"""The hooks of the process that gathers records, judges the run and writes the reports."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from .._model.records import Run, TestRecord
+from .._report.terminal import summary
+from .._storage.entries import Notice, RunBuilder, from_line
+from .._storage.files import save_run
+from .._storage.journal import entries_with_deaths, forget_death, journal_path
+from .._storage.sources import with_sources
+from .._verdicts.judge import judge, judge_with_groups
+from .._verdicts.sweeps import Group, Verdict, group_of, judge_group
+from .publisher import ATTRIBUTE
+from .settings import Settings
+from .sweep_failures import SweepEnds, log_failure
+
+if TYPE_CHECKING:
+    from _pytest.terminal import TerminalReporter
+
+
+class Controller:
+    def __init__(self, session: pytest.Session, settings: Settings, run: Run, folder: Path | None) -> None:
+        self._session = session
+        self._settings = settings
+        self._folder = folder
+        self._builder = RunBuilder(run)
+        self.add = self._builder.add
+        self._judged: Run | None = None
+        self._failed: set[Group] = set()
+        self._written: list[str] = []
+
+    @contextlib.contextmanager
+    def _harmless(self, failed_to: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            cause = error.strerror if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
+            warning = f"could not {failed_to}: {cause or error}"
+            self.add(Notice(warning))
+            if self._judged is not None:
+                self._judged = dataclasses.replace(self._judged, warnings=(*self._judged.warnings, warning))
+
+    # Entries from other processes
+
+    def _receive(self, lines: Iterable[str]) -> None:
+        with self._harmless("read a worker's figures"):
+            for line in lines:
+                self.add(from_line(line))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if lines := vars(report).pop(ATTRIBUTE, None):
+            self._receive(lines)
+        elif report.when not in ("setup", "call", "teardown") and not hasattr(report, "node"):
+            self._recover(self._settings.rank)  # pytest-forked's child died
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        self._receive(getattr(node, "workeroutput", {}).pop(ATTRIBUTE, ()))
+        if error:
+            self._recover("/".join(filter(None, (self._settings.rank, node.gateway.id))))
+
+    def _recover(self, worker: str | None) -> None:
+        """Takes from a dead process's journal the tests that it had no time to send."""
+        if self._folder is None:
+            return
+        with self._harmless("read a dead worker's journal"):
+            file = journal_path(self._folder, worker)
+            known = {(test.nodeid, test.started) for test in self._builder.tests if test.worker == worker}
+            for entry in entries_with_deaths(file, is_dead=True):
+                if isinstance(entry, TestRecord) and (entry.nodeid, entry.started) not in known:
+                    self.add(entry)
+            if worker != self._settings.rank:
+                forget_death(file)
+
+    # Sweeps that fail
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if session.config.getoption("maxfail", 0):
+            session.config.pluginmanager.register(SweepEnds(session.items, self._judge_now))
+
+    def _judge_now(self, subject: str) -> None:
+        policy, group = self._settings.policy, Group(subject, self._settings.rank)
+        if policy.strict or any(test.budgets for test in self._builder.tests[-1:]):
+            with self._harmless("judge a sweep"):
+                if cases := self._cases_of(group):
+                    self._fail_if_due(group, judge_group(group, cases, policy))
+
+    def _cases_of(self, group: Group) -> list[TestRecord]:
+        return [
+            t
+            for t in self._builder.tests
+            if t.nodeid.startswith(group.subject.removesuffix(".")) and group_of(t) == group
+        ]
+
+    def _fail_if_due(self, group: Group, verdict: Verdict) -> None:
+        failures = [finding for finding in verdict.findings if finding.failed]
+        if failures and group not in self._failed:
+            self._failed.add(group)
+            log_failure(self._session, group, failures, (case.nodeid for case in self._cases_of(group)))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        result = yield
+        with self._harmless("judge the run"):
+            run = self._builder.build(finished=True)
+            if self._settings.policy.strict or any(test.budgets for test in run.tests):
+                for group, verdict in judge_with_groups(run)[1].items():
+                    self._fail_if_due(group, verdict)
+        return result
+
+    # The reports
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        settings = self._settings
+        stopped = session.shouldfail or session.shouldstop or exitstatus == pytest.ExitCode.INTERRUPTED
+        self._builder.tests[:] = map(_without_removed_segments, self._builder.tests)
+        self._judged = self._builder.build(finished=not stopped)
+        with self._harmless("judge the run"):
+            self._judged = judge(self._judged)
+            if settings.baseline:
+                self._judged = dataclasses.replace(
+                    self._judged, baseline=settings.baseline.compare(self._judged)
+                )
+            if settings.json or settings.html:
+                self._judged = with_sources(self._judged)
+        if settings.html:
+            with self._harmless(f"write {settings.html}"):
+                from .._report.html import write_html
+
+                write_html(self._judged, settings.html)
+                self._written.append(f"HTML report: {settings.html}")
+        if settings.json:
+            with self._harmless(f"write {settings.json}"):
+                save_run(self._judged, settings.json)
+                self._written.append(f"saved run: {settings.json}")
+                if settings.replaces_baseline and any(f.kind == "regression" for f in self._judged.findings):
+                    self._written.append(
+                        "warning: that replaced the baseline, so the next run will accept what grew"
+                    )
+
+    def pytest_terminal_summary(self, terminalreporter: TerminalReporter, config: pytest.Config) -> None:
+        run = self._judged
+        if run is None or not (run.tests or run.findings or run.warnings or self._written):
+            return
+        terminalreporter.ensure_newline()
+        terminalreporter.section("hostmem")
+        width = config.get_terminal_writer().fullwidth
+        shown_above = config.option.tbstyle not in ("no", "line")
+        lines = [f"{len(run.tests)} tests measured, but an error in pytest-hostmem prevents their summary"]
+        with contextlib.suppress(Exception):
+            lines = summary(run, verbosity=config.get_verbosity(), width=width, shown_above=shown_above)
+        for line in (*lines, *self._written):
+            fails = " (fails): " in line and not line.startswith(" ")
+            terminalreporter.write_line(line, red=fails, yellow=line.startswith("warning: "))
+
+
+def _without_removed_segments(test: TestRecord) -> TestRecord:
+    """A wider fixture may clean up later. An xdist worker's are gone by now either way, so they stand."""
+    if not test.segments or "gw" in (test.worker or ""):
+        return test
+    return dataclasses.replace(test, segments=tuple(s for s in test.segments if os.path.exists(s.path)))

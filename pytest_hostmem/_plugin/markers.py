@@ -1,0 +1,104 @@
+"""The marker's keys: merged, checked, and worked out for one test."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+
+import pytest
+
+from .._model.sizes import parse_size, suggest
+
+_COUNTS = ("reallocations", "pinned_allocations")
+KEYS = [
+    "expected", "tolerance", "slack", "peak", "retained", "copy", "readback", "comparison", "growth",
+    "reallocations", "children", "pinned", "gpu", "gpu_retained", "pinned_allocations", "pageable_readback",
+]  # fmt: skip
+
+
+class BadBudget(ValueError):
+    """The message names the key and the cause."""
+
+
+def declared(item: pytest.Item, defaults: Mapping[str, object]) -> dict[str, object]:
+    """Later markers win: the module's over the defaults, and so on down to the case's."""
+    merged = dict(defaults)
+    for node in item.listchain():
+        for mark in node.own_markers:
+            if mark.name == "hostmem":
+                merged |= {"*": mark.args} if mark.args else mark.kwargs
+    return merged
+
+
+def resolve(keys: Mapping[str, object], item: pytest.Item) -> dict[str, float | None]:
+    if "*" in keys:
+        raise BadBudget("the marker takes keywords only, as in hostmem(peak='1 GiB')")
+    return {key: _resolve(key, value, item) for key, value in keys.items()}
+
+
+def _resolve(key: str, value: object, item: pytest.Item) -> float | None:
+    if key in KEYS and callable(value):
+        result = _call(key, value, item)
+        try:
+            return None if result is None else _number(key, result)
+        except ValueError as error:
+            raise BadBudget(f"the `{key}` model returned something unusable: {error}") from None
+    return parse(key, value)
+
+
+def parse(key: str, value: object) -> float | None:
+    if key not in KEYS:
+        raise BadBudget(f"unknown key {key!r}.{suggest(key, KEYS, 'Keys')}")
+    try:
+        return None if value is None else _number(key, value)
+    except ValueError as error:
+        raise BadBudget(f"`{key}`: {error}") from None
+
+
+def _number(key: str, value: object) -> float:
+    if getattr(value, "ndim", None) == 0 and hasattr(value, "item"):  # such as torch.prod(...)
+        value = value.item()
+    if key != "tolerance" and key not in _COUNTS:
+        return parse_size(value)
+    wanted = "a whole number" if key in _COUNTS else "a fraction such as 0.25, or '25%'"
+    percent = key == "tolerance" and isinstance(value, str) and value.strip().endswith("%")
+    try:
+        number = float(value.strip().removesuffix("%" * percent) if isinstance(value, str) else value)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        number = math.nan
+    if isinstance(value, bool) or not 0 <= number < math.inf or (key in _COUNTS and not number.is_integer()):
+        raise ValueError(f"needs {wanted}, not {repr(value)[:60]}")
+    return int(number) if key in _COUNTS else number / 100 if percent else number
+
+
+def _call(key: str, model: Callable[..., object], item: pytest.Item) -> object:
+    parameters = parameters_of(item)
+    offered = {**parameters, **(getattr(item, "funcargs", None) or {})}
+    try:
+        signature = inspect.signature(model).parameters.values()
+    except (TypeError, ValueError) as error:
+        raise BadBudget(f"the `{key}` model's arguments cannot be read: {error}") from None
+    positional = []
+    named: dict[str, object] = {}
+    for wanted in signature:
+        if wanted.kind is wanted.VAR_KEYWORD:
+            consumed = {other.name for other in signature if other.kind is other.POSITIONAL_ONLY}
+            named |= {name: offered[name] for name in parameters if name not in consumed}
+        elif wanted.name in offered and wanted.kind is wanted.POSITIONAL_ONLY:
+            positional.append(offered[wanted.name])
+        elif wanted.name in offered:
+            named[wanted.name] = offered[wanted.name]
+        elif wanted.default is wanted.empty and wanted.kind is not wanted.VAR_POSITIONAL:
+            names = sorted(name for name in offered if not name.startswith("_"))
+            hint = suggest(wanted.name, names, "Names on offer")
+            raise BadBudget(f"the `{key}` model asks for {wanted.name!r}, which this test lacks.{hint}")
+    try:
+        return model(*positional, **named)
+    except (Exception, SystemExit) as error:
+        raise BadBudget(f"the `{key}` model raised {type(error).__name__}: {error}") from None
+
+
+def parameters_of(item: pytest.Item) -> Mapping[str, object]:
+    callspec = getattr(item, "callspec", None)
+    return callspec.params if callspec else {}

@@ -1,0 +1,233 @@
+"""The hooks of a process that runs tests."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Generator
+from typing import Any
+
+import pytest
+
+from .._capture.aftermath import NOTICEABLE, Leftovers
+from .._fixture import Snapshot, take_snapshot
+from .._host import system
+from .._model.records import TestRecord
+from .._model.sizes import MiB, format_size
+from .._report.terminal import describe
+from .._storage.entries import Start
+from .._verdicts.budgets import breaches
+from .._verdicts.processes import weighs_on_later_tests, with_earlier_holders
+from . import markers
+from .attempt import Attempt, request_for, sweep_of
+from .guard import GuardedMeter
+from .publisher import ATTRIBUTE, Publisher
+from .references import captured_bytes, drop_frames, recorded_warnings
+from .scopes import ScopeHooks
+from .settings import Settings
+from .verdict_delivery import HeldReport, fail, is_strict_xpass
+from .watch import Watch
+
+_UNWATCHED = contextlib.nullcontext()
+
+
+class _InterruptibleCalls:
+    """Registered only with a limit: every hook costs every test."""
+
+    def __init__(self, running: Callable[[], Attempt | None]) -> None:
+        self._running = running
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        attempt = self._running()
+        with (attempt and attempt.watch) or _UNWATCHED:
+            return (yield)
+
+
+class Runner:
+    def __init__(self, session: pytest.Session, settings: Settings, publisher: Publisher) -> None:
+        self._settings = settings
+        self._publisher = publisher
+        self._guard = GuardedMeter(session, settings, publisher)
+        self._attempt: Attempt | None = None
+        session.config.pluginmanager.register(ScopeHooks(self._guard, publisher, lambda: self._attempt))
+        self._has_limit = settings.policy.limit is not None
+        if self._has_limit:
+            session.config.pluginmanager.register(_InterruptibleCalls(lambda: self._attempt))
+        self._to_release: int | None = None  # what pytest let go of only after the last test
+        self._keepers: list[TestRecord] = []
+        self._judges_all = settings.baseline is not None or settings.policy.limit is not None
+        session.config.add_cleanup(self._guard.shut_down)
+
+    # What the fixture calls
+
+    def snapshot(self) -> Snapshot:
+        meter = self._guard.meter
+        return take_snapshot(meter.device if meter else None)
+
+    def add_budgets(self, keys: dict[str, Any]) -> None:
+        __tracebackhide__ = True
+        attempt, meter = self._attempt, self._guard.meter
+        if attempt is None:
+            return
+        self._set_budgets(attempt, keys)
+        if meter and attempt.measuring and attempt.budgets.get("reallocations") is not None:
+            with self._guard:
+                meter.trace_from_here(attempt.measuring)
+
+    def _set_budgets(self, attempt: Attempt, keys: dict[str, Any]) -> None:
+        try:
+            attempt.budgets |= markers.resolve(keys, attempt.item)
+            return
+        except markers.BadBudget as error:
+            message = f"hostmem: {error}"
+        if not self._settings.policy.report_only:
+            pytest.fail(message, pytrace=False)
+        self._publisher.warn(f"{attempt.sweep}: {message}")
+
+    # Tests
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        self._abandon_attempt()
+        guard, settings = self._guard, self._settings
+        guard.ensure_started()
+        attempt = self._attempt = Attempt(item, sweep_of(item.nodeid), len(item._report_sections))
+        if self._to_release is not None:
+            guard.recount(collect=self._to_release >= 4 * MiB)
+            self._to_release = None
+        guard.roots.current = item
+        with guard:
+            self._publisher.note(Start(item.nodeid, attempt.sweep, system.wall_time(system.now())))
+            keys = {
+                key for key, value in markers.declared(item, settings.budgets).items() if value is not None
+            }
+            request = request_for(attempt, keys, every_peak_counts=self._judges_all)
+            attempt.request, request.limit = request, settings.policy.limit
+            if guard.meter:
+                request.watcher = attempt.watch = Watch(
+                    self._publisher, guard.ownership, guard.meter.threads, settings.policy
+                )
+            attempt.measuring = guard.begin(request)
+        with (self._has_limit and attempt.watch) or _UNWATCHED:
+            yield
+        guard.resume()  # the end of a wider fixture may have paused it
+        from_fixtures, attempt.budgets = attempt.budgets, {}
+        if declared := markers.declared(item, settings.budgets):  # again: a fixture can add a marker
+            self._set_budgets(attempt, declared)
+        attempt.budgets |= from_fixtures
+        could_fail = attempt.budgets or self._judges_all or "hostmem" in getattr(item, "fixturenames", ())
+        if could_fail and not settings.policy.report_only:
+            attempt.held = HeldReport(
+                item, lambda report: report is attempt.call_report and attempt.may_be_failed
+            )
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, Any]:
+        attempt = self._attempt
+        if attempt is None or attempt.item is not item:
+            return (yield)
+        if call.excinfo is not None:
+            self._guard.pause()  # formatting a traceback is pytest's memory, not the test's
+        report = yield
+        attempt.note(report, call)
+        if call.when == "teardown":
+            self._attempt = None
+            with self._guard:
+                self._conclude(attempt, raised=call.excinfo is not None)
+            if lines := self._publisher.take_undelivered():
+                setattr(report, ATTRIBUTE, lines)
+            if attempt.held:
+                attempt.held.release()
+        elif call.excinfo is not None:
+            self._guard.resume()
+        return report
+
+    def _conclude(self, attempt: Attempt, *, raised: bool) -> None:
+        item, roots = attempt.item, self._guard.roots
+        self._guard.resume()
+        # pytest drops the fixtures' values a moment later. Wide ones stay until then: they are not this test's.
+        values = getattr(item, "funcargs", None) or {}
+        for name in [name for name in values if name != "request" and not roots.is_wide(name)]:
+            values[name] = None
+        leftovers = Leftovers(
+            drop_frames=functools.partial(drop_frames, attempt.tracebacks) if attempt.raised else None,
+            holds_traceback=raised,
+            output=captured_bytes(item, attempt.sections),
+            warnings=recorded_warnings(),
+            roots_changed=bool(attempt.ended_fixtures),
+        )
+        record = self._guard.end(
+            attempt.measuring, attempt.blank_record(self._publisher.worker), item, leftovers
+        )
+        attempt.tracebacks.clear()
+        if attempt.watch and attempt.watch.reached != record.reached:
+            record = dataclasses.replace(record, reached=attempt.watch.reached)
+        if self._publisher.is_forked:  # what it kept dies with this process, so nothing can build up
+            record = dataclasses.replace(record, kept=None)
+        self._guard.publish_facts(always=bool(record.budgets and record.device))
+        self._publisher.send(self._judged(attempt, record))
+        roots.current = None
+        if (record.retained or 0) >= NOTICEABLE or record.holders:
+            roots.add_keeper(item)
+        if attempt.ended_fixtures or raised:
+            roots.forget_finished_fixtures()
+            self._to_release = max([record.kept.pytest if record.kept else 0, *attempt.ended_fixtures])
+        self._stop_if_still_over(item.session)
+
+    def _judged(self, attempt: Attempt, record: TestRecord) -> TestRecord:
+        settings, report = self._settings, attempt.call_report
+        if record.budgets or self._judges_all:
+            broken = breaches(record, settings.policy, self._guard.unmeasured)
+            findings = [with_earlier_holders(breach, record, self._keepers) for breach in broken]
+            if self._has_limit and weighs_on_later_tests(record):
+                self._keepers.append(record)
+            fails = attempt.may_be_failed and not settings.policy.report_only
+            if regression := settings.baseline and settings.baseline.regression(record):
+                findings.append(regression)
+            if findings and fails and report is not None:
+                fail(attempt.item, report, "\n".join(line for each in findings for line in describe(each)))
+                outcome = "failed" if report.failed else "xfailed"
+                record = dataclasses.replace(record, outcome=outcome, over_budget=True)
+            elif attempt.watch and attempt.watch.interrupted:  # during setup
+                record = dataclasses.replace(record, over_budget=True)
+            if regression:
+                self._publisher.send(
+                    dataclasses.replace(regression, failed=record.over_budget and record.outcome == "failed")
+                )
+        if report is not None and is_strict_xpass(report):
+            record = dataclasses.replace(record, outcome="failed")
+        return record
+
+    def _stop_if_still_over(self, session: pytest.Session) -> None:
+        policy = self._settings.policy
+        if policy.limit is None or policy.report_only:
+            return
+        host = self.snapshot().host or 0
+        if host > policy.limit:
+            size, limit = format_size(host), format_size(policy.limit)
+            message = f"stopping, since {size} stays in use, over --hostmem-limit of {limit}"
+            self._publisher.warn(message)
+            session.shouldfail = session.shouldfail or f"hostmem: {message}"
+
+    def _abandon_attempt(self) -> None:
+        """For a test that never reached its teardown, as after Ctrl-C."""
+        attempt, self._attempt = self._attempt, None
+        if attempt and attempt.held:
+            attempt.held.release()
+        self._guard.abandon_all()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None, None, None]:
+        self._abandon_attempt()
+        self._guard.publish_facts(always=True)
+        self._guard.shut_down()
+        self._publisher.close(finished=exitstatus != pytest.ExitCode.INTERRUPTED)
+        if (output := getattr(session.config, "workeroutput", None)) is not None:
+            output[ATTRIBUTE] = self._publisher.take_undelivered()
+        return (yield)

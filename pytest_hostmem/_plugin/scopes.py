@@ -1,0 +1,146 @@
+"""Measures collection and wide fixtures under their own names."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any
+
+import pytest
+
+from .._capture.aftermath import Leftovers
+from .._capture.request import Measuring, Request
+from .._model.records import ScopeRecord, TestRecord
+from .._model.sizes import KiB, MiB
+from .attempt import Attempt
+from .guard import GuardedMeter
+from .markers import parameters_of
+from .publisher import Publisher
+from .references import fixture_name
+
+_WORTH_RECORDING = 256 * KiB
+
+
+class ScopeHooks:
+    def __init__(
+        self, guard: GuardedMeter, publisher: Publisher, running: Callable[[], Attempt | None]
+    ) -> None:
+        self._guard = guard
+        self._publisher = publisher
+        self._running = running
+
+    def _end(self, measuring: Measuring | None, name: str) -> TestRecord:
+        blank = partial(TestRecord, name, name, "passed", self._publisher.worker)
+        return self._guard.end(measuring, blank, None, Leftovers())
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        if not isinstance(collector, pytest.File | pytest.Class):
+            return (yield)
+        guard = self._guard
+        guard.ownership.adopt(str(collector.path))
+        # Nearly every file keeps a little, and a search after each would take quadratic time.
+        measuring, report = guard.begin(Request(ignored_below=24 * MiB, skims_imports=True)), None
+        try:
+            report = yield
+            return report
+        finally:
+            with guard:
+                guard.roots.extra = _parameter_roots(getattr(report, "result", None) or [])
+                figures = self._end(measuring, collector.nodeid.partition("::")[0])
+                guard.roots.extra = []
+                if record := _scope_record(figures, "collection"):
+                    self._publisher.send(record)
+            guard.resume()
+
+    def pytest_collection_finish(self) -> None:
+        self._guard.publish_facts(always=True)
+        self._guard.recount()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: Any
+    ) -> Generator[None, Any, Any]:
+        guard, attempt = self._guard, self._running()
+        if attempt is None or request.scope == "function":
+            guard.resume()
+            return (yield)
+        guard.roots.add_fixture(fixturedef)
+        measuring = guard.begin(attempt.request_for_fixture())
+        try:
+            return (yield)
+        finally:
+            with guard:
+                figures = self._end(measuring, fixture_name(fixturedef.argname))
+                record = _scope_record(
+                    figures, request.scope, *_who_requested(fixturedef.argname, attempt.item)
+                )
+                if record and fixturedef.cached_result and fixturedef.cached_result[2] is None:
+                    self._publisher.send(record)
+                if figures.retained or figures.warmup or figures.gpu_peak:
+                    guard.recount()
+                # Finalizers run last in, first out: this one marks the start of the fixture's teardown.
+                fixturedef.addfinalizer(partial(self._teardown_begins, figures.retained or 0))
+            guard.resume()
+
+    def _teardown_begins(self, retained: int) -> None:
+        if attempt := self._running():
+            attempt.ended_fixtures.append(retained)
+            self._guard.pause()
+
+
+def _scope_record(
+    figures: TestRecord, scope: str, requested_by: tuple[str, ...] = (), autouse: str | None = None
+) -> ScopeRecord | None:
+    sizes = (figures.peak, figures.retained, figures.warmup, figures.pinned_peak, figures.gpu_peak)
+    if max(size or 0 for size in sizes) < _WORTH_RECORDING:
+        return None
+    holder = figures.holders[0] if figures.holders else None
+    return ScopeRecord(
+        name=figures.nodeid,
+        scope=scope,
+        worker=figures.worker,
+        peak=figures.peak,
+        retained=figures.retained,
+        warmup=figures.warmup,
+        pinned_peak=figures.pinned_peak,
+        gpu_peak=figures.gpu_peak,
+        sites=figures.sites,
+        holder=holder.group if holder else None,
+        requested_by=requested_by,
+        autouse=autouse,
+        started=figures.started,
+    )
+
+
+def _parameter_roots(collected: list[Any]) -> list[tuple[str, object]]:
+    values: dict[str, list[object]] = collections.defaultdict(list)
+    for item in collected:
+        if parameters := parameters_of(item):
+            values[f"the parametrize values of {item.originalname}"] += parameters.values()
+    return list(values.items())
+
+
+def _who_requested(name: str, item: pytest.Item) -> tuple[tuple[str, ...], str | None]:
+    """The fixtures between this one and the test, then the test; and the autouse fixture that began it, if any."""
+    info = getattr(item, "_fixtureinfo", None)
+    if info is None:
+        return (item.nodeid,), None
+    asked = {*info.argnames, *(used for mark in item.iter_markers("usefixtures") for used in mark.args)}
+    asked.update(item.config.getini("usefixtures"))
+    chains = collections.deque(
+        [first] for first in sorted(info.initialnames, key=lambda first: first not in asked)
+    )
+    seen = set()
+    while chains:
+        chain = chains.popleft()
+        if chain[0] == name:
+            return (*chain[1:], item.nodeid), None if chain[-1] in asked or chain[-1].startswith(
+                "_"
+            ) else chain[-1]
+        if chain[0] not in seen:
+            seen.add(chain[0])
+            definitions = info.name2fixturedefs.get(chain[0], ())
+            chains.extend([needed, *chain] for definition in definitions for needed in definition.argnames)
+    return (item.nodeid,), None

@@ -1,0 +1,73 @@
+"""Gives this process its roles: it runs tests, gathers and judges their records, or both."""
+
+from __future__ import annotations
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from .._host import machine, system
+from .._model.records import Run
+from .._storage.entries import Notice
+from .._storage.journal import make_run_folder
+from .controller import Controller
+from .deaths import DeathNotices
+from .publisher import Publisher
+from .settings import read_settings
+
+
+class Session:
+    def __init__(self, config: pytest.Config) -> None:
+        self._settings = read_settings(config)
+        self._folder: Path | None = None
+        config.pluginmanager.register(DeathNotices(config), "hostmem-deaths")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        config, settings = session.config, self._settings
+        run = Run(
+            policy=settings.policy,
+            started=system.wall_time(system.now()),
+            root=str(config.rootpath),
+            arguments=_options_only(config),
+        )
+        from_controller: dict[str, Any] | None = getattr(config, "workerinput", None)
+        worker, controller, trouble = settings.rank, None, None
+        if from_controller is not None:
+            worker = "/".join(filter(None, (settings.rank, from_controller["workerid"])))
+            folder = from_controller.get("hostmem_folder")
+            self._folder = Path(folder) if folder and os.path.isdir(folder) else None
+        else:
+            try:
+                self._folder = (
+                    make_run_folder(config.rootpath, self._run_name()) if settings.journal else None
+                )
+            except Exception as error:
+                trouble = f"no journal is kept, so a killed run would leave no record: {error}"
+            controller = Controller(session, settings, run, self._folder)
+            config.pluginmanager.register(controller, "hostmem-controller")
+            if trouble:
+                controller.add(Notice(trouble))
+
+        if not config.pluginmanager.has_plugin("dsession"):  # xdist's controller runs no test
+            from .runner import Runner
+
+            publisher = Publisher(controller.add if controller else None, self._folder, worker, run)
+            config.pluginmanager.register(Runner(session, settings, publisher), "hostmem-runner")
+
+    def _run_name(self) -> str:
+        if self._settings.rank:
+            return f"run-{machine.launch_id()}"
+        return f"run-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["hostmem_folder"] = self._folder and str(self._folder)
+
+
+def _options_only(config: pytest.Config) -> tuple[str, ...]:
+    tests = set(config.option.file_or_dir or ())
+    return tuple(str(argument) for argument in config.invocation_params.args if str(argument) not in tests)

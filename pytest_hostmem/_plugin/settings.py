@@ -1,0 +1,189 @@
+"""Options and ini keys, checked before any test runs."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from .._host import machine
+from .._model.frozen import frozen
+from .._model.records import Policy
+from .._model.sizes import MiB, format_size, parse_size, suggest
+from .._storage.files import UnreadableRun, load_run
+from .._verdicts.baseline import Baseline
+from . import markers
+
+_TRACE_MODES = ["auto", "all", "off"]
+_SMALLEST_LIMIT = 16 * MiB
+_INPUT_SUFFIXES = (".txt", ".rst", ".md", ".ipynb", ".feature", ".yaml", ".yml", ".toml", ".ini", ".cfg")
+
+
+@frozen
+class Settings:
+    policy: Policy
+    budgets: dict[str, float | None]
+    trace: str
+    cuda: bool
+    settle: bool
+    journal: bool
+    names: dict[str, list[str]]
+    rank: str | None
+    json: Path | None
+    html: Path | None
+    baseline: Baseline | None
+    replaces_baseline: bool
+
+
+class _Source:
+    """The command line, else the ini file."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+
+    def given(self, name: str) -> Any:
+        return getattr(self._config.option, f"hostmem_{name}", None)
+
+    def ini(self, name: str) -> Any:
+        try:
+            return self._config.getini(f"hostmem_{name}")
+        except (TypeError, ValueError, pytest.UsageError) as error:
+            raise pytest.UsageError(f"hostmem_{name}: {error}") from None
+
+    def value(self, name: str) -> Any:
+        if self.given(name) == "":
+            raise self.error(name, "needs a value")
+        value = self.given(name) or self.ini(name)
+        return _unquoted(value) if isinstance(value, str) else value
+
+    def path(self, name: str) -> Path | None:
+        config, value = self._config, self.value(name)
+        base = (
+            config.inipath.parent if config.inipath and not self.given(name) else config.invocation_params.dir
+        )
+        return base / os.path.expanduser(os.path.expandvars(str(value))) if value else None
+
+    def error(self, name: str, cause: object) -> pytest.UsageError:
+        label = f"hostmem_{name}" if self.given(name) is None else f"--hostmem-{name}"
+        return pytest.UsageError(f"{label}: {cause}")
+
+
+def _unquoted(text: str) -> str:
+    """Ini files keep the quotes and trailing comments that people write out of habit."""
+    text = re.sub(r"\s+[#;]\s.*", "", text).strip()
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
+def read_settings(config: pytest.Config) -> Settings:
+    source = _Source(config)
+    trace = str(source.value("trace") or "auto").lower()
+    if trace not in _TRACE_MODES:
+        raise source.error("trace", f"unknown mode {trace!r}.{suggest(trace, _TRACE_MODES, 'Modes')}")
+    number = machine.rank()
+    rank = None if number is None else f"rank{number}"
+    # An IDE does so all the time, and that must not replace the last run.
+    only_collects = config.getoption("collectonly", False)
+    json, html = (
+        None
+        if hasattr(config, "workerinput") or (only_collects and source.given(name) is None)
+        else _output(source, name, rank)
+        for name in ("json", "html")
+    )
+    if json and json == html:
+        raise source.error("html", f"{html} is the JSON output as well")
+    return Settings(
+        policy=Policy(bool(source.value("strict")), bool(source.value("report_only")), _limit(source)),
+        budgets=_budgets(source.ini("budget"), "hostmem_budget")
+        | _budgets(source.given("budget"), "--hostmem-budget"),
+        trace=trace,
+        cuda=bool(source.value("cuda")),
+        settle=bool(source.ini("settle")),
+        journal=bool(source.ini("journal")) and not only_collects,
+        names={
+            category: re.findall(r"[^\s,'\"]+", " ".join(map(_unquoted, source.ini(category))))
+            for category in ("readback", "comparison", "copy")
+        },
+        rank=rank,
+        json=json,
+        html=html,
+        baseline=_baseline(source),
+        replaces_baseline=json is not None and source.path("json") == source.path("baseline"),
+    )
+
+
+def _budgets(lines: list[str] | None, label: str) -> dict[str, float | None]:
+    budgets = {}
+    for line in lines or ():
+        for setting in re.split(r"[,;\s]+(?=[A-Za-z_-]+\s*=)", _unquoted(line).rstrip(",")):
+            key, equals, value = (_unquoted(part) for part in setting.partition("="))
+            if not equals:
+                raise pytest.UsageError(f"{label}: write KEY=VALUE, such as peak=4GiB, not {setting!r}")
+            try:
+                budgets[key] = markers.parse(key, None if value.lower() == "none" else value)
+            except markers.BadBudget as error:
+                raise pytest.UsageError(f"{label}: {error}") from None
+    return budgets
+
+
+def _limit(source: _Source) -> int | None:
+    text = str(source.value("limit") or "")
+    try:
+        if text.endswith("%"):
+            if not re.fullmatch(r"\d+(\.\d+)?\s*%", text) or not 0 < float(text[:-1]) <= 100:
+                raise ValueError(f"{text!r} is not a percentage above 0 and up to 100")
+            return round(machine.memory_ceiling() * float(text[:-1]) / 100)
+        limit = parse_size(text) if text else None
+        if limit is not None and limit < _SMALLEST_LIMIT:
+            raise ValueError(
+                f"{format_size(limit)} is less than Python itself needs: is a unit or a % missing?"
+            )
+    except ValueError as error:
+        raise source.error("limit", error) from None
+    return limit
+
+
+def _output(source: _Source, name: str, rank: str | None) -> Path | None:
+    path = source.path(name)
+    if path is None:
+        return None
+    try:
+        if path.is_dir() or str(source.value(name)).endswith(("/", os.sep)):
+            raise source.error(name, f"{path} is a folder: name a file")
+        if path.exists() and not path.is_file():
+            return path  # a device or a pipe
+        if _is_something_else(path):
+            raise source.error(name, f"{path} is not a report: the option needs the file to write, as =PATH")
+        path = path.with_name(f"{path.stem}.{rank}{path.suffix}") if rank else path
+        folder = path.resolve().parent
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        path.exists()  # raises for a name that the file system cannot take
+    except OSError as error:
+        raise source.error(name, f"cannot write {path}: {error.strerror or error}") from None
+    return path
+
+
+def _is_something_else(path: Path) -> bool:
+    """`pytest --hostmem-html test_it.py` is an easy slip, and would replace the tests."""
+    if path.suffix == ".py" or ".py::" in path.name:
+        return True
+    if path.suffix not in _INPUT_SUFFIXES or not path.exists():
+        return False
+    with path.open("rb") as file:
+        start = file.read(16).lower()
+    return bool(start) and not start.startswith((b'{"format"', b"<!doctype"))
+
+
+def _baseline(source: _Source) -> Baseline | None:
+    path = source.path("baseline")
+    number = machine.rank()
+    if path and number is not None and not path.exists():
+        path = path.with_name(f"{path.stem}.rank{number}{path.suffix}")
+    try:
+        return Baseline(load_run(path)) if path else None
+    except UnreadableRun as error:
+        raise source.error("baseline", error) from None

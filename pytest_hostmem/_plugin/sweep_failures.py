@@ -1,0 +1,72 @@
+"""Reports a failed sweep to pytest as one more test, so that the terminal, JUnit XML and the exit code agree."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any, Literal
+
+import pytest
+
+from .._model.records import Finding
+from .._report.terminal import describe
+from .._report.text import printable
+from .._verdicts.sweeps import Group, subject_of
+from .attempt import sweep_of
+
+
+class SweepEnds:
+    """With -x a sweep is judged as soon as its last case has run, so that its failure stops the run."""
+
+    def __init__(self, items: Iterable[pytest.Item], on_end: Callable[[str], None]) -> None:
+        self._to_come = collections.Counter(map(_subject, items))
+        self._on_end = on_end
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        result = yield
+        self._to_come[_subject(item)] -= 1
+        if not self._to_come[_subject(item)]:
+            self._on_end(_subject(item))
+        return result
+
+
+def _subject(item: pytest.Item) -> str:
+    return subject_of(item.nodeid, sweep_of(item.nodeid))
+
+
+def log_failure(
+    session: pytest.Session, group: Group, findings: Sequence[Finding], cases: Iterable[str]
+) -> None:
+    nodeid = f"{group.subject}::[file]" if group.is_file else f"{group.subject}[sweep]"
+    lines = []
+    for finding in findings:
+        headline, *rest = describe(finding)
+        about = "" if finding.subject == group.subject else f"{printable(finding.subject)}: "
+        lines += [about + headline, *rest]
+    hooks = session.config.hook
+    reports = [
+        _report(nodeid, "setup"),
+        _report(nodeid, "call", "\n".join(lines)),
+        _report(nodeid, "teardown"),
+    ]
+    session.testscollected += 1  # or the progress would pass 100%
+    hooks.pytest_runtest_logstart(nodeid=nodeid, location=reports[0].location)
+    for report in reports:
+        hooks.pytest_runtest_logreport(report=report)
+    hooks.pytest_runtest_logfinish(nodeid=nodeid, location=reports[0].location)
+
+    # --lf must rerun the cases, and not look for a test that does not exist.
+    last_failed: Any = session.config.pluginmanager.get_plugin("lfplugin")
+    if last_failed is not None:
+        last_failed.pytest_runtest_logreport(_report(nodeid, "call"))
+        for case in cases:
+            last_failed.pytest_runtest_logreport(_report(case, "call", "its sweep failed"))
+
+
+def _report(
+    nodeid: str, when: Literal["setup", "call", "teardown"], failure: str | None = None
+) -> pytest.TestReport:
+    file, _, name = nodeid.partition("::")
+    location = (file, None, name.replace("::", "."))
+    return pytest.TestReport(nodeid, location, {}, "failed" if failure else "passed", failure, when)

@@ -1,1 +1,0 @@
-"""One source of figures each. Nothing here knows about tests."""

@@ -1,1 +1,0 @@
-"""Plain, frozen data about a run, and its forms on disk."""

@@ -1,0 +1,161 @@
+"""A run as a stream of entries, which the journal stores and which workers send to the controller."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Callable
+from dataclasses import field
+from json.encoder import encode_basestring_ascii as _quoted
+
+from .._model.frozen import frozen
+from .._model.place import Place
+from .._model.records import Finding, Run, ScopeRecord, TestRecord
+from .codec import changed_fields, decode
+
+
+@frozen
+class Opening:
+    """The first entry of a journal."""
+
+    format: int
+    run: Run
+    pid: int
+    host: str
+    worker: str | None = None
+    oom_counter: str | None = None
+    oom_kills: int | None = None
+
+
+@frozen
+class Start:
+    nodeid: str
+    sweep: str
+    started: float
+
+
+@frozen
+class Rise:
+    """The running test's memory has risen much."""
+
+    host: int
+    height: int
+    at: float
+    stack: tuple[Place, ...] = ()
+
+
+@frozen
+class Facts:
+    """What a process knows about the whole run. It replaces what that process said before."""
+
+    worker: str | None = None
+    unmeasured: dict[str, str] = field(default_factory=dict)
+    machine: dict[str, str] = field(default_factory=dict)
+    libraries: dict[str, str] = field(default_factory=dict)
+
+
+@frozen
+class Notice:
+    """A warning about the run."""
+
+    text: str
+
+
+@frozen
+class Closing:
+    finished: bool = True  # false after Ctrl-C
+
+
+Entry = Opening | Start | Rise | Facts | Notice | Closing | TestRecord | ScopeRecord | Finding
+
+_TYPES: dict[str, Callable[..., Entry]] = {
+    "opening": Opening,
+    "start": Start,
+    "rise": Rise,
+    "facts": Facts,
+    "notice": Notice,
+    "closing": Closing,
+    "test": TestRecord,
+    "scope": ScopeRecord,
+    "finding": Finding,
+}
+_NAMES = {entry_type: name for name, entry_type in _TYPES.items()}
+
+
+def _make_dump() -> Callable[[object], str]:
+    """`JSONEncoder.encode` makes its C encoder anew for each value, and every test writes a line."""
+    try:
+        from json.encoder import c_make_encoder  # type: ignore[attr-defined]
+
+        chunks = c_make_encoder(None, changed_fields, _quoted, None, ":", ",", False, False, True)
+    except (ImportError, TypeError):
+        return json.JSONEncoder(separators=(",", ":"), check_circular=False, default=changed_fields).encode
+    return lambda value: "".join(chunks(value, 0))
+
+
+_dump = _make_dump()
+
+
+def to_line(entry: Entry) -> str:
+    if type(entry) is Start:  # every test writes one, so it skips the general encoder
+        nodeid, sweep = _quoted(entry.nodeid), _quoted(entry.sweep)
+        return f'{{"start":{{"nodeid":{nodeid},"sweep":{sweep},"started":{entry.started:.4f}}}}}'
+    return _dump({_NAMES[type(entry)]: entry})
+
+
+def from_line(line: str | bytes) -> Entry | None:
+    """`None` for a kind of entry that a later release added. Raises ValueError for anything else that is no entry."""
+    data = json.loads(line)
+    if not isinstance(data, dict) or len(data) != 1:
+        raise ValueError("not an entry")
+    ((name, fields),) = data.items()
+    return decode(_TYPES[name], fields) if name in _TYPES else None
+
+
+class RunBuilder:
+    def __init__(self, run: Run) -> None:
+        self.tests: list[TestRecord] = []
+        self._run = run
+        self._scopes: list[ScopeRecord] = []
+        self._findings: list[Finding] = []
+        self._facts: dict[str | None, Facts] = {}
+        self._warnings: dict[str, None] = {}
+        self._latest: dict[str | None, int] = {}
+
+    def add(self, entry: Entry | None) -> None:
+        if isinstance(entry, TestRecord):
+            self._mark_rerun(entry)
+            self._latest[entry.worker] = len(self.tests)
+            self.tests.append(entry)
+        elif isinstance(entry, ScopeRecord):
+            self._scopes.append(entry)
+        elif isinstance(entry, Finding):
+            self._findings.append(entry)
+        elif isinstance(entry, Facts):
+            self._facts[entry.worker] = entry
+        elif isinstance(entry, Notice):
+            self._warnings[entry.text] = None
+
+    def _mark_rerun(self, test: TestRecord) -> None:
+        index = self._latest.get(test.worker)
+        if (
+            index is not None
+            and self.tests[index].nodeid == test.nodeid
+            and self.tests[index].outcome in ("failed", "error")
+        ):
+            self.tests[index] = dataclasses.replace(self.tests[index], outcome="rerun")
+            self._findings = [finding for finding in self._findings if finding.subject != test.nodeid]
+
+    def build(self, *, finished: bool) -> Run:
+        facts = self._facts.values()
+        return dataclasses.replace(
+            self._run,
+            tests=tuple(self.tests),
+            scopes=tuple(self._scopes),
+            findings=tuple(self._findings),
+            unmeasured={key: value for each in facts for key, value in each.unmeasured.items()},
+            machine={key: value for each in facts for key, value in each.machine.items()},
+            libraries={key: value for each in facts for key, value in each.libraries.items()},
+            warnings=tuple(self._warnings),
+            finished=finished,
+        )

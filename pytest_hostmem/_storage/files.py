@@ -1,0 +1,134 @@
+"""Saved runs: JSON format 1."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+import re
+import stat
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .._model.records import FORMAT, Run
+from .codec import Malformed, decode, encode
+
+STDOUT = Path("/dev/stdout")  # understood on every platform
+
+
+class UnreadableRun(Exception):
+    """The message is one line that names the file and the cause."""
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader sees the old file or the whole new one. Links, devices and pipes stay what they are."""
+    data = text.encode("utf-8", errors="backslashreplace")
+    try:
+        existing = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        existing = None
+    descriptor = 1 if path == STDOUT else _standard_stream(existing) if existing else None
+    if descriptor:
+        # Opening /dev/stdout anew would write over a log that the shell has redirected it to.
+        sys.stdout.flush()
+        with open(descriptor, "wb", closefd=False) as stream:
+            stream.write(data)
+    elif existing and not stat.S_ISREG(existing.st_mode):
+        path.write_bytes(data)
+    else:
+        _replace(Path(os.path.realpath(path)), data, existing)
+
+
+def _standard_stream(file: os.stat_result) -> int | None:
+    for descriptor in (1, 2):
+        with contextlib.suppress(OSError):
+            if file.st_ino and os.path.samestat(file, os.fstat(descriptor)):
+                return descriptor
+    return None
+
+
+def _replace(path: Path, data: bytes, existing: os.stat_result | None) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Not the process id: containers that share a folder often have the same one.
+    draft = path.with_name(f".hostmem-{os.urandom(6).hex()}.tmp")
+    try:
+        draft.write_bytes(data)
+        if existing:
+            with contextlib.suppress(OSError):  # some network file systems have no modes
+                draft.chmod(stat.S_IMODE(existing.st_mode))
+        draft.replace(path)
+    except OSError as error:
+        # A file mounted into a container, or one in a read-only folder, can be written but not replaced.
+        if not existing or error.errno not in (errno.EBUSY, errno.EACCES, errno.EROFS):
+            raise
+        path.write_bytes(data)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def save_run(run: Run, path: Path) -> None:
+    write_atomically(path, json.dumps({"format": FORMAT, **encode(run)}, separators=(",", ":")) + "\n")
+
+
+def load_run(path: Path) -> Run:
+    try:
+        return _as_run(_parse(path.read_bytes()))
+    except FileNotFoundError:
+        cause = "no such file"
+    except IsADirectoryError:
+        cause = "it is a folder, not a file written by --hostmem-json"
+    except OSError as error:
+        cause = error.strerror or str(error)
+    except ValueError as error:
+        cause = str(error)
+    raise UnreadableRun(f"{path}: {cause}")
+
+
+def _foreign(reason: str) -> NoReturn:
+    raise ValueError(f"not a run saved by --hostmem-json: {reason}") from None
+
+
+def _parse(data: bytes) -> Any:
+    if data.startswith((b"PK\x03\x04", b"\x1f\x8b")):
+        _foreign("it is an archive, so unpack it first")
+    try:
+        # Editors and PowerShell save JSON again with a BOM, or as UTF-16.
+        text = data.decode(json.detect_encoding(data), errors="replace").strip()
+        if not text:
+            raise ValueError("the file is empty")
+        if text.startswith("<"):
+            _foreign("it is HTML or XML")
+        return json.loads(text, parse_float=_number, parse_constant=lambda _: None)
+    except RecursionError:
+        _foreign("it is nested too deeply")
+    except json.JSONDecodeError as error:
+        if not text.startswith("{"):
+            _foreign("it is not JSON")
+        if error.msg == "Extra data":
+            _foreign(f"more follows the first JSON value, at line {error.lineno}")
+        # A cut falls in a string, between two values, or in a word or number such as `null`.
+        if error.msg.startswith("Unterminated") or re.fullmatch(r"[\w.+\\-]*", text[error.pos :]):
+            raise ValueError(f"the file is cut short: it ends after {len(data):,} bytes") from None
+        raise ValueError(f"broken JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
+
+
+def _number(text: str) -> float:
+    """JSON has one kind of number, and other tools write an integer as 1e+10 or 1024.0."""
+    value = float(text)
+    return int(value) if value.is_integer() else value
+
+
+def _as_run(data: Any) -> Run:
+    if not isinstance(data, dict) or type(data.get("format")) is not int or data["format"] < 1:
+        _foreign('it has no "format" number')
+    if data["format"] > FORMAT:
+        raise ValueError(f"format {data['format']} is newer than this release reads: upgrade pytest-hostmem")
+    if "tests" not in data:
+        _foreign('it has no "tests"')
+    try:
+        return decode(Run, data)
+    except Malformed as error:
+        raise ValueError(f"the run is damaged: {error}") from None

@@ -1,0 +1,52 @@
+"""The source around every site, stored with a run so that its report needs nothing else."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import os
+from collections.abc import Iterator
+
+from .._attribution.source import read_text
+from .._model.place import Place
+from .._model.records import Run
+
+_CONTEXT = 3
+_LONGEST_LINE = 300
+
+
+def with_sources(run: Run) -> Run:
+    wanted: dict[str, set[int]] = collections.defaultdict(set)
+    for place in _places(run):
+        if place is not None:
+            wanted[place.file].add(place.line)
+    sources = {}
+    for file, centres in wanted.items():
+        lines = _lines(run.root, file)
+        numbers = {n for centre in centres for n in range(centre - _CONTEXT, centre + _CONTEXT + 1)}
+        shown = {str(n): lines[n - 1][:_LONGEST_LINE] for n in sorted(numbers) if 0 < n <= len(lines)}
+        if shown:
+            sources[file] = shown
+    return dataclasses.replace(run, sources=sources)
+
+
+def with_code(place: Place, root: str | None) -> Place:
+    lines = _lines(root, place.file)
+    return (
+        dataclasses.replace(place, code=lines[place.line - 1].strip()) if place.line <= len(lines) else place
+    )
+
+
+def _lines(root: str | None, file: str) -> list[str]:
+    text = read_text(os.path.join(root or "", file))
+    return text.removesuffix("\n").split("\n") if text else []
+
+
+def _places(run: Run) -> Iterator[Place | None]:
+    for test in run.tests:
+        yield from (site.place for site in (*test.sites, *test.kept_sites))
+        yield from (regrowth.site for regrowth in test.regrowths or ())
+        yield from (calls.site for calls in (test.device.calls if test.device else ()))
+        yield from test.stack
+    yield from (site.place for scope in run.scopes for site in scope.sites)
+    yield from (finding.site for finding in run.findings)

@@ -1,0 +1,154 @@
+"""Seeded properties of the verdicts, on made-up series."""
+
+import itertools
+
+import pytest
+from harness import KiB, MiB
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pytest_hostmem._model.records import Holder, Kept, Policy, Run, TestRecord
+from pytest_hostmem._plugin.parameters import factors, plain
+from pytest_hostmem._report.terminal import summary
+from pytest_hostmem._verdicts.judge import judge
+from pytest_hostmem._verdicts.series import creep
+
+seeded = settings(derandomize=True, deadline=None, max_examples=80, database=None)
+noise = st.lists(st.integers(-24 * KiB, 24 * KiB), min_size=16, max_size=60)
+leaks = st.integers(256 * KiB, 512 * MiB)
+
+
+@seeded
+@given(noise)
+def test_noise_is_no_growth(steps):
+    assert creep(steps) is None
+
+
+@seeded
+@given(noise, leaks, st.sampled_from([1, 2, 3]))
+def test_a_leak_in_every_nth_case_is_its_average(steps, leak, every):
+    steps = steps[: len(steps) // every * every]
+    found = creep([step // every + leak * (index % every == 0) for index, step in enumerate(steps)])
+    assert found.per_case == pytest.approx(leak / every, rel=0.1)
+
+
+@seeded
+@given(noise, leaks, st.integers(8, 1000))
+def test_warm_up_does_not_inflate_a_leak(steps, leak, times):
+    assert creep([leak * times, *(step + leak for step in steps)]).per_case == pytest.approx(leak, rel=0.1)
+
+
+@seeded
+@given(noise, leaks, st.sets(st.integers(0, 15), min_size=1, max_size=2))
+def test_single_steps_are_no_growth(steps, size, places):
+    assert creep([step + size * (index in places) for index, step in enumerate(steps)]) is None
+
+
+@seeded
+@given(noise, leaks, st.integers(1, 8))
+def test_a_plateau_is_no_growth(steps, size, filling):
+    assert creep([step + size * (index < filling) for index, step in enumerate(steps)]) is None
+
+
+@seeded
+@given(noise, leaks, st.integers(2, 5))
+def test_a_sawtooth_is_no_growth(steps, size, period):
+    teeth = itertools.cycle([size] * (period - 1) + [-size * (period - 1)])
+    assert creep([step + next(teeth) for step in steps]) is None
+
+
+def sweep(peak_of, **axes):
+    cases = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    tests = (
+        TestRecord(
+            f"t.py::t[{index}]",
+            "t.py::t",
+            "passed",
+            peak=round(peak_of(index, **case)),
+            params={name: plain(value) for name, value in case.items()},
+            factors=factors(case),
+        )
+        for index, case in enumerate(cases)
+    )
+    return judge(Run(tests=tuple(tests)))
+
+
+SHAPES = [(1024, 1024), (2048, 1024), (4096, 1024), (2048, 4096)]
+ITEM = {"bf16": 2, "float32": 4}
+
+
+@seeded
+@given(st.integers(2, 8), st.randoms(use_true_random=False), st.none() | st.integers(24, 47))
+def test_the_model_ignores_seeds_and_finds_the_one_outlier(copies, random, odd):
+    def peak(index, shape, dtype, devices, seed):
+        size = (1 + devices) * shape[0] * shape[1] * ITEM[dtype]
+        return copies * size * random.uniform(0.96, 1.04) * (4 if index == odd else 1)
+
+    run = sweep(peak, shape=SHAPES, dtype=list(ITEM), devices=[1, 2, 8], seed=[7, 1234])
+    assert [model.size for model in run.models] == ["(1 + devices) * nbytes(shape, dtype)"]
+    assert [finding.subject for finding in run.findings] == ([] if odd is None else [f"t.py::t[{odd}]"])
+
+
+@seeded
+@given(st.randoms(use_true_random=False))
+def test_peaks_that_follow_no_parameter_give_no_model(random):
+    peaks = [8 * 1.3**n * MiB for n in range(18)]
+    random.shuffle(peaks)
+    run = sweep(lambda index, **_: peaks[index], axis=[0, 1], block=[16, 32, 64], seed=[1, 2, 3])
+    assert run.findings == ()
+
+
+def test_an_operation_that_always_needs_more_is_no_outlier():
+    copies = {"add": 2, "mul": 2, "neg": 2, "exp": 2, "abs": 2, "sin": 2, "sort": 9}
+    assert (
+        sweep(lambda _, op, shape: copies[op] * shape[0] * shape[1] * 4, op=copies, shape=SHAPES).findings
+        == ()
+    )
+    assert sweep(lambda _, op: copies[op] * 32 * MiB, op=copies).findings == ()
+
+
+def test_the_square_of_one_extent_is_scaling():
+    run = sweep(lambda _, shape: shape[0] ** 2 * 4, shape=[(n, 8) for n in (512, 1024, 2048, 3072, 4096)])
+    assert [finding.kind for finding in run.findings] == ["scaling"]
+
+
+def test_sizes_inside_dicts_and_as_separate_ints():
+    run = sweep(
+        lambda _, rows, cfg: rows * cfg["width"] * 8,
+        rows=[512, 2048, 4096],
+        cfg=[{"width": 1024}, {"width": 4096}],
+    )
+    assert (
+        run.models[0].marker.endswith("8 * rows * cfg['width'])")
+        or "cfg['width'] * rows" in run.models[0].marker
+    )
+
+
+sizes = st.sampled_from([0, 1, 100 * KiB, 5 * MiB, 900 * MiB])
+records = st.builds(
+    TestRecord,
+    nodeid=st.sampled_from(["t.py::a[1]", "t.py::a[2]", "t.py::a[3]", "t.py::a"]),
+    sweep=st.just("t.py::a"),
+    outcome=st.sampled_from(["passed"] * 4 + ["failed", "skipped", "killed", "rerun"]),
+    worker=st.sampled_from([None, None, "gw0", "gw1", "rank0", "rank1"]),
+    peak=st.none() | sizes,
+    retained=st.none() | sizes,
+    warmup=sizes,
+    factors=st.dictionaries(st.sampled_from(["n", "m", "nbytes(s, 1)"]), st.integers(0, 5000)),
+    budgets=st.dictionaries(st.sampled_from(["growth", "retained", "peak", "copy", "reallocations"]), sizes),
+    holders=st.lists(
+        st.builds(Holder, st.just("m.X[1]"), st.just("m.X"), sizes, regrown_to=st.none() | sizes), max_size=1
+    ).map(tuple),
+    kept=st.none()
+    | st.builds(
+        Kept, sizes, sizes, sizes, sizes, sizes, searched=st.sampled_from([None, "user", "everywhere"])
+    ),
+)
+
+
+@settings(seeded, max_examples=200)
+@given(st.lists(records, max_size=24), st.booleans())
+def test_any_records_are_judged_the_same_twice_and_fit_the_screen(tests, strict):
+    once = judge(Run(tests=tuple(tests), policy=Policy(strict=strict)))
+    assert judge(once) == once
+    assert len(summary(once)) <= 23
