@@ -1,0 +1,45 @@
+import random
+
+import pytest
+
+from pytest_hostmem._report.short_ids import short_ids
+
+
+def of_one_sweep(*parameters):
+    return short_ids([f"tests/test_a.py::test_x[{each}]" for each in parameters])
+
+
+@pytest.mark.parametrize(
+    ("parameters", "labels"),
+    [
+        (["arch=b0-n=1-tile", "arch=b0-n=2-tile"], ["n=1", "n=2"]),
+        (["1-2", "2-1"], ["1-2", "2-1"]),
+        (["dim=-1-a", "dim=-2-a"], ["dim=-1", "dim=-2"]),
+        (["a--1", "a--2"], ["-1", "-2"]),
+        (["a-1e-05", "a-1e-06"], ["1e-05", "1e-06"]),
+        (["shape=(1, 32)-f32", "shape=(1, 64)-f32"], ["shape=(1, 32)", "shape=(1, 64)"]),
+        (["cpu-bert-base-f32", "cpu-gpt2-f32"], ["bert-base", "gpt2"]),
+        (["m=Config(tiled=True, kind=DRAM)", "m=Config(tiled=True, kind=L1)"], ["kind=DRAM", "kind=L1"]),
+        (["a", "a-b"], ["a", "a-b"]),
+        (["n=1-tile"], ["n=1-tile"]),
+        (["n=1-tile", "n=1-tile", "n=2-tile"], ["n=1", "n=1", "n=2"]),
+        ([], []),
+    ],
+)
+def test_a_label_keeps_the_parameters_that_differ(parameters, labels):
+    assert of_one_sweep(*parameters) == labels
+
+
+def test_tests_of_one_file_keep_their_names_and_others_their_files():
+    assert short_ids(["a.py::test_x", "a.py::Suite::test_y"]) == ["test_x", "Suite::test_y"]
+    assert short_ids(["a.py::test_x", "b.py::test_x"]) == ["a.py::test_x", "b.py::test_x"]
+
+
+def test_different_ids_never_share_a_label():
+    rng = random.Random(0)
+    for _ in range(2000):
+        parameters = {
+            "".join(rng.choices("ab-=(),]", k=rng.randrange(7))) for _ in range(rng.randrange(1, 5))
+        }
+        labels = of_one_sweep(*sorted(parameters))
+        assert len(set(labels)) == len(parameters) and all(labels)
