@@ -15,8 +15,7 @@ from typing import NamedTuple
 
 from .._model.records import Run
 from .._storage.files import load_run
-
-ORDER_VARIABLE = "HOSTMEM_TRIAL_ORDER"
+from .errors import WrongCall
 
 # Options of the saved run that choose, order, spread or report tests.
 _WITH_VALUE = re.compile(
@@ -44,7 +43,7 @@ class Trials:
         file = target.partition("::")[0]
         self._root = next((folder for folder in folders if os.path.exists(os.path.join(folder, file))), None)
         if self._root is None:
-            raise ValueError(f"{file} is not here: run this in the folder that pytest calls its root")
+            raise WrongCall(f"{file} is not here: run this in the folder that pytest calls its root")
         self._outcomes: dict[tuple[str, ...], Outcome] = {}
 
     def command(self, earlier: Sequence[str]) -> list[str]:
@@ -69,18 +68,13 @@ class Trials:
         ]
         command = [
             *(sys.executable, "-m", "pytest", *self._options, "-p", "pytest_hostmem._plugin.trial_order"),
+            f"--hostmem-trial-order={order}",
             *(f"--hostmem-json={saved}", "--hostmem-report-only", "--maxfail=0", "-q", "--tb=line"),
             *(f"--override-ini={override}" for override in overrides),
             *dict.fromkeys(nodeid.partition("::")[0] for nodeid in nodeids),
         ]
-        environment = {**os.environ, ORDER_VARIABLE: str(order)}
         done = subprocess.run(
-            command,
-            cwd=self._root,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            check=False,
+            command, cwd=self._root, stdin=subprocess.DEVNULL, capture_output=True, check=False
         )
         if done.returncode < 0 or done.returncode == 137:
             return Outcome(died=True)
@@ -91,7 +85,7 @@ class Trials:
             "no output"
         ]
         cause = next((line for line in said if "error" in line.lower()), said[-1])
-        raise ValueError(f"{self._target} did not run in a fresh process: {cause}")
+        raise WrongCall(f"{self._target} did not run in a fresh process: {cause}")
 
 
 def _reusable(arguments: Sequence[str]) -> Iterator[str]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Generator
 from pathlib import Path
 
 import pytest
 
-from .._cli.trials import ORDER_VARIABLE
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--hostmem-trial-order", type=Path, help="a JSON file that lists node ids")
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -20,8 +21,10 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> Generator[None, None, None]:
+def pytest_collection_modifyitems(
+    config: pytest.Config, items: list[pytest.Item]
+) -> Generator[None, None, None]:
     collected = {item.nodeid: item for item in items}
     yield
-    order = json.loads(Path(os.environ[ORDER_VARIABLE]).read_text())
+    order = json.loads(config.option.hostmem_trial_order.read_text())
     items[:] = [collected[nodeid] for nodeid in order if nodeid in collected]

@@ -5,14 +5,16 @@ from __future__ import annotations
 import collections
 import dataclasses
 import os
+import tokenize
 from collections.abc import Iterator
 
-from .._attribution.source import read_text
 from .._model.place import Place
 from .._model.records import Run
+from .._model.sizes import MiB
 
 _CONTEXT = 3
 _LONGEST_LINE = 300
+_LARGEST_SOURCE = 16 * MiB  # far above any file that a person wrote
 
 
 def with_sources(run: Run) -> Run:
@@ -32,14 +34,21 @@ def with_sources(run: Run) -> Run:
 
 def with_code(place: Place, root: str | None) -> Place:
     lines = _lines(root, place.file)
-    return (
-        dataclasses.replace(place, code=lines[place.line - 1].strip()) if place.line <= len(lines) else place
-    )
+    if not 0 < place.line <= len(lines):
+        return place
+    return dataclasses.replace(place, code=lines[place.line - 1].strip()[:_LONGEST_LINE])
 
 
 def _lines(root: str | None, file: str) -> list[str]:
-    text = read_text(os.path.join(root or "", file))
-    return text.removesuffix("\n").split("\n") if text else []
+    path = os.path.join(root or "", file)
+    try:
+        # A journal from elsewhere can name anything, such as a pipe or a data file.
+        if os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_SOURCE:
+            with tokenize.open(path) as source:
+                return [line.removesuffix("\n") for line in source]
+    except (OSError, SyntaxError, ValueError):
+        pass
+    return []
 
 
 def _places(run: Run) -> Iterator[Place | None]:

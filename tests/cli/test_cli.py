@@ -35,7 +35,7 @@ def test_the_installed_command_is_the_same_program(suite):
 
 def test_reports_import_no_array_library_and_no_pytest(suite):
     code = (
-        "import sys; from pytest_hostmem._cli import main; main(sys.argv[1:]);"
+        "import sys; from pytest_hostmem._cli.main import main; main(sys.argv[1:]);"
         "print({'numpy', 'torch', 'plotly', 'pytest'} & set(sys.modules))"
     )
     result = suite.command(sys.executable, "-c", code, "report", FORMAT_1, "--html", "r.html")

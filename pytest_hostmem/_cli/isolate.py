@@ -2,23 +2,36 @@
 
 from __future__ import annotations
 
+import argparse
+import difflib
 import math
 import shlex
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from .._model.records import Run, TestRecord
 from .._model.sizes import MiB, format_size
 from .._report.text import printable
+from .errors import WrongCall
+from .inputs import read_run
+from .outputs import print_lines
 from .trials import Outcome, Trials
+
+PURPOSE = "run a case alone, and find the earlier cases that make it larger"
 
 _REPRODUCES = 0.8  # of the difference between alone and in the full order
 _MOST_CULPRITS = 6
 
 
-def isolate(nodeid: str, run: Run) -> int:
-    """Raises ValueError, with one line, where the case cannot be run."""
-    target = _find(nodeid, run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("nodeid", metavar="NODEID")
+    parser.add_argument("file", nargs="?", type=Path, metavar="FILE", help="default: the latest journal")
+
+
+def execute(options: argparse.Namespace) -> int:
+    run = read_run([options.file] if options.file else [])
+    target = _find(options.nodeid, run)
     before = [test for test in run.tests[: run.tests.index(target)] if test.worker == target.worker]
     earlier = list(dict.fromkeys(test.nodeid for test in before if test.nodeid != target.nodeid))
     trials = Trials(run, target.nodeid)
@@ -32,7 +45,7 @@ def isolate(nodeid: str, run: Run) -> int:
         lines = _investigate(earlier, attempt, trials)
     finally:
         progress.end()
-    print("\n".join(map(printable, [target.nodeid, *lines])))
+    print_lines([printable(line) for line in (target.nodeid, *lines)])
     return 0
 
 
@@ -95,13 +108,11 @@ def _find(nodeid: str, run: Run) -> TestRecord:
     matches = matches or [test for test in run.tests if test.nodeid.endswith((f"::{nodeid}", f"/{nodeid}"))]
     if len({test.nodeid for test in matches}) == 1:
         return max(matches, key=lambda test: (test.outcome == "killed", test.peak or 0))
-    import difflib
-
     nearest = difflib.get_close_matches(
         nodeid, {test.nodeid for test in matches or run.tests}, n=1, cutoff=0.3
     )
     cause = "names several tests" if matches else "is not in the saved run"
-    raise ValueError(f"{nodeid} {cause}" + (f": did you mean {nearest[0]}?" if nearest else ""))
+    raise WrongCall(f"{nodeid} {cause}" + (f": did you mean {nearest[0]}?" if nearest else ""))
 
 
 class _Progress:

@@ -1,0 +1,27 @@
+"""`hostmem compare`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from .._report.changes import changes
+from .._verdicts.baseline import Baseline
+from .inputs import read_run
+from .outputs import add_output_arguments, deliver
+
+PURPOSE = "say what grew and shrank; exit 1 on a regression"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("old", type=Path, metavar="OLD", help="the baseline")
+    parser.add_argument("new", type=Path, metavar="NEW", help="the run to judge")
+    add_output_arguments(parser)
+
+
+def execute(options: argparse.Namespace) -> int:
+    run = Baseline(read_run([options.old])).applied_to(read_run([options.new]))
+    assert run.baseline is not None
+    lines = changes(run.baseline, run.findings, everything=options.verbose > 0)
+    deliver(run, lines, options, inputs=[options.old, options.new])
+    return int(any(finding.kind == "regression" for finding in run.findings))

@@ -1,0 +1,44 @@
+"""The runs that a command reads."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from .._model.records import Run
+from .._storage.files import load_run
+from .._storage.journal import latest_journal, read_journal
+from .._storage.merge import merge
+from .._verdicts.judge import judge
+from .errors import WrongCall
+
+
+def add_files_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "files",
+        nargs="*",
+        type=Path,
+        metavar="FILE",
+        help="a saved run or a journal; several merge into one (default: the latest journal under .hostmem/)",
+    )
+
+
+def read_run(paths: Sequence[Path]) -> Run:
+    """The files as one judged run. With none, the latest journal."""
+    if not paths:
+        latest = latest_journal(Path.cwd())
+        if latest is None:
+            raise WrongCall("no journal under .hostmem/: run pytest --hostmem first, or name a saved run")
+        paths = [latest]
+    distinct = {os.path.realpath(path): path for path in paths}.values()
+    runs = {path: read_journal(path) if _is_journal(path) else load_run(path) for path in distinct}
+    if len(runs) > 1:
+        return judge(merge(runs))
+    ((path, run),) = runs.items()
+    return judge(run) if _is_journal(path) else run
+
+
+def _is_journal(path: Path) -> bool:
+    return path.suffix == ".jsonl" or os.path.isdir(path)
