@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 
 from .._holders.garbage import collect_and_name
 from .._holders.search import PYTEST, Census, HolderSearch
+from .._model.accuracy import SMALLEST_STEP
 from .._model.records import Holder, Kept
 from .._model.sizes import MiB
-from .._verdicts.series import SMALLEST_STEP
 from .allowance import Allowance
 from .inquiry import Inquiry
 from .request import Request

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .._holders.search import Census
-from .._verdicts.series import SLOWEST_CREEP
+from .._model.accuracy import SLOWEST_CREEP
 
 _MOST_TRACED = 7  # enough to catch a leak in every third case twice
 

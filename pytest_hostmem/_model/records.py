@@ -8,13 +8,15 @@ from __future__ import annotations
 from dataclasses import field
 from typing import Any
 
+from .balance import Balance
 from .baseline import Comparison
 from .device import DeviceUsage
 from .frozen import frozen
+from .kinds import Cause
 from .place import NativeFunction, Place, Site
 
 FORMAT = 1
-CAUSES = ("live", "native", "unknown", "cycle", "pytest", "allocator")
+CAUSES = tuple(cause.value for cause in Cause)
 
 # Seconds since the test began, then absolute host, pinned, GPU and children's bytes.
 Sample = tuple[float, int, int | None, int | None, int | None]
@@ -144,6 +146,7 @@ class TestRecord:
     peak_warmup: int = 0  # how much lower the peak is for the warm-up that was set aside
     dropped: int = 0  # blocks and events for which the tracker had no room
     gpu_sites: tuple[Site, ...] | None = None  # who held the GPU's peak
+    waived: tuple[str, ...] = ()  # the marker's keys that were stated as None
 
 
 @frozen
@@ -184,6 +187,7 @@ class Finding:
     stored_at: Place | None = None  # the line that put it into its holder
     native: NativeFunction | None = None
     accepted: bool = False
+    also: tuple[str, ...] = ()  # the other sweeps with the same cause, which `total` and `count` include
 
 
 @frozen
@@ -224,3 +228,4 @@ class Run:
     libraries: dict[str, str] = field(default_factory=dict)  # versions of those that the tests imported
     sources: dict[str, dict[str, str]] = field(default_factory=dict)  # file, line number, text: around sites
     baseline: Comparison | None = None
+    balances: tuple[Balance, ...] = ()  # what each process still held at the end

@@ -8,13 +8,8 @@ from collections.abc import Callable, Mapping
 
 import pytest
 
+from .._model.budgets import BUDGETS, Unit
 from .._model.sizes import parse_size, suggest
-
-_COUNTS = ("reallocations", "pinned_allocations")
-KEYS = [
-    "expected", "tolerance", "slack", "peak", "retained", "copy", "readback", "comparison", "growth",
-    "reallocations", "children", "pinned", "gpu", "gpu_retained", "pinned_allocations", "pageable_readback",
-]  # fmt: skip
 
 
 class BadBudget(ValueError):
@@ -38,7 +33,7 @@ def resolve(keys: Mapping[str, object], item: pytest.Item) -> dict[str, float | 
 
 
 def _resolve(key: str, value: object, item: pytest.Item) -> float | None:
-    if key in KEYS and callable(value):
+    if key in BUDGETS and callable(value):
         result = _call(key, value, item)
         try:
             return None if result is None else _number(key, result)
@@ -48,8 +43,8 @@ def _resolve(key: str, value: object, item: pytest.Item) -> float | None:
 
 
 def parse(key: str, value: object) -> float | None:
-    if key not in KEYS:
-        raise BadBudget(f"unknown key {key!r}.{suggest(key, KEYS, 'Keys')}")
+    if key not in BUDGETS:
+        raise BadBudget(f"unknown key {key!r}.{suggest(key, list(BUDGETS), 'Keys')}")
     try:
         return None if value is None else _number(key, value)
     except ValueError as error:
@@ -59,17 +54,19 @@ def parse(key: str, value: object) -> float | None:
 def _number(key: str, value: object) -> float:
     if getattr(value, "ndim", None) == 0 and hasattr(value, "item"):  # such as torch.prod(...)
         value = value.item()
-    if key != "tolerance" and key not in _COUNTS:
+    unit = BUDGETS[key].unit
+    if unit is Unit.BYTES:
         return parse_size(value)
-    wanted = "a whole number" if key in _COUNTS else "a fraction such as 0.25, or '25%'"
-    percent = key == "tolerance" and isinstance(value, str) and value.strip().endswith("%")
+    whole = unit is Unit.COUNT
+    wanted = "a whole number" if whole else "a fraction such as 0.25, or '25%'"
+    percent = not whole and isinstance(value, str) and value.strip().endswith("%")
     try:
         number = float(value.strip().removesuffix("%" * percent) if isinstance(value, str) else value)  # type: ignore[arg-type]
     except (TypeError, ValueError):
         number = math.nan
-    if isinstance(value, bool) or not 0 <= number < math.inf or (key in _COUNTS and not number.is_integer()):
+    if isinstance(value, bool) or not 0 <= number < math.inf or (whole and not number.is_integer()):
         raise ValueError(f"needs {wanted}, not {repr(value)[:60]}")
-    return int(number) if key in _COUNTS else number / 100 if percent else number
+    return int(number) if whole else number / 100 if percent else number
 
 
 def _call(key: str, model: Callable[..., object], item: pytest.Item) -> object:

@@ -7,11 +7,12 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from .._model.accuracy import SMALLEST_STEP
 from .._model.place import Place
 from .._model.records import Finding, Holder, Kept, TestRecord
 from .._model.sizes import MiB, format_size
 from .churn import regrown_groups, regrows_natively
-from .series import FEWEST_CASES, SMALLEST_STEP, Creep, creep
+from .series import FEWEST_CASES, Creep, creep
 from .wording import CAUSE_REMEDIES, at, holder_line, holder_remedy, plural
 
 FAILING_CAUSES = ("live", "native", "cycle")

@@ -5,12 +5,10 @@ from __future__ import annotations
 import statistics
 from collections.abc import Sequence
 
+from .._model.accuracy import SLOWEST_CREEP, SMALLEST_STEP
 from .._model.frozen import frozen
-from .._model.sizes import KiB
 
 FEWEST_CASES = 3
-SLOWEST_CREEP = 16 * KiB  # a case, on average
-SMALLEST_STEP = 48 * KiB  # pytest's own reports and the interpreter's caches stay well below this
 
 
 @frozen
