@@ -1,20 +1,27 @@
-"""A case's parameters as plain data: short text to show, and numbers that could be sizes."""
+"""A case's parameters as plain data: short text to show, and numbers that could be sizes.
+
+None of the user's code runs: a subclass is read through its built-in base, and any other object through `static`.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import enum
+import itertools
 import math
 import numbers
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from .._inspection import is_a
-from .._nbytes import item_size, nbytes
+from .._nbytes import item_size
+from .static import MISSING, class_attribute, is_trusted, name_of, shape_and_dtype, stored
 
 _LONGEST_TEXT = 80
+_LONGEST_DTYPE_NAME = 31
 _MOST_ENTRIES = 12
+_MOST_INDEXED = 4  # the items of a longer sequence are seldom sizes, each by itself
 _DEEPEST = 2
 _LARGEST_NUMBER = 2**53
 
@@ -27,54 +34,91 @@ def plain(value: object, depth: int = 0) -> Any:
         return value if abs(value) < _LARGEST_NUMBER else "<a huge int>"
     if type(value) is float:
         return value if abs(value) < _LARGEST_NUMBER else repr(value)
+    if type(value) is str:
+        return _short(value)
+    name = name_of(type(value))
     try:
-        return _plain_object(value, depth)
-    except Exception:  # a broken __repr__, __len__ or property
-        return f"<{type(value).__name__}>"
+        if (fields := _fields(value)) is not None:
+            count, pairs = fields
+            if count > _MOST_ENTRIES or depth >= _DEEPEST:
+                return f"<{name} of {count}>"
+            return {str(plain(key, _DEEPEST)): plain(item, depth + 1) for key, item in pairs}
+        if (base := _base(value, list, tuple, set, frozenset)) is not None:
+            if (count := base.__len__(value)) > _MOST_ENTRIES or depth >= _DEEPEST:
+                return f"<{name} of {count}>"
+            return [plain(item, depth + 1) for item in base.__iter__(value)]
+        return _short(_text(value, name))
+    except Exception:  # a library's object in a state that it cannot describe
+        return f"<{name}>"
 
 
-def _plain_object(value: Any, depth: int) -> Any:
-    name = type(value).__name__
+def _text(value: Any, name: str) -> str:
     if is_a(value, enum.Enum):
-        return _short(f"{name}.{value.name}")
+        return f"{name}.{plain(stored(value, '_name_'))}"
     if is_a(value, str):
-        return _short(value[: 2 * _LONGEST_TEXT])
-    if is_a(value, bytes | bytearray):
-        return _short(repr(value[: 2 * _LONGEST_TEXT]))
-    fields = _fields(value)
-    if fields is not None or is_a(value, list | tuple | set | frozenset):
-        entries = value if fields is None else fields
-        if len(entries) > _MOST_ENTRIES or depth >= _DEEPEST:
-            return f"<{name} of {len(entries)}>"
-        if fields is not None:
-            return {str(plain(key, _DEEPEST)): plain(item, depth + 1) for key, item in fields.items()}
-        return [plain(item, depth + 1) for item in value]
-    if is_a(value, numbers.Number) or name in ("dtype", "device") or name.endswith("DType"):
-        return _short(str(value))
-    if _is_array(value):
-        return _short(f"<{name} {tuple(value.shape)} {value.dtype}>")
-    if is_a(value, type | types.FunctionType | types.BuiltinFunctionType | types.ModuleType):
-        return _short(value.__name__)
+        return str.__getitem__(value, slice(2 * _LONGEST_TEXT))
+    if base := _base(value, bytes, bytearray):
+        return repr(base.__getitem__(value, slice(2 * _LONGEST_TEXT)))
+    if is_a(value, type):
+        return name_of(value)
+    if is_a(value, (types.FunctionType, types.BuiltinFunctionType)):
+        return str(plain(value.__name__))
+    if is_a(value, types.ModuleType):
+        return str(plain(stored(value, "__name__")))
+    if is_trusted(type(value)) and (
+        is_a(value, numbers.Number) or name in ("dtype", "device") or name.endswith("DType")
+    ):
+        return str(value)
+    if base := _base(value, int, float, complex):
+        return str(base.__repr__(value))
+    if array := _array(value):
+        extents, dtype = array
+        return f"<{name} {extents} {dtype if is_trusted(type(dtype)) else plain(dtype, _DEEPEST)}>"
     # Any other repr may print a tensor, read a device back, or never end.
     return f"<{name}>"
 
 
 def _short(text: str) -> str:
-    return str(text) if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."
+    return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."
 
 
-def _is_array(value: object) -> bool:
-    return not is_a(value, type) and hasattr(type(value), "shape") and hasattr(type(value), "dtype")
+def _base(value: object, *builtins: type) -> Any:
+    """Which of these the value is. A member of an enum is only that, whatever type it mixes in."""
+    kind = type(value)
+    for builtin in builtins:
+        if issubclass(kind, builtin):
+            return None if issubclass(kind, enum.Enum) else builtin
+    return None
 
 
-def _fields(value: Any) -> Mapping[Any, object] | None:
+def _array(value: object) -> tuple[tuple[int, ...], object] | None:
+    if (found := shape_and_dtype(value)) is None:
+        return None
+    shape, dtype = found
+    base = _base(shape, tuple, list)
+    if base is None and not is_trusted(type(shape)):
+        return None
+    extents = tuple(base.__iter__(shape) if base else shape)
+    return (extents, dtype) if all(type(extent) is int for extent in extents) else None
+
+
+def _fields(value: Any) -> tuple[int, Iterable[tuple[object, object]]] | None:
+    """How many named parts the value has, and those parts."""
+    kind = type(value)
+    if kind is tuple or kind is list or is_a(value, enum.Enum):
+        return None
+    if is_a(value, types.SimpleNamespace):
+        value = vars(types.SimpleNamespace)["__dict__"].__get__(value)
     if is_a(value, dict):
-        return value
-    if dataclasses.is_dataclass(type(value)):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if is_a(value, tuple) and hasattr(value, "_fields"):
-        return dict(zip(value._fields, value, strict=True))
-    return vars(value) if is_a(value, types.SimpleNamespace) else None
+        return dict.__len__(value), dict.items(value)
+    if type(declared := class_attribute(kind, "__dataclass_fields__")) is dict:
+        stand_in: Any = types.SimpleNamespace(__dataclass_fields__=declared)
+        found = [(field.name, stored(value, field.name)) for field in dataclasses.fields(stand_in)]
+        found = [(name, item) for name, item in found if item is not MISSING]
+        return len(found), found
+    if is_a(value, tuple) and type(names := class_attribute(kind, "_fields")) is tuple:
+        return len(names), zip(names, tuple.__iter__(value), strict=True)
+    return None
 
 
 def factors(parameters: Mapping[str, object]) -> dict[str, float]:
@@ -85,7 +129,7 @@ def factors(parameters: Mapping[str, object]) -> dict[str, float]:
             for expression, factor in _factors(name, value, 0):
                 if 0 <= factor < _LARGEST_NUMBER:
                     found[expression] = factor
-        except Exception:  # not a dtype after all, or an object that breaks when looked at
+        except Exception:  # a library's object in a state that it cannot describe
             continue
     return found
 
@@ -93,30 +137,52 @@ def factors(parameters: Mapping[str, object]) -> dict[str, float]:
 def _factors(expression: str, value: Any, depth: int) -> Iterator[tuple[str, float]]:
     if value is None or type(value) is bool:
         return
-    if type(value) in (int, float):
+    if type(value) is int or type(value) is float:
         yield expression, value
-    elif is_a(value, int | float) and not is_a(value, enum.Enum):
-        yield expression, float(value)
-    elif is_a(value, numbers.Integral) and not is_a(value, enum.Enum):
-        yield expression, int(value)
+    elif is_a(value, str) and not is_a(value, enum.Enum):
+        yield from _dtype_factor(expression, value)
+    elif base := _base(value, int, float):
+        yield expression, base.__float__(value)
     elif (fields := _fields(value)) is not None:
-        for key, item in list(fields.items())[: _MOST_ENTRIES * (depth < _DEEPEST)]:
-            if isinstance(key, str):
+        for key, item in itertools.islice(fields[1], _MOST_ENTRIES if depth < _DEEPEST else 0):
+            if type(key) is str:
                 inner = f"{expression}[{key!r}]" if is_a(value, dict) else f"{expression}.{key}"
                 yield from _factors(inner, item, depth + 1)
-    elif is_a(value, list | tuple):
-        if 0 < len(value) <= _MOST_ENTRIES and all(type(item) is int for item in value):
-            yield f"nbytes({expression}, 1)", math.prod(value)
-        for index, item in enumerate(value[: 4 * (depth < _DEEPEST and 1 < len(value) <= 4)]):
-            yield from _factors(f"{expression}[{index}]", item, depth + 1)
-    elif _is_array(value):
-        yield f"nbytes({expression})", nbytes(value)
-    elif _may_be_dtype(value) and (size := item_size(value)):
+    elif base := _base(value, list, tuple):
+        items = list(itertools.islice(base.__iter__(value), _MOST_ENTRIES + 1))
+        if 0 < len(items) <= _MOST_ENTRIES and all(type(item) is int for item in items):
+            yield f"nbytes({expression}, 1)", math.prod(items)
+        if depth < _DEEPEST and 1 < len(items) <= _MOST_INDEXED:
+            for index, item in enumerate(items):
+                yield from _factors(f"{expression}[{index}]", item, depth + 1)
+    elif is_trusted(type(value)) and is_a(value, numbers.Integral):
+        yield expression, int(value)
+    elif array := _array(value):
+        if size := _item_size(array[1]):
+            yield f"nbytes({expression})", math.ceil(math.prod(array[0]) * size)
+    else:
+        yield from _dtype_factor(expression, value)
+
+
+def _dtype_factor(expression: str, value: object) -> Iterator[tuple[str, float]]:
+    if size := _item_size(value):
         yield f"nbytes(1, {expression})", size
 
 
-def _may_be_dtype(value: object) -> bool:
-    if is_a(value, str):
-        return len(value) < 32
-    kind = type(value)
-    return is_a(value, type) or hasattr(kind, "itemsize") or hasattr(kind, "__members__")
+def _item_size(dtype: Any) -> float | None:
+    """`item_size` asks its argument questions, so it gets only names and trusted objects."""
+    kind = type(dtype)
+    if is_a(dtype, enum.Enum):
+        return _item_size(stored(dtype, "_name_"))
+    if is_a(dtype, str):
+        name = str.__getitem__(dtype, slice(_LONGEST_DTYPE_NAME + 1))
+        return item_size(name) if len(name) <= _LONGEST_DTYPE_NAME else None
+    if is_a(dtype, type):
+        is_pythons = dtype is bool or dtype is int or dtype is float or dtype is complex
+        return item_size(dtype) if is_pythons or is_trusted(dtype) else None
+    if type(members := class_attribute(kind, "__entries")) is dict:  # a pybind11 enum
+        return next((_item_size(name) for name, (member, _) in members.items() if member is dtype), None)
+    if class_attribute(kind, "itemsize") is MISSING:
+        return None
+    size = dtype.itemsize if is_trusted(kind) else stored(dtype, "itemsize")
+    return size if type(size) is int else None
