@@ -9,7 +9,8 @@ from pathlib import Path
 
 from .._model.records import Run
 from .._storage.files import load_run
-from .._storage.journal import latest_journal, read_journal
+from .._storage.folders import latest_journal
+from .._storage.journal import read_journal
 from .._storage.merge import merge
 from .._verdicts.judge import judge
 from .errors import WrongCall

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from .._report.text import printable
-from .._storage.journal import take_deaths
+from .._storage.folders import take_deaths
 
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter

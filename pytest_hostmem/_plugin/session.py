@@ -9,10 +9,10 @@ from typing import Any
 
 import pytest
 
-from .._host import machine, system
+from .._host import launcher, system
 from .._model.records import Run
 from .._storage.entries import Notice
-from .._storage.journal import make_run_folder
+from .._storage.folders import make_run_folder
 from .controller import Controller
 from .deaths import DeathNotices
 from .publisher import Publisher
@@ -42,9 +42,8 @@ class Session:
             self._folder = Path(folder) if folder and os.path.isdir(folder) else None
         else:
             try:
-                self._folder = (
-                    make_run_folder(config.rootpath, self._run_name()) if settings.journal else None
-                )
+                if settings.journal:
+                    self._folder = make_run_folder(config.rootpath, self._run_name(), settings.rank)
             except Exception as error:
                 trouble = f"no journal is kept, so a killed run would leave no record: {error}"
             controller = Controller(session, settings, run, self._folder)
@@ -60,7 +59,7 @@ class Session:
 
     def _run_name(self) -> str:
         if self._settings.rank:
-            return f"run-{machine.launch_id()}"
+            return f"run-{launcher.launch_id()}"
         return f"run-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
 
     @pytest.hookimpl(optionalhook=True)

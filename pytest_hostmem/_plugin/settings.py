@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from .._host import machine
+from .._host import cgroup, launcher
 from .._model.frozen import frozen
 from .._model.records import Policy
 from .._model.sizes import MiB, format_size, parse_size, suggest
@@ -83,7 +83,7 @@ def read_settings(config: pytest.Config) -> Settings:
     trace = str(source.value("trace") or "auto").lower()
     if trace not in _TRACE_MODES:
         raise source.error("trace", f"unknown mode {trace!r}.{suggest(trace, _TRACE_MODES, 'Modes')}")
-    number = machine.rank()
+    number = launcher.rank()
     rank = None if number is None else f"rank{number}"
     # An IDE does so all the time, and that must not replace the last run.
     only_collects = config.getoption("collectonly", False)
@@ -135,7 +135,7 @@ def _limit(source: _Source) -> int | None:
         if text.endswith("%"):
             if not re.fullmatch(r"\d+(\.\d+)?\s*%", text) or not 0 < float(text[:-1]) <= 100:
                 raise ValueError(f"{text!r} is not a percentage above 0 and up to 100")
-            return round(machine.memory_ceiling() * float(text[:-1]) / 100)
+            return round(cgroup.memory_ceiling() * float(text[:-1]) / 100)
         limit = parse_size(text) if text else None
         if limit is not None and limit < _SMALLEST_LIMIT:
             raise ValueError(
@@ -180,7 +180,7 @@ def _is_something_else(path: Path) -> bool:
 
 def _baseline(source: _Source) -> Baseline | None:
     path = source.path("baseline")
-    number = machine.rank()
+    number = launcher.rank()
     if path and number is not None and not path.exists():
         path = path.with_name(f"{path.stem}.rank{number}{path.suffix}")
     try:

@@ -12,6 +12,9 @@ from .._model.frozen import frozen
 from .._model.place import Place
 from .._model.records import Finding, Run, ScopeRecord, TestRecord
 from .codec import changed_fields, decode
+from .limits import parse_json
+
+TIME_RESOLUTION = 1e-4  # of `Start.started` in a journal
 
 
 @frozen
@@ -25,6 +28,24 @@ class Opening:
     worker: str | None = None
     oom_counter: str | None = None
     oom_kills: int | None = None
+    locked: bool = False  # the process holds a lock on the journal that other nodes can see
+
+
+@frozen
+class Collecting:
+    """Collection has come to this file."""
+
+    file: str
+    started: float
+
+    @property
+    def subject(self) -> str:
+        return self.file
+
+
+@dataclasses.dataclass(frozen=True)
+class Collected:
+    """Collection has finished."""
 
 
 @frozen
@@ -32,6 +53,10 @@ class Start:
     nodeid: str
     sweep: str
     started: float
+
+    @property
+    def subject(self) -> str:
+        return self.nodeid
 
 
 @frozen
@@ -66,10 +91,24 @@ class Closing:
     finished: bool = True  # false after Ctrl-C
 
 
-Entry = Opening | Start | Rise | Facts | Notice | Closing | TestRecord | ScopeRecord | Finding
+Entry = (
+    Opening
+    | Collecting
+    | Collected
+    | Start
+    | Rise
+    | Facts
+    | Notice
+    | Closing
+    | TestRecord
+    | ScopeRecord
+    | Finding
+)
 
 _TYPES: dict[str, Callable[..., Entry]] = {
     "opening": Opening,
+    "collecting": Collecting,
+    "collected": Collected,
     "start": Start,
     "rise": Rise,
     "facts": Facts,
@@ -100,12 +139,14 @@ def to_line(entry: Entry) -> str:
     if type(entry) is Start:  # every test writes one, so it skips the general encoder
         nodeid, sweep = _quoted(entry.nodeid), _quoted(entry.sweep)
         return f'{{"start":{{"nodeid":{nodeid},"sweep":{sweep},"started":{entry.started:.4f}}}}}'
+    if type(entry) is Collected:  # the encoder wants a field
+        return '{"collected":{}}'
     return _dump({_NAMES[type(entry)]: entry})
 
 
 def from_line(line: str | bytes) -> Entry | None:
     """`None` for a kind of entry that a later release added. Raises ValueError for anything else that is no entry."""
-    data = json.loads(line)
+    data = parse_json(line if isinstance(line, str) else line.decode("utf-8-sig"))
     if not isinstance(data, dict) or len(data) != 1:
         raise ValueError("not an entry")
     ((name, fields),) = data.items()

@@ -13,9 +13,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .._model.records import FORMAT, Run
+from .._model.sizes import MiB
+from . import limits
 from .codec import Malformed, decode, encode
 
 STDOUT = Path("/dev/stdout")  # understood on every platform
+_READ_AT_ONCE = 16 * MiB
 
 
 class UnreadableRun(Exception):
@@ -75,16 +78,33 @@ def save_run(run: Run, path: Path) -> None:
 
 def load_run(path: Path) -> Run:
     try:
-        return _as_run(_parse(path.read_bytes()))
+        return _as_run(_parse(_read(path)))
     except FileNotFoundError:
         cause = "no such file"
     except IsADirectoryError:
         cause = "it is a folder, not a file written by --hostmem-json"
     except OSError as error:
         cause = error.strerror or str(error)
-    except ValueError as error:
+    except (ValueError, limits.OverLimit) as error:
         cause = str(error)
+    except MemoryError:
+        cause = "it is too large for the memory that this process may use"
     raise UnreadableRun(f"{path}: {cause}")
+
+
+def _read(path: Path) -> bytes:
+    """Piece by piece, since a pipe tells no size and may have no end."""
+    pieces, size, needed = [], 0, 0
+    with path.open("rb") as file:
+        limits.check_size(os.fstat(file.fileno()).st_size)
+        while piece := file.read(_READ_AT_ONCE):
+            pieces.append(piece)
+            if b"{" not in pieces[0]:  # no run, and this much is enough to say what it is instead
+                break
+            size, needed = size + len(piece), needed + limits.memory_to_parse(piece)
+            limits.check_size(size)
+            limits.check_memory(needed)
+    return b"".join(pieces)
 
 
 def _foreign(reason: str) -> NoReturn:
@@ -99,12 +119,15 @@ def _parse(data: bytes) -> Any:
         text = data.decode(json.detect_encoding(data), errors="replace").strip()
         if not text:
             raise ValueError("the file is empty")
+        return limits.parse_json(text)
+    except json.JSONDecodeError as error:
+        if conflict := re.search(r"^<{7}", text, re.MULTILINE):
+            line = text.count("\n", 0, conflict.start()) + 1
+            raise ValueError(f"it has merge-conflict markers, from line {line}: resolve them") from None
         if text.startswith("<"):
             _foreign("it is HTML or XML")
-        return json.loads(text, parse_float=_number, parse_constant=lambda _: None)
-    except RecursionError:
-        _foreign("it is nested too deeply")
-    except json.JSONDecodeError as error:
+        if text.startswith("version https://git-lfs"):
+            _foreign("it is a Git LFS pointer, so run git lfs pull first")
         if not text.startswith("{"):
             _foreign("it is not JSON")
         if error.msg == "Extra data":
@@ -113,12 +136,6 @@ def _parse(data: bytes) -> Any:
         if error.msg.startswith("Unterminated") or re.fullmatch(r"[\w.+\\-]*", text[error.pos :]):
             raise ValueError(f"the file is cut short: it ends after {len(data):,} bytes") from None
         raise ValueError(f"broken JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
-
-
-def _number(text: str) -> float:
-    """JSON has one kind of number, and other tools write an integer as 1e+10 or 1024.0."""
-    value = float(text)
-    return int(value) if value.is_integer() else value
 
 
 def _as_run(data: Any) -> Run:

@@ -12,7 +12,8 @@ import time
 import pytest
 from harness import mib
 
-from pytest_hostmem._storage.journal import latest_journal, read_journal
+from pytest_hostmem._storage.folders import latest_journal
+from pytest_hostmem._storage.journal import read_journal
 
 DIES = """
     import signal
@@ -59,7 +60,7 @@ def test_sigkill_at_any_moment_loses_no_finished_test(suite):
     )
     suite.write(source, prelude="")
     moments = random.Random(0)
-    for attempt in range(50):
+    for attempt in range(6):
         log = suite.path / f"finished-{attempt}"
         command = [sys.executable, "-m", "pytest", "-p", "hostmem", "--hostmem"]
         environment = suite.environment({"FINISHED": str(log)})

@@ -117,10 +117,10 @@ def test_any_text_survives_saving(tmp_path):
         (b"PK\x03\x04\x14\x00", "unpack it"),
         (b"\x89PNG\r\n\x1a\n\xff", "not JSON"),
         (b'{"a": 1}\n{"a": 2}', "more follows"),
-        (b'{"format": 1,\n<<<<<<< HEAD\n"tests": []}', "line 2"),
+        (b'{"format": 1,\n<<<<<<< HEAD\n"tests": []}', "merge-conflict markers, from line 2"),
         (b'{"format": 1, "tests": [{"nodeid": "t"}]}', "sweep, outcome is missing"),
         (b'{"format": 1, "tests": [], "started": "today"}', "started: expected"),
-        pytest.param(b"[" * 200_000, "not a run", id="deep"),
+        pytest.param(b"[" * 200_000, "nested more than 64 deep", id="deep"),
     ],
 )
 def test_an_unreadable_file_gives_its_name_and_the_cause_in_one_line(tmp_path, content, cause):

@@ -1,0 +1,83 @@
+"""The file that the tracker overwrites beside a journal whenever the live blocks are about to rise notably.
+
+It is a row of fields, each ended by a NUL byte: the time, the process's host bytes, and the running test's share
+of them. Then come records: a kind, a count, the size of each block, the number of frames, and each frame's file
+and line, the innermost first. An empty field in the place of a kind ends it, and stale bytes may follow.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from .._model.frozen import frozen
+from .._model.place import Place
+from .._model.sizes import MiB
+
+BLOCKS = ".blocks"
+_MOST_READ = 4 * MiB  # the largest blocks come first, and a record takes a few KiB
+
+# By the path alone, since the run may have used another Python on another machine.
+_LIBRARY_FILE = re.compile(
+    r"^<|/(site|dist)-packages/|/lib(64)?/python\d\.\d+t?/|/pytest_hostmem/|/bin/py\.?test$|\.pyx$"
+)
+
+
+@frozen
+class BlockStack:
+    """Blocks of one size from one stack."""
+
+    count: int
+    size: int
+    stack: tuple[Place, ...]  # the user's frames, the innermost first; without any, the innermost frame
+
+
+@frozen
+class LiveSet:
+    at: float
+    host: int
+    taken: int  # by the running test, or the file being collected
+    request: BlockStack | None  # the allocation that was under way
+    live: tuple[BlockStack, ...]  # the largest first
+
+
+def read_live_set(journal: Path, root: str | None) -> LiveSet | None:
+    """What can be read of it: the kill may have come in the middle of a write."""
+    try:
+        with journal.with_suffix(BLOCKS).open("rb") as file:
+            fields = iter(file.read(_MOST_READ).decode(errors="replace").split("\0")[:-1])
+        at, host, taken = float(next(fields)), _count(fields), _count(fields)
+    except (OSError, ValueError, StopIteration):
+        return None
+    request, live = None, []
+    with contextlib.suppress(ValueError, StopIteration):
+        while (kind := next(fields)) in ("request", "live"):
+            count, size, depth = _count(fields), _count(fields), _count(fields)
+            frames = [Place(next(fields), _line(fields)) for _ in range(depth)]
+            blocks = BlockStack(count, size, _shown(frames, root))
+            if kind == "live":
+                live.append(blocks)
+            else:
+                request = request or blocks
+    return LiveSet(at, host, taken, request, tuple(live)) if math.isfinite(at) else None
+
+
+def _count(fields: Iterator[str]) -> int:
+    number = int(next(fields))
+    if not 0 <= number < 2**64:
+        raise ValueError("not a size")
+    return number
+
+
+def _line(fields: Iterator[str]) -> int:
+    return max(int(next(fields)), 0)  # Python gives -1 for an instruction without a line
+
+
+def _shown(frames: list[Place], root: str | None) -> tuple[Place, ...]:
+    users = [frame for frame in frames if not _LIBRARY_FILE.search(frame.file)]
+    prefix = os.path.join(root or "", "")
+    return tuple(Place(frame.file.removeprefix(prefix), frame.line) for frame in users or frames[:1])
