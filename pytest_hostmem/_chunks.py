@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import numbers
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -28,11 +29,26 @@ def as_array(value: Any) -> Any:
     import numpy
 
     is_foreign_array = hasattr(value, "__array_namespace__") or hasattr(value, "__cuda_array_interface__")
-    if isinstance(value, numpy.ma.MaskedArray):
-        return value
-    if is_foreign_array and not isinstance(value, numpy.ndarray | numpy.generic):
-        return value
-    return numpy.asarray(value)
+    is_numpys = isinstance(value, numpy.ndarray | numpy.generic)
+    stays = isinstance(value, numpy.ma.MaskedArray) or (is_foreign_array and not is_numpys)
+    array = value if stays else numpy.asarray(value)
+    if isinstance(array.dtype, numpy.dtype):
+        _require_numbers(array)
+    return array
+
+
+def _require_numbers(array: Any) -> None:
+    if array.dtype.kind == "O":
+        for item in array.flat:
+            if not isinstance(item, numbers.Number):
+                raise TypeError(
+                    f"only numeric arrays can be compared, and this holds a {type(item).__name__}: "
+                    "pass a NumPy array or a torch tensor of numbers"
+                )
+    # By its kind alone, bfloat16 would pass for raw bytes.
+    elif array.dtype.kind not in "biufc" and not sys.modules["numpy"].can_cast(array.dtype, "complex128"):
+        hint = "compare each field by itself" if array.dtype.names else "compare such values with =="
+        raise TypeError(f"only numeric arrays can be compared, and this has the dtype {array.dtype}: {hint}")
 
 
 def indexes(shape: tuple[int, ...]) -> Iterator[Index]:
@@ -89,4 +105,5 @@ def _to_numpy(chunk: Any) -> Any:
         return (chunk.float() if chunk.dtype == sys.modules["torch"].bfloat16 else chunk).numpy(force=True)
     if hasattr(chunk, "__cuda_array_interface__") and hasattr(chunk, "get"):  # CuPy refuses an implicit copy
         return chunk.get()
-    return numpy.asanyarray(chunk)
+    chunk = numpy.asanyarray(chunk)
+    return chunk.astype("float64") if chunk.dtype.kind == "O" else chunk  # Python's own numbers

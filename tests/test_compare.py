@@ -1,3 +1,4 @@
+import contextlib
 import json
 import math
 import sys
@@ -8,7 +9,7 @@ import pytest
 from harness import MiB
 
 from pytest_hostmem import _chunks
-from pytest_hostmem.compare import assert_close, pcc
+from pytest_hostmem.compare import assert_close, assert_pcc, pcc, stats
 
 torch = pytest.importorskip("torch")
 
@@ -165,6 +166,99 @@ def test_an_undefined_pcc_is_nan_without_a_warning(values):
         assert math.isnan(pcc(torch.arange(len(values)), torch.tensor(values)))
 
 
+def test_pcc_follows_a_scale_that_changes_from_chunk_to_chunk():
+    rng = np.random.default_rng(3)
+    a = rng.normal(size=320) * np.repeat([0, 1e-3, 1, 1e-9, 30], 64)
+    b = a + rng.normal(size=320) * np.repeat([0, 0, 5, 1, 9], 64)
+    assert pcc(a * 1e-300, b * 1e300) == pytest.approx(np.corrcoef(a, b)[0, 1], abs=1e-12)
+
+
+libraries = pytest.mark.parametrize("convert", [np.array, torch.tensor], ids=["numpy", "torch"])
+
+
+@libraries
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
+def test_stats_agree_with_the_whole_arrays(convert, dtype):
+    rng = np.random.default_rng(4)
+    for _ in range(30):
+        expected = rng.normal(size=(9, 11)).astype(dtype)
+        actual = (expected + rng.normal(0, 0.1, expected.shape)).astype(dtype)
+        at = rng.choice(99, 40, replace=False)
+        actual.flat[at[:30]] = expected.flat[at[:30]] = rng.choice(SPECIALS, 30)
+        actual.flat[at[30:33]], expected.flat[at[32:35]] = math.inf, math.nan
+        finite = np.isfinite(actual) & np.isfinite(expected)
+        x, y = actual[finite].astype(complex), expected[finite].astype(complex)
+        found = stats(convert(actual).T, convert(expected).T)
+        assert found.nonfinite_mismatches == 5
+        assert (found.pcc, found.max_abs, found.max_rel) == pytest.approx(
+            (np.corrcoef(x, y)[0, 1].real, abs(x - y).max(), (abs(x - y)[y != 0] / abs(y[y != 0])).max())
+        )
+
+
+def test_stats_at_the_edges():
+    assert stats([1.0, 2.0], [0.0, 2.0]).max_rel == math.inf
+    assert stats(np.uint8([0, 9]), np.uint8([255, 9])).max_abs == 255
+    nothing = stats([math.nan], [math.nan])
+    assert math.isnan(nothing.pcc) and (nothing.max_abs, nothing.nonfinite_mismatches) == (0, 0)
+
+
+CAUSAL = np.where(np.tri(12, dtype=bool), np.arange(144.0).reshape(12, 12), -math.inf)
+
+
+@libraries
+@pytest.mark.parametrize(
+    ("actual", "expected", "options", "failure"),
+    [
+        (CAUSAL * 1.01, CAUSAL, {}, None),
+        (np.triu(np.full((9, 9), -math.inf), 1),) * 2 + ({}, None),
+        (CAUSAL, CAUSAL, {"minimum": 1}, None),
+        ([0.0] * 40, [0.0] * 40, {}, None),
+        ([math.nan] * 3, [math.nan] * 3, {}, None),
+        ([], [], {}, None),
+        (2.0, [[2.0]], {}, None),
+        ([1.0], [1.001], {"rtol": 0.01}, None),
+        ([1.0], [1.001], {}, "no correlation"),
+        ([0.0] * 3, [1.0, 2.0, 3.0], {}, "3 of 3 elements"),
+        (CAUSAL.T, CAUSAL, {}, r"132 of 144 .*\nFirst mismatch at \(0, 1\): actual 12.0, expected -inf"),
+        ([1.0, 2.0, math.inf], [1.0, 2.0, -math.inf], {}, "1 of 3"),
+        ([1.0, 2.0, math.nan], [1.0, 2.0, math.inf], {}, "1 of 3"),
+        ([1.0, 3.0, 2.0], [1.0, 2.0, 3.0], {"atol": 9}, r"is 0.5\d*, below the minimum of 0.99"),
+        ([1.0, 3.0, 2.0], [1.0, 2.0, 3.0], {"minimum": 0.4}, None),
+        ([1.0, 2.0], [1.0, 2.0, 3.0], {}, "shapes differ"),
+    ],
+)
+def test_assert_pcc(convert, actual, expected, options, failure):
+    ends = pytest.raises(AssertionError, match=failure) if failure else contextlib.nullcontext()
+    with warnings.catch_warnings(action="error"), ends:
+        assert_pcc(convert(actual), convert(expected), **options)
+
+
+@pytest.mark.parametrize("options", [{"minimum": 99}, {"minimum": math.nan}, {"rtol": -1}])
+def test_assert_pcc_refuses_a_bound_that_means_nothing(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        assert_pcc([1, 2], [1, 2], **options)
+
+
+@pytest.mark.parametrize("function", [assert_close, assert_pcc, pcc, stats])
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (["1", "2"], "dtype <U1"),
+        (np.array([1, 2], "datetime64[s]"), "datetime64"),
+        (np.zeros(2, [("x", "f4")]), "each field"),
+        ([1, None], "NoneType"),
+        ({"logits": 1}, "dict"),
+    ],
+)
+def test_what_is_not_numeric_is_refused_by_name(function, value, cause):
+    with pytest.raises(TypeError, match=f"only numeric arrays.*{cause}"):
+        function(np.ones(2), value)
+
+
+def test_pythons_own_numbers_are_numeric():
+    assert pcc([2**70, 2**71, 2**72], np.array([1, 2, 4], object)) == pytest.approx(1)
+
+
 def test_importing_it_imports_no_array_library(suite):
     code = "import sys, pytest_hostmem.compare; print({'numpy', 'torch'} & set(sys.modules))"
     assert suite.command(sys.executable, "-c", code).out.strip() == "set()"
@@ -183,7 +277,7 @@ def test_importing_it_imports_no_array_library(suite):
 def test_first_calls_need_at_most_64_mib_even_when_everything_differs(suite, make):
     script = f"""
         import pathlib, re
-        from pytest_hostmem.compare import assert_close, pcc
+        from pytest_hostmem.compare import assert_close, assert_pcc, pcc, stats
         {make}
         def status(name):
             text = pathlib.Path("/proc/self/status").read_text()
@@ -192,6 +286,9 @@ def test_first_calls_need_at_most_64_mib_even_when_everything_differs(suite, mak
         assert status("VmHWM") - start < 32 << 20
         assert pcc(a, b) > 0.99
         assert_close(a, a)
+        assert stats(a, b).max_abs > 0.5
+        a[::1000] = b[::1000] = float('-inf')
+        assert_pcc(a, b)
         try:
             assert_close(a, b, rtol=0, atol=0)
         except AssertionError:
