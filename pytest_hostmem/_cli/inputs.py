@@ -42,4 +42,4 @@ def read_run(paths: Sequence[Path]) -> Run:
 
 
 def _is_journal(path: Path) -> bool:
-    return path.suffix == ".jsonl" or os.path.isdir(path)
+    return path.suffix.lower() == ".jsonl" or os.path.isdir(path)

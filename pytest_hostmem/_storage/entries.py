@@ -146,7 +146,10 @@ def to_line(entry: Entry) -> str:
 
 def from_line(line: str | bytes) -> Entry | None:
     """`None` for a kind of entry that a later release added. Raises ValueError for anything else that is no entry."""
-    data = parse_json(line if isinstance(line, str) else line.decode("utf-8-sig"))
+    try:
+        data = parse_json(line if isinstance(line, str) else line.decode("utf-8-sig"))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"broken JSON at column {error.colno}") from None
     if not isinstance(data, dict) or len(data) != 1:
         raise ValueError("not an entry")
     ((name, fields),) = data.items()

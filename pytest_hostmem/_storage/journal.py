@@ -79,8 +79,7 @@ def read_journal(path: Path) -> Run:
     files = sorted(path.glob("*.jsonl")) if path.is_dir() else [path]
     openings = {file: opening for file in files if (opening := read_opening(file))}
     if not openings:
-        cause = "it is not a journal, or its run died before it began" if path.exists() else "no such file"
-        raise UnreadableRun(f"{path}: {cause}")
+        raise UnreadableRun(f"{path}: {_why_no_journal(path, files)}")
     first = next(iter(openings.values()))
     if first.format > FORMAT:
         raise UnreadableRun(
@@ -94,6 +93,20 @@ def read_journal(path: Path) -> Run:
             closing = entry if isinstance(entry, Closing) else closing
         finished &= closing is not None and closing.finished
     return with_sources(builder.build(finished=finished))
+
+
+def _why_no_journal(path: Path, files: list[Path]) -> str:
+    if not path.exists():
+        return "no such file"
+    if not files:
+        return "the folder holds no journal: name one of the run-* folders under .hostmem/"
+    try:
+        from_line(next(_lines(files[0])))
+    except StopIteration:
+        return "the journal is empty: its run died before it began"
+    except ValueError as error:
+        return f"it is not a journal, or its first line is damaged: {error}"
+    return "it is not a journal, or has lost its first line"
 
 
 def read_opening(file: Path) -> Opening | None:
@@ -143,9 +156,9 @@ def _entries(file: Path) -> Iterator[Entry]:
             try:
                 if line.strip() and (entry := from_line(line)) is not None:
                     yield entry
-            except ValueError:
+            except ValueError as error:
                 if line.endswith(b"\n"):  # otherwise the kill or a full disk cut it short
-                    yield Notice(f"line {number} of {file} is damaged, and was left out")
+                    yield Notice(f"line {number} of {file} is damaged, and was left out: {error}")
     except limits.OverLimit as error:
         raise UnreadableRun(f"{file}: {error}") from None
     except FileNotFoundError:  # another run has pruned it

@@ -14,6 +14,7 @@ from pytest_hostmem._model.place import Place
 from pytest_hostmem._model.records import Run
 from pytest_hostmem._storage.blocks import read_live_set
 from pytest_hostmem._storage.entries import Closing, Collected, Collecting, Rise, Start, from_line, to_line
+from pytest_hostmem._storage.files import UnreadableRun
 from pytest_hostmem._storage.folders import latest_journal, make_run_folder, take_deaths
 from pytest_hostmem._storage.journal import Journal, entries_with_deaths, read_journal
 
@@ -156,7 +157,25 @@ def test_a_damaged_line_is_told_and_the_others_are_read(write):
     file = write(case("a"), case("b"), case("c"))
     file.write_bytes(file.read_bytes().replace(b'::b"', b"::b", 1))
     assert [nodeid[-1] for nodeid, _ in outcomes(file)] == ["a", "c"]
-    assert read_journal(file).warnings == (f"line 3 of {file} is damaged, and was left out",)
+    (warning,) = read_journal(file).warnings
+    assert warning.startswith(f"line 3 of {file} is damaged, and was left out: broken JSON")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "is empty"),
+        ("```json\n", "broken JSON at column 1"),
+        ('{"opening": {"format": "1"}}\n', "format: expected int"),
+        (to_line(START), "lost its first line"),
+        (None, "holds no journal"),
+    ],
+)
+def test_what_is_no_journal_is_refused_with_the_cause(tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "main.jsonl").write_text(content)
+    with pytest.raises(UnreadableRun, match=cause):
+        read_journal(tmp_path)
 
 
 def test_a_journal_saved_again_on_windows_reads_the_same(write):
