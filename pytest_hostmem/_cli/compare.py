@@ -6,6 +6,7 @@ import argparse
 from pathlib import Path
 
 from .._report.changes import changes
+from .._report.judging import against
 from .._verdicts.baseline import Baseline
 from .inputs import read_run
 from .outputs import add_output_arguments, deliver
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    run = Baseline(read_run([options.old])).applied_to(read_run([options.new]))
+    run = against(Baseline(read_run([options.old])), read_run([options.new]))
     assert run.baseline is not None
     lines = changes(run.baseline, run.findings, everything=options.verbose > 0)
     deliver(run, lines, options, inputs=[options.old, options.new])

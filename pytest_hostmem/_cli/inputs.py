@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .._model.records import Run
+from .._report.judging import judge
 from .._storage.files import load_run
 from .._storage.folders import latest_journal
 from .._storage.journal import read_journal
 from .._storage.merge import merge
-from .._verdicts.judge import judge
 from .errors import WrongCall
 
 

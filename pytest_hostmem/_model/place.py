@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from .frozen import frozen
 
 CATEGORIES = ("input", "copy", "readback", "comparison", "compute", "allocator", "unattributed")
@@ -62,3 +64,7 @@ class Site:
     @property
     def place(self) -> Place | None:
         return None if self.file is None or self.line is None else Place(self.file, self.line, self.code)
+
+
+def first_place(sites: Iterable[Site]) -> Place | None:
+    return next((site.place for site in sites if site.place), None)

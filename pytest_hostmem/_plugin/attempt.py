@@ -16,7 +16,7 @@ from .._attribution.source import read_text
 from .._capture.request import Measuring, Request
 from .._devices.meter import DeviceNeeds
 from .._model.records import TestRecord
-from .._verdicts.budgets import allowance
+from .._verdicts.checks import allowance
 from .._verdicts.sweeps import subject_of
 from .markers import parameters_of
 from .parameters import factors, plain

@@ -5,20 +5,20 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from .._model.records import Run, TestRecord
+from .._report.judging import compare, failed_sweeps, judge
 from .._report.terminal import summary
 from .._storage.entries import Notice, RunBuilder, from_line
 from .._storage.files import save_run
 from .._storage.journal import entries_with_deaths, forget_death, journal_path
 from .._storage.sources import with_sources
-from .._verdicts.judge import judge, judge_with_groups
-from .._verdicts.sweeps import Group, Verdict, group_of, judge_group
+from .._verdicts.sweeps import Group, group_of
 from .publisher import ATTRIBUTE
 from .settings import Settings
 from .sweep_failures import SweepEnds, log_failure
@@ -92,8 +92,7 @@ class Controller:
         policy, group = self._settings.policy, Group(subject, self._settings.rank)
         if policy.strict or any(test.budgets for test in self._builder.tests[-1:]):
             with self._harmless("judge a sweep"):
-                if cases := self._cases_of(group):
-                    self._fail_if_due(group, judge_group(group, cases, policy))
+                self._fail_sweeps(self._cases_of(group))
 
     def _cases_of(self, group: Group) -> list[TestRecord]:
         return [
@@ -102,20 +101,22 @@ class Controller:
             if t.nodeid.startswith(group.subject.removesuffix(".")) and group_of(t) == group
         ]
 
-    def _fail_if_due(self, group: Group, verdict: Verdict) -> None:
-        failures = [finding for finding in verdict.findings if finding.failed]
-        if failures and group not in self._failed:
-            self._failed.add(group)
-            log_failure(self._session, group, failures, (case.nodeid for case in self._cases_of(group)))
+    def _fail_sweeps(self, tests: Sequence[TestRecord]) -> None:
+        for group, failures in failed_sweeps(tests, self._settings.policy).items():
+            if group not in self._failed:
+                self._failed.add(group)
+                with self._harmless("report a failed sweep"):
+                    log_failure(
+                        self._session, group, failures, (case.nodeid for case in self._cases_of(group))
+                    )
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         result = yield
         with self._harmless("judge the run"):
-            run = self._builder.build(finished=True)
-            if self._settings.policy.strict or any(test.budgets for test in run.tests):
-                for group, verdict in judge_with_groups(run)[1].items():
-                    self._fail_if_due(group, verdict)
+            tests = self._builder.tests
+            if self._settings.policy.strict or any(test.budgets for test in tests):
+                self._fail_sweeps(tests)
         return result
 
     # The reports
@@ -130,7 +131,7 @@ class Controller:
             self._judged = judge(self._judged)
             if settings.baseline:
                 self._judged = dataclasses.replace(
-                    self._judged, baseline=settings.baseline.compare(self._judged)
+                    self._judged, baseline=compare(settings.baseline, self._judged)
                 )
             if settings.json or settings.html:
                 self._judged = with_sources(self._judged)

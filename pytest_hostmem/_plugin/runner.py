@@ -15,10 +15,10 @@ from .._fixture import Snapshot, take_snapshot
 from .._host import system
 from .._model.records import TestRecord
 from .._model.sizes import MiB, format_size
+from .._report.judging import judge_test
 from .._report.terminal import describe
 from .._storage.entries import Start
-from .._verdicts.budgets import breaches
-from .._verdicts.processes import weighs_on_later_tests, with_earlier_holders
+from .._verdicts.processes import weighs_on_later_tests
 from . import markers
 from .attempt import Attempt, request_for, sweep_of
 from .guard import GuardedMeter
@@ -183,13 +183,17 @@ class Runner:
     def _judged(self, attempt: Attempt, record: TestRecord) -> TestRecord:
         settings, report = self._settings, attempt.call_report
         if record.budgets or self._judges_all:
-            broken = breaches(record, settings.policy, self._guard.unmeasured)
-            findings = [with_earlier_holders(breach, record, self._keepers) for breach in broken]
+            findings = judge_test(
+                record,
+                settings.policy,
+                self._guard.unmeasured,
+                earlier=self._keepers,
+                baseline=settings.baseline,
+            )
             if self._has_limit and weighs_on_later_tests(record):
                 self._keepers.append(record)
             fails = attempt.may_be_failed and not settings.policy.report_only
-            if regression := settings.baseline and settings.baseline.regression(record):
-                findings.append(regression)
+            regression = next((each for each in findings if each.kind == "regression"), None)
             if findings and fails and report is not None:
                 fail(attempt.item, report, "\n".join(line for each in findings for line in describe(each)))
                 outcome = "failed" if report.failed else "xfailed"

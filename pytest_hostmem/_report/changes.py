@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from .._model.baseline import Change, Comparison
 from .._model.records import Finding
-from .._verdicts.baseline import FIGURES
 from . import view
 from .text import printable
+from .wording.baseline import FIGURES
 
 _MOST_OF_A_KIND = 10
 

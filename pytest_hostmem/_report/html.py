@@ -12,10 +12,10 @@ from urllib.parse import urlencode
 from .._model.place import Place
 from .._model.records import Finding, Run
 from .._storage.files import write_atomically
-from .._verdicts.baseline import FIGURES
 from . import view
 from .page_data import packed_data
 from .text import printable
+from .wording.baseline import FIGURES
 
 _PAGE = Path(__file__).with_name("page")
 _SCRIPTS = ("common.js", "charts.js", "timeline.js", "sweeps.js", "table.js", "test.js", "main.js")

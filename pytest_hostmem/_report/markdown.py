@@ -5,15 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
+from .._model.balance import Balance
 from .._model.baseline import Comparison
 from .._model.records import Run, TestRecord
-from .._verdicts.baseline import FIGURES
+from .._verdicts.checks import lower_bound
 from . import view
 from .text import printable
+from .wording import balance
+from .wording.baseline import FIGURES
 
 # With these the report stays under the 65,536 characters that GitHub allows a comment.
 _MOST_TOPICS = 10
 _MOST_ROWS = 10
+_MOST_HOLDINGS = 5
 _MOST_LINES = 12
 _LONGEST_TEXT = 240
 _BAR = r"\|"
@@ -36,6 +40,8 @@ def render_markdown(run: Run) -> str:
     if largest := view.largest_tests(run, _MOST_ROWS):
         header = ("Test", "Outcome", "Peak", "Expected", "Retained", "Largest share")
         blocks += ["### Largest tests", _table(header, "llrrrl", map(_test_row, largest))]
+    if (fullest := balance.fullest(run)) and fullest.holdings:
+        blocks += _still_held(fullest)
     if run.unmeasured:
         blocks += ["### Not measured", _list([f"{name}: {why}" for name, why in run.unmeasured.items()])]
     return "\n\n".join(blocks) + "\n"
@@ -84,6 +90,18 @@ def _baseline(comparison: Comparison) -> list[str]:
     return blocks
 
 
+def _still_held(fullest: Balance) -> list[str]:
+    rows = [
+        (view.size(each.bytes), _code(balance.who_holds(each)), _code(balance.who_brought(each)))
+        for each in fullest.holdings[:_MOST_HOLDINGS]
+    ]
+    return [
+        "### Still held at the end",
+        f"From the first test to the last, {_text(balance.equation(fullest))}.",
+        _table(("Size", "Held by", "Brought in by"), "rll", rows),
+    ]
+
+
 def _test_row(test: TestRecord) -> tuple[str, ...]:
     share = ""
     if test.sites:
@@ -93,7 +111,7 @@ def _test_row(test: TestRecord) -> tuple[str, ...]:
     return (
         _subject(test.nodeid, test.worker),
         _text(test.outcome),
-        ("≥ " if test.lower_bound else "") + view.size(test.peak),
+        ("≥ " if lower_bound(test, "peak") else "") + view.size(test.peak),
         "" if test.expected is None else view.size(test.expected),
         view.size(test.retained),
         share,

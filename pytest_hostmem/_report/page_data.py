@@ -12,12 +12,12 @@ from typing import Any
 
 from .._model.records import CAUSES, Run, TestRecord
 from .._model.sizes import KiB
-from .._verdicts.baseline import FIGURES
-from .._verdicts.budgets import unchecked
+from .._verdicts.checks import unchecked
 from . import view
 from .checks import checks
 from .text import printable
 from .thinning import thin
+from .wording.baseline import FIGURES
 
 # Shared among all the tests, so that the size of a report has a bound however long they ran.
 _STRETCHES_IN_ALL = 60_000

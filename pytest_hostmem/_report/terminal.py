@@ -8,11 +8,15 @@ import textwrap
 
 from .._model.records import Finding, Run, TestRecord
 from .._model.sizes import MiB, format_size
-from .._verdicts.wording import plural
-from .text import printable, shortened
+from .._verdicts.checks import lower_bound
+from .._verdicts.sweeps import subject_of
+from .text import plural, printable, shortened
+from .wording import balance
+from .wording.sites import BENEATH
 
 _SCREEN = 22
 _FINDING_LINES = 13
+_WORTH_A_LINE = 16 * MiB  # of what is still held at the end, without -v
 
 
 def describe(finding: Finding) -> list[str]:
@@ -28,6 +32,8 @@ def summary(run: Run, *, verbosity: int = 0, width: int = 100, shown_above: bool
     notes = _notes(run, everything)
     rows = 1_000_000 if verbosity > 1 else 20 if everything else 5
     room = 4 * rows if everything else _SCREEN - len(lines) - len(notes)
+    held = _still_held(run, rows if everything else min(3, room // 3 - 1), everything)
+    room -= len(held)
     models = _models(run, rows if everything else 1)
     sweeps = _largest_sweeps(run, min(rows if everything else 3, room // 3 - 1))
     tests = _largest_tests(run, min(rows, room - len(sweeps) - 1), width)
@@ -36,7 +42,7 @@ def summary(run: Run, *, verbosity: int = 0, width: int = 100, shown_above: bool
         if everything
         else models * (len(models) <= room - len(sweeps) - len(tests))
     )
-    lines = [printable(line) for line in (*lines, *tests, *sweeps, *extras, *notes)]
+    lines = [printable(line) for line in (*lines, *tests, *sweeps, *held, *extras, *notes)]
     return (
         lines
         if everything
@@ -76,6 +82,8 @@ def _findings(run: Run, everything: bool, shown_above: bool, width: int) -> list
         block = _block(
             first, len(others), width, brief=shown_above and first.failed and first.kind != "killed"
         )
+        if not everything and len(lines) + len(block) > _FINDING_LINES:
+            block = [line for line in block if not line.startswith(f"  {BENEATH}")]
         if lines and not everything and len(lines) + len(block) > _FINDING_LINES:
             block = _block(first, len(others), width, brief=True)
             if len(lines) + len(block) > _FINDING_LINES:
@@ -121,7 +129,7 @@ def _largest_tests(run: Run, rows: int, width: int) -> list[str]:
         figures = " ".join(_size(getattr(test, name)) for name in columns)
         site = test.sites[0] if test.sites and test.sites[0].place else None
         note = f"  {site.category} at {site.place}" if site else ""
-        note += " (at least)" * bool(test.lower_bound) + " (was rerun)" * (test.outcome == "rerun")
+        note += " (at least)" * bool(lower_bound(test, "peak")) + " (was rerun)" * (test.outcome == "rerun")
         name = printable(test.nodeid) + (
             f" on {test.worker}" if (test.worker or "").startswith("rank") else ""
         )
@@ -155,6 +163,29 @@ def _largest_sweeps(run: Run, rows: int) -> list[str]:
 def _count(cases: list[TestRecord]) -> int:
     """A rerun, or another rank, is not another case."""
     return len({case.nodeid for case in cases})
+
+
+def _still_held(run: Run, rows: int, everything: bool) -> list[str]:
+    """The short summary leaves out what a finding has named already."""
+    fullest = balance.fullest(run)
+    if fullest is None:
+        return []
+    holdings = list(fullest.holdings)
+    if not everything:
+        told = {
+            name for f in run.findings if f.kind in ("growth", "resident") for name in (f.subject, *f.also)
+        }
+        holdings = [
+            each
+            for each in holdings
+            if each.bytes >= _WORTH_A_LINE
+            and subject_of(each.brought_by, each.brought_by.partition("[")[0]) not in told
+        ]
+    lines = [
+        f"{_size(each.bytes)}  {balance.who_holds(each)}, from {balance.who_brought(each)}"
+        for each in holdings[: max(rows, 0)]
+    ]
+    return [f"{'held':>9}  at the end; {balance.equation(fullest)}", *lines] if lines else []
 
 
 def _scopes(run: Run, rows: int) -> list[str]:

@@ -9,7 +9,7 @@ from .._model.baseline import Change, Comparison
 from .._model.frozen import frozen
 from .._model.records import Finding, Run, ScopeRecord, TestRecord
 from .._model.sizes import format_size
-from .._verdicts.budgets import unchecked
+from .._verdicts.checks import unchecked
 
 _TITLES = {
     "budget": "Over budget",

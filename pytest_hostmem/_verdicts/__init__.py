@@ -1,1 +1,1 @@
-"""Pure functions from records to findings, shared by live runs and saved ones."""
+"""Records to verdicts, as data. Pure, so that a live run and `hostmem report` agree. `_report.wording` words them."""

@@ -5,49 +5,48 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import replace
 
+from .._model.accuracy import PEAK_ACCURACY
 from .._model.baseline import Change, Comparison
-from .._model.place import Site
-from .._model.records import Finding, Run, TestRecord
-from .._model.sizes import MiB, format_size
-from .budgets import SLACK, TOLERANCE
-from .wording import advice
+from .._model.kinds import Kind
+from .._model.place import Site, first_place
+from .._model.records import Run, TestRecord
+from .checks import allowance, lower_bound
+from .thresholds import GROWN_SITE_SHARE, UNCHANGED_WITHIN
+from .verdict import Regression, Verdict
 
-# Children's memory is left out: it is sampled, so one run can miss a child that the next one sees.
-FIGURES = {"peak": "host peak", "retained": "retained", "pinned_peak": "pinned peak", "gpu_peak": "GPU peak"}
-_MEMORY = {"pinned_peak": "pinned", "gpu_peak": "gpu"}
-_REMEDY = "If the rise is intended, save a new baseline with --hostmem-json."
+# Each with its memory. Children's is left out: it is sampled, so one run can miss a child that the next one sees.
+_FIGURES = {"peak": "host", "retained": "host", "pinned_peak": "pinned", "gpu_peak": "gpu"}
 
 
 class Baseline:
     def __init__(self, saved: Run) -> None:
-        self._saved = saved
+        self.saved = saved
         self._records: dict[str, list[TestRecord]] = defaultdict(list)
         for test in saved.tests:
             self._records[test.nodeid].append(test)
 
-    def regression(self, test: TestRecord) -> Finding | None:
+    def regression(self, test: TestRecord) -> Verdict | None:
         regressed = [change for change in self._changes(test) if change.verdict == "regressed"]
         if not regressed:
             return None
         first = regressed[0]
-        lines = [_describe(change, test) for change in regressed]
         grown = self._grown_sites(test) if first.figure == "peak" else []
-        lines += [_describe_site(site) for site in grown]
         suspects = {"peak": grown, "retained": list(test.kept_sites)}.get(first.figure, [])
-        return Finding(
-            kind="regression",
-            subject=test.nodeid,
-            bytes=first.after - first.before,
-            message="\n".join(lines),
-            remedy=f"{advice(grown[0].category, grown).rstrip('.')}. {_REMEDY}" if grown else _REMEDY,
+        allowed = tuple((change, _allowance(change.before, test)) for change in regressed)
+        return Verdict(
+            Kind.REGRESSION,
+            test.nodeid,
+            first.after - first.before,
+            Regression(test, allowed, tuple(grown)),
             failed=True,
             holder=test.holders[0].path if first.figure == "retained" and test.holders else None,
-            site=next((site.place for site in suspects if site.place), None),
+            site=first_place(suspects),
             worker=test.worker,
-            memory=_MEMORY.get(first.figure, "host"),
+            memory=_FIGURES[first.figure],
         )
 
     def compare(self, run: Run) -> Comparison:
+        """Without its warnings, which are the wording's."""
         ran = dict.fromkeys(test.nodeid for test in run.tests)
         changes = [change for test in run.tests for change in self._changes(test)]
         compared = {change.nodeid for change in changes if change.figure == "peak"}
@@ -55,31 +54,14 @@ class Baseline:
         uncompared = tuple(
             nodeid for nodeid in measured if nodeid in self._records and nodeid not in compared
         )
-        warnings = _differences(self._saved, run)
-        if not self._saved.finished:
-            warnings.append("the baseline's run did not finish")
-        if ran and not ran.keys() & self._records.keys():
-            warnings.append("no test of this run is in the baseline: was it saved from another root folder?")
-        if uncompared:
-            warnings.append(
-                f"{len(uncompared)} of {len(ran)} tests could not be compared with the baseline, such as "
-                f"{uncompared[0]}: in one of the runs it stopped early or had no exact peak"
-            )
         return Comparison(
             new=tuple(nodeid for nodeid in ran if nodeid not in self._records),
             missing=tuple(nodeid for nodeid in self._records if nodeid not in ran),
-            warnings=tuple(warnings),
             changes=tuple(
                 change for change in changes if change.figure == "peak" or change.verdict != "same"
             ),
             uncompared=uncompared,
         )
-
-    def applied_to(self, run: Run) -> Run:
-        """A finished run as if it had been given this baseline, in place of any that it had."""
-        regressions = [finding for test in run.tests if (finding := self.regression(test))]
-        others = [finding for finding in run.findings if finding.kind != "regression"]
-        return replace(run, findings=(*regressions, *others), baseline=self.compare(run))
 
     def _counterparts(self, test: TestRecord) -> list[TestRecord]:
         """Ranks do different work, so each meets its own figures. xdist deals tests out anew in every run."""
@@ -95,7 +77,7 @@ class Baseline:
             return []
         counterparts = self._counterparts(test)
         changes = []
-        for figure in FIGURES:
+        for figure in _FIGURES:
             saved = [
                 (value, other) for other in counterparts if (value := _figure(other, figure)) is not None
             ]
@@ -106,8 +88,8 @@ class Baseline:
             verdict = _verdict(before, after, test)
             if cut_off and verdict != "regressed":
                 continue
-            if figure == "peak" and verdict == "regressed" and other.lower_bound and not test.lower_bound:
-                continue  # older memory hid part of the saved peak, so the test itself may be unchanged
+            if verdict == "regressed" and lower_bound(other, figure) and not lower_bound(test, figure):
+                continue  # part of the saved figure was hidden, so the test itself may be unchanged
             changes.append(Change(test.nodeid, test.worker, figure, before, after, verdict))
         return changes
 
@@ -119,7 +101,7 @@ class Baseline:
             for site in record.sites:
                 rises[_identity(site)] += sign * site.bytes
         sites = {_identity(site): site for site in reversed(test.sites)}
-        worth_naming = max(1, ((test.peak or 0) - (before.peak or 0)) // 10)
+        worth_naming = max(1, GROWN_SITE_SHARE * ((test.peak or 0) - (before.peak or 0)))
         return [replace(sites[key], bytes=rise) for key, rise in rises.most_common(3) if rise >= worth_naming]
 
 
@@ -139,39 +121,12 @@ def _identity(site: Site) -> tuple[object, ...]:
 
 
 def _allowance(before: int, test: TestRecord) -> float:
-    return before * (1 + test.budgets.get("tolerance", TOLERANCE)) + test.budgets.get("slack", SLACK)
+    return allowance(test.budgets, before) or 0
 
 
 def _verdict(before: int, after: int, test: TestRecord) -> str:
     if after > _allowance(before, test):
         return "regressed"
-    if abs(after - before) <= max(4 * MiB, 0.05 * before):  # the accuracy of a peak
+    if abs(after - before) <= max(PEAK_ACCURACY, UNCHANGED_WITHIN * before):
         return "same"
     return "grew" if after > before else "shrank"
-
-
-def _describe(change: Change, test: TestRecord) -> str:
-    return (
-        f"{FIGURES[change.figure]} {format_size(change.after)}, up from {format_size(change.before)} "
-        f"in the baseline (allowed: {format_size(_allowance(change.before, test))})"
-    )
-
-
-def _describe_site(site: Site) -> str:
-    parts = [f"{site.category:<12}{'+' + format_size(site.bytes):>10}", site.place, site.code]
-    return "  " + "  ".join(str(part) for part in parts if part)
-
-
-def _differences(saved: Run, run: Run) -> list[str]:
-    """Only what both runs recorded: which libraries are imported depends on which tests were chosen."""
-    warnings = []
-    for what, then, now in (
-        ("on a different machine", saved.machine, run.machine),
-        ("with different libraries", saved.libraries, run.libraries),
-    ):
-        changed = [
-            f"{key} was {then[key]}, is {now[key]}" for key in now if then.get(key, now[key]) != now[key]
-        ]
-        if changed:
-            warnings.append(f"the baseline was measured {what}: {'; '.join(changed)}")
-    return warnings

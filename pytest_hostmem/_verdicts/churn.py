@@ -2,41 +2,31 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from .._model.records import Finding, Holder, Regrowth, TestRecord
-from .._model.sizes import MiB, format_size
-from .wording import at, plural
+from .._model.kinds import Kind
+from .._model.records import Holder, Regrowth, TestRecord
+from .thresholds import FIRST_SIGHTINGS, THRASHING_COUNT, THRASHING_RATIO, THRASHING_TOTAL
+from .verdict import Churn, Verdict
 
-_OFTEN = 4
-_WORTH_SAYING = 8 * MiB
 _JOINS = re.compile(r"\b(cat|concat\w*|append|extend|[hv]?stack|r_)\b|\+")
 
 
-def regrowth_finding(
-    subject: str, regrowth: Regrowth, budget: float | None, holder: str | None = None
-) -> Finding:
-    times = f"{'at least ' * regrowth.approximate}{plural(regrowth.count, 'time')}"
-    over = "" if budget is None else f", over the `reallocations` budget of {budget:g}"
-    lines = [
-        f"a buffer was replaced by a larger one {times}{over}: {format_size(regrowth.total)} allocated in all"
-    ]
-    if regrowth.site:
-        lines.append(f"  at {at(regrowth.site)}")
-    if holder:
-        lines.append(f"  held by {holder}")
-    return Finding(
-        kind="churn",
-        subject=subject,
-        bytes=regrowth.total,
-        message="\n".join(lines),
-        remedy=f"Allocate {format_size(regrowth.largest)} once, up front, and reuse it.",
+def churn_verdict(
+    subject: str, regrowth: Regrowth, limit: float | None, holder: str | None = None
+) -> Verdict:
+    """`limit`: of the budget that it broke."""
+    return Verdict(
+        Kind.CHURN,
+        subject,
+        regrowth.total,
+        Churn(regrowth, limit),
+        failed=limit is not None,
         holder=holder,
         site=regrowth.site,
-        budget=None if budget is None else "reallocations",
+        budget=None if limit is None else "reallocations",
         total=regrowth.total,
         count=regrowth.count,
     )
@@ -50,12 +40,11 @@ def regrown_groups(cases: Sequence[TestRecord]) -> set[str]:
     for case in cases:
         for holder in case.holders:
             history.setdefault(holder.group, []).append(holder)
-    # The first few sightings can be of buffers that were not there yet.
     return {
         group
         for group, holders in history.items()
         if holders[-1].regrown_to
-        and sum(not holder.regrown_to for holder in holders) <= max(1, len(holders) // 4)
+        and sum(not holder.regrown_to for holder in holders) <= max(1, FIRST_SIGHTINGS * len(holders))
     }
 
 
@@ -63,7 +52,7 @@ def regrows_natively(cases: Sequence[TestRecord]) -> bool:
     return any(case.kept and case.kept.regrown_to for case in cases)
 
 
-def churn_findings(subject: str, cases: Sequence[TestRecord]) -> Iterator[Finding]:
+def churn_verdicts(subject: str, cases: Sequence[TestRecord]) -> Iterator[Verdict]:
     """Within a case where no budget has spoken, and from one case to the next."""
     within = [
         regrowth
@@ -76,7 +65,7 @@ def churn_findings(subject: str, cases: Sequence[TestRecord]) -> Iterator[Findin
     for regrowth in sorted(within, key=lambda regrowth: (regrowth.approximate, -regrowth.total)):
         if regrowth.site and str(regrowth.site) not in places and not (regrowth.approximate and places):
             places.add(str(regrowth.site))
-            yield regrowth_finding(subject, regrowth, None)
+            yield churn_verdict(subject, regrowth, None)
 
     budget = min(
         (case.budgets["reallocations"] for case in cases if "reallocations" in case.budgets), default=None
@@ -85,14 +74,15 @@ def churn_findings(subject: str, cases: Sequence[TestRecord]) -> Iterator[Findin
     across += [(_in_native_code(cases), None)] if regrows_natively(cases) else []
     for regrowth, holder in sorted(across, key=lambda pair: -pair[0].total)[:2]:
         if budget is not None and regrowth.count > budget:
-            yield dataclasses.replace(regrowth_finding(subject, regrowth, budget, holder), failed=True)
+            yield churn_verdict(subject, regrowth, budget, holder)
         elif budget is None and _is_thrashing(regrowth) and str(regrowth.site) not in places:
-            yield regrowth_finding(subject, regrowth, None, holder)
+            yield churn_verdict(subject, regrowth, None, holder)
 
 
 def _is_thrashing(regrowth: Regrowth) -> bool:
-    """A buffer that doubles allocates twice its final size in all, which is the cure and not the fault."""
-    return regrowth.count >= _OFTEN and regrowth.total >= max(_WORTH_SAYING, 2.2 * regrowth.largest)
+    return regrowth.count >= THRASHING_COUNT and regrowth.total >= max(
+        THRASHING_TOTAL, THRASHING_RATIO * regrowth.largest
+    )
 
 
 def _across_cases(group: str, cases: Sequence[TestRecord]) -> tuple[Regrowth, str | None]:
@@ -107,7 +97,8 @@ def _across_cases(group: str, cases: Sequence[TestRecord]) -> tuple[Regrowth, st
 
 def _in_native_code(cases: Sequence[TestRecord]) -> Regrowth:
     """One traced case showed the replacement. Each step of native memory is then another."""
-    sizes = list(itertools.accumulate(case.kept.native for case in cases if case.kept and case.kept.native))
+    steps = [case.kept.native + case.kept.unknown for case in cases if case.kept]
+    sizes = list(itertools.accumulate(filter(None, steps)))
     traced = next(case for case in cases if case.kept and case.kept.regrown_to)
     site = traced.kept_sites[0].place if traced.kept_sites else None
     return Regrowth(site, max(len(sizes) - 1, 0), sum(sizes), max(sizes, default=0))

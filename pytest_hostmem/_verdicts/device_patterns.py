@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from .._model.device import DeviceUsage, DriverCalls
-from .._model.records import Finding, TestRecord
-from .._model.sizes import MiB, format_size
-from . import device_wording as wording
+from .._model.kinds import Kind
+from .._model.place import Place
+from .._model.records import TestRecord
+from . import thresholds
+from .verdict import DriverHabit, RepeatedHabit, Verdict
 
 # Every test fetches its results, so a line that says so must do it far more often to be a fault.
 _SAYS_READBACK = re.compile(
@@ -18,19 +20,39 @@ _SAYS_READBACK = re.compile(
 )
 
 
-def costly_patterns(subject: str, cases: Sequence[TestRecord]) -> list[Finding]:
-    findings = []
+def page_locking(calls: Iterable[DriverCalls]) -> list[DriverCalls]:
+    return [line for line in calls if line.kind in ("pinned_allocation", "pinned_registration")]
+
+
+def pageable_readbacks(calls: Iterable[DriverCalls]) -> list[DriverCalls]:
+    return [line for line in calls if line.kind == "device_to_host" and line.pageable]
+
+
+def device_allocations(calls: Iterable[DriverCalls]) -> list[DriverCalls]:
+    return [line for line in calls if line.kind == "device_allocation"]
+
+
+def first_site(calls: Iterable[DriverCalls]) -> Place | None:
+    return next((line.site for line in calls if line.site), None)
+
+
+def costly_patterns(subject: str, cases: Sequence[TestRecord]) -> Iterator[Verdict]:
     for budget, judge in _JUDGES.items():
         found = [
-            finding
+            verdict
             for case in cases
             if case.device and not _budget_speaks(case, case.device, budget)
-            if (finding := judge(case, case.device))
+            if (verdict := judge(case, case.device))
         ]
-        if found:
-            worst = max(found, key=lambda finding: finding.bytes or 0)
-            findings.append(worst if len(found) == 1 else _for_the_sweep(subject, worst, found))
-    return findings
+        if len(found) == 1:
+            yield found[0]
+        elif found:
+            worst = max(found, key=lambda verdict: verdict.bytes or 0)
+            assert isinstance(worst.evidence, DriverHabit)
+            total = sum(verdict.bytes or 0 for verdict in found)
+            yield replace(
+                worst, subject=subject, evidence=RepeatedHabit(worst.evidence, len(found)), total=total
+            )
 
 
 def _budget_speaks(case: TestRecord, usage: DeviceUsage, budget: str) -> bool:
@@ -40,54 +62,55 @@ def _budget_speaks(case: TestRecord, usage: DeviceUsage, budget: str) -> bool:
     return budget in case.budgets
 
 
-def _for_the_sweep(subject: str, worst: Finding, found: list[Finding]) -> Finding:
-    total = sum(finding.bytes or 0 for finding in found)
-    note = f"  that is {worst.subject.rpartition('::')[2]}; {format_size(total)} in {len(found)} cases"
-    return replace(worst, subject=subject, message=f"{worst.message}\n{note}", total=total)
-
-
-def _pinning_on_the_fly(case: TestRecord, usage: DeviceUsage) -> Finding | None:
+def _pinning_on_the_fly(case: TestRecord, usage: DeviceUsage) -> Verdict | None:
     """Many buffers pinned up front are the cure. The fault is pinning between one transfer and the next."""
     calls = [
         line
-        for line in wording.page_locking(usage.calls)
-        if line.after_copies >= 8 and line.bytes >= 16 * MiB
+        for line in page_locking(usage.calls)
+        if line.after_copies >= thresholds.PINNING_CALLS and line.bytes >= thresholds.PINNING_BYTES
     ]
-    if not calls:
-        return None
-    count, size = _totals(calls)
-    headline = f"{wording.counted(count, 'page-locking call')} between transfers, {format_size(size)} in all"
-    return _finding("pinned_allocations", case, usage, calls, headline, wording.PINNING_REMEDY, "pinned")
+    return _habit(Kind.PINNED_ALLOCATIONS, case, calls, "pinned")
 
 
-def _repeated_readback(case: TestRecord, usage: DeviceUsage) -> Finding | None:
-    calls = [line for line in wording.pageable_readbacks(usage.calls) if _is_habit(line)]
-    if not calls:
-        return None
-    count, size = _totals(calls)
-    headline = f"{format_size(size)} went from the device to pageable host memory, in {count:,} copies"
-    return _finding("pageable_readback", case, usage, calls, headline, wording.READBACK_REMEDY, "host")
+def _repeated_readback(case: TestRecord, usage: DeviceUsage) -> Verdict | None:
+    calls = [line for line in pageable_readbacks(usage.calls) if _is_habit(line)]
+    return _habit(Kind.PAGEABLE_READBACK, case, calls, "host")
 
 
 def _is_habit(line: DriverCalls) -> bool:
-    if line.bytes < max(256 * MiB, line.count * MiB):
+    if line.bytes < max(thresholds.READBACK_BYTES, line.count * thresholds.READBACK_COPY):
         return False
     if line.site and _SAYS_READBACK.search(line.site.code or ""):
-        return line.count >= 16 and line.bytes >= line.count * 64 * MiB  # smaller ones are chunks of one
-    return line.count >= 3
+        return (
+            line.count >= thresholds.NAMED_READBACK_COUNT
+            and line.bytes >= line.count * thresholds.NAMED_READBACK_COPY
+        )
+    return line.count >= thresholds.READBACK_COUNT
 
 
-def _unreleased(case: TestRecord, usage: DeviceUsage) -> Finding | None:
+def _habit(kind: Kind, case: TestRecord, calls: list[DriverCalls], memory: str) -> Verdict | None:
+    if not calls:
+        return None
+    return Verdict(
+        kind,
+        case.nodeid,
+        sum(line.bytes for line in calls),
+        DriverHabit(case, tuple(calls)),
+        site=first_site(calls),
+        worker=case.worker,
+        count=sum(line.count for line in calls),
+        memory=memory,
+    )
+
+
+def _unreleased(case: TestRecord, usage: DeviceUsage) -> Verdict | None:
     if not usage.unreleased:
         return None
-    size = sum(group.bytes for group in usage.unreleased)
-    headline = f"{format_size(size)} of GPU memory was freed, but the driver has not got it back"
-    return Finding(
-        kind="gpu_unreleased",
-        subject=case.nodeid,
-        bytes=size,
-        message="\n".join([headline, *wording.unreleased_lines(usage.unreleased)]),
-        remedy=wording.unreleased_remedy(usage.unreleased),
+    return Verdict(
+        Kind.GPU_UNRELEASED,
+        case.nodeid,
+        sum(group.bytes for group in usage.unreleased),
+        DriverHabit(case),
         site=usage.unreleased[0].site,
         worker=case.worker,
         count=sum(group.count for group in usage.unreleased),
@@ -95,29 +118,8 @@ def _unreleased(case: TestRecord, usage: DeviceUsage) -> Finding | None:
     )
 
 
-def _totals(calls: list[DriverCalls]) -> tuple[int, int]:
-    return sum(line.count for line in calls), sum(line.bytes for line in calls)
-
-
-def _finding(
-    kind: str,
-    case: TestRecord,
-    usage: DeviceUsage,
-    calls: list[DriverCalls],
-    headline: str,
-    remedy: str,
-    memory: str,
-) -> Finding:
-    count, size = _totals(calls)
-    message = "\n".join([headline, *wording.table(calls, usage)])
-    site = wording.first_site(calls)
-    return Finding(
-        kind, case.nodeid, size, message, remedy, site=site, worker=case.worker, count=count, memory=memory
-    )
-
-
 # By the budget that covers the same ground.
-_JUDGES: dict[str, Callable[[TestRecord, DeviceUsage], Finding | None]] = {
+_JUDGES: dict[str, Callable[[TestRecord, DeviceUsage], Verdict | None]] = {
     "pinned_allocations": _pinning_on_the_fly,
     "pageable_readback": _repeated_readback,
     "gpu_retained": _unreleased,

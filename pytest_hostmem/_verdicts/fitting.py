@@ -8,16 +8,11 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from .._model.accuracy import PEAK_ACCURACY
 from .._model.frozen import frozen
 from .._model.records import TestRecord
 from .._model.sizes import MiB
-
-VISIBLE = 4 * MiB  # the accuracy of a peak: smaller predictions say nothing
-_TOLERANCE = 0.15
-_SMALLEST_SWEEP = 12 * MiB
-_MOST_CASES = 48  # the search looks at this many; the verdict at all
-_MOST_FACTORS = 10
-_LARGEST_COUNT = 64
+from . import thresholds
 
 
 class Term(NamedTuple):
@@ -48,16 +43,23 @@ class Fit:
 
     def fits(self, case: TestRecord) -> bool:
         predicted = self.predict(case)
-        return abs((case.peak or 0) - predicted) <= max(_TOLERANCE * predicted, VISIBLE)
+        return abs((case.peak or 0) - predicted) <= max(thresholds.FIT_TOLERANCE * predicted, PEAK_ACCURACY)
 
 
 def fit(cases: Sequence[TestRecord]) -> Fit | None:
     """Climbs from the constant model, one changed term at a time. Seeds and axes never help, so they stay out."""
-    if len(cases) < 4 or max(case.peak or 0 for case in cases) < _SMALLEST_SWEEP:
+    if (
+        len(cases) < thresholds.FIT_FEWEST_CASES
+        or max(case.peak or 0 for case in cases) < thresholds.FIT_SMALLEST_PEAK
+    ):
         return None
     by_peak = sorted(cases, key=lambda case: (case.peak or 0, case.nodeid))
-    by_peak = [case for case in by_peak if (case.peak or 0) >= MiB] if len(cases) > _MOST_CASES else by_peak
-    sample = by_peak[:: math.ceil(len(by_peak) / _MOST_CASES)]
+    by_peak = (
+        [case for case in by_peak if (case.peak or 0) >= thresholds.FIT_SMALLEST_CASE]
+        if len(cases) > thresholds.FIT_MOST_CASES
+        else by_peak
+    )
+    sample = by_peak[:: math.ceil(len(by_peak) / thresholds.FIT_MOST_CASES)]
     options = _options(cases)
     best = _line((), sample)
     while True:
@@ -80,7 +82,7 @@ def _overlap(terms: tuple[Term, ...]) -> bool:
 
 def _score(candidate: Fit) -> float:
     complexity = sum(term.complexity for term in candidate.terms) + 0.5 * bool(candidate.intercept)
-    return (candidate.error + 0.02) * math.pow(1.15, complexity)
+    return (candidate.error + thresholds.FIT_ERROR_FLOOR) * math.pow(thresholds.FIT_TERM_COST, complexity)
 
 
 def _options(cases: Sequence[TestRecord]) -> dict[str, list[Term]]:
@@ -88,11 +90,11 @@ def _options(cases: Sequence[TestRecord]) -> dict[str, list[Term]]:
     for name in cases[0].factors:
         values = [case.factors.get(name, 0) for case in cases]
         if min(values) > 0 and len(set(values)) > 1:
-            is_count = max(values) <= _LARGEST_COUNT and not name.startswith("nbytes(1,")
+            is_count = max(values) <= thresholds.FIT_LARGEST_COUNT and not name.startswith("nbytes(1,")
             powers = (1,) if name.startswith("nbytes(1,") else (1, 2, 3)
             offsets = (1, 2, 3) if is_count else ()
             options[name] = [*(Term(name, power) for power in powers), *(Term(name, 1, k) for k in offsets)]
-    return dict(itertools.islice(options.items(), _MOST_FACTORS))
+    return dict(itertools.islice(options.items(), thresholds.FIT_MOST_FACTORS))
 
 
 def _neighbours(terms: tuple[Term, ...], options: dict[str, list[Term]]) -> Iterator[tuple[Term, ...]]:
@@ -111,7 +113,7 @@ def _neighbours(terms: tuple[Term, ...], options: dict[str, list[Term]]) -> Iter
 def _line(terms: tuple[Term, ...], cases: Sequence[TestRecord]) -> Fit:
     """Medians throughout, so that an outlier cannot pull the line towards itself."""
     points = sorted((size_of(terms, case.factors), float(case.peak or 0)) for case in cases)
-    visible = [point for point in points if point[1] >= VISIBLE] or points
+    visible = [point for point in points if point[1] >= PEAK_ACCURACY] or points
     lines = [(statistics.median_low(peak / size for size, peak in visible), 0.0)]
     half = len(points) // 2
     slopes = [
@@ -119,7 +121,7 @@ def _line(terms: tuple[Term, ...], cases: Sequence[TestRecord]) -> Fit:
     ]
     if slopes and (slope := statistics.median(slopes)) > 0:
         intercept = statistics.median(peak - slope * size for size, peak in points)
-        if intercept >= VISIBLE / 2:
+        if intercept >= PEAK_ACCURACY / 2:
             lines.append((slope, intercept))
     return min((Fit(terms, *line, _error(points, *line)) for line in lines), key=_score)
 
@@ -127,19 +129,22 @@ def _line(terms: tuple[Term, ...], cases: Sequence[TestRecord]) -> Fit:
 def _error(points: list[tuple[float, float]], slope: float, intercept: float) -> float:
     """The mean distance on a log scale, without the worst tenth."""
     misses = sorted(
-        abs(math.log((peak + VISIBLE) / (intercept + slope * size + VISIBLE))) for size, peak in points
+        abs(math.log((peak + PEAK_ACCURACY) / (intercept + slope * size + PEAK_ACCURACY)))
+        for size, peak in points
     )
     spared = max(len(misses) // 10, len(misses) >= 5)
     return statistics.fmean(misses[: len(misses) - spared])
 
 
 def _is_good(candidate: Fit, cases: Sequence[TestRecord]) -> bool:
-    telling = [case for case in cases if max(case.peak or 0, candidate.predict(case)) >= VISIBLE]
+    telling = [case for case in cases if max(case.peak or 0, candidate.predict(case)) >= PEAK_ACCURACY]
     agreeing = [case for case in telling if candidate.fits(case)]
     unknowns = len(candidate.terms) + bool(candidate.intercept)
-    if len(agreeing) < max(0.8 * len(telling), unknowns + 2, 3):
+    if len(agreeing) < max(thresholds.FIT_AGREEMENT * len(telling), unknowns + 2, thresholds.FEWEST_CASES):
         return False
     if not candidate.terms:
-        return len(agreeing) >= 4
+        return len(agreeing) >= thresholds.FIT_FEWEST_CASES
     predictions = {round(candidate.predict(case) / MiB) for case in agreeing}
-    return len(predictions) >= min(3, len(agreeing) // 2 + 1) and max(predictions) >= 1.8 * min(predictions)
+    return len(predictions) >= min(3, len(agreeing) // 2 + 1) and max(
+        predictions
+    ) >= thresholds.FIT_RANGE * min(predictions)

@@ -7,23 +7,25 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from .._model.records import Finding, LearnedModel, TestRecord
+from .._model.accuracy import PEAK_ACCURACY
+from .._model.kinds import Kind
+from .._model.place import first_place
+from .._model.records import LearnedModel, TestRecord
 from .._model.sizes import MiB, format_size
-from .fitting import VISIBLE, Fit, Term, fit, size_of
-from .wording import advice, site_table
+from . import thresholds
+from .checks import lower_bound
+from .fitting import Fit, Term, fit, size_of
+from .verdict import Outlier, Scaling, Verdict
 
-_FAR_ABOVE = 2.0
-_FAR_ABOVE_BY = 24 * MiB
 
-
-def learn(sweep: str, all_cases: Sequence[TestRecord]) -> tuple[LearnedModel | None, list[Finding]]:
+def learn(sweep: str, all_cases: Sequence[TestRecord]) -> tuple[LearnedModel | None, list[Verdict]]:
     # With a regrown buffer, a peak depends on which case came before.
     if any(case.expected is not None for case in all_cases) or any(map(_regrew_much, all_cases)):
         return None, []
     cases = [
         case
         for case in all_cases
-        if case.peak is not None and not case.lower_bound and not case.stack
+        if case.peak is not None and not lower_bound(case, "peak") and not case.stack
         if case.outcome in ("passed", "xpassed") or case.over_budget
     ]
     found = fit(cases)
@@ -37,7 +39,7 @@ def learn(sweep: str, all_cases: Sequence[TestRecord]) -> tuple[LearnedModel | N
 
 
 def _regrew_much(case: TestRecord) -> bool:
-    return case.kept is not None and (case.kept.regrown_to or 0) >= 2 * VISIBLE
+    return case.kept is not None and (case.kept.regrown_to or 0) >= 2 * PEAK_ACCURACY
 
 
 def _parameter(factor: str) -> str:
@@ -56,7 +58,7 @@ def _expression(terms: Sequence[Term]) -> str:
 
 def _rounded(slope: float) -> float:
     for simple in (2.0 ** round(math.log2(slope)), round(slope)):
-        if abs(simple - slope) <= 0.03 * slope:
+        if abs(simple - slope) <= thresholds.FIT_ROUNDING * slope:
             return simple
     return float(f"{slope:.2g}")
 
@@ -72,35 +74,25 @@ def _marker(found: Fit) -> str:
     return f"@pytest.mark.hostmem(expected=lambda {names}: {scale}{_expression(found.terms)}{constant})"
 
 
-def _outliers(found: Fit, cases: Sequence[TestRecord], model: LearnedModel) -> Iterator[Finding]:
+def _outliers(found: Fit, cases: Sequence[TestRecord], model: LearnedModel) -> Iterator[Verdict]:
     for case in cases:
         peak, predicted = case.peak or 0, found.predict(case)
-        if peak < max(_FAR_ABOVE * predicted, predicted + _FAR_ABOVE_BY) or _is_expected(case, found, cases):
-            continue
-        headline = (
-            f"host peak {format_size(peak)}, where {len(cases) - 1} siblings predict {format_size(predicted)}"
-        )
-        worst = case.sites[0] if case.sites else None
-        remedy = f"{advice(worst.category, case.sites)}\n" if worst else ""
-        yield Finding(
-            kind="outlier",
-            subject=case.nodeid,
-            bytes=peak,
-            message="\n".join([headline, *site_table(case.sites[:3], peak)]),
-            remedy=f"{remedy}To fail on it: {model.marker}",
-            site=worst.place if worst else None,
-            worker=case.worker,
-        )
+        far_above = max(thresholds.OUTLIER_RATIO * predicted, predicted + thresholds.OUTLIER_BYTES)
+        if peak >= far_above and not _is_expected(case, found, cases):
+            evidence = Outlier(case, predicted, len(cases) - 1, model.marker)
+            yield Verdict(
+                Kind.OUTLIER, case.nodeid, peak, evidence, site=first_place(case.sites), worker=case.worker
+            )
 
 
 def _is_expected(case: TestRecord, found: Fit, cases: Sequence[TestRecord]) -> bool:
     """Whether the case's own parameters account for it, such as an operation that always needs more."""
-    normal = [other for other in cases if found.fits(other) and found.predict(other) >= VISIBLE / 2]
+    normal = [other for other in cases if found.fits(other) and found.predict(other) >= PEAK_ACCURACY / 2]
     modelled = {_parameter(term.factor) for term in found.terms if not term.factor.startswith("nbytes(1,")}
     for factor, value in case.factors.items():
         if (
             _parameter(factor) not in modelled
-            and value > 1.5 * max(o.factors.get(factor, 0) for o in normal) > 0
+            and value > thresholds.UNMODELLED_RATIO * max(o.factors.get(factor, 0) for o in normal) > 0
         ):
             return True  # it is larger than every sibling in a way that the model knows nothing about
     labels = [name for name in case.params if name not in modelled]
@@ -129,12 +121,13 @@ def _all_differ(name: str, cases: Sequence[TestRecord]) -> bool:
     )
 
 
-def _scaling(sweep: str, found: Fit, cases: Sequence[TestRecord]) -> Iterator[Finding]:
+def _scaling(sweep: str, found: Fit, cases: Sequence[TestRecord]) -> Iterator[Verdict]:
     steep = [term for term in found.terms if term.power > 1]
     agreeing = sorted(
-        (case for case in cases if found.fits(case) and found.predict(case) >= MiB), key=found.predict
+        (case for case in cases if found.fits(case) and found.predict(case) >= thresholds.FIT_SMALLEST_CASE),
+        key=found.predict,
     )
-    if not steep or len({found.predict(case) for case in agreeing}) < 3:
+    if not steep or len({found.predict(case) for case in agreeing}) < thresholds.FEWEST_CASES:
         return
     small, large, term = agreeing[0], agreeing[-1], steep[0]
     peak = large.peak or 0
@@ -142,21 +135,17 @@ def _scaling(sweep: str, found: Fit, cases: Sequence[TestRecord]) -> Iterator[Fi
     size = term.factor if term.factor.startswith("nbytes(") else shape
     if size is not None:
         grew = large.factors[size] / max(small.factors.get(size, 0), 1)
-        if math.log(found.predict(large) / found.predict(small)) < 1.25 * math.log(max(grew, 1)):
+        if math.log(found.predict(large) / found.predict(small)) < thresholds.SCALING_EXPONENT * math.log(
+            max(grew, 1)
+        ):
             return
-    elif sum(site.bytes for site in large.sites if site.category == "input") >= peak / 12:
+    elif (
+        sum(site.bytes for site in large.sites if site.category == "input")
+        >= thresholds.SCALING_INPUT_SHARE * peak
+    ):
         return  # the input itself is n by n
-    power = "square" if term.power == 2 else "cube"
-    name = f"the size of {_parameter(term.factor)}" if term.factor.startswith("nbytes(") else term.factor
-    headline = (
-        f"the peak grows with the {power} of {name}: {format_size(peak)} in the largest case, "
-        f"and {format_size(peak * 2**term.power)} at twice that size"
+    of_its_size = term.factor.startswith("nbytes(")
+    evidence = Scaling(
+        large, term.power, _parameter(term.factor) if of_its_size else term.factor, of_its_size
     )
-    yield Finding(
-        kind="scaling",
-        subject=sweep,
-        bytes=peak,
-        message="\n".join([headline, *site_table(large.sites[:2], peak)]),
-        remedy="Look there for a broadcast, an outer product or a matrix of all pairs, and work in blocks.",
-        site=large.sites[0].place if large.sites else None,
-    )
+    yield Verdict(Kind.SCALING, sweep, peak, evidence, site=first_place(large.sites))

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from .._model.accuracy import SLOWEST_CREEP, SMALLEST_STEP
 from .._model.frozen import frozen
-
-FEWEST_CASES = 3
+from . import thresholds
+from .thresholds import FEWEST_CASES
 
 
 @frozen
@@ -26,20 +26,39 @@ def creep(steps: Sequence[int], *, cap_jumps: bool = True, may_level_off: bool =
     steady = _without_one_offs(steps, keepers) if cap_jumps else list(steps)
     kept = sum(step for step in steady if step >= SMALLEST_STEP)
     net = sum(steady)
-    if net < max(
-        kept / 2, SLOWEST_CREEP * len(steady)
-    ):  # most of it was given back, or it is next to nothing
+    if net < max(thresholds.STAYS * kept, SLOWEST_CREEP * len(steady)):
         return None
     if not may_level_off and _has_levelled_off(steady):
         return None
     return Creep(round(net / len(steady)), net, len(keepers))
 
 
+def average(processes: Sequence[Sequence[int]]) -> Creep:
+    """All that the cases kept, whichever they were. Freeing what is older than the sweep earns no credit."""
+    total = 0
+    for steps in processes:
+        held = 0
+        for step in steps:
+            held = max(held + step, 0)
+        total += held
+    keepers = sum(step >= SMALLEST_STEP for steps in processes for step in steps)
+    return Creep(round(total / max(sum(map(len, processes)), 1)), total, keepers)
+
+
+def grows_like_a_pool(steps: Sequence[int]) -> bool:
+    """A few large steps, of which a later one is larger than the first."""
+    large = [step for step in steps if step >= thresholds.POOL_STEP]
+    if not any(step >= thresholds.POOL_ASCENT * large[0] for step in large[1:]):
+        return False
+    least = thresholds.POOL_TOTAL if len(large) >= FEWEST_CASES else thresholds.POOL_TOTAL_IN_TWO_STEPS
+    return sum(steps) >= max(least, thresholds.STAYS * sum(large))
+
+
 def _without_one_offs(steps: Sequence[int], keepers: list[int]) -> list[int]:
-    """Caps up to two jumps that dwarf every other step: a cache filled once is not growth."""
+    """Caps the few jumps that dwarf every other step: a cache filled once is not growth."""
     sizes = sorted((steps[index] for index in keepers), reverse=True)
-    for jumps in (2, 1):
-        if len(sizes) > jumps + 1 and sizes[jumps - 1] > 4 * sizes[jumps]:
+    for jumps in range(thresholds.MOST_ONE_OFFS, 0, -1):
+        if len(sizes) > jumps + 1 and sizes[jumps - 1] > thresholds.ONE_OFF * sizes[jumps]:
             usual = round(statistics.median(sizes[jumps:]))
             return [usual if step > sizes[jumps] else step for step in steps]
     return list(steps)
@@ -52,4 +71,4 @@ def _has_levelled_off(steps: list[int]) -> bool:
     """
     last = max(index for index, step in enumerate(steps) if step >= SMALLEST_STEP)
     quiet = len(steps) - 1 - last
-    return quiet >= max(FEWEST_CASES, len(steps) / 2)
+    return quiet >= max(FEWEST_CASES, thresholds.PLATEAU * len(steps))

@@ -14,6 +14,7 @@ from pytest_hostmem._model.device import DeviceUsage, DriverCalls
 from pytest_hostmem._model.place import Place, Site
 from pytest_hostmem._model.records import Finding, Holder, Kept, LearnedModel, ScopeRecord
 from pytest_hostmem._report.html import write_html
+from pytest_hostmem._report.judging import against
 from pytest_hostmem._report.text import printable
 from pytest_hostmem._report.thinning import thin
 from pytest_hostmem._storage.files import load_run
@@ -249,7 +250,7 @@ def test_an_address_opens_one_test_with_all_that_is_known_of_it(show):
 
 def test_a_baseline_shows_before_and_after(show):
     saved = run_of(case("test_x[1]", 100), case("test_gone"), libraries={"torch": "2.11"})
-    page = show(Baseline(saved).applied_to(run_of(case("test_x[1]", 300), libraries={"torch": "2.13"})))
+    page = show(against(Baseline(saved), run_of(case("test_x[1]", 300), libraries={"torch": "2.13"})))
     row = page.locator("#baseline tbody td")
     expect(row).to_have_text(
         ["test_it.py::test_x[1]", "host peak", "100 MiB", "300 MiB", "+200 MiB", "regressed"]

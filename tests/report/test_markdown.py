@@ -5,6 +5,7 @@ from markdown_it import MarkdownIt
 from records import FORMAT_1, HOSTILE, case, hostile_run, run_of
 
 from pytest_hostmem._model.records import Finding
+from pytest_hostmem._report.judging import against
 from pytest_hostmem._report.markdown import render_markdown
 from pytest_hostmem._report.text import printable
 from pytest_hostmem._storage.files import load_run
@@ -26,7 +27,7 @@ def test_findings_come_first_with_their_evidence_and_remedy():
 
 def test_users_text_never_becomes_markup():
     run = hostile_run()
-    parsed = tokens(Baseline(run_of(replace(run.tests[0], peak=0), case(HOSTILE))).applied_to(run))
+    parsed = tokens(against(Baseline(run_of(replace(run.tests[0], peak=0), case(HOSTILE))), run))
     kinds = {token.type for token in parsed}
     assert not kinds & {"html_inline", "html_block", "link_open", "image", "em_open", "s_open"}
     assert not [token for token in parsed if token.type == "text" and "@team" in token.content]
@@ -46,7 +47,7 @@ def test_a_large_run_fits_in_a_comment_on_a_pull_request():
     tests = [case(f"test_{sweep}[{n}{long}]", 500) for sweep in range(30) for n in range(10)]
     findings = tuple(Finding("budget", t.nodeid, MiB, f"{long}\n" * 20, long, True) for t in tests)
     saved = run_of(*(case(f"gone[{n}{long}]") for n in range(50)), *(replace(t, peak=0) for t in tests[50:]))
-    text = render_markdown(Baseline(saved).applied_to(run_of(*tests, findings=findings, warnings=(long,))))
+    text = render_markdown(against(Baseline(saved), run_of(*tests, findings=findings, warnings=(long,))))
     assert len(text) < 65_536
     assert "450 more findings" in text
 

@@ -3,11 +3,17 @@ from harness import MiB, mib
 from records import case, run_of
 
 from pytest_hostmem._model.place import Place, Site
+from pytest_hostmem._model.records import Policy
+from pytest_hostmem._report.judging import compare, judge_test
 from pytest_hostmem._verdicts.baseline import Baseline
 
 
+def regression_from(baseline, test):
+    return next(iter(judge_test(test, Policy(), {}, baseline=baseline)), None)
+
+
 def regression(before, after):
-    return Baseline(run_of(before)).regression(after)
+    return regression_from(Baseline(run_of(before)), after)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +63,7 @@ def test_the_finding_names_the_code_that_grew_even_after_lines_moved():
 )
 def test_a_saved_figure_that_may_be_too_low_fails_nothing_and_is_not_passed_over_in_silence(before):
     assert regression(before, case("t", 500)) is None
-    comparison = Baseline(run_of(before)).compare(run_of(case("t", 500)))
+    comparison = compare(Baseline(run_of(before)), run_of(case("t", 500)))
     assert comparison.uncompared == ("test_it.py::t",)
     assert any("could not be compared" in warning for warning in comparison.warnings)
 
@@ -66,13 +72,13 @@ def test_tests_that_broke_a_budget_or_were_killed_are_still_judged():
     assert regression(case("t", 10, "failed", over_budget=True), case("t", 500)).bytes == 490 * MiB
     assert regression(case("t", 10), case("t", 500, "killed")).bytes == 490 * MiB
     assert regression(case("t", 10), case("t", 500, "failed")) is None
-    assert Baseline(run_of(case("t", 500))).compare(run_of(case("t", 10, "killed"))).changes == ()
+    assert compare(Baseline(run_of(case("t", 500))), run_of(case("t", 10, "killed"))).changes == ()
 
 
 def test_a_rank_meets_its_own_figure_and_an_xdist_worker_any():
     ranks = Baseline(run_of(case("t", 500, worker="rank0"), case("t", 10, worker="rank1")))
-    assert ranks.regression(case("t", 500, worker="rank0")) is None
-    assert ranks.regression(case("t", 500, worker="rank1")).worker == "rank1"
+    assert regression_from(ranks, case("t", 500, worker="rank0")) is None
+    assert regression_from(ranks, case("t", 500, worker="rank1")).worker == "rank1"
     assert regression(case("t", 10, worker="gw0"), case("t", 500, worker="gw1")).worker == "gw1"
 
 
@@ -87,7 +93,7 @@ def test_the_comparison_sorts_tests_and_warns_of_differences():
         machine={"cpus": "2", "python": "3.12"},
         libraries={"torch": "2.13", "jax": "1"},
     )
-    comparison = Baseline(saved).compare(now)
+    comparison = compare(Baseline(saved), now)
     assert [change.verdict for change in comparison.changes] == ["same", "grew", "shrank", "regressed"]
     assert (comparison.new, comparison.missing) == (("test_it.py::new",), ("test_it.py::gone",))
     assert comparison.warnings == (
@@ -97,7 +103,7 @@ def test_the_comparison_sorts_tests_and_warns_of_differences():
 
 
 def test_a_baseline_with_no_test_in_common_is_pointed_out():
-    (warning,) = Baseline(run_of(case("a"))).compare(run_of(case("b"))).warnings
+    (warning,) = compare(Baseline(run_of(case("a"))), run_of(case("b"))).warnings
     assert "no test of this run is in the baseline" in warning
 
 

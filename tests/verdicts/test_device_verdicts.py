@@ -11,8 +11,18 @@ from pytest_hostmem._devices.cuda.events import Event, Kind
 from pytest_hostmem._devices.cuda.ledger import Ledger
 from pytest_hostmem._model.device import DeviceUsage, DriverCalls
 from pytest_hostmem._model.place import Place
-from pytest_hostmem._model.records import Holder, TestRecord
-from pytest_hostmem._verdicts.device import device_breaches, device_figures, device_findings
+from pytest_hostmem._model.records import Holder, Policy, Run, TestRecord
+from pytest_hostmem._report.judging import judge, judge_test
+from pytest_hostmem._verdicts.checks import checks
+
+
+def device_breaches(test):
+    return judge_test(test, Policy(), {})
+
+
+def device_findings(cases):
+    """Those that no budget asked for."""
+    return [finding for finding in judge(Run(tests=tuple(cases))).findings if not finding.budget]
 
 
 def recorded(nodeid):
@@ -59,7 +69,7 @@ BUDGETS = {"pinned_allocations": 1, "pageable_readback": MiB, "gpu_retained": 16
 @pytest.mark.parametrize("file", FAULTS)
 def test_each_fault_is_found_without_a_budget(file):
     kind, count, size, code = FAULTS[file]
-    (finding,) = device_findings("sweep", [replayed(recorded(f"{file}::test_fault"))])
+    (finding,) = device_findings([replayed(recorded(f"{file}::test_fault"))])
     assert (finding.kind, finding.count, finding.bytes, finding.failed) == (kind, count, size, False)
     assert code in finding.site.code
     assert finding.remedy
@@ -73,32 +83,32 @@ def test_each_fault_breaks_its_budget_and_is_said_once(file):
     assert (breach.bytes, breach.failed) == (size, True)
     assert str(breach.site) in breach.message
     assert code in breach.message
-    assert device_findings("sweep", [test]) == []
+    assert device_findings([test]) == []
 
 
 @pytest.mark.parametrize("file", FAULTS)
 def test_each_fix_is_silent(file):
     events = recorded(f"{file}::test_fix")
     assert device_breaches(replayed(events, **BUDGETS)) == []
-    assert device_findings("sweep", [replayed(events)]) == []
+    assert device_findings([replayed(events)]) == []
 
 
 def test_a_sweep_gets_one_finding_for_all_its_cases():
     case = replayed(recorded("test_optimizer.py::test_fault"))
-    (finding,) = device_findings("sweep", [case] * 5)
+    (finding,) = device_findings([case] * 5)
     assert (finding.subject, finding.total) == ("sweep", 5 * 1_500_000_000)
 
 
 def test_buffers_pinned_before_the_first_transfer_are_no_fault():
     events = recorded("test_offloading.py::test_fault")
     up_front = sorted(events, key=lambda event: event.kind != Kind.PINNED_ALLOCATION)
-    assert device_findings("sweep", [replayed(up_front)]) == []
+    assert device_findings([replayed(up_front)]) == []
 
 
 def test_buffers_that_are_filled_as_they_are_made_and_then_reused_are_no_fault():
     setup = recorded("test_offloading.py::test_fault")
     step = [event for event in setup if event.kind == Kind.DEVICE_TO_HOST]
-    assert device_findings("sweep", [replayed(setup + 4 * step)]) == []
+    assert device_findings([replayed(setup + 4 * step)]) == []
 
 
 def test_an_unmapped_block_that_its_creator_keeps_is_not_unreleased():
@@ -121,7 +131,7 @@ def test_an_unmapped_block_that_its_creator_keeps_is_not_unreleased():
 )
 def test_fetching_results_by_name_is_no_fault(code, count, each):
     fetch = DriverCalls("device_to_host", count, count * each * MiB, True, Place("t.py", 1, code))
-    assert device_findings("sweep", [record(DeviceUsage(calls=(fetch,)))]) == []
+    assert device_findings([record(DeviceUsage(calls=(fetch,)))]) == []
 
 
 @pytest.mark.parametrize(
@@ -142,18 +152,18 @@ def test_rounding_is_blamed_only_if_it_can_be_the_cause(asked, budget, said):
 def test_the_device_wide_figure_fails_nothing_but_the_tests_own_tensors_do():
     usage = DeviceUsage(gpu_device_wide=9000 * MiB, gpu_live_peak=50 * MiB)
     test = record(usage, budgets={"gpu": 100 * MiB})
-    assert (device_breaches(test), device_figures(test)["gpu"]) == ([], None)
+    assert (device_breaches(test), checks(test, {})[0].figure) == ([], None)
     assert device_breaches(replace(test, budgets={"gpu": 10 * MiB}))[0].bytes == 50 * MiB
 
 
 def test_growth_tells_tensors_from_a_librarys_leak():
     usage = DeviceUsage(gpu_retained=24 * MiB, gpu_live_retained=16 * MiB)
     cases = [record(usage, n, holders=(Holder(f"m.C[{n}]", "m.C", 16 * MiB, "gpu"),)) for n in range(5)]
-    found = {(f.memory, f.cause, f.bytes, f.holder) for f in device_findings("sweep", cases)}
-    assert found == {("gpu", "live", 16 * MiB, "m.C[0]"), ("gpu", "native", 8 * MiB, None)}
+    found = {(f.memory, f.cause, f.bytes, f.holder) for f in device_findings(cases)}
+    assert found == {("gpu", "live", 16 * MiB, "m.C[4]"), ("gpu", "native", 8 * MiB, None)}
 
 
 def test_memory_that_comes_back_and_a_filling_cache_are_not_growth():
     kept = DeviceUsage(gpu_retained=16 * MiB, gpu_live_retained=16 * MiB, pinned_cached=64 * MiB)
     freed = DeviceUsage(gpu_retained=0, gpu_released=16 * MiB, pinned_cached=64 * MiB)
-    assert device_findings("sweep", [record(usage) for usage in [kept, freed] * 5]) == []
+    assert device_findings([record(usage) for usage in [kept, freed] * 5]) == []

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from pytest_hostmem._model.records import Holder, Kept, Policy, Run, TestRecord
 from pytest_hostmem._plugin.parameters import factors, plain
+from pytest_hostmem._report.judging import judge
 from pytest_hostmem._report.terminal import summary
-from pytest_hostmem._verdicts.judge import judge
 from pytest_hostmem._verdicts.series import creep
 
 seeded = settings(derandomize=True, deadline=None, max_examples=80, database=None)

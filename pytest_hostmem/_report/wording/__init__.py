@@ -1,0 +1,1 @@
+"""Turns verdicts into the words of findings. `findings.py` says which function words which evidence."""

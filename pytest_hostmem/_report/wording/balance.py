@@ -1,0 +1,52 @@
+"""What was still held at the end of the run."""
+
+from __future__ import annotations
+
+from ..._model.balance import Balance, Holding
+from ..._model.kinds import Cause
+from ..._model.records import Run
+from ..._model.sizes import format_size
+from ..text import plural
+from .words import native_name
+
+_WITHOUT_HOLDER: dict[str, str] = {
+    Cause.LIVE: "Python objects",
+    Cause.NATIVE: "native code",
+    Cause.PYTEST: "pytest's reports and output",
+}
+
+
+def fullest(run: Run) -> Balance | None:
+    """The process that holds the most. Workers run the same fixtures, so one speaks for them."""
+    return max(run.balances, key=_held, default=None)
+
+
+def _held(balance: Balance) -> int:
+    return sum(holding.bytes for holding in balance.holdings)
+
+
+def equation(balance: Balance) -> str:
+    terms = {
+        "held": _held(balance),
+        "warm-up": balance.warmup,
+        "freed": -balance.freed,
+        "other": balance.remainder,
+    }
+    parts = [
+        f"{'-' if size < 0 else '+'} {format_size(abs(size))} {name}" for name, size in terms.items() if size
+    ]
+    moved = f"{'fell' if balance.rise < 0 else 'rose'} {format_size(abs(balance.rise))}"
+    return f"{balance.worker or 'the process'} {moved}: {' '.join(parts).removeprefix('+ ')}"
+
+
+def who_holds(holding: Holding) -> str:
+    if holding.holder or holding.scope:
+        return holding.holder or f"fixture {holding.brought_by}"
+    name = _WITHOUT_HOLDER.get(holding.cause, "an unknown holder")
+    return f"{name}, by {native_name(holding.native)}" if holding.native else name
+
+
+def who_brought(holding: Holding) -> str:
+    if holding.scope:
+        return f"the {holding.scope}-scoped fixture {holding.brought_by}"
+    return holding.brought_by + f" and {plural(holding.tests - 1, 'more test')}" * (holding.tests > 1)

@@ -1,0 +1,143 @@
+"""A test's broken budgets, and the warnings about those that were not checked or only just held."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+from ..._model.budgets import BUDGETS, DRIVER, Unit
+from ..._model.records import TestRecord
+from ..._model.sizes import format_size
+from ..._verdicts.thresholds import FEWEST_CASES
+from ..._verdicts.verdict import Check, Gap, OverBudget, Verdict
+from ..text import plural
+from . import devices
+from .sites import advice, site_table
+from .words import Words, some_of
+
+_UNCHECKED = "budget was not checked"
+_THANKS_TO_WARMUP = "of warm-up was set aside"
+_MOST_WARMUP_PARTS = 2
+
+
+def over(check: Check) -> str:
+    excess = format_size((check.figure or 0) - check.limit)
+    return f"{excess} over the `{check.key}` budget of {format_size(check.limit)}"
+
+
+def over_budget(verdict: Verdict, evidence: OverBudget) -> Words:
+    key = evidence.check.key
+    return _WORDINGS.get(BUDGETS[key].figure or key, _figure_alone)(evidence)
+
+
+def peak_words(test: TestRecord, headline: str, model: int | None = None) -> Words:
+    peak = test.peak or 0
+    totals: Counter[str] = Counter()
+    for site in test.sites:
+        totals[site.category] += site.bytes
+    lines = [headline, *site_table(test.sites, peak)]
+    if not totals:
+        return Words(lines)
+    ((worst, size),) = totals.most_common(1)
+    needs = (
+        f"needs {size / model:.1f}x the model" if model else f"holds {size / max(peak, 1):.0%} of the peak"
+    )
+    name = "unattributed part" if worst == "unattributed" else worst
+    return Words(lines, f"The {name} {needs}. {advice(worst, test.sites, test.attribution)}")
+
+
+def _peak(evidence: OverBudget) -> Words:
+    test, check = evidence.test, evidence.check
+    peak = f"host peak {format_size(test.peak or 0)}"
+    if check.key != "expected":
+        return peak_words(test, f"{peak}, {over(check)}")
+    expected = round(test.budgets["expected"])
+    ratio = f"{(test.peak or 0) / expected:.1f}x" if expected else "over"
+    headline = f"{peak}, {ratio} the expected {format_size(expected)} (allowed: {format_size(check.limit)})"
+    return peak_words(test, headline, expected)
+
+
+def _category(evidence: OverBudget) -> Words:
+    test, category, held = evidence.test, evidence.check.key, evidence.check.figure or 0
+    sites = [site for site in test.category_sites if site.category == category]
+    headline = f"{category} held {format_size(held)} at once, {over(evidence.check)}"
+    return Words([headline, *site_table(sites, held)], advice(category, sites, test.attribution))
+
+
+def _children(evidence: OverBudget) -> Words:
+    return Words(
+        [f"child processes held {format_size(evidence.check.figure or 0)}, {over(evidence.check)}"],
+        "Use fewer workers, or keep shared data in arrays: "
+        "a forked worker copies every page of Python objects that it reads.",
+    )
+
+
+def _figure_alone(evidence: OverBudget) -> Words:
+    check = evidence.check
+    if BUDGETS[check.key].unit is Unit.BYTES:
+        return Words([f"{format_size(check.figure or 0)}, {over(check)}"])
+    return Words([f"{check.figure}, over the `{check.key}` budget of {check.limit:g}"])
+
+
+# By the budget's figure, or else its key.
+_WORDINGS: dict[str, Callable[[OverBudget], Words]] = {
+    "peak": _peak,
+    "categories": _category,
+    "children": _children,
+    "pinned": devices.over_pinned,
+    "gpu": devices.over_gpu,
+    "pinned_allocations": devices.over_pinned_allocations,
+    "pageable_readback": devices.over_pageable_readback,
+}
+
+
+def not_measured(verdict: Verdict, check: Check) -> Words:
+    if check.gap is Gap.TOO_FEW_CASES:
+        return Words(
+            [f"the `{check.key}` budget cannot be measured with so few cases, and --hostmem-strict is on"]
+        )
+    return Words([f"the `{check.key}` budget cannot be measured, and --hostmem-strict is on: {_why(check)}"])
+
+
+def _why(check: Check) -> str:
+    match check.gap:
+        case Gap.LOWER_BOUND:
+            return f"its figure is only a lower bound, since {check.reason}"
+        case Gap.UNATTRIBUTED:
+            return "enough of the peak is unattributed to break it"
+        case Gap.TOO_FEW_CASES:
+            return f"too few cases ran, it takes {FEWEST_CASES}"
+        case Gap.FAULT:
+            return f"an error in pytest-hostmem ({check.reason})"
+    if check.reason is None and BUDGETS[check.key].needs == DRIVER:
+        return "it came too late to trace the driver: put it in the test's marker, or use --hostmem-cuda"
+    return check.reason or "it was not measured"
+
+
+def budget_warnings(of_tests: Sequence[Check], of_sweeps: Sequence[Check]) -> Iterator[str]:
+    for checks in _alike([check for check in of_tests if check.gap]):
+        yield f"the `{checks[0].key}` {_UNCHECKED} in {plural(len(checks), 'test')}: {_why(checks[0])}"
+    for checks in _alike([check for check in of_sweeps if check.gap]):
+        subjects = some_of(list(dict.fromkeys(check.subject for check in checks)))
+        yield f"the `{checks[0].key}` {_UNCHECKED} in {subjects}: {_why(checks[0])}"
+    spared = [check for check in (*of_tests, *of_sweeps) if check.set_aside]
+    for checks in _alike(sorted(spared, key=lambda check: -check.set_aside)):
+        most = checks[0]
+        parts = f" ({some_of(most.warmup_parts, _MOST_WARMUP_PARTS)})" if most.warmup_parts else ""
+        yield (
+            f"the `{most.key}` budget holds in {some_of([check.subject for check in checks])} "
+            f"only because {format_size(most.set_aside)} {_THANKS_TO_WARMUP}{parts}"
+        )
+
+
+def is_budget_warning(warning: str) -> bool:
+    """Those of a saved run give way to new ones when it is judged again, perhaps merged with others."""
+    return _UNCHECKED in warning or _THANKS_TO_WARMUP in warning
+
+
+def _alike(checks: Sequence[Check]) -> list[list[Check]]:
+    """The reasons for lower bounds and errors name sizes and values, so the first stands for all."""
+    groups: dict[tuple[object, ...], list[Check]] = {}
+    for check in checks:
+        groups.setdefault((check.key, check.gap, check.gap is Gap.MISSING and check.reason), []).append(check)
+    return list(groups.values())

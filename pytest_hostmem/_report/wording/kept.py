@@ -1,0 +1,199 @@
+"""Memory that stayed: after one test, or building up over a sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..._model.kinds import Cause
+from ..._model.records import Kept
+from ..._model.sizes import format_size
+from ..._verdicts.verdict import Diagnosis, Growth, OverModel, OverRetained, Verdict
+from ..text import plural
+from . import devices, remedies
+from .budgets import over
+from .words import Words, at, case_name, native_name, some_of
+
+_MOST_CONTAINERS = 3
+_MOST_SWEEPS = 3
+
+
+def over_retained(verdict: Verdict, evidence: OverRetained) -> Words:
+    if verdict.memory == "gpu":
+        return devices.over_retained(evidence)
+    diagnosis, kept = evidence.diagnosis, evidence.test.kept or Kept()
+    lines = [f"retained {format_size(evidence.check.figure or 0)} after teardown, {over(evidence.check)}"]
+    lines += _holder_lines(diagnosis, 1)
+    if kept.cycle:
+        types = ", ".join(kept.cycle_types) or "objects"
+        lines.append(f"  {format_size(kept.cycle)} is garbage in a cycle of {types}")
+    if kept.native:
+        lines.append(f"  {format_size(kept.native)} has no holder among the test's Python objects")
+    if kept.unknown:
+        lines.append(f"  {format_size(kept.unknown)} has no known holder: {_why_unknown([kept])}")
+    return Words(lines + _allocation_lines(verdict, diagnosis), _remedy(evidence.cause, diagnosis))
+
+
+def growth(verdict: Verdict, evidence: Growth) -> Words:
+    size, total = format_size(verdict.bytes or 0), format_size(verdict.total or 0)
+    if verdict.memory in devices.NAMES:
+        headline = (
+            f"{devices.NAMES[verdict.memory]} grows by {size} a case, {total} over {evidence.cases} cases"
+        )
+    else:
+        some = "" if evidence.keepers == evidence.cases else f", in {evidence.keepers} of them"
+        headline = f"grows by {size} a case ({verdict.cause or verdict.memory}): "
+        headline += f"{total} over {plural(evidence.cases, 'case')}{some}"
+    if evidence.limit is not None:
+        alone = format_size(evidence.together) == size
+        together = "" if alone else f"with the other causes {format_size(evidence.together)}, "
+        headline += f"; {together}over the `growth` budget of {format_size(evidence.limit)}"
+    lines, remedy = _explanation(verdict, evidence)
+    if verdict.also:
+        more = format_size(sum(other.total or 0 for other in verdict.also))
+        names = some_of([case_name(other.subject) for other in verdict.also], _MOST_SWEEPS)
+        lines.append(f"  the same cause keeps {more} more in {names}")
+    return Words([headline, *lines], remedy)
+
+
+def over_model(verdict: Verdict, evidence: OverModel) -> Words:
+    test, leak = evidence.test, evidence.growth
+    lines = [
+        f"the sweep needed {format_size(verdict.bytes or 0)} at once, "
+        f"but its largest case may use {format_size(evidence.allowed)}",
+        f"  {case_name(test.nodeid)} peaked at {format_size(test.peak or 0)}, "
+        f"on top of {format_size(evidence.earlier)} that earlier cases retained",
+    ]
+    if leak and isinstance(leak.evidence, Growth):
+        explanation = _explanation(leak, leak.evidence)
+        return Words(lines + explanation.lines, explanation.remedy)
+    holder = evidence.holder
+    return Words(lines + ([f"  held by {holder.path}"] if holder else []), remedies.for_holder(holder))
+
+
+def _explanation(verdict: Verdict, evidence: Growth) -> Words:
+    """The evidence and the remedy of growth, without a headline."""
+    diagnosis, cause = evidence.diagnosis, verdict.cause
+    kept = [case.kept for case in diagnosis.cases if case.kept]
+    if cause is None:
+        return Words([_outside(verdict.memory, kept)], remedies.BY_MEMORY[verdict.memory])
+    if verdict.memory in devices.NAMES:
+        return devices.growth(verdict.memory, cause, diagnosis)
+    if cause is Cause.ALLOCATOR:
+        return _allocator(diagnosis, kept)
+    allocation = _allocation_lines(verdict, diagnosis)
+    if cause is Cause.PYTEST:
+        what, remedy = _pytests(diagnosis, kept)
+        return Words([f"  no leak: pytest holds {what}", *allocation], remedy)
+    if cause is Cause.LIVE:
+        lines = _holder_lines(diagnosis, evidence.cases)
+        lines = lines or ["  Python objects stay, but the search did not reach their holder"]
+    elif cause is Cause.NATIVE:
+        sure = any(each.searched == "everywhere" for each in kept)
+        lines = [
+            f"  still allocated, and no Python object{'' if sure else ' within reach of the tests'} holds it"
+        ]
+    elif cause is Cause.UNKNOWN:
+        lines = [f"  still allocated, and its holder is not known: {_why_unknown(kept)}"]
+    else:
+        lines = [
+            f"  garbage that waits for the collector, in {_cycle(diagnosis) or 'a cycle'}; settling released it"
+        ]
+    return Words(lines + allocation, _remedy(cause, diagnosis))
+
+
+def holder_without_a_path(verdict: Verdict) -> str | None:
+    """What `Finding.holder` says for a cycle, and for pytest."""
+    evidence = verdict.evidence
+    if isinstance(evidence, OverModel) and evidence.growth:
+        return holder_without_a_path(evidence.growth)
+    if not isinstance(evidence, Growth) or verdict.memory != "host":
+        return None
+    if verdict.cause is Cause.PYTEST:
+        kept = [case.kept for case in evidence.diagnosis.cases if case.kept]
+        return f"pytest: {_pytests(evidence.diagnosis, kept)[0]}"
+    return _cycle(evidence.diagnosis) if verdict.cause is Cause.CYCLE else None
+
+
+def _cycle(diagnosis: Diagnosis) -> str | None:
+    return f"a cycle of {', '.join(diagnosis.cycle_types)}" if diagnosis.cycle_types else None
+
+
+def _why_unknown(kept: Sequence[Kept]) -> str:
+    return next((each.unknown_because for each in kept if each.unknown_because), "no full search ran for it")
+
+
+def _holder_lines(diagnosis: Diagnosis, cases: int) -> list[str]:
+    if not diagnosis.containers:
+        return []
+    main, *others = diagnosis.containers
+    holder = main.last
+
+    def share(size: int) -> str:
+        return format_size(size / cases) + " a case" * (cases > 1)
+
+    part = f"part of it, {share(main.bytes)}, is " if diagnosis.partial else ""
+    lines = [f"  {part}held by {holder.path}" + (f": {holder.note}" if holder.note else "")]
+    if holder.contents:
+        lines.append(f"  it holds {holder.contents}")
+    if holder.stored_at:
+        lines.append(f"  stored at {at(holder.stored_at)}")
+    if diagnosis.partial and others:
+        names = some_of([other.name for other in others], _MOST_CONTAINERS - 1)
+        lines.append(f"  another {share(sum(other.bytes for other in others))} is held by {names}")
+    return lines
+
+
+def _allocation_lines(verdict: Verdict, diagnosis: Diagnosis) -> list[str]:
+    lines = []
+    if diagnosis.site:
+        lines.append(f"  allocated at {at(diagnosis.site, diagnosis.approximate)}")
+    if verdict.native:
+        lines.append(f"  allocated by {native_name(verdict.native)}")
+    return lines
+
+
+def _remedy(cause: Cause, diagnosis: Diagnosis) -> str:
+    if cause is not Cause.LIVE or not diagnosis.containers:
+        return remedies.for_cause(cause, diagnosis.native)
+    main = diagnosis.containers[0]
+    # Where the container is on the way to the holder it gains entries, and they are the leak, whoever allocated them.
+    return remedies.for_holder(
+        main.last, main.name, diagnosis.native if main.name == main.last.path else None
+    )
+
+
+def _outside(memory: str, kept: Sequence[Kept]) -> str:
+    if memory == "children":
+        return "  child processes are left running, and RSS does not show what they hold"
+    file = next((each.tmpfs_file for each in reversed(kept) if each.tmpfs_file), None)
+    return "  files stay on a tmpfs, which is RAM that RSS does not show" + (
+        f", such as {file}" if file else ""
+    )
+
+
+def _pytests(diagnosis: Diagnosis, kept: Sequence[Kept]) -> tuple[str, str]:
+    """What pytest holds, and the remedy."""
+    if sum(each.output for each in kept) > sum(each.pytest for each in kept) / 2:
+        return "the captured output and logs", "Print and log less, or run with -s and a higher --log-level."
+    if any(case.outcome not in ("passed", "xpassed") or case.over_budget for case in diagnosis.cases):
+        return (
+            "the frames of failed or skipped tests, which settling released",
+            "Fix the failures, or make large values in a helper that has returned when the test fails.",
+        )
+    return "its reports and recorded warnings", "Filter the warnings that these tests raise."
+
+
+def _allocator(diagnosis: Diagnosis, kept: Sequence[Kept]) -> Words:
+    pinned = sum(case.device.pinned_cached for case in diagnosis.cases if case.device)
+    if pinned > sum(each.allocator for each in kept) / 2:
+        return Words(
+            ["  no leak: the framework's pinned pool keeps a freed block of each size"],
+            "Reuse one pinned staging buffer, or empty the pool in teardown.",
+        )
+    trimmed = format_size(max(each.trimmed for each in kept))
+    return Words(
+        [
+            f"  no leak: freed memory that the allocator keeps resident; trimming released up to {trimmed} a case"
+        ],
+        "Set MALLOC_MMAP_THRESHOLD_=131072 to have large blocks returned at once, and reuse threads.",
+    )

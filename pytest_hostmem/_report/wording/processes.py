@@ -1,0 +1,89 @@
+"""A process that was killed or reached the limit, and memory that belongs to no single test."""
+
+from __future__ import annotations
+
+from ..._model.sizes import format_size
+from ..._verdicts.verdict import Earlier, Killed, LargeScope, LeftSegments, OverLimit, Verdict
+from ..text import plural
+from .budgets import peak_words
+from .remedies import for_holder
+from .sites import site_table
+from .words import Words, at
+
+_MOST_KEEPERS = 6
+_MOST_FRAMES = 3
+
+
+def killed(verdict: Verdict, evidence: Killed) -> Words:
+    test, earlier = evidence.test, evidence.earlier
+    headline = "the process died during this test"
+    if test.reached is not None:
+        headline += f", at {format_size(test.reached)} or more"
+        headline += f", of which the test had taken {format_size(test.peak)}" if test.peak else ""
+    lines = [headline]
+    if test.oom_kills:
+        lines.append(f"  the cgroup has counted {plural(test.oom_kills, 'OOM kill')} since the run began")
+    elif test.oom_kills == 0:
+        lines.append("  the cgroup has counted no OOM kill, so it was a crash or another killer")
+    for depth, place in enumerate(test.stack[:_MOST_FRAMES]):
+        lines.append(f"  {'called from' if depth else 'memory last rose at'} {at(place)}")
+    remedy = "Run with --hostmem-limit=90% to fail such a test, with its sites, and go on."
+    if earlier.outweighs:
+        remedy = f"The test that died is not the one that held the most. {for_holder(earlier.holder)}"
+    return Words(lines + _earlier_lines(earlier), remedy)
+
+
+def over_limit(verdict: Verdict, evidence: OverLimit) -> Words:
+    test, earlier = evidence.test, evidence.earlier
+    size, limit = format_size(test.reached or 0), format_size(evidence.limit)
+    reached = f"the process reached {size}, over --hostmem-limit of {limit}"
+    if evidence.in_fixture:
+        lines, remedy = Words([f"{reached}, in a fixture at {test.stack[0]}"])
+    else:
+        lines, remedy = peak_words(test, f"{reached}; this test took {format_size(test.peak or 0)} of that")
+    if earlier.outweighs:
+        remedy = f"Earlier tests hold more than this one took. {for_holder(earlier.holder)}"
+    return Words(lines + _earlier_lines(earlier), remedy)
+
+
+def _earlier_lines(earlier: Earlier) -> list[str]:
+    rows = [
+        f"  {format_size(keeper.bytes):>10}  {': '.join(filter(None, (keeper.scope, keeper.name)))}"
+        + (f"  in {keeper.holder.path}" if keeper.holder else "")
+        for keeper in earlier.keepers[:_MOST_KEEPERS]
+    ]
+    return [f"  what ran earlier still held {format_size(earlier.held)}:", *rows] if rows else []
+
+
+def resident(verdict: Verdict, evidence: LargeScope) -> Words:
+    scope, total = evidence.scope, verdict.bytes or 0
+    if scope.scope == "collection":
+        lines = [
+            f"collecting this file keeps {format_size(total)} for the whole run, whichever tests are selected"
+        ]
+        lines += [f"  held by {scope.holder}"] * bool(scope.holder)
+        remedy = "Parametrize with shapes or seeds, and build the data in the test or in a fixture."
+    else:
+        lines = [f"the {scope.scope}-scoped fixture `{scope.name}` keeps {format_size(total)}"]
+        chain = [f"{name} (autouse)" if name == scope.autouse else name for name in scope.requested_by]
+        if scope.autouse == scope.name:
+            lines.append("  it is autouse, so every test in its reach pulls it in")
+        lines += [f"  pulled in by {', for '.join(chain)}"] * bool(chain)
+        remedy = "If the tests do not all need it, narrow its scope or request it only where it is used."
+        if "." in scope.name:
+            remedy = "If the tests do not all need it, build it in a fixture that only they request."
+        if scope.autouse:
+            remedy = f"Drop autouse from `{scope.autouse}`, so that only the tests that need the memory ask for it."
+    lines += site_table([site for site in scope.sites if site.place][:2], scope.peak or total)
+    return Words(lines, remedy)
+
+
+def left_segments(verdict: Verdict, evidence: LeftSegments) -> Words:
+    size, segments = format_size(verdict.bytes or 0), plural(verdict.count or 0, "segment")
+    return Words(
+        [
+            f"left {size} of shared memory behind in {segments}",
+            f"  such as {evidence.largest}, which RSS does not show once it is closed",
+        ],
+        "Call unlink() on the segment in teardown: close() alone frees nothing.",
+    )

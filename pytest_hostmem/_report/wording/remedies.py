@@ -1,0 +1,163 @@
+"""The cures for memory that stays. Add a row for a new one; none may have the user clear what is not theirs."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from ..._model.kinds import Cause
+from ..._model.place import NativeFunction
+from ..._model.records import Holder
+
+
+class Cure(NamedTuple):
+    """`{container}` is the one that grows."""
+
+    text: str
+    clears: bool = False  # it empties or changes the container, which must then be the user's own
+
+
+# By `Holder.mechanism`.
+_BY_MECHANISM: dict[str | None, Cure] = {
+    None: Cure("Stop adding to {container}, clear it in teardown, or give it a bound.", clears=True),
+    "thread": Cure("Each case leaves a thread running. Stop the thread and join() it before the test ends."),
+    "figure": Cure("pyplot keeps every figure until it is closed: call plt.close(fig) in teardown."),
+    "bound_callback": Cure(
+        "A registered method keeps its whole object alive. Unregister it when the object is done with, "
+        "or register a function that does not refer to the object."
+    ),
+    "callback": Cure("A registered callback keeps all that it refers to. Unregister it in teardown."),
+    "method_cache": Cure(
+        "A cache on a method keeps every `self` that it was called on. "
+        "Use functools.cached_property, or make the cache in __init__, so that it goes with its object.",
+        clears=True,
+    ),
+    "cache": Cure("Give the cache a small maxsize, or call its cache_clear() in teardown.", clears=True),
+    "view": Cure(
+        "Keep a copy of the slice (`.copy()`, `.clone()`, Arrow's `.take()`), not a view of the whole."
+    ),
+    "graph": Cure("Keep `.detach()` or `.item()` of the result, not the tensor with its graph."),
+    "mock": Cure(
+        "A mock records the arguments of every call. Call its reset_mock() in teardown, "
+        "or patch with a plain function (new=...)."
+    ),
+    "hook": Cure("Keep the handle that registering the hook returns, and call its remove() in teardown."),
+    "traceback": Cure(
+        "An exception keeps its traceback, and so every local of its frames. "
+        "Keep str(error), or error.with_traceback(None)."
+    ),
+    "raises": Cure(
+        "A pytest.raises object keeps the exception and every local of its frames. "
+        "Parametrize with the exception's type, and build pytest.raises inside the test."
+    ),
+    "instance": Cure(
+        "pytest keeps every test's `self`: `del` the attribute in teardown_method, or use a fixture."
+    ),
+    "pytest_node": Cure(
+        "pytest keeps its nodes, parameters and config for the whole run: take it off again in teardown."
+    ),
+    "generator": Cure(
+        "A suspended generator keeps its locals. Run it to its end, or close() it in teardown."
+    ),
+    "task": Cure("A pending task keeps its coroutine's locals. cancel() and await it before the test ends."),
+    "lost_reference": Cure(
+        "Nothing refers to it, yet its reference count is not zero: C code never dropped its reference. "
+        "Look for a missing Py_DECREF in the extension that made or received it."
+    ),
+    "compiled": Cure(
+        "The code is compiled again for each case, and every version stays. "
+        "Compile it once, outside the test, and pass what varies as an argument."
+    ),
+}
+
+# How to leave a registry, by a word of `Holder.note`.
+_UNREGISTER = {
+    "atexit": "Call atexit.unregister() with the same function.",
+    "signal": "Put back the handler that signal.signal() returned.",
+    "gc.callbacks": "Call gc.callbacks.remove() with the same function.",
+    "logging": "Call the logger's removeHandler(), and close() the handler.",
+    "finalize": "Call the finalizer's detach(), or give it arguments that do not refer to its object.",
+}
+
+_NOT_THE_USERS = {
+    "library": "{container} is a library's own, and no cure is known for it.",
+    "pytest": "{container} is pytest's own, and no cure is known for it.",
+}
+
+# By a pattern of "library function", in any case. The first that is found wins.
+_BY_NATIVE_FUNCTION = {
+    r"onnxruntime": (
+        "ONNX Runtime's arena only grows, until its session is dropped. Set enable_cpu_mem_arena = False in the "
+        "SessionOptions, or make a session for each case."
+    ),
+    r"dnnl|mkldnn|ideep": (
+        "oneDNN caches a primitive for each shape, 1,024 of them by default. Set ONEDNN_PRIMITIVE_CACHE_CAPACITY, "
+        "and for torch also LRU_CACHE_CAPACITY, to a small number."
+    ),
+    r"cudnn": "torch caches a cuDNN plan for each shape: set TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT to a small number.",
+    r"cufft": (
+        "A cuFFT plan is cached for each shape. Bound the cache: torch.backends.cuda.cufft_plan_cache.max_size, "
+        "or CuPy's fft.config.get_plan_cache().set_size()."
+    ),
+    r"pocketfft|duccfft|ducc0": (
+        "The FFT keeps the plans of the lengths that it used last. That cache is bounded and has no setting: "
+        "use fewer lengths, as scipy.fft.next_fast_len gives them, or allow for it."
+    ),
+    r"fftw": "An FFTW plan stays until it is destroyed: call fftw_destroy_plan, or reuse one plan for each shape.",
+}
+
+BY_CAUSE = {
+    Cause.LIVE: "Stop adding to the holder, clear it in teardown, or give it a bound.",
+    Cause.NATIVE: "Free the handle that this call makes, or bound the library's cache.",
+    Cause.UNKNOWN: "A Python object or native code may hold it: start from what allocated it.",
+    Cause.CYCLE: "Break the cycle (a weakref, or `del` the back reference), or call gc.collect() in teardown.",
+}
+BY_MEMORY = {
+    "tmpfs": (
+        "Delete each file when its test ends (for tmp_path, set tmp_path_retention_policy = failed), "
+        "or write to a disk (--basetemp, TMPDIR)."
+    ),
+    "children": "Stop each process before its test ends: terminate() and join() it, or close its pool.",
+}
+
+
+def for_holder(
+    holder: Holder | None, container: str | None = None, native: NativeFunction | None = None
+) -> str:
+    """`native` allocated the bytes: an extension object that stays the same may have a known pool behind it."""
+    if holder is None:
+        return BY_CAUSE[Cause.LIVE]
+    mechanism = holder.mechanism or _mechanism_in_first_release(holder)
+    cure = _BY_MECHANISM.get(mechanism, _BY_MECHANISM[None])
+    if mechanism is None and (pool := _known(native)):
+        return pool
+    text = cure.text
+    if cure.clears and holder.owner != "user":
+        text = _NOT_THE_USERS.get(holder.owner, _NOT_THE_USERS["library"])
+    text = text.format(container=container or holder.group)
+    if mechanism in ("callback", "bound_callback"):
+        return " ".join([text, *(how for word, how in _UNREGISTER.items() if word in (holder.note or ""))])
+    return text
+
+
+def for_cause(cause: Cause, native: NativeFunction | None) -> str:
+    return (cause is not Cause.CYCLE and _known(native)) or BY_CAUSE[cause]
+
+
+def _known(native: NativeFunction | None) -> str | None:
+    name = f"{native.library} {native.function}" if native else ""
+    return next(
+        (cure for pattern, cure in _BY_NATIVE_FUNCTION.items() if re.search(pattern, name, re.I)), None
+    )
+
+
+def _mechanism_in_first_release(holder: Holder) -> str | None:
+    """Its holders have no steps and no mechanism, only a path and a note."""
+    signs = {
+        "graph": "autograd" in (holder.note or ""),
+        "view": "view" in (holder.note or ""),
+        "instance": " instance " in holder.group,
+        "pytest_node": holder.group.startswith("request."),
+        "cache": "lru_cache" in holder.path,
+    }
+    return None if holder.steps else next((mechanism for mechanism, shows in signs.items() if shows), None)

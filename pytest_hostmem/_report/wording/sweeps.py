@@ -1,0 +1,70 @@
+"""What a sweep's cases show together, apart from growth."""
+
+from __future__ import annotations
+
+from ..._model.place import first_place
+from ..._model.records import TestRecord
+from ..._model.sizes import format_size
+from ..._verdicts.verdict import Churn, Fragmentation, Outlier, RankOutlier, Scaling, Verdict
+from ..text import plural
+from .sites import FRAGMENTATION_REMEDY, advice, site_table
+from .words import Words, at, case_name
+
+
+def churn(verdict: Verdict, evidence: Churn) -> Words:
+    regrowth = evidence.regrowth
+    times = f"{'at least ' * regrowth.approximate}{plural(regrowth.count, 'time')}"
+    over = "" if evidence.limit is None else f", over the `reallocations` budget of {evidence.limit:g}"
+    lines = [
+        f"a buffer was replaced by a larger one {times}{over}: {format_size(regrowth.total)} allocated in all"
+    ]
+    if regrowth.site:
+        lines.append(f"  at {at(regrowth.site)}")
+    if verdict.holder:
+        lines.append(f"  held by {verdict.holder}")
+    return Words(lines, f"Allocate {format_size(regrowth.largest)} once, up front, and reuse it.")
+
+
+def fragmentation(verdict: Verdict, evidence: Fragmentation) -> Words:
+    test, cases = evidence.test, verdict.count or 1
+    lines = [
+        f"host peak {format_size(test.peak or 0)}, with at most {format_size(test.live_peak or 0)} live: "
+        f"{format_size(verdict.bytes or 0)} was free heap that stayed resident"
+    ]
+    if verdict.subject != test.nodeid:
+        lines.append(f"  in {case_name(test.nodeid)}" + f", the worst of {cases} cases" * (cases > 1))
+    if place := first_place(test.sites):
+        lines.append(f"  most of what was live was allocated at {at(place)}")
+    return Words(lines, FRAGMENTATION_REMEDY)
+
+
+def outlier(verdict: Verdict, evidence: Outlier) -> Words:
+    predicted = f"{evidence.siblings} siblings predict {format_size(evidence.predicted)}"
+    lines, remedy = _far_above(evidence.test, predicted)
+    return Words(lines, "\n".join(filter(None, (remedy, f"To fail on it: {evidence.marker}"))))
+
+
+def rank_outlier(verdict: Verdict, evidence: RankOutlier) -> Words:
+    (headline, *rest), remedy = _far_above(evidence.test, f"the others need {format_size(evidence.usual)}")
+    return Words([f"{evidence.rank} is out of line: {headline}", *rest], remedy)
+
+
+def _far_above(test: TestRecord, usual: str) -> Words:
+    peak = test.peak or 0
+    return Words(
+        [f"host peak {format_size(peak)}, where {usual}", *site_table(test.sites[:3], peak)],
+        advice(test.sites[0].category, test.sites, test.attribution) if test.sites else None,
+    )
+
+
+def scaling(verdict: Verdict, evidence: Scaling) -> Words:
+    peak = evidence.test.peak or 0
+    power = "square" if evidence.power == 2 else "cube"
+    headline = (
+        f"the peak grows with the {power} of {'the size of ' * evidence.of_its_size}{evidence.parameter}: "
+        f"{format_size(peak)} in the largest case, and {format_size(peak * 2**evidence.power)} at twice that size"
+    )
+    return Words(
+        [headline, *site_table(evidence.test.sites[:2], peak)],
+        "Look there for a broadcast, an outer product or a matrix of all pairs, and work in blocks.",
+    )

@@ -1,0 +1,29 @@
+"""What every wording function returns, and phrases that several use."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..._model.place import NativeFunction, Place
+
+
+class Words(NamedTuple):
+    lines: list[str]  # the headline, then any evidence
+    remedy: str | None = None
+
+
+def at(place: Place, approximate: bool = False) -> str:
+    return "  ".join(filter(None, (str(place), place.code, "(approximate line)" * approximate)))
+
+
+def native_name(native: NativeFunction) -> str:
+    return f"{native.function} ({native.library})" if native.function else native.library
+
+
+def case_name(nodeid: str) -> str:
+    return nodeid.rpartition("::")[2]
+
+
+def some_of(names: Sequence[str], most: int = 1) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")

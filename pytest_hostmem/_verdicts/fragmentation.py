@@ -1,0 +1,41 @@
+"""A peak that is mostly free heap: resident holes between blocks that live on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from .._model.kinds import Kind
+from .._model.place import first_place
+from .._model.records import TestRecord
+from .thresholds import FRAGMENTED_BYTES, FRAGMENTED_RATIO
+from .verdict import Fragmentation, Verdict
+
+
+def fragmentation_verdicts(subject: str, cases: Sequence[TestRecord]) -> Iterator[Verdict]:
+    """One for the whole sweep, about its worst case."""
+    fragmented = [case for case in cases if _is_fragmented(case)]
+    if not fragmented:
+        return
+    worst = max(fragmented, key=_free)
+    yield Verdict(
+        Kind.FRAGMENTATION,
+        subject if "::" in subject else worst.nodeid,
+        _free(worst),
+        Fragmentation(worst),
+        site=first_place(worst.sites),
+        worker=worst.worker,
+        count=len(fragmented),
+    )
+
+
+def _free(case: TestRecord) -> int:
+    return sum(site.bytes for site in case.sites if site.category == "allocator")
+
+
+def _is_fragmented(case: TestRecord) -> bool:
+    """A private pool's bytes are outside the live peak too, but they are in use."""
+    if case.peak is None or case.live_peak is None:
+        return False
+    return _free(case) >= FRAGMENTED_BYTES and case.peak >= FRAGMENTED_RATIO * max(
+        case.live_peak, case.peak - _free(case)
+    )

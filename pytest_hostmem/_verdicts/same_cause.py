@@ -1,0 +1,53 @@
+"""One cause is one verdict, however many sweeps it touches."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+
+from .._model.kinds import Cause
+from .sweeps import Group
+from .verdict import Growth, Verdict
+
+
+def merge_same_causes(groups: Mapping[Group, list[Verdict]]) -> dict[Group, list[Verdict]]:
+    """The worst sweep speaks for the others. One that broke its own budget always keeps its verdict."""
+    merged: dict[Group, list[Verdict]] = {group: [] for group in groups}
+    alike: dict[Hashable, list[tuple[Group, Verdict]]] = {}
+    for group, verdicts in groups.items():
+        for verdict in verdicts:
+            if identity := _identity(verdict):
+                alike.setdefault((group.lane, verdict.memory, verdict.cause, identity), []).append(
+                    (group, verdict)
+                )
+            else:
+                merged[group].append(verdict)
+    for pairs in alike.values():
+        (group, worst), *rest = sorted(
+            pairs, key=lambda p: (not p[1].budget, not p[1].failed, -(p[1].total or 0))
+        )
+        merged[group].append(replace(worst, also=tuple(verdict for _, verdict in rest if not verdict.budget)))
+        for other, verdict in rest:
+            if verdict.budget:
+                merged[other].append(verdict)
+    return merged
+
+
+def _identity(verdict: Verdict) -> Hashable:
+    """None where too little is known to say that two sweeps have the same cause."""
+    if not isinstance(verdict.evidence, Growth):
+        return None
+    diagnosis = verdict.evidence.diagnosis
+    if verdict.cause is Cause.LIVE and diagnosis.containers:
+        container = diagnosis.containers[0]
+        # Each file can have a fixture or a class of that name, so only a module's name is its own.
+        is_local = " " in container.last.group.partition(".")[0]
+        place = container.last.stored_at
+        return container.name, is_local and (place.file if place else verdict.subject.partition("::")[0])
+    if verdict.cause is Cause.CYCLE and diagnosis.cycle_types:
+        is_generic = all(name == "function" or hasattr(builtins, name) for name in diagnosis.cycle_types)
+        return frozenset(diagnosis.cycle_types), is_generic and (verdict.site or verdict.subject)
+    if verdict.native and verdict.native.function:
+        return verdict.native
+    return None

@@ -1,0 +1,109 @@
+"""Every threshold of the verdicts, with its reason. What measuring can resolve is in `_model.accuracy`."""
+
+from __future__ import annotations
+
+from .._model.kinds import Cause
+from .._model.sizes import KiB, MiB
+
+# Budgets and baselines
+
+TOLERANCE = 0.25  # a model counts the tensors, and not the scratch space that scales with them
+SLACK = 16 * MiB  # nor what any test needs, whatever its size
+# Without a tracker, a sample at the edge between two calls can put this share of the peak on the wrong one.
+SAMPLING_ERROR = 0.025
+SAMPLING_ERROR_RANGE = (2 * MiB, 16 * MiB)  # from one huge page to what can be filled between two samples
+UNCHANGED_WITHIN = 0.05  # two runs of one test differ by this much
+GROWN_SITE_SHARE = 0.1  # of a regression: sites that grew less are not where to look
+OWN_PEAK = MiB  # a test that reached the limit with less was still in a wide fixture
+
+# Growth
+
+FEWEST_CASES = 3  # one step is a cache, and two may be two caches
+STAYS = 0.5  # of what the cases kept: where more came back, it is a sawtooth
+ONE_OFF = 4  # a step this many times the others is a cache that was filled once
+MOST_ONE_OFFS = 2  # more of them are a series of their own
+PLATEAU = 0.5  # of the sweep: a cache that has not grown for so long is full
+FOLLOWS_PARAMETER = (
+    0.75  # of the cases with one value must keep something, and of those that keep must have it
+)
+TELLING_SHARE = 0.25  # a cause with less of what one search found may be that case's alone
+BLAMED_SHARE = 0.1  # of the growth that broke a budget: a smaller cause is not what to mend
+MOST_OF_IT = (
+    0.8  # a holder or a cause with this share stands for the whole; the rest is rounding and overhead
+)
+SAME_BYTES = 0.2  # two figures this close, taken in different ways, are one thing seen twice
+
+# The least that a sweep must keep in all before it is worth a word, where no budget asks.
+WORTH_SAYING = {
+    Cause.LIVE: 768 * KiB,  # three small tensors, and their holder is proof
+    Cause.NATIVE: 2 * MiB,  # libraries' small caches fill up to about this
+    Cause.UNKNOWN: 2 * MiB,
+    Cause.CYCLE: 2 * MiB,
+    Cause.PYTEST: 16 * MiB,  # no leak, so only where it is felt
+    Cause.ALLOCATOR: 64 * MiB,  # one of glibc's arenas
+}
+WORTH_SAYING_OUTSIDE = 16 * MiB  # on a tmpfs or in children: logs and an idle helper process stay below it
+SKIPPED_CASE_KEEPS = MiB  # a skipped case with less had made nothing, and would only dilute the average
+
+# A library's scratch space, such as MKL's, grows a little whenever a case is larger than the one before.
+WORKSPACE_AT_MOST = 16 * MiB
+WORKSPACE_UNEVEN = 2  # its steps differ by this factor, where a leak's are alike
+WORKSPACE_LARGER_CASE = 1.2  # a peak this many times the last is a larger case, and not noise
+WORKSPACE_FOLLOWS = 0.7  # of its steps come with a larger case
+
+# A pool takes a new region whenever the old ones are too small, each larger than the last.
+POOL_STEP = 8 * MiB  # smaller regions are lost among other things that stay
+POOL_ASCENT = 1.5  # pools double, where the entries of a cache are alike
+POOL_TOTAL = 64 * MiB  # in three steps or more
+POOL_TOTAL_IN_TWO_STEPS = 256 * MiB  # two steps may be two caches, so only where it hurts either way
+
+# Churn
+
+THRASHING_COUNT = 4  # fewer replacements are a buffer that finds its size
+THRASHING_TOTAL = 8 * MiB  # less costs no time that shows
+THRASHING_RATIO = 2.2  # a buffer that doubles allocates twice its final size in all, and that is the cure
+FIRST_SIGHTINGS = 0.25  # of a regrown holder's sightings can be of buffers that were not there yet
+
+# Fragmentation
+
+FRAGMENTED_RATIO = 2  # of the peak to the live peak: any heap has some holes
+FRAGMENTED_BYTES = 32 * MiB  # glibc keeps this much at the top of a sound heap
+
+# Learned models
+
+FIT_TOLERANCE = 0.15  # well inside TOLERANCE, so that the marker holds when it is pasted
+FIT_AGREEMENT = 0.8  # of the cases, which leaves room for outliers
+FIT_FEWEST_CASES = 4  # a line goes through any two, and nearly any three
+FIT_SMALLEST_PEAK = 12 * MiB  # three times the accuracy of a peak
+FIT_SMALLEST_CASE = MiB  # below it a peak is pytest's own
+FIT_RANGE = 1.8  # predictions must nearly double, or a constant would do as well
+FIT_MOST_CASES = 48  # the search looks at this many, to stay quick; the verdict at all
+FIT_MOST_FACTORS = 10  # likewise
+FIT_LARGEST_COUNT = 64  # a larger parameter is a size, beside which an offset of 1 to 3 does not show
+FIT_ERROR_FLOOR = 0.02  # smaller errors are noise, and buy no further term
+FIT_TERM_COST = 1.15  # a further term must cut the error by this factor
+FIT_ROUNDING = 0.03  # a slope this near to a whole number or a power of two is that number
+OUTLIER_RATIO = 2.0  # one more copy of everything
+OUTLIER_BYTES = 24 * MiB  # over SLACK, so that the marker fails what is called an outlier
+RANK_RATIO = 1.5  # ranks run the same case, so less tells
+UNMODELLED_RATIO = 1.5  # a parameter this far above every sibling's explains a peak by itself
+SCALING_EXPONENT = 1.25  # of the peak against the input's size: nearer to 1 is linear
+SCALING_INPUT_SHARE = 1 / 12  # of the peak: such an input is itself n by n
+
+# Outside the tests
+
+RESIDENT = 62 * MiB  # 64 MiB, as it reads when some of it fills free heap
+WORTH_NAMING = 4 * MiB  # among what filled a process that was killed or stopped
+SMALLEST_HOLDING = MiB  # at the end of the run; smaller ones are part of the remainder
+MOST_HOLDINGS = 50  # keeps the saved run small
+
+# Devices
+
+MOSTLY_TENSORS = 0.9  # of a GPU peak: the rest is then no more than the pool's rounding
+PINNING_CALLS = 8  # between transfers: fewer are a pool that fills
+PINNING_BYTES = 16 * MiB  # less takes no time that shows
+READBACK_BYTES = 256 * MiB  # likewise
+READBACK_COPY = MiB  # smaller copies are bound by latency, which pinning does not mend
+READBACK_COUNT = 3  # one or two are a test that fetches its results
+NAMED_READBACK_COUNT = 16  # for a line that says that it fetches
+NAMED_READBACK_COPY = 64 * MiB  # smaller ones are chunks of one

@@ -1,0 +1,253 @@
+"""What the verdicts hand to the wording: a finding's figures, and the evidence for it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from enum import Enum, auto
+
+from .._model.baseline import Change
+from .._model.device import DriverCalls
+from .._model.frozen import frozen
+from .._model.kinds import Cause, Kind
+from .._model.place import NativeFunction, Place, Site
+from .._model.records import Holder, Regrowth, ScopeRecord, TestRecord
+
+
+@frozen
+class Verdict:
+    """A `Finding` with evidence in place of its words. The other fields mean what they mean there."""
+
+    kind: Kind
+    subject: str
+    bytes: int | None
+    evidence: object  # one of the classes below, which decides the wording
+    failed: bool = False
+    cause: Cause | None = None
+    holder: str | None = None
+    site: Place | None = None
+    worker: str | None = None
+    budget: str | None = None
+    total: int | None = None
+    count: int | None = None
+    memory: str = "host"
+    stored_at: Place | None = None
+    native: NativeFunction | None = None
+    also: tuple[Verdict, ...] = ()  # other sweeps' verdicts with the same cause
+
+
+@frozen
+class Fault:
+    """An error of ours, which cost one verdict."""
+
+    topic: str  # a kind of finding
+    subject: str
+    error: str
+
+
+@contextlib.contextmanager
+def isolated(faults: list[Fault], topic: str, subject: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        faults.append(Fault(str(topic), subject, described(error)))
+
+
+def described(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+# Budgets
+
+
+class Gap(Enum):
+    """Why a budget is neither held nor broken."""
+
+    MISSING = auto()
+    LOWER_BOUND = auto()
+    UNATTRIBUTED = auto()
+    TOO_FEW_CASES = auto()
+    FAULT = auto()
+
+
+@frozen
+class Check:
+    """One budget beside its figure. It is held unless it is broken or has a gap."""
+
+    subject: str
+    key: str
+    limit: float
+    figure: int | None = None
+    broken: bool = False
+    gap: Gap | None = None
+    reason: str | None = None  # for the gap, as the record or the error gives it
+    set_aside: int = 0  # the warm-up without which it would not have held
+    warmup_parts: tuple[str, ...] = ()  # what that was the first use of, the largest first
+
+
+@frozen
+class Container:
+    """The part of some cases' growth that one container has."""
+
+    name: str
+    bytes: int
+    cases: int
+    last: Holder
+
+
+@frozen
+class Diagnosis:
+    """What is known of memory that stayed for one cause."""
+
+    cases: tuple[TestRecord, ...]  # those that kept some
+    containers: tuple[Container, ...] = ()  # the main one first
+    partial: bool = False  # the main one explains only a part
+    site: Place | None = None
+    approximate: bool = False
+    native: NativeFunction | None = None
+    cycle_types: tuple[str, ...] = ()
+
+
+@frozen
+class Rounding:
+    pinned: int
+    asked: int | None = None
+
+
+@frozen
+class OverBudget:
+    test: TestRecord
+    check: Check
+    calls: tuple[DriverCalls, ...] = ()  # behind a device's figure
+    rounding: Rounding | None = None
+
+
+@frozen
+class OverRetained:
+    test: TestRecord
+    check: Check
+    cause: Cause
+    diagnosis: Diagnosis
+
+
+@frozen
+class OverModel:
+    """Cases that each fit the model, but keep their tensors."""
+
+    test: TestRecord
+    earlier: int
+    allowed: int
+    growth: Verdict | None  # which says who holds them
+    holder: Holder | None  # for want of that
+
+
+# Sweeps
+
+
+@frozen
+class Growth:
+    keepers: int
+    cases: int
+    diagnosis: Diagnosis
+    limit: float | None = None  # of the budget that it broke
+    together: int = 0  # a case, with the other causes
+
+
+@frozen
+class Churn:
+    regrowth: Regrowth
+    limit: float | None = None
+
+
+@frozen
+class Fragmentation:
+    test: TestRecord  # the worst
+
+
+@frozen
+class Outlier:
+    test: TestRecord
+    predicted: float
+    siblings: int
+    marker: str
+
+
+@frozen
+class Scaling:
+    test: TestRecord  # the largest
+    power: int
+    parameter: str
+    of_its_size: bool  # the parameter is a shape
+
+
+@frozen
+class DriverHabit:
+    test: TestRecord
+    calls: tuple[DriverCalls, ...] = ()
+
+
+@frozen
+class RepeatedHabit:
+    worst: DriverHabit
+    cases: int
+
+
+# Whole processes
+
+
+@frozen
+class Keeper:
+    """A test or a scope whose memory was still there later."""
+
+    bytes: int
+    name: str
+    scope: str | None = None
+    holder: Holder | None = None
+
+
+@frozen
+class Earlier:
+    """What filled a process before the test that found it full."""
+
+    held: int
+    keepers: tuple[Keeper, ...]  # the largest first
+    holder: Holder | None
+    outweighs: bool  # it is more than that test took
+
+
+@frozen
+class OverLimit:
+    test: TestRecord
+    limit: int
+    in_fixture: bool
+    earlier: Earlier
+
+
+@frozen
+class Killed:
+    test: TestRecord
+    earlier: Earlier
+
+
+@frozen
+class RankOutlier:
+    test: TestRecord
+    rank: str
+    usual: float
+
+
+@frozen
+class LargeScope:
+    scope: ScopeRecord
+
+
+@frozen
+class LeftSegments:
+    largest: str
+
+
+@frozen
+class Regression:
+    test: TestRecord
+    changes: tuple[tuple[Change, float], ...]  # each with what was allowed
+    grown: tuple[Site, ...]  # with their rise as `bytes`
