@@ -96,6 +96,15 @@ class Resident:
 
 
 @frozen
+class BlockGroup:
+    """Blocks of one size from one stack, in a process that was killed."""
+
+    count: int
+    size: int  # of each, as requested
+    stack: tuple[Place, ...] = ()  # the user's frames, the innermost first; without any, the innermost frame
+
+
+@frozen
 class TestRecord:
     __test__ = False  # not for pytest to collect
 
@@ -146,6 +155,9 @@ class TestRecord:
     peak_warmup: int = 0  # how much lower the peak is for the warm-up that was set aside
     dropped: int = 0  # blocks and events for which the tracker had no room
     gpu_sites: tuple[Site, ...] | None = None  # who held the GPU's peak
+    collecting: bool = False  # no test, but the file in whose collection the process was killed
+    last_request: BlockGroup | None = None  # the allocation under way when a killed test was last recorded
+    live_blocks: tuple[BlockGroup, ...] = ()  # the largest that were live then, earlier tests' too
     waived: tuple[str, ...] = ()  # the marker's keys that were stated as None
 
 

@@ -51,7 +51,7 @@ def summary(run: Run, *, verbosity: int = 0, width: int = 100, shown_above: bool
 
 
 def _headline(run: Run) -> str:
-    measured = sum(test.peak is not None for test in run.tests)
+    measured = sum(test.peak is not None and not test.collecting for test in run.tests)
     failed = sum(finding.failed for finding in run.findings)
     findings = plural(len(run.findings), "finding") if run.findings else "no findings"
     parts = [f"{plural(measured, 'test')} measured, {findings}" + (f" ({failed} failing)" if failed else "")]

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from .._model.frozen import frozen
 from .._model.place import Place
+from .._model.records import BlockGroup
 from .._model.sizes import MiB
 
 BLOCKS = ".blocks"
@@ -28,21 +29,12 @@ _LIBRARY_FILE = re.compile(
 
 
 @frozen
-class BlockStack:
-    """Blocks of one size from one stack."""
-
-    count: int
-    size: int
-    stack: tuple[Place, ...]  # the user's frames, the innermost first; without any, the innermost frame
-
-
-@frozen
 class LiveSet:
     at: float
     host: int
     taken: int  # by the running test, or the file being collected
-    request: BlockStack | None  # the allocation that was under way
-    live: tuple[BlockStack, ...]  # the largest first
+    request: BlockGroup | None  # the allocation that was under way
+    live: tuple[BlockGroup, ...]  # the largest first
 
 
 def read_live_set(journal: Path, root: str | None) -> LiveSet | None:
@@ -58,7 +50,7 @@ def read_live_set(journal: Path, root: str | None) -> LiveSet | None:
         while (kind := next(fields)) in ("request", "live"):
             count, size, depth = _count(fields), _count(fields), _count(fields)
             frames = [Place(next(fields), _line(fields)) for _ in range(depth)]
-            blocks = BlockStack(count, size, _shown(frames, root))
+            blocks = BlockGroup(count, size, _shown(frames, root))
             if kind == "live":
                 live.append(blocks)
             else:

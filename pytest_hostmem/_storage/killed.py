@@ -7,13 +7,14 @@ from pathlib import Path
 
 from .._host import cgroup
 from .._model.place import Place, Site
-from .._model.records import TestRecord
+from .._model.records import BlockGroup, TestRecord
 from .blocks import LiveSet, read_live_set
 from .entries import TIME_RESOLUTION, Collecting, Opening, Rise, Start
 from .liveness import is_local
 from .sources import with_code
 
 _DEEPEST = 8  # frames; more tell nothing about the cause
+_MOST_GROUPS = 16  # of live blocks; the smaller ones killed nothing
 
 
 def killed_record(
@@ -28,12 +29,19 @@ def killed_record(
         opening.worker,
         started=begun.started,
         oom_kills=_oom_kills(opening),
+        collecting=isinstance(begun, Collecting),
     )
     live_set = read_live_set(journal, root)
     if live_set and not begun.started - TIME_RESOLUTION <= live_set.at < until:
         live_set = None  # another test's
-    if live_set and (rise is None or live_set.at > rise.at):
-        rise = Rise(live_set.host, live_set.taken, live_set.at, _rising_stack(live_set, rise))
+    if live_set:
+        record = dataclasses.replace(
+            record,
+            last_request=_group_with_code(live_set.request, root) if live_set.request else None,
+            live_blocks=tuple(_group_with_code(group, root) for group in live_set.live[:_MOST_GROUPS]),
+        )
+        if rise is None or live_set.at > rise.at:
+            rise = Rise(live_set.host, live_set.taken, live_set.at, _rising_stack(live_set, rise))
     if rise is None:
         return dataclasses.replace(
             record, unmeasured={"peak": "the process died before its memory rose much"}
@@ -47,8 +55,16 @@ def killed_record(
         duration=max(rise.at - begun.started, 0.0),
         host_start=rise.host - rise.height,
         reached=rise.host,
-        stack=tuple(with_code(place, root) for place in rise.stack[:_DEEPEST]),
+        stack=_stack_with_code(rise.stack, root),
     )
+
+
+def _stack_with_code(stack: tuple[Place, ...], root: str | None) -> tuple[Place, ...]:
+    return tuple(with_code(place, root) for place in stack[:_DEEPEST])
+
+
+def _group_with_code(group: BlockGroup, root: str | None) -> BlockGroup:
+    return dataclasses.replace(group, stack=_stack_with_code(group.stack, root))
 
 
 def _rising_stack(live_set: LiveSet, rise: Rise | None) -> tuple[Place, ...]:

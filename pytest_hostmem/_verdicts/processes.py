@@ -60,7 +60,8 @@ def _earlier(test: TestRecord, before: Sequence[TestRecord], scopes: Sequence[Sc
     keepers = sorted((each for each in keepers if each.bytes >= WORTH_NAMING), key=lambda each: -each.bytes)
     held = sum(keeper.bytes for keeper in keepers) - sum(case.kept.freed for case in before if case.kept)
     holder = next((keeper.holder for keeper in keepers if keeper.holder), None)
-    return Earlier(held, tuple(keepers) if held >= WORTH_NAMING else (), holder, held > (test.peak or 0))
+    own = max(test.peak or 0, test.last_request.size if test.last_request else 0)
+    return Earlier(held, tuple(keepers) if held >= WORTH_NAMING else (), holder, held > own)
 
 
 def _still_held(case: TestRecord) -> int:

@@ -10,8 +10,9 @@ import pytest
 from harness import MiB
 from records import case
 
+from pytest_hostmem._cli.main import main
 from pytest_hostmem._model.place import Place
-from pytest_hostmem._model.records import Run
+from pytest_hostmem._model.records import Kept, Run
 from pytest_hostmem._storage.blocks import read_live_set
 from pytest_hostmem._storage.entries import Closing, Collected, Collecting, Rise, Start, from_line, to_line
 from pytest_hostmem._storage.files import UnreadableRun
@@ -119,6 +120,26 @@ def test_the_newer_of_a_rise_and_the_blocks_says_how_far_it_got(
     file.with_suffix(".blocks").write_bytes(blocks(tmp_path, blocks_at))
     (killed,) = read_journal(file).tests
     assert (killed.reached, killed.stack) == (reached * MiB, (Place("test_it.py", line),))
+
+
+def test_the_report_gives_the_file_the_request_and_the_largest_blocks(write, tmp_path, capsys):
+    (tmp_path / "test_it.py").write_text("SHARDS = load()\nTABLE = np.ones(n)\n")
+    file = write(Collecting("test_it.py", 1000.0))
+    file.with_suffix(".blocks").write_bytes(blocks(tmp_path, 1001))
+    assert main(["report", str(file)]) == 0
+    report = " ".join(capsys.readouterr().out.split())
+    assert "0 tests measured" in report
+    assert "died while collecting this file, at 700 MiB or more, of which it had taken 512 MiB" in report
+    assert "request under way was for 300 MiB at test_it.py:2 TABLE = np.ones(n)" in report
+    assert "blocks were: 4 × 128 MiB at test_it.py:1 SHARDS = load() 2 × 1 MiB at /env/" in report
+
+
+def test_a_request_that_dwarfs_what_earlier_tests_hold_gets_the_blame(write, capsys):
+    file = write(case("earlier", kept=Kept(live=50 * MiB)), START)
+    fields = [1001, 100 * MiB, 0, "request", 1, 9000 * MiB, 0, ""]
+    file.with_suffix(".blocks").write_text("".join(f"{field}\0" for field in fields))
+    main(["report", str(file)])
+    assert "Make that allocation smaller" in capsys.readouterr().out
 
 
 def test_another_tests_blocks_are_not_used(write, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..._model.records import BlockGroup
 from ..._model.sizes import format_size
 from ..._verdicts.verdict import Earlier, Killed, LargeScope, LeftSegments, OverLimit, Verdict
 from ..text import plural
@@ -16,10 +17,11 @@ _MOST_FRAMES = 3
 
 def killed(verdict: Verdict, evidence: Killed) -> Words:
     test, earlier = evidence.test, evidence.earlier
-    headline = "the process died during this test"
+    when, who = ("while collecting this file", "it") if test.collecting else ("during this test", "the test")
+    headline = f"the process died {when}"
     if test.reached is not None:
         headline += f", at {format_size(test.reached)} or more"
-        headline += f", of which the test had taken {format_size(test.peak)}" if test.peak else ""
+        headline += f", of which {who} had taken {format_size(test.peak)}" if test.peak else ""
     lines = [headline]
     if test.oom_kills:
         lines.append(f"  the cgroup has counted {plural(test.oom_kills, 'OOM kill')} since the run began")
@@ -27,10 +29,26 @@ def killed(verdict: Verdict, evidence: Killed) -> Words:
         lines.append("  the cgroup has counted no OOM kill, so it was a crash or another killer")
     for depth, place in enumerate(test.stack[:_MOST_FRAMES]):
         lines.append(f"  {'called from' if depth else 'memory last rose at'} {at(place)}")
+    if request := test.last_request:
+        lines.append(f"  the last request under way was for {_blocks(request)}")
+    if test.live_blocks:
+        lines.append("  the largest live blocks were:")
+        lines += [f"    {_blocks(group)}" for group in test.live_blocks[:_MOST_KEEPERS]]
     remedy = "Run with --hostmem-limit=90% to fail such a test, with its sites, and go on."
-    if earlier.outweighs:
+    if test.collecting:
+        remedy = (
+            "Build large data in a test or a fixture: what a file makes at import stays for the whole run."
+        )
+    elif earlier.outweighs:
         remedy = f"The test that died is not the one that held the most. {for_holder(earlier.holder)}"
+    elif request and request.size > (test.reached or 0) / 2:
+        remedy = "Make that allocation smaller: --hostmem-limit cannot stop a test in the middle of one."
     return Words(lines + _earlier_lines(earlier), remedy)
+
+
+def _blocks(group: BlockGroup) -> str:
+    size = format_size(group.size) if group.count == 1 else f"{group.count:,} × {format_size(group.size)}"
+    return f"{size} at {at(group.stack[0])}" if group.stack else size
 
 
 def over_limit(verdict: Verdict, evidence: OverLimit) -> Words:
