@@ -1,7 +1,8 @@
 """How long the HTML report of a very large run takes to write and to open, and how large it is.
 
 The run is made up, and harder on the report than most real ones: every test has a noisy timeline of all
-four kinds of memory and five sites, and one test in ten breaks its budget.
+four kinds of memory, five host sites, a GPU site and a site of what stayed, each with two stacks beneath it,
+and one test in ten breaks its budget.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from pytest_hostmem._model.place import CATEGORIES, Site
+from pytest_hostmem._model.place import CATEGORIES, Blocks, NativeFunction, Part, Place, Site
 from pytest_hostmem._model.records import Finding, Kept, Resident, Run, TestRecord
 from pytest_hostmem._report.html import write_html
 
@@ -24,13 +25,24 @@ WORKERS = 4
 SAMPLES_A_TEST = 100
 
 
+def made_up_site(category, size, file, line, rng):
+    def part(size):
+        frames = tuple(f"library.module_{rng.randrange(20)}.function_{depth}" for depth in range(2))
+        native = NativeFunction("libtensor.so", f"tensor::native::kernel_{rng.randrange(50)}")
+        return Part(size, frames, native, (Blocks(2, size // 2, "2 bytes × rows"),))
+
+    callers = (Place(file, 100 + line, "run_case(x)"), Place(file, 200, "check(op, rows)"))
+    beneath = (part(size - size // 4), part(size // 4))
+    return Site(category, size, file, line, f"step_{line}(x)", callers=callers, beneath=beneath)
+
+
 def made_up_test(number, started, rng):
     sweep_number = number // CASES_A_SWEEP
     file = f"tests/operations/test_group_{sweep_number // 10}.py"
     sweep = f"{file}::test_operation_{sweep_number}"
     rows = rng.randrange(32, 4096)
     sites = [
-        Site(category, rng.randrange(rows << 14), file, 10 + 6 * index, f"step_{index}(x)", "numpy.stack")
+        made_up_site(category, rng.randrange(rows << 14), file, 10 + 6 * index, rng)
         for index, category in enumerate(CATEGORIES[:5])
     ]
     peak, start, duration = sum(site.bytes for site in sites), 400 * MiB, rng.uniform(0.05, 0.5)
@@ -39,13 +51,14 @@ def made_up_test(number, started, rng):
         for step in range(SAMPLES_A_TEST)
     )
     expected = peak // 4 if number % 10 == 0 else peak
+    gpu_peak, retained = max(sample[3] for sample in timeline), rng.randrange(MiB)
     return TestRecord(
         nodeid=f"{sweep}[rows={rows}-dtype=bfloat16-layout=tile-seed={number}]",
         sweep=sweep,
         outcome="failed" if expected < peak else "passed",
         worker=f"gw{sweep_number % WORKERS}",
         peak=peak,
-        retained=rng.randrange(MiB),
+        retained=retained,
         warmup=0,
         expected=expected,
         allowed=round(expected * 1.25),
@@ -53,7 +66,8 @@ def made_up_test(number, started, rng):
         rss_start=start + rng.randrange(MiB),
         rss_end=start + rng.randrange(MiB),
         pinned_peak=max(sample[2] for sample in timeline),
-        gpu_peak=max(sample[3] for sample in timeline),
+        gpu_peak=gpu_peak,
+        gpu_sites=(made_up_site("compute", gpu_peak, file, 16, rng),),
         children_peak=max(sample[4] for sample in timeline),
         sites=tuple(sorted(sites, key=lambda site: -site.bytes)),
         started=started,
@@ -63,7 +77,8 @@ def made_up_test(number, started, rng):
         params={"rows": rows, "dtype": "bfloat16", "layout": "tile", "seed": number},
         category_peaks={site.category: site.bytes for site in sites},
         timeline=timeline,
-        kept=Kept(live=rng.randrange(MiB), allocator=rng.randrange(MiB)),
+        kept=Kept(live=retained, allocator=rng.randrange(MiB)),
+        kept_sites=(made_up_site("input", retained, file, 10, rng),),
     )
 
 

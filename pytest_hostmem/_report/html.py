@@ -7,6 +7,7 @@ import importlib.util
 import re
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlencode
 
 from .._model.place import Place
@@ -15,10 +16,12 @@ from .._storage.files import write_atomically
 from . import view
 from .page_data import packed_data
 from .text import printable
-from .wording.baseline import FIGURES
 
 _PAGE = Path(__file__).with_name("page")
-_SCRIPTS = ("common.js", "charts.js", "timeline.js", "sweeps.js", "table.js", "test.js", "main.js")
+_SCRIPTS = (
+    *("common.js", "data.js", "address.js", "charts.js", "flame.js", "timeline.js", "sweeps.js"),
+    *("table.js", "sites.js", "test.js", "main.js"),
+)
 _CONTEXT_LINES = 2
 _QUOTED_NAME = re.compile(r"`([\w.()=]+)`")  # as the verdicts write a key or a call
 
@@ -32,6 +35,7 @@ def render_html(run: Run) -> str:
     from markupsafe import Markup
 
     environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -39,20 +43,22 @@ def render_html(run: Run) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters.update(size=view.size, signed_size=view.signed_size, counted=view.counted)
-    # Everything that is marked as safe is the package's own or Plotly's, or base64.
-    return environment.from_string(_asset("report.html.j2")).render(
-        run=run,
+    environment.globals.update(
         view=view,
-        figure_names=FIGURES,
-        started=_date(run.started),
         link=_link,
         split_at_code=_QUOTED_NAME.split,
         evidence=_Evidence(run),
         source=functools.partial(_source, run),
+    )
+    cards: Any = environment.get_template("cards.html.j2").module
+    # Everything that is marked as safe is the package's own or Plotly's, or base64.
+    return environment.get_template("report.html.j2").render(
+        run=run,
+        started=_date(run.started),
         styles=Markup(_asset("report.css")),
         scripts=Markup("\n".join(map(_asset, _SCRIPTS))),
         plotly=Markup(_plotly_script()),
-        data=map(Markup, packed_data(run)),
+        data=((name, Markup(block)) for name, block in packed_data(run, cards.card)),
     )
 
 

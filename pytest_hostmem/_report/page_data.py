@@ -1,129 +1,205 @@
-"""The run as the page's scripts read it: the records' own fields, thinned and packed."""
+"""The run as the page's scripts read it.
+
+The page opens with the overview alone. It unpacks every other block when something in it is first shown.
+"""
 
 from __future__ import annotations
 
 import base64
 import json
-import math
 import zlib
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from .._model.records import CAUSES, Run, TestRecord
-from .._model.sizes import KiB
+from .._model.baseline import Change
+from .._model.place import CATEGORIES, Site
+from .._model.records import Finding, Run, TestRecord
 from .._verdicts.checks import unchecked
-from . import view
+from .._verdicts.sweeps import subject_of
+from . import speedscope, view
 from .checks import checks
+from .memories import MEMORIES
+from .page_sweeps import sweep_charts
+from .page_timeline import TICKS_A_SECOND, Timeline
+from .stacks import CallPath, Frame, FrameTable, aligned, held_at_end, stacks_of
 from .text import printable
-from .thinning import thin
 from .wording.baseline import FIGURES
 
-# Shared among all the tests, so that the size of a report has a bound however long they ran.
-_STRETCHES_IN_ALL = 60_000
-_MOST_STRETCHES = 400
-_FEWEST_STRETCHES = 1
+_BLOCK_LENGTHS = {"tests": 200, "sweeps": 10}  # long enough to compress well, and unpacked in a blink
 _TESTS_IN_FULL_DETAIL = 100
+_MOST_HELD_STACKS = 500  # the others would be too narrow to see
 
-# The page opens with these fields of every test. It unpacks the details a block at a time, on demand.
-_OVERVIEW = (
-    *("outcome", "peak", "retained", "warmup", "expected", "allowed", "lower_bound"),
-    *("pinned_peak", "gpu_peak", "children_peak", "started", "duration", "host_start"),
-)
+_COLUMNS = ("outcome", "retained", "expected", *(memory.peak_field for memory in MEMORIES))
 _DETAILS = (
-    *("sites", "kept", "kept_sites", "holders", "regrowths", "segments", "device", "stack"),
-    *("rss_start", "rss_end", "rss_parts", "attribution", "unmeasured"),
+    *(
+        "warmup",
+        "warmup_parts",
+        "live_peak",
+        "allowed",
+        "budgets",
+        "kept",
+        "holders",
+        "regrowths",
+        "segments",
+    ),
+    *("device", "stack", "rss_start", "rss_end", "rss_parts", "attribution", "unmeasured", "dropped"),
 )
-_DEVICE = ("pinned_retained", "pinned_released", "gpu_retained", "gpu_released")
-_BLOCK_LENGTH = 200
+_SITE = ("category", "bytes", "file", "line", "code", "region", "callers", "approximate")
 
 
-def packed_data(run: Run) -> list[str]:
-    """The overview, then the blocks of details."""
-    blocks = (run.tests[start : start + _BLOCK_LENGTH] for start in range(0, len(run.tests), _BLOCK_LENGTH))
-    return [_pack(_overview(run)), *(_pack([_details(test) for test in block]) for block in blocks)]
+def packed_data(run: Run, card: Callable[[Finding], str]) -> Iterator[tuple[str, str]]:
+    """Each block's name, and its deflated JSON in base64, in which nothing can end a script element."""
+    for name, data in _Page(run, card).blocks():
+        text = json.dumps(data, default=_fields, separators=(",", ":"), check_circular=False)
+        yield name, base64.b64encode(zlib.compress(text.encode("ascii"), 5)).decode("ascii")
 
 
-def _pack(data: object) -> str:
-    """Deflated JSON in base64: a fifth of the size, and nothing in it can end a script element."""
-    text = json.dumps(data, default=_fields, separators=(",", ":"), check_circular=False)
-    return base64.b64encode(zlib.compress(text.encode("ascii"), 5)).decode("ascii")
+class _Page:
+    def __init__(self, run: Run, card: Callable[[Finding], str]) -> None:
+        self._run = run
+        self._card = card
+        self._findings: dict[str, list[Finding]] = defaultdict(list)
+        for finding in run.findings:
+            if finding.kind != "resident":  # its subject can be a file, but it is not about the file's tests
+                for subject in (finding.subject, *finding.also):
+                    self._findings[subject].append(finding)
+        self._changes: dict[tuple[str, str | None], list[Change]] = defaultdict(list)
+        for change in run.baseline.changes if run.baseline else ():
+            self._changes[change.nodeid, change.worker].append(change)
+        self._sweeps: dict[str, list[int]] = defaultdict(list)
+        for order, test in enumerate(run.tests):
+            self._sweeps[subject_of(test.nodeid, test.sweep)].append(order)
+        self._models = {model.sweep: model for model in run.models}
 
+    def blocks(self) -> Iterator[tuple[str, object]]:
+        urgent = {topic.finding.subject for topic in view.topics(self._run)[:_TESTS_IN_FULL_DETAIL]}
+        timeline = Timeline(self._run.tests, urgent)
+        yield "overview", self._overview(timeline)
+        yield "curves", [[curve.packed() for curve in lane] for lane in timeline.lanes.values()]
+        yield "sources", self._run.sources
+        for name, names in _in_blocks("sweeps", list(self._sweeps)):
+            yield name, [self._sweep_details(each) for each in names]
+        for name, tests in _in_blocks("tests", self._run.tests):
+            frames = FrameTable()
+            details = [self._test_details(test, frames) for test in tests]
+            yield name, {"tests": details, "frames": list(frames)}
 
-def _overview(run: Run) -> dict[str, Any]:
-    lines = sum(1 for test in run.tests if test.timeline for value in test.timeline[-1][1:] if value)
-    stretches = max(_FEWEST_STRETCHES, min(_MOST_STRETCHES, _STRETCHES_IN_ALL // max(1, lines)))
-    detailed = {topic.finding.subject for topic in view.topics(run)[:_TESTS_IN_FULL_DETAIL]}
-    changes = defaultdict(list)
-    for change in run.baseline.changes if run.baseline else ():
-        row = {"before": change.before, "after": change.after, "verdict": change.verdict}
-        changes[change.nodeid, change.worker].append(row | {"figure": change.figure})
-    return {
-        "tests": [
-            _test(test, _MOST_STRETCHES if test.nodeid in detailed else stretches)
-            | {"changes": changes.get((test.nodeid, test.worker), [])}
-            for test in run.tests
-        ],
-        "findings": [
-            _fields(finding, ("kind", "message", "remedy", "failed", "memory"))
+    def _overview(self, timeline: Timeline) -> dict[str, Any]:
+        run = self._run
+        lanes = {worker: number for number, worker in enumerate(timeline.lanes)}
+        return {
+            "tests": {name: [getattr(test, name) for test in run.tests] for name in _COLUMNS}
             | {
-                "subject": printable(finding.subject),
-                "worker": finding.worker and printable(finding.worker),
-                "title": view.title(finding),
-            }
-            for finding in run.findings
-        ],
-        "models": [
-            _fields(model)
-            | {
-                "sweep": printable(model.sweep),
-                "sizes": {printable(nodeid): n for nodeid, n in model.sizes.items() if math.isfinite(n)},
-            }
-            for model in run.models
-            if math.isfinite(model.slope + model.intercept)
-        ],
-        "blockLength": _BLOCK_LENGTH,
-        "sources": run.sources,
-        "unmeasured": run.unmeasured,
-        "figureNames": FIGURES,
-        "hasBaseline": run.baseline is not None,
-    }
-
-
-def _test(test: TestRecord, stretches: int) -> dict[str, Any]:
-    columns = list(zip(*test.timeline, strict=True))
-    categories: Counter[str] = Counter()
-    for site in test.sites:
-        categories[site.category] += site.bytes
-    return (
-        _fields(test, _OVERVIEW)
-        | {
-            "nodeid": printable(test.nodeid),  # as in the template's links
-            "sweep": printable(test.sweep),
-            "worker": test.worker and printable(test.worker),
-            "categories": categories,
-            "causes": test.kept and _fields(test.kept, (*CAUSES, "freed")),
-            "deviceKept": test.device and _fields(test.device, _DEVICE),
-            "unchecked": bool(unchecked(test, {})),
-            "timeline": [_line(columns[0], values, stretches) for values in columns[1:]],
+                "nodeid": [printable(test.nodeid) for test in run.tests],  # as in the template's links
+                "laneNumber": [lanes[test.worker] for test in run.tests],
+                "span": timeline.spans,
+                "atLeast": [list(_lower_bounds(test)) for test in run.tests],
+                "findings": [_labels(self._findings_of(test)) for test in run.tests],
+                "unchecked": [bool(unchecked(test, {})) for test in run.tests],
+            },
+            "sweeps": [
+                {"name": printable(name), "orders": orders, "findings": _labels(self._findings.get(name, ()))}
+                for name, orders in self._sweeps.items()
+            ],
+            "lanes": [
+                {
+                    "worker": worker and printable(worker),
+                    "outline": [curve.outline().packed() for curve in lane],
+                }
+                for worker, lane in timeline.lanes.items()
+            ],
+            "changes": self._change_rows() if run.baseline else None,
+            "held": _held(run),
+            "memories": MEMORIES,
+            "figureNames": FIGURES,
+            "unmeasured": run.unmeasured,
+            "blockLengths": _BLOCK_LENGTHS,
+            "ticksASecond": TICKS_A_SECOND,
+            "speedscopeHeader": speedscope.HEADER,
         }
-    )
+
+    def _change_rows(self) -> list[tuple[int, str, int, int, str]]:
+        """Those that moved come first, the most urgent leading."""
+        assert self._run.baseline
+        orders = {(test.nodeid, test.worker): order for order, test in enumerate(self._run.tests)}
+        same = [change for change in self._run.baseline.changes if change.verdict == "same"]
+        return [
+            (orders[change.nodeid, change.worker], change.figure, change.before, change.after, change.verdict)
+            for change in (*view.moved(self._run.baseline), *same)
+            if (change.nodeid, change.worker) in orders
+        ]
+
+    def _findings_of(self, test: TestRecord) -> list[Finding]:
+        """A finding's worker can be a shard, such as "unit", whose tests ran on "unit/gw0" and "unit/gw1"."""
+        about = () if test.outcome == "rerun" else self._findings.get(test.nodeid, ())
+        return [f for f in about if f.worker is None or f"{test.worker}/".startswith(f"{f.worker}/")]
+
+    def _sweep_details(self, name: str) -> dict[str, Any]:
+        cases = [self._run.tests[order] for order in self._sweeps[name]]
+        sites = (site for case in cases for memory in MEMORIES for site in memory.sites(case))
+        findings = self._findings.get(name, ())
+        return sweep_charts(cases, findings, self._models.get(name)) | {
+            "regions": list(
+                dict.fromkeys(site.category for site in sites if site.category not in CATEGORIES)
+            ),
+            "cards": list(map(self._card, findings)),
+        }
+
+    def _test_details(self, test: TestRecord, frames: FrameTable) -> dict[str, Any]:
+        groups = {memory.peak_field: memory.sites(test) for memory in MEMORIES} | {
+            "retained": test.kept_sites
+        }
+        changes = () if test.outcome == "rerun" else self._changes.get((test.nodeid, test.worker), ())
+        return _fields(test, _DETAILS) | {
+            "params": [[name, str(value)] for name, value in test.params.items()],
+            "checks": checks(test),
+            "sampled": bool(test.timeline),
+            "lowerBounds": _lower_bounds(test),
+            "cards": list(map(self._card, self._findings_of(test))),
+            "sites": {
+                name: [_site(site, frames) for site in sites] for name, sites in groups.items() if sites
+            },
+            "baselineStacks": {
+                change.figure: _numbered(aligned(stacks_of(sites), stacks_of(groups[change.figure])), frames)
+                for change in changes
+                if change.figure in groups and (sites := getattr(change, "before_sites", None)) is not None
+            },
+        }
 
 
-def _details(test: TestRecord) -> dict[str, Any]:
-    params = [[name, str(value)] for name, value in test.params.items()]
-    return _fields(test, _DETAILS) | {"params": params, "checks": checks(test)}
+def _in_blocks(kind: str, items: Sequence[Any]) -> Iterator[tuple[str, Sequence[Any]]]:
+    length = _BLOCK_LENGTHS[kind]
+    for start in range(0, len(items), length):
+        yield f"{kind}-{start // length}", items[start : start + length]
 
 
-def _line(times: Sequence[float], values: Sequence[Any], stretches: int) -> list[int]:
-    """One series, thinned: milliseconds and KiB in turn."""
-    if None in values:
-        times = [time for time, value in zip(times, values, strict=True) if value is not None]
-        values = [value for value in values if value is not None]
-    line: list[int] = []
-    for index in thin(values, stretches):
-        line += round(times[index] * 1000), values[index] // KiB
-    return line
+def _labels(findings: Iterable[Finding]) -> list[dict[str, Any]]:
+    return [_fields(finding, ("kind", "memory", "failed", "accepted")) for finding in findings]
+
+
+def _lower_bounds(test: TestRecord) -> dict[str, str]:
+    """The reasons, with a peak's under the name of its field."""
+    fields = {memory.budget: memory.peak_field for memory in MEMORIES}
+    reasons = {"peak": test.lower_bound} if test.lower_bound else {}
+    return reasons | {fields.get(figure, figure): reason for figure, reason in test.lower_bounds.items()}
+
+
+def _site(site: Site, frames: FrameTable) -> dict[str, Any]:
+    return _fields(site, _SITE) | {"stacks": _numbered(stacks_of([site]), frames)}
+
+
+def _held(run: Run) -> dict[str, Any]:
+    stacks, freed = held_at_end(run.tests)
+    if rest := stacks[_MOST_HELD_STACKS:]:
+        others = CallPath((Frame("other", f"{len(rest):,} smaller stacks"),), sum(s.bytes for s in rest))
+        stacks = [*stacks[:_MOST_HELD_STACKS], others]
+    frames = FrameTable()
+    return {"stacks": _numbered(stacks, frames), "frames": list(frames), "freed": freed}
+
+
+def _numbered(stacks: Iterable[CallPath], frames: FrameTable) -> list[tuple[list[int], int]]:
+    return [(frames.numbers(stack.frames), stack.bytes) for stack in stacks]
 
 
 def _fields(record: Any, names: Sequence[str] = ()) -> dict[str, Any]:

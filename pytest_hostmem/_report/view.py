@@ -10,6 +10,8 @@ from .._model.frozen import frozen
 from .._model.records import Finding, Run, ScopeRecord, TestRecord
 from .._model.sizes import format_size
 from .._verdicts.checks import unchecked
+from .._verdicts.sweeps import group_of
+from .memories import MEMORIES
 
 _TITLES = {
     "budget": "Over budget",
@@ -17,6 +19,7 @@ _TITLES = {
     "outlier": "Far above its siblings",
     "scaling": "Memory grows faster than the size",
     "churn": "A buffer is regrown again and again",
+    "fragmentation": "Freed memory stays resident",
     "resident": "Much is held outside any test",
     "pinned_allocations": "Pinned memory is allocated again and again",
     "pageable_readback": "The device copies to pageable memory",
@@ -45,6 +48,10 @@ def title(finding: Finding) -> str:
     return _TITLES.get(finding.kind, finding.kind.replace("_", " ").capitalize())
 
 
+def memory_name(key: str) -> str:
+    return f"{next((memory.name for memory in MEMORIES if memory.key == key), key)} memory"
+
+
 def size(value: float | None) -> str:
     return "not measured" if value is None else format_size(value)
 
@@ -63,27 +70,41 @@ def topics(run: Run) -> list[Topic]:
     groups: dict[tuple[object, ...], list[Finding]] = defaultdict(list)
     for finding in sorted(run.findings, key=_urgency):
         about = sweeps.get(finding.subject, finding.subject), finding.subject in sweeps
-        groups[about, finding.kind, finding.budget, finding.cause, finding.memory, finding.failed].append(
-            finding
-        )
+        what = finding.kind, finding.budget, finding.cause, finding.memory
+        groups[about, what, finding.failed, finding.accepted].append(finding)
     return [Topic(first, tuple(others), sweeps.get(first.subject)) for first, *others in groups.values()]
 
 
-def _urgency(finding: Finding) -> tuple[bool, bool, int]:
-    return finding.kind != "killed", not finding.failed, -(finding.total or finding.bytes or 0)
+def _urgency(finding: Finding) -> tuple[bool, bool, bool, int]:
+    return (
+        finding.kind != "killed",
+        not finding.failed,
+        finding.accepted,
+        -(finding.total or finding.bytes or 0),
+    )
 
 
 def verdict(run: Run) -> str:
     """One or two sentences. They never sound like a pass where something went unchecked."""
     failed = sum(finding.failed for finding in run.findings)
-    noted = len(run.findings) - failed
+    accepted = sum(finding.accepted and not finding.failed for finding in run.findings)
+    noted = len(run.findings) - failed - accepted
+    broken = _failed_by_themselves(run)
     if failed:
         rest = f", and {noted:,} more {'is' if noted == 1 else 'are'} worth a look" if noted else ""
         sentences = [f"{counted(failed, 'finding')} {'fails' if failed == 1 else 'fail'} the run{rest}."]
     elif noted:
         sentences = [f"{counted(noted, 'finding')} {'is' if noted == 1 else 'are'} worth a look."]
+    elif accepted:
+        sentences = [f"No findings but {accepted:,} accepted."]
+    elif broken:
+        sentences = ["No findings about memory."]
     else:
         sentences = ["No findings." if run.tests else "No tests were measured."]
+    if broken and failed:
+        sentences.append(f"{counted(broken, 'test')} failed for another reason.")
+    elif broken:
+        sentences.insert(0, f"{counted(broken, 'test')} failed.")
     if not run.finished:
         sentences.insert(0, "The run did not finish.")
     if budgets := sum(len(unchecked(test, {})) for test in run.tests):
@@ -93,10 +114,30 @@ def verdict(run: Run) -> str:
     return " ".join(sentences)
 
 
+def _failed_by_themselves(run: Run) -> int:
+    return sum(test.outcome in ("failed", "error") and not test.over_budget for test in run.tests)
+
+
+def has_failed(run: Run) -> bool:
+    return not run.finished or any(f.failed for f in run.findings) or _failed_by_themselves(run) > 0
+
+
 def outcomes(run: Run) -> str:
-    counts = Counter(test.outcome for test in run.tests).most_common()
-    listed = ", ".join(f"{count:,} {outcome}" for outcome, count in counts)
-    return counted(len(run.tests), "test") + (f": {listed}" if listed else "")
+    """As on pytest's last line, where a rerun is not another test and a failed sweep is one more failure."""
+    counts = Counter(test.outcome for test in run.tests)
+    listed = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.most_common())
+    text = counted(len(run.tests) - counts["rerun"], "test") + (f": {listed}" if listed else "")
+    sweeps = _failed_sweeps(run)
+    return f"{text}; {counted(sweeps, 'sweep')} failed" if sweeps else text
+
+
+def _failed_sweeps(run: Run) -> int:
+    """Outliers and regrown buffers name a case, but it is the sweep that fails for them."""
+    failures = [finding for finding in run.findings if finding.failed]
+    sweeps = {test.nodeid: group_of(test).subject for test in run.tests} if failures else {}
+    named = {finding.subject for finding in failures} & set(sweeps.values())
+    cases = {f.subject for f in failures if f.kind in ("outlier", "churn") and not f.budget} & set(sweeps)
+    return len(named | {sweeps[nodeid] for nodeid in cases})
 
 
 def warnings(run: Run) -> list[str]:
@@ -110,7 +151,10 @@ def largest_tests(run: Run, count: int) -> list[TestRecord]:
 
 
 def largest_scopes(run: Run, count: int) -> list[ScopeRecord]:
-    return heapq.nlargest(count, run.scopes, key=lambda scope: max(scope.peak or 0, scope.retained or 0))
+    def weight(scope: ScopeRecord) -> int:
+        return max(figure or 0 for figure in (scope.peak, scope.retained, scope.pinned_peak, scope.gpu_peak))
+
+    return heapq.nlargest(count, run.scopes, key=weight)
 
 
 def moved(comparison: Comparison) -> list[Change]:

@@ -1,91 +1,22 @@
 """The HTML report, in a real Chromium."""
 
-import os
 import random
-import shutil
 from dataclasses import replace
 
 import pytest
+from browsing import in_mib, names, plot, point_at, traces
 from harness import MiB
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from records import FORMAT_1, HOSTILE, case, hostile_run, run_of
 
 from pytest_hostmem._model.device import DeviceUsage, DriverCalls
 from pytest_hostmem._model.place import Place, Site
 from pytest_hostmem._model.records import Finding, Holder, Kept, LearnedModel, ScopeRecord
-from pytest_hostmem._report.html import write_html
 from pytest_hostmem._report.judging import against
 from pytest_hostmem._report.text import printable
-from pytest_hostmem._report.thinning import thin
+from pytest_hostmem._report.thinning import thin, thin_over_time
 from pytest_hostmem._storage.files import load_run
 from pytest_hostmem._verdicts.baseline import Baseline
-
-PATIENCE_MS = 30_000
-expect.set_options(timeout=PATIENCE_MS)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None:
-        give_up = pytest.fail if os.environ.get("HOSTMEM_REQUIRE_BROWSER") else pytest.skip
-        give_up("no Chromium on PATH (Debian: apt install chromium)")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a run's report, or the file already written. Any console error or request fails the test."""
-    report = tmp_path / "report.html"
-    complaints = []
-
-    def show(run=None, address="", **options):
-        if run is not None:
-            write_html(run, report)
-        page = browser.new_page(offline=True, **options)
-        page.on("console", lambda message: message.type == "error" and complaints.append(message.text))
-        page.on("pageerror", complaints.append)
-        page.on("dialog", lambda dialog: (complaints.append(dialog.message), dialog.dismiss()))
-        page.on(
-            "request", lambda request: request.url.startswith(report.as_uri()) or complaints.append(request)
-        )
-        page.goto(report.as_uri() + address)
-        if options.get("java_script_enabled", True):
-            page.wait_for_selector("html[data-ready]")
-        return page
-
-    yield show
-    for context in browser.contexts:
-        context.close()
-    assert complaints == []
-
-
-def plot(page, title):
-    return page.get_by_role("img", name=title)
-
-
-def traces(page, title):
-    chart = plot(page, title)
-    expect(chart.locator(".trace").first).to_be_attached()
-    found = chart.evaluate("plot => plot.data.map(({name, x, y, yaxis}) => ({name, x, y, yaxis}))")
-    return {(trace["name"], trace["yaxis"]) if trace["yaxis"] else trace["name"]: trace for trace in found}
-
-
-def in_mib(values):
-    return [round(value / MiB) for value in values]
-
-
-def names(page):
-    return page.locator("#test-table tbody a")
-
-
-def point_at(page, title, share, height=0.5):
-    """Moves the pointer to a share of the chart's width and height."""
-    area = plot(page, title).locator(".nsewdrag").first
-    area.scroll_into_view_if_needed()
-    box = area.bounding_box()
-    page.mouse.move(box["x"] + share * box["width"], box["y"] + height * box["height"], steps=3)
 
 
 def test_thinning_keeps_the_ends_and_the_top_of_every_stretch():
@@ -99,6 +30,13 @@ def test_thinning_keeps_the_ends_and_the_top_of_every_stretch():
         reach = len(values) // stretches + 1 if len(set(values)) > 1 else len(values)
         for index, value in enumerate(values):
             assert any(values[near] >= value for near in kept if abs(near - index) <= reach)
+
+
+def test_thinning_over_time_keeps_a_sparse_stretch_and_a_spike_in_a_dense_one():
+    times = [*range(1000), 50_000, 70_000, 100_000]
+    values = [9 if time == 555 else time % 3 for time in times]
+    kept = thin_over_time(times, values, 10)
+    assert {555, 999, 1000, 1001, 1002} < set(kept) and len(kept) < 10
 
 
 def test_a_real_run_leads_from_the_finding_to_the_line(suite, show):
@@ -116,7 +54,7 @@ def test_a_real_run_leads_from_the_finding_to_the_line(suite, show):
     card = page.locator("#findings .finding")
     expect(card.locator(".source .at")).to_contain_text("np.concatenate")
     expect(card.locator(".remedy")).to_be_visible()
-    bars = traces(page, "Peak of each case")
+    bars = traces(page, "Host peak of each case")
     assert in_mib(bars["copy"]["x"]) == pytest.approx([64, 128], abs=8)
     assert in_mib(bars["expected"]["x"]) == [32, 64] and in_mib(bars["allowed"]["x"]) == [56, 96]
 
@@ -141,7 +79,7 @@ def test_the_timeline_has_a_lane_a_worker_and_keeps_the_shortest_spikes(show):
     tops = {key: max(line["y"]) // MiB for key, line in lines.items() if line["y"]}
     assert [tops["host", axis] for axis in ("y", "y2", "y3")] == [900, 600, 800]
     assert (tops["pinned", "y"], tops["GPU", "y"]) == (300, 8)
-    assert ("children", "y") not in lines and len(lines["host", "y"]["x"]) < 2000
+    assert ("children's", "y") not in lines and len(lines["host", "y"]["x"]) < 2000
     for worker in ("gw0", "gw1", "gw2"):
         expect(plot(page, "Memory over the run")).to_contain_text(worker)
 
@@ -164,8 +102,10 @@ def test_the_timeline_zooms_and_knows_the_test_under_the_pointer(show):
     page.mouse.up()
     expect(page.locator("#test-name")).to_have_text("test_it.py::test_b[7]")
     page.keyboard.press("Escape")
+    expect(page.locator("#spikes a").first).not_to_have_text("test_it.py::test_a[0]")
     page.get_by_role("button", name="Whole run").press("Enter")
     expect(chart.locator(".annotation-text")).to_have_text(["test_a", "test_b"])
+    expect(page.locator("#spikes a").first).to_have_text("test_it.py::test_a[0]")
 
 
 def test_a_sweep_shows_its_build_up_and_its_model(show):
@@ -184,17 +124,17 @@ def test_a_sweep_shows_its_build_up_and_its_model(show):
     )
     page.locator("#sweep-choice").select_option(index=1)
     expect(page.locator("#sweep .legend")).to_have_text("my regionunattributed")
-    assert in_mib(traces(page, "Peak of each case")["my region"]["x"]) == [800]
+    assert in_mib(traces(page, "Host peak of each case")["my region"]["x"]) == [800]
 
     page.get_by_role("link", name="See the sweep").click()
     expect(page.locator("#sweep-choice")).to_be_focused()
-    totals = traces(page, "Retained so far")
-    assert (in_mib(totals["live"]["x"]), in_mib(totals["cycle"]["x"])) == ([4, 8, 12, 2], [1, 2, 3, 3])
-    fit = traces(page, "Peak against size")
+    totals = traces(page, "Host memory retained so far")
+    assert (in_mib(totals["live"]["y"]), in_mib(totals["cycle"]["y"])) == ([4, 8, 12, 2], [1, 2, 3, 3])
+    fit = traces(page, "Host peak against size")
     assert (fit["case"]["x"], in_mib(fit["learned model"]["y"])) == ([1, 2, 3], [0, 30])
     expect(page.locator("#sweep")).to_contain_text("@pytest.mark.hostmem(expected=...)")
-    point_at(page, "Retained so far", 0.1, height=0.375)
-    expect(plot(page, "Retained so far").locator(".hovertext")).to_contain_text("live 8 MiB")
+    plot(page, "Host memory retained so far").locator(".point").nth(1).hover(force=True)
+    expect(plot(page, "Host memory retained so far").locator(".hovertext")).to_contain_text("live 8 MiB")
     page.mouse.down()
     page.mouse.up()
     expect(page.locator("#test-name")).to_have_text("test_it.py::test_leaks[2]")
@@ -203,11 +143,11 @@ def test_a_sweep_shows_its_build_up_and_its_model(show):
 def test_the_table_sorts_filters_and_pages_by_keyboard(show):
     tests = [case(f"test_x[{n}]", n) for n in range(1, 300)] + [case("test_unknown", None, "failed")]
     page = show(run_of(*tests, findings=(Finding("outlier", tests[6].nodeid, MiB, "far above"),)))
-    assert max(traces(page, "Peak of each case")["unattributed"]["y"]) == 299 * MiB
+    assert max(traces(page, "Host peak of each case")["unattributed"]["y"]) == 299 * MiB
     expect(names(page).first).to_have_text("test_it.py::test_x[299]")
     page.get_by_role("button", name="Next").press("Enter")
-    expect(page.locator("#shown")).to_have_text("26 to 50 of 300 tests")
-    page.get_by_role("button", name="Peak").press("Enter")
+    expect(page.locator("#test-table [role=status]")).to_have_text("26 to 50 of 300 tests")
+    page.get_by_role("button", name="Host peak").press("Enter")
     expect(names(page).first).to_have_text("test_it.py::test_x[1]")
 
     page.get_by_label("With findings").press("Space")
@@ -236,11 +176,11 @@ def test_an_address_opens_one_test_with_all_that_is_known_of_it(show):
     )
     run = run_of(test, case("test_step[a b]", worker="rank0"), unmeasured={"gpu": "no NVIDIA driver found"})
     page = show(run, "#test=test_it.py::test_step[a%20b]&worker=rank1")
-    expect(page.locator("#verdict")).to_have_text("No findings. 1 budget could not be checked.")
+    expect(page.locator("#verdict")).to_have_text("No findings. 2 budgets could not be checked.")
     text = " ".join(page.locator("dialog").inner_text().split())
     for part in (
-        "Peak ≥ 64 MiB",
-        "children 1 MiB not measured peak 100 MiB 64 MiB within",
+        "Host peak ≥ 64 MiB",
+        "peak 100 MiB 64 MiB not measured children 1 MiB not measured",
         "mod.CACHE[3] 8 MiB",
         "device to host 12 500 MiB pageable step.py:7 approximate",
         "gpu no NVIDIA driver found children /proc is unreadable",
@@ -257,7 +197,7 @@ def test_a_baseline_shows_before_and_after(show):
     )
     expect(page.locator("#baseline")).to_contain_text("test_gone")
     expect(page.locator(".warnings")).to_contain_text("torch was 2.11, is 2.13")
-    assert in_mib(traces(page, "Peak of each case")["baseline"]["x"]) == [100]
+    assert in_mib(traces(page, "Host peak of each case")["baseline"]["x"]) == [100]
 
 
 def test_users_text_stays_text(show):
@@ -271,19 +211,19 @@ def test_users_text_stays_text(show):
             models=(LearnedModel(test.sweep, "<b>n</b>", 1, 0, {test.nodeid: 1}, HOSTILE),),
         )
     )
-    expect(plot(page, "Peak of each case")).to_contain_text("<i>w</i> · <b>b</b>")
-    expect(plot(page, "Peak against size")).to_contain_text("<b>n</b>")
+    expect(plot(page, "Host peak of each case")).to_contain_text("<i>w</i> · <b>b</b>")
+    expect(plot(page, "Host peak against size")).to_contain_text("<b>n</b>")
     expect(plot(page, "Memory over the run")).to_contain_text("<i>w</i>")
     page.get_by_role("link", name="Open the test").click()
     expect(page.locator("#test-name")).to_have_text(printable(test.nodeid))
-    expect(page.locator("dialog .source .at")).to_contain_text("<img src=x onerror=alert(1)><b>bold</b>&amp;")
+    expect(page.locator("dialog .site .at")).to_contain_text("<img src=x onerror=alert(1)><b>bold</b>&amp;")
     assert page.locator("img, b:text-is('bold')").count() == 0
     assert not {"\x1b", "\u202e"} & set(page.locator("body").inner_text())
 
 
 def test_both_themes_fit_a_phone(show):
     page = show(load_run(FORMAT_1), color_scheme="dark", viewport={"width": 360, "height": 740})
-    chart = plot(page, "Peak of each case").locator(".main-svg").first
+    chart = plot(page, "Host peak of each case").locator(".main-svg").first
     expect(chart).to_have_css("background-color", "rgb(26, 30, 37)")
     page.get_by_role("button", name="Light").click()
     expect(chart).to_have_css("background-color", "rgb(255, 255, 255)")

@@ -6,6 +6,7 @@ const CATEGORY_COLOURS = new Map([
   ["readback", "sky"],
   ["comparison", "vermilion"],
   ["compute", "green"],
+  ["allocator", "slate"],
   ["unattributed", "grey"],
 ]);
 // A region with a name of the user's own is a category too.
@@ -13,26 +14,18 @@ const REGION_COLOURS = ["purple", "yellow", "brown"];
 const CAUSE_COLOURS = new Map([
   ["live", "vermilion"],
   ["native", "blue"],
+  ["unknown", "purple"],
   ["cycle", "orange"],
   ["pytest", "sky"],
-  ["allocator", "grey"],
+  ["allocator", "slate"],
 ]);
-// In the order of a timeline's columns. Each has its own dash, so that colour is never the only cue.
-const SERIES = [
-  { name: "host", colour: "blue", dash: "solid" },
-  { name: "pinned", colour: "orange", dash: "dash" },
-  { name: "GPU", colour: "green", dash: "dot" },
-  { name: "children", colour: "purple", dash: "dashdot" },
-];
 const CHART_OPTIONS = { displayModeBar: false, doubleClick: false, showTips: false };
 
 /** The built-in categories and the regions of one sweep, in the order in which they are stacked. */
-function categoryColours({ cases }) {
-  const used = new Set(cases.flatMap((test) => Object.keys(test.categories)));
-  const regions = [...used].filter((name) => !CATEGORY_COLOURS.has(name));
+function categoryColours(regions) {
   const builtIn = [...CATEGORY_COLOURS];
   const own = regions.map((name, index) => [name, REGION_COLOURS[index % REGION_COLOURS.length]]);
-  return new Map([...builtIn.slice(0, -1), ...own, builtIn.at(-1)]);
+  return new Map([...builtIn.slice(0, -2), ...own, ...builtIn.slice(-2)]);
 }
 
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
@@ -76,28 +69,30 @@ const axis = (options) => ({
   ...options,
 });
 
-function swatch(name) {
-  return el("span", { class: "swatch", style: `--colour: var(--${name})` });
+function swatch({ colour, dash, glyph, hatched }) {
+  const style = `--colour: var(--${colour}); --dash: ${{ solid: "solid", dot: "dotted" }[dash] ?? "dashed"}`;
+  const shape = glyph ? "glyph" : dash ? "swatch line" : hatched ? "swatch hatched" : "swatch";
+  return el("span", { class: shape, style }, glyph);
 }
 
 /** Legends are HTML, which wraps at phone width without covering the chart. */
-function legendEntry({ name, colour, dash, glyph }) {
-  const style = `--colour: var(--${colour}); --dash: ${{ solid: "solid", dot: "dotted" }[dash] ?? "dashed"}`;
-  return el(
-    "span",
-    {},
-    el("span", { class: glyph ? "glyph" : dash ? "swatch line" : "swatch", style }, glyph),
-    name,
-  );
+const legendEntry = (entry) => el("span", {}, swatch(entry), entry.name);
+
+function openClickedTest({ points }) {
+  const test = points.map((point) => tests[point.customdata]).find(Boolean);
+  if (test) goTo(testTarget(test));
 }
 
 /**
  * A chart and its legend. `describe(width)` gives { traces, layout, legend }, and is called whenever the
- * chart is drawn. A click opens the test whose `order` is the point's `customdata`.
+ * chart is drawn. It may add `on`, with handlers for Plotly's events. A click opens the test whose `order`
+ * is the point's `customdata`.
  */
 function chart(title, describe) {
   const legend = el("div", { class: "legend" });
   const plot = el("div", { class: "plot", role: "img", "aria-label": title });
+  // Plotly would take a swipe for a drag. Left to the browser it scrolls, and a tap arrives as a click.
+  plot.addEventListener("touchstart", (event) => event.stopPropagation(), { capture: true, passive: true });
   plot.draw = async () => {
     const width = plot.clientWidth;
     const figure = describe(width);
@@ -124,10 +119,7 @@ function chart(title, describe) {
       CHART_OPTIONS,
     );
     if (!isNew) return;
-    plot.on("plotly_click", ({ points }) => {
-      const test = points.map((point) => run.tests[point.customdata]).find(Boolean);
-      if (test) openTest(test);
-    });
+    for (const entry of Object.entries({ plotly_click: openClickedTest, ...figure.on })) plot.on(...entry);
   };
   return [legend, plot];
 }
@@ -145,37 +137,6 @@ function showWithCharts(parent, ...children) {
   plotsIn(parent).forEach((plot) => Plotly.purge(plot));
   fill(parent, children);
   return drawCharts(parent);
-}
-
-/** One of a test's SERIES, as seconds since it began and absolute bytes. */
-function lineOf(test, series) {
-  const packed = test.timeline[series] ?? [];
-  const line = { times: [], values: [] };
-  for (let index = 0; index < packed.length; index += 2) {
-    line.times.push(packed[index] / 1000);
-    line.values.push(packed[index + 1] * KiB);
-  }
-  return series === 0 && test.host_start != null ? withExactFigures(line, test) : line;
-}
-
-/**
- * The kernel's peak is exact, and can fall between two samples. It is then drawn at the highest sample,
- * or half-way through a test that has none.
- */
-function withExactFigures({ times, values }, test) {
-  const start = test.host_start;
-  const peak = start + (test.peak ?? 0);
-  if (!times.length && test.outcome === "killed") return { times: [0, test.duration], values: [start, peak] };
-  if (!times.length) {
-    const end = start + (test.retained ?? 0) + (test.warmup ?? 0);
-    return { times: [0, test.duration / 2, test.duration], values: [start, peak, end] };
-  }
-  const top = values.indexOf(highest(values));
-  if (peak > values[top]) {
-    times.splice(top, 0, times[top]);
-    values.splice(top, 0, peak);
-  }
-  return { times: [0, ...times], values: [start, ...values] };
 }
 
 const lineStyle = (series) => ({

@@ -1,4 +1,4 @@
-// The run's data, and the helpers that keep the user's text as text. All the scripts form one module.
+// Figures as text, and the helpers that keep the user's text as text. All the scripts form one module.
 
 const KiB = 1024;
 const MiB = 1024 * KiB;
@@ -15,6 +15,7 @@ const sum = (values) => values.reduce((total, value) => total + value, 0);
 // Math.max(...values) overflows the stack on a long run.
 const highest = (values) => values.reduce((most, value) => Math.max(most, value ?? 0), 0);
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+const capitalised = (text) => text[0].toUpperCase() + text.slice(1);
 
 function groupBy(items, keyOf) {
   const groups = new Map();
@@ -28,16 +29,23 @@ function groupBy(items, keyOf) {
 
 const unitFor = (bytes) => UNITS.find(([, scale]) => Math.abs(bytes) >= scale) ?? UNITS.at(-1);
 
+// Python rounds a tie to the even digit, and toFixed does not.
+const WITH_DIGITS = [0, 1, 2].map(
+  (maximumFractionDigits) =>
+    new Intl.NumberFormat("en", { maximumFractionDigits, roundingMode: "halfEven", useGrouping: false }),
+);
+
 /** The same digits as in the terminal. */
 function size(bytes) {
   if (bytes == null) return "not measured";
   const [unit, scale] = unitFor(bytes);
   const amount = bytes / scale;
-  const digits = (Math.abs(amount) < 10 ? 1 : 0) + (scale > MiB ? 1 : 0);
-  return `${Number(amount.toFixed(digits))} ${unit}`;
+  const digits = Number(Math.abs(amount) < 10 && scale > 1) + Number(scale > MiB);
+  return `${WITH_DIGITS[digits].format(amount)} ${unit}`;
 }
 
 const signedSize = (bytes) => (bytes > 0 ? "+" : "") + size(bytes);
+const percent = (share) => `${WITH_DIGITS[0].format(100 * share)}%`;
 const seconds = (time) => (time < 1 ? `${Math.round(time * 1000)} ms` : `${time.toFixed(1)} s`);
 
 /** Shows control characters, and those that reverse the direction of text, as escapes. */
@@ -64,69 +72,13 @@ function el(tag, attributes, ...children) {
 const fill = (parent, ...children) => parent.replaceChildren(...nodes(children));
 const quiet = (...children) => el("span", { class: "quiet" }, children);
 const code = (text) => el("span", { class: "name" }, text);
-const prose = (text) =>
-  text.split(/`([\w.()=]+)`/).map((piece, index) => (index % 2 ? el("code", {}, piece) : piece));
 const note = (...children) => el("p", { class: "quiet" }, children);
 
-const testHash = (test) =>
-  `#${new URLSearchParams({ test: test.nodeid, ...(test.worker && { worker: test.worker }) })}`;
-const sweepHash = (name) => `#${new URLSearchParams({ sweep: name })}`;
-const breakable = (nodeid) => nodeid.split(/(?=::|\[)/).map((piece) => [piece, el("wbr", {})]);
-const testLink = (test) => el("a", { class: "name", href: testHash(test) }, breakable(test.nodeid));
-const openTest = (test) => {
-  location.hash = testHash(test);
-};
+const part = (heading, content) => content && content.length !== 0 && [el("h3", {}, heading), content];
 
-/** A finding under its test or sweep. The template writes the same card for the top of the page. */
-function findingCard(finding) {
-  const [headline, ...evidence] = finding.message.split("\n");
-  const spans = (lines) => lines.map((line) => el("span", {}, line));
-  return el(
-    "article",
-    { class: `finding ${finding.failed ? "failed" : "noted"}` },
-    el(
-      "h3",
-      {},
-      el("span", { class: "badge" }, finding.failed ? "Failed" : "Note"),
-      " ",
-      finding.title,
-      finding.worker && [" ", quiet(`on ${finding.worker}`)],
-    ),
-    el("p", {}, prose(headline)),
-    el("pre", { class: "evidence", tabindex: 0 }, spans(evidence)),
-    finding.remedy &&
-      el("p", { class: "remedy" }, el("b", {}, "Remedy"), " ", spans(finding.remedy.split("\n").map(prose))),
-  );
+/** The only markup in the data: findings' cards, which the template has written and escaped. */
+function cards(written) {
+  const element = el("div", { class: "cards" });
+  element.innerHTML = written.join("");
+  return element;
 }
-
-function unpack(block) {
-  const text = atob(block.textContent);
-  const bytes = new Uint8Array(text.length);
-  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
-  const inflated = new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"));
-  return new Response(inflated).json();
-}
-
-const [overview, ...detailBlocks] = document.querySelectorAll("script.data");
-const run = await unpack(overview);
-
-async function withDetails(test) {
-  const block = await unpack(detailBlocks[Math.floor(test.order / run.blockLength)]);
-  return { ...test, ...block[test.order % run.blockLength] };
-}
-
-const findingsAbout = groupBy(run.findings, (finding) => finding.subject);
-// A finding's worker can be a shard, such as "unit", whose tests ran on "unit/gw0" and "unit/gw1".
-const sameWorker = (finding, test) =>
-  finding.worker == null || `${test.worker}/`.startsWith(`${finding.worker}/`);
-run.tests.forEach((test, order) => {
-  test.order = order;
-  const about = test.outcome === "rerun" ? [] : (findingsAbout.get(test.nodeid) ?? []);
-  test.findings = about.filter((finding) => sameWorker(finding, test));
-  test.before = test.changes.find((change) => change.figure === "peak")?.before;
-});
-const lanes = new Map(
-  [...groupBy(run.tests, (test) => test.worker ?? "")].sort(([a], [b]) =>
-    a.localeCompare(b, "en", { numeric: true }),
-  ),
-);

@@ -2,40 +2,24 @@
 
 const MOST_NAMED_CASES = 32;
 const MOST_BARS = 250;
-const REFERENCES = [
-  { name: "expected", field: "expected", colour: "text", glyph: "◇", symbol: "diamond" },
-  { name: "allowed", field: "allowed", colour: "text", glyph: "|", symbol: "line" },
-  { name: "baseline", field: "before", colour: "text", glyph: "○", symbol: "circle" },
-];
+const MARKS = [
+  { name: "expected", glyph: "◇", symbol: "diamond" },
+  { name: "allowed", glyph: "|", symbol: "line" },
+  { name: "budget", glyph: "▽", symbol: "triangle-down" },
+  { name: "baseline", glyph: "○", symbol: "circle" },
+].map((mark) => ({ ...mark, colour: "text" }));
 
-/** Tests without parameters are shown together with the others of their file, and are judged so too. */
-function groupSweeps() {
-  const inLaneOrder = [...lanes.values()].flat();
-  const fileOf = (test) => test.nodeid.split("::")[0];
-  const groups = groupBy(inLaneOrder, (test) => (test.nodeid === test.sweep ? fileOf(test) : test.sweep));
-  const sweeps = [...groups].map(([name, cases]) => {
-    const findings = findingsAbout.get(name) ?? [];
-    const all = [...findings, ...cases.flatMap((test) => test.findings)].filter(
-      (finding) => finding.kind !== "resident",
-    );
-    const urgency = all.some((finding) => finding.failed) ? 2 : Number(all.length > 0);
-    const sweep = { name, cases, findings, urgency, peak: highest(cases.map((test) => test.peak)) };
-    sweep.isSpread = cases.some((test) => test.worker !== cases[0].worker);
-    for (const test of cases) test.group = sweep;
-    return sweep;
-  });
-  return sweeps.sort((a, b) => b.urgency - a.urgency || b.peak - a.peak);
-}
+const axisTitle = (text) => ({ text, font: { size: 12 } });
 
-const sweeps = groupSweeps();
-
-function caseName(test) {
-  const rest = test.nodeid.startsWith(test.group.name)
-    ? test.nodeid.slice(test.group.name.length)
-    : test.nodeid;
-  return (
-    (test.group.isSpread ? `${test.worker} · ` : "") + rest.replace(/^::/, "").replace(/^\[(.*)\]$/, "$1")
-  );
+/** Adds to each case what the charts call it. */
+function labelledCases({ cases, labels }) {
+  const isSpread = cases.some((test) => test.lane !== cases[0].lane);
+  return cases.map((test, position) => ({
+    test,
+    position,
+    name:
+      (isSpread ? `${test.worker} · ` : "") + labels[position] + (test.outcome === "rerun" ? " (rerun)" : ""),
+  }));
 }
 
 /** Where there are more cases than pixels for them, each bar is the largest of its neighbours. */
@@ -50,31 +34,27 @@ function largestOfNeighbours(rows) {
 }
 
 /** Stacked bars, one a case: lying and named while the names fit, else standing and numbered. */
-function caseBars(title, cases, partsOfCases, colours, references) {
-  const rows = largestOfNeighbours(
-    cases.map((test, position) => ({ test, position, parts: partsOfCases[position] })),
-  );
+function caseBars(title, cases, colours) {
+  const rows = largestOfNeighbours(cases);
   const lying = cases.length <= MOST_NAMED_CASES;
   const [along, across] = lying ? ["y", "x"] : ["x", "y"];
-  const most = highest(
-    rows.flatMap(({ test, parts }) => [
-      sum(Object.values(parts)),
-      ...references.map(({ field }) => test[field]),
-    ]),
-  );
+  const most = highest(rows.flatMap((row) => [sum(Object.values(row.parts)), ...Object.values(row.marks)]));
   const stacks = [...colours]
     .map(([name, colour]) => ({ name, colour }))
     .filter(({ name }) => rows.some((row) => row.parts[name] > most / 500)); // thinner than a pixel otherwise
-  const marks = references.filter(({ field }) => rows.some((row) => row.test[field] != null));
+  const marks = MARKS.filter(({ name }) => rows.some((row) => row.marks[name] != null));
 
   return chart(title, (width) => {
-    const hovertext = rows.map(({ test, parts }) =>
+    const hovertext = rows.map((row) =>
       [
-        `<b>${label(caseName(test), width / 9)}</b>`,
-        ...stacks.filter(({ name }) => parts[name]).map(({ name }) => `${label(name)} ${size(parts[name])}`),
+        `<b>${label(row.name, width / 9)}</b>`,
+        row.headline,
+        ...stacks
+          .filter(({ name }) => row.parts[name])
+          .map(({ name }) => `${label(name)} ${size(row.parts[name])}`),
         ...marks
-          .filter(({ field }) => test[field] != null)
-          .map(({ name, field }) => `${name} ${size(test[field])}`),
+          .filter(({ name }) => row.marks[name] != null)
+          .map(({ name }) => `${name} ${size(row.marks[name])}`),
       ].join("<br>"),
     );
     const shared = () => ({
@@ -98,10 +78,10 @@ function caseBars(title, cases, partsOfCases, colours, references) {
         type: "scatter",
         mode: "markers",
         name: mark.name,
-        [across]: rows.map((row) => row.test[mark.field] ?? null),
+        [across]: rows.map((row) => row.marks[mark.name] ?? null),
         marker: {
           symbol: isLine ? (lying ? "line-ns" : "line-ew") : mark.symbol,
-          size: lying ? (isLine ? 20 : 8) : 5,
+          size: lying ? (isLine ? 20 : 9) : 5,
           color: colour("panel"),
           line: { color: colour(mark.colour), width: isLine ? 2 : 1.2 },
         },
@@ -111,10 +91,10 @@ function caseBars(title, cases, partsOfCases, colours, references) {
       range: [rows.length + 0.5, 0.5],
       tickvals: rows.map((row) => row.position + 1),
       ticktext: rows.map(
-        ({ test }) => `${test.findings.length ? "! " : ""}${label(caseName(test), Math.min(40, width / 18))}`,
+        ({ test, name }) => `${test.findings.length ? "! " : ""}${label(name, Math.min(40, width / 18))}`,
       ),
     };
-    const numbers = { title: { text: "case, in the order run", font: { size: 12 } } };
+    const numbers = { title: axisTitle("case, in the order run") };
     return {
       traces: [...bars, ...markers],
       legend: [
@@ -133,181 +113,219 @@ function caseBars(title, cases, partsOfCases, colours, references) {
   });
 }
 
-function peakParts(test) {
-  const parts = Object.assign(Object.create(null), test.categories); // a region may be called "constructor"
-  const rest = (test.peak ?? 0) - sum(Object.values(parts));
-  if (rest > 0) parts.unattributed = (parts.unattributed ?? 0) + rest;
-  return parts;
-}
-
-function peaksPanel({ cases }) {
-  const unmeasured = cases.filter((test) => test.peak == null).length;
-  return [
-    el("h3", {}, "Peak of each case"),
-    unmeasured < cases.length &&
-      caseBars("Peak of each case", cases, cases.map(peakParts), categoryColours({ cases }), REFERENCES),
+function peaksPanel(sweep, memory) {
+  const title = `${peakTitle(memory)} of each case`;
+  const { parts, allowed, budget } = sweep.peaks[memory.key];
+  const hasSites =
+    memory === HOST || parts.some((each) => Object.keys(each).some((name) => name !== "unattributed"));
+  const cases = labelledCases(sweep).map((each) => {
+    const { test, position } = each;
+    const own = hasSites ? parts[position] : { [memory.name]: peakOf(test, memory) ?? 0 };
+    return {
+      ...each,
+      headline: `${memory.name} peak ${figureText(test, memory.peak_field)}`,
+      parts: Object.assign(Object.create(null), own), // a region may be called "constructor"
+      marks: {
+        expected: memory === HOST ? test.expected : null,
+        allowed: allowed[position],
+        budget: budget[position],
+        baseline: test.changes?.[memory.peak_field]?.before,
+      },
+    };
+  });
+  const colours = hasSites ? categoryColours(sweep.regions) : [[memory.name, memory.colour]];
+  const unmeasured = cases.filter(({ test }) => peakOf(test, memory) == null).length;
+  return part(title, [
+    unmeasured < cases.length && caseBars(title, cases, colours),
     unmeasured > 0 && note(`Not measured for ${counted(unmeasured, "case")}.`),
     cases.length > MOST_BARS &&
       note(`Each bar is the largest of ${Math.ceil(cases.length / MOST_BARS)} neighbouring cases.`),
-  ];
-}
-
-/** Running totals, which begin anew for each worker: memory builds up within one process. */
-function runningTotals(cases, names, advance) {
-  let totals = {};
-  return cases.map((test, position) => {
-    const earlier = cases[position - 1]?.worker === test.worker ? totals : {};
-    totals = Object.fromEntries(names.map((name) => [name, earlier[name] ?? 0]));
-    advance(totals, test);
-    return totals;
-  });
-}
-
-/** What a case frees of older memory comes off the causes that can outlast a case. */
-function addHostMemory(totals, { causes }) {
-  if (!causes) return;
-  for (const cause in totals) totals[cause] = Math.max(0, totals[cause] + causes[cause]);
-  const fromLive = Math.min(causes.freed, totals.live);
-  totals.live -= fromLive;
-  totals.native = Math.max(0, totals.native - (causes.freed - fromLive));
-}
-
-function addDeviceMemory(totals, { deviceKept }) {
-  if (!deviceKept) return;
-  totals.pinned = Math.max(0, totals.pinned + (deviceKept.pinned_retained ?? 0) - deviceKept.pinned_released);
-  totals.GPU = Math.max(0, totals.GPU + (deviceKept.gpu_retained ?? 0) - deviceKept.gpu_released);
-}
-
-function buildUpPanel({ cases, findings }) {
-  const title = "Retained so far, by cause";
-  const totals = runningTotals(cases, [...CAUSE_COLOURS.keys()], addHostMemory);
-  const most = highest(totals.map((parts) => sum(Object.values(parts))));
-  const heading = el("h3", {}, title);
-  if (!cases.some((test) => test.causes)) return [heading, note("Not measured.")];
-  if (most < MiB && !findings.some((finding) => finding.kind === "growth" && finding.memory === "host")) {
-    return [heading, note(`Less than 1 MiB built up over ${counted(cases.length, "case")}.`)];
-  }
-  const released = totals.some((parts) => parts.cycle + parts.pytest >= most / 20);
-  return [
-    heading,
-    caseBars(title, cases, totals, CAUSE_COLOURS, []),
-    released &&
-      note("Cycles and failed tests' frames count here even where the plugin released them after each case."),
-  ];
-}
-
-function deviceBuildUpPanel({ cases }) {
-  const title = "Pinned and GPU memory retained so far";
-  const colours = new Map([
-    ["pinned", "orange"],
-    ["GPU", "green"],
   ]);
-  const totals = runningTotals(cases, [...colours.keys()], addDeviceMemory);
-  return (
-    totals.some((parts) => parts.pinned + parts.GPU >= MiB) && [
-      el("h3", {}, title),
-      caseBars(title, cases, totals, colours, []),
-    ]
-  );
 }
 
-function modelPanel({ name, cases }) {
-  const model = run.models.find((each) => each.sweep === name);
+/** A line for each cause in each worker, since memory builds up within one process. */
+function buildUpChart(title, sweep, lines) {
+  const cases = labelledCases(sweep);
+  const counts = new Map();
+  const turns = cases.map(({ test }) =>
+    counts.set(test.lane, (counts.get(test.lane) ?? 0) + 1).get(test.lane),
+  );
+  const isSpread = counts.size > 1;
+  const style = (cause) => ({ name: cause, colour: CAUSE_COLOURS.get(cause) ?? "grey", dash: "solid" });
+  return chart(title, (width) => ({
+    legend: [...new Set(lines.map((line) => line.cause))].map(style),
+    traces: lines.map(({ cause, cases: positions, totals }) => {
+      const { worker } = cases[positions[0]].test;
+      const hovertext = (position, index) =>
+        `<b>${label(cases[position].name, width / 9)}</b><br>${cause} ${size(totals[index])}`;
+      return {
+        type: "scatter",
+        mode: positions.length <= MOST_NAMED_CASES ? "lines+markers+text" : "lines+text",
+        name: label(isSpread ? `${cause} on ${worker}` : cause),
+        line: { ...lineStyle(style(cause)), width: 2 },
+        x: positions.map((position) => turns[position]),
+        y: totals.map((total) => Math.max(total, 0)),
+        text: positions.map((_, index) =>
+          isSpread && index === positions.length - 1 ? label(worker, 20) : "",
+        ),
+        textposition: "top left",
+        cliponaxis: false,
+        customdata: positions.map((position) => cases[position].test.order),
+        hoverinfo: "text",
+        hovertext: positions.map(hovertext),
+      };
+    }),
+    layout: {
+      height: 280,
+      hovermode: "closest",
+      xaxis: axis({
+        title: axisTitle(
+          isSpread ? "case, in the order that each worker ran them" : "case, in the order run",
+        ),
+        dtick: highest(turns) <= 10 ? 1 : undefined,
+        showgrid: false,
+        zeroline: false,
+      }),
+      yaxis: sizeAxis(highest(lines.map((line) => highest(line.totals)))),
+    },
+  }));
+}
+
+function buildUpPanel(sweep, key) {
+  const title = capitalised(`${memoryName(key)} memory retained so far`);
+  const all = sweep.buildUp
+    .filter((line) => line.memory === key)
+    .map((line) => ({ ...line, cause: line.cause ?? key }));
+  const most = highest(all.map((line) => highest(line.totals)));
+  const isFinding = sweep.findings.some((finding) => finding.kind === "growth" && finding.memory === key);
+  if (most < MiB && !(isFinding && most > 0)) {
+    const isMeasured = sweep.cases.some((test) => test.retained != null);
+    const text = isMeasured
+      ? `Less than 1 MiB built up over ${counted(sweep.cases.length, "case")}.`
+      : "Not measured.";
+    return key === HOST.key && part(title, note(text));
+  }
+  const lines = all.filter((line) => highest(line.totals) > most / 100); // the others would lie on the axis
+  return part(title, [
+    buildUpChart(title, sweep, lines),
+    lines.some(({ cause }) => cause === "cycle" || cause === "pytest") &&
+      note("Cycles and failed tests' frames count here even where the plugin released them after each case."),
+  ]);
+}
+
+function modelPanel(sweep) {
+  const { model } = sweep;
   if (!model) return false;
-  const sizeOf = (test) => model.sizes[test.nodeid];
-  const fitted = cases.filter((test) => sizeOf(test) != null && test.peak != null);
+  const marker = [
+    note("To hold the sweep to this model, add:"),
+    el("pre", { class: "marker" }, model.marker),
+  ];
+  if (model.size != null)
+    return part("Host peak against size", [modelChart("Host peak against size", sweep), marker]);
+  const level = `The host peak is about ${size(model.intercept + model.slope)}, whatever the parameters.`;
+  return part("Learned model", [el("p", {}, level), marker]);
+}
+
+function modelChart(title, sweep) {
+  const { model } = sweep;
+  const sizeOf = ({ position }) => model.sizes[position];
+  const fitted = labelledCases(sweep).filter((each) => sizeOf(each) != null && each.test.peak != null);
   const ends = [0, highest(fitted.map(sizeOf))];
-  const isOutlier = (test) => test.findings.some((finding) => finding.kind === "outlier");
+  const isOutlier = ({ test }) => test.findings.some((finding) => finding.kind === "outlier");
   const kinds = [
     {
       name: "case",
       colour: "blue",
       glyph: "●",
       symbol: "circle",
-      tests: fitted.filter((test) => !isOutlier(test)),
+      cases: fitted.filter((each) => !isOutlier(each)),
     },
     {
       name: "outlier",
       colour: "vermilion",
       glyph: "▲",
       symbol: "triangle-up",
-      tests: fitted.filter(isOutlier),
+      cases: fitted.filter(isOutlier),
     },
-  ].filter((kind) => kind.tests.length);
+  ].filter((kind) => kind.cases.length);
   const line = { name: "learned model", colour: "quiet", dash: "dash" };
-  return [
-    el("h3", {}, "Peak against size"),
-    chart("Peak against size", (width) => ({
-      legend: [...kinds, line],
-      traces: [
-        {
-          type: "scatter",
-          mode: "lines",
-          name: line.name,
-          hoverinfo: "skip",
-          line: lineStyle(line),
-          x: ends,
-          y: ends.map((x) => model.intercept + model.slope * x),
-        },
-        ...kinds.map(({ name, tests, symbol, ...kind }) => ({
-          type: "scatter",
-          mode: "markers",
-          name,
-          customdata: tests.map((test) => test.order),
-          hoverinfo: "text",
-          marker: { color: colour(kind.colour), symbol, size: 9 },
-          x: tests.map(sizeOf),
-          y: tests.map((test) => test.peak),
-          hovertext: tests.map(
-            (test) => `<b>${label(caseName(test), width / 9)}</b><br>peak ${size(test.peak)}`,
-          ),
-        })),
-      ],
-      layout: {
-        height: 280,
-        hovermode: "closest",
-        xaxis: axis({
-          title: { text: label(model.size, width / 8), font: { size: 12 } },
-          exponentformat: "SI",
-        }),
-        yaxis: sizeAxis(highest(fitted.map((test) => test.peak))),
+  return chart(title, (width) => ({
+    legend: [...kinds, line],
+    traces: [
+      {
+        type: "scatter",
+        mode: "lines",
+        name: line.name,
+        hoverinfo: "skip",
+        line: lineStyle(line),
+        x: ends,
+        y: ends.map((x) => model.intercept + model.slope * x),
       },
-    })),
-    note("To hold the sweep to this model, add:"),
-    el("pre", { class: "marker" }, model.marker),
-  ];
+      ...kinds.map(({ name, cases, symbol, ...kind }) => ({
+        type: "scatter",
+        mode: "markers",
+        name,
+        customdata: cases.map(({ test }) => test.order),
+        hoverinfo: "text",
+        marker: { color: colour(kind.colour), symbol, size: 9 },
+        x: cases.map(sizeOf),
+        y: cases.map(({ test }) => test.peak),
+        hovertext: cases.map(
+          ({ test, name }) => `<b>${label(name, width / 9)}</b><br>host peak ${size(test.peak)}`,
+        ),
+      })),
+    ],
+    layout: {
+      height: 280,
+      hovermode: "closest",
+      xaxis: axis({
+        title: axisTitle(label(model.size, width / 8)),
+        exponentformat: "SI",
+      }),
+      yaxis: sizeAxis(highest(fitted.map(({ test }) => test.peak))),
+    },
+  }));
 }
 
-function showSweep(sweep) {
+let chosenSweep;
+
+async function showSweep(sweep) {
+  if (sweep === chosenSweep) return;
+  chosenSweep = sweep;
   byId("sweep-choice").selectedIndex = sweeps.indexOf(sweep);
-  const panels = [peaksPanel, buildUpPanel, deviceBuildUpPanel, modelPanel].map((panel) => panel(sweep));
-  return showWithCharts(
+  const details = await sweepDetails(sweep);
+  if (sweep !== chosenSweep) return;
+  const builtUp = new Set([HOST.key, ...details.buildUp.map((line) => line.memory)]);
+  const panels = [
+    ...rankedMemories(sweep.cases).map(({ memory }) => peaksPanel(details, memory)),
+    ...[...builtUp].map((key) => buildUpPanel(details, key)),
+    modelPanel(details),
+  ];
+  await showWithCharts(
     byId("sweep"),
     el(
       "div",
       { class: "charts" },
       panels.filter(Boolean).map((panel) => el("div", {}, panel)),
     ),
-    el("div", { class: "cards" }, sweep.findings.map(findingCard)),
+    cards(details.cards),
   );
 }
 
 function startSweeps() {
   const choice = byId("sweep-choice");
-  fill(
-    choice,
-    sweeps.map(({ name, cases, peak, urgency }) =>
-      el(
-        "option",
-        {},
-        `${["", "Note: ", "Failed: "][urgency]}${name} (${counted(cases.length, "case")}${peak ? `, up to ${size(peak)}` : ""})`,
-      ),
-    ),
-  );
+  const option = ({ name, cases, urgency, largest: { memory, peak } }) => {
+    const upTo = peak ? `, ${memory.name} peak up to ${size(peak)}` : "";
+    return el(
+      "option",
+      {},
+      `${["", "Note: ", "Failed: "][urgency]}${name} (${counted(cases.length, "case")}${upTo})`,
+    );
+  };
+  fill(choice, sweeps.map(option));
   choice.addEventListener("change", () => {
     const sweep = sweeps[choice.selectedIndex];
-    history.replaceState(null, "", sweepHash(sweep.name));
+    remember({ section: "sweeps", sweep: sweep.name });
     showSweep(sweep);
   });
-  return showSweep(sweeps[0]);
 }

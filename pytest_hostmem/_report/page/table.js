@@ -1,125 +1,162 @@
-// The table of tests: filtered, sorted, and drawn a page at a time.
+// The tables of tests and of changes, drawn a page at a time.
 
 const PAGE_LENGTH = 25;
 
-const peakText = (test) => (test.lower_bound && test.peak != null ? "≥ " : "") + size(test.peak);
 const outcomeText = (test) =>
   el("span", { class: ["failed", "error", "killed"].includes(test.outcome) ? "bad" : "" }, test.outcome);
-const peakChange = (test) => (test.before == null ? null : test.peak - test.before);
+const verdictText = ({ verdict }) => el("span", { class: verdict === "regressed" ? "bad" : "" }, verdict);
+const cellClass = (column) => ({ class: column.numeric ? "number" : "" });
+const header = (column, content = column.name) => el("th", { scope: "col", ...cellClass(column) }, content);
 
-function remarks(test) {
-  const kinds = new Set(test.findings.map((finding) => finding.kind.replaceAll("_", " ")));
-  return [...kinds, ...(test.unchecked ? ["budget not measured"] : [])].join(", ");
+/** Fills in the template's `paged_table`, and gives the function that sets its rows. */
+function pagedTable(parent, noun, columns, headers) {
+  const [previous, next] = parent.querySelectorAll(".controls button");
+  let [rows, first] = [[], 0];
+
+  function show(newRows, newFirst = 0) {
+    [rows, first] = [newRows, newFirst];
+    const page = rows.slice(first, first + PAGE_LENGTH);
+    const cells = (row) =>
+      columns.map((column) => el("td", { ...cellClass(column), "data-name": column.name }, column.cell(row)));
+    fill(
+      parent.querySelector("tbody"),
+      page.map((row) => el("tr", {}, cells(row))),
+    );
+    fill(
+      parent.querySelector("[role=status]"),
+      page.length
+        ? `${first + 1} to ${first + page.length} of ${counted(rows.length, noun)}`
+        : `No ${noun} matches.`,
+    );
+    previous.disabled = first === 0;
+    next.disabled = first + PAGE_LENGTH >= rows.length;
+  }
+
+  fill(parent.querySelector("thead"), el("tr", {}, headers));
+  previous.addEventListener("click", () => show(rows, first - PAGE_LENGTH));
+  next.addEventListener("click", () => show(rows, first + PAGE_LENGTH));
+  return show;
 }
 
-function tableColumns() {
-  const anywhere = (valueOf) => run.tests.some((test) => valueOf(test));
-  const sizes = (name, field, absent = quiet("not measured")) => ({
+function startChangeTable() {
+  const columns = [
+    { name: "Test", cell: ({ test }) => [testLink(test), test.worker && quiet(` on ${test.worker}`)] },
+    { name: "Figure", cell: ({ figure }) => figureName(figure) },
+    { name: "Before", numeric: true, cell: ({ before }) => size(before) },
+    { name: "After", numeric: true, cell: ({ after }) => size(after) },
+    { name: "Change", numeric: true, cell: ({ before, after }) => signedSize(after - before) },
+    { name: "Verdict", cell: verdictText },
+  ];
+  const moved = changes.filter((change) => change.verdict !== "same");
+  const headers = columns.map((column) => header(column));
+  if (moved.length) pagedTable(byId("change-table"), "change", columns, headers)(moved);
+  else byId("change-table").remove();
+}
+
+const figureName = (figure) =>
+  figure === "retained" ? "host retained" : (run.figureNames[figure] ?? figure);
+
+/** The test's own findings, then those of its sweep. */
+function remarks(test) {
+  const status = ({ failed, accepted }) => (failed ? " (failed)" : accepted ? " (accepted)" : "");
+  const named = (finding) => finding.kind.replaceAll("_", " ") + status(finding);
+  const all = [
+    ...test.findings.map(named),
+    ...test.sweep.findings.map((finding) => `sweep: ${named(finding)}`),
+    ...(test.unchecked ? ["budget not measured"] : []),
+  ];
+  return [...new Set(all)].join(", ");
+}
+
+function testColumns() {
+  const optional = (column) => tests.some((test) => column.value(test)) && column;
+  const sizes = (key, name, value, cell = (test) => value(test) != null && size(value(test))) => ({
+    key,
     name,
     numeric: true,
-    value: (test) => test[field],
-    cell: (test) => (test[field] == null ? absent.cloneNode(true) : size(test[field])),
+    value,
+    cell,
   });
-  const optional = (column) => anywhere(column.value) && column;
+  const figure = (field, name) =>
+    sizes(
+      field,
+      name,
+      (test) => test[field],
+      (test) => (test[field] == null ? quiet("not measured") : figureText(test, field)),
+    );
+  const change = (test) => test.changes?.peak && test.changes.peak.after - test.changes.peak.before;
+  const [hostPeak, ...otherPeaks] = memories.map((memory) => figure(memory.peak_field, peakTitle(memory)));
   return [
-    { name: "Test", value: (test) => test.nodeid, cell: testLink },
-    { ...sizes("Peak", "peak"), cell: peakText },
-    optional(sizes("Expected", "expected", quiet())),
-    run.hasBaseline && sizes("Before", "before", quiet()),
-    run.hasBaseline && {
-      name: "Change",
-      numeric: true,
-      value: peakChange,
-      cell: (test) => test.before != null && signedSize(peakChange(test)),
-    },
-    sizes("Retained", "retained"),
-    optional(sizes("Pinned", "pinned_peak")),
-    optional(sizes("GPU", "gpu_peak")),
-    optional(sizes("Children", "children_peak")),
-    { name: "Outcome", value: (test) => test.outcome, cell: outcomeText },
-    optional({ name: "Findings", value: (test) => remarks(test) || null, cell: remarks }),
-    optional({ name: "Worker", value: (test) => test.worker, cell: (test) => test.worker }),
-    {
-      name: "Order",
-      numeric: true,
-      ascending: true,
-      value: (test) => test.order,
-      cell: (test) => test.order + 1,
-    },
+    { key: "name", name: "Test", value: (test) => test.nodeid, cell: (test) => testLink(test) },
+    hostPeak,
+    optional(sizes("expected", "Host expected", (test) => test.expected)),
+    run.changes && sizes("before", "Host before", (test) => test.changes?.peak?.before),
+    run.changes &&
+      sizes("change", "Host change", change, (test) => change(test) != null && signedSize(change(test))),
+    figure("retained", "Host retained"),
+    ...otherPeaks.map(optional),
+    { key: "outcome", name: "Outcome", value: (test) => test.outcome, cell: outcomeText },
+    optional({ key: "findings", name: "Findings", value: (test) => remarks(test) || null, cell: remarks }),
+    optional({ key: "worker", name: "Worker", value: (test) => test.worker, cell: (test) => test.worker }),
+    { ...sizes("order", "Order", (test) => test.order + 1), cell: (test) => test.order + 1, ascending: true },
   ].filter(Boolean);
 }
 
 /** Tests without the figure come last in either direction. */
 function sortedTests(column, ascending) {
   const compare = column.numeric ? (a, b) => a - b : new Intl.Collator("en", { numeric: true }).compare;
-  const rows = run.tests.map((test) => [column.value(test), test]);
+  const rows = tests.map((test) => [column.value(test), test]);
   const known = rows
     .filter(([value]) => value != null)
     .sort(([a], [b]) => (ascending ? compare(a, b) : compare(b, a)));
   return [...known, ...rows.filter(([value]) => value == null)].map(([, test]) => test);
 }
 
-function startTable() {
-  const table = byId("test-table");
-  const columns = tableColumns();
-  const cellClass = (column) => ({ class: column.numeric ? "number" : "" });
-  let sorted = [];
-  let page = 0;
-
-  function show(newPage) {
-    page = newPage;
-    const words = byId("filter").value.toLowerCase().split(/\s+/).filter(Boolean);
-    const onlyFindings = byId("only-findings").checked;
-    const matching = sorted.filter((test) => {
-      if (onlyFindings && !remarks(test) && !test.group.findings.length) return false;
-      test.searchable ??=
-        `${test.nodeid} ${test.outcome} ${test.worker ?? ""} ${remarks(test)}`.toLowerCase();
-      return words.every((word) => test.searchable.includes(word));
-    });
-    const first = page * PAGE_LENGTH;
-    const rows = matching.slice(first, first + PAGE_LENGTH);
-    fill(
-      table.tBodies[0],
-      rows.map((test) =>
-        el(
-          "tr",
-          {},
-          columns.map((column) => el("td", cellClass(column), column.cell(test))),
-        ),
-      ),
-    );
-    fill(
-      byId("shown"),
-      rows.length
-        ? `${first + 1} to ${first + rows.length} of ${counted(matching.length, "test")}`
-        : "No test matches.",
-    );
-    byId("previous-page").disabled = page === 0;
-    byId("next-page").disabled = first + PAGE_LENGTH >= matching.length;
-  }
-
-  function sortBy(column, header) {
-    const current = header.getAttribute("aria-sort");
-    const ascending = current ? current === "descending" : (column.ascending ?? !column.numeric);
-    for (const other of header.parentElement.children) other.removeAttribute("aria-sort");
-    header.setAttribute("aria-sort", ascending ? "ascending" : "descending");
-    sorted = sortedTests(column, ascending);
-    show(0);
-  }
-
-  const headers = columns.map((column) => {
-    const header = el(
-      "th",
-      { scope: "col", ...cellClass(column) },
-      el("button", { type: "button" }, column.name),
-    );
-    header.addEventListener("click", () => sortBy(column, header));
-    return header;
+function filteredTests(sorted, filter, onlyFindings) {
+  const words = filter.toLowerCase().split(/\s+/).filter(Boolean);
+  if (!words.length && !onlyFindings) return sorted;
+  return sorted.filter((test) => {
+    test.searchable ??= `${test.nodeid} ${test.outcome} ${test.worker ?? ""} ${remarks(test)}`.toLowerCase();
+    return (!onlyFindings || remarks(test)) && words.every((word) => test.searchable.includes(word));
   });
-  fill(table.tHead, el("tr", {}, headers));
-  byId("filter").addEventListener("input", () => show(0));
-  byId("only-findings").addEventListener("change", () => show(0));
-  byId("previous-page").addEventListener("click", () => show(page - 1));
-  byId("next-page").addEventListener("click", () => show(page + 1));
-  sortBy(columns[1], headers[1]);
+}
+
+/** The controls only change the address, and `follow` shows what an address asks for. */
+function startTestTable() {
+  const columns = testColumns();
+  const headers = columns.map((column) => header(column, el("button", { type: "button" }, column.name)));
+  const show = pagedTable(byId("test-table"), "test", columns, headers);
+  const usualSort = `-${rankedMemories(tests)[0].memory.peak_field}`;
+  let [shown, sorted] = [{}, []];
+
+  function follow({ sort = usualSort, filter = "", only }) {
+    const column = columns.find(({ key }) => key === sort.replace(/^-/, ""));
+    if (!column) return follow({ filter, only });
+    if (sort === shown.sort && filter === shown.filter && only === shown.only) return;
+    if (sort !== shown.sort) sorted = sortedTests(column, sort === column.key);
+    shown = { sort, filter, only };
+    for (const each of headers) each.removeAttribute("aria-sort");
+    headers[columns.indexOf(column)].setAttribute(
+      "aria-sort",
+      sort === column.key ? "ascending" : "descending",
+    );
+    if (byId("filter").value !== filter) byId("filter").value = filter;
+    byId("only-findings").checked = only === "findings";
+    show(filteredTests(sorted, filter, only === "findings"));
+  }
+
+  function choose(choice) {
+    remember({ section: "tests", ...choice });
+    follow(address());
+  }
+
+  columns.forEach(({ key, numeric, ascending = !numeric }, index) => {
+    const [first, second] = ascending ? [key, `-${key}`] : [`-${key}`, key];
+    headers[index].addEventListener("click", () => choose({ sort: shown.sort === first ? second : first }));
+  });
+  byId("filter").addEventListener("input", ({ target }) => choose({ filter: target.value || null }));
+  byId("only-findings").addEventListener("change", ({ target }) =>
+    choose({ only: target.checked ? "findings" : null }),
+  );
+  return { follow };
 }

@@ -1,10 +1,6 @@
 // Everything that is known about one test.
 
 const COUNTED_BUDGETS = ["reallocations", "pinned_allocations"];
-const SITES_WITH_SOURCE = 5;
-
-const place = (site) => (site?.file == null ? quiet("unknown") : code(`${site.file}:${site.line}`));
-const part = (heading, content) => content && content.length !== 0 && [el("h3", {}, heading), content];
 
 function facts(entries) {
   return (
@@ -51,95 +47,89 @@ function grid(headings, rows) {
   );
 }
 
-function sourceAround({ file, line, code: fragment }) {
-  const saved = run.sources[file] ?? {};
-  const lines = [-2, -1, 0, 1, 2]
-    .map((offset) => [line + offset, saved[line + offset]])
-    .filter(([, text]) => text != null);
-  while (lines.at(-1)?.[1].trim() === "") lines.pop();
-  if (!lines.length && fragment) lines.push([line, fragment]);
-  return el(
-    "figure",
-    { class: "source" },
-    el("figcaption", {}, `${file}:${line}`),
-    el(
-      "pre",
-      { tabindex: 0 },
-      lines.map(([number, text]) =>
-        el("span", { "data-line": number, class: number === line ? "at" : "" }, text),
-      ),
-    ),
-  );
+/** A killed test's last record is of its last rise, some time before it died. */
+function durationText({ outcome, duration }) {
+  if (outcome !== "killed") return ` in ${seconds(duration)}`;
+  return duration > 0 && ` after at least ${seconds(duration)}`;
 }
 
-function siteList(test, sites) {
-  const colours = categoryColours(test.group);
-  const total = sum(sites.map((site) => site.bytes));
-  return sites.map((site, rank) =>
-    el(
-      "div",
-      { class: "site" },
-      swatch(colours.get(site.category) ?? "grey"),
-      el("b", {}, `${site.category} ${size(site.bytes)}`),
-      total > 0 && quiet(`${Math.round((100 * site.bytes) / total)}% `),
-      site.code && code(site.code),
-      site.function && quiet(" in ", code(site.function)),
-      site.region && site.region !== site.category && quiet(" in the region ", code(site.region)),
-      site.file != null && (rank < SITES_WITH_SOURCE ? sourceAround(site) : quiet(" at ", place(site))),
-      site.callers.length > 0 &&
-        note(
-          "called from ",
-          site.callers.map((caller, index) => [index > 0 && " ← ", place(caller)]),
-        ),
-    ),
-  );
+function attemptLinks(test) {
+  const attempts = attemptsOf(test);
+  const entry = (attempt, index) => {
+    const text = `attempt ${index + 1}`;
+    return attempt.order === test.order
+      ? el("b", {}, text)
+      : el("a", { href: hashFor(testTarget(attempt)) }, text);
+  };
+  return attempts.length > 1 && attempts.map(entry);
 }
 
 function headlineFigures(test) {
+  const figure = (name, field) => [name, test[field], figureText(test, field)];
+  const [hostPeak, ...otherPeaks] = memories.map((memory) => figure(peakTitle(memory), memory.peak_field));
+  const kept = (name, bytes) => bytes > 0 && [name, bytes, size(bytes)];
   const figures = [
-    ["Peak", test.peak, peakText(test)],
-    test.expected != null && ["Expected", test.expected],
-    ["Retained", test.retained],
-    ["Warm-up", test.warmup],
-    ["Pinned", test.pinned_peak],
-    ["GPU", test.gpu_peak],
-    ["Children", test.children_peak],
+    hostPeak,
+    test.live_peak != null && figure("Host live peak", "live_peak"),
+    test.expected != null && figure("Host expected", "expected"),
+    figure("Host retained", "retained"),
+    figure("Host warm-up", "warmup"),
+    ...otherPeaks,
+    kept("Pinned retained", test.device?.pinned_retained),
+    kept("GPU retained", test.device?.gpu_retained),
   ].filter(Boolean);
   return el(
     "dl",
     { class: "figures" },
-    figures.map(([name, bytes, text = size(bytes)]) =>
+    figures.map(([name, bytes, text]) =>
       el("div", {}, el("dt", {}, name), el("dd", { class: bytes == null ? "absent" : "" }, text)),
     ),
   );
 }
 
+function lowerBoundNotes(test) {
+  return Object.entries(test.lowerBounds).map(([field, reason]) => {
+    const memory = memories.find((each) => each.peak_field === field);
+    return note(
+      `The true ${memory ? `${memory.name} peak` : `${figureName(field)} figure`} may be higher: ${reason}`,
+    );
+  });
+}
+
+/** The test's own stretch of its lane, counted from its start. */
+function ownLine(test, memory) {
+  const { times, values, orders } = test.curves[memory.column];
+  const [first, end] = [orders.indexOf(test.order), orders.lastIndexOf(test.order) + 1];
+  return {
+    ...memory,
+    x: times.slice(first, end).map((time) => time - test.start),
+    y: values.slice(first, end).map((bytes) => bytes - values[first]),
+  };
+}
+
 function testTimeline(test) {
-  if (!test.timeline.length)
-    return note("The test has no samples: it was too short, or they were not saved.");
-  const lines = SERIES.map((series, index) => {
-    const { times, values } = lineOf(test, index);
-    return { ...series, x: times, y: values.map((bytes) => bytes - values[0]) };
-  }).filter((line, index) => index === 0 || line.y.some(Boolean));
-  if (test.allowed != null) {
-    lines.push({
-      name: "allowed",
-      colour: "text",
-      dash: "dash",
-      x: [0, highest(lines[0].x)],
-      y: [test.allowed, test.allowed],
-    });
-  }
-  const beyondPeak = test.peak != null && highest(lines[0].y) > 1.05 * test.peak + MiB;
+  const curves = memories
+    .map((memory) => ownLine(test, memory))
+    .filter((line) => line.y.some(Boolean) || (line.key === HOST.key && line.y.length));
+  if (!curves.length) return false;
+  const limit = (name, bytes, colour, dash) =>
+    bytes != null && { name, colour, dash, x: [0, test.duration], y: [bytes, bytes] };
+  const lines = [
+    ...curves,
+    limit("host allowed", test.allowed, "text", "dash"),
+    ...curves.map(({ name, budget, colour }) =>
+      limit(`${name} budget`, test.budgets[budget], colour, "longdash"),
+    ),
+  ].filter(Boolean);
   const plot = chart("Memory above the start of the test", () => ({
     legend: lines,
-    traces: lines.map(({ name, x, y, ...series }) => ({
+    traces: lines.map(({ name, x, y, ...style }) => ({
       type: "scatter",
       mode: "lines",
       name,
       x,
       y,
-      line: lineStyle(series),
+      line: lineStyle(style),
       hoverinfo: "text",
       hovertext: y.map((bytes) => `${name} ${size(bytes)}`),
     })),
@@ -150,9 +140,12 @@ function testTimeline(test) {
       yaxis: sizeAxis(highest(lines.map((line) => highest(line.y))), 4),
     },
   }));
+  const isBeyondPeak = (line) =>
+    peakOf(test, line) != null && highest(line.y) > 1.05 * peakOf(test, line) + MiB;
   return [
     plot,
-    beyondPeak && note("The line includes warm-up and wider fixtures. The peak leaves them out."),
+    curves.some(isBeyondPeak) && note("A line includes warm-up and wider fixtures. A peak leaves them out."),
+    !test.sampled && note("The test has no samples, so only its start, its peak and its end are known."),
   ];
 }
 
@@ -161,11 +154,7 @@ function budgetGrid(test) {
     ["Budget", "Allowed#", "Measured#", "Result"],
     test.checks.map(({ key, limit, figure, status }) => {
       const amount = (value) => (COUNTED_BUDGETS.includes(key) ? String(value) : size(value));
-      const result = el(
-        "span",
-        { class: { over: "bad", "not measured": "unchecked" }[status] ?? "" },
-        status,
-      );
+      const result = el("span", { class: { over: "bad", within: "" }[status] ?? "unchecked" }, status);
       return [key, amount(limit), figure != null && amount(figure), result];
     }),
   );
@@ -175,11 +164,38 @@ function keptFacts({ kept }) {
   const causes = [...CAUSE_COLOURS].filter(([cause]) => Math.abs(kept?.[cause] ?? 0) >= 64 * KiB);
   return facts(
     causes.map(([cause, shade]) => [
-      [swatch(shade), cause],
+      [swatch({ colour: shade }), cause],
       [
         size(kept[cause]),
         cause === "cycle" && kept.cycle_types.length > 0 && [" in ", code(kept.cycle_types.join(", "))],
+        cause === "unknown" && kept.unknown_because && quiet(` because ${kept.unknown_because}`),
       ],
+    ]),
+  );
+}
+
+function holderGrid({ holders }) {
+  const lineOf = (role, site) => site && el("div", {}, quiet(role), " ", place(site));
+  return grid(
+    ["Path", "Holds#", "Memory", "Lines", "Note"],
+    holders.map((holder) => [
+      code(holder.path),
+      size(holder.bytes),
+      memoryName(holder.memory),
+      [lineOf("allocated at", holder.allocated_at), lineOf("stored at", holder.stored_at)],
+      [holder.contents, holder.note].filter(Boolean).join("; "),
+    ]),
+  );
+}
+
+function changeGrid({ changes = {} }) {
+  return grid(
+    ["Figure", "Before#", "After#", "Verdict"],
+    Object.values(changes).map((change) => [
+      figureName(change.figure),
+      size(change.before),
+      size(change.after),
+      verdictText(change),
     ]),
   );
 }
@@ -192,11 +208,7 @@ function transferGrid(test) {
       call.count.toLocaleString("en"),
       size(call.bytes),
       call.pageable != null && (call.pageable ? "pageable" : "pinned"),
-      [
-        place(call.site),
-        call.approximate && quiet(" approximate"),
-        call.site?.code && el("div", {}, code(call.site.code)),
-      ],
+      [place(call.site), approximately(call), call.site?.code && el("div", {}, code(call.site.code))],
     ]),
   );
 }
@@ -211,6 +223,11 @@ function processFacts(test) {
       ["RSS at the end", [size(test.rss_end), parts && quiet(` (${parts})`)]],
       test.device?.gpu_device_wide != null && ["GPU, all processes", size(test.device.gpu_device_wide)],
       test.device?.gpu_warmup > 0 && ["GPU warm-up", size(test.device.gpu_warmup)],
+      ...Object.entries(test.warmup_parts).map(([what, bytes]) => [
+        "Host warm-up",
+        [size(bytes), quiet(` for ${what}`)],
+      ]),
+      test.dropped > 0 && ["Not recorded", counted(test.dropped, "block")],
       test.attribution && ["Sites found by", test.attribution],
     ].filter(Boolean),
   );
@@ -226,43 +243,30 @@ function showTest(test) {
     el(
       "p",
       { class: "links" },
-      el("span", {}, outcomeText(test), ` in ${seconds(test.duration)}`, test.worker && ` on ${test.worker}`),
-      el("a", { href: sweepHash(test.group.name) }, "See the sweep"),
+      el("span", {}, outcomeText(test), durationText(test), test.worker && ` on ${test.worker}`),
+      attemptLinks(test),
+      el("a", { href: hashFor({ sweep: test.sweep.name }) }, "See the sweep"),
     ),
     headlineFigures(test),
-    test.lower_bound && note(`The true peak may be higher: ${test.lower_bound}`),
-    el("div", { class: "cards" }, test.findings.map(findingCard)),
-    part("Where it was stopped", test.stack.slice(0, SITES_WITH_SOURCE).map(sourceAround)),
+    lowerBoundNotes(test),
+    cards(test.cards),
+    part(
+      "Where it was stopped",
+      test.stack.slice(0, SITES_WITH_SOURCE).map((frame) => sourceAround(frame, test.sources)),
+    ),
     part("Memory above the start", testTimeline(test)),
-    part("Who held the peak", siteList(test, test.sites)),
+    peakParts(test),
     part("Budgets", budgetGrid(test)),
-    part(
-      "Against the baseline",
-      grid(
-        ["Figure", "Before#", "After#", "Verdict"],
-        test.changes.map((change) => [
-          run.figureNames[change.figure],
-          size(change.before),
-          size(change.after),
-          change.verdict,
-        ]),
-      ),
-    ),
-    part("What stayed", keptFacts(test)),
-    part(
-      "Holders",
-      grid(
-        ["Path", "Holds#", "Memory", "Note"],
-        test.holders.map((holder) => [code(holder.path), size(holder.bytes), holder.memory, holder.note]),
-      ),
-    ),
-    part("Who allocated what stayed", siteList(test, test.kept_sites)),
+    part("Against the baseline", changeGrid(test)),
+    part("Host memory that stayed", keptFacts(test)),
+    part("Holders", holderGrid(test)),
+    sitesPart(test, "retained", "Who allocated the host memory that stayed"),
     part(
       "Regrown buffers",
       grid(
         ["Line", "Times#", "In all#", "Largest#"],
         (test.regrowths ?? []).map((each) => [
-          [place(each.site), each.approximate && quiet(" approximate")],
+          [place(each.site), approximately(each)],
           each.count,
           size(each.total),
           size(each.largest),
@@ -280,7 +284,7 @@ function showTest(test) {
           each.reference,
           each.count,
           size(each.bytes),
-          place(each.site),
+          [place(each.site), approximately(each)],
           place(each.allocated_at),
         ]),
       ),

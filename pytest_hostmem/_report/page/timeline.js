@@ -2,28 +2,16 @@
 
 const LANE_TITLE_HEIGHT = 34;
 const TIMELINE_MARGIN = { l: 72, r: 12, t: 0, b: 44, autoexpand: false };
+const SPIKES_A_MEMORY = 3;
 
-function laneOf(worker, tests) {
-  const ordered = [...tests].sort((a, b) => a.started - b.started);
-  const origin = ordered[0].started;
-  const lines = SERIES.map(() => ({ times: [], values: [], tests: [] }));
+function plottedLane({ worker, number, outline, tests }) {
+  const ordered = [...tests].sort((a, b) => a.start - b.start);
   const stretches = [];
-  let time = 0;
-  for (const test of ordered) {
-    const start = Math.max(time, test.started - origin); // the wall clock can be set back
-    time = start + test.duration;
-    lines.forEach((line, series) => {
-      const { times, values } = lineOf(test, series);
-      times.forEach((offset, index) => {
-        line.times.push(Math.min(time, start + offset));
-        line.values.push(values[index]);
-        line.tests.push(test);
-      });
-    });
-    if (stretches.at(-1)?.sweep !== test.group) stretches.push({ sweep: test.group, start });
-    stretches.at(-1).end = time;
+  for (const { sweep, start, duration } of ordered) {
+    if (stretches.at(-1)?.sweep !== sweep) stretches.push({ sweep, start });
+    stretches.at(-1).end = start + duration;
   }
-  return { worker, lines, stretches, end: time };
+  return { worker, number, curves: outline.map(curveOf), stretches, end: stretches.at(-1).end };
 }
 
 /** The indexes of the first, lowest, highest and last point of each narrow column: they draw the same line. */
@@ -81,31 +69,56 @@ function sweepMarks(lane, [from, to], pixels, [bottom, top]) {
 }
 
 function laneTraces(lane, shown, range, pixels, yaxis) {
-  return shown.map((series) => {
-    const line = lane.lines[SERIES.indexOf(series)];
-    const points = visiblePoints(line, range, pixels / 2);
+  return shown.map((memory) => {
+    const curve = lane.curves[memory.column];
+    const points = visiblePoints(curve, range, pixels / 2);
     const heading = (index) =>
-      series === SERIES[0] ? `<b>${label(line.tests[index].nodeid, pixels / 9)}</b><br>` : "";
+      memory === HOST ? `<b>${label(tests[curve.orders[index]].nodeid, pixels / 9)}</b><br>` : "";
     return {
       type: "scatter",
       mode: "lines",
       yaxis,
-      name: series.name,
-      line: lineStyle(series),
+      name: memory.name,
+      line: lineStyle(memory),
       hoverinfo: "text",
-      x: points.map((index) => line.times[index]),
-      y: points.map((index) => line.values[index]),
-      customdata: points.map((index) => line.tests[index].order),
-      hovertext: points.map((index) => `${heading(index)}${series.name} ${size(line.values[index])}`),
+      x: points.map((index) => curve.times[index]),
+      y: points.map((index) => curve.values[index]),
+      customdata: points.map((index) => curve.orders[index]),
+      hovertext: points.map((index) => `${heading(index)}${memory.name} ${size(curve.values[index])}`),
     };
   });
 }
 
+/** Links to the tests under the spikes, for those who have no pointer. */
+function spikeList(shown, [from, to]) {
+  const inView = tests.filter((test) => test.start <= to && test.start + test.duration >= from);
+  const entries = shown.flatMap((memory) =>
+    inView
+      .filter((test) => peakOf(test, memory) >= MiB)
+      .sort((a, b) => peakOf(b, memory) - peakOf(a, memory))
+      .slice(0, SPIKES_A_MEMORY)
+      .map((test) =>
+        el(
+          "li",
+          {},
+          el("span", {}, swatch(memory), `${memory.name} ${figureText(test, memory.peak_field)}`),
+          el(
+            "span",
+            {},
+            testLink(test),
+            quiet(` from ${seconds(test.start)}`, test.worker && ` on ${test.worker}`),
+          ),
+        ),
+      ),
+  );
+  return entries.length ? entries : el("li", {}, quiet("None reaches 1 MiB."));
+}
+
 async function startTimeline() {
-  const all = [...lanes].map(([worker, tests]) => laneOf(worker, tests));
+  const all = lanes.map(plottedLane);
   const whole = highest(all.map((lane) => lane.end)) || 1;
-  const shown = SERIES.filter(
-    (_, series) => series === 0 || all.some((lane) => highest(lane.lines[series].values)),
+  const shown = memories.filter(
+    (memory) => memory === HOST || all.some((lane) => highest(lane.curves[memory.column].values)),
   );
   let range = [0, whole];
 
@@ -166,21 +179,26 @@ async function startTimeline() {
         yshift: 10,
       });
     });
-    return { traces, layout, legend: shown };
+    return { traces, layout, legend: shown, on: { plotly_relayout: dragged } };
   });
 
-  function look(middle, span) {
+  async function look(middle, span) {
     const width = Math.min(whole, Math.max(span, 1e-4));
     const from = Math.max(0, Math.min(whole - width, middle - width / 2));
     range = [from, from + width];
+    const curves = await fullCurves(); // the page opened with their outlines
+    for (const lane of all) lane.curves = curves[lane.number];
+    fill(byId("spikes"), spikeList(shown, range));
     plot.draw();
   }
 
-  await showWithCharts(byId("timeline-chart"), legend, plot);
-  plot.on("plotly_relayout", (change) => {
+  function dragged(change) {
     const [from, to] = [change["xaxis.range[0]"], change["xaxis.range[1]"]];
     if (from !== undefined && to !== undefined) look((from + to) / 2, to - from);
-  });
+  }
+
+  fill(byId("spikes"), spikeList(shown, range));
+  await showWithCharts(byId("timeline-chart"), legend, plot);
   for (const button of byId("timeline").querySelectorAll("button")) {
     const { zoom = 1, pan = 0 } = button.dataset;
     button.addEventListener("click", () => {

@@ -1,0 +1,111 @@
+// Who held a test's memory: a flame graph, then each site with its source and what lies beneath it.
+
+const SITES_WITH_SOURCE = 5;
+const STACKS_A_SITE = 4;
+
+const place = (site) => (site?.file == null ? quiet("unknown") : code(`${site.file}:${site.line}`));
+const approximately = (record) => record.approximate && [" ", el("span", { class: "tag" }, "approximate")];
+
+function sourceAround({ file, line, code: fragment }, sources) {
+  const saved = sources[file] ?? {};
+  const lines = [-2, -1, 0, 1, 2]
+    .map((offset) => [line + offset, saved[line + offset]])
+    .filter(([, text]) => text != null);
+  while (lines.at(-1)?.[1].trim() === "") lines.pop();
+  if (!lines.length && fragment) lines.push([line, fragment]);
+  return el(
+    "figure",
+    { class: "source" },
+    el("figcaption", {}, `${file}:${line}`),
+    el(
+      "pre",
+      { tabindex: 0 },
+      lines.map(([number, text]) =>
+        el("span", { "data-line": number, class: number === line ? "at" : "" }, text),
+      ),
+    ),
+  );
+}
+
+function beneathList(site, frames) {
+  const paths = site.stacks
+    .map(([numbers, bytes]) => ({
+      bytes,
+      path: numbers.slice(site.callers.length + 1).map((each) => frames[each]),
+    }))
+    .filter(({ path }) => path.length)
+    .sort((a, b) => b.bytes - a.bytes);
+  const entry = ({ bytes, path }) =>
+    el(
+      "li",
+      {},
+      el("span", { class: "number" }, size(bytes)),
+      el(
+        "span",
+        {},
+        path.map(([kind, name], index) => [index > 0 && " → ", el("span", { class: `name ${kind}` }, name)]),
+      ),
+    );
+  const rest = paths.slice(STACKS_A_SITE);
+  const others = { bytes: sum(rest.map(({ bytes }) => bytes)), path: [["other", `${rest.length} more`]] };
+  const shown = rest.length > 1 ? [...paths.slice(0, STACKS_A_SITE), others] : paths;
+  return (
+    shown.length > 0 && el("ul", { class: "beneath", "aria-label": "Beneath this line" }, shown.map(entry))
+  );
+}
+
+function siteList(test, sites) {
+  const colours = categoryColours(test.sweep.regions);
+  const total = sum(sites.map((site) => site.bytes));
+  return sites.map((site, rank) =>
+    el(
+      "div",
+      { class: site.approximate ? "site approximate" : "site" },
+      swatch({ colour: colours.get(site.category) ?? "grey", hatched: site.approximate }),
+      el("b", {}, `${site.category} ${site.approximate ? "≈ " : ""}${size(site.bytes)}`),
+      total > 0 && quiet(` ${percent(site.bytes / total)} `),
+      site.code && code(site.code),
+      site.category === "allocator" && quiet("freed, but still resident"),
+      site.region && site.region !== site.category && quiet(" in the region ", code(site.region)),
+      site.file != null && rank >= SITES_WITH_SOURCE && quiet(" at ", place(site)),
+      approximately(site),
+      site.file != null && rank < SITES_WITH_SOURCE && sourceAround(site, test.sources),
+      beneathList(site, test.frames),
+      site.callers.length > 0 &&
+        note(
+          "called from ",
+          site.callers.map((caller, index) => [index > 0 && " ← ", place(caller)]),
+        ),
+    ),
+  );
+}
+
+/** `field` is a memory's peak, or "retained". */
+function sitesPart(test, field, title, extras) {
+  const sites = test.sites[field] ?? [];
+  const stacks = sites.flatMap((site) => site.stacks);
+  return part(
+    title,
+    sites.length > 0 && [
+      stacks.some(([numbers]) => test.frames[numbers.at(-1)][0] !== "other") &&
+        flameGraph(title, test.frames, stacks, {
+          before: test.baselineStacks[field],
+          extras: extras?.(stacks),
+        }),
+      siteList(test, sites),
+      sites.some((site) => site.approximate) &&
+        note("An approximate site is the line that was running when memory rose. Another may have taken it."),
+    ],
+  );
+}
+
+function peakParts(test) {
+  return rankedMemories([test]).map(({ memory, peak }) => {
+    const title = `Who held the ${memory.name} peak`;
+    const name = `${memory.name} peak of ${test.nodeid}${test.worker ? ` on ${test.worker}` : ""}`;
+    const known = sitesPart(test, memory.peak_field, title, (stacks) =>
+      speedscopeButton(name, test.frames, stacks),
+    );
+    return known || (peak >= MiB && part(title, note(`No line was recorded for these ${size(peak)}.`)));
+  });
+}

@@ -1,0 +1,79 @@
+"""What the page's charts of one sweep draw."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from .._model.records import Finding, LearnedModel, TestRecord
+from .._verdicts.steps import Source, Steps, steps_by_source
+from .._verdicts.sweeps import grouped
+from .._verdicts.verdict import isolated
+from .memories import HOST, MEMORIES, Memory
+from .short_ids import short_ids
+
+
+def sweep_charts(
+    cases: Sequence[TestRecord], findings: Sequence[Finding], model: LearnedModel | None
+) -> dict[str, Any]:
+    """Each list has an entry for each case."""
+    shown = [memory for memory in MEMORIES if memory is HOST or any(map(memory.peak, cases))]
+    return {
+        "labels": short_ids([case.nodeid for case in cases]),
+        "peaks": {memory.key: _peaks(cases, memory) for memory in shown},
+        "buildUp": _build_up(cases, findings),
+        "model": model and _model(cases, model),
+    }
+
+
+def _peaks(cases: Sequence[TestRecord], memory: Memory) -> dict[str, Any]:
+    return {
+        "parts": [_by_category(case, memory) for case in cases],
+        "budget": [case.budgets.get(memory.budget) for case in cases],
+        "allowed": [case.allowed if memory is HOST else None for case in cases],
+    }
+
+
+def _by_category(case: TestRecord, memory: Memory) -> dict[str, int]:
+    parts: Counter[str] = Counter()
+    for site in memory.sites(case):
+        parts[site.category] += site.bytes
+    if (rest := (memory.peak(case) or 0) - parts.total()) > 0:
+        parts["unattributed"] += rest
+    return parts
+
+
+def _build_up(cases: Sequence[TestRecord], findings: Sequence[Finding]) -> list[dict[str, Any]]:
+    """Running totals of the steps that the verdicts judged: one for each cause in each process."""
+    positions = {id(case): position for position, case in enumerate(cases)}
+    over_budget = any(finding.budget == "growth" for finding in findings)
+    lines = []
+    with isolated([], "build-up", cases[0].sweep):  # judging the run has warned of the same error
+        for source, steps in _series(cases, over_budget):
+            totals = list(itertools.accumulate(step for _, step in steps))
+            if max(totals, default=0) > 0:
+                own = [positions[id(case)] for case, _ in steps]
+                lines.append({"memory": source.memory, "cause": source.cause, "cases": own, "totals": totals})
+    return lines
+
+
+def _series(cases: Sequence[TestRecord], over_budget: bool) -> Iterator[tuple[Source, Steps]]:
+    for group in grouped(cases).values():
+        for source, processes in steps_by_source(group, everything=over_budget).items():
+            yield from ((source, steps) for steps in processes)
+
+
+def _model(cases: Sequence[TestRecord], model: LearnedModel) -> dict[str, Any] | None:
+    if not math.isfinite(model.slope + model.intercept):
+        return None
+    sizes = [model.sizes.get(case.nodeid, math.nan) for case in cases]
+    return {
+        "size": None if model.size == "1" else model.size,
+        "sizes": [size if math.isfinite(size) else None for size in sizes],
+        "slope": model.slope,
+        "intercept": model.intercept,
+        "marker": model.marker,
+    }
