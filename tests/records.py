@@ -5,7 +5,8 @@ from pathlib import Path
 from harness import MiB
 
 from pytest_hostmem._model.place import Place, Site
-from pytest_hostmem._model.records import Finding, Run, TestRecord
+from pytest_hostmem._model.records import Finding, Holder, Kept, Policy, Run, TestRecord
+from pytest_hostmem._report.judging import judge
 
 FORMAT_1 = Path(__file__).parent / "data" / "format-1.json"
 
@@ -25,6 +26,33 @@ def case(name, peak_mib=64, outcome="passed", **fields):
 
 def run_of(*tests, **fields):
     return Run(tests=tests, **fields)
+
+
+def judged(*tests, strict=False, **fields):
+    return judge(run_of(*tests, policy=Policy(strict=strict), **fields))
+
+
+def keeper(name, kept, **fields):
+    """A case that retained what `kept` says."""
+    return case(name, kept=kept, retained=kept.live + kept.native + kept.unknown + kept.cycle, **fields)
+
+
+def holder(*steps, mib=8, **fields):
+    """Its group is the root, which is all that one case may be able to tell."""
+    return Holder("".join(steps), fields.pop("group", steps[0]), round(mib * MiB), steps=steps, **fields)
+
+
+def leak(name="test_x", root="m.CACHE", cases=6, mib=8, held=None, **fields):
+    """A sweep whose every case adds to one container. `held` has further fields of its holders."""
+    return [
+        keeper(
+            f"{name}[{n}]",
+            Kept(live=round(mib * MiB)),
+            holders=(holder(root, f"[{n}]", mib=mib, **held or {}),),
+            **fields,
+        )
+        for n in range(cases)
+    ]
 
 
 def hostile_run():

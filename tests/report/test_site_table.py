@@ -1,0 +1,55 @@
+"""What a failure says about the sites of a peak."""
+
+import pytest
+from harness import MiB
+from records import case, judged
+
+from pytest_hostmem._model.place import Blocks, NativeFunction, Part, Site
+from pytest_hostmem._report.terminal import summary
+
+
+def run_over_budget(*sites, **fields):
+    peak = sum(site.bytes for site in sites) / MiB
+    return judged(case("t", peak, sites=sites, budgets={"peak": MiB}, **fields))
+
+
+def test_what_lies_beneath_each_large_site():
+    upcast = Part(
+        512 * MiB, ("numpy.corrcoef", "numpy.cov"), None, (Blocks(4, 128 * MiB, "8 bytes × shape"),)
+    )
+    gelu = Part(200 * MiB, ("GPT2MLP.forward",), NativeFunction("libtorch_cpu.so", "at::native::gelu"))
+    sparse = Part(100 * MiB, native=NativeFunction("libdev.so"), blocks=(Blocks(1, 400 * MiB),))
+    (finding,) = run_over_budget(
+        Site("comparison", 512 * MiB, "t.py", 9, "pcc(a, b)", "numpy.corrcoef", beneath=(upcast,)),
+        Site("compute", 301 * MiB, "t.py", 7, "model(x)", beneath=(gelu, sparse, Part(MiB, ("tiny",)))),
+        Site("input", 187 * MiB, "t.py", 5, "load()", approximate=True, beneath=(Part(187 * MiB),)),
+    ).findings
+    assert finding.message.splitlines()[1:] == [
+        "  comparison  512 MiB  51%  t.py:9  pcc(a, b)  in numpy.corrcoef",
+        "    - 4 × 128 MiB (8 bytes × shape)  in numpy.cov",
+        "  compute     301 MiB  30%  t.py:7  model(x)",
+        "    - 200 MiB  in GPT2MLP.forward > at::native::gelu (libtorch_cpu.so)",
+        "    - 100 MiB: 1 × 400 MiB  in libdev.so",
+        "  input       187 MiB  19%  t.py:5  load()  (approximate)",
+    ]
+
+
+def test_the_short_summary_drops_what_lies_beneath_before_it_overflows():
+    sites = [Site("input", 64 * MiB, "t.py", n, beneath=(Part(64 * MiB, ("lib.f",)),)) for n in range(1, 7)]
+    run = run_over_budget(*sites)
+    assert "lib.f" not in "".join(summary(run))
+    assert "lib.f" in "".join(summary(run, verbosity=1))
+    assert "lib.f" in "".join(summary(run_over_budget(*sites[:2])))
+
+
+@pytest.mark.parametrize(
+    ("category", "attribution", "advice"),
+    [
+        ("allocator", "tracker", "MALLOC_MMAP_THRESHOLD_"),
+        ("unattributed", "tracker", "No tracked block explains it. --hostmem-trace=all"),
+        ("unattributed", "sampler", "No tracker ran"),
+        ("unattributed", "memray", "No allocation explains it"),
+    ],
+)
+def test_the_advice_for_what_has_no_line(category, attribution, advice):
+    assert advice in run_over_budget(Site(category, 64 * MiB), attribution=attribution).findings[0].remedy

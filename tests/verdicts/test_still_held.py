@@ -1,0 +1,102 @@
+"""The end of the run: what is still held, and figures that add up."""
+
+from dataclasses import replace
+
+from harness import MiB
+from records import holder, judged, keeper, leak
+
+from pytest_hostmem._model.records import Kept, ScopeRecord
+from pytest_hostmem._report.markdown import render_markdown
+from pytest_hostmem._report.terminal import summary
+
+
+def in_turn(*tests, between=0):
+    """Each test starts where the one before it ended, and `between` MiB higher."""
+    level, timed = 100 * MiB, []
+    for test in tests:
+        timed.append(replace(test, host_start=level))
+        level += test.retained - test.kept.cycle + (test.warmup or 0) - test.kept.freed + between * MiB
+    return timed
+
+
+def loads(name="test_loads", mib=174, root="m.MODEL"):
+    return keeper(name, Kept(live=mib * MiB), holders=(holder(root, mib=mib),))
+
+
+def holdings(run):
+    (balance,) = run.balances
+    return [(each.bytes / MiB, each.holder, each.brought_by.rpartition("::")[2]) for each in balance.holdings]
+
+
+def test_what_is_held_is_listed_largest_first_and_adds_up_to_the_rise():
+    garbage = keeper("test_cycle", Kept(cycle=50 * MiB), warmup=30 * MiB)
+    run = judged(*in_turn(*leak(), loads(), garbage, between=1))
+    assert holdings(run) == [(174, "m.MODEL", "test_loads"), (48, "m.CACHE", "test_x[0]")]
+    (balance,) = run.balances
+    assert (balance.rise, balance.warmup, balance.remainder) == (259 * MiB, 30 * MiB, 7 * MiB)
+    sums = "the process rose 259 MiB: 222 MiB held + 30 MiB warm-up + 7 MiB other"
+    assert summary(run)[-2:] == [
+        f"     held  at the end; {sums}",
+        "  174 MiB  m.MODEL, from test_it.py::test_loads",
+    ]
+    assert "   48 MiB  m.CACHE, from test_it.py::test_x[0] and 5 more tests" in summary(run, verbosity=1)
+    assert sums in render_markdown(run)
+    assert "| 174 MiB | `m.MODEL` | `test_it.py::test_loads` |" in render_markdown(run)
+
+
+def test_what_a_later_test_freed_is_not_held():
+    run = judged(
+        *in_turn(loads(), loads("test_table", 20, "m.TABLE"), keeper("test_frees", Kept(freed=174 * MiB)))
+    )
+    assert holdings(run) == [(20, "m.TABLE", "test_table")]
+    assert (run.balances[0].rise, run.balances[0].remainder) == (20 * MiB, 0)
+
+
+def test_freeing_what_is_older_than_the_run_is_a_term_of_its_own():
+    (balance,) = judged(*in_turn(loads(), keeper("test_frees", Kept(freed=40 * MiB)))).balances
+    assert (balance.rise, balance.holdings[0].bytes, balance.freed) == (134 * MiB, 174 * MiB, 40 * MiB)
+
+
+def test_cases_before_the_search_added_to_the_holder_that_it_found():
+    early = [keeper(f"test_x[{n}]", Kept(unknown=8 * MiB)) for n in range(2)]
+    assert holdings(judged(*in_turn(*early, *leak()[2:]))) == [(48, "m.CACHE", "test_x[0]")]
+
+
+def test_a_wide_fixture_counts_while_it_lasts_and_so_does_what_tests_put_into_it():
+    def fixture(name, scope, test):
+        return ScopeRecord(name, scope, retained=32 * MiB, requested_by=(test,))
+
+    scopes = (
+        fixture("weights", "session", "test_old.py::t"),
+        fixture("gone", "module", "test_old.py::t"),
+        fixture("model", "module", "test_it.py::test_x[0]"),
+        fixture("rows", "class", "test_it.py::TestOld::t"),
+    )
+    tests = in_turn(*leak("TestOld::t", "fixture rows"), *leak(root="fixture model"))
+    assert holdings(judged(*tests, scopes=scopes)) == [
+        (48, "fixture model", "test_x[0]"),
+        (32, None, "weights"),
+        (32, None, "model"),
+    ]
+
+
+def test_a_fixture_too_small_for_a_record_has_ended_if_the_process_has_shrunk_again():
+    *filling, later = in_turn(*leak(root="fixture rows"), keeper("test_later", Kept()))
+    assert holdings(judged(*filling, later)) == [(48, "fixture rows", "test_x[0]")]
+    assert holdings(judged(*filling, replace(later, host_start=101 * MiB))) == []
+
+
+def test_each_process_has_its_own_balance():
+    tests = [replace(loads(mib=size), worker=worker) for worker, size in (("gw0", 20), ("gw1", 30))]
+    run = judged(*tests)
+    assert [(balance.worker, balance.rise / MiB) for balance in run.balances] == [("gw0", 20), ("gw1", 30)]
+    assert "gw1 rose 30 MiB: 30 MiB held" in summary(run)[-2]
+
+
+def test_the_summary_still_fits_one_screen():
+    tests = [
+        test for n in range(12) for test in (*leak(f"t{n}", f"m.C{n}"), loads(f"l{n}[0]", 100, f"m.M{n}"))
+    ]
+    lines = summary(judged(*in_turn(*tests)))
+    assert len(lines) <= 22
+    assert any("held  at the end" in line for line in lines)
