@@ -85,7 +85,7 @@ class Controller:
     # Sweeps that fail
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if session.config.getoption("maxfail", 0):
+        if session.config.getoption("maxfail", 0) or session.config.getoption("stepwise", False):
             session.config.pluginmanager.register(SweepEnds(session.items, self._judge_now))
 
     def _judge_now(self, subject: str) -> None:
@@ -107,14 +107,14 @@ class Controller:
                 self._failed.add(group)
                 with self._harmless("report a failed sweep"):
                     log_failure(
-                        self._session, group, failures, (case.nodeid for case in self._cases_of(group))
+                        self._session, group, failures, [case.nodeid for case in self._cases_of(group)]
                     )
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         result = yield
         with self._harmless("judge the run"):
-            tests = self._builder.tests
+            tests = list(map(_without_removed_segments, self._builder.tests))
             if self._settings.policy.strict or any(test.budgets for test in tests):
                 self._fail_sweeps(tests)
         return result

@@ -16,7 +16,7 @@ from .attempt import sweep_of
 
 
 class SweepEnds:
-    """With -x a sweep is judged as soon as its last case has run, so that its failure stops the run."""
+    """With -x or --sw a sweep is judged as soon as its last case has run, so that its failure stops the run."""
 
     def __init__(self, items: Iterable[pytest.Item], on_end: Callable[[str], None]) -> None:
         self._to_come = collections.Counter(map(_subject, items))
@@ -36,7 +36,7 @@ def _subject(item: pytest.Item) -> str:
 
 
 def log_failure(
-    session: pytest.Session, group: Group, findings: Sequence[Finding], cases: Iterable[str]
+    session: pytest.Session, group: Group, findings: Sequence[Finding], cases: Sequence[str]
 ) -> None:
     nodeid = f"{group.subject}::[file]" if group.is_file else f"{group.subject}[sweep]"
     lines = []
@@ -50,6 +50,7 @@ def log_failure(
         _report(nodeid, "call", "\n".join(lines)),
         _report(nodeid, "teardown"),
     ]
+    was_stopping = bool(session.shouldstop)
     session.testscollected += 1  # or the progress would pass 100%
     hooks.pytest_runtest_logstart(nodeid=nodeid, location=reports[0].location)
     for report in reports:
@@ -62,6 +63,10 @@ def log_failure(
         last_failed.pytest_runtest_logreport(_report(nodeid, "call"))
         for case in cases:
             last_failed.pytest_runtest_logreport(_report(case, "call", "its sweep failed"))
+    # Likewise --sw must go on from the first case, unless it was told to skip this failure.
+    stepwise: Any = session.config.pluginmanager.get_plugin("stepwiseplugin")
+    if stepwise is not None and session.shouldstop and not was_stopping:
+        stepwise.pytest_runtest_logreport(_report(cases[0], "call", "its sweep failed"))
 
 
 def _report(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -55,7 +55,8 @@ def _balance(tests: list[TestRecord], scopes: list[ScopeRecord]) -> Balance:
             stock.added.most_common(1)[0][0],
             None,
             len(stock.added),
-            *owner[1:3],
+            owner.holder,
+            owner.native,
         )
         for owner, stock in stocks.items()
         if not _ended_with_its_fixture(owner, stock, scopes, tests)
@@ -85,45 +86,57 @@ def _pytests(test: TestRecord) -> int:
     return kept.pytest if test.outcome == "passed" else kept.output
 
 
+def _kept_any(test: TestRecord) -> bool:
+    kept = kept_of(test)
+    return bool(kept.live or kept.native or kept.unknown or kept.pytest)
+
+
 def _stocks(tests: list[TestRecord]) -> tuple[dict[_Owner, _Stock], int]:
     """And the bytes that were freed from none of them, as far as is known."""
-    additions = {id(test): added for cases in grouped(tests).values() for test, added in _additions(cases)}
+    additions: dict[int, Mapping[_Owner, int]] = {
+        id(test): added for cases in grouped(tests).values() for test, added in _additions(cases)
+    }
     stocks: dict[_Owner, _Stock] = {}
     unmatched = 0
     for test in tests:
-        for owner, size in additions[id(test)].items():
+        for owner, size in additions.get(id(test), {}).items():
             stock = stocks.setdefault(owner, _Stock())
             stock.added[test.nodeid] += size
             stock.bytes += size
         if freed := kept_of(test).freed:
-            if source := _freed_from(stocks, freed, test):
-                taken = min(freed, source.bytes)
-                source.bytes, freed = source.bytes - taken, freed - taken
-            unmatched += freed
+            unmatched += freed - _release(stocks, freed, test)
     return stocks, unmatched
 
 
-def _freed_from(stocks: dict[_Owner, _Stock], freed: int, test: TestRecord) -> _Stock | None:
-    """A record does not say whose memory its test freed. The size tells, or that its own sweep had added it."""
-    for stock in reversed(stocks.values()):
-        if abs(stock.bytes - freed) <= SAME_BYTES * freed:
-            return stock
-    siblings = [
-        stock
+def _release(stocks: dict[_Owner, _Stock], freed: int, test: TestRecord) -> int:
+    """Returns how much it took off. A record does not say whose memory its test freed, but the size may."""
+    own_sweeps = [
+        owner
         for owner, stock in stocks.items()
         if owner.cause is not Cause.PYTEST and next(reversed(stock.added)).startswith(f"{test.sweep}[")
     ]
-    return max(siblings, key=lambda stock: stock.bytes, default=None)
+    same_size = (
+        owner for owner in reversed(stocks) if abs(stocks[owner].bytes - freed) <= SAME_BYTES * freed
+    )
+    owner = next(same_size, None) or max(own_sweeps, key=lambda owner: stocks[owner].bytes, default=None)
+    if owner is None:
+        return 0
+    taken = min(freed, stocks[owner].bytes)
+    stocks[owner].bytes -= taken
+    if stocks[owner].bytes < SMALLEST_HOLDING:
+        del stocks[owner]  # whoever fills it again has brought it in
+    return taken
 
 
 def _additions(cases: Sequence[TestRecord]) -> Iterator[tuple[TestRecord, Counter[_Owner]]]:
     shares_of = by_cause(cases)
     held: dict[int, Counter[str]] = {}
+    overall: Counter[str] = Counter()
     for case, holder, name in sightings(cases):
         if holder.memory != "gpu":
             held.setdefault(id(case), Counter())[name] += holder.bytes
-    overall = sum(held.values(), Counter[str]())
-    for case in cases:
+            overall[name] += holder.bytes
+    for case in filter(_kept_any, cases):
         shares = shares_of(case)
         added = Counter({_Owner(Cause.PYTEST): shares.pop(Cause.PYTEST, 0) + _pytests(case)})
         # A case that was not searched added where its siblings did.

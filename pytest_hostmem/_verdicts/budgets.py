@@ -89,7 +89,8 @@ def _pinned(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:
 
 
 def _gpu(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:
-    return _with_calls(verdict, test, check, device_allocations(_usage(test).calls))
+    verdict = _with_calls(verdict, test, check, device_allocations(_usage(test).calls))
+    return replace(verdict, site=first_place(test.gpu_sites or ()) or verdict.site)
 
 
 def _gpu_retained(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:

@@ -12,8 +12,11 @@ from .thresholds import TELLING_SHARE
 Shares = Counter[Cause]
 
 
+_NOTHING = Kept()
+
+
 def kept_of(case: TestRecord) -> Kept:
-    return case.kept or Kept()
+    return case.kept or _NOTHING
 
 
 def by_cause(cases: Sequence[TestRecord]) -> Callable[[TestRecord], Shares]:

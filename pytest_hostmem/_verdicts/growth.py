@@ -14,7 +14,7 @@ from . import thresholds
 from .checks import lower_bound, with_warmup
 from .diagnosis import diagnose, located, native_function, site_of
 from .series import Creep, average, creep, grows_like_a_pool
-from .steps import Cases, Source, Steps, judged_cases, steps_by_source
+from .steps import Cases, Source, Steps, judged_cases, may_have_kept, steps_by_source
 from .verdict import Check, Diagnosis, Gap, Growth, OverModel, Verdict
 
 _NO_LEAK = (Cause.PYTEST, Cause.ALLOCATOR)
@@ -28,6 +28,8 @@ def is_leak(verdict: Verdict) -> bool:
 
 def growth_verdicts(subject: str, cases: Cases, *, budgeted: bool = False) -> list[Verdict]:
     """What keeps growing. `budgeted`: the user cares, so a small leak is worth a word too."""
+    if not any(map(may_have_kept, cases)):  # as in most sweeps
+        return []
     verdicts = []
     for source, processes in steps_by_source(cases).items():
         caps = source.cause in _UNHELD or source.memory != "host"
@@ -122,7 +124,7 @@ def _has_one_origin(cases: Cases, cause: Cause) -> bool:
         holders = [max(case.holders, key=lambda holder: holder.bytes) for case in cases if case.holders]
         return len({h.steps for h in holders}) == 1 and all(h.steps and not h.mechanism for h in holders)
     sites = [site_of(case, cause) for case in cases if case.kept_sites]
-    return len({native_function([site]) or site.place for site in sites}) <= 1
+    return len({native_function([site]) or site.place for site in sites}) == 1
 
 
 def _is_worth_saying(source: Source, processes: list[Steps], found: Creep) -> bool:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from .._model.accuracy import SMALLEST_STEP
 from .._model.device import DeviceUsage
 from .._model.kinds import Cause
 from .._model.records import TestRecord
@@ -27,6 +28,12 @@ class Source(NamedTuple):
 
 def judged_cases(cases: Cases) -> list[TestRecord]:
     return [case for case in cases if case.kept and case.outcome != "skipped"]
+
+
+def may_have_kept(case: TestRecord) -> bool:
+    kept = kept_of(case)
+    on_host = kept.live + kept.native + kept.unknown + kept.cycle + kept.pytest + kept.allocator
+    return case.device is not None or max(on_host, kept.tmpfs, kept.children) >= SMALLEST_STEP
 
 
 def steps_by_source(cases: Cases, *, everything: bool = False) -> dict[Source, list[Steps]]:

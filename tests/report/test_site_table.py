@@ -53,3 +53,10 @@ def test_the_short_summary_drops_what_lies_beneath_before_it_overflows():
 )
 def test_the_advice_for_what_has_no_line(category, attribution, advice):
     assert advice in run_over_budget(Site(category, 64 * MiB), attribution=attribution).findings[0].remedy
+
+
+def test_a_gpu_budget_shows_the_sites_of_the_gpus_peak():
+    sites = (Site("compute", 64 * MiB, "t.py", 7, "model(x)"),)
+    (finding,) = judged(case("t", gpu_peak=64 * MiB, gpu_sites=sites, budgets={"gpu": MiB})).findings
+    assert finding.message.splitlines()[1:] == ["  compute   64 MiB 100%  t.py:7  model(x)"]
+    assert finding.site.line == 7

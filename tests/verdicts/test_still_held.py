@@ -34,8 +34,8 @@ def test_what_is_held_is_listed_largest_first_and_adds_up_to_the_rise():
     assert holdings(run) == [(174, "m.MODEL", "test_loads"), (48, "m.CACHE", "test_x[0]")]
     (balance,) = run.balances
     assert (balance.rise, balance.warmup, balance.remainder) == (259 * MiB, 30 * MiB, 7 * MiB)
-    sums = "the process rose 259 MiB: 222 MiB held + 30 MiB warm-up + 7 MiB other"
-    assert summary(run)[-2:] == [
+    sums = "the process rose 259 MiB: 222 MiB held, 30 MiB warm-up, 7 MiB other"
+    assert summary(run)[-4:-2] == [
         f"     held  at the end; {sums}",
         "  174 MiB  m.MODEL, from test_it.py::test_loads",
     ]
@@ -50,6 +50,13 @@ def test_what_a_later_test_freed_is_not_held():
     )
     assert holdings(run) == [(20, "m.TABLE", "test_table")]
     assert (run.balances[0].rise, run.balances[0].remainder) == (20 * MiB, 0)
+
+
+def test_a_holder_that_was_emptied_is_brought_in_by_the_test_that_fills_it_again():
+    frees = keeper("test_frees", Kept(freed=174 * MiB))
+    assert holdings(judged(*in_turn(loads(), frees, loads("test_again", 20)))) == [
+        (20, "m.MODEL", "test_again")
+    ]
 
 
 def test_freeing_what_is_older_than_the_run_is_a_term_of_its_own():

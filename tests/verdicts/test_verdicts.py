@@ -7,6 +7,7 @@ from harness import KiB, MiB
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pytest_hostmem._model.place import CATEGORIES, Site
 from pytest_hostmem._model.records import Holder, Kept, Policy, Run, TestRecord
 from pytest_hostmem._plugin.parameters import factors, plain
 from pytest_hostmem._report.judging import judge
@@ -125,6 +126,7 @@ def test_sizes_inside_dicts_and_as_separate_ints():
 
 
 sizes = st.sampled_from([0, 1, 100 * KiB, 5 * MiB, 900 * MiB])
+sites = st.lists(st.builds(Site, st.sampled_from(CATEGORIES), sizes), max_size=2).map(tuple)
 records = st.builds(
     TestRecord,
     nodeid=st.sampled_from(["t.py::a[1]", "t.py::a[2]", "t.py::a[3]", "t.py::a"]),
@@ -136,12 +138,36 @@ records = st.builds(
     warmup=sizes,
     factors=st.dictionaries(st.sampled_from(["n", "m", "nbytes(s, 1)"]), st.integers(0, 5000)),
     budgets=st.dictionaries(st.sampled_from(["growth", "retained", "peak", "copy", "reallocations"]), sizes),
+    host_start=st.none() | sizes,
+    live_peak=st.none() | sizes,
+    waived=st.sampled_from([(), (), ("growth",)]),
+    sites=sites,
+    kept_sites=sites,
     holders=st.lists(
-        st.builds(Holder, st.just("m.X[1]"), st.just("m.X"), sizes, regrown_to=st.none() | sizes), max_size=1
+        st.builds(
+            Holder,
+            st.just("m.X[1]"),
+            st.just("m.X"),
+            sizes,
+            regrown_to=st.none() | sizes,
+            steps=st.sampled_from([(), ("m.X",), ("m.X", "[1]"), ("m.X", "[2]"), ("fixture f", "[1]", ".a")]),
+        ),
+        max_size=2,
     ).map(tuple),
     kept=st.none()
     | st.builds(
-        Kept, sizes, sizes, sizes, sizes, sizes, searched=st.sampled_from([None, "user", "everywhere"])
+        Kept,
+        sizes,
+        sizes,
+        sizes,
+        sizes,
+        sizes,
+        sizes,
+        unknown=sizes,
+        tmpfs=sizes,
+        children=sizes,
+        searched=st.sampled_from([None, "user", "everywhere"]),
+        unknown_because=st.sampled_from([None, "too many objects"]),
     ),
 )
 
@@ -152,3 +178,4 @@ def test_any_records_are_judged_the_same_twice_and_fit_the_screen(tests, strict)
     once = judge(Run(tests=tuple(tests), policy=Policy(strict=strict)))
     assert judge(once) == once
     assert len(summary(once)) <= 23
+    assert not [warning for warning in once.warnings if "an error in pytest-hostmem" in warning]

@@ -32,11 +32,9 @@ def equation(balance: Balance) -> str:
         "freed": -balance.freed,
         "other": balance.remainder,
     }
-    parts = [
-        f"{'-' if size < 0 else '+'} {format_size(abs(size))} {name}" for name, size in terms.items() if size
-    ]
+    parts = [f"{format_size(size)} {name}" for name, size in terms.items() if size]
     moved = f"{'fell' if balance.rise < 0 else 'rose'} {format_size(abs(balance.rise))}"
-    return f"{balance.worker or 'the process'} {moved}: {' '.join(parts).removeprefix('+ ')}"
+    return f"{balance.worker or 'the process'} {moved}: {', '.join(parts)}"
 
 
 def who_holds(holding: Holding) -> str:

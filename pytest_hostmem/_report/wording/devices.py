@@ -22,6 +22,7 @@ from ..._verdicts.verdict import (
     Verdict,
 )
 from . import remedies
+from .sites import site_table
 from .words import Words, at, case_name
 
 NAMES = {"gpu": "GPU memory", "pinned": "pinned memory"}
@@ -71,9 +72,11 @@ def over_gpu(evidence: OverBudget) -> Words:
     if 0 < usage.gpu_live_peak < MOSTLY_TENSORS * figure:
         tensors = format_size(usage.gpu_live_peak)
         lines.append(f"  tensors held at most {tensors}; the rest is a pool's cache or another library's")
+    remedy = "Drop tensors as soon as they are used, or work in smaller pieces."
+    if evidence.test.gpu_sites:
+        return Words(lines + site_table(evidence.test.gpu_sites, figure), remedy)
     hint = _hint(usage, "the lines that took memory from the driver")
-    remedy = f"Drop tensors as soon as they are used, or work in smaller pieces.{hint}"
-    return Words(lines + _table(evidence.calls, usage), remedy)
+    return Words(lines + _table(evidence.calls, usage), remedy + hint)
 
 
 def over_retained(evidence: OverRetained) -> Words:
