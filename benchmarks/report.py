@@ -61,6 +61,7 @@ def made_up_test(number, started, rng):
         retained=retained,
         warmup=0,
         expected=expected,
+        over_budget=expected < peak,
         allowed=round(expected * 1.25),
         budgets={"expected": expected},
         rss_start=start + rng.randrange(MiB),
@@ -101,7 +102,7 @@ def made_up_run(count):
 
 
 def seconds_to_open(report):
-    """Until the table and every chart are drawn and respond."""
+    """Until the table, the links and the timeline respond, and until the charts below them are drawn too."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page()
@@ -109,7 +110,9 @@ def seconds_to_open(report):
         began = time.perf_counter()
         page.goto(report.as_uri())
         page.wait_for_selector("html[data-ready]")
-        return time.perf_counter() - began
+        usable = time.perf_counter() - began
+        page.wait_for_selector("html[data-drawn]")
+        return usable, time.perf_counter() - began
 
 
 def main():
@@ -122,14 +125,17 @@ def main():
         report = (options.keep or Path(folder, "report.html")).absolute()
         began = time.perf_counter()
         write_html(run, report)
+        written = time.perf_counter() - began
+        usable, drawn = seconds_to_open(report)
         figures = [
-            ("written in", time.perf_counter() - began, 10, "s"),
+            ("written in", written, 10, "s"),
             ("size", report.stat().st_size / 1e6, 20, "MB"),
-            ("usable after", seconds_to_open(report), 3, "s"),
+            ("usable after", usable, 3, "s"),
         ]
     print(f"HTML report of {options.tests:,} tests")
     for name, value, target, unit in figures:
         print(f"  {name:<13}{value:6.1f} {unit:<3} (target: {target} {unit})")
+    print(f"  {'all drawn':<13}{drawn:6.1f} s")
     return int(any(value > target for _, value, target, _ in figures))
 
 

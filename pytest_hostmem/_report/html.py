@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import importlib.util
 import re
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -14,7 +17,7 @@ from .._model.place import Place
 from .._model.records import Finding, Run
 from .._storage.files import write_atomically
 from . import view
-from .page_data import packed_data
+from .page_data import packed, packed_data
 from .text import printable
 
 _PAGE = Path(__file__).with_name("page")
@@ -30,6 +33,19 @@ def write_html(run: Run, path: Path) -> None:
     write_atomically(path, render_html(run))
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """The page's data is millions of small lists and no cycles: the collector would take a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def render_html(run: Run) -> str:
     import jinja2
     from markupsafe import Markup
@@ -51,13 +67,15 @@ def render_html(run: Run) -> str:
         source=functools.partial(_source, run),
     )
     cards: Any = environment.get_template("cards.html.j2").module
+    plotly = _plotly_script()
     # Everything that is marked as safe is the package's own or Plotly's, or base64.
     return environment.get_template("report.html.j2").render(
         run=run,
         started=_date(run.started),
         styles=Markup(_asset("report.css")),
         scripts=Markup("\n".join(map(_asset, _SCRIPTS))),
-        plotly=Markup(_plotly_script()),
+        plotly_licence=plotly.partition("*/")[0].lstrip("/*"),
+        plotly=Markup(packed(plotly)),
         data=((name, Markup(block)) for name, block in packed_data(run, cards.card)),
     )
 

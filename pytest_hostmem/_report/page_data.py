@@ -13,22 +13,26 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from .._model.baseline import Change
+from .._model.budgets import BUDGETS, Unit
 from .._model.place import CATEGORIES, Site
 from .._model.records import Finding, Run, TestRecord
+from .._verdicts.balance import balances
 from .._verdicts.checks import unchecked
 from .._verdicts.sweeps import subject_of
+from .._verdicts.verdict import isolated
 from . import speedscope, view
 from .checks import checks
+from .held import held_stacks
 from .memories import MEMORIES
 from .page_sweeps import sweep_charts
 from .page_timeline import TICKS_A_SECOND, Timeline
-from .stacks import CallPath, Frame, FrameTable, aligned, held_at_end, stacks_of
+from .stacks import CallPath, FrameTable, aligned, frames_to, stacks_beneath, stacks_of
 from .text import printable
+from .wording.balance import equation
 from .wording.baseline import FIGURES
 
 _BLOCK_LENGTHS = {"tests": 200, "sweeps": 10}  # long enough to compress well, and unpacked in a blink
 _TESTS_IN_FULL_DETAIL = 100
-_MOST_HELD_STACKS = 500  # the others would be too narrow to see
 
 _COLUMNS = ("outcome", "retained", "expected", *(memory.peak_field for memory in MEMORIES))
 _DETAILS = (
@@ -45,14 +49,17 @@ _DETAILS = (
     ),
     *("device", "stack", "rss_start", "rss_end", "rss_parts", "attribution", "unmeasured", "dropped"),
 )
-_SITE = ("category", "bytes", "file", "line", "code", "region", "callers", "approximate")
 
 
 def packed_data(run: Run, card: Callable[[Finding], str]) -> Iterator[tuple[str, str]]:
-    """Each block's name, and its deflated JSON in base64, in which nothing can end a script element."""
+    """Each block's name, and its packed JSON."""
     for name, data in _Page(run, card).blocks():
-        text = json.dumps(data, default=_fields, separators=(",", ":"), check_circular=False)
-        yield name, base64.b64encode(zlib.compress(text.encode("ascii"), 5)).decode("ascii")
+        yield name, packed(json.dumps(data, default=_fields, separators=(",", ":"), check_circular=False))
+
+
+def packed(text: str) -> str:
+    """Deflated, and in base64, in which nothing can end a script element."""
+    return base64.b64encode(zlib.compress(text.encode(), 5)).decode("ascii")
 
 
 class _Page:
@@ -112,6 +119,10 @@ class _Page:
             "changes": self._change_rows() if run.baseline else None,
             "held": _held(run),
             "memories": MEMORIES,
+            "budgets": {
+                key: {"memory": budget.memory, "isCount": budget.unit is Unit.COUNT}
+                for key, budget in BUDGETS.items()
+            },
             "figureNames": FIGURES,
             "unmeasured": run.unmeasured,
             "blockLengths": _BLOCK_LENGTHS,
@@ -185,17 +196,18 @@ def _lower_bounds(test: TestRecord) -> dict[str, str]:
     return reasons | {fields.get(figure, figure): reason for figure, reason in test.lower_bounds.items()}
 
 
-def _site(site: Site, frames: FrameTable) -> dict[str, Any]:
-    return _fields(site, _SITE) | {"stacks": _numbered(stacks_of([site]), frames)}
+def _site(site: Site, frames: FrameTable) -> tuple[object, ...]:
+    """The largest part of a report, so its frames stand for its line and its callers, and its stacks for its size."""
+    beneath = [(frames.numbers(path), size) for path, size in stacks_beneath(site)]
+    return site.category, site.region, frames.numbers(frames_to(site)), beneath
 
 
 def _held(run: Run) -> dict[str, Any]:
-    stacks, freed = held_at_end(run.tests)
-    if rest := stacks[_MOST_HELD_STACKS:]:
-        others = CallPath((Frame("other", f"{len(rest):,} smaller stacks"),), sum(s.bytes for s in rest))
-        stacks = [*stacks[:_MOST_HELD_STACKS], others]
-    frames = FrameTable()
-    return {"stacks": _numbered(stacks, frames), "frames": list(frames), "freed": freed}
+    frames, stacks, equations = FrameTable(), [], []
+    with isolated([], "still held", "the run"):  # judging the run has warned of the same error
+        found = run.balances or tuple(balances(run))  # the first release saved none
+        stacks, equations = _numbered(held_stacks(found, run.tests), frames), list(map(equation, found))
+    return {"stacks": stacks, "frames": list(frames), "equations": equations}
 
 
 def _numbered(stacks: Iterable[CallPath], frames: FrameTable) -> list[tuple[list[int], int]]:

@@ -65,10 +65,10 @@ class Timeline:
         times, *columns = list(zip(*test.timeline, strict=True)) or [()] * (1 + len(MEMORIES))
         for memory, curve, values in zip(MEMORIES, self.lanes[test.worker], columns, strict=True):
             level = curve.kib[-1] * KiB if curve.kib else 0
-            for time, value in _reaching_the_peak(_thinned(times, values, stretches), test, memory, level):
-                curve.ticks.append(start + min(_ticks(time), length))
-                curve.kib.append(value // KiB)
-                curve.tests.append(order)
+            points = _reaching_the_peak(_thinned(times, values, stretches), test, memory, level)
+            curve.ticks += [start + min(round(time * TICKS_A_SECOND), length) for time, _ in points]
+            curve.kib += [value // KiB for _, value in points]
+            curve.tests += [order] * len(points)
 
 
 def _ticks(seconds: float) -> int:
@@ -101,7 +101,7 @@ def _reaching_the_peak(points: _Points, test: TestRecord, memory: Memory, level:
     if not points:
         stayed = (test.retained or 0) + (test.warmup or 0) if memory is HOST else 0
         return [(0, start), (test.duration / 2, start + peak), (test.duration, start + stayed)]
-    top = max(range(len(points)), key=lambda index: points[index][1])
-    if start + peak > points[top][1]:
-        points.insert(top, (points[top][0], start + peak))
+    top = max(points, key=operator.itemgetter(1))
+    if start + peak > top[1]:
+        points.insert(points.index(top), (top[0], start + peak))
     return points if points[0] == (0, start) else [(0, start), *points]

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Sequence
 def thin(values: Sequence[int], stretches: int) -> list[int]:
     """The indexes to keep: both ends, and the lowest and highest value of each of `stretches` equal parts."""
     count = len(values)
-    if count and min(values) == max(values):
+    if count and values[0] == values[-1] and min(values) == max(values):
         return sorted({0, count - 1})
     if count <= 2 * stretches + 2:
         return list(range(count))
-    return _extremes(values, (count * stretch // stretches for stretch in range(stretches + 1)))
+    return _extremes(values, [count * stretch // stretches for stretch in range(stretches + 1)])
 
 
 def thin_over_time(times: Sequence[int], values: Sequence[int], stretches: int) -> list[int]:

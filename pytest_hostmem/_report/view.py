@@ -102,7 +102,9 @@ def verdict(run: Run) -> str:
     else:
         sentences = ["No findings." if run.tests else "No tests were measured."]
     if broken and failed:
-        sentences.append(f"{counted(broken, 'test')} failed for another reason.")
+        sentences.append(
+            f"{counted(broken, 'test')} failed for {'other reasons' if broken > 1 else 'another reason'}."
+        )
     elif broken:
         sentences.insert(0, f"{counted(broken, 'test')} failed.")
     if not run.finished:
@@ -115,7 +117,9 @@ def verdict(run: Run) -> str:
 
 
 def _failed_by_themselves(run: Run) -> int:
-    return sum(test.outcome in ("failed", "error") and not test.over_budget for test in run.tests)
+    explained = {finding.subject for finding in run.findings if finding.failed}
+    failed = (test for test in run.tests if test.outcome in ("failed", "error"))
+    return sum(not test.over_budget and test.nodeid not in explained for test in failed)
 
 
 def has_failed(run: Run) -> bool:

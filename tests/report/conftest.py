@@ -36,11 +36,12 @@ def show(browser, tmp_path):
         page.on("pageerror", lambda error: complaints.append(error.stack))
         page.on("dialog", lambda dialog: (complaints.append(dialog.message), dialog.dismiss()))
         page.on(
-            "request", lambda request: request.url.startswith(report.as_uri()) or complaints.append(request)
+            "request",
+            lambda request: request.url.startswith((report.as_uri(), "blob:")) or complaints.append(request),
         )
         page.goto(report.as_uri() + address)
         if options.get("java_script_enabled", True):
-            page.wait_for_selector("html[data-ready]")
+            page.wait_for_selector("html[data-drawn]")
         return page
 
     yield show

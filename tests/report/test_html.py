@@ -12,6 +12,7 @@ from records import FORMAT_1, HOSTILE, case, hostile_run, run_of
 from pytest_hostmem._model.device import DeviceUsage, DriverCalls
 from pytest_hostmem._model.place import Place, Site
 from pytest_hostmem._model.records import Finding, Holder, Kept, LearnedModel, ScopeRecord
+from pytest_hostmem._report.html import render_html
 from pytest_hostmem._report.judging import against
 from pytest_hostmem._report.text import printable
 from pytest_hostmem._report.thinning import thin, thin_over_time
@@ -180,7 +181,7 @@ def test_an_address_opens_one_test_with_all_that_is_known_of_it(show):
     text = " ".join(page.locator("dialog").inner_text().split())
     for part in (
         "Host peak ≥ 64 MiB",
-        "peak 100 MiB 64 MiB not measured children 1 MiB not measured",
+        "peak host 100 MiB ≥ 64 MiB not measured children children's 1 MiB not measured",
         "mod.CACHE[3] 8 MiB",
         "device to host 12 500 MiB pageable step.py:7 approximate",
         "gpu no NVIDIA driver found children /proc is unreadable",
@@ -238,6 +239,18 @@ def test_findings_can_be_read_where_scripts_are_blocked(show):
     assert page.locator("#findings .remedy").first.is_visible()
     assert page.locator("noscript td").first.inner_text() == "test_ccl.py::test_gather[64]"
     assert not page.locator("#timeline").is_visible()
+
+
+def test_charts_are_drawn_where_a_server_allows_only_inline_scripts(browser, tmp_path):
+    report = tmp_path / "report.html"
+    report.write_text(
+        render_html(load_run(FORMAT_1)).replace("'unsafe-inline' blob:", "'unsafe-inline'", 1), "utf-8"
+    )
+    with browser.new_context(offline=True) as context:
+        page = context.new_page()
+        with page.expect_console_message(lambda message: "blob:" in message.text):  # the refusal
+            page.goto(report.as_uri())
+        assert traces(page, "Memory over the run")["host", "y"]["y"]
 
 
 def test_a_run_without_tests_or_figures_has_a_report(show):

@@ -51,7 +51,7 @@ def test_a_flame_graph_leads_from_the_users_line_to_the_blocks(show):
         "check(out) · test_it.py:20",
         "comp_pcc(",
         "numpy.cov",
-        "concat in libnp.so",
+        "concat (libnp.so)",
         "2 × 100 MiB",
     ]
     frames = [frame(page, HOST_PEAK, text) for text in path]
@@ -64,7 +64,7 @@ def test_a_flame_graph_leads_from_the_users_line_to_the_blocks(show):
 
     text = words(page.locator("dialog"))
     assert (
-        "200 MiB numpy.cov → concat in libnp.so → 2 × 100 MiB (8 × n) 100 MiB numpy.ma.masked_invalid" in text
+        "200 MiB numpy.cov → concat (libnp.so) → 2 × 100 MiB (8 × n) 100 MiB numpy.ma.masked_invalid" in text
     )
     assert "input ≈ 96 MiB 24% torch.rand(n) approximate" in text and "Host live peak 396 MiB" in text
 
@@ -116,8 +116,8 @@ def test_what_stayed_adds_up_to_what_is_held_at_the_end(show):
     page = show(run_of(case("test_x[1]", **kept), case("test_x[2]", **kept)), OPENED)
     expect(frame(page, "Who allocated the host memory that stayed", "all 300 MiB")).to_be_visible()
     page.keyboard.press("Escape")
-    expect(page.locator("#held")).to_contain_text("The tests left 600 MiB.")
-    expect(frame(page, "Host memory held at the end", "concat in libnp.so")).to_be_visible()
+    expect(page.locator("#held")).to_contain_text("600 MiB held")
+    expect(frame(page, "Host memory held at the end", "concat (libnp.so)")).to_be_visible()
 
 
 def test_gpu_and_pinned_memory_stand_beside_the_hosts(show):
@@ -189,7 +189,7 @@ def test_frames_and_symbols_stay_text(show):
     )
     site = Site("copy", MiB, HOSTILE, 1, "<i>%{value}</i>", beneath=(beneath,))
     page = show(run_of(case("test_x[1]", 1, sites=(site,))), OPENED)
-    for text in ("<i>%{value}</i>", "<b>frame</b>", "vector<a>& in </script><img src=x"):
+    for text in ("<i>%{value}</i>", "<b>frame</b>", "vector<a>& (</script><img src=x"):
         expect(frame(page, HOST_PEAK, text).first).to_be_visible()
         assert text in words(page.locator("dialog .site"))
     frame(page, HOST_PEAK, "<b>frame</b>").locator(".surface").hover()

@@ -5,10 +5,12 @@ from harness import MiB
 from records import FORMAT_1, case, run_of
 
 from pytest_hostmem._model.place import Blocks, NativeFunction, Part, Place, Site
-from pytest_hostmem._model.records import Kept
+from pytest_hostmem._model.records import Holder, Kept
+from pytest_hostmem._report.held import held_stacks
 from pytest_hostmem._report.speedscope import write_speedscope
-from pytest_hostmem._report.stacks import aligned, held_at_end, stacks_of
+from pytest_hostmem._report.stacks import aligned, stacks_of
 from pytest_hostmem._storage.files import load_run
+from pytest_hostmem._verdicts.balance import balances
 
 
 def folded(stacks):
@@ -19,18 +21,13 @@ def site(mib, code="make()", line=9, **fields):
     return Site("input", mib * MiB, "a.py", line, code, **fields)
 
 
-def keeping(*sites, worker=None, **kept_mib):
-    kept = Kept(**{cause: mib * MiB for cause, mib in kept_mib.items()})
-    return case("test_x[0]", kept=kept, kept_sites=sites, worker=worker)
-
-
 def test_a_stack_runs_from_the_outermost_caller_to_the_blocks():
     part = Part(8 * MiB, ("outer", "inner"), NativeFunction("libx.so", "grow"), (Blocks(3, 2 * MiB, "n"),))
     callers = (Place("a.py", 5, "near()"), Place("a.py", 1, "far()"))
     above = "far() · a.py:1;near() · a.py:5;make() · a.py:9"
     assert folded(stacks_of([site(10, callers=callers, beneath=(part,)), Site("allocator", MiB)])) == {
-        f"{above};outer;inner;grow in libx.so;3 × 2 MiB (n)": 6,
-        f"{above};outer;inner;grow in libx.so": 2,
+        f"{above};outer;inner;grow (libx.so);3 × 2 MiB (n)": 6,
+        f"{above};outer;inner;grow (libx.so)": 2,
         above: 2,
         "allocator": 1,
     }
@@ -58,19 +55,25 @@ def test_a_baselines_stack_follows_its_code_to_another_line():
     assert folded(aligned(before, now)) == {"make() · a.py:12;old": 4, "gone() · a.py:9": 1}
 
 
-def test_what_is_held_at_the_end_leaves_out_what_was_released():
-    tests = [
-        keeping(site(8, "leak()"), live=8),
-        keeping(site(8, "leak()"), live=8, native=2),
-        keeping(site(50, "garbage()"), cycle=50),
-        keeping(site(30, "slot()"), live=30),
-        keeping(site(30, "slot()"), live=30, freed=30),
-        keeping(freed=99, worker="gw1"),
-    ]
-    held = held_at_end(tests)
-    unplaced = "no line recorded;test_it.py::test_x"
-    assert folded(held.stacks) == {"slot() · a.py:9": 30, "leak() · a.py:9": 16, unplaced: 2}
-    assert held.freed == 30 * MiB
+def test_what_is_held_at_the_end_has_the_verdicts_sizes_over_the_lines_that_filled_it():
+    made, native = (
+        site(8, "made()"),
+        site(2, "run()", beneath=(Part(2 * MiB, native=NativeFunction("libx.so")),)),
+    )
+    holder = Holder("CACHE[0]", "CACHE", 8 * MiB, allocated_at=made.place)
+    kept = {"kept": Kept(live=8 * MiB, native=2 * MiB, searched="everywhere"), "holders": (holder,)}
+    run = run_of(
+        case("test_leaks[0]", kept_sites=(made, native), **kept),
+        case("test_leaks[1]", kept_sites=(made, native), **kept),
+        case("test_leaks[untraced]", kept=Kept(live=8 * MiB), holders=(holder,)),
+        case("test_garbage", kept=Kept(cycle=50 * MiB), kept_sites=(site(50),)),
+        case("test_unplaced", kept=Kept(live=3 * MiB)),
+    )
+    assert folded(held_stacks(list(balances(run)), run.tests)) == {
+        "CACHE;made() · a.py:9": 24,
+        "native code, by libx.so;run() · a.py:9;libx.so": 4,
+        "Python objects;test_it.py::test_unplaced": 3,
+    }
 
 
 def test_speedscope_gets_a_profile_for_each_peak_the_largest_first(tmp_path):

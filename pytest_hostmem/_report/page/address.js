@@ -76,7 +76,7 @@ async function followAddress({ scroll }) {
     section.tabIndex = -1;
     (section.querySelector("select") ?? section).focus({ preventScroll: true });
   }
-  if (details) await showTest(details);
+  if (details) showTest(details);
 }
 
 function startHistory() {

@@ -83,6 +83,28 @@ function openClickedTest({ points }) {
   if (test) goTo(testTarget(test));
 }
 
+// Charts are drawn one at a time, and between two the page answers the reader.
+let drawing = plotlyLoaded;
+function inTurn(draw) {
+  const nextTask = () => new Promise((resolve) => setTimeout(resolve));
+  drawing = drawing.then(nextTask).then(draw).catch(reportError);
+  return drawing;
+}
+
+const plainLayout = () => ({
+  margin: { l: 8, r: 24, t: 8, b: 32 },
+  paper_bgcolor: colour("panel"),
+  plot_bgcolor: colour("panel"),
+  font: { family: "system-ui, sans-serif", size: 12, color: colour("quiet") },
+  hoverlabel: {
+    bgcolor: colour("inset"),
+    bordercolor: colour("rule"),
+    font: { color: colour("text") },
+    align: "left",
+  },
+  showlegend: false,
+});
+
 /**
  * A chart and its legend. `describe(width)` gives { traces, layout, legend }, and is called whenever the
  * chart is drawn. It may add `on`, with handlers for Plotly's events. A click opens the test whose `order`
@@ -93,50 +115,33 @@ function chart(title, describe) {
   const plot = el("div", { class: "plot", role: "img", "aria-label": title });
   // Plotly would take a swipe for a drag. Left to the browser it scrolls, and a tap arrives as a click.
   plot.addEventListener("touchstart", (event) => event.stopPropagation(), { capture: true, passive: true });
-  plot.draw = async () => {
+  let latest;
+  plot.draw = () => {
     const width = plot.clientWidth;
-    const figure = describe(width);
-    const isNew = !plot.on;
+    const figure = (latest = describe(width));
     fill(legend, figure.legend.map(legendEntry));
-    await Plotly.react(
-      plot,
-      figure.traces,
-      {
-        width,
-        margin: { l: 8, r: 24, t: 8, b: 32 },
-        paper_bgcolor: colour("panel"),
-        plot_bgcolor: colour("panel"),
-        font: { family: "system-ui, sans-serif", size: 12, color: colour("quiet") },
-        hoverlabel: {
-          bgcolor: colour("inset"),
-          bordercolor: colour("rule"),
-          font: { color: colour("text") },
-          align: "left",
-        },
-        showlegend: false,
-        ...figure.layout,
-      },
-      CHART_OPTIONS,
-    );
-    if (!isNew) return;
-    for (const entry of Object.entries({ plotly_click: openClickedTest, ...figure.on })) plot.on(...entry);
+    plot.style.height = `${figure.layout.height}px`; // at once, so that nothing moves when it is drawn
+    return inTurn(async () => {
+      if (figure !== latest || !plot.isConnected) return;
+      const handlers = plot.on ? {} : { plotly_click: openClickedTest, ...figure.on };
+      await Plotly.react(plot, figure.traces, { width, ...plainLayout(), ...figure.layout }, CHART_OPTIONS);
+      for (const entry of Object.entries(handlers)) plot.on(...entry);
+    });
   };
   return [legend, plot];
 }
 
 const plotsIn = (parent) => [...parent.querySelectorAll(".plot")];
-const drawCharts = (parent) =>
-  Promise.all(
-    plotsIn(parent)
-      .filter((plot) => plot.clientWidth)
-      .map((plot) => plot.draw()),
-  );
+
+function drawCharts(parent) {
+  for (const plot of plotsIn(parent)) if (plot.clientWidth) plot.draw();
+}
 
 /** Replaces what `parent` shows, and draws the charts in it once they have a width. */
 function showWithCharts(parent, ...children) {
-  plotsIn(parent).forEach((plot) => Plotly.purge(plot));
+  for (const plot of plotsIn(parent)) if (plot.on) inTurn(() => Plotly.purge(plot));
   fill(parent, children);
-  return drawCharts(parent);
+  drawCharts(parent);
 }
 
 const lineStyle = (series) => ({

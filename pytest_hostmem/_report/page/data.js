@@ -1,18 +1,32 @@
 // The run, as page_data.py packed it. Only the overview is unpacked before the page is drawn.
 
+function inflated(name) {
+  const text = atob(byId(`data-${name}`).textContent);
+  const bytes = new Uint8Array(text.length);
+  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
+  return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("deflate")));
+}
+
 const unpacked = new Map();
 
 function unpack(name) {
-  if (!unpacked.has(name)) {
-    const text = atob(byId(`data-${name}`).textContent);
-    const bytes = new Uint8Array(text.length);
-    for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
-    const inflated = new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"));
-    unpacked.set(name, new Response(inflated).json());
-  }
+  if (!unpacked.has(name)) unpacked.set(name, inflated(name).json());
   return unpacked.get(name);
 }
 
+/**
+ * Plotly is most of the work of opening the page. From a blob, and with this hint, Chromium compiles it on
+ * another thread meanwhile. A CI server's policy may allow only inline scripts.
+ */
+function startScript(text) {
+  const src = URL.createObjectURL(
+    new Blob(["//# allFunctionsCalledOnLoad\n", text], { type: "text/javascript;charset=utf-8" }),
+  );
+  const add = (fields) => document.head.append(Object.assign(document.createElement("script"), fields));
+  return new Promise((resolve) => add({ src, onload: resolve, onerror: () => resolve(add({ text })) }));
+}
+
+const plotlyLoaded = startScript(await inflated("plotly").text());
 const run = await unpack("overview");
 
 // Each memory has its own dash, so that colour is never the only cue.

@@ -9,6 +9,7 @@ const FRAME_KINDS = {
   library: { name: "library", colour: "library-tint" },
   native: { name: "native", colour: "native-tint" },
   blocks: { name: "blocks", colour: "blocks-tint" },
+  holder: { name: "holder", colour: "holder-tint" },
   other: { name: "no line", colour: "inset" },
 };
 const GROWN = { name: "grew", colour: "grown-tint" };
@@ -200,18 +201,13 @@ function speedscopeButton(name, frames, stacks) {
 }
 
 function showHeld() {
-  const { frames, stacks, freed } = run.held;
-  const total = sum(stacks.map(([, bytes]) => bytes));
-  if (tests.every((test) => test.retained == null)) return fill(byId("held-chart"), note("Not measured."));
-  if (total < MiB) return fill(byId("held-chart"), note("The tests left less than 1 MiB."));
-  return showWithCharts(
+  const { frames, stacks, equations } = run.held;
+  if (!equations.length) return fill(byId("held-chart"), note("Not measured."));
+  showWithCharts(
     byId("held-chart"),
-    el("p", {}, `The tests left ${size(total)}${lanes.length > 1 ? ", in all the workers together" : ""}.`),
-    flameGraph("Host memory held at the end", frames, stacks),
-    note(
-      "Warm-up, collection and wide fixtures are left out.",
-      freed >= MiB &&
-        ` Tests also freed ${size(freed)} of older memory. It is not known whose, so it is taken off the newest.`,
-    ),
+    stacks.length > 0
+      ? flameGraph("Host memory held at the end", frames, stacks)
+      : el("p", {}, "Nothing of any size was still held."),
+    equations.map((equation) => note(`From the first test to the last, ${equation}.`)),
   );
 }

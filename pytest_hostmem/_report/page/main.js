@@ -24,8 +24,14 @@ if (run.changes) startChangeTable();
 const testTable = tests.length > 0 && startTestTable();
 if (tests.length) {
   startSweeps();
-  await startTimeline();
-  await showHeld();
+  startTimeline();
 }
+const timelineDrawn = drawing;
+if (tests.length) showHeld();
 await startHistory();
+
+// For the tests and the benchmark.
+await timelineDrawn;
 root.dataset.ready = "true";
+await drawing;
+root.dataset.drawn = "true";

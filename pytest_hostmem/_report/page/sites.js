@@ -27,13 +27,27 @@ function sourceAround({ file, line, code: fragment }, sources) {
   );
 }
 
-function beneathList(site, frames) {
-  const paths = site.stacks
-    .map(([numbers, bytes]) => ({
-      bytes,
-      path: numbers.slice(site.callers.length + 1).map((each) => frames[each]),
-    }))
-    .filter(({ path }) => path.length)
+/** A site as page_data.py packs it, with its fields again. */
+function siteOf([category, region, above, beneath], frames) {
+  const [{ kind, ...own }, ...callers] = above
+    .map((number) => frames[number])
+    .map(([kind, code, file, line]) => ({ kind, ...(file != null && { code, file, line }) }))
+    .reverse();
+  return {
+    ...own,
+    category,
+    region,
+    callers,
+    approximate: kind === "approximate",
+    bytes: sum(beneath.map(([, bytes]) => bytes)),
+    stacks: beneath.map(([numbers, bytes]) => [[...above, ...numbers], bytes]),
+    beneath: beneath.map(([numbers, bytes]) => ({ bytes, path: numbers.map((number) => frames[number]) })),
+  };
+}
+
+function beneathList(site) {
+  const paths = site.beneath
+    .filter(({ path, bytes }) => path.length && bytes >= site.bytes / 100) // less is the blocks' rounding to pages
     .sort((a, b) => b.bytes - a.bytes);
   const entry = ({ bytes, path }) =>
     el(
@@ -70,7 +84,7 @@ function siteList(test, sites) {
       site.file != null && rank >= SITES_WITH_SOURCE && quiet(" at ", place(site)),
       approximately(site),
       site.file != null && rank < SITES_WITH_SOURCE && sourceAround(site, test.sources),
-      beneathList(site, test.frames),
+      beneathList(site),
       site.callers.length > 0 &&
         note(
           "called from ",
@@ -82,7 +96,7 @@ function siteList(test, sites) {
 
 /** `field` is a memory's peak, or "retained". */
 function sitesPart(test, field, title, extras) {
-  const sites = test.sites[field] ?? [];
+  const sites = (test.sites[field] ?? []).map((packed) => siteOf(packed, test.frames));
   const stacks = sites.flatMap((site) => site.stacks);
   return part(
     title,

@@ -301,7 +301,7 @@ async function showSweep(sweep) {
     ...[...builtUp].map((key) => buildUpPanel(details, key)),
     modelPanel(details),
   ];
-  await showWithCharts(
+  showWithCharts(
     byId("sweep"),
     el(
       "div",

@@ -1,7 +1,5 @@
 // Everything that is known about one test.
 
-const COUNTED_BUDGETS = ["reallocations", "pinned_allocations"];
-
 function facts(entries) {
   return (
     entries.length > 0 &&
@@ -151,11 +149,13 @@ function testTimeline(test) {
 
 function budgetGrid(test) {
   return grid(
-    ["Budget", "Allowed#", "Measured#", "Result"],
+    ["Budget", "Memory", "Allowed#", "Measured#", "Result"],
     test.checks.map(({ key, limit, figure, status }) => {
-      const amount = (value) => (COUNTED_BUDGETS.includes(key) ? String(value) : size(value));
+      const memory = memoryName(memories.find((each) => each.budget === key)?.key ?? run.budgets[key].memory);
+      const amount = (value) => (run.budgets[key].isCount ? String(value) : size(value));
       const result = el("span", { class: { over: "bad", within: "" }[status] ?? "unchecked" }, status);
-      return [key, amount(limit), figure != null && amount(figure), result];
+      const measured = figure != null && (status === "not measured" ? "≥ " : "") + amount(figure);
+      return [key, memory, amount(limit), measured, result];
     }),
   );
 }
@@ -238,7 +238,7 @@ function showTest(test) {
   fill(byId("test-name"), test.nodeid);
   if (!dialog.open) dialog.showModal();
   dialog.scrollTop = 0;
-  return showWithCharts(
+  showWithCharts(
     byId("test-details"),
     el(
       "p",

@@ -89,32 +89,38 @@ function laneTraces(lane, shown, range, pixels, yaxis) {
   });
 }
 
+function highestPeaks(candidates, memory) {
+  let best = [];
+  for (const test of candidates) {
+    if (peakOf(test, memory) < MiB) continue;
+    if (best.length === SPIKES_A_MEMORY && peakOf(test, memory) <= peakOf(best.at(-1), memory)) continue;
+    best = [...best, test].sort((a, b) => peakOf(b, memory) - peakOf(a, memory)).slice(0, SPIKES_A_MEMORY);
+  }
+  return best;
+}
+
 /** Links to the tests under the spikes, for those who have no pointer. */
 function spikeList(shown, [from, to]) {
   const inView = tests.filter((test) => test.start <= to && test.start + test.duration >= from);
   const entries = shown.flatMap((memory) =>
-    inView
-      .filter((test) => peakOf(test, memory) >= MiB)
-      .sort((a, b) => peakOf(b, memory) - peakOf(a, memory))
-      .slice(0, SPIKES_A_MEMORY)
-      .map((test) =>
+    highestPeaks(inView, memory).map((test) =>
+      el(
+        "li",
+        {},
+        el("span", {}, swatch(memory), `${memory.name} ${figureText(test, memory.peak_field)}`),
         el(
-          "li",
+          "span",
           {},
-          el("span", {}, swatch(memory), `${memory.name} ${figureText(test, memory.peak_field)}`),
-          el(
-            "span",
-            {},
-            testLink(test),
-            quiet(` from ${seconds(test.start)}`, test.worker && ` on ${test.worker}`),
-          ),
+          testLink(test),
+          quiet(` from ${seconds(test.start)}`, test.worker && ` on ${test.worker}`),
         ),
       ),
+    ),
   );
   return entries.length ? entries : el("li", {}, quiet("None reaches 1 MiB."));
 }
 
-async function startTimeline() {
+function startTimeline() {
   const all = lanes.map(plottedLane);
   const whole = highest(all.map((lane) => lane.end)) || 1;
   const shown = memories.filter(
@@ -198,7 +204,7 @@ async function startTimeline() {
   }
 
   fill(byId("spikes"), spikeList(shown, range));
-  await showWithCharts(byId("timeline-chart"), legend, plot);
+  showWithCharts(byId("timeline-chart"), legend, plot);
   for (const button of byId("timeline").querySelectorAll("button")) {
     const { zoom = 1, pan = 0 } = button.dataset;
     button.addEventListener("click", () => {
