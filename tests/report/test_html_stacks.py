@@ -166,6 +166,13 @@ def test_a_growth_card_shows_where_it_was_stored_beside_where_it_was_allocated(s
         expect(card.locator("h3")).to_contain_text("GPU memory")
 
 
+def test_a_sweep_that_shares_anothers_cause_shows_that_finding(show):
+    first, second = case("test_a[1]"), case("test_b[1]")
+    finding = Finding("growth", first.sweep, MiB, "one cache grows", also=(second.sweep,), accepted=True)
+    page = show(run_of(first, second, findings=(finding,)), f"#sweep={second.sweep}")
+    assert words(page.locator("#sweep .finding")).startswith("ACCEPTED Memory builds up")
+
+
 def test_the_page_rounds_as_the_terminal_does(show):
     amounts = [1.25, 1.75, 9.96, 10.125, 12.5, 13.5, 1023.7]
     peaks = sorted(

@@ -70,7 +70,9 @@ async function followAddress({ scroll }) {
   const details = test && (await testDetails(test));
   if (location.hash !== hash) return; // the reader has moved on
   // The browser looked for a section before the charts had made room for themselves.
-  const section = missing ? byId("notice") : byId(target.section ?? (sweep ? "sweeps" : ""));
+  const section = missing
+    ? byId("notice")
+    : byId(target.section ?? (sweep ? "sweeps" : ""))?.closest("section");
   if (scroll && section) {
     section.scrollIntoView();
     section.tabIndex = -1;
