@@ -62,6 +62,7 @@ def test_a_real_run_leads_from_the_finding_to_the_line(suite, show):
     card.get_by_role("link", name="Open the test").click()
     expect(page.locator("#test-name")).to_have_text("test_it.py::test_copies[64]")
     expect(page.locator("dialog .site").first).to_contain_text("data = np.ones(")
+    expect(plot(page, "Who held the host peak")).to_contain_text("np.concatenate")
     assert max(traces(page, "Memory above the start")["host"]["y"]) == pytest.approx(192 * MiB, rel=0.05)
 
 

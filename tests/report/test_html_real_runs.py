@@ -201,7 +201,9 @@ def test_each_worker_has_its_own_line_of_build_up_with_the_findings_cause(suite,
     """)
     result = suite.measure("-p", "xdist", "-n", "2", "--hostmem-html=report.html")
     growth = result.finding("growth")
-    lines = traces(show(), "Host memory retained so far")
+    page = show()
+    expect(plot(page, "Host memory held at the end")).to_contain_text("test_it.KEPT")
+    lines = traces(page, "Host memory retained so far")
     live = [lines[f"{growth['cause']} on {worker}"]["y"] for worker in ("gw0", "gw1")]
     assert all(line[-1] == pytest.approx(max(line), abs=MiB) for line in live)
     assert sum(line[-1] for line in live) == pytest.approx(growth["total"], rel=0.01)

@@ -88,9 +88,8 @@ function headlineFigures(test) {
 function lowerBoundNotes(test) {
   return Object.entries(test.lowerBounds).map(([field, reason]) => {
     const memory = memories.find((each) => each.peak_field === field);
-    return note(
-      `The true ${memory ? `${memory.name} peak` : `${figureName(field)} figure`} may be higher: ${reason}`,
-    );
+    const figure = memory ? `${memory.name} peak` : `figure for ${figureName(field)}`;
+    return note(`The true ${figure} may be higher: ${reason}`);
   });
 }
 
