@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
+    from collections.abc import Generator
+
     from ._fixture import HostMem
 
 _FLAGS = {
@@ -20,6 +22,7 @@ _VALUES = {
     "html": ("PATH", "write the run as one HTML file"),
     "trace": ("auto|all|off", "when allocations are traced (default: auto, where an explanation needs it)"),
     "limit": ("SIZE|N%", "stop a test that takes the process past this much host memory"),
+    "fit": ("SIZE|N%", "keep the whole run, every xdist worker together, within this much host memory"),
     "baseline": ("PATH", "fail tests that need clearly more than in this saved run"),
 }
 _BUDGET_HELP = "a default for every test's marker, such as peak=4GiB"
@@ -65,6 +68,16 @@ def pytest_configure(config: pytest.Config) -> None:
         from ._plugin.deaths import DeathNotices
 
         config.pluginmanager.register(DeathNotices(config), "hostmem-deaths")
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int, int]:
+    wanted = yield
+    if not _is_switched_on(config):
+        return wanted
+    from ._plugin.fit.auto import auto_workers
+
+    return auto_workers(config, wanted)
 
 
 def _is_switched_on(config: pytest.Config) -> bool:

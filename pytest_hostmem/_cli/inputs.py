@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from .._fit.peak import with_peak
 from .._model.records import Run
 from .._report.judging import judge
 from .._storage.files import load_run
@@ -34,11 +35,18 @@ def read_run(paths: Sequence[Path]) -> Run:
             raise WrongCall("no journal under .hostmem/: run pytest --hostmem first, or name a saved run")
         paths = [latest]
     distinct = {os.path.realpath(path): path for path in paths}.values()
-    runs = {path: read_journal(path) if _is_journal(path) else load_run(path) for path in distinct}
+    runs = {
+        path: _with_its_peak(read_journal(path) if _is_journal(path) else load_run(path)) for path in distinct
+    }
     if len(runs) > 1:
-        return judge(merge(runs))
+        return judge(_with_its_peak(merge(runs)))
     ((path, run),) = runs.items()
     return judge(run) if _is_journal(path) else run
+
+
+def _with_its_peak(run: Run) -> Run:
+    """A journal has none yet, nor have merged ranks. A run of the first release stays as it was saved."""
+    return with_peak(run) if run.workers and not run.peaks else run
 
 
 def _is_journal(path: Path) -> bool:

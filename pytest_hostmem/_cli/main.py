@@ -12,7 +12,7 @@ from typing import NoReturn, Protocol
 
 from .._report.text import printable
 from .._storage.files import UnreadableRun
-from . import compare, isolate, report
+from . import compare, isolate, plan, report
 from .errors import WrongCall
 
 
@@ -31,6 +31,7 @@ _COMMANDS: dict[str, Command] = {
     "report": report,
     "compare": compare,
     "isolate": isolate,
+    "plan": plan,
 }
 
 

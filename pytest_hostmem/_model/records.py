@@ -13,6 +13,7 @@ from .baseline import Comparison
 from .device import DeviceUsage
 from .frozen import frozen
 from .kinds import Cause
+from .machine import Admission, MachinePeak, WorkerRecord
 from .place import NativeFunction, Place, Site
 
 FORMAT = 1
@@ -241,3 +242,7 @@ class Run:
     sources: dict[str, dict[str, str]] = field(default_factory=dict)  # file, line number, text: around sites
     baseline: Comparison | None = None
     balances: tuple[Balance, ...] = ()  # what each process still held at the end
+    peak: int | None = None  # the most that all the run's processes held at once, on the fullest machine
+    peaks: tuple[MachinePeak, ...] = ()  # machine by machine, the fullest first
+    workers: tuple[WorkerRecord, ...] = ()
+    admissions: tuple[Admission, ...] = ()  # under --hostmem-fit, for the cases that are not small

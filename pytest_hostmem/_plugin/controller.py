@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import platform
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from .._fit.peak import with_peak
+from .._model.machine import Admission, WorkerRecord
 from .._model.records import Run, TestRecord
 from .._report.judging import compare, failed_sweeps, judge
 from .._report.terminal import summary
@@ -19,6 +22,7 @@ from .._storage.files import save_run
 from .._storage.journal import entries_with_deaths, forget_death, journal_path
 from .._storage.sources import with_sources
 from .._verdicts.sweeps import Group, group_of
+from .fit.peak import ControllerSampler
 from .publisher import ATTRIBUTE
 from .settings import Settings
 from .sweep_failures import SweepEnds, log_failure
@@ -37,6 +41,9 @@ class Controller:
         self._judged: Run | None = None
         self._failed: set[Group] = set()
         self._written: list[str] = []
+        self._sampler = ControllerSampler()
+        if session.config.pluginmanager.has_plugin("dsession"):
+            session.config.pluginmanager.register(self._sampler)
 
     @contextlib.contextmanager
     def _harmless(self, failed_to: str) -> Iterator[None]:
@@ -77,7 +84,8 @@ class Controller:
             file = journal_path(self._folder, worker)
             known = {(test.nodeid, test.started) for test in self._builder.tests if test.worker == worker}
             for entry in entries_with_deaths(file, is_dead=True):
-                if isinstance(entry, TestRecord) and (entry.nodeid, entry.started) not in known:
+                is_new = isinstance(entry, TestRecord) and (entry.nodeid, entry.started) not in known
+                if is_new or isinstance(entry, WorkerRecord | Admission):
                     self.add(entry)
             if worker != self._settings.rank:
                 forget_death(file)
@@ -127,6 +135,8 @@ class Controller:
         stopped = session.shouldfail or session.shouldstop or exitstatus == pytest.ExitCode.INTERRUPTED
         self._builder.tests[:] = map(_without_removed_segments, self._builder.tests)
         self._judged = self._builder.build(finished=not stopped)
+        with self._harmless("work out the run's peak"):
+            self._judged = with_peak(self._judged, self._sampler.samples, platform.node())
         with self._harmless("judge the run"):
             self._judged = judge(self._judged)
             if settings.baseline:

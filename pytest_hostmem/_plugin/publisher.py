@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .._host import system
-from .._model.records import Run
+from .._model.records import Run, TestRecord
 from .._storage.entries import Entry, Notice, to_line
 from .._storage.journal import Journal
 
@@ -20,6 +20,7 @@ class Publisher:
         """`gather` is `None` in an xdist worker."""
         self.worker = worker
         self.folder = folder
+        self.on_record: Callable[[TestRecord], None] | None = None
         self._gather = gather
         self._pid = system.getpid()
         self._undelivered: list[str] = []
@@ -46,6 +47,8 @@ class Publisher:
 
     def send(self, entry: Entry) -> None:
         line = self.note(entry)
+        if self.on_record and isinstance(entry, TestRecord):
+            self.on_record(entry)
         if self._gather is None or self.is_forked:
             self._undelivered.append(line)
         else:

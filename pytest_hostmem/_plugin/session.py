@@ -15,6 +15,7 @@ from .._storage.entries import Notice
 from .._storage.folders import make_run_folder
 from .controller import Controller
 from .deaths import DeathNotices
+from .fit.peak import WorkerReport
 from .publisher import Publisher
 from .settings import read_settings
 
@@ -50,12 +51,32 @@ class Session:
             config.pluginmanager.register(controller, "hostmem-controller")
             if trouble:
                 controller.add(Notice(trouble))
+            if settings.missing_baseline:
+                missing = settings.missing_baseline
+                controller.add(Notice(f"there is no baseline at {missing}: it predicts and judges nothing"))
+
+        member = None
+        if settings.fit is not None:
+            from .fit.admission import Gate, Membership
+
+            try:
+                member = Membership(config, settings)  # before this run's journal becomes the latest
+                config.pluginmanager.register(member)
+            except OSError as error:
+                trouble = f"--hostmem-fit holds no case back, since its ledger cannot be written: {error}"
+                if controller:
+                    controller.add(Notice(trouble))
 
         if not config.pluginmanager.has_plugin("dsession"):  # xdist's controller runs no test
             from .runner import Runner
 
             publisher = Publisher(controller.add if controller else None, self._folder, worker, run)
             config.pluginmanager.register(Runner(session, settings, publisher), "hostmem-runner")
+            config.pluginmanager.register(WorkerReport(publisher, settings.fit))
+            if member and settings.fit is not None:
+                config.pluginmanager.register(Gate(config, settings, settings.fit, member, publisher))
+            elif trouble and not controller:
+                publisher.warn(trouble)
 
     def _run_name(self) -> str:
         if self._settings.rank:

@@ -10,10 +10,12 @@ from typing import Any
 
 import pytest
 
-from .._host import cgroup, launcher
+from .._fit.cap import parse_memory
+from .._host import launcher, neighbours
 from .._model.frozen import frozen
 from .._model.records import Policy
-from .._model.sizes import MiB, format_size, parse_size, suggest
+from .._model.sizes import MiB, format_size, suggest
+from .._report.wording.fit import below_idle
 from .._storage.files import UnreadableRun, load_run
 from .._verdicts.baseline import Baseline
 from . import markers
@@ -37,6 +39,8 @@ class Settings:
     html: Path | None
     baseline: Baseline | None
     replaces_baseline: bool
+    fit: int | None
+    missing_baseline: Path | None  # under --hostmem-fit, where that only means no predictions
 
 
 class _Source:
@@ -95,6 +99,8 @@ def read_settings(config: pytest.Config) -> Settings:
     )
     if json and json == html:
         raise source.error("html", f"{html} is the JSON output as well")
+    fit, baseline = _fit(source), _baseline_path(source)
+    is_missing = fit is not None and baseline is not None and not baseline.exists()
     return Settings(
         policy=Policy(bool(source.value("strict")), bool(source.value("report_only")), _limit(source)),
         budgets=_budgets(source.ini("budget"), "hostmem_budget")
@@ -110,8 +116,10 @@ def read_settings(config: pytest.Config) -> Settings:
         rank=rank,
         json=json,
         html=html,
-        baseline=_baseline(source),
+        baseline=None if is_missing else _baseline(source, baseline),
         replaces_baseline=json is not None and source.path("json") == source.path("baseline"),
+        fit=fit,
+        missing_baseline=baseline if is_missing else None,
     )
 
 
@@ -129,21 +137,27 @@ def _budgets(lines: list[str] | None, label: str) -> dict[str, float | None]:
     return budgets
 
 
-def _limit(source: _Source) -> int | None:
-    text = str(source.value("limit") or "")
+def _memory(source: _Source, name: str) -> int | None:
+    text = str(source.value(name) or "")
     try:
-        if text.endswith("%"):
-            if not re.fullmatch(r"\d+(\.\d+)?\s*%", text) or not 0 < float(text[:-1]) <= 100:
-                raise ValueError(f"{text!r} is not a percentage above 0 and up to 100")
-            return round(cgroup.memory_ceiling() * float(text[:-1]) / 100)
-        limit = parse_size(text) if text else None
-        if limit is not None and limit < _SMALLEST_LIMIT:
-            raise ValueError(
-                f"{format_size(limit)} is less than Python itself needs: is a unit or a % missing?"
-            )
+        return parse_memory(text) if text else None
     except ValueError as error:
-        raise source.error("limit", error) from None
+        raise source.error(name, error) from None
+
+
+def _limit(source: _Source) -> int | None:
+    limit = _memory(source, "limit")
+    if limit is not None and limit < _SMALLEST_LIMIT and not str(source.value("limit")).endswith("%"):
+        cause = f"{format_size(limit)} is less than Python itself needs: is a unit or a % missing?"
+        raise source.error("limit", cause)
     return limit
+
+
+def _fit(source: _Source) -> int | None:
+    fit = _memory(source, "fit")
+    if fit is not None and fit < (idle := neighbours.own_memory()):
+        raise source.error("fit", below_idle(fit, idle))
+    return fit
 
 
 def _output(source: _Source, name: str, rank: str | None) -> Path | None:
@@ -178,11 +192,15 @@ def _is_something_else(path: Path) -> bool:
     return bool(start) and not start.startswith((b'{"format"', b"<!doctype"))
 
 
-def _baseline(source: _Source) -> Baseline | None:
+def _baseline_path(source: _Source) -> Path | None:
     path = source.path("baseline")
     number = launcher.rank()
     if path and number is not None and not path.exists():
         path = path.with_name(f"{path.stem}.rank{number}{path.suffix}")
+    return path
+
+
+def _baseline(source: _Source, path: Path | None) -> Baseline | None:
     try:
         return Baseline(load_run(path)) if path else None
     except UnreadableRun as error:

@@ -12,6 +12,7 @@ from .._verdicts.checks import lower_bound
 from .._verdicts.sweeps import subject_of
 from .text import plural, printable, shortened
 from .wording import balance
+from .wording.fit import run_lines
 from .wording.sites import BENEATH
 
 _SCREEN = 22
@@ -29,7 +30,7 @@ def summary(run: Run, *, verbosity: int = 0, width: int = 100, shown_above: bool
     width = max(width, 60)
     everything = verbosity > 0
     lines = [_headline(run), *_findings(run, everything, shown_above, width)]
-    notes = _notes(run, everything)
+    notes = [*run_lines(run, everything), *_notes(run, everything)]
     rows = 1_000_000 if verbosity > 1 else 20 if everything else 5
     room = 4 * rows if everything else _SCREEN - len(lines) - len(notes)
     held = _still_held(run, rows if everything else min(3, room // 3 - 1), everything)

@@ -9,6 +9,7 @@ from dataclasses import field
 from json.encoder import encode_basestring_ascii as _quoted
 
 from .._model.frozen import frozen
+from .._model.machine import Admission, WorkerRecord
 from .._model.place import Place
 from .._model.records import Finding, Run, ScopeRecord, TestRecord
 from .codec import changed_fields, decode
@@ -103,6 +104,8 @@ Entry = (
     | TestRecord
     | ScopeRecord
     | Finding
+    | WorkerRecord
+    | Admission
 )
 
 _TYPES: dict[str, Callable[..., Entry]] = {
@@ -117,6 +120,8 @@ _TYPES: dict[str, Callable[..., Entry]] = {
     "test": TestRecord,
     "scope": ScopeRecord,
     "finding": Finding,
+    "worker": WorkerRecord,
+    "admission": Admission,
 }
 _NAMES = {entry_type: name for name, entry_type in _TYPES.items()}
 
@@ -163,6 +168,8 @@ class RunBuilder:
         self._scopes: list[ScopeRecord] = []
         self._findings: list[Finding] = []
         self._facts: dict[str | None, Facts] = {}
+        self._workers: dict[str | None, WorkerRecord] = {}
+        self._admissions: dict[Admission, None] = {}  # a dead worker's journal repeats those that it sent
         self._warnings: dict[str, None] = {}
         self._latest: dict[str | None, int] = {}
 
@@ -179,6 +186,10 @@ class RunBuilder:
             self._facts[entry.worker] = entry
         elif isinstance(entry, Notice):
             self._warnings[entry.text] = None
+        elif isinstance(entry, WorkerRecord):
+            self._workers[entry.worker] = entry
+        elif isinstance(entry, Admission):
+            self._admissions[entry] = None
 
     def _mark_rerun(self, test: TestRecord) -> None:
         index = self._latest.get(test.worker)
@@ -202,4 +213,6 @@ class RunBuilder:
             libraries={key: value for each in facts for key, value in each.libraries.items()},
             warnings=tuple(self._warnings),
             finished=finished,
+            workers=tuple(self._workers.values()),
+            admissions=tuple(self._admissions),
         )

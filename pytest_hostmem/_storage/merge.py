@@ -22,6 +22,11 @@ def merge(files: Mapping[Path, Run]) -> Run:
     for run in runs:
         for file, lines in run.sources.items():
             sources.setdefault(file, {}).update(lines)
+    # Shards may have run anywhere at any time, so each keeps its own peak. Ranks ran together: theirs is yet to sum.
+    are_ranks = all((worker or "").startswith("rank") for worker in uses)
+    peaks = sorted(
+        (peak for run in runs for peak in run.peaks if not are_ranks), key=lambda peak: -peak.bytes
+    )
     return Run(
         unmeasured=_all_values(run.unmeasured for run in runs),
         tests=tuple(test for run in runs for test in run.tests),
@@ -41,6 +46,10 @@ def merge(files: Mapping[Path, Run]) -> Run:
         libraries=_all_values(run.libraries for run in runs),
         sources=sources,
         baseline=_merged_comparison(runs),
+        peak=peaks[0].bytes if peaks else None,
+        peaks=tuple(peaks),
+        workers=tuple(worker for run in runs for worker in run.workers),
+        admissions=tuple(case for run in runs for case in run.admissions),
     )
 
 
@@ -55,7 +64,9 @@ def _labels(paths: Sequence[Path]) -> list[str]:
 
 
 def _workers(run: Run) -> set[str | None]:
-    return {test.worker for test in run.tests} | {scope.worker for scope in run.scopes}
+    return {
+        each.worker for records in (run.tests, run.scopes, run.workers, run.admissions) for each in records
+    }
 
 
 def _lanes(label: str, workers: set[str | None], uses: Counter[str | None]) -> dict[str | None, str]:
@@ -74,6 +85,9 @@ def _renamed(run: Run, lanes: Mapping[str | None, str]) -> Run:
         scopes=tuple(replace(scope, worker=lanes[scope.worker]) for scope in run.scopes),
         findings=tuple(replace(finding, worker=lanes.get(finding.worker)) for finding in run.findings),
         baseline=baseline,
+        peaks=tuple(replace(peak, workers=tuple(map(lanes.get, peak.workers))) for peak in run.peaks),
+        workers=tuple(replace(each, worker=lanes[each.worker]) for each in run.workers),
+        admissions=tuple(replace(case, worker=lanes[case.worker]) for case in run.admissions),
     )
 
 

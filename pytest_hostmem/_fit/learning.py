@@ -1,0 +1,52 @@
+"""Predicts a case from those of its sweep that have run already, on any worker of this machine."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping
+
+from .._model.records import TestRecord
+from .._verdicts.fitting import Fit, fit
+from .history import need_of
+
+_REFIT_AFTER = 1.25  # times as many cases as at the last search for a model, which is far slower than a test
+
+
+def lesson(test: TestRecord) -> TestRecord | None:
+    """As much of a record as a model learns from."""
+    need = need_of(test)
+    if need is None or test.nodeid == test.sweep or not (test.outcome == "passed" or test.over_budget):
+        return None
+    need -= test.peak_warmup  # its siblings will not pay that again
+    return TestRecord(test.nodeid, test.sweep, "passed", peak=need, factors=test.factors)
+
+
+@dataclasses.dataclass(slots=True)
+class _Sweep:
+    cases: list[TestRecord] = dataclasses.field(default_factory=list)
+    model: Fit | None = None
+    fitted_on: int = 0
+    is_doubtful: bool = True  # there is no model, or it has missed a case since
+
+
+class Learner:
+    def __init__(self) -> None:
+        self._sweeps: dict[str, _Sweep] = defaultdict(_Sweep)
+
+    def add(self, case: TestRecord) -> None:
+        sweep = self._sweeps[case.sweep]
+        sweep.cases.append(case)
+        sweep.is_doubtful |= not (sweep.model and _covers(sweep.model, case) and sweep.model.fits(case))
+
+    def predict(self, name: str, factors: Mapping[str, float]) -> int | None:
+        sweep = self._sweeps[name]
+        if sweep.is_doubtful and len(sweep.cases) >= max(_REFIT_AFTER * sweep.fitted_on, 1):
+            sweep.model, sweep.fitted_on = fit(sweep.cases), len(sweep.cases)
+            sweep.is_doubtful = sweep.model is None
+        case = TestRecord(name, name, "passed", factors=dict(factors))
+        return round(sweep.model.predict(case)) if sweep.model and _covers(sweep.model, case) else None
+
+
+def _covers(model: Fit, case: TestRecord) -> bool:
+    return all(term.factor in case.factors for term in model.terms)

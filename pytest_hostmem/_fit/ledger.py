@@ -1,0 +1,158 @@
+"""The shares of one machine's processes, in a file that each reads and changes under a lock.
+
+No process is in charge, so it works alike in every scheduling mode and on a machine without the controller.
+The file is open only between tests, and the kernel drops a lock however its holder ends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from .._host import neighbours, system
+from .policy import Share, State
+
+# A wide fixture may have patched these between two tests, as `system` explains.
+_open = partial(os.open)
+_lock = partial(fcntl.flock)
+_write_at = partial(os.pwrite)
+
+_TURN = struct.Struct("qqdqq")  # state, need, asked, seen, children: all that an ordinary case changes
+_ROW = struct.Struct(_TURN.format + "qqq")  # and floor, held, pid
+_READ_AT_ONCE = 1 << 16
+_ENDED = 0  # in place of a pid
+
+
+@dataclass(slots=True)
+class Row(Share):
+    children: int = 0  # what its child processes keep between cases, which only it knows
+    pid: int = _ENDED
+
+
+class Ledger:
+    def __init__(self, path: Path) -> None:
+        """Joins it, as a process that is still starting."""
+        self._path = str(path)
+        self._notes_path = f"{path}.notes"
+        self._notes_read = 0
+        self.children = 0
+        held = neighbours.own_memory()
+        self.pid = system.getpid()
+        file = self._open_locked(os.O_CREAT)
+        try:
+            self._offset = len(_read_from(file, 0))
+            _write_at(file, _packed(Row(held, held, State.RUNNING, pid=self.pid)), self._offset)
+        finally:
+            _unlock_and_close(file)
+
+    def _open_locked(self, flags: int = 0) -> int:
+        file = _open(self._path, os.O_RDWR | os.O_NOFOLLOW | flags, 0o600)
+        try:
+            _lock(file, fcntl.LOCK_EX)
+        except BaseException:
+            system.close(file)
+            raise
+        return file
+
+    def mark(self, state: State, need: int = 0) -> None:
+        """Changes this process's row without looking at the others: every case does so twice."""
+        file = self._open_locked()
+        try:
+            _write_at(file, _TURN.pack(state, need, system.now(), 0, self.children), self._offset)
+        finally:
+            _unlock_and_close(file)
+
+    @contextlib.contextmanager
+    def rows(self) -> Iterator[list[Row]]:
+        """Every process that has joined. Changes to them are written back."""
+        file = self._open_locked()
+        try:
+            before = _read_from(file, 0)
+            rows = [
+                Row(floor, held, State(state), need, asked, seen, children, pid)
+                for state, need, asked, seen, children, floor, held, pid in _ROW.iter_unpack(before)
+            ]
+            yield rows
+            if (after := b"".join(map(_packed, rows))) != before:
+                _write_at(file, after, 0)
+        finally:
+            _unlock_and_close(file)
+
+    def own(self, rows: list[Row]) -> Row:
+        return rows[self._offset // _ROW.size]
+
+    def settle_in(self, state: State = State.IDLE) -> None:
+        """What this process holds now is the least that it ever will."""
+        with self.rows() as rows:
+            row = self.own(rows)
+            row.floor = row.held = neighbours.own_memory()
+            row.state = state
+
+    def leave(self) -> None:
+        """The last to leave removes the files."""
+        with self.rows() as rows:
+            self.own(rows).state = State.FINISHED
+            look_at(rows)
+            if all(row.state is State.FINISHED for row in living(rows)):
+                for path in (self._path, self._notes_path):
+                    with contextlib.suppress(FileNotFoundError):
+                        system.unlink(path)
+
+    def tell(self, line: str) -> None:
+        """Leaves a note for every process, this one included."""
+        file = _open(self._notes_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
+        try:
+            system.write(file, f"{line}\n".encode())
+        finally:
+            system.close(file)
+
+    def new_notes(self) -> list[bytes]:
+        try:
+            file = _open(self._notes_path, os.O_RDONLY | os.O_NOFOLLOW)
+        except FileNotFoundError:
+            return []
+        try:
+            *lines, _unfinished = _read_from(file, self._notes_read).split(b"\n")
+        finally:
+            system.close(file)
+        self._notes_read += sum(len(line) + 1 for line in lines)
+        return lines
+
+
+def look_at(rows: list[Row]) -> None:
+    """Brings the rows up to what the processes really hold. One that has died gives its share back here."""
+    for row in living(rows):
+        host = neighbours.host_memory(row.pid)
+        if host is None:
+            row.pid = _ENDED
+            continue
+        row.seen = host + row.children
+        if row.state is not State.RUNNING:
+            row.held = row.seen
+
+
+def living(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if row.pid != _ENDED]
+
+
+def _packed(row: Row) -> bytes:
+    return _ROW.pack(row.state, row.need, row.asked, row.seen, row.children, row.floor, row.held, row.pid)
+
+
+def _read_from(file: int, offset: int) -> bytes:
+    data = b""
+    while piece := system.pread(file, _READ_AT_ONCE, offset + len(data)):
+        data += piece
+    return data
+
+
+def _unlock_and_close(file: int) -> None:
+    """Closing alone would leave the lock with a child that another thread has forked meanwhile."""
+    _lock(file, fcntl.LOCK_UN)
+    system.close(file)

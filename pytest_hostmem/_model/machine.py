@@ -1,0 +1,43 @@
+"""The processes of a run together, machine by machine."""
+
+from __future__ import annotations
+
+from .frozen import frozen
+
+
+@frozen
+class WorkerRecord:
+    """A process that runs tests, as it was before the first one."""
+
+    worker: str | None
+    host: str  # its machine's name
+    started: float  # seconds since the epoch
+    startup: int  # its host memory before collection, which is about what xdist's controller holds
+    idle: int  # and after
+    cap: int | None = None  # --hostmem-fit on its machine
+
+
+@frozen
+class Admission:
+    """What --hostmem-fit predicted for a case, and what it did about it."""
+
+    nodeid: str
+    worker: str | None
+    predicted: int
+    source: str  # expected, peak, baseline, journal or model
+    waited: float = 0.0  # seconds
+    room: int | None = None  # only for a case that cannot fit: the most that it could have had
+
+
+@frozen
+class MachinePeak:
+    """The most that the run's processes on one machine held at once."""
+
+    host: str | None
+    bytes: int
+    at: float  # seconds since the epoch
+    workers: tuple[str | None, ...] = ()
+    running: tuple[str | None, ...] = ()  # each of those workers' test at that moment
+    controller: int = 0  # the part that xdist's controller held
+    cap: int | None = None
+    timeline: tuple[tuple[float, int], ...] = ()  # seconds since the epoch and the total, thinned

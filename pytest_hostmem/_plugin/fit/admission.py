@@ -1,0 +1,175 @@
+"""--hostmem-fit in a process that runs tests: each case waits for its turn, or is not started."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import re
+import tempfile
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ..._fit.history import History, Prediction, need_of
+from ..._fit.learning import Learner, lesson
+from ..._fit.ledger import Ledger, living
+from ..._fit.policy import HEADROOM, State, most_room
+from ..._fit.waiting import Turn, wait_for_turn
+from ..._host import neighbours
+from ..._model.machine import Admission
+from ..._model.records import TestRecord
+from ..._report.wording.fit import below_idle, cannot_fit
+from ..._storage.entries import from_line, to_line
+from ..publisher import Publisher
+from ..settings import Settings
+from .predictions import Predictor, earlier_runs
+
+_INPUT = "hostmem_fit"  # in xdist's `workerinput`
+
+
+class Membership:
+    """Every process of the run is in its machine's ledger, xdist's controller too."""
+
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._shared: dict[str, Any] = getattr(config, "workerinput", {}).get(_INPUT) or {
+            "run": os.urandom(8).hex(),
+            "folder": tempfile.gettempdir(),
+            "history": History.of(earlier_runs(config, settings)).as_data(),
+        }
+        self.history = History(self._shared["history"])
+        name = f"hostmem-fit-{self._shared['run']}-" + re.sub(r"[^\w.-]", "_", platform.node())
+        beside_controller = Path(self._shared["folder"], name)
+        self.ledger = Ledger(
+            beside_controller if beside_controller.exists() else Path(tempfile.gettempdir(), name)
+        )
+        if config.pluginmanager.has_plugin("dsession"):
+            self.ledger.settle_in(State.FINISHED)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput[_INPUT] = self._shared
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self) -> None:
+        with contextlib.suppress(OSError):
+            self.ledger.leave()
+
+
+class Gate:
+    def __init__(
+        self, config: pytest.Config, settings: Settings, cap: int, member: Membership, publisher: Publisher
+    ) -> None:
+        self._policy = settings.policy
+        self._cap = cap
+        self._ledger = member.ledger
+        self._publisher = publisher
+        self._learner = Learner()
+        self._predictor = Predictor(member.history, self._learned)
+        self._records: list[TestRecord] = []  # of the case under way
+        self._is_broken = False
+        publisher.on_record = self._records.append
+        if member.history.has_fixtures:
+            config.pluginmanager.register(self._predictor)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        idle = neighbours.own_memory()
+        if idle > self._cap and not self._policy.report_only:
+            raise pytest.UsageError(f"--hostmem-fit: {below_idle(self._cap, idle)} after collection")
+        try:
+            self._ledger.settle_in()
+        except OSError as error:
+            self._give_up(error)
+
+    # The outermost wrapper, so that no timeout has started yet, and no duration.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        if self._is_broken:
+            return (yield)
+        prediction = refusal = None
+        try:
+            prediction = self._predictor.predict(item)
+            refusal = self._admit(item, prediction)
+        except Exception as error:
+            self._give_up(error)
+        if refusal:
+            item.config.pluginmanager.register(refusal)
+        try:
+            return (yield)
+        finally:
+            if refusal:
+                item.config.pluginmanager.unregister(refusal)
+            try:
+                self._release(prediction)
+            except Exception as error:
+                self._give_up(error)
+
+    def _admit(self, item: pytest.Item, prediction: Prediction | None) -> _Refusal | None:
+        if prediction is None or prediction.bytes <= HEADROOM:
+            self._ledger.mark(State.RUNNING)
+            return None
+        if self._policy.report_only:
+            turn = self._unhindered(prediction.bytes)
+        else:
+            turn = wait_for_turn(self._ledger, prediction.bytes, self._cap)
+        case = Admission(item.nodeid, self._publisher.worker, *prediction, round(turn.waited, 4), turn.room)
+        self._publisher.send(case)
+        if turn.room is None or self._policy.report_only:
+            return None
+        return _Refusal(cannot_fit(case, self._cap), fails=self._policy.strict)
+
+    def _unhindered(self, need: int) -> Turn:
+        with self._ledger.rows() as rows:
+            shares = living(rows)
+            room = most_room(shares, shares.index(self._ledger.own(rows)), self._cap)
+        return Turn(0.0, max(room, 0) if need > room else None)
+
+    def _release(self, prediction: Prediction | None) -> None:
+        records = self._records.copy()
+        self._records.clear()
+        for test in records:
+            self._ledger.children = max(self._ledger.children + (test.kept.children if test.kept else 0), 0)
+            if (need_of(test) or 0) <= HEADROOM:
+                continue
+            if prediction and prediction.bytes <= HEADROOM:  # too small to record, had it been right
+                self._publisher.send(Admission(test.nodeid, test.worker, *prediction))
+            if test.expected is None and (case := lesson(test)):
+                self._ledger.tell(to_line(case))
+        self._ledger.mark(State.IDLE)
+
+    def _learned(self, sweep: str, factors: dict[str, float]) -> int | None:
+        for note in self._ledger.new_notes():
+            if isinstance(case := from_line(note), TestRecord):
+                self._learner.add(case)
+        return self._learner.predict(sweep, factors)
+
+    def _give_up(self, error: Exception) -> None:
+        """An error of ours must neither stop the run nor keep the other workers waiting."""
+        self._is_broken, self._publisher.on_record = True, None
+        self._publisher.warn(f"--hostmem-fit no longer holds cases back: {type(error).__name__}: {error}")
+        with contextlib.suppress(OSError):
+            self._ledger.mark(State.FINISHED)
+
+
+class _Refusal:
+    """Registered only while its case is reported."""
+
+    def __init__(self, message: str, *, fails: bool) -> None:
+        self._message = message
+        self._fails = fails
+
+    def pytest_runtest_setup(self) -> None:
+        """Comes before pytest's own, which sets up the fixtures."""
+        if self._fails:
+            pytest.fail(self._message, pytrace=False)
+        raise pytest.skip.Exception(self._message, _use_item_location=True)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if report.when == "setup" and report.failed:
+            report.when = "call"  # a failure of the test, and no error in a fixture
+        return report

@@ -1,0 +1,121 @@
+"""The run's peak, and what --hostmem-fit did."""
+
+from __future__ import annotations
+
+from ..._fit.history import need_of
+from ..._fit.policy import HEADROOM
+from ..._model.machine import Admission, MachinePeak
+from ..._model.records import Run
+from ..._model.sizes import format_size
+from ..text import plural
+from .words import some_of
+
+_SOURCES = {
+    "expected": "its `expected`",
+    "peak": "its `peak` budget",
+    "baseline": "the baseline",
+    "journal": "the latest journal",
+    "model": "its sweep's earlier cases",
+}
+_MOST_ROWS = 3  # without -v
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def below_idle(cap: int, idle: int) -> str:
+    return f"{format_size(cap)} is less than the {format_size(idle)} that an idle worker holds"
+
+
+def fewer_workers(workers: int, wanted: int, cap: int, held: int, largest: int) -> str:
+    """For pytest's header."""
+    taken = plural(workers, "worker") if workers else "a single process"
+    text = f"hostmem: {taken} in place of {wanted} workers, to fit {format_size(cap)}: each holds {format_size(held)}"
+    return text + f", and the largest case needs {format_size(largest)}" * (largest > HEADROOM)
+
+
+def cannot_fit(case: Admission, cap: int) -> str:
+    """The reason of the skip, or under --hostmem-strict the failure."""
+    text = (
+        f"hostmem: not started, since it needs {format_size(case.predicted)} by {_SOURCES[case.source]}, and "
+        f"--hostmem-fit of {format_size(cap)} leaves {format_size(case.room or 0)} beside the run's processes"
+    )
+    if case.source in ("baseline", "journal"):
+        text += ". If it needs less by now, measure it again without --hostmem-fit"
+    return text
+
+
+def peak_sentence(peak: MachinePeak, *, names_host: bool = False) -> str:
+    where = f" on {peak.host}" if names_host and peak.host else ""
+    text = f"the run's peak{where} was {format_size(peak.bytes)}"
+    text += f" of the {format_size(peak.cap)} allowed" if peak.cap else ""
+    if len(peak.workers) > 1 or peak.controller:
+        text += f", in {plural(len(peak.workers), 'worker')}" + " and the controller" * bool(peak.controller)
+    running = [nodeid for nodeid in peak.running if nodeid]
+    return f"{text}, during {some_of(running, _MOST_ROWS)}" if running else f"{text}, outside any test"
+
+
+def run_lines(run: Run, everything: bool) -> list[str]:
+    """For the summary."""
+    most = None if everything else _MOST_ROWS
+    several = len({peak.host for peak in run.peaks}) > 1
+    over = [peak for peak in run.peaks if peak.cap and peak.bytes > peak.cap]
+    lines = []
+    for peak in [*over, *(peak for peak in run.peaks if peak not in over)][:most]:
+        lines.append(peak_sentence(peak, names_host=several))
+        if peak in over:
+            lines += overrun(run, peak)[: most and most + 1]
+    if waits := [case.waited for case in run.admissions if case.waited]:
+        lines.append(f"{plural(len(waits), 'case')} waited for memory, {duration(sum(waits))} in all")
+    return lines + _refusals(run, most)
+
+
+def _refusals(run: Run, most: int | None) -> list[str]:
+    largest_first = sorted(run.admissions, key=lambda case: -case.predicted)
+    refused = list({case.nodeid: case for case in largest_first if case.room is not None}.values())
+    if not refused:
+        return []
+    fate = "ran all the same" if run.policy.report_only else "failed" if run.policy.strict else "skipped"
+    lines = [f"{plural(len(refused), 'case')} cannot fit ({fate}):"]
+    lines += [
+        f"{format_size(case.predicted):>9}  {case.nodeid}, by {_SOURCES.get(case.source, case.source)}; "
+        f"there was room for {format_size(case.room or 0)}"
+        for case in refused[:most]
+    ]
+    if most and refused[most:]:
+        lines.append(f"  ... and {len(refused) - most} more: -v shows all")
+    workers = {each.worker: each for each in run.workers}
+    alone = sum(
+        each.cap is not None and each.idle + case.predicted + HEADROOM <= each.cap
+        for case in refused
+        if case.worker and (each := workers.get(case.worker))
+    )
+    return lines + [f"  {alone} of them would fit with fewer workers: see hostmem plan"] * bool(alone)
+
+
+def overrun(run: Run, peak: MachinePeak) -> list[str]:
+    """Which prediction was wrong, the worst first."""
+    running = set(zip(peak.workers, peak.running, strict=False))
+    predictions = {(case.worker, case.nodeid): case for case in run.admissions}
+    misses = {}
+    for test in run.tests:
+        if (test.worker, test.nodeid) not in running:
+            continue
+        took, case = need_of(test) or 0, predictions.get((test.worker, test.nodeid))
+        said = "had no prediction"
+        if case:
+            said = f"{_SOURCES.get(case.source, case.source)} predicted {format_size(case.predicted)}"
+        if (miss := took - (case.predicted if case else 0)) > HEADROOM:
+            misses[f"  {test.nodeid} took {format_size(took)}, and {said}"] = miss
+    headline = f"warning: that is {format_size(peak.bytes - (peak.cap or 0))} over --hostmem-fit"
+    if misses:
+        return [headline, *sorted(misses, key=lambda line: -misses[line])]
+    if run.policy.report_only:
+        return [f"{headline}, since nothing waits under --hostmem-report-only"]
+    return [
+        f"{headline}, although no case took more than predicted: "
+        "the workers' imports, wide fixtures and leftovers took the room. See hostmem plan"
+    ]
