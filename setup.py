@@ -1,26 +1,28 @@
-"""The optional C extensions. Everything else is in pyproject.toml."""
+"""The optional C extension. Everything else is in pyproject.toml."""
 
+import platform
 import sys
+from glob import glob
 
 from setuptools import Extension, setup
 
-PROBES = "pytest_hostmem/_host"
-OPTIONS = {
-    "extra_compile_args": ["-std=gnu11", "-fvisibility=hidden"],
-    "optional": True,  # without a compiler the package still installs
-}
-
-lookout = Extension(
-    "pytest_hostmem._host._lookout",
-    sources=[f"{PROBES}/lookout.c", f"{PROBES}/gil.c"],
-    depends=[f"{PROBES}/gil.h"],
-    **OPTIONS,
+core = Extension(
+    "pytest_hostmem._native._core",
+    sources=sorted(glob("pytest_hostmem/_native/**/*.c", recursive=True)),
+    depends=sorted(glob("pytest_hostmem/_native/**/*.h", recursive=True)),
+    define_macros=[("_GNU_SOURCE", "1")],
+    # The hooks reach the real functions through our own linkage table, which must be bound from the start.
+    extra_compile_args=[
+        "-std=gnu11",
+        "-fvisibility=hidden",
+        "-fplt",
+        "-fno-lto",
+        "-fasynchronous-unwind-tables",
+    ],
+    extra_link_args=["-Wl,-z,now", "-Wl,-z,nodelete"],
+    libraries=["dl", "pthread"],
+    optional=True,  # without a compiler the package still installs
 )
-event_buffer = Extension(
-    "pytest_hostmem._devices.cuda._event_buffer",
-    sources=["pytest_hostmem/_devices/cuda/event_buffer.c", "pytest_hostmem/_devices/cuda/driver_calls.c"],
-    depends=["pytest_hostmem/_devices/cuda/events.h"],
-    **OPTIONS,
-)
+is_supported = sys.platform == "linux" and sys.maxsize > 2**32 and platform.machine() in ("x86_64", "aarch64")
 
-setup(ext_modules=[lookout, event_buffer] if sys.platform == "linux" and sys.maxsize > 2**32 else [])
+setup(ext_modules=[core] if is_supported else [])

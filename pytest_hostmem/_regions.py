@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable
 from functools import wraps
 from inspect import iscoroutinefunction, isgeneratorfunction
@@ -14,8 +15,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 open_regions: dict[int, tuple[str, ...]] = {}  # by thread, the outermost first
 
-# Set while the plugin is on. Takes a sample, so that a region's edges are exact.
-on_edge: Callable[[], None] | None = None
+# Set while the plugin is on. It is told the calling thread's regions just before they change.
+on_edge: Callable[[tuple[str, ...]], None] | None = None
+
+
+def _switch_off() -> None:
+    global on_edge
+    on_edge = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_switch_off)  # the parent's poller may have held its lock
 
 
 class region(contextlib.AbstractContextManager["region"]):
@@ -31,18 +41,20 @@ class region(contextlib.AbstractContextManager["region"]):
 
     def __enter__(self) -> region:
         if on_edge is not None:
-            on_edge()
-            open_regions[thread_ident()] = (*open_regions.get(thread_ident(), ()), self.name)
+            names = (*open_regions.get(thread_ident(), ()), self.name)
+            on_edge(names)
+            open_regions[thread_ident()] = names
         return self
 
     def __exit__(self, *exception: object) -> None:
         if on_edge is not None:
-            on_edge()
-            names = list(open_regions.pop(thread_ident(), ()))
+            names = list(open_regions.get(thread_ident(), ()))
             if self.name in names:  # not always the last: coroutines interleave
                 del names[len(names) - 1 - names[::-1].index(self.name)]
-            if names:
-                open_regions[thread_ident()] = tuple(names)
+            on_edge(tuple(names))
+            open_regions[thread_ident()] = tuple(names)
+            if not names:
+                del open_regions[thread_ident()]
 
     def __call__(self, function: F) -> F:
         @wraps(function)

@@ -29,12 +29,19 @@ def about(size):
     return pytest.approx(size, rel=0.2)
 
 
-def import_extension(name):
+def import_extension():
     """The build goes on when an extension fails to compile, so where it can be built it must be there."""
     header = Path(sysconfig.get_path("include"), "Python.h")
     if sys.platform != "linux" or not shutil.which("cc") or not header.exists():
         pytest.skip("needs Linux, a C compiler and Python's headers", allow_module_level=True)
-    return importlib.import_module(name)
+    return importlib.import_module("pytest_hostmem._native._core")
+
+
+def needs_tool(found, name):
+    """CI installs them all, so there a missing one must not turn into a skip."""
+    if not found:
+        (pytest.fail if os.environ.get("HOSTMEM_REQUIRE_TOOLS") else pytest.skip)(f"needs {name}")
+    return found
 
 
 @dataclass
@@ -74,7 +81,7 @@ class Result:
 class Suite:
     def __init__(self, path):
         self.path = path
-        self.huge_pages = False
+        self.expects_faults = False
 
     def write(self, source, name="test_it.py", *, prelude=PRELUDE):
         """Test files begin with the usual imports and `MiB`."""
@@ -90,8 +97,6 @@ class Suite:
 
     def environment(self, extra=None):
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_") and k != "CI"}
-        # Small pages fill slowly, so that a sample which is late on a busy machine misplaces little.
-        inherited["NUMPY_MADVISE_HUGEPAGE"] = str(int(self.huge_pages))
         environment = {**inherited, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "160", **(extra or {})}
         if "PYTHONPATH" in inherited and "PYTHONPATH" in (extra or {}):  # the plugin may be installed there
             environment["PYTHONPATH"] += os.pathsep + inherited["PYTHONPATH"]
@@ -109,6 +114,7 @@ class Suite:
             timeout=timeout,
         )
         assert "INTERNALERROR" not in done.stdout, done.stdout
+        assert self.expects_faults or "an error in pytest-hostmem" not in done.stdout, done.stdout
         return Result(done.returncode, done.stdout)
 
     def pytest(self, *args, **options):

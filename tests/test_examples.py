@@ -25,7 +25,7 @@ def test_the_fault_and_the_fix(suite, example):
     assert (fixed.code, fixed.findings()) == (0, [])
     if "all_gather" in example:
         sites = [(site["category"], site["bytes"]) for site in faulty.test("[4k-lossy]")["sites"][:3]]
-        assert sites[1:] == [("readback", mib(128, within=24)), ("copy", mib(32, within=24))]
+        assert sites[1:] == [("readback", mib(128, within=1)), ("copy", mib(32, within=1))]
 
 
 def test_from_a_wheel(suite):

@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from .._host.ownership import Owner, Ownership, package_of
 from .._model.place import CATEGORIES, Place, Site
-from .._model.stack import Origin, Stack
-from .bytecode import line_of
-from .lateness import true_stack
-from .ownership import Owner, Ownership, package_of
+from .._model.stack import IMPORT_FUNCTION, Frame, Frames, Stack
+from .beneath import telling_frames
 from .rules import INPUT_FRAMES, READBACK_FRAMES, Rules
 from .steps import Step, StepReader
 
-# A tracer's frame: the function's name, its file and the line.
-Line = tuple[str, str, int]
-
 _MOST_CALLERS = 3
-_MOST_SITES = 12
 
 
 class Attribution(NamedTuple):
     site: Site  # with no bytes yet
     category: str  # the built-in category, also inside a region with a name of the user's own
     innermost: Step | None = None
-    importing: bool = False  # a library was being imported
+    frames: tuple[str, ...] = ()  # the library's functions beneath it
 
 
 _UNPLACED = Attribution(Site("unattributed", 0), "unattributed")
@@ -42,100 +36,105 @@ class _Frame(NamedTuple):
 
 
 class Attributor:
-    """Lives for one test, whose parameters help to see through aliases."""
-
-    def __init__(
-        self,
-        ownership: Ownership,
-        rules: Rules,
-        parameters: Mapping[str, object],
-        readbacks: Iterable[Stack] = (),
-    ) -> None:
-        self._ownership = ownership
+    def __init__(self, ownership: Ownership, rules: Rules) -> None:
+        self.ownership = ownership
         self._rules = rules
-        self._reader = StepReader(rules, parameters)
-        self._readbacks = {self.user_frames(stack)[:1] for stack in readbacks}
-        self._known: dict[Origin | tuple[Line, ...], Attribution] = {}
+        self._reader = StepReader(rules)
+        self._readbacks: set[Frame | None] = set()
+        self._known: dict[tuple[Frames, tuple[str, ...], bool], Attribution] = {}
 
-    def user_frames(self, stack: Stack) -> Stack:
-        return tuple(frame for frame in stack if self._ownership.is_users(frame[0].co_filename))
+    def begin_case(self, parameters: Mapping[str, object]) -> None:
+        """Call it with no parameters after the case, so that they are not kept."""
+        self._reader.begin_case(parameters)
+        self._readbacks, self._known = set(), {}
 
-    def user_lines(self, stack: Stack) -> tuple[tuple[str, int], ...]:
-        return tuple((code.co_filename, line_of(code, offset)) for code, offset in self.user_frames(stack))
+    def add_readbacks(self, stacks: Iterable[Frames]) -> None:
+        """Where the driver really copied from the device, whatever the call is named."""
+        if readbacks := set(map(self.user_frame, stacks)) - {None}:
+            self._readbacks, self._known = readbacks, {}
 
-    def user_lines_of(self, lines: Sequence[Line]) -> tuple[tuple[str, int], ...]:
-        return tuple((filename, line) for _, filename, line in lines if self._ownership.is_users(filename))
+    def user_frame(self, frames: Frames) -> Frame | None:
+        """The innermost."""
+        return next((frame for frame in frames if self.ownership.is_users(frame.file)), None)
 
-    def locate(self, stack: Stack) -> Place | None:
-        """The innermost line of the user's."""
-        frames = self.user_frames(stack)
-        return self.place(self._reader.at_instruction(*frames[0])) if frames else None
+    def locate(self, frames: Frames) -> Place | None:
+        frame = self.user_frame(frames)
+        return self.place(self._reader.read(frame)) if frame else None
 
     def place(self, step: Step) -> Place:
-        return Place(self._ownership.display(step.filename), step.line, step.code)
+        return Place(self.ownership.display(step.filename), step.line, step.code)
 
-    def of_origin(self, origin: Origin) -> Attribution:
-        if origin not in self._known:
-            stack = true_stack(origin, self._is_written)
-            frames = [
-                _Frame(
-                    code.co_qualname,
-                    code.co_filename,
-                    self._reader.at_instruction(code, offset) if self._is_written(code.co_filename) else None,
-                )
-                for code, offset in reversed(stack)
+    def is_import(self, stack: Stack) -> bool:
+        """Whether a module was being loaded, and none of the user's lines in it was running."""
+        for frames in (stack.frames, stack.running):
+            for frame in frames:
+                if frame.function == IMPORT_FUNCTION:
+                    return True
+                if self.ownership.is_users(frame.file):
+                    return False
+        return False
+
+    def of(self, stack: Stack) -> Attribution:
+        """A stack without a line of the user's goes to the line that the test was running."""
+        is_approximate = bool(stack.running) and self.user_frame(stack.frames) is None
+        key = stack.running if is_approximate else stack.frames, stack.regions, is_approximate
+        if key not in self._known:
+            self._known[key] = self._attribute(*key)
+        if (
+            is_approximate and stack.frames
+        ):  # a worker's own frames say more than those in which the test waited
+            own = [
+                frame for frame in stack.frames if package_of(frame.file) not in ("threading", "concurrent")
             ]
-            copied_back = self.user_frames(stack)[:1] in self._readbacks
-            self._known[origin] = self._attribute(frames, origin.regions, copied_back)
-        return self._known[origin]
+            return self._known[key]._replace(
+                frames=tuple(f.function for f in telling_frames(tuple(own), self.ownership))
+            )
+        return self._known[key]
 
-    def of_lines(self, lines: tuple[Line, ...]) -> Attribution:
-        """`lines` has the innermost frame first."""
-        if lines not in self._known:
-            frames, beneath = [], None
-            for name, filename, line in lines:
-                step = self._reader.at_line(filename, line, beneath) if self._is_written(filename) else None
-                frames.append(_Frame(name, filename, step))
-                beneath = name
-            self._known[lines] = self._attribute(frames[::-1], (), copied_back=False)
-        return self._known[lines]
-
-    def _is_written(self, filename: str) -> bool:
-        return self._ownership.of(filename) in (Owner.USER, Owner.GENERATED)
-
-    def _attribute(self, frames: list[_Frame], regions: tuple[str, ...], copied_back: bool) -> Attribution:
-        """`frames` has the outermost first."""
+    def _attribute(self, stack: Frames, regions: tuple[str, ...], is_approximate: bool) -> Attribution:
+        frames = self._with_steps(stack)
         written = [index for index, frame in enumerate(frames) if frame.step]
-        in_files = [index for index in written if self._ownership.is_users(frames[index].filename)]
-        beneath = frames[written[-1] + 1 :] if written else frames
-        importing = any(frame.name == "_find_and_load" for frame in beneath)
         if not written:
-            return _UNPLACED._replace(importing=importing)
-        frames = frames[: written[-1] + 1] if importing else frames
+            return _UNPLACED
+        in_files = [index for index in written if self.ownership.is_users(frames[index].filename)]
+        beneath = stack[: len(stack) - 1 - written[-1]]
         steps = [self._step_with_callees(frames, index) for index in written]
-        if copied_back:
+        if self.user_frame(stack) in self._readbacks:
             steps[-1] = steps[-1]._replace(category="readback")
-        category, decisive = ("compute", len(steps) - 1) if importing else _decide(steps)
+        category, decisive = _decide(steps)
         category = _within_regions(category, regions)
 
         # Code compiled from a string has no file to point to.
         shown = [
             step for index, step in zip(written, steps[: decisive + 1], strict=False) if index in in_files
         ]
-        *callers, here = [self.place(step) for step in shown or steps[: decisive + 1]]
-        innermost = steps[written.index(in_files[-1])] if in_files else steps[-1]
+        *callers, here = [self.place(step) for step in (shown or steps[: decisive + 1])[-_MOST_CALLERS - 1 :]]
         region = regions[-1] if regions else None
+        telling = telling_frames(beneath, self.ownership)
         site = Site(
             category=region if region and region not in CATEGORIES else category,
             bytes=0,
             file=here.file,
             line=here.line,
             code=here.code,
-            function="import" if importing else _library_function(steps[-1], beneath),
+            function=_library_function(steps[-1], telling or beneath[::-1]),
             region=region,
-            callers=tuple(callers[::-1][:_MOST_CALLERS]),
+            callers=tuple(callers[::-1]),
+            approximate=is_approximate,
         )
-        return Attribution(site, category, innermost, importing)
+        innermost = steps[written.index(in_files[-1])] if in_files else steps[-1]
+        return Attribution(site, category, innermost, tuple(frame.function for frame in telling))
+
+    def _with_steps(self, stack: Frames) -> list[_Frame]:
+        """The outermost first."""
+        frames, beneath = [], None
+        for frame in stack:
+            is_written = self.ownership.of(frame.file) in (Owner.USER, Owner.GENERATED)
+            frames.append(
+                _Frame(frame.function, frame.file, self._reader.read(frame, beneath) if is_written else None)
+            )
+            beneath = frame
+        return frames[::-1]
 
     def _step_with_callees(self, frames: list[_Frame], index: int) -> Step:
         """The names of the functions that really ran see through any alias."""
@@ -143,7 +142,7 @@ class Attributor:
         assert step is not None
         category = step.category
         for depth, frame in enumerate(frames[index + 1 :]):
-            if self._ownership.of(frame.filename) is Owner.RUNNER or frame.plain_name.startswith("test"):
+            if self.ownership.of(frame.filename) is Owner.RUNNER or frame.plain_name.startswith("test"):
                 break
             package = package_of(frame.filename)
             named = (
@@ -169,7 +168,7 @@ def _decide(steps: list[Step]) -> tuple[str, int]:
         if named in categories:
             return named, len(steps) - 1 - categories[::-1].index(named)
     for index, step in enumerate(steps):
-        if step.is_predicate or (step.in_assert and step is steps[-1]):
+        if (step.is_predicate and steps[-1].in_verdict) or (step.in_assert and step is steps[-1]):
             return "comparison", index
     return "compute", len(steps) - 1
 
@@ -181,35 +180,11 @@ def _within_regions(category: str, regions: tuple[str, ...]) -> str:
     return "comparison" if "comparison" in stated else stated[-1] if stated else category
 
 
-def _library_function(step: Step, beneath: list[_Frame]) -> str | None:
-    package = package_of(beneath[0].filename) if beneath else None
+def _library_function(step: Step, beneath: Frames) -> str | None:
+    """`beneath` has the outermost first."""
+    package = package_of(beneath[0].file) if beneath else None
     if package is None:
         return step.callee.removeprefix("builtins.") if step.callee and "." in step.callee else None
     if step.callee and step.callee.startswith(f"{package}."):
         return step.callee
-    return f"{package}.{beneath[0].plain_name}"
-
-
-def merge_sites(shares: Iterable[tuple[Site, int]], total: int) -> tuple[Site, ...]:
-    """One site for each expression, the largest first, summing to `total`."""
-    merged: dict[tuple[object, ...], Site] = {}
-    for site, size in sorted(shares, key=lambda share: -share[1]):
-        if size > 0 and site.file is not None:
-            key = (site.category, site.file, site.line, site.code)
-            first = merged.get(key, site)
-            merged[key] = dataclasses.replace(first, bytes=first.bytes + size)
-    sites = sorted(merged.values(), key=lambda site: -site.bytes)
-    sites = sites[:_MOST_SITES] + _by_category(sites[_MOST_SITES:])
-    placed = sum(site.bytes for site in sites)
-    if placed > total:
-        sites = [dataclasses.replace(site, bytes=site.bytes * total // placed) for site in sites]
-    sites.append(Site("unattributed", total - sum(site.bytes for site in sites)))
-    return tuple(sorted((site for site in sites if site.bytes), key=lambda site: -site.bytes))
-
-
-def _by_category(sites: list[Site]) -> list[Site]:
-    """The long tail keeps its categories, without the places."""
-    totals: dict[str, int] = {}
-    for site in sites:
-        totals[site.category] = totals.get(site.category, 0) + site.bytes
-    return [Site(category, size, code="(smaller sites)") for category, size in totals.items()]
+    return f"{package}.{beneath[0].function.rpartition('<locals>.')[2]}"

@@ -8,7 +8,7 @@ import sys
 import types
 from collections.abc import Mapping
 
-from .._inspection import is_a
+from .._inspection import file_of, is_a
 from .source import Function
 
 _UNKNOWN = object()
@@ -22,6 +22,7 @@ class Namespace:
     def __init__(self, filename: str, function: Function | None, parameters: Mapping[str, object]) -> None:
         self._function = function
         self._parameters = parameters
+        self.used_parameters = False  # so the answers hold for this case alone
         module = _module_at(filename)
         self._globals = vars(module) if module else {}
 
@@ -71,12 +72,13 @@ class Namespace:
             node = assigned[0]
         return node
 
-    def _local_nodes(self) -> list[ast.AST]:
-        return list(ast.walk(self._function)) if self._function else []
+    def _local_nodes(self) -> tuple[ast.AST, ...]:
+        return bindings_in(self._function) if self._function else ()
 
     def _lookup(self, name: str) -> object:
         for node in self._local_nodes():
             if isinstance(node, ast.arg) and node.arg == name:
+                self.used_parameters = True
                 return self._parameters.get(name, _UNKNOWN)
             if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store):
                 return _UNKNOWN
@@ -85,6 +87,17 @@ class Namespace:
                     if (alias.asname or alias.name) == name:
                         return _imported(node, alias.name)
         return self._globals.get(name, _UNKNOWN)
+
+
+@functools.lru_cache(maxsize=64)
+def bindings_in(function: Function) -> tuple[ast.AST, ...]:
+    """The nodes that bind or declare a name."""
+    kinds = (ast.Assign, ast.arg, ast.Import, ast.ImportFrom, ast.Global, ast.Nonlocal)
+    return tuple(
+        node
+        for node in ast.walk(function)
+        if isinstance(node, kinds) or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+    )
 
 
 def _imported(statement: ast.Import | ast.ImportFrom, name: str) -> object:
@@ -98,14 +111,6 @@ def written_name(node: ast.expr) -> str | None:
     if isinstance(node, ast.Attribute):
         return node.attr
     return node.id if isinstance(node, ast.Name) else None
-
-
-def file_of(module: object) -> str | None:
-    """Reads the module's dict, since asking a lazy module for an attribute would load it."""
-    if not issubclass(type(module), types.ModuleType):
-        return None
-    file = object.__getattribute__(module, "__dict__").get("__file__")
-    return file if isinstance(file, str) else None
 
 
 @functools.lru_cache(maxsize=64)

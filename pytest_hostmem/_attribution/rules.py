@@ -52,19 +52,25 @@ READBACK_FRAMES = {("jax", "__array__"), ("jax", "_value")}
 # A layer's constructor makes its weights.
 INPUT_FRAMES = {("torch", "__init__")}
 
-# Calls that take no memory to speak of. A sudden rise that shows at one came from an operator before it.
-CHEAP_CALLS = frozenset({"len", "isinstance", "sleep", "append", "range", "id"})
+# In an assert these belong to the check. Any other call there is the work under test, and keeps its own category.
+ARITHMETIC = frozenset(
+    """abs absolute fabs add sub subtract mul multiply div divide true_divide neg negative pow power square sqrt exp log
+    max min amax amin nanmax nanmin maximum minimum sum nansum mean nanmean median std var prod norm dist round sign
+    all any isnan isinf isfinite isin less less_equal greater greater_equal lt le gt ge logical_and logical_or
+    logical_not logical_xor count_nonzero nonzero argmax argmin where diff unique sorted list set tuple""".split()  # noqa: SIM905
+)
 
 
 class Rules:
     def __init__(self, extra: Mapping[str, Sequence[str]]) -> None:
         """`extra`: the user's globs by category, which win over the built-in ones."""
         self._extra = {category: _compile(globs) for category, globs in extra.items() if globs}
+        self.category = functools.lru_cache(maxsize=4096)(self._category)
 
     def configured(self, name: str) -> str | None:
         return _first_match(self._extra, name)
 
-    def category(self, name: str) -> str | None:
+    def _category(self, name: str) -> str | None:
         """`name` may be dotted: globs are tried on all of it and on its last part."""
         return self.configured(name) or _first_match(_built_in(), name.rpartition(".")[2].lstrip("_"))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import dis
 import functools
 import importlib.util
 import warnings
@@ -11,6 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._host import system
+from .._model.stack import Frame
 
 _LONGEST_CODE = 120
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -44,12 +44,12 @@ class SourceFile:
                     yield Spot(node, statement, function)
             pending += [(child, statement, function) for child in ast.iter_child_nodes(node)]
 
-    def at(self, position: dis.Positions) -> Spot | None:
+    def at(self, frame: Frame) -> Spot | None:
         """Matches by the end first: Python moves the start of a method call that spans lines."""
-        end = (position.end_lineno, position.end_col_offset)
-        around = self._around(position.end_lineno or 0)
+        end = (frame.end_line, frame.end_column)
+        around = self._around(frame.end_line)
         ending = [spot for spot in around if (spot.node.end_lineno, spot.node.end_col_offset) == end]
-        start = (position.lineno, position.col_offset)
+        start = (frame.line, frame.column)
         exact = [spot for spot in ending if (spot.node.lineno, spot.node.col_offset) == start]
         calls = [spot for spot in ending if isinstance(spot.node, ast.Call)]
         return next(reversed(exact or calls), None)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import ast
-import builtins
 import sys
 from collections.abc import Mapping
-from types import CodeType
 from typing import NamedTuple
 
-from .bytecode import bytecode_of, line_of
-from .names import Namespace, written_name
-from .rules import Rules
+from .._model.stack import Frame
+from . import bytecode
+from .names import Namespace, bindings_in, written_name
+from .rules import ARITHMETIC, Rules
 from .source import SourceFile, Spot, calls_in_order, source_of
+
+_MOST_REMEMBERED = 4096
 
 
 class Step(NamedTuple):
@@ -21,39 +22,55 @@ class Step(NamedTuple):
     code: str | None = None
     callee: str | None = None
     category: str | None = None
-    in_assert: bool = False  # arithmetic or a library's function in an assert
+    in_assert: bool = False  # arithmetic in an assert
     is_predicate: bool = False  # the call is all that the assert tests
+    in_verdict: bool = False  # arithmetic in a comparison that the function returns
     destination: str | None = None  # of the statement's value: "variable", "stored" or "returned"
 
 
 class StepReader:
-    def __init__(self, rules: Rules, parameters: Mapping[str, object]) -> None:
+    def __init__(self, rules: Rules) -> None:
         self._rules = rules
-        self._parameters = parameters
-        self._steps: dict[tuple[str, CodeType, int], Step] = {}
+        self._parameters: Mapping[str, object] = {}
+        self._used_parameters = False
+        self._steps: dict[tuple[Frame, str | None], Step] = {}
+        self._steps_of_case: dict[tuple[Frame, str | None], Step] = {}
 
-    def at_instruction(self, code: CodeType, offset: int) -> Step:
-        key = (code.co_filename, code, offset)  # code from two files can be equal
-        if key not in self._steps:
-            self._steps[key] = self._at_instruction(code, offset)
-        return self._steps[key]
+    def begin_case(self, parameters: Mapping[str, object]) -> None:
+        """They help to see through aliases."""
+        self._parameters, self._steps_of_case = parameters, {}
+        if len(self._steps) > _MOST_REMEMBERED:
+            self._steps.clear()
 
-    def _at_instruction(self, code: CodeType, offset: int) -> Step:
-        bytecode = bytecode_of(code)
-        position = bytecode.at(offset).positions
-        line = line_of(code, offset)
-        source = source_of(code.co_filename)
-        spot = source.at(position) if source and position else None
-        if source is None or spot is None:
-            callee = bytecode.callee_name(offset)
-            return Step(code.co_filename, line, None, callee, callee and self._rules.category(callee))
+    def read(self, frame: Frame, beneath: Frame | None = None) -> Step:
+        """`beneath` is the function that it called, which helps where the columns are not known."""
+        key = frame, beneath.function.rpartition(".")[2] if beneath and frame.column < 0 else None
+        step = self._steps.get(key) or self._steps_of_case.get(key)
+        if step is None:
+            self._used_parameters = False
+            step = (
+                self._at_line(frame.file, frame.line, key[1]) if frame.column < 0 else self._at_columns(frame)
+            )
+            (self._steps_of_case if self._used_parameters else self._steps)[key] = step
+        return step
+
+    def _at_columns(self, frame: Frame) -> Step:
+        source = source_of(frame.file)
+        if source is None:
+            callee = None if frame.file.startswith("<") else bytecode.callee_name(frame)
+            return Step(frame.file, frame.line, None, callee, callee and self._rules.category(callee))
+        spot = source.at(frame)
+        if spot is None:
+            return self._at_line(frame.file, frame.line, None)
         if isinstance(spot.node, ast.Assert):
-            calls = calls_in_order(spot.node.test)[bytecode.calls_before(offset) :]
-            spot = spot._replace(node=calls[0] if calls and bytecode.is_call(offset) else spot.node.test)
-        return self._read(code.co_filename, line, source, spot)
+            calls = calls_in_order(spot.node.test)
+            number = bytecode.number_of_call(frame) if calls else None
+            spot = spot._replace(
+                node=spot.node.test if number is None or number >= len(calls) else calls[number]
+            )
+        return self._read(frame.file, frame.line, source, spot)
 
-    def at_line(self, filename: str, line: int, beneath: str | None) -> Step:
-        """For tracers, which know no columns. `beneath` is the Python function that the line called."""
+    def _at_line(self, filename: str, line: int, beneath: str | None) -> Step:
         source = source_of(filename)
         statement = source.statement_on(line) if source else None
         if source is None or statement is None:
@@ -76,13 +93,19 @@ class StepReader:
             names = Namespace(filename, spot.function, self._parameters)
             callee = names.callee(node)
             category = self._category_of_call(node, callee, names)
+            self._used_parameters |= names.used_parameters
         elif isinstance(node, ast.Compare):
             category = "comparison"
         asserted = statement.test if isinstance(statement, ast.Assert) else None
-        in_assert, is_predicate = asserted is not None and _is_arithmetic(node, callee), asserted is node
+        is_arithmetic = not isinstance(node, ast.Call) or (callee or "").rpartition(".")[2] in ARITHMETIC
+        returned = ast.walk(statement) if isinstance(statement, ast.Return) else ()
         return Step(
-            filename, line, source.text(node), callee, category, in_assert, is_predicate, _destination(spot)
-        )
+            filename, line, source.text(node), callee, category,
+            in_assert=asserted is not None and is_arithmetic,
+            is_predicate=asserted is node,
+            in_verdict=is_arithmetic and any(isinstance(part, ast.Compare) for part in returned),
+            destination=_destination(spot),
+        )  # fmt: skip
 
     def _category_of_call(self, call: ast.Call, callee: str | None, names: Namespace) -> str | None:
         written = written_name(call.func)
@@ -115,13 +138,6 @@ def _destination(spot: Spot) -> str | None:
     target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
     if not isinstance(target, ast.Name):
         return "stored"
-    declarations = ast.walk(spot.function) if spot.function else ()
+    declarations = bindings_in(spot.function) if spot.function else ()
     outer = any(isinstance(n, ast.Global | ast.Nonlocal) and target.id in n.names for n in declarations)
     return "stored" if outer else "variable"
-
-
-def _is_arithmetic(node: ast.AST, callee: str | None) -> bool:
-    """`model(x)` in an assert is the work under test, while `abs(x)` and `x.max()` belong to the check."""
-    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
-        return True
-    return callee is not None and ("." in callee or callee in vars(builtins))

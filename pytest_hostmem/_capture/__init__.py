@@ -1,1 +1,1 @@
-"""Turns probe readings into records: windows, sampling, settling, tracing, holders."""
+"""Opens, pauses, closes and settles windows. The only code with clocks and changing state."""

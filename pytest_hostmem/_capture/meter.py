@@ -1,243 +1,348 @@
-"""Opens and closes windows, and turns each into a record."""
+"""Opens, pauses and closes windows, and gives a `Capture` of each."""
 
 from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from .._attribution.ownership import Ownership
-from .._attribution.rules import Rules
-from .._devices.meter import DeviceFigures, DeviceMeter
-from .._holders.garbage import CollectorPaused
-from .._holders.search import HolderSearch
+from .. import _regions
+from .._attribution.attributor import Attributor
+from .._attribution.warmup import Warmup
+from .._devices.meter import DeviceMeter, DeviceWindow
+from .._holders.growth import CensusSearch
+from .._holders.roots import Roots
+from .._holders.search import BlockSearch
 from .._host import system
-from .._host.allocators import SmallObjects, open_heap
-from .._host.process import Reading, open_process
-from .._model.records import Holder, Kept, Resident, TestRecord
-from .aftermath import NOTICEABLE, Aftermath, Leftovers
+from .._host.allocators import open_heap
+from .._host.process import open_process
+from .._host.symbols import Symbols
+from .._host.tracker import Tracker
+from .._model.accuracy import PEAK_ACCURACY, SMALLEST_STEP
+from .._model.allocations import LARGE, Block
+from .._model.capture import Capture, DeviceFigures, Remains
+from .._model.readings import Tracked
+from .._model.sizes import format_size
 from .blind_spots import Reuse, SpikeCheck
-from .explanation import Explanation
-from .family import FamilyWatch
-from .inquest import Inquest
-from .request import Measuring, Request
-from .sampler import Sampler
-from .settling import Level, Leveller
-from .threads import Threads
-from .tracing import TracingPolicy
+from .causes import CauseFinder, SweepHistory, Tools
+from .curve import Curve
+from .faults import Faults
+from .levels import Level, Levels, change
+from .logs import Logs
+from .outside import OutsideWatch
+from .polling import Polling
+from .request import Leftovers, Request
+from .settling import Settled, Settler
+from .timeline import Timeline
+from .watcher import Watcher
 from .window import Window
 
+_COUNTED_EVERY = 4  # windows: small objects can fill free pools without moving RSS
+_MOST_HISTORIES = 1024
 
-@lru_cache(maxsize=64)
-def _kept_by_pytest(size: int, output: int, trimmed: int) -> Kept:
-    return Kept(pytest=size, output=min(output, size), trimmed=trimmed)
+
+@dataclass(slots=True, eq=False, repr=False)
+class MeterOptions:
+    trace: str  # auto, all or off
+    may_settle: bool
+    folder: str | None  # for memray's captures
+    last_words: str | None  # the file in which the tracker notes its largest blocks
+    tmpfs_folders: list[str]
+    warn: Callable[[str], None]
 
 
 class Meter:
     def __init__(
-        self,
-        ownership: Ownership,
-        rules: Rules,
-        search: HolderSearch,
-        policy: TracingPolicy,
-        device: DeviceMeter,
-        *,
-        may_settle: bool,
-        on_fault: Callable[[Exception], None],
+        self, options: MeterOptions, attributor: Attributor, roots: Roots, device: DeviceMeter, faults: Faults
     ) -> None:
-        self._policy = policy
-        self._may_settle = may_settle
         self.device = device
+        self.symbols = Symbols()
+        self.tracker = Tracker(
+            off_because="tracing is switched off (--hostmem-trace=off)" if options.trace == "off" else None
+        )
+        self._faults = faults
         self._process = open_process()
         self._heap = open_heap()
-        self._objects = SmallObjects()  # the sampler's own
-        self._leveller = Leveller(self._process, self._heap, may_trim=may_settle)
-        self._aftermath = Aftermath(self._leveller, search, may_settle=may_settle)
-        self.threads = Threads(ownership)
-        self._spikes = SpikeCheck(self._process)
-        self._sampler = Sampler(self._process, on_fault)
-        self._family = FamilyWatch(self._sampler.children)
-        self._inquest = Inquest(self._aftermath, ownership, rules)
-        self._resting: Level | None = None  # where the last window ended, unless more has happened since
-        self._sampler.start()
+        self._levels = Levels(self._process, self._heap, self.tracker, may_trim=options.may_settle)
+        self._settler = Settler(self._levels, self.tracker)
+        self._logs = Logs(self.tracker, options.folder, options.warn, uses_memray=options.trace == "all")
+        self._outside = OutsideWatch(options.tmpfs_folders, faults)
+        self.polling = Polling(self._process, self.tracker, options.last_words)
+        self._watcher = Watcher(self.polling.poller, SpikeCheck(self._process), self._outside, faults)
+        self._tools = Tools(
+            self._levels, self.tracker, attributor, Warmup(attributor, self.symbols),
+            BlockSearch(roots, is_glibc=self._heap.name == "glibc"), CensusSearch(roots), faults,
+        )  # fmt: skip
+        self._histories: dict[str | None, SweepHistory] = {}
+        self._open: list[int] = []  # the innermost last
+        self._counted: Level | None = None  # unless our own work has changed Python's objects since
+        self._counted_ago = 0
+        self._resting: Level | None = None  # where the last window ended
+        self._untracked: str | None = self.tracker.off_because
+        _regions.on_edge = self.polling.note_regions
 
     def shut_down(self) -> None:
-        self._sampler.stop()
+        _regions.on_edge = None
+        self._watcher.stop()
+        self.tracker.shut_down()
+        self.polling.close()
         self._process.close()
 
     def unmeasured(self) -> dict[str, str]:
+        """The standing limits."""
         reasons = self.device.unmeasured()
+        if self._untracked:
+            reasons["exact_sites"] = f"sites are approximate, since {self._untracked}"
+        elif not self.tracker.is_residency_exact:
+            reasons["live_peak"] = "this kernel does not tell which pages of a block were written"
         if self._process.sampled_because:
             reasons["exact_peak"] = (
                 f"peaks are sampled and can miss short spikes: {self._process.sampled_because}"
             )
         if not self._process.splits_rss:
             reasons["rss_parts"] = "file-backed pages cannot be told apart here, so they count as host memory"
-        if self._heap.name == "unknown":
-            reasons["heap"] = "this allocator cannot be trimmed or counted, so free heap reads as retained"
-        if self._sampler.children.unavailable:
-            reasons["children"] = self._sampler.children.unavailable
+        if self._untracked and (not self._heap.can_trim or self._heap.name == "mimalloc"):
+            reasons["heap"] = (
+                "this allocator cannot be trimmed and counted, so free heap can read as retained"
+            )
+        if self._outside.children_unavailable:
+            reasons["children"] = self._outside.children_unavailable
         return reasons
 
-    def recount(self, *, collect: bool = False) -> None:
-        """Something outside any window has changed what is held: start afresh from here."""
-        if collect and self._may_settle:
+    def blocks_of_open_window(self) -> list[Block]:
+        return self.tracker.blocks(self._open[-1]) if self._open else []
+
+    def start_afresh(self, *, collect: bool = False) -> None:
+        """Something outside any window has changed what is held."""
+        if collect and self._levels.may_trim:
             gc.collect()
-        with CollectorPaused():
-            self._aftermath.recount()
-        self._resting = None
+        self._tools.census.forget()
+        self._counted = self._resting = None
 
-    def open(self, request: Request) -> Measuring:
-        inquiry = self._inquest.inquiries.get(request.group or "")
+    # Opening
+
+    def open(self, request: Request) -> Window:
+        lower_bounds: dict[str, str] = {}
         unmeasured: dict[str, str] = {}
-        tracing = self._policy.start(request, inquiry, unmeasured) if request.group else None
-        children = self._family.held_now()
-        faults = self.threads.adopt_caller()
-        self._spikes.refresh(older_than=0.1)
-        resting, self._resting = self._resting, None
-        locked = (resting.reading if resting else self._process.read()).locked
-        device = self.device.open(locked, request.device)
-        if resting is None or tracing or request.careful:
-            resting = self._leveller.level()
-        with self._sampler.lock:
-            start = self._start_from(resting)
-            window = Window(start, self.threads, self._spikes, self._process, device)
-            window.watcher, window.limit = request.watcher, request.limit
-            window.skims_imports = request.skims_imports
-            if start.objects or self._aftermath.stuck:
-                window.reuse = Reuse(start, self._aftermath.stuck, self._heap, self._objects) or None
-            self._sampler.attach(window)
-        return Measuring(request, window, tracing, len(sys.modules), faults, children, unmeasured=unmeasured)
+        self._choose_tracking(request)
+        children = 0
+        with self._faults.step(unmeasured, "children"):
+            children = self._outside.children_hold()
+        if (request.group or request.ignored_below) and (self.device.is_in_use or not self.tracker.is_on):
+            with self._faults.step():
+                self._tools.census.prepare()
+        memray = self._logs.start_memray(request, unmeasured) if request.group else None
+        device = DeviceWindow(0)
+        with self._faults.step(unmeasured, "pinned", "gpu"):
+            device = self.device.open(
+                (self._resting.reading if self._resting else self._process.read()).locked, request.device
+            )
+        history = self._histories.get(request.group) if request.group else None
+        start, pytests = self._start_level(request.is_careful or memray is not None or history is not None)
+        number = self.tracker.open(logs_every_block=memray is not None)
+        self._open.append(number)
+        began, reading = system.now(), start.reading._replace(high=start.reading.rss)
+        window = Window(
+            request, number, reading, start, self._counted_ago, began,
+            Curve(reading, start.tracked and start.tracked.touched), Timeline(began, reading.host), device,
+            len(sys.modules), children, children, pytests,
+            memray=memray, lower_bounds=lower_bounds, unmeasured=unmeasured,
+        )  # fmt: skip
+        if start.tracked is None:
+            reuse = Reuse(start, self._settler.stuck, self._heap)
+            window.reuse = reuse if reuse.is_possible else None
+        elif self._wants_object_samples(request, start, history):
+            window.samples_objects = True
+            self.tracker.sample_objects(True)
+        self.polling.adopt_thread()
+        self._watcher.attach(window)
+        return window
 
-    def _start_from(self, resting: Level) -> Level:
-        reading = resting.reading
-        if self._process.has_moved(reading):
-            reading = self._process.read()
-            if abs(reading.host - resting.reading.host) >= 4 * NOTICEABLE:
-                resting = self._leveller.level()
-                reading = resting.reading
-        self._process.reset_high()
-        if reading.high != reading.rss:
-            reading = reading._replace(high=reading.rss)
-        return Level(reading, resting.heap, resting.objects)
+    def _choose_tracking(self, request: Request) -> None:
+        was_on = self.tracker.is_on
+        if request.rival:
+            self.tracker.suspend(request.rival)
+        elif not self._open and not self.tracker.check():
+            self.tracker.resume()
+        if self.tracker.is_on != was_on:
+            self.start_afresh()
+        self._untracked = self._untracked or self.tracker.off_because
 
-    def pause(self, measuring: Measuring) -> None:
+    def _start_level(self, is_counted: bool) -> tuple[Level, int]:
+        """And what pytest has kept since the last window ended, as when it formats that test's warnings."""
+        resting, counted, self._resting = self._resting, self._counted, None
+        has_moved = resting is None or self._process.has_moved(resting.reading)
+        reading = resting.reading if resting and not has_moved else self._process.read()
+        is_far = resting is not None and abs(reading.host - resting.reading.host) >= 4 * SMALLEST_STEP
+        if counted is None or is_counted or is_far:
+            if is_counted and self.tracker.is_on:
+                self._settler.trim()
+            self._counted, self._counted_ago = self._levels.count(), 1
+            since = change(counted, self._counted).held if counted and resting and is_far else 0
+            return self._counted, since if since >= SMALLEST_STEP else 0
+        self._counted_ago += 1
+        return Level(
+            reading, counted.objects, self.tracker.totals() if counted.tracked else None, counted.heap
+        ), 0
+
+    def _wants_object_samples(self, request: Request, start: Level, history: SweepHistory | None) -> bool:
+        could_hide_a_peak = request.is_careful and start.objects.free >= PEAK_ACCURACY
+        is_wanted = (
+            could_hide_a_peak or "retained" in request.budgets or bool(history and history.keeps_objects)
+        )
+        return is_wanted and request.group is not None and start.objects.used > 0
+
+    # Pausing
+
+    def pause(self, window: Window) -> None:
         """What happens until `resume` is not charged to this window."""
-        if measuring.paused_at is not None:
+        if window.paused_at is not None:
             return
-        window = measuring.window
-        self._sampler.detach(window)
-        measuring.paused_at = self._leveller.level()
-        trimmed = window.last.host - measuring.paused_at.reading.host
-        window.ledger.fall(trimmed)
-        measuring.trimmed += max(trimmed, 0)
-        measuring.modules -= len(sys.modules)
-        window.device.pause()
-        self._resting = measuring.paused_at
+        self._watcher.detach(window)
+        window.paused_at = self._levels.count()
+        self.tracker.switch(0)
+        window.modules -= len(sys.modules)
+        with self._faults.step(window.unmeasured, "children"):
+            self._outside.pause(window)
+        with self._faults.step(window.unmeasured, "pinned", "gpu"):
+            window.device.pause()
+        self._counted = self._resting = None
 
-    def resume(self, measuring: Measuring) -> None:
-        paused_at, measuring.paused_at = measuring.paused_at, None
+    def resume(self, window: Window) -> None:
+        paused_at, window.paused_at = window.paused_at, None
         if paused_at is None:
             return
-        window = measuring.window
-        window.device.resume()
-        measuring.modules += len(sys.modules)
-        measuring.children = max(measuring.children, self._family.held_now())
-        level, self._resting = self._leveller.level(), None
-        with self._sampler.lock:
-            self._process.reset_high()
-            window.resume_from(window.start.shifted(paused_at, level), self._process.read())
-            self._sampler.attach(window)
+        with self._faults.step(window.unmeasured, "pinned", "gpu"):
+            window.device.resume()
+        with self._faults.step(window.unmeasured, "children"):
+            self._outside.resume(window)
+        window.modules += len(sys.modules)
+        level = self._levels.count()
+        self.tracker.switch(window.number)
+        window.start = window.start.shifted(paused_at, level)
+        reading = level.reading._replace(high=level.reading.rss)
+        window.curve.resume(
+            reading, reading.host - paused_at.reading.host, level.tracked and level.tracked.touched
+        )
+        self._watcher.attach(window)
 
-    def trace_from_here(self, measuring: Measuring) -> None:
-        """For a budget that the test's body has just set."""
-        if measuring.tracing is None or not measuring.tracing.for_events:
-            self.pause(measuring)
-            if measuring.tracing:
-                measuring.tracing.discard()
-            measuring.request.needs_events = True
-            measuring.tracing = self._policy.start(measuring.request, None, measuring.unmeasured)
-            self.resume(measuring)
+    # Closing
 
-    def abandon(self, measuring: Measuring) -> None:
-        self._sampler.attach(None)
-        if measuring.tracing:
-            measuring.tracing.discard()
+    def abandon(self, window: Window) -> None:
+        self._watcher.forget_window()
+        if window.memray:
+            window.memray.discard()
+        if window.samples_objects:
+            self.tracker.sample_objects(False)
+        self.tracker.close(window.number)
+        self._open.remove(window.number)
 
-    def close(
-        self,
-        measuring: Measuring,
-        blank: partial[TestRecord],
-        parameters: Mapping[str, object],
-        leftovers: Leftovers,
-    ) -> TestRecord:
-        """Returns the record with its figures filled in."""
-        self.resume(measuring)
-        window = measuring.window
-        self._sampler.detach(window)
-        end = window.last
-        count_heap = self._aftermath.wants_count(measuring.request, window.duration, leftovers)
-        moved = end.host - window.start.reading.host
-        is_still = not (count_heap or window.ledger.risen or measuring.tracing) and abs(moved) < NOTICEABLE
-        if is_still and (device := window.device.finish_if_idle(end.locked)):
-            # Most tests of a large suite end here. What little stayed is pytest's report.
-            self._inquest.dismiss(measuring.request.group)
-            self._resting = Level(end)
-            kept = _kept_by_pytest(max(moved, 0), leftovers.output, measuring.trimmed)
-            return self._record(measuring, blank, end, Explanation.of_a_small(window.peak), kept, device)
+    def close(self, window: Window, leftovers: Leftovers) -> Capture:
+        try:
+            self.resume(window)
+            self._watcher.detach(window)
+            return self._capture(window, leftovers, system.now())
+        finally:
+            self.abandon(window)
 
-        if measuring.tracing:
-            measuring.tracing.stop()
-            window.last = self._process.read()
-        with CollectorPaused():  # a collection in the middle of settling would hide the cycles that it frees
-            account, found, device = self._inquest.hold(
-                measuring, blank.keywords.get("budgets", ()), parameters, leftovers, count_heap=count_heap
+    def _capture(self, window: Window, leftovers: Leftovers, ended: float) -> Capture:
+        curve, start, last = window.curve, window.start, window.curve.last
+        if window.memray:
+            window.memray.stop()
+        if start.tracked and not self.tracker.check():
+            window.lower_bounds["peak"] = (
+                f"the tracker was stopped during the test: {self.tracker.off_because}"
             )
-        # Attribution parses source, which is a little memory; a search or a trace is more.
-        attributed = bool(window.ledger.risen and self._leveller.allowance)
-        self._resting = None if account.disturbed or measuring.tracing or attributed else account.level
-        return self._record(
-            measuring, blank, end, found, account.kept(), device, account.warmup, tuple(account.holders)
+            self._untracked = self._untracked or self.tracker.off_because
+            start = window.start = start._replace(tracked=None)
+        tracked = self.tracker.totals() if start.tracked else None
+        wants_log = tracked and (tracked.own_peak > LARGE or window.memray)
+        remains = device = settled = None
+        if self._is_still(window, tracked, leftovers) and (
+            device := window.device.finish_if_idle(last.locked)
+        ):
+            # Most tests of a large suite end here. What little stayed is pytest's report.
+            remains = Remains(pytest=max(curve.height, 0) + window.pytests_since_last)
+            self._resting = start._replace(reading=last)
+        else:
+            with self._faults.step(window.unmeasured, "retained"):
+                settled = self._settler.settle(window)
+                self._counted, self._counted_ago, self._resting = settled.level, 0, settled.level
+        self.tracker.switch(0)
+        source, log = self._logs.read(window, is_wanted=bool(wants_log), faults=self._faults)
+        if settled:
+            with self._faults.step(window.unmeasured, "retained"):
+                remains = self._find_causes(window, settled, leftovers)
+        if device is None:
+            device = DeviceFigures()
+            with self._faults.step(window.unmeasured, "pinned", "gpu"):
+                device = window.device.finish(last.locked, self._tools.attributor.locate)
+        if settled and remains:
+            held = sum(share.bytes for share in remains.shares if share.cause not in ("cycle", "pytest"))
+            window.timeline.end(ended, start.reading.host + held + remains.output - remains.freed)
+        self._note_lower_bounds(window, remains)
+        return Capture(
+            first=window.first,
+            last=last,
+            started=system.wall_time(window.began),
+            duration=ended - window.began,
+            splits_rss=self._process.splits_rss,
+            rise=curve.highest,
+            rises=curve.log(),
+            timeline=window.timeline.samples(ended - window.began),
+            source=source,
+            log=log,
+            reusable=tracked.touched - start.tracked.touched if tracked and start.tracked else 0,
+            is_residency_exact=self.tracker.is_residency_exact and tracked is not None,
+            dropped=tracked.dropped - start.tracked.dropped if tracked and start.tracked else 0,
+            remains=remains,
+            outside=self._outside.close(window),
+            device=device,
+            lower_bounds=window.lower_bounds,
+            unmeasured=window.unmeasured,
         )
 
-    def _record(
-        self,
-        measuring: Measuring,
-        blank: partial[TestRecord],
-        end: Reading,
-        found: Explanation,
-        kept: Kept,
-        device: DeviceFigures,
-        warmup: int = 0,
-        holders: tuple[Holder, ...] = (),
-    ) -> TestRecord:
-        window = measuring.window
-        return blank(
-            peak=found.peak,
-            retained=kept.live + kept.native + kept.cycle,
-            warmup=warmup,
-            rss_start=window.first.rss,
-            rss_end=end.rss,
-            pinned_peak=device.pinned_peak,
-            gpu_peak=device.gpu_peak,
-            children_peak=self._family.peak(window, measuring.children),
-            unmeasured=measuring.unmeasured | device.unmeasured,
-            sites=found.sites,
-            started=round(system.wall_time(window.began), 4),
-            duration=round(window.duration, 4),
-            host_start=window.first.host,
-            rss_parts=Resident(*end[:4]) if self._process.splits_rss else None,
-            lower_bound=found.lower_bound or (None if self._may_settle else "settling is switched off"),
-            attribution=found.method,
-            traced=found.traced_the_kept,
-            category_peaks=found.category_peaks,
-            category_sites=found.category_sites,
-            timeline=window.timeline.samples(window.duration),
-            kept=kept,
-            kept_sites=found.kept_sites,
-            holders=holders,
-            regrowths=found.regrowths,
-            segments=self._family.segments_left(window),
-            device=device.usage,
+    def _is_still(self, window: Window, tracked: Tracked | None, leftovers: Leftovers) -> bool:
+        request, before = window.request, window.start.tracked
+        if request.is_careful or leftovers.drop_frames or window.counted_ago >= _COUNTED_EVERY:
+            return False
+        moved = tracked.large + tracked.small - before.large - before.small if tracked and before else 0
+        return (
+            max(abs(moved), abs(window.curve.height)) < SMALLEST_STEP and request.group not in self._histories
         )
+
+    def _find_causes(self, window: Window, settled: Settled, leftovers: Leftovers) -> Remains:
+        group = window.request.group
+        history = self._histories.pop(group, None) or SweepHistory()
+        history.cases += 1
+        kept = settled.stock.unexplained
+        remains = CauseFinder(self._tools, window, settled, leftovers, history).find()
+        if kept >= SMALLEST_STEP or leftovers.drop_frames:
+            self._counted = self._resting = self._levels.count()  # searching and collecting have moved things
+        if group and (history.may_creep or history.holder or history.keeps_objects or history.has_cycles):
+            self._histories[group] = history
+            if len(self._histories) > _MOST_HISTORIES:
+                del self._histories[next(iter(self._histories))]
+        return remains
+
+    def _note_lower_bounds(self, window: Window, remains: Remains | None) -> None:
+        bounds = window.lower_bounds
+        if self._watcher.death and not self._outside.children_unavailable:
+            bounds["children"] = self._watcher.death
+        if window.start.tracked and self.tracker.is_residency_exact:
+            return
+        # Only RSS was seen.
+        if not self._levels.may_trim:
+            bounds.setdefault("peak", "settling is switched off")
+        if window.reuse and window.reuse.in_arenas:
+            bounds["peak"] = "the test reused free memory in another thread's arena, which only polling shows"
+        if (freed := max(-window.curve.lowest, remains.freed if remains else 0)) >= PEAK_ACCURACY:
+            bounds["peak"] = f"the test freed {format_size(freed)} of older memory"
+        if self._watcher.death:
+            bounds["categories"] = self._watcher.death
+
+    def after_analysis(self) -> None:
+        """It has parsed source and filled caches, which must not pass for the next test's objects."""
+        self._counted = self._resting = self._levels.count()
+        self._counted_ago = 0

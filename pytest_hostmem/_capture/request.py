@@ -1,47 +1,49 @@
-"""What the hooks ask of a window, and its state while it is open."""
+"""What pytest's hooks tell the meter about a window."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+from typing import Protocol
 
 from .._devices.meter import DeviceNeeds
-from .._model.sizes import MiB
-from .settling import Level
-from .window import Watcher, Window
+from .._model.stack import Stack
 
-if TYPE_CHECKING:
-    from .tracing import Tracing
+
+class Listener(Protocol):
+    """Called on the watcher's thread while a window is open, and once more on the test's as it closes."""
+
+    def hear(self, host: int, height: int, stack: Stack) -> None:
+        """The process's host memory has risen, to `height` above the window's start."""
+
+    def next_level(self, floor: int) -> int:
+        """The host memory at which it must hear at once."""
+
+    def seconds_to_wait(self) -> float | None:
+        """If it has to be asked again soon, whatever memory does."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Request:
-    """What the hooks know about a window before it opens."""
+    """Known before the window opens."""
 
     group: str | None = None  # the cases that are judged together; None outside tests
-    careful: bool = False  # a verdict depends on the figures, so no step is skipped to save time
-    ignored_below: int = 4 * MiB  # outside tests: less than this is not worth a search
-    skims_imports: bool = False
-    judges_peak: bool = False
-    needs_events: bool = False  # a budget needs the allocations traced
+    budgets: Set[str] = frozenset()  # the keys that are known by now
+    is_careful: bool = False  # a verdict depends on the figures, so no step is skipped to save time
+    ignored_below: int = 0  # less than this is not worth a search
     device: DeviceNeeds = DeviceNeeds()  # noqa: RUF009 (a named tuple)
-    rival: Callable[[], str | None] = lambda: None  # why this test must not be traced
-    timeout: Callable[[], float | None] = lambda: None
-    watcher: Watcher | None = None
-    limit: int | None = None
+    rival: str | None = None  # why the tracker must stand aside
+    memray_obstacle: Callable[[], str | None] = lambda: None
+    listener: Listener | None = None
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Measuring:
-    """An open window."""
+class Leftovers:
+    """Known as it closes: pytest's own share of what stayed."""
 
-    request: Request
-    window: Window
-    tracing: Tracing | None
-    modules: int
-    faults: int
-    children: int
-    paused_at: Level | None = None
-    trimmed: int = 0
-    unmeasured: dict[str, str] = field(default_factory=dict)
+    drop_frames: Callable[[], None] | None = None  # for a test that raised
+    holds_traceback: bool = False  # the teardown raised, and pytest is not done with that yet
+    output: int = 0
+    warnings: object = None  # pytest's log of this test's warnings, with all that they refer to
+    roots_changed: bool = False  # a wide fixture ended, so a census would not compare
+    retained_budget: float | None = None

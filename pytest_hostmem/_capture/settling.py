@@ -1,97 +1,118 @@
-"""Levels of memory between tests, and what the change between two of them is made of."""
+"""How much stayed after a window, and how much is only free heap."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from .._host.allocators import Heap, HeapUse, SmallObjects
-from .._host.process import ProcessProbe, Reading
-from .._model.sizes import KiB, MiB
-from .allowance import Allowance
+from .._host.tracker import Tracker
+from .._model.accuracy import PEAK_ACCURACY, SLOWEST_CREEP, SMALLEST_STEP
+from .._model.allocations import Block, BlockKind
+from .levels import Change, Level, Levels, change
+from .stock import Stock
+from .window import Window
 
-_HUGE_PAGE = 2 * MiB + 128 * KiB  # a new block can lie within one that is already resident
-_NUMERIC = ("anonymous", "shared", "swapped", "mapped", "threads", "host", "rss")
+
+class FreeHeap(NamedTuple):
+    grown: int = 0  # had it not been trimmed
+    refilled: int = 0
+    trimmed: int = 0
 
 
-class Level(NamedTuple):
-    reading: Reading
-    heap: HeapUse | None = None
-    objects: HeapUse | None = None
+class Settled(NamedTuple):
+    level: Level
+    stock: Stock
+    free: FreeHeap
 
-    def shifted(self, before: Level, after: Level) -> Level:
-        """This level, had the change from `before` to `after` already happened."""
-        moved = {
-            name: getattr(self.reading, name) + getattr(after.reading, name) - getattr(before.reading, name)
-            for name in _NUMERIC
-        }
-        return Level(
-            self.reading._replace(**moved),
-            _shifted(self.heap, before.heap, after.heap),
-            _shifted(self.objects, before.objects, after.objects),
+
+class Settler:
+    def __init__(self, levels: Levels, tracker: Tracker) -> None:
+        self.stuck = 0  # free heap that is still resident after trimming
+        self._levels = levels
+        self._tracker = tracker
+        self._untrimmed = 0  # what windows have added to RSS since the last trim, beyond what they hold
+        self._free = use.free if (use := levels.heap.use()) else 0  # the heap's free bytes at that time
+
+    def trim(self) -> None:
+        """Between windows, so that the next one's rise in RSS hides nothing."""
+        if self._untrimmed >= SMALLEST_STEP:
+            self._trim()
+
+    def _trim(self) -> int:
+        """Returns how far the free heap has grown since the last time."""
+        self._levels.trim()
+        use, before = self._levels.heap.use(), self._free
+        self._untrimmed, self._free = 0, use.free if use else 0
+        return self._free - before
+
+    def settle(self, window: Window) -> Settled:
+        level = self._levels.count()
+        if window.start.tracked and level.tracked:
+            level, moved, free = self._with_tracker(window, level)
+            blocks = self._tracker.blocks(window.number) if max(moved) >= SLOWEST_CREEP else []
+            moved, blocks = _without_older_reservations(moved, blocks, window.number)
+        else:
+            moved, blocks = change(window.start._replace(tracked=None), level), []
+            free = self._free_heap(window, level, moved, _free_change(window.start, level))
+        if window.counted_ago > 1:  # the windows since were still, and each left pytest's own reports
+            usual = min(max(moved.objects, 0) // window.counted_ago, SLOWEST_CREEP)
+            moved = moved._replace(objects=moved.objects - usual * (window.counted_ago - 1))
+        return Settled(level, Stock(moved, blocks, window.curve.unexplained_now()), free)
+
+    def _with_tracker(self, window: Window, level: Level) -> tuple[Level, Change, FreeHeap]:
+        start = window.start
+        moved = change(start, level)
+        beyond = level.reading.host - start.reading.host - moved.held
+        self._untrimmed = max(self._untrimmed + beyond, 0)
+        holes = None
+        if self._untrimmed >= (SMALLEST_STEP if window.request.is_careful else PEAK_ACCURACY):
+            holes = self._trim()
+        if beyond >= SMALLEST_STEP or moved.large >= SMALLEST_STEP:
+            counted = level.tracked and level.tracked.large
+            tracked = self._tracker.totals(of_older_blocks=True)
+            level = level._replace(
+                reading=self._levels.process.read(),
+                tracked=level.tracked and level.tracked._replace(large=tracked.large),
+            )
+            self._untrimmed = max(self._untrimmed - (tracked.large - (counted or 0)), 0)
+            moved = change(start, level)
+        rise = level.reading.host - start.reading.host
+        if level.tracked and start.tracked and level.tracked.missed_frees > start.tracked.missed_frees:
+            # Some code frees out of our sight, so the count of small blocks is too high.
+            moved = moved._replace(small=min(moved.small, max(rise - moved.large - moved.objects, 0)))
+        # A mapped file on a tmpfs, or pinned memory.
+        shared = min(level.reading.shared - start.reading.shared, max(rise - moved.held, 0))
+        moved = moved._replace(unplaced=shared)
+        if holes is None:
+            return level, moved, FreeHeap()
+        pools = level.objects.free - start.objects.free
+        # Such as a library's globals, a thread's stack, or a pool that is older than the tracker.
+        unplaced = min(
+            rise - moved.held - max(holes, 0) - max(pools, 0), window.curve.unexplained - max(shared, 0)
         )
+        if unplaced >= PEAK_ACCURACY:
+            moved = moved._replace(unplaced=shared + unplaced)
+        return level, moved, self._free_heap(window, level, moved, holes)
+
+    def _free_heap(self, window: Window, level: Level, moved: Change, holes: int) -> FreeHeap:
+        start, host = window.start, level.reading.host
+        trimmed = max(window.curve.last.host - max(host, start.reading.host), 0)
+        unreleased = host - start.reading.host - moved.held - (level.objects.free - start.objects.free)
+        if abs(unreleased) >= PEAK_ACCURACY and level.heap:
+            self.stuck = min(max(self.stuck + unreleased, 0), level.heap.free)
+        # Holes that trimming emptied are still the heap's, and without us they would have stayed resident.
+        return FreeHeap(max(min(holes, max(unreleased, 0) + trimmed), 0), max(-holes, 0), trimmed)
 
 
-def _shifted(use: HeapUse | None, before: HeapUse | None, after: HeapUse | None) -> HeapUse | None:
-    if use is None or before is None or after is None:
-        return None
-    return HeapUse(use.used + after.used - before.used, use.free + after.free - before.free)
+def _free_change(before: Level, after: Level) -> int:
+    return after.heap.free - before.heap.free if before.heap and after.heap else 0
 
 
-class Change(NamedTuple):
-    held: int  # still allocated; negative where older memory was freed
-    objects: int = 0  # the part of `held` that is small Python objects
-    allocator: int = 0  # resident but free
-
-
-def change(before: Level, after: Level) -> Change:
-    resident = after.reading.host - before.reading.host
-    if before.heap is None or after.heap is None or before.objects is None or after.objects is None:
-        return Change(resident)
-    objects = after.objects.used - before.objects.used
-    used = after.heap.used - before.heap.used + objects
-    if used > max(resident, objects, 0) + _HUGE_PAGE:
-        return Change(max(resident, objects, 0), objects)  # the rest was never touched, so it is not memory
-    freed_unseen = used < min(resident, objects, 0) - _HUGE_PAGE and resident > -MiB
-    if freed_unseen and after.heap.free <= before.heap.free:
-        used = max(used, objects)  # what was freed had never been touched either
-    owned = sum(after.heap) + sum(after.objects) - sum(before.heap) - sum(before.objects)
-    shared = after.reading.shared - before.reading.shared
-    mappings = after.reading.mapped - before.reading.mapped - owned + shared
-    rest = resident - used
-    if rest <= 0:
-        return Change(used + max(rest, min(mappings, 0)), objects)
-    mapped = min(rest, max(mappings, shared, 0))
-    free = min(
-        rest - mapped,
-        max(after.heap.free - before.heap.free, 0) + max(after.objects.free - before.objects.free, 0),
-    )
-    touched = rest - mapped - free  # pages of an older reservation, or the noise of huge pages
-    return Change(used + mapped + (touched if touched >= 4 * MiB else 0), objects, free)
-
-
-class Leveller:
-    """Trimming and counting the heap take microseconds, or 200 ms on a fragmented one."""
-
-    def __init__(self, process: ProcessProbe, heap: Heap, *, may_trim: bool) -> None:
-        self._process = process
-        self._heap = heap
-        self._objects = SmallObjects()
-        self._may_trim = may_trim
-        self.allowance = Allowance(share=0.005, credit=0.06)
-        self.last_counted: Level | None = None
-        self.cost = 0.0  # the seconds that the last count took
-
-    def trim(self) -> Reading:
-        if self._may_trim:
-            with self.allowance:
-                self._heap.trim()
-        return self._process.read()
-
-    def count(self, reading: Reading) -> Level:
-        with self.allowance:
-            self.last_counted = Level(reading, self._heap.use(), self._objects.use())
-        self.cost = self.allowance.last_cost
-        return self.last_counted
-
-    def level(self) -> Level:
-        return self.count(self.trim())
+def _without_older_reservations(
+    moved: Change, blocks: list[Block], window: int
+) -> tuple[Change, list[Block]]:
+    """A few more pages of a buffer that was made earlier are no leak. A pool's are: it has handed them out."""
+    older = {block for block in blocks if block.window != window and block.kind != BlockKind.POOL}
+    touched = sum(block.resident for block in older)
+    if not older or touched >= PEAK_ACCURACY:
+        return moved, blocks
+    return moved._replace(large=moved.large - touched), [block for block in blocks if block not in older]

@@ -2,19 +2,44 @@
 
 from __future__ import annotations
 
+from .._devices.meter import DeviceLevels
+from .._host.poller import STEP
 from .._model.records import Sample
 
 _WORKING_LENGTH = 512
 
 
 class Timeline:
-    def __init__(self) -> None:
+    """Only changes are kept, each with the quiet sample before it."""
+
+    __slots__ = ("_began", "_latest", "_samples")
+
+    def __init__(self, began: float, host: int) -> None:
+        self._began = began
+        self._latest: tuple[int, DeviceLevels | None, int | None] = (host, None, None)
         self._samples: list[Sample] = []
 
-    def add(self, sample: Sample) -> None:
-        self._samples.append(sample)
+    def add(
+        self, time: float, still_until: float, host: int, device: DeviceLevels, children: int | None
+    ) -> None:
+        earlier_host, earlier_device, earlier_children = self._latest
+        earlier_device = earlier_device or device
+        if abs(host - earlier_host) < STEP and (device, children) == (earlier_device, earlier_children):
+            self._latest = (earlier_host, device, children)
+            return
+        latest = self._samples[-1][0] if self._samples else -1.0
+        if (quiet := max(still_until - self._began, 0.0)) > latest:
+            self._samples.append((quiet, earlier_host, *earlier_device, earlier_children))
+        self._samples.append((max(time - self._began, latest), host, *device, children))
+        self._latest = (host, device, children)
         if len(self._samples) > _WORKING_LENGTH:
             self._samples = _thin(self._samples, _WORKING_LENGTH // 16)
+
+    def end(self, time: float, host: int) -> None:
+        """Where settling left the process."""
+        _, device, children = self._latest
+        if self._samples and device:
+            self.add(time, time, host, device, children)
 
     def samples(self, duration: float) -> tuple[Sample, ...]:
         if not self._samples:

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from dataclasses import field
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._host.system import read_bytes
+from .._model.capture import DeviceFigures
 from .._model.device import DeviceUsage
-from .._model.frozen import frozen
 from .._model.place import Place
-from .._model.stack import Stack
+from .._model.stack import Frames
 from .cuda import Unavailable
 from .cuda.nvml import require_driver
 
 if TYPE_CHECKING:
     from .cuda.backend import Cuda
 
-Levels = tuple[int | None, int | None]  # absolute pinned and GPU bytes
+DeviceLevels = tuple[int | None, int | None]  # absolute pinned and GPU bytes
 
 _HAS_LOCKED = sys.platform == "linux"
 
@@ -28,16 +27,6 @@ class DeviceNeeds(NamedTuple):
     pinned: bool = False  # a `pinned` budget, which no cached or registered block may slip past
     retained: bool = False  # a `gpu_retained` budget, which memory that is freed but not released must break
     keep_peaks: bool = False  # the test reads torch's peak statistics, so they must not be reset
-
-
-@frozen
-class DeviceFigures:
-    pinned_peak: int | None = None
-    gpu_peak: int | None = None
-    usage: DeviceUsage | None = None  # None if the test touched neither pinned nor GPU memory
-    unmeasured: dict[str, str] = field(default_factory=dict)
-    started_cuda: bool = False  # the context was made in this window, so host memory that stays is warm-up
-    readbacks: frozenset[Stack] = frozenset()  # where the driver really copied from the device to the host
 
 
 _NOTHING_LOCKED = DeviceFigures(pinned_peak=0)
@@ -59,8 +48,8 @@ class DeviceWindow:
         self._locked_peak = 0
         self._paused_at: int | None = None
 
-    def sample(self, locked: int, stack: Callable[[], Stack]) -> Levels:
-        """Called on each of the sampler's ticks. `locked` is VmLck; `stack` gives the test's stack."""
+    def sample(self, locked: int) -> DeviceLevels:
+        """Called with each poll of the host, and when the back end has woken the watcher. `locked` is VmLck."""
         if self._paused_at is None:
             self._locked_peak = max(self._locked_peak, locked - self._locked_base)
         return (locked if _HAS_LOCKED else None), None
@@ -86,11 +75,15 @@ class DeviceWindow:
         """Pinned and device bytes above the start, so that the meter knows whether to collect garbage."""
         return 0
 
+    def started_cuda(self) -> bool:
+        """By the time of `stayed`. Host memory that stays from that is warm-up."""
+        return False
+
     def pinned_cache(self) -> int:
         """How much the frameworks' pinned pools had grown at `stayed`. They are host memory too."""
         return 0
 
-    def finish(self, locked: int, locate: Callable[[Stack], Place | None]) -> DeviceFigures:
+    def finish(self, locked: int, locate: Callable[[Frames], Place | None]) -> DeviceFigures:
         """Called after teardown and settling."""
         if not _HAS_LOCKED:
             return DeviceFigures()
@@ -115,8 +108,14 @@ class DeviceMeter:
             self._cuda = Cuda(trace_whole_run=trace_driver)
         except Unavailable as error:
             self._reason = str(error)
+        except Exception as error:  # it must not cost the host's figures
+            self._reason = f"reading the GPU failed: {type(error).__name__}: {error}"
 
-    def levels(self, locked: int) -> Levels:
+    @property
+    def is_in_use(self) -> bool:
+        return self._cuda is not None and self._cuda.monitor.latest.contexts > 0
+
+    def levels(self, locked: int) -> DeviceLevels:
         """For snapshots, with or without an open window."""
         if self._cuda is None:
             return (locked if _HAS_LOCKED else None), None

@@ -53,25 +53,37 @@ def _ndarray(array: Any) -> Contents:
 
 
 def _tensor(tensor: Any) -> Contents:
+    """Nothing here may reach a subclass or a mode, or ask for the data, which would end a copy-on-write."""
     torch = sys.modules["torch"]
-    with torch._C.DisableTorchFunction():
-        beside = [tensor.grad if tensor.is_leaf else tensor.grad_fn]
-        if tensor.device.type not in ("cpu", "cuda"):
+    base = torch._C.TensorBase if hasattr(torch._C, "TensorBase") else torch._C._TensorBase
+
+    def read(name: str) -> Any:
+        return getattr(base, name).__get__(tensor)
+
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        if torch._C._dispatch_keys(tensor).has(
+            torch._C.DispatchKey.Python
+        ):  # fake, or a wrapper of other tensors
+            return None, []
+        beside = [read("grad") if read("is_leaf") else read("grad_fn")]
+        if read("device").type not in ("cpu", "cuda"):
             return None, beside
-        if tensor.layout is torch.sparse_coo:
-            return None, [*beside, tensor._indices(), tensor._values()]
-        if tensor.layout is torch.sparse_csr:
-            return None, [*beside, tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-        storage = tensor.untyped_storage()
+        if read("layout") is torch.sparse_coo:
+            return None, [*beside, base._indices(tensor), base._values(tensor)]
+        if read("layout") is torch.sparse_csr:
+            return None, [*beside, base.crow_indices(tensor), base.col_indices(tensor), base.values(tensor)]
+        storage = base.untyped_storage(tensor)
+        is_lazy = hasattr(torch._C, "_is_cow_tensor") and torch._C._is_cow_tensor(tensor)
+        address = torch._C._data_address(tensor) if is_lazy else storage.data_ptr()
         # Asking whether a tensor is pinned can start CUDA.
-        pinned = torch.cuda.is_initialized() and tensor.is_pinned()
-        memory = "gpu" if tensor.is_cuda else "pinned" if pinned else "host"
-        note = _view_note(tensor.numel() * tensor.element_size(), storage.nbytes())
-        return Buffer(storage.data_ptr(), storage.nbytes(), memory, note, memory == "host"), beside
+        pinned = not is_lazy and torch.cuda.is_initialized() and base.is_pinned(tensor)
+        memory = "gpu" if read("is_cuda") else "pinned" if pinned else "host"
+        note = _view_note(base.numel(tensor) * base.element_size(tensor), storage.nbytes())
+        return Buffer(address, storage.nbytes(), memory, note, memory == "host"), beside
 
 
 def _storage(storage: Any) -> Contents:
-    return Buffer(storage.data_ptr(), storage.nbytes(), "gpu" if storage.is_cuda else "host"), []
+    return Buffer(storage._cdata, storage.nbytes(), "gpu" if storage.is_cuda else "host"), []
 
 
 def _autograd_node(node: Any) -> Contents:

@@ -8,13 +8,11 @@ from __future__ import annotations
 
 import collections
 import gc
-import itertools
 import types
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .._host import system
 from .._model.sizes import KiB
 from .buffers import Buffer, Contents, contents, reader_for
 from .paths import attributes
@@ -25,7 +23,7 @@ _LONG_CONTAINER = 4000
 _SAMPLE = 1000
 _MOST_BUFFERS = 5000
 _HEADER = 24  # the collector's header, and the allocator's rounding
-_ATOMS = frozenset({str, bytes, bytearray, int, float, complex})
+_ATOMS = frozenset(map(id, (str, bytes, bytearray, int, float, complex)))
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 _NEVER = (types.ModuleType, types.CodeType, type(None), bool, types.WrapperDescriptorType, types.MethodDescriptorType,
           types.GetSetDescriptorType, types.MemberDescriptorType)  # fmt: skip
@@ -54,18 +52,19 @@ class _Kind(NamedTuple):
 class Walk:
     """One breadth-first pass, so that each object is reached by its shortest path."""
 
-    def __init__(
-        self, *, is_followed: Callable[[object], bool], fences: Iterable[int], seconds: float
-    ) -> None:
-        """`is_followed` says which classes and functions to enter. `fences` are the ids of modules' dicts."""
+    def __init__(self, *, is_followed: Callable[[object], bool], fences: Iterable[int], work: int) -> None:
+        """`is_followed` says which classes and functions to enter. `fences` are the ids of modules' dicts.
+
+        `work`: how many objects it may enter.
+        """
         self.tallies: dict[str, Tally] = {}
         self.complete = True
         self._is_followed = is_followed
-        self._deadline = system.now() + seconds
+        self._work_left = work
         self._seen = set(fences)
         self._storages: set[int] = set()
         self._wrappers: list[object] = []  # made on demand, and kept so that their ids stay theirs
-        self._kinds: dict[type, _Kind] = {}
+        self._kinds: dict[int, _Kind] = {}  # by id: a class need not be hashable
         self._queue: collections.deque[tuple[Trail, Tally | str, float, int]] = collections.deque()
 
     def visit(self, roots: Iterable[tuple[str, object]], *, through_pytest: bool = False) -> None:
@@ -74,15 +73,14 @@ class Walk:
             if id(value) not in self._seen:
                 self._seen.add(id(value))
                 self._queue.append(((value, None), name, 1.0, depth))
-        for count in itertools.count():
-            if not self._queue:
-                return
-            if count % 512 == 0 and system.now() > self._deadline:
+        while self._queue:
+            self._work_left -= 1
+            if self._work_left < 0:
                 self.complete = False
                 self._queue.clear()
                 return
             trail, place, weight, depth = self._queue.popleft()
-            kind = self._kinds.get(type(trail[0])) or self._learn(type(trail[0]))
+            kind = self._kinds.get(id(type(trail[0]))) or self._learn(type(trail[0]))
             if not kind.skipped and (through_pytest or not kind.pytests):
                 self._enter(trail, kind, place, weight, depth)
 
@@ -92,14 +90,14 @@ class Walk:
         container = next((base for base in _CONTAINERS if issubclass(cls, base)), None)
         reader = reader_for(cls)
         in_c = isinstance(sizer, types.MethodDescriptorType) and reader is None
-        self._kinds[cls] = _Kind(
+        self._kinds[id(cls)] = _Kind(
             skipped=issubclass(cls, _NEVER) or package == "pytest_hostmem",
             pytests=package in _RUNNER_PACKAGES,
             container=container,
             reader=reader,
             size=sizer if in_c else object.__sizeof__,  # one written in Python could do anything
         )
-        return self._kinds[cls]
+        return self._kinds[id(cls)]
 
     def _enter(self, trail: Trail, kind: _Kind, place: Tally | str, weight: float, depth: int) -> None:
         value = trail[0]
@@ -108,7 +106,7 @@ class Walk:
         if is_code and not self._is_followed(value):
             return
         if isinstance(place, str):
-            if depth < _DEEPEST_NAME and not (kind.container or kind.reader or cls in _ATOMS):
+            if depth < _DEEPEST_NAME and not (kind.container or kind.reader or id(cls) in _ATOMS):
                 self._enter_attributes(value, place, depth)
             if issubclass(cls, type) or (cls is types.FunctionType and not _can_hold(value)):
                 return
@@ -116,7 +114,7 @@ class Walk:
         elif issubclass(cls, type):
             return
         size = kind.size(value)
-        children = [] if cls in _ATOMS else gc.get_referents(value)
+        children = [] if id(cls) in _ATOMS else gc.get_referents(value)
         if kind.reader:
             buffer, beside = contents(value, kind.reader)
             children += beside
@@ -127,7 +125,9 @@ class Walk:
         if size >= LARGE and not kind.container:
             self._count(place, Buffer(id(value), size), trail, weight)
         else:
-            place.bytes["host"] = place.bytes.get("host", 0) + (size + _HEADER * (cls not in _ATOMS)) * weight
+            place.bytes["host"] = (
+                place.bytes.get("host", 0) + (size + _HEADER * (id(cls) not in _ATOMS)) * weight
+            )
         if trail[1] is None and kind.container and children:
             place.newest = (_last_entry(value, kind.container), trail)
         if len(children) > _LONG_CONTAINER:

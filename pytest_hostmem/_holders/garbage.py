@@ -15,18 +15,6 @@ _MOST_TYPES = 4
 _PLUMBING = {"dict", "list", "tuple", "cell", "set"}
 
 
-class CollectorPaused:
-    """No automatic collection inside the block. Whatever the user had set holds again after it."""
-
-    def __enter__(self) -> None:
-        self._was_enabled = gc.isenabled()
-        gc.disable()
-
-    def __exit__(self, *exception: object) -> None:
-        if self._was_enabled:
-            gc.enable()
-
-
 def collect_and_name() -> tuple[str, ...]:
     """Costs two collections: the first one keeps the garbage so that it can be looked at."""
     flags, already_there = gc.get_debug(), len(gc.garbage)
@@ -75,7 +63,7 @@ def _ancestors(key: int, referrers: dict[int, list[int]]) -> dict[int, None]:
 
 
 def _weight(value: object) -> int:
-    if type(value) in (bytes, bytearray, str, list, dict):
+    if any(type(value) is kind for kind in (bytes, bytearray, str, list, dict)):
         return sys.getsizeof(value)
     reader = None if type(value).__module__ == "builtins" else reader_for(type(value))
     buffer = contents(value, reader)[0] if reader else None

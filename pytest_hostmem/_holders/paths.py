@@ -25,19 +25,23 @@ def attributes(value: object) -> dict[str, object] | None:
     return None
 
 
-def describe(root: str, chain: list[object]) -> tuple[str, str | None]:
-    """The path from the first object, which is called `root`, to the last, and a note on how it holds."""
-    path, note = root, None
+def steps_along(chain: list[object], *, starts_with_globals: bool = False) -> tuple[list[str], str | None]:
+    """One for each reference, as far as a person could follow them; and a note on how the chain holds."""
+    steps: list[str] = []
+    note = None
     for owner, (parent, child) in zip([None, *chain], itertools.pairwise(chain), strict=False):
         if type(parent) is _LRU_CACHE:
-            return f"{path} (its lru_cache)", None
+            return [*steps, " (its lru_cache)"], None
         if is_autograd_node(child):
-            return f"{path}.grad_fn", "its autograd graph keeps the saved tensors alive"
+            return [*steps, ".grad_fn"], "its autograd graph keeps the saved tensors alive"
         if is_a(owner, types.FunctionType) and parent is owner.__closure__:
             names = zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True)
             note = f"the closure's variable `{(_key_of(names, child) or '?')[0]}`"
-        path += _step(parent, child, as_attribute=owner is not None and attributes(owner) is parent)
-    return path, note
+        is_attributes = (
+            starts_with_globals if owner is None else is_a(owner, type) or attributes(owner) is parent
+        )
+        steps.append(_step(parent, child, as_attribute=is_attributes))
+    return steps, note
 
 
 def _step(parent: object, child: object, *, as_attribute: bool) -> str:

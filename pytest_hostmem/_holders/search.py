@@ -1,168 +1,150 @@
-"""Finds the Python objects that hold what a test left behind."""
+"""Finds the Python objects that hold the blocks which stayed. It is bounded by work, never by the clock."""
 
 from __future__ import annotations
 
-import contextvars
-import io
-import sys
-import types
-from collections.abc import Callable, Iterable, Iterator
+import array
+import gc
+import re
+import threading
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from .._attribution.names import file_of
-from .._attribution.ownership import Ownership
-from .._inspection import is_a
+from .._host import system
+from .._model.allocations import Block
+from .._model.capture import Share
 from .._model.records import Holder
-from .._model.sizes import KiB
-from .buffers import Buffer
-from .census import Tally, Trail, Walk
-from .paths import describe
+from .._native import core
+from .describe import Path, Root, container_of, describe
+from .roots import Named, Roots, namespaces
 
-PYTEST = "pytest"  # the group of pytest's own reports and text
-_REQUEST = "request."  # begins the places that are reached through pytest's objects
-Roots = Callable[[], Iterable[tuple[str, object]]]
+# References followed. The first takes a few milliseconds, and the second several seconds.
+_NEAR_WORK = 200_000
+_FULL_WORK = 200_000_000
 
-_SMALLEST_HOLDER = 16 * KiB
-_MOST_HOLDERS = 5
-_USER_SECONDS = 0.25
-_DEEP_SECONDS = 1.0
+# Native pointers followed from an extension's object. A tensor's data is three away, and a graph's any number. What a
+# library's object leads to by a long way is mostly the library's shared state, and says nothing about that object.
+_USERS_HOPS = 64
+_LIBRARIES_HOPS = 4
 
-
-class _Count(NamedTuple):
-    bytes: dict[str, float]
-    buffers: frozenset[tuple[int, int]]
+_MOST_BLOCKS = 20_000
+_MOST_HOLDERS = 16
+_ANONYMOUS = re.compile(rb"^(\w+)-(\w+) rw-p \w+ 00:00 0 *(?:\[heap\]|\[anon:.*\])?$", re.MULTILINE)
 
 
-class Census(NamedTuple):
-    """Holds none of the user's objects."""
-
-    places: dict[str, _Count]
-    modules: frozenset[str]
-    complete: bool
+class Found(NamedTuple):
+    holders: dict[int, Holder]  # by the block's address; with no bytes
+    roots: list[str]  # the modules in which they were found
+    obstacle: str | None = None  # why the search did not finish
 
 
-_NOTHING = _Count({}, frozenset())
+class _Tier(NamedTuple):
+    roots: list[Root]
+    most_hops: int = _USERS_HOPS
+    heeds_stops: bool = True
 
 
-class HolderSearch:
-    def __init__(self, ownership: Ownership, test_roots: Roots, pytest_roots: dict[str, object]) -> None:
-        self._ownership = ownership
-        self._test_roots = test_roots
-        self._pytest_roots = pytest_roots
-        self._suspects: set[str] = set()  # library modules that were found to hold something
+class BlockSearch:
+    def __init__(self, roots: Roots, *, is_glibc: bool) -> None:
+        self._roots = roots
+        self._is_glibc = is_glibc
 
-    def suspect(self, holders: Iterable[Holder]) -> None:
-        """From now on the quick search covers these holders' modules as well."""
-        for holder in holders:
-            owners = [name for name in list(sys.modules) if holder.group.startswith(f"{name}.")]
-            self._suspects.update(sorted(owners, key=len)[-1:])
-
-    def search(self, earlier: Census | None, *, everywhere: bool = False) -> tuple[Census, list[Holder]]:
-        """A new census, and the places that grew since the earlier one."""
-        modules = {name: module for name, module in list(sys.modules.items()) if _is_module(module)}
-        near = {name for name, module in modules.items() if self._is_near(name, module)}
-        walk = Walk(
-            is_followed=lambda value: everywhere or _defined_in(value) in near,
-            fences=(id(_globals(module)) for module in modules.values()),
-            seconds=_DEEP_SECONDS if everywhere else _USER_SECONDS,
-        )
-        context = [
-            (f"the ContextVar {variable.name}", value)
-            for variable, value in contextvars.copy_context().items()
+    def near(self, shares: Sequence[Share], hints: Sequence[str], warnings: object) -> Found:
+        """From the user's own roots, and the modules that held something in earlier cases."""
+        users = self._roots.user_modules()
+        tiers = [
+            _Tier(self._of_user([name for name in hints if name in users] or users)),
+            _Tier(self._of_user(users)),
+            _Tier(_of_modules([name for name in hints if name not in users], "library"), _LIBRARIES_HOPS),
+            _Tier(_of_threads()),
+            _Tier([Root("its recorded warnings", warnings, "pytest")] if warnings else []),
         ]
-        walk.visit([*self._test_roots(), *_variables(modules, sorted(near)), *context])
-        if everywhere:
-            far = [
-                name for name in modules if name not in near and not name.startswith(("_pytest", "pytest"))
-            ]
-            walk.visit(_variables(modules, far[::-1]))
-            walk.visit(self._pytest_roots.items(), through_pytest=True)
-        places = {
-            name: _Count(tally.bytes, frozenset(tally.buffers))
-            for name, tally in walk.tallies.items()
-            if sum(tally.bytes.values()) >= KiB
-        }
-        census = Census(places, frozenset(modules), walk.complete)
-        return census, [] if earlier is None else _grown(earlier, census, walk.tallies)
+        return self._search(_blocks_of(shares), tiers, _NEAR_WORK)
 
-    def size_of(self, value: object) -> int:
-        fences = (id(_globals(module)) for module in list(sys.modules.values()) if _is_module(module))
-        walk = Walk(is_followed=lambda code: False, fences=fences, seconds=_USER_SECONDS)
-        walk.visit([("", value)])
-        return round(sum(tally.bytes.get("host", 0) for tally in walk.tallies.values()))
+    def everywhere(self, shares: Sequence[Share]) -> Found:
+        blocks = _blocks_of(shares)
+        tiers = [
+            _Tier(self._of_user(self._roots.user_modules())),
+            _Tier(_of_threads()),
+            _Tier(_of_modules(self._roots.library_modules(), "library"), _LIBRARIES_HOPS),
+            _Tier(_named(self._roots.of_pytest, "pytest"), _LIBRARIES_HOPS, heeds_stops=False),
+        ]
+        found = self._search(blocks, tiers, _FULL_WORK)
+        if rest := [block for block in blocks if block.address not in found.holders]:
+            unrooted = self._search(rest, None, _FULL_WORK)
+            found = Found(found.holders | unrooted.holders, found.roots, found.obstacle or unrooted.obstacle)
+        if not core.can_peek():
+            return found._replace(obstacle="this system does not let the search follow native pointers")
+        return found
 
-    def _is_near(self, name: str, module: object) -> bool:
-        file = file_of(module)
-        return name in self._suspects or (file is not None and self._ownership.is_users(file))
+    def _of_user(self, modules: Iterable[str]) -> list[Root]:
+        return [*_named(self._roots.of_tests(), "user"), *_of_modules(modules, "user")]
 
-
-def _is_module(value: object) -> bool:
-    return issubclass(type(value), types.ModuleType)
-
-
-def _globals(module: object) -> dict[str, object]:
-    namespace: dict[str, object] = object.__getattribute__(module, "__dict__")
-    return namespace
-
-
-def _variables(modules: dict[str, types.ModuleType], names: list[str]) -> Iterator[tuple[str, object]]:
-    for name in names:
-        for variable, value in list(_globals(modules[name]).items()):
-            if not str(variable).startswith(("__", "@")):
-                yield f"{name}.{variable}", value
-
-
-def _defined_in(code: object) -> object:
-    return vars(code).get("__module__") if issubclass(type(code), type) else code.__module__
-
-
-def _grown(earlier: Census, census: Census, tallies: dict[str, Tally]) -> list[Holder]:
-    imported = tuple(f"{name}." for name in census.modules - earlier.modules)
-    old_buffers = {key for count in earlier.places.values() for key in count.buffers}
-    holders = []
-    for name, count in census.places.items():
-        before = earlier.places.get(name, _NOTHING)
-        for memory, size in count.bytes.items():
-            grown = size - before.bytes.get(memory, 0)
-            if grown < _SMALLEST_HOLDER:
-                continue
-            arrived = {
-                key: entry
-                for key, entry in tallies[name].buffers.items()
-                if entry[0].memory == memory and key not in before.buffers
-            }
-            new = [entry for key, entry in arrived.items() if key not in old_buffers]
-            moved_here = arrived.keys() & old_buffers
-            grown -= sum(arrived[key][0].resident() for key in moved_here)
-            if name.startswith(imported):  # a new module's code and constants are warm-up
-                grown = sum(buffer.resident() for buffer, _ in new)
-            if grown >= _SMALLEST_HOLDER:
-                holders.append(_holder(tallies[name], before, memory, round(grown), new))
-    return sorted(holders, key=lambda holder: -holder.bytes)[:_MOST_HOLDERS]
+    def _search(self, blocks: list[Block], tiers: list[_Tier] | None, work: int) -> Found:
+        """Without tiers it starts from every object that the collector knows, for what only C code refers to."""
+        targets = array.array("Q", (number for block in blocks for number in block[:2])).tobytes()
+        start = [([root.value for root in tier.roots], *tier[1:]) for tier in tiers or ()]
+        paths, is_finished = core.find_holders(
+            targets,
+            _heaps(),
+            self._is_glibc,
+            start or gc.get_objects,
+            self._roots.stops,
+            _LIBRARIES_HOPS,
+            work,
+        )
+        roots = {id(root.value): root for tier in reversed(tiers or ()) for root in reversed(tier.roots)}
+        containers: dict[int, list[tuple[Block, Path]]] = {}
+        for block, reached in zip(blocks, paths, strict=True):
+            if reached is not None:
+                objects, hops = reached
+                path = Path(roots.get(id(objects[0])) or Root("", objects[0], "library"), objects, hops)
+                containers.setdefault(container_of(path), []).append((block, path))
+        holders: dict[int, Holder] = {}
+        largest = sorted(containers.values(), key=lambda held: -sum(block.resident for block, _ in held))
+        for rank, held in enumerate(largest):
+            block, path = max(held, key=lambda pair: pair[0].size)
+            # Past the first few they are scattered small things, and the last that was described stands for them.
+            if rank < _MOST_HOLDERS:
+                holder = describe(path, block, self._roots.ownership)
+            holders |= dict.fromkeys((block.address for block, _ in held), holder)
+        modules = [held[0][1].root.name for held in largest[:_MOST_HOLDERS] if held[0][1].root.is_module]
+        return Found(
+            holders, modules, None if is_finished else "there are too many objects to search them all"
+        )
 
 
-def _holder(tally: Tally, before: _Count, memory: str, grown: int, new: list[tuple[Buffer, Trail]]) -> Holder:
-    if tally.name.startswith(_REQUEST):
-        new = [entry for entry in new if type(entry[1][0]) is not str]  # an array there is the user's doing
-        if not new:
-            return Holder(PYTEST, PYTEST, grown, memory)
-        grown = min(grown, sum(buffer.size for buffer, _ in new))
-    if sum(buffer.size for buffer, _ in new) < grown / 2:
-        path = describe(tally.name, _chain(tally.newest))[0] if tally.newest else tally.name
-        return Holder(path, tally.name, grown, memory)
-    buffer, trail = max(new, key=lambda entry: entry[0].size)
-    path, note = describe(tally.name, _chain(trail))
-    # Text and streams that grow are being added to. So is a bytearray that grows in place.
-    added_to = is_a(trail[0], str | bytes | io.IOBase) or (
-        is_a(trail[0], bytearray) and any(address == buffer.address for address, _ in before.buffers)
-    )
-    replaced = len(before.buffers) == len(tally.buffers) and not added_to
-    return Holder(path, tally.name, grown, memory, note or buffer.note, buffer.size if replaced else None)
+def _blocks_of(shares: Sequence[Share]) -> list[Block]:
+    blocks = sorted((block for share in shares for block in share.blocks), key=lambda block: -block.resident)
+    return sorted(blocks[:_MOST_BLOCKS], key=lambda block: block.address)
 
 
-def _chain(trail: Trail | None) -> list[object]:
-    chain = []
-    while trail is not None:
-        value, trail = trail
-        chain.append(value)
-    return chain[::-1]
+def _named(roots: Iterable[Named], owner: str) -> list[Root]:
+    return [Root(name, value, owner) for name, value in roots]
+
+
+def _of_modules(names: Iterable[str], owner: str) -> list[Root]:
+    return [Root(name, namespace, owner, is_module=True) for name, namespace in namespaces(names)]
+
+
+def _of_threads() -> list[Root]:
+    """Ours are not among `threading`'s."""
+    if threading.active_count() == 1:
+        return []
+    theirs = {thread.ident for thread in threading.enumerate()}
+    return [
+        Root(f"a thread's local `{name}` in {function}", value, "user", thread=thread)
+        for thread, function, name, value in reversed(core.locals_of_threads())
+        if thread in theirs
+    ]
+
+
+def _heaps() -> bytes:
+    """Private anonymous memory. A pointer to anything else leads to code, to a file or to a library's globals."""
+    ranges = array.array("Q")
+    try:
+        maps = system.read_bytes("/proc/self/maps")
+    except OSError:
+        return b""
+    for match in _ANONYMOUS.finditer(maps):
+        ranges.extend((int(match[1], 16), int(match[2], 16) - int(match[1], 16)))
+    return ranges.tobytes()

@@ -1,7 +1,4 @@
-"""What the C allocator and Python's small-object allocator have handed out.
-
-RSS cannot tell a leak from free heap: a clean sweep moves it by a MiB a case, and these figures by a few KiB.
-"""
+"""The allocator that is really in use, the libraries' own pools, and Python's allocator for small objects."""
 
 from __future__ import annotations
 
@@ -10,16 +7,16 @@ import functools
 import mmap
 import re
 import sys
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Protocol
 
-
-class HeapUse(NamedTuple):
-    used: int
-    free: int  # owned by the allocator and not handed out
+from .._model.readings import HeapUse
+from .._native import core
 
 
 class Heap(Protocol):
     name: str
+    can_trim: bool
 
     def trim(self) -> None:
         """Give free pages back to the system."""
@@ -36,25 +33,34 @@ class _Mallinfo2(ctypes.Structure):
 
 class Glibc:
     name = "glibc"
+    can_trim = True
+
+    # The last totals of malloc_info's XML: free in fast bins and elsewhere, mapped blocks, and all arenas.
+    _TOTALS = re.compile(rb'<(?:total|system) type="(fast|rest|mmap|current)"[^>]* size="(\d+)"')
 
     def __init__(self, libc: ctypes.CDLL) -> None:
-        self._trim = libc.malloc_trim
+        self._libc = libc
         self._info = getattr(libc, "mallinfo2", None)  # since glibc 2.33
         if self._info is not None:
             self._info.restype = _Mallinfo2
 
     def trim(self) -> None:
-        self._trim(ctypes.c_size_t(0))
+        self._libc.malloc_trim(ctypes.c_size_t(0))
 
     def use(self) -> HeapUse | None:
-        if self._info is None:
+        if self._info is not None:
+            info = self._info()
+            return HeapUse(info.uordblks + info.hblkhd, info.fordblks)
+        totals = {name: int(size) for name, size in self._TOTALS.findall(_printed(self._libc.malloc_info, 0))}
+        if not totals:
             return None
-        info = self._info()
-        return HeapUse(info.uordblks + info.hblkhd, info.fordblks)
+        free = totals[b"fast"] + totals[b"rest"]
+        return HeapUse(totals[b"current"] + totals[b"mmap"] - free, free)
 
 
 class Jemalloc:
     name = "jemalloc"
+    can_trim = True
 
     def __init__(self, libc: ctypes.CDLL) -> None:
         self._control = libc.mallctl
@@ -77,8 +83,40 @@ class Jemalloc:
         return value.value
 
 
+class Tcmalloc:
+    name = "tcmalloc"
+    can_trim = True
+
+    def __init__(self, libc: ctypes.CDLL) -> None:
+        self._libc = libc
+
+    def trim(self) -> None:
+        self._libc.MallocExtension_ReleaseFreeMemory()
+
+    def use(self) -> HeapUse | None:
+        used, owned = ctypes.c_size_t(), ctypes.c_size_t()
+        self._libc.MallocExtension_GetNumericProperty(b"generic.current_allocated_bytes", ctypes.byref(used))
+        self._libc.MallocExtension_GetNumericProperty(b"generic.heap_size", ctypes.byref(owned))
+        return HeapUse(used.value, owned.value - used.value) if used.value else None
+
+
+class Mimalloc:
+    name = "mimalloc"
+    can_trim = True
+
+    def __init__(self, libc: ctypes.CDLL) -> None:
+        self._libc = libc
+
+    def trim(self) -> None:
+        self._libc.mi_collect(True)
+
+    def use(self) -> HeapUse | None:
+        return None  # only its debug builds count
+
+
 class UnknownHeap:
     name = "unknown"
+    can_trim = False
 
     def trim(self) -> None:
         """This allocator offers no way to."""
@@ -87,14 +125,51 @@ class UnknownHeap:
         return None
 
 
+# By a function that only it has. glibc has malloc_trim whoever does the allocating, so malloc's library decides.
+_HEAPS: dict[str, Callable[[ctypes.CDLL], Heap]] = {
+    "mallctl": Jemalloc,
+    "MallocExtension_ReleaseFreeMemory": Tcmalloc,
+    "mi_collect": Mimalloc,
+    "gnu_get_libc_version": Glibc,
+}
+
+
 def open_heap() -> Heap:
     if sys.platform == "linux":
-        libc = ctypes.CDLL(None)
-        if hasattr(libc, "mallctl"):
-            return Jemalloc(libc)
-        if hasattr(libc, "malloc_trim"):
-            return Glibc(libc)
+        everything = ctypes.CDLL(None)
+        # A program that is not position independent has a stub for malloc, but hardly for this.
+        home = _library_with(everything, "posix_memalign")
+        for function, heap in _HEAPS.items():
+            if home and _library_with(everything, function) == home:
+                return heap(everything)
     return UnknownHeap()
+
+
+def _library_with(libraries: ctypes.CDLL, function: str) -> int | None:
+    found = (ctypes.c_void_p * 4)()  # Dl_info
+    is_known = hasattr(libraries, function) and libraries.dladdr(libraries[function], found)
+    base: int | None = found[1] if is_known else None
+    return base
+
+
+def empty_library_pools() -> None:
+    """Arrow keeps what is freed in an allocator of its own, which would hide the next test's peak."""
+    arrow = sys.modules.get("pyarrow.lib")
+    if arrow is not None and (default_pool := vars(arrow).get("default_memory_pool")):
+        default_pool().release_unused()
+
+
+def _printed(printer: ctypes._NamedFuncPointer, *arguments: int) -> bytes:
+    """What a C function prints to the stream that is its last argument."""
+    libc, text, size = _libc(), ctypes.c_void_p(), ctypes.c_size_t()
+    stream = ctypes.c_void_p(libc.open_memstream(ctypes.byref(text), ctypes.byref(size)))
+    if not stream:
+        return b""
+    printer(*arguments, stream)
+    libc.fclose(stream)
+    printed = ctypes.string_at(text, size.value)
+    libc.free(text)
+    return printed
 
 
 class SmallObjects:
@@ -106,22 +181,16 @@ class SmallObjects:
     _FIGURES = re.compile(rb"bytes/arena *= *([\d,]+)\s+# bytes in allocated blocks *= *([\d,]+)")
 
     def __init__(self) -> None:
-        self._text = ctypes.create_string_buffer(16384)
-        self._print = getattr(ctypes.pythonapi, "_PyObject_DebugMallocStats", None)
-        self._libc = _libc() if sys.platform == "linux" else None
-        if self._libc is not None:
-            self._libc.fmemopen.restype = ctypes.c_void_p
+        is_linux = sys.platform == "linux"
+        self._print = getattr(ctypes.pythonapi, "_PyObject_DebugMallocStats", None) if is_linux else None
+        self._address = ctypes.cast(self._print or 0, ctypes.c_void_p).value or 0
 
     def use(self) -> HeapUse:
         """Zeros where Python does not say: the arenas then count as plain mappings."""
-        if self._print is None or self._libc is None:
+        if self._print is None:
             return HeapUse(0, 0)
-        stream = ctypes.c_void_p(self._libc.fmemopen(self._text, ctypes.c_size_t(len(self._text)), b"w"))
-        if not stream:
-            return HeapUse(0, 0)
-        self._print(stream)
-        self._libc.fclose(stream)
-        match = self._FIGURES.search(self._text.value)
+        text = core.print_objects(self._address) if core else _printed(self._print)
+        match = self._FIGURES.search(text, max(text.find(b"bytes/arena"), 0))
         if match is None:
             return HeapUse(0, 0)
         arenas, used = (int(figure.replace(b",", b"")) for figure in match.groups())
@@ -141,4 +210,6 @@ def touched_bytes(address: int, size: int) -> int:
 
 @functools.cache
 def _libc() -> ctypes.PyDLL:
-    return ctypes.PyDLL(None)
+    libc = ctypes.PyDLL(None)
+    libc.open_memstream.restype = ctypes.c_void_p
+    return libc

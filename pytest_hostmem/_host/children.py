@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import re
 import sys
 from functools import partial
 
-from . import system
-from .lookout import extension
+from .._native import core
+from . import procfs, system
 
 _ROLLUP = re.compile(rb"^(Pss_Anon|Pss_Shmem|SwapPss):\s*(\d+)", re.MULTILINE)
 _STATUS = re.compile(rb"^(RssAnon|RssShmem|VmSwap):\s*(\d+)", re.MULTILINE)
@@ -21,7 +22,7 @@ class Children:
         if sys.platform != "linux":
             self.unavailable = f"{sys.platform} does not say how pages are shared between processes"
             return
-        # PyDLL keeps the GIL: giving it up would make the sampler wait for it a second time.
+        # PyDLL keeps the GIL: giving it up would make our thread wait for it a second time.
         options = os.WEXITED | os.WNOHANG | os.WNOWAIT
         self._peek = partial(
             ctypes.PyDLL(None).waitid, os.P_ALL, 0, ctypes.create_string_buffer(128), options
@@ -29,19 +30,19 @@ class Children:
         self._lists_children = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
         if not os.path.exists("/proc/self/smaps_rollup"):
             self.unavailable = "this kernel has no /proc/PID/smaps_rollup"
+        elif b"Pss_Anon" not in procfs.read_bytes("/proc/self/smaps_rollup"):
+            self.unavailable = "kernels before Linux 5.3 do not tell a child's memory from its files' pages"
 
     def exist(self) -> bool:
         """Takes a microsecond, and reaps nobody."""
-        return not self.unavailable and (extension.has_children() if extension else self._peek() == 0)
+        return not self.unavailable and (core.has_children() if core else self._peek() == 0)
 
     def descendants(self) -> list[int]:
-        if not self._lists_children:
-            import psutil
-
-            return sorted(child.pid for child in psutil.Process().children(recursive=True))
+        by_parent = None if self._lists_children else _all_by_parent()
         found, parents = [], [system.getpid()]
         while parents:
-            children = _children_of(parents.pop())
+            parent = parents.pop()
+            children = _children_of(parent) if by_parent is None else by_parent.get(parent, [])
             found += children
             parents += children
         return sorted(found)
@@ -49,7 +50,7 @@ class Children:
     def fingerprint(self) -> list[tuple[int, bytes]] | None:
         """Changes when a descendant comes, goes or takes a page fault. Far cheaper than `held`."""
         try:
-            stats = [(pid, system.read_bytes(f"/proc/{pid}/stat")) for pid in self.descendants()]
+            stats = [(pid, procfs.read_bytes(f"/proc/{pid}/stat")) for pid in self.descendants()]
         except OSError:
             return None
         return [(pid, stat.rpartition(b")")[2].split()[7]) for pid, stat in stats]
@@ -73,19 +74,28 @@ class Children:
 
     def _with_own_memory(self) -> list[int]:
         """Leaves out zombies, and vfork children, which borrow our memory until they exec."""
-        sizes = {pid: system.read_bytes(f"/proc/{pid}/statm") for pid in self.descendants()}
-        ours = system.read_bytes("/proc/self/statm")
+        sizes = {pid: procfs.read_bytes(f"/proc/{pid}/statm") for pid in self.descendants()}
+        ours = procfs.read_bytes("/proc/self/statm")
         return [pid for pid, size in sizes.items() if size != ours and not size.startswith(b"0 ")]
 
 
 def _children_of(pid: int) -> list[int]:
     try:
-        tasks = system.listdir(f"/proc/{pid}/task")
-        lists = [system.read_bytes(f"/proc/{pid}/task/{task}/children") for task in tasks]
+        tasks = procfs.listdir(f"/proc/{pid}/task")
+        lists = [procfs.read_bytes(f"/proc/{pid}/task/{task}/children") for task in tasks]
     except OSError:
         return []
     return [int(child) for children in lists for child in children.split()]
 
 
+def _all_by_parent() -> dict[int, list[int]]:
+    found: dict[int, list[int]] = {}
+    for pid in filter(str.isdigit, procfs.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            parent = procfs.read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split()[1]
+            found.setdefault(int(parent), []).append(int(pid))
+    return found
+
+
 def _total(path: str, fields: re.Pattern[bytes]) -> int:
-    return sum(int(size) for _, size in fields.findall(system.read_bytes(path))) << 10
+    return sum(int(size) for _, size in fields.findall(procfs.read_bytes(path))) << 10

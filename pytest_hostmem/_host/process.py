@@ -3,34 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import mmap
 import os
 import re
 import sys
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
+from .._model.readings import Reading
+from .._native import core
 from . import system
-from .lookout import extension
-
-
-class Reading(NamedTuple):
-    anonymous: int
-    shared: int
-    file: int
-    swapped: int
-    high: int  # the most RSS since the last reset
-    locked: int
-    mapped: int  # private writable address space, touched or not
-    threads: int
-    host: int  # anonymous, shared and swapped
-    rss: int  # anonymous, shared and file
-
-    @classmethod
-    def of(cls, anonymous: int, shared: int, file: int, swapped: int, *rest: int) -> Reading:
-        """Works out the two sums."""
-        sums = anonymous + shared + swapped, anonymous + shared + file
-        return cls._make((anonymous, shared, file, swapped, *rest, *sums))
 
 
 class ProcessProbe(Protocol):
@@ -51,6 +32,7 @@ class ProcessProbe(Protocol):
 
 
 _FREED = re.compile(rb"\npgfree (\d+)")
+_LONGEST_FILE = 16384
 _STILL = 16 * 1024
 _STATUS = re.compile(
     rb"VmLck:\s*(\d+).*?VmHWM:\s*(\d+).*?RssAnon:\s*(\d+).*?RssFile:\s*(\d+).*?RssShmem:\s*(\d+)"
@@ -63,16 +45,12 @@ class LinuxProcess:
     splits_rss = True
 
     def __init__(self) -> None:
-        # PyDLL keeps the GIL, so a reading and the stack taken next belong to the same moment.
-        self._pread = ctypes.PyDLL(None).pread
-        self._pread.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_long)
-        self._buffer = ctypes.create_string_buffer(16384)
-        self._status = system.open_aside("/proc/self/status", os.O_RDONLY)
+        self.status = system.open_aside("/proc/self/status", os.O_RDONLY)
         self._statm = system.open_aside("/proc/self/statm", os.O_RDONLY)
         self._vmstat: int | None = None
         with contextlib.suppress(OSError):
             self._vmstat = system.open_aside("/proc/vmstat", os.O_RDONLY)
-        self._clear_refs: int | None = None
+        self.clear_refs: int | None = None
         self.sampled_because: str | None = None
         try:
             self.read()
@@ -80,20 +58,19 @@ class LinuxProcess:
             self.close()
             raise
         try:
-            self._clear_refs = system.open_aside("/proc/self/clear_refs", os.O_WRONLY)
+            self.clear_refs = system.open_aside("/proc/self/clear_refs", os.O_WRONLY)
         except OSError as error:
             self.sampled_because = f"the kernel's high-water mark cannot be reset ({error})"
 
     def read(self) -> Reading:
-        fields = extension.read(self._status) if extension else self._read_slowly()
+        fields = core.read_status(self.status) if core else self._read_slowly()
         if fields is None:
             raise OSError("/proc/self/status does not give the parts of RSS")
         reading = tuple.__new__(Reading, fields)
-        return reading if self._clear_refs is not None else reading._replace(high=reading.rss)
+        return reading if self.clear_refs is not None else reading._replace(high=reading.rss)
 
     def _read_slowly(self) -> tuple[int, ...] | None:
-        size = self._pread(self._status, self._buffer, len(self._buffer), 0)
-        match = _STATUS.search(self._buffer, 0, max(size, 0))
+        match = _STATUS.search(system.pread(self.status, _LONGEST_FILE, 0))
         if match is None:
             return None
         locked, high, anonymous, file, shared, mapped, swapped, threads = map(int, match.groups())
@@ -108,23 +85,22 @@ class LinuxProcess:
         return abs(pages * mmap.PAGESIZE - since.rss) > _STILL
 
     def reset_high(self) -> None:
-        if self._clear_refs is None:
+        if self.clear_refs is None:
             return
         try:
-            system.write(self._clear_refs, b"5")
+            system.write(self.clear_refs, b"5")
         except OSError as error:
-            self._clear_refs = None
+            self.clear_refs = None
             self.sampled_because = f"the kernel's high-water mark cannot be reset ({error})"
 
     def pages_freed(self) -> int | None:
         if self._vmstat is None:
             return None
-        size = self._pread(self._vmstat, self._buffer, len(self._buffer), 0)
-        match = _FREED.search(self._buffer, 0, max(size, 0))
+        match = _FREED.search(system.pread(self._vmstat, _LONGEST_FILE, 0))
         return int(match[1]) * mmap.PAGESIZE if match else None
 
     def close(self) -> None:
-        for descriptor in (self._status, self._statm, self._vmstat, self._clear_refs):
+        for descriptor in (self.status, self._statm, self._vmstat, self.clear_refs):
             if descriptor is not None:
                 with contextlib.suppress(OSError):
                     system.close(descriptor)

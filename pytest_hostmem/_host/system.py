@@ -21,15 +21,18 @@ now = partial(time.perf_counter)
 cpu_time = partial(time.process_time)
 getpid = partial(os.getpid)
 listdir = partial(os.listdir)
+scandir = partial(os.scandir)
 stat = partial(os.stat)
 write = partial(os.write)
 close = partial(os.close)
 unlink = partial(os.unlink)
+_duplicate = partial(os.dup)
 _open = partial(os.open)
 _file = partial(io.FileIO)
 
 if sys.platform != "win32":
     pread = partial(os.pread)
+    statvfs = partial(os.statvfs)
 
 _EPOCH = time.time() - now()
 _HIGH_DESCRIPTOR = 200
@@ -67,13 +70,19 @@ def read_bytes(path: str) -> bytes:
         return file.readall()
 
 
-def open_aside(path: str, flags: int) -> int:
-    """A descriptor with a high number, which a test that closes and reopens low ones cannot come to share."""
-    descriptor = _open(path, flags, 0o644)
+def duplicate_aside(descriptor: int) -> int:
+    """A copy with a high number, which a test that closes and reopens low ones cannot come to share."""
     if sys.platform != "win32":
         import fcntl
 
         with contextlib.suppress(OSError):
-            low, descriptor = descriptor, fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
-            close(low)
-    return descriptor
+            return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
+    return _duplicate(descriptor)
+
+
+def open_aside(path: str, flags: int) -> int:
+    low = _open(path, flags, 0o644)
+    try:
+        return duplicate_aside(low)
+    finally:
+        close(low)

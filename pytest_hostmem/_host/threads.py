@@ -1,6 +1,7 @@
-"""A background thread that the tests do not notice.
+"""Background threads that the tests do not notice.
 
-It is a bare `_thread`, so `threading.enumerate()` and coverage tools never see it.
+They are bare `_thread`s, so `threading.enumerate()` and coverage tools never see them. They block every signal, and
+stop around a fork.
 """
 
 from __future__ import annotations
@@ -9,96 +10,100 @@ import contextlib
 import ctypes
 import functools
 import os
-import platform
+import signal
 import sys
 import threading
 from _thread import LockType, get_native_id
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Protocol
 
 from . import system
-from .lookout import Lookout
 
-_PATIENCE = 2.0
-_SLICE_NS = 100_000
-_IS_LINUX_64 = sys.platform == "linux" and sys.maxsize > 2**32
-_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}.get(platform.machine()) if _IS_LINUX_64 else None
+_PATIENCE = 2.0  # seconds for a thread to end
 
 
-class _SchedulingAttributes(ctypes.Structure):
-    _fields_ = (
-        *(("size", ctypes.c_uint32), ("policy", ctypes.c_uint32), ("flags", ctypes.c_uint64)),
-        *(("nice", ctypes.c_int32), ("priority", ctypes.c_uint32)),
-        *(("runtime", ctypes.c_uint64), ("deadline", ctypes.c_uint64), ("period", ctypes.c_uint64)),
-    )
+class Restartable(Protocol):
+    def start(self) -> None: ...
+    def stop(self) -> None: ...
 
 
-def _ask_for_short_slices() -> None:
-    """Since Linux 6.12 such a thread runs as soon as it wakes, also when every core is busy. It gets no more time."""
-    if _SCHED_SETATTR is not None:
-        libc = ctypes.PyDLL(None)
-        policy, nice = libc.sched_getscheduler(0), libc.getpriority(0, 0)
-        attributes = _SchedulingAttributes(
-            ctypes.sizeof(_SchedulingAttributes), policy, 0, nice, 0, _SLICE_NS
-        )
-        if policy == 0:  # the ordinary one
-            libc.syscall(
-                ctypes.c_long(_SCHED_SETATTR), ctypes.c_long(0), ctypes.byref(attributes), ctypes.c_long(0)
-            )
+running: dict[Restartable, None] = {}  # in the order of their starts
+_paused_for_fork: list[Restartable] = []
+_idents: set[int] = set()
 
 
-class Ticker:
+def is_ours() -> bool:
+    return system.thread_ident() in _idents
+
+
+class Sleeper:
+    def __init__(self) -> None:
+        self._asleep = system.new_lock()
+        self._asleep.acquire()
+
+    def sleep(self, seconds: float) -> bool:
+        """Returns whether it was woken."""
+        return self._asleep.acquire(timeout=seconds)
+
+    def wake(self) -> None:
+        """Ends the present sleep, or else the next."""
+        with contextlib.suppress(RuntimeError):  # already done
+            self._asleep.release()
+
+
+@contextlib.contextmanager
+def all_signals_blocked() -> Iterator[None]:
+    """A new thread inherits the mask. Otherwise it would take the signals that a test has blocked."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class BackgroundThread:
     def __init__(
-        self, tick: Callable[[], float], on_fault: Callable[[Exception], None], lookout: Lookout
+        self, step: Callable[[], None], wake: Callable[[], None], on_fault: Callable[[Exception], None]
     ) -> None:
-        """`tick` returns the least seconds until its next call."""
-        self._tick = tick
+        """`step` is called again and again, and sleeps by itself. `wake` ends that sleep."""
+        self._step = step
+        self._wake = wake
         self._on_fault = on_fault
-        self.lookout = lookout  # `tick` may replace it
-        self._ident: int | None = None
         self._native_id = 0
 
-    @property
-    def running(self) -> bool:
-        return self in _running
-
     def start(self) -> None:
-        if self.running:
+        if self in running:
             return
         self._stopped = system.new_lock()
         self._stopped.acquire()
-        _running.add(self)
+        running[self] = None
         try:
-            self._ident = system.start_thread(self._run, (self._stopped,))
+            with all_signals_blocked():
+                system.start_thread(self._run, (self._stopped,))
         except RuntimeError as fault:  # no more threads are allowed
-            _running.discard(self)
+            del running[self]
             self._on_fault(fault)
-
-    def wake(self) -> None:
-        if self.running:
-            self.lookout.interrupt()
-        else:
-            self.start()
 
     def _run(self, stopped: LockType) -> None:
         self._native_id = get_native_id()
-        _ask_for_short_slices()
+        _idents.add(system.thread_ident())
         try:
-            while self.running and stopped is self._stopped:
-                period = self._tick()
-                if self.running:
-                    self.lookout.wait(period)
+            while self in running and stopped is self._stopped:
+                self._step()
         except Exception as fault:
             self._on_fault(fault)
         finally:
+            _idents.discard(system.thread_ident())
             stopped.release()
 
     def stop(self) -> None:
         """Returns once the kernel no longer counts the thread."""
-        _paused_for_fork.discard(self)
-        if not self.running or self._ident == system.thread_ident():
+        if not forget(self) or is_ours():
             return
-        _running.discard(self)
-        self.lookout.interrupt()
+        self._wake()
         deadline = system.now() + _PATIENCE
         self._stopped.acquire(timeout=_PATIENCE)
         with contextlib.suppress(OSError):
@@ -106,28 +111,34 @@ class Ticker:
                 system.stat(f"/proc/self/task/{self._native_id}")
 
 
-_running: set[Ticker] = set()
-_paused_for_fork: set[Ticker] = set()
+def forget(thread: Restartable) -> bool:
+    """Returns whether it was running."""
+    if thread in _paused_for_fork:
+        _paused_for_fork.remove(thread)
+    return running.pop(thread, False) is None
 
 
 def _before_fork() -> None:
     if threading.active_count() == 1:  # with other threads about, Python warns with or without us
-        for _ in range(2):  # one ticker may have been starting another
-            for ticker in list(_running):
-                ticker.stop()
-                _paused_for_fork.add(ticker)
+        for thread in reversed(list(running)):
+            thread.stop()
+            _paused_for_fork.append(thread)
 
 
 @ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)  # type: ignore[untyped-decorator]
 def _after_fork(argument: object) -> int:
     while _paused_for_fork:
-        _paused_for_fork.pop().start()
+        with contextlib.suppress(
+            OSError
+        ):  # no more threads are allowed; the edges of each window are still read
+            _paused_for_fork.pop().start()
     return 0
 
 
 def _in_child() -> None:
-    _running.clear()
+    running.clear()
     _paused_for_fork.clear()
+    _idents.clear()
 
 
 if hasattr(os, "register_at_fork"):

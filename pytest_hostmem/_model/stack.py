@@ -1,57 +1,31 @@
-"""Stacks as plain data that hold no frame, and so none of the user's objects."""
+"""Stacks as plain data. They hold no frame or code object, and so none of the user's objects."""
 
 from __future__ import annotations
 
-from types import CodeType, FrameType
-
-# Each frame's code and the offset of its running instruction, the innermost frame first.
-Stack = tuple[tuple[CodeType, int], ...]
+from typing import NamedTuple
 
 IMPORT_FUNCTION = "_find_and_load"
-_DEEPEST = 200
 
 
-def capture(frame: FrameType | None) -> Stack:
-    frames: list[tuple[CodeType, int]] = []
-    while frame is not None and len(frames) < _DEEPEST:
-        code = frame.f_code
-        frames.append((code, frame.f_lasti))
-        if code.co_name == "_multicall":  # from here outwards it is all pytest's
-            break
-        frame = frame.f_back
-    return tuple(frames)
+class Frame(NamedTuple):
+    file: str
+    function: str  # qualified, where that is known
+    line: int
+    end_line: int = -1  # these five are -1 where only the line is known
+    column: int = -1
+    end_column: int = -1
+    first_line: int = -1  # of the function
+    offset: int = -1  # of the running instruction
 
 
-def is_import(stack: Stack) -> bool:
-    """For a sampled stack, which leaves out the inside of a library's import."""
-    return bool(stack) and stack[0][0].co_name == IMPORT_FUNCTION
+Frames = tuple[Frame, ...]  # the innermost first
 
 
-def identity(stack: Stack) -> tuple[int, ...]:
-    """Code objects are slow to hash, and two files' copies of one function are equal."""
-    return tuple([id(code) + (offset << 64) for code, offset in stack])
+class Stack(NamedTuple):
+    frames: Frames = ()
+    native: tuple[int, ...] = ()  # the addresses of the functions beneath them, the innermost first
+    regions: tuple[str, ...] = ()  # the outermost first
+    running: Frames = ()  # where the test was, if the memory was not seen being taken by the test's thread
 
 
-class Origin:
-    """Where the sampler saw memory rise. Never changed."""
-
-    __slots__ = ("_key", "earlier", "regions", "stack", "sudden")
-
-    def __init__(
-        self, stack: Stack, regions: tuple[str, ...] = (), sudden: bool = False, earlier: bool = False
-    ) -> None:
-        self.stack = stack
-        self.regions = regions
-        # The sampler had to wait for the GIL, so the memory came all at once, at or before this instruction.
-        self.sudden = sudden
-        self.earlier = earlier  # and the instruction was still running, so it was before
-        self._key = (identity(stack), regions, sudden, earlier)
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is Origin and self._key == other._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-
-NOWHERE = Origin(())
+NOWHERE = Stack()

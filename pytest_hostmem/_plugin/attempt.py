@@ -8,13 +8,14 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
-from typing import Any
 
 import pytest
 
 from .._attribution.source import read_text
-from .._capture.request import Measuring, Request
+from .._capture.request import Request
+from .._capture.window import Window
 from .._devices.meter import DeviceNeeds
+from .._model.accuracy import PEAK_ACCURACY
 from .._model.records import TestRecord
 from .._verdicts.checks import allowance
 from .._verdicts.sweeps import subject_of
@@ -23,7 +24,6 @@ from .parameters import factors, plain
 from .verdict_delivery import HeldReport, is_strict_xpass
 from .watch import Watch
 
-_PEAK_KEYS = {"expected", "peak", "copy", "readback", "comparison"}
 _DRIVER_KEYS = {"pinned_allocations", "pageable_readback"}
 _TORCHS_PEAKS = ("max_memory_allocated", "max_memory_reserved")
 _TELLING_WORDS = re.compile(
@@ -47,7 +47,7 @@ class Attempt:
     sections: int  # the captured output that earlier attempts left
     request: Request | None = None
     watch: Watch | None = None
-    measuring: Measuring | None = None
+    window: Window | None = None
     budgets: dict[str, float | None] = field(default_factory=dict)
     outcome: str = "passed"
     call_report: pytest.TestReport | None = None
@@ -91,7 +91,7 @@ class Attempt:
         """For a wider fixture that is set up on the way."""
         own = self.request or Request()
         needs = DeviceNeeds(keep_peaks=own.device.keep_peaks)
-        return Request(device=needs, watcher=own.watcher, limit=own.limit)
+        return Request(device=needs, ignored_below=PEAK_ACCURACY, rival=own.rival, listener=own.listener)
 
     def blank_record(self, worker: str | None) -> functools.partial[TestRecord]:
         """The record without its figures."""
@@ -107,6 +107,7 @@ class Attempt:
             expected=None if expected is None else round(expected),
             allowed=allowance(budgets),
             budgets=budgets,
+            waived=tuple(key for key, value in self.budgets.items() if value is None),
             params={name: plain(value) for name, value in parameters.items()},
             factors=factors(parameters),
             reached=self.watch.reached if self.watch else None,
@@ -114,19 +115,17 @@ class Attempt:
         )
 
 
-def request_for(attempt: Attempt, keys: set[str], *, every_peak_counts: bool) -> Request:
+def request_for(attempt: Attempt, keys: set[str]) -> Request:
     """`keys`: the budgets that the test declares."""
     item = attempt.item
     from_body = "hostmem" in getattr(item, "fixturenames", ())
-    judges_peak = every_peak_counts or from_body or not keys.isdisjoint(_PEAK_KEYS)
     return Request(
         group=subject_of(item.nodeid, attempt.sweep),
-        careful=bool(keys) or from_body,
-        judges_peak=judges_peak,
-        needs_events="reallocations" in keys,
+        budgets=keys,
+        is_careful=bool(keys) or from_body,
         device=_device_needs(item, keys, from_body=from_body),
-        rival=functools.partial(_rival, item),
-        timeout=functools.partial(_timeout, item),
+        rival=_rival(item),
+        memray_obstacle=functools.partial(_memray_obstacle, item),
     )
 
 
@@ -154,26 +153,24 @@ def _words_in(path: Path) -> frozenset[str]:
 
 
 def _rival(item: pytest.Item) -> str | None:
-    """A process has room for one memray tracker, one tracemalloc and one profiler."""
-    if item.config.getoption("memray", False) or any(map(item.get_closest_marker, _PEER_MARKERS)):
-        return "pytest-memray is tracing this test"
-    if item.config.pluginmanager.has_plugin("memray") and item.config.getini("memray"):
-        return "pytest-memray is tracing this test"
+    """A process has room for one tracker."""
+    config = item.config
+    if not config.pluginmanager.has_plugin("memray"):
+        return None
+    is_traced = (
+        config.option.memray
+        or config.getini("memray")
+        or any(m.name in _PEER_MARKERS for m in item.iter_markers())
+    )
+    return "pytest-memray is tracing, and a process has room for one tracker" if is_traced else None
+
+
+def _memray_obstacle(item: pytest.Item) -> str | None:
     if "benchmark" in getattr(item, "fixturenames", ()):
-        return "tracing would spoil this benchmark's timings"
+        return "memray would spoil this benchmark's timings"
     return "this file uses a tracer or a profiler of its own" if _traces_by_itself(str(item.path)) else None
 
 
 @functools.lru_cache(maxsize=16)
 def _traces_by_itself(path: str) -> bool:
     return _OWN_TRACING.search(read_text(path) or "") is not None
-
-
-def _timeout(item: pytest.Item) -> float | None:
-    if not item.config.pluginmanager.has_plugin("timeout") and not item.config.pluginmanager.has_plugin(
-        "pytest_timeout"
-    ):
-        return None
-    mark = item.get_closest_marker("timeout")
-    given: Any = mark and (mark.args[0] if mark.args else mark.kwargs.get("timeout"))
-    return float(given or getattr(item.config, "_env_timeout", None) or 0) or None

@@ -4,96 +4,88 @@ from __future__ import annotations
 
 import os
 import sys
-import traceback
+import tempfile
 from functools import partial
-from types import TracebackType
 
 import pytest
 
-from .._attribution.ownership import Ownership
+from .._analysis.record import analyse, needs_attribution
+from .._attribution.attributor import Attributor
 from .._attribution.rules import Rules
-from .._capture.aftermath import Leftovers
-from .._capture.meter import Meter
-from .._capture.request import Measuring, Request
-from .._capture.tracers import Tracers
-from .._capture.tracing import TracingPolicy
+from .._capture.faults import Faults
+from .._capture.meter import Meter, MeterOptions
+from .._capture.request import Leftovers, Request
+from .._capture.window import Window
 from .._devices.meter import DeviceMeter
-from .._holders.search import HolderSearch
+from .._holders.roots import Roots
 from .._host import machine, system
+from .._host.ownership import Ownership
+from .._host.tmpfs import tmpfs_folders
 from .._model.records import TestRecord
 from .._storage.entries import Facts
 from .markers import parameters_of
 from .publisher import Publisher
-from .references import Roots
+from .references import TestRoots
 from .settings import Settings
+
+# Everything is within reach of these, so a search enters them last.
+_PYTESTS_OWN = (
+    pytest.Item,
+    pytest.Collector,
+    pytest.Config,
+    pytest.FixtureRequest,
+    pytest.PytestPluginManager,
+)
 
 
 class GuardedMeter:
-    """As a context manager it swallows our own errors, and warns about the first."""
-
     def __init__(self, session: pytest.Session, settings: Settings, publisher: Publisher) -> None:
         self.ownership = Ownership(str(session.config.rootpath))
-        self.roots = Roots()
+        self.roots = TestRoots()
+        self.faults = Faults(publisher.warn)
+        self.step = self.faults.step
         self.meter: Meter | None = None
         self.unmeasured: dict[str, str] = {}
-        self.fault: str | None = None  # the latest
         self._session = session
         self._settings = settings
         self._publisher = publisher
-        self._open: list[Measuring] = []  # the innermost last
+        self._attributor = Attributor(self.ownership, Rules(settings.names))
+        self._open: list[Window] = []  # the innermost last
         self._pid = 0
         self._modules = 0
         self._facts = Facts(publisher.worker)
         self._machine = machine.describe_machine()
         self.ensure_started()
 
-    def __enter__(self) -> None:
-        return None
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
-        if isinstance(error, Exception):
-            self._on_fault(error)
-        return isinstance(error, Exception)
-
-    def _on_fault(self, error: Exception) -> None:
-        first, self.fault = self.fault is None, f"{type(error).__name__}: {error}"
-        if first:
-            *_, (frame, line) = traceback.walk_tb(error.__traceback__)
-            where = f"{os.path.basename(frame.f_code.co_filename)}:{line}"
-            self._publisher.warn(
-                f"some figures are not measured, after an error in pytest-hostmem ({where}): {self.fault}"
-            )
-
     def ensure_started(self) -> None:
         """A forked child, as under pytest-forked, needs a meter of its own."""
         if self._pid == system.getpid():
             return
         self._pid, self.meter = system.getpid(), None
-        settings, folder = self._settings, self._publisher.folder
-        with self:
-            search = HolderSearch(
-                self.ownership,
-                self.roots,
-                {"request.session": self._session, "request.config": self._session.config},
-            )
-            self.meter = Meter(
-                self.ownership,
-                Rules(settings.names),
-                search,
-                TracingPolicy(
-                    settings.trace,
-                    Tracers(str(folder) if folder else None, self._publisher.warn),
-                    self.ownership,
-                ),
-                DeviceMeter(trace_driver=settings.cuda),
+        session, settings, publisher = self._session, self._settings, self._publisher
+        with self.step():
+            folders = [
+                "/dev/shm",
+                tempfile.gettempdir(),
+                session.config.getoption("basetemp", None) or os.curdir,
+            ]
+            options = MeterOptions(
+                trace=settings.trace,
                 may_settle=settings.settle,
-                on_fault=self._on_fault,
+                folder=str(publisher.folder) if publisher.folder else None,
+                last_words=publisher.blocks_path,
+                tmpfs_folders=tmpfs_folders(map(str, folders)),
+                warn=publisher.warn,
             )
-            self.meter.recount()
+            of_pytest = [("request.session", session), ("request.config", session.config)]
+            roots = Roots(self.ownership, self.roots, of_pytest, _PYTESTS_OWN)
+            self.meter = Meter(
+                options, self._attributor, roots, DeviceMeter(trace_driver=settings.cuda), self.faults
+            )
 
-    def begin(self, request: Request) -> Measuring | None:
+    def begin(self, request: Request) -> Window | None:
         """Windows nest: the one that is open waits for the new one."""
-        with self:
+        with self.step():
             if self.meter:
                 self.pause()
                 self._open.append(self.meter.open(request))
@@ -102,39 +94,45 @@ class GuardedMeter:
 
     def end(
         self,
-        measuring: Measuring | None,
+        window: Window | None,
         blank: partial[TestRecord],
         item: pytest.Item | None,
         leftovers: Leftovers,
     ) -> TestRecord:
-        if self.meter and measuring:
-            self._open.remove(measuring)
-            with self:
-                return self.meter.close(measuring, blank, parameters_of(item) if item else {}, leftovers)
-            with self:
-                self.meter.abandon(measuring)
+        if self.meter and window:
+            self._open.remove(window)
+            self._attributor.begin_case(parameters_of(item) if item else {})
+            with self.step():
+                capture = self.meter.close(window, leftovers)
+                record = analyse(capture, blank, self._attributor, self.meter.symbols, self.step)
+                if needs_attribution(capture):
+                    del capture
+                    self._attributor.begin_case({})
+                    with self.step():
+                        self.meter.after_analysis()
+                return record
         return blank(
-            unmeasured=dict.fromkeys(("peak", "retained"), f"an error in pytest-hostmem: {self.fault}")
+            unmeasured=dict.fromkeys(("peak", "retained"), self.faults.latest or "there is no meter")
         )
 
     def pause(self) -> None:
         if self._open and self.meter:
-            with self:
+            with self.step(self._open[-1].lower_bounds, "peak", "retained"):
                 self.meter.pause(self._open[-1])
 
     def resume(self) -> None:
         if self._open and self._open[-1].paused_at and self.meter:
-            with self:
+            with self.step(self._open[-1].lower_bounds, "peak", "retained"):
                 self.meter.resume(self._open[-1])
 
-    def recount(self, *, collect: bool = False) -> None:
+    def start_afresh(self, *, collect: bool = False) -> None:
         if self.meter:
-            with self:
-                self.meter.recount(collect=collect)
+            with self.step():
+                self.meter.start_afresh(collect=collect)
 
     def abandon_all(self) -> None:
         while self._open and self.meter:
-            with self:
+            with self.step():
                 self.meter.abandon(self._open.pop())
 
     def publish_facts(self, *, always: bool = False) -> None:
@@ -142,9 +140,11 @@ class GuardedMeter:
         if not always and len(sys.modules) == self._modules:
             return
         self._modules = len(sys.modules)
-        with self:
+        with self.step():
             cards = self.meter.device.machine() if self.meter else {}
-            self.unmeasured = self.meter.unmeasured() if self.meter else {"peak": self.fault or "no meter"}
+            self.unmeasured = (
+                self.meter.unmeasured() if self.meter else {"peak": self.faults.latest or "no meter"}
+            )
             facts = Facts(
                 self._publisher.worker, self.unmeasured, self._machine | cards, machine.imported_libraries()
             )
@@ -155,6 +155,7 @@ class GuardedMeter:
     def shut_down(self) -> None:
         meter, self.meter = self.meter, None
         if meter is not None:
-            with self:
-                meter.shut_down()
+            with self.step():
                 meter.device.close()
+            with self.step():
+                meter.shut_down()

@@ -32,6 +32,10 @@ class Publisher:
             self._lose_journal(error)
 
     @property
+    def blocks_path(self) -> str | None:
+        return str(self._journal.blocks_path) if self._journal else None
+
+    @property
     def is_forked(self) -> bool:
         return system.getpid() != self._pid
 

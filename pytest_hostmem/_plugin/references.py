@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import inspect
 import re
@@ -14,6 +15,10 @@ from typing import Any
 import pytest
 
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_NODE_ATTRIBUTES = frozenset(
+    "name parent config session path fspath keywords own_markers extra_keyword_matches stash user_properties "  # noqa: SIM905
+    "originalname callspec fixturenames funcargs".split()
+)
 
 
 def drop_frames(tracebacks: list[TracebackType]) -> None:
@@ -50,14 +55,16 @@ def captured_bytes(item: pytest.Item, first: int) -> int:
     return sum(sys.getsizeof(content) for _, _, content in item._report_sections[first:])
 
 
-class Roots:
+class TestRoots:
     """The places, besides modules, where a holder search starts."""
+
+    __test__ = False
 
     def __init__(self) -> None:
         self.current: pytest.Item | None = None
         self.extra: list[tuple[str, object]] = []
         self._fixtures: dict[pytest.FixtureDef[Any], None] = {}
-        self._keepers: list[pytest.Item] = []
+        self._keepers: collections.deque[pytest.Item] = collections.deque(maxlen=256)
 
     def add_fixture(self, fixture: pytest.FixtureDef[Any]) -> None:
         self._fixtures[fixture] = None
@@ -83,3 +90,12 @@ class Roots:
                 yield f"{type(instance).__name__} instance ", instance
             if item.user_properties:
                 yield "record_property", item.user_properties
+        if self.current is not None:
+            yield from ((f"request.node.{name}", value) for name, value in _added_to(self.current))
+
+
+def _added_to(item: pytest.Item) -> Iterator[tuple[str, object]]:
+    """The attributes that pytest did not set."""
+    return (
+        (name, value) for name, value in vars(item).items() if name[0] != "_" and name not in _NODE_ATTRIBUTES
+    )

@@ -10,9 +10,10 @@ from typing import Any
 
 import pytest
 
-from .._capture.aftermath import NOTICEABLE, Leftovers
+from .._capture.request import Leftovers
 from .._fixture import Snapshot, take_snapshot
 from .._host import system
+from .._model.accuracy import SMALLEST_STEP
 from .._model.records import TestRecord
 from .._model.sizes import MiB, format_size
 from .._report.judging import judge_test
@@ -54,6 +55,9 @@ class Runner:
         self._attempt: Attempt | None = None
         session.config.pluginmanager.register(ScopeHooks(self._guard, publisher, lambda: self._attempt))
         self._has_limit = settings.policy.limit is not None
+        if self._has_limit and self._guard.meter:
+            with self._guard.step():
+                self._guard.meter.polling.dump  # noqa: B018 (opened now, and not under a test's eyes)
         if self._has_limit:
             session.config.pluginmanager.register(_InterruptibleCalls(lambda: self._attempt))
         self._to_release: int | None = None  # what pytest let go of only after the last test
@@ -69,13 +73,8 @@ class Runner:
 
     def add_budgets(self, keys: dict[str, Any]) -> None:
         __tracebackhide__ = True
-        attempt, meter = self._attempt, self._guard.meter
-        if attempt is None:
-            return
-        self._set_budgets(attempt, keys)
-        if meter and attempt.measuring and attempt.budgets.get("reallocations") is not None:
-            with self._guard:
-                meter.trace_from_here(attempt.measuring)
+        if self._attempt is not None:
+            self._set_budgets(self._attempt, keys)
 
     def _set_budgets(self, attempt: Attempt, keys: dict[str, Any]) -> None:
         try:
@@ -97,21 +96,20 @@ class Runner:
         guard.ensure_started()
         attempt = self._attempt = Attempt(item, sweep_of(item.nodeid), len(item._report_sections))
         if self._to_release is not None:
-            guard.recount(collect=self._to_release >= 4 * MiB)
+            guard.start_afresh(collect=self._to_release >= 4 * MiB)
             self._to_release = None
         guard.roots.current = item
-        with guard:
+        with guard.step():
             self._publisher.note(Start(item.nodeid, attempt.sweep, system.wall_time(system.now())))
             keys = {
                 key for key, value in markers.declared(item, settings.budgets).items() if value is not None
             }
-            request = request_for(attempt, keys, every_peak_counts=self._judges_all)
-            attempt.request, request.limit = request, settings.policy.limit
+            request = attempt.request = request_for(attempt, keys)
             if guard.meter:
-                request.watcher = attempt.watch = Watch(
-                    self._publisher, guard.ownership, guard.meter.threads, settings.policy
+                request.listener = attempt.watch = Watch(
+                    self._publisher, guard.ownership, guard.meter, settings.policy
                 )
-            attempt.measuring = guard.begin(request)
+            attempt.window = guard.begin(request)
         with (self._has_limit and attempt.watch) or _UNWATCHED:
             yield
         guard.resume()  # the end of a wider fixture may have paused it
@@ -138,7 +136,7 @@ class Runner:
         attempt.note(report, call)
         if call.when == "teardown":
             self._attempt = None
-            with self._guard:
+            with self._guard.step():
                 self._conclude(attempt, raised=call.excinfo is not None)
             if lines := self._publisher.take_undelivered():
                 setattr(report, ATTRIBUTE, lines)
@@ -161,9 +159,10 @@ class Runner:
             output=captured_bytes(item, attempt.sections),
             warnings=recorded_warnings(),
             roots_changed=bool(attempt.ended_fixtures),
+            retained_budget=attempt.budgets.get("retained"),
         )
         record = self._guard.end(
-            attempt.measuring, attempt.blank_record(self._publisher.worker), item, leftovers
+            attempt.window, attempt.blank_record(self._publisher.worker), item, leftovers
         )
         attempt.tracebacks.clear()
         if attempt.watch and attempt.watch.reached != record.reached:
@@ -173,7 +172,7 @@ class Runner:
         self._guard.publish_facts(always=bool(record.budgets and record.device))
         self._publisher.send(self._judged(attempt, record))
         roots.current = None
-        if (record.retained or 0) >= NOTICEABLE or record.holders:
+        if (record.retained or 0) >= SMALLEST_STEP or record.holders:
             roots.add_keeper(item)
         if attempt.ended_fixtures or raised:
             roots.forget_finished_fixtures()

@@ -9,10 +9,12 @@ from typing import Any
 
 import pytest
 
-from .._capture.aftermath import Leftovers
-from .._capture.request import Measuring, Request
+from .._capture.request import Leftovers, Request
+from .._capture.window import Window
+from .._host import system
 from .._model.records import ScopeRecord, TestRecord
 from .._model.sizes import KiB, MiB
+from .._storage.entries import Collected, Collecting
 from .attempt import Attempt
 from .guard import GuardedMeter
 from .markers import parameters_of
@@ -20,6 +22,9 @@ from .publisher import Publisher
 from .references import fixture_name
 
 _WORTH_RECORDING = 256 * KiB
+_WORTH_A_SEARCH = (
+    24 * MiB
+)  # nearly every file keeps a little, and a search after each would take quadratic time
 
 
 class ScopeHooks:
@@ -30,9 +35,9 @@ class ScopeHooks:
         self._publisher = publisher
         self._running = running
 
-    def _end(self, measuring: Measuring | None, name: str) -> TestRecord:
+    def _end(self, window: Window | None, name: str) -> TestRecord:
         blank = partial(TestRecord, name, name, "passed", self._publisher.worker)
-        return self._guard.end(measuring, blank, None, Leftovers())
+        return self._guard.end(window, blank, None, Leftovers())
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
@@ -40,23 +45,25 @@ class ScopeHooks:
             return (yield)
         guard = self._guard
         guard.ownership.adopt(str(collector.path))
-        # Nearly every file keeps a little, and a search after each would take quadratic time.
-        measuring, report = guard.begin(Request(ignored_below=24 * MiB, skims_imports=True)), None
+        if isinstance(collector, pytest.File):
+            self._publisher.note(Collecting(collector.nodeid, system.wall_time(system.now())))
+        window, report = guard.begin(Request(ignored_below=_WORTH_A_SEARCH)), None
         try:
             report = yield
             return report
         finally:
-            with guard:
+            with guard.step():
                 guard.roots.extra = _parameter_roots(getattr(report, "result", None) or [])
-                figures = self._end(measuring, collector.nodeid.partition("::")[0])
+                figures = self._end(window, collector.nodeid.partition("::")[0])
                 guard.roots.extra = []
                 if record := _scope_record(figures, "collection"):
                     self._publisher.send(record)
             guard.resume()
 
     def pytest_collection_finish(self) -> None:
+        self._publisher.note(Collected())
         self._guard.publish_facts(always=True)
-        self._guard.recount()
+        self._guard.start_afresh()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(
@@ -67,19 +74,19 @@ class ScopeHooks:
             guard.resume()
             return (yield)
         guard.roots.add_fixture(fixturedef)
-        measuring = guard.begin(attempt.request_for_fixture())
+        window = guard.begin(attempt.request_for_fixture())
         try:
             return (yield)
         finally:
-            with guard:
-                figures = self._end(measuring, fixture_name(fixturedef.argname))
+            with guard.step():
+                figures = self._end(window, fixture_name(fixturedef.argname))
                 record = _scope_record(
                     figures, request.scope, *_who_requested(fixturedef.argname, attempt.item)
                 )
                 if record and fixturedef.cached_result and fixturedef.cached_result[2] is None:
                     self._publisher.send(record)
                 if figures.retained or figures.warmup or figures.gpu_peak:
-                    guard.recount()
+                    guard.start_afresh()
                 # Finalizers run last in, first out: this one marks the start of the fixture's teardown.
                 fixturedef.addfinalizer(partial(self._teardown_begins, figures.retained or 0))
             guard.resume()

@@ -1,25 +1,36 @@
-"""Reacts, on the sampler's thread, to a test's memory rising: writes the journal, and enforces the limit."""
+"""Reacts, on the watcher's thread, to a test's memory rising: writes the journal, and enforces the limit."""
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import ctypes
+import sys
+import threading
+from collections.abc import Iterable
+from types import FrameType
 
 import pytest
 
-from .._attribution.bytecode import line_of
-from .._attribution.lateness import true_stack
-from .._attribution.ownership import Owner, Ownership
-from .._capture.threads import Threads
-from .._capture.window import notable_rise
-from .._host import system
+from .._capture.meter import Meter
+from .._host import system, threads
+from .._host.ownership import Owner, Ownership
+from .._host.poller import NEVER
 from .._model.place import Place
 from .._model.records import Policy
 from .._model.sizes import MiB
-from .._model.stack import Origin, Stack
+from .._model.stack import Stack
 from .._storage.entries import Rise
 from .publisher import Publisher
 
 _DEEPEST = 8
+_LEAST_RISE = 8 * MiB  # or a tenth, that the journal hears of
+_OWN_SHARE = MiB  # a test that has taken less is not the one to stop
+_STOPPED_AGAIN_AFTER = (
+    64 * MiB
+)  # if it catches the exception and goes on; sooner would cut its `finally` blocks short
+_RETRY = 0.002  # seconds
+
 _set_async_exception = ctypes.pythonapi.PyThreadState_SetAsyncExc
 
 
@@ -32,61 +43,137 @@ class LimitExceeded(pytest.fail.Exception):  # type: ignore[misc,name-defined]
         super().__init__(msg, pytrace)
 
 
+class _PendingStop:
+    """Python's main thread asks for its truth between two instructions, and so is given the exception there."""
+
+    watch: Watch | None = None
+
+    def __bool__(self) -> bool:
+        __tracebackhide__ = True
+        watch, self.watch = self.watch, None
+        if watch is not None and watch.may_stop_at(sys._getframe(1)):
+            raise LimitExceeded
+        return False
+
+
+_pending = _PendingStop()
+
+
 class Watch:
     """One test's."""
 
-    def __init__(self, publisher: Publisher, ownership: Ownership, threads: Threads, policy: Policy) -> None:
+    def __init__(self, publisher: Publisher, ownership: Ownership, meter: Meter, policy: Policy) -> None:
         self.reached: int | None = None  # the most host memory over the limit
         self.stack: tuple[Place, ...] = ()
         self.interrupted = False
-        self._armed = False
         self._publisher = publisher
         self._ownership = ownership
-        self._threads = threads
-        self._policy = policy
+        self._meter = meter
+        self._limit = policy.limit
+        self._may_interrupt = policy.limit is not None and not policy.report_only
+        self._older_threads = (
+            {thread.ident for thread in threading.enumerate()} if self._may_interrupt else set()
+        )
+        self._is_armed = False
         self._noted = 0
-        self._interrupted_at = 0
+        self._stop_from = 0  # host memory
+        self._over: tuple[int, Stack] | None = None  # while a stop is wanted and has not been made
+        self._has_signalled = False
 
     def __enter__(self) -> None:
         """The test can be interrupted inside the block. Its teardown must run to the end."""
-        self._armed = True
+        self._is_armed = True
 
     def __exit__(self, *exception: object) -> None:
-        self._armed = False
+        self._is_armed, self._over = False, None
 
-    def __call__(self, host: int, height: int, origin: Origin) -> None:
-        if height - self._noted >= notable_rise(self._noted):
-            self._noted = height
-            self._publisher.note(Rise(host, height, system.wall_time(system.now()), self._places(origin)))
-        limit = self._policy.limit
-        if limit is None or host <= limit or height < MiB:
-            return
-        self.reached = max(self.reached or 0, host)
-        # Once is enough, unless the test catches it and goes on. More would cut its `finally` blocks short.
-        if not self._policy.report_only and host >= self._interrupted_at + 64 * MiB * self.interrupted:
-            self._interrupt(host, origin)
-
-    def _interrupt(self, host: int, origin: Origin) -> None:
-        stacks = {self._threads.allocating: origin.stack, self._threads.main: self._threads.main_stack()}
-        for thread, stack in stacks.items():
-            if self._is_in_users_call(stack):
-                self.stack = self.stack or self._places(origin)
-                self.interrupted, self._interrupted_at = True, host
-                # It arrives at the thread's next call. Withdrawing one would hang a traced Python 3.11.
-                _set_async_exception(ctypes.c_ulong(thread), ctypes.py_object(LimitExceeded))
-
-    def _is_in_users_call(self, stack: Stack) -> bool:
-        """An exception inside pytest's own code would end the run."""
-        for code, _ in stack:
-            owner = self._ownership.of(code.co_filename)
-            if owner in (Owner.USER, Owner.RUNNER):
-                return owner is Owner.USER and self._armed
-        return False
-
-    def _places(self, origin: Origin) -> tuple[Place, ...]:
-        stack = true_stack(origin, self._ownership.is_users) or origin.stack
-        frames = [(code, offset) for code, offset in stack if self._ownership.is_users(code.co_filename)]
-        return tuple(
-            Place(self._ownership.display(c.co_filename), line_of(c, offset))
-            for c, offset in frames[:_DEEPEST]
+    def next_level(self, floor: int) -> int:
+        journal = floor + self._noted + max(_LEAST_RISE, self._noted // 10)
+        limit = (
+            NEVER
+            if self._limit is None
+            else max(self._limit + 1, floor + _OWN_SHARE, (self.reached or 0) + MiB)
         )
+        return min(journal, limit)
+
+    def hear(self, host: int, height: int, stack: Stack) -> None:
+        if height - self._noted >= max(_LEAST_RISE, self._noted // 10):
+            self._noted = height
+            self._publisher.note(Rise(host, height, system.wall_time(system.now()), self._places(stack)))
+        if self._limit is not None and host > self._limit and height >= _OWN_SHARE:
+            self.reached = max(self.reached or 0, host)
+            if self._may_interrupt and self._is_armed and host >= self._stop_from:
+                self._over = self._over or (host, stack)
+
+    def seconds_to_wait(self) -> float | None:
+        if self._over and self._is_armed:
+            self._interrupt()
+        if self._has_signalled and sys.version_info < (3, 12):
+            _withdraw_signal()
+        return _RETRY if self._over or self._has_signalled else None
+
+    def _interrupt(self) -> None:
+        polling = self._meter.polling
+        stacks = polling.dump.stacks()
+        is_main = polling.test_thread == threading.main_thread().ident
+        if is_main and _pending.watch is None:
+            _pending.watch = self
+            ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyObject_IsTrue, ctypes.py_object(_pending))
+        others = set() if self._has_signalled else self._allocating_threads() - {polling.test_thread}
+        for thread in others if is_main else {*others, polling.test_thread}:
+            if self._is_users_call(frame.file for frame in stacks.get(thread, ())):
+                self._has_signalled = True
+                _set_async_exception(ctypes.c_ulong(thread), ctypes.py_object(LimitExceeded))
+                if thread == polling.test_thread:
+                    self._note_stop()
+
+    def _allocating_threads(self) -> set[int]:
+        """The one whose blocks hold the most. Without the tracker, those that this test has started."""
+        idents = {thread.native_id: thread.ident or 0 for thread in threading.enumerate()}
+        if not self._meter.tracker.is_on:
+            return set(idents.values()) - self._older_threads
+        held: collections.Counter[int] = collections.Counter()
+        for block in self._meter.blocks_of_open_window():
+            held[block.thread] += block.resident
+        return {idents[thread] for thread, _ in held.most_common(1) if thread in idents}
+
+    def may_stop_at(self, frame: FrameType | None) -> bool:
+        files = []
+        while frame is not None:
+            files.append(frame.f_code.co_filename)
+            frame = frame.f_back
+        if not (self._over and self._is_users_call(files)):
+            return False
+        self._note_stop()
+        return True
+
+    def _note_stop(self) -> None:
+        if over := self._over:
+            self.stack = self.stack or self._places(over[1])
+            self.interrupted, self._stop_from, self._over = (
+                True,
+                (self.reached or 0) + _STOPPED_AGAIN_AFTER,
+                None,
+            )
+
+    def _is_users_call(self, files: Iterable[str]) -> bool:
+        """An exception inside pytest's own code would end the run."""
+        owners = (owner for owner in map(self._ownership.of, files) if owner in (Owner.USER, Owner.RUNNER))
+        return self._is_armed and next(owners, None) is Owner.USER
+
+    def _places(self, stack: Stack) -> tuple[Place, ...]:
+        frames = [frame for frame in stack.running if self._ownership.is_users(frame.file)]
+        return tuple(Place(self._ownership.display(frame.file), frame.line) for frame in frames[:_DEEPEST])
+
+
+class _Withdrawn(Exception):
+    """Raised in the watcher's own thread."""
+
+
+def _withdraw_signal() -> None:
+    """Python 3.11 has one flag for all threads' exceptions. While it is set for a thread that is blocked, any traced
+    thread spins for ever. Taking an exception clears it, and it is set again when the other thread next runs."""
+    if threads.is_ours():
+        with contextlib.suppress(_Withdrawn):
+            _set_async_exception(ctypes.c_ulong(system.thread_ident()), ctypes.py_object(_Withdrawn))
+            system.now()

@@ -5,8 +5,7 @@ import collections
 import pytest
 from harness import MiB, mib
 
-# A sample can be late on a busy machine, so these are wider than the benchmark's targets.
-WITHIN = {"auto": 0.10, "all": 0.03}
+WITHIN = 0.02  # of the peak
 
 
 def categories(test):
@@ -16,12 +15,12 @@ def categories(test):
     return totals
 
 
-def assert_shares(test, mode="auto", **expected):
+def assert_shares(test, **expected):
     assert sum(site["bytes"] for site in test["sites"]) == test["peak"]
     assert test["peak"] == mib(sum(expected.values()))
     found = categories(test)
     for category in {*found, *expected}:
-        wanted = pytest.approx(expected.get(category, 0) * MiB, abs=WITHIN[mode] * test["peak"])
+        wanted = pytest.approx(expected.get(category, 0) * MiB, abs=WITHIN * test["peak"])
         assert found[category] == wanted, (test["nodeid"], test["sites"])
 
 
@@ -87,14 +86,14 @@ def test_categories_nest_and_frees_go_to_the_right_owner(suite, mode):
     """
     )
     result = suite.measure(f"--hostmem-trace={mode}")
-    assert_shares(result.test("test_pipeline"), mode, copy=64, readback=64, comparison=192)
-    assert_shares(result.test("test_readback_inside_comparison"), mode, readback=64, comparison=64)
-    assert_shares(result.test("test_one_line"), mode, input=64, readback=64, comparison=64)
-    assert_shares(result.test("test_del"), mode, copy=64, readback=64, compute=64)
-    assert_shares(result.test("test_rebinding"), mode, copy=64, compute=128)
-    assert_shares(result.test("temporaries"), mode, readback=128, copy=256)
-    assert_shares(result.test("test_bare_assert"), mode, input=64, copy=64, comparison=64)
-    assert {test["attribution"] for test in result.tests} == {"memray" if mode == "all" else "sampler"}
+    assert_shares(result.test("test_pipeline"), copy=64, readback=64, comparison=192)
+    assert_shares(result.test("test_readback_inside_comparison"), readback=64, comparison=64)
+    assert_shares(result.test("test_one_line"), input=64, readback=64, comparison=64)
+    assert_shares(result.test("test_del"), copy=64, readback=64, compute=64)
+    assert_shares(result.test("test_rebinding"), copy=64, compute=128)
+    assert_shares(result.test("temporaries"), readback=128, copy=256)
+    assert_shares(result.test("test_bare_assert"), input=64, copy=64, comparison=64)
+    assert {test["attribution"] for test in result.tests} == {"memray" if mode == "all" else "tracker"}
     top = result.test("test_pipeline")["sites"][0]
     assert (top["file"], top["line"]) == ("test_it.py", suite.line_of("comp_sum(golden"))
     assert top["code"] == "comp_sum(golden, out)"
@@ -132,12 +131,12 @@ def test_torch(suite, mode):
     """)
     result = suite.measure(f"--hostmem-trace={mode}")
     chain = result.test("test_chain")
-    assert_shares(chain, mode, copy=160, readback=64)
+    assert_shares(chain, copy=160, readback=64)
     assert [site["code"] for site in chain["sites"][:1]] == [".to(torch.float64)"]
     for name in ("test_alias", "test_table[near]", "test_assert_close"):
         test = result.test(name)
         assert categories(test)["comparison"] > 0.55 * test["peak"]
-        assert categories(test)["input"] == pytest.approx(64 * MiB, abs=WITHIN[mode] * test["peak"])
+        assert categories(test)["input"] == pytest.approx(64 * MiB, abs=WITHIN * test["peak"])
     assert result.test("test_alias")["sites"][0]["function"] == "torch.allclose"
 
 
@@ -249,7 +248,7 @@ def test_tracing_ignores_what_was_never_touched(suite):
     """)
     result = suite.measure("--hostmem-trace=all")
     assert result.counts == {"passed": 1}
-    assert_shares(result.tests[0], "all", input=64, copy=64)
+    assert_shares(result.tests[0], input=64, copy=64)
 
 
 def test_copies_of_one_function_keep_their_own_files(suite):
@@ -266,6 +265,6 @@ def test_copies_of_one_function_keep_their_own_files(suite):
     """)
     sites = suite.measure().tests[0]["sites"][:2]
     assert [(site["file"], site["bytes"]) for site in sites] == [
-        ("second.py", mib(120, within=12)),
-        ("first.py", mib(40, within=12)),
+        ("second.py", mib(120, within=0.1)),
+        ("first.py", mib(40, within=0.1)),
     ]

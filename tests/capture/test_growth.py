@@ -13,7 +13,6 @@ SMALL_LEAKS = {
 @pytest.mark.parametrize("kind", SMALL_LEAKS)
 def test_a_small_leak_among_large_tensors(suite, kind):
     statement, cause = SMALL_LEAKS[kind]
-    suite.huge_pages = True  # they make RSS move by 2 MiB at a time
     suite.write(f"""
         import ctypes
         libc = ctypes.CDLL(None)
@@ -31,7 +30,7 @@ def test_a_small_leak_among_large_tensors(suite, kind):
     assert finding["site"]["line"] == suite.line_of(statement)
 
 
-def test_tracemalloc_gives_the_line_where_memray_cannot_run(suite):
+def test_a_leaks_line_needs_no_memray(suite):
     suite.write("raise ImportError('not for this platform')", "stubs/memray.py")
     suite.write("""
         KEPT = []
@@ -234,4 +233,6 @@ def test_settling_can_be_switched_off(suite):
     """)
     result = suite.measure("-o", "hostmem_settle=false")
     assert result.counts == {"passed": 3}
-    assert {test["lower_bound"] for test in result.tests} == {"settling is switched off"}
+    assert [(test["peak"], test["lower_bound"]) for test in result.tests] == [(mib(8, within=1), None)] * 3
+    untracked = suite.measure("-o", "hostmem_settle=false", "--hostmem-trace=off")
+    assert {test["lower_bound"] for test in untracked.tests} == {"settling is switched off"}

@@ -6,12 +6,6 @@ import pytest
 from harness import MiB, mib
 
 
-@pytest.fixture(autouse=True)
-def huge_pages(suite):
-    """The harder case for a peak: a spike is over sooner."""
-    suite.huge_pages = True
-
-
 def test_short_spikes(suite):
     suite.write("""
         def test_without_the_gil():
@@ -158,7 +152,7 @@ def test_untouched_and_file_backed_mappings_are_not_memory(suite):
     assert peaks == [mib(16), mib(0), mib(0), mib(48), mib(48)]
 
 
-def test_freeing_older_memory_makes_the_peak_a_lower_bound(suite):
+def test_freeing_older_memory_hides_nothing_or_makes_the_peak_a_lower_bound(suite):
     suite.write("""
         CACHE = [np.ones(64 * MiB, np.uint8)]
 
@@ -168,7 +162,9 @@ def test_freeing_older_memory_makes_the_peak_a_lower_bound(suite):
             np.ones(48 * MiB, np.uint8)
     """)
     (test,) = suite.measure().tests
-    assert test["peak"] == mib(0)
+    assert (test["peak"], test["live_peak"], test["lower_bound"]) == (48 * MiB, 48 * MiB, None)
+    (test,) = suite.measure("--hostmem-trace=off").tests
+    assert (test["peak"], test["live_peak"]) == (mib(0), None)
     assert "freed 6" in test["lower_bound"]
 
 

@@ -10,10 +10,11 @@ from collections import Counter
 import pytest
 from harness import ROOT, import_extension
 
-from pytest_hostmem._devices.cuda.events import Event, Kind
-from pytest_hostmem._host.lookout import BELL
+from pytest_hostmem._devices.cuda.cupti import drain as drained
+from pytest_hostmem._devices.cuda.events import CallKind
 
-buffer = import_extension("pytest_hostmem._devices.cuda._event_buffer")
+core = import_extension()
+CAPACITY = 32768
 
 HOST_ALLOC, COPY, COPY_TO_HOST, COPY_BATCH, FREE = 39, 306, 279, 796, 245
 PAGEABLE, PINNED, DEVICE = 1 << 32, 2 << 32, 3 << 32  # how cuda_caller.c tells addresses apart
@@ -31,9 +32,9 @@ class Caller:
     def __init__(self, library):
         self.library = library
         query = ctypes.cast(library.pointer_query, ctypes.c_void_p).value
-        ctypes.c_void_p.in_dll(library, "callback").value = buffer.arm(query, ctypes.addressof(BELL))
-        buffer.set_test_thread()
-        buffer.drain()
+        ctypes.c_void_p.in_dll(library, "callback").value = core.driver_callback_for(query)
+        core.reset(-1)  # this thread is the test's
+        drained()
 
     def call(self, function, *arguments, times=1, result=0, threads=0):
         slots = (ctypes.c_uint64 * len(arguments))(*arguments)
@@ -45,24 +46,14 @@ def driver(built):
     return Caller(ctypes.CDLL(built))
 
 
-def drained():
-    rows, dropped = buffer.drain()
-    return [Event(*row) for row in rows], dropped
-
-
-def line_in(stack, function):
-    ((code, offset),) = [frame for frame in stack if frame[0].co_name == function]
-    return next(line for start, end, line in code.co_lines() if start <= offset < end)
-
-
 @pytest.mark.parametrize(
     ("to", "source", "expected"),
     [
-        (PAGEABLE, DEVICE, [(Kind.DEVICE_TO_HOST, True)]),
-        (PINNED, DEVICE, [(Kind.DEVICE_TO_HOST, False)]),
-        (DEVICE, PAGEABLE, [(Kind.HOST_TO_DEVICE, True)]),
-        (DEVICE, PINNED, [(Kind.HOST_TO_DEVICE, False)]),
-        (DEVICE, DEVICE, [(Kind.DEVICE_TO_DEVICE, False)]),
+        (PAGEABLE, DEVICE, [(CallKind.DEVICE_TO_HOST, True)]),
+        (PINNED, DEVICE, [(CallKind.DEVICE_TO_HOST, False)]),
+        (DEVICE, PAGEABLE, [(CallKind.HOST_TO_DEVICE, True)]),
+        (DEVICE, PINNED, [(CallKind.HOST_TO_DEVICE, False)]),
+        (DEVICE, DEVICE, [(CallKind.DEVICE_TO_DEVICE, False)]),
         (PINNED, PAGEABLE, []),
     ],
 )
@@ -75,14 +66,14 @@ def test_a_batch_counts_each_copy(driver):
     arrays = [(ctypes.c_uint64 * 2)(*pair) for pair in ((PAGEABLE, DEVICE), (DEVICE, PINNED), (5, 7))]
     driver.call(COPY_BATCH, *map(ctypes.addressof, arrays), 2)
     assert [(event.kind, event.bytes) for event in drained()[0]] == [
-        (Kind.DEVICE_TO_HOST, 5),
-        (Kind.HOST_TO_DEVICE, 7),
+        (CallKind.DEVICE_TO_HOST, 5),
+        (CallKind.HOST_TO_DEVICE, 7),
     ]
 
 
 def test_a_free_has_the_size_that_the_driver_knew_before_it(driver):
     driver.call(FREE, DEVICE + 4096)
-    assert [(event.kind, event.bytes) for event in drained()[0]] == [(Kind.DEVICE_FREE, 4096)]
+    assert [(event.kind, event.bytes) for event in drained()[0]] == [(CallKind.DEVICE_FREE, 4096)]
 
 
 def test_failed_and_unknown_calls_do_not_count(driver):
@@ -93,39 +84,38 @@ def test_failed_and_unknown_calls_do_not_count(driver):
 
 
 @pytest.mark.skipif(
-    sys.version_info >= (3, 15) or "t" in sys.abiflags, reason="lines come from the sampler there"
+    sys.version_info >= (3, 15) or "t" in sys.abiflags, reason="the frames cannot be read there"
 )
 def test_a_call_has_its_own_threads_line_and_a_loop_takes_one_slot(driver):
     line = sys._getframe().f_lineno + 1
     driver.call(COPY_TO_HOST, PAGEABLE, DEVICE, 8, times=100_000)
     (event,), dropped = drained()
-    assert (event.calls, event.bytes, event.foreign, dropped) == (100_000, 800_000, False, 0)
-    assert line_in(event.stack, sys._getframe().f_code.co_name) == line
+    assert (event.calls, event.bytes, event.running, dropped) == (100_000, 800_000, (), 0)
+    assert (event.stack[1].file, event.stack[1].line) == (__file__, line)
 
 
-def test_code_that_is_freed_before_the_drain_is_left_out(driver):
+def test_code_that_is_freed_before_the_drain_keeps_its_name(driver):
     for number in range(50):
         source = f"driver.call({COPY_TO_HOST}, {PAGEABLE}, {DEVICE}, 1)"
         exec(compile(source, f"<short-lived {number}>", "exec"), {"driver": driver})
     gc.collect()
     events, _ = drained()
     assert sum(event.calls for event in events) == 50
-    assert not [code for event in events for code, _ in event.stack if "short-lived" in code.co_filename]
+    assert [event.stack[1].file for event in events] == [f"<short-lived {number}>" for number in range(50)]
 
 
 def test_workers_record_while_their_caller_holds_the_gil(built):
     Caller(ctypes.PyDLL(built)).call(COPY_TO_HOST, PAGEABLE, DEVICE, 3, times=5_000, threads=4)
-    assert buffer.should_drain()
     (event,), _ = drained()
-    assert (event.calls, event.bytes, event.foreign, event.stack) == (20_000, 60_000, True, ())
-    assert not buffer.foreign_call_running()
+    assert (event.calls, event.bytes, event.stack) == (20_000, 60_000, ())
+    assert event.running[1].function == "test_workers_record_while_their_caller_holds_the_gil"
 
 
 def test_a_full_buffer_counts_what_it_drops(driver):
-    block, each = ctypes.c_uint64(PINNED), buffer.CAPACITY // 2
+    block, each = ctypes.c_uint64(PINNED), CAPACITY // 2
     driver.call(HOST_ALLOC, ctypes.addressof(block), 1000, times=each, threads=4)
     events, dropped = drained()
-    assert (len(events), dropped) == (buffer.CAPACITY + 1, buffer.CAPACITY)
+    assert (len(events), dropped) == (CAPACITY + 1, CAPACITY)
     assert sum(event.calls for event in events) == 4 * each
     assert sum(event.bytes for event in events) == 4000 * each
     assert drained() == ([], 0)
@@ -147,4 +137,4 @@ def test_nothing_is_lost_or_doubled_while_threads_write_and_one_drains(driver):
         running = any(writer.is_alive() for writer in writers)
         for event in drained()[0]:
             totals[event.kind] += event.bytes
-    assert totals == {Kind.PINNED_ALLOCATION: 7 * 40_000, Kind.DEVICE_TO_HOST: 5 * 80_000}
+    assert totals == {CallKind.PINNED_ALLOCATION: 7 * 40_000, CallKind.DEVICE_TO_HOST: 5 * 80_000}

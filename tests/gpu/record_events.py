@@ -9,17 +9,17 @@ from pathlib import Path
 
 import pytest
 
-from pytest_hostmem._devices.cuda.cupti import Cupti
-from pytest_hostmem._devices.cuda.events import Kind
+from pytest_hostmem._devices.cuda.cupti import Cupti, drain
+from pytest_hostmem._devices.cuda.events import CallKind
+from pytest_hostmem._native import core
 
 SAVED = Path(__file__).parent.parent / "data" / "cuda_events.jsonl"
 
 
 def innermost_line(stack, path):
-    for code, offset in stack:
-        if code.co_filename == str(path):
-            line = next(line for start, end, line in code.co_lines() if start <= offset < end)
-            return [path.name, line, linecache.getline(str(path), line).strip()]
+    for frame in stack:
+        if frame.file == str(path):
+            return [path.name, frame.line, linecache.getline(frame.file, frame.line).strip()]
     return None
 
 
@@ -31,13 +31,19 @@ def pytest_sessionstart():
 def pytest_runtest_call(item):
     cupti = Cupti()
     cupti.subscribe()
-    cupti.set_test_thread()
+    core.reset(-1)  # this thread is the test's
     try:
         return (yield)
     finally:
         cupti.unsubscribe()
         with SAVED.open("a") as file:
-            for event in cupti.drain()[0]:
+            for event in drain()[0]:
                 place = innermost_line(event.stack, item.path)
-                row = [f"{item.path.name}::{item.name}", Kind(event.kind).name, *event[1:-1], place]
+                row = [
+                    f"{item.path.name}::{item.name}",
+                    CallKind(event.kind).name,
+                    *event[1:6],
+                    bool(event.running),
+                    place,
+                ]
                 print(json.dumps(row), file=file)

@@ -130,7 +130,7 @@ def test_the_device_wide_figure_is_labelled_and_fails_nothing(suite):
 
 @needs("torch")
 def test_without_the_extension_levels_are_still_measured(suite):
-    suite.write("import sys\nsys.modules['pytest_hostmem._devices.cuda._event_buffer'] = None", "conftest.py")
+    suite.write("import sys\nsys.modules['pytest_hostmem._native._core'] = None", "conftest.py")
     suite.write(READBACK.format(name="it"))
     result = run(suite, "--hostmem-cuda")
     assert result.code == 0, result.out

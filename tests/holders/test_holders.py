@@ -128,7 +128,7 @@ def test_holders_on_pytests_own_objects_and_ones_that_refill(suite):
     """)
     found = {name: (f["cause"], f["holder"], f["bytes"]) for name, f in suite.measure().by_sweep().items()}
     assert found == {
-        "test_node": ("live", "request.session.items[1].result", about(8 * MiB)),
+        "test_node": ("live", "request.node.result", about(8 * MiB)),
         "test_refills": ("live", "test_it.KEPT[4]", about(8 * MiB)),
         "test_proxies": ("live", "test_it.PROXIES[4].data", about(8 * MiB)),
     }

@@ -3,7 +3,7 @@
 import xml.etree.ElementTree as ElementTree
 
 import pytest
-from harness import MiB, mib
+from harness import MiB
 
 OVER = """
     KEPT = []
@@ -130,7 +130,7 @@ def test_a_category_is_judged_at_its_own_highest(suite):
             np.ones(128 * MiB, np.uint8)
     """)
     finding = suite.measure().finding("budget")
-    assert (finding["budget"], finding["bytes"]) == ("copy", mib(64, within=12))
+    assert (finding["budget"], finding["bytes"]) == ("copy", 64 * MiB)
     assert finding["site"]["line"] == suite.line_of("a.copy()")
 
 

@@ -237,14 +237,15 @@ FAULTS = {
                     os.dup2(os.open(os.devnull, os.O_RDONLY), int(name))
     """,
     "a fault of our own": """
-        from pytest_hostmem._capture import aftermath
-        aftermath.change = None
+        from pytest_hostmem._capture.settling import Settler
+        Settler.settle = None
     """,
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_gives_one_warning_and_the_tests_own_exit_code(suite, fault):
+    suite.expects_faults = True
     suite.write(FAULTS[fault], "conftest.py")
     suite.write("@pytest.mark.parametrize('n', range(4))\ndef test_it(n): np.ones(MiB)")
     result = suite.pytest("--hostmem", "-p", "no:cacheprovider")
@@ -252,13 +253,13 @@ def test_a_fault_gives_one_warning_and_the_tests_own_exit_code(suite, fault):
     assert result.out.count("warning: ") == 1, result.out
 
 
-def test_a_failed_tracer_leaves_the_samplers_answer(suite):
+def test_a_failed_memray_leaves_the_trackers_answer(suite):
     suite.write("raise ImportError('broken')", "stubs/memray.py")
     suite.write("@pytest.mark.parametrize('n', range(2))\ndef test_it(n): np.ones(48 * MiB, np.uint8)")
     result = suite.measure("--hostmem-trace=all", env={"PYTHONPATH": str(suite.path / "stubs")})
     assert (result.code, result.out.count("warning: ")) == (0, 1)
     assert [(test["attribution"], test["sites"][0]["bytes"]) for test in result.tests] == [
-        ("sampler", mib(48))
+        ("tracker", mib(48))
     ] * 2
     assert "memray failed to start" in result.tests[0]["unmeasured"]["trace"]
 
@@ -295,4 +296,4 @@ def test_no_heavy_import_and_when_off_no_thread(suite, options):
     suite.write("import os\ndef test_it(): print('THREADS', len(os.listdir('/proc/self/task')))", prelude="")
     result = suite.pytest("-s", *options)
     assert "HEAVY set()" in result.out
-    assert ("THREADS 1" in result.out) == (not options)
+    assert ("THREADS 1\n" in result.out) == (not options)

@@ -16,7 +16,7 @@ expect.set_options(timeout=PATIENCE_MS)
 def browser():
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if program is None:
-        give_up = pytest.fail if os.environ.get("HOSTMEM_REQUIRE_BROWSER") else pytest.skip
+        give_up = pytest.fail if os.environ.get("HOSTMEM_REQUIRE_TOOLS") else pytest.skip
         give_up("no Chromium on PATH (Debian: apt install chromium)")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)

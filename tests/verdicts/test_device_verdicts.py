@@ -7,8 +7,8 @@ import pytest
 from harness import ROOT, MiB
 
 from pytest_hostmem._devices.cuda.account import Account, Origin
-from pytest_hostmem._devices.cuda.events import Event, Kind
-from pytest_hostmem._devices.cuda.ledger import Ledger
+from pytest_hostmem._devices.cuda.events import CallKind, Event
+from pytest_hostmem._devices.cuda.ledger import HandleLedger
 from pytest_hostmem._model.device import DeviceUsage, DriverCalls
 from pytest_hostmem._model.place import Place
 from pytest_hostmem._model.records import Holder, Policy, Run, TestRecord
@@ -29,14 +29,14 @@ def recorded(nodeid):
     """A place stands in for each stack."""
     rows = map(json.loads, (ROOT / "tests" / "data" / "cuda_events.jsonl").read_text().splitlines())
     events = [
-        Event(Kind[row[1]], *row[2:-1], row[-1] and (Place(*row[-1]),)) for row in rows if row[0] == nodeid
+        Event(CallKind[row[1]], *row[2:7], row[-1] and (Place(*row[-1]),)) for row in rows if row[0] == nodeid
     ]
     assert events
     return events
 
 
 def replayed(events, **budgets):
-    ledger, account = Ledger(), Account()
+    ledger, account = HandleLedger(), Account()
     for event in events:
         ledger.enter(event, Origin(event.stack or ()), account)
     account.unreleased += ledger.newly_unreleased()
@@ -101,13 +101,13 @@ def test_a_sweep_gets_one_finding_for_all_its_cases():
 
 def test_buffers_pinned_before_the_first_transfer_are_no_fault():
     events = recorded("test_offloading.py::test_fault")
-    up_front = sorted(events, key=lambda event: event.kind != Kind.PINNED_ALLOCATION)
+    up_front = sorted(events, key=lambda event: event.kind != CallKind.PINNED_ALLOCATION)
     assert device_findings([replayed(up_front)]) == []
 
 
 def test_buffers_that_are_filled_as_they_are_made_and_then_reused_are_no_fault():
     setup = recorded("test_offloading.py::test_fault")
-    step = [event for event in setup if event.kind == Kind.DEVICE_TO_HOST]
+    step = [event for event in setup if event.kind == CallKind.DEVICE_TO_HOST]
     assert device_findings([replayed(setup + 4 * step)]) == []
 
 
@@ -116,7 +116,7 @@ def test_an_unmapped_block_that_its_creator_keeps_is_not_unreleased():
         next(
             event
             for event in recorded("test_autotuning.py::test_fault")
-            if event.kind == Kind[f"HANDLE_{name}"]
+            if event.kind == CallKind[f"HANDLE_{name}"]
         )
         for name in ("CREATE", "MAP", "RETAIN", "UNMAP", "RELEASE")
     )

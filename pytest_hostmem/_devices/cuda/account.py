@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from ..._model.device import DriverCalls, Unreleased
 from ..._model.place import Place
-from ..._model.stack import Stack
+from ..._model.stack import Frames
 from .events import Event
 
-Locate = Callable[[Stack], Place | None]
+Locate = Callable[[Frames], Place | None]
 
 _MOST_LINES = 40
 _REUSED = 4
@@ -19,13 +19,13 @@ _PAGE_LOCKING = ("pinned_allocation", "pinned_registration")
 
 
 class Origin(NamedTuple):
-    own: Stack  # of the thread that made the call
-    sampled: Stack = ()  # of the test, at about that time
+    own: Frames  # of the thread that made the call
+    running: Frames = ()  # the test's, if that was another thread
 
     def place(self, locate: Locate) -> tuple[Place | None, bool]:
         """The user's line, and whether it is approximate."""
         exact = locate(self.own) if self.own else None
-        guess = locate(self.sampled) if self.sampled and exact is None else None
+        guess = locate(self.running) if self.running and exact is None else None
         return exact or guess, guess is not None
 
 
@@ -59,7 +59,7 @@ _Key = tuple[str, bool | None, Origin]  # kind, pageable
 
 
 @dataclass(slots=True)
-class Level:
+class RunningTotal:
     now: int = 0
     peak: int = 0
 
@@ -71,8 +71,8 @@ class Level:
 @dataclass(slots=True)
 class Account:
     totals: dict[_Key, _Total] = field(default_factory=dict)
-    pinned: Level = field(default_factory=Level)
-    device: Level = field(default_factory=Level)
+    pinned: RunningTotal = field(default_factory=RunningTotal)
+    device: RunningTotal = field(default_factory=RunningTotal)
     kept: dict[int, tuple[str, int, Origin]] = field(default_factory=dict)  # by address
     unreleased: list[Handle] = field(default_factory=list)
     dropped: int = 0
@@ -94,7 +94,7 @@ class Account:
     def pageable_readback(self) -> int:
         return sum(total.bytes for key, total in self.totals.items() if key[:2] == ("device_to_host", True))
 
-    def readbacks(self) -> frozenset[Stack]:
+    def readbacks(self) -> frozenset[Frames]:
         """A scalar fetched on the way, as by `allclose` or `nonzero`, does not make a call a readback."""
         return frozenset(
             stack

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import field
 
-from ..._host.system import read_bytes
+from ..._host.procfs import read_bytes
 from ..._model.frozen import frozen
 from ..._model.sizes import GiB, KiB, MiB
-from .driver import DEVICE, HOST, Block, Driver
+from .driver import DEVICE, HOST, Driver, DriverBlock
 
 PAGE = 2 * MiB  # the driver takes memory in these, and packs smaller blocks into one
 SCALAR = 16  # a pinned block this small is a library's slot for `.item()` and the like
@@ -31,7 +31,7 @@ def status_bytes(status: bytes, key: bytes) -> int | None:
     return None if start < 0 else int(status[start + len(key) + 2 : status.index(b"kB", start)]) * KiB
 
 
-def _blocks(driver: Driver, start: int, end: int, stride: int) -> Iterator[Block]:
+def _blocks(driver: Driver, start: int, end: int, stride: int) -> Iterator[DriverBlock]:
     address = last_seen = start
     while address < end:
         block = driver.block_at(address)
@@ -80,7 +80,7 @@ class PinnedBlocks:
 
 
 @frozen
-class Census:
+class DriverCensus:
     """Splits what the driver charges into what was asked for and what it takes for itself. About 25 ms."""
 
     allocated: int = 0  # device memory that has an address
@@ -96,7 +96,7 @@ def vendor_code() -> Counter[str]:
     return resident
 
 
-def take_census(driver: Driver) -> Census:
+def take_census(driver: Driver) -> DriverCensus:
     """Device addresses lie in ranges that the driver has reserved in the process without access."""
     sizes: dict[int, int] = {}
     has_pool = False
@@ -109,4 +109,4 @@ def take_census(driver: Driver) -> Census:
     # Asking for the pool would set it up, so only where its address range may be there already.
     async_cache = sum(map(driver.async_pool_cache, driver.active_devices())) if has_pool else 0
     large_blocks = sum(size > PAGE // 2 for size in sizes.values())
-    return Census(sum(sizes.values()), large_blocks, async_cache, vendor_code())
+    return DriverCensus(sum(sizes.values()), large_blocks, async_cache, vendor_code())

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
+from ..._model.capture import DeviceFigures
 from ..._model.device import DeviceUsage
-from ..._model.stack import Stack
-from ..meter import DeviceFigures, DeviceNeeds, DeviceWindow, Levels
+from ..meter import DeviceLevels, DeviceNeeds, DeviceWindow
 from .account import Account, Locate
 from .ledger import is_still_kept
-from .monitor import Monitor, Reading
-from .span import Span, Tally
+from .monitor import CardReading, Monitor
+from .span import Span, SpanChanges, starts_cuda
 from .tracer import Tracer
-from .warmup import Warmup
+from .warmup import FirstUses
 
 _UNTOUCHED = DeviceFigures(pinned_peak=0, gpu_peak=0)
-_IDLE = Tally()
+_IDLE = SpanChanges()
 _NOT_FOUND = (
     "NVML cannot find this process (in a container, try --pid=host); "
     "the JSON has the device-wide figure, for all processes, as gpu_device_wide"
@@ -28,7 +27,7 @@ class Cuda:
 
     def __init__(self, *, trace_whole_run: bool) -> None:
         self.monitor = Monitor(on_initialised=lambda reading: self.warmup.note_initialised(reading))
-        self.warmup: Warmup = Warmup(self.monitor.driver)
+        self.warmup: FirstUses = FirstUses(self.monitor.driver)
         self.tracer = Tracer(whole_run=trace_whole_run)
         self.traced_windows = 0  # open or paused
 
@@ -37,7 +36,7 @@ class Cuda:
         # Tracing goes on through a nested fixture, or the test would miss what that frees.
         return CudaWindow(self, locked, needs, trace=trace or self.traced_windows > 0)
 
-    def levels(self, locked: int) -> Levels:
+    def levels(self, locked: int) -> DeviceLevels:
         self.monitor.adopt_after_fork()
         reading = self.monitor.read()
         if self.monitor.failure is not None:
@@ -65,10 +64,10 @@ class CudaWindow(DeviceWindow):
         self._cuda, self._monitor = cuda, cuda.monitor
         self._account = Account() if trace else None
         self._needs = needs
-        self._tally = Tally()
+        self._tally = SpanChanges()
         self._both_peak = 0  # mlock and CUDA at one moment
         self._span: Span | None = None
-        self._before_settling: Reading | None = None
+        self._before_settling: CardReading | None = None
         self._nothing_stayed = False
         cuda.traced_windows += trace
         with self._monitor:
@@ -78,26 +77,26 @@ class CudaWindow(DeviceWindow):
                 start = self._monitor.read()
             self._begin(start)
 
-    def _begin(self, start: Reading) -> None:
+    def _begin(self, start: CardReading) -> None:
         if self._account is not None:
             self._cuda.tracer.begin(self._account)
         self._span = Span(self._monitor, self._cuda.warmup, start, self._needs)
         self._monitor.watch(self._span.observe)
 
-    def _end(self, span: Span, reading: Reading) -> None:
+    def _end(self, span: Span, reading: CardReading) -> None:
         self._monitor.watch(None)
         self._span = None
         self._tally.extend(span.close(reading, self._cuda.tracer.end() if self._account else None))
 
-    def sample(self, locked: int, stack: Callable[[], Stack]) -> Levels:
-        super().sample(locked, stack)
+    def sample(self, locked: int) -> DeviceLevels:
+        super().sample(locked)
         span, latest = self._span, self._monitor.latest
         if span is not None:
             if locked > self._locked_base:
                 by_cuda = self._tally.pinned_change + latest.pinned - span.start.pinned
                 self._both_peak = max(self._both_peak, locked - self._locked_base + by_cuda)
             if self._account is not None:
-                self._cuda.tracer.sample(stack)
+                self._cuda.tracer.drain()
         return locked + latest.pinned, latest.gpu
 
     def pause(self) -> None:
@@ -129,6 +128,10 @@ class CudaWindow(DeviceWindow):
             if self._before_settling is None:
                 self._before_settling, self._nothing_stayed = reading, not stayed
         return stayed
+
+    def started_cuda(self) -> bool:
+        span, now = self._span, self._before_settling
+        return self._tally.started_cuda or bool(span and now and starts_cuda(span.start, now))
 
     def pinned_cache(self) -> int:
         cached = self._tally.pinned_cached
@@ -190,7 +193,6 @@ class CudaWindow(DeviceWindow):
             gpu_peak=tally.gpu_peak if tally.process_found else None,
             usage=usage,
             unmeasured=unmeasured,
-            started_cuda=tally.started_cuda,
         )
 
     def _with_events(self, figures: DeviceFigures, locate: Locate) -> DeviceFigures:

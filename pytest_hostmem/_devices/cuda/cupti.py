@@ -6,21 +6,20 @@ import ctypes
 import glob
 import os
 import re
+import struct
 import sys
 from collections.abc import Iterator
 
-from ..._host.lookout import BELL
+from ..._host.stacks import stack_with
 from ..._host.system import read_bytes
+from ..._native import MISSING, core
 from . import Unavailable
 from .driver import Driver
 from .events import Event
 
 _DRIVER_DOMAIN = 1
 _ALREADY_SUBSCRIBED = 39
-_NO_EXTENSION = (
-    "pytest-hostmem was installed without its C extension: "
-    "reinstall it where a C compiler and Python's headers are present"
-)
+_EVENT = struct.Struct("5QqQ")
 _NO_CUPTI = "libcupti was not found: install nvidia-cuda-cupti for your CUDA version, or set CUDA_HOME"
 
 
@@ -28,18 +27,11 @@ class Cupti:
     """Raises Unavailable where tracing cannot work."""
 
     def __init__(self) -> None:
-        try:
-            from . import _event_buffer
-        except ImportError:
-            raise Unavailable(_NO_EXTENSION) from None
+        if core is None:
+            raise Unavailable(MISSING)
         self._library = _load_library()
-        callback = _event_buffer.arm(Driver().pointer_query_address, ctypes.addressof(BELL))
-        self._callback = ctypes.c_void_p(callback)
+        self._callback = ctypes.c_void_p(core.driver_callback_for(Driver().pointer_query_address))
         self._subscriber: ctypes.c_void_p | None = None
-        self._buffer = _event_buffer
-        self.should_drain = _event_buffer.should_drain
-        self.foreign_call_running = _event_buffer.foreign_call_running
-        self.set_test_thread = _event_buffer.set_test_thread
 
     def subscribe(self) -> None:
         if self._subscriber is not None:
@@ -54,7 +46,7 @@ class Cupti:
         # An older CUPTI rejects the ids of functions that are newer than it.
         results = [
             self._library.cuptiEnableCallback(1, subscriber, _DRIVER_DOMAIN, callback_id)
-            for callback_id in self._buffer.callback_ids()
+            for callback_id in core.driver_callback_ids()
         ]
         if all(results):
             self.unsubscribe()
@@ -65,15 +57,20 @@ class Cupti:
         if subscriber is not None:
             self._library.cuptiUnsubscribe(subscriber)
 
-    def drain(self) -> tuple[list[Event], int]:
-        """The calls since the last time, and how many of them found the buffer full."""
-        rows, dropped = self._buffer.drain()
-        return list(map(Event._make, rows)), dropped
-
     def _name_of(self, result: int) -> str:
         name = ctypes.c_char_p()
         self._library.cuptiGetResultString(result, ctypes.byref(name))
         return name.value.decode() if name.value else f"error {result}"
+
+
+def drain() -> tuple[list[Event], int]:
+    """The calls since the last time, and how many of them found the buffer full."""
+    rows, dropped = core.drain_driver_calls()
+    events = []
+    for kind, calls, size, pageable, address, detail, key in _EVENT.iter_unpack(rows):
+        stack = stack_with(key)
+        events.append(Event(kind, calls, size, bool(pageable), address, detail, stack.frames, stack.running))
+    return events, dropped
 
 
 def _load_library() -> ctypes.CDLL:

@@ -16,7 +16,7 @@ _MEMORY_TYPE, _IS_MANAGED, _RANGE_START, _RANGE_SIZE = 2, 8, 11, 12  # CUpointer
 _POOL_RESERVED, _POOL_USED = 5, 7  # CUmemPool_attribute
 
 
-class Block(NamedTuple):
+class DriverBlock(NamedTuple):
     """One allocation that the driver knows."""
 
     memory: int
@@ -64,12 +64,12 @@ class Driver:
         self._library.cuDeviceGetUuid(raw, device)
         return f"GPU-{uuid.UUID(bytes=raw.raw)}"
 
-    def block_at(self, address: int) -> Block | None:
+    def block_at(self, address: int) -> DriverBlock | None:
         answers = self._answers
         answers[0] = answers[1] = 0  # the driver writes only the low half of these
         if self._query(4, self._attributes, self._slots, address) != 0 or not answers[0]:
             return None
-        return Block(answers[0], bool(answers[1]), answers[2], answers[3])
+        return DriverBlock(answers[0], bool(answers[1]), answers[2], answers[3])
 
     def async_pool_cache(self, device: int) -> int:
         """What cudaFreeAsync has freed and the device's pool still holds."""

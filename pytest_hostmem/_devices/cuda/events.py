@@ -5,10 +5,10 @@ from __future__ import annotations
 from enum import IntEnum, auto
 from typing import NamedTuple
 
-from ..._model.stack import Stack
+from ..._model.stack import Frames
 
 
-class Kind(IntEnum):
+class CallKind(IntEnum):
     """In the order of events.h. Handles belong to the virtual memory API (cuMemCreate and its kin)."""
 
     PINNED_ALLOCATION = 0
@@ -35,5 +35,5 @@ class Event(NamedTuple):
     pageable: bool
     address: int  # or a handle; 0 for copies and dropped calls
     detail: int  # where a handle was mapped, or the descriptor it was exported as
-    foreign: bool  # made by another thread than the test's
-    stack: Stack  # the calling thread's own; empty if Python does not know that thread
+    stack: Frames = ()  # the calling thread's own; empty if Python does not know that thread
+    running: Frames = ()  # for another thread than the test's: where the test was

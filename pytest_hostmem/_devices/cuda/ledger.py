@@ -7,11 +7,11 @@ from functools import partial
 
 from .account import Account, Handle, Origin
 from .address_space import SCALAR
-from .events import Event, Kind
+from .events import CallKind, Event
 
 _readlink = partial(os.readlink)
 _SCALAR_SLOTS = 8  # torch, cuDNN and XLA each pin a few bytes at first use
-_COPIES = (Kind.DEVICE_TO_HOST, Kind.HOST_TO_DEVICE, Kind.DEVICE_TO_DEVICE)
+_COPIES = (CallKind.DEVICE_TO_HOST, CallKind.HOST_TO_DEVICE, CallKind.DEVICE_TO_DEVICE)
 
 
 def _is_open_on_the_driver(descriptor: int) -> bool:
@@ -25,7 +25,7 @@ def is_still_kept(handle: Handle) -> bool:
     return bool(handle.retained_by) or any(map(_is_open_on_the_driver, handle.descriptors))
 
 
-class Ledger:
+class HandleLedger:
     """Follows allocations across windows, for as long as tracing is unbroken."""
 
     def __init__(self) -> None:
@@ -41,22 +41,22 @@ class Ledger:
         return sum(self._registered.values())
 
     def enter(self, event: Event, origin: Origin, account: Account) -> None:
-        kind = Kind(event.kind)
+        kind = CallKind(event.kind)
         if kind in _COPIES:
-            on_device = kind is Kind.DEVICE_TO_DEVICE
+            on_device = kind is CallKind.DEVICE_TO_DEVICE
             account.count(kind.name.lower(), event, origin, pageable=None if on_device else event.pageable)
             account.transfers += 0 if on_device else event.calls
-        elif kind in (Kind.PINNED_ALLOCATION, Kind.PINNED_REGISTRATION):
+        elif kind in (CallKind.PINNED_ALLOCATION, CallKind.PINNED_REGISTRATION):
             self._pin(kind.name.lower(), event, origin, account)
-            if kind is Kind.PINNED_REGISTRATION and event.address:
+            if kind is CallKind.PINNED_REGISTRATION and event.address:
                 self._registered[event.address] = event.bytes
-        elif kind is Kind.PINNED_FREE:
+        elif kind is CallKind.PINNED_FREE:
             self._registered.pop(event.address, None)
             account.kept.pop(event.address, None)
             account.pinned.add(-event.bytes if event.bytes > SCALAR else 0)
-        elif kind is Kind.DEVICE_ALLOCATION:
+        elif kind is CallKind.DEVICE_ALLOCATION:
             self._allocate(event, origin, account)
-        elif kind is Kind.DEVICE_FREE:
+        elif kind is CallKind.DEVICE_FREE:
             self._free(event, origin, account)
         else:
             self._enter_handle(kind, event, origin, account)
@@ -83,27 +83,27 @@ class Ledger:
         account.device.add(-event.bytes)
         account.kept.pop(event.address, None)
 
-    def _enter_handle(self, kind: Kind, event: Event, origin: Origin, account: Account) -> None:
+    def _enter_handle(self, kind: CallKind, event: Event, origin: Origin, account: Account) -> None:
         just_retained, self._just_retained = self._just_retained, None
-        if kind is Kind.HANDLE_UNMAP:  # one call can cover several mappings
+        if kind is CallKind.HANDLE_UNMAP:  # one call can cover several mappings
             for address in [at for at in self._mappings if 0 <= at - event.address < event.bytes]:
                 number = self._mappings.pop(address)
                 self._handles[number].mappings -= 1
                 self._free_if_unused(number, origin, account)
             return
-        if kind in (Kind.HANDLE_CREATE, Kind.HOST_HANDLE_CREATE):
-            self._create(kind is Kind.HOST_HANDLE_CREATE, event, origin, account)
+        if kind in (CallKind.HANDLE_CREATE, CallKind.HOST_HANDLE_CREATE):
+            self._create(kind is CallKind.HOST_HANDLE_CREATE, event, origin, account)
             return
         handle = self._handles.get(event.address)
         if handle is None:  # older than the tracing, or another process's
             return
-        if kind is Kind.HANDLE_MAP:
+        if kind is CallKind.HANDLE_MAP:
             self._mappings[event.detail] = event.address
             handle.mappings += 1
-        elif kind is Kind.HANDLE_RETAIN:
+        elif kind is CallKind.HANDLE_RETAIN:
             handle.retained_by.append(origin)
             self._just_retained = (event.address, origin)
-        elif kind is Kind.HANDLE_EXPORT:
+        elif kind is CallKind.HANDLE_EXPORT:
             for other in (*self._handles.values(), *self._exported):
                 other.descriptors.pop(event.detail, None)  # a number that comes again was closed meanwhile
             handle.descriptors[event.detail] = origin
@@ -132,7 +132,7 @@ class Ledger:
             account.pinned.add(-handle.bytes)
             account.kept.pop(number, None)
             return
-        self._free(Event(Kind.DEVICE_FREE, 1, handle.bytes, False, number, 0, False, ()), origin, account)
+        self._free(Event(CallKind.DEVICE_FREE, 1, handle.bytes, False, number, 0), origin, account)
         if handle.descriptors:
             self._exported.append(handle)
 

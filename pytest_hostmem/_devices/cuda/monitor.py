@@ -1,7 +1,7 @@
 """Reads the driver's and the frameworks' levels, on demand and from a thread of its own.
 
 The driver and NVML block while another thread allocates, for seconds if it pins gigabytes. The host's
-sampler must not wait for that, so it only looks at `latest`.
+watcher must not wait for that, so it only looks at `latest`.
 """
 
 from __future__ import annotations
@@ -14,23 +14,24 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from ..._host.lookout import BELL, Timer
-from ..._host.system import close, getpid, now
-from ..._host.threads import Ticker
+from ..._host import procfs
+from ..._host.system import close, getpid, now, open_aside
+from ..._host.threads import BackgroundThread, Sleeper
+from ..._native import core
 from . import Unavailable
 from .address_space import PinnedBlocks, status_bytes
 from .driver import Driver
 from .frameworks import Frameworks, PinnedPool, Pool, PoolKey, without_scalars
 from .nvml import Nvml
 
-_cpu_time, _open, _read = partial(time.thread_time), partial(os.open), partial(os.read)
+_cpu_time = partial(time.thread_time)
 _QUICKEST, _SLOWEST = 0.002, 0.01  # seconds between polls, early and late in a window
 _STAYS_ALERT = 0.1  # seconds of full readings after a change
 _LONGEST_SILENCE = 0.5  # between two; a short test gets one each `_STAYS_ALERT`
 _CONTEXT_TAKES = 0.02  # far longer, in fact: no context can have come and done work in less
 
 
-class Reading(NamedTuple):
+class CardReading(NamedTuple):
     initialised: bool = False
     contexts: int = 0
     gpu: int | None = 0  # None where NVML cannot find this process
@@ -53,15 +54,11 @@ class Reading(NamedTuple):
         return None if self.gpu is None else self.gpu - self.reserved
 
 
-BEFORE_CUDA = Reading()
+BEFORE_CUDA = CardReading()
 
 
 def _read_status() -> bytes:
-    descriptor = _open("/proc/self/status", os.O_RDONLY)  # half the system calls of a file object
-    try:
-        return _read(descriptor, 16384)
-    finally:
-        close(descriptor)
+    return procfs.read_bytes("/proc/self/status")
 
 
 class Monitor:
@@ -71,7 +68,7 @@ class Monitor:
     `failure`: a figure is never worth a failed test.
     """
 
-    def __init__(self, on_initialised: Callable[[Reading], None]) -> None:
+    def __init__(self, on_initialised: Callable[[CardReading], None]) -> None:
         self.nvml = Nvml()
         self.driver = Driver()
         self.frameworks = Frameworks(self.driver)
@@ -83,11 +80,13 @@ class Monitor:
         self._uuids: list[str] = []
         self._read_at = self._changed_at = 0.0
         self._signs: tuple[int | None, int | None] = (None, None)  # NVML's figure and RssShmem
-        self._observer: Callable[[Reading], None] | None = None
+        self._observer: Callable[[CardReading], None] | None = None
         self._watched_since = 0.0
         self._pid = getpid()
-        self._poller = Ticker(self._poll, self._note_failure, Timer())
-        self._watches_cards = False
+        self._status = open_aside("/proc/self/status", os.O_RDONLY)
+        self._cards: tuple[int, bytes] | None = None
+        self._sleeper = Sleeper()
+        self._poller = BackgroundThread(self._poll, self._wake, self._note_failure)
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -102,14 +101,14 @@ class Monitor:
         cause = "" if isinstance(error, Unavailable) else f"reading the GPU failed: {type(error).__name__}: "
         self.failure = self.failure or f"{cause}{error}"
 
-    def read(self) -> Reading:
+    def read(self) -> CardReading:
         with self:
             if self.failure is None:
                 with contextlib.suppress(OSError):  # a test may use up the descriptors for a moment
                     self.latest = self._read()
         return self.latest
 
-    def read_unless_fresh(self) -> Reading:
+    def read_unless_fresh(self) -> CardReading:
         """Between two quick tests only the frameworks are asked again, in case garbage was collected."""
         latest = self.latest
         if latest.contexts and now() - self._read_at < _QUICKEST:
@@ -120,7 +119,7 @@ class Monitor:
                 return latest._replace(pools=pools)
         return self.read()
 
-    def _read(self) -> Reading:
+    def _read(self) -> CardReading:
         count = self.driver.device_count()
         if count == 0:
             return BEFORE_CUDA
@@ -133,7 +132,7 @@ class Monitor:
         self._read_at = now()
         gpu = self.nvml.process_bytes(self._uuids)
         has_context = gpu is not None or devices
-        reading = self._read_with_context(gpu, devices) if has_context else Reading(initialised=True)
+        reading = self._read_with_context(gpu, devices) if has_context else CardReading(initialised=True)
         if not previous.initialised:
             self._on_initialised(reading)
         return reading
@@ -141,14 +140,14 @@ class Monitor:
     def _is_recent(self) -> bool:
         return now() - self._read_at < _CONTEXT_TAKES
 
-    def _read_with_context(self, gpu: int | None, devices: list[int]) -> Reading:
+    def _read_with_context(self, gpu: int | None, devices: list[int]) -> CardReading:
         status = _read_status()
         pinned_pool = self.frameworks.pinned_pool() if devices else PinnedPool()
         shared = status_bytes(status, b"RssShmem")
         blocks = self._pinned.total(shared)
         if (gpu, shared) != self._signs:
             self._signs, self._changed_at = (gpu, shared), self._read_at
-        return Reading(
+        return CardReading(
             initialised=True,
             contexts=max(len(devices), 1),  # NVML also sees contexts that are not primary
             gpu=gpu,
@@ -160,7 +159,7 @@ class Monitor:
             file_pages=status_bytes(status, b"RssFile") or 0,
         )
 
-    def watch(self, observer: Callable[[Reading], None] | None) -> None:
+    def watch(self, observer: Callable[[CardReading], None] | None) -> None:
         """Gives each polled reading to `observer`, which runs inside `with monitor`."""
         self._observer = observer
         self._watched_since = now()
@@ -169,24 +168,35 @@ class Monitor:
     def adopt_after_fork(self) -> None:
         """The parent's thread is gone, and may have held the lock."""
         if self._pid != getpid():
-            self._pid, self._lock, self._watches_cards = getpid(), RLock(), False
-            self._poller = Ticker(self._poll, self._note_failure, Timer())
+            self._pid, self._lock, self._cards = getpid(), RLock(), None
+            self._poller = BackgroundThread(self._poll, self._wake, self._note_failure)
 
-    def _poll(self) -> float:
-        began = _cpu_time()
+    def _wake(self) -> None:
+        self._sleeper.wake()
+        if core:
+            core.interrupt_wait_for_cards()
+
+    def _poll(self) -> None:
+        began, due = _cpu_time(), 0.0
         with self:
             if self._observer is not None and not self._is_calm():
                 before = self.latest
                 self._observer(self.read())
-                if (before.gpu, before.pinned) != (self.latest.gpu, self.latest.pinned):
-                    BELL.value = 1  # for the timeline
-            if self.latest.contexts and not self._watches_cards:
-                self._poller.lookout, self._watches_cards = self.nvml.lookout(self._uuids), True
-            self._poller.lookout.expect(self._full_reading_due())
-        if not self.latest.contexts:
-            return _SLOWEST
+                if core and (before.gpu, before.pinned) != (self.latest.gpu, self.latest.pinned):
+                    core.wake()  # the watcher, for the timeline
+            if core and self.latest.contexts and self._cards is None:
+                self._cards = self.nvml.addresses(self._uuids)
+            due = self._full_reading_due()
         age = now() - self._watched_since
-        return min(max(_QUICKEST, age / 50, 10 * (_cpu_time() - began)), _SLOWEST)
+        period = (
+            min(max(_QUICKEST, age / 50, 10 * (_cpu_time() - began)), _SLOWEST)
+            if self.latest.contexts
+            else _SLOWEST
+        )
+        if self._cards:
+            core.wait_for_cards(self._status, *self._cards, period, max(int((due - now()) / period), 1))
+        else:
+            self._sleeper.sleep(period)
 
     def _full_reading_due(self) -> float:
         """A full reading hands the GIL over a dozen times, which a test feels."""
@@ -208,3 +218,4 @@ class Monitor:
         self.adopt_after_fork()
         self._poller.stop()
         self.frameworks.cupy.stop_watching()
+        close(self._status)

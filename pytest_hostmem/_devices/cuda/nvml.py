@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import array
 import ctypes
 import glob
 import os
 import re
 import sys
+import warnings
 from collections.abc import Collection
 from typing import Any
 
-from ..._host import lookout
 from ..._host.system import getpid, read_bytes
 from . import Unavailable
 
@@ -41,7 +42,11 @@ def _looks_usable() -> bool:
 class Nvml:
     def __init__(self) -> None:
         try:
-            import pynvml
+            with warnings.catch_warnings():
+                warnings.simplefilter(
+                    "ignore"
+                )  # the old package `pynvml` warns of itself, also under -W error
+                import pynvml
         except ImportError:
             raise Unavailable("the package nvidia-ml-py is not installed") from None
         self._api = pynvml
@@ -89,14 +94,13 @@ class Nvml:
         except self._api.NVMLError:
             return None
 
-    def lookout(self, uuids: Collection[str]) -> lookout.Lookout:
-        """It has news when any process's memory on these cards changes."""
+    def addresses(self, uuids: Collection[str]) -> tuple[int, bytes] | None:
+        """Of the function that lists a card's processes, and of the cards, for polling them from C."""
         try:
             function = ctypes.CDLL(_LIBRARY).nvmlDeviceGetComputeRunningProcesses_v3
-            cards = tuple(_address_of(device) for device in self._chosen(uuids))
-            return lookout.for_cards(_address_of(function), cards)
+            return _address_of(function), array.array("Q", map(_address_of, self._chosen(uuids))).tobytes()
         except (OSError, AttributeError, ValueError):
-            return lookout.Timer()
+            return None
 
     def _chosen(self, uuids: Collection[str]) -> list[object]:
         """Every card where none matches: a MIG slice has an id of its own."""

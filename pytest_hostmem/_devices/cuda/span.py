@@ -10,15 +10,15 @@ from ..._model.frozen import frozen
 from ..._model.sizes import MiB
 from ..meter import DeviceNeeds
 from .frameworks import Pool, without_scalars
-from .monitor import Monitor, Reading
-from .warmup import Warmup
+from .monitor import CardReading, Monitor
+from .warmup import FirstUses
 
 _sleep = partial(time.sleep)
 _MOST_SEARCHES = 3  # for the tensors behind new pinned blocks; each holds the GIL for tens of ms
 
 
 @dataclass(slots=True)
-class Tally:
+class SpanChanges:
     """Changes from a start. A window adds up its spans."""
 
     gpu_peak: int = 0
@@ -37,7 +37,7 @@ class Tally:
     pinned_asked: int | None = None
     started_cuda: bool = False
 
-    def extend(self, later: Tally) -> None:
+    def extend(self, later: SpanChanges) -> None:
         self.gpu_peak = max(self.gpu_peak, self.gpu_change + later.gpu_peak)
         self.live_peak = max(self.live_peak, self.live_change + later.live_peak)
         self.pinned_peak = max(self.pinned_peak, self.pinned_change + later.pinned_peak)
@@ -69,7 +69,7 @@ class Traced:
 class Span:
     """Use it inside `with monitor`."""
 
-    def __init__(self, monitor: Monitor, warmup: Warmup, start: Reading, needs: DeviceNeeds) -> None:
+    def __init__(self, monitor: Monitor, warmup: FirstUses, start: CardReading, needs: DeviceNeeds) -> None:
         self._monitor, self._warmup = monitor, warmup
         if start.pools:
             start = start._replace(
@@ -82,7 +82,7 @@ class Span:
         self._pinned_requests: dict[int, int] = {}
         self._waits = [0.04, 0.008, 0.002]  # seconds, from the end
 
-    def observe(self, reading: Reading) -> None:
+    def observe(self, reading: CardReading) -> None:
         if not reading.contexts:
             return
         start = self.start
@@ -98,7 +98,7 @@ class Span:
         self._observe_pinned_pool(reading)
         self._previous = reading
 
-    def _observe_pinned_pool(self, reading: Reading) -> None:
+    def _observe_pinned_pool(self, reading: CardReading) -> None:
         pool, previous = reading.pinned_pool, self._previous.pinned_pool
         self._pool_rise = max(self._pool_rise, pool.reserved - self.start.pinned_pool.reserved)
         requests = pool.requests - previous.requests
@@ -108,18 +108,18 @@ class Span:
             self._searches_left -= 1
             self._pinned_requests |= self._monitor.frameworks.pinned_requests()
 
-    def stayed(self, reading: Reading) -> int:
+    def stayed(self, reading: CardReading) -> int:
         start = self.start
         outside = (reading.outside_pools or 0) - (start.outside_pools or 0)
         return max(outside, 0) + max(reading.live - start.live, 0) + max(reading.pinned - start.pinned, 0)
 
-    def pinned_cache(self, reading: Reading) -> int:
+    def pinned_cache(self, reading: CardReading) -> int:
         """The growth of torch's pinned pool; of all pinned memory where a pool does not tell its size."""
         if reading.pinned > self.start.pinned and self._monitor.frameworks.hides_pinned_cache(reading.pools):
             return reading.pinned - self.start.pinned
         return without_scalars(reading.pinned_pool.reserved - self.start.pinned_pool.reserved)
 
-    def settled_reading(self) -> Reading:
+    def settled_reading(self) -> CardReading:
         """JAX frees an array only when the work that was queued on it is done."""
         reading = self._monitor.read()
         while self._waits and _jax_live(reading) > _jax_live(self.start):
@@ -127,15 +127,15 @@ class Span:
             reading = self._monitor.read()
         return reading
 
-    def close(self, end: Reading, traced: Traced | None) -> Tally:
+    def close(self, end: CardReading, traced: Traced | None) -> SpanChanges:
         self.observe(end)
-        tally = Tally(started_cuda=_starts_cuda(self.start, end))
+        tally = SpanChanges(started_cuda=starts_cuda(self.start, end))
         if end.contexts or self.start.contexts or traced:
             self._tally_gpu(tally, end, traced)
             self._tally_pinned(tally, end, traced)
         return tally
 
-    def _tally_gpu(self, tally: Tally, end: Reading, traced: Traced | None) -> None:
+    def _tally_gpu(self, tally: SpanChanges, end: CardReading, traced: Traced | None) -> None:
         start = self.start
         live_change = end.live - start.live
         workspaces = 0
@@ -160,7 +160,7 @@ class Span:
         outside = end.outside_pools - start.outside_pools - sum(first_use)
         tally.gpu_change = tally.live_change + outside + exported
 
-    def _tally_pinned(self, tally: Tally, end: Reading, traced: Traced | None) -> None:
+    def _tally_pinned(self, tally: SpanChanges, end: CardReading, traced: Traced | None) -> None:
         start = self.start
         rounded = without_scalars(self._pool_rise)
         tally.pinned_peak = max(traced.pinned_peak if traced else self._pinned_rise, rounded)
@@ -177,20 +177,20 @@ class Span:
             tally.pinned_asked = sum(sizes)
 
 
-def _jax_live(reading: Reading) -> int:
+def _jax_live(reading: CardReading) -> int:
     return sum(pool.live for (framework, _), pool in reading.pools.items() if framework == "jax")
 
 
-def _upfront(reading: Reading) -> int:
+def _upfront(reading: CardReading) -> int:
     return sum(pool.upfront for pool in reading.pools.values())
 
 
-def _starts_cuda(start: Reading, end: Reading) -> bool:
+def starts_cuda(start: CardReading, end: CardReading) -> bool:
     """JAX does most of its starting at its first array, which may come long after its context."""
     return (
         end.initialised > start.initialised or end.contexts > start.contexts or _in_jax(end) > _in_jax(start)
     )
 
 
-def _in_jax(reading: Reading) -> bool:
+def _in_jax(reading: CardReading) -> bool:
     return any(pool.reserved for (framework, _), pool in reading.pools.items() if framework == "jax")

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from ..._host.system import getpid, new_lock
-from ..._model.stack import Stack
 from . import Unavailable
-from .account import Account, Level, Origin
-from .cupti import Cupti
-from .ledger import Ledger
+from .account import Account, Origin, RunningTotal
+from .cupti import Cupti, drain
+from .ledger import HandleLedger
 from .profilers import ProfilerWatch, launching_tool
 from .span import Traced
 
@@ -20,75 +17,62 @@ class Tracer:
         self._whole_run = whole_run
         self._cupti: Cupti | None = None
         self._profilers = ProfilerWatch(self._step_aside)
-        self._ledger = Ledger()
+        self._ledger = HandleLedger()
         self._account: Account | None = None
-        self._during_call: Stack = ()
         self._lock = new_lock()
         self._pid = getpid()
 
     def begin(self, account: Account) -> None:
         """Events go to `account` until `end`, unless there is a `reason` by then."""
-        if self._pid != getpid():  # the parent's sampler may have held the lock
+        if self._pid != getpid():  # the parent's watcher may have held the lock
             self._pid, self._lock = getpid(), new_lock()
         if self.reason is not None:
             return
         try:
-            cupti = self._subscribed()
+            self._subscribe()
         except Unavailable as error:
             self.reason = str(error)
             return
         with self._lock:
-            cupti.set_test_thread()
-            self._drain(())  # what happened between windows belongs to none
-            account.pinned, account.device = Level(), Level()
+            self._drain()  # what happened between windows belongs to none
+            account.pinned, account.device = RunningTotal(), RunningTotal()
             self._account = account
 
-    def _subscribed(self) -> Cupti:
+    def _subscribe(self) -> None:
         if self._cupti is None:
             if tool := launching_tool():
                 raise Unavailable(f"{tool} needs CUPTI, which takes one subscriber")
             self._cupti = Cupti()
         self._cupti.subscribe()
         self._profilers.start()
-        return self._cupti
 
-    def sample(self, stack: Callable[[], Stack]) -> None:
-        """Notes where the test is while a library's thread calls the driver, or else just afterwards.
+    def drain(self) -> None:
+        """For the watcher, which the buffer wakes as it fills up."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self._drain()
+            finally:
+                self._lock.release()
 
-        An extension that holds the GIL keeps the sampler out until it returns, and the test's frame
-        still points at that call then.
-        """
-        cupti = self._cupti
-        if cupti is None or not self._lock.acquire(blocking=False):
-            return
-        try:
-            if cupti.should_drain():
-                self._drain(self._during_call or stack())
-            self._during_call = stack() if cupti.foreign_call_running() else ()
-        finally:
-            self._lock.release()
-
-    def _drain(self, sampled: Stack) -> None:
+    def _drain(self) -> None:
         if self._cupti is None:
             return
-        events, dropped = self._cupti.drain()
+        events, dropped = drain()
         account = self._account or Account()
         account.dropped += dropped
         for event in events:
-            is_exact = event.stack and not event.foreign
-            origin = Origin(event.stack, () if is_exact else sampled)
-            self._ledger.enter(event, origin, account)
+            self._ledger.enter(event, Origin(event.stack, event.running), account)
 
     def registered(self) -> int:
         with self._lock:
-            self._drain(self._during_call)
+            self._drain()
             return self._ledger.registered
 
     def end(self) -> Traced | None:
         """What happened since `begin`; None if tracing did not last."""
         with self._lock:
-            self._drain(self._during_call)
-            account, self._account, self._during_call = self._account, None, ()
+            self._drain()
+            account, self._account = self._account, None
             unreleased = self._ledger.newly_unreleased()
         if account is None or self.reason is not None:
             return None
@@ -114,5 +98,5 @@ class Tracer:
         if self._cupti is not None:
             self._cupti.unsubscribe()
         with self._lock:
-            self._drain(())
-            self._ledger = Ledger()
+            self._drain()
+            self._ledger = HandleLedger()

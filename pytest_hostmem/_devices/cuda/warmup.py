@@ -11,9 +11,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..._model.sizes import KiB, MiB
-from .address_space import PAGE, Census, take_census, vendor_code
+from .address_space import PAGE, DriverCensus, take_census, vendor_code
 from .driver import Driver
-from .monitor import Reading
+from .monitor import CardReading
 
 _MOST_PER_LIBRARY = 256 * MiB
 _NEW_CODE = 64 * KiB
@@ -28,19 +28,19 @@ class FirstUse(NamedTuple):
     cache: int = 0  # freed into the driver's own pool
 
 
-class Warmup:
+class FirstUses:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._census = Census()
+        self._census = DriverCensus()
         self._outside_pools: int | None = 0  # when the census was taken
         self._forgiven: Counter[str] = Counter()
 
-    def note_initialised(self, reading: Reading) -> None:
+    def note_initialised(self, reading: CardReading) -> None:
         """Importing a framework already runs some of each library's code."""
         if not reading.contexts:
             self._census = replace(self._census, vendor_code=vendor_code())
 
-    def census(self, reading: Reading) -> Census:
+    def census(self, reading: CardReading) -> DriverCensus:
         """Of the memory outside the pools. A new one is taken only if that has moved."""
         if reading.outside_pools is not None and reading.outside_pools != self._outside_pools:
             taken = take_census(self._driver)
@@ -49,7 +49,13 @@ class Warmup:
         return self._census
 
     def split(
-        self, start: Reading, before: Census, end: Reading, *, unreleased: int, new_blas_handle: bool
+        self,
+        start: CardReading,
+        before: DriverCensus,
+        end: CardReading,
+        *,
+        unreleased: int,
+        new_blas_handle: bool,
     ) -> FirstUse:
         if start.outside_pools is None or end.outside_pools is None:
             return FirstUse()

@@ -1,0 +1,42 @@
+"""Replays a log's moments, for the highest that a set of its allocations held."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, TypeVar
+
+from .._model.allocations import AllocationLog
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Highest(NamedTuple):
+    bytes: int = 0
+    moment: int = -1
+
+
+class Held(NamedTuple):
+    row: int
+    blocks: int
+    bytes: int
+
+
+def highest_by(log: AllocationLog, keys: Sequence[Sequence[Key]]) -> dict[Key, Highest]:
+    """`keys`: for each allocation, the sets that it belongs to."""
+    held = [0] * len(keys)
+    totals: dict[Key, int] = {}
+    highest: dict[Key, Highest] = {}
+    for index, moment in enumerate(log.moments):
+        for row, _, size in moment:
+            for key in keys[row]:
+                totals[key] = totals.get(key, 0) + size - held[row]
+            held[row] = size
+        for key, size in totals.items():
+            if key not in highest or size > highest[key].bytes:
+                highest[key] = Highest(size, index)
+    return highest
+
+
+def live_at(log: AllocationLog, moment: int) -> list[Held]:
+    rows = {change[0]: change for changes in log.moments[: moment + 1] for change in changes}
+    return [Held(*change) for change in rows.values() if change[2] > 0]

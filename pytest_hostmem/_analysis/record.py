@@ -1,0 +1,114 @@
+"""A capture as a test's record."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+
+from .._attribution.attributor import Attributor
+from .._attribution.beneath import SymbolTable
+from .._model.allocations import LARGE
+from .._model.capture import Capture
+from .._model.place import Site
+from .._model.records import Regrowth, Resident, TestRecord
+from .kept import count_kept, explain_kept
+from .live_set import highest_by
+from .peak import Peak, find_peak
+from .regrowth import regrowths
+from .sites import SiteMaker
+
+# For a `with` block whose failure costs only the named figures, and gives each a reason.
+OptionalStep = Callable[..., AbstractContextManager[None]]
+
+
+def needs_attribution(capture: Capture) -> bool:
+    has_shares = capture.remains and any(any(share.stack) for share in capture.remains.shares)
+    return bool(capture.rise >= 4 * LARGE or (capture.log and capture.log.allocations) or has_shares)
+
+
+def analyse(
+    capture: Capture,
+    blank: partial[TestRecord],
+    attributor: Attributor,
+    symbols: SymbolTable,
+    optional: OptionalStep,
+) -> TestRecord:
+    """`blank` is the record without its figures."""
+    log, remains = capture.log, capture.remains
+    unmeasured, bounds = capture.unmeasured | capture.device.unmeasured, dict(capture.lower_bounds)
+    budgets: Mapping[str, float] = blank.keywords.get("budgets", {})
+    stayed = count_kept(capture, remains) if remains else None
+    warmup = sum(stayed.warmup.values()) if stayed else 0
+    peak = _unattributed_peak(capture, warmup)
+    regrown: tuple[Regrowth, ...] | None = None if log is None else ()
+    if needs_attribution(capture):
+        maker = SiteMaker(symbols, blank.keywords.get("factors", {}))
+        attributor.add_readbacks(capture.device.readbacks)
+        with optional(bounds, "categories", *(["peak"] if warmup else [])):
+            peak = find_peak(capture, budgets, attributor, maker)
+        if log:
+            regrown = None
+            with optional(unmeasured, "reallocations"):
+                regrown = regrowths(log.events, attributor)
+        if stayed and remains:
+            with optional():
+                stayed = explain_kept(stayed, capture, remains, attributor, maker)
+    dropped = capture.dropped + (log.dropped_moments + log.dropped_events + log.dropped_stacks if log else 0)
+    if dropped:
+        bounds |= _for_lack_of_room(capture)
+    if "peak" in bounds:
+        bounds.setdefault("categories", bounds["peak"])
+    kept, last = stayed.kept if stayed else None, capture.last
+    return blank(
+        peak=peak.bytes,
+        live_peak=peak.live,
+        peak_warmup=peak.warmup,
+        retained=kept.live + kept.native + kept.unknown + kept.cycle if kept else None,
+        warmup=warmup if stayed else None,
+        warmup_parts=stayed.warmup if stayed else {},
+        rss_start=capture.first.rss,
+        rss_end=last.rss,
+        pinned_peak=capture.device.pinned_peak,
+        gpu_peak=capture.device.gpu_peak,
+        children_peak=capture.outside.children_peak,
+        unmeasured=unmeasured,
+        sites=peak.sites,
+        started=round(capture.started, 4),
+        duration=round(capture.duration, 4),
+        host_start=capture.first.host,
+        rss_parts=Resident(*last[:4]) if capture.splits_rss else None,
+        lower_bound=bounds.get("peak"),
+        lower_bounds=bounds,
+        attribution=capture.source,
+        traced=bool(stayed and stayed.sites and not stayed.sites[0].approximate),
+        category_peaks=peak.categories,
+        category_sites=peak.category_sites,
+        timeline=capture.timeline,
+        kept=kept,
+        kept_sites=stayed.sites if stayed else (),
+        holders=stayed.holders if stayed else (),
+        regrowths=regrown,
+        segments=capture.outside.segments,
+        device=capture.device.usage,
+        dropped=dropped,
+    )
+
+
+def _unattributed_peak(capture: Capture, warmup: int) -> Peak:
+    """For a window in which next to nothing happened, and for one whose attribution fails."""
+    log, live = capture.log, None
+    if log and capture.is_residency_exact:
+        totals = highest_by(log, [("all",)] * len(log.allocations)) if log.allocations else {}
+        live = max(totals["all"].bytes - warmup, 0) if totals else 0
+    peak = max(capture.rise - warmup, live or 0)
+    return Peak(peak, live, max(capture.rise - peak, 0), (Site("unattributed", peak),) if peak else ())
+
+
+def _for_lack_of_room(capture: Capture) -> dict[str, str]:
+    log, reason = capture.log, "the test made more allocations than the tracker has room for"
+    figures = {
+        "categories": capture.dropped or (log and (log.dropped_moments or log.dropped_stacks)),
+        "reallocations": capture.dropped or (log and (log.dropped_events or log.dropped_stacks)),
+    }
+    return {figure: reason for figure, is_short in figures.items() if is_short}

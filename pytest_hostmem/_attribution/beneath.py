@@ -1,0 +1,82 @@
+"""What lies beneath the user's line: the library's frames and the native function that tell something."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+import sys
+from collections.abc import Iterable
+from typing import Protocol
+
+from .._host.ownership import Owner, Ownership
+from .._host.symbols import Library
+from .._model.place import NativeFunction
+from .._model.stack import Frame, Frames
+from .._native import core
+
+_MOST_FRAMES = 6
+_NOBODY = (sys.executable, core and core.__file__)
+
+
+def globs(text: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, text.split())))
+
+
+# Python functions that only pass a call on.
+_PLUMBING = globs("""
+    *_call_impl* *wrapper *wrapped *wrapped_* *.inner inner *.decorate_* *.decorated *.<locals>.fn *.<locals>.func
+    *<listcomp> *<genexpr> *<dictcomp> *<lambda> _wrapfunc _wrapit _wrapreduction _fn *.apply handle_torch_function
+    OpOverload*.__call__ *CheckpointingLayer.__call__ Sequential.forward _engine_run_backward *.__torch_function__
+""")
+
+# Libraries and native functions that only allocate for their caller.
+_ALLOCATOR_LIBRARIES = globs(
+    "libc.so* libc-* libstdc++* libc++* libffi* _ctypes* libc10.so libpython* ld-linux*"
+)
+_ALLOCATORS = globs("""
+    std::* __gnu_cxx::* operator* *alloc *alloc_* *Alloc *Allocator::* *allocate *Allocate *[aA]llocAligned *memalign
+    *_malloc* sqlite3*Malloc* alloc::* __rust_* __rdl_* pybind11::* nanobind::* Eigen::internal::* Eigen::*Storage*
+    c10::* at::detail::* at::_ops::* at::meta::* at::empty* at::TensorIterator* at::native::*empty* at::native::resize*
+    *wrapper_*empty* *::set_output* *create_out *::maybe_resize* at::*::empty*
+    PyDataMem_* *PyDataMem* PyArray_NewFromDescr* PyArray_NewLikeArray* PyArray_Empty* PyArray_Zeros* npyiter_*
+    NpyIter_* _npy_* npy_alloc* default_*alloc
+""")
+
+
+def telling_frames(frames: Frames, ownership: Ownership) -> Frames:
+    """The outermost first. Of a deep stack, the first and the innermost few."""
+    telling: list[Frame] = []
+    for frame in reversed(frames):
+        is_repeat = telling and telling[-1].function == frame.function
+        if not (is_repeat or _PLUMBING.match(frame.function) or ownership.of(frame.file) is Owner.RUNNER):
+            telling.append(frame)
+    return (*telling[:1], *telling[1:][1 - _MOST_FRAMES :])
+
+
+class SymbolTable(Protocol):
+    def library(self, address: int) -> Library | None: ...
+    def load(self, addresses: Iterable[int]) -> None: ...
+    def function(self, address: int) -> str | None: ...
+
+
+def beyond_the_allocator(native: tuple[int, ...], symbols: SymbolTable) -> list[tuple[int, Library]]:
+    """The frames that are neither the C library's nor the interpreter's. It needs no symbols."""
+    located = ((address, symbols.library(address)) for address in native)
+    return [
+        (address, library)
+        for address, library in located
+        if library and library.path not in _NOBODY and not _ALLOCATOR_LIBRARIES.match(library.name)
+    ]
+
+
+def native_function(native: tuple[int, ...], symbols: SymbolTable) -> NativeFunction | None:
+    """Who asked for the block. `None` for Python's own objects."""
+    frames = beyond_the_allocator(native, symbols)
+    symbols.load(address for address, _ in frames)
+    for address, library in frames:
+        name = symbols.function(address)
+        if name and not _ALLOCATORS.match(name):
+            return NativeFunction(library.name, name)
+        if name is None and library is not frames[0][1]:
+            break  # a stripped library took it for a caller in another one, who is not to blame
+    return NativeFunction(frames[0][1].name) if frames else None

@@ -1,0 +1,128 @@
+"""Which stacks are a one-time cost. What they keep is charged to no peak and no budget.
+
+Memory that one of the user's objects holds is never warm-up, whatever its stack.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._host.ownership import package_of
+from .._model.accuracy import PEAK_ACCURACY
+from .._model.sizes import KiB, MiB
+from .._model.stack import Stack
+from .attributor import Attributor
+from .beneath import SymbolTable, beyond_the_allocator, globs
+
+IMPORTS = "imports"
+CUDA = "starting CUDA"
+THREADS = "starting threads"
+
+_NEW_CODE = 192 * KiB  # of libraries' files, read in during the window: something ran for the first time
+_MOST_A_LIBRARY = 256 * MiB
+_MAKES_TENSORS = ("input", "copy", "readback")
+
+
+class Rule(NamedTuple):
+    """It applies when any of its globs matches any frame."""
+
+    name: str
+    modules: str = ""  # packages of the Python frames beneath the user's line
+    libraries: str = ""
+    functions: str = ""
+    first_use_only: bool = False  # the same stack again, with no new code, is a leak
+
+
+RULES = (
+    Rule(
+        "the interpreter's caches", modules="linecache re encodings mimetypes sysconfig tokenize typing abc"
+    ),
+    Rule("BLAS buffers", libraries="*openblas* libmkl* libblis*", functions="mkl_serv_* blas_memory_alloc"),
+    Rule(
+        THREADS,
+        libraries="libgomp* libomp* libiomp* libtbb*",
+        functions="pthreadpool_create",
+        first_use_only=True,
+    ),
+    Rule(
+        CUDA,
+        libraries="libcuda* libcublas* libcudnn* libcufft* libcusolver* libcusparse* libcurand* libnvrtc* "
+        "libnvJitLink* libnvidia-* libnccl* libcupti*",
+        first_use_only=True,
+    ),
+)
+
+
+class Warmup:
+    def __init__(self, attributor: Attributor, symbols: SymbolTable) -> None:
+        self._attributor = attributor
+        self._symbols = symbols
+        self._matchers = [
+            (r, _matcher(r.modules), _matcher(r.libraries), _matcher(r.functions)) for r in RULES
+        ]
+        self._seen: set[object] = set()
+        self._new: set[object] = set()
+        self._granted: collections.Counter[str] = collections.Counter()
+        self._has_new_code = False
+        self._small_left = 0
+
+    def begin_window(self, new_code: int) -> None:
+        self._seen |= self._new
+        self._new, self._has_new_code, self._small_left = set(), new_code >= _NEW_CODE, PEAK_ACCURACY
+
+    def _is_first(self, key: object) -> bool:
+        self._new.add(key)
+        return key not in self._seen
+
+    def by_rule(self, stack: Stack) -> str | None:
+        user = self._attributor.user_frame(stack.frames)
+        beneath = stack.frames[: stack.frames.index(user)] if user else stack.frames
+        package = package_of(beneath[0].file) if beneath else None
+        native = beyond_the_allocator(stack.native, self._symbols)
+        for rule, is_module, is_library, is_function in self._matchers:
+            # Whoever allocated, and not who called it: a thread pool runs everybody's work.
+            applies = is_module(package) or any(is_library(library.name) for _, library in native[:1])
+            if rule.functions and not applies:
+                self._symbols.load(address for address, _ in native)
+                applies = any(is_function(self._symbols.function(address)) for address, _ in native)
+            if applies and (not rule.first_use_only or self._is_first(stack.native) or self._has_new_code):
+                return rule.name
+        return None
+
+    def of_first_call(self, stack: Stack, size: int, *, is_native: bool) -> str | None:
+        """An installed library's own state, from a path through it that is new, while its code is being read in.
+
+        `is_native`: a finished search found no Python object that holds it. Otherwise only a little can be warm-up.
+        """
+        found = self._attributor.of(stack)
+        native = beyond_the_allocator(stack.native, self._symbols)
+        packages = (package_of(library.path) for _, library in native[:1]) if native else ()
+        package = next(iter(packages), None) or (found.site.function or "").partition(".")[0]
+        if not stack.native and stack.running:  # no tracker: the line is all that is known
+            package = package or "a library"
+        key = stack.native if native else (stack.frames or stack.running)[:1]
+        if not (self._is_first(key) and self._has_new_code and package) or found.category in _MAKES_TENSORS:
+            return None
+        if native and not any(part in native[0][1].path for part in ("site-packages", "dist-packages")):
+            return None
+        if size > (_MOST_A_LIBRARY - self._granted[package] if is_native else self._small_left):
+            return None
+        self._granted[package] += size
+        self._small_left -= 0 if is_native else size
+        return f"a first call of {package}"
+
+    def of_unplaced(self, size: int, *, new_threads: int) -> str | None:
+        """For what has no stack: small objects, relocated code and threads' stacks."""
+        if new_threads > 0 and size <= new_threads * MiB // 4:  # the part of a stack that a thread touches
+            return THREADS
+        if self._has_new_code and size <= self._small_left:
+            self._small_left -= size
+            return "first calls"
+        return None
+
+
+def _matcher(text: str) -> Callable[[str | None], bool]:
+    pattern = globs(text)
+    return lambda name: bool(text and name and pattern.match(name))

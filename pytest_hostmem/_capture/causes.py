@@ -1,0 +1,378 @@
+"""Why memory stayed. The cheap steps come first, and what one case of a sweep shows spares the others the dear ones.
+
+No step depends on the clock, so the same run gives the same causes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._attribution.attributor import Attributor
+from .._attribution.warmup import CUDA, IMPORTS, Warmup
+from .._holders.garbage import collect_and_name
+from .._holders.growth import CensusSearch
+from .._holders.search import BlockSearch, Found
+from .._host.tracker import Tracker
+from .._model.accuracy import PEAK_ACCURACY, SLOWEST_CREEP, SMALLEST_STEP
+from .._model.allocations import BlockKind
+from .._model.capture import Remains, Share
+from .._model.kinds import Cause
+from .._model.records import Holder
+from .._model.stack import Stack
+from .faults import Faults
+from .levels import Levels, change
+from .request import Leftovers
+from .settling import Settled
+from .stock import total
+from .window import Window
+
+_FIRST_FULL_SEARCH = 3  # the keeper at which a sweep can first be called growth
+_MOST_KNOWN_STACKS = 4096
+_WITHOUT_BLOCKS = (BlockKind.POOL, BlockKind.RISE)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class SweepHistory:
+    cases: int = 0  # since the first that kept something
+    keepers: int = 0  # cases with something that no holder near the tests explains
+    unexplained: int = 0
+    next_full_search: int = _FIRST_FULL_SEARCH
+    fruitless_collections: int = 0
+    largest_fruitless: int = 0
+    has_cycles: bool = False
+    cycle_types: tuple[str, ...] = ()
+    keeps_objects: bool = False  # so the next case samples them
+    holder: Holder | None = None  # the latest
+    hints: list[str] = field(default_factory=list)  # the roots that held something before
+
+    @property
+    def may_creep(self) -> bool:
+        """Now and then any case keeps something, when one of pytest's own tables grows."""
+        return self.unexplained >= self.cases * SLOWEST_CREEP
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Tools:
+    """What the cases of a whole run share."""
+
+    levels: Levels
+    tracker: Tracker
+    attributor: Attributor
+    warmup: Warmup
+    blocks: BlockSearch
+    census: CensusSearch
+    faults: Faults
+    known: dict[Stack, dict[str, Any]] = field(
+        default_factory=dict
+    )  # what full searches found for each stack
+
+
+class CauseFinder:
+    """For one window."""
+
+    def __init__(
+        self, tools: Tools, window: Window, settled: Settled, leftovers: Leftovers, history: SweepHistory
+    ) -> None:
+        self._tools = tools
+        self._window = window
+        self._settled = settled
+        self._stock = settled.stock
+        self._leftovers = leftovers
+        self._history = history
+        self._may_settle = tools.levels.may_trim
+        self._on_device = 0
+        self._device_holders: list[Holder] = []
+        self._pinned_cache = 0
+        self._searched: str | None = None
+        self._why: dict[str, str] = {}  # under "unknown"
+
+    def _is_open(self) -> bool:
+        return self._stock.unexplained >= max(SMALLEST_STEP, self._window.request.ignored_below)
+
+    def find(self) -> Remains:
+        stock, tools, window, leftovers = self._stock, self._tools, self._window, self._leftovers
+        with tools.faults.step(window.unmeasured, "pinned", "gpu"):
+            self._on_device = window.device.stayed()
+        output = stock.take(
+            leftovers.output, lambda share: tools.attributor.of(share.stack).innermost is None
+        )
+        output += stock.take(leftovers.output - output, lambda share: True)
+        if leftovers.drop_frames and self._may_settle:
+            self._release(leftovers.drop_frames, Cause.PYTEST)
+        self._set_imports_aside()
+        if self._is_open() or self._on_device >= SMALLEST_STEP:
+            with tools.faults.step(self._why, "unknown"):
+                self._explain()
+        if leftovers.roots_changed and self._history.holder and stock.freed_in_a_pause >= SMALLEST_STEP:
+            # The last case added to a wide fixture as the others did, and its end has just released it all.
+            stock.shares.append(
+                Share(stock.freed_in_a_pause, BlockKind.HEAP, cause=Cause.LIVE, holder=self._history.holder)
+            )
+        if stock.freed >= SMALLEST_STEP:
+            tools.census.forget()  # or a holder that fills up again would seem not to have grown
+        if stock.unexplained < SMALLEST_STEP or (leftovers.drop_frames and not self._may_settle):
+            stock.label(lambda share: {"cause": Cause.PYTEST})
+        free = self._settled.free
+        return Remains(
+            shares=tuple(stock.shares),
+            device_holders=tuple(self._device_holders),
+            pytest=window.pytests_since_last,
+            output=output,
+            freed=stock.freed if stock.freed >= SMALLEST_STEP else 0,
+            allocator=free.grown + self._pinned_cache,
+            refilled=free.refilled if free.refilled >= SMALLEST_STEP else 0,
+            trimmed=free.trimmed,
+            cycle_types=self._history.cycle_types if self._has(Cause.CYCLE) else (),
+            searched=self._searched,
+            unknown_because=self._why.get("unknown") if stock.unexplained else None,
+        )
+
+    def _has(self, cause: Cause) -> bool:
+        return any(share.cause is cause for share in self._stock.shares)
+
+    def _set_imports_aside(self) -> None:
+        if self._stock.unexplained < SMALLEST_STEP:
+            return
+        is_import, imported = self._tools.attributor.is_import, len(sys.modules) > self._window.modules
+        self._stock.label(lambda share: {"warmup": IMPORTS} if is_import(share.stack) else None)
+        if imported:  # a module's code and constants are small objects
+            self._stock.label(lambda share: {"warmup": IMPORTS} if not any(share.stack) else None)
+
+    def _explain(self) -> None:
+        stock, history, tools = self._stock, self._history, self._tools
+        history.keeps_objects = (
+            total(s for s in stock.open_shares if s.kind is BlockKind.OBJECT) >= SMALLEST_STEP
+        )
+        tools.warmup.begin_window(self._window.curve.last.file - self._window.start.reading.file)
+        with tools.faults.step(self._why, "unknown"):
+            self._search_near()
+        if (
+            self._may_settle
+            and self._is_open()
+            and not self._window.request.is_careful
+            and not history.has_cycles
+        ):
+            self._release(lambda: gc.collect(1), Cause.CYCLE)
+        with tools.faults.step(self._why, "unknown"):
+            self._take_census()
+        self._set_pinned_cache_aside()
+        self._set_pytests_aside()
+        stock.label(lambda share: tools.known.get(share.stack))
+        if self._has(Cause.NATIVE):
+            self._searched = "everywhere"
+        if self._is_open():
+            stock.label(lambda share: _as_warmup(CUDA if self._window.device.started_cuda() else None))
+            stock.label(lambda share: _as_warmup(tools.warmup.by_rule(share.stack)))
+        if self._is_open():
+            history.keepers += 1
+            history.unexplained += stock.unexplained
+        if self._may_settle and self._is_worth_collecting():
+            self._collect_fully()
+        history.has_cycles |= self._has(Cause.CYCLE)
+        if self._is_open() and self._is_worth_a_full_search():
+            with tools.faults.step(self._why, "unknown"):
+                self._search_everywhere()
+        self._set_first_calls_aside()
+        holders = (share.holder for share in stock.shares if share.holder and not share.warmup)
+        history.holder = next(holders, history.holder)
+
+    # Holders
+
+    def _open_blocks(self) -> list[Share]:
+        return [
+            share for share in self._stock.open_shares if share.blocks and share.kind not in _WITHOUT_BLOCKS
+        ]
+
+    def _search_near(self) -> None:
+        if shares := self._open_blocks():
+            self._searched = "user"
+            self._note(self._tools.blocks.near(shares, self._history.hints, self._leftovers.warnings))
+
+    def _note(self, found: Found) -> None:
+        labels = {id(holder): _held_by(holder) for holder in found.holders.values()}
+        self._stock.label_blocks({address: labels[id(holder)] for address, holder in found.holders.items()})
+        self._history.hints = list(dict.fromkeys([*found.roots, *self._history.hints]))[:8]
+
+    def _take_census(self, *, everywhere: bool = False) -> None:
+        """For memory without blocks: a device's, a pool's, and all of it without the tracker."""
+        stock, census = self._stock, self._tools.census
+        is_tracked = self._settled.level.tracked is not None
+
+        def has_no_blocks(share: Share) -> bool:
+            return not is_tracked or share.kind in (*_WITHOUT_BLOCKS, BlockKind.SHARED)
+
+        if (
+            total(filter(has_no_blocks, stock.open_shares)) < SMALLEST_STEP
+            and self._on_device < SMALLEST_STEP
+        ):
+            census.forget()
+            return
+        holders = census.grown(self._window.request.group, everywhere=everywhere)
+        if holders is None:
+            return
+        self._device_holders = self._device_holders or [each for each in holders if each.memory != "host"]
+        for holder in holders:
+            if holder.memory != "gpu":
+                # A census sees small objects without the allocator's rounding and the free slots of their containers.
+                rounding = total(share for share in stock.open_shares if share.kind is BlockKind.OBJECT) // 3
+                stock.take(holder.bytes + rounding, has_no_blocks, **_held_by(holder))
+        self._searched = self._searched or (None if self._leftovers.roots_changed else "user")
+        if everywhere and census.is_complete and not is_tracked:
+            self._searched = "everywhere"
+            stock.label(lambda share: {"cause": Cause.NATIVE} if share.kind is not BlockKind.OBJECT else None)
+        elif everywhere:
+            self._why["unknown"] = (
+                "the search for a holder ran out of work, and there was no tracker to start from"
+                if not is_tracked
+                else "it is in a library's own pool or globals, where its blocks cannot be followed"
+            )
+        if everywhere:
+            self._history.next_full_search = 4 * self._history.keepers
+
+    def _is_worth_a_full_search(self) -> bool:
+        history, unexplained = self._history, self._stock.unexplained
+        budget = self._leftovers.retained_budget
+        is_due = history.keepers >= history.next_full_search and history.may_creep
+        is_large = unexplained >= PEAK_ACCURACY and history.keepers < _FIRST_FULL_SEARCH
+        return is_due or is_large or (budget is not None and total(self._stock.shares) > budget)
+
+    def _search_everywhere(self) -> None:
+        history, stock, tools = self._history, self._stock, self._tools
+        if shares := self._open_blocks():
+            found = tools.blocks.everywhere(shares)
+            self._note(found)
+            if found.obstacle:
+                self._why["unknown"] = found.obstacle
+            else:
+                self._searched = "everywhere"
+                stock.label(
+                    lambda s: {"cause": Cause.NATIVE} if s.blocks and s.kind not in _WITHOUT_BLOCKS else None
+                )
+            if history.keepers >= history.next_full_search:
+                history.next_full_search = 4 * history.keepers
+            if len(tools.known) > _MOST_KNOWN_STACKS:
+                tools.known.clear()
+            searched = {share.stack for share in shares}
+            tools.known |= {
+                share.stack: {"cause": share.cause, "holder": share.holder}
+                for share in stock.shares
+                if share.stack in searched
+                and not share.is_open
+                and (share.holder is None or share.holder.owner != "user")
+            }
+        self._take_census(everywhere=True)
+
+    # Garbage
+
+    def _is_worth_collecting(self) -> bool:
+        """A full collection takes 100 to 300 ms with torch imported."""
+        history = self._history
+        on_device = self._on_device - sum(each.bytes for each in self._device_holders if each.memory == "gpu")
+        stayed = max(self._stock.unexplained * self._is_open(), on_device - self._pinned_cache)
+        if stayed < SMALLEST_STEP or (
+            history.fruitless_collections >= 2 and stayed <= 2 * history.largest_fruitless
+        ):
+            return False
+        is_suspect = history.has_cycles or (history.keepers >= _FIRST_FULL_SEARCH and history.may_creep)
+        return self._window.request.is_careful or stayed >= PEAK_ACCURACY // 2 or is_suspect
+
+    def _collect_fully(self) -> None:
+        history, device = self._history, self._window.device
+        wants_names = (self._window.request.is_careful or history.has_cycles) and not history.cycle_types
+
+        def collect() -> None:
+            if wants_names:
+                history.cycle_types = collect_and_name()
+            else:
+                gc.collect()
+
+        stayed = max(self._stock.unexplained, self._on_device)
+        released = self._release(collect, Cause.CYCLE) + self._on_device - device.stayed()
+        if released >= stayed / 4:
+            history.fruitless_collections = 0
+            return
+        history.fruitless_collections += 1
+        history.largest_fruitless = max(history.largest_fruitless, stayed)
+        history.cycle_types = history.cycle_types if history.has_cycles else ()
+
+    def _release(self, action: Callable[[], object], cause: Cause) -> int:
+        """Returns how much of what was open it freed."""
+        stock, tools = self._stock, self._tools
+        if stock.unexplained < SMALLEST_STEP:
+            action()
+            return 0
+        unexplained, before = stock.unexplained, tools.levels.count()
+        action()
+        moved = change(before, tools.levels.count())
+        labels = {"cause": Cause.PYTEST if self._leftovers.drop_frames else cause}
+        if before.tracked:
+            alive = {block.address for block in tools.tracker.blocks(self._window.number)}
+            large = (s for s in stock.open_shares if s.kind not in (BlockKind.SAMPLE, BlockKind.OBJECT))
+            stock.label_blocks({b.address: labels for s in large for b in s.blocks if b.address not in alive})
+        if -moved.unplaced > -3 * moved.objects:  # more than the objects' own tables
+            stock.take(-moved.unplaced, lambda share: share.kind is BlockKind.RISE, **labels)
+        # The collector runs by the count of objects: it soon finds small garbage, and never hurries for buffers.
+        is_much = self._leftovers.drop_frames or -moved.objects - moved.small >= PEAK_ACCURACY
+        for kind, size in (
+            (BlockKind.OBJECT, moved.objects),
+            (BlockKind.SAMPLE, moved.small),
+            (BlockKind.RISE, moved.unplaced),
+        ):
+            is_buffers = kind is BlockKind.SAMPLE and size < 3 * moved.objects
+            stock.take(-size, _of_kind(kind), **(labels if is_much or is_buffers else {}))
+        return unexplained - stock.unexplained
+
+    # What is nobody's fault
+
+    def _set_pytests_aside(self) -> None:
+        stock, log = self._stock, self._leftovers.warnings
+        if self._leftovers.holds_traceback:
+            stock.label(lambda share: {"cause": Cause.PYTEST})
+        if log and self._is_open():
+            size = self._tools.census.size_of(log)
+            is_nearly_all = (
+                size >= stock.unexplained / 2
+            )  # a census sees objects without the allocator's rounding
+            stock.take(stock.unexplained if is_nearly_all else size, lambda share: True, cause=Cause.PYTEST)
+
+    def _set_pinned_cache_aside(self) -> None:
+        """Pinned memory is host memory too, and a framework's pool keeps what is freed, as an allocator does."""
+        in_use = sum(holder.bytes for holder in self._device_holders if holder.memory == "pinned")
+        cached = self._window.device.pinned_cache() - in_use
+        self._pinned_cache = self._stock.take(cached, lambda share: share.kind is not BlockKind.OBJECT)
+
+    def _set_first_calls_aside(self) -> None:
+        warmup, window = self._tools.warmup, self._window
+        threads = window.curve.last.threads - window.start.reading.threads
+        is_tracked = self._settled.level.tracked is not None
+
+        def labels_for(share: Share) -> dict[str, Any] | None:
+            if share.warmup or share.cause in (Cause.CYCLE, Cause.PYTEST):
+                return None
+            if share.holder and share.holder.owner == "user":
+                return None
+            if not any(share.stack) or (is_tracked and share.kind is BlockKind.RISE):
+                return _as_warmup(warmup.of_unplaced(share.bytes, new_threads=threads))
+            is_native = share.cause is Cause.NATIVE or not is_tracked
+            return _as_warmup(warmup.of_first_call(share.stack, share.bytes, is_native=is_native))
+
+        self._stock.label(labels_for, only_open=False)
+
+
+def _of_kind(kind: BlockKind) -> Callable[[Share], bool]:
+    return lambda share: share.kind is kind
+
+
+def _as_warmup(name: str | None) -> dict[str, Any] | None:
+    return {"warmup": name} if name else None
+
+
+def _held_by(holder: Holder) -> dict[str, Any]:
+    if holder.owner == "pytest" and holder.mechanism is None:
+        return {"cause": Cause.PYTEST}
+    return {"cause": Cause.LIVE, "holder": dataclasses.replace(holder, bytes=0)}

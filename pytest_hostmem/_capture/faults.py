@@ -1,0 +1,49 @@
+"""An error of ours costs the step in which it happened, and nothing else."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+
+
+class Faults:
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self.latest: str | None = None
+        self._warn = warn
+
+    def note(self, error: Exception) -> str:
+        """Warns about the first. Returns the reason to give for a missing figure."""
+        is_first, self.latest = (
+            self.latest is None,
+            f"an error in pytest-hostmem: {type(error).__name__}: {error}",
+        )
+        if is_first:
+            places = [
+                f"{os.path.basename(f.f_code.co_filename)}:{n}"
+                for f, n in traceback.walk_tb(error.__traceback__)
+            ]
+            self._warn(f"some figures are not measured, after {self.latest} ({''.join(places[-1:])})")
+        return self.latest
+
+    def step(self, reasons: dict[str, str] | None = None, *figures: str) -> OptionalStep:
+        """For a `with` block. If it fails, each of the figures gets the reason."""
+        return OptionalStep(self, {} if reasons is None else reasons, figures)
+
+
+class OptionalStep:
+    __slots__ = ("_faults", "_figures", "_reasons")
+
+    def __init__(self, faults: Faults, reasons: dict[str, str], figures: tuple[str, ...]) -> None:
+        self._faults = faults
+        self._reasons = reasons
+        self._figures = figures
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
+        if isinstance(error, Exception):
+            self._reasons.update(dict.fromkeys(self._figures, self._faults.note(error)))
+        return isinstance(error, Exception)

@@ -1,0 +1,113 @@
+"""What the process holds between two stretches of a test, and what the change from one level to the next is made of."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeVar
+
+from .._host.allocators import Heap, SmallObjects, empty_library_pools
+from .._host.process import ProcessProbe
+from .._host.tracker import Tracker
+from .._model.accuracy import PEAK_ACCURACY
+from .._model.readings import HeapUse, Reading, Tracked
+from .._model.sizes import KiB, MiB
+
+_HUGE_PAGE = 2 * MiB + 128 * KiB  # a new block can lie within one that is already resident
+
+Counts = TypeVar("Counts", Reading, HeapUse, Tracked)
+
+
+class Level(NamedTuple):
+    reading: Reading
+    objects: HeapUse
+    tracked: Tracked | None = None
+    heap: HeapUse | None = None  # only without the tracker, which counts malloc's blocks itself
+
+    def shifted(self, before: Level, after: Level) -> Level:
+        """This level, had the change from `before` to `after` already happened."""
+        return Level(
+            _shifted(self.reading, before.reading, after.reading),
+            _shifted(self.objects, before.objects, after.objects)
+            if before.objects.used and after.objects.used
+            else self.objects,
+            self.tracked
+            and before.tracked
+            and after.tracked
+            and _shifted(self.tracked, before.tracked, after.tracked),
+            self.heap and before.heap and after.heap and _shifted(self.heap, before.heap, after.heap),
+        )
+
+
+def _shifted(counts: Counts, before: Counts, after: Counts) -> Counts:
+    return tuple.__new__(
+        type(counts), (own + new - old for own, old, new in zip(counts, before, after, strict=True))
+    )
+
+
+class Change(NamedTuple):
+    """Still allocated, and negative where older memory was freed."""
+
+    large: int = 0  # the tracker's blocks and mappings
+    small: int = 0
+    objects: int = 0
+    unplaced: int = 0  # no block explains it
+
+    @property
+    def held(self) -> int:
+        return sum(self)
+
+
+def change(before: Level, after: Level) -> Change:
+    objects = after.objects.used - before.objects.used
+    if not (before.objects.used and after.objects.used):  # Python does not count while tracemalloc runs
+        objects, after = 0, after._replace(objects=before.objects)
+    if before.tracked and after.tracked:
+        return Change(
+            after.tracked.large - before.tracked.large, after.tracked.small - before.tracked.small, objects
+        )
+    return Change(objects=objects, unplaced=_counted_change(before, after) - objects)
+
+
+def _counted_change(before: Level, after: Level) -> int:
+    """The allocator counts what was asked for and RSS what was touched, free heap included. Each caps the other."""
+    resident = after.reading.host - before.reading.host
+    if before.heap is None or after.heap is None:
+        return resident
+    objects = after.objects.used - before.objects.used
+    used = after.heap.used - before.heap.used + objects
+    if used > max(resident, objects, 0) + _HUGE_PAGE:
+        return max(resident, objects, 0)  # the rest was never touched, so it is not memory
+    freed_unseen = used < min(resident, objects, 0) - _HUGE_PAGE and resident > -MiB
+    if freed_unseen and after.heap.free <= before.heap.free:
+        used = max(used, objects)  # what was freed had never been touched either
+    owned = sum(after.heap) + sum(after.objects) - sum(before.heap) - sum(before.objects)
+    shared = after.reading.shared - before.reading.shared
+    mappings = after.reading.mapped - before.reading.mapped - owned + shared
+    rest = resident - used
+    if rest <= 0:
+        return used + max(rest, min(mappings, 0))
+    mapped = min(rest, max(mappings, shared, 0))
+    free = max(after.heap.free - before.heap.free, 0) + max(after.objects.free - before.objects.free, 0)
+    touched = rest - mapped - free  # pages of an older reservation, or the noise of huge pages
+    return used + mapped + (touched if touched >= PEAK_ACCURACY else 0)
+
+
+class Levels:
+    """Counting Python's objects takes 0.1 ms or more. Trimming takes microseconds, or 200 ms on a fragmented heap."""
+
+    def __init__(self, process: ProcessProbe, heap: Heap, tracker: Tracker, *, may_trim: bool) -> None:
+        self.process = process
+        self.heap = heap
+        self.may_trim = may_trim
+        self._tracker = tracker
+        self._objects = SmallObjects()
+
+    def trim(self) -> None:
+        if self.may_trim:
+            empty_library_pools()
+            self.heap.trim()
+
+    def count(self) -> Level:
+        if self._tracker.is_on:
+            return Level(self.process.read(), self._objects.use(), self._tracker.totals())
+        self.trim()  # or free heap would pass for memory that is held
+        return Level(self.process.read(), self._objects.use(), None, self.heap.use())

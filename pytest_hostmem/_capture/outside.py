@@ -1,0 +1,109 @@
+"""What a test takes outside this process: its children's memory, files on a tmpfs, and shared-memory segments."""
+
+from __future__ import annotations
+
+import sys
+
+from .._host import system
+from .._host.children import Children
+from .._host.segments import Segments, mappers
+from .._host.tmpfs import TmpfsFiles
+from .._model.allocations import LARGE
+from .._model.capture import Outside
+from .._model.records import Segment
+from .faults import Faults
+from .window import Window
+
+_CHILDREN_PERIOD = 0.005
+_NOTHING = Outside()
+
+
+class OutsideWatch:
+    def __init__(self, tmpfs_folders: list[str], faults: Faults) -> None:
+        self.children_now: int | None = None
+        self._faults = faults
+        self._children = Children()
+        self._state: object = None
+        self._held = 0
+        self._segments = Segments()
+        self._files = TmpfsFiles(tmpfs_folders)
+        self._own_files: set[str] = set()
+        self.children_unavailable = self._children.unavailable
+        self.has_children = self._children.exist
+
+    def children_hold(self) -> int:
+        """Read again only if one of them has changed."""
+        if not self._children.exist():
+            self.children_now, self._held, self._state = self.children_now and 0, 0, None
+            return 0
+        state = self._children.fingerprint()
+        if state != self._state or state is None:
+            held = self._children.held()
+            self._held, self._state = (self._held, None) if held is None else (held, state)
+        self.children_now = self._held
+        return self._held
+
+    def poll_children(self, window: Window) -> float:
+        """Returns the seconds until the next time."""
+        began, state = system.now(), self._state
+        window.most_children = max(window.most_children, self.children_hold())
+        took = system.now() - began
+        return max(_CHILDREN_PERIOD, 20 * took) if state == self._state else max(_CHILDREN_PERIOD, took) / 2
+
+    def pause(self, window: Window) -> None:
+        window.children_at_pause = self.children_hold()
+        self._note_files(window)
+
+    def resume(self, window: Window) -> None:
+        """What changed meanwhile is not the window's."""
+        held = self.children_hold()
+        window.children += held - window.children_at_pause
+        window.most_children = max(window.most_children + held - window.children_at_pause, held)
+        self._files.changes()
+
+    def close(self, window: Window) -> Outside:
+        peak, stayed = None, 0
+        segments: tuple[Segment, ...] = ()
+        with self._faults.step(window.unmeasured, "children"):
+            if not self.children_unavailable:
+                stayed = self.children_hold() - window.children
+                peak = max(window.most_children - window.children, stayed, 0)
+        with self._faults.step():
+            segments = self._segments_left(window)
+            self._note_files(window)
+        if peak == 0 and not (stayed or window.tmpfs or segments):
+            return _NOTHING
+        return Outside(peak, stayed, window.tmpfs, window.tmpfs_file, segments)
+
+    def _note_files(self, window: Window) -> None:
+        """Other processes make files too, so no more counts than this one can have written or mapped."""
+        changes, written = self._files.changes()
+        if not changes:
+            return
+        mapped = window.curve.most_shared - window.first.shared + window.most_children - window.children
+        grown = {path: size for path, size in changes.items() if size > 0}
+        unlinked = sum(size for path, size in grown.items() if path.endswith(" (deleted)"))
+        own = min(sum(grown.values()), written + max(mapped, window.curve.highest) + unlinked)
+        if 2 * own < sum(grown.values()):
+            own, grown = 0, {}
+        removed = sum(size for path, size in changes.items() if size < 0 and path in self._own_files)
+        self._own_files |= grown.keys()
+        in_rss = max(window.curve.last.shared - window.start.reading.shared, 0)
+        window.tmpfs += max(own - in_rss, 0) + removed
+        window.tmpfs_file = max(grown, key=grown.__getitem__, default=window.tmpfs_file)
+
+    def _segments_left(self, window: Window) -> tuple[Segment, ...]:
+        left = []
+        for path, size in self._segments.new().items():
+            if size < LARGE:
+                continue
+            users = mappers(path)
+            family = {system.getpid(), *(self._children.descendants() if self._children.exist() else ())}
+            filled_here = (
+                max(window.curve.most_shared - window.first.shared, window.most_children) >= size / 2
+            )
+            # Too quick for the poller, but not for the high-water mark.
+            filled_here |= window.curve.highest >= size / 2 and "multiprocessing.shared_memory" in sys.modules
+            if users <= family and (users or filled_here):
+                left.append(Segment(path, size))
+        return tuple(left)

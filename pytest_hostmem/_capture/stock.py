@@ -1,0 +1,97 @@
+"""What a window has left behind, as shares that settling explains one by one."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from .._model.allocations import Block, BlockKind
+from .._model.capture import Share
+from .._model.stack import Stack
+from .levels import Change
+
+_SAMPLED = (BlockKind.SAMPLE, BlockKind.OBJECT)
+
+
+def scaled(shares: Iterable[Share], total: int) -> list[Share]:
+    shares = list(shares)
+    whole = sum(share.bytes for share in shares)
+    return (
+        [share._replace(bytes=share.bytes * total // whole) for share in shares]
+        if whole and total > 0
+        else []
+    )
+
+
+class Stock:
+    def __init__(self, change: Change, blocks: list[Block], rises: Mapping[Stack, int]) -> None:
+        """`rises`: the lines that were running while the memory came that no block explains."""
+        groups: dict[tuple[int, Stack], list[Block]] = collections.defaultdict(list)
+        for block in blocks:
+            groups[block.kind, block.stack].append(block)
+        found = [_share(BlockKind(kind), stack, own) for (kind, stack), own in groups.items()]
+        shares = [share for share in found if share.kind not in _SAMPLED]
+        # Samples say who, and the counters say how much.
+        lines = [Share(size, BlockKind.RISE, stack) for stack, size in rises.items()]
+        for kind, size in zip((*_SAMPLED, BlockKind.RISE), change[1:], strict=True):
+            samples = lines if kind is BlockKind.RISE else [share for share in found if share.kind is kind]
+            shares += scaled(samples or [Share(1, kind)], size)
+        self.freed_in_a_pause = max(
+            change.large - total(share for share in found if share.kind not in _SAMPLED), 0
+        )
+        # What replaced older memory has not stayed in the sense that budgets mean.
+        self.freed = max(-change.held, 0)
+        self.shares = shares if total(shares) <= change.held else scaled(shares, change.held)
+
+    @property
+    def open_shares(self) -> list[Share]:
+        return [share for share in self.shares if share.is_open]
+
+    @property
+    def unexplained(self) -> int:
+        return total(self.open_shares)
+
+    def label(self, labels_for: Callable[[Share], dict[str, Any] | None], *, only_open: bool = True) -> None:
+        for index, share in enumerate(self.shares):
+            if (share.is_open or not only_open) and (labels := labels_for(share)):
+                self.shares[index] = share._replace(**labels)
+
+    def label_blocks(self, labels: Mapping[int, dict[str, Any]]) -> None:
+        """By address. Samples of one stack stand for each other, so those that are found speak for the rest."""
+        shares = []
+        for share in self.shares:
+            parts: dict[int, list[Block]] = collections.defaultdict(list)
+            for block in share.blocks if share.is_open else ():
+                parts[id(labels[block.address]) if block.address in labels else 0].append(block)
+            if not any(parts):
+                shares.append(share)
+                continue
+            if share.kind in _SAMPLED:
+                parts.pop(0, None)
+            split = (
+                _share(share.kind, share.stack, own)._replace(**labels.get(own[0].address, {}))
+                for own in parts.values()
+            )
+            shares += scaled(split, share.bytes)
+        self.shares = shares
+
+    def take(self, size: int, wanted: Callable[[Share], bool], **labels: Any) -> int:
+        """Labels so many of the open bytes, from the largest wanted shares. Without labels they are dropped."""
+        left = size
+        for share in sorted(filter(wanted, self.open_shares), key=lambda share: -share.bytes):
+            if (taken := min(left, share.bytes)) <= 0:
+                break
+            left -= taken
+            self.shares.remove(share)
+            self.shares += [share._replace(bytes=taken, **labels)] if labels else []
+            self.shares += [share._replace(bytes=share.bytes - taken)] if taken < share.bytes else []
+        return max(size, 0) - max(left, 0)
+
+
+def _share(kind: BlockKind, stack: Stack, blocks: list[Block]) -> Share:
+    return Share(sum(block.resident for block in blocks), kind, stack, tuple(blocks))
+
+
+def total(shares: Iterable[Share]) -> int:
+    return sum(share.bytes for share in shares)

@@ -1,0 +1,177 @@
+"""Finds the holders of memory that has no blocks to start from, as the places that grew between two censuses."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from .._inspection import is_a
+from .._model.records import Holder
+from .._model.sizes import KiB
+from .buffers import Buffer
+from .census import Tally, Trail, Walk
+from .paths import steps_along
+from .roots import Roots, globals_of, modules, namespaces
+
+_REQUEST = "request."  # begins the places that are reached through pytest's objects
+_SMALLEST_HOLDER = 16 * KiB
+_MOST_HOLDERS = 5
+
+# Objects entered. The first takes a tenth of a second at most, and the second is enough beside torch.
+_NEAR_WORK = 60_000
+_FULL_WORK = 1_500_000
+
+
+class _Count(NamedTuple):
+    bytes: dict[str, float]
+    buffers: frozenset[tuple[int, int]]
+
+
+class Census(NamedTuple):
+    """Holds none of the user's objects."""
+
+    places: dict[str, _Count]
+    modules: frozenset[str]
+    complete: bool
+
+
+_NOTHING = _Count({}, frozenset())
+
+
+class CensusSearch:
+    def __init__(self, roots: Roots) -> None:
+        self.is_complete = False  # the last two of every module
+        self._roots = roots
+        self._near: Census | None = None
+        self._full: tuple[str | None, Census] | None = None  # and the sweep that it is for
+        self._suspects: set[str] = set()  # library modules that were found to hold something
+
+    def forget(self) -> None:
+        """Something has changed without a census, so the next one has nothing to be compared with."""
+        self._near = None
+
+    def prepare(self) -> None:
+        self._near = self._near or self._take(everywhere=False)[0]
+
+    def grown(self, sweep: str | None, *, everywhere: bool) -> list[Holder] | None:
+        """`None` where there was no earlier census. One of every module is compared within its sweep."""
+        census, tallies = self._take(everywhere=everywhere)
+        if not everywhere:
+            earlier, self._near = self._near, census
+            # Without an earlier one the device was not in use, so all that is on it is new.
+            holders = _grown(earlier or Census({}, census.modules, True), census, tallies)
+            return holders if earlier else [holder for holder in holders if holder.memory != "host"] or None
+        earlier, self._full = (
+            self._full[1] if self._full and self._full[0] == sweep else None,
+            (sweep, census),
+        )
+        if earlier is None:
+            return None
+        self._full, self.is_complete = None, earlier.complete and census.complete
+        near = self._near.places if self._near else {}
+        holders = [holder for holder in _grown(earlier, census, tallies) if holder.group not in near]
+        for holder in holders:  # from now on the quick census covers their modules as well
+            self._suspects.update(
+                sorted((name for name in modules() if holder.group.startswith(f"{name}.")), key=len)[-1:]
+            )
+            self.forget()
+        return [_as_librarys(holder) for holder in holders]
+
+    def _take(self, *, everywhere: bool) -> tuple[Census, dict[str, Tally]]:
+        loaded = modules()
+        near = {*self._roots.user_modules(), *self._suspects}
+        walk = Walk(
+            is_followed=lambda value: everywhere or _defined_in(value) in near,
+            fences=(id(globals_of(module)) for module in loaded.values()),
+            work=_FULL_WORK if everywhere else _NEAR_WORK,
+        )
+        walk.visit([*self._roots.of_tests(), *_variables(sorted(near))])
+        if everywhere:
+            walk.visit(_variables(name for name in self._roots.library_modules() if name not in near))
+            walk.visit(self._roots.of_pytest, through_pytest=True)
+        places = {
+            name: _Count(tally.bytes, frozenset(tally.buffers))
+            for name, tally in walk.tallies.items()
+            if sum(tally.bytes.values()) >= KiB
+        }
+        return Census(places, frozenset(loaded), walk.complete), walk.tallies
+
+    def size_of(self, value: object) -> int:
+        fences = (id(globals_of(module)) for module in modules().values())
+        walk = Walk(is_followed=lambda code: False, fences=fences, work=_NEAR_WORK)
+        walk.visit([("", value)])
+        return round(sum(tally.bytes.get("host", 0) for tally in walk.tallies.values()))
+
+
+def _as_librarys(holder: Holder) -> Holder:
+    return (
+        holder
+        if holder.group.startswith(_REQUEST) or holder.owner != "user"
+        else replace(holder, owner="library")
+    )
+
+
+def _variables(names: Iterable[str]) -> Iterator[tuple[str, object]]:
+    for name, namespace in namespaces(names):
+        for variable, value in list(namespace.items()):
+            if type(variable) is str and not variable.startswith(("__", "@")):
+                yield f"{name}.{variable}", value
+
+
+def _defined_in(code: object) -> object:
+    return vars(code).get("__module__") if issubclass(type(code), type) else code.__module__
+
+
+def _grown(earlier: Census, census: Census, tallies: dict[str, Tally]) -> list[Holder]:
+    imported = tuple(f"{name}." for name in census.modules - earlier.modules)
+    old_buffers = {key for count in earlier.places.values() for key in count.buffers}
+    holders = []
+    for name, count in census.places.items():
+        before = earlier.places.get(name, _NOTHING)
+        for memory, size in count.bytes.items():
+            grown = size - before.bytes.get(memory, 0)
+            if grown < _SMALLEST_HOLDER:
+                continue
+            arrived = {
+                key: entry
+                for key, entry in tallies[name].buffers.items()
+                if entry[0].memory == memory and key not in before.buffers
+            }
+            new = [entry for key, entry in arrived.items() if key not in old_buffers]
+            moved_here = arrived.keys() & old_buffers
+            grown -= sum(arrived[key][0].resident() for key in moved_here)
+            if name.startswith(imported):  # a new module's code and constants are warm-up
+                grown = sum(buffer.resident() for buffer, _ in new)
+            if grown >= _SMALLEST_HOLDER:
+                holders.append(_holder(tallies[name], before, memory, round(grown), new))
+    return sorted(holders, key=lambda holder: -holder.bytes)[:_MOST_HOLDERS]
+
+
+def _holder(tally: Tally, before: _Count, memory: str, grown: int, new: list[tuple[Buffer, Trail]]) -> Holder:
+    if tally.name.startswith(_REQUEST):
+        new = [entry for entry in new if type(entry[1][0]) is not str]  # an array there is the user's doing
+        if not new:
+            return Holder("pytest", "pytest", grown, memory, owner="pytest")
+        grown = min(grown, sum(buffer.size for buffer, _ in new))
+    if sum(buffer.size for buffer, _ in new) < grown / 2:
+        path = tally.name + "".join(steps_along(_chain(tally.newest))[0])
+        return Holder(path, tally.name, grown, memory)
+    buffer, trail = max(new, key=lambda entry: entry[0].size)
+    steps, note = steps_along(_chain(trail))
+    path = tally.name + "".join(steps)
+    # Text and streams that grow are being added to. So is a bytearray that grows in place.
+    added_to = is_a(trail[0], str | bytes | io.IOBase) or (
+        is_a(trail[0], bytearray) and any(address == buffer.address for address, _ in before.buffers)
+    )
+    replaced = len(before.buffers) == len(tally.buffers) and not added_to
+    return Holder(path, tally.name, grown, memory, note or buffer.note, buffer.size if replaced else None)
+
+
+def _chain(trail: Trail | None) -> list[object]:
+    chain = []
+    while trail is not None:
+        value, trail = trail
+        chain.append(value)
+    return chain[::-1]

@@ -1,9 +1,0 @@
-from .lookout import Lookout
-
-BELL: int  # an address
-
-def for_host(status: int, /) -> Lookout: ...
-def for_cards(status: int, list_processes: int, cards: tuple[int, ...], /) -> Lookout: ...
-def has_children() -> bool: ...
-def read(status: int, /) -> tuple[int, ...] | None:
-    """The fields of a `Reading`."""

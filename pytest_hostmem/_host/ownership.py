@@ -1,0 +1,71 @@
+"""Whose code a file is: the user's, a library's, or the test machinery's."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import os
+import sysconfig
+
+
+class Owner(enum.Enum):
+    USER = enum.auto()
+    LIBRARY = enum.auto()
+    RUNNER = enum.auto()  # pytest, its plugin system, unittest and this plugin
+    GENERATED = enum.auto()  # compiled from a string
+
+
+_INSTALLED = {"site-packages", "dist-packages"}
+_RUNNERS = {"_pytest", "pytest", "pluggy", "xdist", "execnet"}
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OUR_LIBRARY = (_PACKAGE + "compare", _PACKAGE + "_chunks")
+_STANDARD = os.path.dirname(os.__file__) + os.sep
+_SCRIPTS = sysconfig.get_path("scripts") + os.sep
+
+
+class Ownership:
+    def __init__(self, root: str) -> None:
+        self._root = root.rstrip(os.sep) + os.sep
+        self._owners: dict[str, Owner] = {}
+
+    def adopt(self, filename: str) -> None:
+        """A collected file is the user's, also where a library ships it."""
+        self._owners[filename] = Owner.USER
+
+    def of(self, filename: str) -> Owner:
+        owner = self._owners.get(filename)
+        if owner is None:
+            owner = self._owners[filename] = _judge(filename)
+        return owner
+
+    def is_users(self, filename: str) -> bool:
+        return self.of(filename) is Owner.USER
+
+    def display(self, filename: str) -> str:
+        inside = filename.startswith(self._root)
+        return filename.removeprefix(self._root).replace(os.sep, "/") if inside else filename
+
+
+def _judge(filename: str) -> Owner:
+    if filename.startswith("<"):
+        return Owner.LIBRARY if filename.startswith("<frozen") else Owner.GENERATED
+    if filename.startswith(_OUR_LIBRARY) or filename.endswith((".pyx", ".pxd", ".pxi")):
+        return Owner.LIBRARY
+    if filename.startswith((_PACKAGE, _SCRIPTS)):
+        return Owner.RUNNER
+    package = package_of(filename)
+    if package is None:
+        return Owner.USER
+    return Owner.RUNNER if package in _RUNNERS else Owner.LIBRARY
+
+
+@functools.lru_cache(maxsize=4096)
+def package_of(filename: str) -> str | None:
+    """The top-level package of an installed file."""
+    parts = filename.split(os.sep)
+    for index in range(len(parts) - 2, -1, -1):
+        if parts[index] in _INSTALLED:
+            return parts[index + 1].removesuffix(".py")
+    if filename.startswith(_STANDARD):
+        return filename.removeprefix(_STANDARD).split(os.sep)[0].removesuffix(".py")
+    return "pytest_hostmem" if filename.startswith(_PACKAGE) else None

@@ -1,0 +1,83 @@
+"""Files on a tmpfs. They are memory, and RSS shows only the pages that this process has mapped and touched."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+from .._model.accuracy import SMALLEST_STEP
+from . import system
+
+_MOST_ENTRIES = 20_000  # of a folder that others fill too
+_DELETED = re.compile(rb"^(\w+)-(\w+) ...s \w+ \S+ (\d+) +(/.*) \(deleted\)$", re.MULTILINE)
+
+
+def tmpfs_folders(candidates: Iterable[str]) -> list[str]:
+    try:
+        mounts = [line.split() for line in os.fsdecode(system.read_bytes("/proc/self/mounts")).splitlines()]
+    except OSError:
+        return []
+    kinds = {mount[1].replace("\\040", " ").rstrip("/") + "/": mount[2] for mount in mounts}
+    folders: list[str] = []
+    for folder in sorted({os.path.realpath(candidate).rstrip("/") + "/" for candidate in candidates}):
+        mount = max((mount for mount in kinds if folder.startswith(mount)), key=len, default=None)
+        if mount and kinds[mount] == "tmpfs" and not folder.startswith(tuple(folders)):
+            folders.append(folder)
+    return folders
+
+
+class TmpfsFiles:
+    def __init__(self, folders: list[str]) -> None:
+        self._folders = folders
+        self._used = self._read_use()
+        self._sizes = self._list()
+        self._written = _bytes_written()
+
+    def _read_use(self) -> int:
+        used = 0
+        for folder in self._folders:
+            with contextlib.suppress(OSError):
+                about = system.statvfs(folder)
+                used += (about.f_blocks - about.f_bfree) * about.f_frsize
+        return used
+
+    def changes(self) -> tuple[dict[str, int], int]:
+        """By how much each file changed since the last call, whoever made it; and what this process wrote meanwhile."""
+        used = self._read_use()
+        if abs(used - self._used) < SMALLEST_STEP:
+            return {}, 0
+        before, self._sizes, self._used = self._sizes, self._list(), used
+        earlier, self._written = self._written, _bytes_written()
+        changes = {path: self._sizes.get(path, 0) - before.get(path, 0) for path in {*before, *self._sizes}}
+        return {path: change for path, change in changes.items() if change}, self._written - earlier
+
+    def _list(self) -> dict[str, int]:
+        return dict((*self._named(), *self._unlinked())) if self._folders else {}
+
+    def _named(self) -> Iterator[tuple[str, int]]:
+        pending, left = list(self._folders), _MOST_ENTRIES
+        while pending and left > 0:
+            with contextlib.suppress(OSError), system.scandir(pending.pop()) as entries:
+                for entry in entries:
+                    left -= 1
+                    with contextlib.suppress(OSError):
+                        if entry.is_dir(follow_symlinks=False):
+                            pending.append(entry.path)
+                        else:
+                            yield entry.path, entry.stat(follow_symlinks=False).st_blocks * 512
+
+    def _unlinked(self) -> Iterator[tuple[str, int]]:
+        """A segment without a name lives as long as one view of it does, as torch's shared tensors do."""
+        with contextlib.suppress(OSError):
+            for start, end, _, name in _DELETED.findall(system.read_bytes("/proc/self/maps")):
+                if (path := os.fsdecode(name)).startswith(tuple(self._folders)):
+                    yield f"{path} (deleted)", int(end, 16) - int(start, 16)
+
+
+def _bytes_written() -> int:
+    try:
+        return int(system.read_bytes("/proc/self/io").split()[3])
+    except (OSError, IndexError):
+        return 0

@@ -1,0 +1,157 @@
+"""The allocation tracker. This is the one place that decides whether it can run, and says why not."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import os
+import struct
+import sys
+
+from .._model.allocations import Allocation, AllocationLog, Block, BlockEvent, BlockKind, Moment
+from .._model.readings import Tracked
+from .._native import MISSING, core
+from . import system
+from .stacks import stack_with
+
+_ROW = struct.Struct("3Q")
+_CHANGE = struct.Struct("2IQ")
+_EVENT = struct.Struct("4Q")
+_BLOCK = struct.Struct("7Q")
+_END_OF_MOMENT = 2**32 - 1
+_KINDS = tuple(BlockKind)
+_SANITIZERS = {
+    "__asan_init": "AddressSanitizer",
+    "__tsan_init": "ThreadSanitizer",
+    "__msan_init": "MemorySanitizer",
+}
+_RIVAL = "memray is tracing, and a process has room for one tracker"
+
+
+def obstacle() -> str | None:
+    """Why nothing can be interposed in this process."""
+    if core is None:
+        return MISSING
+    everything = ctypes.CDLL(None)
+    tool = next((name for symbol, name in _SANITIZERS.items() if hasattr(everything, symbol)), None)
+    if tool or "vgpreload" in os.environ.get("LD_PRELOAD", ""):
+        return f"{tool or 'Valgrind'} has replaced malloc"
+    if sys.version_info >= (3, 15) or "t" in sys.abiflags:
+        return "the tracker cannot read the frames of this version of Python"
+    return None
+
+
+class Tracker:
+    """Its windows and stacks work also while it is off, for the poller and for CUDA's events."""
+
+    def __init__(self, *, off_because: str | None) -> None:
+        self.pagemap = -1
+        self.is_residency_exact = False
+        self.off_because = off_because or obstacle()
+        self._is_off_for_good = self.off_because is not None
+        if core is None:
+            return
+        with contextlib.suppress(OSError):
+            self.pagemap = system.open_aside("/proc/self/pagemap", os.O_RDONLY)
+        self.is_residency_exact = core.reset(self.pagemap)
+        if self.off_because is None and not _reads_frames_rightly():
+            self.off_because, self._is_off_for_good = "this Python's frames are not as its headers say", True
+        if self.off_because is None:
+            core.mark_arenas()
+            atexit.register(core.stop)  # no thread may read frames while the interpreter frees them
+            self.resume()
+
+    @property
+    def is_on(self) -> bool:
+        return self.off_because is None
+
+    def suspend(self, reason: str) -> None:
+        if self.is_on:
+            core.stop()
+            self.off_because = reason
+
+    def resume(self) -> None:
+        """Starts afresh, since frees were missed meanwhile. No window may be open."""
+        if self._is_off_for_good or core.is_on():
+            return
+        if core.has_rival():
+            self.off_because = _RIVAL
+            return
+        core.reset(self.pagemap)
+        self.off_because = core.start()
+        self._is_off_for_good = self.off_because is not None
+
+    def check(self) -> bool:
+        """Whether it has seen everything since the last time. memray takes the hooks, and does not give them back."""
+        if self.is_on and not core.is_intact():
+            self.suspend(_RIVAL)
+        return self.is_on
+
+    def stay_on_top(self, is_wanted: bool) -> None:
+        """Of memray, when we have started it ourselves: both then see every allocation."""
+        if self.is_on:
+            core.stay_on_top(is_wanted)
+
+    def open(self, *, logs_every_block: bool) -> int:
+        return core.open_window(logs_every_block) if core else 0
+
+    def switch(self, window: int) -> None:
+        if core:
+            core.switch_window(window)
+
+    def close(self, window: int) -> None:
+        if core:
+            core.close_window(window)
+
+    def sample_objects(self, is_wanted: bool) -> None:
+        core.sample_objects(is_wanted)
+
+    def totals(self, *, of_older_blocks: bool = False) -> Tracked:
+        """Brings the residency of the open windows' blocks up to date, and if asked that of all."""
+        return tuple.__new__(Tracked, core.totals(of_older_blocks))
+
+    def log(self, window: int) -> AllocationLog:
+        rows, changes, events, *dropped = core.read_ledger(window)
+        moments: list[Moment] = []
+        moment: list[tuple[int, int, int]] = []
+        for change in _CHANGE.iter_unpack(changes):
+            if change[0] == _END_OF_MOMENT:
+                moments.append(tuple(moment))
+                moment.clear()
+            else:
+                moment.append(change)
+        return AllocationLog(
+            tuple(
+                [
+                    Allocation(stack_with(key), size, _KINDS[kind])
+                    for key, size, kind in _ROW.iter_unpack(rows)
+                ]
+            ),
+            tuple(moments),
+            tuple(
+                [
+                    BlockEvent(kind, at, size, stack_with(key))
+                    for kind, at, size, key in _EVENT.iter_unpack(events)
+                ]
+            ),
+            *dropped,
+        )
+
+    def blocks(self, window: int) -> list[Block]:
+        """The window's that are still allocated, and by how much it has filled older ones."""
+        found = _BLOCK.iter_unpack(core.live_blocks(window))
+        return [Block._make((*fields[:-1], stack_with(fields[-1]))) for fields in found]
+
+    def shut_down(self) -> None:
+        self.suspend("the run has ended")
+        if self.pagemap >= 0:
+            core.reset(-1)
+            system.close(self.pagemap)
+            self.pagemap = -1
+
+
+def _reads_frames_rightly() -> bool:
+    """The extension may have been built for another patch release. The kernel does this reading, so it cannot crash."""
+    frames, line = stack_with(core.stack_of_test()).frames, sys._getframe().f_lineno
+    return not core.can_peek() or [frame[1:3] for frame in frames[:1]] == [("_reads_frames_rightly", line)]

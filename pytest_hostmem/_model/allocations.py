@@ -1,0 +1,72 @@
+"""The record of a window's allocations, whichever source made it."""
+
+from __future__ import annotations
+
+from enum import IntEnum, auto
+from typing import NamedTuple
+
+from .sizes import KiB
+from .stack import Stack
+
+LARGE = 64 * KiB  # the tracker knows each block from this size on, and samples the smaller ones
+
+
+class BlockKind(IntEnum):
+    HEAP = 0  # a large block from malloc
+    SAMPLE = auto()  # small blocks from malloc
+    OBJECT = auto()  # small Python objects
+    MAPPING = auto()
+    SHARED = auto()
+    ARENA = auto()  # Python's pools for small objects, charged to whoever needed a new one
+    POOL = auto()  # a mapping from which a library's own allocator carves blocks
+    # The tracker has none of these two. They are rises in resident memory, charged to the running line.
+    EXPLAINED_RISE = auto()  # blocks account for it
+    RISE = auto()
+
+
+class Allocation(NamedTuple):
+    """Blocks of one stack and size."""
+
+    stack: Stack
+    size: int  # of each, as requested; 0 where they are small or differ
+    kind: BlockKind = BlockKind.HEAP
+
+
+# The allocations that changed since the moment before: each one's index, its count of blocks and its resident bytes.
+Moment = tuple[tuple[int, int, int], ...]
+
+
+class EventKind(IntEnum):
+    ALLOCATED = 0
+    RESIZED = auto()  # allocated by realloc
+    FREED = auto()
+    OLDER_FREED = auto()  # a block from before this window
+    MEASURED = auto()  # `size` is how much of it is resident
+
+
+class BlockEvent(NamedTuple):
+    kind: int
+    address: int
+    size: int
+    stack: Stack
+
+
+class AllocationLog(NamedTuple):
+    allocations: tuple[Allocation, ...] = ()
+    moments: tuple[Moment, ...] = ()  # each just before a fall; the last is the window's end
+    events: tuple[BlockEvent, ...] = ()  # of the blocks that were their stack's largest so far
+    dropped_moments: int = 0  # never the highest
+    dropped_events: int = 0
+    dropped_stacks: int = 0  # blocks that count without a stack
+
+
+class Block(NamedTuple):
+    """One that is still allocated."""
+
+    address: int
+    size: int
+    resident: int  # for a sample, all the bytes that it stands for
+    kind: int
+    thread: int
+    window: int
+    stack: Stack

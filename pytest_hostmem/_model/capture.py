@@ -1,0 +1,90 @@
+"""All the evidence about one window. `_capture` gathers it, and `_analysis` turns it into a record."""
+
+from __future__ import annotations
+
+from dataclasses import field
+from typing import NamedTuple
+
+from .allocations import AllocationLog, Block, BlockKind
+from .device import DeviceUsage
+from .frozen import frozen
+from .kinds import Cause
+from .readings import Reading
+from .records import Holder, Sample, Segment
+from .stack import NOWHERE, Frames, Stack
+
+
+class Share(NamedTuple):
+    """Bytes that stayed, from one stack and for one cause."""
+
+    bytes: int
+    kind: BlockKind
+    stack: Stack = NOWHERE
+    blocks: tuple[Block, ...] = ()
+    cause: Cause = Cause.UNKNOWN
+    holder: Holder | None = None
+    warmup: str | None = None  # what it was the first use of; the cause then does not matter
+
+    @property
+    def is_open(self) -> bool:
+        """Nothing explains it yet."""
+        return self.cause is Cause.UNKNOWN and self.warmup is None
+
+
+@frozen
+class Remains:
+    """What stayed after a window, and what settling showed about it."""
+
+    shares: tuple[Share, ...] = ()
+    device_holders: tuple[Holder, ...] = ()
+    pytest: int = 0  # the part of its share that has no stack worth telling
+    output: int = 0
+    freed: int = 0
+    allocator: int = 0
+    refilled: int = 0
+    trimmed: int = 0
+    cycle_types: tuple[str, ...] = ()
+    searched: str | None = None
+    unknown_because: str | None = None
+
+
+@frozen
+class Outside:
+    """Memory that RSS does not show."""
+
+    children_peak: int | None = 0
+    children: int = 0
+    tmpfs: int = 0
+    tmpfs_file: str | None = None
+    segments: tuple[Segment, ...] = ()
+
+
+@frozen
+class DeviceFigures:
+    pinned_peak: int | None = None
+    gpu_peak: int | None = None
+    usage: DeviceUsage | None = None  # None if the test touched neither pinned nor GPU memory
+    unmeasured: dict[str, str] = field(default_factory=dict)
+    readbacks: frozenset[Frames] = frozenset()  # where the driver really copied from the device to the host
+
+
+@frozen
+class Capture:
+    first: Reading
+    last: Reading
+    started: float = 0.0  # seconds since the epoch
+    duration: float = 0.0
+    splits_rss: bool = True
+    rise: int = 0  # the most that resident host memory rose
+    rises: AllocationLog = AllocationLog()
+    timeline: tuple[Sample, ...] = ()
+    source: str = "tracker"  # of `log`: "tracker" or "memray", or "sampler" where there is none
+    log: AllocationLog | None = None
+    reusable: int = 0  # what the window's blocks made resident in all, and so the most that can be free heap
+    is_residency_exact: bool = True
+    dropped: int = 0  # blocks that the table had no room for
+    remains: Remains | None = None  # None where settling failed
+    outside: Outside = field(default_factory=Outside)
+    device: DeviceFigures = field(default_factory=DeviceFigures)
+    lower_bounds: dict[str, str] = field(default_factory=dict)
+    unmeasured: dict[str, str] = field(default_factory=dict)

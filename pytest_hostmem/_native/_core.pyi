@@ -1,0 +1,102 @@
+"""The C extension. Tables come as bytes, whose layouts the C headers give."""
+
+from collections.abc import Callable
+
+# The tracker
+
+def reset(pagemap: int, /) -> bool:
+    """Empties the tables, and makes them this process's. Returns whether residency is exact."""
+
+def start() -> str | None:
+    """Hooks every library and starts recording, or says why it cannot."""
+
+def stop() -> None: ...
+def is_on() -> bool: ...
+def is_intact() -> bool:
+    """False once another tracker has replaced the hooks."""
+
+def has_rival() -> bool:
+    """Whether another tracker is running now."""
+
+def stay_on_top(is_wanted: bool, /) -> None:
+    """Hooks again what another tracker has replaced, and if wanted goes on doing so."""
+
+def mark_arenas() -> None: ...
+def sample_objects(is_wanted: bool, /) -> None: ...
+def print_objects(printer: int, /) -> bytes:
+    """Takes the address of _PyObject_DebugMallocStats, and gives its text."""
+
+def open_window(logs_every_block: bool, /) -> int:
+    """The calling thread runs the tests. New blocks belong to the window until the next switch."""
+
+def switch_window(window: int, /) -> None: ...
+def close_window(window: int, /) -> None: ...
+def set_region(region: int, /) -> None: ...
+def totals(measures_everything: bool, /) -> tuple[int, ...]: ...
+def read_ledger(window: int, /) -> tuple[bytes, bytes, bytes, int, int, int]:
+    """Rows, moments and events; then how many moments, events and stacks were dropped."""
+
+def live_blocks(window: int, /) -> bytes:
+    """With them, the older blocks that the window made more resident, and by how much."""
+
+# Stacks
+
+def interned(key: int, /) -> bytes:
+    """A stack or a frame. Empty if it is not known."""
+
+def can_peek() -> bool:
+    """Whether the kernel lets us read memory that may be gone: other threads' frames, and native pointers."""
+
+def stack_of_test() -> int: ...
+def library_at(address: int, /) -> tuple[int, int, int, bytes] | None:
+    """Its start, its end, its base and its path."""
+
+def name_functions(path: bytes, offsets: bytes, /) -> bytes: ...
+
+# The poller
+
+def read_status(descriptor: int, /) -> tuple[int, ...] | None: ...
+def start_poller(status: int, clear_refs: int, pagemap: int, last_words: int, /) -> None: ...
+def stop_poller() -> None: ...
+def begin_sampling(reading: tuple[int, ...], floor: int, /) -> None: ...
+def end_sampling() -> tuple[int, ...] | None: ...
+def sample_now() -> None: ...
+def take_samples() -> bytes: ...
+def sleep_until_woken(seconds: float, /) -> None: ...
+def wake() -> None: ...
+def wake_at(level: int, for_children: bool, for_spikes: bool, /) -> None: ...
+def has_children() -> bool: ...
+def read_unseen(path: bytes, is_folder: bool, /) -> bytes:
+    """Reads through the poller's own table of descriptors."""
+
+# Holders
+
+def find_holders(
+    targets: bytes,
+    heaps: bytes,
+    is_glibc: bool,
+    start: list[tuple[list[object], int, bool]] | Callable[[], list[object]],
+    stops: tuple[type, ...],
+    most_hops: int,
+    work: int,
+    /,
+) -> tuple[list[tuple[list[object], int] | None], bool]:
+    """For each target a path of objects and the hops through native memory after it; and whether the search finished.
+
+    `start` is tiers of roots, each with its most hops and whether it heeds `stops`; or it gives all objects.
+    """
+
+def locals_of_threads() -> list[tuple[int, str, str, object]]:
+    """The thread, the function, the name and the value. The innermost frames come first."""
+
+# CUDA
+
+def driver_callback_for(pointer_query: int, /) -> int:
+    """Takes the address of cuPointerGetAttributes, and gives that of the CUPTI callback."""
+
+def driver_callback_ids() -> tuple[int, ...]: ...
+def drain_driver_calls() -> tuple[bytes, int]:
+    """The events, and how many calls found the buffer full and are only in totals."""
+
+def wait_for_cards(status: int, list_processes: int, cards: bytes, period: float, polls: int, /) -> None: ...
+def interrupt_wait_for_cards() -> None: ...

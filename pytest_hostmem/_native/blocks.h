@@ -1,0 +1,69 @@
+/* The table of live blocks. Hold the table lock, except for `blocks_may_have`. */
+#ifndef HOSTMEM_BLOCKS_H
+#define HOSTMEM_BLOCKS_H
+
+#include <stdatomic.h>
+
+#include "buffer.h"
+
+enum { LARGE = 64 * KiB, MOST_BLOCKS = 1 << 20, FILTER_BITS = 17 };
+
+/* In the order of `BlockKind` in _model/allocations.py. */
+typedef enum {
+    HEAP,    /* a large block from malloc */
+    SAMPLE,  /* a small one, which stands for `weight` bytes */
+    OBJECT,  /* the same from Python's allocator for small objects */
+    MAPPING, /* anonymous */
+    SHARED,  /* anonymous, and shared with forked children */
+    ARENA,   /* of Python's allocator */
+    POOL,    /* reserved by a library's own allocator, so whoever mapped it is not who fills it */
+} BlockKind;
+
+/* A block whose residency can still rise waits in one of these. */
+typedef enum {
+    NO_QUEUE,
+    YOUNG,   /* a sample that has not outlived the next: most are temporaries, and would only be noise */
+    FRESH,   /* never measured */
+    PARTIAL, /* of an open window */
+    DORMANT, /* of no open window */
+    QUEUES,
+} Queue;
+
+typedef struct {
+    uintptr_t address; /* 0 in an unused entry */
+    uint64_t size, weight, resident;
+    uint64_t filled; /* so many bytes at the start are known to be resident */
+    uint64_t grown;  /* while it was of no open window, during the window `grown_in` */
+    uint64_t stack;
+    uint32_t window, grown_in, row, thread;
+    uint32_t position; /* in its queue; in an unused entry, the next unused one */
+    uint8_t kind, queue;
+    bool is_measured, is_logged;
+} Block;
+
+static inline bool is_mapping(const Block *block) { return block->kind >= MAPPING; }
+
+/* A counting filter, so that `free` takes no lock for the blocks that are not in the table. */
+extern _Atomic uint8_t blocks_filter[1 << FILTER_BITS];
+static inline size_t filter_index(uintptr_t address) { return (address * 0x9E3779B97F4A7C15u) >> (64 - FILTER_BITS); }
+static inline bool blocks_may_have(uintptr_t address) {
+    return atomic_load_explicit(&blocks_filter[filter_index(address)], memory_order_relaxed) != 0;
+}
+
+/* Adding moves the blocks. It gives NULL when the table is full. */
+Block *blocks_add(Block block);
+void blocks_remove(Block *block);
+Block *blocks_find(uintptr_t address);                     /* by its start; never a mapping */
+Block *blocks_mapping_in(uintptr_t start, uintptr_t end); /* the lowest that overlaps */
+Block *blocks_after(Block *block);                         /* all of them, from NULL to NULL */
+size_t blocks_count(void);
+
+/* Taking a block out of a queue puts the queue's last one in its position. */
+void blocks_enqueue(Block *block, Queue queue);
+size_t blocks_queued(Queue queue);
+Block *blocks_in_queue(Queue queue, size_t position);
+
+/* `is_intact` is false in a forked child, which must not follow pointers that another thread was changing. */
+void blocks_reset(bool is_intact);
+
+#endif

@@ -1,0 +1,58 @@
+/* Lets a thread sleep until memory on the cards moves. It polls without the GIL, so the test never feels a quiet poll. */
+#include "../module.h"
+
+#include <stdatomic.h>
+
+#include "../status.h"
+
+enum { MOST_PROCESSES = 256, LARGEST_PROCESS_ENTRY = 64 };
+
+typedef int (*ListProcesses)(void *card, unsigned *count, void *entries); /* NVML's */
+
+static atomic_bool is_interrupted;
+
+/* NVML's entries differ between drivers, so they are compared as bytes. Pinned memory shows as shared. 0 on a failure. */
+static uint64_t digest_of(int status, ListProcesses list_processes, void *const *cards, size_t count) {
+    static uint64_t entries[MOST_PROCESSES * LARGEST_PROCESS_ENTRY / sizeof(uint64_t)];
+    static char text[STATUS_SIZE];
+    Reading now;
+    if (!status_read(status, text, &now))
+        return 0;
+    uint64_t digest = mix(1, (uint64_t)now.shared);
+    for (size_t card = 0; card < count; card++) {
+        unsigned processes = MOST_PROCESSES;
+        memset(entries, 0, sizeof entries);
+        if (list_processes(cards[card], &processes, entries) != 0 || processes > MOST_PROCESSES)
+            return 0;
+        for (size_t index = 0; index < processes * LARGEST_PROCESS_ENTRY / sizeof *entries; index++)
+            digest = mix(digest, entries[index]);
+    }
+    return digest;
+}
+
+FUNCTION(wait_for_cards) {
+    static uint64_t last;
+    int status, polls;
+    unsigned long long function;
+    const char *cards;
+    Py_ssize_t size;
+    double period;
+    if (!PyArg_ParseTuple(arguments, "iKy#di", &status, &function, &cards, &size, &period, &polls))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    for (bool has_moved = false; !has_moved && !atomic_exchange(&is_interrupted, false);) {
+        usleep((useconds_t)(period * 1e6));
+        uint64_t before = last;
+        last = --polls <= 0 ? 0 : digest_of(status, (ListProcesses)function, (void *const *)cards, (size_t)size / sizeof(void *));
+        has_moved = last == 0 || last != before;
+    }
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+FUNCTION(interrupt_wait_for_cards) {
+    is_interrupted = true;
+    Py_RETURN_NONE;
+}
+
+PyMethodDef card_functions[] = {METHOD(wait_for_cards, METH_VARARGS), METHOD(interrupt_wait_for_cards, METH_NOARGS), {0}};

@@ -1,0 +1,32 @@
+/* Where a thread is. Hold the table lock, except for `native_frames_unwind`. */
+#ifndef HOSTMEM_FRAMES_H
+#define HOSTMEM_FRAMES_H
+
+#include "stacks.h"
+
+/* python_frames.c. Both intern the frames, write at most MOST_PYTHON_FRAMES keys, and return how many. */
+size_t python_frames_own(uint64_t *keys);
+size_t python_frames_of(const void *thread_state, uint64_t *keys); /* while that thread runs on */
+void python_frames_forget(void);                                   /* drops what `python_frames_of` remembers */
+const void *python_thread_state(void);
+uintptr_t python_eval_function(void);
+
+/* native_frames.c */
+typedef struct {
+    uintptr_t caller; /* the hook's return address */
+    uintptr_t frame;  /* the hook's own place on the stack */
+} CallSite;
+
+typedef struct {
+    size_t count;
+    uint64_t functions[MOST_NATIVE_FRAMES];
+    /* Where each return address lay, and what it was. While they are all still there, the stack is the same. */
+    const uintptr_t *slots[MOST_NATIVE_FRAMES];
+    uintptr_t returns[MOST_NATIVE_FRAMES];
+} NativeStack;
+
+void native_frames_unwind(CallSite site, NativeStack *stack);
+const NativeStack *native_frames_recall(CallSite site, size_t size);
+void native_frames_remember(CallSite site, size_t size, const NativeStack *stack);
+
+#endif

@@ -1,0 +1,347 @@
+#undef _FILE_OFFSET_BITS /* or mmap would be another name for mmap64 */
+#include "hooks.h"
+
+#include <errno.h>
+#include <link.h>
+#include <malloc.h>
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "interpose.h"
+#include "last_words.h"
+#include "locks.h"
+#include "poller.h"
+#include "tracker.h"
+
+#define HERE ((CallSite){(uintptr_t)__builtin_return_address(0), (uintptr_t)__builtin_frame_address(0)})
+#define INLINE static inline __attribute__((always_inline))
+
+/* One small block is sampled in each interval of bytes, and stands for them all. The interval doubles as a thread takes
+ * many samples in one window, so that a loop of temporaries costs little. */
+enum { FINEST_INTERVAL = LARGE, SAMPLES_AN_INTERVAL = 256, MOST_DOUBLINGS = 3 };
+enum { SHARDS = 32, MOST_UNREPORTED = 2 * KiB, LARGE_UNMAPPING = MiB };
+
+static THREAD_LOCAL struct {
+    int64_t until_sample;
+    int32_t unreported, may_withhold; /* of the balance */
+    uint32_t random, restart;
+    uint16_t samples;
+    uint8_t shard;
+    bool is_known, maps_arena;
+} self;
+
+static struct {
+    _Alignas(64) _Atomic int64_t bytes;
+} balances[SHARDS];
+
+static _Atomic uint32_t restarts, threads;
+static atomic_bool ignores_arenas;
+static pthread_key_t exit_key;
+static bool has_exit_key;
+
+INLINE bool is_on(void) { return atomic_load_explicit(&tracker_is_on, memory_order_relaxed); }
+
+static void report_balance(int64_t more) {
+    atomic_fetch_add_explicit(&balances[self.shard].bytes, self.unreported + more, memory_order_relaxed);
+    self.unreported = 0;
+}
+
+INLINE void add_to_balance(int64_t bytes) {
+    int64_t sum = self.unreported + bytes;
+    if (sum > self.may_withhold || sum < -self.may_withhold)
+        report_balance(bytes);
+    else
+        self.unreported = (int32_t)sum;
+}
+
+static void at_thread_exit(void *unused) {
+    (void)unused;
+    self.may_withhold = 0;
+    report_balance(0);
+}
+
+__attribute__((constructor)) static void watch_thread_exits(void) {
+    has_exit_key = pthread_key_create(&exit_key, at_thread_exit) == 0;
+}
+
+int64_t hooks_balance(void) {
+    int64_t total = self.unreported;
+    for (int shard = 0; shard < SHARDS; shard++)
+        total += balances[shard].bytes;
+    return total;
+}
+
+static int64_t interval(void) { return (int64_t)FINEST_INTERVAL << self.samples / SAMPLES_AN_INTERVAL; }
+
+/* Evenly spaced samples vary far less than Poisson's. The jitter keeps them out of step with a loop. */
+static int64_t next_interval(void) {
+    self.random = self.random * 1664525 + 1013904223;
+    return interval() / 2 + (int64_t)(((uint64_t)self.random * (uint64_t)interval()) >> 32);
+}
+
+void hooks_restart_sampling(void) {
+    self.restart = ++restarts;
+    if (self.samples >= SAMPLES_AN_INTERVAL)
+        self.until_sample %= FINEST_INTERVAL;
+    self.samples = 0;
+}
+
+static void meet_thread(void) {
+    int error = errno;
+    self.is_known = true;
+    self.random = (uint32_t)mix(1, ++threads);
+    self.shard = (uint8_t)(self.random % SHARDS);
+    self.until_sample += next_interval() - FINEST_INTERVAL / 2;
+    if (has_exit_key && pthread_setspecific(exit_key, &self) == 0)
+        self.may_withhold = MOST_UNREPORTED;
+    errno = error;
+}
+
+__attribute__((noinline)) static void sample(void *address, size_t size, BlockKind kind, CallSite site) {
+    if (!self.is_known)
+        meet_thread();
+    uint64_t weight = 0;
+    for (; self.until_sample < 0; self.until_sample += next_interval())
+        weight += (uint64_t)interval();
+    if (self.restart != restarts) {
+        self.restart = restarts;
+        self.samples = 0;
+    } else if (self.samples < SAMPLES_AN_INTERVAL * MOST_DOUBLINGS) {
+        self.samples++;
+    }
+    if (weight > 0 && size > 0)
+        tracker_add((Block){.address = (uintptr_t)address, .size = size, .weight = weight, .kind = kind}, site, NULL);
+}
+
+static bool add_exactly(void *address, size_t size, BlockKind kind, CallSite site, const Block *resized) {
+    return tracker_add((Block){.address = (uintptr_t)address, .size = size, .weight = size, .kind = kind}, site, resized);
+}
+
+INLINE void requesting(size_t size) {
+    if (size >= NOTABLE_REQUEST)
+        tracker_announce(size);
+}
+
+INLINE void *allocated(void *address, size_t size, CallSite site, const Block *resized) {
+    if (address == NULL || !is_on() || (size >= LARGE && add_exactly(address, size, HEAP, site, resized)))
+        return address;
+    add_to_balance((int64_t)malloc_usable_size(address));
+    if (size < LARGE && (self.until_sample -= (int64_t)size) < 0)
+        sample(address, size, SAMPLE, site);
+    return address;
+}
+
+/* Returns what it took off the balance. `removed` is left alone for a block that is not in the table. */
+INLINE int64_t freeing(void *address, Block *removed) {
+    if (address == NULL || !is_on())
+        return 0;
+    if (blocks_may_have((uintptr_t)address) && tracker_remove((uintptr_t)address, false, removed) && removed->kind == HEAP)
+        return 0;
+    int64_t size = (int64_t)malloc_usable_size(address);
+    add_to_balance(-size);
+    return size;
+}
+
+static void *hook_malloc(size_t size) {
+    requesting(size);
+    return allocated(malloc(size), size, HERE, NULL);
+}
+
+static void *hook_calloc(size_t count, size_t size) {
+    requesting(count * size); /* an overflow makes calloc fail */
+    return allocated(calloc(count, size), count * size, HERE, NULL);
+}
+
+static void *hook_aligned_alloc(size_t alignment, size_t size) {
+    requesting(size);
+    return allocated(aligned_alloc(alignment, size), size, HERE, NULL);
+}
+
+static void *hook_memalign(size_t alignment, size_t size) {
+    requesting(size);
+    return allocated(memalign(alignment, size), size, HERE, NULL);
+}
+
+static void *hook_valloc(size_t size) { return allocated(valloc(size), size, HERE, NULL); }
+
+static int hook_posix_memalign(void **address, size_t alignment, size_t size) {
+    requesting(size);
+    int error = posix_memalign(address, alignment, size);
+    if (error == 0)
+        allocated(*address, size, HERE, NULL);
+    return error;
+}
+
+static void hook_free(void *address) {
+    Block removed;
+    freeing(address, &removed);
+    free(address);
+}
+
+INLINE void *resize(void *old, size_t size, CallSite site) {
+    Block removed;
+    removed.address = 0;
+    int64_t taken_off = freeing(old, &removed);
+    void *address = realloc(old, size);
+    if (address == NULL && size > 0) { /* the old block stands */
+        add_to_balance(taken_off);
+        if (removed.address != 0)
+            tracker_restore(removed);
+    }
+    return allocated(address, size, site, removed.address != 0 && removed.kind == HEAP ? &removed : NULL);
+}
+
+static void *hook_realloc(void *old, size_t size) { return resize(old, size, HERE); }
+
+/* glibc's own goes through realloc, which would count it twice. */
+static void *hook_reallocarray(void *old, size_t count, size_t size) {
+    size_t total;
+    return __builtin_mul_overflow(count, size, &total) ? reallocarray(old, count, size) : resize(old, total, HERE);
+}
+
+static size_t in_pages(size_t size) { return (size + (size_t)getpagesize() - 1) & -(size_t)getpagesize(); }
+
+/* The kernel's high-water mark includes a file's pages. Reading it just before they go, and resetting it just after,
+ * keeps them from passing for a spike of host memory. */
+static int release_pages(bool is_tracked, size_t size, int (*release)(void *, size_t, int), void *start, int advice) {
+    if (is_tracked || size < LARGE_UNMAPPING || !is_on())
+        return release(start, size, advice);
+    poller_sample(false);
+    int result = release(start, size, advice);
+    poller_sample(true);
+    return result;
+}
+
+static int unmap(void *start, size_t size, int unused) {
+    (void)unused;
+    return munmap(start, size);
+}
+
+static int advise(void *start, size_t size, int advice) { return madvise(start, size, advice); }
+
+static bool is_valid_range(void *start, size_t size) {
+    return size > 0 && (uintptr_t)start % (size_t)getpagesize() == 0 && (uintptr_t)start + in_pages(size) > (uintptr_t)start;
+}
+
+static int hook_munmap(void *start, size_t size) {
+    bool is_tracked = !is_valid_range(start, size) || tracker_unmap((uintptr_t)start, in_pages(size), NULL);
+    return release_pages(is_tracked, size, unmap, start, 0);
+}
+
+static int hook_madvise(void *start, size_t size, int advice) {
+    if (advice != MADV_DONTNEED || !is_valid_range(start, size))
+        return madvise(start, size, advice);
+    return release_pages(tracker_discard((uintptr_t)start, in_pages(size)), size, advise, start, advice);
+}
+
+INLINE void *map(void *wanted, size_t size, int protection, int flags, int descriptor, off_t offset, bool is_64,
+                 CallSite site) {
+    /* Without write access it is address space, such as a device's. Huge-page pools are not in RSS. */
+    bool is_memory = flags & MAP_ANONYMOUS && protection & PROT_WRITE && !(flags & (MAP_STACK | MAP_HUGETLB));
+    BlockKind kind = self.maps_arena ? ARENA : flags & MAP_SHARED ? SHARED : flags & MAP_NORESERVE ? POOL : MAPPING;
+    if (kind == ARENA && (size < LARGE || ignores_arenas))
+        is_memory = false; /* the small ones hold frames */
+    if (is_memory && kind != POOL)
+        requesting(size);
+    void *address = is_64 ? mmap64(wanted, size, protection, flags, descriptor, offset)
+                          : mmap(wanted, size, protection, flags, descriptor, offset);
+    if (address != MAP_FAILED && is_memory)
+        add_exactly(address, in_pages(size), kind, kind == ARENA ? (CallSite){0} : site, NULL);
+    else if (address != MAP_FAILED && flags & MAP_FIXED)
+        tracker_unmap((uintptr_t)address, in_pages(size), NULL);
+    return address;
+}
+
+static void *hook_mmap(void *wanted, size_t size, int protection, int flags, int descriptor, off_t offset) {
+    return map(wanted, size, protection, flags, descriptor, offset, false, HERE);
+}
+
+static void *hook_mmap64(void *wanted, size_t size, int protection, int flags, int descriptor, off_t offset) {
+    return map(wanted, size, protection, flags, descriptor, offset, true, HERE);
+}
+
+static void *hook_mremap(void *old, size_t old_size, size_t size, int flags, ...) {
+    va_list more;
+    va_start(more, flags);
+    void *wanted = flags & ~MREMAP_MAYMOVE ? va_arg(more, void *) : NULL;
+    va_end(more);
+    Block removed;
+    bool is_tracked = is_valid_range(old, old_size) && tracker_unmap((uintptr_t)old, in_pages(old_size), &removed);
+    void *address = mremap(old, old_size, size, flags, wanted);
+    if (is_tracked && address == MAP_FAILED)
+        tracker_restore(removed);
+    else if (is_tracked)
+        add_exactly(address, in_pages(size), removed.kind, HERE, &removed);
+    return address;
+}
+
+void hooks_object_allocated(void *address, size_t size) {
+    if (address != NULL && (self.until_sample -= (int64_t)size) < 0)
+        sample(address, size, OBJECT, (CallSite){0});
+}
+
+void hooks_object_freed(void *address) {
+    Block removed;
+    if (blocks_may_have((uintptr_t)address))
+        tracker_remove((uintptr_t)address, true, &removed);
+}
+
+void hooks_mark_arena(bool is_next) { self.maps_arena = is_next; }
+void hooks_ignore_arenas(bool are_ignored) { ignores_arenas = are_ignored; }
+
+/* jemalloc and tcmalloc define these themselves. Each takes up to two more arguments, which are passed on. */
+#define NEWS(X) X(_Znwm) X(_Znam) X(_ZnwmRKSt9nothrow_t) X(_ZnamRKSt9nothrow_t) X(_ZnwmSt11align_val_t) \
+    X(_ZnamSt11align_val_t) X(_ZnwmSt11align_val_tRKSt9nothrow_t) X(_ZnamSt11align_val_tRKSt9nothrow_t) X(mallocx)
+#define DELETES(X) X(_ZdlPv) X(_ZdaPv) X(_ZdlPvm) X(_ZdaPvm) X(_ZdlPvRKSt9nothrow_t) X(_ZdaPvRKSt9nothrow_t) \
+    X(_ZdlPvSt11align_val_t) X(_ZdaPvSt11align_val_t) X(_ZdlPvmSt11align_val_t) X(_ZdaPvmSt11align_val_t) \
+    X(_ZdlPvSt11align_val_tRKSt9nothrow_t) X(_ZdaPvSt11align_val_tRKSt9nothrow_t) \
+    X(dallocx) X(sdallocx) X(free_sized) X(free_aligned_sized)
+#define WITH_A_NAME(X) X(malloc) X(calloc) X(realloc) X(reallocarray) X(aligned_alloc) X(memalign) X(valloc) \
+    X(posix_memalign) X(free) X(mmap) X(mmap64) X(munmap) X(mremap) X(madvise) X(dlopen) X(dlsym)
+
+#define INDEX(name) INDEX_OF_##name,
+enum { WITH_A_NAME(INDEX) NEWS(INDEX) DELETES(INDEX) INDEX(ffi_call) };
+
+#define NEW(name) \
+    static void *hook_##name(size_t size, uintptr_t second, uintptr_t third) { \
+        void *(*original)(size_t, uintptr_t, uintptr_t) = hooks[INDEX_OF_##name].original; \
+        requesting(size); \
+        return allocated(original(size, second, third), size, HERE, NULL); \
+    }
+#define DELETE(name) \
+    static void hook_##name(void *address, uintptr_t second, uintptr_t third) { \
+        void (*original)(void *, uintptr_t, uintptr_t) = hooks[INDEX_OF_##name].original; \
+        Block removed; \
+        freeing(address, &removed); \
+        original(address, second, third); \
+    }
+NEWS(NEW)
+DELETES(DELETE)
+
+static int list_libraries(int (*visit)(struct dl_phdr_info *, size_t, void *), void *argument) {
+    gate_close(); /* `visit` is Python: it waits for the GIL while it holds the loader's lock */
+    int result = dl_iterate_phdr(visit, argument);
+    gate_open();
+    return result;
+}
+
+/* ctypes calls the addresses that dlsym gave it, and so passes every slot. */
+static void hook_ffi_call(void *signature, void *function, void *result, void **arguments) {
+    void (*original)(void *, void *, void *, void **) = hooks[INDEX_OF_ffi_call].original;
+    for (const Hook *hook = hooks; hook->name != NULL; hook++)
+        if (function == hook->original && hook->hook != NULL && hook->binding == STANDARD)
+            function = hook->hook;
+    original(signature, function == (void *)dl_iterate_phdr ? (void *)list_libraries : function, result, arguments);
+}
+
+#define STANDARD_HOOK(name) {#name, STANDARD, (void *)hook_##name, NULL, NULL},
+#define ALLOCATORS_HOOK(name) {#name, ALLOCATORS, (void *)hook_##name, NULL, NULL},
+Hook hooks[] = {
+    WITH_A_NAME(STANDARD_HOOK) NEWS(ALLOCATORS_HOOK) DELETES(ALLOCATORS_HOOK)
+    {"ffi_call", ON_SIGHT, (void *)hook_ffi_call, NULL, NULL},
+    {"malloc_usable_size", STANDARD, NULL, NULL, NULL},
+    {0},
+};

@@ -1,0 +1,268 @@
+#include "interpose.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <link.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <sys/auxv.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "locks.h"
+
+__attribute__((used)) static _Atomic uint32_t loads __asm__("hostmem_loads");
+__attribute__((used)) static void *look_up(void *library, const char *name) __asm__("hostmem_look_up");
+
+#define FUNCTION(name) ".pushsection .text\n.p2align 4\n.globl " name "\n.hidden " name "\n.type " name ", %function\n" name ":\n.cfi_startproc\n"
+#define END ".cfi_endproc\n.popsection\n"
+
+/* dlopen is only counted. dlsym is left alone for RTLD_DEFAULT (0) and RTLD_NEXT (-1), which depend on the caller. */
+#if defined(__x86_64__)
+enum { JUMP_SLOT = R_X86_64_JUMP_SLOT, GLOB_DAT = R_X86_64_GLOB_DAT, POINTER = R_X86_64_64 };
+__asm__(FUNCTION("hook_dlopen") "endbr64\nlock incl hostmem_loads(%rip)\njmp dlopen@PLT\n" END
+        FUNCTION("hook_dlsym") "endbr64\nlea 1(%rdi), %rax\ncmp $1, %rax\nja hostmem_look_up\njmp dlsym@PLT\n" END);
+#elif defined(__aarch64__)
+enum { JUMP_SLOT = R_AARCH64_JUMP_SLOT, GLOB_DAT = R_AARCH64_GLOB_DAT, POINTER = R_AARCH64_ABS64 };
+__asm__(FUNCTION("hook_dlopen") "hint 34\nadrp x9, hostmem_loads\nadd x9, x9, :lo12:hostmem_loads\n"
+                                "1: ldxr w10, [x9]\nadd w10, w10, #1\nstxr w11, w10, [x9]\ncbnz w11, 1b\nb dlopen\n" END
+        FUNCTION("hook_dlsym") "hint 34\nadd x9, x0, #1\ncmp x9, #1\nb.ls 1f\nb hostmem_look_up\n1: b dlsym\n" END);
+#endif
+
+typedef struct {
+    const struct dl_phdr_info *info;
+    uintptr_t start, end, relro_start, relro_end;
+    const ElfW(Sym) *symbols;
+    const char *names;
+    struct {
+        const ElfW(Rela) *first;
+        size_t size;
+    } tables[2];
+} Library;
+
+/* Changed only inside dl_iterate_phdr, which holds the loader's lock. ThreadSanitizer cannot see that one. */
+static struct {
+    _Atomic unsigned long long removals;
+    _Atomic size_t libraries;
+} patched;
+
+static void *const volatile *_Atomic canary; /* a slot for malloc in a library that is never unloaded */
+static uintptr_t allocator;                  /* an address inside it, unless it is the C library */
+static atomic_bool stays_on_top;
+
+static bool contains(const Library *library, uintptr_t address) {
+    return address >= library->start && address < library->end;
+}
+
+static Library describe(const struct dl_phdr_info *info) {
+    Library library = {.info = info, .start = UINTPTR_MAX};
+    uintptr_t page = (uintptr_t)getpagesize(), base = info->dlpi_addr;
+    const ElfW(Dyn) *entry = NULL;
+    size_t relative = 0;
+    for (const ElfW(Phdr) *header = info->dlpi_phdr; header < info->dlpi_phdr + info->dlpi_phnum; header++) {
+        uintptr_t start = base + header->p_vaddr, end = start + header->p_memsz;
+        if (header->p_type == PT_LOAD) {
+            library.start = start < library.start ? start : library.start;
+            library.end = end > library.end ? end : library.end;
+        } else if (header->p_type == PT_GNU_RELRO) { /* rounded as the loader does */
+            library.relro_start = start / page * page;
+            library.relro_end = end / page * page;
+        } else if (header->p_type == PT_DYNAMIC) {
+            entry = (const ElfW(Dyn) *)start;
+        }
+    }
+    for (; entry != NULL && entry->d_tag != DT_NULL; entry++) {
+        uintptr_t value = entry->d_un.d_val;
+        void *address = (void *)(contains(&library, value) ? value : base + value); /* not all are relocated */
+        switch (entry->d_tag) {
+        case DT_SYMTAB: library.symbols = address; break;
+        case DT_STRTAB: library.names = address; break;
+        case DT_JMPREL: library.tables[0].first = address; break;
+        case DT_PLTRELSZ: library.tables[0].size = value; break;
+        case DT_RELA: library.tables[1].first = address; break;
+        case DT_RELASZ: library.tables[1].size = value; break;
+        case DT_RELACOUNT: relative = value; break;
+        }
+    }
+    if (relative > 0 && relative * sizeof(ElfW(Rela)) <= library.tables[1].size) { /* most, and they name no symbol */
+        library.tables[1].first += relative;
+        library.tables[1].size -= relative * sizeof(ElfW(Rela));
+    }
+    return library;
+}
+
+typedef void Visit(const Library *library, Hook *hook, void **slot, const ElfW(Rela) *relocation);
+
+static void each_slot(const Library *library, Visit *visit) {
+    for (int table = 0; table < 2 && library->symbols != NULL && library->names != NULL; table++) {
+        const ElfW(Rela) *relocation = library->tables[table].first;
+        for (size_t left = library->tables[table].size / sizeof *relocation; left > 0; left--, relocation++) {
+            unsigned type = ELF64_R_TYPE(relocation->r_info);
+            const ElfW(Sym) *symbol = &library->symbols[ELF64_R_SYM(relocation->r_info)];
+            if ((type != JUMP_SLOT && type != GLOB_DAT && type != POINTER) || relocation->r_offset % sizeof(void *))
+                continue;
+            const char *name = library->names + symbol->st_name;
+            if (name[0] == '_' && (name[1] != 'Z' || (name[2] != 'n' && name[2] != 'd')))
+                continue; /* nearly all: C++, but neither new nor delete */
+            for (Hook *hook = hooks; hook->name != NULL; hook++)
+                if (hook->name[0] == name[0] && strcmp(hook->name, name) == 0)
+                    visit(library, hook, (void **)(library->info->dlpi_addr + relocation->r_offset), relocation);
+        }
+    }
+}
+
+static bool is_in_writable_segment(const Library *library, uintptr_t address) {
+    const struct dl_phdr_info *info = library->info;
+    for (const ElfW(Phdr) *header = info->dlpi_phdr; header < info->dlpi_phdr + info->dlpi_phnum; header++)
+        if (header->p_type == PT_LOAD && address - info->dlpi_addr - header->p_vaddr < header->p_memsz)
+            return header->p_flags & PF_W;
+    return false;
+}
+
+__attribute__((no_sanitize("address", "thread"))) static void patch_slot(const Library *library, Hook *hook, void **slot,
+                                                                         const ElfW(Rela) *relocation) {
+    void *value = *(void *volatile *)slot;
+    const ElfW(Sym) *symbol = &library->symbols[ELF64_R_SYM(relocation->r_info)];
+    bool is_call = ELF64_R_TYPE(relocation->r_info) == JUMP_SLOT;
+    bool is_unbound = is_call && contains(library, (uintptr_t)value) &&
+                      (uintptr_t)value != library->info->dlpi_addr + symbol->st_value;
+    if (hook->binding == ON_SIGHT && hook->original == NULL && is_call && !is_unbound)
+        hook->original = value;
+    /* A library that is bound to an allocator of its own must keep it. */
+    bool is_ours_to_take = value == hook->original || (hook->own_slot != NULL && value == *hook->own_slot) ||
+                           (is_unbound && hook->binding != ON_SIGHT);
+    if (hook->hook == NULL || hook->original == NULL || !is_ours_to_take || !is_in_writable_segment(library, (uintptr_t)slot))
+        return;
+    size_t page = (size_t)getpagesize();
+    void *own_page = (void *)((uintptr_t)slot / page * page);
+    bool is_protected = (uintptr_t)slot >= library->relro_start && (uintptr_t)slot < library->relro_end;
+    if (is_protected && mprotect(own_page, page, PROT_READ | PROT_WRITE) != 0)
+        return;
+    __atomic_compare_exchange_n(slot, &value, hook->hook, false, __ATOMIC_RELEASE, __ATOMIC_RELAXED);
+    if (is_protected)
+        mprotect(own_page, page, PROT_READ);
+    if (hook == hooks && is_call && canary == NULL)
+        canary = slot;
+}
+
+/* The loader and the unwinder allocate while they hold locks that unwinding needs. The allocator's mappings are the
+ * blocks that it hands out. memray's allocations are not the test's. */
+static bool is_left_alone(const Library *library) {
+    const char *name = library->info->dlpi_name;
+#ifdef __SANITIZE_THREAD__ /* it has the C library allocate before a new thread can run instrumented code */
+    if (strstr(name, "/libc.so") != NULL)
+        return true;
+#endif
+    return contains(library, (uintptr_t)&patched) || contains(library, getauxval(AT_BASE)) ||
+           contains(library, allocator) || strstr(name, "/libgcc_s") != NULL || strstr(name, "/_memray.") != NULL;
+}
+
+typedef struct {
+    unsigned long long additions;
+    size_t position;
+    bool is_forced, is_outdated;
+} Pass;
+
+static int count_additions(struct dl_phdr_info *info, size_t size, void *additions) {
+    (void)size;
+    *(unsigned long long *)additions = info->dlpi_adds;
+    return 1;
+}
+
+static int patch_library(struct dl_phdr_info *info, size_t size, void *argument) {
+    (void)size;
+    Pass *pass = argument;
+    if ((pass->is_outdated = info->dlpi_adds != pass->additions))
+        return 1;
+    if (pass->position == 0 && (pass->is_forced || info->dlpi_subs != patched.removals)) {
+        patched.libraries = 0;
+        patched.removals = info->dlpi_subs;
+    }
+    if (pass->position++ < patched.libraries) /* new ones come last */
+        return 0;
+    Library library = describe(info);
+    if (!is_left_alone(&library))
+        each_slot(&library, patch_slot);
+    patched.libraries = pass->position;
+    return 0;
+}
+
+bool interpose_is_intact(void) { return canary != NULL && *canary == hooks[0].hook; }
+bool interpose_has_rival(void) { return hooks[0].own_slot != NULL && *hooks[0].own_slot != hooks[0].original; }
+uint32_t interpose_loads(void) { return loads; }
+void interpose_stay_on_top(bool is_wanted) { stays_on_top = is_wanted; }
+
+static bool update(bool is_forced) {
+    enum { MOST_TRIES = 4 };
+    Pass pass = {.is_outdated = true};
+    is_forced |= stays_on_top && !interpose_is_intact(); /* memray patches everything again at each dlopen */
+    if ((interpose_has_rival() && !is_forced && !stays_on_top) || !gate_enter())
+        return false;
+    int error = errno;
+    for (int tries = 0; pass.is_outdated && tries < MOST_TRIES; tries++) {
+        /* A library is listed before it is relocated, and must not be touched until then. dladdr waits for any dlopen
+         * in another thread, so all that were counted before it are complete. */
+        Dl_info unused;
+        pass = (Pass){.is_forced = is_forced};
+        dl_iterate_phdr(count_additions, &pass.additions);
+        dladdr((void *)1, &unused);
+        dl_iterate_phdr(patch_library, &pass);
+    }
+    errno = error;
+    gate_leave();
+    return !pass.is_outdated;
+}
+
+void interpose_update(bool is_forced) { update(is_forced); }
+
+/* Whoever loads a library asks for a function of it next, as Python does for an extension's. */
+static void *look_up(void *library, const char *name) {
+    static THREAD_LOCAL uint32_t seen;
+    uint32_t now = loads;
+    if (seen != now && update(false))
+        seen = now;
+    return dlsym(library, name);
+}
+
+/* Only a JUMP_SLOT holds the real function. In a program that is not position independent, the address that dlsym
+ * gives is a stub that goes through the program's own slot, and so would lead back to the hook. */
+static void note_own_slot(const Library *library, Hook *hook, void **slot, const ElfW(Rela) *relocation) {
+    (void)library;
+    if (hook->binding == STANDARD && ELF64_R_TYPE(relocation->r_info) == JUMP_SLOT) {
+        hook->own_slot = slot;
+        hook->original = *slot;
+    }
+}
+
+static int find_own_slots(struct dl_phdr_info *info, size_t size, void *unused) {
+    (void)size, (void)unused;
+    Library library = describe(info);
+    if (contains(&library, (uintptr_t)&patched))
+        each_slot(&library, note_own_slot);
+    return 0;
+}
+
+static void *library_of(const void *function) {
+    Dl_info found;
+    return function != NULL && dladdr(function, &found) ? found.dli_fbase : NULL;
+}
+
+const char *interpose_start(void) {
+    if (canary == NULL) {
+        dl_iterate_phdr(find_own_slots, NULL);
+        void *home = library_of(hooks[0].original);
+        for (Hook *hook = hooks; hook->name != NULL; hook++) {
+            if (hook->binding == STANDARD && hook->original == NULL)
+                return "the C extension was built without a procedure linkage table";
+            if (strcmp(hook->name, "malloc_usable_size") == 0 && library_of(hook->original) != home)
+                return "malloc is replaced by one that does not tell the size of a block";
+            void *defined = hook->binding == ALLOCATORS ? dlsym(RTLD_DEFAULT, hook->name) : NULL;
+            if (defined != NULL && library_of(defined) == home)
+                hook->original = defined;
+        }
+        allocator = home == library_of(dlsym(RTLD_DEFAULT, "gnu_get_libc_version")) ? 0 : (uintptr_t)hooks[0].original;
+        dlerror(); /* what was not found is no error of the next caller's */
+    }
+    update(true);
+    return interpose_is_intact() ? NULL : "no library's calls to malloc could be redirected";
+}

@@ -1,0 +1,38 @@
+/* Points other libraries' calls at our hooks, by rewriting the addresses that the loader gave them. */
+#ifndef HOSTMEM_INTERPOSE_H
+#define HOSTMEM_INTERPOSE_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef enum {
+    STANDARD,   /* the hook calls it by name, so that it gets whichever allocator or tracker is in use */
+    ALLOCATORS, /* hooked only where the allocator defines it, and so does not go through malloc or free */
+    ON_SIGHT,   /* defined in a library that is loaded later */
+} Binding;
+
+typedef struct {
+    const char *name;
+    Binding binding;
+    void *hook;
+    void *_Atomic original;
+    void *const volatile *own_slot; /* for STANDARD: what our own call goes through */
+} Hook;
+
+extern Hook hooks[]; /* hooks.c. The first is malloc's, and the last has no name. */
+
+const char *interpose_start(void); /* NULL, or why nothing can be hooked */
+
+/* Patches the libraries that were loaded since the last time. It waits for the loader, so hold no lock.
+ * `is_forced`: all of them again, on top of any other tracker. */
+void interpose_update(bool is_forced);
+void interpose_stay_on_top(bool is_wanted);
+
+uint32_t interpose_loads(void); /* changes when dlopen is called */
+bool interpose_is_intact(void); /* false once another tracker has taken our place */
+bool interpose_has_rival(void); /* another tracker is running now */
+
+/* Assembly, so that the loader still sees who called: it searches the caller's RUNPATH and scope. */
+void hook_dlopen(void), hook_dlsym(void);
+
+#endif

@@ -1,0 +1,300 @@
+/* The tracker, the poller and the symbol reader, for Python. */
+#include "module.h"
+
+#include "hooks.h"
+#include "interpose.h"
+#include "locks.h"
+#include "origin.h"
+#include "peek.h"
+#include "poller.h"
+#include "symbols.h"
+#include "tracker.h"
+
+PyObject *as_bytes(Buffer *buffer, bool is_whole) {
+    PyObject *bytes = is_whole ? PyBytes_FromStringAndSize(buffer->bytes, (Py_ssize_t)buffer->used) : PyErr_NoMemory();
+    buffer_release(buffer);
+    return bytes;
+}
+
+static PyObject *without_tables(void) { return PyErr_Format(PyExc_RuntimeError, "the tables are another process's"); }
+
+/* The tracker */
+
+FUNCTION(reset) {
+    int pagemap;
+    return PyArg_ParseTuple(arguments, "i", &pagemap) ? PyBool_FromLong(tracker_reset(pagemap)) : NULL;
+}
+
+FUNCTION(start) {
+    const char *obstacle;
+    Py_BEGIN_ALLOW_THREADS
+    obstacle = interpose_start();
+    Py_END_ALLOW_THREADS
+    tracker_is_on = obstacle == NULL;
+    return Py_BuildValue("z", obstacle);
+}
+
+FUNCTION(stop) {
+    tracker_stop();
+    Py_RETURN_NONE;
+}
+
+FUNCTION(is_on) { return PyBool_FromLong(tracker_is_on); }
+FUNCTION(is_intact) { return PyBool_FromLong(interpose_is_intact()); }
+FUNCTION(has_rival) { return PyBool_FromLong(interpose_has_rival()); }
+
+FUNCTION(stay_on_top) {
+    interpose_stay_on_top(arguments == Py_True);
+    Py_BEGIN_ALLOW_THREADS
+    interpose_update(!interpose_is_intact());
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+FUNCTION(open_window) {
+    static uint32_t loads;
+    if (loads != interpose_loads() && tracker_is_on) {
+        loads = interpose_loads();
+        Py_BEGIN_ALLOW_THREADS
+        interpose_update(false);
+        Py_END_ALLOW_THREADS
+    }
+    hooks_restart_sampling();
+    uint32_t window = tracker_open(arguments == Py_True);
+    return window == 0 ? PyErr_Format(PyExc_RuntimeError, "no room for another window") : PyLong_FromUnsignedLong(window);
+}
+
+static PyObject *with_number(void (*function)(uint32_t), PyObject *argument) {
+    unsigned long number = PyLong_AsUnsignedLong(argument);
+    if (PyErr_Occurred())
+        return NULL;
+    function((uint32_t)number);
+    Py_RETURN_NONE;
+}
+
+FUNCTION(switch_window) { return with_number(tracker_switch, arguments); }
+FUNCTION(close_window) { return with_number(tracker_close, arguments); }
+FUNCTION(set_region) { return with_number(origin_set_region, arguments); }
+
+FUNCTION(totals) {
+    Totals now = tracker_totals(arguments == Py_True ? EVERYTHING : OPEN_WINDOWS);
+    return Py_BuildValue("LLKKKKK", now.in_table, hooks_balance(), now.touched, now.missed_frees, now.dropped, now.own,
+                         now.own_peak);
+}
+
+FUNCTION(read_ledger) {
+    unsigned window;
+    Buffer keys = {0}, moments = {0}, events = {0};
+    Ledger copy = {0};
+    if (!PyArg_ParseTuple(arguments, "I", &window))
+        return NULL;
+    if (!tables_lock())
+        return without_tables();
+    const Ledger *ledger = tracker_ledger(window);
+    bool is_whole = true;
+    if (ledger != NULL) {
+        copy = *ledger;
+        is_whole = ledger_export(ledger, &keys, &moments) && buffer_append(&events, copy.events.bytes, copy.events.used);
+    }
+    tables_unlock();
+    return Py_BuildValue("NNNKKK", as_bytes(&keys, is_whole), as_bytes(&moments, is_whole), as_bytes(&events, is_whole),
+                         copy.dropped_moments, copy.dropped_events, copy.dropped_blocks);
+}
+
+FUNCTION(live_blocks) {
+    unsigned window;
+    Buffer found = {0};
+    bool is_whole = true;
+    if (!PyArg_ParseTuple(arguments, "I", &window))
+        return NULL;
+    if (!tables_lock())
+        return without_tables();
+    for (Block *block = blocks_after(NULL); block != NULL; block = blocks_after(block)) {
+        uint64_t grown = block->grown < block->resident ? block->grown : block->resident;
+        uint64_t resident = block->window == window ? block->resident : block->grown_in == window ? grown : 0;
+        uint64_t fields[] = {block->address, block->size, resident, block->kind, block->thread, block->window, block->stack};
+        if (resident > 0 && block->kind != ARENA)
+            is_whole &= buffer_append(&found, fields, sizeof fields);
+    }
+    tables_unlock();
+    return as_bytes(&found, is_whole);
+}
+
+/* Stacks */
+
+FUNCTION(interned) {
+    char copy[sizeof(Frame) + 9 * KiB];
+    size_t size = 0;
+    uint64_t key = PyLong_AsUnsignedLongLong(arguments);
+    if (PyErr_Occurred())
+        return NULL;
+    if (!tables_lock())
+        return without_tables();
+    const void *entry = stacks_stack(key, &size);
+    size = entry == NULL || size > sizeof copy ? 0 : size;
+    if (size > 0)
+        memcpy(copy, entry, size);
+    tables_unlock();
+    return PyBytes_FromStringAndSize(copy, (Py_ssize_t)size);
+}
+
+FUNCTION(can_peek) {
+    int original = 1, copy = 0;
+    return PyBool_FromLong(peek(&copy, (uintptr_t)&original, sizeof copy) && copy == original);
+}
+
+FUNCTION(stack_of_test) {
+    if (!tables_lock())
+        return without_tables();
+    uint64_t key = origin_of_test();
+    tables_unlock();
+    return PyLong_FromUnsignedLongLong(key);
+}
+
+FUNCTION(library_at) {
+    LoadedLibrary library;
+    bool is_found;
+    uintptr_t address = PyLong_AsUnsignedLongLong(arguments);
+    if (PyErr_Occurred())
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    is_found = symbols_library_at(address, &library);
+    Py_END_ALLOW_THREADS
+    return is_found ? Py_BuildValue("KKKy", library.start, library.end, library.base, library.path) : Py_NewRef(Py_None);
+}
+
+FUNCTION(name_functions) {
+    const char *path, *offsets;
+    Py_ssize_t size;
+    Buffer names = {0};
+    if (!PyArg_ParseTuple(arguments, "yy#", &path, &offsets, &size))
+        return NULL;
+    return as_bytes(&names, symbols_name(path, (const uint64_t *)offsets, (size_t)size / sizeof(uint64_t), &names));
+}
+
+/* The poller */
+
+#define READING "LLLLLLLLLL"
+#define FIELDS_OF(of) of anonymous, of shared, of file, of swapped, of high, of locked, of mapped, of threads, of host, of rss
+
+static PyObject *as_tuple(bool is_read, const Reading *reading) {
+    return is_read ? Py_BuildValue(READING, FIELDS_OF(reading->)) : Py_NewRef(Py_None);
+}
+
+FUNCTION(read_status) {
+    char text[STATUS_SIZE];
+    Reading reading;
+    int status = (int)PyLong_AsLong(arguments);
+    return PyErr_Occurred() ? NULL : as_tuple(status_read(status, text, &reading), &reading);
+}
+
+FUNCTION(start_poller) {
+    PollerFiles files;
+    if (!PyArg_ParseTuple(arguments, "iiii", &files.status, &files.clear_refs, &files.pagemap, &files.last_words))
+        return NULL;
+    errno = poller_start(files);
+    return errno != 0 ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
+}
+
+FUNCTION(stop_poller) {
+    Py_BEGIN_ALLOW_THREADS
+    poller_stop();
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+FUNCTION(begin_sampling) {
+    Reading reading;
+    long long floor;
+    if (!PyArg_ParseTuple(arguments, "(" READING ")L", FIELDS_OF(&reading.), &floor))
+        return NULL;
+    poller_begin(reading, floor);
+    Py_RETURN_NONE;
+}
+
+FUNCTION(end_sampling) {
+    Reading reading;
+    return as_tuple(poller_end(&reading), &reading);
+}
+
+FUNCTION(sample_now) {
+    poller_sample(false);
+    Py_RETURN_NONE;
+}
+
+FUNCTION(take_samples) {
+    Buffer samples = {0};
+    poller_take_samples(&samples);
+    return as_bytes(&samples, true);
+}
+
+FUNCTION(sleep_until_woken) {
+    double seconds = PyFloat_AsDouble(arguments);
+    if (PyErr_Occurred())
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    poller_wait(seconds);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+FUNCTION(wake) {
+    poller_wake();
+    Py_RETURN_NONE;
+}
+
+FUNCTION(wake_at) {
+    long long level;
+    int for_children, for_spikes;
+    if (!PyArg_ParseTuple(arguments, "Lpp", &level, &for_children, &for_spikes))
+        return NULL;
+    poller_wake_at(level, for_children, for_spikes);
+    Py_RETURN_NONE;
+}
+
+FUNCTION(has_children) { return PyBool_FromLong(poller_sees_children()); }
+
+FUNCTION(read_unseen) {
+    const char *path;
+    int is_folder, error;
+    Buffer content = {0};
+    if (!PyArg_ParseTuple(arguments, "yp", &path, &is_folder))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    error = poller_read(path, is_folder, &content);
+    Py_END_ALLOW_THREADS
+    if (error == 0)
+        return as_bytes(&content, true);
+    buffer_release(&content);
+    errno = error;
+    return PyErr_SetFromErrnoWithFilename(PyExc_OSError, path);
+}
+
+static PyMethodDef functions[] = {
+    METHOD(reset, METH_VARARGS), METHOD(start, METH_NOARGS), METHOD(stop, METH_NOARGS), METHOD(is_on, METH_NOARGS),
+    METHOD(is_intact, METH_NOARGS), METHOD(has_rival, METH_NOARGS), METHOD(stay_on_top, METH_O),
+    METHOD(open_window, METH_O), METHOD(switch_window, METH_O), METHOD(close_window, METH_O), METHOD(set_region, METH_O),
+    METHOD(totals, METH_O), METHOD(read_ledger, METH_VARARGS), METHOD(live_blocks, METH_VARARGS),
+    METHOD(can_peek, METH_NOARGS), METHOD(interned, METH_O), METHOD(stack_of_test, METH_NOARGS), METHOD(library_at, METH_O),
+    METHOD(name_functions, METH_VARARGS), METHOD(read_status, METH_O), METHOD(start_poller, METH_VARARGS),
+    METHOD(stop_poller, METH_NOARGS), METHOD(begin_sampling, METH_VARARGS), METHOD(end_sampling, METH_NOARGS),
+    METHOD(sample_now, METH_NOARGS), METHOD(take_samples, METH_NOARGS), METHOD(sleep_until_woken, METH_O),
+    METHOD(wake, METH_NOARGS), METHOD(wake_at, METH_VARARGS), METHOD(has_children, METH_NOARGS),
+    METHOD(read_unseen, METH_VARARGS), {0},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_core", .m_size = -1, .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__core(void) {
+    PyMethodDef *parts[] = {object_functions, walk_functions, local_functions, event_functions, card_functions};
+    PyObject *module = PyModule_Create(&definition);
+    for (size_t index = 0; module != NULL && index < Py_ARRAY_LENGTH(parts); index++)
+        if (PyModule_AddFunctions(module, parts[index]) < 0)
+            Py_CLEAR(module);
+#ifdef Py_GIL_DISABLED
+    if (module != NULL)
+        PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+    locks_adopt();
+    return module;
+}

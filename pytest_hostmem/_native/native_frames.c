@@ -1,0 +1,78 @@
+/* Native stacks. Unwinding takes 5 to 20 microseconds, so a loop's stack is recognised instead. */
+#include <errno.h>
+#include <unwind.h>
+
+#include "frames.h"
+#include "locks.h"
+
+enum { REMEMBERED = 128, MOST_OWN_FRAMES = 8, FARTHEST_SLOT = 512 };
+
+static struct {
+    CallSite site;
+    NativeStack stack;
+} remembered[REMEMBERED];
+
+typedef struct {
+    CallSite site;
+    NativeStack *stack;
+    int own_frames;
+} Unwinding;
+
+/* x86-64 keeps the return address just below the caller's frame, and aarch64 further down. */
+__attribute__((no_sanitize("address", "thread"))) static const uintptr_t *slot_of(uintptr_t address, uintptr_t top,
+                                                                                  uintptr_t bottom) {
+    const uintptr_t *slot = (const uintptr_t *)top - 1;
+    for (int words = 0; words < FARTHEST_SLOT && (uintptr_t)slot >= bottom; words++, slot--)
+        if (*slot == address)
+            return slot;
+    return NULL;
+}
+
+static _Unwind_Reason_Code visit(struct _Unwind_Context *context, void *argument) {
+    Unwinding *unwinding = argument;
+    NativeStack *stack = unwinding->stack;
+    int is_signal_frame;
+    uintptr_t address = _Unwind_GetIPInfo(context, &is_signal_frame), function = _Unwind_GetRegionStart(context);
+    if (stack->count == 0 && address != unwinding->site.caller)
+        return ++unwinding->own_frames < MOST_OWN_FRAMES ? _URC_NO_REASON : _URC_END_OF_STACK;
+    /* Code without unwinding tables ends the stack, and is given the function of the frame before. */
+    bool is_unknown = function > address || (stack->count > 0 && function == stack->functions[stack->count - 1] &&
+                                             _Unwind_FindEnclosingFunction((void *)address) == NULL);
+    if (address == 0 || is_signal_frame || is_unknown || function == python_eval_function())
+        return _URC_END_OF_STACK;
+    stack->slots[stack->count] = slot_of(address, _Unwind_GetCFA(context), unwinding->site.frame);
+    stack->returns[stack->count] = address;
+    stack->functions[stack->count++] = function;
+    return stack->count < MOST_NATIVE_FRAMES ? _URC_NO_REASON : _URC_END_OF_STACK;
+}
+
+void native_frames_unwind(CallSite site, NativeStack *stack) {
+    int error = errno;
+    stack->count = 0;
+    if (site.caller != 0 && gate_enter()) {
+        _Unwind_Backtrace(visit, &(Unwinding){site, stack, 0});
+        gate_leave();
+    }
+    errno = error;
+}
+
+static size_t index_of(CallSite site, size_t size) { return mix(mix(site.caller, site.frame), size) % REMEMBERED; }
+
+/* Innermost first: each match shows that the next frame is there to be read. */
+__attribute__((no_sanitize("address", "thread"))) static bool is_current(const NativeStack *stack) {
+    for (size_t index = 1; index < stack->count; index++)
+        if (stack->slots[index] == NULL || *stack->slots[index] != stack->returns[index])
+            return false;
+    return stack->count > 0;
+}
+
+const NativeStack *native_frames_recall(CallSite site, size_t size) {
+    size_t index = index_of(site, size);
+    bool is_same_site = remembered[index].site.caller == site.caller && remembered[index].site.frame == site.frame;
+    return is_same_site && is_current(&remembered[index].stack) ? &remembered[index].stack : NULL;
+}
+
+void native_frames_remember(CallSite site, size_t size, const NativeStack *stack) {
+    remembered[index_of(site, size)].site = site;
+    remembered[index_of(site, size)].stack = *stack;
+}

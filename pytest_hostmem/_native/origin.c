@@ -1,0 +1,51 @@
+#include "origin.h"
+
+#include <stdatomic.h>
+#include <time.h>
+
+#include "locks.h"
+
+static const int64_t REUSED_FOR_NS = 1000000;
+
+static const void *_Atomic test_thread;
+static _Atomic uint32_t test_region; /* also for threads without one of their own */
+static THREAD_LOCAL uint32_t own_region;
+static uint64_t frames[MOST_PYTHON_FRAMES];
+static uint64_t running;
+static int64_t running_at;
+
+static int64_t nanoseconds(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+static bool is_test_thread(void) { return test_thread != NULL && python_thread_state() == test_thread; }
+
+void origin_adopt_thread(void) {
+    test_thread = python_thread_state();
+    test_region = own_region;
+    running_at = 0;
+    python_frames_forget();
+}
+
+void origin_set_region(uint32_t region) {
+    own_region = region;
+    if (is_test_thread())
+        test_region = region;
+}
+
+uint64_t origin_of_test(void) {
+    Stack head = {.region = test_region, .python = (uint16_t)python_frames_of(test_thread, frames)};
+    running_at = nanoseconds();
+    return running = stacks_add(head, frames, NULL);
+}
+
+uint64_t origin_of_caller(const NativeStack *native, bool is_exact) {
+    Stack head = {.region = own_region != 0 ? own_region : test_region};
+    if (!is_test_thread())
+        head.running = is_exact || nanoseconds() - running_at > REUSED_FOR_NS ? origin_of_test() : running;
+    head.python = (uint16_t)python_frames_own(frames);
+    head.native = native == NULL ? 0 : (uint16_t)native->count;
+    return stacks_add(head, frames, native == NULL ? NULL : native->functions);
+}

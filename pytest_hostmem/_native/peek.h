@@ -1,0 +1,16 @@
+/* Reads memory of this process that may be gone. */
+#ifndef HOSTMEM_PEEK_H
+#define HOSTMEM_PEEK_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+static inline bool peek(void *to, uintptr_t from, size_t size) {
+    struct iovec local = {to, size}, remote = {(void *)from, size};
+    return syscall(SYS_process_vm_readv, getpid(), &local, 1L, &remote, 1L, 0L) == (long)size;
+}
+
+#endif

@@ -1,0 +1,44 @@
+/* A thread that reads the kernel's counters, and keeps a sample whenever they have moved.
+ *
+ * It never runs Python, blocks every signal, and has a table of descriptors of its own, so no test can notice it.
+ */
+#ifndef HOSTMEM_POLLER_H
+#define HOSTMEM_POLLER_H
+
+#include "buffer.h"
+#include "status.h"
+
+/* The layout is read by _host/poller.py. */
+typedef struct {
+    double time, still_until; /* the second is of the poll before */
+    uint64_t touched;         /* the tracker's total */
+    uint64_t stack;           /* where the test was, for a rise */
+    Reading reading;
+} PollerSample;
+
+typedef struct {
+    int status, clear_refs, pagemap, last_words;
+} PollerFiles;
+
+int poller_start(PollerFiles files); /* 0, or an error number */
+void poller_stop(void);
+
+/* Samples are kept between these two. `poller_begin` resets the kernel's high-water mark. */
+void poller_begin(Reading reading, int64_t floor);
+bool poller_end(Reading *reading);
+
+/* From any thread. With `resets_mark`, what the mark has seen since the last sample is dropped. */
+void poller_sample(bool resets_mark);
+void poller_take_samples(Buffer *into);
+
+/* For the thread that runs our Python. It is woken when host memory reaches `level`, when samples pile up, by
+ * `poller_wake`, and if it asks for that, by a child process or by a spike that no poll saw. */
+void poller_wait(double seconds);
+void poller_wake(void);
+void poller_wake_at(int64_t level, bool for_children, bool for_spikes);
+bool poller_sees_children(void);
+
+/* Has the thread read a file, or a folder's entries as getdents64 gives them. Returns 0, or an error number. */
+int poller_read(const char *path, bool is_folder, Buffer *into);
+
+#endif

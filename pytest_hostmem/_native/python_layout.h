@@ -1,0 +1,36 @@
+/* The interpreter's private frames, for each version. Include it first. */
+#ifndef HOSTMEM_PYTHON_LAYOUT_H
+#define HOSTMEM_PYTHON_LAYOUT_H
+
+#define Py_BUILD_CORE_MODULE
+#include "module.h"
+
+#if PY_VERSION_HEX < 0x030F0000 && !defined(Py_GIL_DISABLED)
+#define KNOWS_FRAMES
+
+#if PY_VERSION_HEX >= 0x030E0000
+#include <internal/pycore_interpframe_structs.h>
+#define CODE_OF(frame) ((const PyCodeObject *)((frame).f_executable.bits & ~(uintptr_t)3))
+#define LOCAL_OF(frame, index) (((frame).localsplus[index].bits & 3) == 3 ? NULL : (PyObject *)((frame).localsplus[index].bits & ~(uintptr_t)3))
+#define IS_SHIM(frame) ((frame).owner >= FRAME_OWNED_BY_INTERPRETER)
+#else
+#include <internal/pycore_frame.h>
+#if PY_VERSION_HEX >= 0x030D0000
+#define CODE_OF(frame) ((const PyCodeObject *)(frame).f_executable)
+#else
+#define CODE_OF(frame) ((const PyCodeObject *)(frame).f_code)
+#endif
+#define LOCAL_OF(frame, index) ((frame).localsplus[index])
+#define IS_SHIM(frame) ((frame).owner > FRAME_OWNED_BY_FRAME_OBJECT)
+#endif
+
+#if PY_VERSION_HEX >= 0x030D0000
+#define INSTRUCTION_OF(frame) ((const char *)(frame).instr_ptr)
+#define INNERMOST_OF(thread) ((thread)->current_frame)
+#else
+#define INSTRUCTION_OF(frame) ((const char *)(frame).prev_instr)
+#define INNERMOST_OF(thread) ((thread)->cframe->current_frame)
+#endif
+
+#endif
+#endif

@@ -1,0 +1,21 @@
+/* The kernel's counters for this process. */
+#ifndef HOSTMEM_STATUS_H
+#define HOSTMEM_STATUS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { STATUS_SIZE = 16384 };
+
+/* The fields of `Reading` in _model/readings.py. */
+typedef struct {
+    int64_t anonymous, shared, file, swapped, high, locked, mapped, threads, host, rss;
+} Reading;
+
+/* `status` is a descriptor of /proc/self/status, and `text` has room for STATUS_SIZE bytes. */
+bool status_read(int status, char *text, Reading *reading);
+
+/* Whether the descriptor is a file of /proc. */
+bool status_is_of_proc(int descriptor);
+
+#endif

@@ -1,0 +1,46 @@
+/* The blocks that a holder search looks for, and the native pointers that lead to them. */
+#ifndef HOSTMEM_TARGETS_H
+#define HOSTMEM_TARGETS_H
+
+#include "map.h"
+
+enum { GRANULE_BITS = 15, FILTER_WORDS = 4096 };
+
+typedef struct {
+    uint64_t address, size;
+} Range;
+
+typedef struct {
+    uint32_t owner; /* the search's number of a Python object; 0 until it is found */
+    uint32_t hops;  /* through native memory, from that object */
+} Claim;
+
+typedef struct {
+    const Range *ranges; /* sorted */
+    size_t count, unclaimed;
+    Buffer claims;
+    uint64_t filter[FILTER_WORDS];
+    int64_t work_left;
+
+    /* For following pointers. */
+    const Range *heaps; /* sorted: where malloc and Python keep their blocks */
+    size_t heap_count;
+    bool is_glibc;
+    size_t (*size_as_object)(void *context, uintptr_t address, const uintptr_t *head); /* see walk.c */
+    void *context;
+    Buffer pending;
+    Map followed;
+} Targets;
+
+bool targets_prepare(Targets *targets);
+void targets_release(Targets *targets);
+
+/* The unclaimed target that the address lies in, or NULL. */
+Claim *targets_hit(Targets *targets, uintptr_t address);
+void targets_claim(Targets *targets, Claim *claim, uint32_t owner, uint32_t hops);
+
+/* Queues a word of an extension's object; then follows all that are queued, the nearest first. */
+void targets_queue_pointer(Targets *targets, uintptr_t pointer, uint32_t owner, uint32_t hops);
+void targets_follow_pointers(Targets *targets, uint32_t most_hops);
+
+#endif

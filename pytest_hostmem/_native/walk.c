@@ -1,0 +1,254 @@
+/* Finds the Python objects that hold given blocks, and the shortest path to each.
+ *
+ * No Python runs during a walk, so no object moves or goes, and none of the user's code is called.
+ */
+#include "module.h"
+
+#include <frameobject.h>
+
+#include "targets.h"
+
+/* What is known of a type. */
+enum { KNOWN = 1, IS_STOP = 2, OWNS_NOTHING = 4, IS_EXTENSION = 8, IS_CLOSED = 16 };
+enum { LONGEST_BODY = 4 * KiB };
+
+typedef struct __attribute__((packed, aligned(4))) {
+    PyObject *object;
+    uint32_t parent; /* nodes are numbered from 1; 0 for a root */
+} Node;
+
+typedef struct {
+    Targets targets;
+    Buffer nodes;
+    Map seen, types;
+    PyObject *stops; /* a tuple of types, whose instances are entered only as roots */
+    uint32_t current;
+    bool heeds_stops, is_flat; /* flat: every tracked object is a root */
+    bool has_failed;
+} Walk;
+
+static Node *node(Walk *walk, uint32_t number) { return &ITEMS(walk->nodes, Node)[number - 1]; }
+
+static bool is_among(PyTypeObject *type, PyTypeObject *const *bases, size_t count) {
+    while (count-- > 0)
+        if (PyType_IsSubtype(type, bases[count]))
+            return true;
+    return false;
+}
+
+static uint32_t traits_of(Walk *walk, PyTypeObject *type) {
+    uint32_t traits = map_get(&walk->types, (uintptr_t)type);
+    if (traits != 0)
+        return traits;
+    PyTypeObject *closed[] = {&PyModule_Type, &PyCode_Type, &PyMethodDescr_Type, &PyWrapperDescr_Type, &PyGetSetDescr_Type};
+    PyTypeObject *plain[] = {&PyLong_Type, &PyFloat_Type, &PyComplex_Type, &PyBytes_Type, &PyTuple_Type, &PyType_Type,
+                             &_PyWeakref_RefType, &_PyWeakref_ProxyType, &_PyWeakref_CallableProxyType, &PyCell_Type,
+                             &PyFunction_Type, &PyMethod_Type, &PyCFunction_Type, &PyFrame_Type, &PyTraceBack_Type,
+                             &PyGen_Type, &PyCoro_Type, &PyAsyncGen_Type, &PyProperty_Type, &PyMemberDescr_Type};
+    PyTypeObject *with_storage[] = {&PyList_Type, &PyDict_Type, &PySet_Type, &PyFrozenSet_Type, &PyUnicode_Type,
+                                    &PyByteArray_Type, &PyMemoryView_Type, (PyTypeObject *)PyExc_BaseException};
+    traits = KNOWN;
+    if (is_among(type, (PyTypeObject **)PySequence_Fast_ITEMS(walk->stops), (size_t)PyTuple_GET_SIZE(walk->stops)))
+        traits |= IS_STOP;
+    if (is_among(type, closed, Py_ARRAY_LENGTH(closed)))
+        traits |= IS_CLOSED | OWNS_NOTHING;
+    else if (is_among(type, plain, Py_ARRAY_LENGTH(plain)) || type->tp_basicsize <= (Py_ssize_t)sizeof(PyObject))
+        traits |= OWNS_NOTHING;
+    else if (!is_among(type, with_storage, Py_ARRAY_LENGTH(with_storage)) && strcmp(type->tp_name, "collections.deque") != 0)
+        traits |= IS_EXTENSION;
+    map_put(&walk->types, (uintptr_t)type, traits);
+    return traits;
+}
+
+/* What a native pointer leads to may be a Python object that the collector does not show us, such as an array's base.
+ * Gives the bytes of it to read, or SIZE_MAX if it is no object. Other kinds would lead into the whole interpreter. */
+static size_t size_as_object(void *context, uintptr_t address, const uintptr_t *head) {
+    Walk *walk = context;
+    PyTypeObject *type = (PyTypeObject *)head[1];
+    uint32_t traits = type == NULL ? 0 : map_get(&walk->types, (uintptr_t)type);
+    if (traits == 0)
+        return SIZE_MAX;
+    if (head[0] == 0 || traits & IS_STOP || map_get(&walk->seen, address) != 0)
+        return 0;
+    if (type == &PyTuple_Type)
+        return (size_t)type->tp_basicsize + (head[2] < LONGEST_BODY ? head[2] : 0) * sizeof(PyObject *);
+    return traits & IS_EXTENSION || type == &PyList_Type || type == &PyByteArray_Type ? (size_t)type->tp_basicsize : 0;
+}
+
+static uint32_t add_node(Walk *walk, PyObject *object, uint32_t parent) {
+    walk->has_failed |= !buffer_append(&walk->nodes, &(Node){object, parent}, sizeof(Node));
+    return walk->has_failed ? 0 : (uint32_t)COUNT(walk->nodes, Node);
+}
+
+/* An object holds the block that it lies in, and those that its own fields point into. */
+static void claim_for(Walk *walk, uint32_t number, uint32_t traits) {
+    PyObject *object = node(walk, number)->object;
+    Claim *claim = targets_hit(&walk->targets, (uintptr_t)object);
+    if (claim != NULL)
+        targets_claim(&walk->targets, claim, number, 0);
+    if (traits & OWNS_NOTHING || (PyUnicode_Check(object) && PyUnicode_IS_COMPACT(object)))
+        return;
+    const PyTypeObject *type = Py_TYPE(object);
+    size_t size = type->tp_basicsize < LONGEST_BODY ? (size_t)type->tp_basicsize : LONGEST_BODY;
+    for (size_t offset = sizeof(PyObject); offset + sizeof(uintptr_t) <= size; offset += sizeof(uintptr_t)) {
+        uintptr_t word = *(const uintptr_t *)((const char *)object + offset);
+        if (word == 0 || (Py_ssize_t)offset == type->tp_weaklistoffset)
+            continue;
+        if ((claim = targets_hit(&walk->targets, word)) != NULL)
+            targets_claim(&walk->targets, claim, number, 0);
+        if (traits & IS_EXTENSION)
+            targets_queue_pointer(&walk->targets, word, number, 1);
+    }
+}
+
+static int visit(PyObject *child, void *argument) {
+    Walk *walk = argument;
+    if (--walk->targets.work_left < 0 || walk->has_failed)
+        return 1;
+    uint32_t traits = traits_of(walk, Py_TYPE(child));
+    bool has_children = PyObject_IS_GC(child) && !(traits & IS_CLOSED);
+    if ((walk->heeds_stops && traits & IS_STOP) || (walk->is_flat && has_children && PyObject_GC_IsTracked(child)) ||
+        child == (PyObject *)Py_TYPE(node(walk, walk->current)->object))
+        return 0;
+    /* Most objects are numbers or text, or have one reference and so one path. Neither needs remembering. */
+    if (!has_children && traits & OWNS_NOTHING && targets_hit(&walk->targets, (uintptr_t)child) == NULL)
+        return 0;
+    if (Py_REFCNT(child) > 1 || traits & IS_EXTENSION) {
+        if (map_get(&walk->seen, (uintptr_t)child) != 0)
+            return 0;
+        walk->has_failed |= !map_put(&walk->seen, (uintptr_t)child, 1);
+    }
+    add_node(walk, child, walk->current);
+    return 0;
+}
+
+static void enter_nodes_from(Walk *walk, uint32_t first) {
+    for (walk->current = first; walk->current <= COUNT(walk->nodes, Node); walk->current++) {
+        PyObject *object = node(walk, walk->current)->object;
+        uint32_t traits = traits_of(walk, Py_TYPE(object));
+        claim_for(walk, walk->current, traits);
+        if (walk->targets.unclaimed == 0 || walk->targets.work_left < 0 || walk->has_failed)
+            return;
+        if (PyObject_IS_GC(object) && !(traits & IS_CLOSED) && Py_TYPE(object)->tp_traverse != NULL)
+            Py_TYPE(object)->tp_traverse(object, visit, walk);
+    }
+}
+
+static void walk_from(Walk *walk, PyObject *roots, uint32_t most_hops) {
+    uint32_t first = (uint32_t)COUNT(walk->nodes, Node) + 1;
+    for (Py_ssize_t index = 0; index < PyList_GET_SIZE(roots); index++) {
+        map_put(&walk->seen, (uintptr_t)PyList_GET_ITEM(roots, index), 1);
+        add_node(walk, PyList_GET_ITEM(roots, index), 0);
+    }
+    enter_nodes_from(walk, first);
+    targets_follow_pointers(&walk->targets, most_hops);
+}
+
+/* Keeps the nodes of only those roots that led somewhere, so that millions of objects take no memory. */
+static void walk_flat(Walk *walk, PyObject *objects, uint32_t most_hops) {
+    Targets *targets = &walk->targets;
+    walk->is_flat = true;
+    for (Py_ssize_t index = 0; index < PyList_GET_SIZE(objects) && targets->unclaimed > 0 && targets->work_left > 0; index++) {
+        size_t nodes = walk->nodes.used, pending = targets->pending.used, unclaimed = targets->unclaimed;
+        uint32_t root = add_node(walk, PyList_GET_ITEM(objects, index), 0);
+        if (root != 0)
+            enter_nodes_from(walk, root);
+        if (targets->pending.used == pending && targets->unclaimed == unclaimed)
+            walk->nodes.used = nodes;
+    }
+    targets_follow_pointers(targets, most_hops);
+}
+
+static void fence_modules(Walk *walk) {
+    PyObject *modules = PyImport_GetModuleDict(), *module;
+    for (Py_ssize_t position = 0; PyDict_Check(modules) && PyDict_Next(modules, &position, NULL, &module);)
+        if (PyModule_Check(module) && PyModule_GetDict(module) != NULL)
+            map_put(&walk->seen, (uintptr_t)PyModule_GetDict(module), 1);
+}
+
+static void hold_paths(Walk *walk, void (*change)(PyObject *)) {
+    for (size_t index = 0; index < walk->targets.count; index++)
+        for (uint32_t number = ITEMS(walk->targets.claims, Claim)[index].owner; number != 0; number = node(walk, number)->parent)
+            change(node(walk, number)->object);
+}
+
+static PyObject *path_to(Walk *walk, Claim claim) {
+    if (claim.owner == 0)
+        Py_RETURN_NONE;
+    PyObject *path = PyList_New(0);
+    for (uint32_t number = claim.owner; path != NULL && number != 0; number = node(walk, number)->parent)
+        if (PyList_Append(path, node(walk, number)->object) < 0)
+            Py_CLEAR(path);
+    return path == NULL || PyList_Reverse(path) < 0 ? NULL : Py_BuildValue("NI", path, claim.hops);
+}
+
+static PyObject *all_paths(Walk *walk) {
+    hold_paths(walk, Py_IncRef); /* making the lists can start the collector */
+    PyObject *paths = PyList_New((Py_ssize_t)walk->targets.count);
+    for (size_t index = 0; paths != NULL && index < walk->targets.count; index++) {
+        PyObject *path = path_to(walk, ITEMS(walk->targets.claims, Claim)[index]);
+        if (path == NULL)
+            Py_CLEAR(paths);
+        else
+            PyList_SET_ITEM(paths, (Py_ssize_t)index, path);
+    }
+    hold_paths(walk, Py_DecRef);
+    return paths;
+}
+
+static bool walk_tiers(Walk *walk, PyObject *tiers) {
+    fence_modules(walk);
+    for (Py_ssize_t index = 0; index < PyList_GET_SIZE(tiers) && walk->targets.unclaimed > 0; index++) {
+        PyObject *roots;
+        unsigned most_hops;
+        int heeds_stops;
+        if (!PyArg_ParseTuple(PyList_GET_ITEM(tiers, index), "O!Ip", &PyList_Type, &roots, &most_hops, &heeds_stops))
+            return false;
+        walk->heeds_stops = heeds_stops;
+        walk_from(walk, roots, most_hops);
+    }
+    return true;
+}
+
+FUNCTION(find_holders) {
+    const char *ranges, *heaps;
+    Py_ssize_t ranges_size, heaps_size;
+    PyObject *start, *stops, *objects = NULL, *result = NULL;
+    long long work;
+    int is_glibc;
+    unsigned most_hops;
+    if (!PyArg_ParseTuple(arguments, "y#y#pOO!IL", &ranges, &ranges_size, &heaps, &heaps_size, &is_glibc, &start,
+                          &PyTuple_Type, &stops, &most_hops, &work))
+        return NULL;
+    /* The list of all objects is made here and dropped here: no other thread may run while it refers to them. */
+    if (!PyList_Check(start) && ((objects = PyObject_CallNoArgs(start)) == NULL || !PyList_Check(objects)))
+        return objects == NULL ? NULL : (Py_DECREF(objects), PyErr_Format(PyExc_TypeError, "expected a list"));
+    Buffer room = {0};
+    Walk *walk = buffer_extend(&room, sizeof *walk);
+    if (walk == NULL)
+        return Py_XDECREF(objects), PyErr_NoMemory();
+    walk->stops = stops;
+    Targets *targets = &walk->targets;
+    *targets = (Targets){.ranges = (const Range *)ranges, .count = (size_t)ranges_size / sizeof(Range),
+                         .heaps = (const Range *)heaps, .heap_count = (size_t)heaps_size / sizeof(Range),
+                         .is_glibc = is_glibc, .size_as_object = size_as_object, .context = walk, .work_left = work};
+    PyTypeObject *common[] = {&PyType_Type, &PyDict_Type, &PyFunction_Type, &PyModule_Type, &PyTuple_Type, &PyList_Type};
+    for (size_t index = 0; index < Py_ARRAY_LENGTH(common); index++)
+        traits_of(walk, common[index]);
+    if (!targets_prepare(targets)) {
+        PyErr_NoMemory();
+    } else if (objects != NULL ? (walk_flat(walk, objects, most_hops), true) : walk_tiers(walk, start)) {
+        Py_CLEAR(objects); /* each has another owner still */
+        bool is_finished = targets->unclaimed == 0 || (targets->work_left > 0 && !walk->has_failed);
+        result = Py_BuildValue("NN", all_paths(walk), PyBool_FromLong(is_finished));
+    }
+    Py_XDECREF(objects);
+    targets_release(targets);
+    buffer_release(&walk->nodes);
+    map_release(&walk->seen);
+    map_release(&walk->types);
+    buffer_release(&room);
+    return result;
+}
+
+PyMethodDef walk_functions[] = {METHOD(find_holders, METH_VARARGS), {0}};
