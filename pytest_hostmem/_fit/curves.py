@@ -69,6 +69,8 @@ def _add_fixture(points: list[Point], scope: ScopeRecord) -> None:
     index = bisect.bisect_right(points, scope.started, key=lambda point: point[0])
     if 0 < index < len(points) and scope.peak:
         before, following = points[index - 1][1], points[index][0]
-        after = max(level for time, level in points[index : index + 2] if time == following)  # it may be a step
+        after = max(
+            level for time, level in points[index : index + 2] if time == following
+        )  # it may be a step
         base = min(before, after - (scope.retained or 0) - (scope.warmup or 0))
         points.insert(index, ((scope.started + following) / 2, base + scope.peak))

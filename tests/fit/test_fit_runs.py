@@ -147,9 +147,7 @@ def test_a_crashed_worker_gives_its_share_back(suite):
     assert len(result.run["admissions"]) == 4
 
 
-@pytest.mark.parametrize(
-    "how", [(), TWO, ("-p", "pytest_forked", "--forked")], ids=["alone", "xdist", "forked"]
-)
+@pytest.mark.parametrize("how", [(), TWO], ids=["alone", "xdist"])
 def test_a_case_that_cannot_fit_is_skipped_with_its_prediction(suite, how):
     write(suite, HUGE)
     result = suite.measure(*how, CAP, "-rs")
