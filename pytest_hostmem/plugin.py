@@ -23,7 +23,7 @@ _VALUES = {
     "trace": ("auto|all|off", "when allocations are traced (default: auto, where an explanation needs it)"),
     "limit": ("SIZE|N%", "stop a test that takes the process past this much host memory"),
     "fit": ("SIZE|N%", "keep the whole run, every xdist worker together, within this much host memory"),
-    "baseline": ("PATH", "fail tests that need clearly more than in this saved run"),
+    "baseline": ("PATH", "fail tests that need clearly more than in this baseline or saved run"),
 }
 _BUDGET_HELP = "a default for every test's marker, such as peak=4GiB"
 
@@ -43,6 +43,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--hostmem-budget", action="append", metavar="KEY=VALUE", help=f"{_BUDGET_HELP}; repeatable"
     )
     parser.addini("hostmem_budget", _BUDGET_HELP, type="linelist")
+    parser.addini("hostmem_accept", "findings that are known, as lines of KIND GLOB", type="linelist")
     parser.addini(
         "hostmem_settle", "trim the heap and collect garbage between tests", type="bool", default=True
     )
@@ -57,8 +58,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         "hostmem(expected=, tolerance=, slack=, peak=, retained=, copy=, readback=, comparison=, growth=, "
-        "reallocations=, children=, pinned=, gpu=, gpu_retained=, pinned_allocations=, pageable_readback=): "
-        "memory budgets, enforced under --hostmem",
+        "reallocations=, children=, pinned=, gpu=, gpu_retained=, pinned_allocations=, pageable_readback=, "
+        "accept=): memory budgets, enforced under --hostmem",
     )
     if _is_switched_on(config):
         from ._plugin.session import Session

@@ -7,7 +7,7 @@ import pytest
 from harness import ROOT, mib
 
 FAULTS = {
-    "all_gather/test_ccl.py": "Compare in chunks: pytest_hostmem.compare.pcc",
+    "all_gather/test_ccl.py": "Compare in chunks: pytest_hostmem.compare.assert_pcc",
     "all_gather/test_ccl_torch.py": "the expected 160 MiB (allowed: 216 MiB)",
     "creep": "a view of 8 KiB keeps all 16 MiB alive",
     "cycles": "a cycle of Layer",

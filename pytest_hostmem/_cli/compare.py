@@ -5,10 +5,9 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from .._report.changes import changes
+from .._report.changes import changes, regressions
 from .._report.judging import against
-from .._verdicts.baseline import Baseline
-from .inputs import read_run
+from .inputs import read_baseline, read_run
 from .outputs import add_output_arguments, deliver
 
 PURPOSE = "say what grew and shrank; exit 1 on a regression"
@@ -21,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    run = against(Baseline(read_run([options.old])), read_run([options.new]))
+    run = against(read_baseline(options.old), read_run([options.new]))
     assert run.baseline is not None
     lines = changes(run.baseline, run.findings, everything=options.verbose > 0)
     deliver(run, lines, options, inputs=[options.old, options.new])
-    return int(any(finding.kind == "regression" for finding in run.findings))
+    return int(bool(regressions(run.findings)))

@@ -10,10 +10,12 @@ from pathlib import Path
 from .._fit.peak import with_peak
 from .._model.records import Run
 from .._report.judging import judge
+from .._storage.baselines import load_baseline
 from .._storage.files import load_run
 from .._storage.folders import latest_journal
 from .._storage.journal import read_journal
 from .._storage.merge import merge
+from .._verdicts.baseline import Baseline
 from .errors import WrongCall
 
 
@@ -47,6 +49,10 @@ def read_run(paths: Sequence[Path]) -> Run:
 def _with_its_peak(run: Run) -> Run:
     """A journal has none yet, nor have merged ranks. A run of the first release stays as it was saved."""
     return with_peak(run) if run.workers and not run.peaks else run
+
+
+def read_baseline(path: Path) -> Baseline:
+    return Baseline(read_run([path])) if _is_journal(path) else load_baseline(path)
 
 
 def _is_journal(path: Path) -> bool:

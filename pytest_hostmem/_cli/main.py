@@ -12,7 +12,7 @@ from typing import NoReturn, Protocol
 
 from .._report.text import printable
 from .._storage.files import UnreadableRun
-from . import compare, isolate, plan, report
+from . import baseline, compare, isolate, plan, report
 from .errors import WrongCall
 
 
@@ -32,6 +32,7 @@ _COMMANDS: dict[str, Command] = {
     "compare": compare,
     "isolate": isolate,
     "plan": plan,
+    "baseline": baseline,
 }
 
 

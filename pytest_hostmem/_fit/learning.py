@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from .._model.records import TestRecord
-from .._verdicts.fitting import Fit, fit
+from .._verdicts.fitting import SweepFit, fit_sweep
 from .history import need_of
 
 _REFIT_AFTER = 1.25  # times as many cases as at the last search for a model, which is far slower than a test
@@ -25,7 +25,7 @@ def lesson(test: TestRecord) -> TestRecord | None:
 @dataclasses.dataclass(slots=True)
 class _Sweep:
     cases: list[TestRecord] = dataclasses.field(default_factory=list)
-    model: Fit | None = None
+    model: SweepFit | None = None
     fitted_on: int = 0
     is_doubtful: bool = True  # there is no model, or it has missed a case since
 
@@ -37,16 +37,19 @@ class Learner:
     def add(self, case: TestRecord) -> None:
         sweep = self._sweeps[case.sweep]
         sweep.cases.append(case)
-        sweep.is_doubtful |= not (sweep.model and _covers(sweep.model, case) and sweep.model.fits(case))
+        sweep.is_doubtful |= not (
+            sweep.model and _covers(sweep.model, case) and sweep.model.agrees_with(case)
+        )
 
     def predict(self, name: str, factors: Mapping[str, float]) -> int | None:
         sweep = self._sweeps[name]
         if sweep.is_doubtful and len(sweep.cases) >= max(_REFIT_AFTER * sweep.fitted_on, 1):
-            sweep.model, sweep.fitted_on = fit(sweep.cases), len(sweep.cases)
+            found = fit_sweep(sweep.cases, closely=True)
+            sweep.model, sweep.fitted_on = found if isinstance(found, SweepFit) else None, len(sweep.cases)
             sweep.is_doubtful = sweep.model is None
         case = TestRecord(name, name, "passed", factors=dict(factors))
         return round(sweep.model.predict(case)) if sweep.model and _covers(sweep.model, case) else None
 
 
-def _covers(model: Fit, case: TestRecord) -> bool:
-    return all(term.factor in case.factors for term in model.terms)
+def _covers(model: SweepFit, case: TestRecord) -> bool:
+    return all(term.factor in case.factors or term.is_label for term in model.fit.terms)

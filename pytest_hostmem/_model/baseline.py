@@ -1,8 +1,38 @@
-"""A run set beside an earlier one."""
+"""What is kept of an earlier run, and a run set beside it."""
 
 from __future__ import annotations
 
+from dataclasses import field
+from typing import Any
+
 from .frozen import frozen
+from .place import Site
+
+
+@frozen
+class SavedCase:
+    """What a baseline knows of one test. Of repeats, it has the largest figures."""
+
+    nodeid: str
+    sweep: str
+    params: dict[str, Any] = field(default_factory=dict)
+    rank: str | None = None
+    figures: dict[str, int] = field(default_factory=dict)  # by the record's field; none if it stopped early
+    lower_bounds: tuple[str, ...] = ()  # the figures that may have been higher
+    noise: dict[str, int] = field(default_factory=dict)  # how far a figure differed between runs
+    growth: dict[str, int] = field(default_factory=dict)  # by memory: what it kept, less what it freed
+    holders: tuple[str, ...] = ()  # of what it kept, the largest first
+    sites: tuple[Site, ...] = ()
+
+
+@frozen
+class SavedSuite:
+    cases: tuple[SavedCase, ...] = ()
+    churn: dict[str, int] = field(default_factory=dict)  # by subject: what its regrown buffers allocated
+    machine: dict[str, str] = field(default_factory=dict)
+    libraries: dict[str, str] = field(default_factory=dict)
+    finished: bool = True
+    rounded: bool = False  # it is the small file's: sizes are rounded, and sites have no lines or stacks
 
 
 @frozen
@@ -15,6 +45,8 @@ class Change:
     before: int
     after: int
     verdict: str  # regressed, grew, shrank or same
+    live: bool = False  # the two peaks are live peaks
+    before_sites: tuple[Site, ...] | None = None  # of a host peak that moved, where the baseline has stacks
 
 
 @frozen

@@ -160,6 +160,7 @@ class TestRecord:
     last_request: BlockGroup | None = None  # the allocation under way when a killed test was last recorded
     live_blocks: tuple[BlockGroup, ...] = ()  # the largest that were live then, earlier tests' too
     waived: tuple[str, ...] = ()  # the marker's keys that were stated as None
+    accepts: tuple[str, ...] = ()  # the kinds of finding that its marker accepts
 
 
 @frozen
@@ -222,6 +223,7 @@ class Policy:
     strict: bool = False
     report_only: bool = False
     limit: int | None = None
+    accept: tuple[str, ...] = ()  # the lines of `hostmem_accept`
 
 
 @frozen
@@ -246,3 +248,4 @@ class Run:
     peaks: tuple[MachinePeak, ...] = ()  # machine by machine, the fullest first
     workers: tuple[WorkerRecord, ...] = ()
     admissions: tuple[Admission, ...] = ()  # under --hostmem-fit, for the cases that are not small
+    unmodelled: dict[str, str] = field(default_factory=dict)  # by sweep: why no model was learned

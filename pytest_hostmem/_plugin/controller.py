@@ -15,15 +15,16 @@ import pytest
 from .._fit.peak import with_peak
 from .._model.machine import Admission, WorkerRecord
 from .._model.records import Run, TestRecord
-from .._report.judging import compare, failed_sweeps, judge
+from .._report.judging import failed_sweeps, judge
 from .._report.terminal import summary
 from .._storage.entries import Notice, RunBuilder, from_line
 from .._storage.files import save_run
 from .._storage.journal import entries_with_deaths, forget_death, journal_path
 from .._storage.sources import with_sources
-from .._verdicts.sweeps import Group, group_of
+from .._verdicts.sweeps import WHOLE_RUN, Group, group_of
 from .fit.peak import ControllerSampler
 from .publisher import ATTRIBUTE
+from .selection import is_whole_suite
 from .settings import Settings
 from .sweep_failures import SweepEnds, log_failure
 
@@ -97,21 +98,22 @@ class Controller:
             session.config.pluginmanager.register(SweepEnds(session.items, self._judge_now))
 
     def _judge_now(self, subject: str) -> None:
-        policy, group = self._settings.policy, Group(subject, self._settings.rank)
-        if policy.strict or any(test.budgets for test in self._builder.tests[-1:]):
+        if self._can_fail(self._builder.tests[-1:]):
             with self._harmless("judge a sweep"):
-                self._fail_sweeps(self._cases_of(group))
+                self._fail_sweeps(self._cases_of(Group(subject, self._settings.rank)), is_final=False)
+
+    def _can_fail(self, tests: Sequence[TestRecord]) -> bool:
+        return bool(self._settings.policy.strict or self._settings.baseline or any(t.budgets for t in tests))
 
     def _cases_of(self, group: Group) -> list[TestRecord]:
-        return [
-            t
-            for t in self._builder.tests
-            if t.nodeid.startswith(group.subject.removesuffix(".")) and group_of(t) == group
-        ]
+        if group.subject == WHOLE_RUN:
+            return [test for test in self._builder.tests if test.retained]
+        start = group.subject.removesuffix(".")
+        return [t for t in self._builder.tests if t.sweep.startswith(start) and group_of(t) == group]
 
-    def _fail_sweeps(self, tests: Sequence[TestRecord]) -> None:
-        for group, failures in failed_sweeps(tests, self._settings.policy).items():
-            if group not in self._failed:
+    def _fail_sweeps(self, tests: Sequence[TestRecord], *, is_final: bool) -> None:
+        for group, failures in failed_sweeps(tests, self._settings.policy, self._settings.baseline).items():
+            if group not in self._failed and (is_final or group.subject != WHOLE_RUN):
                 self._failed.add(group)
                 with self._harmless("report a failed sweep"):
                     log_failure(
@@ -122,9 +124,8 @@ class Controller:
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         result = yield
         with self._harmless("judge the run"):
-            tests = list(map(_without_removed_segments, self._builder.tests))
-            if self._settings.policy.strict or any(test.budgets for test in tests):
-                self._fail_sweeps(tests)
+            if self._can_fail(self._builder.tests):
+                self._fail_sweeps(list(map(_without_removed_segments, self._builder.tests)), is_final=True)
         return result
 
     # The reports
@@ -138,11 +139,9 @@ class Controller:
         with self._harmless("work out the run's peak"):
             self._judged = with_peak(self._judged, self._sampler.samples, platform.node())
         with self._harmless("judge the run"):
-            self._judged = judge(self._judged)
-            if settings.baseline:
-                self._judged = dataclasses.replace(
-                    self._judged, baseline=compare(settings.baseline, self._judged)
-                )
+            self._judged = judge(
+                self._judged, settings.baseline, is_whole=lambda: is_whole_suite(session.config)
+            )
             if settings.json or settings.html:
                 self._judged = with_sources(self._judged)
         if settings.html:

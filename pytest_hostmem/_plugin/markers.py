@@ -10,6 +10,10 @@ import pytest
 
 from .._model.budgets import BUDGETS, Unit
 from .._model.sizes import parse_size, suggest
+from .._verdicts.acceptance import parse_kind
+from .cases import case_of
+
+ACCEPT = "accept"
 
 
 class BadBudget(ValueError):
@@ -29,7 +33,18 @@ def declared(item: pytest.Item, defaults: Mapping[str, object]) -> dict[str, obj
 def resolve(keys: Mapping[str, object], item: pytest.Item) -> dict[str, float | None]:
     if "*" in keys:
         raise BadBudget("the marker takes keywords only, as in hostmem(peak='1 GiB')")
-    return {key: _resolve(key, value, item) for key, value in keys.items()}
+    return {key: _resolve(key, value, item) for key, value in keys.items() if key != ACCEPT}
+
+
+def accepted_kinds(keys: Mapping[str, object]) -> tuple[str, ...]:
+    given = keys.get(ACCEPT)
+    if isinstance(given, str):
+        given = given.replace(",", " ").split()
+    words = given if isinstance(given, list | tuple | set | frozenset) else [] if given is None else [given]
+    try:
+        return tuple(sorted({parse_kind(word).value for word in words}))
+    except ValueError as error:
+        raise BadBudget(f"`{ACCEPT}`: {error}") from None
 
 
 def _resolve(key: str, value: object, item: pytest.Item) -> float | None:
@@ -43,8 +58,12 @@ def _resolve(key: str, value: object, item: pytest.Item) -> float | None:
 
 
 def parse(key: str, value: object) -> float | None:
+    if key == ACCEPT:
+        raise BadBudget(
+            f"`{ACCEPT}` is no budget: for every test, write hostmem_accept = KIND * in the ini file"
+        )
     if key not in BUDGETS:
-        raise BadBudget(f"unknown key {key!r}.{suggest(key, list(BUDGETS), 'Keys')}")
+        raise BadBudget(f"unknown key {key!r}.{suggest(key, [*BUDGETS, ACCEPT], 'Keys')}")
     try:
         return None if value is None else _number(key, value)
     except ValueError as error:
@@ -97,5 +116,4 @@ def _call(key: str, model: Callable[..., object], item: pytest.Item) -> object:
 
 
 def parameters_of(item: pytest.Item) -> Mapping[str, object]:
-    callspec = getattr(item, "callspec", None)
-    return callspec.params if callspec else {}
+    return case_of(item).parameters

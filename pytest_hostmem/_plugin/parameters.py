@@ -20,6 +20,7 @@ from .static import MISSING, class_attribute, is_trusted, name_of, shape_and_dty
 
 _LONGEST_TEXT = 80
 _LONGEST_DTYPE_NAME = 31
+_LONGEST_LABEL = 24
 _MOST_ENTRIES = 12
 _MOST_INDEXED = 4  # the items of a longer sequence are seldom sizes, each by itself
 _DEEPEST = 2
@@ -46,7 +47,10 @@ def plain(value: object, depth: int = 0) -> Any:
         if (base := _base(value, list, tuple, set, frozenset)) is not None:
             if (count := base.__len__(value)) > _MOST_ENTRIES or depth >= _DEEPEST:
                 return f"<{name} of {count}>"
-            return [plain(item, depth + 1) for item in base.__iter__(value)]
+            items = [plain(item, depth + 1) for item in base.__iter__(value)]
+            return (
+                items if base in (list, tuple) else sorted(items, key=repr)
+            )  # a set's order is each run's own
         return _short(_text(value, name))
     except Exception:  # a library's object in a state that it cannot describe
         return f"<{name}>"
@@ -140,7 +144,10 @@ def _factors(expression: str, value: Any, depth: int) -> Iterator[tuple[str, flo
     if type(value) is int or type(value) is float:
         yield expression, value
     elif is_a(value, str) and not is_a(value, enum.Enum):
-        yield from _dtype_factor(expression, value)
+        if size := _item_size(value):
+            yield f"nbytes(1, {expression})", size
+        elif type(value) is str and not depth and len(value) <= _LONGEST_LABEL:  # such as an operation's name
+            yield f"({expression} == {value!r})", 1
     elif base := _base(value, int, float):
         yield expression, base.__float__(value)
     elif (fields := _fields(value)) is not None:
@@ -160,12 +167,7 @@ def _factors(expression: str, value: Any, depth: int) -> Iterator[tuple[str, flo
     elif array := _array(value):
         if size := _item_size(array[1]):
             yield f"nbytes({expression})", math.ceil(math.prod(array[0]) * size)
-    else:
-        yield from _dtype_factor(expression, value)
-
-
-def _dtype_factor(expression: str, value: object) -> Iterator[tuple[str, float]]:
-    if size := _item_size(value):
+    elif size := _item_size(value):
         yield f"nbytes(1, {expression})", size
 
 

@@ -16,7 +16,9 @@ from .._model.frozen import frozen
 from .._model.records import Policy
 from .._model.sizes import MiB, format_size, suggest
 from .._report.wording.fit import below_idle
-from .._storage.files import UnreadableRun, load_run
+from .._storage.baselines import load_baseline
+from .._storage.files import UnreadableRun
+from .._verdicts.acceptance import AcceptLine
 from .._verdicts.baseline import Baseline
 from . import markers
 
@@ -102,7 +104,9 @@ def read_settings(config: pytest.Config) -> Settings:
     fit, baseline = _fit(source), _baseline_path(source)
     is_missing = fit is not None and baseline is not None and not baseline.exists()
     return Settings(
-        policy=Policy(bool(source.value("strict")), bool(source.value("report_only")), _limit(source)),
+        policy=Policy(
+            bool(source.value("strict")), bool(source.value("report_only")), _limit(source), _accept(source)
+        ),
         budgets=_budgets(source.ini("budget"), "hostmem_budget")
         | _budgets(source.given("budget"), "--hostmem-budget"),
         trace=trace,
@@ -135,6 +139,14 @@ def _budgets(lines: list[str] | None, label: str) -> dict[str, float | None]:
             except markers.BadBudget as error:
                 raise pytest.UsageError(f"{label}: {error}") from None
     return budgets
+
+
+def _accept(source: _Source) -> tuple[str, ...]:
+    lines = (_unquoted(str(line).rstrip(",")) for line in source.ini("accept"))
+    try:
+        return tuple(AcceptLine(line).text for line in lines if line and not line.startswith("#"))
+    except ValueError as error:
+        raise source.error("accept", error) from None
 
 
 def _memory(source: _Source, name: str) -> int | None:
@@ -202,6 +214,6 @@ def _baseline_path(source: _Source) -> Path | None:
 
 def _baseline(source: _Source, path: Path | None) -> Baseline | None:
     try:
-        return Baseline(load_run(path)) if path else None
+        return load_baseline(path) if path else None
     except UnreadableRun as error:
         raise source.error("baseline", error) from None

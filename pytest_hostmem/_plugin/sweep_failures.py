@@ -11,8 +11,8 @@ import pytest
 from .._model.records import Finding
 from .._report.terminal import describe
 from .._report.text import printable
-from .._verdicts.sweeps import Group, subject_of
-from .attempt import sweep_of
+from .._verdicts.sweeps import WHOLE_RUN, Group, subject_of
+from .cases import case_of
 
 
 class SweepEnds:
@@ -25,20 +25,24 @@ class SweepEnds:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         result = yield
-        self._to_come[_subject(item)] -= 1
-        if not self._to_come[_subject(item)]:
-            self._on_end(_subject(item))
+        subject = _subject(item)
+        self._to_come[subject] -= 1
+        if not self._to_come[subject]:
+            self._on_end(subject)
         return result
 
 
 def _subject(item: pytest.Item) -> str:
-    return subject_of(item.nodeid, sweep_of(item.nodeid))
+    case = case_of(item)
+    return subject_of(case.nodeid, case.sweep)
 
 
 def log_failure(
     session: pytest.Session, group: Group, findings: Sequence[Finding], cases: Sequence[str]
 ) -> None:
     nodeid = f"{group.subject}::[file]" if group.is_file else f"{group.subject}[sweep]"
+    if group.subject == WHOLE_RUN:
+        nodeid = "hostmem::[run]"
     lines = []
     for finding in findings:
         headline, *rest = describe(finding)

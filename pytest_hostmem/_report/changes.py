@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .._model.baseline import Change, Comparison
+from .._model.kinds import Kind
 from .._model.records import Finding
 from . import view
 from .text import printable
-from .wording.baseline import FIGURES
+from .wording.baseline import figure_name
 
 _MOST_OF_A_KIND = 10
 
@@ -30,11 +31,21 @@ def changes(comparison: Comparison, findings: Sequence[Finding], *, everything: 
         if len(shown) < len(entries):
             lines.append(f"  and {len(entries) - len(shown):,} more (-v lists them)")
     lines += [f"warning: {warning}" for warning in comparison.warnings]
-    return [printable(line) for line in (*lines, view.tally(comparison))]
+    return [printable(line) for line in (*lines, tally(comparison, findings))]
+
+
+def regressions(findings: Sequence[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.kind == Kind.REGRESSION and not finding.accepted]
+
+
+def tally(comparison: Comparison, findings: Sequence[Finding]) -> str:
+    """Growth belongs to no single test, and every test may be unchanged beside it."""
+    growing = sum(finding.total is not None for finding in regressions(findings))
+    return view.tally(comparison) + f"; {view.counted(growing, 'regression')} in growth" * bool(growing)
 
 
 def _largest_first(findings: Sequence[Finding]) -> list[Finding]:
-    return sorted((f for f in findings if f.kind == "regression"), key=lambda finding: -(finding.bytes or 0))
+    return sorted(regressions(findings), key=lambda finding: -(finding.total or finding.bytes or 0))
 
 
 def _regression(finding: Finding) -> list[str]:
@@ -44,7 +55,7 @@ def _regression(finding: Finding) -> list[str]:
 def _change(change: Change) -> str:
     return (
         f"{view.signed_size(change.after - change.before):>10}  {_name(change.nodeid, change.worker)}  "
-        f"{FIGURES[change.figure]} {view.size(change.before)} -> {view.size(change.after)}"
+        f"{figure_name(change)} {view.size(change.before)} -> {view.size(change.after)}"
     )
 
 

@@ -2,37 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from .._model.baseline import Comparison
 from .._model.kinds import Kind
 from .._model.records import Finding, Policy, Run, TestRecord
 from .._verdicts import judge as verdicts
+from .._verdicts.acceptance import Acceptance, AcceptLine, accepted
 from .._verdicts.baseline import Baseline
 from .._verdicts.sweeps import Group
-from .._verdicts.verdict import Fault, isolated
+from .._verdicts.verdict import Fault, Verdict, isolated
+from .wording.acceptance import unused_line
 from .wording.baseline import comparison_warnings
 from .wording.budgets import budget_warnings, is_budget_warning
 from .wording.findings import fault_warnings, worded
+from .wording.sweeps import NO_MODEL
 
 
-def judge(run: Run) -> Run:
-    """The run with its findings, warnings, models and balances. Its regressions stay as they are."""
-    judged = verdicts.judge_run(run)
-    of_groups = [verdict for group in judged.groups.values() for verdict in group]
-    findings = [finding for finding in run.findings if finding.kind == Kind.REGRESSION]
-    findings += [worded(verdict, judged.faults) for verdict in (*judged.verdicts, *of_groups)]
-    findings.sort(key=lambda f: (f.kind != Kind.KILLED, not f.failed, -(f.total or f.bytes or 0)))
+def judge(run: Run, baseline: Baseline | None = None, *, is_whole: Callable[[], bool] = bool) -> Run:
+    """The run with its findings, warnings, models and balances. What an earlier baseline decided stays as it is.
+
+    `is_whole` says whether every test of the suite ran: only then is a line of `hostmem_accept` known to be unused.
+    """
+    judged = verdicts.judge_run(run, baseline)
+    findings = _findings(run, judged)
     warnings = [warning for warning in run.warnings if not is_budget_warning(warning)]
     warnings += [*budget_warnings(judged.checks, judged.group_checks), *fault_warnings(judged.faults)]
+    unused = [text for text in run.policy.accept if text not in judged.used_accept_lines]
+    if unused and run.finished and is_whole():
+        warnings += [unused_line(AcceptLine(text)) for text in unused]
     return replace(
         run,
         findings=tuple(findings),
         models=tuple(judged.models.values()),
+        unmodelled={sweep: NO_MODEL[why] for sweep, why in judged.unmodelled.items()},
         warnings=tuple(dict.fromkeys(warnings)),
         balances=tuple(judged.balances),
+        baseline=compare(baseline, run) if baseline else run.baseline,
     )
+
+
+def _findings(run: Run, judged: verdicts.Judgement) -> list[Finding]:
+    """The most urgent first."""
+    known = {_topic(f, subject) for f in run.findings if f.accepted for subject in (f.subject, *f.also)}
+    findings = [finding for finding in run.findings if finding.kind == Kind.REGRESSION]
+    for verdict in itertools.chain(judged.verdicts, *judged.groups.values()):
+        was_accepted = not verdict.budget and _topic(verdict, verdict.subject) in known
+        findings.append(worded(accepted(verdict) if was_accepted else verdict, judged.faults))
+    return sorted(
+        findings, key=lambda f: (f.kind != Kind.KILLED, not f.failed, f.accepted, -(f.total or f.bytes or 0))
+    )
+
+
+def _topic(finding: Finding | Verdict, subject: str) -> tuple[object, ...]:
+    return finding.kind, subject, finding.memory, finding.cause, finding.site
 
 
 def judge_test(
@@ -49,12 +74,14 @@ def judge_test(
     """
     judged = verdicts.judge_test(test, policy, unmeasured, earlier)
     findings = [worded(verdict, judged.faults) for verdict in judged.verdicts]
-    return findings + (_regressions(baseline, [test], judged.faults) if baseline else [])
+    return findings + (_regressions(baseline, [test], policy, judged.faults) if baseline else [])
 
 
-def failed_sweeps(tests: Sequence[TestRecord], policy: Policy) -> dict[Group, list[Finding]]:
+def failed_sweeps(
+    tests: Sequence[TestRecord], policy: Policy, baseline: Baseline | None = None
+) -> dict[Group, list[Finding]]:
     """The sweeps among these tests that fail, each with the findings that fail it."""
-    judged = verdicts.judge_groups(tests, policy)
+    judged = verdicts.judge_groups(tests, policy, baseline)
     failures = {group: [each for each in found if each.failed] for group, found in judged.groups.items()}
     return {
         group: [worded(each, judged.faults) for each in found] for group, found in failures.items() if found
@@ -64,7 +91,7 @@ def failed_sweeps(tests: Sequence[TestRecord], policy: Policy) -> dict[Group, li
 def compare(baseline: Baseline, run: Run) -> Comparison:
     comparison = baseline.compare(run)
     faults: list[Fault] = []
-    _regressions(baseline, run.tests, faults)  # for the errors that judging each test passed over
+    _regressions(baseline, run.tests, run.policy, faults)  # for the errors that judging each test passed over
     warnings = (*comparison_warnings(baseline.saved, run, comparison), *fault_warnings(faults))
     return replace(comparison, warnings=warnings)
 
@@ -72,15 +99,23 @@ def compare(baseline: Baseline, run: Run) -> Comparison:
 def against(baseline: Baseline, run: Run) -> Run:
     """A finished run as if it had been given this baseline, in place of any that it had."""
     others = [finding for finding in run.findings if finding.kind != Kind.REGRESSION]
-    return replace(
-        run, findings=(*_regressions(baseline, run.tests, []), *others), baseline=compare(baseline, run)
-    )
+    policy = replace(run.policy, report_only=False)
+    of_groups = [
+        f
+        for found in failed_sweeps(run.tests, policy, baseline).values()
+        for f in found
+        if f.kind == Kind.REGRESSION
+    ]
+    of_tests = _regressions(baseline, run.tests, policy, [])
+    return replace(run, findings=(*of_tests, *of_groups, *others), baseline=compare(baseline, run))
 
 
-def _regressions(baseline: Baseline, tests: Sequence[TestRecord], faults: list[Fault]) -> list[Finding]:
+def _regressions(
+    baseline: Baseline, tests: Sequence[TestRecord], policy: Policy, faults: list[Fault]
+) -> list[Finding]:
     findings = []
     for test in tests:
         with isolated(faults, Kind.REGRESSION, test.nodeid):
             if verdict := baseline.regression(test):
-                findings.append(worded(verdict, faults))
+                findings.append(worded(Acceptance(policy.accept).applied(verdict, [test]), faults))
     return findings

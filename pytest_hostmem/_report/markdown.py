@@ -7,12 +7,14 @@ from collections.abc import Iterable, Sequence
 
 from .._model.balance import Balance
 from .._model.baseline import Comparison
-from .._model.records import Run, TestRecord
+from .._model.records import Finding, Run, TestRecord
 from .._verdicts.checks import lower_bound
 from . import view
+from .changes import tally
 from .text import printable
 from .wording import balance
-from .wording.baseline import FIGURES
+from .wording.acceptance import accepted_line
+from .wording.baseline import figure_name
 
 # With these the report stays under the 65,536 characters that GitHub allows a comment.
 _MOST_TOPICS = 10
@@ -27,16 +29,18 @@ _QUOTED = re.compile(r"\(?`[^`]+`[).,:;]*")  # code already
 
 def render_markdown(run: Run) -> str:
     blocks = ["## Memory report", f"**{view.verdict(run)}** {_text(view.outcomes(run))}."]
-    topics = view.topics(run)
+    topics = [topic for topic in view.topics(run) if not topic.finding.accepted]
     for topic in topics[:_MOST_TOPICS]:
         blocks += _topic(topic)
     if len(topics) > _MOST_TOPICS:
         left_out = sum(topic.count for topic in topics[_MOST_TOPICS:])
         blocks.append(f"The HTML report has {view.counted(left_out, 'more finding')}.")
+    if accepted := accepted_line(run.findings):
+        blocks.append(f"{_text(accepted)}.")
     if warnings := view.warnings(run):
         blocks += ["### Warnings", _list(warnings)]
     if run.baseline:
-        blocks += _baseline(run.baseline)
+        blocks += _baseline(run.baseline, run.findings)
     if largest := view.largest_tests(run, _MOST_ROWS):
         header = ("Test", "Outcome", "Peak", "Expected", "Retained", "Largest share")
         blocks += ["### Largest tests", _table(header, "llrrrl", map(_test_row, largest))]
@@ -69,12 +73,12 @@ def _topic(topic: view.Topic) -> list[str]:
     return blocks
 
 
-def _baseline(comparison: Comparison) -> list[str]:
-    blocks = ["### Against the baseline", f"Tests: {view.tally(comparison)}."]
+def _baseline(comparison: Comparison, findings: Sequence[Finding]) -> list[str]:
+    blocks = ["### Against the baseline", f"Tests: {tally(comparison, findings)}."]
     rows = [
         (
             _subject(change.nodeid, change.worker),
-            _text(FIGURES.get(change.figure, change.figure)),
+            _text(figure_name(change)),
             view.size(change.before),
             view.size(change.after),
             view.signed_size(change.after - change.before),

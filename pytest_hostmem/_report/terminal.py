@@ -12,6 +12,7 @@ from .._verdicts.checks import lower_bound
 from .._verdicts.sweeps import subject_of
 from .text import plural, printable, shortened
 from .wording import balance
+from .wording.acceptance import accepted_line
 from .wording.fit import run_lines
 from .wording.sites import BENEATH
 
@@ -39,7 +40,7 @@ def summary(run: Run, *, verbosity: int = 0, width: int = 100, shown_above: bool
     sweeps = _largest_sweeps(run, min(rows if everything else 3, room // 3 - 1))
     tests = _largest_tests(run, min(rows, room - len(sweeps) - 1), width)
     extras = (
-        _scopes(run, rows) + models
+        _scopes(run, rows) + models + _unmodelled(run, rows)
         if everything
         else models * (len(models) <= room - len(sweeps) - len(tests))
     )
@@ -54,7 +55,8 @@ def summary(run: Run, *, verbosity: int = 0, width: int = 100, shown_above: bool
 def _headline(run: Run) -> str:
     measured = sum(test.peak is not None and not test.collecting for test in run.tests)
     failed = sum(finding.failed for finding in run.findings)
-    findings = plural(len(run.findings), "finding") if run.findings else "no findings"
+    count = sum(not finding.accepted for finding in run.findings)
+    findings = plural(count, "finding") if count else "no new findings" if run.findings else "no findings"
     parts = [f"{plural(measured, 'test')} measured, {findings}" + (f" ({failed} failing)" if failed else "")]
     if not run.finished:
         parts.append("the run did not finish")
@@ -67,7 +69,8 @@ def _findings(run: Run, everything: bool, shown_above: bool, width: int) -> list
     lines: list[str] = []
     sweeps = {test.nodeid: test.sweep for test in run.tests} if run.findings else {}
     alike: dict[object, list[Finding]] = collections.defaultdict(list)
-    for index, finding in enumerate(run.findings):
+    shown = [finding for finding in run.findings if everything or not finding.accepted]
+    for index, finding in enumerate(shown):
         key = (
             sweeps.get(finding.subject, finding.subject),
             finding.kind,
@@ -77,7 +80,7 @@ def _findings(run: Run, everything: bool, shown_above: bool, width: int) -> list
             finding.failed,
         )
         alike[index if everything else key].append(finding)
-    left = len(run.findings)
+    left = len(shown)
     for first, *others in alike.values():
         # A failure that is in full above is one line here, and a kill is worth the whole screen.
         block = _block(
@@ -97,7 +100,8 @@ def _findings(run: Run, everything: bool, shown_above: bool, width: int) -> list
 def _block(finding: Finding, others: int, width: int, *, brief: bool) -> list[str]:
     worker = f" on {finding.worker}" if finding.worker else ""
     more = f" (and {plural(others, 'more case')})" if others else ""
-    title = f"{finding.kind}{' (fails)' * finding.failed}: {printable(finding.subject)}{worker}{more}"
+    status = " (fails)" if finding.failed else " (accepted)" * finding.accepted
+    title = f"{finding.kind}{status}: {printable(finding.subject)}{worker}{more}"
     headline, *rest = describe(finding)
     if brief:
         return [title, f"  {headline}"]
@@ -204,11 +208,21 @@ def _models(run: Run, rows: int) -> list[str]:
     return [line for model in largest for line in (f"a marker that fits {model.sweep}:", f"  {model.marker}")]
 
 
+def _unmodelled(run: Run, rows: int) -> list[str]:
+    peaks: dict[str, int] = dict.fromkeys(run.unmodelled, 0)
+    for test in run.tests:
+        if test.sweep in peaks:
+            peaks[test.sweep] = max(peaks[test.sweep], test.peak or 0)
+    largest = heapq.nlargest(rows, peaks, key=peaks.__getitem__)
+    return [f"no marker for {sweep}: {run.unmodelled[sweep]}" for sweep in largest]
+
+
 def _notes(run: Run, everything: bool) -> list[str]:
     warnings = [*run.warnings, *(run.baseline.warnings if run.baseline else ())]
     notes = [f"warning: {warning}" for warning in (warnings if everything else warnings[:3])]
     if len(notes) < len(warnings):
         notes[-1] += f" (and {len(warnings) - len(notes)} more: -v)"
+    notes += filter(None, [accepted_line(run.findings)])
     if run.baseline:
         for word, nodeids in (("new since", run.baseline.new), ("missing since", run.baseline.missing)):
             shown = nodeids if everything else nodeids[:3]

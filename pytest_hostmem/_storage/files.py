@@ -9,14 +9,17 @@ import os
 import re
 import stat
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from .._model.records import FORMAT, Run
 from .._model.sizes import MiB
 from . import limits
 from .codec import Malformed, decode, encode
 
+T = TypeVar("T")
+BASELINE_KEY = "hostmem_baseline"  # the small baseline file has it in place of "format"
 STDOUT = Path("/dev/stdout")  # understood on every platform
 _READ_AT_ONCE = 16 * MiB
 
@@ -77,8 +80,13 @@ def save_run(run: Run, path: Path) -> None:
 
 
 def load_run(path: Path) -> Run:
+    return load(path, as_run)
+
+
+def load(path: Path, build: Callable[[Any], T]) -> T:
+    """`build` takes the file's JSON, and raises ValueError with the cause."""
     try:
-        return _as_run(_parse(_read(path)))
+        return build(_parse(_read(path)))
     except FileNotFoundError:
         cause = "no such file"
     except IsADirectoryError:
@@ -138,7 +146,9 @@ def _parse(data: bytes) -> Any:
         raise ValueError(f"broken JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
 
 
-def _as_run(data: Any) -> Run:
+def as_run(data: Any) -> Run:
+    if isinstance(data, dict) and BASELINE_KEY in data:
+        _foreign("it is a baseline, which only --hostmem-baseline and the OLD of `hostmem compare` take")
     if not isinstance(data, dict) or type(data.get("format")) is not int or data["format"] < 1:
         _foreign('it has no "format" number')
     if data["format"] > FORMAT:

@@ -110,10 +110,12 @@ def _stocks(tests: list[TestRecord]) -> tuple[dict[_Owner, _Stock], int]:
 
 def _release(stocks: dict[_Owner, _Stock], freed: int, test: TestRecord) -> int:
     """Returns how much it took off. A record does not say whose memory its test freed, but the size may."""
+    is_method = test.nodeid != test.sweep and "[" not in test.nodeid
+    sibling = test.sweep if is_method else f"{test.sweep}["
     own_sweeps = [
         owner
         for owner, stock in stocks.items()
-        if owner.cause is not Cause.PYTEST and next(reversed(stock.added)).startswith(f"{test.sweep}[")
+        if owner.cause is not Cause.PYTEST and next(reversed(stock.added)).startswith(sibling)
     ]
     same_size = (
         owner for owner in reversed(stocks) if abs(stocks[owner].bytes - freed) <= SAME_BYTES * freed

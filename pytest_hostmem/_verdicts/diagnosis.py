@@ -61,6 +61,11 @@ def native_function(sites: Sequence[Site]) -> NativeFunction | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
+def cycle_name(diagnosis: Diagnosis) -> str | None:
+    """It stands for a cycle's holder, in findings and so in `hostmem_accept`."""
+    return f"a cycle of {', '.join(diagnosis.cycle_types)}" if diagnosis.cycle_types else None
+
+
 def located(verdict: Verdict, diagnosis: Diagnosis) -> Verdict:
     """The verdict with the diagnosis in its fields. Beneath an object that Python holds, C is of no interest."""
     holder = (

@@ -1,150 +1,174 @@
-"""Fits a sweep's peaks to a product of its parameters, or says that nothing fits."""
+"""Fits a sweep's peaks to its parameters, or says why nothing fits."""
 
 from __future__ import annotations
 
-import itertools
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
 from .._model.accuracy import PEAK_ACCURACY
 from .._model.frozen import frozen
 from .._model.records import TestRecord
-from .._model.sizes import MiB
 from . import thresholds
-
-
-class Term(NamedTuple):
-    """(offset + factor) ** power. The offset is for models such as (1 + num_devices) * size."""
-
-    factor: str
-    power: int = 1
-    offset: int = 0
-
-    @property
-    def complexity(self) -> float:
-        return 1 + 1.2 * (self.power - 1) + 0.6 * bool(self.offset) + 0.1 * self.factor.endswith("]")
-
-
-def size_of(terms: Sequence[Term], factors: Mapping[str, float]) -> float:
-    return math.prod((term.offset + factors[term.factor]) ** term.power for term in terms)
+from .peaks import by_code, steady_peak
+from .products import (
+    DTYPE,
+    Fit,
+    Point,
+    Product,
+    Term,
+    Terms,
+    best_product,
+    options_for,
+    overlap,
+    parameter_of,
+)
+from .sums import best_sum
+from .verdict import NoModel
 
 
 @frozen
-class Fit:
-    terms: tuple[Term, ...]
-    slope: float
-    intercept: float
-    error: float
+class SweepFit:
+    fit: Fit
+    accuracy: int
+    is_live: bool  # every case has a live peak, and those were fitted
+    is_ceiling: bool = False  # it lies above the cases, and predicts none
+
+    def peak(self, case: TestRecord) -> int:
+        return (steady_peak(case) if self.is_live else case.peak) or 0
 
     def predict(self, case: TestRecord) -> float:
-        return self.intercept + self.slope * size_of(self.terms, case.factors)
+        return self.fit.predict(factors_of(case))
 
-    def fits(self, case: TestRecord) -> bool:
+    def agrees_with(self, case: TestRecord) -> bool:
         predicted = self.predict(case)
-        return abs((case.peak or 0) - predicted) <= max(thresholds.FIT_TOLERANCE * predicted, PEAK_ACCURACY)
+        return abs(self.peak(case) - predicted) <= max(thresholds.FIT_TOLERANCE * predicted, self.accuracy)
 
 
-def fit(cases: Sequence[TestRecord]) -> Fit | None:
-    """Climbs from the constant model, one changed term at a time. Seeds and axes never help, so they stay out."""
-    if (
-        len(cases) < thresholds.FIT_FEWEST_CASES
-        or max(case.peak or 0 for case in cases) < thresholds.FIT_SMALLEST_PEAK
-    ):
-        return None
-    by_peak = sorted(cases, key=lambda case: (case.peak or 0, case.nodeid))
-    by_peak = (
-        [case for case in by_peak if (case.peak or 0) >= thresholds.FIT_SMALLEST_CASE]
-        if len(cases) > thresholds.FIT_MOST_CASES
-        else by_peak
-    )
-    sample = by_peak[:: math.ceil(len(by_peak) / thresholds.FIT_MOST_CASES)]
-    options = _options(cases)
-    best = _line((), sample)
-    while True:
-        rival = min(
-            (_line(terms, sample) for terms in _neighbours(best.terms, options) if not _overlap(terms)),
-            key=_score,
-            default=best,
-        )
-        if _score(rival) >= _score(best):
-            break
-        best = rival
-    return best if _is_good(best, cases) else None
+def factors_of(case: TestRecord) -> Mapping[str, float]:
+    """With its flags, which are 1 where they are set."""
+    flags = {name if on else f"(not {name})": 1 for name, on in case.params.items() if type(on) is bool}
+    return case.factors | flags if flags else case.factors
 
 
-def _overlap(terms: tuple[Term, ...]) -> bool:
-    """A shape's size times one of its own extents would hide a square."""
-    wholes = {term.factor for term in terms}
-    return any(f"nbytes({term.factor.rpartition('[')[0]}, 1)" in wholes for term in terms)
+def fit_sweep(cases: Sequence[TestRecord], *, closely: bool = False) -> SweepFit | NoModel:
+    """`closely`: only a fit that follows the cases will do, and no floor or ceiling."""
+    if len(cases) < thresholds.FIT_FEWEST_CASES:
+        return NoModel.FEW_CASES
+    is_live = all(case.live_peak is not None for case in cases)
+    accuracy = thresholds.FIT_LIVE_ACCURACY if is_live else PEAK_ACCURACY
+    blank = SweepFit(Fit((), 0, 0), accuracy, is_live)
+    if max(map(blank.peak, cases)) < max(thresholds.FIT_SMALLEST_PEAK * accuracy, PEAK_ACCURACY):
+        return NoModel.SMALL_PEAKS
+    sample = _sample(cases, blank)
+    points = [Point(factors_of(case), blank.peak(case)) for case in sample]
+    options = options_for([Point(case.factors, 0) for case in cases])
+    single = best_product(points, options, accuracy)
+    fits, trend = [single], single
+    if single.error > thresholds.FIT_ERROR_FLOOR:
+        if one_path := _on_one_path(cases, options):
+            own = [Point(case.factors, blank.peak(case)) for case in _sample(one_path, blank)]
+            trend = best_product(own, options, accuracy) if own else single
+        found = [trend.terms, *_of_sites(sample, options, accuracy), single.terms]
+        fits += filter(None, [best_sum(points, _candidates(found, options, points), accuracy)])
+    for fit in sorted(fits, key=lambda fit: fit.score):
+        if _is_good(candidate := replace(blank, fit=fit), cases):
+            return candidate
+    fallback = None if closely else _flat(blank, cases) or _ceiling(replace(blank, fit=trend), cases)
+    return fallback or (NoModel.NO_FIT if options else NoModel.NO_SIZES)
 
 
-def _score(candidate: Fit) -> float:
-    complexity = sum(term.complexity for term in candidate.terms) + 0.5 * bool(candidate.intercept)
-    return (candidate.error + thresholds.FIT_ERROR_FLOOR) * math.pow(thresholds.FIT_TERM_COST, complexity)
+def _sample(cases: Sequence[TestRecord], blank: SweepFit) -> list[TestRecord]:
+    by_peak = sorted(cases, key=lambda case: (blank.peak(case), case.nodeid))
+    if len(cases) > thresholds.FIT_MOST_CASES:
+        by_peak = [case for case in by_peak if blank.peak(case) >= thresholds.FIT_SMALLEST_CASE]
+    return by_peak[:: math.ceil(len(by_peak) / thresholds.FIT_MOST_CASES) or 1]
 
 
-def _options(cases: Sequence[TestRecord]) -> dict[str, list[Term]]:
-    options = {}
-    for name in cases[0].factors:
-        values = [case.factors.get(name, 0) for case in cases]
-        if min(values) > 0 and len(set(values)) > 1:
-            is_count = max(values) <= thresholds.FIT_LARGEST_COUNT and not name.startswith("nbytes(1,")
-            powers = (1,) if name.startswith("nbytes(1,") else (1, 2, 3)
-            offsets = (1, 2, 3) if is_count else ()
-            options[name] = [*(Term(name, power) for power in powers), *(Term(name, 1, k) for k in offsets)]
-    return dict(itertools.islice(options.items(), thresholds.FIT_MOST_FACTORS))
+def _on_one_path(cases: Sequence[TestRecord], options: Mapping[str, list[Term]]) -> list[TestRecord]:
+    """The most cases that differ in their sizes alone, and not in a flag or a name. Empty if that tells nothing."""
+    sizes = set(map(parameter_of, options))
+    paths: dict[str, list[TestRecord]] = {}
+    for case in cases:
+        paths.setdefault(
+            repr([value for name, value in case.params.items() if name not in sizes]), []
+        ).append(case)
+    most = max(paths.values(), key=lambda path: (len(path), max(case.peak or 0 for case in path)))
+    return most if thresholds.FEWEST_CASES <= len(most) < len(cases) else []
 
 
-def _neighbours(terms: tuple[Term, ...], options: dict[str, list[Term]]) -> Iterator[tuple[Term, ...]]:
-    for name, choices in options.items():
-        others = tuple(term for term in terms if term.factor != name)
-        yield others
-        for choice in choices:
-            yield (*others, choice)
-            for dropped in others:
-                yield (*(term for term in others if term is not dropped), choice)
-    unused = [choices[0] for name, choices in options.items() if all(term.factor != name for term in terms)]
-    for pair in itertools.combinations(unused, 2):  # rows and columns may help only together
-        yield (*terms, *pair)
+def _of_sites(
+    cases: Sequence[TestRecord], options: Mapping[str, list[Term]], accuracy: int
+) -> Iterator[Terms]:
+    """One line's tensors are one product, even where the peak is not."""
+    sizes = [by_code([site for site in case.sites if site.file]) for case in cases]
+    for key, _ in sum(sizes, Counter()).most_common(thresholds.FIT_MOST_SITES):
+        points = [Point(case.factors, own[key]) for case, own in zip(cases, sizes, strict=True) if own[key]]
+        if len(points) >= thresholds.FIT_FEWEST_CASES:
+            yield best_product(points, options, accuracy).terms
 
 
-def _line(terms: tuple[Term, ...], cases: Sequence[TestRecord]) -> Fit:
-    """Medians throughout, so that an outlier cannot pull the line towards itself."""
-    points = sorted((size_of(terms, case.factors), float(case.peak or 0)) for case in cases)
-    visible = [point for point in points if point[1] >= PEAK_ACCURACY] or points
-    lines = [(statistics.median_low(peak / size for size, peak in visible), 0.0)]
-    half = len(points) // 2
-    slopes = [
-        (b[1] - a[1]) / (b[0] - a[0]) for a, b in zip(points, points[half:], strict=False) if b[0] > a[0]
+def _candidates(
+    found: Sequence[Terms], options: Mapping[str, list[Term]], points: Sequence[Point]
+) -> list[Terms]:
+    """The products that were found, the constant, and then their nearest relatives."""
+    dtypes = [(Term(name),) for name in options if name.startswith(DTYPE)]
+    bare = [tuple(t._replace(offset=0) for t in terms if not t.factor.startswith(DTYPE)) for terms in found]
+    counts = Counter(name for point in points for name, value in point.factors.items() if value == 1)
+    labels = [
+        (Term(name),)
+        for name, count in counts.items()
+        if thresholds.FEWEST_CASES <= count < len(points) and all(p.factors.get(name, 1) == 1 for p in points)
     ]
-    if slopes and (slope := statistics.median(slopes)) > 0:
-        intercept = statistics.median(peak - slope * size for size, peak in points)
-        if intercept >= PEAK_ACCURACY / 2:
-            lines.append((slope, intercept))
-    return min((Fit(terms, *line, _error(points, *line)) for line in lines), key=_score)
+    shorter = [tuple(term for term in terms if term is not left) for terms in bare for left in terms]
+    proposed = [*found, (), *(terms + dtype for terms in bare for dtype in [*dtypes, ()])]
+    proposed += [
+        tuple(term._replace(offset=1) if term is count else term for term in terms)
+        for terms in found
+        for count in terms
+        if count._replace(offset=1) in options[count.factor]
+    ]
+    proposed += [terms + label for label in labels for terms in dict.fromkeys((found[0], bare[0]))]
+    proposed += [terms + dtype for terms in shorter for dtype in [*dtypes, ()] if terms]
+    distinct = dict.fromkeys(tuple(sorted(terms)) for terms in proposed if not overlap(terms))
+    return list(distinct)[: thresholds.FIT_MOST_CANDIDATES]
 
 
-def _error(points: list[tuple[float, float]], slope: float, intercept: float) -> float:
-    """The mean distance on a log scale, without the worst tenth."""
-    misses = sorted(
-        abs(math.log((peak + PEAK_ACCURACY) / (intercept + slope * size + PEAK_ACCURACY)))
-        for size, peak in points
-    )
-    spared = max(len(misses) // 10, len(misses) >= 5)
-    return statistics.fmean(misses[: len(misses) - spared])
+def _telling(found: SweepFit, cases: Sequence[TestRecord]) -> list[TestRecord]:
+    return [case for case in cases if max(found.peak(case), found.predict(case)) >= found.accuracy]
 
 
-def _is_good(candidate: Fit, cases: Sequence[TestRecord]) -> bool:
-    telling = [case for case in cases if max(case.peak or 0, candidate.predict(case)) >= PEAK_ACCURACY]
-    agreeing = [case for case in telling if candidate.fits(case)]
-    unknowns = len(candidate.terms) + bool(candidate.intercept)
+def _is_good(found: SweepFit, cases: Sequence[TestRecord]) -> bool:
+    fit, telling = found.fit, _telling(found, cases)
+    agreeing = [case for case in telling if found.agrees_with(case)]
+    unknowns = len(fit.terms) + bool(fit.intercept) + 2 * (len(fit.products) - 1)
     if len(agreeing) < max(thresholds.FIT_AGREEMENT * len(telling), unknowns + 2, thresholds.FEWEST_CASES):
         return False
-    if not candidate.terms:
+    if not fit.terms:
         return len(agreeing) >= thresholds.FIT_FEWEST_CASES
-    predictions = {round(candidate.predict(case) / MiB) for case in agreeing}
-    return len(predictions) >= min(3, len(agreeing) // 2 + 1) and max(
-        predictions
-    ) >= thresholds.FIT_RANGE * min(predictions)
+    predictions = {round(4 * found.predict(case) / found.accuracy) for case in agreeing}
+    spans = max(predictions) >= thresholds.FIT_RANGE * min(predictions)
+    return spans and len(predictions) >= min(3, len(agreeing) // 2 + 1)
+
+
+def _flat(blank: SweepFit, cases: Sequence[TestRecord]) -> SweepFit | None:
+    """Many cases that need next to nothing, beside a few that stand out."""
+    small = [peak for peak in map(blank.peak, cases) if peak < PEAK_ACCURACY]
+    if len(small) < max(thresholds.FLAT_FEWEST_CASES, thresholds.FLAT_SHARE * len(cases)):
+        return None
+    level = max(statistics.median(small), thresholds.FIT_SMALLEST_CASE)
+    return replace(blank, fit=Fit((Product(level, ()),), 0, 0), accuracy=PEAK_ACCURACY)
+
+
+def _ceiling(nearest: SweepFit, cases: Sequence[TestRecord]) -> SweepFit | None:
+    """For cases that take different paths through the code, but follow their size all the same."""
+    ratios = sorted(nearest.peak(case) / max(nearest.predict(case), 1) for case in _telling(nearest, cases))
+    if len(ratios) < thresholds.FIT_FEWEST_CASES:
+        return None
+    if ratios[-1] > thresholds.CEILING_SPREAD * ratios[int((1 - thresholds.FIT_AGREEMENT) * len(ratios))]:
+        return None
+    fit, most = nearest.fit, ratios[-1]
+    products = tuple(Product(most * slope, terms) for slope, terms in fit.products)
+    return replace(nearest, fit=Fit(products, most * fit.intercept, fit.error), is_ceiling=True)

@@ -9,13 +9,16 @@ from dataclasses import dataclass, field, replace
 from .._model.balance import Balance
 from .._model.kinds import Kind
 from .._model.records import LearnedModel, Policy, Run, TestRecord
+from .acceptance import Acceptance, with_lines_to_accept
 from .balance import balances
+from .baseline import Baseline
 from .budgets import budget_verdicts
 from .processes import killed_verdicts, over_limit, rank_verdicts, weighs_on_later_tests
+from .ratchet import Ratchet
 from .residents import resident_verdicts, segment_verdicts
 from .same_cause import merge_same_causes
-from .sweeps import Group, grouped, judge_group
-from .verdict import Check, Fault, Verdict, isolated
+from .sweeps import WHOLE_RUN, Group, grouped, judge_group
+from .verdict import Check, Fault, NoModel, Verdict, isolated
 
 
 @dataclass
@@ -25,6 +28,8 @@ class Judgement:
     checks: list[Check] = field(default_factory=list)  # of single tests
     group_checks: list[Check] = field(default_factory=list)
     models: dict[str, LearnedModel] = field(default_factory=dict)
+    unmodelled: dict[str, NoModel] = field(default_factory=dict)
+    used_accept_lines: set[str] = field(default_factory=set)
     balances: list[Balance] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
 
@@ -41,22 +46,37 @@ def judge_test(
     return judged
 
 
-def judge_groups(tests: Sequence[TestRecord], policy: Policy) -> Judgement:
-    judged = Judgement()
-    for group, cases in grouped(tests).items():
+def judge_groups(tests: Sequence[TestRecord], policy: Policy, baseline: Baseline | None = None) -> Judgement:
+    judged, groups, ratchet = Judgement(), grouped(tests), None
+    for group, cases in groups.items():
         found = judge_group(group, cases, policy, judged.faults)
         judged.groups[group] = found.verdicts
         judged.group_checks += found.checks
-        if found.model:
-            judged.models.setdefault(found.model.sweep, found.model)
-    with isolated(judged.faults, Kind.GROWTH, "the run"):
-        judged.groups = merge_same_causes(judged.groups)
+        if isinstance(found.model, LearnedModel):
+            judged.models.setdefault(group.subject, found.model)
+        elif found.model:
+            judged.unmodelled.setdefault(group.subject, found.model)
+    judged.unmodelled = {name: why for name, why in judged.unmodelled.items() if name not in judged.models}
+    if baseline:
+        with isolated(judged.faults, Kind.REGRESSION, WHOLE_RUN):
+            ratchet = Ratchet(baseline, groups)
+            for group, more in ratchet.regressions().items():
+                own = judged.groups.setdefault(group, [])
+                own += [replace(verdict, failed=not policy.report_only) for verdict in more]
+    acceptance = Acceptance(policy.accept, ratchet if policy.strict else None, judged.used_accept_lines)
+    for group, verdicts in judged.groups.items():
+        with isolated(judged.faults, "accept", group.subject):
+            verdicts[:] = [acceptance.applied(each, groups.get(group, ()), group) for each in verdicts]
+    with isolated(judged.faults, Kind.GROWTH, WHOLE_RUN):
+        merged = merge_same_causes(judged.groups)
+        judged.groups = {group: list(map(with_lines_to_accept, own)) for group, own in merged.items()}
     return judged
 
 
-def judge_run(run: Run) -> Judgement:
-    judged = judge_groups(run.tests, run.policy)
-    with isolated(judged.faults, Kind.KILLED, "the run"):
+def judge_run(run: Run, baseline: Baseline | None = None) -> Judgement:
+    """Without the regressions of single tests, which are judged as each one ends."""
+    judged = judge_groups(run.tests, run.policy, baseline)
+    with isolated(judged.faults, Kind.KILLED, WHOLE_RUN):
         judged.verdicts += killed_verdicts(run)
     keepers: dict[str | None, list[TestRecord]] = collections.defaultdict(list)
     for test in run.tests:
@@ -73,10 +93,23 @@ def judge_run(run: Run) -> Judgement:
             keepers[test.worker].append(test)
     with isolated(judged.faults, Kind.OUTLIER, "the ranks"):
         judged.verdicts += rank_verdicts(run.tests)
-    with isolated(judged.faults, Kind.RESIDENT, "the run"):
+    with isolated(judged.faults, Kind.RESIDENT, WHOLE_RUN):
         judged.verdicts += resident_verdicts(run.scopes)
-    with isolated(judged.faults, Kind.SHARED_MEMORY, "the run"):
+    with isolated(judged.faults, Kind.SHARED_MEMORY, WHOLE_RUN):
         judged.verdicts += segment_verdicts(run.tests)
-    with isolated(judged.faults, "still held", "the run"):
+    with isolated(judged.faults, "accept", WHOLE_RUN):
+        acceptance = Acceptance(run.policy.accept, used=judged.used_accept_lines)
+        if baseline and run.policy.accept:  # only to learn which lines the tests' regressions used
+            for test in run.tests:
+                if regression := baseline.regression(test):
+                    acceptance.applied(regression, [test])
+        marked = [test for test in run.tests if test.accepts]
+        judged.verdicts = [
+            acceptance.applied(
+                verdict, [test for test in marked if verdict.subject in (test.nodeid, test.sweep)]
+            )
+            for verdict in judged.verdicts
+        ]
+    with isolated(judged.faults, "still held", WHOLE_RUN):
         judged.balances += balances(run)
     return judged

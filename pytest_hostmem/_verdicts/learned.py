@@ -4,104 +4,101 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
 from collections.abc import Iterator, Sequence
 
 from .._model.accuracy import PEAK_ACCURACY
 from .._model.kinds import Kind
 from .._model.place import first_place
 from .._model.records import LearnedModel, TestRecord
-from .._model.sizes import MiB, format_size
-from . import thresholds
+from . import formula, thresholds
 from .checks import lower_bound
-from .fitting import Fit, Term, fit, size_of
-from .verdict import Outlier, Scaling, Verdict
+from .fitting import SweepFit, factors_of, fit_sweep
+from .products import DTYPE, parameter_of, size_of
+from .verdict import NoModel, Outlier, Scaling, Verdict
 
 
-def learn(sweep: str, all_cases: Sequence[TestRecord]) -> tuple[LearnedModel | None, list[Verdict]]:
-    # With a regrown buffer, a peak depends on which case came before.
-    if any(case.expected is not None for case in all_cases) or any(map(_regrew_much, all_cases)):
+def learn(sweep: str, all_cases: Sequence[TestRecord]) -> tuple[LearnedModel | NoModel | None, list[Verdict]]:
+    """Neither a model nor a reason where the sweep has one of its own."""
+    if any(case.expected is not None for case in all_cases):
         return None, []
+    if any(map(_regrew_much, all_cases)):
+        return NoModel.REGROWN_BUFFER, []
     cases = [
         case
         for case in all_cases
         if case.peak is not None and not lower_bound(case, "peak") and not case.stack
         if case.outcome in ("passed", "xpassed") or case.over_budget
     ]
-    found = fit(cases)
-    if found is None:
-        return None, []
-    sizes = {case.nodeid: size_of(found.terms, case.factors) for case in cases}
-    model = LearnedModel(
-        sweep, _expression(found.terms) or "1", found.slope, found.intercept, sizes, _marker(found)
-    )
-    return model, [*_outliers(found, cases, model), *_scaling(sweep, found, cases)]
+    found = fit_sweep(cases)
+    if isinstance(found, NoModel):
+        return found, []
+    if found.is_ceiling:
+        return _model(sweep, found, cases, cases), []
+    far = [case for case in cases if _is_far_above(case, found)]
+    normal = [case for case in cases if _is_normal(case, found)] if far else []
+    outliers = {id(case): case for case in far if not _is_expected(case, found, cases, normal)}
+    if far and not outliers and not found.fit.terms:
+        return NoModel.NO_FIT, []  # a constant says nothing about the cases that matter
+    model = _model(sweep, found, cases, [case for case in cases if id(case) not in outliers])
+    verdicts = [
+        Verdict(
+            Kind.OUTLIER,
+            case.nodeid,
+            case.peak,
+            Outlier(case, found.predict(case), len(cases) - 1, model.marker),
+            site=first_place(case.sites),
+            worker=case.worker,
+        )
+        for case in outliers.values()
+    ]
+    return model, [*verdicts, *_scaling(sweep, found, cases)]
 
 
 def _regrew_much(case: TestRecord) -> bool:
     return case.kept is not None and (case.kept.regrown_to or 0) >= 2 * PEAK_ACCURACY
 
 
-def _parameter(factor: str) -> str:
-    return str(re.findall(r"[^\W\d]\w*", factor.removeprefix("nbytes("))[0])
+def _model(
+    sweep: str, found: SweepFit, cases: Sequence[TestRecord], sound: Sequence[TestRecord]
+) -> LearnedModel:
+    fit, marker = found.fit, formula.marker(found, sound)
+    if len(fit.products) > 1:  # the size is then the whole sum
+        sizes = {case.nodeid: found.predict(case) for case in cases}
+        return LearnedModel(sweep, formula.expression(found, sound)[0], 1.0, 0.0, sizes, marker)
+    ((slope, terms),) = fit.products
+    sizes = {case.nodeid: size_of(terms, factors_of(case)) for case in cases}
+    return LearnedModel(sweep, formula.plain_expression(terms) or "1", slope, fit.intercept, sizes, marker)
 
 
-def _expression(terms: Sequence[Term]) -> str:
-    parts = []
-    for term in sorted(
-        terms, key=lambda term: (term.factor.startswith("nbytes(1,"), term.factor.startswith("nbytes"))
-    ):
-        base = f"({term.offset} + {term.factor})" if term.offset else term.factor
-        parts.append(base if term.power == 1 else f"{base} ** {term.power}")
-    return re.sub(r", 1\) \* nbytes\(1, ", ", ", " * ".join(parts))
+def _is_far_above(case: TestRecord, found: SweepFit) -> bool:
+    predicted = found.predict(case)
+    return found.peak(case) >= max(thresholds.OUTLIER_RATIO * predicted, predicted + thresholds.OUTLIER_BYTES)
 
 
-def _rounded(slope: float) -> float:
-    for simple in (2.0 ** round(math.log2(slope)), round(slope)):
-        if abs(simple - slope) <= thresholds.FIT_ROUNDING * slope:
-            return simple
-    return float(f"{slope:.2g}")
+def _is_normal(case: TestRecord, found: SweepFit) -> bool:
+    """At the small end of a slope, a case agrees with anything."""
+    return found.agrees_with(case) and (not found.fit.terms or found.predict(case) >= found.accuracy / 2)
 
 
-def _marker(found: Fit) -> str:
-    if not found.terms:
-        return f'@pytest.mark.hostmem(expected="{format_size(found.slope)}")'
-    in_mib = found.slope >= MiB / 4
-    slope = _rounded(found.slope / (MiB if in_mib else 1))
-    scale = f"{slope:.12g} * " * (slope != 1) + "2**20 * " * in_mib
-    constant = f" + {round(found.intercept / MiB)} * 2**20" if found.intercept else ""
-    names = ", ".join(dict.fromkeys(_parameter(term.factor) for term in found.terms))
-    return f"@pytest.mark.hostmem(expected=lambda {names}: {scale}{_expression(found.terms)}{constant})"
-
-
-def _outliers(found: Fit, cases: Sequence[TestRecord], model: LearnedModel) -> Iterator[Verdict]:
-    for case in cases:
-        peak, predicted = case.peak or 0, found.predict(case)
-        far_above = max(thresholds.OUTLIER_RATIO * predicted, predicted + thresholds.OUTLIER_BYTES)
-        if peak >= far_above and not _is_expected(case, found, cases):
-            evidence = Outlier(case, predicted, len(cases) - 1, model.marker)
-            yield Verdict(
-                Kind.OUTLIER, case.nodeid, peak, evidence, site=first_place(case.sites), worker=case.worker
-            )
-
-
-def _is_expected(case: TestRecord, found: Fit, cases: Sequence[TestRecord]) -> bool:
+def _is_expected(
+    case: TestRecord, found: SweepFit, cases: Sequence[TestRecord], normal: Sequence[TestRecord]
+) -> bool:
     """Whether the case's own parameters account for it, such as an operation that always needs more."""
-    normal = [other for other in cases if found.fits(other) and found.predict(other) >= PEAK_ACCURACY / 2]
-    modelled = {_parameter(term.factor) for term in found.terms if not term.factor.startswith("nbytes(1,")}
-    for factor, value in case.factors.items():
-        if (
-            _parameter(factor) not in modelled
-            and value > thresholds.UNMODELLED_RATIO * max(o.factors.get(factor, 0) for o in normal) > 0
-        ):
+    modelled = {parameter_of(term.factor) for term in found.fit.terms if not term.factor.startswith(DTYPE)}
+    unmodelled = [factor for factor in case.factors if parameter_of(factor) not in modelled]
+    sizes = [factor for factor in unmodelled if case.factors[factor] > 1 and not factor.endswith("]")]
+    # Rows and columns may be large only together.
+    for factors in [[factor] for factor in unmodelled] + [sizes] * (not modelled):
+        most = max((math.prod(other.factors.get(name, 0) for name in factors) for other in normal), default=0)
+        if math.prod(case.factors[name] for name in factors) > thresholds.UNMODELLED_RATIO * most > 0:
             return True  # it is larger than every sibling in a way that the model knows nothing about
     labels = [name for name in case.params if name not in modelled]
     for names in [*itertools.combinations(labels, 1), *itertools.combinations(labels, 2)]:
-        sharing = [other for other in cases if all(other.params.get(n) == case.params[n] for n in names)]
-        if any(other in sharing for other in normal):
+        if any(_shares(other, case, names) for other in normal):
             continue
-        sizes = {repr([other.params.get(name) for name in sorted(modelled)]) for other in sharing}
-        if len(sharing) > 1 and (len(sizes) > 1 or not modelled):
+        sharing = [other for other in cases if _shares(other, case, names)]
+        settings = {repr([other.params.get(name) for name in sorted(modelled)]) for other in sharing}
+        if len(sharing) > 1 and (len(settings) > 1 or not modelled):
             return True
         if (
             len(names) == 1
@@ -113,39 +110,43 @@ def _is_expected(case: TestRecord, found: Fit, cases: Sequence[TestRecord]) -> b
     return False
 
 
+def _shares(other: TestRecord, case: TestRecord, names: Sequence[str]) -> bool:
+    return all(other.params.get(name) == case.params[name] for name in names)
+
+
 def _all_differ(name: str, cases: Sequence[TestRecord]) -> bool:
-    """A list of different things to try, none of which predicts another."""
+    """A short list of different things to try, none of which predicts another."""
     values = [case.params.get(name) for case in cases]
-    return (
-        not all(isinstance(value, int) for value in values) and len(set(map(repr, values))) > len(values) / 2
-    )
+    if len(values) >= thresholds.MANY_SIBLINGS or all(isinstance(value, int) for value in values):
+        return False
+    return len(set(map(repr, values))) > len(values) / 2
 
 
-def _scaling(sweep: str, found: Fit, cases: Sequence[TestRecord]) -> Iterator[Verdict]:
-    steep = [term for term in found.terms if term.power > 1]
+def _scaling(sweep: str, found: SweepFit, cases: Sequence[TestRecord]) -> Iterator[Verdict]:
+    if all(term.power == 1 for term in found.fit.terms):
+        return
     agreeing = sorted(
-        (case for case in cases if found.fits(case) and found.predict(case) >= thresholds.FIT_SMALLEST_CASE),
+        (c for c in cases if found.agrees_with(c) and found.predict(c) >= thresholds.FIT_SMALLEST_CASE),
         key=found.predict,
     )
-    if not steep or len({found.predict(case) for case in agreeing}) < thresholds.FEWEST_CASES:
+    if len({found.predict(case) for case in agreeing}) < thresholds.FEWEST_CASES:
         return
-    small, large, term = agreeing[0], agreeing[-1], steep[0]
-    peak = large.peak or 0
+    small, large = agreeing[0], agreeing[-1]
+    peak, main = large.peak or 0, max(found.fit.products, key=lambda product: product.at(factors_of(large)))
+    term = next((term for term in main.terms if term.power > 1), None)
+    if term is None or peak < thresholds.SCALING_SMALLEST_PEAK:
+        return
     shape = next((f for f in large.factors if f.startswith(f"nbytes({term.factor.partition('[')[0]},")), None)
-    size = term.factor if term.factor.startswith("nbytes(") else shape
-    if size is not None:
-        grew = large.factors[size] / max(small.factors.get(size, 0), 1)
+    of_its_size = term.factor.startswith("nbytes(")
+    if size := term.factor if of_its_size else shape:
+        grew = max(large.factors[size] / max(small.factors.get(size, 0), 1), 1)
         if math.log(found.predict(large) / found.predict(small)) < thresholds.SCALING_EXPONENT * math.log(
-            max(grew, 1)
+            grew
         ):
             return
-    elif (
-        sum(site.bytes for site in large.sites if site.category == "input")
-        >= thresholds.SCALING_INPUT_SHARE * peak
-    ):
+    elif sum(s.bytes for s in large.sites if s.category == "input") >= thresholds.SCALING_INPUT_SHARE * peak:
         return  # the input itself is n by n
-    of_its_size = term.factor.startswith("nbytes(")
     evidence = Scaling(
-        large, term.power, _parameter(term.factor) if of_its_size else term.factor, of_its_size
+        large, term.power, parameter_of(term.factor) if of_its_size else term.factor, of_its_size
     )
     yield Verdict(Kind.SCALING, sweep, peak, evidence, site=first_place(large.sites))

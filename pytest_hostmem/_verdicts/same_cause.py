@@ -18,9 +18,8 @@ def merge_same_causes(groups: Mapping[Group, list[Verdict]]) -> dict[Group, list
     for group, verdicts in groups.items():
         for verdict in verdicts:
             if identity := _identity(verdict):
-                alike.setdefault((group.lane, verdict.memory, verdict.cause, identity), []).append(
-                    (group, verdict)
-                )
+                key = group.lane, verdict.memory, verdict.cause, verdict.accepted, identity
+                alike.setdefault(key, []).append((group, verdict))
             else:
                 merged[group].append(verdict)
     for pairs in alike.values():

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .._model.accuracy import SMALLEST_STEP
 from .._model.device import DeviceUsage
-from .._model.kinds import Cause
+from .._model.kinds import RETAINED, Cause
 from .._model.records import TestRecord
 from .causes import by_cause, kept_of
 from .churn import regrown_groups, regrows_natively
@@ -48,6 +49,17 @@ def steps_by_source(cases: Cases, *, everything: bool = False) -> dict[Source, l
         for source, steps in found.items():
             series.setdefault(source, []).append(steps)
     return series
+
+
+def net_steps(cases: Cases) -> list[Counter[str]]:
+    """For each case of one sweep, by memory: what it retained, for any cause, less what it freed."""
+    net = {id(case): Counter[str]() for case in cases}
+    if any(may_have_kept(case) or kept_of(case).freed for case in cases):
+        for source, processes in steps_by_source(cases, everything=True).items():
+            if source.cause in (None, *RETAINED):
+                for case, step in itertools.chain.from_iterable(processes):
+                    net[id(case)][source.memory] += step
+    return [net[id(case)] for case in cases]
 
 
 def _on_host(

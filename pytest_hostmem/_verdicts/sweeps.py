@@ -17,7 +17,9 @@ from .fragmentation import fragmentation_verdicts
 from .growth import against_budget, growth_verdicts, is_leak, over_model
 from .learned import learn
 from .steps import Cases
-from .verdict import Check, Fault, Gap, Verdict, described, isolated
+from .verdict import Check, Fault, Gap, NoModel, Verdict, described, isolated
+
+WHOLE_RUN = "the run"  # the subject of what no single sweep explains
 
 
 class Group(NamedTuple):
@@ -35,7 +37,7 @@ class Group(NamedTuple):
 class JudgedGroup:
     verdicts: list[Verdict] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)  # of the budgets that belong to the whole group
-    model: LearnedModel | None = None
+    model: LearnedModel | NoModel | None = None
 
 
 def subject_of(nodeid: str, sweep: str) -> str:

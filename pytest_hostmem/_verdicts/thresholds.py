@@ -14,6 +14,16 @@ SAMPLING_ERROR = 0.025
 SAMPLING_ERROR_RANGE = (2 * MiB, 16 * MiB)  # from one huge page to what can be filled between two samples
 UNCHANGED_WITHIN = 0.05  # two runs of one test differ by this much
 GROWN_SITE_SHARE = 0.1  # of a regression: sites that grew less are not where to look
+MOST_GROWN_SITES = 3
+UNTRACKED_FROM = 8 * MiB  # a smaller rise that no block explains is Python's pools and threads' stacks
+RISEN_SHARE = (
+    0.5  # of a sweep's cases: native memory that fewer keep may be caches that this order fills here
+)
+# Summed over a whole run, smaller steps are what libraries set up as they are first used.
+SUMMED_STEP = 384 * KiB
+SAVED_STEP = SUMMED_STEP // 2  # so that a step which the small file left out is not summed against it
+SAVED_SITE_SHARE = 0.06  # of a peak: if a smaller site grows into a regression, it is nearly all new
+SAVED_SITE = 2 * MiB  # smaller ones come and go with the sampling of small blocks
 OWN_PEAK = MiB  # a test that reached the limit with less was still in a wide fixture
 
 # Growth
@@ -74,15 +84,24 @@ FRAGMENTED_BYTES = 32 * MiB  # glibc keeps this much at the top of a sound heap
 FIT_TOLERANCE = 0.15  # well inside TOLERANCE, so that the marker holds when it is pasted
 FIT_AGREEMENT = 0.8  # of the cases, which leaves room for outliers
 FIT_FEWEST_CASES = 4  # a line goes through any two, and nearly any three
-FIT_SMALLEST_PEAK = 12 * MiB  # three times the accuracy of a peak
+FIT_LIVE_ACCURACY = 512 * KiB  # large blocks are exact, and a few samples of small ones come to this
+FIT_SMALLEST_PEAK = 3  # times the accuracy: a sweep whose largest case has less shows no slope
 FIT_SMALLEST_CASE = MiB  # below it a peak is pytest's own
 FIT_RANGE = 1.8  # predictions must nearly double, or a constant would do as well
 FIT_MOST_CASES = 48  # the search looks at this many, to stay quick; the verdict at all
 FIT_MOST_FACTORS = 10  # likewise
+FIT_MOST_SITES = 4  # likewise
+FIT_MOST_CANDIDATES = 20  # products to choose a sum from, likewise
+FIT_MOST_PRODUCTS = 3  # nobody writes a longer sum
 FIT_LARGEST_COUNT = 64  # a larger parameter is a size, beside which an offset of 1 to 3 does not show
 FIT_ERROR_FLOOR = 0.02  # smaller errors are noise, and buy no further term
 FIT_TERM_COST = 1.15  # a further term must cut the error by this factor
 FIT_ROUNDING = 0.03  # a slope this near to a whole number or a power of two is that number
+CEILING_SPREAD = 3  # a ceiling further above most cases would guard none of them
+FLAT_FEWEST_CASES = 20  # fewer small cases may be only the small end of a list of sizes
+FLAT_SHARE = 0.95  # of the cases: where more are large, they are a part of the sweep's design
+MANY_SIBLINGS = 100  # so many that agree predict another, even if each tries something else
+SCALING_SMALLEST_PEAK = 12 * MiB  # below it, a square hurts nobody yet
 OUTLIER_RATIO = 2.0  # one more copy of everything
 OUTLIER_BYTES = 24 * MiB  # over SLACK, so that the marker fails what is called an outlier
 RANK_RATIO = 1.5  # ranks run the same case, so less tells

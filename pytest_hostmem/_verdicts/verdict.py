@@ -33,6 +33,8 @@ class Verdict:
     memory: str = "host"
     stored_at: Place | None = None
     native: NativeFunction | None = None
+    accepted: bool = False
+    accept_with: tuple[str, ...] = ()  # the lines of `hostmem_accept` with which it would not fail
     also: tuple[Verdict, ...] = ()  # other sweeps' verdicts with the same cause
 
 
@@ -164,6 +166,16 @@ class Fragmentation:
     test: TestRecord  # the worst
 
 
+class NoModel(Enum):
+    """Why none was learned for a sweep."""
+
+    FEW_CASES = auto()
+    SMALL_PEAKS = auto()
+    REGROWN_BUFFER = auto()
+    NO_SIZES = auto()
+    NO_FIT = auto()
+
+
 @frozen
 class Outlier:
     test: TestRecord
@@ -246,8 +258,31 @@ class LeftSegments:
     largest: str
 
 
+# Baselines
+
+
 @frozen
 class Regression:
     test: TestRecord
     changes: tuple[tuple[Change, float], ...]  # each with what was allowed
     grown: tuple[Site, ...]  # with their rise as `bytes`
+
+
+@frozen
+class MoreGrowth:
+    """A sweep keeps more than it did. The sizes are sums over the cases that both runs have."""
+
+    before: int
+    after: int
+    cases: int
+    growth: Verdict  # which says who holds it
+
+
+@frozen
+class MoreKept:
+    """The tests that both runs have keep more between them, although no sweep stands out."""
+
+    before: int
+    after: int
+    risen: tuple[tuple[TestRecord, int], ...]  # each with its rise, the largest first
+    diagnosis: Diagnosis

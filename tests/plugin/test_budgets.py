@@ -45,7 +45,7 @@ def test_the_model_fails_the_case_and_names_the_call(suite):
     assert (result.code, result.counts) == (1, {"failed": 1, "passed": 1})
     assert "the expected 64 MiB (allowed: 96 MiB)" in result.out
     assert f"test_it.py:{suite.line_of('assert not')}  comp_pcc(golden, out)  in numpy.corrcoef" in result.out
-    assert "Compare in chunks: pytest_hostmem.compare.pcc" in result.out
+    assert "Compare in chunks: pytest_hostmem.compare.assert_pcc" in result.out
     assert [(test["outcome"], test["expected"]) for test in result.tests] == [
         ("passed", 64 * MiB),
         ("failed", 64 * MiB),

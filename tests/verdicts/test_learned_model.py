@@ -32,7 +32,7 @@ def test_the_learned_model(suite):
         ("scaling", "test_all_pairs"),
     ]
     marker = result.run["models"][0]["marker"]
-    assert "lambda config, dtype: 4096 * config.rows * nbytes(1, dtype)" in marker
+    assert "lambda config, dtype: 4096 * nbytes(config.rows, dtype)" in marker
 
     file = suite.path / "test_it.py"
     pasted = file.read_text().replace("def test_one", f"{marker}\ndef test_one")

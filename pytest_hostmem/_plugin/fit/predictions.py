@@ -31,7 +31,7 @@ def earlier_runs(config: pytest.Config, settings: Settings) -> dict[str, Run]:
         with contextlib.suppress(UnreadableRun):
             runs["journal"] = read_journal(journal)
     if settings.baseline:
-        runs["baseline"] = settings.baseline.saved
+        runs["baseline"] = settings.baseline.as_run()
     return runs
 
 

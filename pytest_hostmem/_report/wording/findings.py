@@ -9,7 +9,7 @@ from ..._model.records import Finding
 from ..._model.sizes import format_size
 from ..._verdicts import verdict as evidence
 from ..._verdicts.verdict import Fault, Verdict, isolated
-from . import baseline, budgets, devices, kept, processes, sweeps
+from . import acceptance, baseline, budgets, devices, kept, processes, sweeps
 from .words import Words, some_of
 
 _WORDINGS: dict[type, Callable[[Verdict, Any], Words]] = {
@@ -30,6 +30,8 @@ _WORDINGS: dict[type, Callable[[Verdict, Any], Words]] = {
     evidence.LargeScope: processes.resident,
     evidence.LeftSegments: processes.left_segments,
     evidence.Regression: baseline.regression,
+    evidence.MoreGrowth: baseline.more_growth,
+    evidence.MoreKept: baseline.more_kept,
 }
 
 
@@ -46,7 +48,7 @@ def worded(verdict: Verdict, faults: list[Fault]) -> Finding:
         subject=verdict.subject,
         bytes=verdict.bytes,
         message="\n".join(lines),
-        remedy=remedy,
+        remedy="\n".join(filter(None, (remedy, *acceptance.how_to_accept(verdict)))) or None,
         failed=verdict.failed,
         cause=verdict.cause.value if verdict.cause else None,
         holder=holder,
@@ -58,6 +60,7 @@ def worded(verdict: Verdict, faults: list[Fault]) -> Finding:
         memory=verdict.memory,
         stored_at=verdict.stored_at,
         native=verdict.native,
+        accepted=verdict.accepted,
         also=tuple(other.subject for other in verdict.also),
     )
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ..._model.kinds import Cause
 from ..._model.records import Kept
 from ..._model.sizes import format_size
+from ..._verdicts.diagnosis import cycle_name
 from ..._verdicts.verdict import Diagnosis, Growth, OverModel, OverRetained, Verdict
 from ..text import plural
 from . import devices, remedies
@@ -22,7 +23,7 @@ def over_retained(verdict: Verdict, evidence: OverRetained) -> Words:
         return devices.over_retained(evidence)
     diagnosis, kept = evidence.diagnosis, evidence.test.kept or Kept()
     lines = [f"retained {format_size(evidence.check.figure or 0)} after teardown, {over(evidence.check)}"]
-    lines += _holder_lines(diagnosis, 1)
+    lines += holder_lines(diagnosis, 1)
     if kept.cycle:
         types = ", ".join(kept.cycle_types) or "objects"
         lines.append(f"  {format_size(kept.cycle)} is garbage in a cycle of {types}")
@@ -47,7 +48,7 @@ def growth(verdict: Verdict, evidence: Growth) -> Words:
         alone = format_size(evidence.together) == size
         together = "" if alone else f"with the other causes {format_size(evidence.together)}, "
         headline += f"; {together}over the `growth` budget of {format_size(evidence.limit)}"
-    lines, remedy = _explanation(verdict, evidence)
+    lines, remedy = explanation(verdict, evidence)
     if verdict.also:
         more = format_size(sum(other.total or 0 for other in verdict.also))
         names = some_of([case_name(other.subject) for other in verdict.also], _MOST_SWEEPS)
@@ -64,13 +65,13 @@ def over_model(verdict: Verdict, evidence: OverModel) -> Words:
         f"on top of {format_size(evidence.earlier)} that earlier cases retained",
     ]
     if leak and isinstance(leak.evidence, Growth):
-        explanation = _explanation(leak, leak.evidence)
-        return Words(lines + explanation.lines, explanation.remedy)
+        why, remedy = explanation(leak, leak.evidence)
+        return Words(lines + why, remedy)
     holder = evidence.holder
     return Words(lines + ([f"  held by {holder.path}"] if holder else []), remedies.for_holder(holder))
 
 
-def _explanation(verdict: Verdict, evidence: Growth) -> Words:
+def explanation(verdict: Verdict, evidence: Growth) -> Words:
     """The evidence and the remedy of growth, without a headline."""
     diagnosis, cause = evidence.diagnosis, verdict.cause
     kept = [case.kept for case in diagnosis.cases if case.kept]
@@ -85,7 +86,7 @@ def _explanation(verdict: Verdict, evidence: Growth) -> Words:
         what, remedy = _pytests(diagnosis, kept)
         return Words([f"  no leak: pytest holds {what}", *allocation], remedy)
     if cause is Cause.LIVE:
-        lines = _holder_lines(diagnosis, evidence.cases)
+        lines = holder_lines(diagnosis, evidence.cases)
         lines = lines or ["  Python objects stay, but the search did not reach their holder"]
     elif cause is Cause.NATIVE:
         sure = any(each.searched == "everywhere" for each in kept)
@@ -96,7 +97,7 @@ def _explanation(verdict: Verdict, evidence: Growth) -> Words:
         lines = [f"  still allocated, and its holder is not known: {_why_unknown(kept)}"]
     else:
         lines = [
-            f"  garbage that waits for the collector, in {_cycle(diagnosis) or 'a cycle'}; settling released it"
+            f"  garbage that waits for the collector, in {cycle_name(diagnosis) or 'a cycle'}; settling released it"
         ]
     return Words(lines + allocation, _remedy(cause, diagnosis))
 
@@ -111,18 +112,14 @@ def holder_without_a_path(verdict: Verdict) -> str | None:
     if verdict.cause is Cause.PYTEST:
         kept = [case.kept for case in evidence.diagnosis.cases if case.kept]
         return f"pytest: {_pytests(evidence.diagnosis, kept)[0]}"
-    return _cycle(evidence.diagnosis) if verdict.cause is Cause.CYCLE else None
-
-
-def _cycle(diagnosis: Diagnosis) -> str | None:
-    return f"a cycle of {', '.join(diagnosis.cycle_types)}" if diagnosis.cycle_types else None
+    return cycle_name(evidence.diagnosis) if verdict.cause is Cause.CYCLE else None
 
 
 def _why_unknown(kept: Sequence[Kept]) -> str:
     return next((each.unknown_because for each in kept if each.unknown_because), "no full search ran for it")
 
 
-def _holder_lines(diagnosis: Diagnosis, cases: int) -> list[str]:
+def holder_lines(diagnosis: Diagnosis, cases: int) -> list[str]:
     if not diagnosis.containers:
         return []
     main, *others = diagnosis.containers

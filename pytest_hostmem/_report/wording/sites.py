@@ -83,4 +83,4 @@ def advice(category: str, sites: Iterable[Site], attribution: str | None) -> str
     largest = next((site for site in sites if site.category == category), None)
     text = f"{largest.code} {largest.function}".lower() if largest else ""
     correlates = any(word in text for word in ("pcc", "corr", "pearson"))
-    return f"Compare in chunks: pytest_hostmem.compare.{'pcc' if correlates else 'assert_close'}"
+    return f"Compare in chunks: pytest_hostmem.compare.{'assert_pcc' if correlates else 'assert_close'}"

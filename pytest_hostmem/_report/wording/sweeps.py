@@ -5,7 +5,8 @@ from __future__ import annotations
 from ..._model.place import first_place
 from ..._model.records import TestRecord
 from ..._model.sizes import format_size
-from ..._verdicts.verdict import Churn, Fragmentation, Outlier, RankOutlier, Scaling, Verdict
+from ..._verdicts.thresholds import FIT_FEWEST_CASES
+from ..._verdicts.verdict import Churn, Fragmentation, NoModel, Outlier, RankOutlier, Scaling, Verdict
 from ..text import plural
 from .sites import FRAGMENTATION_REMEDY, advice, site_table
 from .words import Words, at, case_name
@@ -68,3 +69,12 @@ def scaling(verdict: Verdict, evidence: Scaling) -> Words:
         [headline, *site_table(evidence.test.sites[:2], peak)],
         "Look there for a broadcast, an outer product or a matrix of all pairs, and work in blocks.",
     )
+
+
+NO_MODEL = {
+    NoModel.FEW_CASES: f"fewer than {FIT_FEWEST_CASES} cases passed with an exact peak",
+    NoModel.SMALL_PEAKS: "its peaks are so small that the default slack covers them",
+    NoModel.REGROWN_BUFFER: "a buffer is regrown, so each peak depends on the case before",
+    NoModel.NO_SIZES: "its peaks differ, but no parameter that differs is a number, a shape or a dtype",
+    NoModel.NO_FIT: "its peaks follow no sum of products of its parameters",
+}

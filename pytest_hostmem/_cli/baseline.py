@@ -1,0 +1,83 @@
+"""`hostmem baseline`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from pathlib import Path
+
+from .._model.baseline import SavedSuite
+from .._report.text import plural, printable
+from .._storage.baselines import baseline_text, load_baseline
+from .._storage.files import STDOUT, UnreadableRun, write_atomically
+from .._verdicts.rounding import rounded
+from .._verdicts.saved import identity, saved_suite
+from .errors import WrongCall
+from .inputs import add_files_argument, read_run
+from .outputs import print_lines
+
+PURPOSE = "write a small baseline to commit, for --hostmem-baseline"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_files_argument(parser)
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="PATH",
+        help="the file to write or update; - is stdout",
+    )
+
+
+def execute(options: argparse.Namespace) -> int:
+    path = STDOUT if options.output == Path("-") else options.output
+    if os.path.realpath(path) in map(os.path.realpath, options.files):
+        raise WrongCall(f"--output {path} would overwrite a file that is being read")
+    measured = saved_suite([read_run([file]) for file in options.files] or [read_run([])])
+    if not any(case.figures for case in measured.cases):
+        raise WrongCall("no test ran to its end in that run, so there is nothing to save")
+    try:
+        earlier = _earlier(path)
+        suite = rounded(measured, earlier)
+        write_atomically(path, baseline_text(suite))
+    except BrokenPipeError:
+        return 0
+    except OSError as error:
+        raise WrongCall(f"cannot write {path}: {error.strerror or error}") from None
+    if path != STDOUT:
+        print_lines([f"wrote {printable(str(path))}: {_tally(suite, earlier)}", *_warnings(suite)])
+    return 0
+
+
+def _earlier(path: Path) -> SavedSuite | None:
+    if path == STDOUT or not path.is_file() or not path.stat().st_size:
+        return None
+    try:
+        earlier = load_baseline(path).saved
+    except UnreadableRun:
+        if path.suffix.lower() != ".json":
+            raise WrongCall(f"--output {path} would overwrite a file that is no baseline") from None
+        return None  # writing it anew is how a merge conflict is resolved
+    return earlier if earlier.rounded else None
+
+
+def _tally(suite: SavedSuite, earlier: SavedSuite | None) -> str:
+    tests = plural(len(suite.cases), "test")
+    if earlier is None:
+        return tests
+    old, new = ({identity(case): case for case in each.cases} for each in (earlier, suite))
+    counts = {
+        "changed": sum(old[key] is not new[key] for key in old.keys() & new.keys()),
+        "added": len(new.keys() - old.keys()),
+        "removed": len(old.keys() - new.keys()),
+    }
+    return f"{tests}, " + (", ".join(f"{n} {what}" for what, n in counts.items() if n) or "none changed")
+
+
+def _warnings(suite: SavedSuite) -> list[str]:
+    warnings = [] if suite.finished else ["the run did not finish, so tests may be missing"]
+    if stopped := sum(not case.figures for case in suite.cases):
+        warnings.append(f"no figures for {plural(stopped, 'test')} that skipped, failed or stopped early")
+    return [f"warning: {warning}" for warning in warnings]

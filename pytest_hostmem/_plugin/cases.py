@@ -1,0 +1,112 @@
+"""Which sweep a test belongs to, and with which arguments, whoever generated it."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import pytest
+
+from .static import class_attribute
+
+_MOST_WRAPPERS = 16  # `__wrapped__` can lead in a circle
+
+
+class Case(NamedTuple):
+    nodeid: str
+    sweep: str
+    parameters: Mapping[str, object]
+
+
+class _Generated(NamedTuple):
+    """A method that a library made from the user's function."""
+
+    function: Any
+    args: Sequence[object] = ()
+    kwargs: Mapping[str, object] = {}
+    is_sweep: bool = True
+
+
+def case_of(item: pytest.Item) -> Case:
+    file, separator, name = item.nodeid.partition("::")
+    file = (file or _module_path(item)) + separator
+    callspec = getattr(item, "callspec", None)
+    parameters, sweep = callspec.params if callspec else {}, name.partition("[")[0]
+    try:
+        if made := _generated(item):
+            parameters = {**_arguments(made, is_method="::" in sweep), **parameters}
+            if made.is_sweep:
+                sweep = "".join(sweep.rpartition("::")[:2]) + made.function.__name__
+    except (AttributeError, LookupError, TypeError, ValueError):
+        pass  # a version of that library with other internals: the method is then a test by itself
+    return Case(file + name, sys.intern(file + sweep), parameters)
+
+
+def _module_path(item: pytest.Item) -> str:
+    """For a file outside the root, as under --pyargs, pytest's ids have none."""
+    module = getattr(item, "module", None)
+    return module.__name__.replace(".", "/") + ".py" if module else item.path.name
+
+
+def _generated(item: pytest.Item) -> _Generated | None:
+    if not isinstance(item, pytest.Function):
+        return None
+    # Not `item.obj`, which makes an instance, and which torch wraps once more.
+    owner = item.cls
+    function = (
+        class_attribute(owner, item.originalname) if owner else vars(item.module).get(item.originalname)
+    )
+    for _ in range(_MOST_WRAPPERS):
+        if type(function) is not FunctionType:
+            break
+        package = str(function.__globals__.get("__name__")).partition(".")[0]
+        if read := _GENERATORS.get((package, function.__code__.co_name)):
+            return read(function)
+        function = vars(function).get("__wrapped__")
+    return None
+
+
+def _enclosed(function: FunctionType, name: str) -> Any:
+    return (function.__closure__ or ())[function.__code__.co_freevars.index(name)].cell_contents
+
+
+def _of_parameterized(method: FunctionType) -> _Generated:
+    param = _enclosed(method, "p")
+    return _Generated(_enclosed(method, "func"), param.args, param.kwargs)
+
+
+def _of_absl(method: FunctionType) -> _Generated:
+    function, given = _enclosed(method, "test_method"), _enclosed(method, "testcase_params")
+    if issubclass(type(given), dict):
+        return _Generated(function, kwargs=given)
+    return _Generated(function, given if issubclass(type(given), tuple | list) else [given])
+
+
+def _of_torch(method: FunctionType) -> _Generated:
+    """Every test of a device's class is generated, and those with no argument but the device stand alone."""
+    (kwargs,) = method.__defaults__ or ()
+    return _Generated(method, kwargs=kwargs, is_sweep=bool(kwargs.keys() - {"device", "devices"}))
+
+
+# By the package, and the name that it gives the code of each method.
+_GENERATORS: dict[tuple[str, str], Callable[[FunctionType], _Generated]] = {
+    ("parameterized", "standalone_func"): _of_parameterized,
+    ("absl", "bound_param_test"): _of_absl,
+    ("torch", "instantiated_test"): _of_torch,
+}
+
+
+def _arguments(made: _Generated, *, is_method: bool) -> dict[str, object]:
+    """By name, with the defaults of those that this case leaves out."""
+    signature = inspect.signature(made.function).parameters.values()
+    wanted = list(signature)[is_method:]
+    found = {each.name: each.default for each in wanted if each.default is not each.empty}
+    for index, each in enumerate(wanted[: len(made.args)]):
+        if each.kind is each.VAR_POSITIONAL:
+            found[each.name] = tuple(made.args[index:])
+            break
+        found[each.name] = made.args[index]
+    return found | dict(made.kwargs)

@@ -1,0 +1,35 @@
+"""Findings that are known."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ..._model.records import Finding
+from ..._verdicts.acceptance import NEVER_ACCEPTED, AcceptLine
+from ..._verdicts.verdict import Verdict
+from ..text import plural
+
+_KEY = "hostmem_accept = "
+
+
+def how_to_accept(verdict: Verdict) -> list[str]:
+    if not verdict.accept_with:
+        return []
+    first, *more = verdict.accept_with
+    return [
+        "If it is known, accept it in the ini file:",
+        f"  {_KEY}{first}",
+        *(f"  {' ' * len(_KEY)}{line}" for line in more),
+    ]
+
+
+def accepted_line(findings: Sequence[Finding]) -> str | None:
+    kinds = Counter(finding.kind for finding in findings if finding.accepted)
+    listed = ", ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
+    return f"{plural(kinds.total(), 'finding')} accepted: {listed}" if kinds else None
+
+
+def unused_line(line: AcceptLine) -> str:
+    why = f"a `{line.kind}` finding is never accepted" if line.kind in NEVER_ACCEPTED else "it can go"
+    return f"hostmem_accept: '{line.text}' matches nothing in this run: {why}"

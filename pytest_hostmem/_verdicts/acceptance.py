@@ -1,0 +1,152 @@
+"""Findings that are known: by a test's marker, a line of `hostmem_accept`, or the baseline."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from .._model.kinds import Cause, Kind
+from .._model.sizes import suggest
+from .diagnosis import cycle_name, located
+from .growth import growth_verdicts
+from .ratchet import Ratchet
+from .steps import Cases
+from .sweeps import Group
+from .thresholds import FEWEST_CASES, WORTH_SAYING
+from .verdict import Container, Growth, Verdict
+
+NEVER_ACCEPTED = (Kind.BUDGET, Kind.LIMIT, Kind.KILLED)
+_STRICT = (Kind.GROWTH, Kind.OUTLIER, Kind.CHURN)
+
+
+def parse_kind(word: object) -> Kind:
+    """Raises ValueError with the nearest valid one."""
+    if not isinstance(word, str):
+        raise ValueError(
+            f"needs a kind of finding such as 'growth', or a list of them, not {repr(word)[:60]}"
+        )
+    try:
+        return Kind(word.strip().lower())
+    except ValueError:
+        kinds = [kind.value for kind in Kind if kind not in NEVER_ACCEPTED]
+        raise ValueError(f"unknown kind {word!r}.{suggest(word, kinds, 'Kinds')}") from None
+
+
+class AcceptLine:
+    def __init__(self, text: str) -> None:
+        """Raises ValueError with the reason."""
+        word, *glob = text.split(maxsplit=1) or [""]
+        self.text = text
+        self.kind = parse_kind(word.rstrip(":"))
+        if not glob:
+            raise ValueError(f"write KIND GLOB, such as '{self.kind} test_ops.py::*', not {text!r}")
+        first, *middle = map(re.escape, glob[0].strip().split("*"))
+        last = f".*{middle.pop()}" if middle else ""
+        # Atomic groups, so that a glob with many stars takes no longer than one with few.
+        self._pattern = re.compile(first + "".join(f"(?>.*?{part})" for part in middle) + last, re.DOTALL)
+
+    def matches(self, kind: str, names: Iterable[str | None]) -> bool:
+        return kind == self.kind and any(self._pattern.fullmatch(name) for name in names if name)
+
+
+class Acceptance:
+    def __init__(
+        self, lines: Sequence[str], ratchet: Ratchet | None = None, used: set[str] | None = None
+    ) -> None:
+        """`used` collects the lines that matched."""
+        self._lines = [AcceptLine(text) for text in lines]
+        self._ratchet = ratchet
+        self._used = set() if used is None else used
+
+    def applied(self, verdict: Verdict, cases: Cases, group: Group | None = None) -> Verdict:
+        """`cases` are the tests that it is about, or their whole sweep."""
+        if verdict.budget or verdict.kind in NEVER_ACCEPTED:
+            return verdict
+        named = [case for case in cases if case.nodeid == verdict.subject]
+        own = named or cases
+        if self._is_listed(verdict.kind, [*_names(verdict), *(case.sweep for case in named)]):
+            return accepted(verdict)
+        if any(verdict.kind in case.accepts for case in own):
+            unmarked = _of_unmarked_cases(verdict, own)
+            if unmarked is None:
+                return accepted(verdict)
+            verdict = unmarked
+        ratchet = self._ratchet
+        was_there = bool(ratchet and group and ratchet.had(group, verdict))
+
+        def is_known(container: Container) -> bool:
+            holder = container.last
+            if self._is_listed(verdict.kind, (container.name, holder.path, holder.group)):
+                return True
+            return was_there and bool(ratchet and group and ratchet.knows_holder(group, holder.group))
+
+        if _growing(verdict):
+            return _by_holders(verdict, is_known)
+        return accepted(verdict) if was_there else verdict
+
+    def _is_listed(self, kind: Kind, names: Sequence[str | None]) -> bool:
+        matching = {line.text for line in self._lines if line.matches(kind, names)}
+        self._used |= matching
+        return bool(matching)
+
+
+def accepted(verdict: Verdict) -> Verdict:
+    return replace(verdict, accepted=True, failed=False, accept_with=())
+
+
+def _names(verdict: Verdict) -> list[str | None]:
+    """Those that stand for the whole finding. A container stands only for its own part."""
+    names: list[str | None] = [verdict.subject]
+    if verdict.native:
+        names += [verdict.native.library, verdict.native.function]
+    if isinstance(verdict.evidence, Growth) and verdict.cause is Cause.CYCLE:
+        names.append(cycle_name(verdict.evidence.diagnosis))
+    return names if _growing(verdict) else [*names, verdict.holder]
+
+
+def _of_unmarked_cases(verdict: Verdict, cases: Cases) -> Verdict | None:
+    """What is left of the finding without the cases whose marker accepts it."""
+    unmarked = [case for case in cases if verdict.kind not in case.accepts]
+    if verdict.kind is not Kind.GROWTH:
+        worst = getattr(verdict.evidence, "test", None)
+        return verdict if any(case is worst for case in unmarked) else None
+    for left in growth_verdicts(verdict.subject, unmarked):
+        if (left.memory, left.cause) == (verdict.memory, verdict.cause):
+            return replace(left, failed=verdict.failed, worker=verdict.worker)
+    return None
+
+
+def _growing(verdict: Verdict) -> list[Container]:
+    """The main holder, and each other one that would be a finding by itself."""
+    if not isinstance(verdict.evidence, Growth) or not verdict.holder:
+        return []
+    containers = verdict.evidence.diagnosis.containers
+    others = (each for each in containers[1:] if each.cases >= FEWEST_CASES)
+    return [*containers[:1], *(each for each in others if each.bytes >= WORTH_SAYING[Cause.LIVE])]
+
+
+def _by_holders(verdict: Verdict, is_known: Callable[[Container], bool]) -> Verdict:
+    """Accepted if every holder is known, and otherwise about those that are not."""
+    assert isinstance(verdict.evidence, Growth)
+    growing = _growing(verdict)
+    unknown = tuple(container for container in growing if not is_known(container))
+    if not unknown:
+        return accepted(verdict)
+    if len(unknown) == len(growing):
+        return verdict
+    diagnosis = replace(
+        verdict.evidence.diagnosis, containers=unknown, partial=True, site=unknown[0].last.allocated_at
+    )
+    return located(replace(verdict, evidence=replace(verdict.evidence, diagnosis=diagnosis)), diagnosis)
+
+
+def with_lines_to_accept(verdict: Verdict) -> Verdict:
+    """For one that fails only under strict: the narrowest globs that stay the same from run to run."""
+    if not verdict.failed or verdict.budget or verdict.kind not in _STRICT:
+        return verdict
+    globs: list[str] = []
+    for each in (verdict, *verdict.also):
+        function = each.native and each.native.function
+        globs += [container.name for container in _growing(each)] or [function or each.subject]
+    return replace(verdict, accept_with=tuple(f"{verdict.kind} {glob}" for glob in dict.fromkeys(globs)))

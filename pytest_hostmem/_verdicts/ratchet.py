@@ -1,0 +1,225 @@
+"""Growth against a baseline: what it had may stay, and more is a regression.
+
+A cache is filled by whichever test comes first in its process. So a test that keeps what another one kept in the
+baseline, where that one now kept nothing or ran elsewhere, has only taken its turn.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from .._model.accuracy import SMALLEST_STEP
+from .._model.baseline import SavedCase
+from .._model.kinds import Cause, Kind
+from .._model.records import TestRecord
+from . import thresholds
+from .baseline import Baseline
+from .checks import allowance
+from .diagnosis import diagnose, located
+from .growth import growth_verdicts, is_leak
+from .saved import holders_of, identity, ran_to_its_end
+from .series import average
+from .steps import Cases, net_steps
+from .sweeps import WHOLE_RUN, Group
+from .verdict import MoreGrowth, MoreKept, Outlier, Verdict
+
+_SUMMED = ("host", "pinned", "gpu", "tmpfs")  # children's memory is sampled
+
+
+@dataclass(slots=True)
+class _Pair:
+    """A test, and itself in the baseline."""
+
+    test: TestRecord
+    saved: SavedCase | None
+    steps: Counter[str]
+    inherited: int = 0  # host memory that another test kept in the baseline
+
+    def before(self, memory: str) -> int:
+        return self.saved.growth.get(memory, 0) if self.saved else 0
+
+    def rise(self, memory: str) -> int:
+        return self.steps[memory] - self.before(memory) - (self.inherited if memory == "host" else 0)
+
+
+class Ratchet:
+    def __init__(self, baseline: Baseline, groups: Mapping[Group, Cases]) -> None:
+        self._baseline = baseline
+        self._pairs = {
+            group: [
+                _Pair(case, baseline.counterpart(case), steps)
+                for case, steps in zip(cases, net_steps(cases), strict=True)
+                if ran_to_its_end(case)
+            ]
+            for group, cases in groups.items()
+        }
+        self._keepers = [case for case in baseline.saved.cases if case.growth]
+        for process in _by_process(pair for pairs in self._pairs.values() for pair in pairs):
+            self._pass_on_caches(process)
+
+    def _pass_on_caches(self, process: Sequence[_Pair]) -> None:
+        kept_again = {
+            identity(p.saved) for p in process if p.saved and 2 * p.steps["host"] > p.before("host")
+        }
+        unclaimed: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        for case in self._keepers:
+            if "host" in case.growth and identity(case) not in kept_again:
+                bisect.insort(unclaimed[case.holders[:1]], case.growth["host"])
+        for pair in process:
+            step = pair.steps["host"]
+            margin = thresholds.SAME_BYTES * step
+            if step >= SMALLEST_STEP and pair.before("host") < margin:
+                sizes = unclaimed[holders_of(pair.test)[:1]]
+                index = bisect.bisect_left(sizes, step - margin)
+                if index < len(sizes) and sizes[index] <= step + margin:
+                    del sizes[index]
+                    pair.inherited = step
+
+    def _judged(self, pairs: Iterable[_Pair]) -> list[_Pair]:
+        """Not new tests, nor those with a word of their own on growth, nor those that have failed for it already."""
+        return [
+            pair
+            for pair in pairs
+            if pair.saved and "growth" not in (*pair.test.budgets, *pair.test.waived)
+            if pair.rise("host") < SMALLEST_STEP or not self._has_regressed(pair.test, "retained")
+        ]
+
+    def _has_regressed(self, test: TestRecord, figure: str) -> bool:
+        return any((c.figure, c.verdict) == (figure, "regressed") for c in self._baseline.changes(test))
+
+    def regressions(self) -> dict[Group, list[Verdict]]:
+        """Of each sweep that has any, and of the other sweeps together."""
+        found = {group: own for group in self._pairs if (own := list(self._of_sweep(group)))}
+        if summed := list(self._summed([group for group in self._pairs if group not in found])):
+            found[Group(WHOLE_RUN, None)] = summed
+        return found
+
+    # One sweep
+
+    def _of_sweep(self, group: Group) -> Iterator[Verdict]:
+        pairs = self._judged(self._pairs[group])
+        leaks = filter(is_leak, growth_verdicts(group.subject, [pair.test for pair in pairs]))
+        worst = {leak.memory: leak for leak in sorted(leaks, key=lambda leak: leak.total or 0)}
+        for memory, leak in worst.items():
+            excess = _excess(pairs, memory)
+            risen = sum(pair.rise(memory) >= SMALLEST_STEP for pair in pairs)
+            is_sure = (
+                leak.cause in (Cause.LIVE, Cause.CYCLE)
+                or risen >= thresholds.RISEN_SHARE * len(pairs)
+                or excess > _slack(pairs)
+            )
+            if excess >= _worth_saying(leak) and risen >= thresholds.FEWEST_CASES and is_sure:
+                before, after = sum(pair.before(memory) for pair in pairs), _kept(pairs, memory)
+                yield replace(
+                    leak,
+                    kind=Kind.REGRESSION,
+                    bytes=round((after - before) / len(pairs)),
+                    evidence=MoreGrowth(before, after, len(pairs), leak),
+                    failed=True,
+                    total=after - before,
+                    count=len(pairs),
+                    worker=group.lane,
+                )
+
+    def had(self, group: Group, verdict: Verdict) -> bool:
+        """Whether the baseline had this finding, and it is no worse."""
+        pairs = self._pairs.get(group, [])
+        if isinstance(verdict.evidence, Outlier):
+            changes = self._baseline.changes(verdict.evidence.test)
+            return any(change.figure == "peak" and change.verdict != "regressed" for change in changes)
+        if verdict.kind is Kind.CHURN:
+            before = self._baseline.saved.churn.get(verdict.subject)
+            budgets = pairs[0].test.budgets if pairs else {}
+            return before is not None and (verdict.total or 0) <= (allowance(budgets, before) or 0)
+        if not is_leak(verdict):
+            return False
+        memory, old = verdict.memory, [pair for pair in pairs if pair.saved]
+        if not any(pair.before(memory) or pair.inherited for pair in old):
+            return False
+        # A case that was added to a sweep with a known leak has that leak too.
+        granted = (len(pairs) - len(old)) * max(pair.before(memory) for pair in old)
+        return max(_excess(old, memory), _excess(pairs, memory, granted)) < _worth_saying(verdict)
+
+    def knows_holder(self, group: Group, holder: str) -> bool:
+        pairs = self._pairs[group]
+        known = {name for pair in pairs if pair.saved for name in pair.saved.holders}
+        inherited = {name for pair in pairs if pair.inherited for name in holders_of(pair.test)}
+        return not known or holder in known | inherited
+
+    # The whole run
+
+    def _summed(self, groups: Iterable[Group]) -> Iterator[Verdict]:
+        pairs = self._judged(pair for group in groups for pair in self._pairs[group])
+        for memory in _SUMMED:
+            moved = [pair for pair in pairs if abs(pair.steps[memory]) >= thresholds.SUMMED_STEP]
+            excess = sum(self._summed_excess(process, memory) for process in _by_process(moved))
+            if excess > _slack(moved):
+                yield _more_kept(pairs, moved, memory)
+
+    def _summed_excess(self, process: Sequence[_Pair], memory: str) -> float:
+        """What these tests keep beyond what they kept, and beyond all that their holders got in the baseline."""
+        by_holder: Counter[tuple[str, ...]] = Counter()
+        for pair in process:
+            by_holder[holders_of(pair.test)[:1]] += pair.steps[memory]
+        margin = 1 + _tolerance(process)
+        for case in self._keepers:
+            by_holder[case.holders[:1]] -= round(case.growth.get(memory, 0) * margin)
+        own = sum(pair.steps[memory] - pair.before(memory) for pair in process) - _slot(process, memory)
+        return max(min(own, (+by_holder).total()), 0)
+
+
+def _more_kept(pairs: Sequence[_Pair], moved: Sequence[_Pair], memory: str) -> Verdict:
+    rises = [(pair.test, pair.rise(memory)) for pair in moved if pair.rise(memory) >= thresholds.SUMMED_STEP]
+    rises.sort(key=lambda pair: -pair[1])
+    total = sum(rise for _, rise in rises)
+    before = sum(pair.before(memory) for pair in pairs)
+    diagnosis = diagnose([test for test, _ in rises], Cause.LIVE, total, memory=memory)
+    evidence = MoreKept(before, _kept(pairs, memory), tuple(rises), diagnosis)
+    verdict = Verdict(
+        Kind.REGRESSION, WHOLE_RUN, total, evidence, failed=True, total=total, count=len(rises), memory=memory
+    )
+    return located(verdict, diagnosis)
+
+
+def _by_process(pairs: Iterable[_Pair]) -> list[list[_Pair]]:
+    processes: dict[str | None, list[_Pair]] = defaultdict(list)
+    for pair in pairs:
+        processes[pair.test.worker].append(pair)
+    return list(processes.values())
+
+
+def _kept(pairs: Sequence[_Pair], memory: str) -> int:
+    steps = [[pair.steps[memory] for pair in process] for process in _by_process(pairs)]
+    return average([[step for step in own if abs(step) >= SMALLEST_STEP] for own in steps]).total
+
+
+def _excess(pairs: Sequence[_Pair], memory: str, granted: int = 0) -> float:
+    before = granted + sum(pair.before(memory) for pair in pairs)
+    inherited = sum(pair.inherited for pair in pairs) if memory == "host" else 0
+    slots = sum(_slot(process, memory) for process in _by_process(pairs))
+    return _kept(pairs, memory) - before * (1 + _tolerance(pairs)) - inherited - slots
+
+
+def _slot(process: Sequence[_Pair], memory: str) -> int:
+    """Cases that replace each other's value keep one of them in every process, and nothing if they have stopped."""
+    if memory != "host" or not any(
+        pair.test.kept and pair.test.kept.freed >= SMALLEST_STEP for pair in process
+    ):
+        return 0
+    saved = (pair.saved for pair in process if pair.saved)
+    return max([0, *(case.figures.get("retained", 0) - case.growth.get("host", 0) for case in saved)])
+
+
+def _tolerance(pairs: Sequence[_Pair]) -> float:
+    return max((p.test.budgets.get("tolerance", thresholds.TOLERANCE) for p in pairs), default=0)
+
+
+def _slack(pairs: Sequence[_Pair]) -> float:
+    return max((pair.test.budgets.get("slack", thresholds.SLACK) for pair in pairs), default=0)
+
+
+def _worth_saying(leak: Verdict) -> int:
+    return thresholds.WORTH_SAYING[leak.cause] if leak.cause else thresholds.WORTH_SAYING_OUTSIDE

@@ -1,0 +1,108 @@
+"""From the runs of a suite to what a baseline keeps of them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from .._model.accuracy import PEAK_ACCURACY, SMALLEST_STEP
+from .._model.baseline import SavedCase, SavedSuite
+from .._model.kinds import Kind
+from .._model.records import Run, TestRecord
+from .checks import lower_bound
+from .matching import hashable
+from .peaks import steady_peak
+from .steps import net_steps
+from .sweeps import grouped
+from .thresholds import UNCHANGED_WITHIN
+
+# Each with its memory. Children's is left out: it is sampled, so one run can miss a child that the next one sees.
+FIGURES = {"peak": "host", "retained": "host", "pinned_peak": "pinned", "gpu_peak": "gpu"}
+
+
+def saved_suite(runs: Sequence[Run]) -> SavedSuite:
+    """The runs may be repeats of one suite, its shards, or both."""
+    repeats: dict[Hashable, list[SavedCase]] = {}
+    churn: Counter[str] = Counter()
+    for run in runs:
+        for cases in grouped(run.tests).values():
+            for saved in map(_saved_case, cases, net_steps(cases)):
+                repeats.setdefault(identity(saved), []).append(saved)
+        for finding in run.findings:
+            if finding.kind == Kind.CHURN:
+                churn |= Counter({finding.subject: finding.total or 0})
+    return SavedSuite(
+        cases=tuple(map(largest, repeats.values())),
+        churn=dict(churn),
+        machine={key: value for run in runs for key, value in run.machine.items()},
+        libraries={key: value for run in runs for key, value in run.libraries.items()},
+        finished=all(run.finished for run in runs),
+    )
+
+
+def identity(case: SavedCase) -> Hashable:
+    return case.nodeid, case.rank, hashable(case.params)
+
+
+def _saved_case(test: TestRecord, steps: Mapping[str, int]) -> SavedCase:
+    case = SavedCase(test.nodeid, test.sweep, test.params, rank_of(test))
+    if not ran_to_its_end(test):
+        return case
+    return replace(
+        case,
+        figures=figures_of(test),
+        lower_bounds=tuple(figure for figure in FIGURES if lower_bound(test, figure)),
+        growth={memory: step for memory, step in steps.items() if step >= SMALLEST_STEP},
+        holders=holders_of(test),
+        sites=test.sites,
+    )
+
+
+def largest(repeats: Sequence[SavedCase]) -> SavedCase:
+    whole = [case for case in repeats if case.figures]
+    if len(whole) < 2:
+        return (whole or repeats)[0]
+    figures = _most(case.figures for case in whole)
+    least = {name: min(case.figures.get(name, most) for case in whole) for name, most in figures.items()}
+    spread = {name: most - least[name] for name, most in figures.items() if not is_same(most, least[name])}
+    return replace(
+        max(whole, key=lambda case: case.figures.get("live_peak", case.figures.get("peak", 0))),
+        figures=figures,
+        noise=_most([spread, *(case.noise for case in whole)]),
+        growth=_most(case.growth for case in whole),
+        holders=max(whole, key=lambda case: case.figures.get("retained", 0)).holders,
+    )
+
+
+def _most(tables: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    most: dict[str, int] = {}
+    for table in tables:
+        most |= {name: max(size, most.get(name, 0)) for name, size in table.items()}
+    return most
+
+
+def is_same(before: int, after: int) -> bool:
+    return abs(after - before) <= max(PEAK_ACCURACY, UNCHANGED_WITHIN * before)
+
+
+def ran_to_its_end(test: TestRecord) -> bool:
+    """A test that skipped or failed on its own did other work than one that passes."""
+    return (test.outcome in ("passed", "xpassed") or test.over_budget) and test.reached is None
+
+
+def rank_of(test: TestRecord) -> str | None:
+    """Ranks do different work, so each meets its own figures. xdist deals tests out anew in every run."""
+    return next((part for part in (test.worker or "").split("/") if part.startswith("rank")), None)
+
+
+def figures_of(test: TestRecord) -> dict[str, int]:
+    figures = {name: getattr(test, name) for name in FIGURES} | {"live_peak": steady_peak(test)}
+    return {name: max(size, 0) for name, size in figures.items() if size is not None}
+
+
+def holders_of(test: TestRecord) -> tuple[str, ...]:
+    sizes: Counter[str] = Counter()
+    for holder in test.holders:
+        sizes[holder.group] += holder.bytes
+    return tuple(group for group, size in sizes.most_common() if size >= SMALLEST_STEP)

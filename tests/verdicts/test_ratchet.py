@@ -1,0 +1,159 @@
+"""Growth against a baseline, both a saved run and the small file."""
+
+import random
+from dataclasses import replace
+
+import pytest
+from harness import MiB
+from records import case, holder, keeper, leak, run_of
+
+from pytest_hostmem._model.place import Site
+from pytest_hostmem._model.records import Kept, Policy
+from pytest_hostmem._report.judging import against, judge
+from pytest_hostmem._storage.baselines import baseline_text, load_baseline
+from pytest_hostmem._verdicts.baseline import Baseline
+from pytest_hostmem._verdicts.rounding import rounded
+from pytest_hostmem._verdicts.saved import saved_suite
+
+
+@pytest.fixture(params=["saved run", "small file"])
+def baseline(request, tmp_path):
+    def make(*tests):
+        run = judge(run_of(*tests))
+        if request.param == "saved run":
+            return Baseline(run)
+        (tmp_path / "b.json").write_text(baseline_text(rounded(saved_suite([run]))))
+        return load_baseline(tmp_path / "b.json")
+
+    return make
+
+
+def regressions(baseline, *tests):
+    findings = against(baseline, run_of(*tests)).findings
+    return {finding.subject.removeprefix("test_it.py::"): finding for finding in findings}
+
+
+def clean(name="test_x", cases=6):
+    return [keeper(f"{name}[{n}]", Kept()) for n in range(cases)]
+
+
+def dealt(tests, seed, workers=2):
+    tests = random.Random(seed).sample(tests, len(tests))
+    return [replace(test, worker=f"gw{n % workers}") for n, test in enumerate(tests)]
+
+
+def test_a_new_leak_inside_the_slack_is_a_regression_of_its_sweep(baseline):
+    (finding,) = regressions(baseline(*clean()), *leak(mib=1)).values()
+    assert (finding.subject, finding.failed, finding.holder) == ("test_it.py::test_x", True, "m.CACHE[5]")
+    assert (finding.bytes, finding.total) == (MiB, 6 * MiB)
+    assert finding.message.startswith("host memory grows by 1 MiB a case, and did not grow in the baseline")
+
+
+@pytest.mark.parametrize(("mib", "fails"), [(2, False), (4, False), (4.9, False), (6, True), (8, True)])
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_known_leak_fails_only_when_it_is_larger(baseline, mib, fails, workers):
+    now = dealt(leak(mib=mib, cases=12), 0, workers)[:9]
+    assert list(regressions(baseline(*leak(mib=4, cases=12)), *now)) == ["test_x"] * fails
+
+
+def test_new_tests_fail_nothing(baseline):
+    assert not regressions(baseline(*clean()), *clean(), *leak("test_new", mib=64))
+    assert not regressions(baseline(*clean()), *clean(), *leak(cases=12)[6:])
+
+
+@pytest.mark.parametrize("fields", [{"waived": ("growth",)}, {"budgets": {"growth": 9 * MiB}}])
+def test_a_sweep_with_its_own_word_on_growth_is_left_to_it(baseline, fields):
+    assert not regressions(baseline(*clean()), *leak(**fields))
+
+
+def test_cases_that_fail_by_themselves_do_not_fail_their_sweep_again(baseline):
+    assert list(regressions(baseline(*clean()), *leak(mib=64))) == [f"test_x[{n}]" for n in range(6)]
+
+
+def test_a_little_in_each_of_many_sweeps_is_a_regression_of_the_run(baseline):
+    before = [test for n in range(12) for test in clean(f"test_{n}", 2)]
+    now = [test for n in range(12) for test in leak(f"test_{n}", cases=2, mib=1)]
+    assert not regressions(baseline(*before), *now[:12])
+    for tests in (now, dealt(now, 1)):
+        (finding,) = regressions(baseline(*before), *tests).values()
+        assert (finding.subject, finding.bytes) == ("the run", 24 * MiB)
+        assert "held by m.CACHE" in finding.message
+
+
+def filler(name, mib=100, root="m.MODEL"):
+    return keeper(name, Kept(live=mib * MiB), peak_mib=mib + 10, holders=(holder(root, mib=mib),))
+
+
+def test_a_cache_may_be_filled_by_another_test_and_in_every_worker(baseline):
+    saved = baseline(filler("a"), keeper("b", Kept(), peak_mib=10))
+    assert not regressions(saved, filler("b"))
+    assert not regressions(saved, filler("b"), keeper("a", Kept(), peak_mib=10))
+    assert not regressions(saved, *dealt([filler("a"), filler("b")], 0))
+    assert list(regressions(saved, filler("a"), filler("b"))) == ["the run"]
+    assert list(regressions(saved, filler("b", root="m.OTHER"))) == ["b"]
+
+
+def test_two_sweeps_may_share_a_cache_but_not_a_leak(baseline):
+    saved = baseline(*leak("test_a"), *clean("test_b"))
+    assert not regressions(saved, *leak("test_b"), *clean("test_a"))
+    assert list(regressions(saved, *leak("test_a"), *leak("test_b"))) == ["test_b"]
+    assert list(regressions(saved, *leak("test_b", root="m.OTHER"))) == ["test_b"]
+
+
+def test_a_slot_that_becomes_a_leak_is_a_regression(baseline):
+    slot = [replace(each, kept=replace(each.kept, freed=8 * MiB * bool(n))) for n, each in enumerate(leak())]
+    assert not regressions(baseline(*slot), *slot)
+    assert list(regressions(baseline(*slot), *leak())) == ["test_x"]
+
+
+def test_the_live_peak_is_compared_where_both_runs_have_it(baseline):
+    saved = baseline(case("t", 48, live_peak=48 * MiB))
+    assert not regressions(saved, case("t", 80, live_peak=48 * MiB))
+    assert regressions(saved, case("t", 80, live_peak=80 * MiB))["t"].message.startswith(
+        "live host peak 80 MiB, up from 48 MiB"
+    )
+    assert regressions(saved, case("t", 200))["t"].bytes == 152 * MiB
+
+
+def test_what_a_private_pool_lends_counts_beside_the_live_peak(baseline):
+    pool = Site("compute", 200 * MiB, "t.py", 3, "table.sort()", approximate=True)
+    found = regressions(baseline(case("t", 1, live_peak=MiB)), case("t", 201, live_peak=MiB, sites=(pool,)))
+    assert found["t"].site.code == "table.sort()"
+
+
+def test_the_site_that_grew_is_named_and_not_one_that_moved_or_was_reworded(baseline):
+    def sites(shift, make, check):
+        return Site("input", 256 * MiB, "t.py", 5 + shift, make), Site(
+            "copy", check * MiB, "t.py", 9 + shift, "f(a)"
+        )
+
+    saved = baseline(case("t", 288, sites=sites(0, "make(n)", 32)))
+    finding = regressions(saved, case("t", 416, sites=sites(3, "make(rows)", 160)))["t"]
+    assert [line.split() for line in finding.message.splitlines()[1:]] == [
+        ["copy", "+128", "MiB", "t.py:12", "f(a)"]
+    ]
+
+
+def strictly(baseline, *tests):
+    return judge(run_of(*tests, policy=Policy(strict=True)), baseline)
+
+
+def states(run):
+    return sorted((f.kind, "fails" if f.failed else "accepted" * f.accepted) for f in run.findings)
+
+
+def test_strict_accepts_what_the_baseline_had_until_it_gets_worse(baseline):
+    saved = baseline(*leak())
+    same = strictly(saved, *leak(cases=9))
+    assert states(same) == states(judge(same)) == [("growth", "accepted")]
+    assert states(strictly(saved, *leak(mib=12))) == [("growth", "fails"), ("regression", "fails")]
+    assert states(strictly(saved, *leak(root="m.OTHER"))) == [("growth", "fails")]
+    assert states(strictly(saved, *leak("test_new", root="m.NEW"))) == [("growth", "fails")]
+
+
+def test_strict_accepts_an_outlier_that_the_baseline_had(baseline):
+    def sweep(odd):
+        return [case(f"t[{n}]", odd if n == 3 else 32, params={"n": n}, factors={"n": n}) for n in range(9)]
+
+    assert states(strictly(baseline(*sweep(200)), *sweep(200))) == [("outlier", "accepted")]
+    assert states(strictly(baseline(*sweep(200)), *sweep(400))) == [("outlier", "fails")]
