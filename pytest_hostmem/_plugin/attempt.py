@@ -19,7 +19,7 @@ from .._model.accuracy import PEAK_ACCURACY
 from .._model.records import TestRecord
 from .._verdicts.checks import allowance
 from .._verdicts.sweeps import subject_of
-from .markers import parameters_of
+from .cases import Case
 from .parameters import factors, plain
 from .verdict_delivery import HeldReport, is_strict_xpass
 from .watch import Watch
@@ -35,20 +35,16 @@ _PEER_MARKERS = ("limit_memory", "limit_leaks", "limit_leaked_objects")
 _OWN_TRACING = re.compile(r"\b(import|from)\b.*\b(memray|tracemalloc|cProfile)\b|\b[gs]etprofile\b")
 
 
-def sweep_of(nodeid: str) -> str:
-    file, separator, name = nodeid.partition("::")
-    return sys.intern(file + separator + name.partition("[")[0])
-
-
 @dataclass(slots=True, eq=False, repr=False)
 class Attempt:
     item: pytest.Item
-    sweep: str
+    case: Case
     sections: int  # the captured output that earlier attempts left
     request: Request | None = None
     watch: Watch | None = None
     window: Window | None = None
     budgets: dict[str, float | None] = field(default_factory=dict)
+    accepts: tuple[str, ...] = ()
     outcome: str = "passed"
     call_report: pytest.TestReport | None = None
     held: HeldReport | None = None
@@ -95,19 +91,20 @@ class Attempt:
 
     def blank_record(self, worker: str | None) -> functools.partial[TestRecord]:
         """The record without its figures."""
-        parameters = parameters_of(self.item)
+        parameters = self.case.parameters
         budgets = {key: value for key, value in self.budgets.items() if value is not None}
         expected = budgets.get("expected")
         return functools.partial(
             TestRecord,
-            nodeid=self.item.nodeid,
-            sweep=self.sweep,
+            nodeid=self.case.nodeid,
+            sweep=self.case.sweep,
             outcome=self.outcome,
             worker=worker,
             expected=None if expected is None else round(expected),
             allowed=allowance(budgets),
             budgets=budgets,
             waived=tuple(key for key, value in self.budgets.items() if value is None),
+            accepts=self.accepts,
             params={name: plain(value) for name, value in parameters.items()},
             factors=factors(parameters),
             reached=self.watch.reached if self.watch else None,
@@ -120,7 +117,7 @@ def request_for(attempt: Attempt, keys: set[str]) -> Request:
     item = attempt.item
     from_body = "hostmem" in getattr(item, "fixturenames", ())
     return Request(
-        group=subject_of(item.nodeid, attempt.sweep),
+        group=subject_of(attempt.case.nodeid, attempt.case.sweep),
         budgets=keys,
         is_careful=bool(keys) or from_body,
         device=_device_needs(item, keys, from_body=from_body),

@@ -21,7 +21,8 @@ from .._report.terminal import describe
 from .._storage.entries import Start
 from .._verdicts.processes import weighs_on_later_tests
 from . import markers
-from .attempt import Attempt, request_for, sweep_of
+from .attempt import Attempt, request_for
+from .cases import case_of
 from .guard import GuardedMeter
 from .publisher import ATTRIBUTE, Publisher
 from .references import captured_bytes, drop_frames, recorded_warnings
@@ -79,12 +80,13 @@ class Runner:
     def _set_budgets(self, attempt: Attempt, keys: dict[str, Any]) -> None:
         try:
             attempt.budgets |= markers.resolve(keys, attempt.item)
+            attempt.accepts += markers.accepted_kinds(keys)
             return
         except markers.BadBudget as error:
             message = f"hostmem: {error}"
         if not self._settings.policy.report_only:
             pytest.fail(message, pytrace=False)
-        self._publisher.warn(f"{attempt.sweep}: {message}")
+        self._publisher.warn(f"{attempt.case.sweep}: {message}")
 
     # Tests
 
@@ -94,13 +96,15 @@ class Runner:
         self._abandon_attempt()
         guard, settings = self._guard, self._settings
         guard.ensure_started()
-        attempt = self._attempt = Attempt(item, sweep_of(item.nodeid), len(item._report_sections))
+        attempt = self._attempt = Attempt(item, case_of(item), len(item._report_sections))
         if self._to_release is not None:
             guard.start_afresh(collect=self._to_release >= 4 * MiB)
             self._to_release = None
         guard.roots.current = item
         with guard.step():
-            self._publisher.note(Start(item.nodeid, attempt.sweep, system.wall_time(system.now())))
+            self._publisher.note(
+                Start(attempt.case.nodeid, attempt.case.sweep, system.wall_time(system.now()))
+            )
             keys = {
                 key for key, value in markers.declared(item, settings.budgets).items() if value is not None
             }
@@ -193,6 +197,7 @@ class Runner:
                 self._keepers.append(record)
             fails = attempt.may_be_failed and not settings.policy.report_only
             regression = next((each for each in findings if each.kind == "regression"), None)
+            findings = [each for each in findings if not each.accepted]
             if findings and fails and report is not None:
                 fail(attempt.item, report, "\n".join(line for each in findings for line in describe(each)))
                 outcome = "failed" if report.failed else "xfailed"

@@ -128,3 +128,16 @@ def test_a_real_run_passes_with_the_line_that_it_printed(suite):
         result = suite.measure("--hostmem-strict", *args)
         assert (result.code, result.finding("growth")["accepted"]) == (0, True)
         assert ("'churn gone.py::*' matches nothing" in result.out) == is_whole
+
+
+def test_the_marker_in_a_real_run(suite):
+    suite.write(LEAKING.format(marker="@pytest.mark.hostmem(accept=['growth', 'churn'])"))
+    assert suite.measure("--hostmem-strict").counts == {"passed": 4}
+
+
+def test_an_unknown_kind_gives_the_nearest(suite):
+    suite.write(LEAKING.format(marker="@pytest.mark.hostmem(accept='grwoth')"))
+    assert "unknown kind 'grwoth'. Did you mean 'growth'?" in suite.measure().out
+    for line, cause in (("outliers *", "Did you mean 'outlier'?"), ("growth", "write KIND GLOB")):
+        result = suite.pytest("--hostmem", "-o", f"hostmem_accept={line}")
+        assert result.code == pytest.ExitCode.USAGE_ERROR and cause in result.out

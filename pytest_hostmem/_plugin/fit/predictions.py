@@ -16,7 +16,7 @@ from ..._storage.files import UnreadableRun
 from ..._storage.folders import latest_journal
 from ..._storage.journal import read_journal
 from .. import markers
-from ..attempt import sweep_of
+from ..cases import case_of
 from ..parameters import factors, plain
 from ..settings import Settings
 
@@ -65,10 +65,10 @@ class Predictor:
         return _from_marker(item) or self._from_experience(item)
 
     def _from_experience(self, item: pytest.Item) -> Prediction | None:
-        sweep, parameters = sweep_of(item.nodeid), markers.parameters_of(item)
+        nodeid, sweep, parameters = case_of(item)
         if self._history.knows(sweep):
             values = {name: plain(value) for name, value in parameters.items()}
-            if earlier := self._history.case(sweep, item.nodeid, values):
+            if earlier := self._history.case(sweep, nodeid, values):
                 return earlier
         learned = self._model(sweep, factors(parameters)) if parameters else None
         return None if learned is None else Prediction(learned, "model")
