@@ -20,8 +20,8 @@ from .._model.records import TestRecord
 from .._verdicts.checks import allowance
 from .._verdicts.sweeps import subject_of
 from .cases import Case
+from .compat import is_strict_xpass
 from .parameters import factors, plain
-from .verdict_delivery import HeldReport, is_strict_xpass
 from .watch import Watch
 
 _DRIVER_KEYS = {"pinned_allocations", "pageable_readback"}
@@ -47,7 +47,7 @@ class Attempt:
     accepts: tuple[str, ...] = ()
     outcome: str = "passed"
     call_report: pytest.TestReport | None = None
-    held: HeldReport | None = None
+    is_judged: bool = False  # a verdict can fail it
     raised: bool = False
     tracebacks: list[TracebackType] = field(default_factory=list)
     ended_fixtures: list[int] = field(default_factory=list)  # what each wide one that ended here had retained

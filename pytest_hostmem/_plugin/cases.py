@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from .compat import parametrize_values
 from .static import class_attribute
 
 _MOST_WRAPPERS = 16  # `__wrapped__` can lead in a circle
@@ -33,8 +34,7 @@ class _Generated(NamedTuple):
 def case_of(item: pytest.Item) -> Case:
     file, separator, name = item.nodeid.partition("::")
     file = (file or _module_path(item)) + separator
-    callspec = getattr(item, "callspec", None)
-    parameters, sweep = callspec.params if callspec else {}, name.partition("[")[0]
+    parameters, sweep = parametrize_values(item), name.partition("[")[0]
     try:
         if made := _generated(item):
             parameters = {**_arguments(made, is_method="::" in sweep), **parameters}

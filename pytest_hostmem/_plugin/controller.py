@@ -8,7 +8,7 @@ import os
 import platform
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
@@ -27,9 +27,6 @@ from .publisher import ATTRIBUTE
 from .selection import is_whole_suite
 from .settings import Settings
 from .sweep_failures import SweepEnds, log_failure
-
-if TYPE_CHECKING:
-    from _pytest.terminal import TerminalReporter
 
 
 class Controller:
@@ -159,7 +156,9 @@ class Controller:
                         "warning: that replaced the baseline, so the next run will accept what grew"
                     )
 
-    def pytest_terminal_summary(self, terminalreporter: TerminalReporter, config: pytest.Config) -> None:
+    def pytest_terminal_summary(
+        self, terminalreporter: pytest.TerminalReporter, config: pytest.Config
+    ) -> None:
         run = self._judged
         if run is None or not (run.tests or run.findings or run.warnings or self._written):
             return

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING
 
 import pytest
 
 from .._report.text import printable
 from .._storage.folders import take_deaths
-
-if TYPE_CHECKING:
-    from _pytest.terminal import TerminalReporter
 
 
 class DeathNotices:
@@ -32,6 +28,6 @@ class DeathNotices:
                 )
 
     @pytest.hookimpl(trylast=True)
-    def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         for line in self._lines:
             terminalreporter.write_line(line, yellow=True)

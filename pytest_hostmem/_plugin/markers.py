@@ -12,6 +12,7 @@ from .._model.budgets import BUDGETS, Unit
 from .._model.sizes import parse_size, suggest
 from .._verdicts.acceptance import parse_kind
 from .cases import case_of
+from .compat import fixture_values
 
 ACCEPT = "accept"
 
@@ -90,7 +91,7 @@ def _number(key: str, value: object) -> float:
 
 def _call(key: str, model: Callable[..., object], item: pytest.Item) -> object:
     parameters = parameters_of(item)
-    offered = {**parameters, **(getattr(item, "funcargs", None) or {})}
+    offered = {**parameters, **fixture_values(item)}
     try:
         signature = inspect.signature(model).parameters.values()
     except (TypeError, ValueError) as error:

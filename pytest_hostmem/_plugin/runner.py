@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -20,15 +21,15 @@ from .._report.judging import judge_test
 from .._report.terminal import describe
 from .._storage.entries import Start
 from .._verdicts.processes import weighs_on_later_tests
-from . import markers
+from . import compat, markers
 from .attempt import Attempt, request_for
 from .cases import case_of
 from .guard import GuardedMeter
 from .publisher import ATTRIBUTE, Publisher
-from .references import captured_bytes, drop_frames, recorded_warnings
+from .references import drop_frames
 from .scopes import ScopeHooks
 from .settings import Settings
-from .verdict_delivery import HeldReport, fail, is_strict_xpass
+from .verdict_delivery import VerdictDelivery
 from .watch import Watch
 
 _UNWATCHED = contextlib.nullcontext()
@@ -55,6 +56,7 @@ class Runner:
         self._guard = GuardedMeter(session, settings, publisher)
         self._attempt: Attempt | None = None
         session.config.pluginmanager.register(ScopeHooks(self._guard, publisher, lambda: self._attempt))
+        self._delivery = VerdictDelivery(session.config, self._may_fail, publisher.warn)
         self._has_limit = settings.policy.limit is not None
         if self._has_limit and self._guard.meter:
             with self._guard.step():
@@ -96,7 +98,7 @@ class Runner:
         self._abandon_attempt()
         guard, settings = self._guard, self._settings
         guard.ensure_started()
-        attempt = self._attempt = Attempt(item, case_of(item), len(item._report_sections))
+        attempt = self._attempt = Attempt(item, case_of(item), len(compat.captured_output(item)))
         if self._to_release is not None:
             guard.start_afresh(collect=self._to_release >= 4 * MiB)
             self._to_release = None
@@ -123,9 +125,12 @@ class Runner:
         attempt.budgets |= from_fixtures
         could_fail = attempt.budgets or self._judges_all or "hostmem" in getattr(item, "fixturenames", ())
         if could_fail and not settings.policy.report_only:
-            attempt.held = HeldReport(
-                item, lambda report: report is attempt.call_report and attempt.may_be_failed
-            )
+            attempt.is_judged = True
+            self._delivery.prepare()
+
+    def _may_fail(self, report: pytest.TestReport) -> bool:
+        attempt = self._attempt
+        return bool(attempt and attempt.is_judged and report is attempt.call_report and attempt.may_be_failed)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -144,8 +149,7 @@ class Runner:
                 self._conclude(attempt, raised=call.excinfo is not None)
             if lines := self._publisher.take_undelivered():
                 setattr(report, ATTRIBUTE, lines)
-            if attempt.held:
-                attempt.held.release()
+            self._delivery.release(item)
         elif call.excinfo is not None:
             self._guard.resume()
         return report
@@ -154,14 +158,14 @@ class Runner:
         item, roots = attempt.item, self._guard.roots
         self._guard.resume()
         # pytest drops the fixtures' values a moment later. Wide ones stay until then: they are not this test's.
-        values = getattr(item, "funcargs", None) or {}
+        values = compat.fixture_values(item)
         for name in [name for name in values if name != "request" and not roots.is_wide(name)]:
             values[name] = None
         leftovers = Leftovers(
             drop_frames=functools.partial(drop_frames, attempt.tracebacks) if attempt.raised else None,
             holds_traceback=raised,
-            output=captured_bytes(item, attempt.sections),
-            warnings=recorded_warnings(),
+            output=sum(map(sys.getsizeof, compat.captured_output(item, attempt.sections))),
+            warnings=compat.recorded_warnings(),
             roots_changed=bool(attempt.ended_fixtures),
             retained_budget=attempt.budgets.get("retained"),
         )
@@ -199,7 +203,8 @@ class Runner:
             regression = next((each for each in findings if each.kind == "regression"), None)
             findings = [each for each in findings if not each.accepted]
             if findings and fails and report is not None:
-                fail(attempt.item, report, "\n".join(line for each in findings for line in describe(each)))
+                message = "\n".join(line for each in findings for line in describe(each))
+                self._delivery.fail(attempt.item, report, message)
                 outcome = "failed" if report.failed else "xfailed"
                 record = dataclasses.replace(record, outcome=outcome, over_budget=True)
             elif attempt.watch and attempt.watch.interrupted:  # during setup
@@ -208,7 +213,7 @@ class Runner:
                 self._publisher.send(
                     dataclasses.replace(regression, failed=record.over_budget and record.outcome == "failed")
                 )
-        if report is not None and is_strict_xpass(report):
+        if report is not None and compat.is_strict_xpass(report):
             record = dataclasses.replace(record, outcome="failed")
         return record
 
@@ -226,8 +231,8 @@ class Runner:
     def _abandon_attempt(self) -> None:
         """For a test that never reached its teardown, as after Ctrl-C."""
         attempt, self._attempt = self._attempt, None
-        if attempt and attempt.held:
-            attempt.held.release()
+        if attempt:
+            self._delivery.release(attempt.item)
         self._guard.abandon_all()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

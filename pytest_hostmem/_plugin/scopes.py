@@ -16,15 +16,14 @@ from .._model.records import ScopeRecord, TestRecord
 from .._model.sizes import KiB, MiB
 from .._storage.entries import Collected, Collecting
 from .attempt import Attempt
+from .compat import fixture_graph, fixture_name, fixture_result
 from .guard import GuardedMeter
 from .markers import parameters_of
 from .publisher import Publisher
-from .references import fixture_name
 
 _WORTH_RECORDING = 256 * KiB
-_WORTH_A_SEARCH = (
-    24 * MiB
-)  # nearly every file keeps a little, and a search after each would take quadratic time
+# Nearly every file keeps a little, and a search after each would take quadratic time.
+_WORTH_A_SEARCH = 24 * MiB
 
 
 class ScopeHooks:
@@ -83,7 +82,7 @@ class ScopeHooks:
                 record = _scope_record(
                     figures, request.scope, *_who_requested(fixturedef.argname, attempt.item)
                 )
-                if record and fixturedef.cached_result and fixturedef.cached_result[2] is None:
+                if record and (result := fixture_result(fixturedef)) and not result.has_raised:
                     self._publisher.send(record)
                 if figures.retained or figures.warmup or figures.gpu_peak:
                     guard.start_afresh()
@@ -131,23 +130,17 @@ def _parameter_roots(collected: list[Any]) -> list[tuple[str, object]]:
 
 def _who_requested(name: str, item: pytest.Item) -> tuple[tuple[str, ...], str | None]:
     """The fixtures between this one and the test, then the test; and the autouse fixture that began it, if any."""
-    info = getattr(item, "_fixtureinfo", None)
-    if info is None:
-        return (item.nodeid,), None
-    asked = {*info.argnames, *(used for mark in item.iter_markers("usefixtures") for used in mark.args)}
+    graph = fixture_graph(item)
+    asked = {*graph.arguments, *(used for mark in item.iter_markers("usefixtures") for used in mark.args)}
     asked.update(item.config.getini("usefixtures"))
-    chains = collections.deque(
-        [first] for first in sorted(info.initialnames, key=lambda first: first not in asked)
-    )
+    chains = collections.deque([root] for root in sorted(graph.roots, key=lambda root: root not in asked))
     seen = set()
     while chains:
         chain = chains.popleft()
         if chain[0] == name:
-            return (*chain[1:], item.nodeid), None if chain[-1] in asked or chain[-1].startswith(
-                "_"
-            ) else chain[-1]
+            is_autouse = chain[-1] not in asked and not chain[-1].startswith("_")
+            return (*chain[1:], item.nodeid), chain[-1] if is_autouse else None
         if chain[0] not in seen:
             seen.add(chain[0])
-            definitions = info.name2fixturedefs.get(chain[0], ())
-            chains.extend([needed, *chain] for definition in definitions for needed in definition.argnames)
+            chains.extend([needed, *chain] for needed in graph.needs.get(chain[0], ()))
     return (item.nodeid,), None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import pytest
 
@@ -13,6 +13,7 @@ from .._report.terminal import describe
 from .._report.text import printable
 from .._verdicts.sweeps import WHOLE_RUN, Group, subject_of
 from .cases import case_of
+from .compat import tell_last_failed, tell_stepwise
 
 
 class SweepEnds:
@@ -62,15 +63,12 @@ def log_failure(
     hooks.pytest_runtest_logfinish(nodeid=nodeid, location=reports[0].location)
 
     # --lf must rerun the cases, and not look for a test that does not exist.
-    last_failed: Any = session.config.pluginmanager.get_plugin("lfplugin")
-    if last_failed is not None:
-        last_failed.pytest_runtest_logreport(_report(nodeid, "call"))
-        for case in cases:
-            last_failed.pytest_runtest_logreport(_report(case, "call", "its sweep failed"))
+    tell_last_failed(session.config, _report(nodeid, "call"))
+    for case in cases:
+        tell_last_failed(session.config, _report(case, "call", "its sweep failed"))
     # Likewise --sw must go on from the first case, unless it was told to skip this failure.
-    stepwise: Any = session.config.pluginmanager.get_plugin("stepwiseplugin")
-    if stepwise is not None and session.shouldstop and not was_stopping:
-        stepwise.pytest_runtest_logreport(_report(cases[0], "call", "its sweep failed"))
+    if session.shouldstop and not was_stopping:
+        tell_stepwise(session.config, _report(cases[0], "call", "its sweep failed"))
 
 
 def _report(

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import pytest
-from _pytest.skipping import evaluate_skip_marks
 
 from ..._fit.history import History, Prediction
 from ..._fit.policy import HEADROOM
@@ -15,7 +14,7 @@ from ..._model.records import Run
 from ..._storage.files import UnreadableRun
 from ..._storage.folders import latest_journal
 from ..._storage.journal import read_journal
-from .. import markers
+from .. import compat, markers
 from ..cases import case_of
 from ..parameters import factors, plain
 from ..settings import Settings
@@ -93,6 +92,6 @@ def _resolved(key: str, value: object, item: pytest.Item) -> int | None:
 
 def will_be_skipped(item: pytest.Item) -> bool:
     try:
-        return evaluate_skip_marks(item) is not None
+        return compat.is_marked_to_skip(item)
     except (Exception, pytest.fail.Exception):
         return True  # or fail in its setup, which takes no memory either

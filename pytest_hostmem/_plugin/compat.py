@@ -1,0 +1,116 @@
+"""Everything that the plugin knows of pytest beyond its documented API.
+
+tests/plugin/test_compat.py has a test for each function, which fails when a release of pytest changes it.
+"""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pytest
+from _pytest.skipping import evaluate_skip_marks
+
+_NODE_ATTRIBUTES = frozenset(
+    "name parent config session path fspath keywords own_markers extra_keyword_matches stash user_properties "  # noqa: SIM905
+    "location originalname callspec fixturenames funcargs".split()
+)
+
+# Tests
+
+
+def parametrize_values(item: pytest.Item) -> Mapping[str, object]:
+    callspec = getattr(item, "callspec", None)
+    return callspec.params if callspec else {}
+
+
+def captured_output(item: pytest.Item, first: int = 0) -> list[str]:
+    """A text for each phase and stream, those of earlier attempts first."""
+    return [text for _, _, text in item._report_sections[first:]]
+
+
+def instance_of(item: pytest.Item) -> object:
+    """Of a test's class, while pytest has one. `item.instance` would make a new one where it has dropped it."""
+    return getattr(vars(item).get("_obj"), "__self__", vars(item).get("_instance"))
+
+
+def added_attributes(item: pytest.Item) -> Iterator[tuple[str, object]]:
+    """Those that pytest did not set."""
+    return (
+        (name, value) for name, value in vars(item).items() if name[0] != "_" and name not in _NODE_ATTRIBUTES
+    )
+
+
+def is_marked_to_skip(item: pytest.Item) -> bool:
+    """It raises what the test's setup would, if a condition is wrong."""
+    return evaluate_skip_marks(item) is not None
+
+
+def recorded_warnings() -> object:
+    """The list that pytest records this test's warnings in. It lives until after the teardown's report."""
+    return getattr(getattr(warnings, "_showwarnmsg_impl", None), "__self__", None)
+
+
+# Fixtures
+
+
+def fixture_values(item: pytest.Item) -> dict[str, object]:
+    """pytest's own dict, which it drops just after the teardown's report."""
+    return getattr(item, "funcargs", None) or {}
+
+
+class FixtureResult(NamedTuple):
+    value: object
+    has_raised: bool
+
+
+def fixture_result(fixture: pytest.FixtureDef[Any]) -> FixtureResult | None:
+    """`None` before its setup and after its teardown."""
+    cached = fixture.cached_result
+    return None if cached is None else FixtureResult(cached[0], cached[2] is not None)
+
+
+class FixtureGraph(NamedTuple):
+    arguments: Sequence[str]  # the test's own
+    roots: Sequence[str]  # those, and what `autouse` and `usefixtures` add
+    needs: Mapping[str, Sequence[str]]  # each fixture's arguments
+
+
+def fixture_graph(item: pytest.Item) -> FixtureGraph:
+    info = getattr(item, "_fixtureinfo", None)
+    if info is None:
+        return FixtureGraph((), (), {})
+    needs = {
+        name: [argument for definition in definitions for argument in definition.argnames]
+        for name, definitions in info.name2fixturedefs.items()
+    }
+    return FixtureGraph(info.argnames, info.initialnames, needs)
+
+
+def fixture_name(name: str) -> str:
+    """pytest wraps setUpClass and its kin in fixtures with made-up names."""
+    return re.sub(r"^_(?:unittest|xunit)_(\w+?)_fixture_(.+)", r"\2.\1", name)
+
+
+# Reports
+
+
+def is_strict_xpass(report: pytest.TestReport) -> bool:
+    return isinstance(report.longrepr, str) and report.longrepr.startswith("[XPASS(strict)]")
+
+
+def tell_last_failed(config: pytest.Config, report: pytest.TestReport) -> None:
+    """Logs a report to --lf's plugin alone."""
+    _tell(config, "lfplugin", report)
+
+
+def tell_stepwise(config: pytest.Config, report: pytest.TestReport) -> None:
+    """Logs a report to --sw's plugin alone."""
+    _tell(config, "stepwiseplugin", report)
+
+
+def _tell(config: pytest.Config, name: str, report: pytest.TestReport) -> None:
+    if (plugin := config.pluginmanager.get_plugin(name)) is not None:
+        plugin.pytest_runtest_logreport(report)
