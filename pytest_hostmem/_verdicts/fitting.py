@@ -73,7 +73,11 @@ def fit_sweep(cases: Sequence[TestRecord], *, closely: bool = False) -> SweepFit
             trend = best_product(own, options, accuracy) if own else single
         found = [trend.terms, *_of_sites(sample, options, accuracy), single.terms]
         fits += filter(None, [best_sum(points, _candidates(found, options, points), accuracy)])
-    for fit in sorted(fits, key=lambda fit: fit.score):
+    constant = best_product(points, {}, accuracy)
+    predicted = [trend.predict(point.factors) for point in points]
+    if max(predicted) < thresholds.FIT_RANGE * min(predicted):
+        trend = constant
+    for fit in sorted([*fits, constant], key=lambda fit: fit.score):
         if _is_good(candidate := replace(blank, fit=fit), cases):
             return candidate
     fallback = None if closely else _flat(blank, cases) or _ceiling(replace(blank, fit=trend), cases)

@@ -72,6 +72,12 @@ def test_separate_extents_become_a_shape():
     assert formula(run) == "3 * nbytes((rows, cols), dtype)"
 
 
+@pytest.mark.parametrize(("fixed", "expected"), [(0, "lambda dtype: nbytes(8 * 2**20, dtype)"), (400, '"416 MiB"')])
+def test_a_sweep_of_dtypes_alone(fixed, expected):
+    run = sweep(lambda dtype, seed: {"f()": fixed * MiB + nbytes(8 * MiB, dtype)}, dtype=DTYPES, seed=range(4))
+    assert run.models[0].marker == f"@pytest.mark.hostmem(expected={expected})"
+
+
 def test_an_all_gather_with_a_float64_comparison():
     def sites(shape, dtype, devices):
         own = nbytes(shape, dtype)
