@@ -79,7 +79,7 @@ class Acceptance:
             holder = container.last
             if self._is_listed(verdict.kind, (container.name, holder.path, holder.group)):
                 return True
-            return was_there and bool(ratchet and group and ratchet.knows_holder(group, holder.group))
+            return was_there and bool(ratchet and group and ratchet.knows_holder(group, container))
 
         if _growing(verdict):
             return _by_holders(verdict, is_known)

@@ -93,7 +93,7 @@ def _product(product: Product, case: TestRecord) -> str:
     dtype = dtypes[0].factor.removeprefix(DTYPE)[1:-1] if dtypes else None
     if extents and not dtype and (seen := _dtype_in_sites(product, extents, case)):
         dtype, slope = seen[0], slope / seen[1]
-    if dtype and len(terms) == 1:
+    if dtypes and len(terms) == 1:
         return f"nbytes({_scale(slope).removesuffix(' * ') or 1}, {dtype})"
     if not extents or not dtype:
         return _scale(slope) + plain_expression(terms)

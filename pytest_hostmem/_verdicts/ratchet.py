@@ -24,7 +24,7 @@ from .saved import holders_of, identity, ran_to_its_end
 from .series import average
 from .steps import Cases, net_steps
 from .sweeps import WHOLE_RUN, Group
-from .verdict import MoreGrowth, MoreKept, Outlier, Verdict
+from .verdict import Container, MoreGrowth, MoreKept, Outlier, Verdict
 
 _SUMMED = ("host", "pinned", "gpu", "tmpfs")  # children's memory is sampled
 
@@ -104,14 +104,7 @@ class Ratchet:
         leaks = filter(is_leak, growth_verdicts(group.subject, [pair.test for pair in pairs]))
         worst = {leak.memory: leak for leak in sorted(leaks, key=lambda leak: leak.total or 0)}
         for memory, leak in worst.items():
-            excess = _excess(pairs, memory)
-            risen = sum(pair.rise(memory) >= SMALLEST_STEP for pair in pairs)
-            is_sure = (
-                leak.cause in (Cause.LIVE, Cause.CYCLE)
-                or risen >= thresholds.RISEN_SHARE * len(pairs)
-                or excess > _slack(pairs)
-            )
-            if excess >= _worth_saying(leak) and risen >= thresholds.FEWEST_CASES and is_sure:
+            if _has_grown(pairs, leak):
                 before, after = sum(pair.before(memory) for pair in pairs), _kept(pairs, memory)
                 yield replace(
                     leak,
@@ -137,24 +130,26 @@ class Ratchet:
         if not is_leak(verdict):
             return False
         memory, old = verdict.memory, [pair for pair in pairs if pair.saved]
-        if not any(pair.before(memory) or pair.inherited for pair in old):
+        is_faint = _clear_rise(pairs, memory) < _worth_saying(verdict)
+        if not old or not (is_faint or any(pair.before(memory) or pair.inherited for pair in old)):
             return False
         # A case that was added to a sweep with a known leak has that leak too.
         granted = (len(pairs) - len(old)) * max(pair.before(memory) for pair in old)
-        return max(_excess(old, memory), _excess(pairs, memory, granted)) < _worth_saying(verdict)
+        return not _has_grown(old, verdict) and not _has_grown(pairs, verdict, granted)
 
-    def knows_holder(self, group: Group, holder: str) -> bool:
+    def knows_holder(self, group: Group, container: Container) -> bool:
         pairs = self._pairs[group]
         known = {name for pair in pairs if pair.saved for name in pair.saved.holders}
         inherited = {name for pair in pairs if pair.inherited for name in holders_of(pair.test)}
-        return not known or holder in known | inherited
+        is_small = container.bytes < thresholds.WORTH_SAYING[Cause.LIVE]
+        return not known or is_small or container.last.group in known | inherited
 
     # The whole run
 
     def _summed(self, groups: Iterable[Group]) -> Iterator[Verdict]:
         pairs = self._judged(pair for group in groups for pair in self._pairs[group])
         for memory in _SUMMED:
-            moved = [pair for pair in pairs if abs(pair.steps[memory]) >= thresholds.SUMMED_STEP]
+            moved = [pair for pair in pairs if abs(pair.steps[memory]) >= thresholds.CLEAR_STEP]
             excess = sum(self._summed_excess(process, memory) for process in _by_process(moved))
             if excess > _slack(moved):
                 yield _more_kept(pairs, moved, memory)
@@ -171,8 +166,26 @@ class Ratchet:
         return max(min(own, (+by_holder).total()), 0)
 
 
+def _has_grown(pairs: Sequence[_Pair], leak: Verdict, granted: int = 0) -> bool:
+    """Small steps here and there are the sampling of small blocks, and caches that another order fills elsewhere."""
+    excess, least = _excess(pairs, leak.memory, granted), _worth_saying(leak)
+    risen = sum(pair.rise(leak.memory) >= SMALLEST_STEP for pair in pairs)
+    if excess < least or risen < thresholds.FEWEST_CASES:
+        return False
+    has_proof = leak.cause in (Cause.LIVE, Cause.CYCLE)
+    return (
+        risen >= thresholds.RISEN_SHARE * len(pairs)
+        or _clear_rise(pairs, leak.memory) >= (least if has_proof else _slack(pairs))
+        or excess > _slack(pairs) + SMALLEST_STEP * len(pairs)
+    )
+
+
+def _clear_rise(pairs: Sequence[_Pair], memory: str) -> int:
+    return sum(rise for pair in pairs if (rise := pair.rise(memory)) >= thresholds.CLEAR_STEP)
+
+
 def _more_kept(pairs: Sequence[_Pair], moved: Sequence[_Pair], memory: str) -> Verdict:
-    rises = [(pair.test, pair.rise(memory)) for pair in moved if pair.rise(memory) >= thresholds.SUMMED_STEP]
+    rises = [(pair.test, pair.rise(memory)) for pair in moved if pair.rise(memory) >= thresholds.CLEAR_STEP]
     rises.sort(key=lambda pair: -pair[1])
     total = sum(rise for _, rise in rises)
     before = sum(pair.before(memory) for pair in pairs)

@@ -35,13 +35,15 @@ def _rounded(size: int, least: int = MiB, bits: int = _FIGURE_BITS) -> int:
 def rounded(suite: SavedSuite, earlier: SavedSuite | None = None) -> SavedSuite:
     """Whatever has not really changed since `earlier` stays as it is there."""
     keepers = Counter((_group(case), memory) for case in suite.cases for memory in case.growth)
+    sizes = Counter(_group(case) for case in suite.cases if case.figures)
     old = {identity(case): case for case in earlier.cases} if earlier else {}
     cases = []
     for case in suite.cases:
+        most = max(thresholds.FEWEST_CASES, thresholds.SAVED_SHARE * sizes[_group(case)])
         growth = {
             memory: step
             for memory, step in case.growth.items()
-            if step >= thresholds.SAVED_STEP or keepers[_group(case), memory] >= thresholds.FEWEST_CASES
+            if step >= thresholds.SAVED_STEP or keepers[_group(case), memory] >= most
         }
         coarse, before = _rounded_case(replace(case, growth=growth)), old.pop(identity(case), None)
         cases.append(before if before and _still_holds(before, case, coarse) else coarse)

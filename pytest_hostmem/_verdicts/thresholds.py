@@ -16,12 +16,13 @@ UNCHANGED_WITHIN = 0.05  # two runs of one test differ by this much
 GROWN_SITE_SHARE = 0.1  # of a regression: sites that grew less are not where to look
 MOST_GROWN_SITES = 3
 UNTRACKED_FROM = 8 * MiB  # a smaller rise that no block explains is Python's pools and threads' stacks
-RISEN_SHARE = (
-    0.5  # of a sweep's cases: native memory that fewer keep may be caches that this order fills here
-)
-# Summed over a whole run, smaller steps are what libraries set up as they are first used.
-SUMMED_STEP = 384 * KiB
-SAVED_STEP = SUMMED_STEP // 2  # so that a step which the small file left out is not summed against it
+RISEN_SHARE = 0.5  # of a sweep's cases: a leak, however small each step is
+CLEAR_STEP = (
+    384 * KiB
+)  # smaller ones are a few samples of small blocks, or what a library sets up at first use
+# The small file saves steps from half of each, so that none which it left out can count against it.
+SAVED_SHARE = RISEN_SHARE / 2
+SAVED_STEP = CLEAR_STEP // 2
 SAVED_SITE_SHARE = 0.06  # of a peak: if a smaller site grows into a regression, it is nearly all new
 SAVED_SITE = 2 * MiB  # smaller ones come and go with the sampling of small blocks
 OWN_PEAK = MiB  # a test that reached the limit with less was still in a wide fixture

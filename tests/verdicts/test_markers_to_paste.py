@@ -36,7 +36,7 @@ def sweep(sites_of, holes=0, **axes):
         tests.append(case(f"t[{index}]", peak, live_peak=live, sites=sites, **described))
     run = judged(*tests)
     for model in run.models:
-        keys = eval(model.marker[1:], {"pytest": pytest, "nbytes": nbytes}).kwargs
+        keys = eval(model.marker.replace("@pytest.mark.hostmem", "dict"), {"nbytes": nbytes})
         if callable(formula := keys["expected"]):
             for test, params in zip(tests, cases, strict=True):
                 expected = formula(**{name: params[name] for name in formula.__code__.co_varnames})
@@ -72,9 +72,13 @@ def test_separate_extents_become_a_shape():
     assert formula(run) == "3 * nbytes((rows, cols), dtype)"
 
 
-@pytest.mark.parametrize(("fixed", "expected"), [(0, "lambda dtype: nbytes(8 * 2**20, dtype)"), (400, '"416 MiB"')])
+@pytest.mark.parametrize(
+    ("fixed", "expected"), [(0, "lambda dtype: nbytes(8 * 2**20, dtype)"), (400, '"416 MiB"')]
+)
 def test_a_sweep_of_dtypes_alone(fixed, expected):
-    run = sweep(lambda dtype, seed: {"f()": fixed * MiB + nbytes(8 * MiB, dtype)}, dtype=DTYPES, seed=range(4))
+    run = sweep(
+        lambda dtype, seed: {"f()": fixed * MiB + nbytes(8 * MiB, dtype)}, dtype=DTYPES, seed=range(4)
+    )
     assert run.models[0].marker == f"@pytest.mark.hostmem(expected={expected})"
 
 

@@ -56,6 +56,15 @@ def test_a_known_leak_fails_only_when_it_is_larger(baseline, mib, fails, workers
     assert list(regressions(baseline(*leak(mib=4, cases=12)), *now)) == ["test_x"] * fails
 
 
+def test_small_steps_that_move_about_are_no_regression_but_in_every_case_they_are(baseline):
+    def sweep(every, first=0):
+        leaky, quiet = leak(cases=200, mib=0.15), clean(cases=200)
+        return [(leaky if n % every == first else quiet)[n] for n in range(200)]
+
+    assert states(strictly(baseline(*sweep(6)), *sweep(5, 1))) == [("growth", "accepted")]
+    assert list(regressions(baseline(*sweep(6)), *sweep(1))) == ["test_x"]
+
+
 def test_new_tests_fail_nothing(baseline):
     assert not regressions(baseline(*clean()), *clean(), *leak("test_new", mib=64))
     assert not regressions(baseline(*clean()), *clean(), *leak(cases=12)[6:])
