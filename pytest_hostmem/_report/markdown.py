@@ -7,20 +7,28 @@ from collections.abc import Iterable, Sequence
 
 from .._model.balance import Balance
 from .._model.baseline import Comparison
+from .._model.place import Site
 from .._model.records import Finding, Run, TestRecord
 from .._verdicts.checks import lower_bound
 from . import view
 from .changes import tally
+from .labels import Labels
+from .largest import highest_tests, peak_sites
+from .memories import HOST, MEMORIES
 from .text import printable
 from .wording import balance
 from .wording.acceptance import accepted_line
 from .wording.baseline import figure_name
+from .wording.sites import top_sites
 
 # With these the report stays under the 65,536 characters that GitHub allows a comment.
 _MOST_TOPICS = 10
 _MOST_ROWS = 10
 _MOST_HOLDINGS = 5
+_MOST_SITES = 2  # of one peak
 _MOST_LINES = 12
+_LONGEST_ID = 100  # in a table, before it loses what its siblings share
+_LONGEST_CODE = 80
 _LONGEST_TEXT = 240
 _BAR = r"\|"
 _MARKUP = re.compile(r"[\\`*_\[\]<>&~$@#!]|://|www\.|:\w+:|^[-+=]+$|^\d+[.)]$")
@@ -41,9 +49,8 @@ def render_markdown(run: Run) -> str:
         blocks += ["### Warnings", _list(warnings)]
     if run.baseline:
         blocks += _baseline(run.baseline, run.findings)
-    if largest := view.largest_tests(run, _MOST_ROWS):
-        header = ("Test", "Outcome", "Peak", "Expected", "Retained", "Largest share")
-        blocks += ["### Largest tests", _table(header, "llrrrl", map(_test_row, largest))]
+    if largest := highest_tests(run, _MOST_ROWS):
+        blocks += ["### Largest tests", _largest_tests(largest, Labels(run))]
     if (fullest := balance.fullest(run)) and fullest.holdings:
         blocks += _still_held(fullest)
     if run.unmeasured:
@@ -106,20 +113,36 @@ def _still_held(fullest: Balance) -> list[str]:
     ]
 
 
-def _test_row(test: TestRecord) -> tuple[str, ...]:
-    share = ""
-    if test.sites:
-        site = test.sites[0]
-        share = f"{_text(site.category)} {view.size(site.bytes)}"
-        share += f" at {_code(str(site.place))}" if site.place else ""
-    return (
-        _subject(test.nodeid, test.worker),
-        _text(test.outcome),
-        ("≥ " if lower_bound(test, "peak") else "") + view.size(test.peak),
-        "" if test.expected is None else view.size(test.expected),
-        view.size(test.retained),
-        share,
-    )
+def _largest_tests(tests: Sequence[TestRecord], labels: Labels) -> str:
+    others = [memory for memory in MEMORIES if memory is not HOST and any(map(memory.peak, tests))]
+    peaks = [f"{memory.name[0].upper()}{memory.name[1:]} peak" for memory in others]
+    rows = [
+        (
+            _subject(
+                labels.brief(test.nodeid) if len(test.nodeid) > _LONGEST_ID else test.nodeid, test.worker
+            ),
+            _text(test.outcome),
+            ("≥ " if lower_bound(test, "peak") else "") + view.size(test.peak),
+            "" if test.expected is None else view.size(test.expected),
+            view.size(test.retained),
+            *(view.size(memory.peak(test)) for memory in others),
+            "; ".join(
+                _site(site, "" if memory is HOST else f"{memory.name} ", sum(each.bytes for each in sites))
+                for memory, sites in peak_sites(test)
+                for site in top_sites(sites, _MOST_SITES)
+            ),
+        )
+        for test in tests
+    ]
+    header = ("Test", "Outcome", "Host peak", "Expected", "Host retained", *peaks, "Top sites")
+    return _table(header, f"llrrr{'r' * len(others)}l", rows)
+
+
+def _site(site: Site, memory: str, total: int) -> str:
+    words = [f"{site.bytes / total:.0%} {memory}{_text(site.category, _LONGEST_CODE)}"]
+    words += [_code(_short(site.code, _LONGEST_CODE))] if site.code else []
+    words += [f"{'near' if site.approximate else 'at'} {_code(str(site.place))}"] if site.place else []
+    return " ".join(words)
 
 
 def _table(header: Sequence[str], alignment: str, rows: Iterable[Sequence[str]]) -> str:

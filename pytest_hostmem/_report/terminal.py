@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import collections
 import heapq
-import textwrap
+import itertools
+import math
+import sys
+from collections.abc import Iterable
 
-from .._model.records import Finding, Run, TestRecord
-from .._model.sizes import MiB, format_size
-from .._verdicts.checks import lower_bound
+from .._model.records import Finding, Run
+from .._model.sizes import MiB
 from .._verdicts.sweeps import subject_of
+from .labels import Labels, wrapped
+from .largest import Table, size_cell, sweeps_table, tests_table
 from .text import plural, printable, shortened
 from .wording import balance
 from .wording.acceptance import accepted_line
 from .wording.fit import run_lines
 from .wording.sites import BENEATH
 
+# Rows on the screen, without -v.
 _SCREEN = 22
-_FINDING_LINES = 13
+_FINDING_ROWS = 13
+_TEST_ROWS = 3  # kept for the largest test: a header, its figures and a site
+_LINE_ROWS = 3  # for one line
 _WORTH_A_LINE = 16 * MiB  # of what is still held at the end, without -v
 
 
@@ -26,30 +33,72 @@ def describe(finding: Finding) -> list[str]:
     return [printable(line) for line in f"{finding.message}\n{finding.remedy or ''}".rstrip().split("\n")]
 
 
+class _Screen:
+    """Lays lines out, and counts the rows that are left. With -v there is no end to them, and ids stay whole."""
+
+    def __init__(self, labels: Labels, width: int, *, everything: bool) -> None:
+        self.everything = everything
+        self.room = sys.maxsize if everything else _SCREEN
+        self._labels = labels
+        self._width = width
+
+    def laid_out(self, lines: Iterable[str], *, keeps_ids: bool = False) -> list[str]:
+        if not self.everything and not keeps_ids:
+            lines = self._labels.narrowed(list(lines), self._width)
+        longest = sys.maxsize if self.everything else _LINE_ROWS * self._width
+        return [row for line in lines for row in wrapped(shortened(printable(line), longest), self._width)]
+
+    def fits(self, lines: Iterable[str], most: int) -> bool:
+        return self.everything or self._height(lines) <= most
+
+    def take(self, lines: list[str]) -> list[str]:
+        self.room -= self._height(lines)
+        return lines
+
+    def take_table(self, table: Table, most: int = _SCREEN) -> list[str]:
+        """Its header and as many rows as fit, or nothing."""
+        lines: list[str] = []
+        most, count = min(most, self.room), 0
+        for block in table:
+            block = list(map(printable, block))
+            # A row may lose the sites under it, from the last.
+            while block and not self.fits(itertools.chain(lines, block), most):
+                block.pop()
+            if not block:
+                break
+            lines += block
+            count += 1
+        return self.take(lines if count > 1 else [])
+
+    def _height(self, lines: Iterable[str]) -> int:
+        return sum(math.ceil(len(line) / self._width) for line in lines)
+
+
 def summary(run: Run, *, verbosity: int = 0, width: int = 100, shown_above: bool = False) -> list[str]:
     """`shown_above`: pytest has just printed the failures in full."""
-    width = max(width, 60)
-    everything = verbosity > 0
-    lines = [_headline(run), *_findings(run, everything, shown_above, width)]
-    notes = [*run_lines(run, everything), *_notes(run, everything)]
-    rows = 1_000_000 if verbosity > 1 else 20 if everything else 5
-    room = 4 * rows if everything else _SCREEN - len(lines) - len(notes)
-    held = _still_held(run, rows if everything else min(3, room // 3 - 1), everything)
-    room -= len(held)
-    models = _models(run, rows if everything else 1)
-    sweeps = _largest_sweeps(run, min(rows if everything else 3, room // 3 - 1))
-    tests = _largest_tests(run, min(rows, room - len(sweeps) - 1), width)
-    extras = (
-        _scopes(run, rows) + models + _unmodelled(run, rows)
-        if everything
-        else models * (len(models) <= room - len(sweeps) - len(tests))
+    width, everything, labels = max(width, 60), verbosity > 0, Labels(run)
+    screen = _Screen(labels, width, everything=everything)
+    many = sys.maxsize if verbosity > 1 else 20
+
+    def rows(few: int) -> int:
+        return many if everything else few
+
+    # The parts take their room in the order of their urgency.
+    headline = screen.take(screen.laid_out([_headline(run)]))
+    notes = screen.take(screen.laid_out([*run_lines(run, everything), *_notes(run, everything)]))
+    findings = screen.take(_findings(run, screen, shown_above))
+    held = [screen.laid_out([line]) for line in _still_held(run, rows(3), everything)]
+    held_lines = screen.take_table(held, screen.room // 3)
+    tests = screen.take_table(
+        tests_table(run, rows(5), labels, width, verbosity), max(screen.room * 2 // 3, _TEST_ROWS)
     )
-    lines = [printable(line) for line in (*lines, *tests, *sweeps, *held, *extras, *notes)]
-    return (
-        lines
-        if everything
-        else [line if line in models else shortened(line, max(width, 200)) for line in lines]
+    models = screen.laid_out(_models(run, rows(1)))
+    models = screen.take(models if screen.fits(models, screen.room) else [])
+    sweeps = screen.take_table(sweeps_table(run, rows(3), labels, width, verbosity))
+    scopes, unmodelled = (
+        screen.laid_out(part(run, many) if everything else []) for part in (_scopes, _unmodelled)
     )
+    return [*headline, *findings, *tests, *sweeps, *held_lines, *scopes, *models, *unmodelled, *notes]
 
 
 def _headline(run: Run) -> str:
@@ -65,8 +114,9 @@ def _headline(run: Run) -> str:
     return "; ".join(parts)
 
 
-def _findings(run: Run, everything: bool, shown_above: bool, width: int) -> list[str]:
+def _findings(run: Run, screen: _Screen, shown_above: bool) -> list[str]:
     lines: list[str] = []
+    everything, most = screen.everything, min(_FINDING_ROWS, screen.room - _TEST_ROWS)
     sweeps = {test.nodeid: test.sweep for test in run.tests} if run.findings else {}
     alike: dict[object, list[Finding]] = collections.defaultdict(list)
     shown = [finding for finding in run.findings if everything or not finding.accepted]
@@ -82,92 +132,31 @@ def _findings(run: Run, everything: bool, shown_above: bool, width: int) -> list
         alike[index if everything else key].append(finding)
     left = len(shown)
     for first, *others in alike.values():
-        # A failure that is in full above is one line here, and a kill is worth the whole screen.
-        block = _block(
-            first, len(others), width, brief=shown_above and first.failed and first.kind != "killed"
-        )
-        if not everything and len(lines) + len(block) > _FINDING_LINES:
-            block = [line for line in block if not line.startswith(f"  {BENEATH}")]
-        if lines and not everything and len(lines) + len(block) > _FINDING_LINES:
-            block = _block(first, len(others), width, brief=True)
-            if len(lines) + len(block) > _FINDING_LINES:
-                return [*lines, f"... and {plural(left, 'more finding')}: -v shows all"]
+        title, headline, *evidence = _block(first, len(others))
+        is_kill = first.kind == "killed"  # it is worth the whole screen, and its id is needed whole
+        brief = screen.laid_out([title], keeps_ids=is_kill) + screen.laid_out([headline])
+        without_beneath = (line for line in evidence if not line.startswith(f"  {BENEATH}"))
+        forms = [brief + screen.laid_out(evidence), brief + screen.laid_out(without_beneath), brief]
+        if shown_above and first.failed and not is_kill:
+            forms = [brief]
+        more = [f"... and {plural(left, 'more finding')}: -v shows all"]
+        spare = more if left > 1 + len(others) else []
+        block = next((form for form in forms if screen.fits(itertools.chain(lines, form, spare), most)), None)
+        if not lines and (block is None or block is brief):  # the first is never left without its evidence
+            block = forms[:2][-1]
+        if block is None:
+            return lines + more
         lines += block
         left -= 1 + len(others)
     return lines
 
 
-def _block(finding: Finding, others: int, width: int, *, brief: bool) -> list[str]:
+def _block(finding: Finding, others: int) -> list[str]:
     worker = f" on {finding.worker}" if finding.worker else ""
     more = f" (and {plural(others, 'more case')})" if others else ""
     status = " (fails)" if finding.failed else " (accepted)" * finding.accepted
-    title = f"{finding.kind}{status}: {printable(finding.subject)}{worker}{more}"
-    headline, *rest = describe(finding)
-    if brief:
-        return [title, f"  {headline}"]
-    wrapped = [
-        part
-        for line in rest
-        for part in ([line] if line.startswith("  ") or "@pytest" in line else textwrap.wrap(line, width - 2))
-    ]
-    return [title, *(f"  {line}" for line in (headline, *wrapped))]
-
-
-def _size(size: int | None) -> str:
-    return f"{'-' if size is None else format_size(size):>9}"
-
-
-def _largest_tests(run: Run, rows: int, width: int) -> list[str]:
-    def weight(test: TestRecord) -> int:
-        return max(figure or 0 for figure in (test.peak, test.gpu_peak, test.pinned_peak, test.children_peak))
-
-    largest = [
-        test
-        for test in heapq.nlargest(max(rows, 0), run.tests, key=weight)
-        if weight(test) >= MiB or rows > 5
-    ]
-    columns = {"peak": "peak", "retained": "retained"}
-    optional = {"pinned_peak": "pinned", "gpu_peak": "GPU", "children_peak": "children"}
-    columns |= {name: title for name, title in optional.items() if any(getattr(t, name) for t in largest)}
-    lines = [" ".join(f"{title:>9}" for title in columns.values()) + "  largest tests"] * bool(largest)
-    for test in largest:
-        figures = " ".join(_size(getattr(test, name)) for name in columns)
-        site = test.sites[0] if test.sites and test.sites[0].place else None
-        note = f"  {site.category} at {site.place}" if site else ""
-        note += " (at least)" * bool(lower_bound(test, "peak")) + " (was rerun)" * (test.outcome == "rerun")
-        name = printable(test.nodeid) + (
-            f" on {test.worker}" if (test.worker or "").startswith("rank") else ""
-        )
-        room = width - len(figures) - 2
-        lines.append(f"{figures}  {shortened(name, room)}{note if len(name + note) <= room else ''}")
-    return lines
-
-
-def _largest_sweeps(run: Run, rows: int) -> list[str]:
-    sweeps: dict[str, list[TestRecord]] = collections.defaultdict(list)
-    for test in run.tests:
-        if test.nodeid != test.sweep and test.peak is not None:
-            sweeps[test.sweep].append(test)
-    totals = [
-        (
-            max(case.peak or 0 for case in cases),
-            sum(case.retained or 0 for case in cases),
-            sweep,
-            _count(cases),
-        )
-        for sweep, cases in sweeps.items()
-    ]
-    largest = heapq.nlargest(max(rows, 0), (total for total in totals if total[0] + total[1] >= MiB))
-    lines = [
-        f"{_size(peak)} {_size(kept)}  {sweep} ({plural(count, 'case')})"
-        for peak, kept, sweep, count in largest
-    ]
-    return [f"{'peak':>9} {'retained':>9}  largest sweeps", *lines] if lines else []
-
-
-def _count(cases: list[TestRecord]) -> int:
-    """A rerun, or another rank, is not another case."""
-    return len({case.nodeid for case in cases})
+    title = f"{finding.kind}{status}: {finding.subject}{worker}{more}"
+    return [title, *(f"  {line}" for line in describe(finding))]
 
 
 def _still_held(run: Run, rows: int, everything: bool) -> list[str]:
@@ -187,18 +176,19 @@ def _still_held(run: Run, rows: int, everything: bool) -> list[str]:
             and subject_of(each.brought_by, each.brought_by.partition("[")[0]) not in told
         ]
     lines = [
-        f"{_size(each.bytes)}  {balance.who_holds(each)}, from {balance.who_brought(each)}"
-        for each in holdings[: max(rows, 0)]
+        f"{size_cell(each.bytes)}  {balance.who_holds(each)}, from {balance.who_brought(each)}"
+        for each in holdings[:rows]
     ]
-    return [f"{'held':>9}  at the end; {balance.equation(fullest)}", *lines] if lines else []
+    return [f"host held  at the end; {balance.equation(fullest)}", *lines] if lines else []
 
 
 def _scopes(run: Run, rows: int) -> list[str]:
     largest = heapq.nlargest(rows, run.scopes, key=lambda scope: scope.peak or 0)
-    lines = [f"{_size(s.peak)} {_size(s.retained)} {_size(s.warmup)}  {s.name} ({s.scope})" for s in largest]
-    return (
-        [f"{'peak':>9} {'retained':>9} {'warm-up':>9}  collection and wide fixtures", *lines] if lines else []
-    )
+    lines = [
+        f"{size_cell(s.peak)} {size_cell(s.retained)} {size_cell(s.warmup)}  {s.name} ({s.scope})"
+        for s in largest
+    ]
+    return ["host peak  retained   warm-up  collection and wide fixtures", *lines] if lines else []
 
 
 def _models(run: Run, rows: int) -> list[str]:

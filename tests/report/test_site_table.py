@@ -6,6 +6,7 @@ from records import case, judged
 
 from pytest_hostmem._model.place import Blocks, NativeFunction, Part, Site
 from pytest_hostmem._report.terminal import summary
+from pytest_hostmem._report.wording.sites import site_table
 
 
 def run_over_budget(*sites, **fields):
@@ -32,6 +33,54 @@ def test_what_lies_beneath_each_large_site():
         "    - 100 MiB: 1 × 400 MiB  in libdev.so",
         "  input       187 MiB  19%  t.py:5  load()  (approximate)",
     ]
+
+
+NUMPY = "_multiarray_umath.cpython-311-x86_64-linux-gnu.so"
+ONE = (Blocks(1, 64 * MiB),)
+
+
+@pytest.mark.parametrize(
+    ("function", "frames", "native", "blocks", "row"),
+    [
+        ("numpy.ones", ("ones",), (NUMPY, "array_empty"), ONE, None),
+        (
+            "numpy.ones",
+            ("ones",),
+            (NUMPY, "array_empty"),
+            (Blocks(1, 64 * MiB, "8 bytes × n"),),
+            "1 × 64 MiB (8 bytes × n)",
+        ),
+        (None, (), ("libtorch_cpu.so", "at::native::clone"), (Blocks(8, 8 * MiB),), "8 × 8 MiB"),
+        (
+            None,
+            ("ReLU.forward", "relu"),
+            ("libtorch_cpu.so", "at::native::relu"),
+            (),
+            "64 MiB  in ReLU.forward",
+        ),
+        (
+            "transformers.GPT2Model.forward",
+            ("GPT2Model.forward", "GPT2MLP.forward"),
+            ("libtorch_cpu.so", "torch::autograd::VariableType::addmm"),
+            ONE,
+            "1 × 64 MiB  in GPT2MLP.forward > aten::addmm (libtorch_cpu.so)",
+        ),
+        (None, (), ("_dev.cpython-312-aarch64-linux-gnu.so", "dev::f"), (), "64 MiB  in dev::f (_dev.so)"),
+        (None, (), ("libopenblas64_p-r0-0cf96a72.3.23.dev.so", None), (), "64 MiB  in libopenblas64_p-r0.so"),
+    ],
+)
+def test_a_row_says_only_what_the_users_line_does_not(function, frames, native, blocks, row):
+    part = Part(64 * MiB, frames, NativeFunction(*native), blocks)
+    rows = site_table([Site("compute", 64 * MiB, "t.py", 1, "f(x)", function, beneath=(part,))], 64 * MiB)
+    assert rows[1:] == ([f"    - {row}"] if row else [])
+
+
+def test_parts_that_read_alike_are_one_row():
+    parts = tuple(Part(64 * MiB, ("fft", "_raw_fft"), NativeFunction(NUMPY, name), ONE) for name in "ab")
+    rows = site_table(
+        [Site("compute", 128 * MiB, "t.py", 1, "fft(x)", "numpy.fft.fft", beneath=parts)], 128 * MiB
+    )
+    assert rows[1:] == ["    - 2 × 64 MiB  in _raw_fft"]
 
 
 def test_the_short_summary_drops_what_lies_beneath_before_it_overflows():

@@ -36,7 +36,7 @@ def test_what_is_held_is_listed_largest_first_and_adds_up_to_the_rise():
     assert (balance.rise, balance.warmup, balance.remainder) == (259 * MiB, 30 * MiB, 7 * MiB)
     sums = "the process rose 259 MiB: 222 MiB held, 30 MiB warm-up, 7 MiB other"
     assert summary(run)[-4:-2] == [
-        f"     held  at the end; {sums}",
+        f"host held  at the end; {sums}",
         "  174 MiB  m.MODEL, from test_it.py::test_loads",
     ]
     assert "   48 MiB  m.CACHE, from test_it.py::test_x[0] and 5 more tests" in summary(run, verbosity=1)

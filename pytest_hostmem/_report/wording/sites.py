@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import collections
+import re
 from collections.abc import Iterable, Sequence
 
-from ..._model.place import Blocks, Part, Site
+from ..._model.place import Blocks, NativeFunction, Part, Site
 from ..._model.sizes import format_size
+from ..text import printable, shortened
 from .words import native_name
 
 BENEATH = "    - "  # how the lines under a site begin, so that a short summary can leave them out
@@ -16,6 +19,19 @@ _MOST_PARTS = 5  # in one table
 _SMALLEST_PART = 0.08  # of the whole
 _MOST_FRAMES = 3
 _MOST_SIZES = 2
+_SMALLEST_TOP_SITE = 0.1  # of the whole
+_SHORTEST_PLACE = 22  # characters; a file's name is cut down to this before its code is
+
+# Python's tag in the name of an extension, and the hash and version that a wheel gives a library that it bundles.
+_BUILD_TAG = re.compile(r"\.(cpython-[^.]+|abi3)(?=\.so)|-[0-9a-f]{8}\b.*(?=\.so)")
+_NUMPYS_CORE = (
+    "_multiarray_umath"  # it makes every array, and its functions say no more than the Python above
+)
+_TORCH = "libtorch"
+# The layers through which torch dispatches an operator. Its profiler calls them all aten::NAME.
+_TORCHS_DISPATCH = re.compile(r"^(at::wrapper_[A-Za-z]+_|torch::autograd::(VariableType::|THPVariable_))")
+
+_WITHOUT_A_LINE = {"allocator": "(free heap that stayed resident)", "unattributed": "(no line is known)"}
 
 FRAGMENTATION_REMEDY = (
     "Small blocks that live on lie between large ones that were freed, so the heap cannot reuse or return the holes. "
@@ -38,35 +54,105 @@ _UNSAMPLED = "No tracker ran, and no sample saw it rise. --hostmem-trace=all see
 
 def site_table(sites: Sequence[Site], total: int) -> list[str]:
     shown = [site for site in sites if site.bytes >= _SMALLEST_SITE * total][:_MOST_SITES]
-    parts = [part for site in shown for part in site.beneath if part.bytes >= _SMALLEST_PART * total]
+    beneath = [_as_told(site) for site in shown]
+    parts = [part for own in beneath for part in own if part.bytes >= _SMALLEST_PART * total]
     telling = {id(part) for part in sorted(parts, key=lambda part: -part.bytes)[:_MOST_PARTS]}
     width = max((len(site.category) for site in shown), default=0)
     rows = []
-    for site in shown:
+    for site, own in zip(shown, beneath, strict=True):
         share = f"{site.category:<{width}} {format_size(site.bytes):>8} {site.bytes / max(total, 1):>4.0%}"
         function = site.function and not _already_named(site) and f"in {site.function}"
         cells = (share, site.place, site.code, function, site.approximate and "(approximate)")
         rows.append("  " + "  ".join(str(cell) for cell in cells if cell))
-        rows += filter(None, (_beneath(site, part) for part in site.beneath if id(part) in telling))
+        rows += [_beneath(part) for part in own if id(part) in telling]
     return rows
+
+
+def top_sites(sites: Sequence[Site], most: int) -> list[Site]:
+    least = _SMALLEST_TOP_SITE * sum(site.bytes for site in sites)
+    return [*sites[:1], *(site for site in sites[1:most] if site.bytes >= least)]
+
+
+def site_in_brief(site: Site, room: int) -> str:
+    """Its category, line and code in one row. The code is what people know it by, so that is cut last."""
+    category = printable(f"{site.category:<10}  ")
+    if site.place is None:
+        return (category + printable(site.code or _WITHOUT_A_LINE.get(site.category, ""))).rstrip()
+    mark = " (approximate)" * site.approximate
+    place, code = printable(str(site.place)), printable(site.code or "")
+    room -= len(category) + 2 + len(mark)
+    if len(place) + len(code) > room:
+        place = shortened(place.rpartition("/")[2], max(room - len(code), _SHORTEST_PLACE))
+    if site.function and not _already_named(site):
+        longer = f"{code}  in {printable(site.function)}"
+        code = longer if len(place) + len(longer) <= room else code
+    return f"{category}{place}  {shortened(code, max(room - len(place), _SHORTEST_PLACE))}".rstrip() + mark
 
 
 def _already_named(site: Site) -> bool:
     return f"{(site.function or '').rpartition('.')[2]}(" in (site.code or "")
 
 
-def _beneath(site: Site, part: Part) -> str | None:
+def _as_told(site: Site) -> list[Part]:
+    """Its parts without what the site's own row says. Those that then read alike are one."""
+    alike = collections.defaultdict(list)
+    for part in site.beneath:
+        alike[tuple(_telling_frames(site, part)), _telling_native(site, part)].append(part)
+    parts = [
+        Part(sum(part.bytes for part in own), *path, _blocks_together(own)) for path, own in alike.items()
+    ]
+    telling = [part for part in parts if part.frames or part.native or _blocks_tell(site, part.blocks)]
+    return sorted(telling, key=lambda part: -part.bytes)
+
+
+def _blocks_together(parts: Sequence[Part]) -> tuple[Blocks, ...]:
+    counts: collections.Counter[tuple[int, str | None]] = collections.Counter()
+    for part in parts:
+        counts.update({(each.size, each.explained): each.count for each in part.blocks})
+    blocks = (Blocks(count, size, explained) for (size, explained), count in counts.items())
+    return tuple(sorted(blocks, key=lambda each: -each.count * each.size))
+
+
+def _blocks_tell(site: Site, blocks: Sequence[Blocks]) -> bool:
+    """One block of the site's own size does not."""
+    return [_blocks(each) for each in blocks] not in ([], [f"1 × {format_size(site.bytes)}"])
+
+
+def _beneath(part: Part) -> str:
     """Such as `4 × 128 MiB (8 bytes × shape)  in GPT2MLP.forward > at::native::gelu (libtorch_cpu.so)`."""
-    calls = [frame for frame in part.frames if frame != site.function][-_MOST_FRAMES:]
-    calls += [native_name(part.native)] if part.native else []
-    if not calls and not part.blocks:
-        return None
+    calls = [*part.frames, native_name(part.native)] if part.native else part.frames
     blocks = part.blocks[:_MOST_SIZES]
     size = ", ".join(map(_blocks, blocks))
     # Blocks are given as they were requested, and a part's bytes are what was resident.
     if format_size(sum(each.count * each.size for each in blocks)) != format_size(part.bytes):
         size = format_size(part.bytes) + (f": {size}" if size else "")
     return BENEATH + size + (f"  in {' > '.join(calls)}" if calls else "")
+
+
+def _telling_frames(site: Site, part: Part) -> list[str]:
+    """Without the function that the site's own row names, and without `relu` beneath `ReLU.forward`."""
+    return [
+        frame
+        for above, frame in zip(("", *part.frames), part.frames, strict=False)
+        if not f".{site.function}".endswith(f".{frame}")
+        and _bare(frame) != _bare(above.removesuffix(".forward"))
+    ][-_MOST_FRAMES:]
+
+
+def _telling_native(site: Site, part: Part) -> NativeFunction | None:
+    if part.native is None or part.native.library.startswith(_NUMPYS_CORE):
+        return None
+    library, function = _BUILD_TAG.sub("", part.native.library), part.native.function
+    if library.startswith(_TORCH) and function:
+        function = _TORCHS_DISPATCH.sub("aten::", function)
+        is_the_lines_result = not part.frames and len(site.beneath) == 1
+        if is_the_lines_result or _bare(function) in map(_bare, (site.function or "", *part.frames[-1:])):
+            return None
+    return NativeFunction(library, function)
+
+
+def _bare(function: str) -> str:
+    return re.split(r"[.:]", function)[-1].replace("_", "").lower()
 
 
 def _blocks(blocks: Blocks) -> str:

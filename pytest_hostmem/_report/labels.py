@@ -1,0 +1,92 @@
+"""A run's test ids, and the lines that name them, in as much room as there is."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import re
+import textwrap
+from collections.abc import Sequence
+
+from .._model.records import Run
+from .short_ids import short_ids
+from .text import printable, shortened
+
+_SHORTEST_NAME = 20  # of a function, which is cut before its parameters are
+_SHORTEST_LABEL = 36  # with less room than this, an id gets a line of its own
+_NAME_OF_A_WORD = re.compile(
+    r"\w+=(?!True|False|None)(?=[A-Za-z])"
+)  # DRAM explains itself, and 2048 does not
+_FOLDERS = re.compile(r"(?<!\S)\S*/(?=[^\s/]+\.py:\d)")
+
+
+class Labels:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._parameters: dict[str, str] = {}
+
+    @functools.cached_property
+    def _siblings(self) -> dict[str, list[str]]:
+        """The ids by what stands before their parameters."""
+        siblings = collections.defaultdict(list)
+        unmatched = self._run.baseline.missing if self._run.baseline else ()
+        for nodeid in dict.fromkeys((*(test.nodeid for test in self._run.tests), *unmatched)):
+            siblings[_split(nodeid)[0]].append(nodeid)
+        return siblings
+
+    def brief(self, nodeid: str) -> str:
+        """Without its folders, and without the parameters that its whole sweep shares."""
+        function, parameters = _split(nodeid)
+        if nodeid not in self._parameters and nodeid in (cases := self._siblings.get(function, ())):
+            self._parameters |= zip(cases, short_ids(cases), strict=True)
+        file, separator, name = function.partition("::")
+        parameters = parameters and f"[{self._parameters.get(nodeid, parameters[1:-1])}]"
+        return printable(file.rpartition("/")[2] + separator + name + parameters)
+
+    def fitted(self, nodeid: str, room: int, beside: Sequence[str] = ()) -> str:
+        """Whole if it fits. What tells it from its siblings goes last, above all from those that it is `beside`."""
+        if len(whole := printable(nodeid)) <= room:
+            return whole
+        if len(brief := self.brief(nodeid)) <= room:
+            return brief
+        function, parameters = _split(brief)
+        if len(parameters) > room - _SHORTEST_NAME:
+            parameters = _NAME_OF_A_WORD.sub("", parameters)
+        near = [other for other in beside if other != nodeid and _split(other)[0] == _split(nodeid)[0]]
+        if near and len(parameters) > room - _SHORTEST_NAME:
+            own = _NAME_OF_A_WORD.sub("", printable(short_ids([nodeid, *near])[0]))
+            parameters = min(parameters, f"[...{own}]", key=len)
+        name = shortened(function.partition("::")[2] or function, max(room - len(parameters), _SHORTEST_NAME))
+        return name + shortened(parameters, room - len(name))
+
+    def narrowed(self, lines: list[str], width: int) -> list[str]:
+        """If one is too long, all lose their files' folders, and that one as much of its ids as it must."""
+        if any(len(line) > width and _FOLDERS.search(line) for line in lines):
+            lines = [_FOLDERS.sub("", line) for line in lines]
+        return [self._with_short_ids(line, width) for line in lines]
+
+    def _with_short_ids(self, line: str, width: int) -> str:
+        if len(line) <= width or "::" not in line:
+            return line
+        functions = sorted((each for each in self._siblings if each in line), key=len, reverse=True)
+        cases = [nodeid for function in functions for nodeid in self._siblings[function] if nodeid in line]
+        for nodeid in (*sorted(cases, key=len, reverse=True), *functions):
+            room = width - (len(line) - len(nodeid))
+            line = line.replace(nodeid, self.fitted(nodeid, room if room >= _SHORTEST_LABEL else width - 8))
+        return line
+
+
+def wrapped(line: str, width: int) -> list[str]:
+    """With a hanging indent. An id or a path is never broken, and neither is a marker to paste."""
+    if len(line) <= width or "@pytest" in line:
+        return [line]
+    indent = " " * (len(line) - len(line.lstrip()) + 2)
+    return textwrap.wrap(
+        line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def _split(nodeid: str) -> tuple[str, str]:
+    """The function, and its parameters in their brackets. A folder's name may have brackets too."""
+    start = nodeid.find("[", max(nodeid.find("::"), 0))
+    return (nodeid, "") if start < 0 or not nodeid.endswith("]") else (nodeid[:start], nodeid[start:])

@@ -1,0 +1,85 @@
+"""The summary of a run with no marker and long ids, at 80 columns."""
+
+from dataclasses import replace
+
+import pytest
+from harness import MiB
+from records import case, hostile_run, judged, leak
+
+from pytest_hostmem._model.place import Site
+from pytest_hostmem._report.markdown import render_markdown
+from pytest_hostmem._report.terminal import summary
+
+FILE = "tests/ttnn/unit_tests/operations/ccl/test_all_gather.py"
+SWEEP = f"{FILE}::test_all_gather_on_t3000_post_commit"
+
+
+def gather(n, buffer, **fields):
+    config = f"mem_config=MemoryConfig(memory_layout=INTERLEAVED,buffer_type=BufferType.{buffer})"
+    sites = (
+        Site("comparison", 92 * n * MiB, FILE, 41, "comp_pcc(golden, out)", "numpy.corrcoef"),
+        Site("input", 8 * n * MiB, FILE, 30, "torch.rand(shape)"),
+    )
+    nodeid = f"{SWEEP}[silicon_arch_name=wormhole_b0-n={n}-{config}-enable_async=True]"
+    return replace(case("", 100 * n, sites=sites, **fields), nodeid=nodeid, sweep=SWEEP)
+
+
+CASES = [gather(n, buffer) for n in (1, 2, 3) for buffer in ("DRAM", "L1")]
+
+
+def test_cases_are_told_apart_and_their_top_site_is_named_once():
+    assert summary(judged(*CASES), width=80)[:10] == [
+        "6 tests measured, no findings",
+        "host peak  largest tests",
+        "  300 MiB  test_all_gather_on_t3000_post_commit[n=3-buffer_type=BufferType.DRAM]",
+        "      92%  comparison  test_all_gather.py:41  comp_pcc(golden, out)",
+        "  300 MiB  test_all_gather_on_t3000_post_commit[n=3-buffer_type=BufferType.L1]",
+        "  200 MiB  test_all_gather_on_t3000_post_commit[n=2-buffer_type=BufferType.DRAM]",
+        "  200 MiB  test_all_gather_on_t3000_post_commit[n=2-buffer_type=BufferType.L1]",
+        "  100 MiB  test_all_gather_on_t3000_post_commit[n=1-buffer_type=BufferType.DRAM]",
+        "host peak  largest sweeps",
+        "  300 MiB  test_all_gather.py::test_all_gather_on_t3000_post_commit (6 cases)",
+    ]
+
+
+@pytest.mark.parametrize("width", [80, 100, 240])
+@pytest.mark.parametrize("shown_above", [False, True])
+def test_a_troubled_run_fits_one_screen_and_still_names_the_top_site(width, shown_above):
+    over = [replace(test, budgets={"peak": MiB}, outcome="failed", over_budget=True) for test in CASES]
+    leaks = [test for n in range(5) for test in leak(f"test_{'long_' * 25}{n}", f"m.CACHE{n}", mib=20)]
+    run = judged(*over, *leaks, warnings=("a warning " * 12,), unmeasured={"gpu": "no driver"})
+    lines = summary(run, width=width, shown_above=shown_above)
+    assert len(lines) <= 22
+    assert max(map(len, lines)) <= width
+    assert [line for line in lines if line.startswith("      92%") and "comp_pcc(golden, out)" in line]
+
+
+def test_ids_stay_whole_where_there_is_room_with_vv_and_for_a_killed_test():
+    assert CASES[-1].nodeid in "\n".join(summary(judged(*CASES), width=240))
+    assert CASES[-1].nodeid in "\n".join(summary(judged(*CASES), width=80, verbosity=2))
+    assert CASES[-1].nodeid in "\n".join(summary(judged(replace(CASES[-1], outcome="killed")), width=80))
+
+
+def test_each_figure_names_its_memory():
+    on_gpu = (Site("compute", 4096 * MiB, "t.py", 7, "model(x)"),)
+    run = judged(case("t", 2, gpu_peak=4096 * MiB, gpu_sites=on_gpu), case("u", 64, retained=8 * MiB))
+    assert summary(run, width=80)[1:5] == [
+        "host peak   GPU peak  host retained  largest tests",
+        "    2 MiB      4 GiB            0 B  test_it.py::t",
+        "     100%  of GPU: compute     t.py:7  model(x)",
+        "   64 MiB          -          8 MiB  test_it.py::u",
+    ]
+    assert "| 4 GiB | 100% GPU compute `model(x)` at `t.py:7` |" in render_markdown(run)
+
+
+def test_the_markdown_names_the_top_site_and_shortens_long_ids():
+    row = next(line for line in render_markdown(judged(*CASES)).splitlines() if "300 MiB" in line)
+    assert (
+        "`test_all_gather.py::test_all_gather_on_t3000_post_commit[n=3-buffer_type=BufferType.DRAM]`" in row
+    )
+    assert f"92% comparison `comp_pcc(golden, out)` at `{FILE}:41`" in row
+
+
+@pytest.mark.parametrize("verbosity", [0, 1, 2])
+def test_users_text_cannot_move_the_cursor(verbosity):
+    assert all(line.isprintable() for line in summary(hostile_run(), verbosity=verbosity, width=80))
