@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,11 +12,12 @@ from .._fit.peak import with_peak
 from .._model.records import Run
 from .._report.judging import judge
 from .._storage.baselines import load_baseline
-from .._storage.files import load_run
+from .._storage.files import UnreadableRun, load_run
 from .._storage.folders import latest_journal
 from .._storage.journal import read_journal
 from .._storage.merge import merge
 from .._verdicts.baseline import Baseline
+from .._verdicts.saved import rank_of
 from .errors import WrongCall
 
 
@@ -43,7 +45,16 @@ def read_run(paths: Sequence[Path]) -> Run:
     if len(runs) > 1:
         return judge(_with_its_peak(merge(runs)))
     ((path, run),) = runs.items()
-    return judge(run) if _is_journal(path) else run
+    return judge(run, _its_baseline(run)) if _is_journal(path) else run
+
+
+def _its_baseline(run: Run) -> Baseline | None:
+    """A journal has no verdicts on sweeps, and they depend on the baseline, if that is still as it was."""
+    if run.policy.baseline and not any(map(rank_of, run.tests)):  # each rank may have had its own
+        path = Path(run.policy.baseline)
+        with contextlib.suppress(OSError, UnreadableRun):
+            return load_baseline(path) if path.is_file() and path.stat().st_mtime <= run.started else None
+    return None
 
 
 def _with_its_peak(run: Run) -> Run:

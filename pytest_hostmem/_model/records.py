@@ -224,6 +224,7 @@ class Policy:
     report_only: bool = False
     limit: int | None = None
     accept: tuple[str, ...] = ()  # the lines of `hostmem_accept`
+    baseline: str | None = None  # its file
 
 
 @frozen

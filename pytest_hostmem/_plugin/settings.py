@@ -105,7 +105,11 @@ def read_settings(config: pytest.Config) -> Settings:
     is_missing = fit is not None and baseline is not None and not baseline.exists()
     return Settings(
         policy=Policy(
-            bool(source.value("strict")), bool(source.value("report_only")), _limit(source), _accept(source)
+            bool(source.value("strict")),
+            bool(source.value("report_only")),
+            _limit(source),
+            _accept(source),
+            str(baseline) if baseline else None,
         ),
         budgets=_budgets(source.ini("budget"), "hostmem_budget")
         | _budgets(source.given("budget"), "--hostmem-budget"),

@@ -62,6 +62,10 @@ def log_failure(
         hooks.pytest_runtest_logreport(report=report)
     hooks.pytest_runtest_logfinish(nodeid=nodeid, location=reports[0].location)
 
+    as_pytest_has_it = {
+        case_of(item).nodeid: item.nodeid for item in session.items if item.nodeid.startswith("::")
+    }
+    cases = [as_pytest_has_it.get(case, case) for case in cases]
     # --lf must rerun the cases, and not look for a test that does not exist.
     tell_last_failed(session.config, _report(nodeid, "call"))
     for case in cases:

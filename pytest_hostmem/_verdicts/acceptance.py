@@ -8,12 +8,11 @@ from dataclasses import replace
 
 from .._model.kinds import Cause, Kind
 from .._model.sizes import suggest
-from .diagnosis import cycle_name, located
-from .growth import growth_verdicts
+from .diagnosis import cycle_name
+from .growth import about_holders, growing_holders, growth_verdicts
 from .ratchet import Ratchet
 from .steps import Cases
 from .sweeps import Group
-from .thresholds import FEWEST_CASES, WORTH_SAYING
 from .verdict import Container, Growth, Verdict
 
 NEVER_ACCEPTED = (Kind.BUDGET, Kind.LIMIT, Kind.KILLED)
@@ -81,7 +80,7 @@ class Acceptance:
                 return True
             return was_there and bool(ratchet and group and ratchet.knows_holder(group, container))
 
-        if _growing(verdict):
+        if growing_holders(verdict):
             return _by_holders(verdict, is_known)
         return accepted(verdict) if was_there else verdict
 
@@ -102,7 +101,7 @@ def _names(verdict: Verdict) -> list[str | None]:
         names += [verdict.native.library, verdict.native.function]
     if isinstance(verdict.evidence, Growth) and verdict.cause is Cause.CYCLE:
         names.append(cycle_name(verdict.evidence.diagnosis))
-    return names if _growing(verdict) else [*names, verdict.holder]
+    return names if growing_holders(verdict) else [*names, verdict.holder]
 
 
 def _of_unmarked_cases(verdict: Verdict, cases: Cases) -> Verdict | None:
@@ -117,28 +116,10 @@ def _of_unmarked_cases(verdict: Verdict, cases: Cases) -> Verdict | None:
     return None
 
 
-def _growing(verdict: Verdict) -> list[Container]:
-    """The main holder, and each other one that would be a finding by itself."""
-    if not isinstance(verdict.evidence, Growth) or not verdict.holder:
-        return []
-    containers = verdict.evidence.diagnosis.containers
-    others = (each for each in containers[1:] if each.cases >= FEWEST_CASES)
-    return [*containers[:1], *(each for each in others if each.bytes >= WORTH_SAYING[Cause.LIVE])]
-
-
 def _by_holders(verdict: Verdict, is_known: Callable[[Container], bool]) -> Verdict:
     """Accepted if every holder is known, and otherwise about those that are not."""
-    assert isinstance(verdict.evidence, Growth)
-    growing = _growing(verdict)
-    unknown = tuple(container for container in growing if not is_known(container))
-    if not unknown:
-        return accepted(verdict)
-    if len(unknown) == len(growing):
-        return verdict
-    diagnosis = replace(
-        verdict.evidence.diagnosis, containers=unknown, partial=True, site=unknown[0].last.allocated_at
-    )
-    return located(replace(verdict, evidence=replace(verdict.evidence, diagnosis=diagnosis)), diagnosis)
+    unknown = [container for container in growing_holders(verdict) if not is_known(container)]
+    return about_holders(verdict, unknown) if unknown else accepted(verdict)
 
 
 def with_lines_to_accept(verdict: Verdict) -> Verdict:
@@ -148,5 +129,5 @@ def with_lines_to_accept(verdict: Verdict) -> Verdict:
     globs: list[str] = []
     for each in (verdict, *verdict.also):
         function = each.native and each.native.function
-        globs += [container.name for container in _growing(each)] or [function or each.subject]
+        globs += [container.name for container in growing_holders(each)] or [function or each.subject]
     return replace(verdict, accept_with=tuple(f"{verdict.kind} {glob}" for glob in dict.fromkeys(globs)))

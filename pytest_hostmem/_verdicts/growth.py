@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from .._model.accuracy import SLOWEST_CREEP, SMALLEST_STEP
@@ -15,7 +15,7 @@ from .checks import lower_bound, with_warmup
 from .diagnosis import diagnose, located, native_function, site_of
 from .series import Creep, average, creep, grows_like_a_pool
 from .steps import Cases, Source, Steps, judged_cases, may_have_kept, steps_by_source
-from .verdict import Check, Diagnosis, Gap, Growth, OverModel, Verdict
+from .verdict import Check, Container, Diagnosis, Gap, Growth, OverModel, Verdict
 
 _NO_LEAK = (Cause.PYTEST, Cause.ALLOCATOR)
 _UNHELD = (Cause.NATIVE, Cause.UNKNOWN)
@@ -24,6 +24,24 @@ _DEVICES = ("gpu", "pinned")
 
 def is_leak(verdict: Verdict) -> bool:
     return verdict.kind is Kind.GROWTH and verdict.cause not in _NO_LEAK
+
+
+def growing_holders(verdict: Verdict) -> list[Container]:
+    """The main one, and each other one that would be a finding by itself."""
+    if not isinstance(verdict.evidence, Growth) or not verdict.holder:
+        return []
+    containers = verdict.evidence.diagnosis.containers
+    others = (each for each in containers[1:] if each.cases >= thresholds.FEWEST_CASES)
+    return [*containers[:1], *(each for each in others if each.bytes >= thresholds.WORTH_SAYING[Cause.LIVE])]
+
+
+def about_holders(verdict: Verdict, holders: Sequence[Container]) -> Verdict:
+    """The same growth, told of these holders alone."""
+    if not isinstance(verdict.evidence, Growth) or len(holders) in (0, len(growing_holders(verdict))):
+        return verdict
+    site = holders[0].last.allocated_at
+    diagnosis = replace(verdict.evidence.diagnosis, containers=tuple(holders), partial=True, site=site)
+    return located(replace(verdict, evidence=replace(verdict.evidence, diagnosis=diagnosis)), diagnosis)
 
 
 def growth_verdicts(subject: str, cases: Cases, *, budgeted: bool = False) -> list[Verdict]:

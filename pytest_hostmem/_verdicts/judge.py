@@ -98,18 +98,22 @@ def judge_run(run: Run, baseline: Baseline | None = None) -> Judgement:
     with isolated(judged.faults, Kind.SHARED_MEMORY, WHOLE_RUN):
         judged.verdicts += segment_verdicts(run.tests)
     with isolated(judged.faults, "accept", WHOLE_RUN):
-        acceptance = Acceptance(run.policy.accept, used=judged.used_accept_lines)
-        if baseline and run.policy.accept:  # only to learn which lines the tests' regressions used
-            for test in run.tests:
-                if regression := baseline.regression(test):
-                    acceptance.applied(regression, [test])
-        marked = [test for test in run.tests if test.accepts]
-        judged.verdicts = [
-            acceptance.applied(
-                verdict, [test for test in marked if verdict.subject in (test.nodeid, test.sweep)]
-            )
-            for verdict in judged.verdicts
-        ]
+        judged.verdicts = _with_acceptance(judged.verdicts, run, baseline, judged.used_accept_lines)
     with isolated(judged.faults, "still held", WHOLE_RUN):
         judged.balances += balances(run)
     return judged
+
+
+def _with_acceptance(
+    verdicts: list[Verdict], run: Run, baseline: Baseline | None, used: set[str]
+) -> list[Verdict]:
+    acceptance = Acceptance(run.policy.accept, used=used)
+    if baseline and run.policy.accept:  # only to learn which lines the tests' regressions used
+        for test in run.tests:
+            if regression := baseline.regression(test):
+                acceptance.applied(regression, [test])
+    marked: dict[str, list[TestRecord]] = collections.defaultdict(list)
+    for test in run.tests:
+        for subject in {test.nodeid, test.sweep} if test.accepts else ():
+            marked[subject].append(test)
+    return [acceptance.applied(verdict, marked[verdict.subject]) for verdict in verdicts]

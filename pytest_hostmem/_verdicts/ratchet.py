@@ -17,9 +17,10 @@ from .._model.kinds import Cause, Kind
 from .._model.records import TestRecord
 from . import thresholds
 from .baseline import Baseline
+from .causes import kept_of
 from .checks import allowance
 from .diagnosis import diagnose, located
-from .growth import growth_verdicts, is_leak
+from .growth import about_holders, growing_holders, growth_verdicts, is_leak
 from .saved import holders_of, identity, ran_to_its_end
 from .series import average
 from .steps import Cases, net_steps
@@ -101,11 +102,15 @@ class Ratchet:
 
     def _of_sweep(self, group: Group) -> Iterator[Verdict]:
         pairs = self._judged(self._pairs[group])
-        leaks = filter(is_leak, growth_verdicts(group.subject, [pair.test for pair in pairs]))
-        worst = {leak.memory: leak for leak in sorted(leaks, key=lambda leak: leak.total or 0)}
-        for memory, leak in worst.items():
-            if _has_grown(pairs, leak):
-                before, after = sum(pair.before(memory) for pair in pairs), _kept(pairs, memory)
+        leaks = list(filter(is_leak, growth_verdicts(group.subject, [pair.test for pair in pairs])))
+        for memory in dict.fromkeys(leak.memory for leak in leaks):
+            before, after = sum(pair.before(memory) for pair in pairs), _kept(pairs, memory)
+            leak, new = self._suspect(
+                group, [leak for leak in leaks if leak.memory == memory], after - before
+            )
+            # The tolerance is for the old holders. A holder that was only renamed comes with no rise.
+            has_new_holder = any(each.bytes <= 2 * _clear_rise(pairs, memory) for each in new)
+            if has_new_holder or _has_grown(pairs, leak):
                 yield replace(
                     leak,
                     kind=Kind.REGRESSION,
@@ -116,6 +121,13 @@ class Ratchet:
                     count=len(pairs),
                     worker=group.lane,
                 )
+
+    def _suspect(self, group: Group, leaks: Sequence[Verdict], rise: int) -> tuple[Verdict, list[Container]]:
+        """The leak with holders that the baseline did not have, and those. Or else the one as large as the rise."""
+        for leak in leaks:
+            if new := [each for each in growing_holders(leak) if not self.knows_holder(group, each)]:
+                return about_holders(leak, new), new
+        return min(leaks, key=lambda leak: abs((leak.total or 0) - rise)), []
 
     def had(self, group: Group, verdict: Verdict) -> bool:
         """Whether the baseline had this finding, and it is no worse."""
@@ -218,9 +230,7 @@ def _excess(pairs: Sequence[_Pair], memory: str, granted: int = 0) -> float:
 
 def _slot(process: Sequence[_Pair], memory: str) -> int:
     """Cases that replace each other's value keep one of them in every process, and nothing if they have stopped."""
-    if memory != "host" or not any(
-        pair.test.kept and pair.test.kept.freed >= SMALLEST_STEP for pair in process
-    ):
+    if memory != "host" or all(kept_of(pair.test).freed < SMALLEST_STEP for pair in process):
         return 0
     saved = (pair.saved for pair in process if pair.saved)
     return max([0, *(case.figures.get("retained", 0) - case.growth.get("host", 0) for case in saved)])

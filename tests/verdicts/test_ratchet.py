@@ -65,6 +65,19 @@ def test_small_steps_that_move_about_are_no_regression_but_in_every_case_they_ar
     assert list(regressions(baseline(*sweep(6)), *sweep(1))) == ["test_x"]
 
 
+def test_a_new_leak_beside_a_known_one_is_the_one_that_is_named(baseline):
+    saved = baseline(*leak())
+    held = [
+        keeper(f"test_x[{n}]", Kept(live=9 * MiB), holders=(*old.holders, holder("m.NEW", f"[{n}]", mib=1)))
+        for n, old in enumerate(leak())
+    ]
+    assert regressions(saved, *held)["test_x"].holder == "m.NEW[5]"
+    kept = Kept(live=8 * MiB, native=4 * MiB, searched="everywhere")
+    unheld = [replace(old, kept=kept, retained=12 * MiB) for old in leak()]
+    assert regressions(saved, *unheld)["test_x"].cause == "native"
+    assert not regressions(saved, *leak(root="m.RENAMED"))
+
+
 def test_new_tests_fail_nothing(baseline):
     assert not regressions(baseline(*clean()), *clean(), *leak("test_new", mib=64))
     assert not regressions(baseline(*clean()), *clean(), *leak(cases=12)[6:])
