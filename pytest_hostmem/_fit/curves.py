@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import bisect
+from collections import deque
 from collections.abc import Sequence
 
 from .._model.machine import WorkerRecord
@@ -19,21 +19,29 @@ def curve_of(
 ) -> list[Point]:
     """It stays at its last point to the end of the run, since xdist keeps a finished worker's process."""
     points = _before_tests(worker, scopes) if worker else []
+    fixtures = deque(
+        sorted((each for each in scopes if each.scope != "collection"), key=lambda each: each.started)
+    )
     children = 0
     for test in tests:
+        set_up = []
+        while fixtures and fixtures[0].started <= test.started + test.duration:
+            set_up.append(fixtures.popleft())
         if test.host_start is None:
             continue
         level, rise = points[-1][1] if points else 0, (test.peak or 0) + (test.children_peak or 0)
-        if test.timeline or rise + abs(test.host_start + children - level) > _FLAT:
-            points += [(test.started, level)] * bool(points) + _during(test, test.host_start, children)
+        if test.timeline or set_up or rise + abs(test.host_start + children - level) > _FLAT:
+            points += [(test.started, level)] * bool(points) + _during(
+                test, test.host_start, children, set_up
+            )
         children = max(children + (test.kept.children if test.kept else 0), 0)
     if tests and tests[-1].outcome == "killed":
         points.append((tests[-1].started + tests[-1].duration, 0))
-    points.sort(key=lambda point: point[0])
-    for scope in scopes:
-        if scope.scope != "collection":
-            _add_fixture(points, scope)
-    return points
+    return sorted(points, key=lambda point: point[0])
+
+
+def stays(record: TestRecord | ScopeRecord) -> int:
+    return (record.retained or 0) + (record.warmup or 0)
 
 
 def _before_tests(worker: WorkerRecord, scopes: Sequence[ScopeRecord]) -> list[Point]:
@@ -41,36 +49,36 @@ def _before_tests(worker: WorkerRecord, scopes: Sequence[ScopeRecord]) -> list[P
     for scope in scopes:
         if scope.scope == "collection":
             points.append((scope.started, level + (scope.peak or 0)))
-            level += (scope.retained or 0) + (scope.warmup or 0)
+            level += stays(scope)
     return [*points, (points[-1][0], worker.idle)]
 
 
-def _during(test: TestRecord, start: int, children: int) -> list[Point]:
+def _during(test: TestRecord, start: int, children: int, fixtures: Sequence[ScopeRecord]) -> list[Point]:
+    """The wide fixtures that it set up are in none of its samples. Each one's peak is put half-way to what follows."""
+    since = fixtures[-1].started if fixtures else test.started
+    own = _own(test, since, start + sum(map(stays, fixtures)), children)
+    points, level = [(test.started, start + children)], start + children
+    for fixture, until in zip(fixtures, [*(each.started for each in fixtures[1:]), own[0][0]], strict=False):
+        top = level + max((fixture.peak or 0) + (fixture.warmup or 0), stays(fixture))
+        points += [(fixture.started, level), ((fixture.started + until) / 2, top)]
+        level += stays(fixture)
+    return points + own
+
+
+def _own(test: TestRecord, since: float, start: int, children: int) -> list[Point]:
     peak, end = test.peak or 0, test.started + test.duration
-    if not test.timeline:
+    samples = [sample for sample in test.timeline if test.started + sample[0] >= since]
+    if not samples:
         top = start + children + peak + (test.children_peak or 0)
         if test.outcome == "killed":
-            return [(test.started, start + children), (end, top)]
-        stayed = (test.retained or 0) + (test.warmup or 0) + (test.kept.children if test.kept else 0)
-        middle = test.started + test.duration / 2
-        return [(test.started, start + children), (middle, top), (end, start + children + stayed)]
+            return [(end, top)]
+        after = start + children + stays(test) + (test.kept.children if test.kept else 0)
+        return [((since + end) / 2, top), (end, after)]
 
-    times = [test.started + sample[0] for sample in test.timeline]
-    own = [sample[1] for sample in test.timeline]
-    theirs = [children if sample[4] is None else sample[4] for sample in test.timeline]
+    times = [test.started + sample[0] for sample in samples]
+    own = [sample[1] for sample in samples]
+    theirs = [children if sample[4] is None else sample[4] for sample in samples]
     # A rise can fall between two samples. A live peak may be no rise at all, where older memory made room for it.
     if peak > (test.live_peak or 0):
         own[own.index(max(own))] = max(*own, start + peak)
     return [(time, a + b) for time, a, b in zip(times, own, theirs, strict=True)]
-
-
-def _add_fixture(points: list[Point], scope: ScopeRecord) -> None:
-    """A wide fixture's setup is in no test's samples. Its peak is put half-way to the next point."""
-    index = bisect.bisect_right(points, scope.started, key=lambda point: point[0])
-    if 0 < index < len(points) and scope.peak:
-        before, following = points[index - 1][1], points[index][0]
-        after = max(
-            level for time, level in points[index : index + 2] if time == following
-        )  # it may be a step
-        base = min(before, after - (scope.retained or 0) - (scope.warmup or 0))
-        points.insert(index, ((scope.started + following) / 2, base + scope.peak))

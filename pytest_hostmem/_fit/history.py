@@ -20,10 +20,10 @@ def need_of(test: TestRecord) -> int | None:
     if test.peak is None or test.outcome == "skipped" or test.collecting:
         return None
     own, children = test.peak + test.peak_warmup, test.children_peak or 0
-    totals = [sample[1] + sample[4] for sample in test.timeline if sample[4] is not None]
-    if not children or not totals:
+    if not children or not any(sample[4] for sample in test.timeline):
         return own + children
-    return max(own, children, min(max(totals) - totals[0], own + children))  # they may have taken turns
+    together = max(sample[1] + (sample[4] or 0) for sample in test.timeline) - test.timeline[0][1]
+    return max(own, children, min(together, own + children))  # they may have taken turns
 
 
 class History:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
-from .._model.records import Run, TestRecord
+from .._model.machine import Admission
+from .._model.records import Kept, Run, ScopeRecord, TestRecord
+from .curves import stays
 from .history import need_of
 from .policy import HEADROOM, workers_that_fit
 from .replay import Case, replay
+
+_NOTHING = Kept()
 
 
 class Option(NamedTuple):
@@ -136,42 +140,59 @@ def _shrinking(suite: _Suite, workers: int, height: int) -> Shrinking | None:
     return Shrinking(sorted(above, key=lambda case: -case.need), to)
 
 
+class _Seen(NamedTuple):
+    order: tuple[float, float]  # about that of collection
+    trimmed: Case
+    untrimmed: Case
+
+
 def _cases(run: Run) -> tuple[list[Case], list[Case]]:
-    """As they ran here, and as they would in plain pytest. In about the order of collection."""
-    refused = {each.nodeid: each.predicted for each in run.admissions if each.room is not None}
-    waits = {each.nodeid: each.waited for each in run.admissions}
+    """As they ran here, and as they would in plain pytest. Of a test that ran twice, the larger counts."""
     lanes: dict[str | None, list[TestRecord]] = defaultdict(list)
     sweeps: dict[str, float] = {}
     for test in sorted(run.tests, key=lambda test: test.started):
         lanes[test.worker].append(test)
         sweeps.setdefault(test.sweep, test.started)
-    setups: dict[str, int] = defaultdict(int)  # what wide fixtures need only while they are being set up
+    fixtures: dict[tuple[str | None, str], list[ScopeRecord]] = defaultdict(list)
     for scope in run.scopes:
         if scope.requested_by:
-            passing = (scope.peak or 0) - (scope.retained or 0)
-            setups[scope.requested_by[-1]] = max(setups[scope.requested_by[-1]], passing)
+            fixtures[scope.worker, scope.requested_by[-1]].append(scope)
+    admissions = {(each.worker, each.nodeid): each for each in run.admissions}
 
-    found: dict[str, tuple[tuple[float, float], Case, Case]] = {}
+    seen: dict[str, _Seen] = {}
     for tests in lanes.values():
         kept = spare = 0
         for test, following in itertools.zip_longest(tests, tests[1:]):
-            need = refused.get(test.nodeid, need_of(test))
+            admission = admissions.get((test.worker, test.nodeid))
+            was_refused = admission and admission.room is not None and not run.policy.report_only
+            need = admission.predicted if admission and was_refused else need_of(test)
             if need is None or test.host_start is None:
                 continue
-            stayed = (test.retained or 0) + (test.kept.children - test.kept.cycle if test.kept else 0)
-            own = min(max(stayed, 0), need)
-            level = max(test.host_start - kept, 0)
-            # Up to the next test, so that pytest's own time counts, and a wide fixture's.
-            gap = following.started - waits.get(following.nodeid, 0) - test.started if following else 0
-            case = Case(test.nodeid, max(need, setups[test.nodeid]), max(test.duration, gap), level, own)
-            kept += own - (max(test.kept.children, 0) if test.kept else 0)
+            set_up, left = fixtures.get((test.worker, test.nodeid), ()), test.kept or _NOTHING
+            own = min(max((test.retained or 0) - left.cycle, 0), need)
+            case = Case(
+                test.nodeid,
+                need=max([need, *((each.peak or 0) - (each.retained or 0) for each in set_up)]),
+                seconds=_seconds(test, following, admissions),
+                level=max(test.host_start - kept, 0) + sum(map(stays, set_up)),
+                kept=min(own + max(left.children, 0), need),
+            )
+            kept += own
             # Plain pytest keeps the free heap and the garbage that we release. A case reuses as much as it frees.
-            released = test.kept.trimmed + test.kept.cycle if test.kept else 0
-            untrimmed = case._replace(level=level + max(spare - released, 0))
+            released = left.trimmed + left.cycle
+            untrimmed = case._replace(level=case.level + max(spare - released, 0))
             spare = max(spare, released)
-            if (
-                test.nodeid not in found or case.need > found[test.nodeid][1].need
-            ):  # a rerun, or another shard
-                found[test.nodeid] = (sweeps[test.sweep], test.started), case, untrimmed
-    ordered = sorted(found.values(), key=lambda each: each[0])
-    return [case for _, case, _ in ordered], [case for _, _, case in ordered]
+            if test.nodeid not in seen or case.need > seen[test.nodeid].trimmed.need:
+                seen[test.nodeid] = _Seen((sweeps[test.sweep], test.started), case, untrimmed)
+    ordered = sorted(seen.values(), key=lambda each: each.order)
+    return [each.trimmed for each in ordered], [each.untrimmed for each in ordered]
+
+
+def _seconds(
+    test: TestRecord, following: TestRecord | None, admissions: Mapping[tuple[str | None, str], Admission]
+) -> float:
+    """Up to the next test, so that pytest's own time counts, but without that one's wait for memory."""
+    if following is None:
+        return test.duration
+    admission = admissions.get((following.worker, following.nodeid))
+    return max(test.duration, following.started - test.started - (admission.waited if admission else 0))

@@ -92,9 +92,10 @@ def test_a_spike_between_samples_counts_but_a_live_peak_in_older_memory_does_not
 
 def test_a_wide_fixture_and_a_collection_can_be_the_peak():
     alone = {"workers": (worker(None),), "samples": []}
-    test = case("a", 10, started=T + 2, host_start=300 * MiB)
+    test = case("a", 10, started=T + 0.9, duration=2)
     fixture = ScopeRecord("model", "session", peak=900 * MiB, retained=200 * MiB, started=T + 1)
     assert measured(test, scopes=(fixture,), **alone).peak == total(1000)
+    assert measured(replace(test, peak=800 * MiB), scopes=(fixture,), **alone).peak == total(1100)
     collection = ScopeRecord("test_it.py", "collection", peak=700 * MiB, started=T + 0.5)
     assert measured(test, scopes=(collection,), **alone).peak == total(730)
 

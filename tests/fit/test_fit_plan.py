@@ -9,7 +9,7 @@ from records import FORMAT_1, case, run_of
 from pytest_hostmem._cli.main import main
 from pytest_hostmem._fit.plan import make_plan
 from pytest_hostmem._model.machine import Admission, WorkerRecord
-from pytest_hostmem._model.records import Kept
+from pytest_hostmem._model.records import Kept, ScopeRecord
 from pytest_hostmem._storage.files import save_run
 
 
@@ -61,6 +61,15 @@ def test_a_leak_is_shared_among_the_workers_and_not_repeated_in_each():
     plan = make_plan(replace(run, tests=tests), 1024 * MiB, cores=4)
     assert (plan.held, plan.kept, plan.measured.most) == (100 * MiB, 400 * MiB, 5)
     assert plan.measured.peak == (30 + 4 * 100 + 400) * MiB
+
+
+def test_a_wide_fixture_counts_with_what_it_keeps_and_with_its_setup():
+    run = saved(50)
+    fixture = ScopeRecord(
+        "model", "session", peak=400 * MiB, retained=100 * MiB, requested_by=(run.tests[0].nodeid,)
+    )
+    plan = make_plan(replace(run, scopes=(fixture,)), 1024 * MiB, cores=1)
+    assert (plan.held, plan.measured.peak) == (200 * MiB, 500 * MiB)
 
 
 def test_plain_pytest_keeps_the_heap_that_we_trim():

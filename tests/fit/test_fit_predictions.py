@@ -62,10 +62,12 @@ def test_a_fixture_of_one_file_says_nothing_about_its_namesake():
 
 def test_children_count_with_their_parent_unless_they_took_turns():
     def need(*levels):
-        timeline = tuple((n, own * MiB, None, None, theirs * MiB) for n, (own, theirs) in enumerate(levels))
+        timeline = tuple(
+            (n, own * MiB, None, None, theirs and theirs * MiB) for n, (own, theirs) in enumerate(levels)
+        )
         return need_of(case("test_x", 300, children_peak=200 * MiB, timeline=timeline)) / MiB
 
-    assert (need(), need((100, 0), (400, 200)), need((100, 0), (400, 0), (100, 200))) == (500, 500, 300)
+    assert (need(), need((100, None), (400, 200)), need((100, 0), (400, 0), (100, 200))) == (500, 500, 300)
 
 
 def test_a_sweep_is_extrapolated_once_enough_of_it_has_run():

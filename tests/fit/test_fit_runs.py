@@ -6,6 +6,9 @@ import shutil
 import pytest
 from harness import PRELUDE, ROOT, MiB, mib
 
+from pytest_hostmem._fit.plan import make_plan
+from pytest_hostmem._storage.files import load_run
+
 TWO = ("-p", "xdist", "-n2")
 CAP = "--hostmem-fit=480MiB"  # room for two workers, the controller and one case of 250 MiB, but not for two
 
@@ -73,6 +76,35 @@ def test_the_peak_of_two_workers_is_in_the_summary_the_json_and_the_journal(suit
     assert sorted(result.run["peaks"][0]["running"]) == ["test_it.py::test_it[0]", "test_it.py::test_it[1]"]
     for out in (result.out, suite.hostmem("report").out):
         assert "in 2 workers and the controller, during test_it.py::test_it[" in out
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "block = np.ones(100 * MiB, np.uint8); subprocess.run([sys.executable, '-c', CHILD])",
+        "request.getfixturevalue('model')",
+    ],
+    ids=["child", "fixture"],
+)
+def test_a_child_and_a_wide_fixture_count_in_the_peak_and_in_the_plan(suite, body):
+    write(
+        suite,
+        f"""
+        import subprocess
+        CHILD = "import time; block = b'x' * (200 << 20); time.sleep(0.5)"
+
+        @pytest.fixture(scope="session")
+        def model():
+            scratch = np.ones(200 * MiB, np.uint8)
+            return np.ones(100 * MiB, np.uint8)
+
+        def test_it(request): {body}
+        """,
+    )
+    result = suite.measure()
+    assert result.run["peak"] - idle(result) == mib(300)
+    plan = make_plan(load_run(suite.path / "run.json"), 1024 * MiB, cores=1)
+    assert plan.measured.peak - idle(result) == mib(300)
 
 
 def test_pages_that_two_workers_share_count_once(suite):
