@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from .._model.baseline import SavedCase
 from .._model.records import Run, ScopeRecord, TestRecord
+from .._verdicts.matching import CaseIndex
+from .curves import stays
 from .policy import HEADROOM
 
 
@@ -26,68 +28,85 @@ def need_of(test: TestRecord) -> int | None:
     return max(own, children, min(together, own + children))  # they may have taken turns
 
 
+class Fixture(NamedTuple):
+    peak: int
+    stays: int
+    source: str
+
+
 class History:
-    """Plain data, which xdist's controller reads once and sends to every worker."""
+    """Made of plain data, which xdist's controller gathers once and sends to every worker."""
 
-    def __init__(self, data: Mapping[str, Any] | None = None) -> None:
-        # Each need is [bytes, source]. By sweep, then by the parameters' values, then by node id.
-        self._cases: dict[str, dict[str, dict[str, list[Any]]]] = data["cases"] if data else {}
-        self._fixtures: dict[str, dict[str, list[Any]]] = data["fixtures"] if data else {}  # by name and file
-
-    @classmethod
-    def of(cls, runs: Mapping[str, Run]) -> History:
-        """By source. Each replaces what those before it say about the same cases."""
-        history = cls()
-        for source, run in runs.items():
-            history._add(run, source)
-        return history
-
-    def as_data(self) -> dict[str, Any]:
-        return {"cases": self._cases, "fixtures": self._fixtures}
-
-    def _add(self, run: Run, source: str) -> None:
-        refused = {each.nodeid: each for each in run.admissions if each.room is not None}
-        needs: list[tuple[TestRecord, int]] = []
-        for test in run.tests:
-            # A case that an earlier journal kept from starting was not measured again, and must not start now.
-            if (refusal := refused.get(test.nodeid)) is None:
-                need = need_of(test)
-            else:
-                need = refusal.predicted if refusal.source == "journal" else None
-            needs += [] if need is None else [(test, need)]
-        large = {test.sweep for test, need in needs if need > HEADROOM} | self._cases.keys()
-        for test, need in sorted(needs, key=lambda pair: pair[1]):
-            if test.sweep in large:
-                alike = self._cases.setdefault(test.sweep, {}).setdefault(_key(test.params), {})
-                alike[test.nodeid] = [need, source]
-        for scope in sorted(run.scopes, key=lambda scope: scope.peak or 0):
-            if scope.scope != "collection" and (scope.peak or 0) > HEADROOM:
-                self._fixtures.setdefault(scope.name, {})[_reach(scope)] = [scope.peak, source]
+    def __init__(self, data: Mapping[str, Any]) -> None:
+        self._cases: dict[str, dict[str, list[Any]]] = data["cases"]  # by sweep, then by source
+        self._fixtures: dict[str, dict[str, list[Any]]] = data["fixtures"]  # by name, then by `_reach`
+        self._indexes: dict[str, list[tuple[str, CaseIndex]]] = {}
 
     def knows(self, sweep: str) -> bool:
         return sweep in self._cases
 
-    def case(self, sweep: str, nodeid: str, params: Mapping[str, Any]) -> Prediction | None:
-        """Ids such as `shape0` move when a list is edited, so the parameters' values decide."""
-        by_values = self._cases.get(sweep, {})
-        alike = by_values.get(_key(params), {})
-        found = alike.get(nodeid) or by_values.get(_key({}), {}).get(nodeid)
-        if found is None and params and len(alike) == 1:
-            (found,) = alike.values()
-        return Prediction(*found) if found else None
+    def case(self, nodeid: str, sweep: str, params: Mapping[str, Any]) -> Prediction | None:
+        if sweep not in self._indexes:
+            self._indexes[sweep] = [
+                (
+                    source,
+                    CaseIndex(
+                        SavedCase(name, sweep, params=own, figures={"peak": need}) for name, own, need in rows
+                    ),
+                )
+                for source, rows in self._cases.get(sweep, {}).items()
+            ]
+        for source, index in reversed(self._indexes[sweep]):
+            if found := index.find(nodeid, sweep, params):
+                return Prediction(max(case.figures["peak"] for case in found), source)
+        return None
 
     @property
     def has_fixtures(self) -> bool:
         return bool(self._fixtures)
 
-    def fixture(self, name: str, file: str) -> Prediction | None:
+    def fixture(self, name: str, file: str) -> Fixture | None:
         by_file = self._fixtures.get(name, {})
         found = by_file.get(file) or by_file.get("")
-        return Prediction(*found) if found else None
+        return Fixture(*found) if found else None
 
 
-def _key(params: Mapping[str, Any]) -> str:
-    return json.dumps(params, sort_keys=True)
+def history_data(runs: Mapping[str, Run]) -> dict[str, Any]:
+    """`runs` are by source, the one that counts most last. Sweeps with only small cases are left out."""
+    needs = {source: list(_needs(run)) for source, run in runs.items()}
+    large = {test.sweep for pairs in needs.values() for test, need in pairs if need > HEADROOM}
+    cases: dict[str, dict[str, list[Any]]] = {}
+    fixtures: dict[str, dict[str, list[Any]]] = {}
+    for source, run in runs.items():
+        for test, need in needs[source]:
+            if test.sweep in large:
+                cases.setdefault(test.sweep, {}).setdefault(source, []).append(
+                    [test.nodeid, test.params, need]
+                )
+        for scope in sorted(run.scopes, key=lambda scope: scope.peak or 0):
+            peak = (scope.peak or 0) + (scope.warmup or 0)
+            if scope.scope != "collection" and peak > HEADROOM:
+                fixtures.setdefault(scope.name, {})[_reach(scope)] = [peak, max(stays(scope), 0), source]
+    return {"cases": cases, "fixtures": fixtures}
+
+
+def with_fixtures(own: Prediction | None, fixtures: Sequence[Fixture]) -> Prediction | None:
+    """What they keep adds up, and what each needs only for its setup does not. The source is the largest part's."""
+    if not fixtures:
+        return own
+    passing = max(own.bytes if own else 0, *(each.peak - each.stays for each in fixtures))
+    parts = [*filter(None, [own]), *(Prediction(each.peak, each.source) for each in fixtures)]
+    return Prediction(sum(each.stays for each in fixtures) + passing, max(parts).source)
+
+
+def _needs(run: Run) -> Iterator[tuple[TestRecord, int]]:
+    refused = {each.nodeid: each for each in run.admissions if each.room is not None}
+    for test in run.tests:
+        refusal = None if run.policy.report_only else refused.get(test.nodeid)
+        if refusal is None and (need := need_of(test)) is not None:
+            yield test, need
+        elif refusal and refusal.source == "journal":  # it was not measured again, and must not start now
+            yield test, refusal.predicted
 
 
 def _reach(scope: ScopeRecord) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Mapping
 
 from .._model.records import TestRecord
 from .._verdicts.fitting import SweepFit, fit_sweep
@@ -19,7 +18,7 @@ def lesson(test: TestRecord) -> TestRecord | None:
     if need is None or test.nodeid == test.sweep or not (test.outcome == "passed" or test.over_budget):
         return None
     need -= test.peak_warmup  # its siblings will not pay that again
-    return TestRecord(test.nodeid, test.sweep, "passed", peak=need, factors=test.factors)
+    return TestRecord(test.nodeid, test.sweep, "passed", peak=need, params=test.params, factors=test.factors)
 
 
 @dataclasses.dataclass(slots=True)
@@ -41,13 +40,16 @@ class Learner:
             sweep.model and _covers(sweep.model, case) and sweep.model.agrees_with(case)
         )
 
-    def predict(self, name: str, factors: Mapping[str, float]) -> int | None:
-        sweep = self._sweeps[name]
+    def knows(self, sweep: str) -> bool:
+        return sweep in self._sweeps
+
+    def predict(self, case: TestRecord) -> int | None:
+        """`case` has no figures yet."""
+        sweep = self._sweeps[case.sweep]
         if sweep.is_doubtful and len(sweep.cases) >= max(_REFIT_AFTER * sweep.fitted_on, 1):
             found = fit_sweep(sweep.cases, closely=True)
             sweep.model, sweep.fitted_on = found if isinstance(found, SweepFit) else None, len(sweep.cases)
             sweep.is_doubtful = sweep.model is None
-        case = TestRecord(name, name, "passed", factors=dict(factors))
         return round(sweep.model.predict(case)) if sweep.model and _covers(sweep.model, case) else None
 
 

@@ -7,13 +7,13 @@ import os
 import platform
 import re
 import tempfile
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from ..._fit.history import History, Prediction, need_of
+from ..._fit.history import History, Prediction, history_data, need_of
 from ..._fit.learning import Learner, lesson
 from ..._fit.ledger import Ledger, living
 from ..._fit.policy import HEADROOM, State, most_room
@@ -23,9 +23,11 @@ from ..._model.machine import Admission
 from ..._model.records import TestRecord
 from ..._report.wording.fit import below_idle, cannot_fit
 from ..._storage.entries import from_line, to_line
+from ..cases import case_of
+from ..parameters import factors
 from ..publisher import Publisher
 from ..settings import Settings
-from .predictions import Predictor, earlier_runs
+from .predictions import Predictor, as_recorded, earlier_runs
 
 _INPUT = "hostmem_fit"  # in xdist's `workerinput`
 
@@ -37,7 +39,7 @@ class Membership:
         self._shared: dict[str, Any] = getattr(config, "workerinput", {}).get(_INPUT) or {
             "run": os.urandom(8).hex(),
             "folder": tempfile.gettempdir(),
-            "history": History.of(earlier_runs(config, settings)).as_data(),
+            "history": history_data(earlier_runs(config, settings)),
         }
         self.history = History(self._shared["history"])
         name = f"hostmem-fit-{self._shared['run']}-" + re.sub(r"[^\w.-]", "_", platform.node())
@@ -115,7 +117,9 @@ class Gate:
             turn = self._unhindered(prediction.bytes)
         else:
             turn = wait_for_turn(self._ledger, prediction.bytes, self._cap)
-        case = Admission(item.nodeid, self._publisher.worker, *prediction, round(turn.waited, 4), turn.room)
+        case = Admission(
+            case_of(item).nodeid, self._publisher.worker, *prediction, round(turn.waited, 4), turn.room
+        )
         self._publisher.send(case)
         if turn.room is None or self._policy.report_only:
             return None
@@ -140,11 +144,15 @@ class Gate:
                 self._ledger.tell(to_line(case))
         self._ledger.mark(State.IDLE)
 
-    def _learned(self, sweep: str, factors: dict[str, float]) -> int | None:
+    def _learned(self, sweep: str, parameters: Mapping[str, object]) -> int | None:
         for note in self._ledger.new_notes():
             if isinstance(case := from_line(note), TestRecord):
                 self._learner.add(case)
-        return self._learner.predict(sweep, factors)
+        if not self._learner.knows(sweep):
+            return None
+        return self._learner.predict(
+            TestRecord("", sweep, "", params=as_recorded(parameters), factors=factors(parameters))
+        )
 
     def _give_up(self, error: Exception) -> None:
         """An error of ours must neither stop the run nor keep the other workers waiting."""

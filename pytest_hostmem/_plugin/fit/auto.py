@@ -16,15 +16,20 @@ from pathlib import Path
 
 import pytest
 
-from ..._fit.history import History
+from ..._fit.history import History, history_data
 from ..._fit.plan import held_and_kept
 from ..._fit.policy import HEADROOM, workers_that_fit
 from ..._host import neighbours
+from ..._model.sizes import MiB
 from ..._report.wording.fit import fewer_workers
+from ..cases import case_of
 from ..settings import read_settings
 from .predictions import Predictor, earlier_runs, will_be_skipped
 
 _ANSWER = "HOSTMEM_FIT_ANSWER"  # in the subprocess's environment: the file to write
+_FIRST_TESTS = (
+    8 * MiB
+)  # what a worker gains besides collection: execnet, and all that pytest and we load late
 
 
 def auto_workers(config: pytest.Config, wanted: int) -> int:
@@ -52,7 +57,7 @@ def _collect_aside(config: pytest.Config) -> tuple[int, int, int] | None:
     """`None` where collection fails: the run itself will say why."""
     with contextlib.suppress(OSError, ValueError), tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "answer.json")
-        options = ["-p", __name__, "--collect-only", "--no-hostmem"]
+        options = ["-p", __name__, "--collect-only", "--hostmem"]
         subprocess.run(
             [sys.executable, "-m", "pytest", *options, *map(str, config.invocation_params.args)],
             cwd=config.invocation_params.dir,
@@ -67,13 +72,20 @@ def _collect_aside(config: pytest.Config) -> tuple[int, int, int] | None:
     return None
 
 
+# In the subprocess. It measures, since a worker holds the plugin too, but the outputs are the run's to write.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    config.option.hostmem_json = config.option.hostmem_html = None
+
+
 def pytest_collection_finish(session: pytest.Session) -> None:
-    """In the subprocess."""
-    idle, settings = neighbours.own_memory(), read_settings(session.config)
+    idle, settings = neighbours.own_memory() + _FIRST_TESTS, read_settings(session.config)
     runs = earlier_runs(session.config, settings)
-    selected = {item.nodeid for item in session.items}
+    selected = {case_of(item).nodeid for item in session.items}
     held, kept = max([(idle, 0), *(held_and_kept(run, selected) for run in runs.values())], key=sum)
-    predictor = Predictor(History.of(runs), model=lambda sweep, factors: None)
+    predictor = Predictor(History(history_data(runs)), model=lambda sweep, parameters: None)
     needs = [
         own.bytes for item in session.items if (own := predictor.own_need(item)) and not will_be_skipped(item)
     ]

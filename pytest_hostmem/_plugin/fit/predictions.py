@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pytest
 
-from ..._fit.history import History, Prediction
+from ..._fit.history import History, Prediction, with_fixtures
 from ..._fit.policy import HEADROOM
+from ..._fit.skim import skim_journal
 from ..._model.records import Run
-from ..._storage.files import UnreadableRun
 from ..._storage.folders import latest_journal
-from ..._storage.journal import read_journal
 from .. import compat, markers
 from ..cases import case_of
-from ..parameters import factors, plain
+from ..parameters import plain
 from ..settings import Settings
 
-Model = Callable[[str, dict[str, float]], int | None]  # from a sweep's name and a case's factors
+Model = Callable[[str, Mapping[str, object]], int | None]  # from a sweep's name and a case's parameters
 
 
 def earlier_runs(config: pytest.Config, settings: Settings) -> dict[str, Run]:
@@ -27,8 +25,7 @@ def earlier_runs(config: pytest.Config, settings: Settings) -> dict[str, Run]:
     runs = {}
     journal = latest_journal(config.rootpath)
     if journal and journal.is_relative_to(config.rootpath):  # one further up is another project's
-        with contextlib.suppress(UnreadableRun):
-            runs["journal"] = read_journal(journal)
+        runs["journal"] = skim_journal(journal)
     if settings.baseline:
         runs["baseline"] = settings.baseline.as_run()
     return runs
@@ -49,28 +46,30 @@ class Predictor:
         self._set_up.discard(fixturedef.argname)
 
     def predict(self, item: pytest.Item) -> Prediction | None:
-        """With the wide fixtures that it will be the first to ask for. The source is that of the largest part."""
-        parts = [own] if (own := self.own_need(item)) else []
+        """With the wide fixtures that it will be the first to ask for."""
+        prediction = self.own_need(item)
         if self._history.has_fixtures:
             file = item.nodeid.partition("::")[0]
             to_come = (name for name in getattr(item, "fixturenames", ()) if name not in self._set_up)
-            parts += filter(None, (self._history.fixture(name, file) for name in to_come))
-        total = sum(part.bytes for part in parts)
-        if not parts or (total > HEADROOM and will_be_skipped(item)):
-            return None
-        return Prediction(total, max(parts).source)
+            known = (self._history.fixture(name, file) for name in to_come)
+            prediction = with_fixtures(prediction, list(filter(None, known)))
+        return None if prediction and prediction.bytes > HEADROOM and will_be_skipped(item) else prediction
 
     def own_need(self, item: pytest.Item) -> Prediction | None:
         return _from_marker(item) or self._from_experience(item)
 
     def _from_experience(self, item: pytest.Item) -> Prediction | None:
         nodeid, sweep, parameters = case_of(item)
-        if self._history.knows(sweep):
-            values = {name: plain(value) for name, value in parameters.items()}
-            if earlier := self._history.case(sweep, nodeid, values):
-                return earlier
-        learned = self._model(sweep, factors(parameters)) if parameters else None
+        if self._history.knows(sweep) and (
+            earlier := self._history.case(nodeid, sweep, as_recorded(parameters))
+        ):
+            return earlier
+        learned = self._model(sweep, parameters) if parameters else None
         return None if learned is None else Prediction(learned, "model")
+
+
+def as_recorded(parameters: Mapping[str, object]) -> dict[str, Any]:
+    return {name: plain(value) for name, value in parameters.items()}
 
 
 def _from_marker(item: pytest.Item) -> Prediction | None:
