@@ -33,8 +33,14 @@ _FIRST_TESTS = (
 
 
 def auto_workers(config: pytest.Config, wanted: int) -> int:
+    if (
+        wanted <= 1
+        or config.option.collectonly
+        or not (config.option.hostmem_fit or config.getini("hostmem_fit"))
+    ):
+        return wanted
     settings = read_settings(config)
-    if settings.fit is None or settings.policy.report_only or wanted <= 1 or config.option.collectonly:
+    if settings.fit is None or settings.policy.report_only:
         return wanted
     controller = neighbours.own_memory()
     held, kept, largest = _collect_aside(config) or (controller, 0, 0)
