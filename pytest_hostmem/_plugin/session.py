@@ -57,15 +57,14 @@ class Session:
 
         member = None
         if settings.fit is not None:
-            from .fit.admission import Gate, Membership
-
             try:
-                member = Membership(config, settings)  # before this run's journal becomes the latest
-                config.pluginmanager.register(member)
-            except OSError as error:
-                trouble = f"--hostmem-fit holds no case back, since its ledger cannot be written: {error}"
-                if controller:
-                    controller.add(Notice(trouble))
+                from .fit.admission import Membership
+
+                member = Membership(config, settings, settings.fit)  # before this run has a journal
+            except (OSError, ImportError) as error:  # Windows has no fcntl
+                trouble = f"--hostmem-fit holds no case back, since it cannot keep its ledger: {error}"
+        if controller and trouble:
+            controller.add(Notice(trouble))
 
         if not config.pluginmanager.has_plugin("dsession"):  # xdist's controller runs no test
             from .runner import Runner
@@ -73,8 +72,8 @@ class Session:
             publisher = Publisher(controller.add if controller else None, self._folder, worker, run)
             config.pluginmanager.register(Runner(session, settings, publisher), "hostmem-runner")
             config.pluginmanager.register(WorkerReport(publisher, settings.fit))
-            if member and settings.fit is not None:
-                config.pluginmanager.register(Gate(config, settings, settings.fit, member, publisher))
+            if member:
+                member.open_gate(publisher)
             elif trouble and not controller:
                 publisher.warn(trouble)
 

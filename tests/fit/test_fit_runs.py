@@ -299,6 +299,14 @@ def test_a_missing_baseline_only_means_no_prediction(suite):
     assert "warning: there is no baseline at" in result.out
 
 
+def test_a_ledger_that_cannot_be_made_is_a_warning(suite):
+    suite.write("import tempfile\ndef pytest_configure(): tempfile.tempdir = 'gone'", "conftest.py")
+    write(suite, "def test_it(): pass")
+    result = suite.measure(CAP)
+    assert result.counts == {"passed": 1}
+    assert "cannot keep its ledger" in result.out
+
+
 def test_losing_the_ledger_harms_no_test(suite):
     (suite.path / "tmp").mkdir()
     write(

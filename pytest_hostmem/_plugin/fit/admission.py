@@ -20,7 +20,7 @@ from ..._fit.policy import HEADROOM, State, most_room
 from ..._fit.waiting import Turn, wait_for_turn
 from ..._host import neighbours
 from ..._model.machine import Admission
-from ..._model.records import TestRecord
+from ..._model.records import Policy, TestRecord
 from ..._report.wording.fit import below_idle, cannot_fit
 from ..._storage.entries import from_line, to_line
 from ..cases import case_of
@@ -35,20 +35,29 @@ _INPUT = "hostmem_fit"  # in xdist's `workerinput`
 class Membership:
     """Every process of the run is in its machine's ledger, xdist's controller too."""
 
-    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+    def __init__(self, config: pytest.Config, settings: Settings, cap: int) -> None:
+        self._config, self._policy, self._cap = config, settings.policy, cap
         self._shared: dict[str, Any] = getattr(config, "workerinput", {}).get(_INPUT) or {
             "run": os.urandom(8).hex(),
             "folder": tempfile.gettempdir(),
             "history": history_data(earlier_runs(config, settings)),
         }
-        self.history = History(self._shared["history"])
         name = f"hostmem-fit-{self._shared['run']}-" + re.sub(r"[^\w.-]", "_", platform.node())
         beside_controller = Path(self._shared["folder"], name)
-        self.ledger = Ledger(
+        self._ledger = Ledger(
             beside_controller if beside_controller.exists() else Path(tempfile.gettempdir(), name)
         )
         if config.pluginmanager.has_plugin("dsession"):
-            self.ledger.settle_in(State.FINISHED)
+            self._ledger.settle_in(State.FINISHED)
+        config.pluginmanager.register(self)
+
+    def open_gate(self, publisher: Publisher) -> None:
+        """For a process that runs tests."""
+        plugins = self._config.pluginmanager
+        gate = Gate(self._policy, self._cap, self._ledger, History(self._shared["history"]), publisher)
+        plugins.register(gate)
+        if gate.predictor.watches_fixtures:
+            plugins.register(gate.predictor)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -57,24 +66,22 @@ class Membership:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:
         with contextlib.suppress(OSError):
-            self.ledger.leave()
+            self._ledger.leave()
 
 
 class Gate:
     def __init__(
-        self, config: pytest.Config, settings: Settings, cap: int, member: Membership, publisher: Publisher
+        self, policy: Policy, cap: int, ledger: Ledger, history: History, publisher: Publisher
     ) -> None:
-        self._policy = settings.policy
+        self._policy = policy
         self._cap = cap
-        self._ledger = member.ledger
+        self._ledger = ledger
         self._publisher = publisher
         self._learner = Learner()
-        self._predictor = Predictor(member.history, self._learned)
+        self.predictor = Predictor(history, self._learned)
         self._records: list[TestRecord] = []  # of the case under way
         self._is_broken = False
         publisher.on_record = self._records.append
-        if member.history.has_fixtures:
-            config.pluginmanager.register(self._predictor)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -93,7 +100,7 @@ class Gate:
             return (yield)
         prediction = refusal = None
         try:
-            prediction = self._predictor.predict(item)
+            prediction = self.predictor.predict(item)
             refusal = self._admit(item, prediction)
         except Exception as error:
             self._give_up(error)

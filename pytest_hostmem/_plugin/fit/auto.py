@@ -27,9 +27,7 @@ from ..settings import read_settings
 from .predictions import Predictor, earlier_runs, will_be_skipped
 
 _ANSWER = "HOSTMEM_FIT_ANSWER"  # in the subprocess's environment: the file to write
-_FIRST_TESTS = (
-    8 * MiB
-)  # what a worker gains besides collection: execnet, and all that pytest and we load late
+_FIRST_TESTS = 8 * MiB  # about what a worker gains in its first tests, as libraries load their lazy parts
 
 
 def auto_workers(config: pytest.Config, wanted: int) -> int:

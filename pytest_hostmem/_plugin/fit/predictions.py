@@ -38,6 +38,7 @@ class Predictor:
         self._history = history
         self._model = model
         self._set_up: set[str] = set()
+        self.watches_fixtures = history.has_fixtures
 
     def pytest_fixture_setup(self, fixturedef: Any) -> None:
         self._set_up.add(fixturedef.argname)
@@ -48,7 +49,7 @@ class Predictor:
     def predict(self, item: pytest.Item) -> Prediction | None:
         """With the wide fixtures that it will be the first to ask for."""
         prediction = self.own_need(item)
-        if self._history.has_fixtures:
+        if self.watches_fixtures:
             file = item.nodeid.partition("::")[0]
             to_come = (name for name in getattr(item, "fixturenames", ()) if name not in self._set_up)
             known = (self._history.fixture(name, file) for name in to_come)
