@@ -17,6 +17,7 @@ from .products import DTYPE, Product, Term, parameter_of
 _ITEM_SIZES = (2, 4, 8, 16)
 _DTYPE_NAME = re.compile(r"\b(?:b?float|u?int|complex)\d+\b")
 _SHAPE = re.compile(r"nbytes\((?!1,)(.*), 1\)")
+_COPIES = range(1, 65)  # more of one tensor are a constant extent, and say nothing of its dtype
 _TOLERANCE_STEP = 0.25
 
 
@@ -123,11 +124,9 @@ def _dtype_in_sites(product: Product, extents: Sequence[Term], case: TestRecord)
         sizes = {blocks.size / elements for part in site.beneath for blocks in part.blocks}
         for size in sizes.intersection(_ITEM_SIZES) | named.keys():
             seen[named.get(size, f"{size:g}"), size] += site.bytes
-    for (name, size), _ in seen.most_common():
-        copies = _rounded(product.slope / size) if size else 0
-        if 1 <= copies <= thresholds.FIT_LARGEST_COUNT and (copies == int(copies) or name.startswith('"')):
-            return name, size
-    return None
+    ranked = [(name, size) for (name, size), _ in seen.most_common() if size]
+    whole = (each for each in ranked if _rounded(product.slope / each[1]) in _COPIES)
+    return next(whole, None)
 
 
 def _scale(slope: float) -> str:

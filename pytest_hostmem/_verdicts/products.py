@@ -107,13 +107,18 @@ def best_product(points: Sequence[Point], options: Mapping[str, list[Term]], acc
 def overlap(terms: Terms) -> bool:
     """A shape's size times one of its own extents would hide a square."""
     wholes = {term.factor for term in terms}
-    return any(f"nbytes({term.factor.rpartition('[')[0]}, 1)" in wholes for term in terms)
+    return any(_whole_of(term) in wholes for term in terms)
+
+
+def _whole_of(extent: Term) -> str:
+    return f"nbytes({extent.factor.rpartition('[')[0]}, 1)"
 
 
 def _neighbours(terms: Terms, options: Mapping[str, list[Term]]) -> Iterator[Terms]:
     for name, choices in options.items():
         others = tuple(term for term in terms if term.factor != name)
         yield others
+        yield (*(term for term in others if _whole_of(term) != name), choices[0])
         for choice in choices:
             yield (*others, choice)
             for dropped in others:

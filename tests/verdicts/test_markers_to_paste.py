@@ -61,6 +61,13 @@ def test_a_dtype_that_is_no_parameter_is_read_from_the_sites():
     assert formula(run) == '2 * nbytes(shape, "float32")'
 
 
+def test_tensors_of_two_dtypes_are_counted_in_whole_copies():
+    run = sweep(
+        lambda shape: {"ones(float32)": nbytes(shape, 4), "to(float64)": nbytes(shape, 8)}, shape=SHAPES
+    )
+    assert formula(run) == '3 * nbytes(shape, "float32")'
+
+
 def test_separate_extents_become_a_shape():
     run = sweep(
         lambda rows, cols, dtype, seed: {"ones(rows, cols)": 3 * nbytes((rows, cols), dtype)},
