@@ -81,6 +81,7 @@ def analyse(
         lower_bound=bounds.get("peak"),
         lower_bounds=bounds,
         attribution=capture.source,
+        memray_file=capture.memray_file,
         traced=bool(stayed and stayed.sites and not stayed.sites[0].approximate),
         category_peaks=peak.categories,
         category_sites=peak.category_sites,

@@ -18,10 +18,17 @@ _FINEST = LARGE // 4  # a smaller rise of small blocks makes no moment of its ow
 
 class Logs:
     def __init__(
-        self, tracker: Tracker, folder: str | None, warn: Callable[[str], None], *, uses_memray: bool
+        self,
+        tracker: Tracker,
+        folder: str | None,
+        keep_in: str | None,
+        warn: Callable[[str], None],
+        *,
+        uses_memray: bool,
     ) -> None:
         self._tracker = tracker
-        self._folder = folder
+        self._folder = keep_in or folder
+        self._keeps = keep_in is not None
         self._warn = warn
         self._uses_memray = uses_memray
         self._broken: str | None = None
@@ -32,7 +39,7 @@ class Logs:
         try:
             if reason := self._broken or request.rival or request.memray_obstacle():
                 raise MemrayFailed(reason)
-            return MemrayTrace(self._folder, self._tracker.stay_on_top)
+            return MemrayTrace(self._folder, request.name, self._tracker.stay_on_top)
         except MemrayFailed as failure:
             self._note(failure, unmeasured)
         return None
@@ -50,6 +57,7 @@ class Logs:
             with faults.step(window.lower_bounds, "peak"):
                 log = self._tracker.log(window.number) if is_wanted else _NO_BLOCKS
         if window.memray:
+            window.memray.is_kept = self._keeps  # also one that is too long to replay
             with faults.step(window.unmeasured, "trace"):
                 try:
                     return "memray", replay(window.memray.events(), log)

@@ -47,6 +47,7 @@ class MeterOptions:
     trace: str  # auto, all or off
     may_settle: bool
     folder: str | None  # for memray's captures
+    captures: str | None  # takes its place, and they are kept
     last_words: str | None  # the file in which the tracker notes its largest blocks
     tmpfs_folders: list[str]
     warn: Callable[[str], None]
@@ -66,7 +67,9 @@ class Meter:
         self._heap = open_heap()
         self._levels = Levels(self._process, self._heap, self.tracker, may_trim=options.may_settle)
         self._settler = Settler(self._levels, self.tracker)
-        self._logs = Logs(self.tracker, options.folder, options.warn, uses_memray=options.trace == "all")
+        self._logs = Logs(
+            self.tracker, options.folder, options.captures, options.warn, uses_memray=options.trace == "all"
+        )
         self._outside = OutsideWatch(options.tmpfs_folders, faults)
         self.polling = Polling(self._process, self.tracker, options.last_words)
         self._watcher = Watcher(self.polling.poller, SpikeCheck(self._process), self._outside, faults)
@@ -293,6 +296,7 @@ class Meter:
             timeline=window.timeline.samples(ended - window.began),
             source=source,
             log=log,
+            memray_file=window.memray.path if window.memray and window.memray.is_kept else None,
             reusable=tracked.touched - start.tracked.touched if tracked and start.tracked else 0,
             is_residency_exact=self.tracker.is_residency_exact and tracked is not None,
             dropped=tracked.dropped - start.tracked.dropped if tracked and start.tracked else 0,

@@ -28,6 +28,7 @@ class Request:
     """Known before the window opens."""
 
     group: str | None = None  # the cases that are judged together; None outside tests
+    name: str = ""  # the test's, for a capture of memray's that is kept
     budgets: Set[str] = frozenset()  # the keys that are known by now
     is_careful: bool = False  # a verdict depends on the figures, so no step is skipped to save time
     ignored_below: int = 0  # less than this is not worth a search

@@ -1,4 +1,4 @@
-"""The `hostmem` command: saved runs, without pytest."""
+"""The `hostmem` command: saved runs and scripts, without pytest."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import NoReturn, Protocol
 
 from .._report.text import printable
 from .._storage.files import UnreadableRun
-from . import baseline, compare, isolate, plan, report
+from . import baseline, compare, isolate, plan, report, run
 from .errors import WrongCall
 
 
@@ -33,6 +33,7 @@ _COMMANDS: dict[str, Command] = {
     "isolate": isolate,
     "plan": plan,
     "baseline": baseline,
+    "run": run,
 }
 
 
@@ -42,11 +43,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a test id may not fit the console's encoding
     try:
         options = _parse(argv)
         command: Command = options.command
+        if command is not run and isinstance(sys.stdout, io.TextIOWrapper):  # a program's output is its own
+            sys.stdout.reconfigure(errors="backslashreplace")  # a test id may not fit the console's encoding
         return command.execute(options)
     except KeyboardInterrupt:
         return 130
@@ -63,7 +64,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(prog="hostmem", description="Reads the runs that pytest-hostmem saved.")
+    parser = _Parser(
+        prog="hostmem", description="Reads the runs that pytest-hostmem saved, and measures scripts."
+    )
     parser.add_argument("--version", action="version", version=metadata.version("pytest-hostmem"))
     subparsers = parser.add_subparsers(required=True)
     for name, command in _COMMANDS.items():

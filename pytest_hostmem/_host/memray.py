@@ -6,6 +6,7 @@ import contextlib
 import importlib.util
 import logging
 import os
+import re
 import sys
 import tempfile
 import threading
@@ -18,6 +19,7 @@ from . import system, threads
 
 _MOST_RECORDS = 2_000_000  # replaying more would take longer than a few seconds
 _DEEPEST = 160
+_LONGEST_STEM = 120  # of a capture's name: memray's reporters add to it, and file systems allow 255
 
 
 class MemrayFailed(Exception):
@@ -37,7 +39,7 @@ def _obstacle() -> str | None:
 
 
 class MemrayTrace:
-    def __init__(self, folder: str | None, stay_on_top: Callable[[bool], None]) -> None:
+    def __init__(self, folder: str | None, name: str, stay_on_top: Callable[[bool], None]) -> None:
         if reason := _obstacle():
             raise MemrayFailed(reason)
         if importlib.util.find_spec("memray") is None:
@@ -45,21 +47,23 @@ class MemrayTrace:
         self._stay_on_top = stay_on_top
         self._is_cut_short = False
         self.path = ""
+        self.is_kept = False
         try:
-            self._start(folder)
+            self._start(folder, name)
         except Exception as error:
             self.discard()
             raise MemrayFailed(f"memray failed to start: {error}", for_good=True) from error
         stay_on_top(True)
         _running[system.thread_ident()] = self
 
-    def _start(self, folder: str | None) -> None:
+    def _start(self, folder: str | None, name: str) -> None:
         import memray
 
         # Its warnings would land in the middle of pytest's output.
         importlib.import_module("memray._memray").set_log_level(logging.ERROR)
         # The full format keeps nothing in this process. On tmpfs its file would count as host memory.
-        descriptor, self.path = tempfile.mkstemp(".bin", "trace-", folder)
+        stem = re.sub(r"[^A-Za-z0-9_=.]+", "-", name)[-_LONGEST_STEM:].strip("-.")
+        descriptor, self.path = tempfile.mkstemp(".bin", f"{stem or 'trace'}-", folder)
         os.close(descriptor)
         destination = memray.FileDestination(self.path, overwrite=True, compress_on_exit=False)
         self._tracker = memray.Tracker(destination=destination, memory_interval_ms=1000)
@@ -84,8 +88,9 @@ class MemrayTrace:
 
     def discard(self) -> None:
         self.stop()
-        with contextlib.suppress(OSError):
-            system.unlink(self.path)
+        if not self.is_kept:
+            with contextlib.suppress(OSError):
+                system.unlink(self.path)
 
     def events(self) -> Iterator[BlockEvent]:
         """Of malloc's blocks. memray's mappings include files and devices, so they are left out."""

@@ -11,12 +11,12 @@ import sysconfig
 class Owner(enum.Enum):
     USER = enum.auto()
     LIBRARY = enum.auto()
-    RUNNER = enum.auto()  # pytest, its plugin system, unittest and this plugin
+    RUNNER = enum.auto()  # pytest, its plugin system, runpy and this plugin
     GENERATED = enum.auto()  # compiled from a string
 
 
 _INSTALLED = {"site-packages", "dist-packages"}
-_RUNNERS = {"_pytest", "pytest", "pluggy", "xdist", "execnet"}
+_RUNNERS = {"_pytest", "pytest", "pluggy", "xdist", "execnet", "runpy"}
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OUR_LIBRARY = (_PACKAGE + "compare", _PACKAGE + "_chunks")
 _STANDARD = os.path.dirname(os.__file__) + os.sep
@@ -31,6 +31,10 @@ class Ownership:
     def adopt(self, filename: str) -> None:
         """A collected file is the user's, also where a library ships it."""
         self._owners[filename] = Owner.USER
+
+    def disown(self, filename: str) -> None:
+        """For the script that started this process, wherever it was installed."""
+        self._owners[filename] = Owner.RUNNER
 
     def of(self, filename: str) -> Owner:
         owner = self._owners.get(filename)
@@ -47,6 +51,8 @@ class Ownership:
 
 
 def _judge(filename: str) -> Owner:
+    if filename == "<frozen runpy>":
+        return Owner.RUNNER
     if filename.startswith("<"):
         return Owner.LIBRARY if filename.startswith("<frozen") else Owner.GENERATED
     if filename.startswith(_OUR_LIBRARY) or filename.endswith((".pyx", ".pxd", ".pxi")):

@@ -80,6 +80,7 @@ class Capture:
     timeline: tuple[Sample, ...] = ()
     source: str = "tracker"  # of `log`: "tracker" or "memray", or "sampler" where there is none
     log: AllocationLog | None = None
+    memray_file: str | None = None  # where its capture is kept
     reusable: int = 0  # what the window's blocks made resident in all, and so the most that can be free heap
     is_residency_exact: bool = True
     dropped: int = 0  # blocks that the table had no room for

@@ -159,6 +159,7 @@ class TestRecord:
     collecting: bool = False  # no test, but the file in whose collection the process was killed
     last_request: BlockGroup | None = None  # the allocation under way when a killed test was last recorded
     live_blocks: tuple[BlockGroup, ...] = ()  # the largest that were live then, earlier tests' too
+    memray_file: str | None = None  # memray's capture, under --hostmem-captures
     waived: tuple[str, ...] = ()  # the marker's keys that were stated as None
     accepts: tuple[str, ...] = ()  # the kinds of finding that its marker accepts
 

@@ -118,6 +118,7 @@ def request_for(attempt: Attempt, keys: set[str]) -> Request:
     from_body = "hostmem" in getattr(item, "fixturenames", ())
     return Request(
         group=subject_of(attempt.case.nodeid, attempt.case.sweep),
+        name=attempt.case.nodeid,
         budgets=keys,
         is_careful=bool(keys) or from_body,
         device=_device_needs(item, keys, from_body=from_body),

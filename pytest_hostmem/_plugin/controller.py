@@ -15,6 +15,7 @@ import pytest
 from .._fit.peak import with_peak
 from .._model.machine import Admission, WorkerRecord
 from .._model.records import Run, TestRecord
+from .._recording.publisher import ATTRIBUTE
 from .._report.judging import failed_sweeps, judge
 from .._report.terminal import summary
 from .._storage.entries import Notice, RunBuilder, from_line
@@ -23,7 +24,6 @@ from .._storage.journal import entries_with_deaths, forget_death, journal_path
 from .._storage.sources import with_sources
 from .._verdicts.sweeps import WHOLE_RUN, Group, group_of
 from .fit.peak import ControllerSampler
-from .publisher import ATTRIBUTE
 from .selection import is_whole_suite
 from .settings import Settings
 from .sweep_failures import SweepEnds, log_failure

@@ -1,30 +1,15 @@
-"""This process's meter, behind a guard: a fault of ours gives one warning, and the tests go on."""
+"""The guarded meter of a pytest session."""
 
 from __future__ import annotations
 
 import os
-import sys
-import tempfile
-from functools import partial
 
 import pytest
 
-from .._analysis.record import analyse, needs_attribution
-from .._attribution.attributor import Attributor
-from .._attribution.rules import Rules
-from .._capture.faults import Faults
-from .._capture.meter import Meter, MeterOptions
-from .._capture.request import Leftovers, Request
-from .._capture.window import Window
-from .._devices.meter import DeviceMeter
 from .._holders.roots import Roots
-from .._host import machine, system
 from .._host.ownership import Ownership
-from .._host.tmpfs import tmpfs_folders
-from .._model.records import TestRecord
-from .._storage.entries import Facts
-from .markers import parameters_of
-from .publisher import Publisher
+from .._recording.guard import GuardedMeter
+from .._recording.publisher import Publisher
 from .references import TestRoots
 from .settings import Settings
 
@@ -38,124 +23,12 @@ _PYTESTS_OWN = (
 )
 
 
-class GuardedMeter:
+class SessionMeter(GuardedMeter):
     def __init__(self, session: pytest.Session, settings: Settings, publisher: Publisher) -> None:
-        self.ownership = Ownership(str(session.config.rootpath))
+        config = session.config
         self.roots = TestRoots()
-        self.faults = Faults(publisher.warn)
-        self.step = self.faults.step
-        self.meter: Meter | None = None
-        self.unmeasured: dict[str, str] = {}
-        self._session = session
-        self._settings = settings
-        self._publisher = publisher
-        self._attributor = Attributor(self.ownership, Rules(settings.names))
-        self._open: list[Window] = []  # the innermost last
-        self._pid = 0
-        self._modules = 0
-        self._facts = Facts(publisher.worker)
-        self._machine = machine.describe_machine()
-        self.ensure_started()
-
-    def ensure_started(self) -> None:
-        """A forked child, as under pytest-forked, needs a meter of its own."""
-        if self._pid == system.getpid():
-            return
-        self._pid, self.meter = system.getpid(), None
-        session, settings, publisher = self._session, self._settings, self._publisher
-        with self.step():
-            folders = [
-                "/dev/shm",
-                tempfile.gettempdir(),
-                session.config.getoption("basetemp", None) or os.curdir,
-            ]
-            options = MeterOptions(
-                trace=settings.trace,
-                may_settle=settings.settle,
-                folder=str(publisher.folder) if publisher.folder else None,
-                last_words=publisher.blocks_path,
-                tmpfs_folders=tmpfs_folders(map(str, folders)),
-                warn=publisher.warn,
-            )
-            of_pytest = [("request.session", session), ("request.config", session.config)]
-            roots = Roots(self.ownership, self.roots, of_pytest, _PYTESTS_OWN)
-            self.meter = Meter(
-                options, self._attributor, roots, DeviceMeter(trace_driver=settings.cuda), self.faults
-            )
-
-    def begin(self, request: Request) -> Window | None:
-        """Windows nest: the one that is open waits for the new one."""
-        with self.step():
-            if self.meter:
-                self.pause()
-                self._open.append(self.meter.open(request))
-                return self._open[-1]
-        return None
-
-    def end(
-        self,
-        window: Window | None,
-        blank: partial[TestRecord],
-        item: pytest.Item | None,
-        leftovers: Leftovers,
-    ) -> TestRecord:
-        if self.meter and window:
-            self._open.remove(window)
-            self._attributor.begin_case(parameters_of(item) if item else {})
-            with self.step():
-                capture = self.meter.close(window, leftovers)
-                record = analyse(capture, blank, self._attributor, self.meter.symbols, self.step)
-                if needs_attribution(capture):
-                    del capture
-                    self._attributor.begin_case({})
-                    with self.step():
-                        self.meter.after_analysis()
-                return record
-        return blank(
-            unmeasured=dict.fromkeys(("peak", "retained"), self.faults.latest or "there is no meter")
+        of_pytest = [("request.session", session), ("request.config", config)]
+        roots = Roots(Ownership(str(config.rootpath)), self.roots, of_pytest, _PYTESTS_OWN)
+        super().__init__(
+            settings.measuring, roots, publisher, config.getoption("basetemp", None) or os.curdir
         )
-
-    def pause(self) -> None:
-        if self._open and self.meter:
-            with self.step(self._open[-1].lower_bounds, "peak", "retained"):
-                self.meter.pause(self._open[-1])
-
-    def resume(self) -> None:
-        if self._open and self._open[-1].paused_at and self.meter:
-            with self.step(self._open[-1].lower_bounds, "peak", "retained"):
-                self.meter.resume(self._open[-1])
-
-    def start_afresh(self, *, collect: bool = False) -> None:
-        if self.meter:
-            with self.step():
-                self.meter.start_afresh(collect=collect)
-
-    def abandon_all(self) -> None:
-        while self._open and self.meter:
-            with self.step():
-                self.meter.abandon(self._open.pop())
-
-    def publish_facts(self, *, always: bool = False) -> None:
-        """They change with imports, if at all."""
-        if not always and len(sys.modules) == self._modules:
-            return
-        self._modules = len(sys.modules)
-        with self.step():
-            cards = self.meter.device.machine() if self.meter else {}
-            self.unmeasured = (
-                self.meter.unmeasured() if self.meter else {"peak": self.faults.latest or "no meter"}
-            )
-            facts = Facts(
-                self._publisher.worker, self.unmeasured, self._machine | cards, machine.imported_libraries()
-            )
-            if facts != self._facts:
-                self._facts = facts
-                self._publisher.send(facts)
-
-    def shut_down(self) -> None:
-        meter, self.meter = self.meter, None
-        if meter is not None:
-            with self.step():
-                meter.device.close()
-            with self.step():
-                meter.shut_down()

@@ -17,6 +17,7 @@ from .._host import system
 from .._model.accuracy import SMALLEST_STEP
 from .._model.records import TestRecord
 from .._model.sizes import MiB, format_size
+from .._recording.publisher import ATTRIBUTE, Publisher
 from .._report.judging import judge_test
 from .._report.terminal import describe
 from .._storage.entries import Start
@@ -24,8 +25,7 @@ from .._verdicts.processes import weighs_on_later_tests
 from . import compat, markers
 from .attempt import Attempt, request_for
 from .cases import case_of
-from .guard import GuardedMeter
-from .publisher import ATTRIBUTE, Publisher
+from .guard import SessionMeter
 from .references import drop_frames
 from .scopes import ScopeHooks
 from .settings import Settings
@@ -53,7 +53,7 @@ class Runner:
     def __init__(self, session: pytest.Session, settings: Settings, publisher: Publisher) -> None:
         self._settings = settings
         self._publisher = publisher
-        self._guard = GuardedMeter(session, settings, publisher)
+        self._guard = SessionMeter(session, settings, publisher)
         self._attempt: Attempt | None = None
         session.config.pluginmanager.register(ScopeHooks(self._guard, publisher, lambda: self._attempt))
         self._delivery = VerdictDelivery(session.config, self._may_fail, publisher.warn)
@@ -170,7 +170,7 @@ class Runner:
             retained_budget=attempt.budgets.get("retained"),
         )
         record = self._guard.end(
-            attempt.window, attempt.blank_record(self._publisher.worker), item, leftovers
+            attempt.window, attempt.blank_record(self._publisher.worker), attempt.case.parameters, leftovers
         )
         attempt.tracebacks.clear()
         if attempt.watch and attempt.watch.reached != record.reached:

@@ -14,12 +14,12 @@ from .._capture.window import Window
 from .._host import system
 from .._model.records import ScopeRecord, TestRecord
 from .._model.sizes import KiB, MiB
+from .._recording.publisher import Publisher
 from .._storage.entries import Collected, Collecting
 from .attempt import Attempt
 from .compat import fixture_graph, fixture_name, fixture_result
-from .guard import GuardedMeter
+from .guard import SessionMeter
 from .markers import parameters_of
-from .publisher import Publisher
 
 _WORTH_RECORDING = 256 * KiB
 # Nearly every file keeps a little, and a search after each would take quadratic time.
@@ -28,7 +28,7 @@ _WORTH_A_SEARCH = 24 * MiB
 
 class ScopeHooks:
     def __init__(
-        self, guard: GuardedMeter, publisher: Publisher, running: Callable[[], Attempt | None]
+        self, guard: SessionMeter, publisher: Publisher, running: Callable[[], Attempt | None]
     ) -> None:
         self._guard = guard
         self._publisher = publisher
@@ -36,7 +36,7 @@ class ScopeHooks:
 
     def _end(self, window: Window | None, name: str) -> TestRecord:
         blank = partial(TestRecord, name, name, "passed", self._publisher.worker)
-        return self._guard.end(window, blank, None, Leftovers())
+        return self._guard.end(window, blank, {}, Leftovers())
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import os
-import time
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from .._host import launcher, system
+from .._host import system
 from .._model.records import Run
+from .._recording.publisher import Publisher, run_name
 from .._storage.entries import Notice
 from .._storage.folders import make_run_folder
 from .controller import Controller
 from .deaths import DeathNotices
 from .fit.peak import WorkerReport
-from .publisher import Publisher
 from .settings import read_settings
 
 
@@ -44,7 +43,7 @@ class Session:
         else:
             try:
                 if settings.journal:
-                    self._folder = make_run_folder(config.rootpath, self._run_name(), settings.rank)
+                    self._folder = make_run_folder(config.rootpath, run_name(settings.rank), settings.rank)
             except Exception as error:
                 trouble = f"no journal is kept, so a killed run would leave no record: {error}"
             controller = Controller(session, settings, run, self._folder)
@@ -76,11 +75,6 @@ class Session:
                 member.open_gate(publisher)
             elif trouble and not controller:
                 publisher.warn(trouble)
-
-    def _run_name(self) -> str:
-        if self._settings.rank:
-            return f"run-{launcher.launch_id()}"
-        return f"run-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

@@ -15,6 +15,7 @@ from .._host import launcher, neighbours
 from .._model.frozen import frozen
 from .._model.records import Policy
 from .._model.sizes import MiB, format_size, suggest
+from .._recording.options import TRACE_MODES, Measuring
 from .._report.wording.fit import below_idle
 from .._storage.baselines import load_baseline
 from .._storage.files import UnreadableRun
@@ -22,7 +23,6 @@ from .._verdicts.acceptance import AcceptLine
 from .._verdicts.baseline import Baseline
 from . import markers
 
-_TRACE_MODES = ["auto", "all", "off"]
 _SMALLEST_LIMIT = 16 * MiB
 _INPUT_SUFFIXES = (".txt", ".rst", ".md", ".ipynb", ".feature", ".yaml", ".yml", ".toml", ".ini", ".cfg")
 
@@ -31,11 +31,8 @@ _INPUT_SUFFIXES = (".txt", ".rst", ".md", ".ipynb", ".feature", ".yaml", ".yml",
 class Settings:
     policy: Policy
     budgets: dict[str, float | None]
-    trace: str
-    cuda: bool
-    settle: bool
+    measuring: Measuring
     journal: bool
-    names: dict[str, list[str]]
     rank: str | None
     json: Path | None
     html: Path | None
@@ -86,9 +83,6 @@ def _unquoted(text: str) -> str:
 
 def read_settings(config: pytest.Config) -> Settings:
     source = _Source(config)
-    trace = str(source.value("trace") or "auto").lower()
-    if trace not in _TRACE_MODES:
-        raise source.error("trace", f"unknown mode {trace!r}.{suggest(trace, _TRACE_MODES, 'Modes')}")
     number = launcher.rank()
     rank = None if number is None else f"rank{number}"
     # An IDE does so all the time, and that must not replace the last run.
@@ -113,14 +107,8 @@ def read_settings(config: pytest.Config) -> Settings:
         ),
         budgets=_budgets(source.ini("budget"), "hostmem_budget")
         | _budgets(source.given("budget"), "--hostmem-budget"),
-        trace=trace,
-        cuda=bool(source.value("cuda")),
-        settle=bool(source.ini("settle")),
+        measuring=_measuring(source),
         journal=bool(source.ini("journal")) and not only_collects,
-        names={
-            category: re.findall(r"[^\s,'\"]+", " ".join(map(_unquoted, source.ini(category))))
-            for category in ("readback", "comparison", "copy")
-        },
         rank=rank,
         json=json,
         html=html,
@@ -129,6 +117,28 @@ def read_settings(config: pytest.Config) -> Settings:
         fit=fit,
         missing_baseline=baseline if is_missing else None,
     )
+
+
+def _measuring(source: _Source) -> Measuring:
+    # On the command line it asks for memray. As an ini key it only says where, for the runs that use it.
+    is_implied = source.given("captures") and source.given("trace") is None
+    trace = "all" if is_implied else str(source.value("trace") or "auto").lower()
+    if trace not in TRACE_MODES:
+        raise source.error("trace", f"unknown mode {trace!r}.{suggest(trace, TRACE_MODES, 'Modes')}")
+    if source.given("captures") and trace != "all":
+        raise source.error("captures", f"it keeps memray's captures, and --hostmem-trace={trace} makes none")
+    captures = source.path("captures")
+    if captures and trace == "all":
+        try:
+            captures.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=captures).close()
+        except OSError as error:
+            raise source.error("captures", f"cannot write in {captures}: {error.strerror or error}") from None
+    names = {
+        category: re.findall(r"[^\s,'\"]+", " ".join(map(_unquoted, source.ini(category))))
+        for category in ("readback", "comparison", "copy")
+    }
+    return Measuring(trace, bool(source.value("cuda")), bool(source.ini("settle")), names, captures)
 
 
 def _budgets(lines: list[str] | None, label: str) -> dict[str, float | None]:

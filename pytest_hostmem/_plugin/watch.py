@@ -20,11 +20,9 @@ from .._model.place import Place
 from .._model.records import Policy
 from .._model.sizes import MiB
 from .._model.stack import Stack
-from .._storage.entries import Rise
-from .publisher import Publisher
+from .._recording.publisher import Publisher
+from .._recording.rises import RiseNotes
 
-_DEEPEST = 8
-_LEAST_RISE = 8 * MiB  # or a tenth, that the journal hears of
 _OWN_SHARE = MiB  # a test that has taken less is not the one to stop
 _STOPPED_AGAIN_AFTER = (
     64 * MiB
@@ -66,7 +64,7 @@ class Watch:
         self.reached: int | None = None  # the most host memory over the limit
         self.stack: tuple[Place, ...] = ()
         self.interrupted = False
-        self._publisher = publisher
+        self._notes = RiseNotes(publisher, ownership)
         self._ownership = ownership
         self._meter = meter
         self._limit = policy.limit
@@ -75,7 +73,6 @@ class Watch:
             {thread.ident for thread in threading.enumerate()} if self._may_interrupt else set()
         )
         self._is_armed = False
-        self._noted = 0
         self._stop_from = 0  # host memory
         self._over: tuple[int, Stack] | None = None  # while a stop is wanted and has not been made
         self._has_signalled = False
@@ -88,7 +85,7 @@ class Watch:
         self._is_armed, self._over = False, None
 
     def next_level(self, floor: int) -> int:
-        journal = floor + self._noted + max(_LEAST_RISE, self._noted // 10)
+        journal = self._notes.next_level(floor)
         limit = (
             NEVER
             if self._limit is None
@@ -97,9 +94,7 @@ class Watch:
         return min(journal, limit)
 
     def hear(self, host: int, height: int, stack: Stack) -> None:
-        if height - self._noted >= max(_LEAST_RISE, self._noted // 10):
-            self._noted = height
-            self._publisher.note(Rise(host, height, system.wall_time(system.now()), self._places(stack)))
+        self._notes.hear(host, height, stack)
         if self._limit is not None and host > self._limit and height >= _OWN_SHARE:
             self.reached = max(self.reached or 0, host)
             if self._may_interrupt and self._is_armed and host >= self._stop_from:
@@ -149,7 +144,7 @@ class Watch:
 
     def _note_stop(self) -> None:
         if over := self._over:
-            self.stack = self.stack or self._places(over[1])
+            self.stack = self.stack or self._notes.places(over[1])
             self.interrupted, self._stop_from, self._over = (
                 True,
                 (self.reached or 0) + _STOPPED_AGAIN_AFTER,
@@ -160,10 +155,6 @@ class Watch:
         """An exception inside pytest's own code would end the run."""
         owners = (owner for owner in map(self._ownership.of, files) if owner in (Owner.USER, Owner.RUNNER))
         return self._is_armed and next(owners, None) is Owner.USER
-
-    def _places(self, stack: Stack) -> tuple[Place, ...]:
-        frames = [frame for frame in stack.running if self._ownership.is_users(frame.file)]
-        return tuple(Place(self._ownership.display(frame.file), frame.line) for frame in frames[:_DEEPEST])
 
 
 class _Withdrawn(Exception):

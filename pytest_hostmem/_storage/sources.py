@@ -53,9 +53,9 @@ def _lines(root: str | None, file: str) -> list[str]:
 
 def _places(run: Run) -> Iterator[Place | None]:
     for test in run.tests:
-        yield from (site.place for site in (*test.sites, *test.kept_sites))
+        yield from (site.place for site in (*test.sites, *test.kept_sites, *(test.gpu_sites or ())))
         yield from (regrowth.site for regrowth in test.regrowths or ())
         yield from (calls.site for calls in (test.device.calls if test.device else ()))
         yield from test.stack
     yield from (site.place for scope in run.scopes for site in scope.sites)
-    yield from (finding.site for finding in run.findings)
+    yield from (place for finding in run.findings for place in (finding.site, finding.stored_at))

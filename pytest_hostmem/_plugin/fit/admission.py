@@ -21,11 +21,11 @@ from ..._fit.waiting import Turn, wait_for_turn
 from ..._host import neighbours
 from ..._model.machine import Admission
 from ..._model.records import Policy, TestRecord
+from ..._recording.publisher import Publisher
 from ..._report.wording.fit import below_idle, cannot_fit
 from ..._storage.entries import from_line, to_line
 from ..cases import case_of
 from ..parameters import factors
-from ..publisher import Publisher
 from ..settings import Settings
 from .predictions import Predictor, as_recorded, earlier_runs
 

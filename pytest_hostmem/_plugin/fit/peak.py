@@ -15,7 +15,7 @@ from ..._host import neighbours, system
 from ..._model.accuracy import PEAK_ACCURACY
 from ..._model.machine import WorkerRecord
 from ..._model.sizes import MiB
-from ..publisher import Publisher
+from ..._recording.publisher import Publisher
 
 _INTERVAL = 0.05  # seconds between the controller's samples
 _BUSY_SHARE = 0.05  # of its time at most, since asking about shared pages can be slow

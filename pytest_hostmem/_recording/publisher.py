@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 
-from .._host import system
+from .._host import launcher, system
 from .._model.records import Run, TestRecord
 from .._storage.entries import Entry, Notice, to_line
 from .._storage.journal import Journal
 
 ATTRIBUTE = "hostmem_entries"  # on a report, or in a worker's output
+
+
+def run_name(rank: str | None) -> str:
+    """Of the journal's folder. The ranks of one launch share it."""
+    if rank:
+        return f"run-{launcher.launch_id()}"
+    return f"run-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
 
 
 class Publisher:

@@ -1,0 +1,147 @@
+"""`hostmem run`: measures a program as one test."""
+
+from __future__ import annotations
+
+import argparse
+import atexit
+import contextlib
+import os
+import platform
+import shutil
+import sys
+from functools import partial
+from pathlib import Path
+
+from .._capture.request import Leftovers, Request
+from .._capture.window import Window
+from .._fit.peak import with_peak
+from .._holders.roots import Roots
+from .._host import launcher, neighbours, system
+from .._host.ownership import Ownership
+from .._model.machine import WorkerRecord
+from .._model.records import Run, TestRecord
+from .._recording.guard import GuardedMeter
+from .._recording.options import TRACE_MODES, Measuring
+from .._recording.publisher import Publisher, run_name
+from .._recording.rises import RiseNotes
+from .._report.judging import judge
+from .._report.terminal import summary
+from .._report.text import printable
+from .._storage.entries import Notice, RunBuilder, Start
+from .._storage.folders import make_run_folder
+from .._storage.sources import with_sources
+from .errors import WrongCall
+from .outputs import add_output_arguments, check_writable, chosen_outputs, write_output
+from .program import Program
+
+PURPOSE = "run a script or a module as one test; its arguments, output and exit code are its own"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTION...] (SCRIPT | -m MODULE) [ARG...]"
+    parser.allow_abbrev = False  # or the program's own --h would be an ambiguous option of ours
+    add_output_arguments(parser)
+    parser.add_argument("--trace", choices=TRACE_MODES, help="as pytest's --hostmem-trace")
+    parser.add_argument(
+        "--captures", type=Path, metavar="FOLDER", help="trace with memray, and keep its capture"
+    )
+    parser.add_argument("--cuda", action="store_true", help="trace the CUDA driver")
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
+
+
+def execute(options: argparse.Namespace) -> int:
+    words = options.program[options.program[:1] == ["--"] :]
+    if not words:
+        raise WrongCall("name a script to run, or a module after -m (see hostmem run --help)")
+    target, *arguments = words
+    number = launcher.rank()
+    rank = None if number is None else f"rank{number}"
+    outputs = {
+        form: check_writable(path, rank) for form, path in chosen_outputs(options, [Path(target)]).items()
+    }
+    measuring = _measuring(options)
+    program = Program(target, arguments, is_module=options.is_module)
+    measurement = _Measurement(program, target, measuring, rank)
+
+    # Handlers run last in, first out. So this follows the program's own, and the end of its threads.
+    @atexit.register
+    def report() -> None:
+        if run := measurement.finish():
+            _deliver(run, outputs, options.verbose)
+
+    return measurement.run()
+
+
+def _measuring(options: argparse.Namespace) -> Measuring:
+    if options.captures is None:
+        return Measuring(options.trace or "auto", options.cuda)
+    if options.trace not in (None, "all"):
+        raise WrongCall(f"--captures keeps memray's capture, and with --trace {options.trace} there is none")
+    return Measuring("all", options.cuda, captures=check_writable(options.captures / "capture.bin").parent)
+
+
+class _Measurement:
+    def __init__(self, program: Program, name: str, measuring: Measuring, rank: str | None) -> None:
+        root = os.getcwd()
+        self._program = program
+        self._ownership = Ownership(root)
+        self._ownership.disown(getattr(sys.modules["__main__"], "__file__", ""))
+        self._name = self._ownership.display(program.file) if program.file else name
+        self._outcome = "failed"
+        run = Run(started=system.wall_time(system.now()), root=root)
+        self._builder, folder = RunBuilder(run), None
+        try:
+            folder = make_run_folder(Path(root), run_name(rank), rank)
+        except OSError as error:
+            self._builder.add(Notice(f"no journal is kept, so a killed run would leave no record: {error}"))
+        self._publisher = Publisher(self._builder.add, folder, rank, run)
+        self._guard = GuardedMeter(measuring, Roots(self._ownership, list, [], ()), self._publisher, root)
+        self._window: Window | None = None
+
+    def run(self) -> int:
+        publisher, name, now = self._publisher, self._name, system.wall_time(system.now())
+        idle = neighbours.own_memory()
+        publisher.send(WorkerRecord(publisher.worker, platform.node(), now, idle, idle, None))
+        self._guard.publish_facts(always=True)
+        self._adopt_main_file()
+        publisher.note(Start(name, name, now))
+        notes = RiseNotes(publisher, self._ownership)
+        self._window = self._guard.begin(Request(group=name, name=name, is_careful=True, listener=notes))
+        code = self._program.run()
+        self._outcome = "failed" if code else "passed"
+        return code
+
+    def finish(self) -> Run | None:
+        """`None` in a child that the program has forked, which inherits the exit handler."""
+        publisher, guard = self._publisher, self._guard
+        if publisher.is_forked:
+            return None
+        self._adopt_main_file()
+        blank = partial(TestRecord, self._name, self._name, self._outcome, publisher.worker)
+        publisher.send(guard.end(self._window, blank, {}, Leftovers()))
+        guard.publish_facts(always=True)
+        guard.shut_down()
+        publisher.close(finished=True)
+        return with_sources(judge(with_peak(self._builder.build(finished=True))))
+
+    def _adopt_main_file(self) -> None:
+        """It is the user's, also where a library ships it."""
+        if self._program.file:
+            self._ownership.adopt(self._program.file)
+
+
+def _deliver(run: Run, outputs: dict[str, Path], verbosity: int) -> None:
+    """The program may have closed or replaced its streams, and no trouble here changes its exit code."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stdout.flush()
+    width = shutil.get_terminal_size((100, 24)).columns
+    lines = [" hostmem ".center(width, "="), *summary(run, verbosity=verbosity, width=width)]
+    for form, path in outputs.items():
+        try:
+            write_output(run, form, path)
+            lines.append(f"wrote {printable(str(path))}")
+        except (WrongCall, BrokenPipeError) as error:
+            lines.append(f"warning: {printable(str(error))}")
+    with contextlib.suppress(OSError), open(2, "w", errors="backslashreplace", closefd=False) as stderr:
+        print("\n".join(lines), file=stderr)

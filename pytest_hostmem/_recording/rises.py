@@ -1,0 +1,38 @@
+"""Notes in the journal how far memory has risen, and where, in case the process is killed."""
+
+from __future__ import annotations
+
+from .._host import system
+from .._host.ownership import Ownership
+from .._model.place import Place
+from .._model.sizes import MiB
+from .._model.stack import Stack
+from .._storage.entries import Rise
+from .publisher import Publisher
+
+_DEEPEST = 8
+_LEAST_RISE = 8 * MiB  # or a tenth, that the journal hears of
+
+
+class RiseNotes:
+    """One window's `Listener`."""
+
+    def __init__(self, publisher: Publisher, ownership: Ownership) -> None:
+        self._publisher = publisher
+        self._ownership = ownership
+        self._next = _LEAST_RISE
+
+    def next_level(self, floor: int) -> int:
+        return floor + self._next
+
+    def hear(self, host: int, height: int, stack: Stack) -> None:
+        if height >= self._next:
+            self._next = height + max(_LEAST_RISE, height // 10)
+            self._publisher.note(Rise(host, height, system.wall_time(system.now()), self.places(stack)))
+
+    def seconds_to_wait(self) -> float | None:
+        return None
+
+    def places(self, stack: Stack) -> tuple[Place, ...]:
+        frames = [frame for frame in stack.running if self._ownership.is_users(frame.file)]
+        return tuple(Place(self._ownership.display(frame.file), frame.line) for frame in frames[:_DEEPEST])
