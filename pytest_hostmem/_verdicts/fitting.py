@@ -154,7 +154,9 @@ def _is_good(found: SweepFit, cases: Sequence[TestRecord]) -> bool:
         return len(agreeing) >= thresholds.FIT_FEWEST_CASES
     predictions = {round(4 * found.predict(case) / found.accuracy) for case in agreeing}
     spans = max(predictions) >= thresholds.FIT_RANGE * min(predictions)
-    return spans and len(predictions) >= min(3, len(agreeing) // 2 + 1)
+    # Beside a large constant, one size that stands out fits any curve.
+    shown = {size for size in map(found.predict, agreeing) if fit.intercept <= thresholds.MOST_OF_IT * size}
+    return spans and len(shown) > 1 and len(predictions) >= min(3, len(agreeing) // 2 + 1)
 
 
 def _flat(blank: SweepFit, cases: Sequence[TestRecord]) -> SweepFit | None:

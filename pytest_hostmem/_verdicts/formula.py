@@ -70,7 +70,9 @@ def _with_constants(product: Product, constants: dict[str, float], case: TestRec
     code = " ".join(site.code or "" for site in case.sites)
     for name, value in sorted(constants.items(), key=lambda pair: -pair[1]):
         if name.startswith(DTYPE):
-            belongs = not any(term.factor.startswith(DTYPE) or _is_array(term) for term in terms)
+            belongs = value >= 1 and not any(
+                term.factor.startswith(DTYPE) or _is_array(term) for term in terms
+            )
         elif _SHAPE.fullmatch(name):
             belongs = not any(_SHAPE.fullmatch(term.factor) or _is_array(term) for term in terms)
         else:

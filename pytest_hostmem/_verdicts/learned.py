@@ -129,7 +129,11 @@ def _scaling(sweep: str, found: SweepFit, cases: Sequence[TestRecord]) -> Iterat
         (c for c in cases if found.agrees_with(c) and found.predict(c) >= thresholds.FIT_SMALLEST_CASE),
         key=found.predict,
     )
-    if len({found.predict(case) for case in agreeing}) < thresholds.FEWEST_CASES:
+    # Beside a large constant, the smaller sizes show nothing of the curve.
+    shown = {
+        size for size in map(found.predict, agreeing) if found.fit.intercept <= thresholds.MOST_OF_IT * size
+    }
+    if len(shown) < thresholds.FEWEST_CASES:
         return
     small, large = agreeing[0], agreeing[-1]
     peak, main = large.peak or 0, max(found.fit.products, key=lambda product: product.at(factors_of(large)))

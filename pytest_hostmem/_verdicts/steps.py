@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from .._model.accuracy import SMALLEST_STEP
@@ -14,7 +14,7 @@ from .._model.records import TestRecord
 from .causes import by_cause, kept_of
 from .churn import regrown_groups, regrows_natively
 from .containers import sightings
-from .thresholds import FEWEST_CASES, SKIPPED_CASE_KEEPS
+from .thresholds import FEWEST_CASES, SAME_BYTES, SKIPPED_CASE_KEEPS
 
 Cases = Sequence[TestRecord]
 Steps = list[tuple[TestRecord, int]]
@@ -72,7 +72,7 @@ def _on_host(
     # One figure for all causes must count what was freed only once.
     main = max(_HELD, key=lambda cause: sum(share[cause] for share in shares))
     steps: dict[Cause, Steps] = {cause: [] for cause in Cause}
-    for case, share in zip(cases, shares, strict=True):
+    for case, share, freed in zip(cases, shares, _own_memory_freed(cases), strict=True):
         kept = kept_of(case)
         if natively or (regrown and kept.searched is None):  # it is churn
             share = Counter({Cause.LIVE: kept.live})
@@ -81,9 +81,7 @@ def _on_host(
         for cause in _HELD:
             # Warm-up may have swallowed this case's step.
             if everything or cause is Cause.LIVE or share[cause] or not case.warmup:
-                steps[cause].append(
-                    (case, share[cause] - (0 if everything and cause != main else kept.freed))
-                )
+                steps[cause].append((case, share[cause] - (0 if everything and cause != main else freed)))
         steps[Cause.CYCLE].append((case, kept.cycle))
         churns = natively or any(holder.regrown_to for holder in case.holders)
         steps[Cause.ALLOCATOR].append((case, 0 if churns else kept.allocator - kept.refilled))
@@ -94,6 +92,19 @@ def _on_host(
         if not case.stack  # the frames of a test that the limit stopped are our doing
     ]
     return {Source("host", cause): series for cause, series in steps.items()}
+
+
+def _own_memory_freed(cases: Cases) -> Iterator[int]:
+    """A case that frees more than its sweep has kept frees something else, as a fixture's gc.collect() does."""
+    held = 0
+    for case in cases:
+        kept = kept_of(case)
+        held += kept.live + kept.native + kept.unknown + (case.warmup or 0)
+        if kept.freed > (1 + SAME_BYTES) * held:
+            yield min(kept.freed, kept.live + kept.native + kept.unknown)
+        else:
+            held = max(held - kept.freed, 0)
+            yield kept.freed
 
 
 def _filled_once(cases: Cases) -> Counter[int]:

@@ -131,6 +131,23 @@ def test_one_large_case_among_thousands_is_an_outlier(values, usual):
     assert [(f.kind, f.subject) for f in run.findings] == [("outlier", "test_it.py::t[1717]")]
 
 
+def test_one_large_setting_beside_a_constant_is_no_square():
+    sizes = {
+        0: (32, 16),
+        1: (256, 16),
+        2: (256, 16),
+        3: (512, 16),
+        4: (1024, 16),
+        5: (1024, 30),
+        6: (4096, 30),
+    }
+    tests = [
+        case(f"t[{n}]", mib, live_peak=mib * MiB, params={"block": block}, factors={"block": block})
+        for n, (block, mib) in sizes.items()
+    ]
+    assert judged(*tests).findings == ()
+
+
 def test_a_case_that_is_large_in_two_extents_at_once_is_none():
     sizes = [1, 2, 3, 4, 5, 6000]
     assert sweep(lambda m, n: {"f()": 4 * m * n}, m=sizes, n=sizes).findings == ()
