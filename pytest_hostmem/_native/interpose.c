@@ -124,9 +124,11 @@ __attribute__((no_sanitize("address", "thread"))) static void patch_slot(const L
     void *value = *(void *volatile *)slot;
     const ElfW(Sym) *symbol = &library->symbols[ELF64_R_SYM(relocation->r_info)];
     bool is_call = ELF64_R_TYPE(relocation->r_info) == JUMP_SLOT;
+    /* The program cannot assign to these. Built with -fno-plt, as conda's Python is, it calls through GLOB_DAT. */
+    bool is_loaders = ELF64_R_TYPE(relocation->r_info) != POINTER;
     bool is_unbound = is_call && contains(library, (uintptr_t)value) &&
                       (uintptr_t)value != library->info->dlpi_addr + symbol->st_value;
-    if (hook->binding == ON_SIGHT && hook->original == NULL && is_call && !is_unbound)
+    if (hook->binding == ON_SIGHT && hook->original == NULL && is_loaders && !is_unbound)
         hook->original = value;
     /* A library that is bound to an allocator of its own must keep it. */
     bool is_ours_to_take = value == hook->original || (hook->own_slot != NULL && value == *hook->own_slot) ||
@@ -141,7 +143,7 @@ __attribute__((no_sanitize("address", "thread"))) static void patch_slot(const L
     __atomic_compare_exchange_n(slot, &value, hook->hook, false, __ATOMIC_RELEASE, __ATOMIC_RELAXED);
     if (is_protected)
         mprotect(own_page, page, PROT_READ);
-    if (hook == hooks && is_call && canary == NULL)
+    if (hook == hooks && is_loaders && canary == NULL)
         canary = slot;
 }
 
@@ -251,16 +253,17 @@ const char *interpose_start(void) {
     if (canary == NULL) {
         dl_iterate_phdr(find_own_slots, NULL);
         void *home = library_of(hooks[0].original);
+        allocator = home == library_of(dlsym(RTLD_DEFAULT, "gnu_get_libc_version")) ? 0 : (uintptr_t)hooks[0].original;
         for (Hook *hook = hooks; hook->name != NULL; hook++) {
             if (hook->binding == STANDARD && hook->original == NULL)
                 return "the C extension was built without a procedure linkage table";
             if (strcmp(hook->name, "malloc_usable_size") == 0 && library_of(hook->original) != home)
                 return "malloc is replaced by one that does not tell the size of a block";
-            void *defined = hook->binding == ALLOCATORS ? dlsym(RTLD_DEFAULT, hook->name) : NULL;
+            /* The C library's own calls are hooked, so its free_sized would count twice. */
+            void *defined = hook->binding == ALLOCATORS && allocator != 0 ? dlsym(RTLD_DEFAULT, hook->name) : NULL;
             if (defined != NULL && library_of(defined) == home)
                 hook->original = defined;
         }
-        allocator = home == library_of(dlsym(RTLD_DEFAULT, "gnu_get_libc_version")) ? 0 : (uintptr_t)hooks[0].original;
         dlerror(); /* what was not found is no error of the next caller's */
     }
     update(true);

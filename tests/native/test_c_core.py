@@ -23,6 +23,7 @@ SCENARIOS = "tables family small_blocks mappings failures threads forks librarie
 BUILDS = {
     "plain": ["cc"],
     "fixed address": ["cc"],  # as Debian's Python is
+    "no linkage table": ["cc", "-fno-plt"],  # as conda's is
     "address": ["cc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
     "thread": ["cc", "-fsanitize=thread"],
     "aarch64": ["aarch64-linux-gnu-gcc"],
@@ -62,10 +63,11 @@ def build(tmp_path_factory):
             *(NATIVE / f"{each}.c" for each in CORE.split()),
             *(HERE / f"{n}.c" for n in ("no_python", "controls", "tables")),
         ]
+        core = ["-O2", "-fvisibility=hidden", "-fplt", "-Wl,-z,now"]
         user = ["-O0", "-fno-builtin"]
         fixed = ["-fno-pie", "-no-pie"] * (name == "fixed address")
         for command in (
-            ["-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-Wl,-z,now", *sources, "-o", "libcore.so"],
+            [*core, "-shared", "-fPIC", *sources, "-o", "libcore.so"],
             [*user, "-shared", "-fPIC", HERE / "loaded.c", "-Wl,-rpath,$ORIGIN/private", "-o", "loaded.so"],
             [*user, "-shared", "-fPIC", HERE / "loaded.c", "-o", "private/hidden.so"],
             [*user, *fixed, HERE / "program.c", "-L.", "-lcore", "-Wl,-rpath,$ORIGIN", "-o", "program"],
