@@ -33,7 +33,8 @@ typedef struct {
     uintptr_t address; /* 0 in an unused entry */
     uint64_t size, weight, resident;
     uint64_t filled; /* so many bytes at the start are known to be resident */
-    uint64_t grown;  /* while it was of no open window, during the window `grown_in` */
+    uint64_t inherited; /* what was resident already when its window resized an older block */
+    int64_t grown;  /* while it was of no open window, during the window `grown_in` */
     uint64_t stack;
     uint32_t window, grown_in, row, thread;
     uint32_t position; /* in its queue; in an unused entry, the next unused one */
@@ -42,6 +43,11 @@ typedef struct {
 } Block;
 
 static inline bool is_mapping(const Block *block) { return block->kind >= MAPPING; }
+
+/* The part of these resident bytes that the block's own window answers for. */
+static inline uint64_t own_share(const Block *block, uint64_t resident) {
+    return resident > block->inherited ? resident - block->inherited : 0;
+}
 
 /* A counting filter, so that `free` takes no lock for the blocks that are not in the table. */
 extern _Atomic uint8_t blocks_filter[1 << FILTER_BITS];

@@ -25,6 +25,9 @@ typedef struct {
     uintptr_t returns[MOST_NATIVE_FRAMES];
 } NativeStack;
 
+/* Beyond a greenlet's first frame lies whatever others have written since, and the unwinder would crash on it. */
+void native_frames_note_greenlet(uintptr_t start, uintptr_t end); /* its library; needs no lock */
+
 void native_frames_unwind(CallSite site, NativeStack *stack);
 const NativeStack *native_frames_recall(CallSite site, size_t size);
 void native_frames_remember(CallSite site, size_t size, const NativeStack *stack);

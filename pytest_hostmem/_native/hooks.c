@@ -226,15 +226,22 @@ static bool is_valid_range(void *start, size_t size) {
     return size > 0 && (uintptr_t)start % (size_t)getpagesize() == 0 && (uintptr_t)start + in_pages(size) > (uintptr_t)start;
 }
 
+static bool unmapping(void *start, size_t size, Block *removed) {
+    return is_valid_range(start, size) && tracker_unmap((uintptr_t)start, in_pages(size), removed);
+}
+
 static int hook_munmap(void *start, size_t size) {
-    bool is_tracked = !is_valid_range(start, size) || tracker_unmap((uintptr_t)start, in_pages(size), NULL);
-    return release_pages(is_tracked, size, unmap, start, 0);
+    return release_pages(unmapping(start, size, NULL) || !is_valid_range(start, size), size, unmap, start, 0);
 }
 
 static int hook_madvise(void *start, size_t size, int advice) {
-    if (advice != MADV_DONTNEED || !is_valid_range(start, size))
+    if ((advice != MADV_DONTNEED && advice != MADV_REMOVE) || !is_valid_range(start, size))
         return madvise(start, size, advice);
-    return release_pages(tracker_discard((uintptr_t)start, in_pages(size)), size, advise, start, advice);
+    bool is_tracked = tracker_begin_discard((uintptr_t)start, in_pages(size));
+    int result = release_pages(is_tracked, size, advise, start, advice);
+    if (is_tracked)
+        tracker_end_discard((uintptr_t)start, in_pages(size));
+    return result;
 }
 
 INLINE void *map(void *wanted, size_t size, int protection, int flags, int descriptor, off_t offset, bool is_64,
@@ -246,12 +253,14 @@ INLINE void *map(void *wanted, size_t size, int protection, int flags, int descr
         is_memory = false; /* the small ones hold frames */
     if (is_memory && kind != POOL)
         requesting(size);
+    Block replaced; /* measured now, while its pages are there */
+    bool replaces = flags & MAP_FIXED && unmapping(wanted, size, &replaced);
     void *address = is_64 ? mmap64(wanted, size, protection, flags, descriptor, offset)
                           : mmap(wanted, size, protection, flags, descriptor, offset);
     if (address != MAP_FAILED && is_memory)
         add_exactly(address, in_pages(size), kind, kind == ARENA ? (CallSite){0} : site, NULL);
-    else if (address != MAP_FAILED && flags & MAP_FIXED)
-        tracker_unmap((uintptr_t)address, in_pages(size), NULL);
+    else if (address == MAP_FAILED && replaces)
+        tracker_restore(replaced);
     return address;
 }
 
@@ -268,9 +277,12 @@ static void *hook_mremap(void *old, size_t old_size, size_t size, int flags, ...
     va_start(more, flags);
     void *wanted = flags & ~MREMAP_MAYMOVE ? va_arg(more, void *) : NULL;
     va_end(more);
-    Block removed;
-    bool is_tracked = is_valid_range(old, old_size) && tracker_unmap((uintptr_t)old, in_pages(old_size), &removed);
+    Block removed, replaced;
+    bool is_tracked = unmapping(old, old_size, &removed);
+    bool replaces = flags & MREMAP_FIXED && unmapping(wanted, size, &replaced);
     void *address = mremap(old, old_size, size, flags, wanted);
+    if (replaces && address == MAP_FAILED)
+        tracker_restore(replaced);
     if (is_tracked && address == MAP_FAILED)
         tracker_restore(removed);
     else if (is_tracked)

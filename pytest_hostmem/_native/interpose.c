@@ -9,6 +9,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "frames.h"
 #include "locks.h"
 
 __attribute__((used)) static _Atomic uint32_t loads __asm__("hostmem_loads");
@@ -183,6 +184,8 @@ static int patch_library(struct dl_phdr_info *info, size_t size, void *argument)
     if (pass->position++ < patched.libraries) /* new ones come last */
         return 0;
     Library library = describe(info);
+    if (strstr(info->dlpi_name, "/_greenlet.") != NULL)
+        native_frames_note_greenlet(library.start, library.end);
     if (!is_left_alone(&library))
         each_slot(&library, patch_slot);
     patched.libraries = pass->position;

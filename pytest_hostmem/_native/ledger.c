@@ -118,15 +118,15 @@ bool ledger_add(Ledger *ledger, Block *block, bool is_resized) {
 void ledger_set_resident(Ledger *ledger, const Block *block, uint64_t resident) {
     if (resident < block->resident)
         note_moment(ledger, block);
-    change_row(ledger, block->row, 0, (int64_t)(resident - block->resident));
+    change_row(ledger, block->row, 0, (int64_t)(own_share(block, resident) - own_share(block, block->resident)));
     if (ledger->logs_every_block && block->is_logged)
-        log_event(ledger, MEASURED, block, resident);
+        log_event(ledger, MEASURED, block, own_share(block, resident));
 }
 
 void ledger_remove(Ledger *ledger, const Block *block) {
     if (block->resident > 0)
         note_moment(ledger, block);
-    change_row(ledger, block->row, -1, -(int64_t)block->resident);
+    change_row(ledger, block->row, -1, -(int64_t)own_share(block, block->resident));
     if (block->is_logged)
         log_event(ledger, FREED, block, block->size);
 }

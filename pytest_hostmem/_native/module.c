@@ -1,6 +1,8 @@
 /* The tracker, the poller and the symbol reader, for Python. */
 #include "module.h"
 
+#include <sys/param.h>
+
 #include "hooks.h"
 #include "interpose.h"
 #include "locks.h"
@@ -110,7 +112,7 @@ FUNCTION(live_blocks) {
     if (!tables_lock())
         return without_tables();
     for (Block *block = blocks_after(NULL); block != NULL; block = blocks_after(block)) {
-        uint64_t grown = block->grown < block->resident ? block->grown : block->resident;
+        uint64_t grown = block->grown > 0 ? MIN((uint64_t)block->grown, block->resident) : 0;
         uint64_t resident = block->window == window ? block->resident : block->grown_in == window ? grown : 0;
         uint64_t fields[] = {block->address, block->size, resident, block->kind, block->thread, block->window, block->stack};
         if (resident > 0 && block->kind != ARENA)

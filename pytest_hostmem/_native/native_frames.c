@@ -1,5 +1,6 @@
 /* Native stacks. Unwinding takes 5 to 20 microseconds, so a loop's stack is recognised instead. */
 #include <errno.h>
+#include <stdatomic.h>
 #include <unwind.h>
 
 #include "frames.h"
@@ -11,6 +12,13 @@ static struct {
     CallSite site;
     NativeStack stack;
 } remembered[REMEMBERED];
+
+static _Atomic uintptr_t greenlet_start, greenlet_end;
+
+void native_frames_note_greenlet(uintptr_t start, uintptr_t end) {
+    greenlet_start = start;
+    greenlet_end = end;
+}
 
 typedef struct {
     CallSite site;
@@ -43,7 +51,8 @@ static _Unwind_Reason_Code visit(struct _Unwind_Context *context, void *argument
     stack->slots[stack->count] = slot_of(address, _Unwind_GetCFA(context), unwinding->site.frame);
     stack->returns[stack->count] = address;
     stack->functions[stack->count++] = function;
-    return stack->count < MOST_NATIVE_FRAMES ? _URC_NO_REASON : _URC_END_OF_STACK;
+    bool is_greenlets = address >= greenlet_start && address < greenlet_end;
+    return stack->count < MOST_NATIVE_FRAMES && !is_greenlets ? _URC_NO_REASON : _URC_END_OF_STACK;
 }
 
 void native_frames_unwind(CallSite site, NativeStack *stack) {

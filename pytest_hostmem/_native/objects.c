@@ -12,9 +12,9 @@ enum { ALIGNMENT = 16, LARGEST_OBJECT = 512 }; /* larger ones come from malloc *
 
 static PyObjectArenaAllocator arenas;
 static struct Domain {
+    PyMemAllocatorEx inner; /* first, since it is the wrappers' context */
     PyMemAllocatorDomain name;
-    PyMemAllocatorEx inner;
-    bool is_wrapped;
+    atomic_bool saw_calloc;
 } domains[] = {{.name = PYMEM_DOMAIN_OBJ}, {.name = PYMEM_DOMAIN_MEM}};
 static bool is_sampling;
 
@@ -46,6 +46,7 @@ static void *object_malloc(void *context, size_t size) {
 
 static void *object_calloc(void *context, size_t count, size_t size) {
     const PyMemAllocatorEx *inner = context;
+    atomic_store_explicit(&((struct Domain *)context)->saw_calloc, true, memory_order_relaxed);
     return noted(inner->calloc(inner->ctx, count, size), count * size);
 }
 
@@ -62,18 +63,23 @@ static void object_free(void *context, void *address) {
     inner->free(inner->ctx, address);
 }
 
+/* Only a call can tell: tracemalloc hides our wrapper when it starts, and may take it out when it stops. */
+static bool is_wrapped(struct Domain *domain, PyMemAllocatorEx top) {
+    domain->saw_calloc = false;
+    top.free(top.ctx, top.calloc(top.ctx, 1, 1));
+    return domain->saw_calloc;
+}
+
 /* A wrapper that tracemalloc has put on top of ours cannot be taken out, so ours then stays, and does nothing. */
 static void wrap(bool is_wanted) {
     for (struct Domain *domain = domains; domain < domains + Py_ARRAY_LENGTH(domains); domain++) {
         PyMemAllocatorEx top, wrapper = {&domain->inner, object_malloc, object_calloc, object_realloc, object_free};
         PyMem_GetAllocator(domain->name, &top);
-        if (is_wanted && !domain->is_wrapped) {
+        if (is_wanted && !is_wrapped(domain, top)) {
             domain->inner = top;
             PyMem_SetAllocator(domain->name, &wrapper);
-            domain->is_wrapped = true;
         } else if (!is_wanted && top.malloc == object_malloc) {
             PyMem_SetAllocator(domain->name, &domain->inner);
-            domain->is_wrapped = false;
         }
     }
 }

@@ -31,7 +31,7 @@ typedef struct {
 
 typedef struct {
     Span file, name, table;
-    int first_line;
+    int first_line, first_offset;
 } Function;
 
 typedef struct {
@@ -71,6 +71,7 @@ static bool fetch_function(const PyCodeObject *address, Function *function) {
     size_t length = (size_t)bytes.ob_size;
     function->table = (Span){NULL, is_remote && length > LONGEST_TABLE ? LONGEST_TABLE : length, 1};
     function->first_line = code.co_firstlineno;
+    function->first_offset = 2 * code._co_firsttraceable;
     return fetch_text(code.co_filename, &function->file, file) && fetch_text(code.co_qualname, &function->name, name) &&
            fetch_span(&function->table, (const char *)code.co_linetable + offsetof(PyBytesObject, ob_sval), table);
 }
@@ -86,17 +87,19 @@ static uint64_t hash_bytes(uint64_t hash, const unsigned char *data, size_t size
     return mix(hash, word);
 }
 
-/* By content, since a code object's address is used again once it is freed. 0 for pluggy's caller, or on a failure. */
-static uint64_t hash_function(const PyCodeObject *code) {
-    Function function;
-    if (!fetch_function(code, &function))
-        return 0;
+/* By content, since a code object's address is used again once it is freed. 0 for pluggy's caller. */
+static uint64_t hash_of(Function function) {
     Span file = function.file, name = function.name, table = function.table;
     if (name.length * name.width == strlen(PLUGGYS_CALLER) && memcmp(name.data, PLUGGYS_CALLER, name.length) == 0)
         return 0;
     uint64_t hash = hash_bytes(mix((uint64_t)function.first_line, table.length), file.data, file.length * file.width);
     hash = hash_bytes(hash, name.data, name.length * name.width);
     return hash_bytes(hash, table.data, table.length < HASHED_TABLE ? table.length : HASHED_TABLE) | 1;
+}
+
+static uint64_t hash_function(const PyCodeObject *code) {
+    Function function;
+    return fetch_function(code, &function) ? hash_of(function) : 0;
 }
 
 /* Each fetch from another thread is a system call. Its lines are approximate anyway, so addresses will do. */
@@ -177,6 +180,12 @@ static uint64_t intern(Position position) {
     if (stacks_frame(key, NULL) != NULL)
         return key;
     if (!fetch_function(position.code, &function) || function.file.width * function.name.width == 0)
+        return 0;
+    if (hash_of(function) != position.hash) { /* its address was another's, whose key must not get this text */
+        python_frames_forget();
+        return 0;
+    }
+    if (position.offset < function.first_offset) /* as in tracebacks: 3.13 has one such beneath `__init__` */
         return 0;
     copy.frame = (Frame){function.first_line, function.first_line, -1, -1, function.first_line, position.offset};
     locate(function.table, &copy.frame);

@@ -29,7 +29,8 @@
 #define INNERMOST_OF(thread) ((thread)->current_frame)
 #else
 #define INSTRUCTION_OF(frame) ((const char *)(frame).prev_instr)
-#define INNERMOST_OF(thread) ((thread)->cframe->current_frame)
+/* A thread is listed a moment before it is set up, and without the GIL. */
+#define INNERMOST_OF(thread) ((thread)->cframe == NULL ? NULL : (thread)->cframe->current_frame)
 #endif
 
 #endif

@@ -1,6 +1,7 @@
 #include "tracker.h"
 
 #include <pthread.h>
+#include <sys/param.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -58,7 +59,7 @@ static void set_resident(Block *block, uint64_t resident) {
     Ledger *ledger = ledger_of(block);
     if (ledger != NULL && resident != block->resident) {
         ledger_set_resident(ledger, block, resident);
-        totals.touched += resident > block->resident ? resident - block->resident : 0;
+        totals.touched += resident > block->resident ? own_share(block, resident) - own_share(block, block->resident) : 0;
     }
     totals.in_table -= share_of_total(block);
     block->resident = resident;
@@ -143,38 +144,49 @@ static void measure_before_a_fall(Block *block) {
 
 /* Its first `filled` bytes are resident already. */
 static bool put_in(Block block, bool is_resized) {
-    block.resident = block.grown = 0;
+    block.resident = 0;
     block.is_measured = block.is_logged = false;
     Block *added = blocks_add(block);
     if (added == NULL) {
         totals.dropped++;
-    } else if ((added->kind == SAMPLE || added->kind == OBJECT)) {
+    } else if (added->kind == SAMPLE || added->kind == OBJECT) {
         Block *older = youngest == added->address ? NULL : blocks_find(youngest);
         blocks_enqueue(added, YOUNG);
         youngest = added->address;
         if (older != NULL && older->queue == YOUNG)
             enter_in_ledger(older, false);
+        if (added->queue != YOUNG) /* the queue had no room */
+            enter_in_ledger(added, false);
     } else {
         enter_in_ledger(added, is_resized);
     }
     return added != NULL;
 }
 
+static uint64_t overlap(uintptr_t address, uint64_t size, uintptr_t start, uintptr_t end) {
+    uintptr_t from = MAX(address, start), to = MIN(address + size, end);
+    return to > from ? to - from : 0;
+}
+
 static Block part_of(Block block, uintptr_t start, uintptr_t end) {
-    uintptr_t filled_to = block.address + block.filled;
-    block.filled = filled_to <= start ? 0 : (filled_to < end ? filled_to : end) - start;
+    block.filled = overlap(block.address, block.filled, start, end);
+    block.inherited = overlap(block.address, block.inherited, start, end);
+    block.grown = 0;
     block.address = start;
     block.size = block.weight = end - start;
     return block;
 }
 
-static bool cut_out(uintptr_t start, uintptr_t end, Block *first) {
+static bool cut_out(uintptr_t start, uintptr_t end, Block *removed) {
     bool is_tracked = false;
     for (Block *block; (block = blocks_mapping_in(start, end)) != NULL; is_tracked = true) {
         measure_before_a_fall(block);
         Block whole = *block;
-        if (first != NULL && !is_tracked)
-            *first = part_of(whole, start > whole.address ? start : whole.address, end);
+        uintptr_t last = MIN(end, whole.address + whole.size);
+        if (removed != NULL && !is_tracked)
+            *removed = part_of(whole, MAX(start, whole.address), last);
+        else if (removed != NULL)
+            removed->size = removed->weight = last - removed->address;
         take_out(block);
         if (whole.address < start)
             put_in(part_of(whole, whole.address, start), false);
@@ -214,8 +226,10 @@ bool tracker_add(Block block, CallSite site, const Block *resized) {
     }
     block.window = current;
     block.thread = (uint32_t)syscall(SYS_gettid);
-    if (resized != NULL)
-        block.filled = resized->filled < block.size ? resized->filled : block.size;
+    if (resized != NULL) {
+        block.filled = MIN(resized->filled, block.size);
+        block.inherited = MIN(resized->window == current ? resized->inherited : resized->resident, block.size);
+    }
     totals.dropped += block.stack == 0;
     bool is_added = put_in(block, resized != NULL);
     tables_unlock();
@@ -237,34 +251,63 @@ bool tracker_remove(uintptr_t address, bool is_object, Block *removed) {
 }
 
 void tracker_restore(Block removed) {
-    if (enter()) {
-        put_in(removed, false);
-        tables_unlock();
-    }
+    if (!enter())
+        return;
+    if (is_mapping(&removed)) /* the table cannot hold two that overlap */
+        cut_out(removed.address, removed.address + removed.size, NULL);
+    put_in(removed, false);
+    tables_unlock();
 }
 
-bool tracker_unmap(uintptr_t start, size_t size, Block *first) {
+bool tracker_unmap(uintptr_t start, size_t size, Block *removed) {
     if (!enter())
         return false;
-    bool is_tracked = cut_out(start, start + size, first);
+    bool is_tracked = cut_out(start, start + size, removed);
     tables_unlock();
     return is_tracked;
 }
 
-bool tracker_discard(uintptr_t start, size_t size) {
+static void note_growth(Block *block, uint64_t before) {
+    if (block->resident != before) {
+        block->grown = (block->grown_in == current ? block->grown : 0) + (int64_t)(block->resident - before);
+        block->grown_in = current;
+    }
+}
+
+static Block *next_mapping(const Block *block, uintptr_t end) {
+    uintptr_t start = block->address + block->size;
+    return start < end ? blocks_mapping_in(start, end) : NULL;
+}
+
+/* It looks at the dropped pages only: an allocator drops a few at a time from a large mapping. */
+static void discard(Block *block, uintptr_t start, uintptr_t end) {
+    uintptr_t from = MAX(start, block->address);
+    uint64_t before = block->resident, size = overlap(block->address, block->size, start, end);
+    block->filled = MIN(block->filled, from - block->address);
+    set_resident(block, before - MIN(before, residency_of(from, size, block->kind == SHARED).resident));
+    note_growth(block, before);
+    blocks_enqueue(block, NO_QUEUE); /* or another thread would count the pages again before they are gone */
+}
+
+bool tracker_begin_discard(uintptr_t start, size_t size) {
     if (!enter())
         return false;
-    Block *block = blocks_mapping_in(start, start + size);
-    if (block != NULL) {
-        measure_before_a_fall(block);
-        uintptr_t from = start > block->address ? start : block->address, end = block->address + block->size;
-        uint64_t dropped = residency_of(from, (start + size < end ? start + size : end) - from, false).resident;
-        block->filled = block->filled < from - block->address ? block->filled : from - block->address;
-        set_resident(block, block->resident > dropped ? block->resident - dropped : 0);
-        blocks_enqueue(block, queue_for_the_rest(block));
-    }
+    Block *first = blocks_mapping_in(start, start + size);
+    if (first != NULL)
+        measure_what_is_affordable();
+    for (Block *block = first; block != NULL; block = next_mapping(block, start + size))
+        discard(block, start, start + size);
     tables_unlock();
-    return block != NULL;
+    return first != NULL;
+}
+
+void tracker_end_discard(uintptr_t start, size_t size) {
+    if (!enter())
+        return;
+    uintptr_t end = start + size;
+    for (Block *block = blocks_mapping_in(start, end); block != NULL; block = next_mapping(block, end))
+        blocks_enqueue(block, queue_for_the_rest(block));
+    tables_unlock();
 }
 
 void tracker_forget_objects(void) {
@@ -292,10 +335,7 @@ static void measure_older_blocks(void) {
         Block *block = blocks_in_queue(DORMANT, position);
         uint64_t before = block->resident;
         measure(block);
-        if (block->resident > before) {
-            block->grown = (block->grown_in == current ? block->grown : 0) + block->resident - before;
-            block->grown_in = current;
-        }
+        note_growth(block, before);
     }
 }
 

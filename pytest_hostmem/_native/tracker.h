@@ -16,11 +16,15 @@ bool tracker_add(Block block, CallSite site, const Block *resized);
 
 /* Call these before the memory is given back, or another thread could be given the address first. */
 bool tracker_remove(uintptr_t address, bool is_object, Block *removed);
-bool tracker_unmap(uintptr_t start, size_t size, Block *first); /* false if no tracked mapping lies there */
-bool tracker_discard(uintptr_t start, size_t size);             /* the same, for pages that are dropped */
-void tracker_restore(Block removed);                            /* after a resize has failed */
-void tracker_forget_objects(void);                          /* whose frees will not be seen */
-void tracker_announce(size_t size);                             /* before a notable request */
+bool tracker_unmap(uintptr_t start, size_t size, Block *removed); /* false if no tracked mapping is there */
+void tracker_restore(Block removed); /* if that has failed */
+
+/* Around a call that drops pages. The first is false if no tracked mapping is there. */
+bool tracker_begin_discard(uintptr_t start, size_t size);
+void tracker_end_discard(uintptr_t start, size_t size);
+
+void tracker_forget_objects(void); /* whose frees will not be seen */
+void tracker_announce(size_t size); /* before a notable request */
 
 /* Windows nest, and new blocks belong to the current one. 0 is none. */
 uint32_t tracker_open(bool logs_every_block);

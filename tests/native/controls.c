@@ -22,6 +22,8 @@ void start_tracking(void) {
     window = tracker_open(false);
 }
 
+void stop_polling(void) { poller_stop(); }
+
 void stop_tracking(void) {
     poller_stop();
     tracker_stop();
@@ -36,6 +38,17 @@ void next_window(void) {
     tracker_close(window);
     hooks_restart_sampling();
     window = tracker_open(false);
+}
+
+void inner_window(void) { window = tracker_open(false); }
+
+int64_t growth_of(void *mapping) {
+    (void)figures();
+    CHECK(tables_lock());
+    const Block *block = blocks_mapping_in((uintptr_t)mapping, (uintptr_t)mapping + 1);
+    int64_t grown = block->grown_in == window ? block->grown : 0;
+    tables_unlock();
+    return grown;
 }
 
 bool was_allocated_by(void *address, void *function) {

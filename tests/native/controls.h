@@ -10,8 +10,11 @@ typedef struct {
 #pragma GCC visibility push(default)
 void check_tables(void);
 void start_tracking(void);
+void stop_polling(void);
 void stop_tracking(void);
 Figures figures(void);
 void next_window(void);
+void inner_window(void);
+int64_t growth_of(void *mapping);
 bool was_allocated_by(void *address, void *function);
 #pragma GCC visibility pop

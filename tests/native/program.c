@@ -1,11 +1,13 @@
 /* An ordinary program with the tracker inside its malloc. The argument names the scenario. */
 #include <dlfcn.h>
 #include <errno.h>
+#include <limits.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -55,6 +57,104 @@ static void mappings(void) {
     area = mremap(area + 24 * MiB, 40 * MiB, 100 * MiB, MREMAP_MAYMOVE);
     CHECK(area != MAP_FAILED && near((int64_t)figures().own, 44 * MiB, 2 * MiB));
     CHECK(mmap(area, 100 * MiB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == area && figures().own == 4 * MiB);
+}
+
+static char *mapped_at(char *address, size_t size, int protection) {
+    return mmap(address, size, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+}
+
+/* An allocator commits pieces of its reservation, and drops several at once. */
+static void neighbouring_mappings(void) {
+    char *area = mmap(NULL, 16 * MiB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    for (int piece = 0; piece < 4; piece++)
+        memset(mapped_at(area + piece * 4 * MiB, 4 * MiB, PROT_READ | PROT_WRITE), 1, 4 * MiB);
+    CHECK(madvise(area + 2 * MiB, 8 * MiB, MADV_DONTNEED) == 0 && figures().own == 8 * MiB);
+    memset(area, 1, 16 * MiB);
+    CHECK(figures().own == 16 * MiB);
+    char *untracked = mmap(NULL, 4 * MiB, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(mremap(untracked, 4 * MiB, 4 * MiB, MREMAP_MAYMOVE | MREMAP_FIXED, area) == area);
+    CHECK(figures().own == 12 * MiB);
+}
+
+/* No poll sees these pages, so the hooks must look before they go. */
+static void replaced_mappings(void) {
+    stop_polling();
+    char *area = memset(mapped(8 * MiB), 1, 8 * MiB);
+    CHECK(mapped_at(area, 8 * MiB, PROT_NONE) == area && figures().own == 0 && figures().own_peak == 8 * MiB);
+    memset(mapped_at(area, 4 * MiB, PROT_READ | PROT_WRITE), 1, 4 * MiB);
+    CHECK(mmap(area, 8 * MiB, PROT_READ, MAP_PRIVATE | MAP_FIXED, -1, 0) == MAP_FAILED && errno == EBADF);
+    CHECK(mprotect(area + 4 * MiB, 4 * MiB, PROT_READ | PROT_WRITE) == 0);
+    memset(area + 4 * MiB, 1, 4 * MiB);
+    CHECK(figures().own == 4 * MiB); /* what stood is tracked again, and no more */
+}
+
+/* A window answers only for what it adds to an older block. */
+static void older_blocks(void) {
+    char *block = filled(8 * MiB), *area = memset(mapped(8 * MiB), 1, 8 * MiB);
+    (void)figures(), next_window();
+    for (size_t size = 10 * MiB; size <= 12 * MiB; size += 2 * MiB)
+        block = memset(realloc(block, size), 1, size);
+    CHECK(figures().own == 4 * MiB);
+    area = memset(mremap(area, 8 * MiB, 16 * MiB, MREMAP_MAYMOVE), 1, 16 * MiB);
+    CHECK(figures().own == 12 * MiB && munmap(area, 4 * MiB) == 0 && figures().own == 12 * MiB);
+    free(block);
+    CHECK(figures().own == 8 * MiB && figures().own_peak == 12 * MiB);
+
+    area += 4 * MiB;
+    CHECK(madvise(area, 4 * MiB, MADV_DONTNEED) == 0);
+    (void)figures(), next_window();
+    CHECK(madvise(memset(area, 1, 4 * MiB), 4 * MiB, MADV_DONTNEED) == 0 && growth_of(area) == 0);
+    CHECK(growth_of(memset(area, 1, 4 * MiB)) == 4 * MiB);
+}
+
+static void *measure_often(void *unused) {
+    while (!is_over)
+        (void)figures();
+    return unused;
+}
+
+static void pages_dropped_beside_a_reader(void) {
+    pthread_t reader;
+    char *area = mapped(8 * MiB);
+    CHECK(pthread_create(&reader, NULL, measure_often, NULL) == 0);
+    for (int round = 0; round < 100; round++) {
+        memset(area, 1, 8 * MiB);
+        CHECK(madvise(area, 8 * MiB, MADV_DONTNEED) == 0 && figures().own < MiB);
+    }
+    is_over = true;
+    pthread_join(reader, NULL);
+}
+
+static void *allocate_while_cancelled(void *has_finished) {
+    pthread_cancel(pthread_self());
+    for (int round = 0; round < 50; round++)
+        free(filled(round % 2 ? 9 * MiB : 9 * KiB));
+    munmap(mmap(NULL, MiB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), MiB);
+    *(bool *)has_finished = true;
+    return NULL;
+}
+
+/* On the smallest stack that there is. */
+static void cancellation(void) {
+    pthread_t thread;
+    pthread_attr_t small;
+    bool has_finished = false;
+    CHECK(pthread_attr_init(&small) == 0 && pthread_attr_setstacksize(&small, (size_t)PTHREAD_STACK_MIN) == 0);
+    CHECK(pthread_create(&thread, &small, allocate_while_cancelled, &has_finished) == 0);
+    CHECK(pthread_join(thread, NULL) == 0 && has_finished && figures().own_peak >= 9 * MiB);
+}
+
+/* The tracker's tables cannot grow either. */
+static void no_address_space(void) {
+    struct rlimit before;
+    CHECK(getrlimit(RLIMIT_AS, &before) == 0);
+    void *large = filled(MiB);
+    inner_window();
+    CHECK(setrlimit(RLIMIT_AS, &(struct rlimit){0, before.rlim_max}) == 0);
+    for (int round = 0; round < 100; round++)
+        free(malloc(30 * KiB));
+    CHECK(setrlimit(RLIMIT_AS, &before) == 0 && figures().own == 0);
+    free(large);
 }
 
 static void failures(void) {
@@ -170,7 +270,7 @@ int main(int count, char **arguments) {
         const char *name;
         void (*run)(void);
     } scenarios[] = {SCENARIO(family), SCENARIO(small_blocks), SCENARIO(mappings), SCENARIO(failures), SCENARIO(threads),
-                     SCENARIO(forks), SCENARIO(libraries), SCENARIO(callers_of_the_loader), SCENARIO(signals), SCENARIO(bounded)};
+                     SCENARIO(forks), SCENARIO(libraries), SCENARIO(callers_of_the_loader), SCENARIO(signals), SCENARIO(bounded), SCENARIO(neighbouring_mappings), SCENARIO(replaced_mappings), SCENARIO(pages_dropped_beside_a_reader), SCENARIO(older_blocks), SCENARIO(cancellation), SCENARIO(no_address_space),};
     CHECK(count == 2);
     if (strcmp(arguments[1], "tables") == 0)
         return check_tables(), 0;
