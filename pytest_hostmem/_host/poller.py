@@ -12,6 +12,7 @@ from .._model.sizes import KiB, MiB
 from .._model.stack import Stack
 from .._native import core
 from . import stacks, system, threads
+from .descriptors import Descriptor
 from .process import LinuxProcess, ProcessProbe
 
 STEP = 256 * KiB  # smaller moves wait until they add up
@@ -46,6 +47,7 @@ class NativePoller:
     def __init__(self, process: LinuxProcess, pagemap: int, last_words: int) -> None:
         clear_refs = -1 if process.clear_refs is None else process.clear_refs
         self._files = process.status, clear_refs, pagemap, last_words
+        self._descriptors = [Descriptor(number) for number in self._files if number >= 0]
         self.start()
 
     def start(self) -> None:
@@ -61,6 +63,12 @@ class NativePoller:
 
     def end(self) -> Reading:
         fields = core.end_sampling()
+        if (
+            fields is None
+        ):  # the test has closed our descriptors. The thread has its own, so no poll was lost.
+            for descriptor in self._descriptors:
+                descriptor.reopen()
+            fields = core.end_sampling()
         if fields is None:
             raise OSError("/proc/self/status does not give the parts of RSS")
         return tuple.__new__(Reading, fields)

@@ -12,6 +12,7 @@ import tempfile
 from .._model.stack import NOWHERE, Frame, Frames, Stack
 from .._native import core
 from . import system
+from .descriptors import file_behind
 
 _FRAME = struct.Struct("6i")
 _STACK = struct.Struct("QIHH")
@@ -59,16 +60,22 @@ class ThreadDump:
     """`sys._current_frames` would keep the test's locals alive, and can deadlock Python 3.11's collector."""
 
     def __init__(self) -> None:
-        with tempfile.TemporaryFile() as file:
-            self._descriptor = system.duplicate_aside(file.fileno())
+        self._open()
         self._truncate = functools.partial(os.ftruncate)
         self._seek = functools.partial(os.lseek)
         self._read = functools.partial(os.read)
         self._lock = system.new_lock()
 
+    def _open(self) -> None:
+        with tempfile.TemporaryFile() as file:
+            self._descriptor = system.duplicate_aside(file.fileno())
+        self._file = file_behind(self._descriptor)
+
     def stacks(self) -> dict[int, Frames]:
         """By thread. They have lines but no columns."""
         with self._lock:
+            if file_behind(self._descriptor) != self._file:
+                self._open()
             self._truncate(self._descriptor, 0)
             self._seek(self._descriptor, 0, os.SEEK_SET)
             faulthandler.dump_traceback(self._descriptor, all_threads=True)
@@ -87,7 +94,8 @@ class ThreadDump:
         return {thread: tuple(frames) for thread, frames in threads.items()}
 
     def close(self) -> None:
-        system.close(self._descriptor)
+        if file_behind(self._descriptor) == self._file:
+            system.close(self._descriptor)
 
 
 def _unescaped(text: str) -> str:

@@ -57,8 +57,9 @@ def all_signals_blocked() -> Iterator[None]:
     if sys.platform == "win32":
         yield
         return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # it runs handlers, which can raise
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
@@ -128,9 +129,8 @@ def _before_fork() -> None:
 @ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)  # type: ignore[untyped-decorator]
 def _after_fork(argument: object) -> int:
     while _paused_for_fork:
-        with contextlib.suppress(
-            OSError
-        ):  # no more threads are allowed; the edges of each window are still read
+        # If no more threads are allowed, the edges of each window are still read.
+        with contextlib.suppress(OSError):
             _paused_for_fork.pop().start()
     return 0
 
@@ -146,5 +146,5 @@ if hasattr(os, "register_at_fork"):
     # Python 3.12 warns about a fork in a process with threads, and ours must not cause that. 3.13 counts them
     # after these hooks have run, so the restart is left as a pending call for when `fork` has returned.
     if sys.version_info >= (3, 12):
-        _later = functools.partial(ctypes.pythonapi.Py_AddPendingCall, _after_fork, None)
+        _later = functools.partial(ctypes.pythonapi["Py_AddPendingCall"], _after_fork, None)
         os.register_at_fork(before=_before_fork, after_in_parent=_later)

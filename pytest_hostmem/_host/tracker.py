@@ -86,6 +86,8 @@ class Tracker:
         """Whether it has seen everything since the last time. memray takes the hooks, and does not give them back."""
         if self.is_on and not core.is_intact():
             self.suspend(_RIVAL)
+        elif self.is_on and not core.is_on():
+            self.suspend("a test has run pytest with --hostmem inside this process")
         return self.is_on
 
     def stay_on_top(self, is_wanted: bool) -> None:

@@ -24,12 +24,13 @@ from .._recording.publisher import Publisher
 from .._recording.rises import RiseNotes
 
 _OWN_SHARE = MiB  # a test that has taken less is not the one to stop
-_STOPPED_AGAIN_AFTER = (
-    64 * MiB
-)  # if it catches the exception and goes on; sooner would cut its `finally` blocks short
+# For a test that catches the exception and goes on. Sooner would cut its `finally` blocks short.
+_STOPPED_AGAIN_AFTER = 64 * MiB
 _RETRY = 0.002  # seconds
 
-_set_async_exception = ctypes.pythonapi.PyThreadState_SetAsyncExc
+# By index, since an attribute is shared with any library that sets its `argtypes`.
+_set_async_exception = ctypes.pythonapi["PyThreadState_SetAsyncExc"]
+_add_pending_call = ctypes.pythonapi["Py_AddPendingCall"]
 
 
 class LimitExceeded(pytest.fail.Exception):  # type: ignore[misc,name-defined]
@@ -113,7 +114,8 @@ class Watch:
         is_main = polling.test_thread == threading.main_thread().ident
         if is_main and _pending.watch is None:
             _pending.watch = self
-            ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyObject_IsTrue, ctypes.py_object(_pending))
+            if _add_pending_call(ctypes.pythonapi.PyObject_IsTrue, ctypes.py_object(_pending)) != 0:
+                _pending.watch = None  # Python's queue is full, so try again
         others = set() if self._has_signalled else self._allocating_threads() - {polling.test_thread}
         for thread in others if is_main else {*others, polling.test_thread}:
             if self._is_users_call(frame.file for frame in stacks.get(thread, ())):
