@@ -11,11 +11,14 @@ static struct Table {
     Buffer blocks;
     uint32_t first_unused;
     Map by_address;
-    Buffer mappings; /* numbers in the order of their addresses, since any part of a mapping can be unmapped */
+    Buffer
+        mappings; /* numbers in the order of their addresses, since any part of a mapping can be unmapped */
     Buffer queues[QUEUES];
 } table;
 
-static Block *numbered(uint32_t number) { return number == 0 ? NULL : &ITEMS(table.blocks, Block)[number - 1]; }
+static Block *numbered(uint32_t number) {
+    return number == 0 ? NULL : &ITEMS(table.blocks, Block)[number - 1];
+}
 static uint32_t number_of(const Block *block) { return (uint32_t)(block - ITEMS(table.blocks, Block)) + 1; }
 
 /* A counter that has reached its top stays there. */
@@ -97,7 +100,8 @@ Block *blocks_mapping_in(uintptr_t start, uintptr_t end) {
 }
 
 Block *blocks_after(Block *block) {
-    for (uint32_t number = block == NULL ? 1 : number_of(block) + 1; number <= COUNT(table.blocks, Block); number++)
+    for (uint32_t number = block == NULL ? 1 : number_of(block) + 1; number <= COUNT(table.blocks, Block);
+         number++)
         if (numbered(number)->address != 0)
             return numbered(number);
     return NULL;

@@ -3,6 +3,7 @@
 #define HOSTMEM_BLOCKS_H
 
 #include <stdatomic.h>
+#include <sys/param.h>
 
 #include "buffer.h"
 
@@ -32,9 +33,9 @@ typedef enum {
 typedef struct {
     uintptr_t address; /* 0 in an unused entry */
     uint64_t size, weight, resident;
-    uint64_t filled; /* so many bytes at the start are known to be resident */
+    uint64_t filled;    /* so many bytes at the start are known to be resident */
     uint64_t inherited; /* what was resident already when its window resized an older block */
-    int64_t grown;  /* while it was of no open window, during the window `grown_in` */
+    int64_t grown;      /* while it was of no open window, during the window `grown_in` */
     uint64_t stack;
     uint32_t window, grown_in, row, thread;
     uint32_t position; /* in its queue; in an unused entry, the next unused one */
@@ -44,6 +45,11 @@ typedef struct {
 
 static inline bool is_mapping(const Block *block) { return block->kind >= MAPPING; }
 
+static inline uint64_t overlap(uintptr_t address, uint64_t size, uintptr_t start, uintptr_t end) {
+    uintptr_t from = MAX(address, start), to = MIN(address + size, end);
+    return to > from ? to - from : 0;
+}
+
 /* The part of these resident bytes that the block's own window answers for. */
 static inline uint64_t own_share(const Block *block, uint64_t resident) {
     return resident > block->inherited ? resident - block->inherited : 0;
@@ -51,7 +57,9 @@ static inline uint64_t own_share(const Block *block, uint64_t resident) {
 
 /* A counting filter, so that `free` takes no lock for the blocks that are not in the table. */
 extern _Atomic uint8_t blocks_filter[1 << FILTER_BITS];
-static inline size_t filter_index(uintptr_t address) { return (address * 0x9E3779B97F4A7C15u) >> (64 - FILTER_BITS); }
+static inline size_t filter_index(uintptr_t address) {
+    return (address * 0x9E3779B97F4A7C15u) >> (64 - FILTER_BITS);
+}
 static inline bool blocks_may_have(uintptr_t address) {
     return atomic_load_explicit(&blocks_filter[filter_index(address)], memory_order_relaxed) != 0;
 }
@@ -59,9 +67,9 @@ static inline bool blocks_may_have(uintptr_t address) {
 /* Adding moves the blocks. It gives NULL when the table is full. */
 Block *blocks_add(Block block);
 void blocks_remove(Block *block);
-Block *blocks_find(uintptr_t address);                     /* by its start; never a mapping */
+Block *blocks_find(uintptr_t address);                    /* by its start; never a mapping */
 Block *blocks_mapping_in(uintptr_t start, uintptr_t end); /* the lowest that overlaps */
-Block *blocks_after(Block *block);                         /* all of them, from NULL to NULL */
+Block *blocks_after(Block *block);                        /* all of them, from NULL to NULL */
 size_t blocks_count(void);
 
 /* Taking a block out of a queue puts the queue's last one in its position. */

@@ -13,9 +13,10 @@ static _Atomic int64_t resident;
 /* By system call, since another tracker may have hooked the functions. */
 static bool grow(Buffer *buffer, size_t needed) {
     size_t capacity = (needed + buffer->capacity / 4 + STEP - 1) / STEP * STEP;
-    long address = buffer->bytes == NULL
-                       ? syscall(SYS_mmap, NULL, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0L)
-                       : syscall(SYS_mremap, buffer->bytes, buffer->capacity, capacity, MREMAP_MAYMOVE);
+    long address =
+        buffer->bytes == NULL
+            ? syscall(SYS_mmap, NULL, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0L)
+            : syscall(SYS_mremap, buffer->bytes, buffer->capacity, capacity, MREMAP_MAYMOVE);
     if (address == -1)
         return false;
     buffer->bytes = (char *)address;
@@ -26,7 +27,8 @@ static bool grow(Buffer *buffer, size_t needed) {
 }
 
 void *buffer_extend(Buffer *buffer, size_t size) {
-    if ((buffer->bytes == NULL || buffer->used + size > buffer->capacity) && !grow(buffer, buffer->used + size + 1))
+    if ((buffer->bytes == NULL || buffer->used + size > buffer->capacity) &&
+        !grow(buffer, buffer->used + size + 1))
         return NULL;
     buffer->used += size;
     return memset(buffer->bytes + buffer->used - size, 0, size);

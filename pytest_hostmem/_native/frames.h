@@ -7,7 +7,7 @@
 /* python_frames.c. Both intern the frames, write at most MOST_PYTHON_FRAMES keys, and return how many. */
 size_t python_frames_own(uint64_t *keys);
 size_t python_frames_of(const void *thread_state, uint64_t *keys); /* while that thread runs on */
-void python_frames_forget(void);                                   /* drops what `python_frames_of` remembers */
+void python_frames_forget(void); /* drops what `python_frames_of` remembers */
 const void *python_thread_state(void);
 uintptr_t python_eval_function(void);
 
@@ -20,12 +20,14 @@ typedef struct {
 typedef struct {
     size_t count;
     uint64_t functions[MOST_NATIVE_FRAMES];
-    /* Where each return address lay, and what it was. While they are all still there, the stack is the same. */
+    /* Where each return address lay, and what it was. While they are all still there, the stack is the same.
+     */
     const uintptr_t *slots[MOST_NATIVE_FRAMES];
     uintptr_t returns[MOST_NATIVE_FRAMES];
 } NativeStack;
 
-/* Beyond a greenlet's first frame lies whatever others have written since, and the unwinder would crash on it. */
+/* Beyond a greenlet's first frame lies whatever others have written since, and the unwinder would crash on
+ * it. */
 void native_frames_note_greenlet(uintptr_t start, uintptr_t end); /* its library; needs no lock */
 
 void native_frames_unwind(CallSite site, NativeStack *stack);

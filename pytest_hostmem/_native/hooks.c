@@ -19,8 +19,8 @@
 #define HERE ((CallSite){(uintptr_t)__builtin_return_address(0), (uintptr_t)__builtin_frame_address(0)})
 #define INLINE static inline __attribute__((always_inline))
 
-/* One small block is sampled in each interval of bytes, and stands for them all. The interval doubles as a thread takes
- * many samples in one window, so that a loop of temporaries costs little. */
+/* One small block is sampled in each interval of bytes, and stands for them all. The interval doubles as a
+ * thread takes many samples in one window, so that a loop of temporaries costs little. */
 enum { FINEST_INTERVAL = LARGE, SAMPLES_AN_INTERVAL = 256, MOST_DOUBLINGS = 3 };
 enum { SHARDS = 32, MOST_UNREPORTED = 2 * KiB, LARGE_UNMAPPING = MiB };
 
@@ -113,11 +113,13 @@ __attribute__((noinline)) static void sample(void *address, size_t size, BlockKi
         self.samples++;
     }
     if (weight > 0 && size > 0)
-        tracker_add((Block){.address = (uintptr_t)address, .size = size, .weight = weight, .kind = kind}, site, NULL);
+        tracker_add((Block){.address = (uintptr_t)address, .size = size, .weight = weight, .kind = kind},
+                    site, NULL);
 }
 
 static bool add_exactly(void *address, size_t size, BlockKind kind, CallSite site, const Block *resized) {
-    return tracker_add((Block){.address = (uintptr_t)address, .size = size, .weight = size, .kind = kind}, site, resized);
+    return tracker_add((Block){.address = (uintptr_t)address, .size = size, .weight = size, .kind = kind},
+                       site, resized);
 }
 
 INLINE void requesting(size_t size) {
@@ -138,7 +140,8 @@ INLINE void *allocated(void *address, size_t size, CallSite site, const Block *r
 INLINE int64_t freeing(void *address, Block *removed) {
     if (address == NULL || !is_on())
         return 0;
-    if (blocks_may_have((uintptr_t)address) && tracker_remove((uintptr_t)address, false, removed) && removed->kind == HEAP)
+    if (blocks_may_have((uintptr_t)address) && tracker_remove((uintptr_t)address, false, removed) &&
+        removed->kind == HEAP)
         return 0;
     int64_t size = (int64_t)malloc_usable_size(address);
     add_to_balance(-size);
@@ -199,14 +202,16 @@ static void *hook_realloc(void *old, size_t size) { return resize(old, size, HER
 /* glibc's own goes through realloc, which would count it twice. */
 static void *hook_reallocarray(void *old, size_t count, size_t size) {
     size_t total;
-    return __builtin_mul_overflow(count, size, &total) ? reallocarray(old, count, size) : resize(old, total, HERE);
+    return __builtin_mul_overflow(count, size, &total) ? reallocarray(old, count, size)
+                                                       : resize(old, total, HERE);
 }
 
 static size_t in_pages(size_t size) { return (size + (size_t)getpagesize() - 1) & -(size_t)getpagesize(); }
 
-/* The kernel's high-water mark includes a file's pages. Reading it just before they go, and resetting it just after,
- * keeps them from passing for a spike of host memory. */
-static int release_pages(bool is_tracked, size_t size, int (*release)(void *, size_t, int), void *start, int advice) {
+/* The kernel's high-water mark includes a file's pages. Reading it just before they go, and resetting it just
+ * after, keeps them from passing for a spike of host memory. */
+static int release_pages(bool is_tracked, size_t size, int (*release)(void *, size_t, int), void *start,
+                         int advice) {
     if (is_tracked || size < LARGE_UNMAPPING || !is_on())
         return release(start, size, advice);
     poller_sample(false);
@@ -223,7 +228,8 @@ static int unmap(void *start, size_t size, int unused) {
 static int advise(void *start, size_t size, int advice) { return madvise(start, size, advice); }
 
 static bool is_valid_range(void *start, size_t size) {
-    return size > 0 && (uintptr_t)start % (size_t)getpagesize() == 0 && (uintptr_t)start + in_pages(size) > (uintptr_t)start;
+    return size > 0 && (uintptr_t)start % (size_t)getpagesize() == 0 &&
+           (uintptr_t)start + in_pages(size) > (uintptr_t)start;
 }
 
 static bool unmapping(void *start, size_t size, Block *removed) {
@@ -244,11 +250,14 @@ static int hook_madvise(void *start, size_t size, int advice) {
     return result;
 }
 
-INLINE void *map(void *wanted, size_t size, int protection, int flags, int descriptor, off_t offset, bool is_64,
-                 CallSite site) {
+INLINE void *map(void *wanted, size_t size, int protection, int flags, int descriptor, off_t offset,
+                 bool is_64, CallSite site) {
     /* Without write access it is address space, such as a device's. Huge-page pools are not in RSS. */
     bool is_memory = flags & MAP_ANONYMOUS && protection & PROT_WRITE && !(flags & (MAP_STACK | MAP_HUGETLB));
-    BlockKind kind = self.maps_arena ? ARENA : flags & MAP_SHARED ? SHARED : flags & MAP_NORESERVE ? POOL : MAPPING;
+    BlockKind kind = self.maps_arena         ? ARENA
+                     : flags & MAP_SHARED    ? SHARED
+                     : flags & MAP_NORESERVE ? POOL
+                                             : MAPPING;
     if (kind == ARENA && (size < LARGE || ignores_arenas))
         is_memory = false; /* the small ones hold frames */
     if (is_memory && kind != POOL)
@@ -305,14 +314,18 @@ void hooks_mark_arena(bool is_next) { self.maps_arena = is_next; }
 void hooks_ignore_arenas(bool are_ignored) { ignores_arenas = are_ignored; }
 
 /* jemalloc and tcmalloc define these themselves. Each takes up to two more arguments, which are passed on. */
+/* clang-format off */
 #define NEWS(X) X(_Znwm) X(_Znam) X(_ZnwmRKSt9nothrow_t) X(_ZnamRKSt9nothrow_t) X(_ZnwmSt11align_val_t) \
-    X(_ZnamSt11align_val_t) X(_ZnwmSt11align_val_tRKSt9nothrow_t) X(_ZnamSt11align_val_tRKSt9nothrow_t) X(mallocx)
-#define DELETES(X) X(_ZdlPv) X(_ZdaPv) X(_ZdlPvm) X(_ZdaPvm) X(_ZdlPvRKSt9nothrow_t) X(_ZdaPvRKSt9nothrow_t) \
+    X(_ZnamSt11align_val_t) X(_ZnwmSt11align_val_tRKSt9nothrow_t) X(_ZnamSt11align_val_tRKSt9nothrow_t) \
+    X(mallocx)
+#define DELETES(X) X(_ZdlPv) X(_ZdaPv) X(_ZdlPvm) X(_ZdaPvm) \
+    X(_ZdlPvRKSt9nothrow_t) X(_ZdaPvRKSt9nothrow_t) \
     X(_ZdlPvSt11align_val_t) X(_ZdaPvSt11align_val_t) X(_ZdlPvmSt11align_val_t) X(_ZdaPvmSt11align_val_t) \
     X(_ZdlPvSt11align_val_tRKSt9nothrow_t) X(_ZdaPvSt11align_val_tRKSt9nothrow_t) \
     X(dallocx) X(sdallocx) X(free_sized) X(free_aligned_sized)
-#define WITH_A_NAME(X) X(malloc) X(calloc) X(realloc) X(reallocarray) X(aligned_alloc) X(memalign) X(valloc) \
-    X(posix_memalign) X(free) X(mmap) X(mmap64) X(munmap) X(mremap) X(madvise) X(dlopen) X(dlsym)
+#define WITH_A_NAME(X) X(malloc) X(calloc) X(realloc) X(reallocarray) X(aligned_alloc) X(memalign) \
+    X(valloc) X(posix_memalign) X(free) X(mmap) X(mmap64) X(munmap) X(mremap) X(madvise) X(dlopen) X(dlsym)
+/* clang-format on */
 
 #define INDEX(name) INDEX_OF_##name,
 enum { WITH_A_NAME(INDEX) NEWS(INDEX) DELETES(INDEX) INDEX(ffi_call) };
@@ -346,14 +359,17 @@ static void hook_ffi_call(void *signature, void *function, void *result, void **
     for (const Hook *hook = hooks; hook->name != NULL; hook++)
         if (function == hook->original && hook->hook != NULL && hook->binding == STANDARD)
             function = hook->hook;
-    original(signature, function == (void *)dl_iterate_phdr ? (void *)list_libraries : function, result, arguments);
+    original(signature, function == (void *)dl_iterate_phdr ? (void *)list_libraries : function, result,
+             arguments);
 }
 
 #define STANDARD_HOOK(name) {#name, STANDARD, (void *)hook_##name, NULL, NULL},
 #define ALLOCATORS_HOOK(name) {#name, ALLOCATORS, (void *)hook_##name, NULL, NULL},
+/* clang-format off */
 Hook hooks[] = {
     WITH_A_NAME(STANDARD_HOOK) NEWS(ALLOCATORS_HOOK) DELETES(ALLOCATORS_HOOK)
     {"ffi_call", ON_SIGHT, (void *)hook_ffi_call, NULL, NULL},
     {"malloc_usable_size", STANDARD, NULL, NULL, NULL},
     {0},
 };
+/* clang-format on */

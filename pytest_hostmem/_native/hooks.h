@@ -11,7 +11,7 @@ void hooks_restart_sampling(void); /* at the finest interval */
 /* For Python's allocator, whose small objects malloc never sees. */
 void hooks_object_allocated(void *address, size_t size);
 void hooks_object_freed(void *address);
-void hooks_mark_arena(bool is_next); /* this thread's next mapping is an arena */
+void hooks_mark_arena(bool is_next);        /* this thread's next mapping is an arena */
 void hooks_ignore_arenas(bool are_ignored); /* while the objects in them are sampled */
 
 #endif

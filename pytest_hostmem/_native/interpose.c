@@ -15,19 +15,21 @@
 __attribute__((used)) static _Atomic uint32_t loads __asm__("hostmem_loads");
 __attribute__((used)) static void *look_up(void *library, const char *name) __asm__("hostmem_look_up");
 
-#define FUNCTION(name) ".pushsection .text\n.p2align 4\n.globl " name "\n.hidden " name "\n.type " name ", %function\n" name ":\n.cfi_startproc\n"
-#define END ".cfi_endproc\n.popsection\n"
+#define ASSEMBLY(name, body) \
+    __asm__(".pushsection .text\n.p2align 4\n.globl " name "\n.hidden " name "\n.type " name \
+            ", %function\n" name ":\n.cfi_startproc\n" body ".cfi_endproc\n.popsection\n")
 
-/* dlopen is only counted. dlsym is left alone for RTLD_DEFAULT (0) and RTLD_NEXT (-1), which depend on the caller. */
+/* dlopen is only counted. dlsym is left alone for RTLD_DEFAULT (0) and RTLD_NEXT (-1), which depend on the
+ * caller. */
 #if defined(__x86_64__)
 enum { JUMP_SLOT = R_X86_64_JUMP_SLOT, GLOB_DAT = R_X86_64_GLOB_DAT, POINTER = R_X86_64_64 };
-__asm__(FUNCTION("hook_dlopen") "endbr64\nlock incl hostmem_loads(%rip)\njmp dlopen@PLT\n" END
-        FUNCTION("hook_dlsym") "endbr64\nlea 1(%rdi), %rax\ncmp $1, %rax\nja hostmem_look_up\njmp dlsym@PLT\n" END);
+ASSEMBLY("hook_dlopen", "endbr64\nlock incl hostmem_loads(%rip)\njmp dlopen@PLT\n");
+ASSEMBLY("hook_dlsym", "endbr64\nlea 1(%rdi), %rax\ncmp $1, %rax\nja hostmem_look_up\njmp dlsym@PLT\n");
 #elif defined(__aarch64__)
 enum { JUMP_SLOT = R_AARCH64_JUMP_SLOT, GLOB_DAT = R_AARCH64_GLOB_DAT, POINTER = R_AARCH64_ABS64 };
-__asm__(FUNCTION("hook_dlopen") "hint 34\nadrp x9, hostmem_loads\nadd x9, x9, :lo12:hostmem_loads\n"
-                                "1: ldxr w10, [x9]\nadd w10, w10, #1\nstxr w11, w10, [x9]\ncbnz w11, 1b\nb dlopen\n" END
-        FUNCTION("hook_dlsym") "hint 34\nadd x9, x0, #1\ncmp x9, #1\nb.ls 1f\nb hostmem_look_up\n1: b dlsym\n" END);
+ASSEMBLY("hook_dlopen", "hint 34\nadrp x9, hostmem_loads\nadd x9, x9, :lo12:hostmem_loads\n"
+                        "1: ldxr w10, [x9]\nadd w10, w10, #1\nstxr w11, w10, [x9]\ncbnz w11, 1b\nb dlopen\n");
+ASSEMBLY("hook_dlsym", "hint 34\nadd x9, x0, #1\ncmp x9, #1\nb.ls 1f\nb hostmem_look_up\n1: b dlsym\n");
 #endif
 
 typedef struct {
@@ -74,7 +76,8 @@ static Library describe(const struct dl_phdr_info *info) {
     }
     for (; entry != NULL && entry->d_tag != DT_NULL; entry++) {
         uintptr_t value = entry->d_un.d_val;
-        void *address = (void *)(contains(&library, value) ? value : base + value); /* not all are relocated */
+        /* Not all are relocated. */
+        void *address = (void *)(contains(&library, value) ? value : base + value);
         switch (entry->d_tag) {
         case DT_SYMTAB: library.symbols = address; break;
         case DT_STRTAB: library.names = address; break;
@@ -85,7 +88,8 @@ static Library describe(const struct dl_phdr_info *info) {
         case DT_RELACOUNT: relative = value; break;
         }
     }
-    if (relative > 0 && relative * sizeof(ElfW(Rela)) <= library.tables[1].size) { /* most, and they name no symbol */
+    /* These are most of them, and name no symbol. */
+    if (relative > 0 && relative * sizeof(ElfW(Rela)) <= library.tables[1].size) {
         library.tables[1].first += relative;
         library.tables[1].size -= relative * sizeof(ElfW(Rela));
     }
@@ -100,14 +104,16 @@ static void each_slot(const Library *library, Visit *visit) {
         for (size_t left = library->tables[table].size / sizeof *relocation; left > 0; left--, relocation++) {
             unsigned type = ELF64_R_TYPE(relocation->r_info);
             const ElfW(Sym) *symbol = &library->symbols[ELF64_R_SYM(relocation->r_info)];
-            if ((type != JUMP_SLOT && type != GLOB_DAT && type != POINTER) || relocation->r_offset % sizeof(void *))
+            if ((type != JUMP_SLOT && type != GLOB_DAT && type != POINTER) ||
+                relocation->r_offset % sizeof(void *))
                 continue;
             const char *name = library->names + symbol->st_name;
             if (name[0] == '_' && (name[1] != 'Z' || (name[2] != 'n' && name[2] != 'd')))
                 continue; /* nearly all: C++, but neither new nor delete */
             for (Hook *hook = hooks; hook->name != NULL; hook++)
                 if (hook->name[0] == name[0] && strcmp(hook->name, name) == 0)
-                    visit(library, hook, (void **)(library->info->dlpi_addr + relocation->r_offset), relocation);
+                    visit(library, hook, (void **)(library->info->dlpi_addr + relocation->r_offset),
+                          relocation);
         }
     }
 }
@@ -120,12 +126,12 @@ static bool is_in_writable_segment(const Library *library, uintptr_t address) {
     return false;
 }
 
-__attribute__((no_sanitize("address", "thread"))) static void patch_slot(const Library *library, Hook *hook, void **slot,
-                                                                         const ElfW(Rela) *relocation) {
+__attribute__((no_sanitize("address", "thread"))) static void
+patch_slot(const Library *library, Hook *hook, void **slot, const ElfW(Rela) *relocation) {
     void *value = *(void *volatile *)slot;
     const ElfW(Sym) *symbol = &library->symbols[ELF64_R_SYM(relocation->r_info)];
     bool is_call = ELF64_R_TYPE(relocation->r_info) == JUMP_SLOT;
-    /* The program cannot assign to these. Built with -fno-plt, as conda's Python is, it calls through GLOB_DAT. */
+    /* Not a variable of the program's. With -fno-plt, as in conda's Python, calls go through GLOB_DAT. */
     bool is_loaders = ELF64_R_TYPE(relocation->r_info) != POINTER;
     bool is_unbound = is_call && contains(library, (uintptr_t)value) &&
                       (uintptr_t)value != library->info->dlpi_addr + symbol->st_value;
@@ -134,7 +140,8 @@ __attribute__((no_sanitize("address", "thread"))) static void patch_slot(const L
     /* A library that is bound to an allocator of its own must keep it. */
     bool is_ours_to_take = value == hook->original || (hook->own_slot != NULL && value == *hook->own_slot) ||
                            (is_unbound && hook->binding != ON_SIGHT);
-    if (hook->hook == NULL || hook->original == NULL || !is_ours_to_take || !is_in_writable_segment(library, (uintptr_t)slot))
+    if (hook->hook == NULL || hook->original == NULL || !is_ours_to_take ||
+        !is_in_writable_segment(library, (uintptr_t)slot))
         return;
     size_t page = (size_t)getpagesize();
     void *own_page = (void *)((uintptr_t)slot / page * page);
@@ -148,8 +155,8 @@ __attribute__((no_sanitize("address", "thread"))) static void patch_slot(const L
         canary = slot;
 }
 
-/* The loader and the unwinder allocate while they hold locks that unwinding needs. The allocator's mappings are the
- * blocks that it hands out. memray's allocations are not the test's. */
+/* The loader and the unwinder allocate while they hold locks that unwinding needs. The allocator's mappings
+ * are the blocks that it hands out. memray's allocations are not the test's. */
 static bool is_left_alone(const Library *library) {
     const char *name = library->info->dlpi_name;
 #ifdef __SANITIZE_THREAD__ /* it has the C library allocate before a new thread can run instrumented code */
@@ -157,7 +164,8 @@ static bool is_left_alone(const Library *library) {
         return true;
 #endif
     return contains(library, (uintptr_t)&patched) || contains(library, getauxval(AT_BASE)) ||
-           contains(library, allocator) || strstr(name, "/libgcc_s") != NULL || strstr(name, "/_memray.") != NULL;
+           contains(library, allocator) || strstr(name, "/libgcc_s") != NULL ||
+           strstr(name, "/_memray.") != NULL;
 }
 
 typedef struct {
@@ -193,7 +201,9 @@ static int patch_library(struct dl_phdr_info *info, size_t size, void *argument)
 }
 
 bool interpose_is_intact(void) { return canary != NULL && *canary == hooks[0].hook; }
-bool interpose_has_rival(void) { return hooks[0].own_slot != NULL && *hooks[0].own_slot != hooks[0].original; }
+bool interpose_has_rival(void) {
+    return hooks[0].own_slot != NULL && *hooks[0].own_slot != hooks[0].original;
+}
 uint32_t interpose_loads(void) { return loads; }
 void interpose_stay_on_top(bool is_wanted) { stays_on_top = is_wanted; }
 
@@ -205,8 +215,8 @@ static bool update(bool is_forced) {
         return false;
     int error = errno;
     for (int tries = 0; pass.is_outdated && tries < MOST_TRIES; tries++) {
-        /* A library is listed before it is relocated, and must not be touched until then. dladdr waits for any dlopen
-         * in another thread, so all that were counted before it are complete. */
+        /* A library is listed before it is relocated, and must not be touched until then. dladdr waits for
+         * any dlopen in another thread, so all that were counted before it are complete. */
         Dl_info unused;
         pass = (Pass){.is_forced = is_forced};
         dl_iterate_phdr(count_additions, &pass.additions);
@@ -229,8 +239,8 @@ static void *look_up(void *library, const char *name) {
     return dlsym(library, name);
 }
 
-/* Only a JUMP_SLOT holds the real function. In a program that is not position independent, the address that dlsym
- * gives is a stub that goes through the program's own slot, and so would lead back to the hook. */
+/* Only a JUMP_SLOT holds the real function. In a program that is not position independent, the address that
+ * dlsym gives is a stub that goes through the program's own slot, and so would lead back to the hook. */
 static void note_own_slot(const Library *library, Hook *hook, void **slot, const ElfW(Rela) *relocation) {
     (void)library;
     if (hook->binding == STANDARD && ELF64_R_TYPE(relocation->r_info) == JUMP_SLOT) {
@@ -256,14 +266,16 @@ const char *interpose_start(void) {
     if (canary == NULL) {
         dl_iterate_phdr(find_own_slots, NULL);
         void *home = library_of(hooks[0].original);
-        allocator = home == library_of(dlsym(RTLD_DEFAULT, "gnu_get_libc_version")) ? 0 : (uintptr_t)hooks[0].original;
+        void *libc = library_of(dlsym(RTLD_DEFAULT, "gnu_get_libc_version"));
+        allocator = home == libc ? 0 : (uintptr_t)hooks[0].original;
         for (Hook *hook = hooks; hook->name != NULL; hook++) {
             if (hook->binding == STANDARD && hook->original == NULL)
                 return "the C extension was built without a procedure linkage table";
             if (strcmp(hook->name, "malloc_usable_size") == 0 && library_of(hook->original) != home)
                 return "malloc is replaced by one that does not tell the size of a block";
             /* The C library's own calls are hooked, so its free_sized would count twice. */
-            void *defined = hook->binding == ALLOCATORS && allocator != 0 ? dlsym(RTLD_DEFAULT, hook->name) : NULL;
+            void *defined =
+                hook->binding == ALLOCATORS && allocator != 0 ? dlsym(RTLD_DEFAULT, hook->name) : NULL;
             if (defined != NULL && library_of(defined) == home)
                 hook->original = defined;
         }

@@ -92,7 +92,8 @@ static void group_blocks(void) {
     memset(groups, 0, sizeof groups);
     for (Block *block = blocks_after(NULL); block != NULL; block = blocks_after(block)) {
         /* A reservation is not memory. */
-        if (block->size < MiB || block->kind == ARENA || block->kind == POOL || block->resident < block->size / 2)
+        if (block->size < MiB || block->kind == ARENA || block->kind == POOL ||
+            block->resident < block->size / 2)
             continue;
         Group *same = NULL, *smallest = groups;
         for (Group *group = groups; group < groups + GROUPS; group++) {

@@ -1,5 +1,6 @@
-/* A small file that tells, after the process is killed, what it was asking for and what it held. No Python has to
- * run for it, so it is written also while one call holds the GIL. _storage reads it. Hold the table lock.
+/* A small file that tells, after the process is killed, what it was asking for and what it held. No Python
+ * has to run for it, so it is written also while one call holds the GIL. _storage reads it. Hold the table
+ * lock.
  */
 #ifndef HOSTMEM_LAST_WORDS_H
 #define HOSTMEM_LAST_WORDS_H

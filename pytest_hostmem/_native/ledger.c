@@ -1,7 +1,13 @@
 #include "ledger.h"
 
 /* These bound a window's memory, and the time that its analysis takes. */
-enum { MOST_ROWS = 16384, MOST_SIZES = 48, MOST_CHANGES = 32768, MOST_EVENTS = 8192, MOST_OF_EVERY_BLOCK = 1 << 20 };
+enum {
+    MOST_ROWS = 16384,
+    MOST_SIZES = 48,
+    MOST_CHANGES = 32768,
+    MOST_EVENTS = 8192,
+    MOST_OF_EVERY_BLOCK = 1 << 20
+};
 enum { RECENT_STATES = 1024, LEAST_RISE_OF_SAMPLES = 4 * LARGE, KEPT_FOR_THE_NEXT = 256 * KiB };
 
 typedef struct {
@@ -19,8 +25,8 @@ static uint64_t recent_states[RECENT_STATES];
 static Row *row_at(const Ledger *ledger, uint32_t index) { return &ITEMS(ledger->rows, Row)[index]; }
 
 void ledger_open(Ledger *ledger, uint32_t number, bool logs_every_block) {
-    *ledger = (Ledger){number, logs_every_block, ledger->rows, ledger->changed, ledger->moments, ledger->events,
-                       ledger->by_key, .state = mix(1, number)};
+    *ledger = (Ledger){number,          logs_every_block, ledger->rows,   ledger->changed,
+                       ledger->moments, ledger->events,   ledger->by_key, .state = mix(1, number)};
 }
 
 static Row *row_for(Ledger *ledger, RowKey key, bool may_add) {
@@ -62,7 +68,8 @@ static bool is_full(const Ledger *ledger) { return COUNT(ledger->moments, RowCha
 /* Once the log is full, the rows themselves keep the highest moment. */
 static void note_moment(Ledger *ledger, const Block *falling) {
     bool is_peak = ledger->total > ledger->peak, was_full = is_full(ledger);
-    bool is_noise = falling->kind != HEAP && !is_mapping(falling) && ledger->total < ledger->lowest + LEAST_RISE_OF_SAMPLES;
+    bool is_noise = falling->kind != HEAP && !is_mapping(falling) &&
+                    ledger->total < ledger->lowest + LEAST_RISE_OF_SAMPLES;
     if (!ledger->has_risen || (is_noise && !is_peak))
         return;
     ledger->has_risen = false;
@@ -79,7 +86,8 @@ static void note_moment(Ledger *ledger, const Block *falling) {
         uint32_t index = ITEMS(ledger->changed, uint32_t)[position];
         Row *row = row_at(ledger, index);
         if (!was_full && (row->count != row->logged_count || row->resident != row->logged_resident))
-            buffer_append(&ledger->moments, &(RowChange){index, row->count, row->resident}, sizeof(RowChange));
+            buffer_append(&ledger->moments, &(RowChange){index, row->count, row->resident},
+                          sizeof(RowChange));
         row->logged_count = row->count;
         row->logged_resident = row->resident;
         row->has_changed = false;
@@ -103,7 +111,8 @@ bool ledger_add(Ledger *ledger, Block *block, bool is_resized) {
             block->is_logged = log_event(ledger, is_resized ? RESIZED : ALLOCATED, block, block->size);
         uint32_t of_any_size = (uint32_t)(row - row_at(ledger, 0));
         size_t rows = ledger->rows.used;
-        Row *sized = row_for(ledger, (RowKey){key.stack, block->size, key.kind}, has_room && row->sizes < MOST_SIZES);
+        Row *sized =
+            row_for(ledger, (RowKey){key.stack, block->size, key.kind}, has_room && row->sizes < MOST_SIZES);
         row = row_at(ledger, of_any_size);
         row->sizes += ledger->rows.used > rows;
         row = sized == NULL ? row : sized;
@@ -118,7 +127,8 @@ bool ledger_add(Ledger *ledger, Block *block, bool is_resized) {
 void ledger_set_resident(Ledger *ledger, const Block *block, uint64_t resident) {
     if (resident < block->resident)
         note_moment(ledger, block);
-    change_row(ledger, block->row, 0, (int64_t)(own_share(block, resident) - own_share(block, block->resident)));
+    change_row(ledger, block->row, 0,
+               (int64_t)(own_share(block, resident) - own_share(block, block->resident)));
     if (ledger->logs_every_block && block->is_logged)
         log_event(ledger, MEASURED, block, own_share(block, resident));
 }
@@ -153,12 +163,14 @@ bool ledger_export(const Ledger *ledger, Buffer *keys, Buffer *moments) {
     bool is_whole = buffer_append(moments, ledger->moments.bytes, ledger->moments.used);
     for (uint32_t index = 0; index < COUNT(ledger->rows, Row); index++)
         is_whole &= buffer_append(keys, &row_at(ledger, index)->key, sizeof(RowKey));
-    return is_whole && (!is_full(ledger) || export_moment(ledger, moments, false)) && export_moment(ledger, moments, true);
+    return is_whole && (!is_full(ledger) || export_moment(ledger, moments, false)) &&
+           export_moment(ledger, moments, true);
 }
 
 void ledger_close(Ledger *ledger) {
     map_clear(&ledger->by_key);
-    Buffer *buffers[] = {&ledger->rows, &ledger->changed, &ledger->moments, &ledger->events, &ledger->by_key.slots};
+    Buffer *buffers[] = {&ledger->rows, &ledger->changed, &ledger->moments, &ledger->events,
+                         &ledger->by_key.slots};
     for (size_t index = 0; index < sizeof buffers / sizeof *buffers; index++) {
         buffers[index]->used = 0;
         if (buffers[index]->capacity > KEPT_FOR_THE_NEXT)

@@ -1,8 +1,8 @@
 /* What one window's blocks held, and when. Hold the table lock.
  *
- * Blocks of one stack and size share a row. A moment is logged just before the total falls, as the rows that changed
- * since the moment before, so every peak of every set of rows is among the moments. A loop repeats its moments, and
- * they are logged once.
+ * Blocks of one stack and size share a row. A moment is logged just before the total falls, as the rows that
+ * changed since the moment before, so every peak of every set of rows is among the moments. A loop repeats
+ * its moments, and they are logged once.
  */
 #ifndef HOSTMEM_LEDGER_H
 #define HOSTMEM_LEDGER_H

@@ -7,15 +7,16 @@
 /* Found at a fixed offset: the general model can call malloc at a thread's first access. */
 #define THREAD_LOCAL __thread __attribute__((tls_model("initial-exec")))
 
-/* The table lock covers the blocks, the windows and the stacks. Its holder calls neither malloc, the loader nor
- * Python, and cannot be cancelled. Locking fails where it could deadlock: in a signal handler that interrupted the
- * holder, and in a forked child. `errno` is restored on unlocking. */
+/* The table lock covers the blocks, the windows and the stacks. Its holder calls neither malloc, the loader
+ * nor Python, and cannot be cancelled. Locking fails where it could deadlock: in a signal handler that
+ * interrupted the holder, and in a forked child. `errno` is restored on unlocking. */
 bool tables_lock(void);
 void tables_unlock(void);
 bool tables_are_held(void); /* by this thread */
 
-/* The loader gate. Unwinding and patching take the loader's locks, so they pass this gate, and stay out while it
- * is closed: during a fork, whose child would inherit a held lock, and while Python code runs under one. */
+/* The loader gate. Unwinding and patching take the loader's locks, so they pass this gate, and stay out while
+ * it is closed: during a fork, whose child would inherit a held lock, and while Python code runs under one.
+ */
 bool gate_enter(void);
 void gate_leave(void);
 void gate_close(void);

@@ -11,14 +11,18 @@
 #include "poller.h"
 #include "symbols.h"
 #include "tracker.h"
+#include "windows.h"
 
 PyObject *as_bytes(Buffer *buffer, bool is_whole) {
-    PyObject *bytes = is_whole ? PyBytes_FromStringAndSize(buffer->bytes, (Py_ssize_t)buffer->used) : PyErr_NoMemory();
+    PyObject *bytes =
+        is_whole ? PyBytes_FromStringAndSize(buffer->bytes, (Py_ssize_t)buffer->used) : PyErr_NoMemory();
     buffer_release(buffer);
     return bytes;
 }
 
-static PyObject *without_tables(void) { return PyErr_Format(PyExc_RuntimeError, "the tables are another process's"); }
+static PyObject *without_tables(void) {
+    return PyErr_Format(PyExc_RuntimeError, "the tables are another process's");
+}
 
 /* The tracker */
 
@@ -63,7 +67,8 @@ FUNCTION(open_window) {
     }
     hooks_restart_sampling();
     uint32_t window = tracker_open(arguments == Py_True);
-    return window == 0 ? PyErr_Format(PyExc_RuntimeError, "no room for another window") : PyLong_FromUnsignedLong(window);
+    return window == 0 ? PyErr_Format(PyExc_RuntimeError, "no room for another window")
+                       : PyLong_FromUnsignedLong(window);
 }
 
 static PyObject *with_number(void (*function)(uint32_t), PyObject *argument) {
@@ -80,8 +85,8 @@ FUNCTION(set_region) { return with_number(origin_set_region, arguments); }
 
 FUNCTION(totals) {
     Totals now = tracker_totals(arguments == Py_True ? EVERYTHING : OPEN_WINDOWS);
-    return Py_BuildValue("LLKKKKK", now.in_table, hooks_balance(), now.touched, now.missed_frees, now.dropped, now.own,
-                         now.own_peak);
+    return Py_BuildValue("LLKKKKK", now.in_table, hooks_balance(), now.touched, now.missed_frees, now.dropped,
+                         now.own, now.own_peak);
 }
 
 FUNCTION(read_ledger) {
@@ -92,15 +97,17 @@ FUNCTION(read_ledger) {
         return NULL;
     if (!tables_lock())
         return without_tables();
-    const Ledger *ledger = tracker_ledger(window);
+    const Ledger *ledger = windows_ledger(window);
     bool is_whole = true;
     if (ledger != NULL) {
         copy = *ledger;
-        is_whole = ledger_export(ledger, &keys, &moments) && buffer_append(&events, copy.events.bytes, copy.events.used);
+        is_whole = ledger_export(ledger, &keys, &moments) &&
+                   buffer_append(&events, copy.events.bytes, copy.events.used);
     }
     tables_unlock();
-    return Py_BuildValue("NNNKKK", as_bytes(&keys, is_whole), as_bytes(&moments, is_whole), as_bytes(&events, is_whole),
-                         copy.dropped_moments, copy.dropped_events, copy.dropped_blocks);
+    return Py_BuildValue("NNNKKK", as_bytes(&keys, is_whole), as_bytes(&moments, is_whole),
+                         as_bytes(&events, is_whole), copy.dropped_moments, copy.dropped_events,
+                         copy.dropped_blocks);
 }
 
 FUNCTION(live_blocks) {
@@ -114,7 +121,8 @@ FUNCTION(live_blocks) {
     for (Block *block = blocks_after(NULL); block != NULL; block = blocks_after(block)) {
         uint64_t grown = block->grown > 0 ? MIN((uint64_t)block->grown, block->resident) : 0;
         uint64_t resident = block->window == window ? block->resident : block->grown_in == window ? grown : 0;
-        uint64_t fields[] = {block->address, block->size, resident, block->kind, block->thread, block->window, block->stack};
+        uint64_t fields[] = {block->address, block->size,   resident,    block->kind,
+                             block->thread,  block->window, block->stack};
         if (resident > 0 && block->kind != ARENA)
             is_whole &= buffer_append(&found, fields, sizeof fields);
     }
@@ -162,7 +170,8 @@ FUNCTION(library_at) {
     Py_BEGIN_ALLOW_THREADS
     is_found = symbols_library_at(address, &library);
     Py_END_ALLOW_THREADS
-    return is_found ? Py_BuildValue("KKKy", library.start, library.end, library.base, library.path) : Py_NewRef(Py_None);
+    return is_found ? Py_BuildValue("KKKy", library.start, library.end, library.base, library.path)
+                    : Py_NewRef(Py_None);
 }
 
 FUNCTION(name_functions) {
@@ -171,13 +180,15 @@ FUNCTION(name_functions) {
     Buffer names = {0};
     if (!PyArg_ParseTuple(arguments, "yy#", &path, &offsets, &size))
         return NULL;
-    return as_bytes(&names, symbols_name(path, (const uint64_t *)offsets, (size_t)size / sizeof(uint64_t), &names));
+    return as_bytes(&names,
+                    symbols_name(path, (const uint64_t *)offsets, (size_t)size / sizeof(uint64_t), &names));
 }
 
 /* The poller */
 
 #define READING "LLLLLLLLLL"
-#define FIELDS_OF(of) of anonymous, of shared, of file, of swapped, of high, of locked, of mapped, of threads, of host, of rss
+#define FIELDS_OF(of) \
+    of anonymous, of shared, of file, of swapped, of high, of locked, of mapped, of threads, of host, of rss
 
 static PyObject *as_tuple(bool is_read, const Reading *reading) {
     return is_read ? Py_BuildValue(READING, FIELDS_OF(reading->)) : Py_NewRef(Py_None);
@@ -192,7 +203,8 @@ FUNCTION(read_status) {
 
 FUNCTION(start_poller) {
     PollerFiles files;
-    if (!PyArg_ParseTuple(arguments, "iiii", &files.status, &files.clear_refs, &files.pagemap, &files.last_words))
+    if (!PyArg_ParseTuple(arguments, "iiii", &files.status, &files.clear_refs, &files.pagemap,
+                          &files.last_words))
         return NULL;
     errno = poller_start(files);
     return errno != 0 ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
@@ -273,22 +285,46 @@ FUNCTION(read_unseen) {
 }
 
 static PyMethodDef functions[] = {
-    METHOD(reset, METH_VARARGS), METHOD(start, METH_NOARGS), METHOD(stop, METH_NOARGS), METHOD(is_on, METH_NOARGS),
-    METHOD(is_intact, METH_NOARGS), METHOD(has_rival, METH_NOARGS), METHOD(stay_on_top, METH_O),
-    METHOD(open_window, METH_O), METHOD(switch_window, METH_O), METHOD(close_window, METH_O), METHOD(set_region, METH_O),
-    METHOD(totals, METH_O), METHOD(read_ledger, METH_VARARGS), METHOD(live_blocks, METH_VARARGS),
-    METHOD(can_peek, METH_NOARGS), METHOD(interned, METH_O), METHOD(stack_of_test, METH_NOARGS), METHOD(library_at, METH_O),
-    METHOD(name_functions, METH_VARARGS), METHOD(read_status, METH_O), METHOD(start_poller, METH_VARARGS),
-    METHOD(stop_poller, METH_NOARGS), METHOD(begin_sampling, METH_VARARGS), METHOD(end_sampling, METH_NOARGS),
-    METHOD(sample_now, METH_NOARGS), METHOD(take_samples, METH_NOARGS), METHOD(sleep_until_woken, METH_O),
-    METHOD(wake, METH_NOARGS), METHOD(wake_at, METH_VARARGS), METHOD(has_children, METH_NOARGS),
-    METHOD(read_unseen, METH_VARARGS), {0},
+    METHOD(reset, METH_VARARGS),
+    METHOD(start, METH_NOARGS),
+    METHOD(stop, METH_NOARGS),
+    METHOD(is_on, METH_NOARGS),
+    METHOD(is_intact, METH_NOARGS),
+    METHOD(has_rival, METH_NOARGS),
+    METHOD(stay_on_top, METH_O),
+    METHOD(open_window, METH_O),
+    METHOD(switch_window, METH_O),
+    METHOD(close_window, METH_O),
+    METHOD(set_region, METH_O),
+    METHOD(totals, METH_O),
+    METHOD(read_ledger, METH_VARARGS),
+    METHOD(live_blocks, METH_VARARGS),
+    METHOD(can_peek, METH_NOARGS),
+    METHOD(interned, METH_O),
+    METHOD(stack_of_test, METH_NOARGS),
+    METHOD(library_at, METH_O),
+    METHOD(name_functions, METH_VARARGS),
+    METHOD(read_status, METH_O),
+    METHOD(start_poller, METH_VARARGS),
+    METHOD(stop_poller, METH_NOARGS),
+    METHOD(begin_sampling, METH_VARARGS),
+    METHOD(end_sampling, METH_NOARGS),
+    METHOD(sample_now, METH_NOARGS),
+    METHOD(take_samples, METH_NOARGS),
+    METHOD(sleep_until_woken, METH_O),
+    METHOD(wake, METH_NOARGS),
+    METHOD(wake_at, METH_VARARGS),
+    METHOD(has_children, METH_NOARGS),
+    METHOD(read_unseen, METH_VARARGS),
+    {0},
 };
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_core", .m_size = -1, .m_methods = functions};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_core", .m_size = -1,
+                                        .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__core(void) {
-    PyMethodDef *parts[] = {object_functions, walk_functions, local_functions, event_functions, card_functions};
+    PyMethodDef *parts[] = {object_functions, walk_functions, local_functions, event_functions,
+                            card_functions};
     PyObject *module = PyModule_Create(&definition);
     for (size_t index = 0; module != NULL && index < Py_ARRAY_LENGTH(parts); index++)
         if (PyModule_AddFunctions(module, parts[index]) < 0)

@@ -27,8 +27,8 @@ typedef struct {
 } Unwinding;
 
 /* x86-64 keeps the return address just below the caller's frame, and aarch64 further down. */
-__attribute__((no_sanitize("address", "thread"))) static const uintptr_t *slot_of(uintptr_t address, uintptr_t top,
-                                                                                  uintptr_t bottom) {
+__attribute__((no_sanitize("address", "thread"))) static const uintptr_t *
+slot_of(uintptr_t address, uintptr_t top, uintptr_t bottom) {
     const uintptr_t *slot = (const uintptr_t *)top - 1;
     for (int words = 0; words < FARTHEST_SLOT && (uintptr_t)slot >= bottom; words++, slot--)
         if (*slot == address)
@@ -40,12 +40,14 @@ static _Unwind_Reason_Code visit(struct _Unwind_Context *context, void *argument
     Unwinding *unwinding = argument;
     NativeStack *stack = unwinding->stack;
     int is_signal_frame;
-    uintptr_t address = _Unwind_GetIPInfo(context, &is_signal_frame), function = _Unwind_GetRegionStart(context);
+    uintptr_t address = _Unwind_GetIPInfo(context, &is_signal_frame),
+              function = _Unwind_GetRegionStart(context);
     if (stack->count == 0 && address != unwinding->site.caller)
         return ++unwinding->own_frames < MOST_OWN_FRAMES ? _URC_NO_REASON : _URC_END_OF_STACK;
     /* Code without unwinding tables ends the stack, and is given the function of the frame before. */
-    bool is_unknown = function > address || (stack->count > 0 && function == stack->functions[stack->count - 1] &&
-                                             _Unwind_FindEnclosingFunction((void *)address) == NULL);
+    bool is_unknown =
+        function > address || (stack->count > 0 && function == stack->functions[stack->count - 1] &&
+                               _Unwind_FindEnclosingFunction((void *)address) == NULL);
     if (address == 0 || is_signal_frame || is_unknown || function == python_eval_function())
         return _URC_END_OF_STACK;
     stack->slots[stack->count] = slot_of(address, _Unwind_GetCFA(context), unwinding->site.frame);
@@ -65,7 +67,9 @@ void native_frames_unwind(CallSite site, NativeStack *stack) {
     errno = error;
 }
 
-static size_t index_of(CallSite site, size_t size) { return mix(mix(site.caller, site.frame), size) % REMEMBERED; }
+static size_t index_of(CallSite site, size_t size) {
+    return mix(mix(site.caller, site.frame), size) % REMEMBERED;
+}
 
 /* Innermost first: each match shows that the next frame is there to be read. */
 __attribute__((no_sanitize("address", "thread"))) static bool is_current(const NativeStack *stack) {
@@ -77,7 +81,8 @@ __attribute__((no_sanitize("address", "thread"))) static bool is_current(const N
 
 const NativeStack *native_frames_recall(CallSite site, size_t size) {
     size_t index = index_of(site, size);
-    bool is_same_site = remembered[index].site.caller == site.caller && remembered[index].site.frame == site.frame;
+    bool is_same_site =
+        remembered[index].site.caller == site.caller && remembered[index].site.frame == site.frame;
     return is_same_site && is_current(&remembered[index].stack) ? &remembered[index].stack : NULL;
 }
 

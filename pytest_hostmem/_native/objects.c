@@ -1,7 +1,7 @@
 /* Python's allocator for small objects takes arenas from the kernel, so malloc sees none of them.
  *
- * The arenas are always tracked, as a coarse sample. The objects themselves are sampled only on request, since that
- * slows object-heavy code by a few percent.
+ * The arenas are always tracked, as a coarse sample. The objects themselves are sampled only on request,
+ * since that slows object-heavy code by a few percent.
  */
 #include "module.h"
 
@@ -70,10 +70,13 @@ static bool is_wrapped(struct Domain *domain, PyMemAllocatorEx top) {
     return domain->saw_calloc;
 }
 
-/* A wrapper that tracemalloc has put on top of ours cannot be taken out, so ours then stays, and does nothing. */
+/* A wrapper that tracemalloc has put on top of ours cannot be taken out, so ours then stays, and does
+ * nothing. */
 static void wrap(bool is_wanted) {
     for (struct Domain *domain = domains; domain < domains + Py_ARRAY_LENGTH(domains); domain++) {
-        PyMemAllocatorEx top, wrapper = {&domain->inner, object_malloc, object_calloc, object_realloc, object_free};
+        PyMemAllocatorEx top;
+        PyMemAllocatorEx wrapper = {&domain->inner, object_malloc, object_calloc, object_realloc,
+                                    object_free};
         PyMem_GetAllocator(domain->name, &top);
         if (is_wanted && !is_wrapped(domain, top)) {
             domain->inner = top;
@@ -110,4 +113,9 @@ FUNCTION(print_objects) {
     return PyBytes_FromStringAndSize(text, size > 0 && size < (long)sizeof text ? size : 0);
 }
 
-PyMethodDef object_functions[] = {METHOD(print_objects, METH_O), METHOD(mark_arenas, METH_NOARGS), METHOD(sample_objects, METH_O), {0}};
+PyMethodDef object_functions[] = {
+    METHOD(print_objects, METH_O),
+    METHOD(mark_arenas, METH_NOARGS),
+    METHOD(sample_objects, METH_O),
+    {0},
+};

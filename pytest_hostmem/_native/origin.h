@@ -8,7 +8,8 @@
 void origin_adopt_thread(void);
 void origin_set_region(uint32_t region);
 
-/* `native` may be NULL. With `is_exact`, the test's running line is read anew, and not reused for a millisecond. */
+/* `native` may be NULL. With `is_exact`, the test's running line is read anew, and not reused for a
+ * millisecond. */
 uint64_t origin_of_caller(const NativeStack *native, bool is_exact);
 uint64_t origin_of_test(void);
 

@@ -86,7 +86,8 @@ static void reset_mark(Reading *reading) {
 }
 
 static void keep(PollerSample sample) {
-    if (poller.count == MOST_SAMPLES) { /* Python has been kept out for long: the last place holds the highest */
+    if (poller.count ==
+        MOST_SAMPLES) { /* Python has been kept out for long: the last place holds the highest */
         if (sample.reading.host >= samples[MOST_SAMPLES - 1].reading.host)
             samples[MOST_SAMPLES - 1] = sample;
     } else {
@@ -215,7 +216,9 @@ static int read_whole(const ReadRequest *request) {
     long size = descriptor < 0 ? -1 : CHUNK;
     while (size > 0) {
         void *room = buffer_extend(request->into, CHUNK);
-        size = room == NULL ? -1 : syscall(request->is_folder ? SYS_getdents64 : SYS_read, descriptor, room, CHUNK);
+        size = room == NULL
+                   ? -1
+                   : syscall(request->is_folder ? SYS_getdents64 : SYS_read, descriptor, room, CHUNK);
         request->into->used -= room == NULL ? 0 : (size_t)(CHUNK - (size > 0 ? size : 0));
     }
     int error = size < 0 ? errno : 0;

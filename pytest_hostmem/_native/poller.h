@@ -1,6 +1,7 @@
 /* A thread that reads the kernel's counters, and keeps a sample whenever they have moved.
  *
- * It never runs Python, blocks every signal, and has a table of descriptors of its own, so no test can notice it.
+ * It never runs Python, blocks every signal, and has a table of descriptors of its own, so no test can notice
+ * it.
  */
 #ifndef HOSTMEM_POLLER_H
 #define HOSTMEM_POLLER_H
@@ -38,7 +39,8 @@ void poller_wake(void);
 void poller_wake_at(int64_t level, bool for_children, bool for_spikes);
 bool poller_sees_children(void);
 
-/* Has the thread read a file, or a folder's entries as getdents64 gives them. Returns 0, or an error number. */
+/* Has the thread read a file, or a folder's entries as getdents64 gives them. Returns 0, or an error number.
+ */
 int poller_read(const char *path, bool is_folder, Buffer *into);
 
 #endif

@@ -1,7 +1,8 @@
 /* Python's stacks, read without the GIL.
  *
- * A thread that is inside malloc cannot change its own frames, so it reads them directly. Another thread's can vanish
- * at any moment, so they are copied by the kernel, which reports a bad address where we would crash on it.
+ * A thread that is inside malloc cannot change its own frames, so it reads them directly. Another thread's
+ * can vanish at any moment, so they are copied by the kernel, which reports a bad address where we would
+ * crash on it.
  */
 #include "python_layout.h"
 
@@ -20,7 +21,13 @@ uintptr_t python_eval_function(void) { return 0; }
 
 #else
 
-enum { DEEPEST = 1200, OUTERMOST_KEPT = 48, LONGEST_NAME = 1024, LONGEST_TABLE = 32 * KiB, HASHED_TABLE = 128 };
+enum {
+    DEEPEST = 1200,
+    OUTERMOST_KEPT = 48,
+    LONGEST_NAME = 1024,
+    LONGEST_TABLE = 32 * KiB,
+    HASHED_TABLE = 128
+};
 enum { KNOWN_FUNCTIONS = 512 };
 static const char PLUGGYS_CALLER[] = "_multicall"; /* from here outwards it is all pytest's */
 
@@ -72,8 +79,10 @@ static bool fetch_function(const PyCodeObject *address, Function *function) {
     function->table = (Span){NULL, is_remote && length > LONGEST_TABLE ? LONGEST_TABLE : length, 1};
     function->first_line = code.co_firstlineno;
     function->first_offset = 2 * code._co_firsttraceable;
-    return fetch_text(code.co_filename, &function->file, file) && fetch_text(code.co_qualname, &function->name, name) &&
-           fetch_span(&function->table, (const char *)code.co_linetable + offsetof(PyBytesObject, ob_sval), table);
+    return fetch_text(code.co_filename, &function->file, file) &&
+           fetch_text(code.co_qualname, &function->name, name) &&
+           fetch_span(&function->table, (const char *)code.co_linetable + offsetof(PyBytesObject, ob_sval),
+                      table);
 }
 
 static uint64_t hash_bytes(uint64_t hash, const unsigned char *data, size_t size) {
@@ -90,9 +99,11 @@ static uint64_t hash_bytes(uint64_t hash, const unsigned char *data, size_t size
 /* By content, since a code object's address is used again once it is freed. 0 for pluggy's caller. */
 static uint64_t hash_of(Function function) {
     Span file = function.file, name = function.name, table = function.table;
-    if (name.length * name.width == strlen(PLUGGYS_CALLER) && memcmp(name.data, PLUGGYS_CALLER, name.length) == 0)
+    if (name.length * name.width == strlen(PLUGGYS_CALLER) &&
+        memcmp(name.data, PLUGGYS_CALLER, name.length) == 0)
         return 0;
-    uint64_t hash = hash_bytes(mix((uint64_t)function.first_line, table.length), file.data, file.length * file.width);
+    uint64_t hash =
+        hash_bytes(mix((uint64_t)function.first_line, table.length), file.data, file.length * file.width);
     hash = hash_bytes(hash, name.data, name.length * name.width);
     return hash_bytes(hash, table.data, table.length < HASHED_TABLE ? table.length : HASHED_TABLE) | 1;
 }
@@ -153,7 +164,8 @@ static void locate(Span table, Frame *frame) {
                 end_column = next_varint(&table) - 1;
             }
         }
-        *frame = (Frame){(int)line, (int)(line + (unsigned)lines), column, end_column, frame->first_line, frame->offset};
+        *frame = (Frame){(int)line,    (int)(line + (unsigned)lines), column, end_column, frame->first_line,
+                         frame->offset};
     }
 }
 
@@ -161,7 +173,10 @@ static void locate(Span table, Frame *frame) {
 static char *write_utf8(char *to, Span text) {
     for (size_t index = 0; index < text.length; index++) {
         Py_UCS4 point = PyUnicode_READ((int)text.width, text.data, (Py_ssize_t)index);
-        int more = point < 0x80 || (point >= 0xDC80 && point <= 0xDCFF) ? 0 : point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
+        int more = point < 0x80 || (point >= 0xDC80 && point <= 0xDCFF) ? 0
+                   : point < 0x800                                      ? 1
+                   : point < 0x10000                                    ? 2
+                                                                        : 3;
         *to++ = (char)(point == 0 ? '?' : more == 0 ? point : 0xF80u >> more | point >> 6 * more);
         while (more-- > 0)
             *to++ = (char)(0x80 | (point >> 6 * more & 63));
@@ -181,13 +196,15 @@ static uint64_t intern(Position position) {
         return key;
     if (!fetch_function(position.code, &function) || function.file.width * function.name.width == 0)
         return 0;
-    if (hash_of(function) != position.hash) { /* its address was another's, whose key must not get this text */
+    if (hash_of(function) !=
+        position.hash) { /* its address was another's, whose key must not get this text */
         python_frames_forget();
         return 0;
     }
     if (position.offset < function.first_offset) /* as in tracebacks: 3.13 has one such beneath `__init__` */
         return 0;
-    copy.frame = (Frame){function.first_line, function.first_line, -1, -1, function.first_line, position.offset};
+    copy.frame =
+        (Frame){function.first_line, function.first_line, -1, -1, function.first_line, position.offset};
     locate(function.table, &copy.frame);
     char *end = write_utf8(write_utf8(copy.room + sizeof(Frame), function.file), function.name);
     return stacks_add_frame(key, &copy.frame, (size_t)(end - copy.room)) ? key : 0;
@@ -212,12 +229,14 @@ static size_t read_stack(const PyThreadState *thread, uint64_t *keys) {
     size_t depth = 0, count = 0;
     _PyInterpreterFrame frame;
     const _PyInterpreterFrame *next = innermost_frame(thread);
-    for (size_t steps = 0; steps < DEEPEST && fetch(&frame, next, offsetof(_PyInterpreterFrame, localsplus)); steps++) {
+    for (size_t steps = 0; steps < DEEPEST && fetch(&frame, next, offsetof(_PyInterpreterFrame, localsplus));
+         steps++) {
         next = frame.previous;
         if (IS_SHIM(frame))
             continue;
         const PyCodeObject *code = CODE_OF(frame);
-        intptr_t offset = (intptr_t)INSTRUCTION_OF(frame) - (intptr_t)code - offsetof(PyCodeObject, co_code_adaptive);
+        intptr_t offset =
+            (intptr_t)INSTRUCTION_OF(frame) - (intptr_t)code - offsetof(PyCodeObject, co_code_adaptive);
         uint64_t hash = is_remote ? hash_remote_function(code) : hash_function(code);
         if (hash == 0)
             break;

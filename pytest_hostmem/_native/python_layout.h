@@ -11,7 +11,10 @@
 #if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe_structs.h>
 #define CODE_OF(frame) ((const PyCodeObject *)((frame).f_executable.bits & ~(uintptr_t)3))
-#define LOCAL_OF(frame, index) (((frame).localsplus[index].bits & 3) == 3 ? NULL : (PyObject *)((frame).localsplus[index].bits & ~(uintptr_t)3))
+#define LOCAL_OF(frame, index) \
+    (((frame).localsplus[index].bits & 3) == 3 \
+         ? NULL \
+         : (PyObject *)((frame).localsplus[index].bits & ~(uintptr_t)3))
 #define IS_SHIM(frame) ((frame).owner >= FRAME_OWNED_BY_INTERPRETER)
 #else
 #include <internal/pycore_frame.h>

@@ -65,7 +65,8 @@ uint64_t stacks_add(Stack head, const uint64_t *python, const uint64_t *native) 
 static const void *move_over(uint64_t key) {
     size_t size;
     const void *content = find(&older, key, &size);
-    return content != NULL && find(&table, key, NULL) == NULL && add_copy(key, content, size) ? content : NULL;
+    return content != NULL && find(&table, key, NULL) == NULL && add_copy(key, content, size) ? content
+                                                                                              : NULL;
 }
 
 void stacks_keep(uint64_t key) {

@@ -1,6 +1,7 @@
 /* Interned frames and stacks. Hold the table lock.
  *
- * A key is a hash of the content, so it means the same for ever, and nothing here points into Python's objects.
+ * A key is a hash of the content, so it means the same for ever, and nothing here points into Python's
+ * objects.
  */
 #ifndef HOSTMEM_STACKS_H
 #define HOSTMEM_STACKS_H
@@ -30,7 +31,8 @@ const Frame *stacks_frame(uint64_t key, size_t *size);
 const Stack *stacks_stack(uint64_t key, size_t *size);
 
 bool stacks_add_frame(uint64_t key, const Frame *frame, size_t size);
-uint64_t stacks_add(Stack head, const uint64_t *python, const uint64_t *native); /* 0 when the table is full */
+uint64_t stacks_add(Stack head, const uint64_t *python,
+                    const uint64_t *native); /* 0 when the table is full */
 
 /* A table that has grown large is emptied of all stacks but those that `keep_all` passes to `stacks_keep`. */
 void stacks_collect(void (*keep_all)(void));

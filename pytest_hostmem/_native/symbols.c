@@ -47,14 +47,17 @@ static bool find_table(int file, ElfW(Shdr) *table, ElfW(Shdr) *texts) {
         if (read_at(file, &section, sizeof section, head.e_shoff + index * sizeof section) &&
             (section.sh_type == SHT_SYMTAB || section.sh_type == SHT_DYNSYM))
             *table = section;
-    return table->sh_type != SHT_NULL && read_at(file, texts, sizeof *texts, head.e_shoff + table->sh_link * sizeof section);
+    return table->sh_type != SHT_NULL &&
+           read_at(file, texts, sizeof *texts, head.e_shoff + table->sh_link * sizeof section);
 }
 
 static int compare(const void *left, const void *right) {
-    return (*(const uint64_t *)left > *(const uint64_t *)right) - (*(const uint64_t *)left < *(const uint64_t *)right);
+    return (*(const uint64_t *)left > *(const uint64_t *)right) -
+           (*(const uint64_t *)left < *(const uint64_t *)right);
 }
 
-static void match(int file, const ElfW(Shdr) *table, const uint64_t *offsets, size_t count, uint32_t *texts, ElfW(Sym) *chunk) {
+static void match(int file, const ElfW(Shdr) *table, const uint64_t *offsets, size_t count, uint32_t *texts,
+                  ElfW(Sym) *chunk) {
     for (size_t done = 0, total = table->sh_size / sizeof *chunk; done < total; done += CHUNK) {
         size_t some = total - done < CHUNK ? total - done : CHUNK;
         if (!read_at(file, chunk, some * sizeof *chunk, table->sh_offset + done * sizeof *chunk))
@@ -73,7 +76,8 @@ bool symbols_name(const char *path, const uint64_t *offsets, size_t count, Buffe
     Buffer texts = {0}, chunk = {0};
     ElfW(Shdr) table, strings;
     int file = open(path, O_RDONLY | O_CLOEXEC);
-    bool is_whole = buffer_extend(&texts, count * sizeof(uint32_t)) && buffer_extend(&chunk, CHUNK * sizeof(ElfW(Sym)));
+    bool is_whole =
+        buffer_extend(&texts, count * sizeof(uint32_t)) && buffer_extend(&chunk, CHUNK * sizeof(ElfW(Sym)));
     if (is_whole && file >= 0 && find_table(file, &table, &strings))
         match(file, &table, offsets, count, ITEMS(texts, uint32_t), ITEMS(chunk, ElfW(Sym)));
     for (size_t index = 0; is_whole && index < count; index++) {

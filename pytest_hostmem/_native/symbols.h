@@ -11,8 +11,9 @@ typedef struct {
 
 bool symbols_library_at(uintptr_t address, LoadedLibrary *library);
 
-/* `offsets` are functions' starts from the library's base, in ascending order. Appends a name for each, ended by a NUL
- * and empty where the file has none. Unlike dladdr it knows static functions, and it keeps nothing of a large table. */
+/* `offsets` are functions' starts from the library's base, in ascending order. Appends a name for each, ended
+ * by a NUL and empty where the file has none. Unlike dladdr it knows static functions, and it keeps nothing
+ * of a large table. */
 bool symbols_name(const char *path, const uint64_t *offsets, size_t count, Buffer *names);
 
 #endif

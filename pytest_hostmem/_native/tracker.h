@@ -3,7 +3,7 @@
 #define HOSTMEM_TRACKER_H
 
 #include "frames.h"
-#include "ledger.h"
+#include "upkeep.h"
 
 extern atomic_bool tracker_is_on;
 
@@ -11,19 +11,20 @@ extern atomic_bool tracker_is_on;
 bool tracker_reset(int pagemap);
 void tracker_stop(void); /* when it returns, no thread reads Python's frames any more */
 
-/* What the hooks report. `block` needs its address, size, weight and kind. Returns whether it is in the table. */
+/* What the hooks report. `block` needs its address, size, weight and kind. Returns whether it is in the
+ * table. */
 bool tracker_add(Block block, CallSite site, const Block *resized);
 
 /* Call these before the memory is given back, or another thread could be given the address first. */
 bool tracker_remove(uintptr_t address, bool is_object, Block *removed);
 bool tracker_unmap(uintptr_t start, size_t size, Block *removed); /* false if no tracked mapping is there */
-void tracker_restore(Block removed); /* if that has failed */
+void tracker_restore(Block removed);                              /* if that has failed */
 
 /* Around a call that drops pages. The first is false if no tracked mapping is there. */
 bool tracker_begin_discard(uintptr_t start, size_t size);
 void tracker_end_discard(uintptr_t start, size_t size);
 
-void tracker_forget_objects(void); /* whose frees will not be seen */
+void tracker_forget_objects(void);  /* whose frees will not be seen */
 void tracker_announce(size_t size); /* before a notable request */
 
 /* Windows nest, and new blocks belong to the current one. 0 is none. */
@@ -33,22 +34,14 @@ void tracker_close(uint32_t window);
 
 /* The layout is read by _host/tracker.py. */
 typedef struct {
-    int64_t in_table;      /* what the table adds to the hooks' balance of small blocks */
-    uint64_t touched;      /* all that blocks have ever made resident */
-    uint64_t missed_frees; /* addresses that were handed out again while they were in the table */
-    uint64_t dropped;      /* blocks for which the table had no room */
+    int64_t in_table;       /* what the table adds to the hooks' balance of small blocks */
+    uint64_t touched;       /* all that blocks have ever made resident */
+    uint64_t missed_frees;  /* addresses that were handed out again while they were in the table */
+    uint64_t dropped;       /* blocks for which the table had no room */
     uint64_t own, own_peak; /* the current window's resident bytes */
 } Totals;
 
-typedef enum {
-    AFFORDABLE, /* as much as the page faults since the last time pay for */
-    OPEN_WINDOWS,
-    EVERYTHING, /* older blocks too, and the current window's from scratch */
-} Effort;
-
 /* Brings residency up to date first. */
 Totals tracker_totals(Effort effort);
-
-Ledger *tracker_ledger(uint32_t window); /* hold the table lock */
 
 #endif

@@ -31,7 +31,8 @@ void stop_tracking(void) {
 
 Figures figures(void) {
     Totals totals = tracker_totals(EVERYTHING);
-    return (Figures){totals.in_table + hooks_balance(), totals.own, totals.own_peak, totals.missed_frees, buffers_resident()};
+    return (Figures){totals.in_table + hooks_balance(), totals.own, totals.own_peak, totals.missed_frees,
+                     buffers_resident()};
 }
 
 void next_window(void) {
@@ -55,7 +56,8 @@ bool was_allocated_by(void *address, void *function) {
     CHECK(tables_lock());
     const Block *block = blocks_find((uintptr_t)address);
     const Stack *stack = block == NULL ? NULL : stacks_stack(block->stack, NULL);
-    bool is_so = stack != NULL && stack->native > 0 && ENTRIES_OF(stack)[stack->python] == (uintptr_t)function;
+    bool is_so =
+        stack != NULL && stack->native > 0 && ENTRIES_OF(stack)[stack->python] == (uintptr_t)function;
     tables_unlock();
     return is_so;
 }

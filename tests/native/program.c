@@ -21,7 +21,9 @@ static atomic_bool is_over;
 
 static bool near(int64_t found, int64_t wanted, int64_t within) { return llabs(found - wanted) <= within; }
 static void *filled(size_t size) { return memset(malloc(size), 1, size); }
-static char *mapped(size_t size) { return mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); }
+static char *mapped(size_t size) {
+    return mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+}
 
 __attribute__((noinline)) static void *first_maker(void) { return filled(MiB); }
 
@@ -29,13 +31,15 @@ static void family(void) {
     void *aligned = NULL;
     Figures before = figures();
     CHECK(posix_memalign(&aligned, 64, 2 * MiB) == 0);
-    void *blocks[] = {malloc(2 * MiB), calloc(2, MiB), realloc(filled(MiB), 2 * MiB), aligned_alloc(4096, 2 * MiB), aligned};
+    void *blocks[] = {malloc(2 * MiB), calloc(2, MiB), realloc(filled(MiB), 2 * MiB),
+                      aligned_alloc(4096, 2 * MiB), aligned};
     for (int index = 0; index < 5; index++)
         memset(blocks[index], 1, 2 * MiB);
     CHECK(near(figures().held - before.held, 10 * MiB, 4 * KiB));
     for (int index = 0; index < 5; index++)
         free(blocks[index]);
-    CHECK(near(figures().held - before.held, 0, 4 * KiB) && near((int64_t)figures().own_peak, 10 * MiB, 64 * KiB));
+    CHECK(near(figures().held - before.held, 0, 4 * KiB) &&
+          near((int64_t)figures().own_peak, 10 * MiB, 64 * KiB));
     CHECK(was_allocated_by(first_maker(), (void *)filled));
 }
 
@@ -43,7 +47,8 @@ static void small_blocks(void) {
     int64_t before = figures().held;
     for (int count = 0; count < 20000; count++)
         filled(192);
-    CHECK(near(figures().held - before, 3840000, 3840000 / 20) && near((int64_t)figures().own, 3840000, 3840000 / 10));
+    CHECK(near(figures().held - before, 3840000, 3840000 / 20) &&
+          near((int64_t)figures().own, 3840000, 3840000 / 10));
 }
 
 static void mappings(void) {
@@ -52,11 +57,13 @@ static void mappings(void) {
     memset(area, 1, 8 * MiB);
     CHECK(near((int64_t)figures().own, 8 * MiB, 2 * MiB)); /* a huge page */
     memset(area, 1, 64 * MiB);
-    CHECK(munmap(area + 8 * MiB, 16 * MiB) == 0 && figures().own == 48 * MiB && figures().own_peak == 64 * MiB);
+    CHECK(munmap(area + 8 * MiB, 16 * MiB) == 0 && figures().own == 48 * MiB &&
+          figures().own_peak == 64 * MiB);
     CHECK(madvise(area, 4 * MiB, MADV_DONTNEED) == 0 && figures().own == 44 * MiB);
     area = mremap(area + 24 * MiB, 40 * MiB, 100 * MiB, MREMAP_MAYMOVE);
     CHECK(area != MAP_FAILED && near((int64_t)figures().own, 44 * MiB, 2 * MiB));
-    CHECK(mmap(area, 100 * MiB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == area && figures().own == 4 * MiB);
+    CHECK(mmap(area, 100 * MiB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == area &&
+          figures().own == 4 * MiB);
 }
 
 static char *mapped_at(char *address, size_t size, int protection) {
@@ -139,7 +146,8 @@ static void cancellation(void) {
     pthread_t thread;
     pthread_attr_t small;
     bool has_finished = false;
-    CHECK(pthread_attr_init(&small) == 0 && pthread_attr_setstacksize(&small, (size_t)PTHREAD_STACK_MIN) == 0);
+    CHECK(pthread_attr_init(&small) == 0 &&
+          pthread_attr_setstacksize(&small, (size_t)PTHREAD_STACK_MIN) == 0);
     CHECK(pthread_create(&thread, &small, allocate_while_cancelled, &has_finished) == 0);
     CHECK(pthread_join(thread, NULL) == 0 && has_finished && figures().own_peak >= 9 * MiB);
 }
@@ -162,7 +170,8 @@ static void failures(void) {
     char *block = filled(MiB);
     void *unchanged = block;
     CHECK((errno = 0, malloc(too_much) == NULL) && errno == ENOMEM);
-    CHECK(calloc(too_much, too_much) == NULL && posix_memalign(&unchanged, 64, too_much) == ENOMEM && unchanged == block);
+    CHECK(calloc(too_much, too_much) == NULL && posix_memalign(&unchanged, 64, too_much) == ENOMEM &&
+          unchanged == block);
     CHECK(realloc(block, too_much) == NULL && figures().own == MiB);
     CHECK((errno = 0, munmap(block + 1, MiB) == -1) && errno == EINVAL && figures().own == MiB);
     for (int round = 0; round < 5000; round++) {
@@ -176,7 +185,8 @@ static void *churn(void *seed) {
     void *blocks[32] = {0};
     unsigned state = (unsigned)(uintptr_t)seed;
     for (int round = 0; round < 3000 || !is_over; round++) {
-        size_t size = rand_r(&state) % 8 ? 1 + (size_t)rand_r(&state) % 3000 : 60 * KiB + (size_t)rand_r(&state) % (200 * KiB);
+        size_t size = rand_r(&state) % 8 ? 1 + (size_t)rand_r(&state) % 3000
+                                         : 60 * KiB + (size_t)rand_r(&state) % (200 * KiB);
         void **block = &blocks[rand_r(&state) % 32];
         *block = memset(round % 3 ? (free(*block), malloc(size)) : realloc(*block, size), 1, size);
     }
@@ -230,7 +240,8 @@ static void callers_of_the_loader(void) {
     void *(*load)(const char *) = dlsym(dlopen("./loaded.so", RTLD_NOW), "load_by_runpath");
     CHECK(dlopen("hidden.so", RTLD_LAZY) == NULL && dlerror() != NULL);
     CHECK(load("hidden.so") != NULL);
-    CHECK(dlsym(RTLD_NEXT, "start_tracking") != NULL); /* it comes after the program, and not after the core */
+    CHECK(dlsym(RTLD_NEXT, "start_tracking") !=
+          NULL); /* it comes after the program, and not after the core */
 }
 
 static void on_signal(int number) {
@@ -265,12 +276,31 @@ static void forks(void) { beside_threads(fork_often); }
 static void libraries(void) { beside_threads(load_and_unload); }
 
 int main(int count, char **arguments) {
-#define SCENARIO(name) {#name, name}
+#define SCENARIO(name) \
+    { \
+        #name, name \
+    }
     static const struct {
         const char *name;
         void (*run)(void);
-    } scenarios[] = {SCENARIO(family), SCENARIO(small_blocks), SCENARIO(mappings), SCENARIO(failures), SCENARIO(threads),
-                     SCENARIO(forks), SCENARIO(libraries), SCENARIO(callers_of_the_loader), SCENARIO(signals), SCENARIO(bounded), SCENARIO(neighbouring_mappings), SCENARIO(replaced_mappings), SCENARIO(pages_dropped_beside_a_reader), SCENARIO(older_blocks), SCENARIO(cancellation), SCENARIO(no_address_space),};
+    } scenarios[] = {
+        SCENARIO(family),
+        SCENARIO(small_blocks),
+        SCENARIO(mappings),
+        SCENARIO(failures),
+        SCENARIO(threads),
+        SCENARIO(forks),
+        SCENARIO(libraries),
+        SCENARIO(callers_of_the_loader),
+        SCENARIO(signals),
+        SCENARIO(bounded),
+        SCENARIO(neighbouring_mappings),
+        SCENARIO(replaced_mappings),
+        SCENARIO(pages_dropped_beside_a_reader),
+        SCENARIO(older_blocks),
+        SCENARIO(cancellation),
+        SCENARIO(no_address_space),
+    };
     CHECK(count == 2);
     if (strcmp(arguments[1], "tables") == 0)
         return check_tables(), 0;

@@ -14,7 +14,8 @@ static Block model[SLOTS];
 static uintptr_t address_of(size_t slot) { return (slot + 1) * 16 * PAGE; }
 
 static Block *in_table(size_t slot) {
-    return slot % 2 ? blocks_mapping_in(address_of(slot), address_of(slot) + 1) : blocks_find(address_of(slot));
+    return slot % 2 ? blocks_mapping_in(address_of(slot), address_of(slot) + 1)
+                    : blocks_find(address_of(slot));
 }
 
 static void compare_table(void) {
@@ -39,7 +40,8 @@ static void compare_table(void) {
 
     uintptr_t start = below(address_of(SLOTS)), end = start + 1 + below(80 * PAGE), lowest = 0;
     for (size_t slot = 1; slot < SLOTS && lowest == 0; slot += 2)
-        if (model[slot].address != 0 && model[slot].address < end && model[slot].address + model[slot].size > start)
+        if (model[slot].address != 0 && model[slot].address < end &&
+            model[slot].address + model[slot].size > start)
             lowest = model[slot].address;
     const Block *found = blocks_mapping_in(start, end);
     CHECK((found == NULL ? 0 : found->address) == lowest);
@@ -58,8 +60,10 @@ static void note_highest(const uint64_t *by_stack, uint64_t *highest) {
 static void compare_ledger(const Ledger *ledger, const uint64_t *by_stack, const uint64_t *highest) {
     Buffer keys = {0}, moments = {0};
     CHECK(ledger_export(ledger, &keys, &moments));
-    uint64_t *rows = calloc(COUNT(keys, RowKey) + 1, sizeof *rows), held[STACKS] = {0}, replayed[1 << STACKS] = {0};
-    for (RowChange *change = ITEMS(moments, RowChange); change < ITEMS(moments, RowChange) + COUNT(moments, RowChange); change++) {
+    uint64_t *rows = calloc(COUNT(keys, RowKey) + 1, sizeof *rows), held[STACKS] = {0},
+             replayed[1 << STACKS] = {0};
+    for (RowChange *change = ITEMS(moments, RowChange);
+         change < ITEMS(moments, RowChange) + COUNT(moments, RowChange); change++) {
         if (change->row == END_OF_MOMENT) {
             note_highest(held, replayed);
         } else {
@@ -88,7 +92,9 @@ static bool run(uint64_t seed, size_t steps) {
         size_t slot = below(slots);
         Block *block = in_table(slot), *own = &model[slot];
         if (block == NULL) {
-            *own = (Block){.address = address_of(slot), .size = (1 + below(16)) * PAGE, .stack = 1 + below(STACKS),
+            *own = (Block){.address = address_of(slot),
+                           .size = (1 + below(16)) * PAGE,
+                           .stack = 1 + below(STACKS),
                            .kind = slot % 2 ? MAPPING : HEAP};
             CHECK((block = blocks_add(*own)) != NULL && ledger_add(&ledger, block, false));
         } else if (below(3) == 0) {

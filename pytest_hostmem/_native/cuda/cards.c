@@ -1,4 +1,5 @@
-/* Lets a thread sleep until memory on the cards moves. It polls without the GIL, so the test never feels a quiet poll. */
+/* Lets a thread sleep until memory on the cards moves. It polls without the GIL, so the test never feels a
+ * quiet poll. */
 #include "../module.h"
 
 #include <stdatomic.h>
@@ -11,7 +12,8 @@ typedef int (*ListProcesses)(void *card, unsigned *count, void *entries); /* NVM
 
 static atomic_bool is_interrupted;
 
-/* NVML's entries differ between drivers, so they are compared as bytes. Pinned memory shows as shared. 0 on a failure. */
+/* NVML's entries differ between drivers, so they are compared as bytes. Pinned memory shows as shared. 0 on a
+ * failure. */
 static uint64_t digest_of(int status, ListProcesses list_processes, void *const *cards, size_t count) {
     static uint64_t entries[MOST_PROCESSES * LARGEST_PROCESS_ENTRY / sizeof(uint64_t)];
     static char text[STATUS_SIZE];
@@ -43,7 +45,9 @@ FUNCTION(wait_for_cards) {
     for (bool has_moved = false; !has_moved && !atomic_exchange(&is_interrupted, false);) {
         usleep((useconds_t)(period * 1e6));
         uint64_t before = last;
-        last = --polls <= 0 ? 0 : digest_of(status, (ListProcesses)function, (void *const *)cards, (size_t)size / sizeof(void *));
+        last = --polls <= 0 ? 0
+                            : digest_of(status, (ListProcesses)function, (void *const *)cards,
+                                        (size_t)size / sizeof(void *));
         has_moved = last == 0 || last != before;
     }
     Py_END_ALLOW_THREADS
@@ -55,4 +59,5 @@ FUNCTION(interrupt_wait_for_cards) {
     Py_RETURN_NONE;
 }
 
-PyMethodDef card_functions[] = {METHOD(wait_for_cards, METH_VARARGS), METHOD(interrupt_wait_for_cards, METH_NOARGS), {0}};
+PyMethodDef card_functions[] = {
+    METHOD(wait_for_cards, METH_VARARGS), METHOD(interrupt_wait_for_cards, METH_NOARGS), {0}};

@@ -81,31 +81,74 @@ typedef enum {
 
 /* By CUPTI's callback id. Copies have four: plain and async, each also for per-thread streams. */
 static const unsigned char SHAPES[] = {
-    [39] = ALLOC_HOST,     [294] = ALLOC_HOST,    /* cuMemHostAlloc, cuMemAllocHost */
-    [301] = REGISTER_HOST, [379] = REGISTER_HOST, /* cuMemHostRegister */
-    [38] = FREE_HOST,      [302] = FREE_HOST,     /* cuMemFreeHost, cuMemHostUnregister */
-    [243] = ALLOC_DEVICE,  [244] = ALLOC_PITCHED, /* cuMemAlloc, cuMemAllocPitch */
-    [598] = ALLOC_DEVICE,  [599] = ALLOC_DEVICE,  /* cuMemAllocAsync */
-    [611] = ALLOC_DEVICE,  [612] = ALLOC_DEVICE,  /* cuMemAllocFromPoolAsync */
-    [245] = FREE_DEVICE,                          /* cuMemFree */
-    [600] = FREE_DEVICE,   [601] = FREE_DEVICE,   /* cuMemFreeAsync */
-    [549] = CREATE,        [550] = RELEASE,       /* cuMemCreate, cuMemRelease */
-    [551] = MAP,           [552] = UNMAP,         /* cuMemMap, cuMemUnmap */
-    [554] = EXPORT,                               /* cuMemExportToShareableHandle */
-    [565] = RETAIN,                               /* cuMemRetainAllocationHandle */
+    [39] = ALLOC_HOST,
+    [294] = ALLOC_HOST, /* cuMemHostAlloc, cuMemAllocHost */
+    [301] = REGISTER_HOST,
+    [379] = REGISTER_HOST, /* cuMemHostRegister */
+    [38] = FREE_HOST,
+    [302] = FREE_HOST, /* cuMemFreeHost, cuMemHostUnregister */
+    [243] = ALLOC_DEVICE,
+    [244] = ALLOC_PITCHED, /* cuMemAlloc, cuMemAllocPitch */
+    [598] = ALLOC_DEVICE,
+    [599] = ALLOC_DEVICE, /* cuMemAllocAsync */
+    [611] = ALLOC_DEVICE,
+    [612] = ALLOC_DEVICE, /* cuMemAllocFromPoolAsync */
+    [245] = FREE_DEVICE,  /* cuMemFree */
+    [600] = FREE_DEVICE,
+    [601] = FREE_DEVICE, /* cuMemFreeAsync */
+    [549] = CREATE,
+    [550] = RELEASE, /* cuMemCreate, cuMemRelease */
+    [551] = MAP,
+    [552] = UNMAP,  /* cuMemMap, cuMemUnmap */
+    [554] = EXPORT, /* cuMemExportToShareableHandle */
+    [565] = RETAIN, /* cuMemRetainAllocationHandle */
 
-    [305] = COPY,            [306] = COPY,            [408] = COPY,            [418] = COPY,
-    [278] = COPY_TO_HOST,    [279] = COPY_TO_HOST,    [398] = COPY_TO_HOST,    [422] = COPY_TO_HOST,
-    [276] = COPY_TO_DEVICE,  [277] = COPY_TO_DEVICE,  [397] = COPY_TO_DEVICE,  [421] = COPY_TO_DEVICE,
-    [280] = COPY_ON_DEVICE,  [281] = COPY_ON_DEVICE,  [399] = COPY_ON_DEVICE,  [423] = COPY_ON_DEVICE,
-    [318] = COPY_PEER,       [319] = COPY_PEER,       [409] = COPY_PEER,       [426] = COPY_PEER,
-    [282] = COPY_FROM_ARRAY, [283] = COPY_FROM_ARRAY, [403] = COPY_FROM_ARRAY, [420] = COPY_FROM_ARRAY,
-    [292] = COPY_TO_ARRAY,   [293] = COPY_TO_ARRAY,   [402] = COPY_TO_ARRAY,   [419] = COPY_TO_ARRAY,
-    [287] = COPY_2D,         [289] = COPY_2D,         [405] = COPY_2D,         [424] = COPY_2D,
-    [288] = COPY_2D,         [406] = COPY_2D,         /* unaligned */
-    [290] = COPY_3D,         [291] = COPY_3D,         [407] = COPY_3D,         [425] = COPY_3D,
-    [320] = COPY_3D,         [321] = COPY_3D,         [410] = COPY_3D,         [427] = COPY_3D, /* peer */
-    [776] = COPY_BATCH,      [777] = COPY_BATCH,      [796] = COPY_BATCH,      [797] = COPY_BATCH,
+    [305] = COPY,
+    [306] = COPY,
+    [408] = COPY,
+    [418] = COPY,
+    [278] = COPY_TO_HOST,
+    [279] = COPY_TO_HOST,
+    [398] = COPY_TO_HOST,
+    [422] = COPY_TO_HOST,
+    [276] = COPY_TO_DEVICE,
+    [277] = COPY_TO_DEVICE,
+    [397] = COPY_TO_DEVICE,
+    [421] = COPY_TO_DEVICE,
+    [280] = COPY_ON_DEVICE,
+    [281] = COPY_ON_DEVICE,
+    [399] = COPY_ON_DEVICE,
+    [423] = COPY_ON_DEVICE,
+    [318] = COPY_PEER,
+    [319] = COPY_PEER,
+    [409] = COPY_PEER,
+    [426] = COPY_PEER,
+    [282] = COPY_FROM_ARRAY,
+    [283] = COPY_FROM_ARRAY,
+    [403] = COPY_FROM_ARRAY,
+    [420] = COPY_FROM_ARRAY,
+    [292] = COPY_TO_ARRAY,
+    [293] = COPY_TO_ARRAY,
+    [402] = COPY_TO_ARRAY,
+    [419] = COPY_TO_ARRAY,
+    [287] = COPY_2D,
+    [289] = COPY_2D,
+    [405] = COPY_2D,
+    [424] = COPY_2D,
+    [288] = COPY_2D,
+    [406] = COPY_2D, /* unaligned */
+    [290] = COPY_3D,
+    [291] = COPY_3D,
+    [407] = COPY_3D,
+    [425] = COPY_3D,
+    [320] = COPY_3D,
+    [321] = COPY_3D,
+    [410] = COPY_3D,
+    [427] = COPY_3D, /* peer */
+    [776] = COPY_BATCH,
+    [777] = COPY_BATCH,
+    [796] = COPY_BATCH,
+    [797] = COPY_BATCH,
 };
 
 uint32_t driver_callback_id(unsigned index) {
@@ -159,27 +202,13 @@ static void record_copy(Side to, Side from, uint64_t bytes) {
 
 static void record_copies(Shape shape, const uint64_t *argument) {
     switch (shape) {
-    case COPY:
-        record_copy(side_of(argument[0]), side_of(argument[1]), argument[2]);
-        break;
-    case COPY_TO_HOST:
-        record_copy(side_of(argument[0]), DEVICE, argument[2]);
-        break;
-    case COPY_TO_DEVICE:
-        record_copy(DEVICE, side_of(argument[1]), argument[2]);
-        break;
-    case COPY_ON_DEVICE:
-        record_copy(DEVICE, DEVICE, argument[2]);
-        break;
-    case COPY_PEER:
-        record_copy(DEVICE, DEVICE, argument[4]);
-        break;
-    case COPY_FROM_ARRAY:
-        record_copy(side_of(argument[0]), DEVICE, argument[3]);
-        break;
-    case COPY_TO_ARRAY:
-        record_copy(DEVICE, side_of(argument[2]), argument[3]);
-        break;
+    case COPY: record_copy(side_of(argument[0]), side_of(argument[1]), argument[2]); break;
+    case COPY_TO_HOST: record_copy(side_of(argument[0]), DEVICE, argument[2]); break;
+    case COPY_TO_DEVICE: record_copy(DEVICE, side_of(argument[1]), argument[2]); break;
+    case COPY_ON_DEVICE: record_copy(DEVICE, DEVICE, argument[2]); break;
+    case COPY_PEER: record_copy(DEVICE, DEVICE, argument[4]); break;
+    case COPY_FROM_ARRAY: record_copy(side_of(argument[0]), DEVICE, argument[3]); break;
+    case COPY_TO_ARRAY: record_copy(DEVICE, side_of(argument[2]), argument[3]); break;
     case COPY_2D: {
         const Copy2D *copy = (const Copy2D *)argument[0];
         record_copy(side_of_end(copy->to.type, copy->to.host, copy->to.device),
@@ -201,8 +230,7 @@ static void record_copies(Shape shape, const uint64_t *argument) {
             record_copy(side_of(to[index]), side_of(from[index]), sizes[index]);
         break;
     }
-    default:
-        break;
+    default: break;
     }
 }
 
@@ -215,47 +243,28 @@ static void record_block(Kind kind, uint64_t address, uint64_t bytes, int64_t de
 
 static void record_call(Shape shape, const uint64_t *argument, uint64_t freed) {
     switch (shape) {
-    case ALLOC_HOST:
-        record_block(PINNED_ALLOCATION, written_to(argument[0]), argument[1], 0);
-        break;
-    case REGISTER_HOST:
-        record_block(PINNED_REGISTRATION, argument[0], argument[1], 0);
-        break;
-    case FREE_HOST:
-        record_block(PINNED_FREE, argument[0], freed, 0);
-        break;
-    case ALLOC_DEVICE:
-        record_block(DEVICE_ALLOCATION, written_to(argument[0]), argument[1], 0);
-        break;
+    case ALLOC_HOST: record_block(PINNED_ALLOCATION, written_to(argument[0]), argument[1], 0); break;
+    case REGISTER_HOST: record_block(PINNED_REGISTRATION, argument[0], argument[1], 0); break;
+    case FREE_HOST: record_block(PINNED_FREE, argument[0], freed, 0); break;
+    case ALLOC_DEVICE: record_block(DEVICE_ALLOCATION, written_to(argument[0]), argument[1], 0); break;
     case ALLOC_PITCHED:
         record_block(DEVICE_ALLOCATION, written_to(argument[0]), written_to(argument[1]) * argument[3], 0);
         break;
-    case FREE_DEVICE:
-        record_block(DEVICE_FREE, argument[0], freed, 0);
-        break;
+    case FREE_DEVICE: record_block(DEVICE_FREE, argument[0], freed, 0); break;
     case CREATE: {
         bool on_device = ((const HandleProperties *)argument[2])->location == LOCATION_DEVICE;
         record_block(on_device ? HANDLE_CREATE : HOST_HANDLE_CREATE, written_to(argument[0]), argument[1], 0);
         break;
     }
-    case RETAIN:
-        record_block(HANDLE_RETAIN, written_to(argument[0]), 0, 0);
-        break;
-    case RELEASE:
-        record_block(HANDLE_RELEASE, argument[0], 0, 0);
-        break;
+    case RETAIN: record_block(HANDLE_RETAIN, written_to(argument[0]), 0, 0); break;
+    case RELEASE: record_block(HANDLE_RELEASE, argument[0], 0, 0); break;
     case EXPORT:
         if (*(const int *)&argument[2] == EXPORT_AS_DESCRIPTOR)
             record_block(HANDLE_EXPORT, argument[1], 0, *(const int *)argument[0]);
         break;
-    case MAP:
-        record_block(HANDLE_MAP, argument[3], argument[1], (int64_t)argument[0]);
-        break;
-    case UNMAP:
-        record_block(HANDLE_UNMAP, argument[0], argument[1], 0);
-        break;
-    default:
-        record_copies(shape, argument);
+    case MAP: record_block(HANDLE_MAP, argument[3], argument[1], (int64_t)argument[0]); break;
+    case UNMAP: record_block(HANDLE_UNMAP, argument[0], argument[1], 0); break;
+    default: record_copies(shape, argument);
     }
 }
 

@@ -27,7 +27,8 @@ static Event *same_copy_as(const Event *event) {
         Event *earlier = &ITEMS(events, Event)[count - back];
         if (!is_copy(earlier->kind))
             break;
-        if (earlier->kind == event->kind && earlier->pageable == event->pageable && earlier->stack == event->stack)
+        if (earlier->kind == event->kind && earlier->pageable == event->pageable &&
+            earlier->stack == event->stack)
             return earlier;
     }
     return NULL;
@@ -36,9 +37,11 @@ static Event *same_copy_as(const Event *event) {
 void events_record(Call call) {
     if (!tables_lock())
         return;
-    Event event = {call.kind, 1, call.bytes, call.pageable, call.address, call.detail, origin_of_caller(NULL, true)};
+    Event event = {
+        call.kind, 1, call.bytes, call.pageable, call.address, call.detail, origin_of_caller(NULL, true)};
     Event *total = same_copy_as(&event);
-    if (total == NULL && (COUNT(events, Event) == MOST_EVENTS || !buffer_append(&events, &event, sizeof event)))
+    if (total == NULL &&
+        (COUNT(events, Event) == MOST_EVENTS || !buffer_append(&events, &event, sizeof event)))
         total = &dropped[call.kind][call.pageable];
     if (total != NULL) {
         total->count++;
@@ -86,11 +89,15 @@ FUNCTION(driver_callback_ids) {
         count++;
     PyObject *ids = PyTuple_New(count);
     while (ids != NULL && count-- > 0)
-        if (PyTuple_SetItem(ids, count, PyLong_FromUnsignedLong(driver_callback_id(count))) < 0 || PyErr_Occurred())
+        if (PyTuple_SetItem(ids, count, PyLong_FromUnsignedLong(driver_callback_id(count))) < 0 ||
+            PyErr_Occurred())
             Py_CLEAR(ids);
     return ids;
 }
 
 PyMethodDef event_functions[] = {
-    METHOD(drain_driver_calls, METH_NOARGS), METHOD(driver_callback_for, METH_O), METHOD(driver_callback_ids, METH_NOARGS), {0},
+    METHOD(drain_driver_calls, METH_NOARGS),
+    METHOD(driver_callback_for, METH_O),
+    METHOD(driver_callback_ids, METH_NOARGS),
+    {0},
 };
