@@ -49,6 +49,7 @@ class _Pair:
 class Ratchet:
     def __init__(self, baseline: Baseline, groups: Mapping[Group, Cases]) -> None:
         self._baseline = baseline
+        groups = {group: _without_a_lone_release(cases) for group, cases in groups.items()}
         self._pairs = {
             group: [
                 _Pair(case, baseline.counterpart(case), steps)
@@ -176,6 +177,23 @@ class Ratchet:
             by_holder[case.holders[:1]] -= round(case.growth.get(memory, 0) * margin)
         own = sum(pair.steps[memory] - pair.before(memory) for pair in process) - _slot(process, memory)
         return max(min(own, (+by_holder).total()), 0)
+
+
+def _without_a_lone_release(cases: Cases) -> Cases:
+    """One case that frees memory, among others that each add a new entry, may have collected older garbage.
+
+    Either way the entries piled up, and a baseline counts them too where they did so before.
+    """
+    paths = [(case.worker, case.holders[0].path) for case in cases if case.holders]
+    if len(paths) < thresholds.FEWEST_CASES or len(set(paths)) < len(paths):
+        return cases
+    releases = Counter(case.worker for case in cases if kept_of(case).freed >= thresholds.CLEAR_STEP)
+    return [
+        replace(case, kept=replace(case.kept, freed=0))
+        if case.kept and case.kept.freed and not case.holders and releases[case.worker] == 1
+        else case
+        for case in cases
+    ]
 
 
 def _has_grown(pairs: Sequence[_Pair], leak: Verdict, granted: int = 0) -> bool:

@@ -78,10 +78,12 @@ def test_a_new_leak_beside_a_known_one_is_the_one_that_is_named(baseline):
     assert not regressions(saved, *leak(root="m.RENAMED"))
 
 
-@pytest.mark.parametrize(("freed", "fails"), [(6, False), (8, True)])
-def test_a_collection_of_older_garbage_hides_no_leak(baseline, freed, fails):
+@pytest.mark.parametrize(("freed", "is_growth"), [(6, False), (8, True)])
+def test_a_collection_of_older_garbage_hides_no_leak(baseline, freed, is_growth):
     now = [*leak(mib=1), keeper("test_x[6]", Kept(freed=freed * MiB))]
-    assert list(regressions(baseline(*clean(cases=7)), *now)) == ["test_x"] * fails
+    assert len(judge(run_of(*now)).findings) == is_growth
+    assert list(regressions(baseline(*clean(cases=7)), *now)) == ["test_x"]
+    assert not regressions(baseline(*now), *now)
 
 
 def test_new_tests_fail_nothing(baseline):
