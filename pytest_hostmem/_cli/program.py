@@ -45,6 +45,10 @@ class Program:
         """A module's is known once it has started."""
         return vars(self._main).get("__file__")
 
+    @property
+    def has_started(self) -> bool:
+        return self._main.__loader__ is not None
+
     def run(self) -> int:
         """Returns its exit code."""
         sys.argv[:] = self._argv

@@ -113,7 +113,7 @@ class _Measurement:
         return code
 
     def finish(self) -> Run | None:
-        """`None` in a child that the program has forked, which inherits the exit handler."""
+        """`None` for a module that was not found, and in a forked child, which inherits the exit handler."""
         publisher, guard = self._publisher, self._guard
         if publisher.is_forked:
             return None
@@ -123,7 +123,8 @@ class _Measurement:
         guard.publish_facts(always=True)
         guard.shut_down()
         publisher.close(finished=True)
-        return with_sources(judge(with_peak(self._builder.build(finished=True))))
+        run = self._builder.build(finished=True)
+        return with_sources(judge(with_peak(run))) if self._program.has_started else None
 
     def _adopt_main_file(self) -> None:
         """It is the user's, also where a library ships it."""

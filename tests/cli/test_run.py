@@ -113,6 +113,12 @@ def test_the_reports_name_its_lines_and_regions(suite, program):
     assert "comp_pcc(golden, out)" in suite.hostmem("report").out  # from its journal
 
 
+def test_a_module_that_is_not_found_replaces_no_report(suite):
+    arguments = ("-m", "pytest_hostmem", "run", "--json", "run.json", "-m", "nowhere")
+    assert python(suite, *arguments) == python(suite, "-m", "nowhere")
+    assert not (suite.path / "run.json").exists()
+
+
 def test_a_killed_script_leaves_a_journal(suite):
     suite.write(
         PRELUDE + "big = np.ones(200 * MiB, np.uint8)\ntime.sleep(0.5)\nos.kill(os.getpid(), 9)", "script.py"
