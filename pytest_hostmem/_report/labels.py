@@ -77,8 +77,8 @@ class Labels:
 
 
 def wrapped(line: str, width: int) -> list[str]:
-    """With a hanging indent. An id or a path is never broken, and neither is a marker to paste."""
-    if len(line) <= width or "@pytest" in line:
+    """With a hanging indent. An id or a path is never broken."""
+    if len(line) <= width:
         return [line]
     indent = " " * (len(line) - len(line.lstrip()) + 2)
     return textwrap.wrap(

@@ -16,7 +16,7 @@ from .labels import Labels, wrapped
 from .largest import Table, size_cell, sweeps_table, tests_table
 from .text import plural, printable, shortened
 from .wording import balance
-from .wording.acceptance import accepted_line
+from .wording.acceptance import accepted_line, is_ini_line
 from .wording.fit import run_lines
 from .wording.sites import BENEATH
 
@@ -43,10 +43,16 @@ class _Screen:
         self._width = width
 
     def laid_out(self, lines: Iterable[str], *, keeps_ids: bool = False) -> list[str]:
-        if not self.everything and not keeps_ids:
-            lines = self._labels.narrowed(list(lines), self._width)
-        longest = sys.maxsize if self.everything else _LINE_ROWS * self._width
-        return [row for line in lines for row in wrapped(shortened(printable(line), longest), self._width)]
+        whole = list(lines)
+        narrow = whole if self.everything or keeps_ids else self._labels.narrowed(whole, self._width)
+        longest = sys.maxsize if self.everything or keeps_ids else _LINE_ROWS * self._width
+        rows = []
+        for line, short in zip(whole, narrow, strict=True):
+            if "@pytest" in line or is_ini_line(line):  # to be pasted
+                rows.append(printable(line))
+            else:
+                rows += wrapped(shortened(printable(short), longest), self._width)
+        return rows
 
     def fits(self, lines: Iterable[str], most: int) -> bool:
         return self.everything or self._height(lines) <= most

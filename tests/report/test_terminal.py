@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 from harness import MiB
-from records import case, hostile_run, judged, leak
+from records import case, hostile_run, judged, leak, run_of
 
 from pytest_hostmem._model.place import Site
+from pytest_hostmem._model.records import Finding
 from pytest_hostmem._report.markdown import render_markdown
 from pytest_hostmem._report.terminal import summary
 
@@ -58,6 +59,16 @@ def test_ids_stay_whole_where_there_is_room_with_vv_and_for_a_killed_test():
     assert CASES[-1].nodeid in "\n".join(summary(judged(*CASES), width=240))
     assert CASES[-1].nodeid in "\n".join(summary(judged(*CASES), width=80, verbosity=2))
     assert CASES[-1].nodeid in "\n".join(summary(judged(replace(CASES[-1], outcome="killed")), width=80))
+
+
+def test_lines_to_paste_are_neither_wrapped_nor_shortened():
+    to_paste = [
+        f"  hostmem_accept = growth {SWEEP}",
+        f"{' ' * 19}churn {SWEEP}",
+        f"@pytest.mark.hostmem({'a, ' * 99})",
+    ]
+    finding = Finding("growth", SWEEP, MiB, "it grows", "\n".join(to_paste))
+    assert summary(run_of(*CASES, findings=(finding,)), width=80)[3:6] == [f"  {line}" for line in to_paste]
 
 
 def test_each_figure_names_its_memory():

@@ -24,6 +24,11 @@ def how_to_accept(verdict: Verdict) -> list[str]:
     ]
 
 
+def is_ini_line(line: str) -> bool:
+    """Whether it is one of those that `how_to_accept` gives to paste."""
+    return line.lstrip().startswith(_KEY) or line.startswith(" " * len(_KEY))
+
+
 def accepted_line(findings: Sequence[Finding]) -> str | None:
     kinds = Counter(finding.kind for finding in findings if finding.accepted)
     listed = ", ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
