@@ -38,12 +38,12 @@ MIXED = """
 ROOMY = """
     @pytest.mark.hostmem(expected=lambda mib: mib * MiB)
     @pytest.mark.parametrize("mib", [1, 8, 16, 32])
-    @pytest.mark.parametrize("seed", range(25))
+    @pytest.mark.parametrize("seed", range(15))
     def test_marked(mib, seed):
         assert (b"x" * (mib * MiB)).count(b"y") == 0
 
     @pytest.mark.parametrize("mib", [0, 1, 8, 16])
-    @pytest.mark.parametrize("seed", range(50))
+    @pytest.mark.parametrize("seed", range(30))
     def test_unmarked(mib, seed):
         assert (b"x" * (mib * MiB)).count(b"y") == 0
 """

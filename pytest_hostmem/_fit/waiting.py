@@ -32,14 +32,15 @@ class Turn(NamedTuple):
 def wait_for_turn(ledger: Ledger, need: int, cap: int) -> Turn:
     """Returns once the case is in the ledger as running, or once it is clear that it cannot fit."""
     began = looked = system.now()
-    ledger.mark(State.WAITING, need)
     stillness, waited = _Stillness(), 0.0
     while True:
         with ledger.rows() as rows:
             own = ledger.own(rows)
+            own.state, own.need, own.asked = State.WAITING, need, began
             stillness.note(rows)
-            decision = _decision(rows, own, cap, stillness)
-            if decision or system.now() - looked >= LOOK:  # nothing is decided on old readings
+            # Old readings may keep a case waiting a little longer, but never start or refuse one.
+            decision = None
+            if not waited or system.now() - looked >= LOOK or _decision(rows, own, cap, stillness):
                 look_at(rows)
                 looked, decision = system.now(), _decision(rows, own, cap, stillness)
             if decision is Decision.START:
