@@ -19,11 +19,12 @@ from .._storage.files import write_atomically
 from . import view
 from .page_data import packed, packed_data
 from .text import printable
+from .wording.fit import run_lines
 
 _PAGE = Path(__file__).with_name("page")
 _SCRIPTS = (
     *("common.js", "data.js", "address.js", "charts.js", "flame.js", "timeline.js", "sweeps.js"),
-    *("table.js", "sites.js", "test.js", "main.js"),
+    *("machines.js", "table.js", "sites.js", "test.js", "main.js"),
 )
 _CONTEXT_LINES = 2
 _QUOTED_NAME = re.compile(r"`([\w.()=]+)`")  # as the verdicts write a key or a call
@@ -61,6 +62,7 @@ def render_html(run: Run) -> str:
     environment.filters.update(size=view.size, signed_size=view.signed_size, counted=view.counted)
     environment.globals.update(
         view=view,
+        run_lines=run_lines,
         link=_link,
         split_at_code=_QUOTED_NAME.split,
         evidence=_Evidence(run),

@@ -24,6 +24,7 @@ from . import speedscope, view
 from .checks import checks
 from .held import held_stacks
 from .memories import MEMORIES
+from .page_machines import machine_charts
 from .page_sweeps import sweep_charts
 from .page_timeline import TICKS_A_SECOND, Timeline
 from .stacks import CallPath, FrameTable, aligned, frames_to, stacks_beneath, stacks_of
@@ -118,6 +119,7 @@ class _Page:
             ],
             "changes": self._change_rows() if run.baseline else None,
             "held": _held(run),
+            "machines": machine_charts(run),
             "memories": MEMORIES,
             "budgets": {
                 key: {"memory": budget.memory, "isCount": budget.unit is Unit.COUNT}

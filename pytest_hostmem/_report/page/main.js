@@ -27,7 +27,10 @@ if (tests.length) {
   startTimeline();
 }
 const timelineDrawn = drawing;
-if (tests.length) showHeld();
+if (tests.length) {
+  startMachines();
+  showHeld();
+}
 await startHistory();
 
 // For the tests and the benchmark.

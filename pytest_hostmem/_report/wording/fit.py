@@ -59,7 +59,7 @@ def peak_sentence(peak: MachinePeak, *, names_host: bool = False) -> str:
 
 
 def run_lines(run: Run, everything: bool) -> list[str]:
-    """For the summary."""
+    """For the summary and the page."""
     most = None if everything else _MOST_ROWS
     several = len({peak.host for peak in run.peaks}) > 1
     over = [peak for peak in run.peaks if peak.cap and peak.bytes > peak.cap]
