@@ -27,11 +27,11 @@ class SourceFile:
         self.lines = text.split("\n")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the import has already warned about this text
-            self._tree = ast.parse(text)
+            self.tree = ast.parse(text)
 
     def _around(self, line: int) -> Iterator[Spot]:
         """The statements and expressions that touch the line, outermost first."""
-        pending: list[tuple[ast.AST, ast.stmt | None, Function | None]] = [(self._tree, None, None)]
+        pending: list[tuple[ast.AST, ast.stmt | None, Function | None]] = [(self.tree, None, None)]
         while pending:
             node, statement, function = pending.pop()
             if isinstance(node, ast.expr | ast.stmt):

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._attribution.attributor import Attributor
+from .._attribution.stores import StoreFinder
 from .._attribution.warmup import CUDA, IMPORTS, Warmup
 from .._holders.garbage import collect_and_name
 from .._holders.growth import CensusSearch
@@ -23,7 +24,7 @@ from .._model.allocations import BlockKind
 from .._model.capture import Remains, Share
 from .._model.kinds import Cause
 from .._model.records import Holder
-from .._model.stack import Stack
+from .._model.stack import NOWHERE, Stack
 from .faults import Faults
 from .levels import Levels, change
 from .request import Leftovers
@@ -67,6 +68,7 @@ class Tools:
     blocks: BlockSearch
     census: CensusSearch
     faults: Faults
+    stores: StoreFinder
     known: dict[Stack, dict[str, Any]] = field(
         default_factory=dict
     )  # what full searches found for each stack
@@ -178,6 +180,8 @@ class CauseFinder:
             with tools.faults.step(self._why, "unknown"):
                 self._search_everywhere()
         self._set_first_calls_aside()
+        with tools.faults.step():
+            self._find_storing_lines()
         holders = (share.holder for share in stock.shares if share.holder and not share.warmup)
         history.holder = next(holders, history.holder)
 
@@ -198,6 +202,21 @@ class CauseFinder:
         self._stock.label_blocks({address: labels[id(holder)] for address, holder in found.holders.items()})
         self._history.hints = list(dict.fromkeys([*found.roots, *self._history.hints]))[:8]
 
+    def _find_storing_lines(self) -> None:
+        def placed(holder: Holder, stack: Stack) -> Holder:
+            place = self._tools.stores.find(holder, stack.frames + stack.running, sweep)
+            return dataclasses.replace(holder, stored_at=place)
+
+        def labels_for(share: Share) -> dict[str, Any] | None:
+            is_largest = share.holder and not share.warmup and largest[share.holder.group] is share
+            return {"holder": placed(share.holder, share.stack)} if share.holder and is_largest else None
+
+        if sweep := self._window.request.group or "":
+            shares = sorted(self._stock.shares, key=lambda share: share.bytes)
+            largest = {share.holder.group: share for share in shares if share.holder}
+            self._stock.label(labels_for, only_open=False)
+            self._device_holders = [placed(holder, NOWHERE) for holder in self._device_holders]
+
     def _take_census(self, *, everywhere: bool = False) -> None:
         """For memory without blocks: a device's, a pool's, and all of it without the tracker."""
         stock, census = self._stock, self._tools.census
@@ -212,6 +231,11 @@ class CauseFinder:
         ):
             census.forget()
             return
+        if everywhere and is_tracked and self._on_device < SMALLEST_STEP:
+            # It takes seconds, and says nothing until it is taken again.
+            is_most = 2 * total(filter(has_no_blocks, stock.open_shares)) >= total(stock.shares)
+            if not is_most or self._history.keepers < _FIRST_FULL_SEARCH:
+                return
         holders = census.grown(self._window.request.group, everywhere=everywhere)
         if holders is None:
             return
@@ -220,6 +244,7 @@ class CauseFinder:
             if holder.memory != "gpu":
                 # A census sees small objects without the allocator's rounding and the free slots of their containers.
                 rounding = total(share for share in stock.open_shares if share.kind is BlockKind.OBJECT) // 3
+                rounding += holder.bytes // 3 * is_tracked  # and a pool's blocks without the pool's
                 stock.take(holder.bytes + rounding, has_no_blocks, **_held_by(holder))
         self._searched = self._searched or (None if self._leftovers.roots_changed else "user")
         if everywhere and census.is_complete and not is_tracked:
@@ -354,7 +379,7 @@ class CauseFinder:
         def labels_for(share: Share) -> dict[str, Any] | None:
             if share.warmup or share.cause in (Cause.CYCLE, Cause.PYTEST):
                 return None
-            if share.holder and share.holder.owner == "user":
+            if share.holder and (share.holder.owner == "user" or share.holder.mechanism):
                 return None
             if not any(share.stack) or (is_tracked and share.kind is BlockKind.RISE):
                 return _as_warmup(warmup.of_unplaced(share.bytes, new_threads=threads))

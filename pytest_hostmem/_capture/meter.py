@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from .. import _regions
 from .._attribution.attributor import Attributor
+from .._attribution.stores import StoreFinder
 from .._attribution.warmup import Warmup
 from .._devices.meter import DeviceMeter, DeviceWindow
 from .._holders.growth import CensusSearch
@@ -76,6 +77,7 @@ class Meter:
         self._tools = Tools(
             self._levels, self.tracker, attributor, Warmup(attributor, self.symbols),
             BlockSearch(roots, is_glibc=self._heap.name == "glibc"), CensusSearch(roots), faults,
+            StoreFinder(roots.ownership, roots.user_files),
         )  # fmt: skip
         self._histories: dict[str | None, SweepHistory] = {}
         self._open: list[int] = []  # the innermost last

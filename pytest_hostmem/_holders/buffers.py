@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import mmap
 import sys
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .._host.allocators import touched_bytes
 from .._inspection import is_a
-from .._model.sizes import MiB, format_size
+from .._model.sizes import MiB
+from .classes import bases, is_named, name_of, namespace, short_name
+
+_ARROW = ("pyarrow.Table", "pyarrow.RecordBatch", "pyarrow.ChunkedArray", "pyarrow.Array")
+_MOST_COLUMNS = 3
 
 
 class Buffer(NamedTuple):
     address: int
     size: int
     memory: str = "host"
-    note: str | None = None
     is_addressable: bool = False  # `address` is where the bytes are, in this process
 
     def resident(self) -> int:
@@ -33,10 +37,12 @@ class Buffer(NamedTuple):
 Contents = tuple[Buffer | None, list[object]]
 
 
-def _view_note(shown: int, size: int) -> str | None:
-    return (
-        f"a view of {format_size(shown)} keeps all {format_size(size)} alive" if 2 * shown <= size else None
-    )
+class Look(NamedTuple):
+    """What a person sees of an array."""
+
+    text: str  # its dtype and shape
+    shown: int | None  # the bytes of its own elements
+    has_graph: bool = False
 
 
 def _ndarray(array: Any) -> Contents:
@@ -44,26 +50,52 @@ def _ndarray(array: Any) -> Contents:
     owner = array
     while is_a(base := ndarray.base.__get__(owner), ndarray):
         owner = base
-    size, shown = ndarray.nbytes.__get__(owner), ndarray.nbytes.__get__(array)
+    size = ndarray.nbytes.__get__(owner)
     if base is not None:
         return None, [base]
     address = ndarray.__array_interface__.__get__(owner)["data"][0] if size >= 4096 else id(owner)
     elements = list(ndarray.flat.__get__(owner)[:100_000]) if ndarray.dtype.__get__(owner).kind == "O" else []
-    return Buffer(address, size, note=_view_note(shown, size), is_addressable=True), elements
+    return Buffer(address, size, is_addressable=True), elements
+
+
+def _look_of_ndarray(array: Any) -> Look:
+    ndarray = sys.modules["numpy"].ndarray
+    dtype, shape, size = (getattr(ndarray, name).__get__(array) for name in ("dtype", "shape", "nbytes"))
+    return Look(f"{dtype} {shape}", None if dtype.hasobject else size)
+
+
+@contextlib.contextmanager
+def _unseen_by_torch() -> Iterator[tuple[Any, Any]]:
+    """Gives torch and its base class of tensors. Nothing that is done meanwhile reaches a subclass or a mode."""
+    torch = sys.modules["torch"]
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield torch, torch._C.TensorBase if hasattr(torch._C, "TensorBase") else torch._C._TensorBase
+
+
+def _is_python_tensor(torch: Any, tensor: Any) -> bool:
+    """A fake one, or a wrapper of other tensors. Even its shape may be Python code."""
+    return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
+
+
+def _look_of_tensor(tensor: Any) -> Look | None:
+    with _unseen_by_torch() as (torch, base):
+        if _is_python_tensor(torch, tensor):
+            return None
+        dtype, shape, layout, is_leaf = (
+            getattr(base, name).__get__(tensor) for name in ("dtype", "shape", "layout", "is_leaf")
+        )
+        shown = base.numel(tensor) * base.element_size(tensor) if layout is torch.strided else None
+        return Look(f"{dtype} {tuple(shape)}", shown, has_graph=not is_leaf)
 
 
 def _tensor(tensor: Any) -> Contents:
-    """Nothing here may reach a subclass or a mode, or ask for the data, which would end a copy-on-write."""
-    torch = sys.modules["torch"]
-    base = torch._C.TensorBase if hasattr(torch._C, "TensorBase") else torch._C._TensorBase
+    """It must not ask for the data of a lazy clone, which would end the copy-on-write."""
 
     def read(name: str) -> Any:
         return getattr(base, name).__get__(tensor)
 
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        if torch._C._dispatch_keys(tensor).has(
-            torch._C.DispatchKey.Python
-        ):  # fake, or a wrapper of other tensors
+    with _unseen_by_torch() as (torch, base):
+        if _is_python_tensor(torch, tensor):
             return None, []
         beside = [read("grad") if read("is_leaf") else read("grad_fn")]
         if read("device").type not in ("cpu", "cuda"):
@@ -78,8 +110,7 @@ def _tensor(tensor: Any) -> Contents:
         # Asking whether a tensor is pinned can start CUDA.
         pinned = not is_lazy and torch.cuda.is_initialized() and base.is_pinned(tensor)
         memory = "gpu" if read("is_cuda") else "pinned" if pinned else "host"
-        note = _view_note(base.numel(tensor) * base.element_size(tensor), storage.nbytes())
-        return Buffer(address, storage.nbytes(), memory, note, memory == "host"), beside
+        return Buffer(address, storage.nbytes(), memory, memory == "host"), beside
 
 
 def _storage(storage: Any) -> Contents:
@@ -88,17 +119,12 @@ def _storage(storage: Any) -> Contents:
 
 def _autograd_node(node: Any) -> Contents:
     beside = [following for following, _ in node.next_functions]
-    node_type: Any = type(node)
-    for name in _saved_names(node_type):
+    names = (name for base in bases(type(node)) for name in namespace(base))
+    for name in [name for name in names if name.startswith("_raw_saved_")]:
         saved = getattr(node, name, None)
         # `.data` skips unpack hooks, which could run the user's code.
         beside += [getattr(one, "data", None) for one in (saved if is_a(saved, tuple) else [saved])]
     return None, [*beside, getattr(node, "variable", None)]
-
-
-@functools.cache
-def _saved_names(node_type: type) -> list[str]:
-    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
 def _jax_array(array: Any) -> Contents:
@@ -110,11 +136,54 @@ def _jax_array(array: Any) -> Contents:
 
 def _cupy_array(array: Any) -> Contents:
     memory = array.data.mem
-    return Buffer(memory.ptr, memory.size, "gpu", _view_note(array.nbytes, memory.size)), []
+    return Buffer(memory.ptr, memory.size, "gpu"), []
+
+
+def _look_of_device_array(array: Any) -> Look:
+    return Look(f"{array.dtype} {array.shape}", array.nbytes)
+
+
+def _arrow_class(value: object) -> Any:
+    """Arrow's own, since a subclass may be the user's."""
+    return next(base for base in bases(type(value)) if short_name(base) in _ARROW)
+
+
+def _arrow_type(value: Any) -> str:
+    own, arrow = _arrow_class(value), sys.modules["pyarrow.lib"]
+    if hasattr(own, "schema"):
+        return str(own.schema.__get__(value).to_string(show_field_metadata=False, show_schema_metadata=False))
+    return str(arrow.DataType.__str__(own.type.__get__(value)))
+
+
+def _arrow_data(value: Any) -> Contents:
+    """A slice has the whole of its parent's buffers."""
+    own = _arrow_class(value)
+    if "extension<" in (kind := _arrow_type(value)) or "dictionary<" in kind:
+        # Unwrapping the first would call the user's class, and the second does not list its dictionary's buffers.
+        return Buffer(id(value), own.get_total_buffer_size(value)), []
+    if hasattr(own, "buffers"):
+        return None, own.buffers(value)
+    return None, (own.chunks if hasattr(own, "chunks") else own.columns).__get__(value)
+
+
+def _arrow_buffer(buffer: Any) -> Contents:
+    if buffer.parent is not None:
+        return None, [buffer.parent]
+    return Buffer(buffer.address, buffer.size, "host" if buffer.is_cpu else "gpu"), []
+
+
+def _look_of_arrow(value: Any) -> Look:
+    own = _arrow_class(value)
+    kind = ", ".join(_arrow_type(value).splitlines()[:_MOST_COLUMNS])
+    return Look(f"an Arrow {name_of(own)} of {own.__len__(value):,} rows ({kind})", own.nbytes.__get__(value))
+
+
+def _look_of_memoryview(view: memoryview) -> Look:
+    return Look(f"a memoryview of shape {view.shape}", view.nbytes)
 
 
 def _mapping(mapping: mmap.mmap) -> Contents:
-    return Buffer(id(mapping), len(mapping)), []
+    return Buffer(id(mapping), mmap.mmap.__len__(mapping)), []
 
 
 def _ctypes_array(array: Any) -> Contents:
@@ -122,27 +191,42 @@ def _ctypes_array(array: Any) -> Contents:
     return Buffer(ctypes.addressof(array), ctypes.sizeof(array)) if array._b_needsfree_ else None, []
 
 
-_READERS: dict[tuple[str, str], Callable[[Any], Contents]] = {
-    ("numpy", "ndarray"): _ndarray,
-    ("torch", "Tensor"): _tensor,
-    ("torch", "UntypedStorage"): _storage,
-    ("jaxlib", "ArrayImpl"): _jax_array,
-    ("cupy", "ndarray"): _cupy_array,
-    ("mmap", "mmap"): _mapping,
-    ("_ctypes", "Array"): _ctypes_array,
+_READERS: dict[str, Callable[[Any], Contents]] = {
+    "numpy.ndarray": _ndarray,
+    "torch.Tensor": _tensor,
+    "torch.UntypedStorage": _storage,
+    "jaxlib.ArrayImpl": _jax_array,
+    "cupy.ndarray": _cupy_array,
+    "mmap.mmap": _mapping,
+    "_ctypes.Array": _ctypes_array,
+    "pyarrow.Buffer": _arrow_buffer,
+    **dict.fromkeys(_ARROW, _arrow_data),
+}
+_LOOKS: dict[str, Callable[[Any], Look | None]] = {
+    "numpy.ndarray": _look_of_ndarray,
+    "torch.Tensor": _look_of_tensor,
+    "jaxlib.ArrayImpl": _look_of_device_array,
+    "cupy.ndarray": _look_of_device_array,
+    "builtins.memoryview": _look_of_memoryview,
+    **dict.fromkeys(_ARROW, _look_of_arrow),
 }
 
 
 def reader_for(kind: type) -> Callable[[Any], Contents] | None:
-    for base in type.mro(kind) if type(kind) is type else kind.__mro__:
-        reader = _READERS.get(
-            (str(vars(base).get("__module__") or base.__module__).partition(".")[0], base.__name__)
-        )
-        if reader:
+    for base in bases(kind):
+        if reader := _READERS.get(short_name(base)):
             return reader
-        if "next_functions" in vars(base):
+        if is_a(namespace(base).get("next_functions"), types.GetSetDescriptorType):
             return _autograd_node
     return None
+
+
+def look_of(value: object) -> Look | None:
+    name = next((name for name in _LOOKS if is_named(value, name)), None)
+    try:
+        return _LOOKS[name](value) if name else None
+    except Exception:  # nested, released or deleted: it has no shape to tell
+        return None
 
 
 def is_autograd_node(value: object) -> bool:

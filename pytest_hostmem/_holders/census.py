@@ -13,9 +13,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from .._inspection import is_a
 from .._model.sizes import KiB
 from .buffers import Buffer, Contents, contents, reader_for
-from .paths import attributes
+from .classes import attributes, bases, module_of, namespace
+from .roots import Root
 
 LARGE = 32 * KiB
 _DEEPEST_NAME = 5
@@ -29,13 +31,14 @@ _NEVER = (types.ModuleType, types.CodeType, type(None), bool, types.WrapperDescr
           types.GetSetDescriptorType, types.MemberDescriptorType)  # fmt: skip
 _RUNNER_PACKAGES = frozenset({"_pytest", "pytest", "pluggy"})
 
-# An object, and the trail that led to it. A trail ends at the object that has the place's name.
+# An object, and the trail that led to it. A trail ends at a root's value.
 Trail = tuple[object, "Trail | None"]
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Tally:
     name: str
+    trail: Trail  # to the object that has the name
     bytes: dict[str, float] = field(default_factory=dict)  # by kind of memory
     buffers: dict[tuple[int, int], tuple[Buffer, Trail]] = field(default_factory=dict)
     newest: Trail | None = None  # the container's last entry
@@ -58,6 +61,7 @@ class Walk:
         `work`: how many objects it may enter.
         """
         self.tallies: dict[str, Tally] = {}
+        self.roots: dict[int, Root] = {}  # by the id of the value
         self.complete = True
         self._is_followed = is_followed
         self._work_left = work
@@ -67,12 +71,13 @@ class Walk:
         self._kinds: dict[int, _Kind] = {}  # by id: a class need not be hashable
         self._queue: collections.deque[tuple[Trail, Tally | str, float, int]] = collections.deque()
 
-    def visit(self, roots: Iterable[tuple[str, object]], *, through_pytest: bool = False) -> None:
+    def visit(self, roots: Iterable[Root], *, through_pytest: bool = False) -> None:
         depth = _DEEPEST_NAME if through_pytest else 0
-        for name, value in roots:
-            if id(value) not in self._seen:
-                self._seen.add(id(value))
-                self._queue.append(((value, None), name, 1.0, depth))
+        for root in roots:
+            if id(root.value) not in self._seen:
+                self._seen.add(id(root.value))
+                self.roots[id(root.value)] = root
+                self._queue.append(((root.value, None), root.name, 1.0, depth))
         while self._queue:
             self._work_left -= 1
             if self._work_left < 0:
@@ -85,11 +90,11 @@ class Walk:
                 self._enter(trail, kind, place, weight, depth)
 
     def _learn(self, cls: type) -> _Kind:
-        package = str(vars(cls).get("__module__", "")).partition(".")[0]
-        sizer = next(vars(base)["__sizeof__"] for base in cls.__mro__ if "__sizeof__" in vars(base))
+        package = module_of(cls).partition(".")[0]
+        sizer = next(space["__sizeof__"] for space in map(namespace, bases(cls)) if "__sizeof__" in space)
         container = next((base for base in _CONTAINERS if issubclass(cls, base)), None)
         reader = reader_for(cls)
-        in_c = isinstance(sizer, types.MethodDescriptorType) and reader is None
+        in_c = type(sizer) is types.MethodDescriptorType and reader is None
         self._kinds[id(cls)] = _Kind(
             skipped=issubclass(cls, _NEVER) or package == "pytest_hostmem",
             pytests=package in _RUNNER_PACKAGES,
@@ -105,12 +110,13 @@ class Walk:
         is_code = cls is types.FunctionType or issubclass(cls, type)
         if is_code and not self._is_followed(value):
             return
+        is_named_here = isinstance(place, str)
         if isinstance(place, str):
             if depth < _DEEPEST_NAME and not (kind.container or kind.reader or id(cls) in _ATOMS):
-                self._enter_attributes(value, place, depth)
+                self._enter_attributes(trail, place, depth)
             if issubclass(cls, type) or (cls is types.FunctionType and not _can_hold(value)):
                 return
-            place = self.tallies.get(place) or self.tallies.setdefault(place, Tally(place))
+            place = self.tallies.get(place) or self.tallies.setdefault(place, Tally(place, trail))
         elif issubclass(cls, type):
             return
         size = kind.size(value)
@@ -128,7 +134,7 @@ class Walk:
             place.bytes["host"] = (
                 place.bytes.get("host", 0) + (size + _HEADER * (id(cls) not in _ATOMS)) * weight
             )
-        if trail[1] is None and kind.container and children:
+        if is_named_here and kind.container and children:
             place.newest = (_last_entry(value, kind.container), trail)
         if len(children) > _LONG_CONTAINER:
             # An odd stride takes keys and values in turn. A container that did not change gives the same sample.
@@ -140,16 +146,17 @@ class Walk:
                 seen.add(id(child))
                 queue.append(((child, trail), place, weight, depth))
 
-    def _enter_attributes(self, value: object, name: str, depth: int) -> None:
-        space = vars(value) if issubclass(type(value), type) else attributes(value)
+    def _enter_attributes(self, trail: Trail, name: str, depth: int) -> None:
+        value = trail[0]
+        space = namespace(value) if is_a(value, type) else attributes(value)
         if not space:
             return
         if type(space) is dict:
             self._seen.add(id(space))
         for attribute, child in list(space.items()):
-            if id(child) not in self._seen:
+            if id(child) not in self._seen and type(attribute) is str:
                 self._seen.add(id(child))
-                self._queue.append(((child, None), f"{name}.{attribute}", 1.0, depth + 1))
+                self._queue.append(((child, trail), f"{name}.{attribute}", 1.0, depth + 1))
 
     def _count(self, place: Tally, buffer: Buffer, trail: Trail, weight: float) -> None:
         place.bytes[buffer.memory] = place.bytes.get(buffer.memory, 0) + buffer.resident() * weight

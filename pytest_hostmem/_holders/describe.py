@@ -1,74 +1,170 @@
-"""From a chain of references to a holder: its path, the container that grows, and how it holds."""
+"""From a chain of references to a holder: its path, the container that grows, whose it is, and how it holds."""
 
 from __future__ import annotations
 
-import collections
+import itertools
 import types
 from typing import NamedTuple
 
 from .._host.ownership import Ownership
 from .._inspection import is_a
-from .._model.allocations import Block
 from .._model.records import Holder
-from .buffers import contents, reader_for
-from .paths import attributes, steps_along
+from .buffers import Look, contents, is_autograd_node, look_of, reader_for
+from .classes import attributes, is_named, name_of
+from .mechanisms import Route, is_cache, recognise, records_calls
+from .owners import USER, is_code, owner_of_attribute, owner_of_code
+from .paths import CONTAINERS, Step, steps_along
+from .roots import ATEXIT, Root, target_of
 
-_CONTAINERS = (dict, list, set, collections.deque)
-
-
-class Root(NamedTuple):
-    name: str  # empty for an object that only C code refers to
-    value: object
-    owner: str
-    is_module: bool = False  # `value` is its globals
-    thread: int | None = None
+_MOST_REMEMBERED = 4096
+_LONGEST_CHAIN = 40  # a linked list is followed this far from each end
+_MOST_STEPS = 14  # written out
 
 
-class Path(NamedTuple):
+class Chain(NamedTuple):
     root: Root
-    objects: list[object]  # from the root's value to the object that holds the block
-    hops: int  # through native memory, from there
+    objects: list[object]  # from the root's value to the object that holds the memory
+    block: int  # the size of the largest block that the last object holds
+    bytes: int  # of all its blocks
 
 
-def _container_index(path: Path) -> int:
-    """The first that is not an object's own attributes. Later cases show if it is one further in."""
-    objects = path.objects
-    for index in range(path.root.is_module, len(objects) - 1):
-        is_attributes = (
-            index > 0 and type(objects[index]) is dict and attributes(objects[index - 1]) is objects[index]
+def outermost_container(root: Root | None, objects: list[object]) -> int:
+    """The same number for the chains that one description will do for."""
+    if root and root.thread:
+        return id(root.thread)
+    for index in range(bool(root and root.is_module), len(objects) - 1):
+        value, before = objects[index], objects[index - 1] if index else None
+        is_own_dict = type(value) is dict and (is_a(before, type) or attributes(before) is value)
+        if is_a(value, CONTAINERS) and not is_own_dict:
+            return id(value)
+    return id(objects[-1])
+
+
+class Describer:
+    """The container that grows is the innermost one on the path that an earlier case added to as well."""
+
+    def __init__(self, ownership: Ownership) -> None:
+        self._ownership = ownership
+        self._earlier: dict[str, int] = {}  # each container's id, by its path
+        self._now: dict[str, int] = {}
+
+    def begin_case(self) -> None:
+        if len(self._earlier) > _MOST_REMEMBERED:
+            self._earlier.clear()
+        self._earlier |= self._now
+        self._now = {}
+
+    def _was_seen(self, path: str, value: object) -> bool:
+        self._now[path] = id(value)
+        return self._earlier.get(path) == id(value)
+
+    def describe(self, chain: Chain) -> Holder:
+        root, objects = chain.root, chain.objects
+        if len(objects) > 2 * _LONGEST_CHAIN:
+            objects = objects[:_LONGEST_CHAIN] + objects[-_LONGEST_CHAIN:]
+        name = root.name or f"a {name_of(type(objects[0]))} that only C code refers to"
+        if root.thread:
+            name = f"the thread that runs {target_of(root.thread)}, in its local {root.name}"
+            root = root._replace(is_lasting=self._was_seen(f"thread {id(root.thread)}", root.thread))
+        steps = steps_along(objects, starts_with_globals=root.is_module)
+        written = _as_written(objects, steps)
+        paths = list(itertools.accumulate((step.text for step in written), initial=name))
+        owners = self._owners(root, objects, steps)
+        places = _places_that_can_grow(root, objects, written, owners)
+        seen = [index for index in places if self._was_seen(paths[index], objects[index])]
+        grows = seen[-1] if seen and not (root.thread and not root.is_lasting) else places[0]
+        look, is_graph = _end_of(chain, objects, steps)
+        mechanism = recognise(
+            Route(root, objects, steps, grows, paths[grows], owners[grows], look, chain.block, is_graph)
         )
-        if is_a(objects[index], _CONTAINERS) and not is_attributes:
-            return index
-    return len(objects) - 1
+        pieces = _pieces(name, written)
+        if is_graph and len(written) == len(steps):
+            pieces[-1] += ".grad_fn"
+        group, owner = paths[grows], owners[grows]
+        if mechanism.shown_as or mechanism.name == "lost_reference" or root.name == ATEXIT:
+            group = mechanism.shown_as or name
+            pieces = [group]
+        return Holder(
+            "".join(pieces),
+            group,
+            0,
+            note=mechanism.note or _closure_note(objects),
+            steps=tuple(pieces),
+            owner=owner,
+            mechanism=mechanism.name,
+            contents=look.text if look and not is_graph else None,
+        )
+
+    def _owners(self, root: Root, objects: list[object], steps: list[Step]) -> list[str]:
+        """Of each object."""
+        owners = [root.owner]
+        for step in steps:
+            owners.append(owner_of_attribute(step, self._ownership) or owners[-1])
+        return [
+            (is_cache(value) and owner_of_code(value, self._ownership)) or owner
+            for value, owner in zip(objects, owners, strict=True)
+        ]
 
 
-def container_of(path: Path) -> int:
-    return id(path.objects[_container_index(path)])
+def _as_written(objects: list[object], steps: list[Step]) -> list[Step]:
+    """The path ends where a person would stop following it."""
+    for index, (value, step) in enumerate(zip(objects, steps, strict=False)):
+        if is_cache(value):
+            return [*steps[:index], Step(" (its lru_cache)", is_entry=True)]
+        if records_calls(step):
+            at = next(n for n in range(index, -1, -1) if objects[n] is step.of)
+            return [*steps[:at], Step(" (its recorded calls)", is_entry=True)]
+        if is_named(value, "_pytest.AbstractRaises", "_pytest.RaisesContext"):
+            return [*steps[:index], Step(".excinfo")]
+    return steps
 
 
-def describe(path: Path, block: Block, ownership: Ownership) -> Holder:
-    root, objects = path.root, path.objects
-    name = root.name or f"a {type(objects[0]).__name__} that only C code refers to"
-    steps, note = steps_along(objects, starts_with_globals=root.is_module)
-    reader = reader_for(type(objects[-1]))
-    buffer = contents(objects[-1], reader)[0] if reader else None
-    if reader and buffer and buffer.address != block.address and buffer.size < block.size and path.hops > 3:
-        steps.append(".grad_fn")
-        note = "its autograd graph keeps the saved tensors alive"
-    note = note or (buffer.note if buffer else None)
-    group = name + "".join(steps[: _container_index(path)])
-    is_text = type(objects[-1]) in (str, bytes, list, dict, tuple) or not reader
-    mechanism = (
-        "thread" if root.thread
-        else "graph" if "autograd" in (note or "")
-        else "view" if "view" in (note or "")
-        else "instance" if " instance " in name
-        else "pytest_node" if name.startswith("request.") and not (root.owner == "pytest" and is_text)
-        else "cache" if any("lru_cache" in step for step in steps)
-        else None
-    )  # fmt: skip
-    definitions = [each for each in objects if is_a(each, types.FunctionType)]
-    is_librarys = any(not ownership.is_users(each.__code__.co_filename) for each in definitions)
-    owner = "library" if root.owner == "user" and is_librarys else root.owner
-    pieces = (name, *filter(None, steps))
-    return Holder("".join(pieces), group, 0, "host", note, steps=pieces, owner=owner, mechanism=mechanism)
+def _places_that_can_grow(
+    root: Root, objects: list[object], steps: list[Step], owners: list[str]
+) -> list[int]:
+    """The containers, the library's objects that the user holds, and an object at the end that is not an array."""
+    places = {index for index, step in enumerate(steps) if step.is_entry}
+    for index, step in enumerate(steps):
+        if owners[index] == USER != owners[index + 1] and step.of is not None and not is_code(step.of):
+            places.add(index if objects[index] is step.of else max(index - 1, 0))
+    end = objects[len(steps)]
+    is_cut_short = len(steps) < len(objects) - 1
+    if not places or not (is_cut_short or reader_for(type(end)) or is_a(end, str | bytes | bytearray)):
+        places.add(len(steps))
+    # These roots are themselves what is added to, or what there is one more of.
+    is_registry = root.name in ("", ATEXIT) or root.name.startswith("the signal handler")
+    return [0] if is_registry else sorted(places)
+
+
+def _pieces(name: str, steps: list[Step]) -> list[str]:
+    """Cut before each container's entry."""
+    steps = [step for step in steps if step.text]
+    if len(steps) > _MOST_STEPS:
+        steps = [*steps[: _MOST_STEPS // 2], Step(" ... "), *steps[-(_MOST_STEPS // 4) :]]
+    pieces = [name]
+    for step in steps:
+        if step.is_entry:
+            pieces.append("")
+        pieces[-1] += step.text
+    return pieces
+
+
+def _end_of(chain: Chain, objects: list[object], steps: list[Step]) -> tuple[Look | None, bool]:
+    """The array at which the path ends, and whether most of the memory is in its autograd graph."""
+    last = max((index + 1 for index, step in enumerate(steps) if step.text), default=0)
+    for value in objects[last:]:
+        if look := look_of(value):
+            reader = reader_for(type(value)) if look.has_graph else None
+            own = contents(value, reader)[0] if reader else None
+            is_more = own is not None and chain.bytes >= 1.5 * own.size
+            return look, is_more or any(map(is_autograd_node, objects))
+    return None, False
+
+
+def _closure_note(objects: list[object]) -> str | None:
+    for function, _, cell in zip(objects, objects[1:], objects[2:], strict=False):
+        if is_a(function, types.FunctionType):
+            for name, own in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+                if own is cell:
+                    return f"the closure's variable `{name}`"
+    return None

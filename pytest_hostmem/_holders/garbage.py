@@ -9,6 +9,8 @@ import types
 
 from .._inspection import is_a
 from .buffers import contents, reader_for
+from .classes import module_of, name_of
+from .owners import function_in
 
 _MOST_OBJECTS = 200_000
 _MOST_TYPES = 4
@@ -65,16 +67,16 @@ def _ancestors(key: int, referrers: dict[int, list[int]]) -> dict[int, None]:
 def _weight(value: object) -> int:
     if any(type(value) is kind for kind in (bytes, bytearray, str, list, dict)):
         return sys.getsizeof(value)
-    reader = None if type(value).__module__ == "builtins" else reader_for(type(value))
+    reader = None if module_of(type(value)) == "builtins" else reader_for(type(value))
     buffer = contents(value, reader)[0] if reader else None
     return buffer.size if buffer else 0
 
 
 def _name(value: object) -> str:
     if is_a(value, types.MethodType):
-        return f"bound method {getattr(value.__func__, '__qualname__', '')}"
+        return f"bound method {getattr(function_in(value), '__qualname__', '')}"
     if is_a(value, types.FrameType):
         return f"frame of {value.f_code.co_name}"
     if is_a(value, types.FunctionType):
         return f"function {value.__name__}"
-    return type(value).__name__
+    return name_of(type(value))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,8 +11,10 @@ from .._model.records import Holder
 from .._model.sizes import KiB
 from .buffers import Buffer
 from .census import Tally, Trail, Walk
-from .paths import steps_along
-from .roots import Roots, globals_of, modules, namespaces
+from .classes import is_named, module_of
+from .describe import Chain, Describer
+from .owners import PYTEST, USER
+from .roots import Root, Roots, globals_of, modules
 
 _REQUEST = "request."  # begins the places that are reached through pytest's objects
 _SMALLEST_HOLDER = 16 * KiB
@@ -37,6 +38,16 @@ class Census(NamedTuple):
     complete: bool
 
 
+class _Rise(NamedTuple):
+    """Of one place, in one kind of memory."""
+
+    tally: Tally
+    before: _Count
+    memory: str
+    bytes: int
+    new: list[tuple[Buffer, Trail]]
+
+
 _NOTHING = _Count({}, frozenset())
 
 
@@ -44,6 +55,7 @@ class CensusSearch:
     def __init__(self, roots: Roots) -> None:
         self.is_complete = False  # the last two of every module
         self._roots = roots
+        self._describer = Describer(roots.ownership)
         self._near: Census | None = None
         self._full: tuple[str | None, Census] | None = None  # and the sweep that it is for
         self._suspects: set[str] = set()  # library modules that were found to hold something
@@ -57,11 +69,12 @@ class CensusSearch:
 
     def grown(self, sweep: str | None, *, everywhere: bool) -> list[Holder] | None:
         """`None` where there was no earlier census. One of every module is compared within its sweep."""
-        census, tallies = self._take(everywhere=everywhere)
+        census, walk = self._take(everywhere=everywhere)
+        self._describer.begin_case()
         if not everywhere:
             earlier, self._near = self._near, census
             # Without an earlier one the device was not in use, so all that is on it is new.
-            holders = _grown(earlier or Census({}, census.modules, True), census, tallies)
+            holders = self._holders(_grown(earlier or Census({}, census.modules, True), census, walk), walk)
             return holders if earlier else [holder for holder in holders if holder.memory != "host"] or None
         earlier, self._full = (
             self._full[1] if self._full and self._full[0] == sweep else None,
@@ -71,15 +84,37 @@ class CensusSearch:
             return None
         self._full, self.is_complete = None, earlier.complete and census.complete
         near = self._near.places if self._near else {}
-        holders = [holder for holder in _grown(earlier, census, tallies) if holder.group not in near]
-        for holder in holders:  # from now on the quick census covers their modules as well
+        rises = [rise for rise in _grown(earlier, census, walk) if rise.tally.name not in near]
+        for rise in rises:  # from now on the quick census covers their modules as well
             self._suspects.update(
-                sorted((name for name in modules() if holder.group.startswith(f"{name}.")), key=len)[-1:]
+                sorted((name for name in modules() if rise.tally.name.startswith(f"{name}.")), key=len)[-1:]
             )
             self.forget()
-        return [_as_librarys(holder) for holder in holders]
+        return self._holders(rises, walk)
 
-    def _take(self, *, everywhere: bool) -> tuple[Census, dict[str, Tally]]:
+    def _holders(self, rises: list[_Rise], walk: Walk) -> list[Holder]:
+        return [self._holder(rise, walk) for rise in rises]
+
+    def _holder(self, rise: _Rise, walk: Walk) -> Holder:
+        tally, before, memory, grown, new = rise
+        if tally.name.startswith(_REQUEST):
+            new = [
+                entry for entry in new if type(entry[1][0]) is not str
+            ]  # an array there is the user's doing
+            if not new:
+                return Holder("pytest", "pytest", grown, memory, owner=PYTEST)
+            grown = min(grown, sum(buffer.size for buffer, _ in new))
+        size, regrown_to, trail = 0, None, tally.newest or tally.trail
+        if sum(buffer.size for buffer, _ in new) >= grown / 2:
+            buffer, trail = max(new, key=lambda entry: entry[0].size)
+            size = buffer.size
+            if len(before.buffers) == len(tally.buffers) and not _is_added_to(trail[0], buffer, before):
+                regrown_to = size
+        objects = _objects_of(trail)
+        holder = self._describer.describe(Chain(walk.roots[id(objects[0])], objects, size, size))
+        return replace(holder, bytes=grown, memory=memory, regrown_to=regrown_to)
+
+    def _take(self, *, everywhere: bool) -> tuple[Census, Walk]:
         loaded = modules()
         near = {*self._roots.user_modules(), *self._suspects}
         walk = Walk(
@@ -87,47 +122,42 @@ class CensusSearch:
             fences=(id(globals_of(module)) for module in loaded.values()),
             work=_FULL_WORK if everywhere else _NEAR_WORK,
         )
-        walk.visit([*self._roots.of_tests(), *_variables(sorted(near))])
+        walk.visit([*self._roots.of_tests(), *_variables(self._roots.of_modules(sorted(near)))])
         if everywhere:
-            walk.visit(_variables(name for name in self._roots.library_modules() if name not in near))
+            libraries = (name for name in self._roots.library_modules() if name not in near)
+            walk.visit(_variables(self._roots.of_modules(libraries)))
             walk.visit(self._roots.of_pytest, through_pytest=True)
         places = {
             name: _Count(tally.bytes, frozenset(tally.buffers))
             for name, tally in walk.tallies.items()
             if sum(tally.bytes.values()) >= KiB
         }
-        return Census(places, frozenset(loaded), walk.complete), walk.tallies
+        return Census(places, frozenset(loaded), walk.complete), walk
 
     def size_of(self, value: object) -> int:
         fences = (id(globals_of(module)) for module in modules().values())
         walk = Walk(is_followed=lambda code: False, fences=fences, work=_NEAR_WORK)
-        walk.visit([("", value)])
+        walk.visit([Root("", value, USER)])
         return round(sum(tally.bytes.get("host", 0) for tally in walk.tallies.values()))
 
 
-def _as_librarys(holder: Holder) -> Holder:
-    return (
-        holder
-        if holder.group.startswith(_REQUEST) or holder.owner != "user"
-        else replace(holder, owner="library")
-    )
-
-
-def _variables(names: Iterable[str]) -> Iterator[tuple[str, object]]:
-    for name, namespace in namespaces(names):
-        for variable, value in list(namespace.items()):
+def _variables(roots: Iterable[Root]) -> Iterator[Root]:
+    for root in roots:
+        assert isinstance(root.value, dict)
+        for variable, value in list(root.value.items()):
             if type(variable) is str and not variable.startswith(("__", "@")):
-                yield f"{name}.{variable}", value
+                yield Root(f"{root.name}.{variable}", value, root.owner)
 
 
 def _defined_in(code: object) -> object:
-    return vars(code).get("__module__") if issubclass(type(code), type) else code.__module__
+    return module_of(code) if is_a(code, type) else code.__module__
 
 
-def _grown(earlier: Census, census: Census, tallies: dict[str, Tally]) -> list[Holder]:
+def _grown(earlier: Census, census: Census, walk: Walk) -> list[_Rise]:
+    tallies = walk.tallies
     imported = tuple(f"{name}." for name in census.modules - earlier.modules)
     old_buffers = {key for count in earlier.places.values() for key in count.buffers}
-    holders = []
+    rises = []
     for name, count in census.places.items():
         before = earlier.places.get(name, _NOTHING)
         for memory, size in count.bytes.items():
@@ -145,31 +175,18 @@ def _grown(earlier: Census, census: Census, tallies: dict[str, Tally]) -> list[H
             if name.startswith(imported):  # a new module's code and constants are warm-up
                 grown = sum(buffer.resident() for buffer, _ in new)
             if grown >= _SMALLEST_HOLDER:
-                holders.append(_holder(tallies[name], before, memory, round(grown), new))
-    return sorted(holders, key=lambda holder: -holder.bytes)[:_MOST_HOLDERS]
+                rises.append(_Rise(tallies[name], before, memory, round(grown), new))
+    return sorted(rises, key=lambda rise: -rise.bytes)[:_MOST_HOLDERS]
 
 
-def _holder(tally: Tally, before: _Count, memory: str, grown: int, new: list[tuple[Buffer, Trail]]) -> Holder:
-    if tally.name.startswith(_REQUEST):
-        new = [entry for entry in new if type(entry[1][0]) is not str]  # an array there is the user's doing
-        if not new:
-            return Holder("pytest", "pytest", grown, memory, owner="pytest")
-        grown = min(grown, sum(buffer.size for buffer, _ in new))
-    if sum(buffer.size for buffer, _ in new) < grown / 2:
-        path = tally.name + "".join(steps_along(_chain(tally.newest))[0])
-        return Holder(path, tally.name, grown, memory)
-    buffer, trail = max(new, key=lambda entry: entry[0].size)
-    steps, note = steps_along(_chain(trail))
-    path = tally.name + "".join(steps)
-    # Text and streams that grow are being added to. So is a bytearray that grows in place.
-    added_to = is_a(trail[0], str | bytes | io.IOBase) or (
-        is_a(trail[0], bytearray) and any(address == buffer.address for address, _ in before.buffers)
-    )
-    replaced = len(before.buffers) == len(tally.buffers) and not added_to
-    return Holder(path, tally.name, grown, memory, note or buffer.note, buffer.size if replaced else None)
+def _is_added_to(value: object, buffer: Buffer, before: _Count) -> bool:
+    """Text and streams that grow are being added to. So is a bytearray that grows in place."""
+    if is_a(value, bytearray):
+        return any(address == buffer.address for address, _ in before.buffers)
+    return is_a(value, str | bytes) or is_named(value, "_io._IOBase")
 
 
-def _chain(trail: Trail | None) -> list[object]:
+def _objects_of(trail: Trail | None) -> list[object]:
     chain = []
     while trail is not None:
         value, trail = trail

@@ -3,95 +3,140 @@
 from __future__ import annotations
 
 import collections
-import functools
 import itertools
+import operator
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from .._inspection import is_a
 from .buffers import is_autograd_node
+from .classes import attributes, is_named, name_of, namespace, slots
 
-_LRU_CACHE = type(functools.lru_cache(len))
-_LONGEST_SEARCH = 1_000_000
-
-
-def attributes(value: object) -> dict[str, object] | None:
-    """An instance's own dict, unless getting it would run the user's code."""
-    for base in type(value).__mro__:
-        if "__dict__" in vars(base):
-            plain = is_a(vars(base)["__dict__"], types.GetSetDescriptorType | types.MemberDescriptorType)
-            found = object.__getattribute__(value, "__dict__") if plain else None
-            return found if type(found) is dict else None
-    return None
-
-
-def steps_along(chain: list[object], *, starts_with_globals: bool = False) -> tuple[list[str], str | None]:
-    """One for each reference, as far as a person could follow them; and a note on how the chain holds."""
-    steps: list[str] = []
-    note = None
-    for owner, (parent, child) in zip([None, *chain], itertools.pairwise(chain), strict=False):
-        if type(parent) is _LRU_CACHE:
-            return [*steps, " (its lru_cache)"], None
-        if is_autograd_node(child):
-            return [*steps, ".grad_fn"], "its autograd graph keeps the saved tensors alive"
-        if is_a(owner, types.FunctionType) and parent is owner.__closure__:
-            names = zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True)
-            note = f"the closure's variable `{(_key_of(names, child) or '?')[0]}`"
-        is_attributes = (
-            starts_with_globals if owner is None else is_a(owner, type) or attributes(owner) is parent
-        )
-        steps.append(_step(parent, child, as_attribute=is_attributes))
-    return steps, note
+CONTAINERS = (dict, list, set, collections.deque)
+_SEQUENCES: tuple[Any, ...] = (list, collections.deque, tuple)
+_LONGEST_KEY = 40
+_TORCH_TABLES = ("_modules", "_parameters", "_buffers")
+_FRAMES: dict[type, str] = {
+    types.FrameType: "f_code",
+    types.GeneratorType: "gi_code",
+    types.CoroutineType: "cr_code",
+    types.AsyncGeneratorType: "ag_code",
+}
+_DESCRIPTORS: dict[type, tuple[str, ...]] = {
+    types.FunctionType: ("__defaults__", "__kwdefaults__"),
+    types.CellType: ("cell_contents",),
+    types.TracebackType: ("tb_next",),
+    types.FrameType: ("f_back",),
+    BaseException: ("__traceback__", "__context__", "__cause__", "args"),
+}
 
 
-def _step(parent: object, child: object, *, as_attribute: bool) -> str:
-    kind = type(parent)
-    if issubclass(kind, dict):
-        key = _key_of(dict.items(parent), child)  # type: ignore[arg-type]
-        return " (a key)" if key is None else f".{key[0]}" if as_attribute else f"[{_short(key[0])}]"
-    for sequence in (list, tuple, collections.deque):
-        if issubclass(kind, sequence):
-            index = _key_of(enumerate(sequence.__iter__(parent)), child)  # type: ignore[arg-type]
-            return f"[{index[0]}]" if index else ""
-    if is_a(parent, types.FunctionType | BaseException):
-        special = ("__closure__", "__defaults__", "__kwdefaults__", "__traceback__", "__context__", "args")
-        if name := _key_of(((name, getattr(parent, name, None)) for name in special), child):
-            return f".{name[0]}"
-    if is_a(parent, types.CellType):
-        return ".cell_contents"
-    if is_a(parent, types.TracebackType):
-        return ".tb_next" if child is parent.tb_next else ".tb_frame"
-    if is_a(parent, types.FrameType) and child is parent.f_back:
-        return ".f_back"
-    if is_a(parent, types.FrameType | types.GeneratorType):
-        code = parent.f_code if is_a(parent, types.FrameType) else parent.gi_code
-        return f" (a local of {code.co_name})"
-    if is_a(parent, types.MethodType):
-        return ".__self__"
-    name = _key_of([*(attributes(parent) or {}).items(), *_slots(parent)], child)
-    return f".{name[0]}" if name else ""
+class Step(NamedTuple):
+    """From one object to the next. It has no text where a person would not write one."""
+
+    text: str = ""
+    is_entry: bool = False  # of a container that can grow
+    attribute: str | None = None
+    of: object = None  # whose attribute it is; `None` for a module's global
 
 
-def _slots(value: object) -> Iterable[tuple[str, object]]:
-    for base in type(value).__mro__:
-        for name, member in vars(base).items():
-            if is_a(member, types.MemberDescriptorType) and name != "__dict__":
-                try:
-                    yield name, member.__get__(value)
-                except AttributeError:
-                    continue
+def steps_along(objects: list[object], *, starts_with_globals: bool = False) -> list[Step]:
+    steps: list[Step] = []
+    for index, (parent, child) in enumerate(itertools.pairwise(objects)):
+        before = objects[index - 1] if index else None
+        if is_autograd_node(parent):
+            steps.append(Step())
+        elif index == 0 and starts_with_globals:
+            steps.append(_attribute(None, parent, child))
+        elif type(parent) is dict and _is_dict_of(before, parent, child):
+            steps.append(_attribute(before, parent, child))
+        elif steps and is_a(parent, dict) and _is_table_of_names(steps[-1]):
+            steps[-1], step = Step(), _child_by_name(steps[-1].of, parent, child)
+            steps.append(step)
+        else:
+            steps.append(_step(parent, child))
+    return steps
 
 
-def _key_of(entries: Iterable[tuple[object, object]], child: object) -> tuple[object] | None:
-    entries = list(itertools.islice(entries, _LONGEST_SEARCH))
-    return next(((key,) for key, value in entries if value is child), None)
+def _is_dict_of(owner: object, space: dict[Any, Any], child: object) -> bool:
+    if is_a(owner, type):
+        return _position(namespace(owner).values(), child) is not None
+    return attributes(owner) is space
+
+
+def _is_table_of_names(step: Step) -> bool:
+    """Its entries are written as attributes: `model.head`, not `model._modules['head']`."""
+    if step.attribute in _TORCH_TABLES:
+        return is_named(step.of, "torch.Module")
+    return step.attribute == "_mock_children"
+
+
+def _child_by_name(owner: object, table: Any, child: object) -> Step:
+    step = _attribute(owner, table, child)
+    if step.attribute and not step.attribute.isidentifier():
+        return step._replace(text=f"[{step.attribute if step.attribute.isdigit() else repr(step.attribute)}]")
+    return step
+
+
+def _step(parent: Any, child: object) -> Step:
+    if is_a(parent, dict) and (key := _key_of(parent, child)):
+        return Step(f"[{_short(key[0])}]", is_entry=True)
+    for sequence in _SEQUENCES:
+        if is_a(parent, sequence) and (index := _position(sequence.__iter__(parent), child)) is not None:
+            return Step(f"[{index}]", is_entry=sequence is not tuple)
+    if child is attributes(parent):
+        return Step()
+    named = attributes(parent) | slots(parent)
+    for kind, names in _DESCRIPTORS.items():
+        if is_a(parent, kind):
+            named |= {name: vars(kind)[name].__get__(parent) for name in names}
+    if is_a(parent, type):
+        named = dict(namespace(parent))
+    if (step := _attribute(parent, named, child)).text:
+        return step
+    if is_a(parent, dict | set):
+        return Step(" (a key)" if is_a(parent, dict) else " (a member)", is_entry=True)
+    if code := code_of(parent):
+        return Step(f" (a local of {code.co_name})")
+    return Step()
+
+
+def code_of(value: object) -> types.CodeType | None:
+    """Of a frame, or of what can be suspended in one."""
+    return next((getattr(value, name) for kind, name in _FRAMES.items() if type(value) is kind), None)
+
+
+def _attribute(owner: object, space: Any, child: object) -> Step:
+    key = _key_of(space, child)
+    return Step(f".{key[0]}", False, key[0], owner) if key and type(key[0]) is str else Step()
+
+
+def _position(values: Iterable[object], child: object) -> int | None:
+    """It all runs in C, so no other thread can change the container meanwhile."""
+    try:
+        return operator.indexOf(map(id, values), id(child))
+    except (ValueError, RuntimeError):
+        return None
+
+
+def _key_of(mapping: Mapping[Any, Any], child: object) -> tuple[Any, ...]:
+    """Empty if it is not among the values."""
+    plain: Any = dict
+    index = _position(plain.values(mapping), child)
+    return () if index is None else tuple(itertools.islice(plain.keys(mapping), index, index + 1))
+
+
+def _is_plain(key: object) -> bool:
+    """Whether its `repr` is short and none of the user's."""
+    if type(key) is tuple:
+        return len(key) <= 8 and all(map(_is_plain, key))
+    if type(key) is int:
+        return key.bit_length() <= 128
+    is_atom = any(type(key) is kind for kind in (str, float, bool, bytes, type(None)))
+    return is_atom or is_named(key, "torch.dtype", "numpy.dtype")
 
 
 def _short(key: object) -> str:
-    def plain(value: object) -> bool:
-        if is_a(value, tuple):
-            return len(value) <= 8 and all(map(plain, value))
-        return type(value) in (str, int, float, bool, bytes, type(None)) or type(value).__name__ == "dtype"
-
-    text = repr(key) if plain(key) else f"<{type(key).__name__}>"
-    return text if len(text) <= 40 else text[:37] + "..."
+    text = repr(key) if _is_plain(key) else f"<{name_of(type(key))}>"
+    return text if len(text) <= _LONGEST_KEY else text[: _LONGEST_KEY - 3] + "..."

@@ -2,15 +2,41 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import contextvars
+import signal
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from .._host.ownership import Ownership
-from .._inspection import file_of
+from .._inspection import file_of, is_a
+from .._native import core
+from .classes import attributes, name_of, namespace
+from .owners import LIBRARY, PYTEST, USER, function_in, owner_of_code
 
 Named = tuple[str, object]
+
+ATEXIT = "the functions that atexit will call"
+
+# Libraries keep here what the user gave them. Any other library's globals wait for a full search.
+_REGISTRIES = (
+    ("gc", "callbacks"),
+    ("weakref", "finalize._registry"),
+    ("unittest.mock", "_patch._active_patches"),
+    ("matplotlib._pylab_helpers", "Gcf.figs"),
+)
+
+
+class Root(NamedTuple):
+    name: str  # empty for an object that only C code refers to
+    value: object
+    owner: str
+    is_module: bool = False  # `value` is its globals
+    thread: threading.Thread | None = None  # `value` is one of its locals
+    is_lasting: bool = False  # that thread held something in an earlier case too
 
 
 class Roots:
@@ -23,18 +49,35 @@ class Roots:
     ) -> None:
         """`stops`: pytest's own kinds of object, through which everything is within reach."""
         self.ownership = ownership
-        self.of_pytest = of_pytest
+        self.of_pytest = [Root(name, value, PYTEST) for name, value in of_pytest]
         self.stops = stops
         self._of_tests = of_tests
         self._users: list[str] = []
         self._modules_seen = -1
 
-    def of_tests(self) -> list[Named]:
+    def of_tests(self) -> list[Root]:
         """Fixtures' values, test instances and the context."""
-        context = contextvars.copy_context().items()
+        context = ((f"the ContextVar {key.name}", value) for key, value in contextvars.copy_context().items())
+        return [Root(name, value, USER) for name, value in (*self._of_tests(), *context)]
+
+    def of_modules(self, names: Iterable[str]) -> list[Root]:
+        users = set(self.user_modules())
         return [
-            *self._of_tests(),
-            *((f"the ContextVar {variable.name}", value) for variable, value in context),
+            Root(name, globals_of(module), USER if name in users else LIBRARY, is_module=True)
+            for name in names
+            if is_a(module := sys.modules.get(name), types.ModuleType)
+        ]
+
+    def of_threads(self) -> list[Root]:
+        """The outermost frames first. Our own threads are not among `threading`'s."""
+        if threading.active_count() == 1:
+            return []
+        threads = {attributes(thread).get("_ident"): thread for thread in threading.enumerate()}
+        owners = {key: owner_of_code(_work_of(each), self.ownership) for key, each in threads.items()}
+        return [
+            Root(f"`{name}` in {function}", value, owners[key] or LIBRARY, thread=threads[key])
+            for key, function, name, value in reversed(core.locals_of_threads())
+            if key in threads and owners[key] != PYTEST
         ]
 
     def user_modules(self) -> list[str]:
@@ -43,6 +86,10 @@ class Roots:
             files = ((name, file_of(module)) for name, module in modules().items())
             self._users = sorted(name for name, file in files if file and self.ownership.is_users(file))
         return [name for name in self._users if name in sys.modules]
+
+    def user_files(self) -> list[str]:
+        files = (file_of(sys.modules.get(name)) for name in self.user_modules())
+        return [file for file in files if file and file.endswith(".py")]
 
     def library_modules(self) -> list[str]:
         """The latest first."""
@@ -67,7 +114,27 @@ def globals_of(module: object) -> dict[str, object]:
     return namespace
 
 
-def namespaces(names: Iterable[str]) -> Iterator[tuple[str, dict[str, object]]]:
-    for name in names:
-        if issubclass(type(module := sys.modules.get(name)), types.ModuleType):
-            yield name, globals_of(module)
+def registries() -> Iterator[Root]:
+    for module, path in _REGISTRIES:
+        value: object = sys.modules.get(module)
+        for name in path.split("."):
+            value = (namespace(value) if is_a(value, type) else attributes(value)).get(name)
+        if value is not None:
+            yield Root(f"{module}.{path}", value, LIBRARY)
+    for number in signal.Signals:
+        # `signal.getsignal` would hash the handler, and ask for its repr.
+        if callable(handler := _signal.getsignal(number)):
+            yield Root(f"the signal handler for {number.name}", handler, LIBRARY)
+
+
+def _work_of(thread: threading.Thread) -> object:
+    own = attributes(thread)
+    return function_in(own.get("_target")) or function_in(own.get("function")) or type(thread)
+
+
+def target_of(thread: threading.Thread) -> str:
+    work = _work_of(thread)
+    if is_a(work, types.FunctionType):
+        is_pools = work.__module__ == "concurrent.futures.thread"
+        return "a ThreadPoolExecutor's work" if is_pools else work.__qualname__.rpartition("<locals>.")[2]
+    return f"{name_of(type(thread))}.run"

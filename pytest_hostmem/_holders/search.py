@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import array
+import atexit
+import collections
 import gc
 import re
-import threading
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -14,8 +15,10 @@ from .._model.allocations import Block
 from .._model.capture import Share
 from .._model.records import Holder
 from .._native import core
-from .describe import Path, Root, container_of, describe
-from .roots import Named, Roots, namespaces
+from .describe import Chain, Describer, outermost_container
+from .owners import LIBRARY, PYTEST
+from .referrers import from_the_top
+from .roots import ATEXIT, Root, Roots, registries
 
 # References followed. The first takes a few milliseconds, and the second several seconds.
 _NEAR_WORK = 200_000
@@ -28,6 +31,7 @@ _LIBRARIES_HOPS = 4
 
 _MOST_BLOCKS = 20_000
 _MOST_HOLDERS = 16
+_MOST_CLIMBS = 3  # each looks at every object several times
 _ANONYMOUS = re.compile(rb"^(\w+)-(\w+) rw-p \w+ 00:00 0 *(?:\[heap\]|\[anon:.*\])?$", re.MULTILINE)
 
 
@@ -43,30 +47,40 @@ class _Tier(NamedTuple):
     heeds_stops: bool = True
 
 
+class _Reached(NamedTuple):
+    block: Block
+    root: Root | None  # None if no root leads to it
+    objects: list[object]
+
+
 class BlockSearch:
     def __init__(self, roots: Roots, *, is_glibc: bool) -> None:
         self._roots = roots
         self._is_glibc = is_glibc
+        self._describer = Describer(roots.ownership)
+        self._at_exit = [atexit._ncallbacks()] * 2  # at the last two cases that kept something
 
     def near(self, shares: Sequence[Share], hints: Sequence[str], warnings: object) -> Found:
-        """From the user's own roots, and the modules that held something in earlier cases."""
-        users = self._roots.user_modules()
+        """From the user's own roots, and the modules that held something in earlier cases. Once for each case."""
+        self._describer.begin_case()
+        self._at_exit = [self._at_exit[1], atexit._ncallbacks()]
+        roots, users = self._roots, self._roots.user_modules()
         tiers = [
             _Tier(self._of_user([name for name in hints if name in users] or users)),
             _Tier(self._of_user(users)),
-            _Tier(_of_modules([name for name in hints if name not in users], "library"), _LIBRARIES_HOPS),
-            _Tier(_of_threads()),
-            _Tier([Root("its recorded warnings", warnings, "pytest")] if warnings else []),
+            _Tier([*registries(), *roots.of_threads()]),
+            _Tier(roots.of_modules(name for name in hints if name not in users), _LIBRARIES_HOPS),
+            _Tier([Root("its recorded warnings", warnings, PYTEST)] if warnings else []),
         ]
         return self._search(_blocks_of(shares), tiers, _NEAR_WORK)
 
     def everywhere(self, shares: Sequence[Share]) -> Found:
-        blocks = _blocks_of(shares)
+        roots, blocks = self._roots, _blocks_of(shares)
         tiers = [
-            _Tier(self._of_user(self._roots.user_modules())),
-            _Tier(_of_threads()),
-            _Tier(_of_modules(self._roots.library_modules(), "library"), _LIBRARIES_HOPS),
-            _Tier(_named(self._roots.of_pytest, "pytest"), _LIBRARIES_HOPS, heeds_stops=False),
+            _Tier(self._of_user(roots.user_modules())),
+            _Tier([*registries(), *roots.of_threads()]),
+            _Tier(roots.of_modules(roots.library_modules()), _LIBRARIES_HOPS),
+            _Tier(roots.of_pytest, _LIBRARIES_HOPS, heeds_stops=False),
         ]
         found = self._search(blocks, tiers, _FULL_WORK)
         if rest := [block for block in blocks if block.address not in found.holders]:
@@ -77,7 +91,7 @@ class BlockSearch:
         return found
 
     def _of_user(self, modules: Iterable[str]) -> list[Root]:
-        return [*_named(self._roots.of_tests(), "user"), *_of_modules(modules, "user")]
+        return [*self._roots.of_tests(), *self._roots.of_modules(modules)]
 
     def _search(self, blocks: list[Block], tiers: list[_Tier] | None, work: int) -> Found:
         """Without tiers it starts from every object that the collector knows, for what only C code refers to."""
@@ -93,49 +107,42 @@ class BlockSearch:
             work,
         )
         roots = {id(root.value): root for tier in reversed(tiers or ()) for root in reversed(tier.roots)}
-        containers: dict[int, list[tuple[Block, Path]]] = {}
-        for block, reached in zip(blocks, paths, strict=True):
-            if reached is not None:
-                objects, hops = reached
-                path = Path(roots.get(id(objects[0])) or Root("", objects[0], "library"), objects, hops)
-                containers.setdefault(container_of(path), []).append((block, path))
+        held: dict[int, list[_Reached]] = collections.defaultdict(list)
+        for block, path in zip(blocks, paths, strict=True):
+            if path is not None:
+                objects = path[0]
+                root = roots.get(id(objects[0]))
+                held[outermost_container(root, objects)].append(_Reached(block, root, objects))
         holders: dict[int, Holder] = {}
-        largest = sorted(containers.values(), key=lambda held: -sum(block.resident for block, _ in held))
-        for rank, held in enumerate(largest):
-            block, path = max(held, key=lambda pair: pair[0].size)
+        largest = sorted(held.values(), key=lambda group: -sum(each.block.resident for each in group))
+        for rank, group in enumerate(largest):
             # Past the first few they are scattered small things, and the last that was described stands for them.
-            if rank < _MOST_HOLDERS:
-                holder = describe(path, block, self._roots.ownership)
-            holders |= dict.fromkeys((block.address for block, _ in held), holder)
-        modules = [held[0][1].root.name for held in largest[:_MOST_HOLDERS] if held[0][1].root.is_module]
+            if rank < (_MOST_HOLDERS if tiers else _MOST_CLIMBS):
+                holder = self._describer.describe(self._chain_of(group, paths))
+            holders |= dict.fromkeys((each.block.address for each in group), holder)
+        found_in = (group[0].root for group in largest[:_MOST_HOLDERS])
+        modules = [root.name for root in found_in if root and root.is_module]
         return Found(
             holders, modules, None if is_finished else "there are too many objects to search them all"
         )
+
+    def _chain_of(self, group: list[_Reached], paths: list[tuple[list[object], int] | None]) -> Chain:
+        """The one to the largest block."""
+        block, root, objects = max(group, key=lambda each: each.block.size)
+        behind = sum(each.block.resident for each in group if each.objects[-1] is objects[-1])
+        if root is None:
+            objects = from_the_top(objects, ours={id(path[0]) for path in paths if path})
+            # atexit shows only how many functions it has.
+            is_at_exit = self._at_exit[1] > self._at_exit[0] and (
+                callable(objects[0]) or any(type(objects[0]) is kind for kind in (tuple, dict, list))
+            )
+            root = Root(ATEXIT if is_at_exit else "", objects[0], LIBRARY)
+        return Chain(root, objects, block.size, behind)
 
 
 def _blocks_of(shares: Sequence[Share]) -> list[Block]:
     blocks = sorted((block for share in shares for block in share.blocks), key=lambda block: -block.resident)
     return sorted(blocks[:_MOST_BLOCKS], key=lambda block: block.address)
-
-
-def _named(roots: Iterable[Named], owner: str) -> list[Root]:
-    return [Root(name, value, owner) for name, value in roots]
-
-
-def _of_modules(names: Iterable[str], owner: str) -> list[Root]:
-    return [Root(name, namespace, owner, is_module=True) for name, namespace in namespaces(names)]
-
-
-def _of_threads() -> list[Root]:
-    """Ours are not among `threading`'s."""
-    if threading.active_count() == 1:
-        return []
-    theirs = {thread.ident for thread in threading.enumerate()}
-    return [
-        Root(f"a thread's local `{name}` in {function}", value, "user", thread=thread)
-        for thread, function, name, value in reversed(core.locals_of_threads())
-        if thread in theirs
-    ]
 
 
 def _heaps() -> bytes:

@@ -9,6 +9,10 @@
 
 enum { WORDS_AT_ONCE = 512, UNKNOWN_SIZE = 192, WORK_OF_A_READ = 16, LONGEST_MARKED = 1 << 18 };
 
+/* Memory that was reused is full of stale pointers, and a large block is easily hit by one. So beyond CLOSE hops from an
+ * object only pointers to the start of a block are believed. Within them lie views, and the insides of arenas. */
+enum { CLOSE = 2, EASILY_HIT = 64 * KiB, LONGEST_HEADER = 256 };
+
 typedef struct {
     uintptr_t pointer;
     uint32_t owner, hops;
@@ -73,23 +77,28 @@ static size_t size_in_glibc(uintptr_t start, uintptr_t header) {
     return peek(&next, start + size - 8, sizeof next) && next & PREVIOUS_IN_USE && !(next >> 40) && next >= SMALLEST ? size - 8 : 0;
 }
 
-static size_t size_behind(Targets *targets, uintptr_t pointer) {
+static size_t size_behind(Targets *targets, uintptr_t pointer, bool is_close) {
     uintptr_t words[5]; /* two before it, and an object's head */
     if (!peek(words, pointer - 16, sizeof words))
         return 0;
-    size_t size = targets->size_as_object(targets->context, pointer, words + 2);
+    size_t size = targets->size_as_object(targets->context, pointer, words + 2, is_close);
     if (size != SIZE_MAX)
         return size;
     if (!targets->is_glibc)
         return UNKNOWN_SIZE;
     size_t prefix = pointer % 16; /* SQLite and others put a word of their own first */
     size = size_in_glibc(pointer - prefix, words[prefix == 0]);
-    return size > prefix ? size - prefix : 0;
+    return size > prefix ? size - prefix : is_close ? UNKNOWN_SIZE : 0;
+}
+
+static bool is_believed(Targets *targets, const Claim *claim, uintptr_t pointer, uint32_t hops) {
+    const Range *range = &targets->ranges[claim - ITEMS(targets->claims, Claim)];
+    return hops <= CLOSE || range->size < EASILY_HIT || pointer - range->address <= LONGEST_HEADER;
 }
 
 static void follow(Targets *targets, Pending from, uint32_t most_hops) {
     uintptr_t words[WORDS_AT_ONCE];
-    size_t left = size_behind(targets, from.pointer) / sizeof *words;
+    size_t left = size_behind(targets, from.pointer, from.hops <= CLOSE) / sizeof *words;
     targets->work_left -= WORK_OF_A_READ;
     /* A stretch without a pointer is data, as in a tensor. */
     for (bool has_pointers = true; has_pointers && left > 0 && targets->work_left > 0;) {
@@ -102,7 +111,7 @@ static void follow(Targets *targets, Pending from, uint32_t most_hops) {
                 continue;
             has_pointers = true;
             Claim *claim = targets_hit(targets, words[index]);
-            if (claim != NULL)
+            if (claim != NULL && is_believed(targets, claim, words[index], from.hops))
                 targets_claim(targets, claim, from.owner, from.hops);
             if (from.hops < most_hops)
                 targets_queue_pointer(targets, words[index], from.owner, from.hops + 1);

@@ -6,6 +6,7 @@
 
 #include <frameobject.h>
 
+#include "peek.h"
 #include "targets.h"
 
 /* What is known of a type. */
@@ -24,7 +25,7 @@ typedef struct {
     PyObject *stops; /* a tuple of types, whose instances are entered only as roots */
     uint32_t current;
     bool heeds_stops, is_flat; /* flat: every tracked object is a root */
-    bool has_failed;
+    bool has_failed, ran_out; /* of memory; of work, in any tier */
 } Walk;
 
 static Node *node(Walk *walk, uint32_t number) { return &ITEMS(walk->nodes, Node)[number - 1]; }
@@ -60,14 +61,23 @@ static uint32_t traits_of(Walk *walk, PyTypeObject *type) {
     return traits;
 }
 
+/* For an instance of an extension's type that the walk has not met, such as protobuf's arena. Else SIZE_MAX. */
+static size_t size_of_unmet(uintptr_t type_address) {
+    PyTypeObject type;
+    if (type_address < 4096 || !peek(&type, type_address, sizeof type) || ((PyObject *)&type)->ob_type != &PyType_Type)
+        return SIZE_MAX;
+    bool is_plain = type.tp_flags & Py_TPFLAGS_HAVE_GC || type.tp_itemsize != 0 || type.tp_basicsize > LONGEST_BODY;
+    return is_plain || type.tp_basicsize < 0 ? 0 : (size_t)type.tp_basicsize;
+}
+
 /* What a native pointer leads to may be a Python object that the collector does not show us, such as an array's base.
  * Gives the bytes of it to read, or SIZE_MAX if it is no object. Other kinds would lead into the whole interpreter. */
-static size_t size_as_object(void *context, uintptr_t address, const uintptr_t *head) {
+static size_t size_as_object(void *context, uintptr_t address, const uintptr_t *head, bool is_close) {
     Walk *walk = context;
     PyTypeObject *type = (PyTypeObject *)head[1];
     uint32_t traits = type == NULL ? 0 : map_get(&walk->types, (uintptr_t)type);
     if (traits == 0)
-        return SIZE_MAX;
+        return is_close ? size_of_unmet(head[1]) : SIZE_MAX;
     if (head[0] == 0 || traits & IS_STOP || map_get(&walk->seen, address) != 0)
         return 0;
     if (type == &PyTuple_Type)
@@ -197,6 +207,7 @@ static PyObject *all_paths(Walk *walk) {
 }
 
 static bool walk_tiers(Walk *walk, PyObject *tiers) {
+    int64_t work = walk->targets.work_left; /* for each tier, so that a large one does not starve the rest */
     fence_modules(walk);
     for (Py_ssize_t index = 0; index < PyList_GET_SIZE(tiers) && walk->targets.unclaimed > 0; index++) {
         PyObject *roots;
@@ -205,7 +216,9 @@ static bool walk_tiers(Walk *walk, PyObject *tiers) {
         if (!PyArg_ParseTuple(PyList_GET_ITEM(tiers, index), "O!Ip", &PyList_Type, &roots, &most_hops, &heeds_stops))
             return false;
         walk->heeds_stops = heeds_stops;
+        walk->targets.work_left = work;
         walk_from(walk, roots, most_hops);
+        walk->ran_out |= walk->targets.work_left <= 0;
     }
     return true;
 }
@@ -239,7 +252,7 @@ FUNCTION(find_holders) {
         PyErr_NoMemory();
     } else if (objects != NULL ? (walk_flat(walk, objects, most_hops), true) : walk_tiers(walk, start)) {
         Py_CLEAR(objects); /* each has another owner still */
-        bool is_finished = targets->unclaimed == 0 || (targets->work_left > 0 && !walk->has_failed);
+        bool is_finished = targets->unclaimed == 0 || (targets->work_left > 0 && !walk->ran_out && !walk->has_failed);
         result = Py_BuildValue("NN", all_paths(walk), PyBool_FromLong(is_finished));
     }
     Py_XDECREF(objects);

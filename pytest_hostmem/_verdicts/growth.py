@@ -140,7 +140,9 @@ def _pool(source: Source, processes: list[Steps]) -> Creep | None:
 def _has_one_origin(cases: Cases, cause: Cause) -> bool:
     if cause is Cause.LIVE:  # a pool behind an extension object: the same object every time
         holders = [max(case.holders, key=lambda holder: holder.bytes) for case in cases if case.holders]
-        return len({h.steps for h in holders}) == 1 and all(h.steps and not h.mechanism for h in holders)
+        return len({h.steps for h in holders}) == 1 and all(
+            h.steps and h.mechanism in (None, "library_object") for h in holders
+        )
     sites = [site_of(case, cause) for case in cases if case.kept_sites]
     return len({native_function([site]) or site.place for site in sites}) == 1
 

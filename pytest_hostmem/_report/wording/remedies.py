@@ -21,7 +21,10 @@ class Cure(NamedTuple):
 _BY_MECHANISM: dict[str | None, Cure] = {
     None: Cure("Stop adding to {container}, clear it in teardown, or give it a bound.", clears=True),
     "thread": Cure("Each case leaves a thread running. Stop the thread and join() it before the test ends."),
-    "figure": Cure("pyplot keeps every figure until it is closed: call plt.close(fig) in teardown."),
+    "figure": Cure(
+        "pyplot keeps every figure until it is closed: call plt.close(fig) in teardown. "
+        "The next gc.collect() then frees it."
+    ),
     "bound_callback": Cure(
         "A registered method keeps its whole object alive. Unregister it when the object is done with, "
         "or register a function that does not refer to the object."
@@ -41,6 +44,7 @@ _BY_MECHANISM: dict[str | None, Cure] = {
         "A mock records the arguments of every call. Call its reset_mock() in teardown, "
         "or patch with a plain function (new=...)."
     ),
+    "patch": Cure("Use the patch in a `with` block, or call its stop() in teardown."),
     "hook": Cure("Keep the handle that registering the hook returns, and call its remove() in teardown."),
     "traceback": Cure(
         "An exception keeps its traceback, and so every local of its frames. "
@@ -61,8 +65,11 @@ _BY_MECHANISM: dict[str | None, Cure] = {
     ),
     "task": Cure("A pending task keeps its coroutine's locals. cancel() and await it before the test ends."),
     "lost_reference": Cure(
-        "Nothing refers to it, yet its reference count is not zero: C code never dropped its reference. "
+        "No Python object refers to it: C code keeps a reference, or never dropped one. "
         "Look for a missing Py_DECREF in the extension that made or received it."
+    ),
+    "library_object": Cure(
+        "That object outlives the tests. Make a new one for each case, or use the library's own call to reset it."
     ),
     "compiled": Cure(
         "The code is compiled again for each case, and every version stays. "
@@ -129,7 +136,7 @@ def for_holder(
         return BY_CAUSE[Cause.LIVE]
     mechanism = holder.mechanism or _mechanism_in_first_release(holder)
     cure = _BY_MECHANISM.get(mechanism, _BY_MECHANISM[None])
-    if mechanism is None and (pool := _known(native)):
+    if mechanism in (None, "library_object") and (pool := _known(native)):
         return pool
     text = cure.text
     if cure.clears and holder.owner != "user":
@@ -141,6 +148,8 @@ def for_holder(
 
 
 def for_cause(cause: Cause, native: NativeFunction | None) -> str:
+    if cause is Cause.NATIVE and native and native.library.startswith("_multiarray_umath"):
+        return _BY_MECHANISM["lost_reference"].text  # an array's data, so there is an array
     return (cause is not Cause.CYCLE and _known(native)) or BY_CAUSE[cause]
 
 

@@ -1,0 +1,73 @@
+"""Reads classes and instances past `__getattribute__`, a metaclass's too. A class is never hashed or compared."""
+
+from __future__ import annotations
+
+import ctypes
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from .._inspection import is_a
+
+# An object's own `__dict__` descriptor will not do: a proxy's loads what the proxy stands for.
+_generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
+    ("PyObject_GenericGetDict", ctypes.pythonapi)
+)
+
+
+def _read(cls: object, name: str) -> Any:
+    return vars(type)[name].__get__(cls)
+
+
+def bases(cls: type) -> tuple[type, ...]:
+    """The class itself comes first."""
+    found: tuple[type, ...] = _read(cls, "__mro__")
+    return found
+
+
+def namespace(cls: type) -> Mapping[str, Any]:
+    found: Mapping[str, Any] = _read(cls, "__dict__")
+    return found
+
+
+def name_of(cls: type) -> str:
+    return str(_read(cls, "__name__"))
+
+
+def module_of(cls: type) -> str:
+    try:
+        module = _read(cls, "__module__")
+    except AttributeError:
+        return ""
+    return module if type(module) is str else ""
+
+
+def short_name(cls: type) -> str:
+    """With its top-level package only, since libraries move their classes about: `torch.Module`."""
+    return f"{module_of(cls).partition('.')[0]}.{name_of(cls)}"
+
+
+def is_named(value: object, *names: str) -> bool:
+    """`isinstance` by `short_name`, for libraries that we do not import."""
+    return any(short_name(base) in names for base in bases(type(value)))
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """An instance's own dict."""
+    if is_a(value, type) or not _read(type(value), "__dictoffset__"):
+        return {}
+    found = _generic_dict(ctypes.py_object(value), None)
+    return found if type(found) is dict else {}
+
+
+def slots(value: object) -> dict[str, Any]:
+    """Also the members of types written in C, such as a method's `__self__`."""
+    found = {}
+    for base in bases(type(value)):
+        for name, member in list(namespace(base).items()):
+            if is_a(member, types.MemberDescriptorType) and name != "__dict__":
+                try:
+                    found[name] = member.__get__(value)
+                except (AttributeError, TypeError):  # unset, or borrowed from another class
+                    continue
+    return found

@@ -1,0 +1,213 @@
+"""The ways in which a chain holds memory. To add one, add a row here and its cure in `_report/wording/remedies.py`."""
+
+from __future__ import annotations
+
+import re
+import threading
+import types
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._inspection import is_a
+from .._model.sizes import format_size
+from .buffers import Look
+from .classes import attributes, is_named, module_of, name_of
+from .owners import LIBRARY, PYTEST, USER, function_in, is_code
+from .paths import Step
+from .roots import ATEXIT, Root, target_of
+
+_COMPILERS = re.compile(
+    r"(torch\.(_dynamo|_inductor|fx|jit)|numba|triton|jax\._src\.(pjit|compiler)|linecache)\b"
+)
+_REGISTRIES = {
+    "atexit": re.escape(ATEXIT),
+    "signal": r"^the signal handler",
+    "gc.callbacks": r"^gc\.callbacks",
+    "weakref.finalize": r"\bfinalize\._registry$",
+}
+
+
+class Route(NamedTuple):
+    """A chain, and all that is known of it. `steps[n]` leads from `objects[n]` to the next."""
+
+    root: Root
+    objects: list[object]
+    steps: list[Step]
+    grows: int  # the index of the container that grows
+    container: str  # the path to it
+    owner: str
+    look: Look | None  # of the array or tensor at its end
+    block: int  # the size of the largest block behind that
+    is_graph: bool
+
+    def first(self, test: Callable[[object], bool]) -> int | None:
+        return next((index for index, value in enumerate(self.objects) if test(value)), None)
+
+    def has(self, *classes: str) -> bool:
+        return any(is_named(value, *classes) for value in self.objects)
+
+
+class Mechanism(NamedTuple):
+    name: str | None
+    note: str | None = None
+    shown_as: str | None = None  # for the whole path, where that runs through a library's insides
+
+
+def is_cache(value: object) -> bool:
+    return is_named(value, "functools._lru_cache_wrapper") or "cache_clear" in attributes(value)
+
+
+def records_calls(step: Step) -> bool:
+    return step.attribute in ("_mock_call_args", "_mock_call_args_list", "_mock_mock_calls", "method_calls")
+
+
+# What is registered somewhere
+
+
+def _cache(route: Route) -> Mechanism | None:
+    if not is_cache(cache := route.objects[route.grows]):
+        return None
+    function = function_in(cache)
+    is_method = function is not None and function.__code__.co_varnames[:1] == ("self",)
+    return Mechanism("method_cache" if is_method else "cache")
+
+
+def _mock(route: Route) -> Mechanism | None:
+    if route.container.endswith("._active_patches"):
+        return Mechanism("patch", shown_as="the patches that were started and never stopped")
+    return Mechanism("mock") if any(map(records_calls, route.steps[route.grows :][:2])) else None
+
+
+def _figure(route: Route) -> Mechanism | None:
+    return Mechanism("figure", shown_as="pyplot's open figures") if "Gcf.figs" in route.container else None
+
+
+def _hook(route: Route) -> Mechanism | None:
+    return Mechanism("hook") if re.search(r"\._(global_)?\w*ward\w*_hooks$", route.container) else None
+
+
+def _log_handler(route: Route) -> Mechanism | None:
+    logger = next((step.of for step in route.steps if step.attribute == "handlers"), None)
+    if not is_named(logger, "logging.Logger") or route.owner != LIBRARY:
+        return None
+    if route.has("_pytest.LogCaptureHandler"):
+        return None
+    name = attributes(logger).get("name")
+    return Mechanism("callback", "it is registered with logging", f"the handlers of the logger {name!r}")
+
+
+def _callback(route: Route) -> Mechanism | None:
+    registry = next((name for name, path in _REGISTRIES.items() if re.search(path, route.container)), None)
+    entry = route.objects[route.grows :][:4]
+    name = "bound_callback" if any(is_a(value, types.MethodType) for value in entry) else "callback"
+    if registry:
+        return Mechanism(name, f"it is registered with {registry}")
+    is_listed = any(step.is_entry for step in route.steps[route.grows :][:1])
+    called = entry[1:2] if is_listed else entry[:1] if not route.root.name else []
+    return (
+        Mechanism(name) if any(is_a(each, types.MethodType | types.FunctionType) for each in called) else None
+    )
+
+
+def _compiled(route: Route) -> Mechanism | None:
+    places = [route.root.name, *(module_of(type(value)) for value in route.objects[: route.grows + 1])]
+    return Mechanism("compiled") if route.owner == LIBRARY and any(map(_COMPILERS.match, places)) else None
+
+
+# What has not ended
+
+
+def _thread(route: Route) -> Mechanism | None:
+    index = route.first(lambda value: is_a(value, threading.Thread))
+    thread = route.root.thread if index is None or index < route.grows else route.objects[index]
+    if not any(thread is running for running in threading.enumerate()) or route.root.is_lasting:
+        return None
+    assert isinstance(thread, threading.Thread)
+    is_listed = route.root.thread is None and route.owner == USER
+    return Mechanism("thread", shown_as=None if is_listed else f"a thread that runs {target_of(thread)}")
+
+
+def _suspended(route: Route) -> Mechanism | None:
+    for value in route.objects[route.grows :]:
+        if is_a(value, types.CoroutineType):
+            shown_as = None if route.owner == USER else f"a pending task that runs {value.__qualname__}"
+            return Mechanism("task", shown_as=shown_as)
+        if is_a(value, types.GeneratorType | types.AsyncGeneratorType):
+            return Mechanism("generator")
+    return None
+
+
+def _exception(route: Route) -> Mechanism | None:
+    if not any(is_a(value, types.TracebackType) for value in route.objects[route.grows :]):
+        return None
+    if route.has("_pytest.AbstractRaises", "_pytest.RaisesContext"):
+        return Mechanism("raises", "a pytest.raises object keeps its exception's traceback")
+    return None if route.root.owner == PYTEST else Mechanism("traceback")
+
+
+# What pytest keeps
+
+
+def _test_instance(route: Route) -> Mechanism | None:
+    return Mechanism("instance") if route.root.name.endswith(" instance ") else None
+
+
+def _pytest_node(route: Route) -> Mechanism | None:
+    """An array on one of pytest's objects is the user's doing. Text there is pytest's own."""
+    is_added = route.root.name.startswith("request.") and route.root.owner == USER
+    is_parameter = any(is_named(value, "_pytest.Mark") for value in route.objects)
+    is_users = is_added or is_parameter or (route.owner == PYTEST and route.look is not None)
+    return Mechanism("pytest_node") if is_users else None
+
+
+# A small tensor that holds much
+
+
+def _graph(route: Route) -> Mechanism | None:
+    return Mechanism("graph", "its autograd graph keeps the saved tensors alive") if route.is_graph else None
+
+
+def _view(route: Route) -> Mechanism | None:
+    if route.look is None or route.look.shown is None or 2 * route.look.shown > route.block:
+        return None
+    note = f"a view of {format_size(route.look.shown)} keeps all {format_size(route.block)} alive"
+    return Mechanism("view", note) if route.owner == USER else None
+
+
+# Where nothing more is known
+
+
+def _lost_reference(route: Route) -> Mechanism | None:
+    return None if route.root.name else Mechanism("lost_reference")
+
+
+def _library_object(route: Route) -> Mechanism | None:
+    holders = [step.of for step in route.steps[: route.grows] if step.of is not None]
+    if route.root.owner != USER or route.owner != LIBRARY or not holders or any(map(is_code, holders)):
+        return None
+    return Mechanism("library_object", f"it grows inside a library's {name_of(type(holders[-1]))}")
+
+
+# The first that applies decides the remedy.
+_ROWS = (
+    _cache,
+    _mock,
+    _figure,
+    _hook,
+    _thread,
+    _exception,
+    _suspended,
+    _log_handler,
+    _callback,
+    _compiled,
+    _test_instance,
+    _pytest_node,
+    _lost_reference,
+    _graph,
+    _view,
+    _library_object,
+)
+
+
+def recognise(route: Route) -> Mechanism:
+    return next(filter(None, (row(route) for row in _ROWS)), Mechanism(None))
