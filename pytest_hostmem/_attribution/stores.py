@@ -36,7 +36,7 @@ _REGISTERING = {
 class _Action(NamedTuple):
     """Something that a statement does."""
 
-    verb: str  # adds, binds or calls
+    verb: str  # adds, binds (an attribute), assigns (a local), defines (a global), calls or raises
     name: str  # of the variable or attribute; for a call, the dotted name of what is called
     file: str
     line: int
@@ -99,14 +99,19 @@ class StoreFinder:
 def _wanted(holder: Holder) -> Iterator[tuple[str, str]]:
     """What the statement does, and a pattern for the name. The best evidence comes first."""
     mechanism = holder.mechanism or ""
-    names = re.findall(r"\w+", re.sub(r"\[[^]]*\]|\(.*\)|` in \w+", "", holder.group))
+    names = re.findall(r"\w+", re.sub(r"\[[^]]*\]|\(.*\)|` in \w+|\.__traceback__", "", holder.group))
     registry = (holder.note or "").rpartition(" ")[2] if mechanism.endswith("callback") else mechanism
+    variable = re.search(r"`(\w+)`", holder.note or "")  # a closure's, or an argument with a default
     if registry in _REGISTERING:
         yield "calls", _REGISTERING[registry]
     elif mechanism in ("cache", "method_cache"):
         yield "calls", names[-1]
     elif mechanism == "mock":
         yield "calls", rf"{names[-1]}(\.(?!reset_mock|assert_)\w+)*"
+    elif mechanism == "lasting_exception":
+        yield "raises", r"\w+" if "(its parameters)" in holder.group else names[-1]
+    elif variable and holder.group.endswith((".cell_contents", "]")) and "__" in holder.group:
+        yield "adds", f"_?{variable[1]}"
     elif mechanism == "raises":
         yield "defines", names[-1]
     elif names and (holder.owner == "user" or mechanism in ("library_object", "pytest_node")):
@@ -175,6 +180,8 @@ def _actions(file: str, block: ast.AST, function: Function | None) -> Iterator[_
 def _effects(
     statement: ast.stmt, parts: list[ast.AST], mentions: frozenset[str], *, is_local: bool
 ) -> Iterator[tuple[str, str | None, int]]:
+    if isinstance(statement, ast.Raise) and statement.exc:
+        yield "raises", _name_of(statement.exc), statement.lineno
     for part in parts:
         if isinstance(part, ast.Call) and (is_local or isinstance(statement, ast.Assign)):
             yield "calls", _dotted(part.func), part.lineno

@@ -195,7 +195,12 @@ class CauseFinder:
     def _search_near(self) -> None:
         if shares := self._open_blocks():
             self._searched = "user"
-            self._note(self._tools.blocks.near(shares, self._history.hints, self._leftovers.warnings))
+            found = self._tools.blocks.near(shares, self._history.hints, self._leftovers.warnings)
+            # What a full search showed for the same stack is better evidence than a long way through native memory.
+            known = {block.address for s in shares if s.stack in self._tools.known for block in s.blocks}
+            for address in found.doubtful & known:
+                del found.holders[address]
+            self._note(found)
 
     def _note(self, found: Found) -> None:
         labels = {id(holder): _held_by(holder) for holder in found.holders.values()}

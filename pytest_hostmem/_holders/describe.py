@@ -108,6 +108,7 @@ class Describer:
 
 def _as_written(objects: list[object], steps: list[Step]) -> list[Step]:
     """The path ends where a person would stop following it."""
+    steps = _with_parameters_named(steps)
     for index, (value, step) in enumerate(zip(objects, steps, strict=False)):
         if is_cache(value):
             return [*steps[:index], Step(" (its lru_cache)", is_entry=True)]
@@ -116,7 +117,18 @@ def _as_written(objects: list[object], steps: list[Step]) -> list[Step]:
             return [*steps[:at], Step(" (its recorded calls)", is_entry=True)]
         if is_named(value, "_pytest.AbstractRaises", "_pytest.RaisesContext"):
             return [*steps[:index], Step(".excinfo")]
+        if step.attribute == "__traceback__" and not any(each.is_entry for each in steps):
+            return steps[: index + 1]  # it is raised again and again, so the rest differs from case to case
     return steps
+
+
+def _with_parameters_named(steps: list[Step]) -> list[Step]:
+    """For `.pytestmark[0].args[1]`."""
+    start = next((index for index, step in enumerate(steps) if step.attribute == "pytestmark"), None)
+    end = next((index + 2 for index, step in enumerate(steps) if step.attribute == "args"), 0)
+    if start is None or not start < end <= len(steps) or not is_named(steps[end - 2].of, "_pytest.Mark"):
+        return steps
+    return [*steps[:start], Step(" (its parameters)"), *[Step()] * (end - start - 1), *steps[end:]]
 
 
 def _places_that_can_grow(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .._inspection import is_a
 from .._model.sizes import format_size
-from .buffers import Look
+from .buffers import Look, contents, reader_for
 from .classes import attributes, is_named, module_of, name_of
 from .owners import LIBRARY, PYTEST, USER, function_in, is_code
 from .paths import Step
@@ -42,6 +42,10 @@ class Route(NamedTuple):
 
     def first(self, test: Callable[[object], bool]) -> int | None:
         return next((index for index, value in enumerate(self.objects) if test(value)), None)
+
+    def lists(self, value: object) -> bool:
+        """Whether the user's own container has it, or what wraps it, as an entry."""
+        return self.owner == USER and any(each is value for each in self.objects[self.grows :][:3])
 
     def has(self, *classes: str) -> bool:
         return any(is_named(value, *classes) for value in self.objects)
@@ -123,14 +127,14 @@ def _thread(route: Route) -> Mechanism | None:
     if not any(thread is running for running in threading.enumerate()) or route.root.is_lasting:
         return None
     assert isinstance(thread, threading.Thread)
-    is_listed = route.root.thread is None and route.owner == USER
+    is_listed = route.root.thread is None and route.lists(thread)
     return Mechanism("thread", shown_as=None if is_listed else f"a thread that runs {target_of(thread)}")
 
 
 def _suspended(route: Route) -> Mechanism | None:
     for value in route.objects[route.grows :]:
         if is_a(value, types.CoroutineType):
-            shown_as = None if route.owner == USER else f"a pending task that runs {value.__qualname__}"
+            shown_as = None if route.lists(value) else f"a pending task that runs {value.__qualname__}"
             return Mechanism("task", shown_as=shown_as)
         if is_a(value, types.GeneratorType | types.AsyncGeneratorType):
             return Mechanism("generator")
@@ -138,11 +142,45 @@ def _suspended(route: Route) -> Mechanism | None:
 
 
 def _exception(route: Route) -> Mechanism | None:
-    if not any(is_a(value, types.TracebackType) for value in route.objects[route.grows :]):
+    index = route.first(lambda value: is_a(value, types.TracebackType))
+    if index is None or (index < route.grows and any(step.is_entry for step in route.steps[route.grows :])):
         return None
     if route.has("_pytest.AbstractRaises", "_pytest.RaisesContext"):
         return Mechanism("raises", "a pytest.raises object keeps its exception's traceback")
-    return None if route.root.owner == PYTEST else Mechanism("traceback")
+    if route.root.owner == PYTEST:
+        return None
+    is_collected = any(step.is_entry for step in route.steps[:index]) and not route.has("_pytest.Mark")
+    return Mechanism("traceback" if is_collected or not route.root.name else "lasting_exception")
+
+
+# What outlives its use by accident
+
+
+def _default_argument(route: Route) -> Mechanism | None:
+    for index, step in enumerate(route.steps[: route.grows]):
+        if step.attribute == "__defaults__" and is_a(step.of, types.FunctionType) and route.owner == USER:
+            code, defaults = step.of.__code__, step.of.__defaults__ or ()
+            names = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
+            by_value = dict(zip(map(id, defaults), names, strict=False))
+            return Mechanism("default", f"the default of `{by_value.get(id(route.objects[index + 2]))}`")
+    return None
+
+
+def _weak_keys(route: Route) -> Mechanism | None:
+    is_weak = route.grows and is_named(route.steps[route.grows - 1].of, "weakref.WeakKeyDictionary")
+    return Mechanism("weak_keys") if is_weak and route.owner == USER else None
+
+
+def _array_cycle(route: Route) -> Mechanism | None:
+    """The collector cannot see into an array of objects."""
+    for value in () if route.root.name else route.objects:
+        for name, array in list(attributes(value).items()):
+            reader = reader_for(type(array)) if is_named(array, "numpy.ndarray") else None
+            if reader and any(each is route.objects[0] for each in contents(array, reader)[1]):
+                return Mechanism(
+                    "array_cycle", shown_as=f"a cycle through the array {name_of(type(value))}.{name}"
+                )
+    return None
 
 
 # What pytest keeps
@@ -156,8 +194,9 @@ def _pytest_node(route: Route) -> Mechanism | None:
     """An array on one of pytest's objects is the user's doing. Text there is pytest's own."""
     is_added = route.root.name.startswith("request.") and route.root.owner == USER
     is_parameter = any(is_named(value, "_pytest.Mark") for value in route.objects)
-    is_users = is_added or is_parameter or (route.owner == PYTEST and route.look is not None)
-    return Mechanism("pytest_node") if is_users else None
+    is_users = is_added or is_parameter or (route.root.name.startswith("request.") and route.look is not None)
+    is_on_fixture = route.root.owner == USER and route.owner == PYTEST and route.look is not None
+    return Mechanism("pytest_node") if is_users or is_on_fixture else None
 
 
 # A small tensor that holds much
@@ -202,6 +241,9 @@ _ROWS = (
     _compiled,
     _test_instance,
     _pytest_node,
+    _default_argument,
+    _weak_keys,
+    _array_cycle,
     _lost_reference,
     _graph,
     _view,

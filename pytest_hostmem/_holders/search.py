@@ -39,6 +39,7 @@ class Found(NamedTuple):
     holders: dict[int, Holder]  # by the block's address; with no bytes
     roots: list[str]  # the modules in which they were found
     obstacle: str | None = None  # why the search did not finish
+    doubtful: frozenset[int] = frozenset()  # reached by so many native pointers that one may be stale
 
 
 class _Tier(NamedTuple):
@@ -68,7 +69,8 @@ class BlockSearch:
         tiers = [
             _Tier(self._of_user([name for name in hints if name in users] or users)),
             _Tier(self._of_user(users)),
-            _Tier([*registries(), *roots.of_threads()]),
+            _Tier(list(registries()), _LIBRARIES_HOPS),
+            _Tier(roots.of_threads()),
             _Tier(roots.of_modules(name for name in hints if name not in users), _LIBRARIES_HOPS),
             _Tier([Root("its recorded warnings", warnings, PYTEST)] if warnings else []),
         ]
@@ -78,7 +80,8 @@ class BlockSearch:
         roots, blocks = self._roots, _blocks_of(shares)
         tiers = [
             _Tier(self._of_user(roots.user_modules())),
-            _Tier([*registries(), *roots.of_threads()]),
+            _Tier(list(registries()), _LIBRARIES_HOPS),
+            _Tier(roots.of_threads()),
             _Tier(roots.of_modules(roots.library_modules()), _LIBRARIES_HOPS),
             _Tier(roots.of_pytest, _LIBRARIES_HOPS, heeds_stops=False),
         ]
@@ -122,9 +125,9 @@ class BlockSearch:
             holders |= dict.fromkeys((each.block.address for each in group), holder)
         found_in = (group[0].root for group in largest[:_MOST_HOLDERS])
         modules = [root.name for root in found_in if root and root.is_module]
-        return Found(
-            holders, modules, None if is_finished else "there are too many objects to search them all"
-        )
+        far = (block for block, path in zip(blocks, paths, strict=True) if path and path[1] > _LIBRARIES_HOPS)
+        obstacle = None if is_finished else "there are too many objects to search them all"
+        return Found(holders, modules, obstacle, frozenset(block.address for block in far))
 
     def _chain_of(self, group: list[_Reached], paths: list[tuple[list[object], int] | None]) -> Chain:
         """The one to the largest block."""

@@ -13,6 +13,9 @@ enum { WORDS_AT_ONCE = 512, UNKNOWN_SIZE = 192, WORK_OF_A_READ = 16, LONGEST_MAR
  * object only pointers to the start of a block are believed. Within them lie views, and the insides of arenas. */
 enum { CLOSE = 2, EASILY_HIT = 64 * KiB, LONGEST_HEADER = 256 };
 
+/* One stale pointer can lead on to the whole heap. An autograd graph has a few blocks for each operation. */
+enum { FAR = 8, MOST_FAR_BLOCKS = 100000 };
+
 typedef struct {
     uintptr_t pointer;
     uint32_t owner, hops;
@@ -67,14 +70,16 @@ void targets_queue_pointer(Targets *targets, uintptr_t pointer, uint32_t owner, 
 }
 
 /* glibc keeps a block's size before it, and whether it is in use in the next block's. 0 if it is no block's start. */
-static size_t size_in_glibc(uintptr_t start, uintptr_t header) {
+static size_t size_in_glibc(Targets *targets, uintptr_t start, uintptr_t header) {
     enum { PREVIOUS_IN_USE = 1, IS_MAPPED = 2, FLAGS = 15, SMALLEST = 32 };
-    uintptr_t size = header & ~(uintptr_t)FLAGS, next = 0;
-    if (header & 8 || size < SMALLEST || size >> 40)
+    const Range *heap = range_with(targets->heaps, targets->heap_count, start);
+    uintptr_t size = header & ~(uintptr_t)FLAGS, room = heap == NULL ? 0 : heap->address + heap->size - start + 16, next = 0;
+    if (header & 8 || size < SMALLEST || size > room)
         return 0;
     if (header & IS_MAPPED)
-        return size % 4096 == 0 ? size - 16 : 0;
-    return peek(&next, start + size - 8, sizeof next) && next & PREVIOUS_IN_USE && !(next >> 40) && next >= SMALLEST ? size - 8 : 0;
+        return (start - 16 + size) % 4096 == 0 ? size - 16 : 0;
+    bool is_in_use = peek(&next, start + size - 8, sizeof next) && (next & (PREVIOUS_IN_USE | IS_MAPPED | 8)) == PREVIOUS_IN_USE;
+    return is_in_use && next >= SMALLEST && !(next >> 40) ? size - 8 : 0;
 }
 
 static size_t size_behind(Targets *targets, uintptr_t pointer, bool is_close) {
@@ -87,13 +92,19 @@ static size_t size_behind(Targets *targets, uintptr_t pointer, bool is_close) {
     if (!targets->is_glibc)
         return UNKNOWN_SIZE;
     size_t prefix = pointer % 16; /* SQLite and others put a word of their own first */
-    size = size_in_glibc(pointer - prefix, words[prefix == 0]);
+    size = size_in_glibc(targets, pointer - prefix, words[prefix == 0]);
     return size > prefix ? size - prefix : is_close ? UNKNOWN_SIZE : 0;
 }
 
 static bool is_believed(Targets *targets, const Claim *claim, uintptr_t pointer, uint32_t hops) {
     const Range *range = &targets->ranges[claim - ITEMS(targets->claims, Claim)];
     return hops <= CLOSE || range->size < EASILY_HIT || pointer - range->address <= LONGEST_HEADER;
+}
+
+/* Any word can pass for the header of a huge block, and the same pages would be read from each such word. */
+static bool is_new_page(Targets *targets, uintptr_t address) {
+    uint64_t key = address | 4095; /* no pointer that is followed is odd */
+    return map_get(&targets->followed, key) == 0 && map_put(&targets->followed, key, 1);
 }
 
 static void follow(Targets *targets, Pending from, uint32_t most_hops) {
@@ -119,11 +130,16 @@ static void follow(Targets *targets, Pending from, uint32_t most_hops) {
         targets->work_left -= (int64_t)(WORK_OF_A_READ + count / 8);
         from.pointer += count * sizeof *words;
         left -= count;
+        has_pointers = has_pointers && (left == 0 || is_new_page(targets, from.pointer));
     }
 }
 
 void targets_follow_pointers(Targets *targets, uint32_t most_hops) {
-    for (size_t next = 0; next < COUNT(targets->pending, Pending) && targets->unclaimed > 0 && targets->work_left > 0; next++)
+    for (size_t next = 0, far = 0; next < COUNT(targets->pending, Pending) && far < MOST_FAR_BLOCKS; next++) {
+        if (targets->unclaimed == 0 || targets->work_left <= 0)
+            break;
+        far += ITEMS(targets->pending, Pending)[next].hops > FAR;
         follow(targets, ITEMS(targets->pending, Pending)[next], most_hops);
+    }
     targets->pending.used = 0;
 }

@@ -37,6 +37,24 @@ static bool is_among(PyTypeObject *type, PyTypeObject *const *bases, size_t coun
     return false;
 }
 
+/* Their buffers are not cleared, so what looks like a pointer there is a stale one. */
+static bool holds_only_data(const PyTypeObject *type) {
+    for (; type != NULL; type = type->tp_base)
+        if (strncmp(type->tp_name, "_io.", 4) == 0 || strcmp(type->tp_name, "collections.deque") == 0)
+            return true;
+    return false;
+}
+
+/* A traceback's frames lead up to pytest's own, and from there everywhere. */
+static bool is_runners_frame(PyObject *object) {
+    if (!PyFrame_Check(object))
+        return false;
+    PyCodeObject *code = PyFrame_GetCode((PyFrameObject *)object);
+    const char *file = PyUnicode_IS_ASCII(code->co_filename) ? PyUnicode_DATA(code->co_filename) : "";
+    Py_DECREF(code);
+    return strstr(file, "/_pytest/") != NULL || strstr(file, "/pluggy/") != NULL;
+}
+
 static uint32_t traits_of(Walk *walk, PyTypeObject *type) {
     uint32_t traits = map_get(&walk->types, (uintptr_t)type);
     if (traits != 0)
@@ -55,7 +73,7 @@ static uint32_t traits_of(Walk *walk, PyTypeObject *type) {
         traits |= IS_CLOSED | OWNS_NOTHING;
     else if (is_among(type, plain, Py_ARRAY_LENGTH(plain)) || type->tp_basicsize <= (Py_ssize_t)sizeof(PyObject))
         traits |= OWNS_NOTHING;
-    else if (!is_among(type, with_storage, Py_ARRAY_LENGTH(with_storage)) && strcmp(type->tp_name, "collections.deque") != 0)
+    else if (!is_among(type, with_storage, Py_ARRAY_LENGTH(with_storage)) && !holds_only_data(type))
         traits |= IS_EXTENSION;
     map_put(&walk->types, (uintptr_t)type, traits);
     return traits;
@@ -117,8 +135,8 @@ static int visit(PyObject *child, void *argument) {
         return 1;
     uint32_t traits = traits_of(walk, Py_TYPE(child));
     bool has_children = PyObject_IS_GC(child) && !(traits & IS_CLOSED);
-    if ((walk->heeds_stops && traits & IS_STOP) || (walk->is_flat && has_children && PyObject_GC_IsTracked(child)) ||
-        child == (PyObject *)Py_TYPE(node(walk, walk->current)->object))
+    if ((walk->heeds_stops && (traits & IS_STOP || is_runners_frame(child))) ||
+        (walk->is_flat && has_children && PyObject_GC_IsTracked(child)) || child == (PyObject *)Py_TYPE(node(walk, walk->current)->object))
         return 0;
     /* Most objects are numbers or text, or have one reference and so one path. Neither needs remembering. */
     if (!has_children && traits & OWNS_NOTHING && targets_hit(&walk->targets, (uintptr_t)child) == NULL)
@@ -144,14 +162,19 @@ static void enter_nodes_from(Walk *walk, uint32_t first) {
     }
 }
 
-static void walk_from(Walk *walk, PyObject *roots, uint32_t most_hops) {
+static void walk_from(Walk *walk, PyObject *roots, uint32_t most_hops, int64_t work) {
     uint32_t first = (uint32_t)COUNT(walk->nodes, Node) + 1;
     for (Py_ssize_t index = 0; index < PyList_GET_SIZE(roots); index++) {
         map_put(&walk->seen, (uintptr_t)PyList_GET_ITEM(roots, index), 1);
         add_node(walk, PyList_GET_ITEM(roots, index), 0);
     }
+    /* Each part of each tier has the whole allowance, so that a large one does not starve the rest. */
+    walk->targets.work_left = work;
     enter_nodes_from(walk, first);
+    walk->ran_out |= walk->targets.work_left <= 0;
+    walk->targets.work_left = work;
     targets_follow_pointers(&walk->targets, most_hops);
+    walk->ran_out |= walk->targets.work_left <= 0;
 }
 
 /* Keeps the nodes of only those roots that led somewhere, so that millions of objects take no memory. */
@@ -207,7 +230,7 @@ static PyObject *all_paths(Walk *walk) {
 }
 
 static bool walk_tiers(Walk *walk, PyObject *tiers) {
-    int64_t work = walk->targets.work_left; /* for each tier, so that a large one does not starve the rest */
+    int64_t work = walk->targets.work_left;
     fence_modules(walk);
     for (Py_ssize_t index = 0; index < PyList_GET_SIZE(tiers) && walk->targets.unclaimed > 0; index++) {
         PyObject *roots;
@@ -216,9 +239,7 @@ static bool walk_tiers(Walk *walk, PyObject *tiers) {
         if (!PyArg_ParseTuple(PyList_GET_ITEM(tiers, index), "O!Ip", &PyList_Type, &roots, &most_hops, &heeds_stops))
             return false;
         walk->heeds_stops = heeds_stops;
-        walk->targets.work_left = work;
-        walk_from(walk, roots, most_hops);
-        walk->ran_out |= walk->targets.work_left <= 0;
+        walk_from(walk, roots, most_hops, work);
     }
     return true;
 }

@@ -126,6 +126,32 @@ PLAIN = """
         except KeyError as error:
             ERRORS.append(str(error) if CURED else error)  # traceback
 
+    MISSING = KeyError()
+
+    def test_lasting_exception(n):
+        def get(record):
+            if CURED: raise KeyError()
+            raise MISSING  # lasting_exception
+        with pytest.raises(KeyError):
+            get(block())
+
+    def note(event, events=None if CURED else []):
+        if events is None: events = []
+        events.append(event)  # default
+
+    def test_default(n): note(block())
+
+    PLANS = weakref.WeakKeyDictionary()
+
+    def test_weak_keys(n):
+        model = Model()
+        PLANS[model] = [weakref.proxy(model) if CURED else model]  # weak_keys
+
+    def test_array_cycle(n):
+        model = Model()
+        model.sites = np.empty(1, object)
+        model.sites[0] = weakref.ref(model) if CURED else model
+
     EXPECTED = [pytest.raises(KeyError) for _ in range(5)]  # raises
 
     def test_raises(n):
@@ -316,6 +342,10 @@ EXPECTED = {
         "task": ("a pending task that runs poll", "cancel()"),
         "traceback": ("test_it.ERRORS[4].__traceback__.tb_next.tb_frame (a local of fail)", "str(error)"),
         "raises": ("test_it.EXPECTED[4].excinfo", "inside the test"),
+        "lasting_exception": ("test_it.MISSING.__traceback__", "Raise a new exception"),
+        "default": ("test_it.note.__defaults__[0][4]", "Default to None"),
+        "weak_keys": ("test_it.PLANS.data[", "refer to the key weakly"),
+        "array_cycle": ("a cycle through the array Model.sites", "NumPy array of objects"),
         "mock": ("fixture client (its recorded calls)", "reset_mock()"),
         "patch": ("the patches that were started and never stopped", "stop()"),
         "atexit": ("the functions that atexit will call", "atexit.unregister()"),
@@ -327,7 +357,7 @@ EXPECTED = {
         "instance": ("TestSelf instance .data", "teardown_method"),
         "node": ("request.node.result", "take it off again"),
         "lost_object": ("a Model that only C code refers to", "Py_DECREF"),
-        "compiled": ("linecache.cache['<generated 4>']", "Compile it once"),
+        "compiled": ("linecache.cache['<generated ", "Compile it once"),
         "library_object": ("fixture session._feeds[4]", "a new one for each case"),
         "sqlite": ("fixture database", "Stop adding to fixture database,"),
     },

@@ -50,6 +50,21 @@ _BY_MECHANISM: dict[str | None, Cure] = {
         "An exception keeps its traceback, and so every local of its frames. "
         "Keep str(error), or error.with_traceback(None)."
     ),
+    "lasting_exception": Cure(
+        "This exception outlives its test, and keeps every local of the frames that each `raise` passed through. "
+        "Raise a new exception each time, and do not keep it."
+    ),
+    "default": Cure(
+        "A default value is made once, and shared by every call. Default to None, and make the value in the function."
+    ),
+    "weak_keys": Cure(
+        "An entry stays while anything refers to its key, also its own value. "
+        "Have the value refer to the key weakly (weakref.proxy), or delete the entry in teardown."
+    ),
+    "array_cycle": Cure(
+        "The collector cannot see into a NumPy array of objects, so a cycle through one is never freed. "
+        "Use a list, or make the reference back a weak one."
+    ),
     "raises": Cure(
         "A pytest.raises object keeps the exception and every local of its frames. "
         "Parametrize with the exception's type, and build pytest.raises inside the test."

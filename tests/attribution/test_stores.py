@@ -1,0 +1,54 @@
+"""The storing line is the right one, or there is none."""
+
+import textwrap
+
+import pytest
+
+from pytest_hostmem._attribution.stores import StoreFinder
+from pytest_hostmem._host.ownership import Ownership
+from pytest_hostmem._model.records import Holder
+from pytest_hostmem._model.stack import Frame
+
+# `made` marks the allocating line, if it is known, and `stored` the answer.
+SOURCES = {
+    "the test's own and not another's": """
+        def test_other(): KEPT.append(1)
+        def test_it(): KEPT.append(2)  # stored
+    """,
+    "only another test's": """
+        def test_other(): KEPT.append(1)
+        def test_it(): keep(KEPT, make())  # made
+    """,
+    "the one that reads what was made": """
+        def test_it():
+            KEPT["name"] = "x"
+            out = make()  # made
+            KEPT["out"] = out  # stored
+    """,
+    "the helper that the test calls": """
+        def unused(value): KEPT.append(value)
+        def keep(value): KEPT.setdefault(1, []).append(value)  # stored
+        def test_it(): keep(make())  # made
+    """,
+    "two that are as likely": """
+        def test_it():
+            KEPT.append(first())
+            KEPT.append(second())
+    """,
+    "not what ran on import": """
+        KEPT["first"] = 1
+        def test_it(): keep(make())  # made
+    """,
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_among_several_lines(tmp_path, name):
+    file = tmp_path / "test_a.py"
+    file.write_text(textwrap.dedent(SOURCES[name]))
+    marked = {line.rpartition("# ")[2]: number for number, line in enumerate(SOURCES[name].split("\n"), 1)}
+    frames = (Frame(str(file), "test_it", marked["made"]),) if "made" in marked else ()
+    holder = Holder("test_a.KEPT[3]", "test_a.KEPT", 0, steps=("test_a.KEPT", "[3]"))
+    finder = StoreFinder(Ownership(str(tmp_path)), lambda: [str(file)])
+    place = finder.find(holder, frames, "test_a.py::test_it")
+    assert (place and place.line) == marked.get("stored")
