@@ -159,6 +159,12 @@ CURES = {
     "task": "cancel()",
     "lost_reference": "Py_DECREF",
     "compiled": "Compile it once",
+    "patch": "stop()",
+    "lasting_exception": "Raise a new exception",
+    "default": "Default to None",
+    "weak_keys": "weakref.proxy",
+    "array_cycle": "Use a list",
+    "library_object": "a new one for each case",
     None: "Stop adding to m.CACHE",
 }
 
