@@ -4,13 +4,14 @@ import shutil
 import sys
 
 import pytest
-from harness import ROOT, mib
+from harness import ROOT, mib, needs_tool
 
 FAULTS = {
     "all_gather/test_ccl.py": "Compare in chunks: pytest_hostmem.compare.assert_pcc",
     "all_gather/test_ccl_torch.py": "the expected 160 MiB (allowed: 216 MiB)",
     "creep": "a view of 8 KiB keeps all 16 MiB alive",
     "cycles": "a cycle of Layer",
+    "program_cache": "device::compile_scale (libruntime.so)",
     "staging": "Allocate 24 MiB once",
 }
 
@@ -19,6 +20,8 @@ FAULTS = {
 def test_the_fault_and_the_fix(suite, example):
     if "torch" in example:
         pytest.importorskip("torch")
+    if example == "program_cache":
+        needs_tool(shutil.which("c++"), "a C++ compiler")
     shutil.copytree(ROOT / "examples", suite.path, dirs_exist_ok=True)
     faulty, fixed = suite.measure(example), suite.measure(example, env={"FIX": "1"})
     assert (faulty.code, FAULTS[example] in faulty.out) == (1, True), faulty.out
