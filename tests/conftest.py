@@ -9,3 +9,11 @@ from harness import Suite  # noqa: E402
 def suite(tmp_path):
     """An empty project folder in which real pytest processes run."""
     return Suite(tmp_path)
+
+
+def pytest_itemcollected(item):
+    """A fixture that makes a folder of its own does so to share a build or a run among several tests."""
+    fixtures = item._fixtureinfo.name2fixturedefs
+    sharing = {name for name, (*_, fixture) in fixtures.items() if "tmp_path_factory" in fixture.argnames}
+    if sharing - {"tmp_path"} or {"suite", "browser"} & fixtures.keys():
+        item.add_marker("slow")
