@@ -27,6 +27,7 @@ _PLUMBING = globs("""
     *_call_impl* *wrapper *wrapped *wrapped_* *.inner inner *.decorate_* *.decorated *.<locals>.fn *.<locals>.func
     *<listcomp> *<genexpr> *<dictcomp> *<lambda> _wrapfunc _wrapit _wrapreduction _fn *.apply handle_torch_function
     OpOverload*.__call__ *CheckpointingLayer.__call__ Sequential.forward _engine_run_backward *.__torch_function__
+    Module.__call__ Layer.__call__
 """)
 
 # Libraries and native functions that only allocate for their caller.

@@ -236,3 +236,22 @@ def test_settling_can_be_switched_off(suite):
     assert [(test["peak"], test["lower_bound"]) for test in result.tests] == [(mib(8, within=1), None)] * 3
     untracked = suite.measure("-o", "hostmem_settle=false", "--hostmem-trace=off")
     assert {test["lower_bound"] for test in untracked.tests} == {"settling is switched off"}
+
+
+def test_a_kept_sqlite_database_is_not_warm_up(suite):
+    suite.write("""
+        KEPT = []
+
+        @pytest.mark.hostmem(retained="10 MiB")
+        @pytest.mark.parametrize("keeps", [True, False])
+        def test_database(keeps):
+            import sqlite3
+
+            database = sqlite3.connect(":memory:")
+            database.execute("create table rows (data)")
+            database.executemany("insert into rows values (zeroblob(4000))", [()] * 12_000)
+            KEPT.append(database) if keeps else database.close()
+    """)
+    kept, closed = suite.measure().tests
+    assert (kept["over_budget"], closed["over_budget"]) == (True, False)
+    assert (kept["retained"], kept["warmup"]) == (about(50 * MiB), mib(0))
