@@ -1,4 +1,4 @@
-"""What the plugin costs on a GPU, as ratios to plain pytest. Needs torch for CUDA; CuPy is optional.
+"""What the plugin costs on a GPU, as ratios to plain pytest. Needs torch for CUDA and transformers; CuPy is optional.
 
     python benchmarks/cuda.py [ROUNDS]
 
@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from launch import header, row
@@ -18,6 +19,8 @@ from launch import header, row
 MODES = {"plain": [], "--hostmem": ["--hostmem"], "--hostmem-cuda": ["--hostmem-cuda"]}
 TARGETS = {"small torch kernel launches": 1.05, "torch .item()": 1.25}  # for --hostmem-cuda
 TURNS = 15
+GPT2_SWEEP = Path(__file__).with_name("gpt2_sweep.py")
+SWEEP_TARGET = 1.15
 
 LOOPS = """
 import os, sys, time
@@ -39,6 +42,10 @@ def test_start():
 def test_launches():
     tensor = torch.ones(1024, device="cuda")
     take_turns("small torch kernel launches", lambda: tensor.add_(1), 10_000)
+
+def test_allocating_launches():
+    tensor = torch.ones(1024, device="cuda")
+    take_turns("the same, each with a new tensor", lambda: tensor + 1, 10_000)
 
 def test_item():
     take_turns("torch .item()", torch.ones(1, device="cuda").item, 6_000)
@@ -94,6 +101,32 @@ def one_round(folder: Path) -> dict[str, dict[str, float]]:
     return medians
 
 
+def model_sweep(rounds: int) -> None:
+    """Whole runs, in turn."""
+    ratios, plain = [], []
+    for _ in range(rounds):
+        seconds = []
+        for options in ([], ["--hostmem-strict"]):
+            began = time.perf_counter()
+            command = [sys.executable, "-m", "pytest", "-q", "-p", "hostmem", *options, GPT2_SWEEP]
+            environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+            subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)  # and no finding
+            seconds.append(time.perf_counter() - began)
+        plain.append(seconds[0])
+        ratios.append(seconds[1] / seconds[0])
+    ratio = statistics.median(ratios)
+    header("A whole run on the GPU", "Suite", "Plain", "--hostmem", "Target", "")
+    measured = f"{ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    verdict = "met" if ratio <= SWEEP_TARGET else "MISSED"
+    row(
+        "70 tests of a small GPT-2",
+        f"{statistics.median(plain):.1f} s",
+        measured,
+        f"{SWEEP_TARGET}x",
+        verdict,
+    )
+
+
 def main(rounds: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         (Path(name) / "test_loops.py").write_text(LOOPS)
@@ -108,6 +141,7 @@ def main(rounds: int) -> None:
         target = TARGETS.get(loop)
         verdict = (f"{target:.2f}x", "met" if ratio <= target else "MISSED") if target else ("", "")
         row(loop, *cells, *verdict)
+    model_sweep(min(rounds, 3))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 
 from .._attribution.attributor import Attributor
@@ -12,6 +13,7 @@ from .._model.allocations import LARGE
 from .._model.capture import Capture
 from .._model.place import Site
 from .._model.records import Regrowth, Resident, TestRecord
+from .devices import device_sites, without_evidence
 from .kept import count_kept, explain_kept
 from .live_set import highest_by
 from .peak import Peak, find_peak
@@ -24,7 +26,12 @@ OptionalStep = Callable[..., AbstractContextManager[None]]
 
 def needs_attribution(capture: Capture) -> bool:
     has_shares = capture.remains and any(any(share.stack) for share in capture.remains.shares)
-    return bool(capture.rise >= 4 * LARGE or (capture.log and capture.log.allocations) or has_shares)
+    return bool(
+        capture.rise >= 4 * LARGE
+        or (capture.log and capture.log.allocations)
+        or has_shares
+        or capture.device.evidence
+    )
 
 
 def analyse(
@@ -42,6 +49,7 @@ def analyse(
     warmup = sum(stayed.warmup.values()) if stayed else 0
     peak = _unattributed_peak(capture, warmup)
     regrown: tuple[Regrowth, ...] | None = None if log is None else ()
+    on_device, usage = without_evidence(capture.device), capture.device.usage
     if needs_attribution(capture):
         maker = SiteMaker(symbols, blank.keywords.get("factors", {}))
         attributor.add_readbacks(capture.device.readbacks)
@@ -54,6 +62,10 @@ def analyse(
         if stayed and remains:
             with optional():
                 stayed = explain_kept(stayed, capture, remains, attributor, maker)
+        if capture.device.evidence and usage:
+            with optional():
+                on_device = device_sites(capture.device, capture.device.evidence, attributor, maker)
+                usage = replace(usage, kept_sites=on_device.gpu_kept)
     dropped = capture.dropped + (log.dropped_moments + log.dropped_events + log.dropped_stacks if log else 0)
     if dropped:
         bounds |= _for_lack_of_room(capture)
@@ -88,10 +100,12 @@ def analyse(
         timeline=capture.timeline,
         kept=kept,
         kept_sites=stayed.sites if stayed else (),
-        holders=stayed.holders if stayed else (),
+        holders=on_device.located(stayed.holders) if stayed else (),
         regrowths=regrown,
         segments=capture.outside.segments,
-        device=capture.device.usage,
+        device=usage,
+        gpu_sites=on_device.gpu,
+        pinned_sites=on_device.pinned if capture.device.pinned_peak else None,
         dropped=dropped,
     )
 

@@ -46,7 +46,7 @@ def regrowths(events: Iterable[BlockEvent], attributor: Attributor) -> tuple[Reg
             frame := attributor.user_frame(stack.frames)
         ):
             # Not by offset, which changes once Python 3.11 has specialised the call.
-            call = tuple(each._replace(offset=-1) for each in stack.frames[: stack.frames.index(frame) + 1])
+            call = tuple(each[:-1] for each in stack.frames[: stack.frames.index(frame) + 1])
             line = lines.setdefault(call, _Line(stack))
             owners[address] = (line, size)
             replaced, line.freed, line.waiting = line.freed, [], 0

@@ -13,6 +13,7 @@ from .rules import INPUT_FRAMES, READBACK_FRAMES, Rules
 from .steps import Step, StepReader
 
 _MOST_CALLERS = 3
+_MOST_KNOWN = 2048
 
 
 class Attribution(NamedTuple):
@@ -41,17 +42,21 @@ class Attributor:
         self._rules = rules
         self._reader = StepReader(rules)
         self._readbacks: set[Frame | None] = set()
-        self._known: dict[tuple[Frames, tuple[str, ...], bool], Attribution] = {}
+        # By the identity of the stack, which each entry keeps alive: hashing a deep one takes microseconds.
+        self._known: dict[int, tuple[Stack, Attribution]] = {}
+        self._known_in_case: dict[int, tuple[Stack, Attribution]] = {}
 
     def begin_case(self, parameters: Mapping[str, object]) -> None:
         """Call it with no parameters after the case, so that they are not kept."""
         self._reader.begin_case(parameters)
-        self._readbacks, self._known = set(), {}
+        self._readbacks, self._known_in_case = set(), {}
+        if len(self._known) > _MOST_KNOWN:
+            self._known.clear()
 
     def add_readbacks(self, stacks: Iterable[Frames]) -> None:
         """Where the driver really copied from the device, whatever the call is named."""
         if readbacks := set(map(self.user_frame, stacks)) - {None}:
-            self._readbacks, self._known = readbacks, {}
+            self._readbacks, self._known_in_case = readbacks, {}
 
     def user_frame(self, frames: Frames) -> Frame | None:
         """The innermost."""
@@ -76,22 +81,28 @@ class Attributor:
 
     def of(self, stack: Stack) -> Attribution:
         """A stack without a line of the user's goes to the line that the test was running."""
-        is_approximate = bool(stack.running) and self.user_frame(stack.frames) is None
-        key = stack.running if is_approximate else stack.frames, stack.regions, is_approximate
-        if key not in self._known:
-            self._known[key] = self._attribute(*key)
-        if (
-            is_approximate and stack.frames
-        ):  # a worker's own frames say more than those in which the test waited
-            own = [
-                frame for frame in stack.frames if package_of(frame.file) not in ("threading", "concurrent")
-            ]
-            return self._known[key]._replace(
-                frames=tuple(f.function for f in telling_frames(tuple(own), self.ownership))
-            )
-        return self._known[key]
+        known = self._known_in_case.get(id(stack)) or (
+            None if self._readbacks else self._known.get(id(stack))
+        )
+        if known is None:
+            self._reader.depends_on_case = False
+            known = stack, self._of_new(stack)
+            is_general = not (self._reader.depends_on_case or self._readbacks)
+            (self._known if is_general else self._known_in_case)[id(stack)] = known
+        return known[1]
 
-    def _attribute(self, stack: Frames, regions: tuple[str, ...], is_approximate: bool) -> Attribution:
+    def _of_new(self, stack: Stack) -> Attribution:
+        if not stack.running or self.user_frame(stack.frames):
+            return self._attribute(stack.frames, stack.regions, is_approximate=False)
+        found = self._attribute(stack.running, stack.regions, is_approximate=True)
+        # A worker's own frames say more than those in which the test waited.
+        own = tuple(
+            frame for frame in stack.frames if package_of(frame.file) not in ("threading", "concurrent")
+        )
+        names = tuple(frame.function for frame in telling_frames(own, self.ownership))
+        return found._replace(frames=names) if stack.frames else found
+
+    def _attribute(self, stack: Frames, regions: tuple[str, ...], *, is_approximate: bool) -> Attribution:
         frames = self._with_steps(stack)
         written = [index for index, frame in enumerate(frames) if frame.step]
         if not written:

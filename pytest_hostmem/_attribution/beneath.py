@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 import re
 import sys
 from collections.abc import Iterable
@@ -29,6 +30,7 @@ _PLUMBING = globs("""
     OpOverload*.__call__ *CheckpointingLayer.__call__ Sequential.forward _engine_run_backward *.__torch_function__
     Module.__call__ Layer.__call__
 """)
+_is_plumbing = functools.lru_cache(maxsize=4096)(_PLUMBING.match)
 
 # Libraries and native functions that only allocate for their caller.
 _ALLOCATOR_LIBRARIES = globs(
@@ -49,7 +51,7 @@ def telling_frames(frames: Frames, ownership: Ownership) -> Frames:
     telling: list[Frame] = []
     for frame in reversed(frames):
         is_repeat = telling and telling[-1].function == frame.function
-        if not (is_repeat or _PLUMBING.match(frame.function) or ownership.of(frame.file) is Owner.RUNNER):
+        if not (is_repeat or _is_plumbing(frame.function) or ownership.of(frame.file) is Owner.RUNNER):
             telling.append(frame)
     return (*telling[:1], *telling[1:][1 - _MOST_FRAMES :])
 

@@ -78,7 +78,7 @@ class Namespace:
     def _lookup(self, name: str) -> object:
         for node in self._local_nodes():
             if isinstance(node, ast.arg) and node.arg == name:
-                self.used_parameters = True
+                self.used_parameters |= name in self._parameters
                 return self._parameters.get(name, _UNKNOWN)
             if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store):
                 return _UNKNOWN

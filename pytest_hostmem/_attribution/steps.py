@@ -30,6 +30,7 @@ class Step(NamedTuple):
 
 class StepReader:
     def __init__(self, rules: Rules) -> None:
+        self.depends_on_case = False  # set by each step that a parameter decided
         self._rules = rules
         self._parameters: Mapping[str, object] = {}
         self._used_parameters = False
@@ -52,6 +53,7 @@ class StepReader:
                 self._at_line(frame.file, frame.line, key[1]) if frame.column < 0 else self._at_columns(frame)
             )
             (self._steps_of_case if self._used_parameters else self._steps)[key] = step
+        self.depends_on_case |= key in self._steps_of_case
         return step
 
     def _at_columns(self, frame: Frame) -> Step:

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from .._host.ownership import package_of
 from .._model.accuracy import PEAK_ACCURACY
+from .._model.allocations import BlockKind
+from .._model.capture import Share
 from .._model.sizes import KiB, MiB
 from .._model.stack import Stack
 from .attributor import Attributor
@@ -47,9 +49,13 @@ RULES = (
         first_use_only=True,
     ),
     Rule(
+        "CUDA's kernels and plans, which its libraries load or build once for each shape",
+        libraries="libcudnn* libcublasLt* libnvrtc* libnvJitLink* libnvidia-*",
+        functions="cuLibrary* cuKernel* cuModule* cuLaunchKernel* cudnn_frontend::* cublasLtMatmul*",
+    ),
+    Rule(
         CUDA,
-        libraries="libcuda* libcublas* libcudnn* libcufft* libcusolver* libcusparse* libcurand* libnvrtc* "
-        "libnvJitLink* libnvidia-* libnccl* libcupti*",
+        libraries="libcuda* libcublas* libcufft* libcusolver* libcusparse* libcurand* libnccl* libcupti*",
         first_use_only=True,
     ),
 )
@@ -65,16 +71,24 @@ class Warmup:
         self._seen: set[object] = set()
         self._new: set[object] = set()
         self._granted: collections.Counter[str] = collections.Counter()
-        self._has_new_code = False
+        self._new_code = 0
+        self._has_new_code = self._is_tracked = False
         self._small_left = 0
 
-    def begin_window(self, new_code: int) -> None:
+    def begin_window(self, new_code: int, *, is_tracked: bool) -> None:
+        self._new_code, self._is_tracked = new_code, is_tracked
         self._seen |= self._new
         self._new, self._has_new_code, self._small_left = set(), new_code >= _NEW_CODE, PEAK_ACCURACY
 
     def _is_first(self, key: object) -> bool:
         self._new.add(key)
         return key not in self._seen
+
+    def beyond_reach(self, share: Share) -> str | None:
+        """What none of the user's objects can hold, so that no search is needed."""
+        if share.kind is BlockKind.RISE and self._is_tracked and share.bytes <= self._new_code:
+            return "libraries' globals"  # they are read in, and relocated, with the code that uses them
+        return self.by_rule(share.stack) if beyond_the_allocator(share.stack.native, self._symbols) else None
 
     def by_rule(self, stack: Stack) -> str | None:
         user = self._attributor.user_frame(stack.frames)

@@ -116,7 +116,9 @@ class CauseFinder:
                 Share(stock.freed_in_a_pause, BlockKind.HEAP, cause=Cause.LIVE, holder=self._history.holder)
             )
         if stock.freed >= SMALLEST_STEP:
-            tools.census.forget()  # or a holder that fills up again would seem not to have grown
+            tools.census.forget(
+                only_host=True
+            )  # or a holder that fills up again would seem not to have grown
         if stock.unexplained < SMALLEST_STEP or (leftovers.drop_frames and not self._may_settle):
             stock.label(lambda share: {"cause": Cause.PYTEST})
         free = self._settled.free
@@ -150,7 +152,9 @@ class CauseFinder:
         history.keeps_objects = (
             total(s for s in stock.open_shares if s.kind is BlockKind.OBJECT) >= SMALLEST_STEP
         )
-        tools.warmup.begin_window(self._window.curve.last.file - self._window.start.reading.file)
+        new_code = self._window.curve.last.file - self._window.start.reading.file
+        tools.warmup.begin_window(new_code, is_tracked=self._settled.level.tracked is not None)
+        stock.label(lambda share: _as_warmup(tools.warmup.beyond_reach(share)))
         with tools.faults.step(self._why, "unknown"):
             self._search_near()
         if (
@@ -168,7 +172,7 @@ class CauseFinder:
         if self._has(Cause.NATIVE):
             self._searched = "everywhere"
         if self._is_open():
-            stock.label(lambda share: _as_warmup(CUDA if self._window.device.started_cuda() else None))
+            stock.label(lambda share: _as_warmup(CUDA if self._window.device.started_runtime() else None))
             stock.label(lambda share: _as_warmup(tools.warmup.by_rule(share.stack)))
         if self._is_open():
             history.keepers += 1
@@ -234,7 +238,7 @@ class CauseFinder:
             total(filter(has_no_blocks, stock.open_shares)) < SMALLEST_STEP
             and self._on_device < SMALLEST_STEP
         ):
-            census.forget()
+            census.forget(only_host=True)
             return
         if everywhere and is_tracked and self._on_device < SMALLEST_STEP:
             # It takes seconds, and says nothing until it is taken again.

@@ -11,7 +11,8 @@ from .. import _regions
 from .._attribution.attributor import Attributor
 from .._attribution.stores import StoreFinder
 from .._attribution.warmup import Warmup
-from .._devices.meter import DeviceMeter, DeviceWindow
+from .._devices.backend import DeviceWindow
+from .._devices.meter import DeviceMeter
 from .._holders.growth import CensusSearch
 from .._holders.roots import Roots
 from .._holders.search import BlockSearch
@@ -136,7 +137,7 @@ class Meter:
             children = self._outside.children_hold()
         if (request.group or request.ignored_below) and (self.device.is_in_use or not self.tracker.is_on):
             with self._faults.step():
-                self._tools.census.prepare()
+                self._tools.census.prepare(for_host=not self.tracker.is_on)
         memray = self._logs.start_memray(request, unmeasured) if request.group else None
         device = DeviceWindow(0)
         with self._faults.step(unmeasured, "pinned", "gpu"):

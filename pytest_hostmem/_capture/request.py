@@ -6,7 +6,7 @@ from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import Protocol
 
-from .._devices.meter import DeviceNeeds
+from .._devices.backend import DeviceNeeds
 from .._model.stack import Stack
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._devices.meter import DeviceLevels
+from .._devices.backend import DeviceLevels
 from .._host.poller import STEP
 from .._model.records import Sample
 

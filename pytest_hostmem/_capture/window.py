@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from .._devices.meter import DeviceWindow
+from .._devices.backend import DeviceWindow
 from .._host.memray import MemrayTrace
 from .._model.readings import Reading
 from .blind_spots import Reuse

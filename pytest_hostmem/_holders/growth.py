@@ -57,25 +57,29 @@ class CensusSearch:
         self._roots = roots
         self._describer = Describer(roots.ownership)
         self._near: Census | None = None
+        self._knows_host = False
         self._full: tuple[str | None, Census] | None = None  # and the sweep that it is for
         self._suspects: set[str] = set()  # library modules that were found to hold something
 
-    def forget(self) -> None:
+    def forget(self, *, only_host: bool = False) -> None:
         """Something has changed without a census, so the next one has nothing to be compared with."""
-        self._near = None
+        self._knows_host = False
+        if not only_host:
+            self._near = None
 
-    def prepare(self) -> None:
-        self._near = self._near or self._take(everywhere=False)[0]
+    def prepare(self, *, for_host: bool) -> None:
+        if self._near is None or (for_host and not self._knows_host):
+            self._near, self._knows_host = self._take(everywhere=False)[0], True
 
     def grown(self, sweep: str | None, *, everywhere: bool) -> list[Holder] | None:
         """`None` where there was no earlier census. One of every module is compared within its sweep."""
         census, walk = self._take(everywhere=everywhere)
         self._describer.begin_case()
         if not everywhere:
-            earlier, self._near = self._near, census
+            earlier, self._near, knew_host, self._knows_host = self._near, census, self._knows_host, True
             # Without an earlier one the device was not in use, so all that is on it is new.
             holders = self._holders(_grown(earlier or Census({}, census.modules, True), census, walk), walk)
-            return holders if earlier else [holder for holder in holders if holder.memory != "host"] or None
+            return holders if knew_host else [holder for holder in holders if holder.memory != "host"] or None
         earlier, self._full = (
             self._full[1] if self._full and self._full[0] == sweep else None,
             (sweep, census),

@@ -37,6 +37,8 @@ def obstacle() -> str | None:
     tool = next((name for symbol, name in _SANITIZERS.items() if hasattr(everything, symbol)), None)
     if tool or "vgpreload" in os.environ.get("LD_PRELOAD", ""):
         return f"{tool or 'Valgrind'} has replaced malloc"
+    if "NV_TPS_LAUNCH_TOKEN" in os.environ or "NSYS_PROFILING_SESSION_ID" in os.environ:
+        return "Nsight has hooked the loader"
     if sys.version_info >= (3, 15) or "t" in sys.abiflags:
         return "the tracker cannot read the frames of this version of Python"
     return None
@@ -114,36 +116,11 @@ class Tracker:
         return tuple.__new__(Tracked, core.totals(of_older_blocks))
 
     def log(self, window: int) -> AllocationLog:
-        rows, changes, events, *dropped = core.read_ledger(window)
-        moments: list[Moment] = []
-        moment: list[tuple[int, int, int]] = []
-        for change in _CHANGE.iter_unpack(changes):
-            if change[0] == _END_OF_MOMENT:
-                moments.append(tuple(moment))
-                moment.clear()
-            else:
-                moment.append(change)
-        return AllocationLog(
-            tuple(
-                [
-                    Allocation(stack_with(key), size, _KINDS[kind])
-                    for key, size, kind in _ROW.iter_unpack(rows)
-                ]
-            ),
-            tuple(moments),
-            tuple(
-                [
-                    BlockEvent(kind, at, size, stack_with(key))
-                    for kind, at, size, key in _EVENT.iter_unpack(events)
-                ]
-            ),
-            *dropped,
-        )
+        return log_from(*core.read_ledger(window))
 
     def blocks(self, window: int) -> list[Block]:
         """The window's that are still allocated, and by how much it has filled older ones."""
-        found = _BLOCK.iter_unpack(core.live_blocks(window))
-        return [Block._make((*fields[:-1], stack_with(fields[-1]))) for fields in found]
+        return blocks_from(core.live_blocks(window))
 
     def shut_down(self) -> None:
         self.suspend("the run has ended")
@@ -151,6 +128,34 @@ class Tracker:
             core.reset(-1)
             system.close(self.pagemap)
             self.pagemap = -1
+
+
+def log_from(rows: bytes, changes: bytes, events: bytes, *dropped: int) -> AllocationLog:
+    moments: list[Moment] = []
+    moment: list[tuple[int, int, int]] = []
+    for change in _CHANGE.iter_unpack(changes):
+        if change[0] == _END_OF_MOMENT:
+            moments.append(tuple(moment))
+            moment.clear()
+        else:
+            moment.append(change)
+    return AllocationLog(
+        tuple(
+            [Allocation(stack_with(key), size, _KINDS[kind]) for key, size, kind in _ROW.iter_unpack(rows)]
+        ),
+        tuple(moments),
+        tuple(
+            [
+                BlockEvent(kind, at, size, stack_with(key))
+                for kind, at, size, key in _EVENT.iter_unpack(events)
+            ]
+        ),
+        *dropped,
+    )
+
+
+def blocks_from(table: bytes) -> list[Block]:
+    return [Block._make((*fields[:-1], stack_with(fields[-1]))) for fields in _BLOCK.iter_unpack(table)]
 
 
 def _reads_frames_rightly() -> bool:

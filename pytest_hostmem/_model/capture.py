@@ -60,12 +60,25 @@ class Outside:
 
 
 @frozen
+class DeviceEvidence:
+    """Who took GPU and pinned memory."""
+
+    log: AllocationLog | None = None  # of the blocks that frameworks handed out of their pools
+    left: tuple[Block, ...] = ()  # those that stayed
+    workspaces: frozenset[int] = frozenset()  # the addresses of those that are warm-up
+    cache: int = 0  # how far the pools grew
+    outside: tuple[tuple[Stack, int], ...] = ()  # GPU memory that no pool reported, at its highest
+    pinned: tuple[tuple[Stack, int], ...] = ()
+
+
+@frozen
 class DeviceFigures:
     pinned_peak: int | None = None
     gpu_peak: int | None = None
     usage: DeviceUsage | None = None  # None if the test touched neither pinned nor GPU memory
     unmeasured: dict[str, str] = field(default_factory=dict)
     readbacks: frozenset[Frames] = frozenset()  # where the driver really copied from the device to the host
+    evidence: DeviceEvidence | None = None
 
 
 @frozen

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .frozen import frozen
-from .place import Place
+from .place import Place, Site
 
 
 @frozen
@@ -34,6 +34,16 @@ class Unreleased:
 
 
 @frozen
+class Card:
+    """One GPU's share of a test's figures. The first use of CUDA is left out only of the frameworks' tensors."""
+
+    index: int  # among the visible devices
+    live_peak: int  # of the frameworks' tensors
+    live_retained: int = 0
+    rise: int | None = None  # the most that the driver's figure for this process rose, where it gives one
+
+
+@frozen
 class DeviceUsage:
     gpu_retained: int | None = None
     pinned_retained: int | None = None  # None where a pool does not tell live bytes from cache
@@ -54,3 +64,5 @@ class DeviceUsage:
     kept_calls: tuple[DriverCalls, ...] = ()  # allocations outside the frameworks' pools that stayed
     unreleased: tuple[Unreleased, ...] = ()
     dropped_calls: int = 0  # counted, but without a line: the buffer was full
+    cards: tuple[Card, ...] = ()
+    kept_sites: tuple[Site, ...] = ()  # who allocated the tensors that stayed on the GPU

@@ -156,6 +156,7 @@ class TestRecord:
     peak_warmup: int = 0  # how much lower the peak is for the warm-up that was set aside
     dropped: int = 0  # blocks and events for which the tracker had no room
     gpu_sites: tuple[Site, ...] | None = None  # who held the GPU's peak
+    pinned_sites: tuple[Site, ...] | None = None  # who held the pinned peak
     collecting: bool = False  # no test, but the file in whose collection the process was killed
     last_request: BlockGroup | None = None  # the allocation under way when a killed test was last recorded
     live_blocks: tuple[BlockGroup, ...] = ()  # the largest that were live then, earlier tests' too
@@ -215,6 +216,7 @@ class LearnedModel:
     intercept: float
     sizes: dict[str, float]  # by node id
     marker: str  # ready to paste
+    memory: str = "host"  # or gpu
 
 
 @frozen

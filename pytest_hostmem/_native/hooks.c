@@ -14,6 +14,7 @@
 #include "last_words.h"
 #include "locks.h"
 #include "poller.h"
+#include "pool_blocks.h"
 #include "tracker.h"
 
 #define HERE ((CallSite){(uintptr_t)__builtin_return_address(0), (uintptr_t)__builtin_frame_address(0)})
@@ -328,7 +329,7 @@ void hooks_ignore_arenas(bool are_ignored) { ignores_arenas = are_ignored; }
 /* clang-format on */
 
 #define INDEX(name) INDEX_OF_##name,
-enum { WITH_A_NAME(INDEX) NEWS(INDEX) DELETES(INDEX) INDEX(ffi_call) };
+enum { WITH_A_NAME(INDEX) NEWS(INDEX) DELETES(INDEX) INDEX(ffi_call) INDEX(report_to_torch) };
 
 #define NEW(name) \
     static void *hook_##name(size_t size, uintptr_t second, uintptr_t third) { \
@@ -363,12 +364,25 @@ static void hook_ffi_call(void *signature, void *function, void *result, void **
              arguments);
 }
 
+/* torch's device allocators call this for every block, with a negative size for a free. */
+static void hook_report_to_torch(void *address, int64_t size, size_t allocated, size_t reserved,
+                                 uint16_t device) {
+    enum { CPU = 0 };
+    void (*original)(void *, int64_t, size_t, size_t, uint16_t) = hooks[INDEX_OF_report_to_torch].original;
+    if ((uint8_t)device != CPU && size > 0)
+        pool_blocks_allocated((uintptr_t)address, (size_t)size);
+    else if ((uint8_t)device != CPU)
+        pool_blocks_freed((uintptr_t)address);
+    original(address, size, allocated, reserved, device);
+}
+
 #define STANDARD_HOOK(name) {#name, STANDARD, (void *)hook_##name, NULL, NULL},
 #define ALLOCATORS_HOOK(name) {#name, ALLOCATORS, (void *)hook_##name, NULL, NULL},
 /* clang-format off */
 Hook hooks[] = {
     WITH_A_NAME(STANDARD_HOOK) NEWS(ALLOCATORS_HOOK) DELETES(ALLOCATORS_HOOK)
     {"ffi_call", ON_SIGHT, (void *)hook_ffi_call, NULL, NULL},
+    {"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", ON_SIGHT, (void *)hook_report_to_torch, NULL, NULL},
     {"malloc_usable_size", STANDARD, NULL, NULL, NULL},
     {0},
 };

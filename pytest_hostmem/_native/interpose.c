@@ -108,10 +108,11 @@ static void each_slot(const Library *library, Visit *visit) {
                 relocation->r_offset % sizeof(void *))
                 continue;
             const char *name = library->names + symbol->st_name;
-            if (name[0] == '_' && (name[1] != 'Z' || (name[2] != 'n' && name[2] != 'd')))
-                continue; /* nearly all: C++, but neither new nor delete */
-            for (Hook *hook = hooks; hook->name != NULL; hook++)
-                if (hook->name[0] == name[0] && strcmp(hook->name, name) == 0)
+            if (name[0] == '_' && name[1] == 'Z' && name[2] != 'n' && name[2] != 'd' &&
+                strncmp(name, "_ZN3c1027", 9) != 0)
+                continue; /* nearly all: C++, but neither new, delete nor torch's report */
+            for (Hook *hook = hooks; name[0] != '\0' && hook->name != NULL; hook++)
+                if (hook->name[0] == name[0] && hook->name[1] == name[1] && strcmp(hook->name, name) == 0)
                     visit(library, hook, (void **)(library->info->dlpi_addr + relocation->r_offset),
                           relocation);
         }

@@ -9,6 +9,7 @@
 #include "origin.h"
 #include "peek.h"
 #include "poller.h"
+#include "pool_blocks.h"
 #include "symbols.h"
 #include "tracker.h"
 #include "windows.h"
@@ -93,11 +94,12 @@ FUNCTION(read_ledger) {
     unsigned window;
     Buffer keys = {0}, moments = {0}, events = {0};
     Ledger copy = {0};
-    if (!PyArg_ParseTuple(arguments, "I", &window))
+    int of_pools = false;
+    if (!PyArg_ParseTuple(arguments, "I|p", &window, &of_pools))
         return NULL;
     if (!tables_lock())
         return without_tables();
-    const Ledger *ledger = windows_ledger(window);
+    const Ledger *ledger = of_pools ? pool_blocks_ledger(window) : windows_ledger(window);
     bool is_whole = true;
     if (ledger != NULL) {
         copy = *ledger;
@@ -125,6 +127,39 @@ FUNCTION(live_blocks) {
                              block->thread,  block->window, block->stack};
         if (resident > 0 && block->kind != ARENA)
             is_whole &= buffer_append(&found, fields, sizeof fields);
+    }
+    tables_unlock();
+    return as_bytes(&found, is_whole);
+}
+
+/* The frameworks' pools */
+
+FUNCTION(open_pool_window) { return PyLong_FromUnsignedLong(pool_blocks_open()); }
+FUNCTION(pool_windows_so_far) { return PyLong_FromUnsignedLong(pool_blocks_windows_so_far()); }
+FUNCTION(switch_pool_window) { return with_number(pool_blocks_switch, arguments); }
+FUNCTION(close_pool_window) { return with_number(pool_blocks_close, arguments); }
+
+FUNCTION(note_pool_block) {
+    unsigned long long address, size;
+    if (!PyArg_ParseTuple(arguments, "KK", &address, &size))
+        return NULL;
+    if (size > 0)
+        pool_blocks_allocated(address, size);
+    else
+        pool_blocks_freed(address);
+    Py_RETURN_NONE;
+}
+
+FUNCTION(live_pool_blocks) {
+    Buffer found = {0};
+    bool is_whole = true;
+    size_t count;
+    if (!tables_lock())
+        return without_tables();
+    for (const Block *block = pool_blocks_all(&count); count > 0; count--, block++) {
+        uint64_t fields[] = {block->address, block->size, block->resident, block->kind, 0,
+                             block->window,  block->stack};
+        is_whole &= buffer_append(&found, fields, sizeof fields);
     }
     tables_unlock();
     return as_bytes(&found, is_whole);
@@ -299,6 +334,12 @@ static PyMethodDef functions[] = {
     METHOD(totals, METH_O),
     METHOD(read_ledger, METH_VARARGS),
     METHOD(live_blocks, METH_VARARGS),
+    METHOD(open_pool_window, METH_NOARGS),
+    METHOD(pool_windows_so_far, METH_NOARGS),
+    METHOD(switch_pool_window, METH_O),
+    METHOD(close_pool_window, METH_O),
+    METHOD(note_pool_block, METH_VARARGS),
+    METHOD(live_pool_blocks, METH_NOARGS),
     METHOD(can_peek, METH_NOARGS),
     METHOD(interned, METH_O),
     METHOD(stack_of_test, METH_NOARGS),

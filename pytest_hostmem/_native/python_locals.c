@@ -9,12 +9,14 @@ typedef struct {
 static void copy_locals(Buffer *locals __attribute__((unused))) {
 #ifdef KNOWS_FRAMES
     PyThreadState *own = PyThreadState_Get();
-    for (PyThreadState *thread = PyInterpreterState_ThreadHead(own->interp); thread; thread = PyThreadState_Next(thread)) {
-        for (const _PyInterpreterFrame *frame = thread == own ? NULL : INNERMOST_OF(thread); frame; frame = frame->previous) {
+    for (PyThreadState *thread = PyInterpreterState_ThreadHead(own->interp); thread;
+         thread = PyThreadState_Next(thread)) {
+        for (const _PyInterpreterFrame *frame = thread == own ? NULL : INNERMOST_OF(thread); frame;
+             frame = frame->previous) {
             const PyCodeObject *code = IS_SHIM(*frame) ? NULL : CODE_OF(*frame);
             for (int index = 0; code != NULL && index < code->co_nlocalsplus; index++) {
-                Local local = {thread->thread_id, code->co_name, PyTuple_GET_ITEM(code->co_localsplusnames, index),
-                               LOCAL_OF(*frame, index)};
+                Local local = {thread->thread_id, code->co_name,
+                               PyTuple_GET_ITEM(code->co_localsplusnames, index), LOCAL_OF(*frame, index)};
                 if (local.value != NULL && buffer_append(locals, &local, sizeof local)) {
                     Py_INCREF(local.function);
                     Py_INCREF(local.name);

@@ -8,6 +8,7 @@
 #include "last_words.h"
 #include "locks.h"
 #include "origin.h"
+#include "pool_blocks.h"
 #include "residency.h"
 #include "windows.h"
 
@@ -190,6 +191,22 @@ void tracker_forget_objects(void) {
     tables_unlock();
 }
 
+void tracker_hand_over(uintptr_t address, size_t size) {
+    if (size < LARGE || !enter())
+        return;
+    Block *block = blocks_find(address);
+    bool is_own =
+        block != NULL && block->kind == HEAP && block->window == windows_current() && 2 * size >= block->size;
+    uint64_t stack = is_own && block->resident < block->size / 2 ? origin_of_caller(NULL, true) : 0;
+    if (stack != 0) {
+        Block moved = *block;
+        moved.stack = stack;
+        take_out(block);
+        put_in(moved, false);
+    }
+    tables_unlock();
+}
+
 void tracker_announce(size_t size) {
     if (!enter())
         return;
@@ -221,6 +238,9 @@ Totals tracker_totals(Effort effort) {
 static void keep_live_stacks(void) {
     for (Block *block = blocks_after(NULL); block != NULL; block = blocks_after(block))
         stacks_keep(block->stack);
+    size_t count;
+    for (const Block *block = pool_blocks_all(&count); count > 0; count--)
+        stacks_keep(block++->stack);
 }
 
 uint32_t tracker_open(bool logs_every_block) {

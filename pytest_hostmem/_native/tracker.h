@@ -24,8 +24,9 @@ void tracker_restore(Block removed);                              /* if that has
 bool tracker_begin_discard(uintptr_t start, size_t size);
 void tracker_end_discard(uintptr_t start, size_t size);
 
-void tracker_forget_objects(void);  /* whose frees will not be seen */
-void tracker_announce(size_t size); /* before a notable request */
+void tracker_forget_objects(void);                      /* whose frees will not be seen */
+void tracker_hand_over(uintptr_t address, size_t size); /* to the caller, if it is the first to fill it */
+void tracker_announce(size_t size);                     /* before a notable request */
 
 /* Windows nest, and new blocks belong to the current one. 0 is none. */
 uint32_t tracker_open(bool logs_every_block);

@@ -14,7 +14,7 @@ import pytest
 from .._attribution.source import read_text
 from .._capture.request import Request
 from .._capture.window import Window
-from .._devices.meter import DeviceNeeds
+from .._devices.backend import DeviceNeeds
 from .._model.accuracy import PEAK_ACCURACY
 from .._model.records import TestRecord
 from .._verdicts.checks import allowance
@@ -140,6 +140,7 @@ def _device_needs(item: pytest.Item, keys: set[str], *, from_body: bool) -> Devi
         calls=not keys.isdisjoint(_DRIVER_KEYS),
         pinned="pinned" in keys,
         retained="gpu_retained" in keys,
+        gpu="gpu" in keys,
         keep_peaks=reads_peaks and "gpu" not in keys,
     )
 

@@ -8,6 +8,7 @@ import pytest
 
 from .._holders.roots import Roots
 from .._host.ownership import Ownership
+from .._native import core
 from .._recording.guard import GuardedMeter
 from .._recording.publisher import Publisher
 from .references import TestRoots
@@ -32,3 +33,7 @@ class SessionMeter(GuardedMeter):
         super().__init__(
             settings.measuring, roots, publisher, config.getoption("basetemp", None) or os.curdir
         )
+        if core and self.meter and self.meter.device.backend:
+            from .out_of_memory import OutOfMemoryReports
+
+            config.pluginmanager.register(OutOfMemoryReports(self._attributor, self.faults))

@@ -28,7 +28,7 @@ HOST = Memory("host", "host", "peak", "peak", "sites")
 # In the order of a timeline's columns.
 MEMORIES = (
     HOST,
-    Memory("pinned", "pinned", "pinned_peak", "pinned"),
+    Memory("pinned", "pinned", "pinned_peak", "pinned", "pinned_sites"),
     Memory("gpu", "GPU", "gpu_peak", "gpu", "gpu_sites"),
     Memory("children", "children's", "children_peak", "children"),
 )

@@ -53,7 +53,9 @@ def _lines(root: str | None, file: str) -> list[str]:
 
 def _places(run: Run) -> Iterator[Place | None]:
     for test in run.tests:
-        yield from (site.place for site in (*test.sites, *test.kept_sites, *(test.gpu_sites or ())))
+        of_devices = (test.gpu_sites, test.pinned_sites, test.device and test.device.kept_sites)
+        for sites in (test.sites, test.kept_sites, *of_devices):
+            yield from (site.place for site in sites or ())
         yield from (regrowth.site for regrowth in test.regrowths or ())
         yield from (calls.site for calls in (test.device.calls if test.device else ()))
         yield from test.stack

@@ -97,7 +97,7 @@ def _gpu_retained(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:
     usage, figure = _usage(test), check.figure or 0
     found = diagnose([test], Cause.LIVE, figure, memory="gpu")
     is_live = found.containers or 2 * usage.gpu_live_retained >= figure
-    site = first_site(() if is_live else device_allocations(usage.kept_calls))
+    site = found.site if is_live else first_site(device_allocations(usage.kept_calls))
     diagnosis = Diagnosis(
         (test,), found.containers, site=usage.unreleased[0].site if usage.unreleased else site
     )

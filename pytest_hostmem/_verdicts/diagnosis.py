@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from .._model.kinds import RETAINED, Cause
-from .._model.place import NativeFunction, Place, Site
+from .._model.place import NativeFunction, Place, Site, first_place
 from .._model.records import Kept, TestRecord
 from .containers import containers
 from .thresholds import MOST_OF_IT
-from .verdict import Diagnosis, Verdict
+from .verdict import Container, Diagnosis, Verdict
 
 
 def diagnose(cases: Sequence[TestRecord], cause: Cause, total: int, *, memory: str = "host") -> Diagnosis:
@@ -24,7 +24,9 @@ def diagnose(cases: Sequence[TestRecord], cause: Cause, total: int, *, memory: s
     diagnosis = Diagnosis(
         tuple(cases), found, bool(found) and found[0].bytes < MOST_OF_IT * due, cycle_types=types
     )
-    if memory != "host" or cause is Cause.ALLOCATOR:
+    if memory != "host":
+        return replace(diagnosis, site=_on_device(cases, found, memory))
+    if cause is Cause.ALLOCATOR:
         return diagnosis
     # Traced cases know better than sampled ones.
     placed = [case for case in cases if case.kept_sites]
@@ -39,6 +41,14 @@ def diagnose(cases: Sequence[TestRecord], cause: Cause, total: int, *, memory: s
         approximate=not exact and bool(sites) and all(site.approximate for site in sites),
         native=native_function(sites) if exact in (None, place) else None,
     )
+
+
+def _on_device(cases: Sequence[TestRecord], found: Sequence[Container], memory: str) -> Place | None:
+    if found and found[0].last.allocated_at:
+        return found[0].last.allocated_at
+    last = cases[-1] if cases else None
+    sites = last and (last.pinned_sites if memory == "pinned" else last.device and last.device.kept_sites)
+    return first_place(sites or ())
 
 
 def site_of(case: TestRecord, cause: Cause) -> Site:

@@ -175,7 +175,9 @@ def test_device_memory_is_never_host_memory(suite, mode):
     result = run(suite, f"--hostmem-trace={mode}")
     for test in result.tests[1:]:
         assert 60 * MiB < test["peak"] < 72 * MiB
-        assert test["sites"][0]["line"] == suite.line_of("host = ")
+        # Without the tracker, the poll that sees the end of the rise can find the test on its next line.
+        lines = range(suite.line_of("host = "), suite.line_of("host = ") + 1 + (mode == "off"))
+        assert (test["sites"][0]["line"] in lines, test["sites"][0]["approximate"]) == (True, mode == "off")
         assert all(site["bytes"] < 4 * MiB for site in test["kept_sites"])
     assert [finding["memory"] for finding in result.findings("growth")] == ["gpu"]
 

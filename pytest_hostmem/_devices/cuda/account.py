@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from ..._model.device import DriverCalls, Unreleased
 from ..._model.place import Place
-from ..._model.stack import Frames
+from ..._model.stack import Frames, Stack
+from ..rises import HighestHoldings
 from .events import Event
 
 Locate = Callable[[Frames], Place | None]
@@ -75,10 +76,22 @@ class Account:
     device: RunningTotal = field(default_factory=RunningTotal)
     kept: dict[int, tuple[str, int, Origin]] = field(default_factory=dict)  # by address
     unreleased: list[Handle] = field(default_factory=list)
+    on_device: HighestHoldings = field(default_factory=HighestHoldings)
+    page_locked: HighestHoldings = field(default_factory=HighestHoldings)
     dropped: int = 0
     scalar_slots: int = 0
     transfers: int = 0  # copies to or from the host so far
     transfers_at_pinning: int = 0
+
+    def keep(self, address: int, kind: str, size: int, origin: Origin) -> None:
+        self.kept[address] = (kind, size, origin)
+        holdings = self.on_device if kind == "device_allocation" else self.page_locked
+        holdings.add(address, Stack(origin.own, running=origin.running), size)
+
+    def let_go(self, address: int) -> None:
+        self.kept.pop(address, None)
+        self.on_device.remove(address)
+        self.page_locked.remove(address)
 
     def count(self, kind: str, event: Event, origin: Origin, *, pageable: bool | None = None) -> _Total:
         total = self.totals.setdefault((kind, pageable, origin), _Total())

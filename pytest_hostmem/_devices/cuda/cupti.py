@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from ..._host.stacks import stack_with
 from ..._host.system import read_bytes
 from ..._native import MISSING, core
-from . import Unavailable
+from ..backend import Unavailable
 from .driver import Driver
 from .events import Event
 

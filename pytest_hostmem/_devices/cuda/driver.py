@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import Unavailable
+from ..backend import Unavailable
 
 LIBRARY = "libcuda.so.1"
 HOST, DEVICE = 1, 2  # CUmemorytype

@@ -52,7 +52,7 @@ class HandleLedger:
                 self._registered[event.address] = event.bytes
         elif kind is CallKind.PINNED_FREE:
             self._registered.pop(event.address, None)
-            account.kept.pop(event.address, None)
+            account.let_go(event.address)
             account.pinned.add(-event.bytes if event.bytes > SCALAR else 0)
         elif kind is CallKind.DEVICE_ALLOCATION:
             self._allocate(event, origin, account)
@@ -70,18 +70,18 @@ class HandleLedger:
         if event.bytes > SCALAR:
             account.pinned.add(event.bytes)
             if event.address:
-                account.kept[event.address] = (kind, event.bytes, origin)
+                account.keep(event.address, kind, event.bytes, origin)
 
     def _allocate(self, event: Event, origin: Origin, account: Account) -> None:
         account.count("device_allocation", event, origin)
         account.device.add(event.bytes)
         if event.address:
-            account.kept[event.address] = ("device_allocation", event.bytes, origin)
+            account.keep(event.address, "device_allocation", event.bytes, origin)
 
     def _free(self, event: Event, origin: Origin, account: Account) -> None:
         account.count("device_free", event, origin)
         account.device.add(-event.bytes)
-        account.kept.pop(event.address, None)
+        account.let_go(event.address)
 
     def _enter_handle(self, kind: CallKind, event: Event, origin: Origin, account: Account) -> None:
         just_retained, self._just_retained = self._just_retained, None
@@ -130,7 +130,7 @@ class HandleLedger:
         del self._handles[number]  # the driver reuses the number, even while a descriptor keeps the memory
         if handle.on_host:
             account.pinned.add(-handle.bytes)
-            account.kept.pop(number, None)
+            account.let_go(number)
             return
         self._free(Event(CallKind.DEVICE_FREE, 1, handle.bytes, False, number, 0), origin, account)
         if handle.descriptors:

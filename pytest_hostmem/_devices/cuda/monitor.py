@@ -18,10 +18,11 @@ from ..._host import procfs
 from ..._host.system import close, getpid, now, open_aside
 from ..._host.threads import BackgroundThread, Sleeper
 from ..._native import core
-from . import Unavailable
+from ..backend import Unavailable
+from ..torch_pool import PinnedPool, Pool, PoolKey, without_scalars
 from .address_space import PinnedBlocks, status_bytes
 from .driver import Driver
-from .frameworks import Frameworks, PinnedPool, Pool, PoolKey, without_scalars
+from .frameworks import Frameworks
 from .nvml import Nvml
 
 _cpu_time = partial(time.thread_time)
@@ -39,6 +40,7 @@ class CardReading(NamedTuple):
     pinned: int = 0  # by CUDA; mlock is not in it
     pools: dict[PoolKey, Pool] = {}  # noqa: RUF012 (never changed in place)
     pinned_pool: PinnedPool = PinnedPool()
+    by_card: tuple[int | None, ...] = ()  # the parts of `gpu`
     file_pages: int = 0  # they rise when code runs for the first time
 
     @property
@@ -156,6 +158,7 @@ class Monitor:
             pinned=max(blocks, without_scalars(pinned_pool.reserved)),
             pools=self.frameworks.pools(devices),
             pinned_pool=pinned_pool,
+            by_card=(gpu,) if len(self._uuids) == 1 else self.nvml.bytes_by_card(self._uuids),
             file_pages=status_bytes(status, b"RssFile") or 0,
         )
 

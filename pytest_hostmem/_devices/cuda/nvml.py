@@ -9,22 +9,18 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from ..._host.system import getpid, read_bytes
-from . import Unavailable
+from ..backend import Unavailable
 
 _LIBRARY = "libnvidia-ml.so.1"
 _SIGNS_OF_A_DRIVER = ("/dev/nvidiactl", "/proc/driver/nvidia/version", "/dev/dxg")  # the last on WSL
 
 
-def require_driver() -> None:
-    """Spares machines without a GPU the import of pynvml."""
-    if sys.platform != "linux":
-        raise Unavailable("GPU memory is measured on Linux only")
-    if not any(map(os.path.exists, _SIGNS_OF_A_DRIVER)):
-        raise Unavailable("no NVIDIA driver found")
+def has_driver() -> bool:
+    return sys.platform == "linux" and any(map(os.path.exists, _SIGNS_OF_A_DRIVER))
 
 
 def _looks_usable() -> bool:
@@ -86,6 +82,10 @@ class Nvml:
         except self._api.NVMLError:
             return None
         return None if not charged or None in charged else sum(charged)
+
+    def bytes_by_card(self, uuids: Sequence[str]) -> tuple[int | None, ...]:
+        """This process's, in the order of the visible devices."""
+        return tuple(self.process_bytes([uuid]) if uuid in self._devices else None for uuid in uuids)
 
     def device_bytes(self, uuids: Collection[str]) -> int | None:
         """All processes together."""

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
+from ..._model.device import Card
 from ..._model.frozen import frozen
 from ..._model.sizes import MiB
-from ..meter import DeviceNeeds
-from .frameworks import Pool, without_scalars
+from ..._model.stack import Stack
+from ..backend import DeviceNeeds
+from ..rises import PolledRises
+from ..torch_pool import Pool, without_scalars
 from .monitor import CardReading, Monitor
 from .warmup import FirstUses
 
@@ -36,8 +39,24 @@ class SpanChanges:
     pinned_rounded: int = 0
     pinned_asked: int | None = None
     started_cuda: bool = False
+    workspaces: frozenset[int] = frozenset()
+    cache: int = 0  # how far the pools grew
+    cards: dict[int, Card] = field(default_factory=dict)
+    outside: tuple[tuple[Stack, int], ...] = ()  # polled, as is the next
+    pinned: tuple[tuple[Stack, int], ...] = ()
 
     def extend(self, later: SpanChanges) -> None:
+        if self.gpu_change + later.gpu_peak > self.gpu_peak:
+            self.outside = later.outside
+        if self.pinned_change + later.pinned_peak > self.pinned_peak:
+            self.pinned = later.pinned
+        self.workspaces |= later.workspaces
+        self.cache += later.cache
+        for index, card in later.cards.items():
+            own = self.cards.get(index, Card(index, 0))
+            peak = max(own.live_peak, own.live_retained + card.live_peak)
+            rise = None if card.rise is None else max(own.rise or 0, card.rise)
+            self.cards[index] = Card(index, peak, own.live_retained + card.live_retained, rise)
         self.gpu_peak = max(self.gpu_peak, self.gpu_change + later.gpu_peak)
         self.live_peak = max(self.live_peak, self.live_change + later.live_peak)
         self.pinned_peak = max(self.pinned_peak, self.pinned_change + later.pinned_peak)
@@ -80,6 +99,10 @@ class Span:
         self._driver_rise = self._live_rise = self._pinned_rise = self._pool_rise = self._device_wide = 0
         self._searches_left = _MOST_SEARCHES if needs.pinned else 0
         self._pinned_requests: dict[int, int] = {}
+        self._outside, self._pinned = PolledRises(), PolledRises()
+        self._pools_rise = 0
+        self._live_by_card: dict[int, int] = {}
+        self._rise_by_card: dict[int, int] = {}
         self._waits = [0.04, 0.008, 0.002]  # seconds, from the end
 
     def observe(self, reading: CardReading) -> None:
@@ -94,9 +117,43 @@ class Span:
             at_start = start.pools.get(key, Pool())
             if pool.peak > at_start.peak:
                 self._live_rise = max(self._live_rise, pool.peak - at_start.live)
+        self._observe_cards(reading)
+        self._pools_rise = max(
+            self._pools_rise, reading.reserved - _upfront(reading) - start.reserved + _upfront(start)
+        )
+        # JAX reports no blocks, so its arrays count with what lies outside the pools. Starting CUDA is nobody's.
+        if start.contexts and reading.outside_pools is not None and start.outside_pools is not None:
+            self._outside.observe(
+                reading.outside_pools - start.outside_pools + _jax_live(reading) - _jax_live(start)
+            )
+        self._pinned.observe(reading.pinned - start.pinned)
         self._pinned_rise = max(self._pinned_rise, reading.pinned - start.pinned)
         self._observe_pinned_pool(reading)
         self._previous = reading
+
+    def _observe_cards(self, reading: CardReading) -> None:
+        start = self.start
+        for key, pool in reading.pools.items():
+            at_start = start.pools.get(key, Pool())
+            rise = (pool.peak if pool.peak > at_start.peak else pool.live) - at_start.live
+            self._live_by_card[key[1]] = max(self._live_by_card.get(key[1], 0), rise)
+        for index, size in enumerate(reading.by_card):
+            if size is not None:
+                rise = size - (start.by_card[index] or 0 if start.by_card else 0)
+                self._rise_by_card[index] = max(self._rise_by_card.get(index, 0), rise)
+
+    def _cards(self, end: CardReading, workspaces: int) -> dict[int, Card]:
+        cards = {}
+        for index in {*self._live_by_card, *self._rise_by_card}:
+            now, before = (
+                sum(p.live for key, p in each.pools.items() if key[1] == index) for each in (end, self.start)
+            )
+            warm = min(workspaces, max(now - before, 0))
+            workspaces -= warm
+            peak, rise = max(self._live_by_card.get(index, 0) - warm, 0), self._rise_by_card.get(index)
+            if peak or rise:
+                cards[index] = Card(index, peak, max(now - before - warm, 0), rise)
+        return cards
 
     def _observe_pinned_pool(self, reading: CardReading) -> None:
         pool, previous = reading.pinned_pool, self._previous.pinned_pool
@@ -140,7 +197,10 @@ class Span:
         live_change = end.live - start.live
         workspaces = 0
         if live_change >= MiB and any(framework == "torch" for framework, _ in end.pools):
-            workspaces = min(self._monitor.frameworks.new_workspaces(), live_change)
+            found = self._monitor.frameworks.new_workspaces()
+            tally.workspaces, workspaces = frozenset(found), min(sum(found.values()), live_change)
+        tally.cards, tally.cache = self._cards(end, workspaces), self._pools_rise
+        tally.outside, tally.pinned = self._outside.at_peak(), self._pinned.at_peak()
         tally.live_peak = max(self._live_rise - workspaces, 0)
         tally.live_change = live_change - workspaces
         tally.pools_moved = end.reserved != start.reserved

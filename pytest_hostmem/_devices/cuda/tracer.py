@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..._host.system import getpid, new_lock
-from . import Unavailable
+from ..backend import Unavailable
 from .account import Account, Origin, RunningTotal
 from .cupti import Cupti, drain
 from .ledger import HandleLedger

@@ -279,6 +279,8 @@ void driver_callback(void *user_data, int domain, uint32_t id, const void *data)
         if (frees) { /* afterwards the driver no longer knows the size */
             Block block = block_at(call->arguments[0]);
             *call->scratch = block.managed ? 0 : block.size;
+        } else if (shape == COPY_TO_HOST || (shape == COPY && side_of(call->arguments[1]) == DEVICE)) {
+            events_note_destination(call->arguments[0], call->arguments[2]);
         }
         return;
     }

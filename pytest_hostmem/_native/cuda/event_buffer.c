@@ -4,6 +4,7 @@
 #include "../locks.h"
 #include "../origin.h"
 #include "../poller.h"
+#include "../tracker.h"
 #include "events.h"
 
 enum { MOST_EVENTS = 32768, MERGE_REACH = 16, DRAIN_AT = 128 };
@@ -52,6 +53,9 @@ void events_record(Call call) {
     if (wants_draining)
         poller_wake();
 }
+
+/* An empty buffer that a readback fills is that readback's, whichever line made it. */
+void events_note_destination(uint64_t address, uint64_t bytes) { tracker_hand_over(address, bytes); }
 
 FUNCTION(drain_driver_calls) {
     Buffer taken = {0};

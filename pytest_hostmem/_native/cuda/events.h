@@ -34,6 +34,7 @@ typedef struct {
 } Call;
 
 void events_record(Call call);
+void events_note_destination(uint64_t address, uint64_t bytes); /* before a copy from the device */
 
 /* driver_calls.c */
 void driver_callback(void *user_data, int domain, uint32_t id, const void *data);

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from ..._model.device import DeviceUsage, DriverCalls, Unreleased
 from ..._model.kinds import Cause, Kind
-from ..._model.place import Place
-from ..._model.records import TestRecord
+from ..._model.place import CATEGORIES, Place, Site, first_place
+from ..._model.records import Holder, TestRecord
 from ..._model.sizes import format_size
 from ..._verdicts.device_patterns import device_allocations
 from ..._verdicts.thresholds import MOSTLY_TENSORS
@@ -22,7 +22,7 @@ from ..._verdicts.verdict import (
     Verdict,
 )
 from . import remedies
-from .sites import site_table
+from .sites import advice, site_table
 from .words import Words, at, case_name
 
 NAMES = {"gpu": "GPU memory", "pinned": "pinned memory"}
@@ -43,6 +43,11 @@ _ROUNDING_REMEDY = (
     "Ask for a size at or just under a power of two, or page-lock your own buffer with cudaHostRegister."
 )
 
+_GPU_ADVICE = {
+    "copy": "Make the tensor in its final dtype and layout, or `del` the original once it is copied.",
+    "allocator": "Most of it is the pool's free cache, split into blocks of the wrong sizes. "
+    "For torch, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+}
 _NOUNS = {
     "pinned_allocation": "allocation",
     "pinned_registration": "registration",
@@ -59,7 +64,9 @@ _MOST_HOLDERS = 3
 
 def over_pinned(evidence: OverBudget) -> Words:
     usage, check = _usage(evidence.test), evidence.check
-    lines = [f"pinned peak {format_size(check.figure or 0)}, {_over(check)}", *_table(evidence.calls, usage)]
+    sites = [site for site in evidence.test.pinned_sites or () if site.file]
+    table = _table(evidence.calls, usage) or site_table(sites, check.figure or 0)
+    lines = [f"pinned peak {format_size(check.figure or 0)}, {_over(check)}", *table]
     if evidence.rounding:
         return Words([*lines, f"  {_rounding(evidence.rounding)}"], _ROUNDING_REMEDY)
     hint = _hint(usage, "the lines that pinned memory")
@@ -73,8 +80,19 @@ def over_gpu(evidence: OverBudget) -> Words:
         tensors = format_size(usage.gpu_live_peak)
         lines.append(f"  tensors held at most {tensors}; the rest is a pool's cache or another library's")
     remedy = "Drop tensors as soon as they are used, or work in smaller pieces."
-    if evidence.test.gpu_sites:
-        return Words(lines + site_table(evidence.test.gpu_sites, figure), remedy)
+    if len(usage.cards) > 1:
+        cards = ", ".join(
+            f"{format_size(card.rise or card.live_peak)} on card {card.index}" for card in usage.cards
+        )
+        lines.append(f"  at most {cards}")
+    if first_place(sites := evidence.test.gpu_sites or ()):
+        category = max(
+            CATEGORIES, key=lambda name: sum(site.bytes for site in sites if site.category == name)
+        )
+        remedy = (
+            advice(category, sites, None) if category == "comparison" else _GPU_ADVICE.get(category, remedy)
+        )
+        return Words(lines + site_table(sites, figure), remedy)
     hint = _hint(usage, "the lines that took memory from the driver")
     return Words(lines + _table(evidence.calls, usage), remedy + hint)
 
@@ -82,7 +100,9 @@ def over_gpu(evidence: OverBudget) -> Words:
 def over_retained(evidence: OverRetained) -> Words:
     usage, check, containers = _usage(evidence.test), evidence.check, evidence.diagnosis.containers
     lines = [f"{format_size(check.figure or 0)} of GPU memory stayed after teardown, {_over(check)}"]
-    lines += [f"  {format_size(each.bytes)} held by {each.last.path}" for each in containers[:_MOST_HOLDERS]]
+    for each in containers[:_MOST_HOLDERS]:
+        lines += _holder_lines(each.last, f"{format_size(each.bytes)} held by")
+    lines += _allocated_at(evidence.diagnosis) if evidence.cause is Cause.LIVE else []
     if usage.unreleased:
         return Words(lines + _unreleased_lines(usage.unreleased), _unreleased_remedy(usage.unreleased))
     if evidence.cause is Cause.LIVE:
@@ -107,12 +127,34 @@ def growth(memory: str, cause: Cause, diagnosis: Diagnosis) -> Words:
     if cause is Cause.CYCLE:
         return Words(["  tensors in reference cycles"], _CYCLE_REMEDY)
     if cause is Cause.LIVE:
-        holders = [container.last for container in diagnosis.containers[:1]]
-        lines = [f"  held by {holder.path}" for holder in holders]
-        lines += [f"  stored at {at(holder.stored_at)}" for holder in holders if holder.stored_at]
+        lines = [
+            line
+            for container in diagnosis.containers[:1]
+            for line in _holder_lines(container.last, "held by")
+        ]
+        lines += _allocated_at(diagnosis)
         return Words(lines, _live_remedy(diagnosis))
-    lines = [f"  allocated at {at(diagnosis.site, diagnosis.approximate)}"] if diagnosis.site else []
-    return Words(lines, _native_remedy(memory, _usage(diagnosis.cases[0])))
+    return Words(_allocated_at(diagnosis), _native_remedy(memory, _usage(diagnosis.cases[0])))
+
+
+def _holder_lines(holder: Holder, opening: str) -> list[str]:
+    lines = [f"  {opening} {holder.path}" + (f": {holder.note}" if holder.note else "")]
+    return lines + ([f"  stored at {at(holder.stored_at)}"] if holder.stored_at else [])
+
+
+def _allocated_at(diagnosis: Diagnosis) -> list[str]:
+    return [f"  allocated at {at(diagnosis.site, diagnosis.approximate)}"] if diagnosis.site else []
+
+
+def held_at_out_of_memory(own: Sequence[Site], older: Sequence[Site]) -> list[str]:
+    lines = []
+    for sites, whose in (
+        (own, "this test and the fixtures that it set up"),
+        (older, "earlier tests and fixtures"),
+    ):
+        if total := sum(site.bytes for site in sites):
+            lines += [f"{format_size(total)} in tensors from {whose}:", *site_table(sites, total)]
+    return lines
 
 
 def habit(verdict: Verdict, evidence: DriverHabit) -> Words:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..._model.capture import DeviceFigures
+from ..._model.capture import DeviceEvidence, DeviceFigures
 from ..._model.device import DeviceUsage
-from ..meter import DeviceLevels, DeviceNeeds, DeviceWindow
+from ..backend import DeviceLevels, DeviceNeeds, DeviceWindow
+from ..pool_blocks import PoolWindow
 from .account import Account, Locate
 from .ledger import is_still_kept
 from .monitor import CardReading, Monitor
@@ -20,19 +21,36 @@ _NOT_FOUND = (
     "NVML cannot find this process (in a container, try --pid=host); "
     "the JSON has the device-wide figure, for all processes, as gpu_device_wide"
 )
+_JAX_HAS_NO_BLOCKS = (
+    "JAX tells how much it holds, but not who asked for it: its arrays go to the line that was running when a poll "
+    "saw them, and it works ahead of Python"
+)
+
+
+def _uses_jax(reading: CardReading) -> bool:
+    return any(framework == "jax" and pool.reserved for (framework, _), pool in reading.pools.items())
 
 
 class Cuda:
     """What the windows of one process share. Raises Unavailable where the driver cannot be used."""
 
-    def __init__(self, *, trace_whole_run: bool) -> None:
+    def __init__(self, *, trace_driver: bool) -> None:
+        self._traces_all = trace_driver
         self.monitor = Monitor(on_initialised=lambda reading: self.warmup.note_initialised(reading))
         self.warmup: FirstUses = FirstUses(self.monitor.driver)
-        self.tracer = Tracer(whole_run=trace_whole_run)
+        self.tracer = Tracer(whole_run=trace_driver)
         self.traced_windows = 0  # open or paused
 
-    def open(self, locked: int, needs: DeviceNeeds, *, trace: bool) -> DeviceWindow:
+    @property
+    def is_in_use(self) -> bool:
+        return self.monitor.latest.contexts > 0
+
+    def machine(self) -> dict[str, str]:
+        return self.monitor.nvml.machine()
+
+    def open(self, locked: int, needs: DeviceNeeds) -> DeviceWindow:
         self.monitor.adopt_after_fork()
+        trace = self._traces_all or needs.calls or needs.pinned or needs.retained or needs.gpu
         # Tracing goes on through a nested fixture, or the test would miss what that frees.
         return CudaWindow(self, locked, needs, trace=trace or self.traced_windows > 0)
 
@@ -70,7 +88,9 @@ class CudaWindow(DeviceWindow):
         self._before_settling: CardReading | None = None
         self._nothing_stayed = False
         cuda.traced_windows += trace
+        self._blocks = PoolWindow()
         with self._monitor:
+            self._monitor.frameworks.cupy.watch()
             start = self._monitor.read_unless_fresh()
             if needs.pinned and start.contexts:
                 self._monitor.frameworks.empty_pinned_caches()
@@ -101,12 +121,14 @@ class CudaWindow(DeviceWindow):
 
     def pause(self) -> None:
         super().pause()
+        self._blocks.pause()
         with self._monitor:
             if self._span is not None:
                 self._end(self._span, self._monitor.read())
 
     def resume(self) -> None:
         super().resume()
+        self._blocks.resume()
         with self._monitor:
             if self._span is None:
                 self._begin(self._monitor.read())
@@ -129,7 +151,7 @@ class CudaWindow(DeviceWindow):
                 self._before_settling, self._nothing_stayed = reading, not stayed
         return stayed
 
-    def started_cuda(self) -> bool:
+    def started_runtime(self) -> bool:
         span, now = self._span, self._before_settling
         return self._tally.started_cuda or bool(span and now and starts_cuda(span.start, now))
 
@@ -149,7 +171,7 @@ class CudaWindow(DeviceWindow):
                 if before is not None and before is not end:
                     collected = max(before.live - max(end.live, self._span.start.live), 0)
                 self._end(self._span, end)
-            self._monitor.frameworks.cupy.stop_watching()
+        log, left = self._blocks.close()
         if self._account is not None:
             # Those of before a pause, such as a failure's, may have been released in teardown.
             self._account.unreleased[:] = filter(is_still_kept, self._account.unreleased)
@@ -159,9 +181,15 @@ class CudaWindow(DeviceWindow):
         if self._monitor.failure is not None:
             return DeviceFigures(unmeasured=dict.fromkeys(("pinned", "gpu"), self._monitor.failure))
         change = locked - self._locked_base
-        if self._account is None and self._tally == _IDLE and not (change or self._locked_peak):
+        if self._account is None and self._tally == _IDLE and not (log or change or self._locked_peak):
             return _UNTOUCHED
-        return self._with_events(self._figures(change, collected), locate)
+        tally, account = self._tally, self._account if self._cuda.tracer.reason is None else None
+        outside = (
+            account and not _uses_jax(self._monitor.latest) and account.on_device.at_peak()
+        ) or tally.outside
+        pinned = account.page_locked.at_peak() if account else tally.pinned
+        evidence = DeviceEvidence(log, left, tally.workspaces, tally.cache, outside, pinned)
+        return replace(self._with_events(self._figures(change, collected), locate), evidence=evidence)
 
     def _figures(self, locked_change: int, collected: int) -> DeviceFigures:
         tally = self._tally
@@ -180,10 +208,13 @@ class CudaWindow(DeviceWindow):
             pinned_cached=max(tally.pinned_cached, 0),
             pinned_rounded=tally.pinned_rounded,
             pinned_asked=tally.pinned_asked,
+            cards=tuple(tally.cards.values()),
         )
         unmeasured = {}
         if not tally.process_found:
             unmeasured["gpu"] = _NOT_FOUND
+        if tally.gpu_peak and _uses_jax(self._monitor.latest):
+            unmeasured["exact_gpu_sites"] = _JAX_HAS_NO_BLOCKS
         if not tally.pinned_cache_known:
             unmeasured["pinned_retained"] = (
                 "the pinned pools of CuPy and JAX do not tell live bytes from cache"
