@@ -87,8 +87,14 @@ class Runner:
 
 
 class Project:
-    def __init__(self, path):
+    def __init__(self, path, arguments, own_options):
         self.path = path
+        self._arguments = arguments
+        self._own_options = own_options
+
+    def _runner(self, mode, options):
+        own = self._own_options if "--hostmem" in MODES[mode] else ()
+        return Runner(self.path, mode, [*own, *options, *self._arguments])
 
     def run(self, mode, *options):
         return self.race([mode], *options, turn=None)[mode]
@@ -96,7 +102,7 @@ class Project:
     def race(self, modes, *options, turn=0.2):
         """One process runs at a time, for `turn` seconds, so that a drift in the machine's speed hits all alike."""
         with ExitStack() as stack:
-            runners = {mode: stack.enter_context(closing(Runner(self.path, mode, options))) for mode in modes}
+            runners = {mode: stack.enter_context(closing(self._runner(mode, options))) for mode in modes}
             running = list(runners.values())
             while running:
                 running = [each for each in running if not each.take_turn(turn if len(running) > 1 else None)]
@@ -108,13 +114,13 @@ class Project:
 
 
 @contextmanager
-def project(source):
+def project(source, arguments=(), own_options=()):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder)
         (path / "empty_plugin.py").touch()
         (path / "conftest.py").write_text(CONFTEST)
         (path / "test_it.py").write_text(PRELUDE + textwrap.dedent(source))
-        yield Project(path)
+        yield Project(path, arguments, own_options)
 
 
 def row(*cells):

@@ -1,6 +1,7 @@
 """Wall time and memory over plain pytest. The modes take turns, and each figure is a median of ratios."""
 
 import statistics
+from typing import NamedTuple
 
 from launch import MiB, header, project, row
 
@@ -40,18 +41,81 @@ TENSORS = """
         assert torch.allclose(golden, out)
         {after}
 """
+TINY_OPERATIONS = """
+    import torch
+
+    @pytest.mark.parametrize("n", range(20))
+    def test_tiny(n):
+        total = torch.zeros(8)
+        for _ in range(40_000):
+            total = total * 0.5 + 1
+        assert total[0] == 2
+"""
+
+THREADS = """
+    from concurrent.futures import ThreadPoolExecutor
+    import numpy as np
+
+    def work(size):
+        return sum(np.ones(size).sum() + np.arange(100).sum() for _ in range(1000))
+
+    @pytest.mark.parametrize("n", range(10))
+    def test_threads(n):
+        with ThreadPoolExecutor(8) as pool:
+            assert all(pool.map(work, [1000, 10_000, 30_000, 100_000] * 2))
+"""
+
+OPERATOR_SAMPLES = """
+    import torch
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    OPERATORS = [op for op in op_db if torch.float32 in op.dtypes and "jiterator" not in op.name]
+
+    @pytest.mark.parametrize("op", OPERATORS, ids=lambda op: op.formatted_name)
+    def test_operator(op):
+        for sample in op.sample_inputs("cpu", torch.float32):
+            op(sample.input, *sample.args, **sample.kwargs)
+"""
+
+MANY_OBJECTS = "OBJECTS = [[number] for number in range(2_500_000)]"
+LEAK = "KEPT.append(out[: MiB // 4].clone())"
 FRAGMENTS = "BLOCKS = [bytes(bytearray(6000)) for _ in range(100_000)]; del BLOCKS[::2]"
 
-# Each has its source, its target ratio, and the seconds allowed on top for a diagnosis.
+TORCH_TRIVIAL = TRIVIAL.format(imports="import torch", count=2000)
+
+
+class Workload(NamedTuple):
+    target: float
+    source: str = ""
+    arguments: tuple[str, ...] = ()
+    own_options: tuple[str, ...] = ()  # which plain pytest would refuse
+    diagnosis: int = 0  # the seconds allowed on top
+
+
+def shipped(*modules):
+    """The tests that come with an installed library."""
+    return Workload(1.15, arguments=("-m", "not slow", "-W", "ignore", "--pyargs", *modules))
+
+
 WORKLOADS = {
-    "2,000 trivial tests, torch imported": (TRIVIAL.format(imports="import torch", count=2000), 1.25, 0),
-    "200 of them": (TRIVIAL.format(imports="import torch", count=200), None, 0),
-    "call-heavy Python": (CALLS, 1.05, 0),
-    "object-heavy Python": (OBJECTS, 1.05, 0),
-    "tensor sweep, 4 to 128 MiB": (TENSORS.format(before="", after=""), 1.10, 0),
-    "the same, leaking": (TENSORS.format(before="", after="KEPT.append(out[: MiB // 4].clone())"), 1.25, 2),
-    "the same, failing": (TENSORS.format(before="", after="assert seed < 0"), 1.25, 2),
-    "the same, fragmented heap": (TENSORS.format(before=FRAGMENTS, after=""), 1.25, 2),
+    "SciPy: test_signaltools": shipped("scipy.signal.tests.test_signaltools"),
+    "NumPy: _core": shipped("numpy._core"),
+    "NumPy: fft, linalg, random, ma": shipped("numpy.fft", "numpy.linalg", "numpy.random", "numpy.ma"),
+    "torch: op_db samples": Workload(1.15, OPERATOR_SAMPLES),
+    "2,000 trivial tests, torch imported": Workload(1.15, TORCH_TRIVIAL),
+    "2,000 trivial tests, with a budget": Workload(
+        1.25, TORCH_TRIVIAL, own_options=("--hostmem-budget=peak=1GiB",)
+    ),
+    "call-heavy Python": Workload(1.05, CALLS),
+    "object-heavy Python": Workload(1.05, OBJECTS),
+    "tiny tensor operations": Workload(1.10, TINY_OPERATIONS),
+    "eight threads allocating": Workload(1.10, THREADS),
+    "tensor sweep, 4 to 128 MiB": Workload(1.07, TENSORS.format(before="", after="")),
+    "sweep that leaks, beside 5 million objects": Workload(
+        1.25, TENSORS.format(before=MANY_OBJECTS, after=LEAK), diagnosis=2
+    ),
+    "sweep that fails": Workload(1.25, TENSORS.format(before="", after="assert seed < 0"), diagnosis=2),
+    "sweep on a fragmented heap": Workload(1.25, TENSORS.format(before=FRAGMENTS, after=""), diagnosis=2),
 }
 TRACED = ("trace=all", "--memray")
 
@@ -97,20 +161,15 @@ def startup(rounds):
 
 def wall_time(rounds, traced_rounds, only=""):
     header("Wall time over plain pytest", "Workload", "Plain", "--hostmem", *TRACED, "Target", "")
-    for name, (source, target, diagnosis) in WORKLOADS.items():
+    for name, (target, source, arguments, own_options, diagnosis) in WORKLOADS.items():
         if only not in name:
             continue
-        # Tracing 2,000 tests takes minutes a round; the next row shows the cost.
-        traced = 0 if name.startswith("2,000") else traced_rounds
-        with project(source) as suite:
+        with project(source, arguments, own_options) as suite:
             seconds = taking_turns(
-                suite, {"plain": rounds, "--hostmem": rounds, **dict.fromkeys(TRACED, traced)}
+                suite, {"plain": rounds, "--hostmem": rounds, **dict.fromkeys(TRACED, traced_rounds)}
             )
         plain = statistics.median(seconds["plain"])
         ratios = [with_range(ratios_of(seconds, mode)) for mode in ("--hostmem", *TRACED)]
-        if target is None:
-            row(name, f"{plain:.1f} s", *ratios, "", "")
-            continue
         met = statistics.median(ratios_of(seconds, "--hostmem")) <= target + diagnosis / plain
         row(
             name,
@@ -126,7 +185,7 @@ def many_tests():
     for count in (10_000, 100_000):
         with project(TRIVIAL.format(imports="", count=count)) as suite:
             plain, measured = suite.race(["plain", "--hostmem"]).values()
-        extra, allowed = measured.rss - plain.rss, 20 * MiB + 2048 * count
+        extra, allowed = measured.rss - plain.rss, 20 * MiB + 1024 * count
         each = (measured.seconds - plain.seconds) / count
         row(
             f"{count:,}",

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/performance.md. Run it on a quiet machine: all of it takes about 45 minutes."""
+"""Prints the tables of docs/performance.md. Run it on a quiet machine: all of it takes hours."""
 
 import argparse
 import subprocess
@@ -8,6 +8,11 @@ from pathlib import Path
 import overhead
 import scorecard
 
+
+def script(name):
+    subprocess.run([sys.executable, Path(__file__).with_name(name)], check=False)
+
+
 PARTS = {
     "startup": lambda options: overhead.startup(options.rounds),
     "time": lambda options: overhead.wall_time(options.rounds, options.traced_rounds, options.workload),
@@ -16,9 +21,9 @@ PARTS = {
     "faults": lambda options: scorecard.faults(),
     "attribution": lambda options: scorecard.attribution(),
     "shuffled": lambda options: scorecard.shuffled(options.shuffles),
-    "report": lambda options: subprocess.run(
-        [sys.executable, Path(__file__).with_name("report.py")], check=False
-    ),
+    "report": lambda options: script("report.py"),
+    "kills": lambda options: script("kills.py"),
+    "fit": lambda options: script("fit.py"),
 }
 
 

@@ -108,7 +108,7 @@ def attribution():
         "Within target",
         "Worst peak",
     )
-    for mode, target in (("--hostmem", 0.05), ("trace=all", 0.02)):
+    for mode, target in (("--hostmem", 0.02), ("trace=all", 0.02)):
         with project(PIPELINE) as suite:
             _, run = suite.measure(mode)
         errors, peaks = [], []

@@ -216,7 +216,6 @@ class LearnedModel:
     intercept: float
     sizes: dict[str, float]  # by node id
     marker: str  # ready to paste
-    memory: str = "host"  # or gpu
 
 
 @frozen
@@ -253,3 +252,4 @@ class Run:
     workers: tuple[WorkerRecord, ...] = ()
     admissions: tuple[Admission, ...] = ()  # under --hostmem-fit, for the cases that are not small
     unmodelled: dict[str, str] = field(default_factory=dict)  # by sweep: why no model was learned
+    gpu_models: tuple[LearnedModel, ...] = ()

@@ -199,7 +199,8 @@ def _scopes(run: Run, rows: int) -> list[str]:
 
 def _models(run: Run, rows: int) -> list[str]:
     faulty = {finding.subject for finding in run.findings if finding.kind == "scaling"}
-    sound = [model for model in run.models if model.sweep not in faulty]  # a marker would accept the blow-up
+    models = (*run.models, *run.gpu_models)
+    sound = [model for model in models if model.sweep not in faulty]  # a marker would accept the blow-up
     largest = heapq.nlargest(rows, sound, key=lambda model: model.slope * max(model.sizes.values()))
     return [line for model in largest for line in (f"a marker that fits {model.sweep}:", f"  {model.marker}")]
 

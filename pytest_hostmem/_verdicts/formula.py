@@ -64,6 +64,17 @@ def marker(found: SweepFit, cases: Sequence[TestRecord]) -> str:
     return f"@pytest.mark.hostmem(expected={expected}{wider})"
 
 
+def gpu_marker(found: SweepFit, cases: Sequence[TestRecord]) -> str:
+    """The `gpu` budget has neither tolerance nor slack, so both are written out."""
+    factor = 1 + thresholds.TOLERANCE
+    beyond = max((case.peak or 0) - factor * found.predict(case) for case in cases)
+    slack = math.ceil((max(beyond, 0) + thresholds.GPU_POOL_SEGMENT) / MiB)
+    if not found.fit.terms:
+        return f'@pytest.mark.hostmem(gpu="{math.ceil(factor * found.predict(cases[0]) / MiB) + slack} MiB")'
+    formula, names = expression(found, cases)
+    return f"@pytest.mark.hostmem(gpu=lambda {', '.join(names)}: {factor:g} * ({formula}) + {slack} * 2**20)"
+
+
 def _with_constants(product: Product, constants: dict[str, float], case: TestRecord) -> Product:
     """A dtype or an extent that all cases share is part of the fitted slope, but it has a name."""
     slope, terms = product

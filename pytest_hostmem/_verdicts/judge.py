@@ -28,6 +28,7 @@ class Judgement:
     checks: list[Check] = field(default_factory=list)  # of single tests
     group_checks: list[Check] = field(default_factory=list)
     models: dict[str, LearnedModel] = field(default_factory=dict)
+    gpu_models: dict[str, LearnedModel] = field(default_factory=dict)
     unmodelled: dict[str, NoModel] = field(default_factory=dict)
     used_accept_lines: set[str] = field(default_factory=set)
     balances: list[Balance] = field(default_factory=list)
@@ -56,6 +57,8 @@ def judge_groups(tests: Sequence[TestRecord], policy: Policy, baseline: Baseline
             judged.models.setdefault(group.subject, found.model)
         elif found.model:
             judged.unmodelled.setdefault(group.subject, found.model)
+        if found.gpu_model:
+            judged.gpu_models.setdefault(group.subject, found.gpu_model)
     judged.unmodelled = {name: why for name, why in judged.unmodelled.items() if name not in judged.models}
     if baseline:
         with isolated(judged.faults, Kind.REGRESSION, WHOLE_RUN):

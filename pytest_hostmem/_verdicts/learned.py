@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from .._model.accuracy import PEAK_ACCURACY
 from .._model.kinds import Kind
@@ -17,7 +18,32 @@ from .products import DTYPE, parameter_of, size_of
 from .verdict import NoModel, Outlier, Scaling, Verdict
 
 
-def learn(sweep: str, all_cases: Sequence[TestRecord]) -> tuple[LearnedModel | NoModel | None, list[Verdict]]:
+def learn_for_gpu(sweep: str, cases: Sequence[TestRecord]) -> tuple[LearnedModel | None, list[Verdict]]:
+    """The same, from what the cases needed on the GPU. Most sweeps need none, so no model needs no reason."""
+    on_gpu = [_as_on_gpu(case) for case in cases if case.gpu_peak and not lower_bound(case, "gpu_peak")]
+    if not on_gpu or any("gpu" in case.budgets for case in cases):
+        return None, []
+    model, verdicts = learn(sweep, on_gpu, "gpu")
+    return model if isinstance(model, LearnedModel) else None, [replace(v, memory="gpu") for v in verdicts]
+
+
+def _as_on_gpu(case: TestRecord) -> TestRecord:
+    """The tensors are fitted, as on the host: what a pool takes for them depends on the cases before."""
+    return replace(
+        case,
+        peak=case.gpu_peak,
+        live_peak=(case.device and case.device.gpu_live_peak) or case.gpu_peak,
+        sites=case.gpu_sites or (),
+        expected=None,
+        kept=None,
+        lower_bound=None,
+        lower_bounds={},
+    )
+
+
+def learn(
+    sweep: str, all_cases: Sequence[TestRecord], memory: str = "host"
+) -> tuple[LearnedModel | NoModel | None, list[Verdict]]:
     """Neither a model nor a reason where the sweep has one of its own."""
     if any(case.expected is not None for case in all_cases):
         return None, []
@@ -33,13 +59,13 @@ def learn(sweep: str, all_cases: Sequence[TestRecord]) -> tuple[LearnedModel | N
     if isinstance(found, NoModel):
         return found, []
     if found.is_ceiling:
-        return _model(sweep, found, cases, cases), []
+        return _model(sweep, found, cases, cases, memory), []
     far = [case for case in cases if _is_far_above(case, found)]
     normal = [case for case in cases if _is_normal(case, found)] if far else []
     outliers = {id(case): case for case in far if not _is_expected(case, found, cases, normal)}
     if far and not outliers and not found.fit.terms:
         return NoModel.NO_FIT, []  # a constant says nothing about the cases that matter
-    model = _model(sweep, found, cases, [case for case in cases if id(case) not in outliers])
+    model = _model(sweep, found, cases, [case for case in cases if id(case) not in outliers], memory)
     verdicts = [
         Verdict(
             Kind.OUTLIER,
@@ -59,9 +85,9 @@ def _regrew_much(case: TestRecord) -> bool:
 
 
 def _model(
-    sweep: str, found: SweepFit, cases: Sequence[TestRecord], sound: Sequence[TestRecord]
+    sweep: str, found: SweepFit, cases: Sequence[TestRecord], sound: Sequence[TestRecord], memory: str
 ) -> LearnedModel:
-    fit, marker = found.fit, formula.marker(found, sound)
+    fit, marker = found.fit, (formula.gpu_marker if memory == "gpu" else formula.marker)(found, sound)
     if len(fit.products) > 1:  # the size is then the whole sum
         sizes = {case.nodeid: found.predict(case) for case in cases}
         return LearnedModel(sweep, formula.expression(found, sound)[0], 1.0, 0.0, sizes, marker)

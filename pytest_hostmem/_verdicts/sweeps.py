@@ -15,7 +15,7 @@ from .churn import churn_verdicts
 from .device_patterns import costly_patterns
 from .fragmentation import fragmentation_verdicts
 from .growth import against_budget, growth_verdicts, is_leak, over_model
-from .learned import learn
+from .learned import learn, learn_for_gpu
 from .steps import Cases
 from .verdict import Check, Fault, Gap, NoModel, Verdict, described, isolated
 
@@ -38,6 +38,7 @@ class JudgedGroup:
     verdicts: list[Verdict] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)  # of the budgets that belong to the whole group
     model: LearnedModel | NoModel | None = None
+    gpu_model: LearnedModel | None = None
 
 
 def subject_of(nodeid: str, sweep: str) -> str:
@@ -79,6 +80,9 @@ def judge_group(group: Group, cases: Cases, policy: Policy, faults: list[Fault])
     if not group.is_file:
         with isolated(faults, Kind.OUTLIER, subject):
             judged.model, learned = learn(subject, cases)
+            others += learned
+        with isolated(faults, Kind.OUTLIER, subject):
+            judged.gpu_model, learned = learn_for_gpu(subject, cases)
             others += learned
     if policy.strict:
         others = [replace(v, failed=v.failed or v.kind in (Kind.OUTLIER, Kind.CHURN)) for v in others]

@@ -127,3 +127,4 @@ READBACK_COPY = MiB  # smaller copies are bound by latency, which pinning does n
 READBACK_COUNT = 3  # one or two are a test that fetches its results
 NAMED_READBACK_COUNT = 16  # for a line that says that it fetches
 NAMED_READBACK_COPY = 64 * MiB  # smaller ones are chunks of one
+GPU_POOL_SEGMENT = 20 * MiB  # what torch takes from the driver for a tensor of 1 to 10 MiB

@@ -166,3 +166,27 @@ def test_torchs_pool_alone_as_on_a_card_without_nvml(suite):
         [],
     )
     assert json.dumps(result.run["unmeasured"]).count("only torch's tensors") == 1
+
+
+def test_outliers_scaling_and_a_marker_from_gpu_peaks(suite):
+    suite.write("""
+        import torch
+
+        @pytest.mark.parametrize("n", [1024, 2048, 3072, 4096, 5120, 6144])
+        def test_one_blows_up(n):
+            data = torch.ones(n, 4096, device="cuda")
+            if n == 2048:
+                data.repeat(8, 1)
+
+        @pytest.mark.parametrize("n", [2048, 4096, 6144, 8192])
+        def test_all_pairs(n):
+            x = torch.ones(n, device="cuda")
+            x[:, None] - x[None, :]
+    """)
+    result = suite.measure()
+    found = [(f["kind"], f["site"]["line"]) for f in result.findings() if f["memory"] == "gpu"]
+    assert found == [("outlier", suite.line_of("data.repeat")), ("scaling", suite.line_of("x[:, None]"))]
+
+    file, marker = suite.path / "test_it.py", result.run["gpu_models"][0]["marker"]
+    file.write_text(file.read_text().replace("def test_one", f"{marker}\ndef test_one"))
+    assert suite.measure("-k", "blows").counts == {"passed": 5, "failed": 1, "deselected": 4}

@@ -79,22 +79,23 @@ def over_gpu(evidence: OverBudget) -> Words:
     if 0 < usage.gpu_live_peak < MOSTLY_TENSORS * figure:
         tensors = format_size(usage.gpu_live_peak)
         lines.append(f"  tensors held at most {tensors}; the rest is a pool's cache or another library's")
-    remedy = "Drop tensors as soon as they are used, or work in smaller pieces."
     if len(usage.cards) > 1:
         cards = ", ".join(
             f"{format_size(card.rise or card.live_peak)} on card {card.index}" for card in usage.cards
         )
         lines.append(f"  at most {cards}")
     if first_place(sites := evidence.test.gpu_sites or ()):
-        category = max(
-            CATEGORIES, key=lambda name: sum(site.bytes for site in sites if site.category == name)
-        )
-        remedy = (
-            advice(category, sites, None) if category == "comparison" else _GPU_ADVICE.get(category, remedy)
-        )
-        return Words(lines + site_table(sites, figure), remedy)
+        return Words(lines + site_table(sites, figure), gpu_remedy(sites))
     hint = _hint(usage, "the lines that took memory from the driver")
-    return Words(lines + _table(evidence.calls, usage), remedy + hint)
+    return Words(lines + _table(evidence.calls, usage), gpu_remedy(()) + hint)
+
+
+def gpu_remedy(sites: Sequence[Site]) -> str:
+    general = "Drop tensors as soon as they are used, or work in smaller pieces."
+    if not first_place(sites):
+        return general
+    category = max(CATEGORIES, key=lambda name: sum(site.bytes for site in sites if site.category == name))
+    return advice(category, sites, None) if category == "comparison" else _GPU_ADVICE.get(category, general)
 
 
 def over_retained(evidence: OverRetained) -> Words:

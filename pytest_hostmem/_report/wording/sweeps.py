@@ -8,8 +8,11 @@ from ..._model.sizes import format_size
 from ..._verdicts.thresholds import FIT_FEWEST_CASES
 from ..._verdicts.verdict import Churn, Fragmentation, NoModel, Outlier, RankOutlier, Scaling, Verdict
 from ..text import plural
+from .devices import gpu_remedy
 from .sites import FRAGMENTATION_REMEDY, advice, site_table
 from .words import Words, at, case_name
+
+_PEAKS = {"host": "host peak", "gpu": "GPU peak"}
 
 
 def churn(verdict: Verdict, evidence: Churn) -> Words:
@@ -41,7 +44,7 @@ def fragmentation(verdict: Verdict, evidence: Fragmentation) -> Words:
 
 def outlier(verdict: Verdict, evidence: Outlier) -> Words:
     predicted = f"{evidence.siblings} siblings predict {format_size(evidence.predicted)}"
-    lines, remedy = _far_above(evidence.test, predicted)
+    lines, remedy = _far_above(evidence.test, predicted, verdict.memory)
     return Words(lines, "\n".join(filter(None, (remedy, f"To fail on it: {evidence.marker}"))))
 
 
@@ -50,19 +53,20 @@ def rank_outlier(verdict: Verdict, evidence: RankOutlier) -> Words:
     return Words([f"{evidence.rank} is out of line: {headline}", *rest], remedy)
 
 
-def _far_above(test: TestRecord, usual: str) -> Words:
+def _far_above(test: TestRecord, usual: str, memory: str = "host") -> Words:
     peak = test.peak or 0
-    return Words(
-        [f"host peak {format_size(peak)}, where {usual}", *site_table(test.sites[:3], peak)],
-        advice(test.sites[0].category, test.sites, test.attribution) if test.sites else None,
-    )
+    lines = [f"{_PEAKS[memory]} {format_size(peak)}, where {usual}", *site_table(test.sites[:3], peak)]
+    if memory == "gpu":
+        return Words(lines, gpu_remedy(test.sites))
+    return Words(lines, advice(test.sites[0].category, test.sites, test.attribution) if test.sites else None)
 
 
 def scaling(verdict: Verdict, evidence: Scaling) -> Words:
     peak = evidence.test.peak or 0
+    figure = "GPU peak" if verdict.memory == "gpu" else "peak"
     power = "square" if evidence.power == 2 else "cube"
     headline = (
-        f"the peak grows with the {power} of {'the size of ' * evidence.of_its_size}{evidence.parameter}: "
+        f"the {figure} grows with the {power} of {'the size of ' * evidence.of_its_size}{evidence.parameter}: "
         f"{format_size(peak)} in the largest case, and {format_size(peak * 2**evidence.power)} at twice that size"
     )
     return Words(
