@@ -246,6 +246,8 @@ class Meter:
 
     def close(self, window: Window, leftovers: Leftovers) -> Capture:
         try:
+            if "peak" in window.unmeasured:  # so it holds another window's memory, or lacks its own
+                raise RuntimeError("the window could not be paused or resumed")
             self.resume(window)
             self._watcher.detach(window)
             return self._capture(window, leftovers, system.now())
@@ -281,9 +283,10 @@ class Meter:
             with self._faults.step(window.unmeasured, "retained"):
                 remains = self._find_causes(window, settled, leftovers)
         if device is None:
-            device = DeviceFigures()
             with self._faults.step(window.unmeasured, "pinned", "gpu"):
                 device = window.device.finish(last.locked, self._tools.attributor.locate)
+        if device is None or "gpu" in window.unmeasured:
+            device = DeviceFigures()
         if settled and remains:
             held = sum(share.bytes for share in remains.shares if share.cause not in ("cycle", "pytest"))
             window.timeline.end(ended, start.reading.host + held + remains.output - remains.freed)

@@ -65,7 +65,7 @@ class OutsideWatch:
         peak, stayed = None, 0
         segments: tuple[Segment, ...] = ()
         with self._faults.step(window.unmeasured, "children"):
-            if not self.children_unavailable:
+            if not self.children_unavailable and "children" not in window.unmeasured:
                 stayed = self.children_hold() - window.children
                 peak = max(window.most_children - window.children, stayed, 0)
         with self._faults.step():

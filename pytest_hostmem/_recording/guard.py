@@ -100,12 +100,12 @@ class GuardedMeter:
 
     def pause(self) -> None:
         if self._open and self.meter:
-            with self.step(self._open[-1].lower_bounds, "peak", "retained"):
+            with self.step(self._open[-1].unmeasured, "peak"):
                 self.meter.pause(self._open[-1])
 
     def resume(self) -> None:
         if self._open and self._open[-1].paused_at and self.meter:
-            with self.step(self._open[-1].lower_bounds, "peak", "retained"):
+            with self.step(self._open[-1].unmeasured, "peak"):
                 self.meter.resume(self._open[-1])
 
     def start_afresh(self, *, collect: bool = False) -> None:
