@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeVar
 
-from .._host.allocators import Heap, SmallObjects, empty_library_pools
+from .._host.allocators import IS_FREE_THREADED, Heap, SmallObjects, empty_library_pools
 from .._host.process import ProcessProbe
 from .._host.tracker import Tracker
 from .._model.accuracy import PEAK_ACCURACY
@@ -71,7 +71,7 @@ def _counted_change(before: Level, after: Level) -> int:
     """The allocator counts what was asked for and RSS what was touched, free heap included. Each caps the other."""
     resident = after.reading.host - before.reading.host
     if before.heap is None or after.heap is None:
-        return resident
+        return 0 if IS_FREE_THREADED else resident
     objects = after.objects.used - before.objects.used
     used = after.heap.used - before.heap.used + objects
     if used > max(resident, objects, 0) + _HUGE_PAGE:
@@ -79,6 +79,8 @@ def _counted_change(before: Level, after: Level) -> int:
     freed_unseen = used < min(resident, objects, 0) - _HUGE_PAGE and resident > -MiB
     if freed_unseen and after.heap.free <= before.heap.free:
         used = max(used, objects)  # what was freed had never been touched either
+    if IS_FREE_THREADED:
+        return used  # the rest of RSS may be objects that were freed
     owned = sum(after.heap) + sum(after.objects) - sum(before.heap) - sum(before.objects)
     shared = after.reading.shared - before.reading.shared
     mappings = after.reading.mapped - before.reading.mapped - owned + shared

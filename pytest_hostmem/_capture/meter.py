@@ -17,7 +17,7 @@ from .._holders.growth import CensusSearch
 from .._holders.roots import Roots
 from .._holders.search import BlockSearch
 from .._host import system
-from .._host.allocators import open_heap
+from .._host.allocators import IS_FREE_THREADED, open_heap
 from .._host.process import open_process
 from .._host.symbols import Symbols
 from .._host.tracker import Tracker
@@ -42,6 +42,7 @@ from .window import Window
 
 _COUNTED_EVERY = 4  # windows: small objects can fill free pools without moving RSS
 _MOST_HISTORIES = 1024
+_HIDDEN_OBJECTS = "free-threaded Python does not say which of its own memory is free"
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -112,6 +113,8 @@ class Meter:
             reasons["heap"] = (
                 "this allocator cannot be trimmed and counted, so free heap can read as retained"
             )
+        if IS_FREE_THREADED:
+            reasons["retained_objects"] = _HIDDEN_OBJECTS
         if self._outside.children_unavailable:
             reasons["children"] = self._outside.children_unavailable
         return reasons
@@ -343,6 +346,8 @@ class Meter:
         if window.start.tracked and self.tracker.is_residency_exact:
             return
         # Only RSS was seen.
+        if IS_FREE_THREADED:
+            bounds.update(dict.fromkeys(("peak", "categories", "retained"), _HIDDEN_OBJECTS))
         if not self._levels.may_trim:
             bounds.setdefault("peak", "settling is switched off")
         if window.reuse and window.reuse.in_arenas:

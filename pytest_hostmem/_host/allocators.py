@@ -13,6 +13,9 @@ from typing import Protocol
 from .._model.readings import HeapUse
 from .._native import core
 
+# Such a build has an allocator of its own for every object. It gives freed pages back later, and nobody can ask it.
+IS_FREE_THREADED = "t" in getattr(sys, "abiflags", "")
+
 
 class Heap(Protocol):
     name: str
@@ -181,8 +184,8 @@ class SmallObjects:
     _FIGURES = re.compile(rb"bytes/arena *= *([\d,]+)\s+# bytes in allocated blocks *= *([\d,]+)")
 
     def __init__(self) -> None:
-        is_linux = sys.platform == "linux"
-        self._print = getattr(ctypes.pythonapi, "_PyObject_DebugMallocStats", None) if is_linux else None
+        can_ask = sys.platform == "linux" and not IS_FREE_THREADED
+        self._print = getattr(ctypes.pythonapi, "_PyObject_DebugMallocStats", None) if can_ask else None
         self._address = ctypes.cast(self._print or 0, ctypes.c_void_p).value or 0
 
     def use(self) -> HeapUse:

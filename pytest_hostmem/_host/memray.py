@@ -43,7 +43,7 @@ class MemrayTrace:
         if reason := _obstacle():
             raise MemrayFailed(reason)
         if importlib.util.find_spec("memray") is None:
-            raise MemrayFailed("memray is not installed", for_good=True)
+            raise MemrayFailed("memray is not installed (pip install memray)", for_good=True)
         self._stay_on_top = stay_on_top
         self._is_cut_short = False
         self.path = ""

@@ -13,6 +13,7 @@ from .._model.allocations import Allocation, AllocationLog, Block, BlockEvent, B
 from .._model.readings import Tracked
 from .._native import MISSING, core
 from . import system
+from .allocators import IS_FREE_THREADED
 from .stacks import stack_with
 
 _ROW = struct.Struct("3Q")
@@ -39,7 +40,9 @@ def obstacle() -> str | None:
         return f"{tool or 'Valgrind'} has replaced malloc"
     if "NV_TPS_LAUNCH_TOKEN" in os.environ or "NSYS_PROFILING_SESSION_ID" in os.environ:
         return "Nsight has hooked the loader"
-    if sys.version_info >= (3, 15) or "t" in sys.abiflags:
+    if IS_FREE_THREADED:
+        return "this Python is free-threaded"
+    if sys.version_info >= (3, 15):
         return "the tracker cannot read the frames of this version of Python"
     return None
 
