@@ -1,7 +1,8 @@
-"""The optional C extension. Everything else is in pyproject.toml."""
+"""What depends on the interpreter: the C extension and the requirements. The rest is in pyproject.toml."""
 
 import platform
 import sys
+import sysconfig
 from glob import glob
 
 from setuptools import Extension, setup
@@ -23,6 +24,24 @@ core = Extension(
     libraries=["dl", "pthread"],
     optional=True,  # without a compiler the package still installs
 )
-is_supported = sys.platform == "linux" and sys.maxsize > 2**32 and platform.machine() in ("x86_64", "aarch64")
 
-setup(ext_modules=[core] if is_supported else [])
+
+def can_build_core() -> bool:
+    return sys.platform == "linux" and sys.maxsize > 2**32 and platform.machine() in ("x86_64", "aarch64")
+
+
+def memray_has_wheels() -> bool:
+    """No environment marker tells a free-threaded build or musl. A wheel's tags do, so each has its own answer."""
+    if sys.implementation.name != "cpython" or sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return False
+    if sys.platform == "darwin":
+        return True
+    return can_build_core() and (platform.machine() == "x86_64" or platform.libc_ver()[0] == "glibc")
+
+
+requirements = ["pytest>=8", "psutil>=5.9", "nvidia-ml-py>=12", "Jinja2>=3.1", "plotly>=5.18"]
+if memray_has_wheels():
+    # For --hostmem-trace=all. Versions before 1.19.2 crash beside pytest-cov.
+    requirements.append("memray>=1.19.2; python_version < '3.16'")
+
+setup(ext_modules=[core] if can_build_core() else [], install_requires=requirements)
