@@ -67,9 +67,12 @@ def test_peaks_stay_right(run):
 
 def test_a_budget_breaks_and_its_site_is_marked_approximate(run):
     test = run.test("test_over_budget")
-    site = test["sites"][0]
-    assert (test["over_budget"], site["approximate"], site["bytes"]) == (True, True, mib(64))
-    assert "np.ones(64 * MiB" in site["code"]
+    # A late poll charges the sleep, which is on the same line.
+    sites = [
+        site for site in test["sites"] if site["code"] in ("np.ones(64 * MiB, np.uint8)", "time.sleep(0.3)")
+    ]
+    assert (test["over_budget"], sum(site["bytes"] for site in sites)) == (True, mib(64))
+    assert all(site["approximate"] for site in sites)
     assert "(approximate)" in run.out
 
 

@@ -35,6 +35,12 @@ CONFTEST = """
     from unittest import mock
     import pytest
 
+    def pytest_runtest_logfinish():
+        from test_it import CHILDREN
+
+        while CHILDREN:
+            CHILDREN.pop().communicate(b"\\n")
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(item):
         step = item.callspec.params["step"]
@@ -51,12 +57,18 @@ CONFTEST = """
             return (yield)
 """
 
+WATCHER_DIES = """
+    from pytest_hostmem._host import poller
+
+    poller.NativePoller.sleep = poller.PythonPoller.sleep = None
+"""
+
 CASES = """
     import ctypes, subprocess
 
     libc = ctypes.CDLL(None)
     libc.malloc.restype = ctypes.c_void_p
-    KEPT = []
+    KEPT, CHILDREN = [], []
     pytestmark = pytest.mark.parametrize("step", STEPS)
 
     @pytest.fixture(scope="class")  # outside a class, it pauses every test's window
@@ -64,13 +76,17 @@ CASES = """
         pass
 
     def work():
+        # It lives until the window has closed, so that its figure does not depend on the machine's load.
+        script = "held = b'x' * (16 << 20); print(flush=True); input()"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        CHILDREN.append(subprocess.Popen([sys.executable, "-S", "-c", script], **pipes))
+        CHILDREN[-1].stdout.readline()
+        time.sleep(0.05)
         KEPT.append(np.ones(MiB, np.uint8))
         ctypes.memset(libc.malloc(MiB), 1, MiB)
         for size in (1, 2, 3, 4):
             staging = np.ones(size * MiB, np.uint8)
         copy = staging.astype(np.float32)
-        script = "import time; held = b'x' * (16 << 20); time.sleep(0.1)"
-        subprocess.run([sys.executable, "-S", "-c", script], check=True)
 
     @pytest.mark.hostmem(peak="8 MiB", retained="1 MiB", copy="8 MiB", reallocations=1, children="1 MiB")
     def test_over(step, wide):
@@ -145,3 +161,16 @@ def test_the_run_warns_once_of_the_error_and_names_each_budget_that_it_cost(run)
     assert sum(warning.startswith("some figures are not measured") for warning in run.warnings) == 1
     for key in ("retained", "copy", "reallocations", "children"):
         assert any(f"`{key}`" in warning for warning in run.warnings), run.warnings
+
+
+@pytest.mark.parametrize("trace", ["auto", "off"])
+def test_the_watchers_death_lets_no_budget_pass_in_silence(suite, trace):
+    suite.expects_faults = True
+    suite.write(WATCHER_DIES, "conftest.py")
+    suite.write(f"    STEPS = ['none']\n{CASES}")
+    suite.measure("--tb=no", f"--hostmem-trace={trace}")
+    run = load_run(suite.path / "run.json")
+    over, within = (results(run, case(run, name, "none")) for name in ("test_over", "test_within"))
+    assert (over["peak"], over["retained"], within["children"]) == ("broken", "broken", "not measured")
+    assert "held" not in over.values(), over
+    assert "broken" not in within.values(), within
