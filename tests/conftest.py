@@ -15,5 +15,6 @@ def pytest_itemcollected(item):
     """A fixture that makes a folder of its own does so to share a build or a run among several tests."""
     fixtures = item._fixtureinfo.name2fixturedefs
     sharing = {name for name, (*_, fixture) in fixtures.items() if "tmp_path_factory" in fixture.argnames}
-    if sharing - {"tmp_path"} or {"suite", "browser"} & fixtures.keys():
+    makes_a_suite = "tmp_path" in fixtures and hasattr(item.module, "Suite")
+    if makes_a_suite or sharing - {"tmp_path"} or {"suite", "browser"} & fixtures.keys():
         item.add_marker("slow")
