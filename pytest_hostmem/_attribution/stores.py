@@ -15,7 +15,6 @@ from .._model.stack import Frames
 from .source import Function, read_text, source_of
 
 _ADDING = re.compile(r"append(left)?|extend(left)?|add|insert|update|setdefault|put(_nowait)?|push|write|set")
-_MOST_FILES = 2000
 _MOST_PARSED = 24  # a name that more files mention will not lead to one line
 _MOST_REMEMBERED = 1024
 
@@ -30,6 +29,13 @@ _REGISTERING = {
     "signal": r"signal",
     "logging": r"addHandler",
     "weakref.finalize": r"finalize",
+}
+
+# A statement that uses one of these has not stored a value that holds in this way.
+_RULED_OUT_BY = {
+    "view": frozenset({"copy", "clone", "take", "tolist", "tobytes", "item"}),
+    "graph": frozenset({"detach", "item", "float"}),
+    "traceback": frozenset({"str", "repr", "with_traceback"}),
 }
 
 
@@ -61,23 +67,26 @@ class StoreFinder:
         """`frames` allocated the value, if that is known. `sweep` is the test's id without its parameters."""
         frames = tuple(frame for frame in frames if self._ownership.is_users(frame.file))
         wanted = tuple(_wanted(holder))
-        key = wanted, frames, sweep
+        cures = _RULED_OUT_BY.get(holder.mechanism or "", frozenset())
+        key = wanted, cures, frames, sweep
         if key not in self._known:
             if len(self._known) > _MOST_REMEMBERED:
                 self._known.clear()
-            self._known[key] = self._find(wanted, frames, sweep)
+            self._known[key] = self._find(wanted, cures, frames, sweep)
         return self._known[key]
 
-    def _find(self, wanted: Iterable[tuple[str, str]], frames: Frames, sweep: str) -> Place | None:
+    def _find(
+        self, wanted: Iterable[tuple[str, str]], cures: frozenset[str], frames: Frames, sweep: str
+    ) -> Place | None:
         test_file, _, test = sweep.partition("::")
-        files = [*dict.fromkeys([*(frame.file for frame in frames), *self._user_files()])][:_MOST_FILES]
+        files = tuple(sorted({*(frame.file for frame in frames), *self._user_files()}))
         near = {frame.file for frame in frames} | {
             f for f in files if self._ownership.display(f) == test_file
         }
         for verb, pattern in wanted:
-            mentioning = [file for file in files if re.search(pattern, read_text(file) or "")]
+            mentioning = _mentioning(pattern, files)
             if len(mentioning) > _MOST_PARSED:
-                mentioning = [file for file in mentioning if file in near]
+                mentioning = tuple(file for file in mentioning if file in near)
             actions = [
                 action
                 for file in mentioning
@@ -85,6 +94,7 @@ class StoreFinder:
                 if action.verb == verb and re.fullmatch(rf"(.*\.)?({pattern})", action.name)
                 if file in near or action.function
             ]
+            actions = [action for action in actions if not action.mentions & cures] or actions
             if actions:
                 return self._place(_likeliest(actions, frames, near, test.rpartition("::")[2]))
         return None
@@ -151,6 +161,11 @@ def _likeliest(actions: list[_Action], frames: Frames, near: set[str], test: str
     for speaks_for in evidence:
         actions = [action for action in actions if speaks_for(action)] or actions
     return actions[0] if len({(action.file, action.span) for action in actions}) == 1 else None
+
+
+@functools.lru_cache(maxsize=64)
+def _mentioning(pattern: str, files: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(file for file in files if re.search(pattern, read_text(file) or ""))
 
 
 @functools.lru_cache(maxsize=2 * _MOST_PARSED)

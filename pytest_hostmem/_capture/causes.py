@@ -24,12 +24,13 @@ from .._model.allocations import BlockKind
 from .._model.capture import Remains, Share
 from .._model.kinds import Cause
 from .._model.records import Holder
-from .._model.stack import NOWHERE, Stack
+from .._model.stack import Stack
 from .faults import Faults
 from .levels import Levels, change
 from .request import Leftovers
 from .settling import Settled
 from .stock import total
+from .storing import add_storing_lines
 from .window import Window
 
 _FIRST_FULL_SEARCH = 3  # the keeper at which a sweep can first be called growth
@@ -184,8 +185,9 @@ class CauseFinder:
             with tools.faults.step(self._why, "unknown"):
                 self._search_everywhere()
         self._set_first_calls_aside()
-        with tools.faults.step():
-            self._find_storing_lines()
+        if sweep := self._window.request.group:
+            with tools.faults.step():
+                self._device_holders = add_storing_lines(stock, self._device_holders, tools.stores, sweep)
         holders = (share.holder for share in stock.shares if share.holder and not share.warmup)
         history.holder = next(holders, history.holder)
 
@@ -210,21 +212,6 @@ class CauseFinder:
         labels = {id(holder): _held_by(holder) for holder in found.holders.values()}
         self._stock.label_blocks({address: labels[id(holder)] for address, holder in found.holders.items()})
         self._history.hints = list(dict.fromkeys([*found.roots, *self._history.hints]))[:8]
-
-    def _find_storing_lines(self) -> None:
-        def placed(holder: Holder, stack: Stack) -> Holder:
-            place = self._tools.stores.find(holder, stack.frames + stack.running, sweep)
-            return dataclasses.replace(holder, stored_at=place)
-
-        def labels_for(share: Share) -> dict[str, Any] | None:
-            is_largest = share.holder and not share.warmup and largest[share.holder.group] is share
-            return {"holder": placed(share.holder, share.stack)} if share.holder and is_largest else None
-
-        if sweep := self._window.request.group or "":
-            shares = sorted(self._stock.shares, key=lambda share: share.bytes)
-            largest = {share.holder.group: share for share in shares if share.holder}
-            self._stock.label(labels_for, only_open=False)
-            self._device_holders = [placed(holder, NOWHERE) for holder in self._device_holders]
 
     def _take_census(self, *, everywhere: bool = False) -> None:
         """For memory without blocks: a device's, a pool's, and all of it without the tracker."""

@@ -10,9 +10,9 @@ from .._host.ownership import Ownership
 from .._inspection import is_a
 from .._model.records import Holder
 from .buffers import Look, contents, is_autograd_node, look_of, reader_for
-from .classes import attributes, is_named, name_of
+from .classes import attributes, is_named, module_of, name_of
 from .mechanisms import Route, is_cache, recognise, records_calls
-from .owners import USER, is_code, owner_of_attribute, owner_of_code
+from .owners import LIBRARY, USER, is_code, owner_of_attribute, owner_of_code
 from .paths import CONTAINERS, Step, steps_along
 from .roots import ATEXIT, Root, target_of
 
@@ -77,10 +77,12 @@ class Describer:
         mechanism = recognise(
             Route(root, objects, steps, grows, paths[grows], owners[grows], look, chain.block, is_graph)
         )
-        pieces = _pieces(name, written)
+        if mechanism.name in (None, "library_object") and _ends_in_a_librarys_extension(objects[-1], owners):
+            # Which of its parts happens to point to the memory says nothing.
+            written = written[: owners.index(LIBRARY) - 1]
+        group, pieces = paths[min(grows, len(written))], _pieces(name, written)
         if is_graph and len(written) == len(steps):
             pieces[-1] += ".grad_fn"
-        group, owner = paths[grows], owners[grows]
         if mechanism.shown_as or mechanism.name == "lost_reference" or root.name == ATEXIT:
             group = mechanism.shown_as or name
             pieces = [group]
@@ -90,7 +92,7 @@ class Describer:
             0,
             note=mechanism.note or _closure_note(objects),
             steps=tuple(pieces),
-            owner=owner,
+            owner=owners[grows],
             mechanism=mechanism.name,
             contents=look.text if look and not is_graph else None,
         )
@@ -146,6 +148,11 @@ def _places_that_can_grow(
     # These roots are themselves what is added to, or what there is one more of.
     is_registry = root.name in ("", ATEXIT) or root.name.startswith("the signal handler")
     return [0] if is_registry else sorted(places)
+
+
+def _ends_in_a_librarys_extension(end: object, owners: list[str]) -> bool:
+    is_data = module_of(type(end)) == "builtins" or reader_for(type(end)) is not None
+    return owners[0] == USER and owners[-1] == LIBRARY and not is_data
 
 
 def _pieces(name: str, steps: list[Step]) -> list[str]:

@@ -7,10 +7,12 @@ import atexit
 import collections
 import gc
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .._host import system
+from .._inspection import file_of
 from .._model.allocations import Block
 from .._model.capture import Share
 from .._model.records import Holder
@@ -66,8 +68,10 @@ class BlockSearch:
         self._describer.begin_case()
         self._at_exit = [self._at_exit[1], atexit._ncallbacks()]
         roots, users = self._roots, self._roots.user_modules()
+        files = {frame.file for share in shares for frame in share.stack.frames}
+        likeliest = [name for name in users if name in hints or file_of(sys.modules.get(name)) in files]
         tiers = [
-            _Tier(self._of_user([name for name in hints if name in users] or users)),
+            _Tier(self._of_user(likeliest or users)),
             _Tier(self._of_user(users)),
             _Tier(list(registries()), _LIBRARIES_HOPS),
             _Tier(roots.of_threads()),

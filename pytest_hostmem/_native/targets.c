@@ -9,9 +9,12 @@
 
 enum { WORDS_AT_ONCE = 512, UNKNOWN_SIZE = 192, WORK_OF_A_READ = 16, LONGEST_MARKED = 1 << 18 };
 
-/* Memory that was reused is full of stale pointers, and a large block is easily hit by one. So beyond CLOSE hops from an
- * object only pointers to the start of a block are believed. Within them lie views, and the insides of arenas. */
-enum { CLOSE = 2, EASILY_HIT = 64 * KiB, LONGEST_HEADER = 256 };
+/* Memory that was reused is full of stale pointers, and a large block is easily hit by one. An owner points to its
+ * block's start, so only such a pointer is believed. SQLite's point to the end of a page. */
+enum { EASILY_HIT = 8 * KiB, LONGEST_HEADER = 256 };
+
+/* This near to an object, a pointer into the middle of a block is followed too: protobuf's lead into its arenas. */
+enum { CLOSE = 2 };
 
 /* One stale pointer can lead on to the whole heap. An autograd graph has a few blocks for each operation. */
 enum { FAR = 8, MOST_FAR_BLOCKS = 100000 };
@@ -96,9 +99,9 @@ static size_t size_behind(Targets *targets, uintptr_t pointer, bool is_close) {
     return size > prefix ? size - prefix : is_close ? UNKNOWN_SIZE : 0;
 }
 
-static bool is_believed(Targets *targets, const Claim *claim, uintptr_t pointer, uint32_t hops) {
+static bool is_believed(Targets *targets, const Claim *claim, uintptr_t pointer) {
     const Range *range = &targets->ranges[claim - ITEMS(targets->claims, Claim)];
-    return hops <= CLOSE || range->size < EASILY_HIT || pointer - range->address <= LONGEST_HEADER;
+    return range->size < EASILY_HIT || pointer - range->address <= LONGEST_HEADER;
 }
 
 /* Any word can pass for the header of a huge block, and the same pages would be read from each such word. */
@@ -122,7 +125,7 @@ static void follow(Targets *targets, Pending from, uint32_t most_hops) {
                 continue;
             has_pointers = true;
             Claim *claim = targets_hit(targets, words[index]);
-            if (claim != NULL && is_believed(targets, claim, words[index], from.hops))
+            if (claim != NULL && is_believed(targets, claim, words[index]))
                 targets_claim(targets, claim, from.owner, from.hops);
             if (from.hops < most_hops)
                 targets_queue_pointer(targets, words[index], from.owner, from.hops + 1);

@@ -65,6 +65,8 @@ class TestRoots:
         for fixture in self._fixtures:
             if result := fixture_result(fixture):
                 yield f"fixture {fixture.argname}", result.value
+            elif fixture.argname in (values := getattr(self.current, "funcargs", None) or {}):
+                yield f"fixture {fixture.argname}", values[fixture.argname]  # it ended with this test
         for item in (*self._keepers, *filter(None, [self.current])):
             if (instance := instance_of(item)) is not None:
                 yield f"{type(instance).__name__} instance ", instance

@@ -255,3 +255,18 @@ def test_a_kept_sqlite_database_is_not_warm_up(suite):
     kept, closed = suite.measure().tests
     assert (kept["over_budget"], closed["over_budget"]) == (True, False)
     assert (kept["retained"], kept["warmup"]) == (about(50 * MiB), mib(0))
+
+
+def test_a_small_view_keeps_a_whole_shared_segment(suite):
+    suite.write("""
+        import mmap, tempfile
+        VIEWS = []
+
+        @pytest.mark.parametrize("n", range(5))
+        def test_it(n):
+            with tempfile.TemporaryFile(dir="/dev/shm") as segment:
+                os.posix_fallocate(segment.fileno(), 0, 8 * MiB)
+                VIEWS.append(np.frombuffer(mmap.mmap(segment.fileno(), 0), np.uint8)[:16])
+            assert VIEWS[-1].sum() == 0
+    """)
+    assert suite.measure().finding("growth", memory="tmpfs")["bytes"] == about(8 * MiB)

@@ -230,6 +230,15 @@ PLAIN = """
     def test_library_object(n, session):
         session.run(block())
 
+    @pytest.fixture(scope="function" if CURED else "module")
+    def store():
+        store = library.Store()
+        yield store
+        store._connection.close()
+
+    def test_library_extension(n, store):
+        store.save(2 * MiB)
+
     @pytest.fixture(scope="module")
     def database():
         database = sqlite3.connect(":memory:")
@@ -242,7 +251,14 @@ PLAIN = """
 """
 
 LIBRARY = """
-    import linecache
+    import linecache, sqlite3
+
+    class Store:
+        def __init__(self):
+            self._connection = sqlite3.connect(":memory:")
+            self._connection.execute("create table blobs (data)")
+        def save(self, size):
+            self._connection.executemany("insert into blobs values (?)", [(bytes(2000),)] * (size // 2048))
 
     class Session:
         def __init__(self):
@@ -320,7 +336,10 @@ OTHERS = """
 
     def test_arrow(n):
         table = pa.table({"value": pc.multiply(pa.array(np.ones(MiB)), n)})
-        PREVIEWS[n] = table.take([0, 1]) if CURED else table.slice(0, 2)  # arrow
+        if CURED:
+            PREVIEWS[n] = table.take([0, 1])
+        else:
+            PREVIEWS[n] = table.slice(0, 2)  # arrow
 
     MESSAGES = []
 
@@ -359,6 +378,7 @@ EXPECTED = {
         "lost_object": ("a Model that only C code refers to", "Py_DECREF"),
         "compiled": ("linecache.cache['<generated ", "Compile it once"),
         "library_object": ("fixture session._feeds[4]", "a new one for each case"),
+        "library_extension": ("fixture store", "a new one for each case"),
         "sqlite": ("fixture database", "Stop adding to fixture database,"),
     },
     "torch": {

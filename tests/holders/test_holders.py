@@ -167,3 +167,17 @@ def test_a_holder_inside_a_library(suite):
         mib(8, within=1),
         "lib._PLANS[5]",
     )
+
+
+def test_the_case_with_which_a_fixture_ends_has_added_to_it_too(suite):
+    suite.write("""
+        @pytest.fixture(scope="module")
+        def results():
+            return []
+
+        @pytest.mark.parametrize("n", range(4))
+        def test_it(n, results):
+            results.append(np.ones(2 * MiB, np.uint8))
+    """)
+    finding = suite.measure().finding("growth")
+    assert (finding["holder"], finding["bytes"]) == ("fixture results[3]", mib(2, within=0.1))
