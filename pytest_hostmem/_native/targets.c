@@ -17,7 +17,7 @@ enum { EASILY_HIT = 8 * KiB, LONGEST_HEADER = 256 };
 enum { CLOSE = 2 };
 
 /* One stale pointer can lead on to the whole heap. An autograd graph has a few blocks for each operation. */
-enum { FAR = 8, MOST_FAR_BLOCKS = 100000 };
+enum { FAR = 3, MOST_FAR_BLOCKS = 100000 };
 
 typedef struct {
     uintptr_t pointer;
