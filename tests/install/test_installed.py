@@ -24,7 +24,6 @@ def test_a_leak_fails_with_its_holder_and_the_report_is_written(suite):
     suite.write(LEAK)
     result = suite.measure("--hostmem-html=run.html")
     assert result.counts == {"failed": 1}, result.out
-    assert result.tests[0]["retained"] == mib(32)
     assert "test_it.KEPT[0]" in result.out
     assert "test_it.py::test_leak" in (suite.path / "run.html").read_text(encoding="utf-8")
 
@@ -33,10 +32,11 @@ def test_a_leak_fails_with_its_holder_and_the_report_is_written(suite):
 def test_the_tracker_reads_this_pythons_frames(suite):
     suite.write(LEAK)
     (test,) = suite.measure().tests
-    assert test["attribution"] == "tracker"
+    assert (test["attribution"], test["retained"]) == ("tracker", mib(32))
     assert (test["sites"][0]["line"], test["sites"][0]["bytes"]) == (suite.line_of("np.ones"), mib(32))
 
 
+@with_the_gil
 def test_without_memray_one_line_says_so_and_the_tests_are_measured(suite):
     suite.write("import sys\nsys.modules['memray'] = None", "conftest.py")
     suite.write("""
