@@ -4,8 +4,12 @@ Both get the same threshold through their own markers: `peak` or `limit_memory`,
 """
 
 import collections
+import contextlib
+import os
 import random
 import statistics
+import subprocess
+import sys
 import textwrap
 
 from launch import MiB, header, project, row
@@ -83,44 +87,51 @@ PIPELINE = """
     def to_numpy(x): return x.copy()
     def comp_sum(a, b): return (a - b).sum()
 
-    @pytest.mark.parametrize("run", range(10))
-    @pytest.mark.parametrize("size", [32, 64])
+    @pytest.mark.parametrize("run", range(4))
+    @pytest.mark.parametrize("size", [0.25, 1, 4, 16, 64])
     @pytest.mark.parametrize("library", ["numpy", "torch"])
     def test_it(library, size, run):
         if library == "numpy":
-            made = np.ones(size * MiB // 4, np.float32)
+            made = np.ones(int(size * MiB) // 4, np.float32)
             staged = made.copy()
             out = to_numpy(staged)
         else:
-            made = torch.ones(size * MiB // 4)
+            made = torch.ones(int(size * MiB) // 4)
             staged = made.clone()
             out = to_torch(staged)
         comp_sum(made, out)
 """
 
 
+@contextlib.contextmanager
+def busy_cores(count):
+    spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for spinner in spinners:
+            spinner.kill()
+            spinner.wait()
+
+
 def attribution():
-    header(
-        "The worst category of a test, as a share of its peak",
-        "Mode",
-        "Median",
-        "Worst",
-        "Within target",
-        "Worst peak",
-    )
-    for mode, target in (("--hostmem", 0.02), ("trace=all", 0.02)):
-        with project(PIPELINE) as suite:
-            _, run = suite.measure(mode)
-        errors, peaks = [], []
+    title = "The worst category of a test, as a share of its peak"
+    header(title, "Tensors", "Cores", "Median", "Worst", "Within 2% or 160 KiB")
+    for cores, spinners in (("free", 0), ("busy", len(os.sched_getaffinity(0)))):
+        with project(PIPELINE) as suite, busy_cores(spinners):
+            _, run = suite.measure()
+        errors = collections.defaultdict(list)
         for test in run["tests"]:
             each = test["params"]["size"] * MiB
             held = collections.Counter(dict.fromkeys(("input", "copy", "readback", "comparison"), -each))
             for site in test["sites"]:
                 held[site["category"]] += site["bytes"]
-            errors.append(max(map(abs, held.values())) / (4 * each))
-            peaks.append(abs(test["peak"] / (4 * each) - 1))
-        within = f"{sum(error <= target for error in errors)} of {len(errors)} within {target:.0%}"
-        row(mode, f"{statistics.median(errors):.1%}", f"{max(errors):.1%}", within, f"{max(peaks):.1%}")
+            held.pop("allocator", None)  # the heap's holes are nobody's tensor
+            errors[each].append(max(map(abs, held.values())))
+        for each, own in errors.items():
+            within = sum(error <= max(0.02 * 4 * each, 160 * 1024) for error in own)
+            shares = (f"{error / (4 * each):.1%}" for error in (statistics.median(own), max(own)))
+            row(f"{each / MiB:g} MiB", cores, *shares, f"{within} of {len(own)}")
 
 
 CLEAN = """

@@ -19,7 +19,7 @@ from .errors import WrongCall
 
 # Options of the saved run that choose, order, spread or report tests.
 _WITH_VALUE = re.compile(
-    r"-[kmnr]|--(hostmem-(json|html|baseline|limit)|junit-?xml|html|maxfail|deselect|numprocesses|dist|tx"
+    r"-[kmnr]|--(hostmem-(json|html|baseline|limit|fit)|junit-?xml|html|maxfail|deselect|numprocesses|dist|tx"
     r"|randomly-seed|reruns|durations|report-log|basetemp|tb|cov-report)"
 )
 _ALONE = re.compile(
