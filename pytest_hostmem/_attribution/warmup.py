@@ -70,6 +70,7 @@ class Warmup:
         ]
         self._seen: set[object] = set()
         self._new: set[object] = set()
+        self._unheld: set[object] = set()
         self._granted: collections.Counter[str] = collections.Counter()
         self._new_code = 0
         self._has_new_code = self._is_tracked = False
@@ -89,6 +90,16 @@ class Warmup:
         if share.kind is BlockKind.RISE and self._is_tracked and share.bytes <= self._new_code:
             return "libraries' globals"  # they are read in, and relocated, with the code that uses them
         return self.by_rule(share.stack) if beyond_the_allocator(share.stack.native, self._symbols) else None
+
+    def unheld(self, stack: Stack) -> str | None:
+        """By rule, for what a search has found no holder of."""
+        if name := self.by_rule(stack):
+            self._unheld.add((stack.frames, stack.native))
+        return name
+
+    def never_held(self, stack: Stack) -> str | None:
+        """The same lines have filled the same cache before, so another search would find no holder either."""
+        return self.by_rule(stack) if (stack.frames, stack.native) in self._unheld else None
 
     def by_rule(self, stack: Stack) -> str | None:
         user = self._attributor.user_frame(stack.frames)

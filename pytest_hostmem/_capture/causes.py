@@ -34,6 +34,7 @@ from .storing import add_storing_lines
 from .window import Window
 
 _FIRST_FULL_SEARCH = 3  # the keeper at which a sweep can first be called growth
+_SAMPLED_CASES = 4  # a leak may skip some cases, and sampling objects costs several percent
 _MOST_KNOWN_STACKS = 4096
 _WITHOUT_BLOCKS = (BlockKind.POOL, BlockKind.RISE)
 
@@ -48,7 +49,7 @@ class SweepHistory:
     largest_fruitless: int = 0
     has_cycles: bool = False
     cycle_types: tuple[str, ...] = ()
-    keeps_objects: bool = False  # so the next case samples them
+    cases_to_sample: int = 0  # Python's objects, since a case has kept some
     holder: Holder | None = None  # the latest
     hints: list[str] = field(default_factory=list)  # the roots that held something before
 
@@ -150,12 +151,13 @@ class CauseFinder:
 
     def _explain(self) -> None:
         stock, history, tools = self._stock, self._history, self._tools
-        history.keeps_objects = (
-            total(s for s in stock.open_shares if s.kind is BlockKind.OBJECT) >= SMALLEST_STEP
-        )
+        if total(s for s in stock.open_shares if s.kind is BlockKind.OBJECT) >= SMALLEST_STEP:
+            history.cases_to_sample = _SAMPLED_CASES
         new_code = self._window.curve.last.file - self._window.start.reading.file
         tools.warmup.begin_window(new_code, is_tracked=self._settled.level.tracked is not None)
         stock.label(lambda share: _as_warmup(tools.warmup.beyond_reach(share)))
+        if not self._window.request.is_careful:
+            stock.label(lambda share: _as_warmup(tools.warmup.never_held(share.stack)))
         with tools.faults.step(self._why, "unknown"):
             self._search_near()
         if (
@@ -174,7 +176,7 @@ class CauseFinder:
             self._searched = "everywhere"
         if self._is_open():
             stock.label(lambda share: _as_warmup(CUDA if self._window.device.started_runtime() else None))
-            stock.label(lambda share: _as_warmup(tools.warmup.by_rule(share.stack)))
+            stock.label(lambda share: _as_warmup(tools.warmup.unheld(share.stack)))
         if self._is_open():
             history.keepers += 1
             history.unexplained += stock.unexplained

@@ -198,7 +198,7 @@ class Meter:
     def _wants_object_samples(self, request: Request, start: Level, history: SweepHistory | None) -> bool:
         could_hide_a_peak = request.is_careful and start.objects.free >= PEAK_ACCURACY
         is_wanted = (
-            could_hide_a_peak or "retained" in request.budgets or bool(history and history.keeps_objects)
+            could_hide_a_peak or "retained" in request.budgets or bool(history and history.cases_to_sample)
         )
         return is_wanted and request.group is not None and start.objects.used > 0
 
@@ -329,11 +329,12 @@ class Meter:
         group = window.request.group
         history = self._histories.pop(group, None) or SweepHistory()
         history.cases += 1
+        history.cases_to_sample = max(history.cases_to_sample - 1, 0)
         kept = settled.stock.unexplained
         remains = CauseFinder(self._tools, window, settled, leftovers, history).find()
         if kept >= SMALLEST_STEP or leftovers.drop_frames:
             self._counted = self._resting = self._levels.count()  # searching and collecting have moved things
-        if group and (history.may_creep or history.holder or history.keeps_objects or history.has_cycles):
+        if group and (history.may_creep or history.holder or history.cases_to_sample or history.has_cycles):
             self._histories[group] = history
             if len(self._histories) > _MOST_HISTORIES:
                 del self._histories[next(iter(self._histories))]

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -16,9 +17,39 @@ static atomic_int inside, closers;
 static THREAD_LOCAL volatile bool is_holding, is_inside;
 static THREAD_LOCAL int saved_errno;
 
+/* getpid is a system call. A page that the kernel wipes in a child tells the same for nothing. */
+static _Atomic bool *_Atomic unless_forked;
+
+static bool is_owner(void) { return unless_forked != NULL ? *unless_forked : getpid() == owner; }
+
+static void mark_owner(void) {
+    if (unless_forked == NULL) {
+        void *page = (void *)syscall(SYS_mmap, NULL, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (page != MAP_FAILED && syscall(SYS_madvise, page, 1, MADV_WIPEONFORK) == 0)
+            unless_forked = page;
+    }
+    if (unless_forked != NULL)
+        *unless_forked = true;
+    owner = getpid();
+}
+
+void locks_disown(void) {
+    if (unless_forked != NULL)
+        *unless_forked = false;
+}
+
+uint32_t locks_holder(void) {
+    static THREAD_LOCAL pid_t process, thread;
+    if (process != owner) {
+        process = owner;
+        thread = (pid_t)syscall(SYS_gettid);
+    }
+    return (uint32_t)thread;
+}
+
 /* The lock is not held across a fork: other libraries' fork handlers wait for threads that allocate. */
 bool tables_lock(void) {
-    if (is_holding || getpid() != owner)
+    if (is_holding || !is_owner())
         return false;
     is_holding = true;
     saved_errno = errno;
@@ -65,6 +96,6 @@ bool locks_adopt(void) {
         return false;
     mutex = (pthread_mutex_t)PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
     inside = closers = 0;
-    owner = getpid();
+    mark_owner();
     return earlier != 0;
 }

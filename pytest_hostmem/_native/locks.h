@@ -3,6 +3,7 @@
 #define HOSTMEM_LOCKS_H
 
 #include <stdbool.h>
+#include <stdint.h>
 
 /* Found at a fixed offset: the general model can call malloc at a thread's first access. */
 #define THREAD_LOCAL __thread __attribute__((tls_model("initial-exec")))
@@ -12,6 +13,8 @@
  * interrupted the holder, and in a forked child. `errno` is restored on unlocking. */
 bool tables_lock(void);
 void tables_unlock(void);
+uint32_t locks_holder(void); /* the caller's thread id */
+void locks_disown(void); /* in a child, for emulators that only pretend to wipe pages */
 bool tables_are_held(void); /* by this thread */
 
 /* The loader gate. Unwinding and patching take the loader's locks, so they pass this gate, and stay out while

@@ -6,13 +6,15 @@
 #include "locks.h"
 
 static const int64_t REUSED_FOR_NS = 1000000;
+/* Reading another thread's stack takes system calls. After so many in one window, large blocks share one too. */
+enum { MOST_FRESH_READS = 256 };
 
 static const void *_Atomic test_thread;
 static _Atomic uint32_t test_region; /* also for threads without one of their own */
 static THREAD_LOCAL uint32_t own_region;
 static uint64_t frames[MOST_PYTHON_FRAMES];
 static uint64_t running;
-static int64_t running_at;
+static int64_t running_at, fresh_reads;
 
 static int64_t nanoseconds(void) {
     struct timespec time;
@@ -25,7 +27,7 @@ static bool is_test_thread(void) { return test_thread != NULL && python_thread_s
 void origin_adopt_thread(void) {
     test_thread = python_thread_state();
     test_region = own_region;
-    running_at = 0;
+    running_at = fresh_reads = 0;
     python_frames_forget();
 }
 
@@ -44,7 +46,7 @@ uint64_t origin_of_test(void) {
 uint64_t origin_of_caller(const NativeStack *native, bool is_exact) {
     Stack head = {.region = own_region != 0 ? own_region : test_region};
     if (!is_test_thread())
-        head.running = is_exact || nanoseconds() - running_at > REUSED_FOR_NS ? origin_of_test() : running;
+        head.running = (is_exact && fresh_reads++ < MOST_FRESH_READS) || nanoseconds() - running_at > REUSED_FOR_NS ? origin_of_test() : running;
     head.python = (uint16_t)python_frames_own(frames);
     head.native = native == NULL ? 0 : (uint16_t)native->count;
     return stacks_add(head, frames, native == NULL ? NULL : native->functions);

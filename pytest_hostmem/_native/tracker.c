@@ -2,8 +2,6 @@
 
 #include <pthread.h>
 #include <sys/param.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "last_words.h"
 #include "locks.h"
@@ -113,7 +111,7 @@ bool tracker_add(Block block, CallSite site, const Block *resized) {
         cut_out(block.address, block.address + block.size, NULL);
     }
     block.window = windows_current();
-    block.thread = (uint32_t)syscall(SYS_gettid);
+    block.thread = locks_holder();
     if (resized != NULL) {
         block.filled = MIN(resized->filled, block.size);
         block.inherited =
@@ -280,7 +278,8 @@ static void before_fork(void) {
     gate_close();
 }
 
-static void in_child(void) { tracker_is_on = false; }
+static void in_child(void) { tracker_is_on = false; locks_disown(); }
+
 static void watch_forks(void) { pthread_atfork(before_fork, gate_open, in_child); }
 
 bool tracker_reset(int pagemap) {

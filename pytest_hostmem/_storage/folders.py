@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import shutil
+import time
 from pathlib import Path
 
 from .._model.records import TestRecord
@@ -26,9 +27,16 @@ def make_run_folder(root: Path, name: str, rank: str | None = None) -> Path:
     folder = _claim_next_folder(home, name, rank) if rank else home / name
     folder.mkdir(exist_ok=True)
     for old in _run_folders(home)[:-_KEPT_RUNS]:
-        if old != folder and all(map(_has_died, _unfinished(old))):
+        if old != folder and not _is_starting(old) and all(map(_has_died, _unfinished(old))):
             shutil.rmtree(old, ignore_errors=True)
     return folder
+
+
+def _is_starting(folder: Path) -> bool:
+    """Another run has made it, and has yet to open its journal."""
+    with contextlib.suppress(OSError):
+        return not any(folder.glob("*.jsonl")) and time.time() - folder.stat().st_mtime < _LOCK_RECOVERY
+    return False
 
 
 def _claim_next_folder(home: Path, name: str, rank: str) -> Path:
