@@ -24,7 +24,8 @@ static bool is_owner(void) { return unless_forked != NULL ? *unless_forked : get
 
 static void mark_owner(void) {
     if (unless_forked == NULL) {
-        void *page = (void *)syscall(SYS_mmap, NULL, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        void *page =
+            (void *)syscall(SYS_mmap, NULL, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (page != MAP_FAILED && syscall(SYS_madvise, page, 1, MADV_WIPEONFORK) == 0)
             unless_forked = page;
     }

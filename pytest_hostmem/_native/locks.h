@@ -14,8 +14,8 @@
 bool tables_lock(void);
 void tables_unlock(void);
 uint32_t locks_holder(void); /* the caller's thread id */
-void locks_disown(void); /* in a child, for emulators that only pretend to wipe pages */
-bool tables_are_held(void); /* by this thread */
+void locks_disown(void);     /* in a child, for emulators that only pretend to wipe pages */
+bool tables_are_held(void);  /* by this thread */
 
 /* The loader gate. Unwinding and patching take the loader's locks, so they pass this gate, and stay out while
  * it is closed: during a fork, whose child would inherit a held lock, and while Python code runs under one.

@@ -6,7 +6,8 @@
 #include "locks.h"
 
 static const int64_t REUSED_FOR_NS = 1000000;
-/* Reading another thread's stack takes system calls. After so many in one window, large blocks share one too. */
+/* Reading another thread's stack takes system calls. After so many in one window, large blocks share one too.
+ */
 enum { MOST_FRESH_READS = 256 };
 
 static const void *_Atomic test_thread;
@@ -46,7 +47,10 @@ uint64_t origin_of_test(void) {
 uint64_t origin_of_caller(const NativeStack *native, bool is_exact) {
     Stack head = {.region = own_region != 0 ? own_region : test_region};
     if (!is_test_thread())
-        head.running = (is_exact && fresh_reads++ < MOST_FRESH_READS) || nanoseconds() - running_at > REUSED_FOR_NS ? origin_of_test() : running;
+        head.running =
+            (is_exact && fresh_reads++ < MOST_FRESH_READS) || nanoseconds() - running_at > REUSED_FOR_NS
+                ? origin_of_test()
+                : running;
     head.python = (uint16_t)python_frames_own(frames);
     head.native = native == NULL ? 0 : (uint16_t)native->count;
     return stacks_add(head, frames, native == NULL ? NULL : native->functions);

@@ -1,7 +1,7 @@
 /* Native memory has no types, so any word that could be a pointer into the heap is taken for one.
  *
- * Libraries' own globals are never entered: what only they lead to is native. All is read through the kernel, since
- * other threads may free it meanwhile.
+ * Libraries' own globals are never entered: what only they lead to is native. All is read through the kernel,
+ * since other threads may free it meanwhile.
  */
 #include "targets.h"
 
@@ -9,11 +9,12 @@
 
 enum { WORDS_AT_ONCE = 512, UNKNOWN_SIZE = 192, WORK_OF_A_READ = 16, LONGEST_MARKED = 1 << 18 };
 
-/* Memory that was reused is full of stale pointers, and a large block is easily hit by one. An owner points to its
- * block's start, so only such a pointer is believed. SQLite's point to the end of a page. */
+/* Memory that was reused is full of stale pointers, and a large block is easily hit by one. An owner points
+ * to its block's start, so only such a pointer is believed. SQLite's point to the end of a page. */
 enum { EASILY_HIT = 8 * KiB, LONGEST_HEADER = 256 };
 
-/* This near to an object, a pointer into the middle of a block is followed too: protobuf's lead into its arenas. */
+/* This near to an object, a pointer into the middle of a block is followed too: protobuf's lead into its
+ * arenas. */
 enum { CLOSE = 2 };
 
 /* One stale pointer can lead on to the whole heap. An autograd graph has a few blocks for each operation. */
@@ -28,7 +29,8 @@ static size_t bit_of(uint64_t granule) { return mix(0, granule) % (64 * FILTER_W
 
 bool targets_prepare(Targets *targets) {
     for (const Range *range = targets->ranges; range < targets->ranges + targets->count; range++) {
-        uint64_t first = range->address >> GRANULE_BITS, last = (range->address + range->size) >> GRANULE_BITS;
+        uint64_t first = range->address >> GRANULE_BITS,
+                 last = (range->address + range->size) >> GRANULE_BITS;
         for (uint64_t granule = first; granule <= last && granule < first + LONGEST_MARKED; granule++)
             targets->filter[bit_of(granule) / 64] |= 1ull << bit_of(granule) % 64;
     }
@@ -56,7 +58,9 @@ static const Range *range_with(const Range *ranges, size_t count, uintptr_t addr
 
 Claim *targets_hit(Targets *targets, uintptr_t address) {
     size_t bit = bit_of(address >> GRANULE_BITS);
-    const Range *range = targets->filter[bit / 64] >> bit % 64 & 1 ? range_with(targets->ranges, targets->count, address) : NULL;
+    const Range *range = targets->filter[bit / 64] >> bit % 64 & 1
+                             ? range_with(targets->ranges, targets->count, address)
+                             : NULL;
     Claim *claim = range == NULL ? NULL : &ITEMS(targets->claims, Claim)[range - targets->ranges];
     return claim != NULL && claim->owner == 0 ? claim : NULL;
 }
@@ -67,21 +71,27 @@ void targets_claim(Targets *targets, Claim *claim, uint32_t owner, uint32_t hops
 }
 
 void targets_queue_pointer(Targets *targets, uintptr_t pointer, uint32_t owner, uint32_t hops) {
-    if (pointer % sizeof pointer == 0 && range_with(targets->heaps, targets->heap_count, pointer) != NULL &&
-        map_get(&targets->followed, pointer) == 0 && map_put(&targets->followed, pointer, 1))
-        buffer_append(&targets->pending, &(Pending){pointer, owner, hops}, sizeof(Pending));
+    if (pointer % sizeof pointer != 0 || range_with(targets->heaps, targets->heap_count, pointer) == NULL ||
+        map_get(&targets->followed, pointer) != 0)
+        return;
+    if (!map_put(&targets->followed, pointer, 1) ||
+        !buffer_append(&targets->pending, &(Pending){pointer, owner, hops}, sizeof(Pending)))
+        targets->work_left = 0; /* so that the search does not count as finished */
 }
 
-/* glibc keeps a block's size before it, and whether it is in use in the next block's. 0 if it is no block's start. */
+/* glibc keeps a block's size before it, and whether it is in use in the next block's. 0 if it is no block's
+ * start. */
 static size_t size_in_glibc(Targets *targets, uintptr_t start, uintptr_t header) {
     enum { PREVIOUS_IN_USE = 1, IS_MAPPED = 2, FLAGS = 15, SMALLEST = 32 };
     const Range *heap = range_with(targets->heaps, targets->heap_count, start);
-    uintptr_t size = header & ~(uintptr_t)FLAGS, room = heap == NULL ? 0 : heap->address + heap->size - start + 16, next = 0;
+    uintptr_t size = header & ~(uintptr_t)FLAGS,
+              room = heap == NULL ? 0 : heap->address + heap->size - start + 16, next = 0;
     if (header & 8 || size < SMALLEST || size > room)
         return 0;
     if (header & IS_MAPPED)
         return (start - 16 + size) % 4096 == 0 ? size - 16 : 0;
-    bool is_in_use = peek(&next, start + size - 8, sizeof next) && (next & (PREVIOUS_IN_USE | IS_MAPPED | 8)) == PREVIOUS_IN_USE;
+    bool is_in_use = peek(&next, start + size - 8, sizeof next) &&
+                     (next & (PREVIOUS_IN_USE | IS_MAPPED | 8)) == PREVIOUS_IN_USE;
     return is_in_use && next >= SMALLEST && !(next >> 40) ? size - 8 : 0;
 }
 

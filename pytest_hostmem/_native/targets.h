@@ -26,7 +26,8 @@ typedef struct {
     const Range *heaps; /* sorted: where malloc and Python keep their blocks */
     size_t heap_count;
     bool is_glibc;
-    size_t (*size_as_object)(void *context, uintptr_t address, const uintptr_t *head, bool is_close); /* see walk.c */
+    size_t (*size_as_object)(void *context, uintptr_t address, const uintptr_t *head,
+                             bool is_close); /* see walk.c */
     void *context;
     Buffer pending;
     Map followed;

@@ -278,7 +278,10 @@ static void before_fork(void) {
     gate_close();
 }
 
-static void in_child(void) { tracker_is_on = false; locks_disown(); }
+static void in_child(void) {
+    tracker_is_on = false;
+    locks_disown();
+}
 
 static void watch_forks(void) { pthread_atfork(before_fork, gate_open, in_child); }
 

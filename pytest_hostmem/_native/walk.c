@@ -25,7 +25,7 @@ typedef struct {
     PyObject *stops; /* a tuple of types, whose instances are entered only as roots */
     uint32_t current;
     bool heeds_stops, is_flat; /* flat: every tracked object is a root */
-    bool has_failed, ran_out; /* of memory; of work, in any tier */
+    bool has_failed, ran_out;  /* of memory; of work, in any tier */
 } Walk;
 
 static Node *node(Walk *walk, uint32_t number) { return &ITEMS(walk->nodes, Node)[number - 1]; }
@@ -59,19 +59,26 @@ static uint32_t traits_of(Walk *walk, PyTypeObject *type) {
     uint32_t traits = map_get(&walk->types, (uintptr_t)type);
     if (traits != 0)
         return traits;
-    PyTypeObject *closed[] = {&PyModule_Type, &PyCode_Type, &PyMethodDescr_Type, &PyWrapperDescr_Type, &PyGetSetDescr_Type};
-    PyTypeObject *plain[] = {&PyLong_Type, &PyFloat_Type, &PyComplex_Type, &PyBytes_Type, &PyTuple_Type, &PyType_Type,
-                             &_PyWeakref_RefType, &_PyWeakref_ProxyType, &_PyWeakref_CallableProxyType, &PyCell_Type,
-                             &PyFunction_Type, &PyMethod_Type, &PyCFunction_Type, &PyFrame_Type, &PyTraceBack_Type,
-                             &PyGen_Type, &PyCoro_Type, &PyAsyncGen_Type, &PyProperty_Type, &PyMemberDescr_Type};
-    PyTypeObject *with_storage[] = {&PyList_Type, &PyDict_Type, &PySet_Type, &PyFrozenSet_Type, &PyUnicode_Type,
-                                    &PyByteArray_Type, &PyMemoryView_Type, (PyTypeObject *)PyExc_BaseException};
+    PyTypeObject *closed[] = {&PyModule_Type, &PyCode_Type, &PyMethodDescr_Type, &PyWrapperDescr_Type,
+                              &PyGetSetDescr_Type};
+    PyTypeObject *plain[] = {&PyLong_Type,        &PyFloat_Type,         &PyComplex_Type,
+                             &PyBytes_Type,       &PyTuple_Type,         &PyType_Type,
+                             &_PyWeakref_RefType, &_PyWeakref_ProxyType, &_PyWeakref_CallableProxyType,
+                             &PyCell_Type,        &PyFunction_Type,      &PyMethod_Type,
+                             &PyCFunction_Type,   &PyFrame_Type,         &PyTraceBack_Type,
+                             &PyGen_Type,         &PyCoro_Type,          &PyAsyncGen_Type,
+                             &PyProperty_Type,    &PyMemberDescr_Type};
+    PyTypeObject *with_storage[] = {
+        &PyList_Type,    &PyDict_Type,      &PySet_Type,        &PyFrozenSet_Type,
+        &PyUnicode_Type, &PyByteArray_Type, &PyMemoryView_Type, (PyTypeObject *)PyExc_BaseException};
     traits = KNOWN;
-    if (is_among(type, (PyTypeObject **)PySequence_Fast_ITEMS(walk->stops), (size_t)PyTuple_GET_SIZE(walk->stops)))
+    if (is_among(type, (PyTypeObject **)PySequence_Fast_ITEMS(walk->stops),
+                 (size_t)PyTuple_GET_SIZE(walk->stops)))
         traits |= IS_STOP;
     if (is_among(type, closed, Py_ARRAY_LENGTH(closed)))
         traits |= IS_CLOSED | OWNS_NOTHING;
-    else if (is_among(type, plain, Py_ARRAY_LENGTH(plain)) || type->tp_basicsize <= (Py_ssize_t)sizeof(PyObject))
+    else if (is_among(type, plain, Py_ARRAY_LENGTH(plain)) ||
+             type->tp_basicsize <= (Py_ssize_t)sizeof(PyObject))
         traits |= OWNS_NOTHING;
     else if (!is_among(type, with_storage, Py_ARRAY_LENGTH(with_storage)) && !holds_only_data(type))
         traits |= IS_EXTENSION;
@@ -79,17 +86,21 @@ static uint32_t traits_of(Walk *walk, PyTypeObject *type) {
     return traits;
 }
 
-/* For an instance of an extension's type that the walk has not met, such as protobuf's arena. Else SIZE_MAX. */
+/* For an instance of an extension's type that the walk has not met, such as protobuf's arena. Else SIZE_MAX.
+ */
 static size_t size_of_unmet(uintptr_t type_address) {
     PyTypeObject type;
-    if (type_address < 4096 || !peek(&type, type_address, sizeof type) || ((PyObject *)&type)->ob_type != &PyType_Type)
+    if (type_address < 4096 || !peek(&type, type_address, sizeof type) ||
+        ((PyObject *)&type)->ob_type != &PyType_Type)
         return SIZE_MAX;
-    bool is_plain = type.tp_flags & Py_TPFLAGS_HAVE_GC || type.tp_itemsize != 0 || type.tp_basicsize > LONGEST_BODY;
+    bool is_plain =
+        type.tp_flags & Py_TPFLAGS_HAVE_GC || type.tp_itemsize != 0 || type.tp_basicsize > LONGEST_BODY;
     return is_plain || type.tp_basicsize < 0 ? 0 : (size_t)type.tp_basicsize;
 }
 
-/* What a native pointer leads to may be a Python object that the collector does not show us, such as an array's base.
- * Gives the bytes of it to read, or SIZE_MAX if it is no object. Other kinds would lead into the whole interpreter. */
+/* What a native pointer leads to may be a Python object that the collector does not show us, such as an
+ * array's base. Gives the bytes of it to read, or SIZE_MAX if it is no object. Other kinds would lead into
+ * the whole interpreter. */
 static size_t size_as_object(void *context, uintptr_t address, const uintptr_t *head, bool is_close) {
     Walk *walk = context;
     PyTypeObject *type = (PyTypeObject *)head[1];
@@ -100,7 +111,9 @@ static size_t size_as_object(void *context, uintptr_t address, const uintptr_t *
         return 0;
     if (type == &PyTuple_Type)
         return (size_t)type->tp_basicsize + (head[2] < LONGEST_BODY ? head[2] : 0) * sizeof(PyObject *);
-    return traits & IS_EXTENSION || type == &PyList_Type || type == &PyByteArray_Type ? (size_t)type->tp_basicsize : 0;
+    return traits & IS_EXTENSION || type == &PyList_Type || type == &PyByteArray_Type
+               ? (size_t)type->tp_basicsize
+               : 0;
 }
 
 static uint32_t add_node(Walk *walk, PyObject *object, uint32_t parent) {
@@ -136,7 +149,8 @@ static int visit(PyObject *child, void *argument) {
     uint32_t traits = traits_of(walk, Py_TYPE(child));
     bool has_children = PyObject_IS_GC(child) && !(traits & IS_CLOSED);
     if ((walk->heeds_stops && (traits & IS_STOP || is_runners_frame(child))) ||
-        (walk->is_flat && has_children && PyObject_GC_IsTracked(child)) || child == (PyObject *)Py_TYPE(node(walk, walk->current)->object))
+        (walk->is_flat && has_children && PyObject_GC_IsTracked(child)) ||
+        child == (PyObject *)Py_TYPE(node(walk, walk->current)->object))
         return 0;
     /* Most objects are numbers or text, or have one reference and so one path. Neither needs remembering. */
     if (!has_children && traits & OWNS_NOTHING && targets_hit(&walk->targets, (uintptr_t)child) == NULL)
@@ -181,7 +195,8 @@ static void walk_from(Walk *walk, PyObject *roots, uint32_t most_hops, int64_t w
 static void walk_flat(Walk *walk, PyObject *objects, uint32_t most_hops) {
     Targets *targets = &walk->targets;
     walk->is_flat = true;
-    for (Py_ssize_t index = 0; index < PyList_GET_SIZE(objects) && targets->unclaimed > 0 && targets->work_left > 0; index++) {
+    for (Py_ssize_t index = 0;
+         index < PyList_GET_SIZE(objects) && targets->unclaimed > 0 && targets->work_left > 0; index++) {
         size_t nodes = walk->nodes.used, pending = targets->pending.used, unclaimed = targets->unclaimed;
         uint32_t root = add_node(walk, PyList_GET_ITEM(objects, index), 0);
         if (root != 0)
@@ -201,7 +216,8 @@ static void fence_modules(Walk *walk) {
 
 static void hold_paths(Walk *walk, void (*change)(PyObject *)) {
     for (size_t index = 0; index < walk->targets.count; index++)
-        for (uint32_t number = ITEMS(walk->targets.claims, Claim)[index].owner; number != 0; number = node(walk, number)->parent)
+        for (uint32_t number = ITEMS(walk->targets.claims, Claim)[index].owner; number != 0;
+             number = node(walk, number)->parent)
             change(node(walk, number)->object);
 }
 
@@ -236,7 +252,8 @@ static bool walk_tiers(Walk *walk, PyObject *tiers) {
         PyObject *roots;
         unsigned most_hops;
         int heeds_stops;
-        if (!PyArg_ParseTuple(PyList_GET_ITEM(tiers, index), "O!Ip", &PyList_Type, &roots, &most_hops, &heeds_stops))
+        if (!PyArg_ParseTuple(PyList_GET_ITEM(tiers, index), "O!Ip", &PyList_Type, &roots, &most_hops,
+                              &heeds_stops))
             return false;
         walk->heeds_stops = heeds_stops;
         walk_from(walk, roots, most_hops, work);
@@ -251,29 +268,38 @@ FUNCTION(find_holders) {
     long long work;
     int is_glibc;
     unsigned most_hops;
-    if (!PyArg_ParseTuple(arguments, "y#y#pOO!IL", &ranges, &ranges_size, &heaps, &heaps_size, &is_glibc, &start,
-                          &PyTuple_Type, &stops, &most_hops, &work))
+    if (!PyArg_ParseTuple(arguments, "y#y#pOO!IL", &ranges, &ranges_size, &heaps, &heaps_size, &is_glibc,
+                          &start, &PyTuple_Type, &stops, &most_hops, &work))
         return NULL;
-    /* The list of all objects is made here and dropped here: no other thread may run while it refers to them. */
+    /* The list of all objects is made here and dropped here: no other thread may run while it refers to them.
+     */
     if (!PyList_Check(start) && ((objects = PyObject_CallNoArgs(start)) == NULL || !PyList_Check(objects)))
-        return objects == NULL ? NULL : (Py_DECREF(objects), PyErr_Format(PyExc_TypeError, "expected a list"));
+        return objects == NULL ? NULL
+                               : (Py_DECREF(objects), PyErr_Format(PyExc_TypeError, "expected a list"));
     Buffer room = {0};
     Walk *walk = buffer_extend(&room, sizeof *walk);
     if (walk == NULL)
         return Py_XDECREF(objects), PyErr_NoMemory();
     walk->stops = stops;
     Targets *targets = &walk->targets;
-    *targets = (Targets){.ranges = (const Range *)ranges, .count = (size_t)ranges_size / sizeof(Range),
-                         .heaps = (const Range *)heaps, .heap_count = (size_t)heaps_size / sizeof(Range),
-                         .is_glibc = is_glibc, .size_as_object = size_as_object, .context = walk, .work_left = work};
-    PyTypeObject *common[] = {&PyType_Type, &PyDict_Type, &PyFunction_Type, &PyModule_Type, &PyTuple_Type, &PyList_Type};
+    *targets = (Targets){.ranges = (const Range *)ranges,
+                         .count = (size_t)ranges_size / sizeof(Range),
+                         .heaps = (const Range *)heaps,
+                         .heap_count = (size_t)heaps_size / sizeof(Range),
+                         .is_glibc = is_glibc,
+                         .size_as_object = size_as_object,
+                         .context = walk,
+                         .work_left = work};
+    PyTypeObject *common[] = {&PyType_Type,   &PyDict_Type,  &PyFunction_Type,
+                              &PyModule_Type, &PyTuple_Type, &PyList_Type};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(common); index++)
         traits_of(walk, common[index]);
     if (!targets_prepare(targets)) {
         PyErr_NoMemory();
     } else if (objects != NULL ? (walk_flat(walk, objects, most_hops), true) : walk_tiers(walk, start)) {
         Py_CLEAR(objects); /* each has another owner still */
-        bool is_finished = targets->unclaimed == 0 || (targets->work_left > 0 && !walk->ran_out && !walk->has_failed);
+        bool is_finished =
+            targets->unclaimed == 0 || (targets->work_left > 0 && !walk->ran_out && !walk->has_failed);
         result = Py_BuildValue("NN", all_paths(walk), PyBool_FromLong(is_finished));
     }
     Py_XDECREF(objects);
