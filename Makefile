@@ -27,7 +27,7 @@ test-gpu: $(VENV)/.test
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror pytest_hostmem/_native/*.[ch] tests/native/*.[ch]
+	$(BIN)/clang-format --dry-run --Werror $$(find pytest_hostmem tests -name '*.[ch]')
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
