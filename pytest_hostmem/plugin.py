@@ -20,7 +20,7 @@ _FLAGS = {
 _VALUES = {
     "json": ("PATH", "write the run as JSON"),
     "html": ("PATH", "write the run as one HTML file"),
-    "trace": ("auto|all|off", "when allocations are traced (default: auto, where an explanation needs it)"),
+    "trace": ("auto|all|off", "what records allocations: the tracker (auto), memray too (all), or nothing"),
     "captures": ("FOLDER", "trace with memray, and keep each test's capture here for its own reporters"),
     "limit": ("SIZE|N%", "stop a test that takes the process past this much host memory"),
     "fit": ("SIZE|N%", "keep the whole run, every xdist worker together, within this much host memory"),
