@@ -83,8 +83,13 @@ def find_peak(capture: Capture, budgeted: Container[str], attributor: Attributor
     charges = blocks.at_its_highest(_OWN)
     categories = blocks.categories()
     if capture.log:
+        unexplained = rises.at_its_highest(_OWN, BlockKind.RISE)
+        large = (
+            stack for stack, _, kind in capture.log.allocations if kind is BlockKind.HEAP and unexplained
+        )
+        with_blocks = {attributor.of(stack).site.place for stack in large}
         rest = _rest(
-            peak - blocks.highest[_OWN].bytes, rises.at_its_highest(_OWN, BlockKind.RISE), capture, live or 0
+            peak - blocks.highest[_OWN].bytes, unexplained, capture.reusable - (live or 0), with_blocks
         )
         charges += rest
         at_peak: collections.Counter[str] = collections.Counter()
@@ -102,9 +107,21 @@ def find_peak(capture: Capture, budgeted: Container[str], attributor: Attributor
     return Peak(peak, live, with_warmup - peak, maker.sites(charges, peak), categories, category_sites)
 
 
-def _rest(gap: int, unexplained: list[Charge], capture: Capture, live: int) -> list[Charge]:
-    """What was resident beyond the blocks: rises that none of them explains, and then heap that they had left."""
-    found = sum(each.bytes for each in unexplained)
-    taken = min(found, gap) if min(found, gap) >= _LEAST_UNEXPLAINED else 0
-    rest = [each._replace(bytes=each.bytes * taken // found) for each in unexplained if taken]
-    return [*rest, Charge(Site("allocator", 0), min(gap - taken, capture.reusable - live))]
+def _rest(gap: int, unexplained: list[Charge], holes: int, with_blocks: Container[object]) -> list[Charge]:
+    """What was resident beyond the blocks: rises that none of them explains, and heap that they had left.
+
+    A rise at a line that allocates large blocks may be the rest of a huge page, so the heap's holes come before it.
+    """
+    beside = [each for each in unexplained if each.site.place in with_blocks]
+    rest = _up_to(gap, [each for each in unexplained if each.site.place not in with_blocks])
+    gap -= sum(each.bytes for each in rest)
+    heap = min(gap, holes)
+    return [*rest, *_up_to(gap - max(heap, 0), beside), Charge(Site("allocator", 0), heap)]
+
+
+def _up_to(most: int, charges: list[Charge]) -> list[Charge]:
+    found = sum(each.bytes for each in charges)
+    taken = min(found, most)
+    return [
+        each._replace(bytes=each.bytes * taken // found) for each in charges if taken >= _LEAST_UNEXPLAINED
+    ]

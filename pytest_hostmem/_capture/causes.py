@@ -267,7 +267,7 @@ class CauseFinder:
     def _search_everywhere(self) -> None:
         history, stock, tools = self._history, self._stock, self._tools
         if shares := self._open_blocks():
-            found = tools.blocks.everywhere(shares)
+            found = tools.blocks.everywhere(shares, is_collected=self._may_settle)
             self._note(found)
             if found.obstacle:
                 self._why["unknown"] = found.obstacle
@@ -310,7 +310,10 @@ class CauseFinder:
 
         def collect() -> None:
             if wants_names:
-                history.cycle_types = collect_and_name()
+                # The collector may have come by itself meanwhile, and left only pytest's garbage.
+                large = (s for s in self._open_blocks() if s.kind not in (BlockKind.SAMPLE, BlockKind.OBJECT))
+                sizes = (block.resident for share in large for block in share.blocks)
+                history.cycle_types = collect_and_name(min(sizes, default=0) // 2)
             else:
                 gc.collect()
 

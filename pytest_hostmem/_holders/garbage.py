@@ -17,8 +17,11 @@ _MOST_TYPES = 4
 _PLUMBING = {"dict", "list", "tuple", "cell", "set"}
 
 
-def collect_and_name() -> tuple[str, ...]:
-    """Costs two collections: the first one keeps the garbage so that it can be looked at."""
+def collect_and_name(at_least: int = 0) -> tuple[str, ...]:
+    """Costs two collections: the first one keeps the garbage so that it can be looked at.
+
+    Garbage in which nothing weighs `at_least` is somebody else's, and has no names.
+    """
     flags, already_there = gc.get_debug(), len(gc.garbage)
     gc.set_debug(flags | gc.DEBUG_SAVEALL)
     try:
@@ -26,13 +29,13 @@ def collect_and_name() -> tuple[str, ...]:
     finally:
         gc.set_debug(flags)
     try:
-        return _cycle_types(gc.garbage[already_there : already_there + _MOST_OBJECTS])
+        return _cycle_types(gc.garbage[already_there : already_there + _MOST_OBJECTS], at_least)
     finally:
         del gc.garbage[already_there:]
         gc.collect()
 
 
-def _cycle_types(garbage: list[object]) -> tuple[str, ...]:
+def _cycle_types(garbage: list[object], at_least: int) -> tuple[str, ...]:
     by_id = {id(value): value for value in garbage}
     referrers: dict[int, list[int]] = collections.defaultdict(list)
     heaviest, weight = None, 0
@@ -42,7 +45,7 @@ def _cycle_types(garbage: list[object]) -> tuple[str, ...]:
                 referrers[id(child)].append(id(value))
             if (size := _weight(child)) > weight:
                 heaviest, weight = id(value), size
-    if heaviest is None:
+    if heaviest is None or weight < at_least:
         return ()
     above = _ancestors(heaviest, referrers)
     # The nearest of them that is its own ancestor lies on the cycle.

@@ -80,7 +80,7 @@ class BlockSearch:
         ]
         return self._search(_blocks_of(shares), tiers, _NEAR_WORK)
 
-    def everywhere(self, shares: Sequence[Share]) -> Found:
+    def everywhere(self, shares: Sequence[Share], *, is_collected: bool) -> Found:
         roots, blocks = self._roots, _blocks_of(shares)
         tiers = [
             _Tier(self._of_user(roots.user_modules())),
@@ -91,6 +91,8 @@ class BlockSearch:
         ]
         found = self._search(blocks, tiers, _FULL_WORK)
         if rest := [block for block in blocks if block.address not in found.holders]:
+            if not is_collected:
+                return found._replace(obstacle="settling is switched off, so it may be garbage")
             unrooted = self._search(rest, None, _FULL_WORK)
             found = Found(found.holders | unrooted.holders, found.roots, found.obstacle or unrooted.obstacle)
         if not core.can_peek():

@@ -74,6 +74,12 @@ def test_a_rise_that_no_block_explains_goes_to_the_running_line():
     assert (site.line, site.bytes, site.approximate) == (7, 24 * MiB, True)
 
 
+def test_a_rise_beside_a_lines_own_blocks_is_first_taken_for_the_heaps_holes():
+    rises = log_of({Stack(running=INPUT.frames): 24}, kind=BlockKind.RISE)
+    record = analysed(capture_of(log_of({INPUT: 20}), 24, rises=rises, reusable=30 * MiB))
+    assert shares_of(record.sites) == [("input", 1, 20), ("allocator", None, 4)]
+
+
 def test_a_block_without_a_stack_is_unattributed():
     record = analysed(capture_of(log_of({INPUT: 8, NOWHERE: 4}), 12))
     assert shares_of(record.sites) == [("input", 1, 8), ("unattributed", None, 4)]

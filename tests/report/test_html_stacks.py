@@ -10,7 +10,6 @@ from playwright.sync_api import expect
 from records import HOSTILE, case, run_of
 
 from pytest_hostmem._model.baseline import Change, Comparison
-from pytest_hostmem._model.frozen import frozen
 from pytest_hostmem._model.place import Blocks, NativeFunction, Part, Place, Site
 from pytest_hostmem._model.records import Finding, Holder, Kept
 from pytest_hostmem._model.sizes import format_size
@@ -86,15 +85,17 @@ def test_a_flame_graph_zooms_by_pointer_and_by_search(show):
 
 
 def test_against_a_baseline_a_flame_graph_shows_what_grew(show):
-    @frozen
-    class ChangeWithSites(Change):
-        before_sites: tuple = ()
-
     moved = replace(
         PCC, line=38, bytes=150 * MiB, beneath=(replace(PCC.beneath[0], bytes=50 * MiB), PCC.beneath[1])
     )
-    change = ChangeWithSites(
-        TRACKED.nodeid, None, "peak", 250 * MiB, 400 * MiB, "regressed", (moved, *TRACKED.sites[1:])
+    change = Change(
+        TRACKED.nodeid,
+        None,
+        "peak",
+        250 * MiB,
+        400 * MiB,
+        "regressed",
+        before_sites=(moved, *TRACKED.sites[1:]),
     )
     page = show(run_of(TRACKED, baseline=Comparison(changes=(change,))), OPENED)
     grown, same = frame(page, HOST_PEAK, "+150 MiB numpy.cov"), frame(page, HOST_PEAK, "masked_invalid")
