@@ -75,7 +75,8 @@ class Runner:
     def result(self):
         self._output.seek(0)
         code, output = self._process.wait(), self._output.read()
-        if code not in (0, 1) or "warning: " in output.partition("= hostmem =")[2]:
+        # Any other warning means that something was not measured, and so cost nothing.
+        if code not in (0, 1) or re.search(r"warning: (?!.* holds in )", output.partition("= hostmem =")[2]):
             raise RuntimeError(f"{self._command} went wrong:\n{output[-3000:]}")
         return Launch(self.seconds, code, int(re.findall(r"^RSS (\d+)", output, re.MULTILINE)[-1]))
 

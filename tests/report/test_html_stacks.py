@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 from browsing import PHONE, in_mib, names, plot, traces, words
-from harness import MiB
+from harness import ROOT, MiB
 from playwright.sync_api import expect
 from records import HOSTILE, case, run_of
 
@@ -13,7 +13,9 @@ from pytest_hostmem._model.baseline import Change, Comparison
 from pytest_hostmem._model.place import Blocks, NativeFunction, Part, Place, Site
 from pytest_hostmem._model.records import Finding, Holder, Kept
 from pytest_hostmem._model.sizes import format_size
+from pytest_hostmem._report.judging import judge
 from pytest_hostmem._report.speedscope import write_speedscope
+from pytest_hostmem._storage.files import load_run
 
 HOST_PEAK = "Who held the host peak"
 PCC = Site(
@@ -204,3 +206,15 @@ def test_frames_and_symbols_stay_text(show):
     expect(plot(page, HOST_PEAK).locator(".hovertext")).to_contain_text("<b>frame</b>")
     assert page.locator("img, b:text-is('bold')").count() == 0
     assert not {"\x1b", "\u202e"} & set(page.locator("dialog").text_content())
+
+
+def test_a_run_that_was_recorded_on_a_gpu(show):
+    """tests/gpu/test_gpu_sites.py records it."""
+    run = judge(load_run(ROOT / "tests" / "data" / "gpu-run.json"))
+    over, leak = (next(f for f in run.findings if f.subject.endswith(name)) for name in ("compares", "leaks"))
+    assert ("allclose" in over.site.code, "pytest_hostmem.compare" in over.remedy) == (True, True)
+    assert (leak.memory, leak.bytes, leak.stored_at.code) == ("gpu", 64 * MiB, "KEPT.append(activations[:4])")
+
+    page = show(run)
+    names(page).filter(has_text="test_compares").first.click()
+    expect(frame(page, "Who held the GPU peak", "torch.allclose").first).to_be_visible()
