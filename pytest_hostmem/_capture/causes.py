@@ -190,8 +190,8 @@ class CauseFinder:
         if sweep := self._window.request.group:
             with tools.faults.step():
                 self._device_holders = add_storing_lines(stock, self._device_holders, tools.stores, sweep)
-        holders = (share.holder for share in stock.shares if share.holder and not share.warmup)
-        history.holder = next(holders, history.holder)
+        if held := [share for share in stock.shares if share.holder and not share.warmup]:
+            history.holder = max(held, key=lambda share: share.bytes).holder
 
     # Holders
 

@@ -97,3 +97,11 @@ void pool_blocks_close(uint32_t window) {
     current = current == window ? 0 : current;
     tables_unlock();
 }
+
+void pool_blocks_forget(void) {
+    blocks = (Buffer){0};
+    by_address = (Map){0};
+    for (Ledger *ledger = ledgers; ledger < ledgers + MOST_WINDOWS; ledger++)
+        *ledger = (Ledger){0};
+    current = 0;
+}

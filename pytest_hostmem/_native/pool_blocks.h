@@ -18,5 +18,6 @@ void pool_blocks_close(uint32_t window);
 /* Hold the table lock for these. */
 Ledger *pool_blocks_ledger(uint32_t window);
 const Block *pool_blocks_all(size_t *count);
+void pool_blocks_forget(void); /* in a forked child, where the tables may be half changed */
 
 #endif

@@ -109,7 +109,7 @@ static size_t size_behind(Targets *targets, uintptr_t pointer, bool is_close) {
     return size > prefix ? size - prefix : is_close ? UNKNOWN_SIZE : 0;
 }
 
-static bool is_believed(Targets *targets, const Claim *claim, uintptr_t pointer) {
+bool targets_is_believed(Targets *targets, const Claim *claim, uintptr_t pointer) {
     const Range *range = &targets->ranges[claim - ITEMS(targets->claims, Claim)];
     return range->size < EASILY_HIT || pointer - range->address <= LONGEST_HEADER;
 }
@@ -135,7 +135,7 @@ static void follow(Targets *targets, Pending from, uint32_t most_hops) {
                 continue;
             has_pointers = true;
             Claim *claim = targets_hit(targets, words[index]);
-            if (claim != NULL && is_believed(targets, claim, words[index]))
+            if (claim != NULL && targets_is_believed(targets, claim, words[index]))
                 targets_claim(targets, claim, from.owner, from.hops);
             if (from.hops < most_hops)
                 targets_queue_pointer(targets, words[index], from.owner, from.hops + 1);

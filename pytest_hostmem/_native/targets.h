@@ -38,6 +38,7 @@ void targets_release(Targets *targets);
 
 /* The unclaimed target that the address lies in, or NULL. */
 Claim *targets_hit(Targets *targets, uintptr_t address);
+bool targets_is_believed(Targets *targets, const Claim *claim, uintptr_t pointer);
 void targets_claim(Targets *targets, Claim *claim, uint32_t owner, uint32_t hops);
 
 /* Queues a word of an extension's object; then follows all that are queued, the nearest first. */

@@ -293,8 +293,10 @@ bool tracker_reset(int pagemap) {
     if (!tables_lock())
         return false;
     blocks_reset(!is_child);
-    if (is_child)
+    if (is_child) {
         stacks_forget_all();
+        pool_blocks_forget();
+    }
     windows_reset(!is_child);
     upkeep_reset();
     missed_frees = dropped = 0;

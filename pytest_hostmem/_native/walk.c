@@ -135,7 +135,10 @@ static void claim_for(Walk *walk, uint32_t number, uint32_t traits) {
         uintptr_t word = *(const uintptr_t *)((const char *)object + offset);
         if (word == 0 || (Py_ssize_t)offset == type->tp_weaklistoffset)
             continue;
-        if ((claim = targets_hit(&walk->targets, word)) != NULL)
+        /* Only a view points into the middle of a block. In other objects that is padding, or two integers.
+         */
+        if ((claim = targets_hit(&walk->targets, word)) != NULL &&
+            (PyObject_CheckBuffer(object) || targets_is_believed(&walk->targets, claim, word)))
             targets_claim(&walk->targets, claim, number, 0);
         if (traits & IS_EXTENSION)
             targets_queue_pointer(&walk->targets, word, number, 1);
@@ -248,6 +251,9 @@ static PyObject *all_paths(Walk *walk) {
 static bool walk_tiers(Walk *walk, PyObject *tiers) {
     int64_t work = walk->targets.work_left;
     fence_modules(walk);
+    /* Extensions cache these, as decimal's context does. They lead to dead frames, full of stale pointers. */
+    map_put(&walk->targets.followed, (uintptr_t)PyThreadState_Get(), 1);
+    map_put(&walk->targets.followed, (uintptr_t)PyInterpreterState_Get(), 1);
     for (Py_ssize_t index = 0; index < PyList_GET_SIZE(tiers) && walk->targets.unclaimed > 0; index++) {
         PyObject *roots;
         unsigned most_hops;
