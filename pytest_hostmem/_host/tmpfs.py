@@ -11,7 +11,7 @@ from .._model.accuracy import SMALLEST_STEP
 from . import system
 
 _MOST_ENTRIES = 20_000  # of a folder that others fill too
-_DELETED = re.compile(rb"^(\w+)-(\w+) ...s \w+ \S+ (\d+) +(/.*) \(deleted\)$", re.MULTILINE)
+_DELETED = re.compile(rb"^0*(\w+)-0*(\w+) ...s (\w+) (\w+):(\w+) (\d+) +/.* \(deleted\)$", re.MULTILINE)
 
 
 def tmpfs_folders(candidates: Iterable[str]) -> list[str]:
@@ -31,6 +31,7 @@ def tmpfs_folders(candidates: Iterable[str]) -> list[str]:
 class TmpfsFiles:
     def __init__(self, folders: list[str]) -> None:
         self._folders = folders
+        self._devices = {system.stat(folder).st_dev: folder for folder in folders if os.path.isdir(folder)}
         self._used = self._read_use()
         self._sizes = self._list()
         self._written = _bytes_written()
@@ -69,11 +70,34 @@ class TmpfsFiles:
                             yield entry.path, entry.stat(follow_symlinks=False).st_blocks * 512
 
     def _unlinked(self) -> Iterator[tuple[str, int]]:
-        """A segment without a name lives as long as one view of it does, as torch's shared tensors do."""
+        """All of a file without a name lives as long as one view or descriptor does, as torch's shared tensors do."""
+        for device, folder in self._devices.items():
+            with contextlib.suppress(OSError):
+                sizes = _mapped_and_unlinked(device) | _open_and_unlinked(device)
+                yield from ((f"{folder}#{inode} (deleted)", size) for inode, size in sizes.items())
+
+
+def _mapped_and_unlinked(device: int) -> dict[int, int]:
+    """By inode."""
+    sizes: dict[int, int] = {}
+    for start, end, offset, major, minor, inode in _DELETED.findall(system.read_bytes("/proc/self/maps")):
+        if os.makedev(int(major, 16), int(minor, 16)) == device:
+            try:
+                size = system.stat(b"/proc/self/map_files/%s-%s" % (start, end)).st_blocks * 512
+            except OSError:  # that takes a privilege; the file reaches at least to the view's end
+                size = int(offset, 16) + int(end, 16) - int(start, 16)
+            sizes[int(inode)] = max(size, sizes.get(int(inode), 0))
+    return sizes
+
+
+def _open_and_unlinked(device: int) -> dict[int, int]:
+    sizes = {}
+    for descriptor in system.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
-            for start, end, _, name in _DELETED.findall(system.read_bytes("/proc/self/maps")):
-                if (path := os.fsdecode(name)).startswith(tuple(self._folders)):
-                    yield f"{path} (deleted)", int(end, 16) - int(start, 16)
+            about = system.stat(f"/proc/self/fd/{descriptor}")
+            if about.st_dev == device and about.st_nlink == 0:
+                sizes[about.st_ino] = about.st_blocks * 512
+    return sizes
 
 
 def _bytes_written() -> int:
