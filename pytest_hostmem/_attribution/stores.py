@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import ast
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
 
 from .._host.ownership import Ownership
 from .._model.place import Place
 from .._model.records import Holder
 from .._model.stack import Frames
-from .source import Function, read_text, source_of
+from .actions import Action, actions_at, lines_matching
+from .source import read_text, source_of
 
-_ADDING = re.compile(r"append(left)?|extend(left)?|add|insert|update|setdefault|put(_nowait)?|push|write|set")
 _MOST_PARSED = 24  # a name that more files mention will not lead to one line
 _MOST_REMEMBERED = 1024
+_TEST = re.compile(r"test(_|[A-Z]|$)")
 
 # The calls that register something, by the holder's mechanism or by the last word of its note.
 _REGISTERING = {
@@ -37,24 +37,6 @@ _RULED_OUT_BY = {
     "graph": frozenset({"detach", "item", "float"}),
     "traceback": frozenset({"str", "repr", "with_traceback"}),
 }
-
-
-class _Action(NamedTuple):
-    """Something that a statement does."""
-
-    verb: str  # adds, binds (an attribute), assigns (a local), defines (a global), calls or raises
-    name: str  # of the variable or attribute; for a call, the dotted name of what is called
-    file: str
-    line: int
-    span: range  # of the statement
-    function: str | None
-    function_span: range
-    mentions: frozenset[str]  # the names that the statement reads
-
-
-class _File(NamedTuple):
-    actions: tuple[_Action, ...] = ()
-    globals: frozenset[str] = frozenset()  # that it assigns, and does not import
 
 
 class StoreFinder:
@@ -79,27 +61,24 @@ class StoreFinder:
         self, wanted: Iterable[tuple[str, str]], cures: frozenset[str], frames: Frames, sweep: str
     ) -> Place | None:
         test_file, _, test = sweep.partition("::")
-        files = tuple(sorted({*(frame.file for frame in frames), *self._user_files()}))
+        files = tuple(self._user_files())
         near = {frame.file for frame in frames} | {
             f for f in files if self._ownership.display(f) == test_file
         }
+        case = _Case(frames, near, test.rpartition("::")[2])
         for verb, pattern in wanted:
-            mentioning = _mentioning(pattern, files)
-            if len(mentioning) > _MOST_PARSED:
-                mentioning = tuple(file for file in mentioning if file in near)
-            actions = [
-                action
-                for file in mentioning
-                for action in _read(file).actions
-                if action.verb == verb and re.fullmatch(rf"(.*\.)?({pattern})", action.name)
-                if file in near or action.function
-            ]
-            actions = [action for action in actions if not action.mentions & cures] or actions
+            actions = [action for file in near for action in _doing(verb, pattern, file)]
+            # Nothing in another file can be likelier than what is known to have run.
+            if not any(case.has_run(action) and not action.mentions & cures for action in actions):
+                others = (file for file in _mentioning(pattern, files) if file not in near)
+                actions += [each for file in others for each in _doing(verb, pattern, file) if each.function]
             if actions:
-                return self._place(_likeliest(actions, frames, near, test.rpartition("::")[2]))
+                return self._place(
+                    case.likeliest([each for each in actions if not each.mentions & cures] or actions)
+                )
         return None
 
-    def _place(self, action: _Action | None) -> Place | None:
+    def _place(self, action: Action | None) -> Place | None:
         source = source_of(action.file) if action else None
         if action is None or source is None:
             return None
@@ -135,108 +114,64 @@ def _wanted(holder: Holder) -> Iterator[tuple[str, str]]:
         yield "adds", "callbacks"
 
 
-def _likeliest(actions: list[_Action], frames: Frames, near: set[str], test: str) -> _Action | None:
-    def has_frame(action: _Action, span: range) -> bool:
-        return any(frame.file == action.file and frame.line in span for frame in frames)
+class _Case:
+    """What is known to have run in one test."""
 
-    def has_run(action: _Action) -> bool:
-        return has_frame(action, action.function_span) or (action.file in near and action.function == test)
+    def __init__(self, frames: Frames, near: set[str], test: str) -> None:
+        self._frames = frames
+        self._near = near
+        self._test = test
 
-    nearby = [action for file in near for action in _read(file).actions]
-    called = {each.name.rpartition(".")[2] for each in nearby if each.verb == "calls" and has_run(each)}
-    made = {each.name for each in nearby if each.verb == "assigns" and has_frame(each, each.span)}
-    is_other_test = re.compile(r"test(_|[A-Z]|$)").match if test or frames else lambda name: None
-    actions = [each for each in actions if has_run(each) or not is_other_test(each.function or "")]
-    evidence: tuple[Callable[[_Action], bool], ...] = (
-        lambda action: has_frame(action, action.span),
-        lambda action: has_run(action) and bool(action.mentions & made),
-        has_run,
-        lambda action: action.function in called,
-        lambda action: action.file in near,
-    )
-    # Another file's global of the same name is another container.
-    actions = [
-        each for each in actions if each.file in near or each.name not in _read(each.file).globals
-    ] or actions
-    for speaks_for in evidence:
-        actions = [action for action in actions if speaks_for(action)] or actions
-    return actions[0] if len({(action.file, action.span) for action in actions}) == 1 else None
+    def _has_frame(self, action: Action, span: range) -> bool:
+        return any(frame.file == action.file and frame.line in span for frame in self._frames)
+
+    def has_run(self, action: Action) -> bool:
+        is_tests = action.file in self._near and action.function == self._test
+        return is_tests or self._has_frame(action, action.function_span)
+
+    def _that_ran(self) -> Iterator[Action]:
+        for file in self._near:
+            lines = [frame.line for frame in self._frames if frame.file == file]
+            lines += lines_matching(file, rf"def {re.escape(self._test)}\b") if self._test else []
+            yield from filter(self.has_run, actions_at(file, lines, whole_functions=True))
+
+    def likeliest(self, actions: list[Action]) -> Action | None:
+        if self._test or self._frames:
+            actions = [each for each in actions if self.has_run(each) or not _TEST.match(each.function or "")]
+        # Another file's global of the same name is another container.
+        actions = [
+            each
+            for each in actions
+            if each.file in self._near or not _doing("defines", re.escape(each.name), each.file)
+        ] or actions
+        ran = list(self._that_ran()) if len(actions) > 1 else []
+        called = {each.name.rpartition(".")[2] for each in ran if each.verb == "calls"}
+        made = {each.name for each in ran if each.verb == "assigns" and self._has_frame(each, each.span)}
+        evidence: tuple[Callable[[Action], bool], ...] = (
+            lambda action: self._has_frame(action, action.span),
+            lambda action: self.has_run(action) and bool(action.mentions & made),
+            self.has_run,
+            lambda action: action.function in called,
+            lambda action: action.file in self._near,
+        )
+        for speaks_for in evidence:
+            actions = [action for action in actions if speaks_for(action)] or actions
+        return actions[0] if len({(action.file, action.span) for action in actions}) == 1 else None
 
 
 @functools.lru_cache(maxsize=64)
 def _mentioning(pattern: str, files: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(file for file in files if re.search(pattern, read_text(file) or ""))
+    """None where there are too many."""
+    search = re.compile(rf"(?:{pattern})\b").search
+    found = tuple(
+        itertools.islice((file for file in files if search(read_text(file) or "")), _MOST_PARSED + 1)
+    )
+    return found if len(found) <= _MOST_PARSED else ()
 
 
-@functools.lru_cache(maxsize=2 * _MOST_PARSED)
-def _read(file: str) -> _File:
-    source = source_of(file)
-    if source is None:
-        return _File()
-    actions = tuple(_actions(file, source.tree, None))
-    return _File(actions, frozenset(action.name for action in actions if action.verb == "defines"))
-
-
-def _actions(file: str, block: ast.AST, function: Function | None) -> Iterator[_Action]:
-    for node in ast.iter_child_nodes(block):
-        if isinstance(node, ast.expr):
-            continue
-        if isinstance(node, ast.stmt):
-            parts = [each for part in _own_expressions(node) for each in ast.walk(part)]
-            mentions = frozenset(filter(None, (_name_of(each) for each in parts if _is_read(each))))
-            last = max((each.end_lineno or 0 for each in parts if isinstance(each, ast.expr)), default=0)
-            name, whole = (function.name, _span(function)) if function else (None, range(0))
-            for verb, what, line in _effects(node, parts, mentions, is_local=function is not None):
-                if what:
-                    yield _Action(verb, what, file, line, range(node.lineno, last + 1), name, whole, mentions)
-        yield from _actions(file, node, node if isinstance(node, Function) else function)
-
-
-def _effects(
-    statement: ast.stmt, parts: list[ast.AST], mentions: frozenset[str], *, is_local: bool
-) -> Iterator[tuple[str, str | None, int]]:
-    if isinstance(statement, ast.Raise) and statement.exc:
-        yield "raises", _name_of(statement.exc), statement.lineno
-    for part in parts:
-        if isinstance(part, ast.Call) and (is_local or isinstance(statement, ast.Assign)):
-            yield "calls", _dotted(part.func), part.lineno
-            if isinstance(part.func, ast.Attribute) and _ADDING.fullmatch(part.func.attr) and part.args:
-                yield "adds", _name_of(part.func.value), part.lineno
-        elif isinstance(part, ast.Name | ast.Attribute | ast.Subscript) and isinstance(part.ctx, ast.Store):
-            name = _name_of(part)
-            if not is_local:
-                yield "defines", name, part.lineno
-            elif isinstance(part, ast.Subscript) or isinstance(statement, ast.AugAssign):
-                yield "adds", name, part.lineno
-            elif name in mentions:
-                yield "adds", name, part.lineno  # as in `self.rows = [*self.rows, row]`
-            else:
-                yield "assigns" if isinstance(part, ast.Name) else "binds", name, part.lineno
-
-
-def _own_expressions(statement: ast.stmt) -> list[ast.AST]:
-    """Without those of the statements in its body."""
-    return [part for part in ast.iter_child_nodes(statement) if isinstance(part, ast.expr | ast.withitem)]
-
-
-def _is_read(node: ast.AST) -> bool:
-    return isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load)
-
-
-def _name_of(node: ast.AST) -> str | None:
-    """`rows` for `self.rows`, `rows[key]` and `rows.setdefault(key, [])`."""
-    if isinstance(node, ast.Subscript):
-        return _name_of(node.value)
-    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-        return _name_of(node.func.value) if node.func.attr in ("setdefault", "get") else None
-    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None
-
-
-def _dotted(node: ast.AST) -> str:
-    if isinstance(node, ast.Attribute):
-        return f"{_dotted(node.value)}.{node.attr}"
-    return node.id if isinstance(node, ast.Name) else ""
-
-
-def _span(function: Function) -> range:
-    return range(function.lineno, (function.end_lineno or function.lineno) + 1)
+@functools.lru_cache(maxsize=256)
+def _doing(verb: str, pattern: str, file: str) -> tuple[Action, ...]:
+    actions = actions_at(file, lines_matching(file, rf"(?:{pattern})\b"))
+    return tuple(
+        each for each in actions if each.verb == verb and re.fullmatch(rf"(.*\.)?({pattern})", each.name)
+    )
