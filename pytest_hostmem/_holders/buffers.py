@@ -16,6 +16,9 @@ from .classes import bases, is_named, name_of, namespace, short_name
 
 _ARROW = ("pyarrow.Table", "pyarrow.RecordBatch", "pyarrow.ChunkedArray", "pyarrow.Array")
 _MOST_COLUMNS = 3
+_MAY_BE_UNTOUCHED = (
+    4 * MiB
+)  # a smaller buffer mostly gets used heap, and is not worth asking the kernel about
 
 
 class Buffer(NamedTuple):
@@ -28,7 +31,7 @@ class Buffer(NamedTuple):
         """Pages that nobody has touched are not memory."""
         return (
             touched_bytes(self.address, self.size)
-            if self.is_addressable and self.size >= 4 * MiB
+            if self.is_addressable and self.size >= _MAY_BE_UNTOUCHED
             else self.size
         )
 

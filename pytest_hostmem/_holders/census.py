@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from .._inspection import is_a
 from .._model.sizes import KiB
 from .buffers import Buffer, Contents, contents, reader_for
-from .classes import attributes, bases, module_of, namespace
+from .classes import attributes, bases, module_of, namespace, newest_entry
 from .roots import Root
 
 LARGE = 32 * KiB
@@ -134,8 +134,8 @@ class Walk:
             place.bytes["host"] = (
                 place.bytes.get("host", 0) + (size + _HEADER * (id(cls) not in _ATOMS)) * weight
             )
-        if is_named_here and kind.container and children:
-            place.newest = (_last_entry(value, kind.container), trail)
+        if is_named_here and kind.container and (newest := newest_entry(value)) is not value:
+            place.newest = (newest, trail)
         if len(children) > _LONG_CONTAINER:
             # An odd stride takes keys and values in turn. A container that did not change gives the same sample.
             stride = len(children) // _SAMPLE | 1
@@ -166,11 +166,3 @@ class Walk:
 
 def _can_hold(function: Any) -> bool:
     return bool(function.__closure__ or function.__defaults__ or function.__kwdefaults__)
-
-
-def _last_entry(container: Any, base: Any) -> object:
-    if base is dict:
-        return next(reversed(dict.values(container)), None)
-    if base in (set, frozenset):
-        return None
-    return base.__getitem__(container, -1) if base.__len__(container) else None

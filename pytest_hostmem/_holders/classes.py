@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import types
 from collections.abc import Mapping
 from typing import Any
 
 from .._inspection import is_a
+
+SEQUENCES: tuple[Any, ...] = (list, collections.deque, tuple)
 
 # An object's own `__dict__` descriptor will not do: a proxy's loads what the proxy stands for.
 _generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
@@ -58,6 +61,16 @@ def attributes(value: object) -> dict[str, Any]:
         return {}
     found = _generic_dict(ctypes.py_object(value), None)
     return found if type(found) is dict else {}
+
+
+def newest_entry(value: Any) -> object:
+    """A container's last. Anything else stands for itself."""
+    if is_a(value, dict):
+        return next(reversed(dict.values(value)), None)
+    for sequence in SEQUENCES:
+        if is_a(value, sequence):
+            return sequence.__getitem__(value, -1) if sequence.__len__(value) else None
+    return value
 
 
 def slots(value: object) -> dict[str, Any]:

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 
 from .._inspection import is_a
 from .buffers import is_autograd_node
-from .classes import attributes, is_named, name_of, namespace, slots
+from .classes import SEQUENCES, attributes, is_named, name_of, namespace, slots
 
 CONTAINERS = (dict, list, set, collections.deque)
-_SEQUENCES: tuple[Any, ...] = (list, collections.deque, tuple)
 _LONGEST_KEY = 40
 _TORCH_TABLES = ("_modules", "_parameters", "_buffers")
 _FRAMES: dict[type, str] = {
@@ -82,7 +81,7 @@ def _child_by_name(owner: object, table: Any, child: object) -> Step:
 def _step(parent: Any, child: object) -> Step:
     if is_a(parent, dict) and (key := _key_of(parent, child)):
         return Step(f"[{_short(key[0])}]", is_entry=True)
-    for sequence in _SEQUENCES:
+    for sequence in SEQUENCES:
         if is_a(parent, sequence) and (index := _position(sequence.__iter__(parent), child)) is not None:
             return Step(f"[{index}]", is_entry=sequence is not tuple)
     if child is attributes(parent):

@@ -6,9 +6,10 @@ import array
 import atexit
 import collections
 import gc
+import itertools
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .._host import system
@@ -17,12 +18,13 @@ from .._model.allocations import Block
 from .._model.capture import Share
 from .._model.records import Holder
 from .._native import core
+from .classes import newest_entry
 from .describe import Chain, Describer, outermost_container
 from .owners import LIBRARY, PYTEST
 from .referrers import from_the_top
 from .roots import ATEXIT, Root, Roots, registries
 
-# References followed. The first takes a few milliseconds, and the second several seconds.
+# References followed. The first takes a few milliseconds, and the second is enough for any heap.
 _NEAR_WORK = 200_000
 _FULL_WORK = 200_000_000
 
@@ -34,12 +36,12 @@ _LIBRARIES_HOPS = 4
 _MOST_BLOCKS = 20_000
 _MOST_HOLDERS = 16
 _MOST_CLIMBS = 3  # each looks at every object several times
-_ANONYMOUS = re.compile(rb"^(\w+)-(\w+) rw-p \w+ 00:00 0 *(?:\[heap\]|\[anon:.*\])?$", re.MULTILINE)
+_ANONYMOUS = re.compile(rb" rw-p \w+ 00:00 0 *(?:\[heap\]|\[anon:.*\])?\n")
 
 
 class Found(NamedTuple):
     holders: dict[int, Holder]  # by the block's address; with no bytes
-    roots: list[str]  # the modules in which they were found
+    roots: list[str]  # the modules and registries in which they were found
     obstacle: str | None = None  # why the search did not finish
     doubtful: frozenset[int] = frozenset()  # reached by so many native pointers that one may be stale
 
@@ -54,6 +56,7 @@ class _Reached(NamedTuple):
     block: Block
     root: Root | None  # None if no root leads to it
     objects: list[object]
+    hops: int  # through native memory, from the last object
 
 
 class BlockSearch:
@@ -62,6 +65,7 @@ class BlockSearch:
         self._is_glibc = is_glibc
         self._describer = Describer(roots.ownership)
         self._at_exit = [atexit._ncallbacks()] * 2  # at the last two cases that kept something
+        self._registered: dict[str, int] = {}  # the id of each registry's newest entry, at the last case
 
     def near(self, shares: Sequence[Share], hints: Sequence[str], warnings: object) -> Found:
         """From the user's own roots, and the modules that held something in earlier cases. Once for each case."""
@@ -73,7 +77,7 @@ class BlockSearch:
         tiers = [
             _Tier(self._of_user(likeliest or users)),
             _Tier(self._of_user(users)),
-            _Tier(list(registries()), _LIBRARIES_HOPS),
+            _Tier(list(self._registries_in_use(hints)), _LIBRARIES_HOPS),
             _Tier(roots.of_threads()),
             _Tier(roots.of_modules(name for name in hints if name not in users), _LIBRARIES_HOPS),
             _Tier([Root("its recorded warnings", warnings, PYTEST)] if warnings else []),
@@ -89,12 +93,9 @@ class BlockSearch:
             _Tier(roots.of_modules(roots.library_modules()), _LIBRARIES_HOPS),
             _Tier(roots.of_pytest, _LIBRARIES_HOPS, heeds_stops=False),
         ]
-        found = self._search(blocks, tiers, _FULL_WORK)
-        if rest := [block for block in blocks if block.address not in found.holders]:
-            if not is_collected:
-                return found._replace(obstacle="settling is switched off, so it may be garbage")
-            unrooted = self._search(rest, None, _FULL_WORK)
-            found = Found(found.holders | unrooted.holders, found.roots, found.obstacle or unrooted.obstacle)
+        found = self._search(blocks, tiers, _FULL_WORK, also_unrooted=is_collected)
+        if not is_collected and len(found.holders) < len(blocks):
+            return found._replace(obstacle="settling is switched off, so it may be garbage")
         if not core.can_peek():
             return found._replace(obstacle="this system does not let the search follow native pointers")
         return found
@@ -102,51 +103,85 @@ class BlockSearch:
     def _of_user(self, modules: Iterable[str]) -> list[Root]:
         return [*self._roots.of_tests(), *self._roots.of_modules(modules)]
 
-    def _search(self, blocks: list[Block], tiers: list[_Tier] | None, work: int) -> Found:
-        """Without tiers it starts from every object that the collector knows, for what only C code refers to."""
-        targets = array.array("Q", (number for block in blocks for number in block[:2])).tobytes()
-        start = [([root.value for root in tier.roots], *tier[1:]) for tier in tiers or ()]
+    def _registries_in_use(self, hints: Sequence[str]) -> Iterator[Root]:
+        """What libraries registered long ago leads to most of their objects, and waits for a full search."""
+        for root in registries():
+            newest = id(newest_entry(root.value))
+            if root.name in hints or self._registered.get(root.name) != newest:
+                yield root
+            self._registered[root.name] = newest
+
+    def _search(
+        self, blocks: list[Block], tiers: list[_Tier], work: int, *, also_unrooted: bool = False
+    ) -> Found:
+        reached, is_finished = self._walk(blocks, tiers, work, also_unrooted=also_unrooted)
+        held: dict[int, list[_Reached]] = collections.defaultdict(list)
+        for each in reached:
+            held[outermost_container(each.root, each.objects)].append(each)
+        largest = sorted(held.values(), key=lambda group: -sum(each.block.resident for each in group))
+        rooted = [group for group in largest if group[0].root]
+        unrooted = [group for group in largest if not group[0].root]
+        ours = {id(each.objects) for each in reached}
+        holders: dict[int, Holder] = {}
+        for groups, most in ((rooted, _MOST_HOLDERS), (unrooted, _MOST_CLIMBS)):
+            for rank, group in enumerate(groups):
+                # Past the first few they are scattered small things, and the last that was described stands for them.
+                if rank < most:
+                    holder = self._describer.describe(self._chain_of(group, ours))
+                holders |= dict.fromkeys((each.block.address for each in group), holder)
+        found_in = (group[0].root for group in rooted[:_MOST_HOLDERS])
+        return Found(
+            holders,
+            [root.name for root in found_in if root and (root.is_module or root.name in self._registered)],
+            None if is_finished else "there are too many objects to search them all",
+            frozenset(each.block.address for each in reached if each.hops > _LIBRARIES_HOPS),
+        )
+
+    def _walk(
+        self, blocks: list[Block], tiers: list[_Tier], work: int, *, also_unrooted: bool = False
+    ) -> tuple[list[_Reached], bool]:
+        """Also whether it finished. `also_unrooted`: last from all objects, for what only C code refers to."""
         paths, is_finished = core.find_holders(
-            targets,
+            array.array("Q", (number for block in blocks for number in block[:2])).tobytes(),
             _heaps(),
             self._is_glibc,
-            start or gc.get_objects,
+            [([root.value for root in tier.roots], *tier[1:]) for tier in tiers],
             self._roots.stops,
+            gc.get_objects if also_unrooted else None,
             _LIBRARIES_HOPS,
             work,
         )
-        roots = {id(root.value): root for tier in reversed(tiers or ()) for root in reversed(tier.roots)}
-        held: dict[int, list[_Reached]] = collections.defaultdict(list)
-        for block, path in zip(blocks, paths, strict=True):
-            if path is not None:
-                objects = path[0]
-                root = roots.get(id(objects[0]))
-                held[outermost_container(root, objects)].append(_Reached(block, root, objects))
-        holders: dict[int, Holder] = {}
-        largest = sorted(held.values(), key=lambda group: -sum(each.block.resident for each in group))
-        for rank, group in enumerate(largest):
-            # Past the first few they are scattered small things, and the last that was described stands for them.
-            if rank < (_MOST_HOLDERS if tiers else _MOST_CLIMBS):
-                holder = self._describer.describe(self._chain_of(group, paths))
-            holders |= dict.fromkeys((each.block.address for each in group), holder)
-        found_in = (group[0].root for group in largest[:_MOST_HOLDERS])
-        modules = [root.name for root in found_in if root and root.is_module]
-        far = (block for block, path in zip(blocks, paths, strict=True) if path and path[1] > _LIBRARIES_HOPS)
-        obstacle = None if is_finished else "there are too many objects to search them all"
-        return Found(holders, modules, obstacle, frozenset(block.address for block in far))
+        roots = {id(root.value): root for tier in reversed(tiers) for root in reversed(tier.roots)}
+        found = zip(blocks, paths, strict=True)
+        return [
+            _Reached(block, roots.get(id(path[0][0])), *path) for block, path in found if path
+        ], is_finished
 
-    def _chain_of(self, group: list[_Reached], paths: list[tuple[list[object], int] | None]) -> Chain:
-        """The one to the largest block."""
-        block, root, objects = max(group, key=lambda each: each.block.size)
+    def _chain_of(self, group: list[_Reached], ours: set[int]) -> Chain:
+        """The one to the largest block. `ours`: the ids of the search's own lists."""
+        largest = max(group, key=lambda each: each.block.size)
+        block, root, objects, hops = largest
         behind = sum(each.block.resident for each in group if each.objects[-1] is objects[-1])
         if root is None:
-            objects = from_the_top(objects, ours={id(path[0]) for path in paths if path})
+            objects = from_the_top(objects, ours=ours)
             # atexit shows only how many functions it has.
             is_at_exit = self._at_exit[1] > self._at_exit[0] and (
                 callable(objects[0]) or any(type(objects[0]) is kind for kind in (tuple, dict, list))
             )
             root = Root(ATEXIT if is_at_exit else "", objects[0], LIBRARY)
+        elif hops:
+            objects = self._through_the_newest_entry(largest) or objects
         return Chain(root, objects, block.size, behind)
+
+    def _through_the_newest_entry(self, found: _Reached) -> list[object] | None:
+        """An older entry's stale pointer can be the shorter way to a new block."""
+        assert found.root is not None
+        container = outermost_container(found.root, found.objects)
+        for index, (value, entry) in enumerate(itertools.pairwise(found.objects)):
+            if id(value) == container and id(newest := newest_entry(value)) not in (id(entry), container):
+                reached, _ = self._walk([found.block], [_Tier([Root("", newest, LIBRARY)])], _NEAR_WORK)
+                return [*found.objects[: index + 1], *reached[0].objects] if reached else None
+        return None
 
 
 def _blocks_of(shares: Sequence[Share]) -> list[Block]:
@@ -162,5 +197,6 @@ def _heaps() -> bytes:
     except OSError:
         return b""
     for match in _ANONYMOUS.finditer(maps):
-        ranges.extend((int(match[1], 16), int(match[2], 16) - int(match[1], 16)))
+        start, end = maps[maps.rfind(b"\n", 0, match.start()) + 1 : match.start()].split(b"-")
+        ranges.extend((int(start, 16), int(end, 16) - int(start, 16)))
     return ranges.tobytes()

@@ -1,11 +1,8 @@
 /* Native memory has no types, so any word that could be a pointer into the heap is taken for one.
  *
- * Libraries' own globals are never entered: what only they lead to is native. All is read through the kernel,
- * since other threads may free it meanwhile.
+ * Libraries' own globals are never entered: what only they lead to is native.
  */
 #include "targets.h"
-
-#include "peek.h"
 
 enum { WORDS_AT_ONCE = 512, UNKNOWN_SIZE = 192, WORK_OF_A_READ = 16, LONGEST_MARKED = 1 << 18 };
 
@@ -41,19 +38,8 @@ bool targets_prepare(Targets *targets) {
 void targets_release(Targets *targets) {
     buffer_release(&targets->claims);
     buffer_release(&targets->pending);
+    buffer_release(&targets->heap.copies);
     map_release(&targets->followed);
-}
-
-static const Range *range_with(const Range *ranges, size_t count, uintptr_t address) {
-    size_t low = 0;
-    for (size_t high = count; low < high;) {
-        size_t middle = (low + high) / 2;
-        if (ranges[middle].address + ranges[middle].size > address)
-            high = middle;
-        else
-            low = middle + 1;
-    }
-    return low < count && ranges[low].address <= address ? &ranges[low] : NULL;
 }
 
 Claim *targets_hit(Targets *targets, uintptr_t address) {
@@ -71,7 +57,7 @@ void targets_claim(Targets *targets, Claim *claim, uint32_t owner, uint32_t hops
 }
 
 void targets_queue_pointer(Targets *targets, uintptr_t pointer, uint32_t owner, uint32_t hops) {
-    if (pointer % sizeof pointer != 0 || range_with(targets->heaps, targets->heap_count, pointer) == NULL ||
+    if (pointer % sizeof pointer != 0 || !heap_has(&targets->heap, pointer) ||
         map_get(&targets->followed, pointer) != 0)
         return;
     if (!map_put(&targets->followed, pointer, 1) ||
@@ -79,39 +65,27 @@ void targets_queue_pointer(Targets *targets, uintptr_t pointer, uint32_t owner, 
         targets->work_left = 0; /* so that the search does not count as finished */
 }
 
-/* glibc keeps a block's size before it, and whether it is in use in the next block's. 0 if it is no block's
- * start. */
-static size_t size_in_glibc(Targets *targets, uintptr_t start, uintptr_t header) {
-    enum { PREVIOUS_IN_USE = 1, IS_MAPPED = 2, FLAGS = 15, SMALLEST = 32 };
-    const Range *heap = range_with(targets->heaps, targets->heap_count, start);
-    uintptr_t size = header & ~(uintptr_t)FLAGS,
-              room = heap == NULL ? 0 : heap->address + heap->size - start + 16, next = 0;
-    if (header & 8 || size < SMALLEST || size > room)
-        return 0;
-    if (header & IS_MAPPED)
-        return (start - 16 + size) % 4096 == 0 ? size - 16 : 0;
-    bool is_in_use = peek(&next, start + size - 8, sizeof next) &&
-                     (next & (PREVIOUS_IN_USE | IS_MAPPED | 8)) == PREVIOUS_IN_USE;
-    return is_in_use && next >= SMALLEST && !(next >> 40) ? size - 8 : 0;
-}
-
 static size_t size_behind(Targets *targets, uintptr_t pointer, bool is_close) {
-    uintptr_t words[5]; /* two before it, and an object's head */
-    if (!peek(words, pointer - 16, sizeof words))
+    uintptr_t head[3];
+    if (!heap_read(&targets->heap, head, pointer, sizeof head))
         return 0;
-    size_t size = targets->size_as_object(targets->context, pointer, words + 2, is_close);
+    size_t size = targets->size_as_object(targets->context, pointer, head, is_close);
     if (size != SIZE_MAX)
         return size;
-    if (!targets->is_glibc)
-        return UNKNOWN_SIZE;
     size_t prefix = pointer % 16; /* SQLite and others put a word of their own first */
-    size = size_in_glibc(targets, pointer - prefix, words[prefix == 0]);
-    return size > prefix ? size - prefix : is_close ? UNKNOWN_SIZE : 0;
+    if (targets->is_glibc && (size = heap_glibc_size(&targets->heap, pointer - prefix)) > prefix)
+        return size - prefix;
+    if (targets->is_glibc && !is_close)
+        return 0;
+    /* Past the end of one of Python's small blocks lie other objects, and dead ones. */
+    Range block = heap_python_block(&targets->heap, pointer);
+    return block.size == 0 ? UNKNOWN_SIZE : block.address == pointer ? block.size : 0;
 }
 
 bool targets_is_believed(Targets *targets, const Claim *claim, uintptr_t pointer) {
     const Range *range = &targets->ranges[claim - ITEMS(targets->claims, Claim)];
-    return range->size < EASILY_HIT || pointer - range->address <= LONGEST_HEADER;
+    return pointer % sizeof pointer == 0 &&
+           (range->size < EASILY_HIT || pointer - range->address <= LONGEST_HEADER);
 }
 
 /* Any word can pass for the header of a huge block, and the same pages would be read from each such word. */
@@ -128,10 +102,10 @@ static void follow(Targets *targets, Pending from, uint32_t most_hops) {
     for (bool has_pointers = true; has_pointers && left > 0 && targets->work_left > 0;) {
         size_t count = left < WORDS_AT_ONCE ? left : WORDS_AT_ONCE;
         has_pointers = false;
-        if (!peek(words, from.pointer, count * sizeof *words))
+        if (!heap_read(&targets->heap, words, from.pointer, count * sizeof *words))
             return;
         for (size_t index = 0; index < count; index++) {
-            if (range_with(targets->heaps, targets->heap_count, words[index]) == NULL)
+            if (!heap_has(&targets->heap, words[index]))
                 continue;
             has_pointers = true;
             Claim *claim = targets_hit(targets, words[index]);

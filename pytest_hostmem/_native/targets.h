@@ -2,13 +2,10 @@
 #ifndef HOSTMEM_TARGETS_H
 #define HOSTMEM_TARGETS_H
 
+#include "heap_reader.h"
 #include "map.h"
 
 enum { GRANULE_BITS = 15, FILTER_WORDS = 4096 };
-
-typedef struct {
-    uint64_t address, size;
-} Range;
 
 typedef struct {
     uint32_t owner; /* the search's number of a Python object; 0 until it is found */
@@ -23,8 +20,7 @@ typedef struct {
     int64_t work_left;
 
     /* For following pointers. */
-    const Range *heaps; /* sorted: where malloc and Python keep their blocks */
-    size_t heap_count;
+    HeapReader heap;
     bool is_glibc;
     size_t (*size_as_object)(void *context, uintptr_t address, const uintptr_t *head,
                              bool is_close); /* see walk.c */

@@ -6,24 +6,35 @@
 
 #include <frameobject.h>
 
-#include "peek.h"
 #include "targets.h"
 
 /* What is known of a type. */
 enum { KNOWN = 1, IS_STOP = 2, OWNS_NOTHING = 4, IS_EXTENSION = 8, IS_CLOSED = 16 };
 enum { LONGEST_BODY = 4 * KiB };
 
+/* What is known of an object. A module's globals are fenced: they are entered only as a root. */
+enum { MET = 1, FENCED = 2 };
+
+/* Roots of one rank. */
+typedef struct {
+    uint32_t first, end; /* their nodes, and those that they lead to */
+    unsigned most_hops;
+} Tier;
+
 typedef struct __attribute__((packed, aligned(4))) {
     PyObject *object;
-    uint32_t parent; /* nodes are numbered from 1; 0 for a root */
+    uint32_t parent : 31; /* nodes are numbered from 1; 0 for a root */
+    uint32_t is_extension : 1;
 } Node;
 
 typedef struct {
     Targets targets;
-    Buffer nodes;
+    Buffer nodes, tiers;
     Map seen, types;
-    PyObject *stops; /* a tuple of types, whose instances are entered only as roots */
+    PyObject *stops;      /* a tuple of types, whose instances are entered only as roots */
+    PyObject *everything; /* NULL, or the list of all tracked objects, which is one more reference to each */
     uint32_t current;
+    int64_t work; /* each part of each tier has it all, so that a large one does not starve the rest */
     bool heeds_stops, is_flat; /* flat: every tracked object is a root */
     bool has_failed, ran_out;  /* of memory; of work, in any tier */
 } Walk;
@@ -88,9 +99,10 @@ static uint32_t traits_of(Walk *walk, PyTypeObject *type) {
 
 /* For an instance of an extension's type that the walk has not met, such as protobuf's arena. Else SIZE_MAX.
  */
-static size_t size_of_unmet(uintptr_t type_address) {
+static size_t size_of_unmet(Walk *walk, uintptr_t type_address) {
     PyTypeObject type;
-    if (type_address < 4096 || !peek(&type, type_address, sizeof type) ||
+    if (type_address < 4096 || type_address % 8 != 0 || type_address >> 48 ||
+        !heap_read(&walk->targets.heap, &type, type_address, sizeof type) ||
         ((PyObject *)&type)->ob_type != &PyType_Type)
         return SIZE_MAX;
     bool is_plain =
@@ -106,7 +118,7 @@ static size_t size_as_object(void *context, uintptr_t address, const uintptr_t *
     PyTypeObject *type = (PyTypeObject *)head[1];
     uint32_t traits = type == NULL ? 0 : map_get(&walk->types, (uintptr_t)type);
     if (traits == 0)
-        return is_close ? size_of_unmet(head[1]) : SIZE_MAX;
+        return is_close ? size_of_unmet(walk, head[1]) : SIZE_MAX;
     if (head[0] == 0 || traits & IS_STOP || map_get(&walk->seen, address) != 0)
         return 0;
     if (type == &PyTuple_Type)
@@ -117,11 +129,34 @@ static size_t size_as_object(void *context, uintptr_t address, const uintptr_t *
 }
 
 static uint32_t add_node(Walk *walk, PyObject *object, uint32_t parent) {
-    walk->has_failed |= !buffer_append(&walk->nodes, &(Node){object, parent}, sizeof(Node));
+    walk->has_failed |=
+        !buffer_append(&walk->nodes, &(Node){.object = object, .parent = parent}, sizeof(Node));
     return walk->has_failed ? 0 : (uint32_t)COUNT(walk->nodes, Node);
 }
 
-/* An object holds the block that it lies in, and those that its own fields point into. */
+static uint32_t next_number(Walk *walk) { return (uint32_t)COUNT(walk->nodes, Node) + 1; }
+
+/* Claims the blocks that an object's fields point into. Pointers behind an extension's are queued. */
+static void read_fields(Walk *walk, uint32_t number, bool is_extension) {
+    Targets *targets = &walk->targets;
+    PyObject *object = node(walk, number)->object;
+    const PyTypeObject *type = Py_TYPE(object);
+    size_t size = type->tp_basicsize < LONGEST_BODY ? (size_t)type->tp_basicsize : LONGEST_BODY;
+    for (size_t offset = sizeof(PyObject); offset + sizeof(uintptr_t) <= size; offset += sizeof(uintptr_t)) {
+        uintptr_t word = *(const uintptr_t *)((const char *)object + offset);
+        if (word == 0 || (Py_ssize_t)offset == type->tp_weaklistoffset)
+            continue;
+        Claim *claim = targets_hit(targets, word);
+        /* Only a view points into the middle of a block. Elsewhere that is padding, or two integers. */
+        if (claim != NULL && (PyObject_CheckBuffer(object) || targets_is_believed(targets, claim, word)))
+            targets_claim(targets, claim, number, 0);
+        if (is_extension && heap_has(&targets->heap, word) && map_get(&walk->seen, word) == 0)
+            targets_queue_pointer(targets, word, number, 1);
+    }
+}
+
+/* What is certain: an object holds the block that it lies in, and a container or an array holds its storage.
+ */
 static void claim_for(Walk *walk, uint32_t number, uint32_t traits) {
     PyObject *object = node(walk, number)->object;
     Claim *claim = targets_hit(&walk->targets, (uintptr_t)object);
@@ -129,20 +164,19 @@ static void claim_for(Walk *walk, uint32_t number, uint32_t traits) {
         targets_claim(&walk->targets, claim, number, 0);
     if (traits & OWNS_NOTHING || (PyUnicode_Check(object) && PyUnicode_IS_COMPACT(object)))
         return;
-    const PyTypeObject *type = Py_TYPE(object);
-    size_t size = type->tp_basicsize < LONGEST_BODY ? (size_t)type->tp_basicsize : LONGEST_BODY;
-    for (size_t offset = sizeof(PyObject); offset + sizeof(uintptr_t) <= size; offset += sizeof(uintptr_t)) {
-        uintptr_t word = *(const uintptr_t *)((const char *)object + offset);
-        if (word == 0 || (Py_ssize_t)offset == type->tp_weaklistoffset)
-            continue;
-        /* Only a view points into the middle of a block. In other objects that is padding, or two integers.
-         */
-        if ((claim = targets_hit(&walk->targets, word)) != NULL &&
-            (PyObject_CheckBuffer(object) || targets_is_believed(&walk->targets, claim, word)))
-            targets_claim(&walk->targets, claim, number, 0);
-        if (traits & IS_EXTENSION)
-            targets_queue_pointer(&walk->targets, word, number, 1);
-    }
+    if (!(traits & IS_EXTENSION) || PyObject_CheckBuffer(object))
+        read_fields(walk, number, false);
+}
+
+static void read_extensions(Walk *walk, uint32_t first, uint32_t end) {
+    for (uint32_t number = first; number < end && walk->targets.unclaimed > 0; number++)
+        if (node(walk, number)->is_extension)
+            read_fields(walk, number, true);
+}
+
+static bool has_one_path(Walk *walk, PyObject *object) {
+    return Py_REFCNT(object) == 1 ||
+           (Py_REFCNT(object) == 2 && walk->everything != NULL && PyObject_GC_IsTracked(object));
 }
 
 static int visit(PyObject *child, void *argument) {
@@ -158,10 +192,10 @@ static int visit(PyObject *child, void *argument) {
     /* Most objects are numbers or text, or have one reference and so one path. Neither needs remembering. */
     if (!has_children && traits & OWNS_NOTHING && targets_hit(&walk->targets, (uintptr_t)child) == NULL)
         return 0;
-    if (Py_REFCNT(child) > 1 || traits & IS_EXTENSION) {
+    if (!has_one_path(walk, child) || traits & IS_EXTENSION) {
         if (map_get(&walk->seen, (uintptr_t)child) != 0)
             return 0;
-        walk->has_failed |= !map_put(&walk->seen, (uintptr_t)child, 1);
+        walk->has_failed |= !map_put(&walk->seen, (uintptr_t)child, MET);
     }
     add_node(walk, child, walk->current);
     return 0;
@@ -171,6 +205,7 @@ static void enter_nodes_from(Walk *walk, uint32_t first) {
     for (walk->current = first; walk->current <= COUNT(walk->nodes, Node); walk->current++) {
         PyObject *object = node(walk, walk->current)->object;
         uint32_t traits = traits_of(walk, Py_TYPE(object));
+        node(walk, walk->current)->is_extension = (traits & IS_EXTENSION) != 0;
         claim_for(walk, walk->current, traits);
         if (walk->targets.unclaimed == 0 || walk->targets.work_left < 0 || walk->has_failed)
             return;
@@ -179,42 +214,53 @@ static void enter_nodes_from(Walk *walk, uint32_t first) {
     }
 }
 
-static void walk_from(Walk *walk, PyObject *roots, uint32_t most_hops, int64_t work) {
-    uint32_t first = (uint32_t)COUNT(walk->nodes, Node) + 1;
+static void renew_work(Walk *walk) {
+    walk->ran_out |= walk->targets.work_left <= 0;
+    walk->targets.work_left = walk->work;
+}
+
+static void walk_from(Walk *walk, PyObject *roots, unsigned most_hops) {
+    uint32_t first = next_number(walk);
     for (Py_ssize_t index = 0; index < PyList_GET_SIZE(roots); index++) {
-        map_put(&walk->seen, (uintptr_t)PyList_GET_ITEM(roots, index), 1);
-        add_node(walk, PyList_GET_ITEM(roots, index), 0);
+        PyObject *root = PyList_GET_ITEM(roots, index);
+        if (map_get(&walk->seen, (uintptr_t)root) != MET && map_put(&walk->seen, (uintptr_t)root, MET))
+            add_node(walk, root, 0);
     }
-    /* Each part of each tier has the whole allowance, so that a large one does not starve the rest. */
-    walk->targets.work_left = work;
     enter_nodes_from(walk, first);
-    walk->ran_out |= walk->targets.work_left <= 0;
-    walk->targets.work_left = work;
-    targets_follow_pointers(&walk->targets, most_hops);
-    walk->ran_out |= walk->targets.work_left <= 0;
+    renew_work(walk);
+    walk->has_failed |=
+        !buffer_append(&walk->tiers, &(Tier){first, next_number(walk), most_hops}, sizeof(Tier));
 }
 
 /* Keeps the nodes of only those roots that led somewhere, so that millions of objects take no memory. */
-static void walk_flat(Walk *walk, PyObject *objects, uint32_t most_hops) {
+static void walk_flat(Walk *walk, unsigned most_hops) {
     Targets *targets = &walk->targets;
     walk->is_flat = true;
+    walk->heeds_stops = false;
     for (Py_ssize_t index = 0;
-         index < PyList_GET_SIZE(objects) && targets->unclaimed > 0 && targets->work_left > 0; index++) {
+         index < PyList_GET_SIZE(walk->everything) && targets->unclaimed > 0 && targets->work_left > 0;
+         index++) {
+        PyObject *object = PyList_GET_ITEM(walk->everything, index);
+        if (!has_one_path(walk, object) && map_get(&walk->seen, (uintptr_t)object) == MET)
+            continue;
         size_t nodes = walk->nodes.used, pending = targets->pending.used, unclaimed = targets->unclaimed;
-        uint32_t root = add_node(walk, PyList_GET_ITEM(objects, index), 0);
-        if (root != 0)
-            enter_nodes_from(walk, root);
+        uint32_t root = add_node(walk, object, 0);
+        if (root == 0)
+            return;
+        enter_nodes_from(walk, root);
+        read_extensions(walk, root, next_number(walk));
         if (targets->pending.used == pending && targets->unclaimed == unclaimed)
             walk->nodes.used = nodes;
     }
     targets_follow_pointers(targets, most_hops);
+    renew_work(walk);
 }
 
 static void fence_modules(Walk *walk) {
     PyObject *modules = PyImport_GetModuleDict(), *module;
     for (Py_ssize_t position = 0; PyDict_Check(modules) && PyDict_Next(modules, &position, NULL, &module);)
         if (PyModule_Check(module) && PyModule_GetDict(module) != NULL)
-            map_put(&walk->seen, (uintptr_t)PyModule_GetDict(module), 1);
+            map_put(&walk->seen, (uintptr_t)PyModule_GetDict(module), FENCED);
 }
 
 static void hold_paths(Walk *walk, void (*change)(PyObject *)) {
@@ -248,8 +294,8 @@ static PyObject *all_paths(Walk *walk) {
     return paths;
 }
 
+/* A native pointer may be stale, so Python's references of every tier come first. */
 static bool walk_tiers(Walk *walk, PyObject *tiers) {
-    int64_t work = walk->targets.work_left;
     fence_modules(walk);
     /* Extensions cache these, as decimal's context does. They lead to dead frames, full of stale pointers. */
     map_put(&walk->targets.followed, (uintptr_t)PyThreadState_Get(), 1);
@@ -262,7 +308,13 @@ static bool walk_tiers(Walk *walk, PyObject *tiers) {
                               &heeds_stops))
             return false;
         walk->heeds_stops = heeds_stops;
-        walk_from(walk, roots, most_hops, work);
+        walk_from(walk, roots, most_hops);
+    }
+    for (size_t index = 0; index < COUNT(walk->tiers, Tier); index++) {
+        Tier tier = ITEMS(walk->tiers, Tier)[index];
+        read_extensions(walk, tier.first, tier.end);
+        targets_follow_pointers(&walk->targets, tier.most_hops);
+        renew_work(walk);
     }
     return true;
 }
@@ -270,16 +322,16 @@ static bool walk_tiers(Walk *walk, PyObject *tiers) {
 FUNCTION(find_holders) {
     const char *ranges, *heaps;
     Py_ssize_t ranges_size, heaps_size;
-    PyObject *start, *stops, *objects = NULL, *result = NULL;
+    PyObject *tiers, *stops, *list_objects, *objects = NULL, *result = NULL;
     long long work;
     int is_glibc;
     unsigned most_hops;
-    if (!PyArg_ParseTuple(arguments, "y#y#pOO!IL", &ranges, &ranges_size, &heaps, &heaps_size, &is_glibc,
-                          &start, &PyTuple_Type, &stops, &most_hops, &work))
+    if (!PyArg_ParseTuple(arguments, "y#y#pO!O!OIL", &ranges, &ranges_size, &heaps, &heaps_size, &is_glibc,
+                          &PyList_Type, &tiers, &PyTuple_Type, &stops, &list_objects, &most_hops, &work))
         return NULL;
-    /* The list of all objects is made here and dropped here: no other thread may run while it refers to them.
-     */
-    if (!PyList_Check(start) && ((objects = PyObject_CallNoArgs(start)) == NULL || !PyList_Check(objects)))
+    /* The list of all objects is made and dropped here: no other thread may run while it refers to them. */
+    if (list_objects != Py_None &&
+        ((objects = PyObject_CallNoArgs(list_objects)) == NULL || !PyList_Check(objects)))
         return objects == NULL ? NULL
                                : (Py_DECREF(objects), PyErr_Format(PyExc_TypeError, "expected a list"));
     Buffer room = {0};
@@ -287,11 +339,12 @@ FUNCTION(find_holders) {
     if (walk == NULL)
         return Py_XDECREF(objects), PyErr_NoMemory();
     walk->stops = stops;
+    walk->everything = objects;
+    walk->work = work;
     Targets *targets = &walk->targets;
     *targets = (Targets){.ranges = (const Range *)ranges,
                          .count = (size_t)ranges_size / sizeof(Range),
-                         .heaps = (const Range *)heaps,
-                         .heap_count = (size_t)heaps_size / sizeof(Range),
+                         .heap = {.heaps = (const Range *)heaps, .count = (size_t)heaps_size / sizeof(Range)},
                          .is_glibc = is_glibc,
                          .size_as_object = size_as_object,
                          .context = walk,
@@ -302,15 +355,17 @@ FUNCTION(find_holders) {
         traits_of(walk, common[index]);
     if (!targets_prepare(targets)) {
         PyErr_NoMemory();
-    } else if (objects != NULL ? (walk_flat(walk, objects, most_hops), true) : walk_tiers(walk, start)) {
+    } else if (walk_tiers(walk, tiers)) {
+        if (objects != NULL)
+            walk_flat(walk, most_hops);
         Py_CLEAR(objects); /* each has another owner still */
-        bool is_finished =
-            targets->unclaimed == 0 || (targets->work_left > 0 && !walk->ran_out && !walk->has_failed);
+        bool is_finished = targets->unclaimed == 0 || !(walk->ran_out || walk->has_failed);
         result = Py_BuildValue("NN", all_paths(walk), PyBool_FromLong(is_finished));
     }
     Py_XDECREF(objects);
     targets_release(targets);
     buffer_release(&walk->nodes);
+    buffer_release(&walk->tiers);
     map_release(&walk->seen);
     map_release(&walk->types);
     buffer_release(&room);

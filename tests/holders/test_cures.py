@@ -384,7 +384,7 @@ EXPECTED = {
     "torch": {
         "layer": ("fixture model[1].inputs[4]", "Stop adding to fixture model[1].inputs,"),
         "hook": ("test_it.SHARED._forward_hooks[", "remove()"),
-        "graph": ("test_it.LOSSES[", ".detach()"),
+        "graph": ("test_it.LOSSES[4].grad_fn", ".detach()"),
         "tensor_view": ("test_it.ROWS[4]", "Keep a copy"),
     },
     "others": {

@@ -1,7 +1,5 @@
 """A leak's holder is a path that a person can follow."""
 
-import re
-
 import pytest
 from harness import MiB, about, mib
 
@@ -149,7 +147,7 @@ def test_an_autograd_graph_holds_the_bytes(suite):
     """)
     finding = suite.measure().finding("growth", cause="live")
     assert finding["bytes"] == mib(16, within=1)
-    assert re.fullmatch(r"test_it\.LOSSES\[\d\]\.grad_fn", finding["holder"])
+    assert finding["holder"] == "test_it.LOSSES[4].grad_fn"
     assert "detach" in finding["remedy"]
 
 
