@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 import functools
 import importlib.util
+import re
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,6 +15,10 @@ from .._host import system
 from .._model.stack import Frame
 
 _LONGEST_CODE = 120
+# A line that can begin a statement.
+_HEAD = re.compile(
+    r"(?P<indent>[ \t]*)(?![\s#)\]}]|$|(?:else|elif|except|finally)\b)(?P<function>(?:async +)?def )?"
+)
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -23,15 +29,30 @@ class Spot(NamedTuple):
 
 
 class SourceFile:
+    """Parsing a whole file of tests takes tenths of a second, so only the function around a line is parsed."""
+
     def __init__(self, text: str) -> None:
         self.lines = text.split("\n")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the import has already warned about this text
-            self.tree = ast.parse(text)
+        self._parts: dict[range, ast.Module | None] = {}
+
+    @functools.cached_property
+    def tree(self) -> ast.Module:
+        return _parsed("\n".join(self.lines)) or ast.Module([], [])
+
+    def _tree_with(self, line: int) -> ast.Module:
+        part = _part_around(self.lines, line - 1)
+        if part and part not in self._parts:
+            is_indented = self.lines[part.start][:1].isspace()
+            before = "\n" * (part.start - is_indented) + "if True:\n" * is_indented
+            self._parts[part] = _parsed(before + "\n".join(self.lines[part.start : part.stop]))
+        # Indentation misleads within a string or brackets, and then the part is no Python.
+        return self._parts.get(part) or self.tree
 
     def _around(self, line: int) -> Iterator[Spot]:
         """The statements and expressions that touch the line, outermost first."""
-        pending: list[tuple[ast.AST, ast.stmt | None, Function | None]] = [(self.tree, None, None)]
+        pending: list[tuple[ast.AST, ast.stmt | None, Function | None]] = [
+            (self._tree_with(line), None, None)
+        ]
         while pending:
             node, statement, function = pending.pop()
             if isinstance(node, ast.expr | ast.stmt):
@@ -71,7 +92,7 @@ class SourceFile:
         return self._between(start, node)
 
     def line_text(self, line: int) -> str:
-        return _shortened(self.lines[line - 1].strip())
+        return _shortened("".join(self.lines[line - 1 : line]).strip())
 
     def _between(self, start: tuple[int, int], node: ast.expr | ast.stmt) -> str:
         lines = [line.encode() for line in self.lines[start[0] - 1 : node.end_lineno]]
@@ -80,6 +101,32 @@ class SourceFile:
         if hasattr(node, "body") and isinstance(node, ast.stmt):
             del lines[1:]
         return _shortened(" ".join(line.decode(errors="replace").strip() for line in lines))
+
+
+def _parsed(text: str) -> ast.Module | None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the import has already warned about this text
+        try:
+            return ast.parse(text)
+        except (SyntaxError, ValueError, RecursionError):
+            return None
+
+
+def _part_around(lines: list[str], index: int) -> range:
+    """By indentation: the innermost function with that line, or else the module's statement."""
+    if not 0 <= index < len(lines):
+        return range(0)
+    depth = sys.maxsize
+    for start in range(index, -1, -1):
+        head = _HEAD.match(lines[start])
+        if head and len(head["indent"]) < depth:
+            depth = len(head["indent"])
+            if depth == 0 or head["function"]:
+                break
+    later = ((end, _HEAD.match(lines[end])) for end in range(index + 1, len(lines)))
+    return range(
+        start, next((end for end, head in later if head and len(head["indent"]) <= depth), len(lines))
+    )
 
 
 def _shortened(text: str) -> str:
@@ -108,7 +155,4 @@ def read_text(filename: str) -> str | None:
 @functools.lru_cache(maxsize=8)
 def source_of(filename: str) -> SourceFile | None:
     text = read_text(filename)
-    try:
-        return None if text is None else SourceFile(text)
-    except (SyntaxError, ValueError, RecursionError):
-        return None
+    return None if text is None else SourceFile(text)
