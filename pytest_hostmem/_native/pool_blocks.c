@@ -10,7 +10,8 @@ static Map by_address; /* to a block's position, from 1 */
 static Ledger ledgers[MOST_WINDOWS];
 static _Atomic uint32_t current;
 static uint32_t windows_so_far;
-static THREAD_LOCAL int32_t since_sample;
+static THREAD_LOCAL int32_t until_sample;
+static THREAD_LOCAL uint64_t samples;
 
 Ledger *pool_blocks_ledger(uint32_t window) {
     for (Ledger *ledger = ledgers; window != 0 && ledger < ledgers + MOST_WINDOWS; ledger++)
@@ -34,18 +35,19 @@ static void take_out(uintptr_t address) {
         ledger_remove(ledger, block);
     blocks.used -= sizeof *block;
     *block = ITEMS(blocks, Block)[COUNT(blocks, Block)];
-    map_put(&by_address, block->address, position);
     map_remove(&by_address, address);
+    if (block->address != address)
+        map_put(&by_address, block->address, position); /* there is room now */
 }
 
 void pool_blocks_allocated(uintptr_t address, size_t size) {
     Block block = {.address = address, .size = size, .weight = size, .kind = HEAP, .window = current};
     if (size < LARGE) { /* reading a stack for each would slow a loop of small kernels */
-        if ((since_sample += (int32_t)size) < SAMPLED_EVERY)
+        if ((until_sample -= (int32_t)size) >= 0)
             return;
-        since_sample -= SAMPLED_EVERY;
+        for (block.weight = 0; until_sample < 0; block.weight += SAMPLED_EVERY) /* out of step with a loop */
+            until_sample += SAMPLED_EVERY / 2 + (int32_t)(mix(1, ++samples) % SAMPLED_EVERY);
         block.kind = SAMPLE;
-        block.weight = SAMPLED_EVERY;
     }
     if (address == 0 || !tables_lock())
         return;
@@ -53,16 +55,18 @@ void pool_blocks_allocated(uintptr_t address, size_t size) {
     block.stack = origin_of_caller(NULL, false);
     Ledger *ledger = pool_blocks_ledger(block.window);
     size_t count = COUNT(blocks, Block);
-    if (count < MOST_BLOCKS && buffer_extend(&blocks, sizeof block) != NULL) {
+    if (count < MOST_BLOCKS && map_put(&by_address, address, (uint32_t)count + 1) &&
+        buffer_extend(&blocks, sizeof block) != NULL) {
         if (ledger != NULL && ledger_add(ledger, &block, false))
             ledger_set_resident(ledger, &block, block.weight);
         else
             block.window = 0;
         block.resident = block.weight;
         ITEMS(blocks, Block)[count] = block;
-        map_put(&by_address, address, (uint32_t)count + 1);
-    } else if (ledger != NULL) {
-        ledger->dropped_blocks++;
+    } else {
+        map_remove(&by_address, address);
+        if (ledger != NULL)
+            ledger->dropped_blocks++;
     }
     tables_unlock();
 }

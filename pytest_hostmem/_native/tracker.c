@@ -195,11 +195,14 @@ void tracker_hand_over(uintptr_t address, size_t size) {
     Block *block = blocks_find(address);
     bool is_own =
         block != NULL && block->kind == HEAP && block->window == windows_current() && 2 * size >= block->size;
+    if (is_own)
+        upkeep_before_a_fall(block); /* which measures it */
     uint64_t stack = is_own && block->resident < block->size / 2 ? origin_of_caller(NULL, true) : 0;
     if (stack != 0) {
         Block moved = *block;
         moved.stack = stack;
-        take_out(block);
+        upkeep_remove(block);
+        blocks_remove(block);
         put_in(moved, false);
     }
     tables_unlock();
