@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from dataclasses import field
 
 from .._attribution.attributor import Attributor
 from .._model.accuracy import SMALLEST_STEP
 from .._model.allocations import BlockKind
-from .._model.capture import Capture, Remains, Share
+from .._model.capture import NOTHING_OUTSIDE, Capture, Remains, Share
 from .._model.frozen import frozen
 from .._model.kinds import Cause
 from .._model.place import Site
@@ -32,6 +33,8 @@ class Stayed:
 
 def count_kept(capture: Capture, remains: Remains) -> Stayed:
     """The figures alone, which need no attribution."""
+    if remains == Remains(pytest=remains.pytest) and capture.outside is NOTHING_OUTSIDE:
+        return _only_pytests(remains.pytest)
     causes: collections.Counter[Cause] = collections.Counter()
     warmup: collections.Counter[str] = collections.Counter()
     for share in remains.shares:
@@ -58,6 +61,12 @@ def count_kept(capture: Capture, remains: Remains) -> Stayed:
         children=capture.outside.children,
     )
     return Stayed(kept, dict(warmup), remains.device_holders)
+
+
+@functools.lru_cache(maxsize=32)
+def _only_pytests(size: int) -> Stayed:
+    """As after most tests, which then share one object."""
+    return Stayed(Kept(pytest=size))
 
 
 def explain_kept(

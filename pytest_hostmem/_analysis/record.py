@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 from .._attribution.attributor import Attributor
 from .._attribution.beneath import SymbolTable
 from .._model.allocations import LARGE
 from .._model.capture import Capture
+from .._model.frozen import EMPTY
 from .._model.place import Site
 from .._model.records import Regrowth, Resident, TestRecord
 from .devices import device_sites, without_evidence
@@ -22,6 +23,9 @@ from .sites import SiteMaker
 
 # For a `with` block whose failure costs only the named figures, and gives each a reason.
 OptionalStep = Callable[..., AbstractContextManager[None]]
+
+# Most tests have the same figures as others, and then share one object for them.
+_resident = lru_cache(maxsize=1)(Resident)
 
 
 def needs_attribution(capture: Capture) -> bool:
@@ -78,29 +82,31 @@ def analyse(
         peak_warmup=peak.warmup,
         retained=kept.live + kept.native + kept.unknown + kept.cycle if kept else None,
         warmup=warmup if stayed else None,
-        warmup_parts=stayed.warmup if stayed else {},
+        warmup_parts=stayed.warmup if stayed and warmup else EMPTY,
         rss_start=capture.first.rss,
         rss_end=last.rss,
         pinned_peak=capture.device.pinned_peak,
         gpu_peak=capture.device.gpu_peak,
         children_peak=capture.outside.children_peak,
-        unmeasured=unmeasured,
+        unmeasured=unmeasured or EMPTY,
         sites=peak.sites,
         started=round(capture.started, 4),
         duration=round(capture.duration, 4),
         host_start=capture.first.host,
-        rss_parts=Resident(*last[:4]) if capture.splits_rss else None,
+        rss_parts=_resident(last.anonymous, last.shared, last.file, last.swapped)
+        if capture.splits_rss
+        else None,
         lower_bound=bounds.get("peak"),
-        lower_bounds=bounds,
+        lower_bounds=bounds or EMPTY,
         attribution=capture.source,
         memray_file=capture.memray_file,
         traced=bool(stayed and stayed.sites and not stayed.sites[0].approximate),
-        category_peaks=peak.categories,
+        category_peaks=peak.categories or EMPTY,
         category_sites=peak.category_sites,
         timeline=capture.timeline,
         kept=kept,
         kept_sites=stayed.sites if stayed else (),
-        holders=on_device.located(stayed.holders) if stayed else (),
+        holders=on_device.located(stayed.holders) if stayed and stayed.holders else (),
         regrowths=regrown,
         segments=capture.outside.segments,
         device=usage,
@@ -117,7 +123,12 @@ def _unattributed_peak(capture: Capture, warmup: int) -> Peak:
         totals = highest_by(log, [("all",)] * len(log.allocations)) if log.allocations else {}
         live = max(totals["all"].bytes - warmup, 0) if totals else 0
     peak = max(capture.rise - warmup, live or 0)
-    return Peak(peak, live, max(capture.rise - peak, 0), (Site("unattributed", peak),) if peak else ())
+    return _peak_of(peak, live, max(capture.rise - peak, 0))
+
+
+@lru_cache(maxsize=32)
+def _peak_of(peak: int, live: int | None, warmup: int) -> Peak:
+    return Peak(peak, live, warmup, (Site("unattributed", peak),) if peak else ())
 
 
 def _for_lack_of_room(capture: Capture) -> dict[str, str]:

@@ -111,13 +111,15 @@ def explain_size(size: int, factors: Mapping[str, float], code: str = "") -> str
     counts = {
         name.removeprefix("nbytes(").removesuffix(", 1)"): int(value)
         for name, value in factors.items()
-        if value > 1 and value == int(value) and (name.endswith(", 1)") or not name.startswith("nbytes("))
+        if value > 1
+        and size % value == 0 == value % 1
+        and (name.endswith(", 1)") or not name.startswith("nbytes("))
     }
     names = sorted(counts, key=lambda name: -counts[name])[:_MOST_FACTORS]
     for how_many in (1, 2, 3):
         for chosen in itertools.combinations_with_replacement(names, how_many):
-            element, remainder = divmod(size, math.prod(counts[name] for name in chosen))
-            is_written = all(chosen.count(name) <= max(code.count(name), 1) for name in chosen)
-            if not remainder and element in _ITEM_SIZES and is_written:
+            element, remainder = divmod(size, math.prod(map(counts.__getitem__, chosen)))
+            is_exact = not remainder and element in _ITEM_SIZES
+            if is_exact and all(chosen.count(name) <= max(code.count(name), 1) for name in chosen):
                 return " × ".join([f"{element} {'byte' if element == 1 else 'bytes'}", *chosen])
     return None

@@ -14,6 +14,7 @@ from .steps import Step, StepReader
 
 _MOST_CALLERS = 3
 _MOST_KNOWN = 2048
+_FEW_STACKS = 8  # with their frames and symbols, they take less than a test's smallest step
 
 
 class Attribution(NamedTuple):
@@ -45,6 +46,14 @@ class Attributor:
         # By the identity of the stack, which each entry keeps alive: hashing a deep one takes microseconds.
         self._known: dict[int, tuple[Stack, Attribution]] = {}
         self._known_in_case: dict[int, tuple[Stack, Attribution]] = {}
+        self._new_stacks = 0
+
+    def has_filled_caches(self) -> bool:
+        """Since it last said so."""
+        if not self._reader.has_read_source and self._new_stacks < _FEW_STACKS:
+            return False
+        self._reader.has_read_source, self._new_stacks = False, 0
+        return True
 
     def begin_case(self, parameters: Mapping[str, object]) -> None:
         """Call it with no parameters after the case, so that they are not kept."""
@@ -86,6 +95,7 @@ class Attributor:
         )
         if known is None:
             self._reader.depends_on_case = False
+            self._new_stacks += 1
             known = stack, self._of_new(stack)
             is_general = not (self._reader.depends_on_case or self._readbacks)
             (self._known if is_general else self._known_in_case)[id(stack)] = known

@@ -6,7 +6,7 @@ import fnmatch
 import functools
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from .._host.ownership import Owner, Ownership
@@ -16,6 +16,7 @@ from .._model.stack import Frame, Frames
 from .._native import core
 
 _MOST_FRAMES = 6
+_MOST_KNOWN = 1024  # native stacks
 _NOBODY = (sys.executable, core and core.__file__)
 
 
@@ -57,12 +58,14 @@ def telling_frames(frames: Frames, ownership: Ownership) -> Frames:
 
 
 class SymbolTable(Protocol):
+    def __hash__(self) -> int: ...
     def library(self, address: int) -> Library | None: ...
     def load(self, addresses: Iterable[int]) -> None: ...
     def function(self, address: int) -> str | None: ...
 
 
-def beyond_the_allocator(native: tuple[int, ...], symbols: SymbolTable) -> list[tuple[int, Library]]:
+@functools.lru_cache(maxsize=_MOST_KNOWN)
+def beyond_the_allocator(native: tuple[int, ...], symbols: SymbolTable) -> Sequence[tuple[int, Library]]:
     """The frames that are neither the C library's nor the interpreter's. It needs no symbols."""
     located = ((address, symbols.library(address)) for address in native)
     return [
@@ -72,6 +75,7 @@ def beyond_the_allocator(native: tuple[int, ...], symbols: SymbolTable) -> list[
     ]
 
 
+@functools.lru_cache(maxsize=_MOST_KNOWN)
 def native_function(native: tuple[int, ...], symbols: SymbolTable) -> NativeFunction | None:
     """Who asked for the block. `None` for Python's own objects."""
     frames = beyond_the_allocator(native, symbols)

@@ -31,6 +31,7 @@ class Step(NamedTuple):
 class StepReader:
     def __init__(self, rules: Rules) -> None:
         self.depends_on_case = False  # set by each step that a parameter decided
+        self.has_read_source = False
         self._rules = rules
         self._parameters: Mapping[str, object] = {}
         self._used_parameters = False
@@ -48,7 +49,7 @@ class StepReader:
         key = frame, beneath.function.rpartition(".")[2] if beneath and frame.column < 0 else None
         step = self._steps.get(key) or self._steps_of_case.get(key)
         if step is None:
-            self._used_parameters = False
+            self._used_parameters, self.has_read_source = False, True
             step = (
                 self._at_line(frame.file, frame.line, key[1]) if frame.column < 0 else self._at_columns(frame)
             )

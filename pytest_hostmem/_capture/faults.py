@@ -12,6 +12,7 @@ class Faults:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self.latest: str | None = None
         self._warn = warn
+        self._plain = OptionalStep(self, {}, ())
 
     def note(self, error: Exception) -> str:
         """Warns about the first. Returns the reason to give for a missing figure."""
@@ -29,7 +30,7 @@ class Faults:
 
     def step(self, reasons: dict[str, str] | None = None, *figures: str) -> OptionalStep:
         """For a `with` block. If it fails, each of the figures gets the reason."""
-        return OptionalStep(self, {} if reasons is None else reasons, figures)
+        return self._plain if reasons is None else OptionalStep(self, reasons, figures)
 
 
 class OptionalStep:
@@ -44,6 +45,7 @@ class OptionalStep:
         return None
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
-        if isinstance(error, Exception):
-            self._reasons.update(dict.fromkeys(self._figures, self._faults.note(error)))
-        return isinstance(error, Exception)
+        if kind is None or not isinstance(error, Exception):
+            return False
+        self._reasons.update(dict.fromkeys(self._figures, self._faults.note(error)))
+        return True

@@ -53,9 +53,11 @@ class Logs:
     def read(self, window: Window, *, is_wanted: bool, faults: Faults) -> tuple[str, AllocationLog | None]:
         """And its source."""
         log = None
-        if window.start.tracked:
+        if window.start.tracked and not is_wanted:
+            log = _NO_BLOCKS
+        elif window.start.tracked:
             with faults.step(window.lower_bounds, "peak"):
-                log = self._tracker.log(window.number) if is_wanted else _NO_BLOCKS
+                log = self._tracker.log(window.number)
         if window.memray:
             window.memray.is_kept = self._keeps  # also one that is too long to replay
             with faults.step(window.unmeasured, "trace"):

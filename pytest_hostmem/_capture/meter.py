@@ -30,17 +30,17 @@ from .blind_spots import Reuse, SpikeCheck
 from .causes import CauseFinder, SweepHistory, Tools
 from .curve import Curve
 from .faults import Faults
-from .levels import Level, Levels, change
+from .levels import Level, Levels
 from .logs import Logs
 from .outside import OutsideWatch
 from .polling import Polling
 from .request import Leftovers, Request
 from .settling import Settled, Settler
+from .start_levels import StartLevels
 from .timeline import Timeline
 from .watcher import Watcher
 from .window import Window
 
-_COUNTED_EVERY = 4  # windows: small objects can fill free pools without moving RSS
 _MOST_HISTORIES = 1024
 _HIDDEN_OBJECTS = "free-threaded Python does not say which of its own memory is free"
 
@@ -83,9 +83,7 @@ class Meter:
         )  # fmt: skip
         self._histories: dict[str | None, SweepHistory] = {}
         self._open: list[int] = []  # the innermost last
-        self._counted: Level | None = None  # unless our own work has changed Python's objects since
-        self._counted_ago = 0
-        self._resting: Level | None = None  # where the last window ended
+        self._starts = StartLevels(self._levels, self.tracker)
         self._untracked: str | None = self.tracker.off_because
         _regions.on_edge = self.polling.note_regions
 
@@ -127,7 +125,7 @@ class Meter:
         if collect and self._levels.may_trim:
             gc.collect()
         self._tools.census.forget()
-        self._counted = self._resting = None
+        self._starts.forget()
 
     # Opening
 
@@ -142,22 +140,27 @@ class Meter:
             with self._faults.step():
                 self._tools.census.prepare(for_host=not self.tracker.is_on)
         memray = self._logs.start_memray(request, unmeasured) if request.group else None
-        device = DeviceWindow(0)
+        device = None
         with self._faults.step(unmeasured, "pinned", "gpu"):
-            device = self.device.open(
-                (self._resting.reading if self._resting else self._process.read()).locked, request.device
-            )
+            device = self.device.open((self._starts.resting or self._process.read()).locked, request.device)
         history = self._histories.get(request.group) if request.group else None
-        start, pytests = self._start_level(request.is_careful or memray is not None or history is not None)
+        must_count = request.judges_retained or memray is not None or history is not None
+        if not self.tracker.is_on:
+            must_count |= request.is_careful  # which trims, too
+        elif must_count or request.is_careful:
+            self._settler.trim()
+        start, counted_ago, pytests = self._starts.next(request.group, must_count=must_count)
         number = self.tracker.open(logs_every_block=memray is not None)
         self._open.append(number)
-        began, reading = system.now(), start.reading._replace(high=start.reading.rss)
+        began, reading = system.now(), start.reading.with_mark_reset()
         window = Window(
-            request, number, reading, start, self._counted_ago, began,
-            Curve(reading, start.tracked and start.tracked.touched), Timeline(began, reading.host), device,
-            len(sys.modules), children, children, pytests,
+            request, number, reading, start, counted_ago, began,
+            Curve(reading, start.tracked and start.tracked.touched), Timeline(began, reading.host),
+            device or DeviceWindow(0), len(sys.modules), children, children, pytests,
             memray=memray, lower_bounds=lower_bounds, unmeasured=unmeasured,
         )  # fmt: skip
+        if IS_FREE_THREADED and self._settler.uncounted >= PEAK_ACCURACY:
+            lower_bounds["peak"] = f"it may have reused what earlier tests left, and {_HIDDEN_OBJECTS}"
         if start.tracked is None:
             reuse = Reuse(start, self._settler.stuck, self._heap)
             window.reuse = reuse if reuse.is_possible else None
@@ -177,23 +180,6 @@ class Meter:
         if self.tracker.is_on != was_on:
             self.start_afresh()
         self._untracked = self._untracked or self.tracker.off_because
-
-    def _start_level(self, is_counted: bool) -> tuple[Level, int]:
-        """And what pytest has kept since the last window ended, as when it formats that test's warnings."""
-        resting, counted, self._resting = self._resting, self._counted, None
-        has_moved = resting is None or self._process.has_moved(resting.reading)
-        reading = resting.reading if resting and not has_moved else self._process.read()
-        is_far = resting is not None and abs(reading.host - resting.reading.host) >= 4 * SMALLEST_STEP
-        if counted is None or is_counted or is_far:
-            if is_counted and self.tracker.is_on:
-                self._settler.trim()
-            self._counted, self._counted_ago = self._levels.count(), 1
-            since = change(counted, self._counted).held if counted and resting and is_far else 0
-            return self._counted, since if since >= SMALLEST_STEP else 0
-        self._counted_ago += 1
-        return Level(
-            reading, counted.objects, self.tracker.totals() if counted.tracked else None, counted.heap
-        ), 0
 
     def _wants_object_samples(self, request: Request, start: Level, history: SweepHistory | None) -> bool:
         could_hide_a_peak = request.is_careful and start.objects.free >= PEAK_ACCURACY
@@ -216,7 +202,7 @@ class Meter:
             self._outside.pause(window)
         with self._faults.step(window.unmeasured, "pinned", "gpu"):
             window.device.pause()
-        self._counted = self._resting = None
+        self._starts.forget()
 
     def resume(self, window: Window) -> None:
         paused_at, window.paused_at = window.paused_at, None
@@ -230,7 +216,7 @@ class Meter:
         level = self._levels.count()
         self.tracker.switch(window.number)
         window.start = window.start.shifted(paused_at, level)
-        reading = level.reading._replace(high=level.reading.rss)
+        reading = level.reading.with_mark_reset()
         window.curve.resume(
             reading, reading.host - paused_at.reading.host, level.tracked and level.tracked.touched
         )
@@ -275,11 +261,13 @@ class Meter:
         ):
             # Most tests of a large suite end here. What little stayed is pytest's report.
             remains = Remains(pytest=max(curve.height, 0) + window.pytests_since_last)
-            self._resting = start._replace(reading=last)
+            self._starts.resting = last
+            if leftovers.drop_frames and self._levels.may_trim:
+                leftovers.drop_frames()
         else:
             with self._faults.step(window.unmeasured, "retained"):
                 settled = self._settler.settle(window)
-                self._counted, self._counted_ago, self._resting = settled.level, 0, settled.level
+                self._starts.rest_at(settled.level)
         self.tracker.switch(0)
         source, log = self._logs.read(window, is_wanted=bool(wants_log), faults=self._faults)
         if settled:
@@ -318,7 +306,9 @@ class Meter:
 
     def _is_still(self, window: Window, tracked: Tracked | None, leftovers: Leftovers) -> bool:
         request, before = window.request, window.start.tracked
-        if request.is_careful or leftovers.drop_frames or window.counted_ago >= _COUNTED_EVERY:
+        if request.judges_retained or self._starts.is_count_due or (request.is_careful and not tracked):
+            return False
+        if leftovers.drop_frames and not leftovers.is_skipped:  # its objects may fill free pools
             return False
         moved = tracked.large + tracked.small - before.large - before.small if tracked and before else 0
         return (
@@ -333,7 +323,7 @@ class Meter:
         kept = settled.stock.unexplained
         remains = CauseFinder(self._tools, window, settled, leftovers, history).find()
         if kept >= SMALLEST_STEP or leftovers.drop_frames:
-            self._counted = self._resting = self._levels.count()  # searching and collecting have moved things
+            self.count_again()  # searching and collecting have moved things
         if group and (history.may_creep or history.holder or history.cases_to_sample or history.has_cycles):
             self._histories[group] = history
             if len(self._histories) > _MOST_HISTORIES:
@@ -348,7 +338,7 @@ class Meter:
             return
         # Only RSS was seen.
         if IS_FREE_THREADED:
-            bounds.update(dict.fromkeys(("peak", "categories", "retained"), _HIDDEN_OBJECTS))
+            bounds["retained"] = _HIDDEN_OBJECTS
         if not self._levels.may_trim:
             bounds.setdefault("peak", "settling is switched off")
         if window.reuse and window.reuse.in_arenas:
@@ -358,7 +348,6 @@ class Meter:
         if self._watcher.death:
             bounds["categories"] = self._watcher.death
 
-    def after_analysis(self) -> None:
-        """It has parsed source and filled caches, which must not pass for the next test's objects."""
-        self._counted = self._resting = self._levels.count()
-        self._counted_ago = 0
+    def count_again(self) -> None:
+        """After work of our own, whose caches must not pass for the next test's objects."""
+        self._starts.rest_at(self._levels.count())

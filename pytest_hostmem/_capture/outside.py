@@ -9,13 +9,12 @@ from .._host.children import Children
 from .._host.segments import Segments, mappers
 from .._host.tmpfs import TmpfsFiles
 from .._model.allocations import LARGE
-from .._model.capture import Outside
+from .._model.capture import NOTHING_OUTSIDE, Outside
 from .._model.records import Segment
 from .faults import Faults
 from .window import Window
 
 _CHILDREN_PERIOD = 0.005
-_NOTHING = Outside()
 
 
 class OutsideWatch:
@@ -72,7 +71,7 @@ class OutsideWatch:
             segments = self._segments_left(window)
             self._note_files(window)
         if peak == 0 and not (stayed or window.tmpfs or segments):
-            return _NOTHING
+            return NOTHING_OUTSIDE
         return Outside(peak, stayed, window.tmpfs, window.tmpfs_file, segments)
 
     def _note_files(self, window: Window) -> None:

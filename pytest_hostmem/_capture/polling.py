@@ -7,7 +7,7 @@ import os
 from functools import cached_property
 
 from .. import _regions
-from .._host import stacks, system
+from .._host import descriptors, stacks, system
 from .._host.poller import NativePoller, Poller, PythonPoller
 from .._host.process import LinuxProcess, ProcessProbe
 from .._host.tracker import Tracker
@@ -22,7 +22,7 @@ class Polling:
         self._last_words = -1
         if last_words and tracker.is_on:
             with contextlib.suppress(OSError):
-                self._last_words = system.open_aside(last_words, os.O_WRONLY | os.O_CREAT)
+                self._last_words = descriptors.keep_open(last_words, os.O_WRONLY | os.O_CREAT)
         self.poller = self._open_poller(process)
 
     def _open_poller(self, process: ProcessProbe) -> Poller:
@@ -55,4 +55,4 @@ class Polling:
         if "dump" in vars(self):
             self.dump.close()
         if self._last_words >= 0:
-            system.close(self._last_words)
+            descriptors.close(self._last_words)

@@ -31,6 +31,9 @@ class Request:
     name: str = ""  # the test's, for a capture of memray's that is kept
     budgets: Set[str] = frozenset()  # the keys that are known by now
     is_careful: bool = False  # a verdict depends on the figures, so no step is skipped to save time
+    judges_retained: bool = (
+        False  # and it may depend on what stays, so Python's objects are counted at both ends
+    )
     ignored_below: int = 0  # less than this is not worth a search
     device: DeviceNeeds = DeviceNeeds()  # noqa: RUF009 (a named tuple)
     rival: str | None = None  # why the tracker must stand aside
@@ -43,6 +46,7 @@ class Leftovers:
     """Known as it closes: pytest's own share of what stayed."""
 
     drop_frames: Callable[[], None] | None = None  # for a test that raised
+    is_skipped: bool = False
     holds_traceback: bool = False  # the teardown raised, and pytest is not done with that yet
     output: int = 0
     warnings: object = None  # pytest's log of this test's warnings, with all that they refer to

@@ -27,6 +27,9 @@ class Settled(NamedTuple):
 class Settler:
     def __init__(self, levels: Levels, tracker: Tracker) -> None:
         self.stuck = 0  # free heap that is still resident after trimming
+        self.uncounted = (
+            0  # without the tracker: what tests have left resident beyond what the allocators count
+        )
         self._levels = levels
         self._tracker = tracker
         self._untrimmed = 0  # what windows have added to RSS since the last trim, beyond what they hold
@@ -48,14 +51,16 @@ class Settler:
         level = self._levels.count()
         if window.start.tracked and level.tracked:
             level, moved, free = self._with_tracker(window, level)
+            moved = _without_earlier_reports(moved, window.counted_ago)
             blocks = self._tracker.blocks(window.number) if max(moved) >= SLOWEST_CREEP else []
             moved, blocks = _without_older_reservations(moved, blocks, window.number)
         else:
             moved, blocks = change(window.start._replace(tracked=None), level), []
             free = self._free_heap(window, level, moved, _free_change(window.start, level))
-        if window.counted_ago > 1:  # the windows since were still, and each left pytest's own reports
-            usual = min(max(moved.objects, 0) // window.counted_ago, SLOWEST_CREEP)
-            moved = moved._replace(objects=moved.objects - usual * (window.counted_ago - 1))
+            if window.request.group:
+                rise = level.reading.host - window.start.reading.host
+                self.uncounted = max(self.uncounted + rise - moved.held, 0)
+            moved = _without_earlier_reports(moved, window.counted_ago)
         return Settled(level, Stock(moved, blocks, window.curve.unexplained_now()), free)
 
     def _with_tracker(self, window: Window, level: Level) -> tuple[Level, Change, FreeHeap]:
@@ -101,6 +106,12 @@ class Settler:
             self.stuck = min(max(self.stuck + unreleased, 0), level.heap.free)
         # Holes that trimming emptied are still the heap's, and without us they would have stayed resident.
         return FreeHeap(max(min(holes, max(unreleased, 0) + trimmed), 0), max(-holes, 0), trimmed)
+
+
+def _without_earlier_reports(moved: Change, counted_ago: int) -> Change:
+    """The windows since the last count were still, and each left pytest's own reports."""
+    usual = min(max(moved.objects, 0) // counted_ago, SLOWEST_CREEP)
+    return moved._replace(objects=moved.objects - usual * (counted_ago - 1))
 
 
 def _free_change(before: Level, after: Level) -> int:

@@ -78,6 +78,8 @@ class Stock:
 
     def take(self, size: int, wanted: Callable[[Share], bool], **labels: Any) -> int:
         """Labels so many of the open bytes, from the largest wanted shares. Without labels they are dropped."""
+        if size <= 0:
+            return 0
         left = size
         for share in sorted(filter(wanted, self.open_shares), key=lambda share: -share.bytes):
             if (taken := min(left, share.bytes)) <= 0:
@@ -86,7 +88,7 @@ class Stock:
             self.shares.remove(share)
             self.shares += [share._replace(bytes=taken, **labels)] if labels else []
             self.shares += [share._replace(bytes=share.bytes - taken)] if taken < share.bytes else []
-        return max(size, 0) - max(left, 0)
+        return size - left
 
 
 def _share(kind: BlockKind, stack: Stack, blocks: list[Block]) -> Share:

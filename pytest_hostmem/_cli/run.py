@@ -107,7 +107,9 @@ class _Measurement:
         self._adopt_main_file()
         publisher.note(Start(name, name, now))
         notes = RiseNotes(publisher, self._ownership)
-        self._window = self._guard.begin(Request(group=name, name=name, is_careful=True, listener=notes))
+        self._window = self._guard.begin(
+            Request(group=name, name=name, is_careful=True, judges_retained=True, listener=notes)
+        )
         code = self._program.run()
         self._outcome = "failed" if code else "passed"
         return code

@@ -6,6 +6,8 @@ import errno
 import functools
 import os
 import sys
+from collections.abc import Callable
+from typing import NamedTuple
 
 from . import system
 
@@ -25,26 +27,65 @@ def file_behind(number: int) -> tuple[int, int] | None:
     return about.st_dev, about.st_ino
 
 
-class Descriptor:
-    """One whose number the C extension knows, so that it must come back under the same one. Linux only."""
+class _Kept(NamedTuple):
+    path: str
+    flags: int
+    file: tuple[int, int] | None
+    after_reopening: Callable[[int], object] | None
 
-    def __init__(self, number: int) -> None:
-        self._number = number
-        self._file = file_behind(number)
-        self._path = os.readlink(f"/proc/self/fd/{number}")
-        self._flags = fcntl.fcntl(number, fcntl.F_GETFL)
 
-    def reopen(self) -> None:
-        if file_behind(self._number) == self._file:
-            return
+_kept: dict[int, _Kept] = {}
+
+
+def keep_open(path: str, flags: int, after_reopening: Callable[[int], object] | None = None) -> int:
+    """`restore` brings it back under the same number, which the C extension may know."""
+    number = system.open_aside(path, flags)
+    _kept[number] = _Kept(os.path.abspath(path), flags, file_behind(number), after_reopening)
+    return number
+
+
+def close(number: int) -> None:
+    """Unless a test has done so."""
+    kept = _kept.pop(number, None)
+    if kept and file_behind(number) == kept.file:
+        system.close(number)
+
+
+def restore() -> None:
+    for number, kept in list(_kept.items()):
+        if file_behind(number) == kept.file:
+            continue
+        if not _reopen(number, kept):
+            del _kept[number]
+            continue
+        _kept[number] = kept._replace(file=file_behind(number))
+        if kept.after_reopening:
+            kept.after_reopening(number)
+
+
+def write(number: int, data: bytes) -> int:
+    for _ in range(2):
+        if number not in _kept:
+            break
         try:
-            opened = _open(self._path, self._flags)
-        except FileNotFoundError:  # the number must be ours all the same, since its owner will close it
-            opened = _open(os.devnull, self._flags)
-        if opened != self._number:
-            copy = fcntl.fcntl(opened, fcntl.F_DUPFD_CLOEXEC, self._number)  # unlike dup2, it closes nothing
-            system.close(opened)
-            if copy != self._number:
-                system.close(copy)
-                raise OSError(errno.EBADF, "a test has closed one of our descriptors, and taken its number")
-        self._file = file_behind(self._number)
+            return system.write(number, data)
+        except OSError as error:
+            if error.errno != errno.EBADF:
+                raise
+        restore()
+    raise OSError(errno.EBADF, "a test has closed its descriptor, and taken the number")
+
+
+def _reopen(number: int, kept: _Kept) -> bool:
+    """Fails if a file of the test's has the number."""
+    try:
+        opened = _open(kept.path, kept.flags, 0o644)
+    except FileNotFoundError:  # the number must be ours all the same, since its owner goes on writing
+        opened = _open(os.devnull, kept.flags)
+    if opened == number or sys.platform == "win32":
+        return opened == number
+    copy = fcntl.fcntl(opened, fcntl.F_DUPFD_CLOEXEC, number)  # unlike dup2, it closes nothing
+    system.close(opened)
+    if copy != number:
+        system.close(copy)
+    return copy == number

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
+
+from .mounts import mount_of
 
 _LOCAL = frozenset({"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay"})
 # The network file systems whose locks reach every node, each with the mount option that says so.
@@ -39,13 +40,5 @@ def _try_lock(descriptor: int, *, exclusive: bool) -> bool:
 
 
 def _locks_are_shared(path: Path) -> bool:
-    if sys.platform != "linux":
-        return False
-    import psutil
-
-    path = path.resolve()
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
-    if not mounts:
-        return False
-    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint))  # the last one hides the others
-    return mount.fstype in _LOCAL or _SHARED.get(mount.fstype) in mount.opts.split(",")
+    mount = mount_of(str(path))
+    return mount is not None and (mount.kind in _LOCAL or _SHARED.get(mount.kind) in mount.options)

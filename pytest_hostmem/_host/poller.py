@@ -11,8 +11,7 @@ from .._model.readings import Poll, Reading
 from .._model.sizes import KiB, MiB
 from .._model.stack import Stack
 from .._native import core
-from . import stacks, system, threads
-from .descriptors import Descriptor
+from . import descriptors, stacks, system, threads
 from .process import LinuxProcess, ProcessProbe
 
 STEP = 256 * KiB  # smaller moves wait until they add up
@@ -47,7 +46,6 @@ class NativePoller:
     def __init__(self, process: LinuxProcess, pagemap: int, last_words: int) -> None:
         clear_refs = -1 if process.clear_refs is None else process.clear_refs
         self._files = process.status, clear_refs, pagemap, last_words
-        self._descriptors = [Descriptor(number) for number in self._files if number >= 0]
         self.start()
 
     def start(self) -> None:
@@ -63,11 +61,8 @@ class NativePoller:
 
     def end(self) -> Reading:
         fields = core.end_sampling()
-        if (
-            fields is None
-        ):  # the test has closed our descriptors. The thread has its own, so no poll was lost.
-            for descriptor in self._descriptors:
-                descriptor.reopen()
+        if fields is None:  # the test has closed our descriptors; the thread has its own, and lost no poll
+            descriptors.restore()
             fields = core.end_sampling()
         if fields is None:
             raise OSError("/proc/self/status does not give the parts of RSS")
@@ -77,9 +72,11 @@ class NativePoller:
         core.sample_now()
 
     def take(self) -> list[Poll]:
+        if not (samples := core.take_samples()):
+            return []
         return [
             Poll(time, still, Reading._make(reading), touched, _running_line(stack) if stack else None)
-            for time, still, touched, stack, *reading in _SAMPLE.iter_unpack(core.take_samples())
+            for time, still, touched, stack, *reading in _SAMPLE.iter_unpack(samples)
         ]
 
     def sleep(self, seconds: float) -> None:

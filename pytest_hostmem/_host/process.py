@@ -11,7 +11,7 @@ from typing import Protocol
 
 from .._model.readings import Reading
 from .._native import core
-from . import system
+from . import descriptors, system
 
 
 class ProcessProbe(Protocol):
@@ -45,11 +45,11 @@ class LinuxProcess:
     splits_rss = True
 
     def __init__(self) -> None:
-        self.status = system.open_aside("/proc/self/status", os.O_RDONLY)
-        self._statm = system.open_aside("/proc/self/statm", os.O_RDONLY)
+        self.status = descriptors.keep_open("/proc/self/status", os.O_RDONLY)
+        self._statm = descriptors.keep_open("/proc/self/statm", os.O_RDONLY)
         self._vmstat: int | None = None
         with contextlib.suppress(OSError):
-            self._vmstat = system.open_aside("/proc/vmstat", os.O_RDONLY)
+            self._vmstat = descriptors.keep_open("/proc/vmstat", os.O_RDONLY)
         self.clear_refs: int | None = None
         self.sampled_because: str | None = None
         try:
@@ -58,19 +58,27 @@ class LinuxProcess:
             self.close()
             raise
         try:
-            self.clear_refs = system.open_aside("/proc/self/clear_refs", os.O_WRONLY)
+            self.clear_refs = descriptors.keep_open("/proc/self/clear_refs", os.O_WRONLY)
         except OSError as error:
             self.sampled_because = f"the kernel's high-water mark cannot be reset ({error})"
 
     def read(self) -> Reading:
-        fields = core.read_status(self.status) if core else self._read_slowly()
+        fields = self._read_fields()
+        if fields is None:  # a test may have closed our descriptors
+            descriptors.restore()
+            fields = self._read_fields()
         if fields is None:
             raise OSError("/proc/self/status does not give the parts of RSS")
         reading = tuple.__new__(Reading, fields)
         return reading if self.clear_refs is not None else reading._replace(high=reading.rss)
 
-    def _read_slowly(self) -> tuple[int, ...] | None:
-        match = _STATUS.search(system.pread(self.status, _LONGEST_FILE, 0))
+    def _read_fields(self) -> tuple[int, ...] | None:
+        if core:
+            return core.read_status(self.status)
+        try:
+            match = _STATUS.search(system.pread(self.status, _LONGEST_FILE, 0))
+        except OSError:
+            return None
         if match is None:
             return None
         locked, high, anonymous, file, shared, mapped, swapped, threads = map(int, match.groups())
@@ -102,8 +110,7 @@ class LinuxProcess:
     def close(self) -> None:
         for descriptor in (self.status, self._statm, self._vmstat, self.clear_refs):
             if descriptor is not None:
-                with contextlib.suppress(OSError):
-                    system.close(descriptor)
+                descriptors.close(descriptor)
 
 
 class PortableProcess:

@@ -9,21 +9,17 @@ from collections.abc import Iterable, Iterator
 
 from .._model.accuracy import SMALLEST_STEP
 from . import system
+from .mounts import mount_of
 
 _MOST_ENTRIES = 20_000  # of a folder that others fill too
 _DELETED = re.compile(rb"^0*(\w+)-0*(\w+) ...s (\w+) (\w+):(\w+) (\d+) +/.* \(deleted\)$", re.MULTILINE)
 
 
 def tmpfs_folders(candidates: Iterable[str]) -> list[str]:
-    try:
-        mounts = [line.split() for line in os.fsdecode(system.read_bytes("/proc/self/mounts")).splitlines()]
-    except OSError:
-        return []
-    kinds = {mount[1].replace("\\040", " ").rstrip("/") + "/": mount[2] for mount in mounts}
     folders: list[str] = []
     for folder in sorted({os.path.realpath(candidate).rstrip("/") + "/" for candidate in candidates}):
-        mount = max((mount for mount in kinds if folder.startswith(mount)), key=len, default=None)
-        if mount and kinds[mount] == "tmpfs" and not folder.startswith(tuple(folders)):
+        mount = mount_of(folder)
+        if mount and mount.kind == "tmpfs" and not folder.startswith(tuple(folders)):
             folders.append(folder)
     return folders
 

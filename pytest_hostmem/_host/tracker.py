@@ -12,7 +12,7 @@ import sys
 from .._model.allocations import Allocation, AllocationLog, Block, BlockEvent, BlockKind, Moment
 from .._model.readings import Tracked
 from .._native import MISSING, core
-from . import system
+from . import descriptors
 from .allocators import IS_FREE_THREADED
 from .stacks import stack_with
 
@@ -53,38 +53,38 @@ class Tracker:
     def __init__(self, *, off_because: str | None) -> None:
         self.pagemap = -1
         self.is_residency_exact = False
-        self.off_because = off_because or obstacle()
+        self._turn(off_because or obstacle())
         self._is_off_for_good = self.off_because is not None
         if core is None:
             return
         with contextlib.suppress(OSError):
-            self.pagemap = system.open_aside("/proc/self/pagemap", os.O_RDONLY)
+            self.pagemap = descriptors.keep_open("/proc/self/pagemap", os.O_RDONLY)
         self.is_residency_exact = core.reset(self.pagemap)
         if self.off_because is None and not _reads_frames_rightly():
-            self.off_because, self._is_off_for_good = "this Python's frames are not as its headers say", True
+            self._turn("this Python's frames are not as its headers say")
+            self._is_off_for_good = True
         if self.off_because is None:
             core.mark_arenas()
             atexit.register(core.stop)  # no thread may read frames while the interpreter frees them
             self.resume()
 
-    @property
-    def is_on(self) -> bool:
-        return self.off_because is None
+    def _turn(self, off_because: str | None) -> None:
+        self.off_because, self.is_on = off_because, off_because is None
 
     def suspend(self, reason: str) -> None:
         if self.is_on:
             core.stop()
-            self.off_because = reason
+            self._turn(reason)
 
     def resume(self) -> None:
         """Starts afresh, since frees were missed meanwhile. No window may be open."""
         if self._is_off_for_good or core.is_on():
             return
         if core.has_rival():
-            self.off_because = _RIVAL
+            self._turn(_RIVAL)
             return
         core.reset(self.pagemap)
-        self.off_because = core.start()
+        self._turn(core.start())
         self._is_off_for_good = self.off_because is not None
 
     def check(self) -> bool:
@@ -129,7 +129,7 @@ class Tracker:
         self.suspend("the run has ended")
         if self.pagemap >= 0:
             core.reset(-1)
-            system.close(self.pagemap)
+            descriptors.close(self.pagemap)
             self.pagemap = -1
 
 

@@ -59,6 +59,9 @@ class Outside:
     segments: tuple[Segment, ...] = ()
 
 
+NOTHING_OUTSIDE = Outside()
+
+
 @frozen
 class DeviceEvidence:
     """Who took GPU and pinned memory."""
@@ -98,7 +101,7 @@ class Capture:
     is_residency_exact: bool = True
     dropped: int = 0  # blocks that the table had no room for
     remains: Remains | None = None  # None where settling failed
-    outside: Outside = field(default_factory=Outside)
+    outside: Outside = NOTHING_OUTSIDE
     device: DeviceFigures = field(default_factory=DeviceFigures)
     lower_bounds: dict[str, str] = field(default_factory=dict)
     unmeasured: dict[str, str] = field(default_factory=dict)

@@ -8,6 +8,8 @@ from typing import Any, TypeVar, dataclass_transform
 
 T = TypeVar("T")
 
+EMPTY: dict[Any, Any] = {}  # shared by all records, which nobody changes: a run keeps one for each test
+
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def frozen(cls: type[T]) -> type[T]:

@@ -25,6 +25,9 @@ class Reading(NamedTuple):
         sums = anonymous + shared + swapped, anonymous + shared + file
         return cls._make((anonymous, shared, file, swapped, *rest, *sums))
 
+    def with_mark_reset(self) -> Reading:
+        return self if self.high == self.rss else tuple.__new__(Reading, (*self[:4], self.rss, *self[5:]))
+
 
 class Poll(NamedTuple):
     """A reading that differs from the one before."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import re
@@ -32,6 +33,7 @@ def parse_size(value: object) -> int:
     return round(amount)
 
 
+@functools.lru_cache(maxsize=64)  # a marker is read for each case
 def _parse_text(text: str) -> float:
     compact = "".join(text.split()).lower()
     if re.search(r"\d,\d", compact):

@@ -16,15 +16,17 @@ from .._capture.request import Request
 from .._capture.window import Window
 from .._devices.backend import DeviceNeeds
 from .._model.accuracy import PEAK_ACCURACY
+from .._model.frozen import EMPTY
 from .._model.records import TestRecord
 from .._verdicts.checks import allowance
 from .._verdicts.sweeps import subject_of
 from .cases import Case
 from .compat import is_strict_xpass
-from .parameters import factors, plain
+from .parameters import Describer
 from .watch import Watch
 
 _DRIVER_KEYS = {"pinned_allocations", "pageable_readback"}
+_RETAINED_KEYS = {"retained", "growth", "gpu_retained"}
 _TORCHS_PEAKS = ("max_memory_allocated", "max_memory_reserved")
 _TELLING_WORDS = re.compile(
     "pinned_allocations|pageable_readback|gpu_retained|max_memory_allocated|max_memory_reserved"
@@ -89,10 +91,10 @@ class Attempt:
         needs = DeviceNeeds(keep_peaks=own.device.keep_peaks)
         return Request(device=needs, ignored_below=PEAK_ACCURACY, rival=own.rival, listener=own.listener)
 
-    def blank_record(self, worker: str | None) -> functools.partial[TestRecord]:
+    def blank_record(self, worker: str | None, describer: Describer) -> functools.partial[TestRecord]:
         """The record without its figures."""
-        parameters = self.case.parameters
-        budgets = {key: value for key, value in self.budgets.items() if value is not None}
+        params, factors = describer.describe(self.case.parameters)
+        budgets = {key: value for key, value in self.budgets.items() if value is not None} or EMPTY
         expected = budgets.get("expected")
         return functools.partial(
             TestRecord,
@@ -105,8 +107,8 @@ class Attempt:
             budgets=budgets,
             waived=tuple(key for key, value in self.budgets.items() if value is None),
             accepts=self.accepts,
-            params={name: plain(value) for name, value in parameters.items()},
-            factors=factors(parameters),
+            params=params or EMPTY,
+            factors=factors or EMPTY,
             reached=self.watch.reached if self.watch else None,
             stack=self.watch.stack if self.watch else (),
         )
@@ -121,6 +123,7 @@ def request_for(attempt: Attempt, keys: set[str]) -> Request:
         name=attempt.case.nodeid,
         budgets=keys,
         is_careful=bool(keys) or from_body,
+        judges_retained=from_body or not keys.isdisjoint(_RETAINED_KEYS),
         device=_device_needs(item, keys, from_body=from_body),
         rival=_rival(item),
         memray_obstacle=functools.partial(_memray_obstacle, item),

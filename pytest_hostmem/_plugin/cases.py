@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from .._inspection import is_a
 from .compat import parametrize_values
 from .static import class_attribute
 
@@ -32,8 +33,8 @@ class _Generated(NamedTuple):
 
 
 def case_of(item: pytest.Item) -> Case:
-    file, separator, name = item.nodeid.partition("::")
-    file = (file or _module_path(item)) + separator
+    nodeid = item.nodeid if item.nodeid.partition("::")[0] else _module_path(item) + item.nodeid
+    file, separator, name = nodeid.partition("::")
     parameters, sweep = parametrize_values(item), name.partition("[")[0]
     try:
         if made := _generated(item):
@@ -42,7 +43,7 @@ def case_of(item: pytest.Item) -> Case:
                 sweep = "".join(sweep.rpartition("::")[:2]) + made.function.__name__
     except (AttributeError, LookupError, TypeError, ValueError):
         pass  # a version of that library with other internals: the method is then a test by itself
-    return Case(file + name, sys.intern(file + sweep), parameters)
+    return Case(nodeid, sys.intern(file + separator + sweep), parameters)
 
 
 def _module_path(item: pytest.Item) -> str:
@@ -55,15 +56,13 @@ def _generated(item: pytest.Item) -> _Generated | None:
     if not isinstance(item, pytest.Function):
         return None
     # Not `item.obj`, which makes an instance, and which torch wraps once more.
-    owner = item.cls
-    function = (
-        class_attribute(owner, item.originalname) if owner else vars(item.module).get(item.originalname)
-    )
+    owner, name = getattr(item.parent, "obj", None), item.originalname
+    function = class_attribute(owner, name) if is_a(owner, type) else vars(owner).get(name)
     for _ in range(_MOST_WRAPPERS):
         if type(function) is not FunctionType:
             break
-        package = str(function.__globals__.get("__name__")).partition(".")[0]
-        if read := _GENERATORS.get((package, function.__code__.co_name)):
+        package, read = _GENERATORS.get(function.__code__.co_name, (None, None))
+        if read and package == str(function.__globals__.get("__name__")).partition(".")[0]:
             return read(function)
         function = vars(function).get("__wrapped__")
     return None
@@ -91,11 +90,11 @@ def _of_torch(method: FunctionType) -> _Generated:
     return _Generated(method, kwargs=kwargs, is_sweep=bool(kwargs.keys() - {"device", "devices"}))
 
 
-# By the package, and the name that it gives the code of each method.
-_GENERATORS: dict[tuple[str, str], Callable[[FunctionType], _Generated]] = {
-    ("parameterized", "standalone_func"): _of_parameterized,
-    ("absl", "bound_param_test"): _of_absl,
-    ("torch", "instantiated_test"): _of_torch,
+# By the name that a package gives the code of each method.
+_GENERATORS: dict[str, tuple[str, Callable[[FunctionType], _Generated]]] = {
+    "standalone_func": ("parameterized", _of_parameterized),
+    "bound_param_test": ("absl", _of_absl),
+    "instantiated_test": ("torch", _of_torch),
 }
 
 

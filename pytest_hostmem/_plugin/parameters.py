@@ -25,6 +25,7 @@ _MOST_ENTRIES = 12
 _MOST_INDEXED = 4  # the items of a longer sequence are seldom sizes, each by itself
 _DEEPEST = 2
 _LARGEST_NUMBER = 2**53
+_MOST_KNOWN = 256
 
 
 def plain(value: object, depth: int = 0) -> Any:
@@ -69,9 +70,7 @@ def _text(value: Any, name: str) -> str:
         return str(plain(value.__name__))
     if is_a(value, types.ModuleType):
         return str(plain(stored(value, "__name__")))
-    if is_trusted(type(value)) and (
-        is_a(value, numbers.Number) or name in ("dtype", "device") or name.endswith("DType")
-    ):
+    if is_trusted(type(value)) and (is_a(value, numbers.Number) or _is_dtype_or_device(name)):
         return str(value)
     if base := _base(value, int, float, complex):
         return str(base.__repr__(value))
@@ -80,6 +79,10 @@ def _text(value: Any, name: str) -> str:
         return f"<{name} {extents} {dtype if is_trusted(type(dtype)) else plain(dtype, _DEEPEST)}>"
     # Any other repr may print a tensor, read a device back, or never end.
     return f"<{name}>"
+
+
+def _is_dtype_or_device(class_name: str) -> bool:
+    return class_name in ("dtype", "device") or class_name.endswith("DType")
 
 
 def _short(text: str) -> str:
@@ -123,6 +126,41 @@ def _fields(value: Any) -> tuple[int, Iterable[tuple[object, object]]] | None:
     if is_a(value, tuple) and type(names := class_attribute(kind, "_fields")) is tuple:
         return len(names), zip(names, tuple.__iter__(value), strict=True)
     return None
+
+
+class Describer:
+    """A sweep's cases share their values, so those that cannot change are described once."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, int], tuple[object, Any, dict[str, float]]] = {}  # by name and identity
+
+    def describe(self, parameters: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, float]]:
+        """Each parameter's plain value, and all their factors."""
+        shown: dict[str, Any] = {}
+        found: dict[str, float] = {}
+        for name, value in parameters.items():
+            known = self._known.get((name, id(value)))
+            if known is None:
+                known = value, plain(value), factors({name: value})
+                if _is_constant(value):
+                    if len(self._known) >= _MOST_KNOWN:
+                        self._known.clear()
+                    self._known[name, id(value)] = known
+            shown[name] = known[1]
+            found |= known[2]
+        return shown, found
+
+
+def _is_constant(value: Any) -> bool:
+    """It is small too, since it is kept."""
+    kind = type(value)
+    if kind is tuple:
+        return len(value) <= _MOST_ENTRIES and all(type(item) is int for item in value)
+    if kind is str:
+        return len(value) <= _LONGEST_TEXT
+    if is_a(value, type):
+        return is_trusted(value)
+    return is_trusted(kind) and _is_dtype_or_device(name_of(kind))
 
 
 def factors(parameters: Mapping[str, object]) -> dict[str, float]:

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
 
@@ -44,15 +44,15 @@ class TestRoots:
 
     def __init__(self) -> None:
         self.current: pytest.Item | None = None
-        self.extra: list[tuple[str, object]] = []
+        self.extra: Callable[[], list[tuple[str, object]]] = list
         self._fixtures: dict[pytest.FixtureDef[Any], None] = {}
         self._keepers: collections.deque[pytest.Item] = collections.deque(maxlen=256)
 
     def add_fixture(self, fixture: pytest.FixtureDef[Any]) -> None:
         self._fixtures[fixture] = None
 
-    def is_wide(self, name: str) -> bool:
-        return any(fixture.argname == name for fixture in self._fixtures)
+    def wide_names(self) -> set[str]:
+        return {fixture.argname for fixture in self._fixtures}
 
     def forget_finished_fixtures(self) -> None:
         self._fixtures = {fixture: None for fixture in self._fixtures if fixture_result(fixture)}
@@ -61,7 +61,7 @@ class TestRoots:
         self._keepers.append(item)
 
     def __call__(self) -> Iterator[tuple[str, object]]:
-        yield from self.extra
+        yield from self.extra()
         for fixture in self._fixtures:
             if result := fixture_result(fixture):
                 yield f"fixture {fixture.argname}", result.value

@@ -14,9 +14,9 @@ import pytest
 from .._capture.request import Leftovers
 from .._fixture import Snapshot, take_snapshot
 from .._host import system
-from .._model.accuracy import SMALLEST_STEP
+from .._model.accuracy import PEAK_ACCURACY, SMALLEST_STEP
 from .._model.records import TestRecord
-from .._model.sizes import MiB, format_size
+from .._model.sizes import format_size
 from .._recording.publisher import ATTRIBUTE, Publisher
 from .._report.judging import judge_test
 from .._report.terminal import describe
@@ -26,6 +26,7 @@ from . import compat, markers
 from .attempt import Attempt, request_for
 from .cases import case_of
 from .guard import SessionMeter
+from .parameters import Describer
 from .references import drop_frames
 from .scopes import ScopeHooks
 from .settings import Settings
@@ -55,6 +56,7 @@ class Runner:
         self._publisher = publisher
         self._guard = SessionMeter(session, settings, publisher)
         self._attempt: Attempt | None = None
+        self._describer = Describer()
         session.config.pluginmanager.register(ScopeHooks(self._guard, publisher, lambda: self._attempt))
         self._delivery = VerdictDelivery(session.config, self._may_fail, publisher.warn)
         self._has_limit = settings.policy.limit is not None
@@ -100,7 +102,7 @@ class Runner:
         guard.ensure_started()
         attempt = self._attempt = Attempt(item, case_of(item), len(compat.captured_output(item)))
         if self._to_release is not None:
-            guard.start_afresh(collect=self._to_release >= 4 * MiB)
+            guard.start_afresh(collect=self._to_release >= PEAK_ACCURACY)
             self._to_release = None
         guard.roots.current = item
         with guard.step():
@@ -139,7 +141,7 @@ class Runner:
         attempt = self._attempt
         if attempt is None or attempt.item is not item:
             return (yield)
-        if call.excinfo is not None:
+        if call.excinfo is not None and not call.excinfo.errisinstance(pytest.skip.Exception):
             self._guard.pause()  # formatting a traceback is pytest's memory, not the test's
         report = yield
         attempt.note(report, call)
@@ -159,10 +161,10 @@ class Runner:
         self._guard.resume()
         # pytest drops the fixtures' values a moment later. Wide ones stay until then: they are not this test's.
         values = compat.fixture_values(item)
-        for name in [name for name in values if name != "request" and not roots.is_wide(name)]:
-            values[name] = None
+        values.update(dict.fromkeys(values.keys() - roots.wide_names() - {"request"}))
         leftovers = Leftovers(
             drop_frames=functools.partial(drop_frames, attempt.tracebacks) if attempt.raised else None,
+            is_skipped=attempt.outcome == "skipped",
             holds_traceback=raised,
             output=sum(map(sys.getsizeof, compat.captured_output(item, attempt.sections))),
             warnings=compat.recorded_warnings(),
@@ -170,7 +172,10 @@ class Runner:
             retained_budget=attempt.budgets.get("retained"),
         )
         record = self._guard.end(
-            attempt.window, attempt.blank_record(self._publisher.worker), attempt.case.parameters, leftovers
+            attempt.window,
+            attempt.blank_record(self._publisher.worker, self._describer),
+            attempt.case.parameters,
+            leftovers,
         )
         attempt.tracebacks.clear()
         if attempt.watch and attempt.watch.reached != record.reached:

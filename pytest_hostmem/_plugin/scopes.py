@@ -52,9 +52,9 @@ class ScopeHooks:
             return report
         finally:
             with guard.step():
-                guard.roots.extra = _parameter_roots(getattr(report, "result", None) or [])
+                guard.roots.extra = partial(_parameter_roots, getattr(report, "result", None) or [])
                 figures = self._end(window, collector.nodeid.partition("::")[0])
-                guard.roots.extra = []
+                guard.roots.extra = list
                 if record := _scope_record(figures, "collection"):
                     self._publisher.send(record)
             guard.resume()

@@ -91,8 +91,9 @@ class GuardedMeter:
                 if needs_attribution(capture):
                     del capture
                     self._attributor.begin_case({})
-                    with self.step():
-                        self.meter.after_analysis()
+                    if self._attributor.has_filled_caches():
+                        with self.step():
+                            self.meter.count_again()
                 return record
         return blank(
             unmeasured=dict.fromkeys(("peak", "retained"), self.faults.latest or "there is no meter")

@@ -11,6 +11,8 @@ import typing
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from .._model.frozen import EMPTY
+
 T = TypeVar("T")
 _SCALARS = frozenset({int, str, float, bool, type(None)})
 
@@ -44,15 +46,15 @@ def _layout(record_type: Any) -> tuple[tuple[str, ...], Callable[[Any], Any], tu
 
 
 def _default_of(field: dataclasses.Field[Any]) -> object:
-    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    return EMPTY if field.default_factory is dict else field.default
 
 
 def changed_fields(record: Any) -> dict[str, Any]:
-    """For `json`'s `default`: a record without the fields that `decode` fills in by itself."""
+    """For `json`'s `default`: a record without the fields that are their defaults themselves."""
     kind: Any = type(record)
     names, values_of, defaults = _layout(kind)
     values = values_of(record)
-    return dict(itertools.compress(zip(names, values, strict=False), map(operator.ne, values, defaults)))
+    return dict(itertools.compress(zip(names, values, strict=False), map(operator.is_not, values, defaults)))
 
 
 def decode(record_type: Callable[..., T], data: Any) -> T:

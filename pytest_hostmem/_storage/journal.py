@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from .._host import cgroup, locks, system
+from .._host import cgroup, descriptors, locks, system
 from .._model.records import FORMAT, Run, TestRecord
 from .._model.sizes import format_size
 from . import limits
@@ -46,8 +46,9 @@ class Journal:
         path = journal_path(folder, worker)
         self.blocks_path = path.with_suffix(BLOCKS)  # for the tracker to write
         self._flag = path.with_suffix(RUNNING)
-        self._descriptor = system.open_aside(str(path), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        locked = locks.hold(self._descriptor, path)
+        lock = partial(locks.hold, path=path)
+        self._descriptor = descriptors.keep_open(str(path), os.O_WRONLY | os.O_CREAT | os.O_APPEND, lock)
+        locked = lock(self._descriptor)
         counter = cgroup.oom_counter()
         kills = cgroup.oom_kills(counter) if counter else None
         self.write(
@@ -57,7 +58,7 @@ class Journal:
 
     def write(self, line: str) -> None:
         data = f"{line}\n".encode()
-        if system.write(self._descriptor, data) < len(data):
+        if descriptors.write(self._descriptor, data) < len(data):
             raise OSError("no space left on the device")
 
     def close(self, *, finished: bool) -> None:
@@ -67,7 +68,7 @@ class Journal:
             with contextlib.suppress(OSError):
                 system.unlink(file)
         with contextlib.suppress(OSError):
-            system.close(self._descriptor)  # last: a flag without the lock means death
+            descriptors.close(self._descriptor)  # last: a flag without the lock means death
 
 
 def forget_death(file: Path) -> None:

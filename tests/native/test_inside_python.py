@@ -296,6 +296,8 @@ def test_measuring_goes_on_after_a_test_has_closed_all_descriptors(suite):
     assert run.code == 0, run.out
     assert [test["peak"] for test in run.tests] == [mib(96), mib(32), mib(16)]
     assert run.test("test_later")["live_peak"] == mib(16, within=1)
+    assert run.run["warnings"] == []
+    assert "3 tests measured" in suite.hostmem("report").out  # from the journal
 
 
 def test_a_dump_of_stacks_leaves_alone_a_file_that_has_taken_its_number(suite):

@@ -21,7 +21,7 @@ OPTIONAL = """
     _devices.meter:DeviceMeter.open _devices.meter:DeviceWindow.pause _devices.meter:DeviceWindow.resume
     _devices.meter:DeviceWindow.stayed _devices.meter:DeviceWindow.finish
     _capture.settling:Settler.settle _capture.meter:Meter._find_causes
-    _capture.meter:Meter.after_analysis
+    _capture.meter:Meter.count_again
     _capture.causes:CauseFinder._explain _capture.causes:CauseFinder._search_near
     _capture.causes:CauseFinder._take_census
     _host.tracker:Tracker.blocks _host.symbols:Symbols.load
@@ -173,4 +173,21 @@ def test_the_watchers_death_lets_no_budget_pass_in_silence(suite, trace):
     over, within = (results(run, case(run, name, "none")) for name in ("test_over", "test_within"))
     assert (over["peak"], over["retained"], within["children"]) == ("broken", "broken", "not measured")
     assert "held" not in over.values(), over
+    assert "broken" not in within.values(), within
+
+
+@pytest.mark.parametrize(
+    ("step", "trace"), [("_capture.logs:replay", "all"), ("_holders.growth:CensusSearch.prepare", "off")]
+)
+def test_a_step_of_another_way_of_tracing_costs_only_itself(suite, step, trace):
+    if trace == "all":
+        pytest.importorskip("memray")
+    suite.expects_faults = True
+    suite.write(CONFTEST, "conftest.py")
+    suite.write(f"    STEPS = [{step!r}]\n{CASES}")
+    suite.measure("--tb=no", f"--hostmem-trace={trace}")
+    run = load_run(suite.path / "run.json")
+    over, within = (results(run, case(run, name, step)) for name in ("test_over", "test_within"))
+    assert step in (suite.path / "injected").read_text(encoding="utf-8").split()
+    assert (over["peak"], over["retained"], over["children"]) == ("broken",) * 3
     assert "broken" not in within.values(), within

@@ -3,14 +3,14 @@
 import os
 import platform
 import time
-from types import SimpleNamespace
 
-import psutil
 import pytest
 from harness import MiB
 from records import case
 
 from pytest_hostmem._cli.main import main
+from pytest_hostmem._host import locks
+from pytest_hostmem._host.mounts import Mount
 from pytest_hostmem._model.place import Place
 from pytest_hostmem._model.records import Kept, Run
 from pytest_hostmem._storage.blocks import read_live_set
@@ -51,8 +51,7 @@ def write(tmp_path):
 @pytest.fixture
 def mount(monkeypatch):
     def mount(kind, options):
-        partition = SimpleNamespace(mountpoint="/", fstype=kind, opts=options)
-        monkeypatch.setattr(psutil, "disk_partitions", lambda all: [partition])
+        monkeypatch.setattr(locks, "mount_of", lambda path: Mount("/", kind, tuple(options.split(","))))
 
     return mount
 

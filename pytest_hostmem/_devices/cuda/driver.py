@@ -44,6 +44,10 @@ class Driver:
     def pointer_query_address(self) -> int:
         return ctypes.cast(self._query, ctypes.c_void_p).value or 0
 
+    @property
+    def device_count_address(self) -> int:
+        return ctypes.cast(self._library.cuDeviceGetCount, ctypes.c_void_p).value or 0
+
     def device_count(self) -> int:
         """The visible devices; 0 until somebody has initialised the driver."""
         count = ctypes.c_int()

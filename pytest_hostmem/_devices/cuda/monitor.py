@@ -14,8 +14,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from ..._host import procfs
-from ..._host.system import close, getpid, now, open_aside
+from ..._host import descriptors, procfs
+from ..._host.system import getpid, now
 from ..._host.threads import BackgroundThread, Sleeper
 from ..._native import core
 from ..backend import Unavailable
@@ -85,7 +85,7 @@ class Monitor:
         self._observer: Callable[[CardReading], None] | None = None
         self._watched_since = 0.0
         self._pid = getpid()
-        self._status = open_aside("/proc/self/status", os.O_RDONLY)
+        self._status = descriptors.keep_open("/proc/self/status", os.O_RDONLY)
         self._cards: tuple[int, bytes] | None = None
         self._sleeper = Sleeper()
         self._poller = BackgroundThread(self._poll, self._wake, self._note_failure)
@@ -187,7 +187,7 @@ class Monitor:
                 self._observer(self.read())
                 if core and (before.gpu, before.pinned) != (self.latest.gpu, self.latest.pinned):
                     core.wake()  # the watcher, for the timeline
-            if core and self.latest.contexts and self._cards is None:
+            if core and self.latest.initialised and self._cards is None:
                 self._cards = self.nvml.addresses(self._uuids)
             due = self._full_reading_due()
         age = now() - self._watched_since
@@ -198,19 +198,21 @@ class Monitor:
         )
         if self._cards:
             core.wait_for_cards(self._status, *self._cards, period, max(int((due - now()) / period), 1))
+        elif core and self.failure is None and not self.driver.device_count():
+            core.wait_for_driver(self.driver.device_count_address, period)
         else:
             self._sleeper.sleep(period)
 
     def _full_reading_due(self) -> float:
         """A full reading hands the GIL over a dozen times, which a test feels."""
         # JAX's arrays move neither sign, and its peak cannot be reset.
-        signs_tell = self.latest.contexts and all(framework != "jax" for framework, _ in self.latest.pools)
+        signs_tell = self.latest.initialised and all(framework != "jax" for framework, _ in self.latest.pools)
         is_alert = now() - self._changed_at < _STAYS_ALERT
         silence = min(max(_STAYS_ALERT, (self._read_at - self._watched_since) / 2), _LONGEST_SILENCE)
         return self._read_at + silence if signs_tell and not is_alert else 0.0
 
     def _is_calm(self) -> bool:
-        if now() >= self._full_reading_due():
+        if not self.latest.contexts or now() >= self._full_reading_due():
             return False
         with contextlib.suppress(OSError):
             shared = status_bytes(_read_status(), b"RssShmem")
@@ -221,4 +223,4 @@ class Monitor:
         self.adopt_after_fork()
         self._poller.stop()
         self.frameworks.cupy.stop_watching()
-        close(self._status)
+        descriptors.close(self._status)

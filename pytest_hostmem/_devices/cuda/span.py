@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field
 from functools import partial
 
+from ..._model.accuracy import PEAK_ACCURACY
 from ..._model.device import Card
 from ..._model.frozen import frozen
 from ..._model.sizes import MiB
@@ -161,7 +162,7 @@ class Span:
         requests = pool.requests - previous.requests
         if requests > 0:  # even if the cache served them all, one block was at least as large as their mean
             self._pool_rise = max(self._pool_rise, (pool.handed_out - previous.handed_out) // requests)
-        if self._searches_left and pool.reserved - previous.reserved >= 4 * MiB:
+        if self._searches_left and pool.reserved - previous.reserved >= PEAK_ACCURACY:
             self._searches_left -= 1
             self._pinned_requests |= self._monitor.frameworks.pinned_requests()
 

@@ -134,9 +134,18 @@ class CudaWindow(DeviceWindow):
                 self._begin(self._monitor.read())
 
     def finish_if_idle(self, locked: int) -> DeviceFigures | None:
-        if self._account is not None or super().finish_if_idle(locked) is None or self.stayed():
+        if self._account is not None or super().finish_if_idle(locked) is None:
             return None
-        return self.finish(locked, lambda stack: None)  # only traced calls have places
+        with self._monitor:
+            start = self._span.start if self._span else None
+            is_unused = start and not start.contexts and self._monitor.read() == start
+            if is_unused and self._tally == _IDLE and self._monitor.failure is None:
+                self._monitor.watch(None)  # as after every test of a suite that never uses the card
+                self._blocks.close()
+                return _UNTOUCHED
+        return (
+            None if self.stayed() else self.finish(locked, lambda stack: None)
+        )  # only traced calls have places
 
     def stayed(self) -> int:
         stayed = 0

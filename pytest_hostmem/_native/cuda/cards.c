@@ -54,10 +54,28 @@ FUNCTION(wait_for_cards) {
     Py_RETURN_NONE;
 }
 
+/* Takes cuDeviceGetCount, which fails until somebody has initialised the driver. */
+FUNCTION(wait_for_driver) {
+    unsigned long long function;
+    double period;
+    int count = 0;
+    if (!PyArg_ParseTuple(arguments, "Kd", &function, &period))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    do
+        usleep((useconds_t)(period * 1e6));
+    while (!atomic_exchange(&is_interrupted, false) &&
+           (((int (*)(int *))function)(&count) != 0 || count == 0));
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
 FUNCTION(interrupt_wait_for_cards) {
     is_interrupted = true;
     Py_RETURN_NONE;
 }
 
-PyMethodDef card_functions[] = {
-    METHOD(wait_for_cards, METH_VARARGS), METHOD(interrupt_wait_for_cards, METH_NOARGS), {0}};
+PyMethodDef card_functions[] = {METHOD(wait_for_cards, METH_VARARGS),
+                                METHOD(wait_for_driver, METH_VARARGS),
+                                METHOD(interrupt_wait_for_cards, METH_NOARGS),
+                                {0}};
