@@ -89,6 +89,7 @@ def _on_host(
         (case, case.kept.pytest + (shares_of(case)[Cause.PYTEST] if case.kept.unknown else 0))
         for case in all_cases
         if case.kept and (case.outcome != "skipped" or case.kept.pytest > SKIPPED_CASE_KEEPS)
+        if case.kept.pytest >= (case.warmup or 0)  # which may have swallowed this case's step
         if not case.stack  # the frames of a test that the limit stopped are our doing
     ]
     return {Source("host", cause): series for cause, series in steps.items()}

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from .._model.kinds import Kind
+from .._model.kinds import Cause, Kind
 from .._model.records import LearnedModel, Policy, TestRecord
 from .budgets import not_measured
 from .churn import churn_verdicts
@@ -76,7 +76,9 @@ def judge_group(group: Group, cases: Cases, policy: Policy, faults: list[Fault])
                 others += over_model(subject, own, leak)
     others = _once(others)
     with isolated(faults, Kind.FRAGMENTATION, subject):
-        others += fragmentation_verdicts(subject, cases)
+        if fragmentation := list(fragmentation_verdicts(subject, cases)):
+            others += fragmentation
+            growth = [verdict for verdict in growth if verdict.cause is not Cause.ALLOCATOR]  # the same holes
     if not group.is_file:
         with isolated(faults, Kind.OUTLIER, subject):
             judged.model, learned = learn(subject, cases)
