@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import bisect
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -23,7 +24,8 @@ class Action(NamedTuple):
     span: range  # of the statement
     function: str | None
     function_span: range
-    mentions: frozenset[str]  # the names that the statement reads
+    mentions: frozenset[str]  # the names that the statement reads, and the keywords that it passes
+    statement: type[ast.stmt]
 
 
 def lines_matching(file: str, pattern: str) -> list[int]:
@@ -33,35 +35,39 @@ def lines_matching(file: str, pattern: str) -> list[int]:
 
 def actions_at(file: str, lines: Iterable[int], *, whole_functions: bool = False) -> list[Action]:
     """Of the statements that touch these lines, or of all in the functions that do."""
-    source = source_of(file)
-    return list(_actions(file, source.tree, None, sorted(lines), whole_functions)) if source else []
+    source, lines = source_of(file), sorted(lines)
+    spots = filter(None, map(source.statement_on, lines)) if source else ()
+    outermost = dict.fromkeys(spot.function or spot.statement for spot in spots)
+    found = (_actions(file, node, None, lines, whole_functions) for node in outermost)
+    return list(dict.fromkeys(itertools.chain.from_iterable(found)))
 
 
 def _actions(
-    file: str, block: ast.AST, function: Function | None, lines: Sequence[int], whole_functions: bool
+    file: str, node: ast.AST, function: Function | None, lines: Sequence[int], whole_functions: bool
 ) -> Iterator[Action]:
-    for node in ast.iter_child_nodes(block):
-        if isinstance(node, ast.expr):
-            continue
-        if isinstance(node, ast.stmt):
-            span = _span(node)
-            is_touched = bisect.bisect_left(lines, span.start) < bisect.bisect_left(lines, span.stop)
-            if not is_touched and not (whole_functions and function):
-                continue
-            yield from _own_actions(file, node, function)
-        yield from _actions(
-            file, node, node if isinstance(node, Function) else function, lines, whole_functions
-        )
+    if isinstance(node, ast.stmt):
+        span = _span(node)
+        is_touched = bisect.bisect_left(lines, span.start) < bisect.bisect_left(lines, span.stop)
+        if not is_touched and not (whole_functions and function):
+            return
+        yield from _own_actions(file, node, function)
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.expr):
+            yield from _actions(
+                file, child, node if isinstance(node, Function) else function, lines, whole_functions
+            )
 
 
 def _own_actions(file: str, statement: ast.stmt, function: Function | None) -> Iterator[Action]:
     parts = [each for part in _own_expressions(statement) for each in ast.walk(part)]
-    mentions = frozenset(filter(None, (_name_of(each) for each in parts if _is_read(each))))
+    # A nested function holds what its body reads.
+    mentions = _mentions(ast.walk(statement) if function and isinstance(statement, Function) else parts)
     last = max((each.end_lineno or 0 for each in parts if isinstance(each, ast.expr)), default=0)
     name, whole = (function.name, _span(function)) if function else (None, range(0))
+    span = range(statement.lineno, last + 1)
     for verb, what, line in _effects(statement, parts, mentions, is_local=function is not None):
         if what:
-            yield Action(verb, what, file, line, range(statement.lineno, last + 1), name, whole, mentions)
+            yield Action(verb, what, file, line, span, name, whole, mentions, type(statement))
 
 
 def _effects(
@@ -69,6 +75,8 @@ def _effects(
 ) -> Iterator[tuple[str, str | None, int]]:
     if isinstance(statement, ast.Raise) and statement.exc:
         yield "raises", _name_of(statement.exc), statement.lineno
+    if isinstance(statement, Function) and is_local:
+        yield "assigns", statement.name, statement.lineno
     for part in parts:
         if isinstance(part, ast.Call) and (is_local or isinstance(statement, ast.Assign)):
             yield "calls", _dotted(part.func), part.lineno
@@ -91,14 +99,22 @@ def _own_expressions(statement: ast.stmt) -> list[ast.AST]:
     return [part for part in ast.iter_child_nodes(statement) if isinstance(part, ast.expr | ast.withitem)]
 
 
-def _is_read(node: ast.AST) -> bool:
-    return isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load)
+def _mentions(parts: Iterable[ast.AST]) -> frozenset[str]:
+    return frozenset(filter(None, map(_mention, parts)))
+
+
+def _mention(node: ast.AST) -> str | None:
+    if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
+        return _name_of(node)
+    return node.arg if isinstance(node, ast.keyword) else None
 
 
 def _name_of(node: ast.AST) -> str | None:
     """`rows` for `self.rows`, `rows[key]` and `rows.setdefault(key, [])`."""
     if isinstance(node, ast.Subscript):
         return _name_of(node.value)
+    if isinstance(node, ast.Call) and _dotted(node.func) == "getattr":
+        return "getattr"
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
         return _name_of(node.func.value) if node.func.attr in ("setdefault", "get") else None
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
-from .._host.ownership import Ownership
+from .._host.ownership import Ownership, package_of
 from .._model.place import Place
 from .._model.records import Holder
 from .._model.stack import Frames
@@ -16,6 +18,7 @@ from .source import read_text, source_of
 
 _MOST_PARSED = 24  # a name that more files mention will not lead to one line
 _MOST_REMEMBERED = 1024
+_UNDOING = re.compile(r"(^|\.)(remove|unregister|discard|pop|del|clear|close|cancel|reset|flush|stop)[^.]*$")
 _TEST = re.compile(r"test(_|[A-Z]|$)")
 
 # The calls that register something, by the holder's mechanism or by the last word of its note.
@@ -25,6 +28,14 @@ _REGISTERING = {
     "figure": r"figure|subplots|subplot_mosaic",
     "hook": r"register_\w*hook",
     "patch": r"start",
+    "context": r"set",
+    "timer": r"call_later|call_at",
+    "tee": r"tee",
+    "log_record": r"debug|info|warning|error|exception|critical|log",
+    "loggers": r"getLogger|getChild",
+    "grad_cycle": r"backward",
+    "graph_cycle": r"saved_tensors_hooks|register_\w*hook",
+    "add_done_callback": r"add_done_callback",
     "atexit": r"atexit\.register",
     "signal": r"signal",
     "logging": r"addHandler",
@@ -39,44 +50,61 @@ _RULED_OUT_BY = {
 }
 
 
+class _Question(NamedTuple):
+    """Holds none of the user's objects, and is the same for most cases of a sweep."""
+
+    wanted: tuple[tuple[str, str], ...]
+    cures: frozenset[str]
+    names: frozenset[str]  # on the way to the container
+    is_users: bool  # the container
+    frames: Frames  # the user's, among those that allocated the value
+    is_made_by_a_library: bool  # by one that may also have kept it
+    sweep: str
+
+
 class StoreFinder:
     def __init__(self, ownership: Ownership, user_files: Callable[[], Iterable[str]]) -> None:
         self._ownership = ownership
         self._user_files = user_files
-        self._known: dict[tuple[object, ...], Place | None] = {}
+        self._known: dict[_Question, Place | None] = {}
 
     def find(self, holder: Holder, frames: Frames, sweep: str) -> Place | None:
         """`frames` allocated the value, if that is known. `sweep` is the test's id without its parameters."""
-        frames = tuple(frame for frame in frames if self._ownership.is_users(frame.file))
-        wanted = tuple(_wanted(holder))
-        cures = _RULED_OUT_BY.get(holder.mechanism or "", frozenset())
-        key = wanted, cures, frames, sweep
-        if key not in self._known:
+        users = tuple(frame for frame in frames if self._ownership.is_users(frame.file))
+        beneath = frames[: frames.index(users[0])] if users else ()
+        question = _Question(
+            tuple(_wanted(holder)),
+            _RULED_OUT_BY.get(holder.mechanism or "", frozenset()),
+            frozenset(_names_in(holder.group)),
+            holder.owner == "user",
+            users,
+            any(package_of(frame.file) != "numpy" for frame in beneath),
+            sweep,
+        )
+        if question not in self._known:
             if len(self._known) > _MOST_REMEMBERED:
                 self._known.clear()
-            self._known[key] = self._find(wanted, cures, frames, sweep)
-        return self._known[key]
+            self._known[question] = self._place(self._find(question))
+        return self._known[question]
 
-    def _find(
-        self, wanted: Iterable[tuple[str, str]], cures: frozenset[str], frames: Frames, sweep: str
-    ) -> Place | None:
-        test_file, _, test = sweep.partition("::")
-        files = tuple(self._user_files())
-        near = {frame.file for frame in frames} | {
-            f for f in files if self._ownership.display(f) == test_file
-        }
-        case = _Case(frames, near, test.rpartition("::")[2])
-        for verb, pattern in wanted:
+    def _find(self, question: _Question) -> Action | None:
+        test_file, _, test = question.sweep.partition("::")
+        files, cures = tuple(self._user_files()), question.cures
+        near = {frame.file for frame in question.frames}
+        near |= {file for file in files if self._ownership.display(file) == test_file}
+        case = _Case(question.frames, near, test.rpartition("::")[2])
+        for verb, pattern in question.wanted:
             actions = [action for file in near for action in _doing(verb, pattern, file)]
             # Nothing in another file can be likelier than what is known to have run.
             if not any(case.has_run(action) and not action.mentions & cures for action in actions):
                 others = (file for file in _mentioning(pattern, files) if file not in near)
                 actions += [each for file in others for each in _doing(verb, pattern, file) if each.function]
-            if actions:
-                return self._place(
-                    case.likeliest([each for each in actions if not each.mentions & cures] or actions)
-                )
-        return None
+            if actions := [action for action in actions if case.may_have_run(action)]:
+                return case.likeliest([each for each in actions if not each.mentions & cures] or actions)
+        call = case.handing_over(question.names, is_made_by_a_library=question.is_made_by_a_library)
+        if call and call.verb == "calls" and question.is_users:
+            return _adding_in(call.name.rpartition(".")[2], near, files) or call
+        return call
 
     def _place(self, action: Action | None) -> Place | None:
         source = source_of(action.file) if action else None
@@ -85,10 +113,13 @@ class StoreFinder:
         return Place(self._ownership.display(action.file), action.line, source.line_text(action.line))
 
 
+def _names_in(path: str) -> list[str]:
+    return re.findall(r"\w+", re.sub(r"\[[^]]*\]|\(.*\)|` in \w+|\.__traceback__", "", path))
+
+
 def _wanted(holder: Holder) -> Iterator[tuple[str, str]]:
     """What the statement does, and a pattern for the name. The best evidence comes first."""
-    mechanism = holder.mechanism or ""
-    names = re.findall(r"\w+", re.sub(r"\[[^]]*\]|\(.*\)|` in \w+|\.__traceback__", "", holder.group))
+    mechanism, names = holder.mechanism or "", _names_in(holder.group)
     registry = (holder.note or "").rpartition(" ")[2] if mechanism.endswith("callback") else mechanism
     variable = re.search(r"`(\w+)`", holder.note or "")  # a closure's, or an argument with a default
     if registry in _REGISTERING:
@@ -99,13 +130,23 @@ def _wanted(holder: Holder) -> Iterator[tuple[str, str]]:
         yield "calls", rf"{names[-1]}(\.(?!reset_mock|assert_)\w+)*"
     elif mechanism == "lasting_exception":
         yield "raises", r"\w+" if "(its parameters)" in holder.group else names[-1]
+    elif mechanism == "linked":
+        if variable and "__closure__" not in holder.path:
+            yield "binds", variable[1]
+        yield from ((verb, name) for name in names[:0:-1] for verb in ("adds", "binds", "assigns"))
     elif variable and holder.group.endswith((".cell_contents", "]")) and "__" in holder.group:
         yield "adds", f"_?{variable[1]}"
+    elif mechanism == "module":
+        yield "adds", "modules"
+    elif mechanism == "array_cycle":
+        yield from (("adds", name) for name in (names[-1], "i?loc|i?at"))
     elif mechanism == "raises":
         yield "defines", names[-1]
     elif names and (holder.owner == "user" or mechanism in ("library_object", "pytest_node")):
         if not holder.group.startswith("the thread"):
-            yield from (("adds", name) for name in names[:0:-1])
+            # What comes before an entry's attribute is an outer container, which did not grow.
+            outer = len(_names_in(holder.group[: holder.group.rfind("].") + 1]))
+            yield from (("adds", name) for name in reversed(names[max(outer, 1) :]))
         else:
             yield "adds", names[-1]
         if len(holder.steps) == 1:  # no container: the attribute itself is what stays
@@ -129,34 +170,105 @@ class _Case:
         is_tests = action.file in self._near and action.function == self._test
         return is_tests or self._has_frame(action, action.function_span)
 
-    def _that_ran(self) -> Iterator[Action]:
+    def may_have_run(self, action: Action) -> bool:
+        return self.has_run(action) or not (
+            (self._test or self._frames) and _TEST.match(action.function or "")
+        )
+
+    @functools.cached_property
+    def _ran(self) -> list[Action]:
+        ran: list[Action] = []
         for file in self._near:
             lines = [frame.line for frame in self._frames if frame.file == file]
             lines += lines_matching(file, rf"def {re.escape(self._test)}\b") if self._test else []
-            yield from filter(self.has_run, actions_at(file, lines, whole_functions=True))
+            ran += filter(self.has_run, actions_at(file, lines, whole_functions=True))
+        return ran
+
+    def _made_it(self, action: Action) -> bool:
+        return self._has_frame(action, action.span)
+
+    @functools.cached_property
+    def _made(self) -> set[str]:
+        """The locals that the allocating statements assign."""
+        return {each.name for each in self._ran if each.verb == "assigns" and self._made_it(each)}
+
+    @functools.cached_property
+    def _derived(self) -> set[str]:
+        """Those, and the ones that are made from them."""
+        names = set(self._made)
+        for action in self._ran:
+            if action.verb == "assigns" and action.mentions & names:
+                names.add(action.name)
+        return names
 
     def likeliest(self, actions: list[Action]) -> Action | None:
-        if self._test or self._frames:
-            actions = [each for each in actions if self.has_run(each) or not _TEST.match(each.function or "")]
-        # Another file's global of the same name is another container.
-        actions = [
-            each
-            for each in actions
-            if each.file in self._near or not _doing("defines", re.escape(each.name), each.file)
-        ] or actions
-        ran = list(self._that_ran()) if len(actions) > 1 else []
-        called = {each.name.rpartition(".")[2] for each in ran if each.verb == "calls"}
-        made = {each.name for each in ran if each.verb == "assigns" and self._has_frame(each, each.span)}
-        evidence: tuple[Callable[[Action], bool], ...] = (
-            lambda action: self._has_frame(action, action.span),
-            lambda action: self.has_run(action) and bool(action.mentions & made),
+        def is_the_same_container(action: Action) -> bool:
+            """Another file's global of the same name is not."""
+            return action.file in self._near or not _doing("defines", re.escape(action.name), action.file)
+
+        def is_in_a_called_function(action: Action) -> bool:
+            return any(
+                each.verb == "calls" and each.name.rpartition(".")[2] == action.function for each in self._ran
+            )
+
+        return _only(
+            actions,
+            is_the_same_container,
+            self._made_it,
+            lambda action: self.has_run(action) and bool(action.mentions & self._made),
+            lambda action: self.has_run(action) and bool(action.mentions & self._derived),
             self.has_run,
-            lambda action: action.function in called,
+            is_in_a_called_function,
             lambda action: action.file in self._near,
         )
-        for speaks_for in evidence:
-            actions = [action for action in actions if speaks_for(action)] or actions
-        return actions[0] if len({(action.file, action.span) for action in actions}) == 1 else None
+
+    def handing_over(self, names: frozenset[str], *, is_made_by_a_library: bool) -> Action | None:
+        """No line names the container. The value went there by an alias, or in a call."""
+        assigning = {(each.file, each.span) for each in self._ran if each.verb in ("assigns", "binds")}
+        adding = {(each.file, each.span) for each in self._ran if each.verb == "adds"}
+        entered = {frame.function.rpartition(".")[2] for frame in self._frames}
+        entered |= {
+            frame.function.split(".")[-2] for frame in self._frames if frame.function.endswith(".__init__")
+        }
+
+        def passes_it_on(action: Action) -> bool:
+            if action.verb not in ("adds", "calls") or _UNDOING.search(action.name):
+                return False
+            if not self._made_it(action):
+                return bool(action.mentions & self._derived)
+            if (
+                action.name.rpartition(".")[2] in entered
+            ):  # the user's function, whose own lines are among these
+                return False
+            stays_here = (action.file, action.span) in assigning or action.statement is ast.Return
+            return not stays_here or is_made_by_a_library or bool(action.mentions & names)
+
+        return _only(
+            list(filter(passes_it_on, self._ran)),
+            lambda action: bool(action.mentions & names),
+            lambda action: (action.file, action.span) in adding,
+            lambda action: action.statement is not ast.Assert,
+            lambda action: self._made_it(action) and bool(action.mentions & names),
+        )
+
+
+def _adding_in(function: str, near: set[str], files: tuple[str, ...]) -> Action | None:
+    """The one statement that adds to anything, in the user's one function of that name."""
+    pattern = rf"def {re.escape(function)}"
+    for group in (near, _mentioning(pattern, files)):
+        if lines := [(file, line) for file in group for line in lines_matching(file, rf"{pattern}\b")]:
+            actions = actions_at(lines[0][0], [lines[0][1]], whole_functions=True) if len(lines) == 1 else []
+            return _only([action for action in actions if action.verb == "adds"])
+    return None
+
+
+def _only(actions: list[Action], *evidence: Callable[[Action], bool]) -> Action | None:
+    """The one statement that is left, when each piece of evidence has ruled out the others that it can."""
+    for speaks_for in evidence:
+        if len(actions) > 1:
+            actions = list(filter(speaks_for, actions)) or actions
+    # Of a statement's calls the outermost comes first.
+    return actions[0] if len({(action.file, action.span) for action in actions}) == 1 else None
 
 
 @functools.lru_cache(maxsize=64)

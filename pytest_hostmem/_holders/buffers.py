@@ -46,6 +46,8 @@ class Look(NamedTuple):
     text: str  # its dtype and shape
     shown: int | None  # the bytes of its own elements
     has_graph: bool = False
+    requires_grad: bool = False
+    grad_has_graph: bool = False
 
 
 def _ndarray(array: Any) -> Contents:
@@ -84,11 +86,14 @@ def _look_of_tensor(tensor: Any) -> Look | None:
     with _unseen_by_torch() as (torch, base):
         if _is_python_tensor(torch, tensor):
             return None
-        dtype, shape, layout, is_leaf = (
-            getattr(base, name).__get__(tensor) for name in ("dtype", "shape", "layout", "is_leaf")
+        dtype, shape, layout, is_leaf, requires_grad = (
+            getattr(base, name).__get__(tensor)
+            for name in ("dtype", "shape", "layout", "is_leaf", "requires_grad")
         )
+        grad = base.grad.__get__(tensor) if is_leaf else None
+        grad_has_graph = grad is not None and not base.is_leaf.__get__(grad)
         shown = base.numel(tensor) * base.element_size(tensor) if layout is torch.strided else None
-        return Look(f"{dtype} {tuple(shape)}", shown, has_graph=not is_leaf)
+        return Look(f"{dtype} {tuple(shape)}", shown, not is_leaf, requires_grad, grad_has_graph)
 
 
 def _tensor(tensor: Any) -> Contents:
@@ -230,6 +235,10 @@ def look_of(value: object) -> Look | None:
         return _LOOKS[name](value) if name else None
     except Exception:  # nested, released or deleted: it has no shape to tell
         return None
+
+
+def has_objects(array: object) -> bool:
+    return bool(sys.modules["numpy"].ndarray.dtype.__get__(array).hasobject)
 
 
 def is_autograd_node(value: object) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import types
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._host.ownership import Ownership
@@ -14,7 +15,7 @@ from .classes import attributes, is_named, module_of, name_of
 from .mechanisms import Route, is_cache, recognise, records_calls
 from .owners import LIBRARY, USER, is_code, owner_of_attribute, owner_of_code
 from .paths import CONTAINERS, Step, steps_along
-from .roots import ATEXIT, Root, target_of
+from .roots import ATEXIT, Root, name_in_pieces, target_of
 
 _MOST_REMEMBERED = 4096
 _LONGEST_CHAIN = 40  # a linked list is followed this far from each end
@@ -26,6 +27,7 @@ class Chain(NamedTuple):
     objects: list[object]  # from the root's value to the object that holds the memory
     block: int  # the size of the largest block that the last object holds
     bytes: int  # of all its blocks
+    link: Sequence[object] = ()  # from the first object that is new to the one whose place it took
 
 
 def outermost_container(root: Root | None, objects: list[object]) -> int:
@@ -62,35 +64,61 @@ class Describer:
         root, objects = chain.root, chain.objects
         if len(objects) > 2 * _LONGEST_CHAIN:
             objects = objects[:_LONGEST_CHAIN] + objects[-_LONGEST_CHAIN:]
-        name = root.name or f"a {name_of(type(objects[0]))} that only C code refers to"
+        *registry, name = name_in_pieces(root)
+        name = name or f"a {name_of(type(objects[0]))} that only C code refers to"
         if root.thread:
             name = f"the thread that runs {target_of(root.thread)}, in its local {root.name}"
             root = root._replace(is_lasting=self._was_seen(f"thread {id(root.thread)}", root.thread))
         steps = steps_along(objects, starts_with_globals=root.is_module)
         written = _as_written(objects, steps)
-        paths = list(itertools.accumulate((step.text for step in written), initial=name))
+        paths = list(
+            itertools.accumulate((step.text for step in written), initial="".join([*registry, name]))
+        )
         owners = self._owners(root, objects, steps)
         places = _places_that_can_grow(root, objects, written, owners)
         seen = [index for index in places if self._was_seen(paths[index], objects[index])]
         grows = seen[-1] if seen and not (root.thread and not root.is_lasting) else places[0]
+        is_opaque = _ends_in_a_librarys_extension(objects[-1], owners)
+        if (
+            is_opaque
+            and grows in seen
+            and not any(step.is_entry for step in steps[grows : owners.index(LIBRARY)])
+        ):
+            grows = max(
+                grows, min(owners.index(LIBRARY), len(written))
+            )  # the object is the same, so it grew inside
         look, is_graph = _end_of(chain, objects, steps)
+        link = _link_name(chain.link)
         mechanism = recognise(
-            Route(root, objects, steps, grows, paths[grows], owners[grows], look, chain.block, is_graph)
+            Route(
+                root,
+                objects,
+                steps,
+                grows,
+                paths[grows],
+                owners[grows],
+                look,
+                chain.block,
+                is_graph,
+                not seen,
+                link,
+            )
         )
-        if mechanism.name in (None, "library_object") and _ends_in_a_librarys_extension(objects[-1], owners):
+        if mechanism.name in (None, "library_object") and is_opaque:
             # Which of its parts happens to point to the memory says nothing.
             written = written[: owners.index(LIBRARY) - 1]
-        group, pieces = paths[min(grows, len(written))], _pieces(name, written)
+        group, pieces = paths[min(grows, len(written))], [*registry, *_pieces(name, written)]
         if is_graph and len(written) == len(steps):
             pieces[-1] += ".grad_fn"
         if mechanism.shown_as or mechanism.name == "lost_reference" or root.name == ATEXIT:
             group = mechanism.shown_as or name
             pieces = [group]
+        variable = _closure_variable(objects)
         return Holder(
             "".join(pieces),
             group,
             0,
-            note=mechanism.note or _closure_note(objects),
+            note=mechanism.note or (variable and f"the closure's variable `{variable}`"),
             steps=tuple(pieces),
             owner=owners[grows],
             mechanism=mechanism.name,
@@ -180,10 +208,17 @@ def _end_of(chain: Chain, objects: list[object], steps: list[Step]) -> tuple[Loo
     return None, False
 
 
-def _closure_note(objects: list[object]) -> str | None:
+def _link_name(link: Sequence[object]) -> str | None:
+    if not link:
+        return None
+    names = (step.attribute for step in steps_along(list(link)) if step.attribute)
+    return _closure_variable(link) or next(names, "")
+
+
+def _closure_variable(objects: Sequence[object]) -> str | None:
     for function, _, cell in zip(objects, objects[1:], objects[2:], strict=False):
         if is_a(function, types.FunctionType):
             for name, own in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
                 if own is cell:
-                    return f"the closure's variable `{name}`"
+                    return name
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import threading
 import types
@@ -10,20 +11,31 @@ from typing import NamedTuple
 
 from .._inspection import is_a
 from .._model.sizes import format_size
-from .buffers import Look, contents, reader_for
+from .buffers import Look
 from .classes import attributes, is_named, module_of, name_of
 from .owners import LIBRARY, PYTEST, USER, function_in, is_code
-from .paths import Step
-from .roots import ATEXIT, Root, target_of
+from .paths import Step, steps_along
+from .referrers import cycle_through_an_array
+from .roots import ATEXIT, CONTEXT, MODULES, Root, name_in_pieces, target_of
 
 _COMPILERS = re.compile(
     r"(torch\.(_dynamo|_inductor|fx|jit)|numba|triton|jax\._src\.(pjit|compiler)|linecache)\b"
 )
+_CALLABLES = (types.MethodType, types.FunctionType, functools.partial)
 _REGISTRIES = {
     "atexit": re.escape(ATEXIT),
     "signal": r"^the signal handler",
     "gc.callbacks": r"^gc\.callbacks",
     "weakref.finalize": r"\bfinalize\._registry$",
+}
+
+
+# Libraries' own containers with a known cure: a class on the path, and the mechanism.
+_INSIDE = {
+    "asyncio.TimerHandle": "timer",
+    "itertools._tee": "tee",
+    "logging.LogRecord": "log_record",
+    "matplotlib.Artist": "artist",
 }
 
 
@@ -39,6 +51,8 @@ class Route(NamedTuple):
     look: Look | None  # of the array or tensor at its end
     block: int  # the size of the largest block behind that
     is_graph: bool
+    is_new: bool  # no earlier case added to a container on it
+    link: str | None  # the name by which the new value holds the one whose place it took; it may have none
 
     def first(self, test: Callable[[object], bool]) -> int | None:
         return next((index for index, value in enumerate(self.objects) if test(value)), None)
@@ -100,6 +114,37 @@ def _log_handler(route: Route) -> Mechanism | None:
     return Mechanism("callback", "it is registered with logging", f"the handlers of the logger {name!r}")
 
 
+def _loggers(route: Route) -> Mechanism | None:
+    is_registry = route.container.endswith(".loggerDict") and route.has("logging.Manager")
+    return Mechanism("loggers", shown_as="logging's loggers") if is_registry else None
+
+
+def _done_callback(route: Route) -> Mechanism | None:
+    index = route.first(
+        lambda value: is_named(value, "_asyncio.Future", "asyncio.Future", "concurrent.Future")
+    )
+    if (
+        index is None
+        or route.grows < index
+        or any(step.is_entry for step in route.steps[index : route.grows])
+    ):
+        return None
+    is_called = (is_a(each, _CALLABLES) for each in route.objects[index + 1 :][:4])
+    if route.grows > index + 2 or not any(is_called):
+        return None
+    future = route.container.removesuffix("._done_callbacks").removesuffix("._callbacks")
+    return Mechanism("callback", "it is registered with add_done_callback", f"{future} (its done callbacks)")
+
+
+def _inside_a_library(route: Route) -> Mechanism | None:
+    """Not where the user's own container gains such objects: then that is the leak."""
+    if route.owner == PYTEST or (
+        route.owner == USER and any(step.is_entry for step in route.steps[route.grows :])
+    ):
+        return None
+    return next((Mechanism(name) for kind, name in _INSIDE.items() if route.has(kind)), None)
+
+
 def _callback(route: Route) -> Mechanism | None:
     registry = next((name for name, path in _REGISTRIES.items() if re.search(path, route.container)), None)
     entry = route.objects[route.grows :][:4]
@@ -108,9 +153,7 @@ def _callback(route: Route) -> Mechanism | None:
         return Mechanism(name, f"it is registered with {registry}")
     is_listed = any(step.is_entry for step in route.steps[route.grows :][:1])
     called = entry[1:2] if is_listed else entry[:1] if not route.root.name else []
-    return (
-        Mechanism(name) if any(is_a(each, types.MethodType | types.FunctionType) for each in called) else None
-    )
+    return Mechanism(name) if any(is_a(each, _CALLABLES) for each in called) else None
 
 
 def _compiled(route: Route) -> Mechanism | None:
@@ -129,6 +172,17 @@ def _thread(route: Route) -> Mechanism | None:
     assert isinstance(thread, threading.Thread)
     is_listed = route.root.thread is None and route.lists(thread)
     return Mechanism("thread", shown_as=None if is_listed else f"a thread that runs {target_of(thread)}")
+
+
+def _thread_local(route: Route) -> Mechanism | None:
+    if not (route.is_new and route.has("_thread._local")) or threading.active_count() == 1:
+        return None
+    return Mechanism("thread", "each thread that is left running has its own")
+
+
+def _new_root(route: Route) -> Mechanism | None:
+    name = {CONTEXT: "context", MODULES: "module"}.get(name_in_pieces(route.root)[0])
+    return Mechanism(name) if name and route.is_new else None
 
 
 def _suspended(route: Route) -> Mechanism | None:
@@ -171,16 +225,28 @@ def _weak_keys(route: Route) -> Mechanism | None:
     return Mechanism("weak_keys") if is_weak and route.owner == USER else None
 
 
+def _linked(route: Route) -> Mechanism | None:
+    if route.link is None or route.is_graph:
+        return None
+    return Mechanism(
+        "linked", "each new one holds the one before it" + f", as `{route.link}`" * bool(route.link)
+    )
+
+
 def _array_cycle(route: Route) -> Mechanism | None:
-    """The collector cannot see into an array of objects."""
-    for value in () if route.root.name else route.objects:
-        for name, array in list(attributes(value).items()):
-            reader = reader_for(type(array)) if is_named(array, "numpy.ndarray") else None
-            if reader and any(each is route.objects[0] for each in contents(array, reader)[1]):
-                return Mechanism(
-                    "array_cycle", shown_as=f"a cycle through the array {name_of(type(value))}.{name}"
-                )
-    return None
+    if route.root.name or not (cycle := cycle_through_an_array(route.objects[0])):
+        return None
+    name = next((f".{step.attribute}" for step in steps_along(cycle) if step.attribute), "")
+    return Mechanism("array_cycle", shown_as=f"a cycle through the array {name_of(type(cycle[0]))}{name}")
+
+
+def _graph_cycle(route: Route) -> Mechanism | None:
+    """The collector cannot see into a graph either."""
+    if route.root.name or route.look is None or not route.look.requires_grad:
+        return None
+    if route.look.grad_has_graph:
+        return Mechanism("grad_cycle", shown_as="a tensor whose .grad has a graph that leads back to it")
+    return Mechanism("graph_cycle", shown_as="a tensor that only an autograd graph refers to")
 
 
 # What pytest keeps
@@ -234,16 +300,23 @@ _ROWS = (
     _figure,
     _hook,
     _thread,
+    _thread_local,
     _exception,
     _suspended,
+    _loggers,
+    _inside_a_library,
     _log_handler,
+    _done_callback,
     _callback,
+    _linked,
+    _new_root,
     _compiled,
     _test_instance,
     _pytest_node,
     _default_argument,
     _weak_keys,
     _array_cycle,
+    _graph_cycle,
     _lost_reference,
     _graph,
     _view,

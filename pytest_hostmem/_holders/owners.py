@@ -13,7 +13,17 @@ from .paths import Step
 USER, LIBRARY, PYTEST = "user", "library", "pytest"
 
 # What their instances hold belongs to whoever holds the instance.
-_WRAPPERS = ("builtins", "types", "collections", "queue", "asyncio.queues", "weakref", "functools", "typing")
+_WRAPPERS = (
+    "builtins",
+    "types",
+    "collections",
+    "queue",
+    "asyncio.queues",
+    "weakref",
+    "functools",
+    "typing",
+    "_thread",
+)
 
 
 def function_in(value: object) -> types.FunctionType | None:

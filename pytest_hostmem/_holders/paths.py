@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import gc
 import itertools
 import operator
 import types
@@ -10,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from .._inspection import is_a
-from .buffers import is_autograd_node
+from .buffers import has_objects, is_autograd_node, reader_for
 from .classes import SEQUENCES, attributes, is_named, name_of, namespace, slots
 
 CONTAINERS = (dict, list, set, collections.deque)
@@ -48,6 +49,8 @@ def steps_along(objects: list[object], *, starts_with_globals: bool = False) -> 
             steps.append(Step())
         elif index == 0 and starts_with_globals:
             steps.append(_attribute(None, parent, child))
+        elif type(parent) is dict and (local := _thread_local_above(objects, index)) is not None:
+            steps.append(_attribute(local, parent, child))
         elif type(parent) is dict and _is_dict_of(before, parent, child):
             steps.append(_attribute(before, parent, child))
         elif steps and is_a(parent, dict) and _is_table_of_names(steps[-1]):
@@ -56,6 +59,13 @@ def steps_along(objects: list[object], *, starts_with_globals: bool = False) -> 
         else:
             steps.append(_step(parent, child))
     return steps
+
+
+def _thread_local_above(objects: list[object], index: int) -> object:
+    """It has a dict of dicts, one for each thread, whose entries are its attributes."""
+    is_inner = index >= 2 and type(objects[index - 1]) is dict
+    above = objects[index - 2] if is_inner else objects[index - 1] if index else None
+    return above if is_named(above, "_thread._local") else None
 
 
 def _is_dict_of(owner: object, space: dict[Any, Any], child: object) -> bool:
@@ -98,7 +108,10 @@ def _step(parent: Any, child: object) -> Step:
         return Step(" (a key)" if is_a(parent, dict) else " (a member)", is_entry=True)
     if code := code_of(parent):
         return Step(f" (a local of {code.co_name})")
-    return Step()
+    if is_named(parent, "numpy.ndarray"):
+        return Step(" (an element)", is_entry=True) if has_objects(parent) else Step()
+    is_hidden = reader_for(type(parent)) is None and _position(gc.get_referents(parent), child) is None
+    return Step(" (in its native memory)", is_entry=True) if is_hidden else Step()
 
 
 def code_of(value: object) -> types.CodeType | None:

@@ -1,12 +1,20 @@
-"""For an object that no root leads to: the one above it that only C code refers to."""
+"""For an object that no root leads to: the one above it that only C code refers to, and the cycle that it is on."""
 
 from __future__ import annotations
 
+import collections
 import gc
+import types
 from collections.abc import Set
+
+from .._inspection import is_a
+from .buffers import contents, reader_for
+from .classes import is_named
 
 _MOST_LEVELS = 8
 _WIDEST_LEVEL = 16
+_MOST_ON_A_CYCLE = 5000  # objects entered in the search for one
+_LEAD_EVERYWHERE = (type, types.ModuleType, types.FunctionType, types.FrameType)
 
 
 def from_the_top(objects: list[object], *, ours: Set[int]) -> list[object]:
@@ -30,3 +38,20 @@ def from_the_top(objects: list[object], *, ours: Set[int]) -> list[object]:
             break
         seen.add(id(above))
     return objects
+
+
+def cycle_through_an_array(start: object) -> list[object]:
+    """From the object to the array of objects that refers back to it. The collector cannot see into those."""
+    seen, queue = {id(start)}, collections.deque([[start]])
+    while queue and len(seen) < _MOST_ON_A_CYCLE:
+        path = queue.popleft()
+        children = gc.get_referents(path[-1])
+        if is_named(path[-1], "numpy.ndarray") and (reader := reader_for(type(path[-1]))):
+            children += contents(path[-1], reader)[1]
+        if id(start) in map(id, children) and any(is_named(each, "numpy.ndarray") for each in path):
+            return path
+        for child in children[:_MOST_ON_A_CYCLE]:
+            if id(child) not in seen and not is_a(child, _LEAD_EVERYWHERE):
+                seen.add(id(child))
+                queue.append([*path, child])
+    return []

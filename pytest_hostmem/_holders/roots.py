@@ -20,6 +20,8 @@ from .owners import LIBRARY, PYTEST, USER, function_in, owner_of_code
 Named = tuple[str, object]
 
 ATEXIT = "the functions that atexit will call"
+CONTEXT = "the ContextVar"
+MODULES = "sys.modules"
 
 # Libraries keep here what the user gave them. Any other library's globals wait for a full search.
 _REGISTRIES = (
@@ -57,7 +59,7 @@ class Roots:
 
     def of_tests(self) -> list[Root]:
         """Fixtures' values, test instances and the context."""
-        context = ((f"the ContextVar {key.name}", value) for key, value in contextvars.copy_context().items())
+        context = ((f"{CONTEXT} {key.name}", value) for key, value in contextvars.copy_context().items())
         return [Root(name, value, USER) for name, value in (*self._of_tests(), *context)]
 
     def of_modules(self, names: Iterable[str]) -> list[Root]:
@@ -99,6 +101,23 @@ class Roots:
             for name in reversed(modules())
             if name not in users and not name.startswith(("_pytest", "pytest"))
         ]
+
+
+def name_in_pieces(root: Root) -> list[str]:
+    """Two where each case may add a root of its own: the registry, and the root's name there."""
+    if root.name.startswith(f"{CONTEXT} "):
+        return [CONTEXT, root.name.removeprefix(CONTEXT)]
+    if root.is_module and _is_made_up(root.name):
+        return [MODULES, f"[{root.name!r}]"]
+    return [root.name]
+
+
+def _is_made_up(name: str) -> bool:
+    """No import would find the module under that name."""
+    module = sys.modules.get(name)
+    if (file := file_of(module)) is None:
+        return attributes(module).get("__spec__") is None and name != "__main__"
+    return name != "__main__" and name.rpartition(".")[2] not in file
 
 
 def modules() -> dict[str, types.ModuleType]:

@@ -42,7 +42,7 @@ def containers(cases: Sequence[TestRecord], memory: str) -> tuple[Container, ...
 
 def _with_lines_of(earlier: Holder | None, holder: Holder) -> Holder:
     """The line that stores a value may have been seen in only one case of a sweep."""
-    if earlier is None:
+    if earlier is None or earlier.mechanism != holder.mechanism:
         return holder
     return replace(
         holder,

@@ -17,7 +17,7 @@ SOURCES = {
     """,
     "only another test's": """
         def test_other(): KEPT.append(1)
-        def test_it(): keep(KEPT, make())  # made
+        def test_it(): keep(KEPT, make())  # made # stored
     """,
     "the one that reads what was made": """
         def test_it():
@@ -37,7 +37,20 @@ SOURCES = {
     """,
     "not what ran on import": """
         KEPT["first"] = 1
-        def test_it(): keep(make())  # made
+        def test_it(): out = make()  # made
+    """,
+    "by an alias": """
+        def test_it():
+            out = make()  # made
+            rows = rows_for("x")
+            rows.append({"out": out})  # stored
+            assert out.sum()
+    """,
+    "none where two calls are given it": """
+        def test_it():
+            out = make()  # made
+            first(out)
+            second(out)
     """,
 }
 
@@ -46,7 +59,9 @@ SOURCES = {
 def test_among_several_lines(tmp_path, name):
     file = tmp_path / "test_a.py"
     file.write_text(textwrap.dedent(SOURCES[name]))
-    marked = {line.rpartition("# ")[2]: number for number, line in enumerate(SOURCES[name].split("\n"), 1)}
+    marked = {
+        word: n for n, line in enumerate(SOURCES[name].split("\n"), 1) for word in line.split(" # ")[1:]
+    }
     frames = (Frame(str(file), "test_it", marked["made"]),) if "made" in marked else ()
     holder = Holder("test_a.KEPT[3]", "test_a.KEPT", 0, steps=("test_a.KEPT", "[3]"))
     finder = StoreFinder(Ownership(str(tmp_path)), lambda: [str(file)])

@@ -164,6 +164,16 @@ CURES = {
     "default": "Default to None",
     "weak_keys": "weakref.proxy",
     "array_cycle": "Use a list",
+    "grad_cycle": "torch.autograd.grad()",
+    "graph_cycle": "pack hook",
+    "linked": "the one before",
+    "context": "reset()",
+    "module": "sys.modules",
+    "timer": "cancel()",
+    "tee": "lags behind",
+    "log_record": "Log text",
+    "loggers": "one name",
+    "artist": "set_data()",
     "library_object": "a new one for each case",
     None: "Stop adding to m.CACHE",
 }
@@ -276,6 +286,17 @@ def test_fragmentation_is_one_finding_a_sweep_and_fails_nothing():
     assert (finding.bytes, finding.count, finding.site.line) == (160 * MiB, 2, 12)
     assert "host peak 163 MiB, with at most 3 MiB live" in finding.message
     assert "preallocated" in finding.remedy
+
+
+def test_the_holes_of_a_fragmented_heap_are_not_growth_as_well():
+    cases = [replace(with_heap(f"t[{n}]", 3, 100), kept=Kept(allocator=50 * MiB)) for n in range(6)]
+    assert [finding.kind for finding in judged(*cases).findings] == ["fragmentation"]
+    assert causes(replace(each, sites=()) for each in cases) == {"allocator": 50}
+
+
+def test_a_case_whose_warnings_were_taken_for_warm_up_does_not_lower_the_figure():
+    first, *rest = sweep([Kept(pytest=size) for size in (MiB // 16, *[SIZE] * 5)])
+    assert causes([replace(first, warmup=4 * MiB), *rest]) == {"pytest": 8}
 
 
 def test_some_holes_in_a_large_heap_and_a_private_pool_are_no_fragmentation():

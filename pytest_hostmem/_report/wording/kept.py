@@ -151,7 +151,7 @@ def _allocation_lines(verdict: Verdict, diagnosis: Diagnosis) -> list[str]:
 
 def _remedy(cause: Cause, diagnosis: Diagnosis) -> str:
     if cause is not Cause.LIVE or not diagnosis.containers:
-        return remedies.for_cause(cause, diagnosis.native)
+        return remedies.for_cause(cause, diagnosis.native, diagnosis.cycle_types)
     main = diagnosis.containers[0]
     # Where the container is on the way to the holder it gains entries, and they are the leak, whoever allocated them.
     return remedies.for_holder(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._model.kinds import Cause
@@ -20,7 +21,9 @@ class Cure(NamedTuple):
 # By `Holder.mechanism`.
 _BY_MECHANISM: dict[str | None, Cure] = {
     None: Cure("Stop adding to {container}, clear it in teardown, or give it a bound.", clears=True),
-    "thread": Cure("Each case leaves a thread running. Stop the thread and join() it before the test ends."),
+    "thread": Cure(
+        "Each case leaves a thread running. Stop the thread and join() it, or shut its pool down, before the test ends."
+    ),
     "figure": Cure(
         "pyplot keeps every figure until it is closed: call plt.close(fig) in teardown. "
         "The next gc.collect() then frees it."
@@ -65,6 +68,43 @@ _BY_MECHANISM: dict[str | None, Cure] = {
         "The collector cannot see into a NumPy array of objects, so a cycle through one is never freed. "
         "Use a list, or make the reference back a weak one."
     ),
+    "grad_cycle": Cure(
+        "backward(create_graph=True) ties a tensor and its .grad in a cycle that is never collected. "
+        "Use torch.autograd.grad(), or set .grad to None when the test ends."
+    ),
+    "graph_cycle": Cure(
+        "The collector cannot see into an autograd graph, so one that holds its own output is never freed. "
+        "Have a pack hook return tensor.detach(), and keep outputs only with ctx.save_for_backward()."
+    ),
+    "linked": Cure(
+        "The newest value keeps all the earlier ones. Do not have it refer to the one before, "
+        "or put the original back in teardown."
+    ),
+    "context": Cure(
+        "The context keeps the value of every ContextVar that was ever set: reset() it with set()'s token."
+    ),
+    "module": Cure(
+        "Each case loads a module under a new name, and sys.modules keeps them all. Load it once, "
+        "or delete its entry in teardown; the next gc.collect() then frees it."
+    ),
+    "timer": Cure(
+        "The loop keeps a timer's callback and arguments until it fires: cancel() its handle in teardown."
+    ),
+    "tee": Cure(
+        "itertools.tee keeps every item until all of its iterators have passed it. "
+        "Drop the one that lags behind, or make them for each case."
+    ),
+    "log_record": Cure(
+        "A log record keeps its arguments and its exception, and a handler keeps the records. "
+        "Log text instead, or flush() or remove the handler in teardown."
+    ),
+    "loggers": Cure(
+        "logging keeps a logger for each name for ever. Use one name, and put what varies in the message."
+    ),
+    "artist": Cure(
+        "Each plotting call adds an artist to a figure that outlives the test. "
+        "Update one artist with set_data(), or remove() each in teardown."
+    ),
     "raises": Cure(
         "A pytest.raises object keeps the exception and every local of its frames. "
         "Parametrize with the exception's type, and build pytest.raises inside the test."
@@ -98,6 +138,7 @@ _UNREGISTER = {
     "signal": "Put back the handler that signal.signal() returned.",
     "gc.callbacks": "Call gc.callbacks.remove() with the same function.",
     "logging": "Call the logger's removeHandler(), and close() the handler.",
+    "add_done_callback": "Call the future's remove_done_callback() with the same function.",
     "finalize": "Call the finalizer's detach(), or give it arguments that do not refer to its object.",
 }
 
@@ -162,7 +203,9 @@ def for_holder(
     return text
 
 
-def for_cause(cause: Cause, native: NativeFunction | None) -> str:
+def for_cause(cause: Cause, native: NativeFunction | None, cycle_types: Sequence[str] = ()) -> str:
+    if cause is Cause.CYCLE and any(name.endswith("Backward") for name in cycle_types):
+        return "Keep an autograd Function's outputs with ctx.save_for_backward(), not as attributes of ctx."
     if cause is Cause.NATIVE and native and native.library.startswith("_multiarray_umath"):
         return _BY_MECHANISM["lost_reference"].text  # an array's data, so there is an array
     return (cause is not Cause.CYCLE and _known(native)) or BY_CAUSE[cause]

@@ -1,0 +1,94 @@
+"""From the shortest path to a block, to the chain of references that explains it."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import gc
+import itertools
+from collections.abc import Sequence, Set
+from typing import NamedTuple
+
+from .._inspection import is_a
+from .._model.allocations import Block
+from .classes import newest_entry
+from .describe import Chain, outermost_container
+from .owners import LIBRARY
+from .referrers import from_the_top
+from .roots import ATEXIT, Root
+from .walker import LIBRARIES_HOPS, USERS_HOPS, Reached, Tier, Walker
+
+
+class _Sighting(NamedTuple):
+    ids: list[int]  # of a chain's objects
+    block: Block
+
+
+class Chains:
+    def __init__(self, walker: Walker) -> None:
+        self._walker = walker
+        self._at_exit = [atexit._ncallbacks()] * 2  # at the last two cases that kept something
+        self._earlier: dict[tuple[str, int], _Sighting] = {}  # the last case's, by their root and length
+        self._now: dict[tuple[str, int], _Sighting] = {}
+
+    def begin_case(self) -> None:
+        self._at_exit = [self._at_exit[1], atexit._ncallbacks()]
+        self._earlier, self._now = self._now, {}
+
+    def of(self, group: Sequence[Reached], users: Tier, ours: Set[int]) -> Chain:
+        """The one to the largest block. `ours`: the ids of the search's own lists."""
+        block, root, objects, hops = max(group, key=lambda each: each.block.size)
+        behind = sum(each.block.resident for each in group if each.objects[-1] is objects[-1])
+        if root is None:
+            root, objects = self._above(from_the_top(objects, ours=ours), block, users)
+            return Chain(root, objects, block.size, behind)
+        if hops:
+            objects = self._through_the_newest_entry(root, objects, block) or objects
+        return Chain(root, objects, block.size, behind, self._link(root, objects, block))
+
+    def _above(self, objects: list[object], block: Block, users: Tier) -> tuple[Root, list[object]]:
+        """No Python object refers to the first of them. One of the user's may, through native memory."""
+        top = block._replace(address=id(objects[0]), size=1)
+        for found in self._walker.walk([top], [users._replace(most_hops=LIBRARIES_HOPS)])[0]:
+            if found.root and found.objects[-1] is not objects[0]:
+                return found.root, found.objects + objects
+        # atexit shows only how many functions it has.
+        is_at_exit = self._at_exit[1] > self._at_exit[0] and (
+            callable(objects[0]) or any(type(objects[0]) is kind for kind in (tuple, dict, list))
+        )
+        return Root(ATEXIT if is_at_exit else "", objects[0], LIBRARY), objects
+
+    def _through_the_newest_entry(
+        self, root: Root, objects: list[object], block: Block
+    ) -> list[object] | None:
+        """An older entry's stale pointer can be the shorter way to a new block."""
+        container = outermost_container(root, objects)
+        for index, (value, entry) in enumerate(itertools.pairwise(objects)):
+            if id(value) == container and id(newest := newest_entry(value)) not in (id(entry), container):
+                reached = self._walker.from_objects([block], [newest], USERS_HOPS)
+                return [*objects[: index + 1], *reached[0].objects] if reached else None
+        return None
+
+    def _link(self, root: Root, objects: list[object], block: Block) -> Sequence[object]:
+        """The way from what this case put there to what the last case did, if the new holds the old."""
+        key, ids = (root.name, len(objects)), [id(each) for each in objects]
+        self._now.setdefault(key, _Sighting(ids, block))
+        if (earlier := self._earlier.get(key)) is None or earlier.block.address == block.address:
+            return ()
+        new = next((index for index, old in enumerate(earlier.ids) if old != ids[index]), None)
+        if new is None or (new and _still_lists(objects[new - 1], earlier.ids[new])):
+            return ()
+        for found in self._walker.from_objects([earlier.block], [objects[new]], LIBRARIES_HOPS):
+            way = [id(each) for each in found.objects]
+            if earlier.ids[new] in way[1:] and not set(ids[:new]).intersection(way):
+                return found.objects[: way.index(earlier.ids[new], 1) + 1]
+        return ()
+
+
+def _still_lists(container: object, entry: int) -> bool:
+    """A bounded one will drop it, so there the link is what matters."""
+    is_bounded = (
+        is_a(container, collections.deque)
+        and vars(collections.deque)["maxlen"].__get__(container) is not None
+    )
+    return not is_bounded and entry in map(id, gc.get_referents(container))

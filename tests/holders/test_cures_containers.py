@@ -1,0 +1,155 @@
+"""The user's own containers and objects."""
+
+import pytest
+from cures import Leaks
+
+SOURCE = """
+    class App:
+        def __init__(self):
+            self.history = []
+        def record(self, value):
+            self.history.append(value)  # container
+
+    APPS = {}
+
+    def test_container(n):
+        if "main" not in APPS:
+            APPS["main"] = App()
+        APPS["main"].record(block())
+        if CURED: APPS["main"].history.clear()
+
+    HEADS = []
+
+    def test_view(n):
+        head = block()[:4]
+        HEADS.append(head.copy() if CURED else head)  # view
+
+    @functools.cache
+    def golden(n): return block()
+
+    def test_cache(n):
+        golden(n)  # cache
+        if CURED: golden.cache_clear()
+
+    def test_method_cache(n):
+        model = Model()
+        model.own_norm if CURED else model.norm()  # method_cache
+
+    def note(event, events=None if CURED else []):
+        if events is None: events = []
+        events.append(event)  # default
+
+    def test_default(n): note(block())
+
+    PLANS = weakref.WeakKeyDictionary()
+
+    def test_weak_keys(n):
+        model = Model()
+        PLANS[model] = [weakref.proxy(model) if CURED else model]  # weak_keys
+
+    def test_array_cycle(n):
+        model = Model()
+        model.sites = np.empty(1, object)
+        model.sites[0] = weakref.ref(model) if CURED else model  # array_cycle
+
+    class TestSelf:
+        def setup_method(self):
+            self.data = block()  # instance
+        def teardown_method(self):
+            if CURED: del self.data
+        def test_instance(self, n): pass
+
+    def test_node(n, request):
+        request.node.result = block()  # node
+        if CURED: del request.node.result
+
+    def test_lost_object(n):
+        model = Model()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(model))
+        if CURED: ctypes.pythonapi.Py_DecRef(ctypes.py_object(model))
+
+    LOCAL = threading.local()
+    LOCAL.crumbs = []
+
+    def test_thread_local(n):
+        LOCAL.crumbs.append(block())  # thread_local
+        if CURED: LOCAL.crumbs.clear()
+
+    LATEST = []
+
+    def test_linked(n):
+        model = Model()
+        model.history = [] if CURED else LATEST[:]  # linked
+        LATEST[:] = [model]
+
+    def forward(): pass
+
+    def test_wrapped(n):
+        global forward
+        original, table = forward, block()
+        forward = lambda: (original(), table)  # wrapped
+        if CURED: globals().update(forward=original)
+
+    class Bus:
+        def __init__(self):
+            self.subscribers = []
+            self.subscribers.append(queue.Queue())
+        def publish(self, message):
+            for inbox in self.subscribers:
+                inbox.put(message)  # alias
+
+    BUS = Bus()
+
+    def test_alias(n):
+        BUS.publish(block())
+        if CURED: BUS.subscribers[0].queue.clear()
+
+    TABLE = np.empty(5, object)
+
+    def test_in_an_array(n):
+        TABLE[n] = Model()  # in_an_array
+        if CURED: TABLE.fill(None)
+"""
+
+EXPECTED = {
+    "container": ("test_it.APPS['main'].history[4]", "Stop adding to test_it.APPS['main'].history,"),
+    "view": ("test_it.HEADS[4]", "Keep a copy"),
+    "cache": ("test_it.golden (its lru_cache)", "cache_clear()"),
+    "method_cache": ("test_it.Model.norm (its lru_cache)", "cached_property"),
+    "default": ("test_it.note.__defaults__[0][4]", "Default to None"),
+    "weak_keys": ("test_it.PLANS.data[", "refer to the key weakly"),
+    "array_cycle": ("a cycle through the array Model.sites", "NumPy array of objects"),
+    "instance": ("TestSelf instance .data", "teardown_method"),
+    "node": ("request.node.result", "take it off again"),
+    "lost_object": ("a Model that only C code refers to", "Py_DECREF"),
+    "thread_local": ("test_it.LOCAL.crumbs[4]", "Stop adding to test_it.LOCAL.crumbs,"),
+    "linked": ("test_it.LATEST[0].weights", "Do not have it refer to the one before"),
+    "wrapped": ("test_it.forward.__closure__", "put the original back"),
+    "alias": ("test_it.BUS.subscribers[0].queue[4]", "Stop adding to test_it.BUS.subscribers[0].queue,"),
+    "in_an_array": ("test_it.TABLE (an element).weights", "Stop adding to test_it.TABLE,"),
+}
+
+
+@pytest.fixture(scope="module")
+def leaks(tmp_path_factory):
+    return Leaks(tmp_path_factory.mktemp("leaks"), SOURCE, EXPECTED)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_the_holder_the_storing_line_and_the_remedy(leaks, name):
+    leaks.check(name)
+
+
+def test_the_remedies_end_the_growth(leaks):
+    assert leaks.run(cured=True).findings() == []
+
+
+@pytest.mark.parametrize(
+    "name, words",
+    [
+        ("container", "it holds uint8 (2097152,)"),
+        ("linked", "each new one holds the one before it, as `history`"),
+    ],
+)
+def test_what_is_held_is_described(leaks, name, words):
+    assert words in leaks.finding(name)["message"]

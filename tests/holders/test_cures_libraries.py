@@ -1,0 +1,147 @@
+"""What other libraries' objects hold."""
+
+import pytest
+from cures import Leaks
+
+SOURCE = """
+    import itertools, sqlite3, library, matplotlib
+    matplotlib.use("agg")
+    import matplotlib.pyplot as plt
+    import pandas as pd, pyarrow as pa, pyarrow.compute as pc
+    from google.protobuf import wrappers_pb2
+
+    def test_figure(n):
+        figure = plt.figure()  # figure
+        figure.figimage(np.ones((512, 512)))
+        if CURED:
+            plt.close(figure)
+            del figure
+            gc.collect()
+
+    PREVIEWS = {}
+
+    def test_arrow(n):
+        table = pa.table({"value": pc.multiply(pa.array(np.ones(MiB)), n)})
+        if CURED:
+            PREVIEWS[n] = table.take([0, 1])
+        else:
+            PREVIEWS[n] = table.slice(0, 2)  # arrow
+
+    MESSAGES = []
+
+    def test_protobuf(n):
+        MESSAGES.append(wrappers_pb2.BytesValue(value=b"x" * (2 * MiB)))  # protobuf
+        if CURED: MESSAGES.clear()
+
+    AXES = matplotlib.figure.Figure().add_subplot()
+
+    def test_artist(n):
+        if CURED and AXES.images:
+            AXES.images[0].set_data(np.ones((512, 512)))
+        else:
+            AXES.imshow(np.ones((512, 512)))  # artist
+
+    def test_frame_cycle(n):
+        model = Model()
+        model.rows = pd.DataFrame({"owner": [None]})
+        model.rows.loc[0, "owner"] = weakref.ref(model) if CURED else model  # frame_cycle
+
+    @pytest.fixture(scope="module")
+    def streams():
+        blocks = (block() for _ in itertools.count())
+        return [blocks] if CURED else itertools.tee(blocks)  # tee
+
+    def test_tee(n, streams):
+        next(streams[0])
+
+    def test_compiled(n):
+        library.generate(0 if CURED else n)  # compiled
+
+    @pytest.fixture(scope="function" if CURED else "module")
+    def session():
+        return library.Session()
+
+    def test_library_object(n, session):
+        session.run(block())  # library_object
+
+    @pytest.fixture(scope="function" if CURED else "module")
+    def store():
+        store = library.Store()
+        yield store
+        store._connection.close()
+
+    def test_library_extension(n, store):
+        store.save(2 * MiB)  # library_extension
+
+    @pytest.fixture(scope="module")
+    def database():
+        database = sqlite3.connect(":memory:")
+        database.execute("create table blobs (data)")
+        return database
+
+    def test_sqlite(n, database):
+        database.executemany("insert into blobs values (?)", [(bytes(2000),)] * 1000)  # sqlite
+        if CURED: database.execute("delete from blobs")
+"""
+
+LIBRARY = """
+    import linecache, sqlite3
+
+    class Store:
+        def __init__(self):
+            self._connection = sqlite3.connect(":memory:")
+            self._connection.execute("create table blobs (data)")
+        def save(self, size):
+            self._connection.executemany("insert into blobs values (?)", [(bytes(2000),)] * (size // 2048))
+
+    class Session:
+        def __init__(self):
+            self._feeds = []
+        def run(self, feed):
+            self._feeds.append(feed)
+
+    def generate(n):
+        name = f"<generated {n}>"
+        if name not in linecache.cache:
+            source = f"scale = {n}  # " + "x" * (2 << 20)
+            exec(compile(source, name, "exec"), {})
+            linecache.cache[name] = (len(source), None, [source], name)
+"""
+
+EXPECTED = {
+    "figure": ("pyplot's open figures", "plt.close(fig)"),
+    "arrow": ("test_it.PREVIEWS[4]", "Keep a copy", 8),
+    "protobuf": ("test_it.MESSAGES[4]", "Stop adding to test_it.MESSAGES,"),
+    "artist": ("test_it.AXES._children[4]", "set_data()"),
+    "frame_cycle": ("a cycle through the array Model.rows", "make the reference back a weak one"),
+    "tee": ("fixture streams[1]", "Drop the one that lags"),
+    "compiled": ("linecache.cache['<generated ", "Compile it once"),
+    "library_object": ("fixture session._feeds[4]", "a new one for each case"),
+    "library_extension": ("fixture store", "a new one for each case"),
+    "sqlite": ("fixture database", "Stop adding to fixture database,"),
+}
+
+
+@pytest.fixture(scope="module")
+def leaks(tmp_path_factory):
+    return Leaks(
+        tmp_path_factory.mktemp("leaks"),
+        SOURCE,
+        EXPECTED,
+        needs=["matplotlib", "pandas", "pyarrow", "google.protobuf"],
+        library=LIBRARY,
+    )
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_the_holder_the_storing_line_and_the_remedy(leaks, name):
+    leaks.check(name)
+
+
+def test_the_remedies_end_the_growth(leaks):
+    assert leaks.run(cured=True).findings() == []
+
+
+@pytest.mark.parametrize("name, words", [("arrow", "it holds an Arrow Table of 2 rows (value: double)")])
+def test_what_is_held_is_described(leaks, name, words):
+    assert words in leaks.finding(name)["message"]

@@ -1,0 +1,86 @@
+"""What torch's modules, hooks and graphs hold."""
+
+import pytest
+from cures import Leaks
+
+SOURCE = """
+    import torch
+
+    def remember(layer, args, output):
+        layer.inputs.append(args[0].detach())  # layer
+
+    @pytest.fixture(scope="module")
+    def model():
+        net = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Identity())
+        net[1].inputs = []
+        net[1].register_forward_hook(remember)
+        return net
+
+    def test_layer(n, model):
+        model(torch.ones(512, 1024))
+        if CURED: model[1].inputs.clear()
+
+    SHARED = torch.nn.Identity()
+
+    def test_hook(n):
+        mask = torch.ones(512, 1024)
+        handle = SHARED.register_forward_hook(lambda layer, args, output: output * mask)  # hook
+        if CURED: handle.remove()
+
+    LOSSES = []
+
+    def test_graph(n):
+        loss = (torch.ones(512, 1024) * torch.ones(1, requires_grad=True)).sum()
+        LOSSES.append(loss.detach() if CURED else loss)  # graph
+
+    ROWS = {}
+
+    def test_tensor_view(n):
+        row = torch.ones(512, 1024)[0]
+        ROWS[n] = row.clone() if CURED else row  # tensor_view
+
+    def test_create_graph(n):
+        x = torch.ones(512, 1024, requires_grad=True)
+        loss = x.tanh().sum()
+        loss.backward(create_graph=True)  # create_graph
+        if CURED: x.grad = None
+
+    def test_pack_hook(n):
+        pack = torch.Tensor.detach if CURED else lambda tensor: tensor
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):  # pack_hook
+            torch.ones(512, 1024, requires_grad=True).relu().sum()
+"""
+
+EXPECTED = {
+    "layer": ("fixture model[1].inputs[4]", "Stop adding to fixture model[1].inputs,"),
+    "hook": ("test_it.SHARED._forward_hooks[", "remove()"),
+    "graph": ("test_it.LOSSES[4].grad_fn", ".detach()"),
+    "tensor_view": ("test_it.ROWS[4]", "Keep a copy"),
+    "create_graph": ("a tensor whose .grad has a graph", "set .grad to None", 6),
+    "pack_hook": ("a tensor that only an autograd graph refers to", "return tensor.detach()", 4),
+}
+
+
+@pytest.fixture(scope="module")
+def leaks(tmp_path_factory):
+    return Leaks(tmp_path_factory.mktemp("leaks"), SOURCE, EXPECTED, needs=["torch"])
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_the_holder_the_storing_line_and_the_remedy(leaks, name):
+    leaks.check(name)
+
+
+def test_the_remedies_end_the_growth(leaks):
+    assert leaks.run(cured=True).findings() == []
+
+
+@pytest.mark.parametrize(
+    "name, words",
+    [
+        ("layer", "it holds torch.float32 (512, 1024)"),
+        ("tensor_view", "a view of 4 KiB keeps all 2 MiB alive"),
+    ],
+)
+def test_what_is_held_is_described(leaks, name, words):
+    assert words in leaks.finding(name)["message"]

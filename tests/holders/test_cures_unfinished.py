@@ -1,0 +1,135 @@
+"""What has not ended: threads, generators, tasks and exceptions."""
+
+import pytest
+from cures import Leaks
+
+SOURCE = """
+    from concurrent.futures import ThreadPoolExecutor
+
+    def produce(ready, stop):
+        batch = block()
+        ready.set()
+        stop.wait()
+
+    def test_thread(n):
+        ready, stop = threading.Event(), threading.Event()
+        thread = threading.Thread(target=produce, args=(ready, stop), daemon=True)
+        thread.start()  # thread
+        ready.wait()
+        if CURED: stop.set(), thread.join()
+
+    def serve(jobs):
+        done = []
+        while True:
+            jobs.get()
+            done.append(block())  # lasting_thread
+            if CURED: done.clear()
+            jobs.task_done()
+
+    @pytest.fixture(scope="module")
+    def jobs():
+        jobs = queue.Queue()
+        threading.Thread(target=serve, args=(jobs,), daemon=True).start()
+        return jobs
+
+    def test_lasting_thread(n, jobs):
+        jobs.put(n)
+        jobs.join()
+
+    def batches():
+        data = block()
+        yield 1
+
+    STREAMS = []
+
+    def test_generator(n):
+        stream = batches()
+        next(stream)
+        STREAMS.append(stream)  # generator
+        if CURED: stream.close()
+
+    async def poll():
+        data = block()
+        await asyncio.sleep(3600)
+
+    @pytest.fixture(scope="module")
+    def loop():
+        return asyncio.new_event_loop()
+
+    def test_task(n, loop):
+        task = loop.create_task(poll())  # task
+        loop.run_until_complete(asyncio.sleep(0))
+        if CURED:
+            task.cancel()
+            loop.run_until_complete(asyncio.wait([task]))
+
+    ERRORS = []
+
+    def fail():
+        data = block()
+        raise KeyError
+
+    def test_traceback(n):
+        try:
+            fail()
+        except KeyError as error:
+            ERRORS.append(str(error) if CURED else error)  # traceback
+
+    MISSING = KeyError()
+
+    def test_lasting_exception(n):
+        def get(record):
+            if CURED: raise KeyError()
+            raise MISSING  # lasting_exception
+        with pytest.raises(KeyError):
+            get(block())
+
+    EXPECTED = [pytest.raises(KeyError) for _ in range(5)]  # raises
+
+    def test_raises(n):
+        with pytest.raises(KeyError) if CURED else EXPECTED[n]:
+            fail()
+
+    def test_timer(n, loop):
+        handle = loop.call_later(3600, print, block())  # timer
+        if CURED: handle.cancel()
+
+    WORKER = threading.local()
+
+    class Runner:
+        def __init__(self):
+            self.pool = ThreadPoolExecutor(1, initializer=self.prepare)
+        def prepare(self):
+            WORKER.scratch = block()
+
+    def test_pool(n):
+        runner = Runner()
+        runner.pool.submit(int).result()  # pool
+        if CURED: runner.pool.shutdown()
+"""
+
+EXPECTED = {
+    "thread": ("a thread that runs produce", "Stop the thread"),
+    "lasting_thread": ("the thread that runs serve, in its local `done` in serve[4]", "Stop adding"),
+    "generator": ("test_it.STREAMS[4] (a local of batches)", "close() it"),
+    "task": ("a pending task that runs poll", "cancel()"),
+    "traceback": ("test_it.ERRORS[4].__traceback__.tb_next.tb_frame (a local of fail)", "str(error)"),
+    "lasting_exception": ("test_it.MISSING.__traceback__", "Raise a new exception"),
+    "raises": ("test_it.EXPECTED[4].excinfo", "inside the test"),
+    "timer": ("fixture loop._scheduled[", "cancel() its handle"),
+    "pool": ("test_it.WORKER.scratch", "shut its pool down"),
+}
+
+
+@pytest.fixture(scope="module")
+def leaks(tmp_path_factory):
+    return Leaks(tmp_path_factory.mktemp("leaks"), SOURCE, EXPECTED)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_the_holder_the_storing_line_and_the_remedy(leaks, name):
+    leaks.check(name)
+
+
+def test_the_remedies_end_the_growth(leaks):
+    assert leaks.run(cured=True).findings() == []
