@@ -17,7 +17,7 @@ _ADDING = re.compile(r"append(left)?|extend(left)?|add|insert|update|setdefault|
 class Action(NamedTuple):
     """Something that a statement does."""
 
-    verb: str  # adds, binds (an attribute), assigns (a local), defines (a global), calls or raises
+    verb: str  # adds, binds (an attribute), assigns (a local), defines (a global), calls, reads or raises
     name: str  # of the variable or attribute; for a call, the dotted name of what is called
     file: str
     line: int
@@ -82,6 +82,8 @@ def _effects(
             yield "calls", _dotted(part.func), part.lineno
             if isinstance(part.func, ast.Attribute) and _ADDING.fullmatch(part.func.attr) and part.args:
                 yield "adds", _name_of(part.func.value), part.lineno
+        elif isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Load) and is_local:
+            yield "reads", part.attr, part.lineno
         elif isinstance(part, ast.Name | ast.Attribute | ast.Subscript) and isinstance(part.ctx, ast.Store):
             name = _name_of(part)
             if not is_local:

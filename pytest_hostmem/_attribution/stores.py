@@ -125,7 +125,7 @@ def _wanted(holder: Holder) -> Iterator[tuple[str, str]]:
     if registry in _REGISTERING:
         yield "calls", _REGISTERING[registry]
     elif mechanism in ("cache", "method_cache"):
-        yield "calls", names[-1]
+        yield from ((verb, names[-1]) for verb in ("calls", "reads"))  # it may be a property
     elif mechanism == "mock":
         yield "calls", rf"{names[-1]}(\.(?!reset_mock|assert_)\w+)*"
     elif mechanism == "lasting_exception":

@@ -45,7 +45,7 @@ def steps_along(objects: list[object], *, starts_with_globals: bool = False) -> 
     steps: list[Step] = []
     for index, (parent, child) in enumerate(itertools.pairwise(objects)):
         before = objects[index - 1] if index else None
-        if is_autograd_node(parent):
+        if is_autograd_node(parent) or is_a(parent, property | classmethod | staticmethod):
             steps.append(Step())
         elif index == 0 and starts_with_globals:
             steps.append(_attribute(None, parent, child))

@@ -68,6 +68,15 @@ SOURCE = """
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(model))
         if CURED: ctypes.pythonapi.Py_DecRef(ctypes.py_object(model))
 
+    class Key(Model):
+        @property
+        @functools.cache
+        def slot(self): return 1
+
+    def test_property_cache(n):
+        key = Key()
+        assert key.own_norm if CURED else key.slot  # property_cache
+
     LOCAL = threading.local()
     LOCAL.crumbs = []
 
@@ -116,6 +125,7 @@ EXPECTED = {
     "view": ("test_it.HEADS[4]", "Keep a copy"),
     "cache": ("test_it.golden (its lru_cache)", "cache_clear()"),
     "method_cache": ("test_it.Model.norm (its lru_cache)", "cached_property"),
+    "property_cache": ("test_it.Key.slot (its lru_cache)", "cached_property"),
     "default": ("test_it.note.__defaults__[0][4]", "Default to None"),
     "weak_keys": ("test_it.PLANS.data[", "refer to the key weakly"),
     "array_cycle": ("a cycle through the array Model.sites", "NumPy array of objects"),

@@ -54,6 +54,23 @@ def test_a_pybind11_object_holds_its_bytes_and_a_static_cache_is_native(suite):
     assert found["test_kept"]["stored_at"]["line"] == suite.line_of("TENSORS[n]")
 
 
+def test_a_python_reference_outranks_a_stale_pointer(suite):
+    suite.write("""
+        import weakref
+        ADDRESSES = np.zeros(8, np.uintp)
+
+        class Owner:
+            pass
+
+        @pytest.mark.parametrize("n", range(5))
+        def test_it(n):
+            data = np.ones(2 * MiB, np.uint8)
+            ADDRESSES[n] = data.ctypes.data
+            weakref.finalize(Owner, id, data)
+    """)
+    assert suite.measure().finding("growth")["holder"].startswith("weakref.finalize._registry")
+
+
 def test_beside_five_million_objects(suite):
     suite.write("""
         import ctypes, gc

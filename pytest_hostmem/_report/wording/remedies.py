@@ -73,8 +73,8 @@ _BY_MECHANISM: dict[str | None, Cure] = {
         "Use torch.autograd.grad(), or set .grad to None when the test ends."
     ),
     "graph_cycle": Cure(
-        "The collector cannot see into an autograd graph, so one that holds its own output is never freed. "
-        "Have a pack hook return tensor.detach(), and keep outputs only with ctx.save_for_backward()."
+        "torch's C++ keeps it, out of the collector's sight. Look for a graph that holds its own output, "
+        "and have a pack hook return tensor.detach(); or for an open autocast block, which caches casts."
     ),
     "linked": Cure(
         "The newest value keeps all the earlier ones. Do not have it refer to the one before, "
@@ -169,6 +169,21 @@ _BY_NATIVE_FUNCTION = {
     r"fftw": "An FFTW plan stays until it is destroyed: call fftw_destroy_plan, or reuse one plan for each shape.",
 }
 
+# For cycles that the user did not make, and so cannot simply break. By a pattern of the types' names.
+_BY_TYPE_ON_A_CYCLE = {
+    r"Backward\b": "Keep an autograd Function's outputs with ctx.save_for_backward(), not as attributes of ctx.",
+    r"\bframe of .*\b(traceback|ExceptionInfo)\b|\btraceback\b.*\bframe of ": (
+        "A local that holds an exception, as after `with pytest.raises(...) as excinfo`, ties up every other local: "
+        "`del` it when you are done with it, or call gc.collect() in teardown."
+    ),
+    r"\b(Magic|Async)?Mock\b": (
+        "A mock is a cycle, and records the arguments of every call. Call its reset_mock(), "
+        "patch with a plain function (new=...), or call gc.collect() in teardown."
+    ),
+    r"\b(Figure|Axes\w*)\b": "A figure is a cycle, even when closed: call gc.collect() in teardown, or reuse one.",
+    r"\btype\b": "A class is a cycle: define it once, outside the function, or call gc.collect() in teardown.",
+}
+
 BY_CAUSE = {
     Cause.LIVE: "Stop adding to the holder, clear it in teardown, or give it a bound.",
     Cause.NATIVE: "Free the handle that this call makes, or bound the library's cache.",
@@ -204,11 +219,14 @@ def for_holder(
 
 
 def for_cause(cause: Cause, native: NativeFunction | None, cycle_types: Sequence[str] = ()) -> str:
-    if cause is Cause.CYCLE and any(name.endswith("Backward") for name in cycle_types):
-        return "Keep an autograd Function's outputs with ctx.save_for_backward(), not as attributes of ctx."
+    if cause is Cause.CYCLE:
+        names = ",".join(cycle_types)
+        return next(
+            (cure for kind, cure in _BY_TYPE_ON_A_CYCLE.items() if re.search(kind, names)), BY_CAUSE[cause]
+        )
     if cause is Cause.NATIVE and native and native.library.startswith("_multiarray_umath"):
         return _BY_MECHANISM["lost_reference"].text  # an array's data, so there is an array
-    return (cause is not Cause.CYCLE and _known(native)) or BY_CAUSE[cause]
+    return _known(native) or BY_CAUSE[cause]
 
 
 def _known(native: NativeFunction | None) -> str | None:
