@@ -40,7 +40,7 @@ typedef struct {
     uint32_t window, grown_in, row, thread;
     uint32_t position; /* in its queue; in an unused entry, the next unused one */
     uint8_t kind, queue;
-    bool is_measured, is_logged;
+    bool is_measured, is_logged, is_reused;
 } Block;
 
 static inline bool is_mapping(const Block *block) { return block->kind >= MAPPING; }

@@ -8,10 +8,31 @@
 
 enum { STEP = 64 * KiB }; /* a whole number of pages on every machine */
 
+enum { SPARES = 4 };
+
 static _Atomic int64_t resident;
+
+/* Mapping, filling and unmapping one step takes up to 150 microseconds, and each test needs a few. */
+static char *_Atomic spares[SPARES];
+
+static bool take_spare(Buffer *buffer) {
+    for (int index = 0; index < SPARES && buffer->bytes == NULL; index++)
+        buffer->bytes = atomic_exchange(&spares[index], NULL);
+    buffer->capacity = buffer->bytes == NULL ? 0 : STEP;
+    return buffer->bytes != NULL;
+}
+
+static bool keep_as_spare(char *bytes) {
+    for (int index = 0; index < SPARES; index++)
+        if (atomic_compare_exchange_strong(&spares[index], &(char *){NULL}, bytes))
+            return true;
+    return false;
+}
 
 /* By system call, since another tracker may have hooked the functions. */
 static bool grow(Buffer *buffer, size_t needed) {
+    if (buffer->bytes == NULL && needed <= STEP && take_spare(buffer))
+        return true;
     size_t capacity = (needed + buffer->capacity / 4 + STEP - 1) / STEP * STEP;
     long address =
         buffer->bytes == NULL
@@ -42,9 +63,10 @@ bool buffer_append(Buffer *buffer, const void *data, size_t size) {
 }
 
 void buffer_release(Buffer *buffer) {
-    if (buffer->bytes != NULL)
+    if (buffer->bytes != NULL && !(buffer->capacity == STEP && keep_as_spare(buffer->bytes))) {
         syscall(SYS_munmap, buffer->bytes, buffer->capacity);
-    resident -= (int64_t)buffer->capacity;
+        resident -= (int64_t)buffer->capacity;
+    }
     *buffer = (Buffer){0};
 }
 

@@ -39,6 +39,8 @@ void locks_disown(void) {
         *unless_forked = false;
 }
 
+int locks_owner(void) { return is_owner() ? owner : getpid(); }
+
 uint32_t locks_holder(void) {
     static THREAD_LOCAL pid_t process, thread;
     if (process != owner) {

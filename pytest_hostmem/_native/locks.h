@@ -14,6 +14,7 @@
 bool tables_lock(void);
 void tables_unlock(void);
 uint32_t locks_holder(void); /* the caller's thread id */
+int locks_owner(void);       /* this process's id, mostly without a system call */
 void locks_disown(void);     /* in a child, for emulators that only pretend to wipe pages */
 bool tables_are_held(void);  /* by this thread */
 

@@ -5,7 +5,7 @@
 
 #include "locks.h"
 
-static const int64_t REUSED_FOR_NS = 1000000;
+static const int64_t REUSED_FOR_NS = 2000000; /* as long as the poller sleeps */
 /* Reading another thread's stack takes system calls. After so many in one window, large blocks share one too.
  */
 enum { MOST_FRESH_READS = 256 };

@@ -8,9 +8,11 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "locks.h"
+
 static inline bool peek(void *to, uintptr_t from, size_t size) {
     struct iovec local = {to, size}, remote = {(void *)from, size};
-    return syscall(SYS_process_vm_readv, getpid(), &local, 1L, &remote, 1L, 0L) == (long)size;
+    return syscall(SYS_process_vm_readv, locks_owner(), &local, 1L, &remote, 1L, 0L) == (long)size;
 }
 
 #endif

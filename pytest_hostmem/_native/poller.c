@@ -50,7 +50,7 @@ static THREAD_LOCAL volatile bool is_holding;
 
 /* Fails in a signal handler that interrupted the holder of either lock, and in a forked child. */
 static bool lock(void) {
-    if (is_holding || tables_are_held() || poller.process != getpid())
+    if (is_holding || tables_are_held() || poller.process != locks_owner())
         return false;
     is_holding = true;
     pthread_mutex_lock(&poller.mutex);

@@ -8,6 +8,7 @@
 #include "origin.h"
 #include "pool_blocks.h"
 #include "residency.h"
+#include "reuse.h"
 #include "windows.h"
 
 atomic_bool tracker_is_on;
@@ -116,6 +117,9 @@ bool tracker_add(Block block, CallSite site, const Block *resized) {
         block.filled = MIN(resized->filled, block.size);
         block.inherited =
             MIN(resized->window == windows_current() ? resized->inherited : resized->resident, block.size);
+    } else if (reuse_covers(&block)) {
+        block.filled = block.size;
+        block.is_reused = true;
     }
     dropped += block.stack == 0;
     bool is_added = put_in(block, resized != NULL);
@@ -131,6 +135,8 @@ bool tracker_remove(uintptr_t address, bool is_object, Block *removed) {
     if (is_tracked) {
         upkeep_before_a_fall(block);
         *removed = *block;
+        if (block->window == windows_current())
+            reuse_note_freed(block);
         take_out(block);
     }
     tables_unlock();

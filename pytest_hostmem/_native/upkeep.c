@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 
 #include "residency.h"
+#include "reuse.h"
 #include "windows.h"
 
 enum { SMALLEST_MEASURED = 8 * KiB };
@@ -119,7 +120,10 @@ void upkeep_before_a_fall(Block *block) {
         return;
     if (block->queue != NO_QUEUE)
         measure(block);
-    measure_what_is_affordable();
+    if (block->is_reused && (blocks_queued(PARTIAL) == 0 || !reuse_has_faulted()))
+        measure_queue(FRESH); /* what other threads fill meanwhile, the poller sees */
+    else
+        measure_what_is_affordable();
 }
 
 static void note_growth(Block *block, uint64_t before) {

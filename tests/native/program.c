@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <limits.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -112,6 +113,35 @@ static void older_blocks(void) {
     (void)figures(), next_window();
     CHECK(madvise(memset(area, 1, 4 * MiB), 4 * MiB, MADV_DONTNEED) == 0 && growth_of(area) == 0);
     CHECK(growth_of(memset(area, 1, 4 * MiB)) == 4 * MiB);
+}
+
+/* Filled or not, a block counts as far as its pages are there, wherever the allocator got them. */
+static void reused_blocks(void) {
+    mallopt(M_MMAP_THRESHOLD, 512 * KiB);
+    for (size_t size = 256 * KiB; size <= MiB; size *= 4) {
+        for (int round = 0; round < 8; round++)
+            free(filled(size));
+        char *block = malloc(size);
+        unsigned char present[MiB / (4 * KiB)];
+        size_t page = (size_t)getpagesize(), resident = 0;
+        uint64_t own = figures().own;
+        CHECK(mincore(block - (uintptr_t)block % page, size, present) == 0);
+        for (size_t index = 0; index < size / page; index++)
+            resident += page * (present[index] & 1);
+        CHECK(near((int64_t)own, (int64_t)resident, 2 * (int64_t)page));
+        free(block);
+    }
+
+    /* A block that fills up beside a loop's temporary is at the peak with it. */
+    next_window();
+    char *area = mapped(8 * MiB);
+    for (int round = 0; round < 8; round++) {
+        void *temporary = filled(256 * KiB);
+        if (round == 7)
+            memset(area, 1, 8 * MiB);
+        free(temporary);
+    }
+    CHECK(figures().own_peak == 8 * MiB + 256 * KiB);
 }
 
 static void *measure_often(void *unused) {
@@ -298,6 +328,7 @@ int main(int count, char **arguments) {
         SCENARIO(replaced_mappings),
         SCENARIO(pages_dropped_beside_a_reader),
         SCENARIO(older_blocks),
+        SCENARIO(reused_blocks),
         SCENARIO(cancellation),
         SCENARIO(no_address_space),
     };

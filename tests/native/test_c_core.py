@@ -17,9 +17,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the core is for
 HERE = Path(__file__).parent
 NATIVE = ROOT / "pytest_hostmem" / "_native"
 CORE = """buffer map locks blocks residency stacks native_frames ledger windows upkeep origin tracker
-    last_words status interpose hooks poller pool_blocks"""
+    last_words status interpose hooks poller pool_blocks reuse"""
 SCENARIOS = """tables family small_blocks mappings neighbouring_mappings replaced_mappings older_blocks
-    pages_dropped_beside_a_reader failures no_address_space threads cancellation forks libraries
+    reused_blocks pages_dropped_beside_a_reader failures no_address_space threads cancellation forks libraries
     callers_of_the_loader signals bounded"""
 
 BUILDS = {
