@@ -53,6 +53,10 @@ class _Replay:
                 charges.append(charge(self._attributor.of(stack), stack, size, sizes))
         return charges
 
+    def warmup_at_the_end(self) -> int:
+        held = live_at(self.log, len(self.log.moments))
+        return sum(size for row, _, size in held if _OWN not in self._keys[row])
+
     def at_its_highest(self, key: int | str, kind: BlockKind | None = None) -> list[Charge]:
         return self.held_by(key, self.highest[key].moment, kind)
 
@@ -70,10 +74,7 @@ def find_peak(capture: Capture, budgeted: Container[str], attributor: Attributor
     warm = {share.stack for share in warmups if any(share.stack)}
     rises = _Replay(capture.rises, warm, attributor)
     # The rest of the warm-up is taken off wherever the peak lay. Blocks are exact, and put right what that overdoes.
-    placed = sum(each.bytes for each in rises.held_by(_WITH_WARMUP, len(capture.rises.moments))) - sum(
-        each.bytes for each in rises.held_by(_OWN, len(capture.rises.moments))
-    )
-    unplaced = max(sum(share.bytes for share in warmups) - placed, 0)
+    unplaced = max(sum(share.bytes for share in warmups) - rises.warmup_at_the_end(), 0)
     # What the test freed of older memory before it rose is in the rises, and not in the height.
     freed_first = rises.highest[_WITH_WARMUP].bytes - capture.rise
     resident = min(max(rises.highest[_OWN].bytes - max(freed_first, 0) - unplaced, 0), capture.rise)

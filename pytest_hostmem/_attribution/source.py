@@ -36,7 +36,7 @@ class SourceFile:
         self._parts: dict[range, ast.Module | None] = {}
 
     @functools.cached_property
-    def tree(self) -> ast.Module:
+    def _whole(self) -> ast.Module:
         return _parsed("\n".join(self.lines)) or ast.Module([], [])
 
     def _tree_with(self, line: int) -> ast.Module:
@@ -46,13 +46,11 @@ class SourceFile:
             before = "\n" * (part.start - is_indented) + "if True:\n" * is_indented
             self._parts[part] = _parsed(before + "\n".join(self.lines[part.start : part.stop]))
         # Indentation misleads within a string or brackets, and then the part is no Python.
-        return self._parts.get(part) or self.tree
+        return self._parts.get(part) or self._whole
 
     def _around(self, line: int) -> Iterator[Spot]:
         """The statements and expressions that touch the line, outermost first."""
-        pending: list[tuple[ast.AST, ast.stmt | None, Function | None]] = [
-            (self._tree_with(line), None, None)
-        ]
+        pending: list[tuple[ast.AST, ast.stmt | None, Function | None]] = [(self._tree_with(line), None, None)]
         while pending:
             node, statement, function = pending.pop()
             if isinstance(node, ast.expr | ast.stmt):

@@ -98,10 +98,14 @@ class CauseFinder:
     def _is_open(self) -> bool:
         return self._stock.unexplained >= max(SMALLEST_STEP, self._window.request.ignored_below)
 
+    def _unheld_on_device(self) -> int:
+        held = sum(each.bytes for each in self._device_holders if each.memory == "gpu")
+        return self._on_device - held - self._pinned_cache
+
     def find(self) -> Remains:
         stock, tools, window, leftovers = self._stock, self._tools, self._window, self._leftovers
         with tools.faults.step(window.unmeasured, "pinned", "gpu"):
-            self._on_device = window.device.stayed()
+            self._on_device = window.device.may_be_held()
         output = stock.take(
             leftovers.output, lambda share: tools.attributor.of(share.stack).innermost is None
         )
@@ -158,6 +162,9 @@ class CauseFinder:
         stock.label(lambda share: _as_warmup(tools.warmup.beyond_reach(share)))
         if not self._window.request.is_careful:
             stock.label(lambda share: _as_warmup(tools.warmup.never_held(share.stack)))
+        stock.label(
+            lambda share: {"cause": Cause.PYTEST} if tools.attributor.is_pytests(share.stack) else None
+        )
         with tools.faults.step(self._why, "unknown"):
             self._search_near()
         if (
@@ -229,10 +236,11 @@ class CauseFinder:
         ):
             census.forget(only_host=True)
             return
-        if everywhere and is_tracked and self._on_device < SMALLEST_STEP:
+        if everywhere and is_tracked:
             # It takes seconds, and says nothing until it is taken again.
             is_most = 2 * total(filter(has_no_blocks, stock.open_shares)) >= total(stock.shares)
-            if not is_most or self._history.keepers < _FIRST_FULL_SEARCH:
+            is_wanted = is_most or self._unheld_on_device() >= SMALLEST_STEP
+            if not is_wanted or self._history.keepers < _FIRST_FULL_SEARCH:
                 return
         holders = census.grown(self._window.request.group, everywhere=everywhere)
         if holders is None:
@@ -295,8 +303,7 @@ class CauseFinder:
     def _is_worth_collecting(self) -> bool:
         """A full collection takes 100 to 300 ms with torch imported."""
         history = self._history
-        on_device = self._on_device - sum(each.bytes for each in self._device_holders if each.memory == "gpu")
-        stayed = max(self._stock.unexplained * self._is_open(), on_device - self._pinned_cache)
+        stayed = max(self._stock.unexplained * self._is_open(), self._unheld_on_device())
         if stayed < SMALLEST_STEP or (
             history.fruitless_collections >= 2 and stayed <= 2 * history.largest_fruitless
         ):
@@ -318,7 +325,7 @@ class CauseFinder:
                 gc.collect()
 
         stayed = max(self._stock.unexplained, self._on_device)
-        released = self._release(collect, Cause.CYCLE) + self._on_device - device.stayed()
+        released = self._release(collect, Cause.CYCLE) + self._on_device - device.may_be_held()
         if released >= stayed / 4:
             history.fruitless_collections = 0
             return

@@ -75,6 +75,10 @@ class DeviceWindow:
         """Pinned and device bytes above the start, so that the meter knows whether to collect garbage."""
         return 0
 
+    def may_be_held(self) -> int:
+        """The part of `stayed` that is no sign of a first use, and so is worth a search."""
+        return self.stayed()
+
     def started_runtime(self) -> bool:
         """By the time of `stayed`. Host memory that stays from that is warm-up."""
         return False

@@ -45,7 +45,7 @@ else:
 
 class WholeFile(SourceFile):
     def _tree_with(self, line):
-        return self.tree
+        return self._whole
 
 
 def described(spot):
@@ -56,7 +56,7 @@ def described(spot):
 def test_each_call_is_found_as_in_the_whole_file(module):
     text = inspect.getsource(module) if module else AWKWARD
     parts, whole = SourceFile(text), WholeFile(text)
-    lines = sorted({node.lineno for node in ast.walk(whole.tree) if isinstance(node, ast.Call)})
+    lines = sorted({node.lineno for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Call)})
     for line in lines[:: 8 if module else 1]:
         assert [*map(described, parts.calls_on(line))] == [*map(described, whole.calls_on(line))], line
 

@@ -168,8 +168,11 @@ class Span:
 
     def stayed(self, reading: CardReading) -> int:
         start = self.start
-        outside = (reading.outside_pools or 0) - (start.outside_pools or 0)
-        return max(outside, 0) + max(reading.live - start.live, 0) + max(reading.pinned - start.pinned, 0)
+        return (
+            outside_rise(start, reading)
+            + max(reading.live - start.live, 0)
+            + max(reading.pinned - start.pinned, 0)
+        )
 
     def pinned_cache(self, reading: CardReading) -> int:
         """The growth of torch's pinned pool; of all pinned memory where a pool does not tell its size."""
@@ -244,6 +247,10 @@ def _jax_live(reading: CardReading) -> int:
 
 def _upfront(reading: CardReading) -> int:
     return sum(pool.upfront for pool in reading.pools.values())
+
+
+def outside_rise(start: CardReading, end: CardReading) -> int:
+    return max((end.outside_pools or 0) - (start.outside_pools or 0), 0)
 
 
 def starts_cuda(start: CardReading, end: CardReading) -> bool:

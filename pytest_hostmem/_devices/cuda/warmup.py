@@ -28,6 +28,10 @@ class FirstUse(NamedTuple):
     cache: int = 0  # freed into the driver's own pool
 
 
+def ran_new_code(start: CardReading, end: CardReading) -> bool:
+    return end.file_pages - start.file_pages >= _NEW_CODE
+
+
 class FirstUses:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
@@ -67,14 +71,14 @@ class FirstUses:
         cache = min(max(after.async_cache - before.async_cache, 0), rise - asked)
         drivers_own = rise - asked - cache
 
-        ran_new_code = end.file_pages - start.file_pages >= _NEW_CODE
+        is_new = ran_new_code(start, end)
         if end.contexts <= start.contexts:
             rounding = PAGE * max(after.large_blocks - before.large_blocks, 0)
-            drivers_own = min(drivers_own, _BOOKKEEPING + rounding + ran_new_code * _MOST_PER_LIBRARY)
+            drivers_own = min(drivers_own, _BOOKKEEPING + rounding + is_new * _MOST_PER_LIBRARY)
         libraries = {
             library
             for library, resident in after.vendor_code.items()
-            if ran_new_code and resident - before.vendor_code[library] >= _NEW_CODE
+            if is_new and resident - before.vendor_code[library] >= _NEW_CODE
         }
         if new_blas_handle:  # a second thread's runs no new code
             libraries.add("cublas")

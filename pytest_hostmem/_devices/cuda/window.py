@@ -11,9 +11,9 @@ from ..pool_blocks import PoolWindow
 from .account import Account, Locate
 from .ledger import is_still_kept
 from .monitor import CardReading, Monitor
-from .span import Span, SpanChanges, starts_cuda
+from .span import Span, SpanChanges, outside_rise, starts_cuda
 from .tracer import Tracer
-from .warmup import FirstUses
+from .warmup import FirstUses, ran_new_code
 
 _UNTOUCHED = DeviceFigures(pinned_peak=0, gpu_peak=0)
 _IDLE = SpanChanges()
@@ -159,6 +159,14 @@ class CudaWindow(DeviceWindow):
             if self._before_settling is None:
                 self._before_settling, self._nothing_stayed = reading, not stayed
         return stayed
+
+    def may_be_held(self) -> int:
+        stayed, span, now = self.stayed(), self._span, self._before_settling
+        if span is None or now is None or self._needs.retained or not ran_new_code(span.start, now):
+            return stayed
+        return max(
+            stayed - outside_rise(span.start, now), 0
+        )  # kernels that were loaded, and libraries' handles
 
     def started_runtime(self) -> bool:
         span, now = self._span, self._before_settling
