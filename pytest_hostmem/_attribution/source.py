@@ -50,7 +50,9 @@ class SourceFile:
 
     def _around(self, line: int) -> Iterator[Spot]:
         """The statements and expressions that touch the line, outermost first."""
-        pending: list[tuple[ast.AST, ast.stmt | None, Function | None]] = [(self._tree_with(line), None, None)]
+        pending: list[tuple[ast.AST, ast.stmt | None, Function | None]] = [
+            (self._tree_with(line), None, None)
+        ]
         while pending:
             node, statement, function = pending.pop()
             if isinstance(node, ast.expr | ast.stmt):

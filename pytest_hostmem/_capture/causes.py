@@ -1,4 +1,4 @@
-"""Why memory stayed. The cheap steps come first, and what one case of a sweep shows spares the others the dear ones.
+"""Why memory stayed. The cheap steps come first.
 
 No step depends on the clock, so the same run gives the same causes.
 """
@@ -6,57 +6,33 @@ No step depends on the clock, so the same run gives the same causes.
 from __future__ import annotations
 
 import dataclasses
-import gc
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from .._attribution.attributor import Attributor
 from .._attribution.stores import StoreFinder
 from .._attribution.warmup import CUDA, IMPORTS, Warmup
-from .._holders.garbage import collect_and_name
 from .._holders.growth import CensusSearch
 from .._holders.search import BlockSearch, Found
-from .._host.tracker import Tracker
-from .._model.accuracy import PEAK_ACCURACY, SLOWEST_CREEP, SMALLEST_STEP
+from .._model.accuracy import PEAK_ACCURACY, SMALLEST_STEP
 from .._model.allocations import BlockKind
 from .._model.capture import Remains, Share
 from .._model.kinds import Cause
 from .._model.records import Holder
 from .._model.stack import Stack
 from .faults import Faults
-from .levels import Levels, change
+from .garbage import Collector
+from .history import FIRST_FULL_SEARCH, SweepHistory
+from .levels import Levels
 from .request import Leftovers
 from .settling import Settled
-from .stock import total
+from .stock import WITHOUT_BLOCKS, total
 from .storing import add_storing_lines
 from .window import Window
 
-_FIRST_FULL_SEARCH = 3  # the keeper at which a sweep can first be called growth
 _SAMPLED_CASES = 4  # a leak may skip some cases, and sampling objects costs several percent
 _MOST_KNOWN_STACKS = 4096
-_WITHOUT_BLOCKS = (BlockKind.POOL, BlockKind.RISE)
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class SweepHistory:
-    cases: int = 0  # since the first that kept something
-    keepers: int = 0  # cases with something that no holder near the tests explains
-    unexplained: int = 0
-    next_full_search: int = _FIRST_FULL_SEARCH
-    fruitless_collections: int = 0
-    largest_fruitless: int = 0
-    has_cycles: bool = False
-    cycle_types: tuple[str, ...] = ()
-    cases_to_sample: int = 0  # Python's objects, since a case has kept some
-    holder: Holder | None = None  # the latest
-    hints: list[str] = field(default_factory=list)  # the roots that held something before
-
-    @property
-    def may_creep(self) -> bool:
-        """Now and then any case keeps something, when one of pytest's own tables grows."""
-        return self.unexplained >= self.cases * SLOWEST_CREEP
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -64,16 +40,13 @@ class Tools:
     """What the cases of a whole run share."""
 
     levels: Levels
-    tracker: Tracker
     attributor: Attributor
     warmup: Warmup
     blocks: BlockSearch
     census: CensusSearch
     faults: Faults
     stores: StoreFinder
-    known: dict[Stack, dict[str, Any]] = field(
-        default_factory=dict
-    )  # what full searches found for each stack
+    known: dict[Stack, dict[str, Any]] = field(default_factory=dict)  # what full searches found
 
 
 class CauseFinder:
@@ -89,6 +62,9 @@ class CauseFinder:
         self._leftovers = leftovers
         self._history = history
         self._may_settle = tools.levels.may_trim
+        self._garbage = Collector(
+            tools.levels, window, self._stock, history, has_raised=bool(leftovers.drop_frames)
+        )
         self._on_device = 0
         self._device_holders: list[Holder] = []
         self._pinned_cache = 0
@@ -111,7 +87,7 @@ class CauseFinder:
         )
         output += stock.take(leftovers.output - output, lambda share: True)
         if leftovers.drop_frames and self._may_settle:
-            self._release(leftovers.drop_frames, Cause.PYTEST)
+            self._garbage.release(leftovers.drop_frames)
         self._set_imports_aside()
         if self._is_open() or self._on_device >= SMALLEST_STEP:
             with tools.faults.step(self._why, "unknown"):
@@ -167,13 +143,8 @@ class CauseFinder:
         )
         with tools.faults.step(self._why, "unknown"):
             self._search_near()
-        if (
-            self._may_settle
-            and self._is_open()
-            and not self._window.request.is_careful
-            and not history.has_cycles
-        ):
-            self._release(lambda: gc.collect(1), Cause.CYCLE)
+        if self._may_settle and self._is_open():
+            self._garbage.collect_young()
         with tools.faults.step(self._why, "unknown"):
             self._take_census()
         self._set_pinned_cache_aside()
@@ -187,8 +158,9 @@ class CauseFinder:
         if self._is_open():
             history.keepers += 1
             history.unexplained += stock.unexplained
-        if self._may_settle and self._is_worth_collecting():
-            self._collect_fully()
+        on_host = stock.unexplained if self._is_open() else 0
+        if self._may_settle and self._garbage.is_worth_collecting(on_host, self._unheld_on_device()):
+            self._garbage.collect_fully(self._on_device)
         history.has_cycles |= self._has(Cause.CYCLE)
         if self._is_open() and self._is_worth_a_full_search():
             with tools.faults.step(self._why, "unknown"):
@@ -202,13 +174,8 @@ class CauseFinder:
 
     # Holders
 
-    def _open_blocks(self) -> list[Share]:
-        return [
-            share for share in self._stock.open_shares if share.blocks and share.kind not in _WITHOUT_BLOCKS
-        ]
-
     def _search_near(self) -> None:
-        if shares := self._open_blocks():
+        if shares := self._stock.open_blocks:
             self._searched = "user"
             found = self._tools.blocks.near(shares, self._history.hints, self._leftovers.warnings)
             # What a full search showed for the same stack is better evidence than a long way through native memory.
@@ -228,7 +195,7 @@ class CauseFinder:
         is_tracked = self._settled.level.tracked is not None
 
         def has_no_blocks(share: Share) -> bool:
-            return not is_tracked or share.kind in (*_WITHOUT_BLOCKS, BlockKind.SHARED)
+            return not is_tracked or share.kind in (*WITHOUT_BLOCKS, BlockKind.SHARED)
 
         if (
             total(filter(has_no_blocks, stock.open_shares)) < SMALLEST_STEP
@@ -240,7 +207,7 @@ class CauseFinder:
             # It takes seconds, and says nothing until it is taken again.
             is_most = 2 * total(filter(has_no_blocks, stock.open_shares)) >= total(stock.shares)
             is_wanted = is_most or self._unheld_on_device() >= SMALLEST_STEP
-            if not is_wanted or self._history.keepers < _FIRST_FULL_SEARCH:
+            if not is_wanted or self._history.keepers < FIRST_FULL_SEARCH:
                 return
         holders = census.grown(self._window.request.group, everywhere=everywhere)
         if holders is None:
@@ -269,12 +236,12 @@ class CauseFinder:
         history, unexplained = self._history, self._stock.unexplained
         budget = self._leftovers.retained_budget
         is_due = history.keepers >= history.next_full_search and history.may_creep
-        is_large = unexplained >= PEAK_ACCURACY and history.keepers < _FIRST_FULL_SEARCH
+        is_large = unexplained >= PEAK_ACCURACY and history.keepers < FIRST_FULL_SEARCH
         return is_due or is_large or (budget is not None and total(self._stock.shares) > budget)
 
     def _search_everywhere(self) -> None:
         history, stock, tools = self._history, self._stock, self._tools
-        if shares := self._open_blocks():
+        if shares := self._stock.open_blocks:
             found = tools.blocks.everywhere(shares, is_collected=self._may_settle)
             self._note(found)
             if found.obstacle:
@@ -282,7 +249,7 @@ class CauseFinder:
             else:
                 self._searched = "everywhere"
                 stock.label(
-                    lambda s: {"cause": Cause.NATIVE} if s.blocks and s.kind not in _WITHOUT_BLOCKS else None
+                    lambda s: {"cause": Cause.NATIVE} if s.blocks and s.kind not in WITHOUT_BLOCKS else None
                 )
             if history.keepers >= history.next_full_search:
                 history.next_full_search = 4 * history.keepers
@@ -297,68 +264,6 @@ class CauseFinder:
                 and (share.holder is None or share.holder.owner != "user")
             }
         self._take_census(everywhere=True)
-
-    # Garbage
-
-    def _is_worth_collecting(self) -> bool:
-        """A full collection takes 100 to 300 ms with torch imported."""
-        history = self._history
-        stayed = max(self._stock.unexplained * self._is_open(), self._unheld_on_device())
-        if stayed < SMALLEST_STEP or (
-            history.fruitless_collections >= 2 and stayed <= 2 * history.largest_fruitless
-        ):
-            return False
-        is_suspect = history.has_cycles or (history.keepers >= _FIRST_FULL_SEARCH and history.may_creep)
-        return self._window.request.is_careful or stayed >= PEAK_ACCURACY // 2 or is_suspect
-
-    def _collect_fully(self) -> None:
-        history, device = self._history, self._window.device
-        wants_names = (self._window.request.is_careful or history.has_cycles) and not history.cycle_types
-
-        def collect() -> None:
-            if wants_names:
-                # The collector may have come by itself meanwhile, and left only pytest's garbage.
-                large = (s for s in self._open_blocks() if s.kind not in (BlockKind.SAMPLE, BlockKind.OBJECT))
-                sizes = (block.resident for share in large for block in share.blocks)
-                history.cycle_types = collect_and_name(min(sizes, default=0) // 2)
-            else:
-                gc.collect()
-
-        stayed = max(self._stock.unexplained, self._on_device)
-        released = self._release(collect, Cause.CYCLE) + self._on_device - device.may_be_held()
-        if released >= stayed / 4:
-            history.fruitless_collections = 0
-            return
-        history.fruitless_collections += 1
-        history.largest_fruitless = max(history.largest_fruitless, stayed)
-        history.cycle_types = history.cycle_types if history.has_cycles else ()
-
-    def _release(self, action: Callable[[], object], cause: Cause) -> int:
-        """Returns how much of what was open it freed."""
-        stock, tools = self._stock, self._tools
-        if stock.unexplained < SMALLEST_STEP:
-            action()
-            return 0
-        unexplained, before = stock.unexplained, tools.levels.count()
-        action()
-        moved = change(before, tools.levels.count())
-        labels = {"cause": Cause.PYTEST if self._leftovers.drop_frames else cause}
-        if before.tracked:
-            alive = {block.address for block in tools.tracker.blocks(self._window.number)}
-            large = (s for s in stock.open_shares if s.kind not in (BlockKind.SAMPLE, BlockKind.OBJECT))
-            stock.label_blocks({b.address: labels for s in large for b in s.blocks if b.address not in alive})
-        if -moved.unplaced > -3 * moved.objects:  # more than the objects' own tables
-            stock.take(-moved.unplaced, lambda share: share.kind is BlockKind.RISE, **labels)
-        # The collector runs by the count of objects: it soon finds small garbage, and never hurries for buffers.
-        is_much = self._leftovers.drop_frames or -moved.objects - moved.small >= PEAK_ACCURACY
-        for kind, size in (
-            (BlockKind.OBJECT, moved.objects),
-            (BlockKind.SAMPLE, moved.small),
-            (BlockKind.RISE, moved.unplaced),
-        ):
-            is_buffers = kind is BlockKind.SAMPLE and size < 3 * moved.objects
-            stock.take(-size, _of_kind(kind), **(labels if is_much or is_buffers else {}))
-        return unexplained - stock.unexplained
 
     # What is nobody's fault
 
@@ -395,10 +300,6 @@ class CauseFinder:
             return _as_warmup(warmup.of_first_call(share.stack, share.bytes, is_native=is_native))
 
         self._stock.label(labels_for, only_open=False)
-
-
-def _of_kind(kind: BlockKind) -> Callable[[Share], bool]:
-    return lambda share: share.kind is kind
 
 
 def _as_warmup(name: str | None) -> dict[str, Any] | None:

@@ -100,7 +100,7 @@ class Levels:
         self.process = process
         self.heap = heap
         self.may_trim = may_trim
-        self._tracker = tracker
+        self.tracker = tracker
         self._objects = SmallObjects()
 
     def trim(self) -> None:
@@ -109,7 +109,7 @@ class Levels:
             self.heap.trim()
 
     def count(self) -> Level:
-        if self._tracker.is_on:
-            return Level(self.process.read(), self._objects.use(), self._tracker.totals())
+        if self.tracker.is_on:
+            return Level(self.process.read(), self._objects.use(), self.tracker.totals())
         self.trim()  # or free heap would pass for memory that is held
         return Level(self.process.read(), self._objects.use(), None, self.heap.use())

@@ -27,9 +27,11 @@ from .._model.capture import Capture, DeviceFigures, Remains
 from .._model.readings import Tracked
 from .._model.sizes import format_size
 from .blind_spots import Reuse, SpikeCheck
-from .causes import CauseFinder, SweepHistory, Tools
+from .causes import CauseFinder, Tools
 from .curve import Curve
 from .faults import Faults
+from .garbage import promotions
+from .history import SweepHistory
 from .levels import Level, Levels
 from .logs import Logs
 from .outside import OutsideWatch
@@ -77,7 +79,7 @@ class Meter:
         self.polling = Polling(self._process, self.tracker, options.last_words)
         self._watcher = Watcher(self.polling.poller, SpikeCheck(self._process), self._outside, faults)
         self._tools = Tools(
-            self._levels, self.tracker, attributor, Warmup(attributor, self.symbols),
+            self._levels, attributor, Warmup(attributor, self.symbols),
             BlockSearch(roots, is_glibc=self._heap.name == "glibc"), CensusSearch(roots), faults,
             StoreFinder(roots.ownership, roots.user_files),
         )  # fmt: skip
@@ -156,7 +158,7 @@ class Meter:
         window = Window(
             request, number, reading, start, counted_ago, began,
             Curve(reading, start.tracked and start.tracked.touched), Timeline(began, reading.host),
-            device or DeviceWindow(0), len(sys.modules), children, children, pytests,
+            device or DeviceWindow(0), len(sys.modules), promotions(), children, children, pytests,
             memray=memray, lower_bounds=lower_bounds, unmeasured=unmeasured,
         )  # fmt: skip
         if IS_FREE_THREADED and self._settler.uncounted >= PEAK_ACCURACY:
@@ -324,7 +326,7 @@ class Meter:
         remains = CauseFinder(self._tools, window, settled, leftovers, history).find()
         if kept >= SMALLEST_STEP or leftovers.drop_frames:
             self.count_again()  # searching and collecting have moved things
-        if group and (history.may_creep or history.holder or history.cases_to_sample or history.has_cycles):
+        if group and history.is_worth_keeping:
             self._histories[group] = history
             if len(self._histories) > _MOST_HISTORIES:
                 del self._histories[next(iter(self._histories))]

@@ -12,6 +12,7 @@ from .._model.stack import Stack
 from .levels import Change
 
 _SAMPLED = (BlockKind.SAMPLE, BlockKind.OBJECT)
+WITHOUT_BLOCKS = (BlockKind.POOL, BlockKind.RISE)  # nothing that a search could start from
 
 
 def scaled(shares: Iterable[Share], total: int) -> list[Share]:
@@ -47,6 +48,10 @@ class Stock:
     @property
     def open_shares(self) -> list[Share]:
         return [share for share in self.shares if share.is_open]
+
+    @property
+    def open_blocks(self) -> list[Share]:
+        return [share for share in self.open_shares if share.blocks and share.kind not in WITHOUT_BLOCKS]
 
     @property
     def unexplained(self) -> int:

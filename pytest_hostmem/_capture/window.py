@@ -26,6 +26,7 @@ class Window:
     timeline: Timeline
     device: DeviceWindow
     modules: int
+    promotions: int  # the garbage collector's, at the start
     children: int = 0  # what they held at the start
     most_children: int = 0
     pytests_since_last: int = 0  # what pytest kept between the last window and this one
