@@ -26,6 +26,7 @@ class Action(NamedTuple):
     function_span: range
     mentions: frozenset[str]  # the names that the statement reads, and the keywords that it passes
     statement: type[ast.stmt]
+    is_attribute: bool  # `name` is one
 
 
 def lines_matching(file: str, pattern: str) -> list[int]:
@@ -65,9 +66,12 @@ def _own_actions(file: str, statement: ast.stmt, function: Function | None) -> I
     last = max((each.end_lineno or 0 for each in parts if isinstance(each, ast.expr)), default=0)
     name, whole = (function.name, _span(function)) if function else (None, range(0))
     span = range(statement.lineno, last + 1)
+    attributes = {part.attr for part in parts if isinstance(part, ast.Attribute)}
     for verb, what, line in _effects(statement, parts, mentions, is_local=function is not None):
         if what:
-            yield Action(verb, what, file, line, span, name, whole, mentions, type(statement))
+            yield Action(
+                verb, what, file, line, span, name, whole, mentions, type(statement), what in attributes
+            )
 
 
 def _effects(

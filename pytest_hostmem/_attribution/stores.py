@@ -6,6 +6,7 @@ import ast
 import functools
 import itertools
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -57,6 +58,7 @@ class _Question(NamedTuple):
     cures: frozenset[str]
     names: frozenset[str]  # on the way to the container
     is_users: bool  # the container
+    is_global: bool  # of a module
     frames: Frames  # the user's, among those that allocated the value
     is_made_by_a_library: bool  # by one that may also have kept it
     sweep: str
@@ -77,6 +79,7 @@ class StoreFinder:
             _RULED_OUT_BY.get(holder.mechanism or "", frozenset()),
             frozenset(_names_in(holder.group)),
             holder.owner == "user",
+            holder.group.partition("[")[0].rpartition(".")[0] in sys.modules,
             users,
             any(package_of(frame.file) != "numpy" for frame in beneath),
             sweep,
@@ -98,7 +101,8 @@ class StoreFinder:
             # Nothing in another file can be likelier than what is known to have run.
             if not any(case.has_run(action) and not action.mentions & cures for action in actions):
                 others = (file for file in _mentioning(pattern, files) if file not in near)
-                actions += [each for file in others for each in _doing(verb, pattern, file) if each.function]
+                found = (each for file in others for each in _doing(verb, pattern, file) if each.function)
+                actions += [each for each in found if question.is_global or not _is_on_its_files_global(each)]
             if actions := [action for action in actions if case.may_have_run(action)]:
                 return case.likeliest([each for each in actions if not each.mentions & cures] or actions)
         call = case.handing_over(question.names, is_made_by_a_library=question.is_made_by_a_library)
@@ -140,6 +144,8 @@ def _wanted(holder: Holder) -> Iterator[tuple[str, str]]:
         yield "adds", "modules"
     elif mechanism == "array_cycle":
         yield from (("adds", name) for name in (names[-1], "i?loc|i?at"))
+    elif mechanism in ("instance", "pytest_node") and len(holder.steps) == 1:  # a new object in each case
+        yield "binds", names[-1]
     elif mechanism == "raises":
         yield "defines", names[-1]
     elif names and (holder.owner == "user" or mechanism in ("library_object", "pytest_node")):
@@ -204,7 +210,7 @@ class _Case:
     def likeliest(self, actions: list[Action]) -> Action | None:
         def is_the_same_container(action: Action) -> bool:
             """Another file's global of the same name is not."""
-            return action.file in self._near or not _doing("defines", re.escape(action.name), action.file)
+            return action.file in self._near or not _is_on_its_files_global(action)
 
         def is_in_a_called_function(action: Action) -> bool:
             return any(
@@ -252,6 +258,11 @@ class _Case:
         )
 
 
+def _is_on_its_files_global(action: Action) -> bool:
+    is_variable = action.verb == "adds" and not action.is_attribute
+    return is_variable and bool(_doing("defines", re.escape(action.name), action.file))
+
+
 def _adding_in(function: str, near: set[str], files: tuple[str, ...]) -> Action | None:
     """The one statement that adds to anything, in the user's one function of that name."""
     pattern = rf"def {re.escape(function)}"
@@ -274,16 +285,18 @@ def _only(actions: list[Action], *evidence: Callable[[Action], bool]) -> Action 
 @functools.lru_cache(maxsize=64)
 def _mentioning(pattern: str, files: tuple[str, ...]) -> tuple[str, ...]:
     """None where there are too many."""
-    search = re.compile(rf"(?:{pattern})\b").search
+    # The first is many times quicker, and rules out most files.
+    quick, exact = re.compile(pattern).search, re.compile(rf"\b(?:{pattern})\b").search
+    texts = ((file, read_text(file) or "") for file in files)
     found = tuple(
-        itertools.islice((file for file in files if search(read_text(file) or "")), _MOST_PARSED + 1)
+        itertools.islice((file for file, text in texts if quick(text) and exact(text)), _MOST_PARSED + 1)
     )
     return found if len(found) <= _MOST_PARSED else ()
 
 
 @functools.lru_cache(maxsize=256)
 def _doing(verb: str, pattern: str, file: str) -> tuple[Action, ...]:
-    actions = actions_at(file, lines_matching(file, rf"(?:{pattern})\b"))
+    actions = actions_at(file, lines_matching(file, rf"\b(?:{pattern})\b"))
     return tuple(
         each for each in actions if each.verb == verb and re.fullmatch(rf"(.*\.)?({pattern})", each.name)
     )

@@ -15,7 +15,7 @@ from .classes import newest_entry
 from .describe import Chain, outermost_container
 from .owners import LIBRARY
 from .referrers import from_the_top
-from .roots import ATEXIT, Root
+from .roots import ATEXIT, CONTEXT, Root
 from .walker import LIBRARIES_HOPS, USERS_HOPS, Reached, Tier, Walker
 
 
@@ -77,6 +77,10 @@ class Chains:
             return ()
         new = next((index for index, old in enumerate(earlier.ids) if old != ids[index]), None)
         if new is None or (new and _still_lists(objects[new - 1], earlier.ids[new])):
+            return ()
+        if new == 0 and not root.name.startswith(
+            CONTEXT
+        ):  # such as another test's instance: it replaced nothing
             return ()
         for found in self._walker.from_objects([earlier.block], [objects[new]], LIBRARIES_HOPS):
             way = [id(each) for each in found.objects]

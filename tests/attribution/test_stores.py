@@ -67,3 +67,11 @@ def test_among_several_lines(tmp_path, name):
     finder = StoreFinder(Ownership(str(tmp_path)), lambda: [str(file)])
     place = finder.find(holder, frames, "test_a.py::test_it")
     assert (place and place.line) == marked.get("stored")
+
+
+def test_another_files_global_is_not_an_attribute_of_the_same_name(tmp_path):
+    other = tmp_path / "timing.py"
+    other.write_text("rows = []\ndef note(seconds): rows.append(seconds)")
+    holder = Holder("fixture log.rows[3]", "fixture log.rows", 0, steps=("fixture log.rows", "[3]"))
+    finder = StoreFinder(Ownership(str(tmp_path)), lambda: [str(other)])
+    assert finder.find(holder, (), "test_a.py::test_it") is None

@@ -62,6 +62,8 @@ SOURCE = """
         if CURED:
             task.cancel()
             loop.run_until_complete(asyncio.wait([task]))
+            del task
+            gc.collect()  # Python 3.13 leaves the CancelledError in a cycle
 
     ERRORS = []
 
