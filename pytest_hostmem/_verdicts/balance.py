@@ -26,6 +26,9 @@ class _Owner(NamedTuple):
     sweep: str | None = None  # tells apart what has no holder and no function
 
 
+_PYTEST = _Owner(Cause.PYTEST)
+
+
 @dataclass
 class _Stock:
     """What one owner has, by the test that brought it in."""
@@ -88,7 +91,7 @@ def _pytests(test: TestRecord) -> int:
 
 def _kept_any(test: TestRecord) -> bool:
     kept = kept_of(test)
-    return bool(kept.live or kept.native or kept.unknown or kept.pytest)
+    return bool(kept.live or kept.native or kept.unknown)
 
 
 def _stocks(tests: list[TestRecord]) -> tuple[dict[_Owner, _Stock], int]:
@@ -100,7 +103,7 @@ def _stocks(tests: list[TestRecord]) -> tuple[dict[_Owner, _Stock], int]:
     unmatched = 0
     for test in tests:
         for owner, size in additions.get(id(test), {}).items():
-            stock = stocks.setdefault(owner, _Stock())
+            stock = stocks[owner] = stocks.get(owner) or _Stock()
             stock.added[test.nodeid] += size
             stock.bytes += size
         if freed := kept_of(test).freed:
@@ -130,7 +133,7 @@ def _release(stocks: dict[_Owner, _Stock], freed: int, test: TestRecord) -> int:
     return taken
 
 
-def _additions(cases: Sequence[TestRecord]) -> Iterator[tuple[TestRecord, Counter[_Owner]]]:
+def _additions(cases: Sequence[TestRecord]) -> Iterator[tuple[TestRecord, Mapping[_Owner, int]]]:
     shares_of = by_cause(cases)
     held: dict[int, Counter[str]] = {}
     overall: Counter[str] = Counter()
@@ -138,9 +141,12 @@ def _additions(cases: Sequence[TestRecord]) -> Iterator[tuple[TestRecord, Counte
         if holder.memory != "gpu":
             held.setdefault(id(case), Counter())[name] += holder.bytes
             overall[name] += holder.bytes
-    for case in filter(_kept_any, cases):
+    for case in cases:
+        if not _kept_any(case):
+            yield case, {_PYTEST: size} if (size := _pytests(case)) else {}
+            continue
         shares = shares_of(case)
-        added = Counter({_Owner(Cause.PYTEST): shares.pop(Cause.PYTEST, 0) + _pytests(case)})
+        added = Counter({_PYTEST: shares.pop(Cause.PYTEST, 0) + _pytests(case)})
         # A case that was not searched added where its siblings did.
         names = held.get(id(case)) or (overall if shares[Cause.LIVE] > kept_of(case).live else Counter())
         live = shares[Cause.LIVE]

@@ -14,7 +14,7 @@ from . import thresholds
 from .checks import lower_bound, with_warmup
 from .diagnosis import diagnose, located, native_function, site_of
 from .series import Creep, average, creep, grows_like_a_pool
-from .steps import Cases, Source, Steps, judged_cases, may_have_kept, steps_by_source
+from .steps import Cases, Source, Steps, judged_cases, may_have_grown, steps_by_source
 from .verdict import Check, Container, Diagnosis, Gap, Growth, OverModel, Verdict
 
 _NO_LEAK = (Cause.PYTEST, Cause.ALLOCATOR)
@@ -46,7 +46,7 @@ def about_holders(verdict: Verdict, holders: Sequence[Container]) -> Verdict:
 
 def growth_verdicts(subject: str, cases: Cases, *, budgeted: bool = False) -> list[Verdict]:
     """What keeps growing. `budgeted`: the user cares, so a small leak is worth a word too."""
-    if not any(map(may_have_kept, cases)):  # as in most sweeps
+    if not may_have_grown(cases):
         return []
     verdicts = []
     for source, processes in steps_by_source(cases).items():

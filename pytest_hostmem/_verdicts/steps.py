@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from .._model.accuracy import SMALLEST_STEP
+from .._model.accuracy import SLOWEST_CREEP, SMALLEST_STEP
 from .._model.device import DeviceUsage
 from .._model.kinds import RETAINED, Cause
 from .._model.records import TestRecord
@@ -31,9 +31,15 @@ def judged_cases(cases: Cases) -> list[TestRecord]:
     return [case for case in cases if case.kept and case.outcome != "skipped"]
 
 
-def may_have_kept(case: TestRecord) -> bool:
+def may_have_grown(cases: Cases) -> bool:
+    """In most sweeps only pytest's reports have stayed, and too few for a creep."""
+    pytests = sum(kept_of(case).pytest for case in cases)
+    return any(map(_may_have_kept, cases)) or pytests >= max(SLOWEST_CREEP * len(judged_cases(cases)), 1)
+
+
+def _may_have_kept(case: TestRecord) -> bool:
     kept = kept_of(case)
-    on_host = kept.live + kept.native + kept.unknown + kept.cycle + kept.pytest + kept.allocator
+    on_host = kept.live + kept.native + kept.unknown + kept.cycle + kept.allocator
     return case.device is not None or max(on_host, kept.tmpfs, kept.children) >= SMALLEST_STEP
 
 
@@ -54,7 +60,7 @@ def steps_by_source(cases: Cases, *, everything: bool = False) -> dict[Source, l
 def net_steps(cases: Cases) -> list[Counter[str]]:
     """For each case of one sweep, by memory: what it retained, for any cause, less what it freed."""
     net = {id(case): Counter[str]() for case in cases}
-    if any(may_have_kept(case) or kept_of(case).freed for case in cases):
+    if any(_may_have_kept(case) or kept_of(case).freed for case in cases):
         for source, processes in steps_by_source(cases, everything=True).items():
             if source.cause in (None, *RETAINED):
                 for case, step in itertools.chain.from_iterable(processes):
