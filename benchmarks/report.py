@@ -11,6 +11,7 @@ import shutil
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from playwright.sync_api import sync_playwright
@@ -18,6 +19,7 @@ from playwright.sync_api import sync_playwright
 from pytest_hostmem._model.place import CATEGORIES, Blocks, NativeFunction, Part, Place, Site
 from pytest_hostmem._model.records import Finding, Kept, Resident, Run, TestRecord
 from pytest_hostmem._report.html import write_html
+from pytest_hostmem._verdicts.balance import balances
 
 MiB = 1 << 20
 CASES_A_SWEEP = 40
@@ -98,7 +100,8 @@ def made_up_run(count):
             message = "\n".join([f"host peak {test.peak} is over {test.allowed}", *evidence])
             where = {"site": test.sites[0].place, "worker": test.worker}
             findings.append(Finding("budget", test.nodeid, test.peak, message, "Use less.", True, **where))
-    return Run(tests=tuple(tests), findings=tuple(findings), sources=sources, started=1.8e9)
+    run = Run(tests=tuple(tests), findings=tuple(findings), sources=sources, started=1.8e9)
+    return replace(run, balances=tuple(balances(run)))  # as judging leaves it
 
 
 def seconds_to_open(report):

@@ -91,7 +91,9 @@ def _plotly_script() -> str:
     spec = importlib.util.find_spec("plotly")
     if spec is None or spec.origin is None:
         raise FileNotFoundError("the HTML report needs the plotly package: pip install plotly")
-    return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+    script = (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+    # Under a debugger or automation, the stack trace of this one error has Chromium parse it all three times more.
+    return script.replace(".prototype=new Error,", ".prototype=Object.create(Error.prototype),")
 
 
 def _date(seconds: float) -> str | None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import base64
 import json
+import operator
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from .._model.baseline import Change
 from .._model.budgets import BUDGETS, Unit
 from .._model.place import CATEGORIES, Site
 from .._model.records import Finding, Run, TestRecord
+from .._storage.codec import changed_fields
 from .._verdicts.balance import balances
 from .._verdicts.checks import unchecked
 from .._verdicts.sweeps import subject_of
@@ -27,7 +29,7 @@ from .memories import MEMORIES
 from .page_machines import machine_charts
 from .page_sweeps import sweep_charts
 from .page_timeline import TICKS_A_SECOND, Timeline
-from .stacks import CallPath, FrameTable, aligned, frames_to, stacks_beneath, stacks_of
+from .stacks import CallPath, FrameTable, aligned, frames_of, frames_to, parts_of, stacks_of
 from .text import printable
 from .wording.balance import equation
 from .wording.baseline import FIGURES
@@ -35,19 +37,10 @@ from .wording.baseline import FIGURES
 _BLOCK_LENGTHS = {"tests": 200, "sweeps": 10}  # long enough to compress well, and unpacked in a blink
 _TESTS_IN_FULL_DETAIL = 100
 
+_BLOCKS_ROW = operator.attrgetter("count", "size", "explained")
 _COLUMNS = ("outcome", "retained", "expected", *(memory.peak_field for memory in MEMORIES))
 _DETAILS = (
-    *(
-        "warmup",
-        "warmup_parts",
-        "live_peak",
-        "allowed",
-        "budgets",
-        "kept",
-        "holders",
-        "regrowths",
-        "segments",
-    ),
+    *("warmup", "warmup_parts", "live_peak", "allowed", "budgets", "holders", "regrowths", "segments"),
     *("device", "stack", "rss_start", "rss_end", "rss_parts", "attribution", "unmeasured", "dropped"),
 )
 
@@ -165,6 +158,7 @@ class _Page:
         }
         changes = () if test.outcome == "rerun" else self._changes.get((test.nodeid, test.worker), ())
         return _fields(test, _DETAILS) | {
+            "kept": test.kept and changed_fields(test.kept),
             "params": [[name, str(value)] for name, value in test.params.items()],
             "checks": checks(test),
             "sampled": bool(test.timeline),
@@ -199,9 +193,12 @@ def _lower_bounds(test: TestRecord) -> dict[str, str]:
 
 
 def _site(site: Site, frames: FrameTable) -> tuple[object, ...]:
-    """The largest part of a report, so its frames stand for its line and its callers, and its stacks for its size."""
-    beneath = [(frames.numbers(path), size) for path, size in stacks_beneath(site)]
-    return site.category, site.region, frames.numbers(frames_to(site)), beneath
+    """The largest part of a report, so it has no keys, and its frames stand for its line and its callers."""
+    parts = [
+        (part.bytes, frames.numbers(frames_of(part)), *map(_BLOCKS_ROW, part.blocks))
+        for part in parts_of(site)
+    ]
+    return site.category, site.region, site.bytes, frames.numbers(frames_to(site)), parts
 
 
 def _held(run: Run) -> dict[str, Any]:

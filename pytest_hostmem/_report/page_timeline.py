@@ -66,8 +66,10 @@ class Timeline:
         for memory, curve, values in zip(MEMORIES, self.lanes[test.worker], columns, strict=True):
             level = curve.kib[-1] * KiB if curve.kib else 0
             points = _reaching_the_peak(_thinned(times, values, stretches), test, memory, level)
-            curve.ticks += [start + min(round(time * TICKS_A_SECOND), length) for time, _ in points]
-            curve.kib += [value // KiB for _, value in points]
+            for time, value in points:
+                tick = round(time * TICKS_A_SECOND)
+                curve.ticks.append(start + (tick if tick < length else length))
+                curve.kib.append(value // KiB)
             curve.tests += [order] * len(points)
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from .._model.place import Part, Site
+from .._model.place import Blocks, Part, Site
 from .._model.sizes import format_size
 from .wording.words import native_name
 
@@ -48,7 +48,7 @@ def stacks_of(sites: Iterable[Site]) -> list[CallPath]:
     stacks = []
     for site in sites:
         above = frames_to(site)
-        stacks += [CallPath(above + frames, size) for frames, size in stacks_beneath(site)]
+        stacks += [CallPath(above + frames, size) for frames, size in _stacks_beneath(site)]
     return stacks
 
 
@@ -61,27 +61,40 @@ def frames_to(site: Site) -> tuple[Frame, ...]:
     return (*callers, _frame(kind, site.code or "", site.file, site.line))
 
 
-def stacks_beneath(site: Site) -> Iterator[tuple[tuple[Frame, ...], int]]:
-    """Each path below the site's line, and its bytes. What no part explains has an empty path."""
-    parts = site.beneath or ((Part(site.bytes, (site.function,)),) if site.function else ())
-    shares = _fitted([part.bytes for part in parts], site.bytes)
+def parts_of(site: Site) -> tuple[Part, ...]:
+    """The first release knew only one function beneath a line."""
+    return site.beneath or ((Part(site.bytes, (site.function,)),) if site.function else ())
+
+
+def frames_of(part: Part) -> tuple[Frame, ...]:
+    frames = _library_frames(part.frames)
+    return (*frames, _frame("native", native_name(part.native))) if part.native else frames
+
+
+def _stacks_beneath(site: Site) -> Iterator[tuple[tuple[Frame, ...], int]]:
+    """Each path below the site's line, and its bytes. What no part explains has an empty path.
+
+    sites.js does the same for the one test that is open, which spares a large report a fifth of its time.
+    """
+    parts = parts_of(site)
+    shares, unexplained = _fitted([part.bytes for part in parts], site.bytes)
     for part, share in zip(parts, shares, strict=True):
-        frames = _library_frames(part.frames)
-        if part.native:
-            frames += (_frame("native", native_name(part.native)),)
+        frames = frames_of(part)
         # Blocks are counted as requested, and not all of that need be resident.
-        held = _fitted([blocks.count * blocks.size for blocks in part.blocks], share)
+        held, in_small_blocks = _fitted([blocks.count * blocks.size for blocks in part.blocks], share)
         for blocks, size in zip(part.blocks, held, strict=True):
             if size > 0:
-                yield (*frames, _blocks_frame(blocks.count, blocks.size, blocks.explained)), size
-        if share > sum(held):
-            yield frames, share - sum(held)
-    if site.bytes > sum(shares):
-        yield (), site.bytes - sum(shares)
+                yield (*frames, _blocks_frame(blocks)), size
+        if in_small_blocks > 0:
+            yield frames, in_small_blocks
+    if unexplained > 0:
+        yield (), unexplained
 
 
-def _fitted(sizes: list[int], room: int) -> list[int]:
-    return sizes if sum(sizes) <= max(room, 0) else scaled(sizes, room)
+def _fitted(sizes: list[int], room: int) -> tuple[list[int], int]:
+    """The sizes, scaled down if they must be, and the room that they leave."""
+    total = sum(sizes)
+    return (sizes, room - total) if total <= room or not total else (scaled(sizes, room), 0)
 
 
 def scaled(sizes: list[int], total: int) -> list[int]:
@@ -100,9 +113,9 @@ def _library_frames(names: tuple[str, ...]) -> tuple[Frame, ...]:
     return tuple(Frame("library", name) for name in names)
 
 
-@functools.lru_cache(maxsize=1024)
-def _blocks_frame(count: int, size: int, explained: str | None) -> Frame:
-    return Frame("blocks", f"{count:,} × {format_size(size)}" + (f" ({explained})" if explained else ""))
+def _blocks_frame(blocks: Blocks) -> Frame:
+    explained = f" ({blocks.explained})" if blocks.explained else ""
+    return Frame("blocks", f"{blocks.count:,} × {format_size(blocks.size)}{explained}")
 
 
 def aligned(before: Iterable[CallPath], now: Iterable[CallPath]) -> list[CallPath]:

@@ -14,6 +14,8 @@ def thin(values: Sequence[int], stretches: int) -> list[int]:
         return sorted({0, count - 1})
     if count <= 2 * stretches + 2:
         return list(range(count))
+    if stretches == 1:  # every test of a very large run
+        return sorted({0, values.index(min(values)), values.index(max(values)), count - 1})
     return _extremes(values, [count * stretch // stretches for stretch in range(stretches + 1)])
 
 

@@ -108,9 +108,18 @@ def test_against_a_baseline_a_flame_graph_shows_what_grew(show):
 
 
 def test_the_page_saves_the_same_profile_as_the_exporter(show, tmp_path):
-    with (page := show(run_of(TRACKED), OPENED)).expect_download() as download:
+    half_touched = Part(70 * MiB + 1, ("zeros",), None, (Blocks(1200, MiB // 16), Blocks(3, 21 * MiB)))
+    with_small_blocks = Part(30 * MiB, ("sort",), None, (Blocks(1, 7 * MiB),))
+    sites = (
+        *TRACKED.sites,
+        Site("compute", 90 * MiB, "a.py", 1, "less()", beneath=(half_touched, with_small_blocks)),
+        Site("compute", 50 * MiB, "a.py", 2, "more()", beneath=(Part(MiB, ("one",)),)),
+        Site("compute", 9 * MiB, "a.py", 3, "released()", function="numpy.ones"),
+    )
+    run = run_of(case("test_x[1]", 549, sites=sites))
+    with (page := show(run, OPENED)).expect_download() as download:
         page.get_by_role("button", name="Save for speedscope").click()
-    write_speedscope(run_of(TRACKED), tmp_path / "peak.json")
+    write_speedscope(run, tmp_path / "peak.json")
     assert json.loads(download.value.path().read_bytes()) == json.loads((tmp_path / "peak.json").read_bytes())
 
 

@@ -100,7 +100,7 @@ async function testDetails(test) {
     unpack("sources"),
   ]);
   const own = block.tests[test.order % run.blockLengths.tests];
-  return { ...test, ...own, sweep, sources, frames: block.frames, curves: curves[test.lane.number] };
+  return { ...test, ...own, sweep, sources, frames: [...block.frames], curves: curves[test.lane.number] };
 }
 
 /** One memory in one lane: each point's seconds, absolute bytes, and the `order` of its test. */

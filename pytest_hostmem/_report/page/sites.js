@@ -27,8 +27,37 @@ function sourceAround({ file, line, code: fragment }, sources) {
   );
 }
 
+/** The sizes, scaled down if they must be, and the room that they leave. */
+function fitted(sizes, room) {
+  const total = sum(sizes);
+  if (total <= room || !total) return [sizes, room - total];
+  const rest = sizes.slice(1).map((bytes) => Math.floor((bytes * room) / total));
+  return [[room - sum(rest), ...rest], 0];
+}
+
+/** As in stacks.py: each path below a site's line, and its bytes. The blocks' frames are added to `frames`. */
+function stacksBeneath(parts, bytes, frames) {
+  const [shares, unexplained] = fitted(
+    parts.map(([bytes]) => bytes),
+    bytes,
+  );
+  const stacks = parts.flatMap(([, path, ...blocks], part) => {
+    const [held, inSmallBlocks] = fitted(
+      blocks.map(([count, each]) => count * each),
+      shares[part],
+    );
+    const ofBlocks = blocks.map(([count, each, explained], index) => {
+      const name = `${count.toLocaleString("en")} × ${size(each)}${explained ? ` (${explained})` : ""}`;
+      return [[...path, frames.push(["blocks", name]) - 1], held[index]];
+    });
+    return [...ofBlocks, [path, inSmallBlocks]];
+  });
+  return [...stacks, [[], unexplained]].filter(([, bytes]) => bytes > 0);
+}
+
 /** A site as page_data.py packs it, with its fields again. */
-function siteOf([category, region, above, beneath], frames) {
+function siteOf([category, region, bytes, above, parts], frames) {
+  const beneath = stacksBeneath(parts, bytes, frames);
   const [{ kind, ...own }, ...callers] = above
     .map((number) => frames[number])
     .map(([kind, code, file, line]) => ({ kind, ...(file != null && { code, file, line }) }))
@@ -39,7 +68,7 @@ function siteOf([category, region, above, beneath], frames) {
     region,
     callers,
     approximate: kind === "approximate",
-    bytes: sum(beneath.map(([, bytes]) => bytes)),
+    bytes,
     stacks: beneath.map(([numbers, bytes]) => [[...above, ...numbers], bytes]),
     beneath: beneath.map(([numbers, bytes]) => ({ bytes, path: numbers.map((number) => frames[number]) })),
   };
