@@ -1,9 +1,12 @@
-"""Measures --hostmem-fit and `hostmem plan` against their targets, in under two minutes. Exits with 1 on a miss."""
+"""Measures --hostmem-fit and `hostmem plan` against their targets, in about three minutes. Exits with 1 on a miss."""
 
 import argparse
 import contextlib
+import itertools
 import os
 import random
+import select
+import signal
 import statistics
 import subprocess
 import sys
@@ -48,6 +51,7 @@ ROOMY = """
         assert (b"x" * (mib * MiB)).count(b"y") == 0
 """
 TWO = ("-p", "xdist", "-n2")
+TURN = 0.1  # seconds
 WORKERS, TESTS, IDLE = 64, 100_000, 200 * MiB
 
 
@@ -56,11 +60,11 @@ class Watched(NamedTuple):
     peak: int
 
 
-def start(suite, *options):
+def start(suite, *options, **how):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "hostmem", *options]
     environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or every run would time the compiler
-    return psutil.Popen(command, cwd=suite.path, env=environment, stdout=subprocess.PIPE, text=True)
+    return psutil.Popen(command, cwd=suite.path, env=environment, stdout=subprocess.PIPE, text=True, **how)
 
 
 def finish(process):
@@ -69,10 +73,33 @@ def finish(process):
         raise RuntimeError(output[-3000:])
 
 
-def timed(suite, *options):
-    began = time.perf_counter()
-    finish(start(suite, *options))
-    return time.perf_counter() - began
+def raced(runs):
+    """The seconds of each (suite, option). They take turns, so that a drift in the machine's speed hits all alike."""
+    seconds, processes, running = [0.0] * len(runs), {}, dict(enumerate(runs))
+    try:
+        while running:
+            for index, (suite, option) in list(running.items()):
+                began = time.perf_counter()
+                if index not in processes:
+                    processes[index] = start(suite, *TWO, option, process_group=0)
+                if has_ended_in_its_turn(processes[index]):
+                    finish(processes.pop(index))
+                    del running[index]
+                seconds[index] += time.perf_counter() - began
+    finally:
+        for process in processes.values():
+            os.killpg(process.pid, signal.SIGKILL)
+    return seconds
+
+
+def has_ended_in_its_turn(process):
+    ending = os.pidfd_open(process.pid)
+    os.killpg(process.pid, signal.SIGCONT)
+    has_ended = bool(select.select([ending], [], [], TURN)[0])
+    os.close(ending)
+    if not has_ended:
+        os.killpg(process.pid, signal.SIGSTOP)
+    return has_ended
 
 
 def watched(suite, *options):
@@ -113,13 +140,15 @@ def within(what, figure, truth):
 
 
 def with_room(rounds):
-    with project(ROOMY) as suite:
-        timed(suite, *TWO, "--hostmem")  # compiles, and leaves a journal
-        pairs = [
-            [timed(suite, *TWO, mode) for mode in ("--hostmem", "--hostmem-fit=100%")] for _ in range(rounds)
-        ]
-    ratio = statistics.median(fitted / measured for measured, fitted in pairs)
-    return judged("With room for all, over `--hostmem -n2`", f"{ratio:.3f}x", "1.03x", ratio <= 1.03)
+    with project(ROOMY) as one, project(ROOMY) as other:
+        runs = [(one, "--hostmem"), (other, f"--hostmem-fit={psutil.virtual_memory().total}")]
+        raced(runs)  # compiles, and leaves a journal
+        # Each goes first in turn.
+        pairs = [raced(runs[::way])[::way] for way in itertools.islice(itertools.cycle((1, -1)), rounds)]
+    ratios = [fitted / measured for measured, fitted in pairs]
+    ratio = statistics.median(ratios)
+    figure = f"{ratio:.3f}x (rounds: {min(ratios):.2f}x to {max(ratios):.2f}x)"
+    return judged("With room for all, over `--hostmem -n2`", figure, "1.03x", ratio <= 1.03)
 
 
 def replayed(run):
@@ -166,7 +195,7 @@ def measure(runs, rounds, recorded=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=20, help="under the cap (default: 20)")
-    parser.add_argument("--rounds", type=int, default=5, help="with room for everything (default: 5)")
+    parser.add_argument("--rounds", type=int, default=12, help="with room for everything (default: 12)")
     parser.add_argument("--recorded", type=Path, metavar="FILE", help="replay this saved run's peaks")
     options = parser.parse_args()
     return int(not measure(options.runs, options.rounds, options.recorded))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import math
 import os
 import struct
 from collections.abc import Iterator
@@ -16,7 +17,8 @@ from functools import partial
 from pathlib import Path
 
 from .._host import neighbours, system
-from .policy import Share, State
+from .._model.sizes import GiB
+from .policy import HEADROOM, Share, State
 
 # A wide fixture may have patched these between two tests, as `system` explains.
 _open = partial(os.open)
@@ -27,6 +29,7 @@ _TURN = struct.Struct("qqdqq")  # state, need, asked, seen, children: all that a
 _ROW = struct.Struct(_TURN.format + "qqq")  # and floor, held, pid
 _READ_AT_ONCE = 1 << 16
 _ENDED = 0  # in place of a pid
+_FASTEST_GROWTH = 64 * GiB  # a second: more than the kernel hands out in fresh pages, on all cores together
 
 
 @dataclass(slots=True)
@@ -42,6 +45,8 @@ class Ledger:
         self._notes_path = f"{path}.notes"
         self._notes_read = 0
         self.children = 0
+        self.looked = -math.inf  # when this process last read what they all hold
+        self._seen_in_all = 0
         held = neighbours.own_memory()
         self.pid = system.getpid()
         file = self._open_locked(os.O_CREAT)
@@ -68,6 +73,18 @@ class Ledger:
         finally:
             _unlock_and_close(file)
 
+    def start_if_roomy(self, need: int, cap: int) -> bool:
+        """Spares the readings where all cases could start, whatever has been taken since the last."""
+        file = self._open_locked()
+        try:
+            now = system.now()
+            needs = sum([row[1] + HEADROOM for row in _ROW.iter_unpack(_read_from(file, 0))], need)
+            if is_roomy := self._seen_in_all + (now - self.looked) * _FASTEST_GROWTH + needs <= cap:
+                _write_at(file, _TURN.pack(State.RUNNING, need, now, 0, self.children), self._offset)
+            return is_roomy
+        finally:
+            _unlock_and_close(file)
+
     @contextlib.contextmanager
     def rows(self) -> Iterator[list[Row]]:
         """Every process that has joined. Changes to them are written back."""
@@ -87,6 +104,19 @@ class Ledger:
     def own(self, rows: list[Row]) -> Row:
         return rows[self._offset // _ROW.size]
 
+    def look_at(self, rows: list[Row]) -> None:
+        """Brings the rows up to what the processes really hold. One that has died gives its share back here."""
+        self.looked = system.now()
+        for row in living(rows):
+            host = neighbours.host_memory(row.pid)
+            if host is None:
+                row.pid = _ENDED
+                continue
+            row.seen = host + row.children
+            if row.state is not State.RUNNING:
+                row.held = row.seen
+        self._seen_in_all = sum([row.seen for row in living(rows)])
+
     def settle_in(self, state: State = State.IDLE) -> None:
         """What this process holds now is the least that it ever will."""
         with self.rows() as rows:
@@ -98,7 +128,7 @@ class Ledger:
         """The last to leave removes the files."""
         with self.rows() as rows:
             self.own(rows).state = State.FINISHED
-            look_at(rows)
+            self.look_at(rows)
             if all(row.state is State.FINISHED for row in living(rows)):
                 for path in (self._path, self._notes_path):
                     with contextlib.suppress(FileNotFoundError):
@@ -123,18 +153,6 @@ class Ledger:
             system.close(file)
         self._notes_read += sum(len(line) + 1 for line in lines)
         return lines
-
-
-def look_at(rows: list[Row]) -> None:
-    """Brings the rows up to what the processes really hold. One that has died gives its share back here."""
-    for row in living(rows):
-        host = neighbours.host_memory(row.pid)
-        if host is None:
-            row.pid = _ENDED
-            continue
-        row.seen = host + row.children
-        if row.state is not State.RUNNING:
-            row.held = row.seen
 
 
 def living(rows: list[Row]) -> list[Row]:

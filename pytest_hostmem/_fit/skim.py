@@ -39,7 +39,7 @@ def _entries(file: Path) -> list[Entry | None]:
                 elif line.startswith(b'{"test"'):
                     entries.append(_test(json.loads(line)["test"]))
                     unfinished -= 1
-                elif line.startswith((b'{"scope"', b'{"admission"')):
+                elif line.startswith(b'{"scope"') or (line.startswith(b'{"admission"') and b'"room"' in line):
                     entries.append(from_line(line))
     if not unfinished:
         return entries

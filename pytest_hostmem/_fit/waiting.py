@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from .._host import neighbours, system
-from .ledger import Ledger, Row, living, look_at
+from .ledger import Ledger, Row, living
 from .policy import Decision, State, decide, room_between_cases
 
 _sleep = partial(time.sleep)
@@ -31,18 +31,20 @@ class Turn(NamedTuple):
 
 def wait_for_turn(ledger: Ledger, need: int, cap: int) -> Turn:
     """Returns once the case is in the ledger as running, or once it is clear that it cannot fit."""
-    began = looked = system.now()
+    if ledger.start_if_roomy(need, cap):
+        return Turn(0.0)
+    began = system.now()
     stillness, waited = _Stillness(), 0.0
     while True:
         with ledger.rows() as rows:
             own = ledger.own(rows)
             own.state, own.need, own.asked = State.WAITING, need, began
             stillness.note(rows)
-            # Old readings may keep a case waiting a little longer, but never start or refuse one.
+            # Old readings may keep a case waiting a little longer, but never decide a close call.
             decision = None
-            if not waited or system.now() - looked >= LOOK or _decision(rows, own, cap, stillness):
-                look_at(rows)
-                looked, decision = system.now(), _decision(rows, own, cap, stillness)
+            if not waited or system.now() - ledger.looked >= LOOK or _decision(rows, own, cap, stillness):
+                ledger.look_at(rows)
+                decision = _decision(rows, own, cap, stillness)
             if decision is Decision.START:
                 own.state = State.RUNNING
                 return Turn(waited)

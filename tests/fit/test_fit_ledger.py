@@ -75,6 +75,15 @@ def test_a_case_that_is_blocked_on_us_keeps_nobody_waiting_for_ever(
     assert (ended.room is None) == starts
 
 
+def test_the_others_are_read_again_only_for_a_close_call(ledger, neighbour):
+    neighbour("RUNNING", holds=150)
+    turn(ledger, 10)
+    first = ledger.looked
+    assert (turn(ledger, 10, room=1 << 40), ledger.looked) == ((0, None), first)
+    assert turn(ledger, 400).room is not None
+    assert ledger.looked > first
+
+
 def test_notes_are_read_once_and_the_last_to_leave_removes_all(ledger, tmp_path):
     descriptors, other = os.listdir("/dev/fd"), Ledger(tmp_path / "ledger")
     other.tell("one")

@@ -7,6 +7,7 @@ import os
 import platform
 import re
 import tempfile
+import threading
 from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import Any
@@ -36,11 +37,10 @@ class Membership:
     """Every process of the run is in its machine's ledger, xdist's controller too."""
 
     def __init__(self, config: pytest.Config, settings: Settings, cap: int) -> None:
-        self._config, self._policy, self._cap = config, settings.policy, cap
+        self._config, self._settings, self._cap = config, settings, cap
         self._shared: dict[str, Any] = getattr(config, "workerinput", {}).get(_INPUT) or {
             "run": os.urandom(8).hex(),
             "folder": tempfile.gettempdir(),
-            "history": history_data(earlier_runs(config, settings)),
         }
         name = f"hostmem-fit-{self._shared['run']}-" + re.sub(r"[^\w.-]", "_", platform.node())
         beside_controller = Path(self._shared["folder"], name)
@@ -49,18 +49,30 @@ class Membership:
         )
         if config.pluginmanager.has_plugin("dsession"):
             self._ledger.settle_in(State.FINISHED)
+            self._reading = threading.Thread(target=self._read_history, name="hostmem-history")
+            self._reading.start()  # while xdist waits for its first worker to start
+        elif "history" not in self._shared:
+            self._read_history()
         config.pluginmanager.register(self)
+
+    def _read_history(self) -> None:
+        self._shared["history"] = history_data({})
+        with contextlib.suppress(Exception):  # what cannot be read only means no prediction
+            self._shared["history"] = history_data(earlier_runs(self._config, self._settings))
 
     def open_gate(self, publisher: Publisher) -> None:
         """For a process that runs tests."""
         plugins = self._config.pluginmanager
-        gate = Gate(self._policy, self._cap, self._ledger, History(self._shared["history"]), publisher)
+        gate = Gate(
+            self._settings.policy, self._cap, self._ledger, History(self._shared["history"]), publisher
+        )
         plugins.register(gate)
         if gate.predictor.watches_fixtures:
             plugins.register(gate.predictor)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
+        self._reading.join()
         node.workerinput[_INPUT] = self._shared
 
     @pytest.hookimpl(trylast=True)

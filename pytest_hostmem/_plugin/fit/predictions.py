@@ -77,14 +77,16 @@ def _from_marker(item: pytest.Item) -> Prediction | None:
     """Not from --hostmem-budget: a ceiling for every test says nothing about this one."""
     declared = markers.declared(item, {})
     for key in ("expected", "peak"):
-        if key in declared and (size := _resolved(key, declared[key], item)) is not None:
-            return Prediction(size + (_resolved("children", declared.get("children"), item) or 0), key)
+        if (size := _resolved(key, declared, item)) is not None:
+            return Prediction(size + (_resolved("children", declared, item) or 0), key)
     return None
 
 
-def _resolved(key: str, value: object, item: pytest.Item) -> int | None:
+def _resolved(key: str, declared: Mapping[str, object], item: pytest.Item) -> int | None:
+    if key not in declared:
+        return None
     try:
-        size = markers.resolve({key: value}, item)[key]
+        size = markers.resolve({key: declared[key]}, item)[key]
     except (markers.BadBudget, pytest.skip.Exception, pytest.fail.Exception):
         return None  # it asks for a fixture, or is wrong: the test itself will say so
     return None if size is None else round(size)
