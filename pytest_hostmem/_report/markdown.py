@@ -19,6 +19,7 @@ from .text import printable
 from .wording import balance
 from .wording.acceptance import accepted_line
 from .wording.baseline import figure_name
+from .wording.fit import run_lines
 from .wording.sites import top_sites
 
 # With these the report stays under the 65,536 characters that GitHub allows a comment.
@@ -53,6 +54,8 @@ def render_markdown(run: Run) -> str:
         blocks += ["### Largest tests", _largest_tests(largest, Labels(run))]
     if (fullest := balance.fullest(run)) and fullest.holdings:
         blocks += _still_held(fullest)
+    if lines := run_lines(run, everything=False):
+        blocks += ["### The run as a whole", _fenced(lines, 2 * _MOST_LINES)]
     if run.unmeasured:
         blocks += ["### Not measured", _list([f"{name}: {why}" for name, why in run.unmeasured.items()])]
     return "\n\n".join(blocks) + "\n"
@@ -60,15 +63,11 @@ def render_markdown(run: Run) -> str:
 
 def _topic(topic: view.Topic) -> list[str]:
     finding = topic.finding
-    lines = [_short(line) for line in finding.message.split("\n")]
-    if len(lines) > _MOST_LINES:
-        lines[_MOST_LINES - 1 :] = ["  …"]
-    fence = "`" * max(3, _longest_backtick_run("\n".join(lines)) + 1)
     where = f" at {_code(str(finding.site))}" if finding.site else ""
     blocks = [
         f"### {'Failed' if finding.failed else 'Note'}: {_text(view.title(finding))}",
         _subject(finding.subject, finding.worker) + where,
-        "\n".join([f"{fence}text", *lines, fence]),
+        _fenced(finding.message.split("\n"), _MOST_LINES),
     ]
     if finding.remedy:
         blocks.append(f"**Remedy:** {_text(finding.remedy, longest=3 * _LONGEST_TEXT)}")
@@ -78,6 +77,14 @@ def _topic(topic: view.Topic) -> list[str]:
             f"Also {named}" + (f" and {len(topic.others) - 3:,} more." if topic.others[3:] else ".")
         )
     return blocks
+
+
+def _fenced(text: Sequence[str], most: int) -> str:
+    lines = list(map(_short, text))
+    if len(lines) > most:
+        lines[most - 1 :] = ["  …"]
+    fence = "`" * max(3, _longest_backtick_run("\n".join(lines)) + 1)
+    return "\n".join([f"{fence}text", *lines, fence])
 
 
 def _baseline(comparison: Comparison, findings: Sequence[Finding]) -> list[str]:

@@ -18,7 +18,7 @@ def machine_charts(run: Run) -> list[dict[str, Any]]:
             began = peak.timeline[0][0]
             charts.append(
                 {
-                    "title": f"All processes together on {printable(peak.host or 'this machine')}",
+                    "title": f"Host memory of all processes on {printable(peak.host or 'this machine')}",
                     "times": [round(time - began, 4) for time, _ in peak.timeline],
                     "values": [level for _, level in peak.timeline],
                     "at": round(peak.at - began, 4),

@@ -110,6 +110,9 @@ def test_the_reports_name_its_lines_and_regions(suite, program):
     assert not sites["input"]["callers"]
     assert {holder["path"] for holder in test["holders"]} == {"__main__.golden", "__main__.out"}
     assert (suite.path / "out" / "run.html").exists()
+    peak = json.loads((suite.path / "run.json").read_text())["peak"]
+    assert peak - test["host_start"] - test["warmup"] == mib(160)
+    assert "the run's host peak was" in result.out
     assert "comp_pcc(golden, out)" in suite.hostmem("report").out  # from its journal
 
 

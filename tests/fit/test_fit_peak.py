@@ -76,7 +76,7 @@ def test_each_machine_has_its_own():
     workers = (worker("gw0"), worker("gw1", host="there"))
     run = measured(plateau("a", "gw0", 1, 3, 300), plateau("b", "gw1", 1, 3, 700), workers=workers)
     assert [(peak.host, peak.bytes) for peak in run.peaks] == [("there", total(800)), ("here", total(440))]
-    assert run_lines(run, False)[0].startswith("the run's peak on there was 800 MiB")
+    assert run_lines(run, False)[0].startswith("the run's host peak on there was 800 MiB")
 
 
 def test_a_journal_counts_the_controller_as_a_worker_before_collection():

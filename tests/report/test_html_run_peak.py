@@ -18,7 +18,7 @@ def two_workers(name="test_b", host="here"):
 
 def test_the_timeline_shows_the_total_against_the_cap_and_who_was_running(show):
     page = show(two_workers())
-    lines = traces(page, "All processes together on here")
+    lines = traces(page, "Host memory of all processes on here")
     assert max(in_mib(lines["all processes"]["y"])) == 30 + 200 + 900
     assert in_mib(lines["--hostmem-fit"]["y"]) == [1024, 1024]
     assert "during test_it.py::test_a, test_it.py::test_b warning: that is 106 MiB over" in words(

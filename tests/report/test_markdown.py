@@ -4,6 +4,8 @@ from harness import MiB
 from markdown_it import MarkdownIt
 from records import FORMAT_1, HOSTILE, case, hostile_run, run_of
 
+from pytest_hostmem._fit.peak import with_peak
+from pytest_hostmem._model.machine import Admission, WorkerRecord
 from pytest_hostmem._model.records import Finding
 from pytest_hostmem._report.judging import against
 from pytest_hostmem._report.markdown import render_markdown
@@ -50,6 +52,14 @@ def test_a_large_run_fits_in_a_comment_on_a_pull_request():
     text = render_markdown(against(Baseline(saved), run_of(*tests, findings=findings, warnings=(long,))))
     assert len(text) < 65_536
     assert "450 more findings" in text
+
+
+def test_the_runs_peak_and_the_cases_that_cannot_fit_are_there():
+    worker = WorkerRecord(None, "here", 1.8e9 - 1, 30 * MiB, 100 * MiB, 1024 * MiB)
+    refused = Admission("test_it.py::test_huge", None, 3072 * MiB, "expected", room=900 * MiB)
+    text = render_markdown(with_peak(run_of(case("t", 500), workers=(worker,), admissions=(refused,))))
+    assert "the run's host peak was 600 MiB of the 1 GiB allowed, during test_it.py::t\n" in text
+    assert "3 GiB  test_it.py::test_huge, by its `expected`" in text
 
 
 def test_what_was_not_measured_never_reads_as_a_pass_or_as_zero():

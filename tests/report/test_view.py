@@ -3,6 +3,7 @@
 import pytest
 from records import case, run_of
 
+from pytest_hostmem._model.kinds import Kind
 from pytest_hostmem._model.records import Finding
 from pytest_hostmem._report import view
 
@@ -27,6 +28,10 @@ ACCEPTED = Finding("growth", PASSED.sweep, 1, "grows", accepted=True)
 def test_the_verdict_is_calm_only_where_nothing_failed(tests, findings, verdict, has_failed):
     run = run_of(*tests, findings=tuple(findings))
     assert (view.verdict(run), view.has_failed(run)) == (verdict, has_failed)
+
+
+def test_every_kind_of_finding_has_a_title():
+    assert set(view._TITLES) == set(Kind)
 
 
 def test_a_sweep_fails_once_however_many_of_its_findings_fail():

@@ -50,7 +50,7 @@ def cannot_fit(case: Admission, cap: int) -> str:
 
 def peak_sentence(peak: MachinePeak, *, names_host: bool = False) -> str:
     where = f" on {peak.host}" if names_host and peak.host else ""
-    text = f"the run's peak{where} was {format_size(peak.bytes)}"
+    text = f"the run's host peak{where} was {format_size(peak.bytes)}"
     text += f" of the {format_size(peak.cap)} allowed" if peak.cap else ""
     if len(peak.workers) > 1 or peak.controller:
         text += f", in {plural(len(peak.workers), 'worker')}" + " and the controller" * bool(peak.controller)

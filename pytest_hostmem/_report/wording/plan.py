@@ -16,7 +16,7 @@ def plan_lines(plan: Plan, *, everything: bool = False) -> list[str]:
     most = None if everything else _MOST_ROWS
     kept = f", and the tests leave {format_size(plan.kept)} behind in all" if plan.kept > HEADROOM else ""
     lines = [
-        f"{plural(plan.tests, 'test')} in {format_size(plan.memory)}, on {plural(plan.cores, 'core')}",
+        f"{plural(plan.tests, 'test')} in {format_size(plan.memory)} of host memory, on {plural(plan.cores, 'core')}",
         f"a worker holds {format_size(plan.held)} between tests, xdist's controller "
         f"{format_size(plan.controller)}{kept}",
         "",
