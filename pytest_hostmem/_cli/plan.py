@@ -11,6 +11,7 @@ from .._report.wording.fit import below_idle
 from .._report.wording.plan import plan_lines
 from .errors import WrongCall
 from .inputs import add_files_argument, read_run
+from .outputs import print_lines
 
 PURPOSE = "say how many xdist workers fit into some memory, and which tests decide that"
 
@@ -38,7 +39,7 @@ def execute(options: argparse.Namespace) -> int:
         raise WrongCall("no test of this run was measured, so there is nothing to plan from")
     if memory < plan.idle:
         raise WrongCall(f"--memory: {below_idle(memory, plan.idle)}")
-    print("\n".join(plan_lines(plan, everything=options.verbose > 0)))
+    print_lines(plan_lines(plan, everything=options.verbose > 0))
     return 0
 
 

@@ -52,13 +52,14 @@ def with_peak(run: Run, samples: Sequence[ControllerSample] = (), host: str | No
             continue
         total = _summed([*curves, _of_controller(own_samples)])
         at, most = max(total, key=lambda point: point[1])
+        alive = [name for name, curve in zip(names, curves, strict=True) if _is_alive(curve, at)]
         peaks.append(
             MachinePeak(
                 machine,
                 most,
                 at,
-                workers=tuple(names),
-                running=tuple(_running(tests[name], at) for name in names),
+                workers=tuple(alive),
+                running=tuple(_running(tests[name], at) for name in alive),
                 controller=next((sample.own for sample in reversed(own_samples) if sample.time <= at), 0),
                 cap=known[0].cap if known else None,
                 timeline=_thinned(total),
@@ -66,6 +67,11 @@ def with_peak(run: Run, samples: Sequence[ControllerSample] = (), host: str | No
         )
     peaks.sort(key=lambda peak: -peak.bytes)
     return replace(run, peak=peaks[0].bytes if peaks else None, peaks=tuple(peaks))
+
+
+def _is_alive(curve: Sequence[Point], at: float) -> bool:
+    """A worker that crashed ends at nothing, and the one that took its place begins later."""
+    return bool(curve) and curve[0][0] <= at and (curve[-1][1] > 0 or at <= curve[-1][0])
 
 
 def _of_controller(samples: Sequence[ControllerSample]) -> list[Point]:

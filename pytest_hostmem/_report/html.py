@@ -17,6 +17,7 @@ from .._model.place import Place
 from .._model.records import Finding, Run
 from .._storage.files import write_atomically
 from . import view
+from .labels import Labels
 from .page_data import packed, packed_data
 from .text import printable
 from .wording.fit import run_lines
@@ -27,7 +28,8 @@ _SCRIPTS = (
     *("machines.js", "table.js", "sites.js", "test.js", "main.js"),
 )
 _CONTEXT_LINES = 2
-_QUOTED_NAME = re.compile(r"`([\w.()=]+)`")  # as the verdicts write a key or a call
+_LONGEST_LINE = 200  # before its ids are shortened
+_QUOTED_NAME = re.compile(r"`([\w.()= -]+)`")  # as the verdicts write a key, a call or a command
 
 
 def write_html(run: Run, path: Path) -> None:
@@ -62,7 +64,7 @@ def render_html(run: Run) -> str:
     environment.filters.update(size=view.size, signed_size=view.signed_size, counted=view.counted)
     environment.globals.update(
         view=view,
-        run_lines=run_lines,
+        run_lines=Labels(run).narrowed(run_lines(run, everything=False), _LONGEST_LINE),
         link=_link,
         split_at_code=_QUOTED_NAME.split,
         evidence=_Evidence(run),

@@ -9,21 +9,20 @@ import textwrap
 from collections.abc import Sequence
 
 from .._model.records import Run
-from .short_ids import short_ids
+from .short_ids import short_ids, terse
 from .text import printable, shortened
 
 _SHORTEST_NAME = 20  # of a function, which is cut before its parameters are
 _SHORTEST_LABEL = 36  # with less room than this, an id gets a line of its own
-_NAME_OF_A_WORD = re.compile(
-    r"\w+=(?!True|False|None)(?=[A-Za-z])"
-)  # DRAM explains itself, and 2048 does not
+_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=[KMGT]iB\b)")
+_NO_BREAK = "\0"  # no printable text has it
 _FOLDERS = re.compile(r"(?<!\S)\S*/(?=[^\s/]+\.py:\d)")
 
 
 class Labels:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._parameters: dict[str, str] = {}
+        self._parameters: dict[str, tuple[str, str]] = {}  # by id: those that differ, and the same tersely
 
     @functools.cached_property
     def _siblings(self) -> dict[str, list[str]]:
@@ -34,13 +33,15 @@ class Labels:
             siblings[_split(nodeid)[0]].append(nodeid)
         return siblings
 
-    def brief(self, nodeid: str) -> str:
+    def brief(self, nodeid: str, *, tersely: bool = False) -> str:
         """Without its folders, and without the parameters that its whole sweep shares."""
         function, parameters = _split(nodeid)
         if nodeid not in self._parameters and nodeid in (cases := self._siblings.get(function, ())):
-            self._parameters |= zip(cases, short_ids(cases), strict=True)
+            labels = short_ids(cases)
+            self._parameters |= zip(cases, zip(labels, terse(labels), strict=True), strict=True)
         file, separator, name = function.partition("::")
-        parameters = parameters and f"[{self._parameters.get(nodeid, parameters[1:-1])}]"
+        if parameters and nodeid in self._parameters:
+            parameters = f"[{self._parameters[nodeid][tersely]}]"
         return printable(file.rpartition("/")[2] + separator + name + parameters)
 
     def fitted(self, nodeid: str, room: int, beside: Sequence[str] = ()) -> str:
@@ -49,12 +50,12 @@ class Labels:
             return whole
         if len(brief := self.brief(nodeid)) <= room:
             return brief
-        function, parameters = _split(brief)
-        if len(parameters) > room - _SHORTEST_NAME:
-            parameters = _NAME_OF_A_WORD.sub("", parameters)
+        if 0 < len(without_file := brief.partition("::")[2]) <= room:
+            return without_file
+        function, parameters = _split(self.brief(nodeid, tersely=True))
         near = [other for other in beside if other != nodeid and _split(other)[0] == _split(nodeid)[0]]
         if near and len(parameters) > room - _SHORTEST_NAME:
-            own = _NAME_OF_A_WORD.sub("", printable(short_ids([nodeid, *near])[0]))
+            own = printable(terse(short_ids([nodeid, *near]))[0])
             parameters = min(parameters, f"[...{own}]", key=len)
         name = shortened(function.partition("::")[2] or function, max(room - len(parameters), _SHORTEST_NAME))
         return name + shortened(parameters, room - len(name))
@@ -77,13 +78,15 @@ class Labels:
 
 
 def wrapped(line: str, width: int) -> list[str]:
-    """With a hanging indent. An id or a path is never broken."""
+    """With a hanging indent. An id, a path or a size is never broken."""
     if len(line) <= width:
         return [line]
     indent = " " * (len(line) - len(line.lstrip()) + 2)
-    return textwrap.wrap(
-        line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    joined = _BEFORE_A_UNIT.sub(_NO_BREAK, line)
+    rows = textwrap.wrap(
+        joined, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
+    return [row.replace(_NO_BREAK, " ") for row in rows]
 
 
 def _split(nodeid: str) -> tuple[str, str]:

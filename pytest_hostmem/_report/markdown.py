@@ -50,12 +50,13 @@ def render_markdown(run: Run) -> str:
         blocks += ["### Warnings", _list(warnings)]
     if run.baseline:
         blocks += _baseline(run.baseline, run.findings)
+    labels = Labels(run)
     if largest := highest_tests(run, _MOST_ROWS):
-        blocks += ["### Largest tests", _largest_tests(largest, Labels(run))]
+        blocks += ["### Largest tests", _largest_tests(largest, labels)]
     if (fullest := balance.fullest(run)) and fullest.holdings:
         blocks += _still_held(fullest)
     if lines := run_lines(run, everything=False):
-        blocks += ["### The run as a whole", _fenced(lines, 2 * _MOST_LINES)]
+        blocks += ["### The run as a whole", _fenced(labels.narrowed(lines, _LONGEST_TEXT), 2 * _MOST_LINES)]
     if run.unmeasured:
         blocks += ["### Not measured", _list([f"{name}: {why}" for name, why in run.unmeasured.items()])]
     return "\n\n".join(blocks) + "\n"

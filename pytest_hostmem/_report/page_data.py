@@ -27,7 +27,7 @@ from .checks import checks
 from .held import held_stacks
 from .memories import MEMORIES
 from .page_machines import machine_charts
-from .page_sweeps import sweep_charts
+from .page_sweeps import case_labels, sweep_charts
 from .page_timeline import TICKS_A_SECOND, Timeline
 from .stacks import CallPath, FrameTable, aligned, frames_of, frames_to, parts_of, stacks_of
 from .text import printable
@@ -38,6 +38,7 @@ _BLOCK_LENGTHS = {"tests": 200, "sweeps": 10}  # long enough to compress well, a
 _TESTS_IN_FULL_DETAIL = 100
 
 _BLOCKS_ROW = operator.attrgetter("count", "size", "explained")
+_CHANGE_ROW = operator.attrgetter("figure", "before", "after", "verdict", "live")
 _COLUMNS = ("outcome", "retained", "expected", *(memory.peak_field for memory in MEMORIES))
 _DETAILS = (
     *("warmup", "warmup_parts", "live_peak", "allowed", "budgets", "holders", "regrowths", "segments"),
@@ -100,7 +101,12 @@ class _Page:
                 "unchecked": [bool(unchecked(test, {})) for test in run.tests],
             },
             "sweeps": [
-                {"name": printable(name), "orders": orders, "findings": _labels(self._findings.get(name, ()))}
+                {
+                    "name": printable(name),
+                    "orders": orders,
+                    "labels": case_labels([run.tests[order] for order in orders]),
+                    "findings": _labels(self._findings.get(name, ())),
+                }
                 for name, orders in self._sweeps.items()
             ],
             "lanes": [
@@ -125,13 +131,13 @@ class _Page:
             "speedscopeHeader": speedscope.HEADER,
         }
 
-    def _change_rows(self) -> list[tuple[int, str, int, int, str]]:
+    def _change_rows(self) -> list[tuple[object, ...]]:
         """Those that moved come first, the most urgent leading."""
         assert self._run.baseline
         orders = {(test.nodeid, test.worker): order for order, test in enumerate(self._run.tests)}
         same = [change for change in self._run.baseline.changes if change.verdict == "same"]
         return [
-            (orders[change.nodeid, change.worker], change.figure, change.before, change.after, change.verdict)
+            (orders[change.nodeid, change.worker], *_CHANGE_ROW(change))
             for change in (*view.moved(self._run.baseline), *same)
             if (change.nodeid, change.worker) in orders
         ]

@@ -9,11 +9,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .._model.records import Finding, LearnedModel, TestRecord
+from .._verdicts.peaks import steady_peak
 from .._verdicts.steps import Source, Steps, steps_by_source
 from .._verdicts.sweeps import grouped
 from .._verdicts.verdict import isolated
 from .memories import HOST, MEMORIES, Memory
-from .short_ids import short_ids
+from .short_ids import short_ids, terse
+
+_LONGEST_LABEL = 20  # that a chart has room for on a phone
 
 
 def sweep_charts(
@@ -22,11 +25,15 @@ def sweep_charts(
     """Each list has an entry for each case."""
     shown = [memory for memory in MEMORIES if memory is HOST or any(map(memory.peak, cases))]
     return {
-        "labels": short_ids([case.nodeid for case in cases]),
         "peaks": {memory.key: _peaks(cases, memory) for memory in shown},
         "buildUp": _build_up(cases, findings),
         "model": model and _model(cases, model),
     }
+
+
+def case_labels(cases: Sequence[TestRecord]) -> list[str]:
+    labels = short_ids([case.nodeid for case in cases])
+    return terse(labels) if max(map(len, labels)) > _LONGEST_LABEL else labels
 
 
 def _peaks(cases: Sequence[TestRecord], memory: Memory) -> dict[str, Any]:
@@ -70,7 +77,10 @@ def _model(cases: Sequence[TestRecord], model: LearnedModel) -> dict[str, Any] |
     if not math.isfinite(model.slope + model.intercept):
         return None
     sizes = [model.sizes.get(case.nodeid, math.nan) for case in cases]
+    is_live = all(case.live_peak is not None for case in cases if case.nodeid in model.sizes)
     return {
+        "isLive": is_live,
+        "peaks": [steady_peak(case) if is_live else case.peak for case in cases],  # as the model was fitted
         "size": None if model.size == "1" else model.size,
         "sizes": [size if math.isfinite(size) else None for size in sizes],
         "slope": model.slope,

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
+from .._fit.curves import stays
 from .._model.records import TestRecord
 from .._model.sizes import KiB
 from .memories import HOST, MEMORIES, Memory
@@ -64,7 +65,8 @@ class Timeline:
             self.lanes[test.worker] = [Curve() for _ in MEMORIES]
         times, *columns = list(zip(*test.timeline, strict=True)) or [()] * (1 + len(MEMORIES))
         for memory, curve, values in zip(MEMORIES, self.lanes[test.worker], columns, strict=True):
-            level = curve.kib[-1] * KiB if curve.kib else 0
+            level = curve.kib[-1] * KiB if curve.kib else 0  # where the lane's last test left it
+            level = values[0] if values and values[0] is not None else level
             points = _reaching_the_peak(_thinned(times, values, stretches), test, memory, level)
             for time, value in points:
                 tick = round(time * TICKS_A_SECOND)
@@ -92,18 +94,23 @@ def _reaching_the_peak(points: _Points, test: TestRecord, memory: Memory, level:
     peak = memory.peak(test) or 0
     if memory is HOST and test.host_start is not None:
         start = test.host_start
-    elif points:
-        start = points[0][1]
-    elif peak:
-        start = level  # where the lane's last test left it
+    elif points or peak:
+        start = level
     else:
         return []
     if not points and test.outcome == "killed":
         return [(0, start), (test.duration, start + peak)]
     if not points:
-        stayed = (test.retained or 0) + (test.warmup or 0) if memory is HOST else 0
-        return [(0, start), (test.duration / 2, start + peak), (test.duration, start + stayed)]
+        return [(0, start), (test.duration / 2, start + peak), (test.duration, start + _stayed(test, memory))]
     top = max(points, key=operator.itemgetter(1))
     if start + peak > top[1]:
         points.insert(points.index(top), (top[0], start + peak))
     return points if points[0] == (0, start) else [(0, start), *points]
+
+
+def _stayed(test: TestRecord, memory: Memory) -> int:
+    if memory is HOST:
+        return stays(test)
+    if memory.key == "children":
+        return max(test.kept.children, 0) if test.kept else 0
+    return getattr(test.device, f"{memory.key}_retained", None) or 0

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 # pytest joins parameters with "-", which is also a minus sign. A repr lists its fields as name=value.
 _SEPARATOR = re.compile(r"(?<=[^-=(\[,\s])(?<!\de)-|[(,]\s*(?=\w+=)")
+# DRAM explains itself, as in buffer_type=BufferType.DRAM, and 2048 does not.
+_NAME_OF_A_WORD = re.compile(r"\w+=(?!True|False|None)(?=[A-Za-z])|\b[A-Z]\w*\.(?=[A-Za-z])")
 
 
 def short_ids(nodeids: Sequence[str]) -> list[str]:
@@ -17,6 +19,12 @@ def short_ids(nodeids: Sequence[str]) -> list[str]:
     usable = next((each for each in (labels, names) if len(set(each) - {""}) == len(each)), distinct)
     by_id = dict(zip(distinct, usable, strict=True))
     return [by_id[nodeid] for nodeid in nodeids]
+
+
+def terse(labels: Sequence[str]) -> list[str]:
+    """Without the names before words, unless it is those that tell two labels apart."""
+    shorter = [_NAME_OF_A_WORD.sub("", label) for label in labels]
+    return shorter if len(set(shorter)) == len(set(labels)) else list(labels)
 
 
 def _without_shared_path(nodeids: list[str]) -> list[str]:

@@ -7,7 +7,7 @@ import heapq
 import itertools
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from .._model.records import Finding, Run
 from .._model.sizes import MiB
@@ -17,7 +17,7 @@ from .largest import Table, size_cell, sweeps_table, tests_table
 from .text import plural, printable, shortened
 from .wording import balance
 from .wording.acceptance import accepted_line, is_ini_line
-from .wording.fit import run_lines
+from .wording.fit import fit_troubles, run_lines
 from .wording.sites import BENEATH
 
 # Rows on the screen, without -v.
@@ -61,20 +61,27 @@ class _Screen:
         self.room -= self._height(lines)
         return lines
 
-    def take_table(self, table: Table, most: int = _SCREEN) -> list[str]:
-        """Its header and as many rows as fit, or nothing."""
-        lines: list[str] = []
-        most, count = min(most, self.room), 0
+    def take_table(self, table_of: Callable[[int], Table], rows: int, most: int = _SCREEN) -> list[str]:
+        """Its header and as many rows as fit, or nothing. Rows that are left out get no column of their own."""
+        table = table_of(rows)
+        shown = self._cut(table, most)
+        if 1 < len(shown) < len(table):
+            shown = self._cut(table_of(len(shown) - 1), most)
+        return self.take(list(itertools.chain(*shown)) if len(shown) > 1 else [])
+
+    def _cut(self, table: Table, most: int) -> Table:
+        blocks: Table = []
+        above: list[str] = []
         for block in table:
             block = list(map(printable, block))
             # A row may lose the sites under it, from the last.
-            while block and not self.fits(itertools.chain(lines, block), most):
+            while block and not self.fits(itertools.chain(above, block), min(most, self.room)):
                 block.pop()
             if not block:
                 break
-            lines += block
-            count += 1
-        return self.take(lines if count > 1 else [])
+            blocks.append(block)
+            above += block
+        return blocks
 
     def _height(self, lines: Iterable[str]) -> int:
         return sum(math.ceil(len(line) / self._width) for line in lines)
@@ -93,26 +100,32 @@ def summary(run: Run, *, verbosity: int = 0, width: int = 100, shown_above: bool
     headline = screen.take(screen.laid_out([_headline(run)]))
     notes = screen.take(screen.laid_out([*run_lines(run, everything), *_notes(run, everything)]))
     findings = screen.take(_findings(run, screen, shown_above))
-    held = [screen.laid_out([line]) for line in _still_held(run, rows(3), everything)]
-    held_lines = screen.take_table(held, screen.room // 3)
+    held = screen.take_table(
+        lambda count: [screen.laid_out([line]) for line in _still_held(run, count, everything)],
+        rows(3),
+        screen.room // 3,
+    )
     tests = screen.take_table(
-        tests_table(run, rows(5), labels, width, verbosity), max(screen.room * 2 // 3, _TEST_ROWS)
+        lambda count: tests_table(run, count, labels, width, verbosity),
+        rows(5),
+        max(screen.room * 2 // 3, _TEST_ROWS),
     )
     models = screen.laid_out(_models(run, rows(1)))
     models = screen.take(models if screen.fits(models, screen.room) else [])
-    sweeps = screen.take_table(sweeps_table(run, rows(3), labels, width, verbosity))
+    sweeps = screen.take_table(lambda count: sweeps_table(run, count, labels, width, verbosity), rows(3))
     scopes, unmodelled = (
         screen.laid_out(part(run, many) if everything else []) for part in (_scopes, _unmodelled)
     )
-    return [*headline, *findings, *tests, *sweeps, *held_lines, *scopes, *models, *unmodelled, *notes]
+    return [*headline, *findings, *tests, *sweeps, *held, *scopes, *models, *unmodelled, *notes]
 
 
 def _headline(run: Run) -> str:
-    measured = sum(test.peak is not None and not test.collecting for test in run.tests)
+    measured = sum(t.peak is not None and not t.collecting and t.outcome != "rerun" for t in run.tests)
     failed = sum(finding.failed for finding in run.findings)
     count = sum(not finding.accepted for finding in run.findings)
     findings = plural(count, "finding") if count else "no new findings" if run.findings else "no findings"
     parts = [f"{plural(measured, 'test')} measured, {findings}" + (f" ({failed} failing)" if failed else "")]
+    parts += fit_troubles(run)
     if not run.finished:
         parts.append("the run did not finish")
     if run.policy.report_only:

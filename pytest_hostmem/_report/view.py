@@ -12,6 +12,7 @@ from .._model.sizes import format_size
 from .._verdicts.checks import unchecked
 from .._verdicts.sweeps import group_of
 from .memories import MEMORIES
+from .wording.fit import fit_troubles
 
 _TITLES = {
     "budget": "Over budget",
@@ -107,6 +108,7 @@ def verdict(run: Run) -> str:
         )
     elif broken:
         sentences.insert(0, f"{counted(broken, 'test')} failed.")
+    sentences += [f"{trouble[0].upper()}{trouble[1:]}." for trouble in fit_troubles(run)]
     if not run.finished:
         sentences.insert(0, "The run did not finish.")
     if budgets := sum(len(unchecked(test, {})) for test in run.tests):

@@ -64,6 +64,21 @@ def test_a_worker_counts_without_a_test_and_after_its_last_but_not_once_dead():
     )
 
 
+def test_only_the_workers_that_were_there_at_the_peak_are_named():
+    killed = case("dies", 300, "killed", worker="gw1", started=T + 1)
+    workers = (*map(worker, ("gw0", "gw1")), replace(worker("gw2"), started=T + 2))
+    later = replace(worker("gw3"), started=T + 5)
+    run = measured(plateau("a", "gw0", 3, 4, 800), killed, workers=(*workers, later))
+    assert run.peaks[0].workers == ("gw0", "gw2")
+
+
+def test_shards_from_one_machine_go_by_their_names():
+    shards = {
+        Path(f"{name}.json"): measured(plateau(name, "gw0", 1, 2, mib)) for name, mib in (("a", 9), ("b", 5))
+    }
+    assert [line.split(" was ")[0][-4:] for line in run_lines(merge(shards), False)] == ["on a", "on b"]
+
+
 def test_shared_pages_count_once():
     samples = [
         ControllerSample(T + time, 40 * MiB, twice * MiB) for time, twice in ((0, 0), (2, 0), (2.5, 300))

@@ -200,6 +200,32 @@ def test_under_strict_it_fails_and_under_report_only_it_runs(suite):
     assert "1 case cannot fit (ran all the same)" in report_only.out
 
 
+def test_under_strict_an_xfail_mark_does_not_hide_it(suite):
+    write(suite, "@pytest.mark.xfail\n@pytest.mark.hostmem(expected='3 GiB')\ndef test_huge(): pass")
+    strict = suite.measure(CAP, "--hostmem-strict")
+    assert (strict.code, strict.counts) == (1, {"failed": 1})
+
+
+def test_under_report_only_a_running_case_takes_no_room_for_good(suite):
+    write(
+        suite,
+        """
+        @pytest.mark.xdist_group("a")
+        def test_ends_its_worker(): meet()
+
+        @pytest.mark.xdist_group("b")
+        @pytest.mark.hostmem(expected="250 MiB")
+        @pytest.mark.parametrize("n", range(2))
+        def test_large(n):
+            block = np.ones(250 * MiB, np.uint8)
+            meet()
+            time.sleep(1 - n)
+        """,
+    )
+    result = suite.measure(*TWO, "--dist=loadgroup", CAP, "--hostmem-report-only")
+    assert [case["room"] for case in result.run["admissions"]] == [None, None]
+
+
 def test_under_report_only_nothing_waits(suite):
     write(suite, LARGE.format(2).replace("hold(250)", "meet()"))
     assert suite.measure(*TWO, CAP, "--hostmem-report-only").counts == {"passed": 2}

@@ -24,7 +24,7 @@ def browser():
 
 @pytest.fixture
 def show(browser, tmp_path):
-    """Opens a run's report, or the file already written. Any console error or request fails the test."""
+    """Opens a run's report, or the file already written. Any console message or request fails the test."""
     report = tmp_path / "report.html"
     complaints = []
 
@@ -32,7 +32,7 @@ def show(browser, tmp_path):
         if run is not None:
             write_html(run, report)
         page = browser.new_page(offline=True, **options)
-        page.on("console", lambda message: message.type == "error" and complaints.append(message.text))
+        page.on("console", lambda message: complaints.append(message.text))
         page.on("pageerror", lambda error: complaints.append(error.stack))
         page.on("dialog", lambda dialog: (complaints.append(dialog.message), dialog.dismiss()))
         page.on(

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from pytest_hostmem._report.short_ids import short_ids
+from pytest_hostmem._report.short_ids import short_ids, terse
 
 
 def of_one_sweep(*parameters):
@@ -33,6 +33,18 @@ def test_a_label_keeps_the_parameters_that_differ(parameters, labels):
 def test_tests_of_one_file_keep_their_names_and_others_their_files():
     assert short_ids(["a.py::test_x", "a.py::Suite::test_y"]) == ["test_x", "Suite::test_y"]
     assert short_ids(["a.py::test_x", "b.py::test_x"]) == ["a.py::test_x", "b.py::test_x"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "shorter"),
+    [
+        (["n=1-kind=BufferType.DRAM", "n=1.5-kind=BufferType.L1"], ["n=1-DRAM", "n=1.5-L1"]),
+        (["tiled=True", "tiled=False"], ["tiled=True", "tiled=False"]),
+        (["Input.TILE", "Output.TILE"], ["Input.TILE", "Output.TILE"]),
+    ],
+)
+def test_a_word_loses_its_name_unless_that_tells_two_apart(labels, shorter):
+    assert terse(labels) == shorter
 
 
 def test_different_ids_never_share_a_label():

@@ -6,6 +6,7 @@ import pytest
 from harness import MiB
 from records import case, hostile_run, judged, leak, run_of
 
+from pytest_hostmem._fit.peak import with_peak
 from pytest_hostmem._model.place import Site
 from pytest_hostmem._model.records import Finding
 from pytest_hostmem._report.markdown import render_markdown
@@ -59,6 +60,27 @@ def test_ids_stay_whole_where_there_is_room_with_vv_and_for_a_killed_test():
     assert CASES[-1].nodeid in "\n".join(summary(judged(*CASES), width=240))
     assert CASES[-1].nodeid in "\n".join(summary(judged(*CASES), width=80, verbosity=2))
     assert CASES[-1].nodeid in "\n".join(summary(judged(replace(CASES[-1], outcome="killed")), width=80))
+
+
+def test_an_id_in_a_sentence_keeps_what_tells_it_from_its_siblings():
+    lines = summary(with_peak(judged(*CASES[:-1])), width=80)
+    assert lines[-1].startswith("the run's host peak was") and lines[-1].endswith("[n=3-DRAM]")
+
+
+def test_a_size_is_not_broken_over_two_lines():
+    lines = summary(run_of(warnings=("x" * 66 + " 303 MiB",)), width=80)
+    assert lines[-1] == "  303 MiB"
+
+
+def test_a_rerun_is_not_another_test():
+    assert summary(run_of(case("t", outcome="rerun"), case("t")))[0] == "1 test measured, no findings"
+
+
+def test_a_row_that_is_left_out_gets_no_column():
+    tests = [case(f"t{n}", 100 - n, sites=CASES[0].sites, children_peak=(n == 4) * MiB) for n in range(5)]
+    assert "children's peak" in summary(run_of(*tests), width=80)[1]
+    crowded = summary(run_of(*tests, warnings=("word " * 40, "more " * 40, "last " * 40)), width=80)
+    assert crowded[1] == "host peak  largest tests"
 
 
 def test_lines_to_paste_are_neither_wrapped_nor_shortened():

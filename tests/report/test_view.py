@@ -4,8 +4,10 @@ import pytest
 from records import case, run_of
 
 from pytest_hostmem._model.kinds import Kind
+from pytest_hostmem._model.machine import Admission, MachinePeak
 from pytest_hostmem._model.records import Finding
 from pytest_hostmem._report import view
+from pytest_hostmem._report.terminal import summary
 
 PASSED = case("test_x[1]")
 WRONG = case("test_wrong", outcome="failed")
@@ -28,6 +30,13 @@ ACCEPTED = Finding("growth", PASSED.sweep, 1, "grows", accepted=True)
 def test_the_verdict_is_calm_only_where_nothing_failed(tests, findings, verdict, has_failed):
     run = run_of(*tests, findings=tuple(findings))
     assert (view.verdict(run), view.has_failed(run)) == (verdict, has_failed)
+
+
+def test_cases_that_cannot_fit_and_a_run_over_its_cap_are_in_the_first_line():
+    refused = Admission("t", None, 3 << 30, "expected", room=0)
+    run = run_of(PASSED, admissions=(refused,), peaks=(MachinePeak(None, 3 << 20, 0, cap=2 << 20),))
+    assert view.verdict(run) == "No findings. 1 case cannot fit. The run went 1 MiB over --hostmem-fit."
+    assert summary(run)[0].endswith("; 1 case cannot fit; the run went 1 MiB over --hostmem-fit")
 
 
 def test_every_kind_of_finding_has_a_title():

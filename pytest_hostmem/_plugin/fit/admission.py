@@ -146,8 +146,9 @@ class Gate:
 
     def _unhindered(self, need: int) -> Turn:
         with self._ledger.rows() as rows:
-            shares = living(rows)
-            room = most_room(shares, shares.index(self._ledger.own(rows)), self._cap)
+            shares, own = living(rows), self._ledger.own(rows)
+            own.state = State.RUNNING  # or what the case takes would count as held between cases
+            room = most_room(shares, shares.index(own), self._cap)
         return Turn(0.0, max(room, 0) if need > room else None)
 
     def _release(self, prediction: Prediction | None) -> None:
@@ -197,6 +198,9 @@ class _Refusal:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if report.when == "setup" and report.failed:
-            report.when = "call"  # a failure of the test, and no error in a fixture
+        was_expected = self._fails and vars(report).pop("wasxfail", None) is not None
+        if report.when == "setup" and (
+            report.failed or was_expected
+        ):  # an xfail mark expects another failure
+            report.when, report.outcome = "call", "failed"  # of the test, and no error in a fixture
         return report

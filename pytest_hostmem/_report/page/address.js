@@ -1,5 +1,6 @@
 // The address names all that is open, so that it can be shared: #section=tests&sort=-peak&test=a.py::test_b
 
+const LONGEST_ID = 100;
 const LASTING_KEYS = ["sweep", "sort", "filter", "only"];
 const TEST_KEYS = ["test", "worker", "attempt"];
 
@@ -35,8 +36,17 @@ const addressedSweep = ({ sweep: name }) =>
   tests.find((test) => test.nodeid === name || test.nodeid.startsWith(`${name}::`))?.sweep;
 
 const breakable = (nodeid) => nodeid.split(/(?=::|\[)/).map((piece) => [piece, el("wbr", {})]);
-const testLink = (test, text = breakable(test.nodeid)) =>
-  el("a", { class: "name", href: hashFor(testTarget(test)) }, text);
+const withoutFolders = (name) => name.replace(/^[^:]*\//, "");
+
+/** A long id loses its folders, and the parameters that its whole sweep shares. */
+function briefId({ nodeid, label, sweep }) {
+  if (nodeid.length <= LONGEST_ID) return nodeid;
+  const isCase = sweep.cases.every((test) => test.nodeid.startsWith(`${sweep.name}[`));
+  return withoutFolders(isCase ? `${sweep.name}[${label}]` : nodeid);
+}
+
+const testLink = (test) =>
+  el("a", { class: "name", href: hashFor(testTarget(test)), title: test.nodeid }, breakable(briefId(test)));
 
 /** Notes a choice that the page already shows. It is no step in the history. */
 const remember = (target) => history.replaceState(history.state, "", hashFor(target));

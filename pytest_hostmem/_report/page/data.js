@@ -68,20 +68,20 @@ for (const test of tests) {
 }
 lanes.sort((a, b) => (a.worker ?? "").localeCompare(b.worker ?? "", "en", { numeric: true }));
 
-const changes = (run.changes ?? []).map(([order, figure, before, after, verdict]) => {
-  const change = { test: tests[order], figure, before, after, verdict };
+const changes = (run.changes ?? []).map(([order, figure, before, after, verdict, live]) => {
+  const change = { test: tests[order], figure, before, after, verdict, live };
   (change.test.changes ??= {})[figure] = change;
   return change;
 });
 
 /** Tests without parameters are shown together with the others of their file, and are judged so too. */
 const sweeps = run.sweeps
-  .map(({ name, orders, findings }, order) => {
+  .map(({ name, orders, labels, findings }, order) => {
     const cases = orders.map((order) => tests[order]);
     const all = [...findings, ...cases.flatMap((test) => test.findings)];
     const urgency = all.some(({ failed }) => failed) ? 2 : Number(all.some(({ accepted }) => !accepted));
     const sweep = { name, order, cases, findings, urgency, largest: rankedMemories(cases)[0] };
-    for (const test of cases) test.sweep = sweep;
+    cases.forEach((test, position) => Object.assign(test, { sweep, label: labels[position] }));
     return sweep;
   })
   .sort((a, b) => b.urgency - a.urgency || b.largest.peak - a.largest.peak);

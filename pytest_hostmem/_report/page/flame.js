@@ -72,7 +72,9 @@ function icicle(rows, width, { top, styleOf, showsGrowth }) {
   const growthText = (node) => (showsGrowth && growthOf(node) ? signedSize(growthOf(node)) : null);
   function text({ node, bytes }) {
     const room = Math.floor(((bytes / rows[0].bytes) * width - 8) / CHARACTER_WIDTH);
-    const words = [growthText(node), frameText(node.frame), !node.parent && size(node.bytes)];
+    const [kind, name, file, line] = node.frame;
+    const brief = frameText([kind, name, file && withoutFolders(file), line]);
+    const words = [growthText(node), brief, !node.parent && size(node.bytes)];
     const whole = [...printable(words.filter(Boolean).join(" "))];
     const shown = whole.length > room ? [...whole.slice(0, room - 1), "…"] : whole;
     const escaped = room < 4 ? "" : label(shown.join(""), Infinity);
@@ -86,6 +88,7 @@ function icicle(rows, width, { top, styleOf, showsGrowth }) {
       `${size(node.bytes)}, ${percent(node.bytes / top.bytes)}`,
       ...(growthText(node) ? [`${growthText(node)} against the baseline`] : []),
     ].join("<br>");
+  const colours = rows.map(({ node }) => colour(styleOf(node).colour));
   return {
     type: "icicle",
     branchvalues: "total",
@@ -103,12 +106,14 @@ function icicle(rows, width, { top, styleOf, showsGrowth }) {
     pathbar: { visible: false },
     leaf: { opacity: 1 },
     marker: {
-      colors: rows.map(({ node }) => colour(styleOf(node).colour)),
+      colors: colours,
       line: { color: colour("panel"), width: 1 },
       pattern: {
         shape: rows.map(({ node }) => (node.frame[0] === "approximate" ? "/" : "")),
-        fillmode: "overlay",
+        fillmode: "replace",
+        bgcolor: colours,
         fgcolor: colour("panel"),
+        fgopacity: 0.5,
       },
     },
   };

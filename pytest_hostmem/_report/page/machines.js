@@ -14,7 +14,7 @@ function machineChart({ title, times, values, at, bytes, cap }) {
     x,
     y,
   });
-  return chart(title, () => ({
+  const drawn = chart(title, () => ({
     traces: [line(TOTAL, times, values), ...(cap ? [line(CAP, [0, times.at(-1)], [cap, cap])] : [])],
     legend: cap ? [TOTAL, CAP] : [TOTAL],
     layout: {
@@ -33,6 +33,7 @@ function machineChart({ title, times, values, at, bytes, cap }) {
       ],
     },
   }));
+  return [run.machines.length > 1 && note(title), drawn];
 }
 
 function startMachines() {

@@ -108,7 +108,7 @@ function siteList(test, sites) {
       el("b", {}, `${site.category} ${site.approximate ? "≈ " : ""}${size(site.bytes)}`),
       total > 0 && quiet(` ${percent(site.bytes / total)} `),
       site.code && code(site.code),
-      site.category === "allocator" && quiet("freed, but still resident"),
+      site.category === "allocator" && quiet("· freed, but still resident"),
       site.region && site.region !== site.category && quiet(" in the region ", code(site.region)),
       site.file != null && rank >= SITES_WITH_SOURCE && quiet(" at ", place(site)),
       approximately(site),

@@ -12,13 +12,12 @@ const MARKS = [
 const axisTitle = (text) => ({ text, font: { size: 12 } });
 
 /** Adds to each case what the charts call it. */
-function labelledCases({ cases, labels }) {
+function labelledCases({ cases }) {
   const isSpread = cases.some((test) => test.lane !== cases[0].lane);
   return cases.map((test, position) => ({
     test,
     position,
-    name:
-      (isSpread ? `${test.worker} · ` : "") + labels[position] + (test.outcome === "rerun" ? " (rerun)" : ""),
+    name: (isSpread ? `${test.worker} · ` : "") + test.label + (test.outcome === "rerun" ? " (rerun)" : ""),
   }));
 }
 
@@ -31,6 +30,16 @@ function largestOfNeighbours(rows) {
     ...group.reduce((best, row) => (weight(row) > weight(best) ? row : best)),
     position: index * width,
   }));
+}
+
+/** Where names that were cut short read the same, each begins with its case's number. */
+function tickLabels(rows, room) {
+  const cut = rows.map(({ name }) => label(name, room));
+  const areDistinct = new Set(cut).size === new Set(rows.map(({ name }) => name)).size;
+  return rows.map(({ test, name, position }, index) => {
+    const text = areDistinct ? cut[index] : `${position + 1}. ${label(name, room - 3)}`;
+    return (test.findings.length ? "! " : "") + text;
+  });
 }
 
 /** Stacked bars, one a case: lying and named while the names fit, else standing and numbered. */
@@ -90,9 +99,7 @@ function caseBars(title, cases, colours) {
     const names = {
       range: [rows.length + 0.5, 0.5],
       tickvals: rows.map((row) => row.position + 1),
-      ticktext: rows.map(
-        ({ test, name }) => `${test.findings.length ? "! " : ""}${label(name, Math.min(40, width / 18))}`,
-      ),
+      ticktext: tickLabels(rows, Math.min(40, width / 16)),
     };
     const numbers = { title: axisTitle("case, in the order run") };
     return {
@@ -138,6 +145,8 @@ function peaksPanel(sweep, memory) {
   return part(title, [
     unmeasured < cases.length && caseBars(title, cases, colours),
     unmeasured > 0 && note(`Not measured for ${counted(unmeasured, "case")}.`),
+    cases.some(({ test }) => test.changes?.[memory.peak_field]?.live) &&
+      note("The baseline is a live peak: compare it with the bar up to the allocator's part."),
     cases.length > MOST_BARS &&
       note(`Each bar is the largest of ${Math.ceil(cases.length / MOST_BARS)} neighbouring cases.`),
   ]);
@@ -229,12 +238,14 @@ function modelPanel(sweep) {
 function modelChart(title, sweep) {
   const { model } = sweep;
   const sizeOf = ({ position }) => model.sizes[position];
-  const fitted = labelledCases(sweep).filter((each) => sizeOf(each) != null && each.test.peak != null);
+  const heightOf = ({ position }) => model.peaks[position];
+  const figure = changeName({ figure: "peak", live: model.isLive });
+  const fitted = labelledCases(sweep).filter((each) => sizeOf(each) != null && heightOf(each) != null);
   const ends = [0, highest(fitted.map(sizeOf))];
   const isOutlier = ({ test }) => test.findings.some((finding) => finding.kind === "outlier");
   const kinds = [
     {
-      name: "case",
+      name: model.isLive ? "case's live peak" : "case",
       colour: "blue",
       glyph: "●",
       symbol: "circle",
@@ -269,9 +280,9 @@ function modelChart(title, sweep) {
         hoverinfo: "text",
         marker: { color: colour(kind.colour), symbol, size: 9 },
         x: cases.map(sizeOf),
-        y: cases.map(({ test }) => test.peak),
+        y: cases.map(heightOf),
         hovertext: cases.map(
-          ({ test, name }) => `<b>${label(name, width / 9)}</b><br>host peak ${size(test.peak)}`,
+          (each) => `<b>${label(each.name, width / 9)}</b><br>${figure} ${size(heightOf(each))}`,
         ),
       })),
     ],
@@ -282,7 +293,7 @@ function modelChart(title, sweep) {
         title: axisTitle(label(model.size, width / 8)),
         exponentformat: "SI",
       }),
-      yaxis: sizeAxis(highest(fitted.map(({ test }) => test.peak))),
+      yaxis: sizeAxis(highest(fitted.map(heightOf))),
     },
   }));
 }
@@ -316,10 +327,11 @@ function startSweeps() {
   const choice = byId("sweep-choice");
   const option = ({ name, cases, urgency, largest: { memory, peak } }) => {
     const upTo = peak ? `, ${memory.name} peak up to ${size(peak)}` : "";
+    const shown = name.length > LONGEST_ID / 2 ? withoutFolders(name) : name;
     return el(
       "option",
       {},
-      `${["", "Note: ", "Failed: "][urgency]}${name} (${counted(cases.length, "case")}${upTo})`,
+      `${["", "Note: ", "Failed: "][urgency]}${shown} (${counted(cases.length, "case")}${upTo})`,
     );
   };
   fill(choice, sweeps.map(option));

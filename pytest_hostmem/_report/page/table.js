@@ -41,7 +41,7 @@ function pagedTable(parent, noun, columns, headers) {
 function startChangeTable() {
   const columns = [
     { name: "Test", cell: ({ test }) => [testLink(test), test.worker && quiet(` on ${test.worker}`)] },
-    { name: "Figure", cell: ({ figure }) => figureName(figure) },
+    { name: "Figure", cell: changeName },
     { name: "Before", numeric: true, cell: ({ before }) => size(before) },
     { name: "After", numeric: true, cell: ({ after }) => size(after) },
     { name: "Change", numeric: true, cell: ({ before, after }) => signedSize(after - before) },
@@ -55,6 +55,8 @@ function startChangeTable() {
 
 const figureName = (figure) =>
   figure === "retained" ? "host retained" : (run.figureNames[figure] ?? figure);
+
+const changeName = ({ figure, live }) => (live ? "live " : "") + figureName(figure);
 
 /** The test's own findings, then those of its sweep. */
 function remarks(test) {
@@ -85,14 +87,15 @@ function testColumns() {
       (test) => (test[field] == null ? quiet("not measured") : figureText(test, field)),
     );
   const change = (test) => test.changes?.peak && test.changes.peak.after - test.changes.peak.before;
+  const compared = changes.some(({ live }) => live) ? "Host live" : "Host";
   const [hostPeak, ...otherPeaks] = memories.map((memory) => figure(memory.peak_field, peakTitle(memory)));
   return [
     { key: "name", name: "Test", value: (test) => test.nodeid, cell: (test) => testLink(test) },
     hostPeak,
     optional(sizes("expected", "Host expected", (test) => test.expected)),
-    run.changes && sizes("before", "Host before", (test) => test.changes?.peak?.before),
+    run.changes && sizes("before", `${compared} before`, (test) => test.changes?.peak?.before),
     run.changes &&
-      sizes("change", "Host change", change, (test) => change(test) != null && signedSize(change(test))),
+      sizes("change", `${compared} change`, change, (test) => change(test) != null && signedSize(change(test))),
     figure("retained", "Host retained"),
     ...otherPeaks.map(optional),
     { key: "outcome", name: "Outcome", value: (test) => test.outcome, cell: outcomeText },

@@ -191,7 +191,7 @@ function changeGrid({ changes = {} }) {
   return grid(
     ["Figure", "Before#", "After#", "Verdict"],
     Object.values(changes).map((change) => [
-      figureName(change.figure),
+      changeName(change),
       size(change.before),
       size(change.after),
       verdictText(change),

@@ -48,8 +48,15 @@ def cannot_fit(case: Admission, cap: int) -> str:
     return text
 
 
-def peak_sentence(peak: MachinePeak, *, names_host: bool = False) -> str:
-    where = f" on {peak.host}" if names_host and peak.host else ""
+def machine_name(peak: MachinePeak, run: Run) -> str | None:
+    """Merged shards go by their own names where they ran on machines of one name."""
+    if sum(other.host == peak.host for other in run.peaks) > 1 and peak.workers and peak.workers[0]:
+        return peak.workers[0].partition("/")[0]
+    return peak.host
+
+
+def peak_sentence(peak: MachinePeak, machine: str | None) -> str:
+    where = f" on {machine}" if machine else ""
     text = f"the run's host peak{where} was {format_size(peak.bytes)}"
     text += f" of the {format_size(peak.cap)} allowed" if peak.cap else ""
     if len(peak.workers) > 1 or peak.controller:
@@ -61,11 +68,10 @@ def peak_sentence(peak: MachinePeak, *, names_host: bool = False) -> str:
 def run_lines(run: Run, everything: bool) -> list[str]:
     """For the summary and the page."""
     most = None if everything else _MOST_ROWS
-    several = len({peak.host for peak in run.peaks}) > 1
     over = [peak for peak in run.peaks if peak.cap and peak.bytes > peak.cap]
     lines = []
     for peak in [*over, *(peak for peak in run.peaks if peak not in over)][:most]:
-        lines.append(peak_sentence(peak, names_host=several))
+        lines.append(peak_sentence(peak, machine_name(peak, run) if len(run.peaks) > 1 else None))
         if peak in over:
             lines += overrun(run, peak)[: most and most + 1]
     if waits := [case.waited for case in run.admissions if case.waited]:
@@ -73,16 +79,28 @@ def run_lines(run: Run, everything: bool) -> list[str]:
     return lines + _refusals(run, most)
 
 
+def fit_troubles(run: Run) -> list[str]:
+    """For a report's first line, which must not sound calm where cases never ran."""
+    refused, excess = _refused(run), max((peak.bytes - peak.cap for peak in run.peaks if peak.cap), default=0)
+    troubles = [f"{plural(len(refused), 'case')} cannot fit"] * bool(refused)
+    return troubles + [f"the run went {format_size(excess)} over --hostmem-fit"] * (excess > 0)
+
+
+def _refused(run: Run) -> list[Admission]:
+    """The largest first."""
+    cases = {case.nodeid: case for case in run.admissions if case.room is not None}
+    return sorted(cases.values(), key=lambda case: -case.predicted)
+
+
 def _refusals(run: Run, most: int | None) -> list[str]:
-    largest_first = sorted(run.admissions, key=lambda case: -case.predicted)
-    refused = list({case.nodeid: case for case in largest_first if case.room is not None}.values())
+    refused = _refused(run)
     if not refused:
         return []
     fate = "ran all the same" if run.policy.report_only else "failed" if run.policy.strict else "skipped"
     lines = [f"{plural(len(refused), 'case')} cannot fit ({fate}):"]
     lines += [
         f"{format_size(case.predicted):>9}  {case.nodeid}, by {_SOURCES.get(case.source, case.source)}; "
-        f"there was room for {format_size(case.room or 0)}"
+        f"room for {format_size(case.room or 0)}"
         for case in refused[:most]
     ]
     if most and refused[most:]:

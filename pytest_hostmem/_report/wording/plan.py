@@ -14,19 +14,19 @@ _MOST_ROWS = 5  # without -v
 
 def plan_lines(plan: Plan, *, everything: bool = False) -> list[str]:
     most = None if everything else _MOST_ROWS
-    kept = f", and the tests leave {format_size(plan.kept)} behind in all" if plan.kept > HEADROOM else ""
     lines = [
         f"{plural(plan.tests, 'test')} in {format_size(plan.memory)} of host memory, on {plural(plan.cores, 'core')}",
-        f"a worker holds {format_size(plan.held)} between tests, xdist's controller "
-        f"{format_size(plan.controller)}{kept}",
+        f"a worker holds {format_size(plan.held)} between tests, and xdist's controller "
+        f"{format_size(plan.controller)}",
+        *[f"the tests leave {format_size(plan.kept)} behind in all"] * (plan.kept > HEADROOM),
         "",
         _row("", "workers that fit", "run with", "peak", "at worst", "time"),
         _option("plain pytest", plan.plain),
         _option("--hostmem", plan.measured),
         _option("--hostmem-fit", plan.fitted),
         "",
-        "The --hostmem rows are from measured figures, with the heap trimmed between tests.",
-        "Plain pytest does not trim, so its row adds an estimate of the free heap that would stay.",
+        "The --hostmem rows are as measured, with the heap trimmed between tests.",
+        "Plain pytest does not trim: its row adds an estimate of the heap that stays.",
     ]
     if plan.too_large:
         title = f"{plural(len(plan.too_large), 'test')} cannot fit at all, which --hostmem-fit would skip:"
