@@ -1,4 +1,4 @@
-"""Measures --hostmem-fit and `hostmem plan` against their targets, in about three minutes. Exits with 1 on a miss."""
+"""Measures --hostmem-fit and `hostmem plan` against their targets, in a few minutes. Exits with 1 on a miss."""
 
 import argparse
 import contextlib
@@ -35,7 +35,7 @@ MIXED = """
     @pytest.mark.parametrize("seed", range(4))
     @pytest.mark.parametrize("mib", [240, 8, 16, 32, 24, 48])
     def test_mixed(mib, seed):
-        work(mib, 0.06)
+        work(mib, 0.15)  # or starting the workers would be most of the run
 """
 # A third has a marker, and the rest is predicted from the journal of the round before.
 ROOMY = """
