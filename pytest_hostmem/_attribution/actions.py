@@ -67,7 +67,7 @@ def _own_actions(file: str, statement: ast.stmt, function: Function | None) -> I
     name, whole = (function.name, _span(function)) if function else (None, range(0))
     span = range(statement.lineno, last + 1)
     attributes = {part.attr for part in parts if isinstance(part, ast.Attribute)}
-    for verb, what, line in _effects(statement, parts, mentions, is_local=function is not None):
+    for verb, what, line in _effects(statement, parts, is_local=function is not None):
         if what:
             yield Action(
                 verb, what, file, line, span, name, whole, mentions, type(statement), what in attributes
@@ -75,7 +75,7 @@ def _own_actions(file: str, statement: ast.stmt, function: Function | None) -> I
 
 
 def _effects(
-    statement: ast.stmt, parts: list[ast.AST], mentions: frozenset[str], *, is_local: bool
+    statement: ast.stmt, parts: list[ast.AST], *, is_local: bool
 ) -> Iterator[tuple[str, str | None, int]]:
     if isinstance(statement, ast.Raise) and statement.exc:
         yield "raises", _name_of(statement.exc), statement.lineno
@@ -94,7 +94,7 @@ def _effects(
                 yield "defines", name, part.lineno
             elif isinstance(part, ast.Subscript) or isinstance(statement, ast.AugAssign):
                 yield "adds", name, part.lineno
-            elif name in mentions:
+            elif name in _mentions(each for each in parts if type(each) is type(part)):
                 yield "adds", name, part.lineno  # as in `self.rows = [*self.rows, row]`
             else:
                 yield "assigns" if isinstance(part, ast.Name) else "binds", name, part.lineno

@@ -20,6 +20,7 @@ from .source import read_text, source_of
 _MOST_PARSED = 24  # a name that more files mention will not lead to one line
 _MOST_REMEMBERED = 1024
 _UNDOING = re.compile(r"(^|\.)(remove|unregister|discard|pop|del|clear|close|cancel|reset|flush|stop)[^.]*$")
+_ON_A_CACHE = frozenset({"cache_clear", "cache_info"})  # they name the function, and do not call it
 _TEST = re.compile(r"test(_|[A-Z]|$)")
 
 # The calls that register something, by the holder's mechanism or by the last word of its note.
@@ -30,6 +31,7 @@ _REGISTERING = {
     "hook": r"register_\w*hook",
     "patch": r"start",
     "context": r"set",
+    "finalizer": r"addfinalizer",
     "timer": r"call_later|call_at",
     "tee": r"tee",
     "log_record": r"debug|info|warning|error|exception|critical|log",
@@ -103,7 +105,11 @@ class StoreFinder:
                 others = (file for file in _mentioning(pattern, files) if file not in near)
                 found = (each for file in others for each in _doing(verb, pattern, file) if each.function)
                 actions += [each for each in found if question.is_global or not _is_on_its_files_global(each)]
-            if actions := [action for action in actions if case.may_have_run(action)]:
+            if actions := [
+                action
+                for action in actions
+                if case.may_have_run(action) and not action.mentions & _ON_A_CACHE
+            ]:
                 return case.likeliest([each for each in actions if not each.mentions & cures] or actions)
         call = case.handing_over(question.names, is_made_by_a_library=question.is_made_by_a_library)
         if call and call.verb == "calls" and question.is_users:

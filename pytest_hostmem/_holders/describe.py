@@ -145,6 +145,8 @@ def _as_written(objects: list[object], steps: list[Step]) -> list[Step]:
         if records_calls(step):
             at = next(n for n in range(index, -1, -1) if objects[n] is step.of)
             return [*steps[:at], Step(" (its recorded calls)", is_entry=True)]
+        if is_named(value, "_io._IOBase") and step.attribute is None:
+            return steps[:index]
         if is_named(value, "_pytest.AbstractRaises", "_pytest.RaisesContext"):
             return [*steps[:index], Step(".excinfo")]
         if step.attribute == "__traceback__" and not any(each.is_entry for each in steps):

@@ -256,6 +256,19 @@ def _test_instance(route: Route) -> Mechanism | None:
     return Mechanism("instance") if route.root.name.endswith(" instance ") else None
 
 
+def _finalizer(route: Route) -> Mechanism | None:
+    index = route.first(lambda value: is_a(value, _CALLABLES))
+    if not index or not route.has("_pytest.SetupState") or type(route.objects[index - 1]) is not list:
+        return None
+    function = function_in(route.objects[index])
+    is_users = function is not None and "_pytest" not in function.__code__.co_filename
+    return (
+        Mechanism("finalizer", shown_as="the finalizers of a wider scope")
+        if is_users and route.look
+        else None
+    )
+
+
 def _pytest_node(route: Route) -> Mechanism | None:
     """An array on one of pytest's objects is the user's doing. Text there is pytest's own."""
     is_added = route.root.name.startswith("request.") and route.root.owner == USER
@@ -305,6 +318,7 @@ _ROWS = (
     _suspended,
     _loggers,
     _inside_a_library,
+    _finalizer,
     _log_handler,
     _done_callback,
     _callback,

@@ -201,6 +201,14 @@ static int visit(PyObject *child, void *argument) {
     return 0;
 }
 
+/* A dict whose keys are all text does not show them to the collector. */
+static void visit_keys(Walk *walk, PyObject *dict) {
+    PyObject *key;
+    for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, NULL) && walk->targets.work_left > 0;)
+        if (targets_hit(&walk->targets, (uintptr_t)key) != NULL && PyUnicode_Check(key))
+            visit(key, walk);
+}
+
 static void enter_nodes_from(Walk *walk, uint32_t first) {
     for (walk->current = first; walk->current <= COUNT(walk->nodes, Node); walk->current++) {
         PyObject *object = node(walk, walk->current)->object;
@@ -211,6 +219,8 @@ static void enter_nodes_from(Walk *walk, uint32_t first) {
             return;
         if (PyObject_IS_GC(object) && !(traits & IS_CLOSED) && Py_TYPE(object)->tp_traverse != NULL)
             Py_TYPE(object)->tp_traverse(object, visit, walk);
+        if (PyDict_Check(object))
+            visit_keys(walk, object);
     }
 }
 

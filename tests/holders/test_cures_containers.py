@@ -77,6 +77,12 @@ SOURCE = """
         key = Key()
         assert key.own_norm if CURED else key.slot  # property_cache
 
+    SEEN = {}
+
+    def test_text_keys(n):
+        SEEN[str(n) * 2 * MiB] = True  # text_keys
+        if CURED: SEEN.clear()
+
     LOCAL = threading.local()
     LOCAL.crumbs = []
 
@@ -126,6 +132,7 @@ EXPECTED = {
     "cache": ("test_it.golden (its lru_cache)", "cache_clear()"),
     "method_cache": ("test_it.Model.norm (its lru_cache)", "cached_property"),
     "property_cache": ("test_it.Key.slot (its lru_cache)", "cached_property"),
+    "text_keys": ("test_it.SEEN (a key)", "Stop adding to test_it.SEEN,"),
     "default": ("test_it.note.__defaults__[0][4]", "Default to None"),
     "weak_keys": ("test_it.PLANS.data[", "refer to the key weakly"),
     "array_cycle": ("a cycle through the array Model.sites", "NumPy array of objects"),

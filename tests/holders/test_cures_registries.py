@@ -73,6 +73,9 @@ SOURCE = """
             logger = logging.getLogger("net" if CURED else f"net-{n}-{connection}")  # loggers
             logger.table = np.ones(MiB // 2, np.uint8)
 
+    def test_finalizer(n, request):
+        (request if CURED else request.session).addfinalizer(Model().close)  # finalizer
+
     def test_context(n):
         variable = contextvars.ContextVar(f"storage_{n}")
         token = variable.set(block())  # context
@@ -97,6 +100,7 @@ EXPECTED = {
     "done_callback": ("test_it.CLOSED (its done callbacks)", "remove_done_callback()"),
     "log_record": ("test_it.BUFFER.buffer[4].args[0]", "Log text instead"),
     "loggers": ("logging's loggers", "Use one name"),
+    "finalizer": ("the finalizers of a wider scope", "the test's own request"),
     "context": ("the ContextVar storage_4", "reset()"),
     "module": ("sys.modules['script_4'].TABLE", "delete its entry"),
 }

@@ -170,6 +170,7 @@ CURES = {
     "context": "reset()",
     "module": "sys.modules",
     "timer": "cancel()",
+    "finalizer": "own request",
     "tee": "lags behind",
     "log_record": "Log text",
     "loggers": "one name",

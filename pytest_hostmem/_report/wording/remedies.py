@@ -115,6 +115,9 @@ _BY_MECHANISM: dict[str | None, Cure] = {
     "pytest_node": Cure(
         "pytest keeps its nodes, parameters and config for the whole run: take it off again in teardown."
     ),
+    "finalizer": Cure(
+        "A finalizer keeps all that it refers to until its scope ends. Add it to the test's own request."
+    ),
     "generator": Cure(
         "A suspended generator keeps its locals. Run it to its end, or close() it in teardown."
     ),
