@@ -6,10 +6,11 @@
 
 #include <frameobject.h>
 
+#include "ndarray.h"
 #include "targets.h"
 
 /* What is known of a type. */
-enum { KNOWN = 1, IS_STOP = 2, OWNS_NOTHING = 4, IS_EXTENSION = 8, IS_CLOSED = 16 };
+enum { KNOWN = 1, IS_STOP = 2, OWNS_NOTHING = 4, IS_EXTENSION = 8, IS_CLOSED = 16, IS_NDARRAY = 32 };
 enum { LONGEST_BODY = 4 * KiB };
 
 /* What is known of an object. A module's globals are fenced: they are entered only as a root. */
@@ -92,7 +93,7 @@ static uint32_t traits_of(Walk *walk, PyTypeObject *type) {
              type->tp_basicsize <= (Py_ssize_t)sizeof(PyObject))
         traits |= OWNS_NOTHING;
     else if (!is_among(type, with_storage, Py_ARRAY_LENGTH(with_storage)) && !holds_only_data(type))
-        traits |= IS_EXTENSION;
+        traits |= IS_EXTENSION | (is_ndarray_type(type) ? IS_NDARRAY : 0);
     map_put(&walk->types, (uintptr_t)type, traits);
     return traits;
 }
@@ -169,9 +170,16 @@ static void claim_for(Walk *walk, uint32_t number, uint32_t traits) {
 }
 
 static void read_extensions(Walk *walk, uint32_t first, uint32_t end) {
-    for (uint32_t number = first; number < end && walk->targets.unclaimed > 0; number++)
-        if (node(walk, number)->is_extension)
+    for (uint32_t number = first; number < end && walk->targets.unclaimed > 0; number++) {
+        if (!node(walk, number)->is_extension)
+            continue;
+        PyObject *object = node(walk, number)->object;
+        /* What looks like a pointer among numbers, or in the slack after them, is a stale one. */
+        if (traits_of(walk, Py_TYPE(object)) & IS_NDARRAY && ndarray_has_only_data((Ndarray *)object))
+            targets_queue_pointer(&walk->targets, (uintptr_t)ndarray_lender((Ndarray *)object), number, 1);
+        else
             read_fields(walk, number, true);
+    }
 }
 
 static bool has_one_path(Walk *walk, PyObject *object) {

@@ -54,21 +54,28 @@ def test_a_pybind11_object_holds_its_bytes_and_a_static_cache_is_native(suite):
     assert found["test_kept"]["stored_at"]["line"] == suite.line_of("TENSORS[n]")
 
 
-def test_a_python_reference_outranks_a_stale_pointer(suite):
+def test_a_stale_pointer_names_no_holder(suite):
     suite.write("""
-        import weakref
-        ADDRESSES = np.zeros(8, np.uintp)
+        import ctypes, weakref
+        NUMBERS, RECORDS = np.zeros(8, np.uintp), np.zeros(8, [("address", np.uintp)])
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        pytestmark = pytest.mark.parametrize("n", range(5))
 
         class Owner:
             pass
 
-        @pytest.mark.parametrize("n", range(5))
-        def test_it(n):
+        def test_beside_a_python_reference(n):
             data = np.ones(2 * MiB, np.uint8)
-            ADDRESSES[n] = data.ctypes.data
+            RECORDS[n] = data.ctypes.data
             weakref.finalize(Owner, id, data)
+
+        def test_among_numbers(n):
+            NUMBERS[n] = ctypes.memset(libc.malloc(2 * MiB), 1, 2 * MiB)
     """)
-    assert suite.measure().finding("growth")["holder"].startswith("weakref.finalize._registry")
+    found = suite.measure().by_sweep()
+    assert found["test_beside_a_python_reference"]["holder"].startswith("weakref.finalize._registry")
+    assert found["test_among_numbers"]["cause"] == "native"
 
 
 def test_beside_five_million_objects(suite):
