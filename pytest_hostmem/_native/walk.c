@@ -8,9 +8,8 @@
 
 #include "ndarray.h"
 #include "targets.h"
+#include "traits.h"
 
-/* What is known of a type. */
-enum { KNOWN = 1, IS_STOP = 2, OWNS_NOTHING = 4, IS_EXTENSION = 8, IS_CLOSED = 16, IS_NDARRAY = 32 };
 enum { LONGEST_BODY = 4 * KiB };
 
 /* What is known of an object. A module's globals are fenced: they are entered only as a root. */
@@ -42,21 +41,6 @@ typedef struct {
 
 static Node *node(Walk *walk, uint32_t number) { return &ITEMS(walk->nodes, Node)[number - 1]; }
 
-static bool is_among(PyTypeObject *type, PyTypeObject *const *bases, size_t count) {
-    while (count-- > 0)
-        if (PyType_IsSubtype(type, bases[count]))
-            return true;
-    return false;
-}
-
-/* Their buffers are not cleared, so what looks like a pointer there is a stale one. */
-static bool holds_only_data(const PyTypeObject *type) {
-    for (; type != NULL; type = type->tp_base)
-        if (strncmp(type->tp_name, "_io.", 4) == 0 || strcmp(type->tp_name, "collections.deque") == 0)
-            return true;
-    return false;
-}
-
 /* A traceback's frames lead up to pytest's own, and from there everywhere. */
 static bool is_runners_frame(PyObject *object) {
     if (!PyFrame_Check(object))
@@ -71,29 +55,7 @@ static uint32_t traits_of(Walk *walk, PyTypeObject *type) {
     uint32_t traits = map_get(&walk->types, (uintptr_t)type);
     if (traits != 0)
         return traits;
-    PyTypeObject *closed[] = {&PyModule_Type, &PyCode_Type, &PyMethodDescr_Type, &PyWrapperDescr_Type,
-                              &PyGetSetDescr_Type};
-    PyTypeObject *plain[] = {&PyLong_Type,        &PyFloat_Type,         &PyComplex_Type,
-                             &PyBytes_Type,       &PyTuple_Type,         &PyType_Type,
-                             &_PyWeakref_RefType, &_PyWeakref_ProxyType, &_PyWeakref_CallableProxyType,
-                             &PyCell_Type,        &PyFunction_Type,      &PyMethod_Type,
-                             &PyCFunction_Type,   &PyFrame_Type,         &PyTraceBack_Type,
-                             &PyGen_Type,         &PyCoro_Type,          &PyAsyncGen_Type,
-                             &PyProperty_Type,    &PyMemberDescr_Type};
-    PyTypeObject *with_storage[] = {
-        &PyList_Type,    &PyDict_Type,      &PySet_Type,        &PyFrozenSet_Type,
-        &PyUnicode_Type, &PyByteArray_Type, &PyMemoryView_Type, (PyTypeObject *)PyExc_BaseException};
-    traits = KNOWN;
-    if (is_among(type, (PyTypeObject **)PySequence_Fast_ITEMS(walk->stops),
-                 (size_t)PyTuple_GET_SIZE(walk->stops)))
-        traits |= IS_STOP;
-    if (is_among(type, closed, Py_ARRAY_LENGTH(closed)))
-        traits |= IS_CLOSED | OWNS_NOTHING;
-    else if (is_among(type, plain, Py_ARRAY_LENGTH(plain)) ||
-             type->tp_basicsize <= (Py_ssize_t)sizeof(PyObject))
-        traits |= OWNS_NOTHING;
-    else if (!is_among(type, with_storage, Py_ARRAY_LENGTH(with_storage)) && !holds_only_data(type))
-        traits |= IS_EXTENSION | (is_ndarray_type(type) ? IS_NDARRAY : 0);
+    traits = traits_of_type(type, walk->stops);
     map_put(&walk->types, (uintptr_t)type, traits);
     return traits;
 }
@@ -251,7 +213,7 @@ static void walk_from(Walk *walk, PyObject *roots, unsigned most_hops) {
 }
 
 /* Keeps the nodes of only those roots that led somewhere, so that millions of objects take no memory. */
-static void walk_flat(Walk *walk, unsigned most_hops) {
+static void walk_flat(Walk *walk) {
     Targets *targets = &walk->targets;
     walk->is_flat = true;
     walk->heeds_stops = false;
@@ -270,7 +232,6 @@ static void walk_flat(Walk *walk, unsigned most_hops) {
         if (targets->pending.used == pending && targets->unclaimed == unclaimed)
             walk->nodes.used = nodes;
     }
-    targets_follow_pointers(targets, most_hops);
     renew_work(walk);
 }
 
@@ -328,13 +289,26 @@ static bool walk_tiers(Walk *walk, PyObject *tiers) {
         walk->heeds_stops = heeds_stops;
         walk_from(walk, roots, most_hops);
     }
-    for (size_t index = 0; index < COUNT(walk->tiers, Tier); index++) {
-        Tier tier = ITEMS(walk->tiers, Tier)[index];
-        read_extensions(walk, tier.first, tier.end);
-        targets_follow_pointers(&walk->targets, tier.most_hops);
-        renew_work(walk);
-    }
     return true;
+}
+
+/* Tiers that are followed far go one by one. Among all others the nearest pointer wins, whatever its rank. */
+static void follow_tiers(Walk *walk, unsigned few_hops) {
+    const Tier *first = ITEMS(walk->tiers, Tier), *end = first + COUNT(walk->tiers, Tier);
+    for (const Tier *tier = first; tier < end; tier++) {
+        if (tier->most_hops > few_hops) {
+            read_extensions(walk, tier->first, tier->end);
+            targets_follow_pointers(&walk->targets, tier->most_hops);
+            renew_work(walk);
+        }
+    }
+    for (const Tier *tier = first; tier < end; tier++)
+        if (tier->most_hops <= few_hops)
+            read_extensions(walk, tier->first, tier->end);
+    if (walk->everything != NULL)
+        walk_flat(walk);
+    targets_follow_pointers(&walk->targets, few_hops);
+    renew_work(walk);
 }
 
 FUNCTION(find_holders) {
@@ -374,8 +348,7 @@ FUNCTION(find_holders) {
     if (!targets_prepare(targets)) {
         PyErr_NoMemory();
     } else if (walk_tiers(walk, tiers)) {
-        if (objects != NULL)
-            walk_flat(walk, most_hops);
+        follow_tiers(walk, most_hops);
         Py_CLEAR(objects); /* each has another owner still */
         bool is_finished = targets->unclaimed == 0 || !(walk->ran_out || walk->has_failed);
         result = Py_BuildValue("NN", all_paths(walk), PyBool_FromLong(is_finished));

@@ -1,0 +1,44 @@
+#include "traits.h"
+
+#include "ndarray.h"
+
+static bool is_among(PyTypeObject *type, PyTypeObject *const *bases, size_t count) {
+    while (count-- > 0)
+        if (PyType_IsSubtype(type, bases[count]))
+            return true;
+    return false;
+}
+
+/* Their buffers are not cleared, so what looks like a pointer there is a stale one. */
+static bool holds_only_data(const PyTypeObject *type) {
+    for (; type != NULL; type = type->tp_base)
+        if (strncmp(type->tp_name, "_io.", 4) == 0 || strcmp(type->tp_name, "collections.deque") == 0)
+            return true;
+    return false;
+}
+
+uint32_t traits_of_type(PyTypeObject *type, PyObject *stops) {
+    PyTypeObject *closed[] = {&PyModule_Type, &PyCode_Type, &PyMethodDescr_Type, &PyWrapperDescr_Type,
+                              &PyGetSetDescr_Type};
+    PyTypeObject *plain[] = {&PyLong_Type,        &PyFloat_Type,         &PyComplex_Type,
+                             &PyBytes_Type,       &PyTuple_Type,         &PyType_Type,
+                             &_PyWeakref_RefType, &_PyWeakref_ProxyType, &_PyWeakref_CallableProxyType,
+                             &PyCell_Type,        &PyFunction_Type,      &PyMethod_Type,
+                             &PyCFunction_Type,   &PyFrame_Type,         &PyTraceBack_Type,
+                             &PyGen_Type,         &PyCoro_Type,          &PyAsyncGen_Type,
+                             &PyProperty_Type,    &PyMemberDescr_Type};
+    PyTypeObject *with_storage[] = {
+        &PyList_Type,    &PyDict_Type,      &PySet_Type,        &PyFrozenSet_Type,
+        &PyUnicode_Type, &PyByteArray_Type, &PyMemoryView_Type, (PyTypeObject *)PyExc_BaseException};
+    uint32_t traits = KNOWN;
+    if (is_among(type, (PyTypeObject **)PySequence_Fast_ITEMS(stops), (size_t)PyTuple_GET_SIZE(stops)))
+        traits |= IS_STOP;
+    if (is_among(type, closed, Py_ARRAY_LENGTH(closed)))
+        traits |= IS_CLOSED | OWNS_NOTHING;
+    else if (is_among(type, plain, Py_ARRAY_LENGTH(plain)) ||
+             type->tp_basicsize <= (Py_ssize_t)sizeof(PyObject))
+        traits |= OWNS_NOTHING;
+    else if (!is_among(type, with_storage, Py_ARRAY_LENGTH(with_storage)) && !holds_only_data(type))
+        traits |= IS_EXTENSION | (is_ndarray_type(type) ? IS_NDARRAY : 0);
+    return traits;
+}

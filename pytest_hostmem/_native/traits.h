@@ -1,0 +1,12 @@
+/* What a holder search needs to know of a type. */
+#ifndef HOSTMEM_TRAITS_H
+#define HOSTMEM_TRAITS_H
+
+#include "module.h"
+
+enum { KNOWN = 1, IS_STOP = 2, OWNS_NOTHING = 4, IS_EXTENSION = 8, IS_CLOSED = 16, IS_NDARRAY = 32 };
+
+/* `stops`: a tuple of types. */
+uint32_t traits_of_type(PyTypeObject *type, PyObject *stops);
+
+#endif
