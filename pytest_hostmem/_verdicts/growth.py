@@ -153,7 +153,15 @@ def _is_worth_saying(source: Source, processes: list[Steps], found: Creep) -> bo
     if source.cause is None:
         return found.total >= thresholds.WORTH_SAYING_OUTSIDE
     is_workspace = source.cause in _UNHELD and _is_workspace(processes, found)
-    return found.total >= thresholds.WORTH_SAYING[source.cause] and not is_workspace
+    is_small_garbage = source.cause is Cause.CYCLE and found.total < thresholds.SMALL_GARBAGE * found.keepers
+    # A library's own table is as likely to be a cache that fills up as its native memory is.
+    cause = Cause.NATIVE if source.cause is Cause.LIVE and _is_a_librarys_own(processes) else source.cause
+    return found.total >= thresholds.WORTH_SAYING[cause] and not is_workspace and not is_small_garbage
+
+
+def _is_a_librarys_own(processes: list[Steps]) -> bool:
+    holders = [holder for steps in processes for case, _ in steps for holder in case.holders]
+    return bool(holders) and all(holder.owner == "library" and not holder.mechanism for holder in holders)
 
 
 def _is_workspace(processes: list[Steps], found: Creep) -> bool:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from .._attribution.warmup import IMPORTS
 from .._model.accuracy import PEAK_ACCURACY
 from .._model.kinds import Kind
 from .._model.place import first_place
@@ -38,6 +39,7 @@ def _as_on_gpu(case: TestRecord) -> TestRecord:
         kept=None,
         lower_bound=None,
         lower_bounds={},
+        warmup_parts={},
     )
 
 
@@ -97,8 +99,12 @@ def _model(
 
 
 def _is_far_above(case: TestRecord, found: SweepFit) -> bool:
+    """A first use, such as compiling a kernel, takes more for a moment than the warm-up that it leaves."""
     predicted = found.predict(case)
-    return found.peak(case) >= max(thresholds.OUTLIER_RATIO * predicted, predicted + thresholds.OUTLIER_BYTES)
+    first_use = sum(size for name, size in case.warmup_parts.items() if name != IMPORTS)
+    return found.peak(case) - first_use >= max(
+        thresholds.OUTLIER_RATIO * predicted, predicted + thresholds.OUTLIER_BYTES
+    )
 
 
 def _is_normal(case: TestRecord, found: SweepFit) -> bool:

@@ -332,3 +332,14 @@ def test_each_sweep_that_breaks_its_budget_fails_although_the_cause_is_one():
     tests = [*leak("a", mib=16), *leak("b", budgets={"growth": MiB}), *leak("c", budgets={"growth": MiB})]
     assert [group.subject for group in failed_sweeps(tests, Policy())] == ["test_it.py::b", "test_it.py::c"]
     assert [(f.failed, f.also) for f in judged(*tests).findings] == [(True, ("test_it.py::a",)), (True, ())]
+
+
+@pytest.mark.parametrize(("owner", "findings"), [("user", 1), ("library", 0)])
+def test_a_little_in_a_librarys_own_table_is_its_cache(owner, findings):
+    assert len(judged(*leak(cases=4, mib=0.4, held={"owner": owner})).findings) == findings
+
+
+@pytest.mark.parametrize(("size", "findings"), [(MiB // 4, 1), (MiB // 16, 0)])
+def test_small_garbage_is_left_to_the_collector(size, findings):
+    cases = [keeper(f"test_x[{n}]", Kept(cycle=size)) for n in range(60)]
+    assert len(judged(*cases).findings) == findings

@@ -1,5 +1,9 @@
 """Outliers, scaling and the marker to paste, from real peaks."""
 
+import pytest
+from harness import MiB
+from records import case, judged
+
 
 def test_the_learned_model(suite):
     suite.write("""
@@ -38,3 +42,10 @@ def test_the_learned_model(suite):
     pasted = file.read_text().replace("def test_one", f"{marker}\ndef test_one")
     file.write_text(f"from pytest_hostmem import nbytes\n{pasted}")
     assert suite.measure("-k", "blows").counts == {"passed": 7, "failed": 1, "deselected": 8}
+
+
+@pytest.mark.parametrize(("warmup", "outliers"), [("starting CUDA", 0), ("imports", 1)])
+def test_a_first_use_may_take_more_than_it_leaves(warmup, outliers):
+    cases = [case(f"test_it[{n}]", 6) for n in range(12)]
+    first = case("test_it[first]", 70, warmup=300 * MiB, warmup_parts={warmup: 300 * MiB})
+    assert [finding.kind for finding in judged(first, *cases).findings] == ["outlier"] * outliers
