@@ -71,7 +71,8 @@ def baseline_text(suite: SavedSuite) -> str:
     if suite.churn:
         rows = [f"  {_json(subject)}: {_json(size)}" for subject, size in _texts(suite.churn).items()]
         parts.append('"churn": {\n' + ",\n".join(rows) + "\n}")
-    lines = sorted(f"  {_json(changed_fields(_line(case, measured)))}" for case in suite.cases)
+    fields = (changed_fields(_line(case, measured)).items() for case in suite.cases)
+    lines = sorted(f"  {_json({name: value for name, value in own if value != {}})}" for own in fields)
     parts.append('"tests": [\n' + ",\n".join(lines) + "\n]")
     return "{\n" + ",\n".join(parts) + "\n}\n"
 
