@@ -53,6 +53,10 @@ class _Replay:
                 charges.append(charge(self._attributor.of(stack), stack, size, sizes))
         return charges
 
+    def own_large(self) -> list[Stack]:
+        rows = zip(self.log.allocations, self._keys, strict=True)
+        return [each.stack for each, keys in rows if each.kind is BlockKind.HEAP and _IMPORTS not in keys]
+
     def warmup_at_the_end(self) -> int:
         held = live_at(self.log, len(self.log.moments))
         return sum(size for row, _, size in held if _OWN not in self._keys[row])
@@ -85,10 +89,9 @@ def find_peak(capture: Capture, budgeted: Container[str], attributor: Attributor
     categories = blocks.categories()
     if capture.log:
         unexplained = rises.at_its_highest(_OWN, BlockKind.RISE)
-        large = (
-            stack for stack, _, kind in capture.log.allocations if kind is BlockKind.HEAP and unexplained
+        with_blocks = (
+            {attributor.of(stack).site.place for stack in blocks.own_large()} if unexplained else set()
         )
-        with_blocks = {attributor.of(stack).site.place for stack in large}
         rest = _rest(
             peak - blocks.highest[_OWN].bytes, unexplained, capture.reusable - (live or 0), with_blocks
         )

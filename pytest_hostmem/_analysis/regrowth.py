@@ -12,6 +12,7 @@ from .._model.records import Regrowth
 from .._model.stack import Stack
 
 _MOST_REPORTED = 5
+_TAKEN = (EventKind.ALLOCATED, EventKind.RESIZED)
 
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)
@@ -42,8 +43,10 @@ def regrowths(events: Iterable[BlockEvent], attributor: Attributor) -> tuple[Reg
                 line.count, line.waiting = line.count + 1, 0
             else:
                 line.freed = [*line.freed[-3:], size]
-        elif kind in (EventKind.ALLOCATED, EventKind.RESIZED) and (
-            frame := attributor.user_frame(stack.frames)
+        elif (
+            kind in _TAKEN
+            and not attributor.is_import(stack)
+            and (frame := attributor.user_frame(stack.frames))
         ):
             # Not by offset, which changes once Python 3.11 has specialised the call.
             call = tuple(each[:-1] for each in stack.frames[: stack.frames.index(frame) + 1])
@@ -59,7 +62,7 @@ def regrowths(events: Iterable[BlockEvent], attributor: Attributor) -> tuple[Reg
         line.outlives_the_test |= size == line.largest
     found: dict[object, Regrowth] = {}
     for line in sorted(lines.values(), key=lambda line: (-line.count, -line.total)):
-        if not line.count or attributor.is_import(line.stack):
+        if not line.count:
             continue
         attribution = attributor.of(line.stack)
         if (step := attribution.innermost) and (line.is_resized or not _is_temporary(attribution)):

@@ -65,7 +65,7 @@ class CauseFinder:
         self._garbage = Collector(
             tools.levels, window, self._stock, history, has_raised=bool(leftovers.drop_frames)
         )
-        self._on_device = 0
+        self._on_device = self._in_tensors = 0
         self._device_holders: list[Holder] = []
         self._pinned_cache = 0
         self._searched: str | None = None
@@ -74,14 +74,13 @@ class CauseFinder:
     def _is_open(self) -> bool:
         return self._stock.unexplained >= max(SMALLEST_STEP, self._window.request.ignored_below)
 
-    def _unheld_on_device(self) -> int:
-        held = sum(each.bytes for each in self._device_holders if each.memory == "gpu")
-        return self._on_device - held - self._pinned_cache
+    def _held_on_device(self) -> int:
+        return sum(each.bytes for each in self._device_holders if each.memory == "gpu") + self._pinned_cache
 
     def find(self) -> Remains:
         stock, tools, window, leftovers = self._stock, self._tools, self._window, self._leftovers
         with tools.faults.step(window.unmeasured, "pinned", "gpu"):
-            self._on_device = window.device.may_be_held()
+            self._on_device, self._in_tensors = window.device.may_be_held(), window.device.stayed_in_pools()
         output = stock.take(
             leftovers.output, lambda share: tools.attributor.of(share.stack).innermost is None
         )
@@ -158,13 +157,13 @@ class CauseFinder:
         if self._is_open():
             history.keepers += 1
             history.unexplained += stock.unexplained
-        on_host = stock.unexplained if self._is_open() else 0
-        if self._may_settle and self._garbage.is_worth_collecting(on_host, self._unheld_on_device()):
-            self._garbage.collect_fully(self._on_device)
-        history.has_cycles |= self._has(Cause.CYCLE)
-        if self._is_open() and self._is_worth_a_full_search():
+        if self._may_settle:
+            on_device = self._on_device - self._held_on_device()
+            self._garbage.collect_if_worth_it(stock.unexplained * self._is_open(), on_device)
+        if self._prepare_a_full_search():
             with tools.faults.step(self._why, "unknown"):
                 self._search_everywhere()
+        history.has_cycles |= self._has(Cause.CYCLE)
         self._set_first_calls_aside()
         if sweep := self._window.request.group:
             with tools.faults.step():
@@ -175,14 +174,21 @@ class CauseFinder:
     # Holders
 
     def _search_near(self) -> None:
-        if shares := self._stock.open_blocks:
-            self._searched = "user"
-            found = self._tools.blocks.near(shares, self._history.hints, self._leftovers.warnings)
-            # What a full search showed for the same stack is better evidence than a long way through native memory.
-            known = {block.address for s in shares if s.stack in self._tools.known for block in s.blocks}
-            for address in found.doubtful & known:
-                del found.holders[address]
-            self._note(found)
+        shares, attempts = self._stock.open_blocks, self._history.near_searches
+        stayed, unexplained = total(shares), self._stock.unexplained
+        attempts.passed_over += stayed
+        if not shares or not (self._window.request.judges_retained or attempts.is_due(stayed)):
+            return
+        self._searched = "user"
+        found = self._tools.blocks.near(shares, self._history.hints, self._leftovers.warnings)
+        # What a full search showed for the same stack is better evidence than a long way through native memory.
+        known = {block.address for s in shares if s.stack in self._tools.known for block in s.blocks}
+        for address in found.doubtful & known:
+            del found.holders[address]
+        self._note(found)
+        attempts.note(
+            stayed, is_fruitful=unexplained - self._stock.unexplained >= min(stayed / 4, SMALLEST_STEP)
+        )
 
     def _note(self, found: Found) -> None:
         labels = {id(holder): _held_by(holder) for holder in found.holders.values()}
@@ -199,14 +205,14 @@ class CauseFinder:
 
         if (
             total(filter(has_no_blocks, stock.open_shares)) < SMALLEST_STEP
-            and self._on_device < SMALLEST_STEP
+            and self._in_tensors < SMALLEST_STEP
         ):
             census.forget(only_host=True)
             return
         if everywhere and is_tracked:
             # It takes seconds, and says nothing until it is taken again.
             is_most = 2 * total(filter(has_no_blocks, stock.open_shares)) >= total(stock.shares)
-            is_wanted = is_most or self._unheld_on_device() >= SMALLEST_STEP
+            is_wanted = is_most or self._in_tensors - self._held_on_device() >= SMALLEST_STEP
             if not is_wanted or self._history.keepers < FIRST_FULL_SEARCH:
                 return
         holders = census.grown(self._window.request.group, everywhere=everywhere)
@@ -232,18 +238,25 @@ class CauseFinder:
         if everywhere:
             self._history.next_full_search = 4 * self._history.keepers
 
-    def _is_worth_a_full_search(self) -> bool:
-        history, unexplained = self._history, self._stock.unexplained
-        budget = self._leftovers.retained_budget
+    def _prepare_a_full_search(self) -> bool:
+        """Returns whether to make one."""
+        history, stock, budget = self._history, self._stock, self._leftovers.retained_budget
         is_due = history.keepers >= history.next_full_search and history.may_creep
-        is_large = unexplained >= PEAK_ACCURACY and history.keepers < FIRST_FULL_SEARCH
-        return is_due or is_large or (budget is not None and total(self._stock.shares) > budget)
+        is_large = stock.unexplained >= PEAK_ACCURACY and history.keepers < FIRST_FULL_SEARCH
+        is_urgent = is_large or (budget is not None and total(stock.shares) > budget)
+        if not self._is_open() or not (is_due or is_urgent):
+            return False
+        return not self._may_settle or (
+            self._garbage.collect_before_a_search(is_urgent=is_urgent) and self._is_open()
+        )
 
     def _search_everywhere(self) -> None:
         history, stock, tools = self._history, self._stock, self._tools
         if shares := self._stock.open_blocks:
             found = tools.blocks.everywhere(shares, is_collected=self._may_settle)
             self._note(found)
+            if any(holder.owner == "user" for holder in found.holders.values()):
+                history.near_searches.note(0, is_fruitful=True)
             if found.obstacle:
                 self._why["unknown"] = found.obstacle
             else:

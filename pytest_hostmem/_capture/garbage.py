@@ -20,7 +20,7 @@ _HAS_GENERATIONS = sys.version_info < (
     3,
     14,
 )  # later, part of the old objects goes with each young collection
-_MOST_FRUITLESS = 2  # full collections in a sweep, unless far more has stayed since
+_LARGEST_OBJECT = 512  # of Python's own allocator
 _OWN_TABLES = 3  # objects have up to so many bytes from malloc for each of their own
 
 
@@ -37,32 +37,61 @@ class Collector:
         self._has_raised = has_raised
         self._has_seen_all = False  # of the window's objects
 
+    @property
+    def _wants_names(self) -> bool:
+        return (
+            self._window.request.judges_retained or self._history.has_cycles
+        ) and not self._history.cycle_types
+
     def collect_young(self) -> None:
-        if not self._window.request.is_careful and not self._history.has_cycles:
-            self._has_seen_all = _HAS_GENERATIONS and promotions() == self._window.promotions
-            self.release(lambda: gc.collect(1))
-
-    def is_worth_collecting(self, on_host: int, on_device: int) -> bool:
-        """A full collection takes 100 to 300 ms with torch imported."""
-        history, stayed = self._history, max(0 if self._has_seen_all else on_host, on_device)
-        is_tried = (
-            history.fruitless_collections >= _MOST_FRUITLESS and stayed <= 2 * history.largest_fruitless
-        )
-        if stayed < SMALLEST_STEP or is_tried:
-            return False
-        is_suspect = history.has_cycles or (history.keepers >= FIRST_FULL_SEARCH and history.may_creep)
-        return self._window.request.is_careful or stayed >= PEAK_ACCURACY // 2 or is_suspect
-
-    def collect_fully(self, on_device: int) -> None:
-        history, stayed = self._history, max(self._stock.unexplained, on_device)
-        wants_names = (self._window.request.is_careful or history.has_cycles) and not history.cycle_types
-        released = self.release(self._collect_and_name if wants_names else gc.collect)
-        if released + on_device - self._window.device.may_be_held() >= stayed / 4:
-            history.fruitless_collections = 0
+        """Unless the garbage has to be looked at first."""
+        history, stock = self._history, self._stock
+        if self._wants_names and history.collections.is_due(stock.unexplained):
             return
-        history.fruitless_collections += 1
-        history.largest_fruitless = max(history.largest_fruitless, stayed)
-        history.cycle_types = history.cycle_types if history.has_cycles else ()
+        self._has_seen_all = _HAS_GENERATIONS and promotions() == self._window.promotions
+        released = stock.released
+        self.release(lambda: gc.collect(1))
+        if stock.released > released and not history.has_cycles:
+            history.collections.note(0, is_fruitful=True)  # so that the next case names the cycle
+
+    def collect_if_worth_it(self, on_host: int, on_device: int) -> None:
+        """A full collection takes 100 to 600 ms with torch imported."""
+        history, stayed = self._history, max(0 if self._has_seen_all else on_host, on_device)
+        if stayed < SMALLEST_STEP:
+            return
+        history.collections.passed_over += stayed
+        is_suspect = history.has_cycles or (history.keepers >= FIRST_FULL_SEARCH and history.may_creep)
+        is_wanted = self._window.request.judges_retained or stayed >= PEAK_ACCURACY // 2 or is_suspect
+        if is_wanted and history.collections.is_due(stayed):
+            self._collect_fully(stayed)
+
+    def collect_before_a_search(self, *, is_urgent: bool) -> bool:
+        """Or what only garbage holds would seem to be held by no object. Returns whether the search may go ahead."""
+        history = self._history
+        if not self._has_seen_all and (is_urgent or history.keepers >= history.next_collection_for_a_search):
+            self._collect_fully(self._stock.unexplained)
+            if self._stock.unexplained < SMALLEST_STEP:
+                history.next_collection_for_a_search = 4 * history.keepers
+        return self._has_seen_all
+
+    def _collect_fully(self, stayed: int) -> None:
+        history, stock, device = self._history, self._stock, self._window.device
+        earlier = max(history.collections.passed_over - stayed, 0)
+        on_device, released, unexplained = device.may_be_held(), stock.released, stock.unexplained
+        found = gc.get_stats()[-1]["collected"]
+        freed = self.release(self._collect_and_name if self._wants_names else gc.collect)
+        found = gc.get_stats()[-1]["collected"] - found
+        # It also empties Python's free lists, which the next case fills again, so only objects are evidence.
+        garbage = min(freed, found * _LARGEST_OBJECT)
+        of_earlier_cases = min(max(garbage - unexplained, 0), earlier)
+        stock.freed += of_earlier_cases
+        own = stock.released - released + on_device - device.may_be_held()
+        is_fruitful = 4 * max(own, garbage * self._window.request.judges_retained) >= stayed
+        history.collections.note(stayed, is_fruitful=is_fruitful)
+        if not is_fruitful and 2 * of_earlier_cases > earlier:  # small garbage, which piles up
+            history.collections.keep_pace()
+        history.cycle_types = history.cycle_types if is_fruitful or history.has_cycles else ()
+        self._has_seen_all = True
 
     def _collect_and_name(self) -> None:
         """The collector may have come by itself meanwhile, and left only pytest's garbage."""
@@ -71,12 +100,12 @@ class Collector:
         self._history.cycle_types = collect_and_name(min(sizes, default=0) // 2)
 
     def release(self, action: Callable[[], object]) -> int:
-        """Returns how much of what was open it freed."""
+        """Returns the bytes that it freed, older ones too, if anything was open."""
         stock, levels = self._stock, self._levels
         if stock.unexplained < SMALLEST_STEP:
             action()
             return 0
-        unexplained, before = stock.unexplained, levels.count()
+        before = levels.count()
         action()
         moved = change(before, levels.count())
         labels = {"cause": Cause.PYTEST if self._has_raised else Cause.CYCLE}
@@ -95,7 +124,7 @@ class Collector:
         ):
             is_buffers = kind is BlockKind.SAMPLE and size < _OWN_TABLES * moved.objects
             stock.take(-size, _of_kind(kind), **(labels if is_much or is_buffers else {}))
-        return unexplained - stock.unexplained
+        return max(-moved.held, 0)
 
 
 def promotions() -> int:

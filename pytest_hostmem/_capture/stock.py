@@ -8,6 +8,7 @@ from typing import Any
 
 from .._model.allocations import Block, BlockKind
 from .._model.capture import Share
+from .._model.kinds import Cause
 from .._model.stack import Stack
 from .levels import Change
 
@@ -56,6 +57,11 @@ class Stock:
     @property
     def unexplained(self) -> int:
         return total(self.open_shares)
+
+    @property
+    def released(self) -> int:
+        """By settling, or soon by pytest."""
+        return total(share for share in self.shares if share.cause in (Cause.CYCLE, Cause.PYTEST))
 
     def label(self, labels_for: Callable[[Share], dict[str, Any] | None], *, only_open: bool = True) -> None:
         for index, share in enumerate(self.shares):

@@ -76,7 +76,11 @@ class DeviceWindow:
         return 0
 
     def may_be_held(self) -> int:
-        """The part of `stayed` that is no sign of a first use, and so is worth a search."""
+        """The part of `stayed` that is no sign of a first use, and so may be garbage's."""
+        return self.stayed()
+
+    def stayed_in_pools(self) -> int:
+        """The part of `stayed` that a census of tensors can explain."""
         return self.stayed()
 
     def started_runtime(self) -> bool:

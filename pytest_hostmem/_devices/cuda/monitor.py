@@ -59,6 +59,10 @@ class CardReading(NamedTuple):
 BEFORE_CUDA = CardReading()
 
 
+def outside_rise(start: CardReading, end: CardReading) -> int:
+    return max((end.outside_pools or 0) - (start.outside_pools or 0), 0)
+
+
 def _read_status() -> bytes:
     return procfs.read_bytes("/proc/self/status")
 

@@ -14,7 +14,7 @@ from ..._model.stack import Stack
 from ..backend import DeviceNeeds
 from ..rises import PolledRises
 from ..torch_pool import Pool, without_scalars
-from .monitor import CardReading, Monitor
+from .monitor import CardReading, Monitor, outside_rise
 from .warmup import FirstUses
 
 _sleep = partial(time.sleep)
@@ -247,10 +247,6 @@ def _jax_live(reading: CardReading) -> int:
 
 def _upfront(reading: CardReading) -> int:
     return sum(pool.upfront for pool in reading.pools.values())
-
-
-def outside_rise(start: CardReading, end: CardReading) -> int:
-    return max((end.outside_pools or 0) - (start.outside_pools or 0), 0)
 
 
 def starts_cuda(start: CardReading, end: CardReading) -> bool:

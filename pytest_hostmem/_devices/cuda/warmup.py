@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ..._model.sizes import KiB, MiB
 from .address_space import PAGE, DriverCensus, take_census, vendor_code
 from .driver import Driver
-from .monitor import CardReading
+from .monitor import CardReading, outside_rise
 
 _MOST_PER_LIBRARY = 256 * MiB
 _NEW_CODE = 64 * KiB
@@ -28,8 +28,13 @@ class FirstUse(NamedTuple):
     cache: int = 0  # freed into the driver's own pool
 
 
-def ran_new_code(start: CardReading, end: CardReading) -> bool:
+def _ran_new_code(start: CardReading, end: CardReading) -> bool:
     return end.file_pages - start.file_pages >= _NEW_CODE
+
+
+def looks_like_first_use(start: CardReading, end: CardReading) -> bool:
+    """Of the rise outside the pools. It needs no census."""
+    return _ran_new_code(start, end) or outside_rise(start, end) <= _BOOKKEEPING
 
 
 class FirstUses:
@@ -71,7 +76,7 @@ class FirstUses:
         cache = min(max(after.async_cache - before.async_cache, 0), rise - asked)
         drivers_own = rise - asked - cache
 
-        is_new = ran_new_code(start, end)
+        is_new = _ran_new_code(start, end)
         if end.contexts <= start.contexts:
             rounding = PAGE * max(after.large_blocks - before.large_blocks, 0)
             drivers_own = min(drivers_own, _BOOKKEEPING + rounding + is_new * _MOST_PER_LIBRARY)

@@ -10,10 +10,10 @@ from ..backend import DeviceLevels, DeviceNeeds, DeviceWindow
 from ..pool_blocks import PoolWindow
 from .account import Account, Locate
 from .ledger import is_still_kept
-from .monitor import CardReading, Monitor
-from .span import Span, SpanChanges, outside_rise, starts_cuda
+from .monitor import CardReading, Monitor, outside_rise
+from .span import Span, SpanChanges, starts_cuda
 from .tracer import Tracer
-from .warmup import FirstUses, ran_new_code
+from .warmup import FirstUses, looks_like_first_use
 
 _UNTOUCHED = DeviceFigures(pinned_peak=0, gpu_peak=0)
 _IDLE = SpanChanges()
@@ -162,11 +162,12 @@ class CudaWindow(DeviceWindow):
 
     def may_be_held(self) -> int:
         stayed, span, now = self.stayed(), self._span, self._before_settling
-        if span is None or now is None or self._needs.retained or not ran_new_code(span.start, now):
-            return stayed
-        return max(
-            stayed - outside_rise(span.start, now), 0
-        )  # kernels that were loaded, and libraries' handles
+        is_first_use = span and now and not self._needs.retained and looks_like_first_use(span.start, now)
+        return self.stayed_in_pools() if is_first_use else stayed
+
+    def stayed_in_pools(self) -> int:
+        stayed, span = self.stayed(), self._span
+        return stayed - outside_rise(span.start, self._monitor.latest) if span else stayed
 
     def started_runtime(self) -> bool:
         span, now = self._span, self._before_settling
