@@ -197,14 +197,25 @@ def many_tests():
 
 
 def long_test(seconds):
-    header(f"One test of {seconds} s", "Memory", "Samples kept", "Spike of 256 MiB on the timeline", "")
+    header(
+        f"One test of {seconds} s",
+        "Allocations",
+        "Memory",
+        "Dropped",
+        "Samples kept",
+        "Spike of 256 MiB on the timeline",
+        "",
+    )
+    turns = seconds * 5 // 3  # of 100,000 allocations each: a hundred million in ten minutes
     source = f"""
         import numpy as np
         def test_long():
             end, spike = time.monotonic() + {seconds}, time.monotonic() + {seconds} / 3
-            while time.monotonic() < end:
+            for turn in range({turns}):
                 np.ones(40 * MiB, np.uint8).copy()
-                time.sleep(0.05)
+                for size in range(1000, 1100):
+                    [bytes(size) for _ in range(1000)], np.ones(size * 100 + turn, np.uint8)
+                time.sleep(max(end - time.monotonic(), 0) / ({turns} - turn))
                 if time.monotonic() > spike:
                     np.ones(256 * MiB, np.uint8)
                     spike = end + 1
@@ -216,7 +227,9 @@ def long_test(seconds):
     extra = launch.rss - before.rss
     top = max(sample[1] for sample in test["timeline"]) - test["host_start"]
     row(
+        f"{turns * 100_000:,}",
         f"+{extra / MiB:.0f} MiB",
+        f"{test['dropped']:,}",
         len(test["timeline"]),
         f"{top / MiB:.0f} MiB",
         verdict(extra < 20 * MiB and top > 250 * MiB),
