@@ -89,9 +89,8 @@ class Attributor:
         return False
 
     def is_pytests(self, stack: Stack) -> bool:
-        """Whether pytest took it for itself, with no code of the user's or a library's between."""
-        owners = {self.ownership.of(frame.file) for frame in stack.frames}
-        return owners == {Owner.RUNNER} and not stack.running
+        """Whether pytest or this plugin took it for itself, with no code of the user's or a library's between."""
+        return {self.ownership.of(frame.file) for frame in stack.frames} == {Owner.RUNNER}
 
     def of(self, stack: Stack) -> Attribution:
         """A stack without a line of the user's goes to the line that the test was running."""

@@ -123,10 +123,13 @@ def _part_around(lines: list[str], index: int) -> range:
             depth = len(head["indent"])
             if depth == 0 or head["function"]:
                 break
-    later = ((end, _HEAD.match(lines[end])) for end in range(index + 1, len(lines)))
-    return range(
-        start, next((end for end, head in later if head and len(head["indent"]) <= depth), len(lines))
-    )
+    is_decorator = lines[start].startswith("@")
+    for end in range(index + 1, len(lines)):
+        if (head := _HEAD.match(lines[end])) and len(head["indent"]) <= depth:
+            if not is_decorator:
+                return range(start, end)
+            is_decorator = lines[end].startswith("@")
+    return range(start, len(lines))
 
 
 def _shortened(text: str) -> str:

@@ -6,7 +6,7 @@ Memory that one of the user's objects holds is never warm-up, whatever its stack
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from .._host.ownership import package_of
@@ -80,6 +80,11 @@ class Warmup:
         self._new_code, self._is_tracked = new_code, is_tracked
         self._seen |= self._new
         self._new, self._has_new_code, self._small_left = set(), new_code >= _NEW_CODE, PEAK_ACCURACY
+
+    def load_symbols(self, stacks: Iterable[Stack]) -> None:
+        """Or the rules would pass over a library's table once for each stack."""
+        frames = (beyond_the_allocator(stack.native, self._symbols) for stack in stacks)
+        self._symbols.load(address for own in frames for address, _ in own)
 
     def _is_first(self, key: object) -> bool:
         self._new.add(key)

@@ -134,6 +134,7 @@ class CauseFinder:
             history.cases_to_sample = _SAMPLED_CASES
         new_code = self._window.curve.last.file - self._window.start.reading.file
         tools.warmup.begin_window(new_code, is_tracked=self._settled.level.tracked is not None)
+        tools.warmup.load_symbols(share.stack for share in stock.open_shares)
         stock.label(lambda share: _as_warmup(tools.warmup.beyond_reach(share)))
         if not self._window.request.is_careful:
             stock.label(lambda share: _as_warmup(tools.warmup.never_held(share.stack)))
@@ -163,7 +164,7 @@ class CauseFinder:
         if self._prepare_a_full_search():
             with tools.faults.step(self._why, "unknown"):
                 self._search_everywhere()
-        history.has_cycles |= self._has(Cause.CYCLE)
+        history.has_cycles |= self._garbage.has_found_cycles
         self._set_first_calls_aside()
         if sweep := self._window.request.group:
             with tools.faults.step():
@@ -241,7 +242,7 @@ class CauseFinder:
     def _prepare_a_full_search(self) -> bool:
         """Returns whether to make one."""
         history, stock, budget = self._history, self._stock, self._leftovers.retained_budget
-        is_due = history.keepers >= history.next_full_search and history.may_creep
+        is_due = history.keepers >= history.next_full_search and history.is_suspect(self._window.request)
         is_large = stock.unexplained >= PEAK_ACCURACY and history.keepers < FIRST_FULL_SEARCH
         is_urgent = is_large or (budget is not None and total(stock.shares) > budget)
         if not self._is_open() or not (is_due or is_urgent):

@@ -7,13 +7,13 @@ import sys
 from collections.abc import Callable
 
 from .._holders.garbage import collect_and_name
-from .._model.accuracy import PEAK_ACCURACY, SMALLEST_STEP
+from .._model.accuracy import PEAK_ACCURACY, SMALL_GARBAGE, SMALLEST_STEP
 from .._model.allocations import BlockKind
 from .._model.capture import Share
 from .._model.kinds import Cause
 from .history import FIRST_FULL_SEARCH, SweepHistory
 from .levels import Levels, change
-from .stock import Stock
+from .stock import Stock, total
 from .window import Window
 
 _HAS_GENERATIONS = sys.version_info < (
@@ -35,7 +35,8 @@ class Collector:
         self._stock = stock
         self._history = history
         self._has_raised = has_raised
-        self._has_seen_all = False  # of the window's objects
+        self._has_seen_own = False  # all the objects that the window made; older ones can hold its blocks too
+        self._has_seen_all = False
 
     @property
     def _wants_names(self) -> bool:
@@ -43,24 +44,33 @@ class Collector:
             self._window.request.judges_retained or self._history.has_cycles
         ) and not self._history.cycle_types
 
+    @property
+    def has_found_cycles(self) -> bool:
+        """Enough that their names would be told."""
+        found = total(share for share in self._stock.shares if share.cause is Cause.CYCLE)
+        return found >= (1 if self._window.request.judges_retained else SMALL_GARBAGE)
+
     def collect_young(self) -> None:
         """Unless the garbage has to be looked at first."""
         history, stock = self._history, self._stock
         if self._wants_names and history.collections.is_due(stock.unexplained):
             return
-        self._has_seen_all = _HAS_GENERATIONS and promotions() == self._window.promotions
-        released = stock.released
+        self._has_seen_own = _HAS_GENERATIONS and promotions() == self._window.promotions
         self.release(lambda: gc.collect(1))
-        if stock.released > released and not history.has_cycles:
+        if self.has_found_cycles and not history.has_cycles:
             history.collections.note(0, is_fruitful=True)  # so that the next case names the cycle
 
     def collect_if_worth_it(self, on_host: int, on_device: int) -> None:
         """A full collection takes 100 to 600 ms with torch imported."""
-        history, stayed = self._history, max(0 if self._has_seen_all else on_host, on_device)
+        history = self._history
+        is_excluded = self._has_seen_own and not (history.has_cycles or self._window.request.judges_retained)
+        stayed = max(0 if is_excluded else on_host, on_device)
         if stayed < SMALLEST_STEP:
             return
         history.collections.passed_over += stayed
-        is_suspect = history.has_cycles or (history.keepers >= FIRST_FULL_SEARCH and history.may_creep)
+        is_suspect = history.has_cycles or (
+            history.keepers >= FIRST_FULL_SEARCH and history.is_suspect(self._window.request)
+        )
         is_wanted = self._window.request.judges_retained or stayed >= PEAK_ACCURACY // 2 or is_suspect
         if is_wanted and history.collections.is_due(stayed):
             self._collect_fully(stayed)
@@ -78,15 +88,16 @@ class Collector:
         history, stock, device = self._history, self._stock, self._window.device
         earlier = max(history.collections.passed_over - stayed, 0)
         on_device, released, unexplained = device.may_be_held(), stock.released, stock.unexplained
-        found = gc.get_stats()[-1]["collected"]
+        objects = -gc.get_stats()[-1]["collected"]
         freed = self.release(self._collect_and_name if self._wants_names else gc.collect)
-        found = gc.get_stats()[-1]["collected"] - found
+        objects += gc.get_stats()[-1]["collected"]
         # It also empties Python's free lists, which the next case fills again, so only objects are evidence.
-        garbage = min(freed, found * _LARGEST_OBJECT)
+        garbage = min(freed, objects * _LARGEST_OBJECT)
         of_earlier_cases = min(max(garbage - unexplained, 0), earlier)
         stock.freed += of_earlier_cases
         own = stock.released - released + on_device - device.may_be_held()
-        is_fruitful = 4 * max(own, garbage * self._window.request.judges_retained) >= stayed
+        found = max(own, garbage) if self._window.request.judges_retained else own * (own >= SMALL_GARBAGE)
+        is_fruitful = 4 * found >= stayed
         history.collections.note(stayed, is_fruitful=is_fruitful)
         if not is_fruitful and 2 * of_earlier_cases > earlier:  # small garbage, which piles up
             history.collections.keep_pace()
@@ -128,8 +139,8 @@ class Collector:
 
 
 def promotions() -> int:
-    """Changes whenever young objects have become old."""
-    return gc.get_count()[2]
+    """Rises whenever young objects have become old."""
+    return sum(generation["collections"] for generation in gc.get_stats()[1:])
 
 
 def _is_exact(share: Share) -> bool:

@@ -8,6 +8,7 @@ from .._host.tracker import Tracker
 from .._model.accuracy import PEAK_ACCURACY, SLOWEST_CREEP, SMALLEST_STEP
 from .._model.allocations import Block, BlockKind
 from .levels import Change, Level, Levels, change
+from .start_levels import COUNTED_EVERY
 from .stock import Stock
 from .window import Window
 
@@ -30,6 +31,7 @@ class Settler:
         self.uncounted = (
             0  # without the tracker: what tests have left resident beyond what the allocators count
         )
+        self._still_windows = self._their_reports = 0
         self._levels = levels
         self._tracker = tracker
         self._untrimmed = 0  # what windows have added to RSS since the last trim, beyond what they hold
@@ -51,7 +53,7 @@ class Settler:
         level = self._levels.count()
         if window.start.tracked and level.tracked:
             level, moved, free = self._with_tracker(window, level)
-            moved = _without_earlier_reports(moved, window.counted_ago)
+            moved = self._without_earlier_reports(moved, window.counted_ago)
             blocks = self._tracker.blocks(window.number) if max(moved) >= SLOWEST_CREEP else []
             moved, blocks = _without_older_reservations(moved, blocks, window.number)
         else:
@@ -60,8 +62,20 @@ class Settler:
             if window.request.group:
                 rise = level.reading.host - window.start.reading.host
                 self.uncounted = max(self.uncounted + rise - moved.held, 0)
-            moved = _without_earlier_reports(moved, window.counted_ago)
+            moved = self._without_earlier_reports(moved, window.counted_ago)
         return Settled(level, Stock(moved, blocks, window.curve.unexplained_now()), free)
+
+    def _without_earlier_reports(self, moved: Change, counted_ago: int) -> Change:
+        """The windows since the last count were still, and each left pytest's own reports: about as much as ever."""
+        if counted_ago == 1:
+            return moved
+        most = SLOWEST_CREEP
+        if counted_ago > COUNTED_EVERY and self._still_windows:
+            most = min(most, 2 * self._their_reports // self._still_windows)
+        reports = min(max(moved.objects, 0) // counted_ago, most) * (counted_ago - 1)
+        self._still_windows += counted_ago - 1
+        self._their_reports += reports
+        return moved._replace(objects=moved.objects - reports)
 
     def _with_tracker(self, window: Window, level: Level) -> tuple[Level, Change, FreeHeap]:
         start = window.start
@@ -106,12 +120,6 @@ class Settler:
             self.stuck = min(max(self.stuck + unreleased, 0), level.heap.free)
         # Holes that trimming emptied are still the heap's, and without us they would have stayed resident.
         return FreeHeap(max(min(holes, max(unreleased, 0) + trimmed), 0), max(-holes, 0), trimmed)
-
-
-def _without_earlier_reports(moved: Change, counted_ago: int) -> Change:
-    """The windows since the last count were still, and each left pytest's own reports."""
-    usual = min(max(moved.objects, 0) // counted_ago, SLOWEST_CREEP)
-    return moved._replace(objects=moved.objects - usual * (counted_ago - 1))
 
 
 def _free_change(before: Level, after: Level) -> int:

@@ -13,7 +13,7 @@ from .._model.accuracy import SMALLEST_STEP
 from .._model.readings import Reading
 from .levels import Level, Levels, change
 
-_COUNTED_EVERY = 4  # windows
+COUNTED_EVERY = 4  # windows
 _UNCOUNTED_SHARE = 8  # a long sweep that has kept nothing so far goes on for an eighth of its length
 _FAR = 4 * SMALLEST_STEP  # more than pytest's reports can have moved between two tests
 
@@ -44,7 +44,7 @@ class StartLevels:
         counted, resting, self.resting = self._counted, self.resting, None
         if group != self._group:
             must_count |= (
-                self._counted_ago >= _COUNTED_EVERY
+                self._counted_ago >= COUNTED_EVERY
             )  # or it would answer for the last sweep's objects
             self._group, self._in_a_row = group, 0
         self._in_a_row += 1
@@ -61,4 +61,4 @@ class StartLevels:
 
     @property
     def is_count_due(self) -> bool:
-        return self._counted_ago >= max(_COUNTED_EVERY, self._in_a_row // _UNCOUNTED_SHARE)
+        return self._counted_ago >= max(COUNTED_EVERY, self._in_a_row // _UNCOUNTED_SHARE)

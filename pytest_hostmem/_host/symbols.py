@@ -5,10 +5,11 @@ from __future__ import annotations
 import array
 import collections
 import ctypes
+import functools
 import os
 import sys
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._native import core
 
@@ -63,16 +64,22 @@ def _readable(symbol: bytes) -> str:
     return plain_name(_demangled(symbol) if symbol.startswith(b"_Z") else symbol.decode(errors="replace"))
 
 
+@functools.cache
+def _demangler() -> tuple[Any, Any]:
+    """And `free`. Raises OSError, which is not cached, until the tests have loaded the library."""
+    demangle = ctypes.PyDLL("libstdc++.so.6", os.RTLD_NOLOAD)["__cxa_demangle"]  # ours could displace theirs
+    demangle.restype = ctypes.c_void_p
+    return demangle, ctypes.PyDLL(None)["free"]
+
+
 def _demangled(symbol: bytes) -> str:
     try:
-        runtime = ctypes.PyDLL("libstdc++.so.6", os.RTLD_NOLOAD)  # loading it could displace the tests' own
+        demangle, free = _demangler()
     except OSError:
         return symbol.decode(errors="replace")
-    demangle = runtime["__cxa_demangle"]
-    demangle.restype = ctypes.c_void_p
     text = demangle(symbol, None, None, ctypes.byref(ctypes.c_int()))
     name = ctypes.string_at(text) if text else symbol
-    ctypes.PyDLL(None).free(ctypes.c_void_p(text))
+    free(ctypes.c_void_p(text))
     return name.decode(errors="replace")
 
 

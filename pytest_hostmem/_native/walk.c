@@ -36,6 +36,7 @@ typedef struct {
     uint32_t current;
     int64_t work; /* each part of each tier has it all, so that a large one does not starve the rest */
     bool heeds_stops, is_flat; /* flat: every tracked object is a root */
+    bool is_all_listed;        /* in `everything` */
     bool has_failed, ran_out;  /* of memory; of work, in any tier */
 } Walk;
 
@@ -146,7 +147,7 @@ static void read_extensions(Walk *walk, uint32_t first, uint32_t end) {
 
 static bool has_one_path(Walk *walk, PyObject *object) {
     return Py_REFCNT(object) == 1 ||
-           (Py_REFCNT(object) == 2 && walk->everything != NULL && PyObject_GC_IsTracked(object));
+           (Py_REFCNT(object) == 2 && walk->is_all_listed && PyObject_GC_IsTracked(object));
 }
 
 static int visit(PyObject *child, void *argument) {
@@ -311,6 +312,15 @@ static void follow_tiers(Walk *walk, unsigned few_hops) {
     renew_work(walk);
 }
 
+/* gc.freeze() takes all objects of its time off the collector's lists, and so this one too. */
+static bool has_the_oldest(PyObject *objects) {
+    PyObject *modules = PyImport_GetModuleDict();
+    for (Py_ssize_t index = 0; index < PyList_GET_SIZE(objects); index++)
+        if (PyList_GET_ITEM(objects, index) == modules)
+            return true;
+    return false;
+}
+
 FUNCTION(find_holders) {
     const char *ranges, *heaps;
     Py_ssize_t ranges_size, heaps_size;
@@ -331,6 +341,7 @@ FUNCTION(find_holders) {
     if (walk == NULL)
         return Py_XDECREF(objects), PyErr_NoMemory();
     walk->stops = stops;
+    walk->is_all_listed = objects != NULL && has_the_oldest(objects);
     walk->everything = objects;
     walk->work = work;
     Targets *targets = &walk->targets;

@@ -42,14 +42,19 @@ def _awaits_search(kept: Kept) -> bool:
 
 
 def _found_by_searching(cases: Sequence[TestRecord]) -> Shares:
-    """From the best evidence there is: a finished search, one that gave up, or later cases with nothing unknown."""
+    """From the best evidence there is: a finished search, one that gave up, or cases with nothing unknown."""
     waiting = [index for index, case in enumerate(cases) if _awaits_search(kept_of(case))]
     if not waiting:
         return Counter()
     others = [case for case in cases if not _awaits_search(kept_of(case))]
+    explained = [case for case in others if kept_of(case).searched and not kept_of(case).unknown]
+    finished = [case for case in explained if kept_of(case).searched == "everywhere"]
+    # One case's few samples can mislead. Where nothing was native, a search nearby that explained all is as good.
+    is_held = finished and not any(kept_of(case).native for case in finished)
     for witnesses in (
-        [case for case in others if kept_of(case).searched == "everywhere" and not kept_of(case).unknown],
+        explained if is_held else finished,
         [case for case in others if kept_of(case).unknown],
+        explained,
         cases[waiting[-1] + 1 :],
     ):
         found: Shares = Counter()

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from .._model.accuracy import SLOWEST_CREEP, SMALLEST_STEP
+from .._model.accuracy import SLOWEST_CREEP, SMALL_GARBAGE, SMALLEST_STEP
 from .._model.kinds import Cause, Kind
 from .._model.place import Place
 from . import thresholds
@@ -153,7 +153,7 @@ def _is_worth_saying(source: Source, processes: list[Steps], found: Creep) -> bo
     if source.cause is None:
         return found.total >= thresholds.WORTH_SAYING_OUTSIDE
     is_workspace = source.cause in _UNHELD and _is_workspace(processes, found)
-    is_small_garbage = source.cause is Cause.CYCLE and found.total < thresholds.SMALL_GARBAGE * found.keepers
+    is_small_garbage = source.cause is Cause.CYCLE and found.total < SMALL_GARBAGE * found.keepers
     # A library's own table is as likely to be a cache that fills up as its native memory is.
     cause = Cause.NATIVE if source.cause is Cause.LIVE and _is_a_librarys_own(processes) else source.cause
     return found.total >= thresholds.WORTH_SAYING[cause] and not is_workspace and not is_small_garbage

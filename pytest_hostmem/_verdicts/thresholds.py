@@ -53,7 +53,6 @@ WORTH_SAYING = {
     Cause.PYTEST: 16 * MiB,  # no leak, so only where it is felt
     Cause.ALLOCATOR: 64 * MiB,  # one of glibc's arenas
 }
-SMALL_GARBAGE = 128 * KiB  # a case, below the smallest tensors: Python's collector keeps up with that
 WORTH_SAYING_OUTSIDE = 16 * MiB  # on a tmpfs or in children: logs and an idle helper process stay below it
 SKIPPED_CASE_KEEPS = MiB  # a skipped case with less had made nothing, and would only dilute the average
 

@@ -1,7 +1,7 @@
 """The costly steps are taken seldom, and leaving them out raises no false alarm and hides no leak."""
 
 import pytest
-from harness import KiB, about
+from harness import KiB, MiB, about
 
 COUNTING = """
     import gc
@@ -67,3 +67,67 @@ def test_a_leak_that_begins_late_and_fits_in_free_pools_is_found(suite):
     """)
     leak = suite.measure().finding("growth")
     assert (leak["holder"].partition("[")[0], leak["total"]) == ("test_it.KEPT", about(80 * 117 * KiB))
+
+
+MODEL = """
+    import gc
+
+    class Model:
+        def __init__(self):
+            self.me = self
+"""
+
+
+def test_garbage_that_the_test_itself_has_aged_is_collected(suite):
+    suite.write(f"""{MODEL}
+    @pytest.mark.hostmem(retained="1 MiB")
+    @pytest.mark.parametrize("n", range(6))
+    def test_it(n):
+        model = Model()
+        model.data = b"x" * (8 * MiB)
+        gc.collect()
+    """)
+    assert [test["kept"]["cycle"] for test in suite.measure().tests] == [about(8 * MiB)] * 6
+
+
+def test_a_new_block_in_an_old_cycle_is_garbage(suite):
+    suite.write(f"""{MODEL}
+    @pytest.fixture(scope="module")
+    def models():
+        made = [Model() for _ in range(6)]
+        gc.collect()
+        return made
+
+    @pytest.mark.parametrize("n", range(6))
+    def test_it(models, n):
+        models.pop().data = b"x" * (8 * MiB)
+    """)
+    growth = suite.measure().finding("growth")
+    assert (growth["cause"], growth["bytes"]) == ("cycle", about(8 * MiB))
+
+
+def test_objects_kept_late_in_a_long_sweep_count_in_full(suite):
+    suite.write("""
+        KEPT = []
+
+        @pytest.mark.parametrize("n", range(700))
+        def test_it(n):
+            for number in range(15_000 * (n == 690)):
+                KEPT[:] = [(*KEPT, number + 1000)]
+    """)
+    assert sum(test["retained"] for test in suite.measure().tests[600:]) == about(15_000 * 96)
+
+
+def test_the_search_finishes_among_frozen_objects(suite):
+    suite.write("""
+        import ctypes, gc
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        RING = [[]]
+        RING[0].append([RING[0]])
+        gc.freeze()
+
+        def test_it():
+            ctypes.memset(libc.malloc(8 * MiB), 1, 8 * MiB)
+    """)
+    assert suite.measure().tests[0]["kept"]["native"] == about(8 * MiB)

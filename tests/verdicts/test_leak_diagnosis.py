@@ -343,3 +343,10 @@ def test_a_little_in_a_librarys_own_table_is_its_cache(owner, findings):
 def test_small_garbage_is_left_to_the_collector(size, findings):
     cases = [keeper(f"test_x[{n}]", Kept(cycle=size)) for n in range(60)]
     assert len(judged(*cases).findings) == findings
+
+
+def test_cases_without_a_sample_get_the_cause_of_their_siblings():
+    unsampled = [keeper(f"test_x[{n}]", Kept(unknown=SIZE)) for n in (6, 7)]
+    searched = [replace(each, kept=replace(each.kept, searched="user")) for each in leak()]
+    (finding,) = judged(*searched, *unsampled).findings
+    assert (finding.cause, finding.total) == ("live", 8 * SIZE)
