@@ -34,6 +34,7 @@ _LONGEST_TEXT = 240
 _BAR = r"\|"
 _MARKUP = re.compile(r"[\\`*_\[\]<>&~$@#!]|://|www\.|:\w+:|^[-+=]+$|^\d+[.)]$")
 _QUOTED = re.compile(r"\(?`[^`]+`[).,:;]*")  # code already
+_WORD = re.compile(rf"{_QUOTED.pattern}(?!\S)|\S+")  # a quoted command is one
 
 
 def render_markdown(run: Run) -> str:
@@ -117,7 +118,7 @@ def _still_held(fullest: Balance) -> list[str]:
     return [
         "### Still held at the end",
         f"From the first test to the last, {_text(balance.equation(fullest))}.",
-        _table(("Size", "Held by", "Brought in by"), "rll", rows),
+        _table(("Size", "Held by", "Left by"), "rll", rows),
     ]
 
 
@@ -185,7 +186,7 @@ def _code(text: str) -> str:
 
 def _text(text: str, longest: int = _LONGEST_TEXT) -> str:
     """Prose that may quote the user's names. Words that could be markup, a link or a mention become code."""
-    return " ".join(map(_word, _short(" ".join(text.split()), longest).split(" ")))
+    return " ".join(map(_word, _WORD.findall(_short(" ".join(text.split()), longest))))
 
 
 def _word(word: str) -> str:

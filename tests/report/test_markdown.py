@@ -38,6 +38,12 @@ def test_users_text_never_becomes_markup():
     assert all(line.isprintable() for line in render_markdown(run).split("\n"))
 
 
+def test_a_quoted_command_is_one_code_span():
+    finding = Finding("regression", "t", MiB, "it rose", "Run `hostmem baseline`, or `a <b> @c` and *d*.")
+    in_code = [token.content for token in tokens(run_of(findings=(finding,))) if token.type == "code_inline"]
+    assert in_code == ["t", "hostmem baseline", "a <b> @c", "*d*"]
+
+
 def test_a_message_cannot_close_its_code_block():
     finding = Finding("budget", "t", MiB, "first\n```\n# heading")
     (block,) = [token for token in tokens(run_of(findings=(finding,))) if token.type == "fence"]
