@@ -19,6 +19,7 @@ Table = list[list[str]]
 
 _RETAINED = "host retained"
 _SHORTEST_LABEL = 30
+_SMALL_PEAK = 32 * MiB  # about what Python and pytest take by themselves
 
 
 def size_cell(size: int | None, width: int = 9) -> str:
@@ -55,6 +56,10 @@ def _figures(cases: Sequence[TestRecord]) -> dict[str, int | None]:
 
 def _highest_peak(test: TestRecord) -> int:
     return max(memory.peak(test) or 0 for memory in MEMORIES)
+
+
+def is_small(run: Run) -> bool:
+    return all(_highest_peak(test) < _SMALL_PEAK for test in run.tests)
 
 
 def highest_tests(run: Run, count: int) -> list[TestRecord]:

@@ -9,11 +9,12 @@ import math
 import sys
 from collections.abc import Callable, Iterable
 
+from .._model.balance import Balance, Holding
 from .._model.records import Finding, Run
 from .._model.sizes import MiB
 from .._verdicts.sweeps import subject_of
 from .labels import Labels, wrapped
-from .largest import Table, size_cell, sweeps_table, tests_table
+from .largest import Table, is_small, size_cell, sweeps_table, tests_table
 from .text import plural, printable, shortened
 from .wording import balance
 from .wording.acceptance import accepted_line, is_ini_line
@@ -40,19 +41,26 @@ class _Screen:
         self.everything = everything
         self.room = sys.maxsize if everything else _SCREEN
         self._labels = labels
-        self._width = width
+        self.width = width
 
     def laid_out(self, lines: Iterable[str], *, keeps_ids: bool = False) -> list[str]:
         whole = list(lines)
-        narrow = whole if self.everything or keeps_ids else self._labels.narrowed(whole, self._width)
-        longest = sys.maxsize if self.everything or keeps_ids else _LINE_ROWS * self._width
+        narrow = whole if self.everything or keeps_ids else self._labels.narrowed(whole, self.width)
+        longest = sys.maxsize if self.everything or keeps_ids else _LINE_ROWS * self.width
         rows = []
         for line, short in zip(whole, narrow, strict=True):
             if "@pytest" in line or is_ini_line(line):  # to be pasted
                 rows.append(printable(line))
             else:
-                rows += wrapped(shortened(printable(short), longest), self._width)
+                rows += wrapped(shortened(printable(short), longest), self.width)
         return rows
+
+    def in_one_row(self, line: str) -> str:
+        """For a table, which would lose the end of a wrapped line when it is cut."""
+        if self.everything:
+            return line
+        (narrow,) = self._labels.narrowed([line], self.width)
+        return shortened(printable(narrow), self.width)
 
     def fits(self, lines: Iterable[str], most: int) -> bool:
         return self.everything or self._height(lines) <= most
@@ -60,6 +68,10 @@ class _Screen:
     def take(self, lines: list[str]) -> list[str]:
         self.room -= self._height(lines)
         return lines
+
+    def take_if_it_fits(self, lines: Iterable[str]) -> list[str]:
+        rows = self.laid_out(lines)
+        return self.take(rows if self.fits(rows, self.room) else [])
 
     def take_table(self, table_of: Callable[[int], Table], rows: int, most: int = _SCREEN) -> list[str]:
         """Its header and as many rows as fit, or nothing. Rows that are left out get no column of their own."""
@@ -84,7 +96,7 @@ class _Screen:
         return blocks
 
     def _height(self, lines: Iterable[str]) -> int:
-        return sum(math.ceil(len(line) / self._width) for line in lines)
+        return sum(math.ceil(len(line) / self.width) for line in lines)
 
 
 def summary(run: Run, *, verbosity: int = 0, width: int = 100, shown_above: bool = False) -> list[str]:
@@ -100,18 +112,16 @@ def summary(run: Run, *, verbosity: int = 0, width: int = 100, shown_above: bool
     headline = screen.take(screen.laid_out([_headline(run)]))
     notes = screen.take(screen.laid_out([*run_lines(run, everything), *_notes(run, everything)]))
     findings = screen.take(_findings(run, screen, shown_above))
-    held = screen.take_table(
-        lambda count: [screen.laid_out([line]) for line in _still_held(run, count, everything)],
-        rows(3),
-        screen.room // 3,
-    )
+    held = _still_held(run, screen, rows(3))
+    if not (everything or run.findings) and is_small(run):
+        largest = tests_table(run, 1, labels, width, verbosity)
+        return [*headline, *(printable(block[0]) for block in largest), *held, *notes]
     tests = screen.take_table(
         lambda count: tests_table(run, count, labels, width, verbosity),
         rows(5),
         max(screen.room * 2 // 3, _TEST_ROWS),
     )
-    models = screen.laid_out(_models(run, rows(1)))
-    models = screen.take(models if screen.fits(models, screen.room) else [])
+    models = screen.take_if_it_fits(_models(run, rows(1)))
     sweeps = screen.take_table(lambda count: sweeps_table(run, count, labels, width, verbosity), rows(3))
     scopes, unmodelled = (
         screen.laid_out(part(run, many) if everything else []) for part in (_scopes, _unmodelled)
@@ -178,27 +188,39 @@ def _block(finding: Finding, others: int) -> list[str]:
     return [title, *(f"  {line}" for line in describe(finding))]
 
 
-def _still_held(run: Run, rows: int, everything: bool) -> list[str]:
-    """The short summary leaves out what a finding has named already."""
+def _still_held(run: Run, screen: _Screen, rows: int) -> list[str]:
     fullest = balance.fullest(run)
     if fullest is None:
         return []
-    holdings = list(fullest.holdings)
-    if not everything:
-        told = {
-            name for f in run.findings if f.kind in ("growth", "resident") for name in (f.subject, *f.also)
-        }
-        holdings = [
-            each
-            for each in holdings
-            if each.bytes >= _WORTH_A_LINE
-            and subject_of(each.brought_by, each.brought_by.partition("[")[0]) not in told
-        ]
-    lines = [
-        f"{size_cell(each.bytes)}  {balance.who_holds(each)}, from {balance.who_brought(each)}"
-        for each in holdings[:rows]
+    holdings = fullest.holdings if screen.everything else _untold(fullest, run.findings)
+    header = "host held  at the end of the run" + f", on {fullest.worker}" * bool(fullest.worker)
+    table = screen.take_table(
+        lambda count: [[header], *(_holding_rows(each, screen) for each in holdings[:count])],
+        rows,
+        screen.room // 3,
+    )
+    return table and table + screen.take_if_it_fits([f"in all, {balance.equation(fullest)}"])
+
+
+def _untold(fullest: Balance, findings: Iterable[Finding]) -> list[Holding]:
+    """The large holdings that no finding has named."""
+    told = {name for f in findings if f.kind in ("growth", "resident") for name in (f.subject, *f.also)}
+    return [
+        each
+        for each in fullest.holdings
+        if each.bytes >= _WORTH_A_LINE
+        and not balance.is_routine(each)
+        and subject_of(each.brought_by, each.brought_by.partition("[")[0]) not in told
     ]
-    return [f"host held  at the end; {balance.equation(fullest)}", *lines] if lines else []
+
+
+def _holding_rows(holding: Holding, screen: _Screen) -> list[str]:
+    size, holder, bringer = size_cell(holding.bytes), balance.who_holds(holding), balance.who_brought(holding)
+    if holding.scope and holder == f"fixture {holding.brought_by}":
+        return [screen.in_one_row(f"{size}  {bringer}")]
+    if len(row := f"{size}  {holder}, left by {bringer}") <= screen.width:
+        return [row]
+    return [screen.in_one_row(f"{size}  {holder}"), screen.in_one_row(f"{'':{len(size)}}  left by {bringer}")]
 
 
 def _scopes(run: Run, rows: int) -> list[str]:

@@ -7,10 +7,12 @@ from harness import MiB
 from records import case, hostile_run, judged, leak, run_of
 
 from pytest_hostmem._fit.peak import with_peak
+from pytest_hostmem._model.balance import Balance, Holding
 from pytest_hostmem._model.place import Site
 from pytest_hostmem._model.records import Finding
 from pytest_hostmem._report.markdown import render_markdown
 from pytest_hostmem._report.terminal import summary
+from pytest_hostmem._report.wording.balance import equation
 
 FILE = "tests/ttnn/unit_tests/operations/ccl/test_all_gather.py"
 SWEEP = f"{FILE}::test_all_gather_on_t3000_post_commit"
@@ -103,6 +105,63 @@ def test_each_figure_names_its_memory():
         "   64 MiB          -          8 MiB  test_it.py::u",
     ]
     assert "| 4 GiB | 100% GPU compute `model(x)` at `t.py:7` |" in render_markdown(run)
+
+
+def test_a_run_of_small_tests_without_findings_gets_a_few_lines():
+    sites = (Site("input", 8 * MiB, "t.py", 3, "ones(n)"),)
+    run = judged(*(case(f"t[{n}]", 4 * n, sites=sites) for n in range(1, 8)))
+    assert summary(run, width=80) == [
+        "7 tests measured, no findings",
+        "host peak  largest tests",
+        "   28 MiB  test_it.py::t[7]",
+    ]
+    assert "host peak  largest sweeps" in summary(run, verbosity=1)
+
+
+def holding_at_the_end(*holdings, **fields):
+    rise = sum(holding.bytes for holding in holdings)
+    return run_of(*CASES, balances=(Balance(None, rise, holdings),), **fields)
+
+
+def test_no_test_is_blamed_for_what_pytest_keeps_of_every_one():
+    reports = Holding(36 * MiB, "pytest", "t.py::t[4914]", tests=6358)
+    assert "host held" not in "".join(summary(holding_at_the_end(reports)))
+    in_full = summary(holding_at_the_end(reports), verbosity=1)
+    assert "   36 MiB  pytest's reports and output, left by 6358 tests" in in_full
+    loud = holding_at_the_end(replace(reports, tests=1))
+    assert "   36 MiB  pytest's reports and output, left by t.py::t[4914]" in summary(loud)
+
+
+@pytest.mark.parametrize("warning", ["word " * words for words in (1, 20, 40)])
+@pytest.mark.parametrize("count", range(4))
+def test_a_holding_is_never_cut_in_the_middle_of_its_sentence(warning, count):
+    holdings = [
+        Holding(99 * MiB, "live", test.nodeid, tests=1, holder="models.REGISTRY") for test in CASES[:3]
+    ]
+    lines = summary(holding_at_the_end(*holdings, warnings=(warning,) * count), width=80)
+    assert "   99 MiB  models.REGISTRY" in lines
+    assert all(line.endswith("]") for line in lines if "left by" in line)
+    assert max(map(len, lines)) <= 80
+
+
+@pytest.mark.parametrize("holder", [None, "fixture weights"])
+def test_a_fixture_is_named_once(holder):
+    run = holding_at_the_end(Holding(40 * MiB, "live", "weights", "session", holder=holder))
+    assert "   40 MiB  the session-scoped fixture weights" in summary(run)
+
+
+@pytest.mark.parametrize(
+    ("freed", "remainder", "text"),
+    [
+        (6, 2, "rose by 32 MiB: 36 MiB still held, 2 MiB not itemized; less 6 MiB freed by tests"),
+        (0, -2, "rose by 34 MiB: 36 MiB still held; less 2 MiB not itemized"),
+        (50, 0, "fell by 14 MiB: 50 MiB freed by tests; less 36 MiB still held"),
+    ],
+)
+def test_the_sum_at_the_end_has_no_negative_size(freed, remainder, text):
+    held = (Holding(36 * MiB, "live", "t"),)
+    balance = Balance("gw0", (36 - freed + remainder) * MiB, held, 0, freed * MiB, remainder * MiB)
+    assert equation(balance) == f"gw0 {text}"
 
 
 def test_the_markdown_names_the_top_site_and_shortens_long_ids():

@@ -34,12 +34,13 @@ def test_what_is_held_is_listed_largest_first_and_adds_up_to_the_rise():
     assert holdings(run) == [(174, "m.MODEL", "test_loads"), (48, "m.CACHE", "test_x[0]")]
     (balance,) = run.balances
     assert (balance.rise, balance.warmup, balance.remainder) == (259 * MiB, 30 * MiB, 7 * MiB)
-    sums = "the process rose 259 MiB: 222 MiB held, 30 MiB warm-up, 7 MiB other"
-    assert summary(run)[-4:-2] == [
-        f"host held  at the end; {sums}",
-        "  174 MiB  m.MODEL, from test_it.py::test_loads",
+    sums = "the process rose by 259 MiB: 222 MiB still held, 30 MiB of warm-up, 7 MiB not itemized"
+    assert summary(run)[-5:-2] == [
+        "host held  at the end of the run",
+        "  174 MiB  m.MODEL, left by test_it.py::test_loads",
+        f"in all, {sums}",
     ]
-    assert "   48 MiB  m.CACHE, from test_it.py::test_x[0] and 5 more tests" in summary(run, verbosity=1)
+    assert "   48 MiB  m.CACHE, left by test_it.py::test_x[0] and 5 other tests" in summary(run, verbosity=1)
     assert sums in render_markdown(run)
     assert "| 174 MiB | `m.MODEL` | `test_it.py::test_loads` |" in render_markdown(run)
 
@@ -97,7 +98,7 @@ def test_each_process_has_its_own_balance():
     tests = [replace(loads(mib=size), worker=worker) for worker, size in (("gw0", 20), ("gw1", 30))]
     run = judged(*tests)
     assert [(balance.worker, balance.rise / MiB) for balance in run.balances] == [("gw0", 20), ("gw1", 30)]
-    assert "gw1 rose 30 MiB: 30 MiB held" in summary(run)[-2]
+    assert summary(run)[-1] == "in all, gw1 rose by 30 MiB: 30 MiB still held"
 
 
 def test_the_summary_still_fits_one_screen():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..._model.accuracy import SLOWEST_CREEP
 from ..._model.balance import Balance, Holding
 from ..._model.kinds import Cause
 from ..._model.records import Run
@@ -26,15 +27,25 @@ def _held(balance: Balance) -> int:
 
 
 def equation(balance: Balance) -> str:
+    """No term has a sign: those that went against the whole come after "less"."""
     terms = {
-        "held": _held(balance),
-        "warm-up": balance.warmup,
-        "freed": -balance.freed,
-        "other": balance.remainder,
+        "still held": _held(balance),
+        "of warm-up": balance.warmup,
+        "freed by tests": -balance.freed,
+        "not itemized": balance.remainder,
     }
-    parts = [f"{format_size(size)} {name}" for name, size in terms.items() if size]
-    moved = f"{'fell' if balance.rise < 0 else 'rose'} {format_size(abs(balance.rise))}"
-    return f"{balance.worker or 'the process'} {moved}: {', '.join(parts)}"
+    moved, sign = ("fell", -1) if balance.rise < 0 else ("rose", 1)
+    along, against = (
+        ", ".join(f"{format_size(abs(size))} {name}" for name, size in terms.items() if size * side > 0)
+        for side in (sign, -sign)
+    )
+    text = f"{balance.worker or 'the process'} {moved} by {format_size(abs(balance.rise))}"
+    return text + f": {along}" * bool(along) + f"; less {against}" * bool(against)
+
+
+def is_routine(holding: Holding) -> bool:
+    """What pytest keeps of any test, so that no one of them is to blame."""
+    return holding.cause == Cause.PYTEST and holding.bytes < SLOWEST_CREEP * holding.tests
 
 
 def who_holds(holding: Holding) -> str:
@@ -47,4 +58,6 @@ def who_holds(holding: Holding) -> str:
 def who_brought(holding: Holding) -> str:
     if holding.scope:
         return f"the {holding.scope}-scoped fixture {holding.brought_by}"
-    return holding.brought_by + f" and {plural(holding.tests - 1, 'more test')}" * (holding.tests > 1)
+    if is_routine(holding):
+        return plural(holding.tests, "test")
+    return holding.brought_by + f" and {plural(holding.tests - 1, 'other test')}" * (holding.tests > 1)
