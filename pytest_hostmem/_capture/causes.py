@@ -80,7 +80,8 @@ class CauseFinder:
     def find(self) -> Remains:
         stock, tools, window, leftovers = self._stock, self._tools, self._window, self._leftovers
         with tools.faults.step(window.unmeasured, "pinned", "gpu"):
-            self._on_device, self._in_tensors = window.device.may_be_held(), window.device.stayed_in_pools()
+            self._on_device = window.device.may_be_held()
+            self._in_tensors = self._on_device and window.device.stayed_in_pools()
         output = stock.take(
             leftovers.output, lambda share: tools.attributor.of(share.stack).innermost is None
         )

@@ -102,6 +102,7 @@ class Span:
         self._pinned_requests: dict[int, int] = {}
         self._outside, self._pinned = PolledRises(), PolledRises()
         self._pools_rise = 0
+        self._workspaces: dict[int, int] | None = None
         self._live_by_card: dict[int, int] = {}
         self._rise_by_card: dict[int, int] = {}
         self._waits = [0.04, 0.008, 0.002]  # seconds, from the end
@@ -174,6 +175,17 @@ class Span:
             + max(reading.pinned - start.pinned, 0)
         )
 
+    def in_workspaces(self, end: CardReading) -> int:
+        """The live bytes that are cuBLAS's. Ask only once the span's work is done: they are looked for once."""
+        rise = end.live - self.start.live
+        if (
+            self._workspaces is None
+            and rise >= MiB
+            and any(framework == "torch" for framework, _ in end.pools)
+        ):
+            self._workspaces = self._monitor.frameworks.new_workspaces()
+        return max(min(sum((self._workspaces or {}).values()), rise), 0)
+
     def pinned_cache(self, reading: CardReading) -> int:
         """The growth of torch's pinned pool; of all pinned memory where a pool does not tell its size."""
         if reading.pinned > self.start.pinned and self._monitor.frameworks.hides_pinned_cache(reading.pools):
@@ -199,10 +211,8 @@ class Span:
     def _tally_gpu(self, tally: SpanChanges, end: CardReading, traced: Traced | None) -> None:
         start = self.start
         live_change = end.live - start.live
-        workspaces = 0
-        if live_change >= MiB and any(framework == "torch" for framework, _ in end.pools):
-            found = self._monitor.frameworks.new_workspaces()
-            tally.workspaces, workspaces = frozenset(found), min(sum(found.values()), live_change)
+        workspaces = self.in_workspaces(end)
+        tally.workspaces = frozenset(self._workspaces or ())
         tally.cards, tally.cache = self._cards(end, workspaces), self._pools_rise
         tally.outside, tally.pinned = self._outside.at_peak(), self._pinned.at_peak()
         tally.live_peak = max(self._live_rise - workspaces, 0)

@@ -161,13 +161,19 @@ class CudaWindow(DeviceWindow):
         return stayed
 
     def may_be_held(self) -> int:
-        stayed, span, now = self.stayed(), self._span, self._before_settling
-        is_first_use = span and now and not self._needs.retained and looks_like_first_use(span.start, now)
-        return self.stayed_in_pools() if is_first_use else stayed
+        held, span, now = self.stayed_in_pools(), self._span, self._before_settling
+        if span and now and (self._needs.retained or not looks_like_first_use(span.start, now)):
+            held += outside_rise(span.start, self._monitor.latest)
+        return held
 
     def stayed_in_pools(self) -> int:
-        stayed, span = self.stayed(), self._span
-        return stayed - outside_rise(span.start, self._monitor.latest) if span else stayed
+        stayed = self.stayed()
+        with self._monitor:
+            if span := self._span:
+                stayed -= outside_rise(span.start, self._monitor.latest) + span.in_workspaces(
+                    self._monitor.latest
+                )
+        return max(stayed, 0)
 
     def started_runtime(self) -> bool:
         span, now = self._span, self._before_settling
