@@ -52,9 +52,8 @@ def test_the_page_leads_to_a_gate(suite):
 
     suite.write(SOURCE.format(shapes=[[2048, 2048]], leak=1, more="wide = data.astype(np.float64)"))
     assert shell(test).counts == {"passed": 8, "failed": 2}
-    assert (
-        "(3 failing)" in shell("hostmem report").out
-    )  # from the journal: one test, and a sweep for two reasons
+    # From the journal: one test, and a sweep for two reasons.
+    assert "(3 failing)" in shell("hostmem report").out
     assert shell(summarize + comment).code == 0
     posted = (suite.path / "comment.md").read_text(encoding="utf-8")
     assert "data.astype(np.float64)" in posted and "test_it.NEW" in posted and "test_it.KNOWN[" not in posted

@@ -248,9 +248,8 @@ class _Case:
                 return False
             if not self._made_it(action):
                 return bool(action.mentions & self._derived)
-            if (
-                action.name.rpartition(".")[2] in entered
-            ):  # the user's function, whose own lines are among these
+            # The user's function, whose own lines are among these.
+            if action.name.rpartition(".")[2] in entered:
                 return False
             stays_here = (action.file, action.span) in assigning or action.statement is ast.Return
             return not stays_here or is_made_by_a_library or bool(action.mentions & names)

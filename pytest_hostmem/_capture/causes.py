@@ -98,9 +98,8 @@ class CauseFinder:
                 Share(stock.freed_in_a_pause, BlockKind.HEAP, cause=Cause.LIVE, holder=self._history.holder)
             )
         if stock.freed >= SMALLEST_STEP:
-            tools.census.forget(
-                only_host=True
-            )  # or a holder that fills up again would seem not to have grown
+            # Or a holder that fills up again would seem not to have grown.
+            tools.census.forget(only_host=True)
         if stock.unexplained < SMALLEST_STEP or (leftovers.drop_frames and not self._may_settle):
             stock.label(lambda share: {"cause": Cause.PYTEST})
         free = self._settled.free
@@ -243,7 +242,8 @@ class CauseFinder:
     def _prepare_a_full_search(self) -> bool:
         """Returns whether to make one."""
         history, stock, budget = self._history, self._stock, self._leftovers.retained_budget
-        is_due = history.keepers >= history.next_full_search and history.is_suspect(self._window.request)
+        is_suspect = history.is_suspect(self._window.request.judges_retained)
+        is_due = history.keepers >= history.next_full_search and is_suspect
         is_large = stock.unexplained >= PEAK_ACCURACY and history.keepers < FIRST_FULL_SEARCH
         is_urgent = is_large or (budget is not None and total(stock.shares) > budget)
         if not self._is_open() or not (is_due or is_urgent):
@@ -257,7 +257,7 @@ class CauseFinder:
         if shares := self._stock.open_blocks:
             found = tools.blocks.everywhere(shares, is_collected=self._may_settle)
             self._note(found)
-            if any(holder.owner == "user" for holder in found.holders.values()):
+            if any(holder.owner != "pytest" for holder in found.holders.values()):  # whose root is now a hint
                 history.near_searches.note(0, is_fruitful=True)
             if found.obstacle:
                 self._why["unknown"] = found.obstacle
@@ -288,9 +288,8 @@ class CauseFinder:
             stock.label(lambda share: {"cause": Cause.PYTEST})
         if log and self._is_open():
             size = self._tools.census.size_of(log)
-            is_nearly_all = (
-                size >= stock.unexplained / 2
-            )  # a census sees objects without the allocator's rounding
+            # A census sees objects without the allocator's rounding.
+            is_nearly_all = size >= stock.unexplained / 2
             stock.take(stock.unexplained if is_nearly_all else size, lambda share: True, cause=Cause.PYTEST)
 
     def _set_pinned_cache_aside(self) -> None:

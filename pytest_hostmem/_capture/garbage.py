@@ -16,10 +16,8 @@ from .levels import Levels, change
 from .stock import Stock, total
 from .window import Window
 
-_HAS_GENERATIONS = sys.version_info < (
-    3,
-    14,
-)  # later, part of the old objects goes with each young collection
+# From 3.14 on, part of the old objects can go with each young collection.
+_HAS_GENERATIONS = sys.version_info < (3, 14)
 _LARGEST_OBJECT = 512  # of Python's own allocator
 _OWN_TABLES = 3  # objects have up to so many bytes from malloc for each of their own
 
@@ -32,6 +30,7 @@ class Collector:
     ) -> None:
         self._levels = levels
         self._window = window
+        self._is_budgeted = window.request.judges_retained
         self._stock = stock
         self._history = history
         self._has_raised = has_raised
@@ -40,15 +39,13 @@ class Collector:
 
     @property
     def _wants_names(self) -> bool:
-        return (
-            self._window.request.judges_retained or self._history.has_cycles
-        ) and not self._history.cycle_types
+        return (self._is_budgeted or self._history.has_cycles) and not self._history.cycle_types
 
     @property
     def has_found_cycles(self) -> bool:
         """Enough that their names would be told."""
         found = total(share for share in self._stock.shares if share.cause is Cause.CYCLE)
-        return found >= (1 if self._window.request.judges_retained else SMALL_GARBAGE)
+        return found >= (1 if self._is_budgeted else SMALL_GARBAGE)
 
     def collect_young(self) -> None:
         """Unless the garbage has to be looked at first."""
@@ -63,15 +60,15 @@ class Collector:
     def collect_if_worth_it(self, on_host: int, on_device: int) -> None:
         """A full collection takes 100 to 600 ms with torch imported."""
         history = self._history
-        is_excluded = self._has_seen_own and not (history.has_cycles or self._window.request.judges_retained)
+        is_excluded = self._has_seen_own and not (history.has_cycles or self._is_budgeted)
         stayed = max(0 if is_excluded else on_host, on_device)
         if stayed < SMALLEST_STEP:
             return
         history.collections.passed_over += stayed
         is_suspect = history.has_cycles or (
-            history.keepers >= FIRST_FULL_SEARCH and history.is_suspect(self._window.request)
+            history.keepers >= FIRST_FULL_SEARCH and history.is_suspect(self._is_budgeted)
         )
-        is_wanted = self._window.request.judges_retained or stayed >= PEAK_ACCURACY // 2 or is_suspect
+        is_wanted = self._is_budgeted or stayed >= PEAK_ACCURACY // 2 or is_suspect
         if is_wanted and history.collections.is_due(stayed):
             self._collect_fully(stayed)
 
@@ -96,7 +93,7 @@ class Collector:
         of_earlier_cases = min(max(garbage - unexplained, 0), earlier)
         stock.freed += of_earlier_cases
         own = stock.released - released + on_device - device.may_be_held()
-        found = max(own, garbage) if self._window.request.judges_retained else own * (own >= SMALL_GARBAGE)
+        found = max(own, garbage) if self._is_budgeted else own * (own >= SMALL_GARBAGE)
         is_fruitful = 4 * found >= stayed
         history.collections.note(stayed, is_fruitful=is_fruitful)
         if not is_fruitful and 2 * of_earlier_cases > earlier:  # small garbage, which piles up

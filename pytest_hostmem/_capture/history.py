@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from .._model.accuracy import SLOWEST_CREEP
 from .._model.records import Holder
 from .._model.sizes import KiB, MiB
-from .request import Request
 
 FIRST_FULL_SEARCH = 3  # the keeper at which a sweep can first be called growth
 _HALFWAY_TO_A_FINDING = 384 * KiB
@@ -56,9 +55,9 @@ class SweepHistory:
         """Now and then any case keeps something, when one of pytest's own tables grows."""
         return self.unexplained >= self.cases * SLOWEST_CREEP
 
-    def is_suspect(self, request: Request) -> bool:
+    def is_suspect(self, is_budgeted: bool) -> bool:
         """Whether what is unexplained could soon make a finding."""
-        return self.may_creep and (request.judges_retained or self.unexplained >= _HALFWAY_TO_A_FINDING)
+        return self.may_creep and (is_budgeted or self.unexplained >= _HALFWAY_TO_A_FINDING)
 
     @property
     def is_worth_keeping(self) -> bool:

@@ -43,9 +43,8 @@ class StartLevels:
     def next(self, group: str | None, *, must_count: bool) -> StartLevel:
         counted, resting, self.resting = self._counted, self.resting, None
         if group != self._group:
-            must_count |= (
-                self._counted_ago >= COUNTED_EVERY
-            )  # or it would answer for the last sweep's objects
+            # Or it would answer for the last sweep's objects.
+            must_count |= self._counted_ago >= COUNTED_EVERY
             self._group, self._in_a_row = group, 0
         self._in_a_row += 1
         process = self._levels.process

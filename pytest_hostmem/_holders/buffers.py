@@ -16,9 +16,8 @@ from .classes import bases, is_named, name_of, namespace, short_name
 
 _ARROW = ("pyarrow.Table", "pyarrow.RecordBatch", "pyarrow.ChunkedArray", "pyarrow.Array")
 _MOST_COLUMNS = 3
-_MAY_BE_UNTOUCHED = (
-    4 * MiB
-)  # a smaller buffer mostly gets used heap, and is not worth asking the kernel about
+# A smaller buffer mostly gets used heap, and is not worth asking the kernel about.
+_MAY_BE_UNTOUCHED = 4 * MiB
 
 
 class Buffer(NamedTuple):

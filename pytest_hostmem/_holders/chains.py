@@ -78,9 +78,8 @@ class Chains:
         new = next((index for index, old in enumerate(earlier.ids) if old != ids[index]), None)
         if new is None or (new and _still_lists(objects[new - 1], earlier.ids[new])):
             return ()
-        if new == 0 and not root.name.startswith(
-            CONTEXT
-        ):  # such as another test's instance: it replaced nothing
+        # Such as another test's instance: it replaced nothing.
+        if new == 0 and not root.name.startswith(CONTEXT):
             return ()
         for found in self._walker.from_objects([earlier.block], [objects[new]], LIBRARIES_HOPS):
             way = [id(each) for each in found.objects]

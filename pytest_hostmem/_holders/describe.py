@@ -84,9 +84,8 @@ class Describer:
             and grows in seen
             and not any(step.is_entry for step in steps[grows : owners.index(LIBRARY)])
         ):
-            grows = max(
-                grows, min(owners.index(LIBRARY), len(written))
-            )  # the object is the same, so it grew inside
+            # The object is the same, so it grew inside.
+            grows = max(grows, min(owners.index(LIBRARY), len(written)))
         look, is_graph = _end_of(chain, objects, steps)
         link = _link_name(chain.link)
         mechanism = recognise(

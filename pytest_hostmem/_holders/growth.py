@@ -102,9 +102,8 @@ class CensusSearch:
     def _holder(self, rise: _Rise, walk: Walk) -> Holder:
         tally, before, memory, grown, new = rise
         if tally.name.startswith(_REQUEST):
-            new = [
-                entry for entry in new if type(entry[1][0]) is not str
-            ]  # an array there is the user's doing
+            # An array there is the user's doing.
+            new = [entry for entry in new if type(entry[1][0]) is not str]
             if not new:
                 return Holder("pytest", "pytest", grown, memory, owner=PYTEST)
             grown = min(grown, sum(buffer.size for buffer, _ in new))

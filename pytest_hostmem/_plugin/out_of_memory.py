@@ -30,9 +30,8 @@ class OutOfMemoryReports:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         report = yield
-        if (
-            call.excinfo is not None and call.excinfo.type.__name__ == "OutOfMemoryError"
-        ):  # torch's and CuPy's
+        # torch's and CuPy's.
+        if call.excinfo is not None and call.excinfo.type.__name__ == "OutOfMemoryError":
             with self._faults.step():
                 # The traceback still holds the test's tensors.
                 blocks, maker = live_blocks(), SiteMaker(Symbols(), {})

@@ -49,9 +49,8 @@ def plain(value: object, depth: int = 0) -> Any:
             if (count := base.__len__(value)) > _MOST_ENTRIES or depth >= _DEEPEST:
                 return f"<{name} of {count}>"
             items = [plain(item, depth + 1) for item in base.__iter__(value)]
-            return (
-                items if base in (list, tuple) else sorted(items, key=repr)
-            )  # a set's order is each run's own
+            # A set's order is each run's own.
+            return items if base in (list, tuple) else sorted(items, key=repr)
         return _short(_text(value, name))
     except Exception:  # a library's object in a state that it cannot describe
         return f"<{name}>"

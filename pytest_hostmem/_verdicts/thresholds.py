@@ -17,9 +17,8 @@ GROWN_SITE_SHARE = 0.1  # of a regression: sites that grew less are not where to
 MOST_GROWN_SITES = 3
 UNTRACKED_FROM = 8 * MiB  # a smaller rise that no block explains is Python's pools and threads' stacks
 RISEN_SHARE = 0.5  # of a sweep's cases: a leak, however small each step is
-CLEAR_STEP = (
-    384 * KiB
-)  # smaller ones are a few samples of small blocks, or what a library sets up at first use
+# Smaller ones are a few samples of small blocks, or what a library sets up at first use.
+CLEAR_STEP = 384 * KiB
 # The small file saves steps from half of each, so that none which it left out can count against it.
 SAVED_SHARE = RISEN_SHARE / 2
 SAVED_STEP = CLEAR_STEP // 2

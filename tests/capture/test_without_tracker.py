@@ -1,7 +1,7 @@
 """Where nothing is interposed, the kernel's counters still give true peaks, and the run says what it lacks."""
 
 import pytest
-from harness import MiB, Suite, mib
+from harness import PRELUDE, MiB, Suite, mib
 
 WAYS = {
     "switched off": ("", ["--hostmem-trace=off"], "--hostmem-trace=off"),
@@ -43,6 +43,7 @@ CASES = """
     def test_after_the_limit():
         np.ones(40 * MiB, np.uint8)
 """
+LINE = (PRELUDE + CASES).partition("held = np.ones")[0].count("\n") + 1
 
 
 @pytest.fixture(scope="module", params=WAYS)
@@ -68,11 +69,9 @@ def test_peaks_stay_right(run):
 def test_a_budget_breaks_and_its_site_is_marked_approximate(run):
     test = run.test("test_over_budget")
     # A late poll charges the sleep, which is on the same line.
-    sites = [
-        site for site in test["sites"] if site["code"] in ("np.ones(64 * MiB, np.uint8)", "time.sleep(0.3)")
-    ]
-    assert (test["over_budget"], sum(site["bytes"] for site in sites)) == (True, mib(64))
-    assert all(site["approximate"] for site in sites)
+    sites = [site for site in test["sites"] if site["file"]]
+    assert (test["over_budget"], test["peak"]) == (True, mib(64))
+    assert {(site["line"], site["approximate"]) for site in sites if site["bytes"] > MiB} == {(LINE, True)}
     assert "(approximate)" in run.out
 
 

@@ -92,10 +92,8 @@ def test_scenario(build, variant, scenario, tmp_path):
     if variant == "aarch64" and platform.machine() != "aarch64":
         needs_tool(shutil.which("qemu-aarch64"), "qemu-user")
         environment["IS_EMULATED"], launcher = "1", ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
-    elif variant in (
-        "address",
-        "thread",
-    ):  # older sanitizers cannot cope with newer kernels' random addresses
+    # Older sanitizers cannot cope with newer kernels' random addresses.
+    elif variant in ("address", "thread"):
         launcher = ["setarch", platform.machine(), "--addr-no-randomize"]
     elif variant not in BUILDS:
         (environment["LD_PRELOAD"], *_) = needs_tool(glob.glob(f"/usr/lib/*/lib{variant}.so.[0-9]"), variant)

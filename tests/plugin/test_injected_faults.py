@@ -190,4 +190,4 @@ def test_a_step_of_another_way_of_tracing_costs_only_itself(suite, step, trace):
     over, within = (results(run, case(run, name, step)) for name in ("test_over", "test_within"))
     assert step in (suite.path / "injected").read_text(encoding="utf-8").split()
     assert (over["peak"], over["retained"], over["children"]) == ("broken",) * 3
-    assert "broken" not in within.values(), within
+    assert (within["peak"], within["retained"], within["children"]) == ("held",) * 3

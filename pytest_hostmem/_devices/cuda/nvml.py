@@ -39,9 +39,8 @@ class Nvml:
     def __init__(self) -> None:
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter(
-                    "ignore"
-                )  # the old package `pynvml` warns of itself, also under -W error
+                # The old package `pynvml` warns of itself, also under -W error.
+                warnings.simplefilter("ignore")
                 import pynvml
         except ImportError:
             raise Unavailable("the package nvidia-ml-py is not installed") from None

@@ -143,9 +143,8 @@ class CudaWindow(DeviceWindow):
                 self._monitor.watch(None)  # as after every test of a suite that never uses the card
                 self._blocks.close()
                 return _UNTOUCHED
-        return (
-            None if self.stayed() else self.finish(locked, lambda stack: None)
-        )  # only traced calls have places
+        # Only traced calls have places.
+        return None if self.stayed() else self.finish(locked, lambda stack: None)
 
     def stayed(self) -> int:
         stayed = 0

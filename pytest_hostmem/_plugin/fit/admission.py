@@ -199,8 +199,7 @@ class _Refusal:
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         was_expected = self._fails and vars(report).pop("wasxfail", None) is not None
-        if report.when == "setup" and (
-            report.failed or was_expected
-        ):  # an xfail mark expects another failure
+        # An xfail mark expects another failure.
+        if report.when == "setup" and (report.failed or was_expected):
             report.when, report.outcome = "call", "failed"  # of the test, and no error in a fixture
         return report
