@@ -55,6 +55,7 @@ def count_kept(capture: Capture, remains: Remains) -> Stayed:
         refilled=remains.refilled,
         trimmed=remains.trimmed,
         cycle_types=remains.cycle_types,
+        small_garbage=remains.small_garbage,
         searched=remains.searched,
         tmpfs=capture.outside.tmpfs,
         tmpfs_file=capture.outside.tmpfs_file,

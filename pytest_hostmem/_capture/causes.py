@@ -113,6 +113,7 @@ class CauseFinder:
             refilled=free.refilled if free.refilled >= SMALLEST_STEP else 0,
             trimmed=free.trimmed,
             cycle_types=self._history.cycle_types if self._has(Cause.CYCLE) else (),
+            small_garbage=self._garbage.small_garbage if self._has(Cause.CYCLE) else 0,
             searched=self._searched,
             unknown_because=self._why.get("unknown") if stock.unexplained else None,
         )

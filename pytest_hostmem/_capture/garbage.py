@@ -28,6 +28,7 @@ class Collector:
     def __init__(
         self, levels: Levels, window: Window, stock: Stock, history: SweepHistory, *, has_raised: bool
     ) -> None:
+        self.small_garbage = 0  # which is not counted as retained
         self._levels = levels
         self._window = window
         self._is_budgeted = window.request.judges_retained
@@ -131,7 +132,10 @@ class Collector:
             (BlockKind.RISE, moved.unplaced),
         ):
             is_buffers = kind is BlockKind.SAMPLE and size < _OWN_TABLES * moved.objects
-            stock.take(-size, _of_kind(kind), **(labels if is_much or is_buffers else {}))
+            if is_much or is_buffers:
+                stock.take(-size, _of_kind(kind), **labels)
+            else:
+                self.small_garbage += stock.take(-size, _of_kind(kind))
         return max(-moved.held, 0)
 
 

@@ -44,6 +44,7 @@ class Remains:
     refilled: int = 0
     trimmed: int = 0
     cycle_types: tuple[str, ...] = ()
+    small_garbage: int = 0
     searched: str | None = None
     unknown_because: str | None = None
 

@@ -46,6 +46,7 @@ class Kept:
     tmpfs: int = 0  # the change in files on a tmpfs, which are memory outside the process
     tmpfs_file: str | None = None  # the largest new one
     children: int = 0  # the change in what child processes that are still running hold
+    small_garbage: int = 0  # the small objects that went with `cycle`, and are not counted in it
 
 
 @frozen

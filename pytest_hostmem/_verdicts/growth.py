@@ -11,6 +11,7 @@ from .._model.accuracy import SLOWEST_CREEP, SMALL_GARBAGE, SMALLEST_STEP
 from .._model.kinds import Cause, Kind
 from .._model.place import Place
 from . import thresholds
+from .causes import kept_of
 from .checks import lower_bound, with_warmup
 from .diagnosis import diagnose, located, native_function, site_of
 from .series import Creep, average, creep, grows_like_a_pool
@@ -153,10 +154,15 @@ def _is_worth_saying(source: Source, processes: list[Steps], found: Creep) -> bo
     if source.cause is None:
         return found.total >= thresholds.WORTH_SAYING_OUTSIDE
     is_workspace = source.cause in _UNHELD and _is_workspace(processes, found)
-    is_small_garbage = source.cause is Cause.CYCLE and found.total < SMALL_GARBAGE * found.keepers
+    is_small_garbage = source.cause is Cause.CYCLE and _collector_keeps_up(processes, found)
     # A library's own table is as likely to be a cache that fills up as its native memory is.
     cause = Cause.NATIVE if source.cause is Cause.LIVE and _is_a_librarys_own(processes) else source.cause
     return found.total >= thresholds.WORTH_SAYING[cause] and not is_workspace and not is_small_garbage
+
+
+def _collector_keeps_up(processes: list[Steps], found: Creep) -> bool:
+    objects = sum(kept_of(case).small_garbage for steps in processes for case, _ in steps)
+    return found.total < max(SMALL_GARBAGE * found.keepers, thresholds.PACED_BY_OBJECTS * objects)
 
 
 def _is_a_librarys_own(processes: list[Steps]) -> bool:

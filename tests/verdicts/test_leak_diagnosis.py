@@ -339,9 +339,12 @@ def test_a_little_in_a_librarys_own_table_is_its_cache(owner, findings):
     assert len(judged(*leak(cases=4, mib=0.4, held={"owner": owner})).findings) == findings
 
 
-@pytest.mark.parametrize(("size", "findings"), [(MiB // 4, 1), (MiB // 16, 0)])
-def test_small_garbage_is_left_to_the_collector(size, findings):
-    cases = [keeper(f"test_x[{n}]", Kept(cycle=size)) for n in range(60)]
+@pytest.mark.parametrize(
+    ("size", "objects", "findings"),
+    [(MiB // 4, 0, 1), (MiB // 16, 0, 0), (MiB, MiB // 2, 0), (8 * MiB, MiB // 2, 1)],
+)
+def test_garbage_that_the_collector_keeps_up_with_is_left_to_it(size, objects, findings):
+    cases = [keeper(f"test_x[{n}]", Kept(cycle=size, small_garbage=objects)) for n in range(60)]
     assert len(judged(*cases).findings) == findings
 
 
