@@ -69,10 +69,11 @@ class Settler:
         """The windows since the last count were still, and each left pytest's own reports: about as much as ever."""
         if counted_ago == 1:
             return moved
-        most = SLOWEST_CREEP
-        if counted_ago > COUNTED_EVERY and self._still_windows:
-            most = min(most, 2 * self._their_reports // self._still_windows)
-        reports = min(max(moved.objects, 0) // counted_ago, most) * (counted_ago - 1)
+        each = min(max(moved.objects, 0) // counted_ago, SLOWEST_CREEP)
+        usual = self._their_reports // max(self._still_windows, 1)
+        reports = (usual if counted_ago > COUNTED_EVERY and each > 2 * usual > 0 else each) * (
+            counted_ago - 1
+        )
         self._still_windows += counted_ago - 1
         self._their_reports += reports
         return moved._replace(objects=moved.objects - reports)

@@ -40,7 +40,7 @@ def _cycle_types(garbage: list[object], at_least: int) -> tuple[str, ...]:
     referrers: dict[int, list[int]] = collections.defaultdict(list)
     heaviest, weight = None, 0
     for value in garbage:
-        for child in gc.get_referents(value):
+        for child in _children(value):
             if id(child) in by_id:
                 referrers[id(child)].append(id(value))
             if (size := _weight(child)) > weight:
@@ -53,6 +53,15 @@ def _cycle_types(garbage: list[object], at_least: int) -> tuple[str, ...]:
     circle = [member, *(key for key in _ancestors(member, referrers))]
     names = dict.fromkeys(_name(by_id[key]) for key in circle)
     return tuple(sorted(names, key=lambda name: name in _PLUMBING)[:_MOST_TYPES])
+
+
+def _children(value: object) -> list[object]:
+    """The collector does not list a tuple or dict of arrays, so what is in one counts as its holder's."""
+    children = gc.get_referents(value)
+    unlisted = (
+        each for each in children if (type(each) is tuple or type(each) is dict) and not gc.is_tracked(each)
+    )
+    return children + gc.get_referents(*unlisted)
 
 
 def _ancestors(key: int, referrers: dict[int, list[int]]) -> dict[int, None]:
