@@ -1,7 +1,9 @@
 """The costly steps are taken seldom, and leaving them out raises no false alarm and hides no leak."""
 
+import sys
+
 import pytest
-from harness import KiB, MiB, about
+from harness import MiB, about
 
 COUNTING = """
     import gc
@@ -63,10 +65,11 @@ def test_a_leak_that_begins_late_and_fits_in_free_pools_is_found(suite):
         @pytest.mark.parametrize("n", range(240))
         def test_it(n):
             if n >= 160:
-                KEPT.append([str(number) * 8 for number in range(100_000, 101_000)])
+                KEPT.append([str(number) * 8 for number in range(100_000, 104_000)])
     """)
     leak = suite.measure().finding("growth")
-    assert (leak["holder"].partition("[")[0], leak["total"]) == ("test_it.KEPT", about(80 * 117 * KiB))
+    each = 8 + -(-sys.getsizeof("100000" * 8) // 16) * 16
+    assert (leak["holder"].partition("[")[0], leak["total"]) == ("test_it.KEPT", about(80 * 4000 * each))
 
 
 MODEL = """
