@@ -98,7 +98,7 @@ static void keep(PollerSample sample) {
 
 static void note_rise(PollerSample *sample) {
     int64_t height = sample->reading.host - poller.floor, unwritten = height - poller.written_at;
-    sample->touched = tracker_totals(AFFORDABLE).touched;
+    sample->touched = tracker_totals(SPARE).touched;
     if (!tables_lock())
         return;
     sample->stack = origin_of_test();

@@ -75,7 +75,7 @@ static void measure_queue(Queue queue) {
         measure(blocks_in_queue(queue, position));
 }
 
-static void measure_what_is_affordable(void) {
+static void measure_what_is_affordable(int64_t reserve) {
     struct rusage usage;
     if (blocks_queued(PARTIAL) > 0 && getrusage(RUSAGE_SELF, &usage) == 0 &&
         usage.ru_minflt != rescan.faults) {
@@ -84,7 +84,7 @@ static void measure_what_is_affordable(void) {
         rescan.faults = usage.ru_minflt;
         rescan.owed = blocks_queued(PARTIAL);
     }
-    for (; rescan.owed > 0 && rescan.credit > 0 && blocks_queued(PARTIAL) > 0; rescan.owed--) {
+    for (; rescan.owed > 0 && rescan.credit > reserve && blocks_queued(PARTIAL) > 0; rescan.owed--) {
         if (rescan.position == 0 || rescan.position > blocks_queued(PARTIAL))
             rescan.position = blocks_queued(PARTIAL);
         Block *block = blocks_in_queue(PARTIAL, --rescan.position);
@@ -123,7 +123,7 @@ void upkeep_before_a_fall(Block *block) {
     if (block->is_reused && (blocks_queued(PARTIAL) == 0 || !reuse_has_faulted()))
         measure_queue(FRESH); /* what other threads fill meanwhile, the poller sees */
     else
-        measure_what_is_affordable();
+        measure_what_is_affordable(0);
 }
 
 static void note_growth(Block *block, uint64_t before) {
@@ -175,8 +175,8 @@ static void measure_open_windows(void) {
 }
 
 void upkeep_measure(Effort effort) {
-    if (effort == AFFORDABLE)
-        measure_what_is_affordable();
+    if (effort == SPARE || effort == AFFORDABLE)
+        measure_what_is_affordable(effort == SPARE ? MOST_CREDIT / 2 : 0);
     else
         measure_open_windows();
     if (effort == EVERYTHING) {

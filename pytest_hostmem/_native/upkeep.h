@@ -6,6 +6,7 @@
 
 typedef enum {
     AFFORDABLE, /* as much as the page faults since the last time pay for */
+    SPARE,      /* the same, but it leaves half for the falls, at which peaks are decided */
     OPEN_WINDOWS,
     EVERYTHING, /* older blocks too, and the current window's from scratch */
 } Effort;

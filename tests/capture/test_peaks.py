@@ -296,3 +296,15 @@ def test_odd_parameters_become_short_text(suite):
     result = suite.measure()
     assert result.counts == {"passed": 7}
     assert all(len(json.dumps(test["params"], allow_nan=False)) < 120 for test in result.tests)
+
+
+def test_polls_of_a_large_reservation_leave_the_blocks_beside_it_exact(suite):
+    suite.write("""
+        def test_it():
+            reserved = np.zeros(4096 * MiB, np.uint8)
+            first, second = np.ones(32 * MiB, np.uint8), np.empty(96 * MiB, np.uint8)
+            for start in range(0, second.size, MiB):
+                second[start : start + MiB] = 1
+                time.sleep(0.003)
+    """)
+    assert suite.measure().tests[0]["live_peak"] == mib(128)
