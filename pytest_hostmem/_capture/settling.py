@@ -28,9 +28,8 @@ class Settled(NamedTuple):
 class Settler:
     def __init__(self, levels: Levels, tracker: Tracker) -> None:
         self.stuck = 0  # free heap that is still resident after trimming
-        self.uncounted = (
-            0  # without the tracker: what tests have left resident beyond what the allocators count
-        )
+        # Without the tracker: what tests have left resident beyond what the allocators count.
+        self.uncounted = 0
         self._still_windows = self._their_reports = 0
         self._levels = levels
         self._tracker = tracker

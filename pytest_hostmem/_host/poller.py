@@ -108,7 +108,7 @@ class PythonPoller:
     def begin(self, reading: Reading, floor: int) -> None:
         with self._lock:
             self._process.reset_high()
-            self._kept, self._polls, self._polled_at = reading._replace(high=reading.rss), [], system.now()
+            self._kept, self._polls, self._polled_at = reading.with_mark_reset(), [], system.now()
 
     def end(self) -> Reading:
         with self._lock:
@@ -134,7 +134,7 @@ class PythonPoller:
             )
         if kept.file - reading.file >= MiB:  # they would stay in the mark, and hide later spikes
             self._process.reset_high()
-            self._keep(Poll(self._polled_at, self._polled_at, reading._replace(high=reading.rss)))
+            self._keep(Poll(self._polled_at, self._polled_at, reading.with_mark_reset()))
         return reading
 
     def _keep(self, poll: Poll) -> None:

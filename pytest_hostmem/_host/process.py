@@ -70,7 +70,7 @@ class LinuxProcess:
         if fields is None:
             raise OSError("/proc/self/status does not give the parts of RSS")
         reading = tuple.__new__(Reading, fields)
-        return reading if self.clear_refs is not None else reading._replace(high=reading.rss)
+        return reading if self.clear_refs is not None else reading.with_mark_reset()
 
     def _read_fields(self) -> tuple[int, ...] | None:
         if core:
