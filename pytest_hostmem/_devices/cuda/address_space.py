@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import field
 
+from ..._host.pagemap import PageMap
 from ..._host.procfs import read_bytes
 from ..._model.frozen import frozen
 from ..._model.sizes import GiB, KiB, MiB
@@ -19,8 +20,8 @@ _LONGEST_GAP = 16 * GiB
 _SHARED_ZERO = b" /dev/zero (deleted)\n"
 _RESERVED = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) ---p \S+ \S+ 0 *$", re.MULTILINE)
 _VENDOR_CODE = re.compile(
-    rb" r-xp .*/lib(cublas|cudnn|cufft|cusolver|cusparse|curand|cutensor|nccl|nvinfer)\S*\n"
-    rb"(?:.*\n){1,6}?Rss: +(\d+)"
+    rb"^(\w+)-(\w+) r-xp .*/lib(cublas|cudnn|cufft|cusolver|cusparse|curand|cutensor|nccl|nvinfer)\S*$",
+    re.MULTILINE,
 )
 
 
@@ -28,6 +29,10 @@ def status_bytes(status: bytes, key: bytes) -> int | None:
     """One figure from the text of /proc/self/status."""
     start = status.find(b"\n" + key + b":")
     return None if start < 0 else int(status[start + len(key) + 2 : status.index(b"kB", start)]) * KiB
+
+
+def read_maps() -> bytes:
+    return read_bytes("/proc/self/maps")
 
 
 def _blocks(driver: Driver, start: int, end: int, stride: int) -> Iterator[DriverBlock]:
@@ -58,7 +63,7 @@ class PinnedBlocks:
 
     def _scan(self) -> None:
         total, unclaimed = 0, []
-        for before in read_bytes("/proc/self/maps").split(_SHARED_ZERO)[:-1]:
+        for before in read_maps().split(_SHARED_ZERO)[:-1]:
             span = before[before.rfind(b"\n") + 1 :].split(b" ", 1)[0]
             start, end = (int(edge, 16) for edge in span.split(b"-"))
             if self._driver.block_at(start) is None:
@@ -80,18 +85,22 @@ class DriverCensus:
     vendor_code: Counter[str] = field(default_factory=Counter)  # resident; it rises at a library's first call
 
 
-def vendor_code() -> Counter[str]:
+def vendor_code(pages: PageMap, maps: bytes) -> Counter[str]:
+    """smaps would tell too, but walks every page of the process."""
     resident: Counter[str] = Counter()
-    for library, kilobytes in _VENDOR_CODE.findall(read_bytes("/proc/self/smaps")):
-        resident[library.decode()] += int(kilobytes) * KiB
+    try:
+        for low, high, library in _VENDOR_CODE.findall(maps):
+            resident[library.decode()] += pages.resident(int(low, 16), int(high, 16))
+    except OSError:  # then it can be any library's
+        return Counter(any=status_bytes(read_bytes("/proc/self/status"), b"RssFile") or 0)
     return resident
 
 
-def take_census(driver: Driver) -> DriverCensus:
+def take_census(driver: Driver, pages: PageMap) -> DriverCensus:
     """Device addresses lie in ranges that the driver has reserved in the process without access."""
     sizes: dict[int, int] = {}
-    has_pool = False
-    for low, high in _RESERVED.findall(read_bytes("/proc/self/maps")):
+    has_pool, maps = False, read_maps()
+    for low, high in _RESERVED.findall(maps):
         start, end = int(low, 16), int(high, 16)
         has_pool |= end - start > _LONGEST_GAP
         for block in _blocks(driver, round_up(start, PAGE), end, PAGE):
@@ -100,4 +109,4 @@ def take_census(driver: Driver) -> DriverCensus:
     # Asking for the pool would set it up, so only where its address range may be there already.
     async_cache = sum(map(driver.async_pool_cache, driver.active_devices())) if has_pool else 0
     large_blocks = sum(size > PAGE // 2 for size in sizes.values())
-    return DriverCensus(sum(sizes.values()), large_blocks, async_cache, vendor_code())
+    return DriverCensus(sum(sizes.values()), large_blocks, async_cache, vendor_code(pages, maps))

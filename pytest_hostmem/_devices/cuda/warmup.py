@@ -10,8 +10,9 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..._host.pagemap import PageMap
 from ..._model.sizes import KiB, MiB
-from .address_space import PAGE, DriverCensus, take_census, vendor_code
+from .address_space import PAGE, DriverCensus, read_maps, take_census, vendor_code
 from .driver import Driver
 from .monitor import CardReading, outside_rise
 
@@ -40,19 +41,23 @@ def looks_like_first_use(start: CardReading, end: CardReading) -> bool:
 class FirstUses:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
+        self._pages = PageMap()
         self._census = DriverCensus()
         self._outside_pools: int | None = 0  # when the census was taken
         self._forgiven: Counter[str] = Counter()
 
+    def close(self) -> None:
+        self._pages.close()
+
     def note_initialised(self, reading: CardReading) -> None:
         """Importing a framework already runs some of each library's code."""
         if not reading.contexts:
-            self._census = replace(self._census, vendor_code=vendor_code())
+            self._census = replace(self._census, vendor_code=vendor_code(self._pages, read_maps()))
 
     def census(self, reading: CardReading) -> DriverCensus:
         """Of the memory outside the pools. A new one is taken only if that has moved."""
         if reading.outside_pools is not None and reading.outside_pools != self._outside_pools:
-            taken = take_census(self._driver)
+            taken = take_census(self._driver, self._pages)
             self._census = replace(taken, allocated=taken.allocated - reading.reserved)
             self._outside_pools = reading.outside_pools
         return self._census

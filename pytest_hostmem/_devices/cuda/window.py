@@ -72,6 +72,7 @@ class Cuda:
 
     def close(self) -> None:
         self.monitor.close()
+        self.warmup.close()
         self.tracer.close()
 
 
