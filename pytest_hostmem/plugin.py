@@ -63,9 +63,9 @@ def pytest_configure(config: pytest.Config) -> None:
         "accept=): memory budgets, enforced under --hostmem",
     )
     if _is_switched_on(config):
-        from ._host.system import collector_paused
+        from ._host.generations import hidden_from_collector
 
-        with collector_paused():
+        with hidden_from_collector():
             from ._plugin.session import Session
 
         config.pluginmanager.register(Session(config), "hostmem-session")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from .._host.generations import hidden_from_collector
 from .backend import HAS_LOCKED, DeviceBackend, DeviceLevels, DeviceNeeds, DeviceWindow, Unavailable
 from .cuda.nvml import has_driver
 
@@ -11,7 +12,8 @@ from .cuda.nvml import has_driver
 def _backends() -> Iterator[type[DeviceBackend]]:
     """The first that does not refuse is used."""
     if has_driver():  # spares other machines the imports
-        from .cuda.window import Cuda
+        with hidden_from_collector():
+            from .cuda.window import Cuda
 
         yield Cuda
     from .torch_backend import TorchBackend

@@ -1,10 +1,23 @@
-"""Collects the garbage among the objects that are newer than a mark, at the cost of those alone."""
+"""Decides which objects a garbage collection has to look at."""
 
 from __future__ import annotations
 
+import contextlib
 import gc
+from collections.abc import Iterator
 
 from .._native import core
+from .system import collector_paused
+
+
+@contextlib.contextmanager
+def hidden_from_collector() -> Iterator[None]:
+    """For importing our modules. They last, and would add 10 ms to each of the tests' full collections."""
+    with collector_paused():
+        first: list[object] = []
+        yield
+        if core:
+            core.hide_objects(first)
 
 
 def _collections() -> tuple[int, int]:
@@ -14,6 +27,8 @@ def _collections() -> tuple[int, int]:
 
 
 class ObjectMark:
+    """Collects the garbage among the objects that are newer than it, at the cost of those alone."""
+
     __slots__ = ("_collections", "_mark")
 
     def __init__(self) -> None:

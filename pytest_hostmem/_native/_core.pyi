@@ -96,6 +96,7 @@ def read_unseen(path: bytes, is_folder: bool, /) -> bytes:
 
 # Python's collector
 
+def hide_objects(first: object, /) -> bool: ...
 def mark_objects() -> object | None:
     """None where its lists are not known."""
 

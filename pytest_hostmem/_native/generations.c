@@ -1,4 +1,5 @@
-/* Lets a young collection see all the objects that a window made, and few others.
+/* Lets a young collection see all the objects that a window made, and few others; and keeps our own modules
+ * out of every collection.
  *
  * Python's collector keeps each generation as a linked list, and appends what survives to the oldest. So what
  * is newer than a mark lies behind it in that list, unless gc.unfreeze() has put it in front. Which
@@ -81,4 +82,28 @@ FUNCTION(make_young) {
     Py_RETURN_TRUE;
 }
 
-PyMethodDef generation_functions[] = {METHOD(mark_objects, METH_NOARGS), METHOD(make_young, METH_O), {0}};
+/* Like the list of gc.freeze(), which is the user's: whatever these objects refer to stays alive. */
+static Link hidden = {&hidden, (uintptr_t)&hidden};
+
+/* The youngest list, from the given object on. Returns whether that was still in it. */
+FUNCTION(hide_objects) {
+    if (!knows_generations() || !PyObject_GC_IsTracked(arguments))
+        Py_RETURN_FALSE;
+    PyObject *newest = PyList_New(0);
+    if (newest == NULL)
+        return NULL;
+    Link *first = link_of(arguments), *head = link_of(newest)->next, *link = link_of(newest);
+    while (link != first && link != head)
+        link = before(link);
+    if (link == first)
+        move_behind(&hidden, first, link_of(newest));
+    Py_DECREF(newest);
+    return PyBool_FromLong(link == first);
+}
+
+PyMethodDef generation_functions[] = {
+    METHOD(mark_objects, METH_NOARGS),
+    METHOD(make_young, METH_O),
+    METHOD(hide_objects, METH_O),
+    {0},
+};

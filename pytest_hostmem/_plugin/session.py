@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 from .._host import system
+from .._host.generations import hidden_from_collector
 from .._model.records import Run
 from .._recording.publisher import Publisher, run_name
 from .._storage.entries import Notice
@@ -66,7 +67,7 @@ class Session:
             controller.add(Notice(trouble))
 
         if not config.pluginmanager.has_plugin("dsession"):  # xdist's controller runs no test
-            with system.collector_paused():
+            with hidden_from_collector():
                 from .runner import Runner
 
             publisher = Publisher(controller.add if controller else None, self._folder, worker, run)

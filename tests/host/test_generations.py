@@ -1,4 +1,4 @@
-"""A mark in the collector's oldest generation, and the collection of what is newer."""
+"""The collection of what is newer than a mark, and objects that no collection looks at."""
 
 import gc
 import random
@@ -7,7 +7,7 @@ import weakref
 import pytest
 from harness import needs_marks
 
-from pytest_hostmem._host.generations import ObjectMark
+from pytest_hostmem._host.generations import ObjectMark, hidden_from_collector
 
 pytestmark = needs_marks
 
@@ -78,3 +78,47 @@ def test_frozen_objects_stay_frozen():
         assert garbage() is not None
     finally:
         gc.unfreeze()
+
+
+def is_listed(value):
+    return any(each is value for each in gc.get_objects())
+
+
+def test_only_what_is_made_inside_the_block_is_hidden():
+    frozen, older = gc.get_freeze_count(), Ring()
+    with hidden_from_collector():
+        hidden = Ring()
+    assert [is_listed(each) for each in (older, hidden, Ring())] == [True, False, True]
+    assert gc.get_freeze_count() == frozen
+
+
+def test_a_hidden_object_keeps_what_it_refers_to_and_goes_with_its_last_reference():
+    with hidden_from_collector():
+        holder = []
+    holder.append(Ring())
+    ring = weakref.ref(holder[0])
+    gc.collect()
+    assert ring() is not None
+    del holder
+    gc.collect()
+    assert ring() is None
+
+
+def test_nothing_is_hidden_after_a_collection_inside_the_block():
+    with hidden_from_collector():
+        gc.collect(0)
+        ring = Ring()
+    assert is_listed(ring)
+
+
+def test_a_tests_collections_pass_over_the_plugins_modules(suite):
+    suite.write("""
+        import gc
+
+        def test_it():
+            listed = set(map(id, gc.get_objects()))
+            assert id(vars(pytest)) in listed
+            for name in ("_capture.meter", "_verdicts.judge"):
+                assert id(vars(sys.modules[f"pytest_hostmem.{name}"])) not in listed
+    """)
+    assert suite.pytest("--hostmem").counts == {"passed": 1}

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from ..._host.generations import hidden_from_collector
 from ..._host.system import getpid, read_bytes
 from ..backend import Unavailable
 
@@ -38,7 +39,7 @@ def _looks_usable() -> bool:
 class Nvml:
     def __init__(self) -> None:
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), hidden_from_collector():
                 # The old package `pynvml` warns of itself, also under -W error.
                 warnings.simplefilter("ignore")
                 import pynvml
