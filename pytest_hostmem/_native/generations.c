@@ -101,6 +101,13 @@ FUNCTION(hide_objects) {
     return PyBool_FromLong(link == first);
 }
 
+bool prepend_hidden_objects(PyObject *list) {
+    bool is_whole = PyList_Reverse(list) == 0;
+    for (Link *link = before(&hidden); is_whole && link != &hidden; link = before(link))
+        is_whole = PyList_Append(list, (PyObject *)(link + 1)) == 0;
+    return is_whole && PyList_Reverse(list) == 0;
+}
+
 PyMethodDef generation_functions[] = {
     METHOD(mark_objects, METH_NOARGS),
     METHOD(make_young, METH_O),

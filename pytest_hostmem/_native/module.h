@@ -21,6 +21,9 @@ extern PyMethodDef object_functions[], walk_functions[], event_functions[], card
 /* Returns its number, or 0 if there is no room. It gives up the GIL if a library has to be patched. */
 uint32_t open_tracked_window(bool logs_every_block);
 
+/* Completes what gc.get_objects() gave. It runs no Python, and sets an exception if it fails. */
+bool prepend_hidden_objects(PyObject *list);
+
 /* Tables are copied to a buffer under their lock, and become Python objects only after it is released: making
  * one can start the collector, and so any code. This releases the buffer. */
 PyObject *as_bytes(Buffer *buffer, bool is_whole);

@@ -359,6 +359,8 @@ FUNCTION(find_holders) {
         ((objects = PyObject_CallNoArgs(list_objects)) == NULL || !PyList_Check(objects)))
         return objects == NULL ? NULL
                                : (Py_DECREF(objects), PyErr_Format(PyExc_TypeError, "expected a list"));
+    if (objects != NULL && !prepend_hidden_objects(objects))
+        return Py_DECREF(objects), NULL;
     Buffer room = {0};
     Walk *walk = buffer_extend(&room, sizeof *walk);
     if (walk == NULL)
