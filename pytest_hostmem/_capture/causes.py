@@ -110,7 +110,7 @@ class CauseFinder:
             small_garbage=self._garbage.small_garbage if has_garbage else 0,
             counted_garbage=self._garbage.counted_garbage if has_garbage else None,
             collects=self._garbage.test_collected,
-            is_young=has_garbage and leftovers.has_collector and self._garbage.is_young,
+            is_young=has_garbage and self._garbage.is_young,
             raised=leftovers.drop_frames is not None,
             cycle_made_by=self._history.cycle.library if has_garbage else None,
             searched=self._searched,

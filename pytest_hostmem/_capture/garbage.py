@@ -33,7 +33,7 @@ class Collector:
         self.has_seen_all = False
         self.has_seen_own = False  # all the objects that the window made; older ones can hold its blocks too
         self.test_collected = window.count.mark.has_had_a_full_collection()
-        self.is_young = not window.count.mark.have_objects_aged()
+        self.is_young = gc.isenabled() and not window.count.mark.have_objects_aged()
         self._levels = levels
         self._window = window
         self._is_budgeted = window.request.judges_retained

@@ -9,6 +9,9 @@ from collections.abc import Iterator
 from .._native import core
 from .system import collector_paused
 
+if core:
+    core.unhide_objects()  # of an earlier copy of this package, which pytester has dropped from sys.modules
+
 
 @contextlib.contextmanager
 def hidden_from_collector() -> Iterator[None]:

@@ -97,6 +97,7 @@ def read_unseen(path: bytes, is_folder: bool, /) -> bytes:
 # Python's collector
 
 def hide_objects(first: object, /) -> bool: ...
+def unhide_objects() -> None: ...
 def mark_objects() -> object | None:
     """None where its lists are not known."""
 

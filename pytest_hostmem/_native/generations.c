@@ -101,6 +101,16 @@ FUNCTION(hide_objects) {
     return PyBool_FromLong(link == first);
 }
 
+FUNCTION(unhide_objects) {
+    PyObject *newest = PyList_New(0);
+    if (newest == NULL)
+        return NULL;
+    if (hidden.next != &hidden)
+        move_behind(link_of(newest), hidden.next, before(&hidden));
+    Py_DECREF(newest);
+    Py_RETURN_NONE;
+}
+
 bool prepend_hidden_objects(PyObject *list) {
     bool is_whole = PyList_Reverse(list) == 0;
     for (Link *link = before(&hidden); is_whole && link != &hidden; link = before(link))
@@ -112,5 +122,6 @@ PyMethodDef generation_functions[] = {
     METHOD(mark_objects, METH_NOARGS),
     METHOD(make_young, METH_O),
     METHOD(hide_objects, METH_O),
+    METHOD(unhide_objects, METH_NOARGS),
     {0},
 };

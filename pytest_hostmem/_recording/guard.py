@@ -94,7 +94,7 @@ class GuardedMeter:
         if self.meter and window:
             self._open.remove(window)
             self._attributor.begin_case(parameters)
-            with self.step(), system.collector_paused():
+            with self.step():
                 capture = self.meter.close(window, leftovers)
                 record = analyse(capture, blank, self._attributor, self.meter.symbols, self.step)
                 if needs_attribution(capture):

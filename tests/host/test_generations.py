@@ -2,6 +2,7 @@
 
 import gc
 import random
+import sys
 import weakref
 
 import pytest
@@ -122,3 +123,23 @@ def test_a_tests_collections_pass_over_the_plugins_modules(suite):
                 assert id(vars(sys.modules[f"pytest_hostmem.{name}"])) not in listed
     """)
     assert suite.pytest("--hostmem").counts == {"passed": 1}
+
+
+def test_runs_inside_one_process_leave_no_copies_of_the_plugin_behind(suite):
+    suite.write("""
+        import gc
+
+        BLOCKS = []
+
+        @pytest.mark.parametrize("run", range(5))
+        def test_it(pytester, run):
+            pytester.makepyfile(test_inner="def test_inner(): pass")
+            pytester.inline_run("-p", "pytest_hostmem.plugin", "--hostmem").assertoutcome(passed=1)
+            gc.collect()
+            BLOCKS.append(sys.getallocatedblocks())
+
+        def test_the_last_runs_added_less_than_a_copy():
+            assert BLOCKS[4] - BLOCKS[2] < 30_000, BLOCKS
+    """)
+    result = suite.command(sys.executable, "-m", "pytest", "-p", "pytester")
+    assert result.counts == {"passed": 6}, result.out
