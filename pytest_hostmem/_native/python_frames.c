@@ -16,6 +16,7 @@ const void *python_thread_state(void) { return PyGILState_GetThisThreadState(); 
 /* Their layout is not known here. The check at the tracker's start then finds no frames, and says so. */
 size_t python_frames_own(uint64_t *Py_UNUSED(keys)) { return 0; }
 size_t python_frames_of(const void *Py_UNUSED(thread_state), uint64_t *Py_UNUSED(keys)) { return 0; }
+uint64_t python_frames_importer(void) { return 0; }
 void python_frames_forget(void) {}
 uintptr_t python_eval_function(void) { return 0; }
 
@@ -30,6 +31,7 @@ enum {
 };
 enum { KNOWN_FUNCTIONS = 512 };
 static const char PLUGGYS_CALLER[] = "_multicall"; /* from here outwards it is all pytest's */
+static const char IMPORTER[] = "_find_and_load", IMPORTLIB[] = "<frozen importlib.";
 
 typedef struct {
     const unsigned char *data;
@@ -96,11 +98,18 @@ static uint64_t hash_bytes(uint64_t hash, const unsigned char *data, size_t size
     return mix(hash, word);
 }
 
+static bool begins_with(Span text, const char *start) {
+    return text.width == 1 && text.length >= strlen(start) && memcmp(text.data, start, strlen(start)) == 0;
+}
+
+static bool spells(Span text, const char *word) {
+    return text.length == strlen(word) && begins_with(text, word);
+}
+
 /* By content, since a code object's address is used again once it is freed. 0 for pluggy's caller. */
 static uint64_t hash_of(Function function) {
     Span file = function.file, name = function.name, table = function.table;
-    if (name.length * name.width == strlen(PLUGGYS_CALLER) &&
-        memcmp(name.data, PLUGGYS_CALLER, name.length) == 0)
+    if (spells(name, PLUGGYS_CALLER))
         return 0;
     uint64_t hash =
         hash_bytes(mix((uint64_t)function.first_line, table.length), file.data, file.length * file.width);
@@ -254,6 +263,22 @@ static size_t read_stack(const PyThreadState *thread, uint64_t *keys) {
 size_t python_frames_own(uint64_t *keys) {
     is_remote = false;
     return read_stack(python_thread_state(), keys);
+}
+
+uint64_t python_frames_importer(void) {
+    _PyInterpreterFrame frame;
+    Function function;
+    is_remote = false;
+    for (const _PyInterpreterFrame *next = innermost_frame(python_thread_state());
+         fetch(&frame, next, offsetof(_PyInterpreterFrame, localsplus)); next = frame.previous) {
+        if (IS_SHIM(frame))
+            continue;
+        if (!fetch_function(CODE_OF(frame), &function) || !begins_with(function.file, IMPORTLIB))
+            break;
+        if (spells(function.name, IMPORTER))
+            return intern((Position){CODE_OF(frame), hash_of(function), function.first_offset});
+    }
+    return 0;
 }
 
 size_t python_frames_of(const void *thread_state, uint64_t *keys) {

@@ -88,6 +88,8 @@ static bool cut_out(uintptr_t start, uintptr_t end, Block *removed) {
 static bool enter_with_stack(CallSite site, size_t size, bool is_exact, uint64_t *stack) {
     if (!enter())
         return false;
+    if (!is_exact && (*stack = origin_of_loading()) != 0) /* warm-up, whoever asked for the import */
+        return true;
     const NativeStack *known = site.caller == 0 ? NULL : native_frames_recall(site, size);
     NativeStack unwound;
     if (known == NULL && site.caller != 0) {

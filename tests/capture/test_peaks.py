@@ -1,6 +1,7 @@
 """The peak is true, whatever came before and whatever else is mapped."""
 
 import json
+import sys
 
 import pytest
 from harness import MiB, about, mib
@@ -322,3 +323,23 @@ def test_objects_that_reuse_an_earlier_cases_pools_count_without_a_budget(suite)
     first, *sampled = [test["peak"] for test in suite.measure().tests]
     assert first == about(300_000 * 112)
     assert sampled == [pytest.approx(first, rel=0.4)] * 8  # unseen, they would be a tenth of it
+
+
+def test_small_blocks_of_a_users_module_keep_the_category_of_who_imports_it(suite):
+    suite.write('ROWS = [bytes(2000) + b"x" for _ in range(10_000)]', "table.py")
+    suite.write("""
+        def check_against_golden():
+            import table
+
+        def test_it():
+            check_against_golden()
+    """)
+    assert suite.measure().tests[0]["category_peaks"]["comparison"] == mib(19)
+
+
+def test_small_blocks_that_importlib_takes_for_a_module_are_warm_up(suite):
+    suite.write("".join(f"TEXT_{number} = '{number:>2000}'\n" for number in range(5000)), "texts.py")
+    suite.command(sys.executable, "-m", "py_compile", "texts.py")
+    suite.write("def test_it(): import texts")
+    (test,) = suite.measure().tests
+    assert (test["warmup_parts"]["imports"], test["retained"]) == (mib(10, within=2), mib(0, within=1))
