@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -24,17 +25,18 @@ class Held(NamedTuple):
 def highest_by(log: AllocationLog, keys: Sequence[Sequence[Key]]) -> dict[Key, Highest]:
     """`keys`: for each allocation, the sets that it belongs to."""
     held = [0] * len(keys)
-    totals: dict[Key, int] = {}
-    highest: dict[Key, Highest] = {}
+    totals: dict[Key, int] = collections.defaultdict(int)
+    highest: dict[Key, int] = collections.defaultdict(lambda: -1)
+    moments: dict[Key, int] = {}
     for index, moment in enumerate(log.moments):
         for row, _, size in moment:
+            change, held[row] = size - held[row], size
             for key in keys[row]:
-                totals[key] = totals.get(key, 0) + size - held[row]
-            held[row] = size
+                totals[key] += change
         for key, size in totals.items():
-            if key not in highest or size > highest[key].bytes:
-                highest[key] = Highest(size, index)
-    return highest
+            if size > highest[key]:
+                highest[key], moments[key] = size, index
+    return {key: Highest(size, moments[key]) for key, size in highest.items()}
 
 
 def live_at(log: AllocationLog, moment: int) -> list[Held]:

@@ -49,7 +49,7 @@ def analyse(
     budgets: Mapping[str, float] = blank.keywords.get("budgets", {})
     stayed = count_kept(capture, remains) if remains else None
     warmup = sum(stayed.warmup.values()) if stayed else 0
-    peak = _unattributed_peak(capture, warmup)
+    peak = None
     regrown: tuple[Regrowth, ...] | None = None if log is None else ()
     on_device, usage = without_evidence(capture.device), capture.device.usage
     if needs_attribution(capture):
@@ -68,6 +68,7 @@ def analyse(
             with optional():
                 on_device = device_sites(capture.device, capture.device.evidence, attributor, maker)
                 usage = replace(usage, kept_sites=on_device.gpu_kept)
+    peak = peak or _unattributed_peak(capture, warmup)
     dropped = capture.dropped + (log.dropped_moments + log.dropped_events + log.dropped_stacks if log else 0)
     if dropped:
         bounds |= _for_lack_of_room(capture)

@@ -10,7 +10,7 @@ from .._attribution.attributor import Attribution, Attributor
 from .._model.allocations import BlockEvent, EventKind
 from .._model.capture import Share
 from .._model.records import Regrowth
-from .._model.stack import Stack
+from .._model.stack import Stack, python_identity
 
 _MOST_REPORTED = 5
 _TAKEN = (EventKind.ALLOCATED, EventKind.RESIZED)
@@ -42,7 +42,7 @@ def _call_of(stack: Stack, attributor: Attributor) -> tuple[object, ...]:
 def regrowths(events: Sequence[BlockEvent], attributor: Attributor) -> tuple[Regrowth, ...]:
     """A record size counts when a smaller buffer of the same call is freed just before or after it."""
     lines: dict[object, _Line] = {}
-    by_stack: dict[int, _Line | None] = {}  # by identity: hashing a deep one takes microseconds
+    by_stack: dict[int, _Line | None] = {}
     owners: dict[int, tuple[_Line, int]] = {}
     for kind, address, size, stack in events:
         if kind == EventKind.FREED and address in owners:
@@ -52,10 +52,10 @@ def regrowths(events: Sequence[BlockEvent], attributor: Attributor) -> tuple[Reg
             else:
                 line.freed = [*line.freed[-3:], size]
         elif kind in _TAKEN:
-            if id(stack) not in by_stack:
+            if (key := python_identity(stack)) not in by_stack:
                 call = _call_of(stack, attributor)
-                by_stack[id(stack)] = lines.setdefault(call, _Line(stack)) if call else None
-            if (own := by_stack[id(stack)]) is None:
+                by_stack[key] = lines.setdefault(call, _Line(stack)) if call else None
+            if (own := by_stack[key]) is None:
                 continue
             line = own
             owners[address] = (line, size)

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from .._host.ownership import Owner, Ownership, package_of
+from .._host.stacks import stacks_decoded
 from .._model.place import CATEGORIES, Place, Site
-from .._model.stack import IMPORT_FUNCTION, Frame, Frames, Stack
+from .._model.stack import IMPORT_FUNCTION, Frame, Frames, Stack, python_identity
 from .beneath import telling_frames
 from .rules import INPUT_FRAMES, READBACK_FRAMES, Rules
 from .steps import Step, StepReader
@@ -59,17 +60,18 @@ class Attributor:
         self._callee = functools.lru_cache(_MOST_KNOWN)(functools.partial(_callee, rules))
         self._reader = StepReader(rules)
         self._readbacks: set[Frame | None] = set()
-        # By the identity of the stack, which each entry keeps alive: hashing a deep one takes microseconds.
+        # By `python_identity`, so each entry keeps its stack alive.
         self._known: dict[int, tuple[Stack, Attribution]] = {}
         self._known_in_case: dict[int, tuple[Stack, Attribution]] = {}
         self._imports: dict[int, tuple[Stack, bool]] = {}
-        self._new_stacks = 0
+        self._new_stacks = self._decoded = 0
 
     def has_filled_caches(self) -> bool:
         """Since it last said so."""
-        if not self._reader.has_read_source and self._new_stacks < _FEW_STACKS:
+        decoded = stacks_decoded()
+        if not self._reader.has_read_source and max(self._new_stacks, decoded - self._decoded) < _FEW_STACKS:
             return False
-        self._reader.has_read_source, self._new_stacks = False, 0
+        self._reader.has_read_source, self._new_stacks, self._decoded = False, 0, decoded
         return True
 
     def begin_case(self, parameters: Mapping[str, object]) -> None:
@@ -97,9 +99,9 @@ class Attributor:
 
     def is_import(self, stack: Stack) -> bool:
         """Whether a module was being loaded, and none of the user's lines in it was running."""
-        known = self._imports.get(id(stack))
+        known = self._imports.get(key := python_identity(stack))
         if known is None:
-            known = self._imports[id(stack)] = stack, self._is_import(stack)
+            known = self._imports[key] = stack, self._is_import(stack)
         return known[1]
 
     def _is_import(self, stack: Stack) -> bool:
@@ -121,15 +123,14 @@ class Attributor:
 
     def of(self, stack: Stack) -> Attribution:
         """A stack without a line of the user's goes to the line that the test was running."""
-        known = self._known_in_case.get(id(stack)) or (
-            None if self._readbacks else self._known.get(id(stack))
-        )
+        key = python_identity(stack)
+        known = self._known_in_case.get(key) or (None if self._readbacks else self._known.get(key))
         if known is None:
             self._reader.depends_on_case = False
             self._new_stacks += 1
             known = stack, self._of_new(stack)
             is_general = not (self._reader.depends_on_case or self._readbacks)
-            (self._known if is_general else self._known_in_case)[id(stack)] = known
+            (self._known if is_general else self._known_in_case)[key] = known
         return known[1]
 
     def _of_new(self, stack: Stack) -> Attribution:

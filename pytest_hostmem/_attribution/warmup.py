@@ -6,6 +6,7 @@ Memory that one of the user's objects holds is never warm-up, whatever its stack
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -62,12 +63,27 @@ RULES = (
     ),
 )
 
+_globs = functools.cache(globs)
+
+
+@functools.lru_cache(maxsize=256)
+def _rules_of_origin(package: str | None, library: str | None) -> tuple[Rule, ...]:
+    return tuple(rule for rule in RULES if _globs(rule.modules)(package) or _globs(rule.libraries)(library))
+
+
+@functools.lru_cache(maxsize=4096)
+def _rules_of_function(name: str | None) -> tuple[Rule, ...]:
+    return tuple(rule for rule in RULES if _globs(rule.functions)(name))
+
+
+def _always_applies(rules: Iterable[Rule]) -> bool:
+    return not all(rule.first_use_only for rule in rules)
+
 
 class Warmup:
     def __init__(self, attributor: Attributor, symbols: SymbolTable) -> None:
         self._attributor = attributor
         self._symbols = symbols
-        self._matchers = [(r, globs(r.modules), globs(r.libraries), globs(r.functions)) for r in RULES]
         self._seen: set[object] = set()
         self._new: set[object] = set()
         self._unheld: set[object] = set()
@@ -83,7 +99,8 @@ class Warmup:
 
     def load_symbols(self, stacks: Iterable[Stack]) -> None:
         """Or the rules would pass over a library's table once for each stack."""
-        frames = (beyond_the_allocator(stack.native, self._symbols) for stack in stacks)
+        undecided = (stack for stack in stacks if not _always_applies(self._by_origin(stack)))
+        frames = (beyond_the_allocator(stack.native, self._symbols) for stack in undecided)
         self._symbols.load(address for own in frames for address, _ in own)
 
     def is_made_by(self, library: str, stack: Stack) -> bool:
@@ -111,19 +128,26 @@ class Warmup:
         return self.by_rule(stack) if (stack.frames, stack.native) in self._unheld else None
 
     def by_rule(self, stack: Stack) -> str | None:
-        user = self._attributor.user_frame(stack.frames)
-        beneath = stack.frames[: stack.frames.index(user)] if user else stack.frames
-        package = package_of(beneath[0].file) if beneath else None
-        native = beyond_the_allocator(stack.native, self._symbols)
-        for rule, is_module, is_library, is_function in self._matchers:
-            # Whoever allocated, and not who called it: a thread pool runs everybody's work.
-            applies = is_module(package) or any(is_library(library.name) for _, library in native[:1])
-            if rule.functions and not applies:
-                self._symbols.load(address for address, _ in native)
-                applies = any(is_function(self._symbols.function(address)) for address, _ in native)
-            if applies and (not rule.first_use_only or self._is_first(stack.native) or self._has_new_code):
+        rules = self._by_origin(stack)
+        if not _always_applies(rules):  # only then are functions worth the reading of their libraries' tables
+            addresses = [address for address, _ in beyond_the_allocator(stack.native, self._symbols)]
+            self._symbols.load(addresses)
+            named = {
+                rule for address in addresses for rule in _rules_of_function(self._symbols.function(address))
+            }
+            rules = tuple(rule for rule in RULES if rule in rules or rule in named)
+        for rule in rules:
+            if not rule.first_use_only or self._is_first(stack.native) or self._has_new_code:
                 return rule.name
         return None
+
+    def _by_origin(self, stack: Stack) -> tuple[Rule, ...]:
+        """Whoever allocated, and not who called it: a thread pool runs everybody's work."""
+        is_in_library = stack.frames and not self._attributor.ownership.is_users(stack.frames[0].file)
+        native = beyond_the_allocator(stack.native, self._symbols)
+        return _rules_of_origin(
+            package_of(stack.frames[0].file) if is_in_library else None, native[0][1].name if native else None
+        )
 
     def of_first_call(self, stack: Stack, size: int, *, is_native: bool) -> str | None:
         """An installed library's own state, from a path through it that is new, while its code is being read in.

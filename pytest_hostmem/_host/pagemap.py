@@ -21,11 +21,19 @@ class PageMap:
         with contextlib.suppress(OSError):
             self._descriptor = descriptors.keep_open("/proc/self/pagemap", os.O_RDONLY)
 
+    @property
+    def is_readable(self) -> bool:
+        try:
+            return len(system.pread(self._descriptor, _ENTRY, 0)) == _ENTRY
+        except OSError:
+            return False
+
     def resident(self, start: int, end: int) -> int:
-        """Bytes, of whole pages. Raises OSError where the system does not say."""
+        """In bytes."""
         first, count = start // mmap.PAGESIZE, (end - start) // mmap.PAGESIZE
         flags = system.pread(self._descriptor, count * _ENTRY, first * _ENTRY)[_FLAGS::_ENTRY]
         return (len(flags) - flags.count(0)) * mmap.PAGESIZE
 
     def close(self) -> None:
         descriptors.close(self._descriptor)
+        self._descriptor = -1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import faulthandler
 import functools
 import os
@@ -40,16 +41,29 @@ def _frame(key: int) -> Frame:
 
 
 @functools.lru_cache(maxsize=2048)
+def _frames(keys: bytes) -> Frames:
+    """One line can have hundreds of native stacks beneath it. They share this tuple, and so their attribution."""
+    return tuple(map(_frame, array.array("Q", keys)))
+
+
+@functools.lru_cache(maxsize=2048)
 def stack_with(key: int) -> Stack:
     data = core.interned(key)
     if not data:
         return NOWHERE
     running, region, python, _ = _STACK.unpack_from(data)
-    entries = memoryview(data)[_STACK.size :].cast("Q").tolist()
-    frames = tuple(map(_frame, entries[:python]))
+    split = _STACK.size + 8 * python
     return Stack(
-        frames, tuple(entries[python:]), _regions[region], stack_with(running).frames if running else ()
+        _frames(data[_STACK.size : split]),
+        tuple(array.array("Q", data[split:])),
+        _regions[region],
+        stack_with(running).frames if running else (),
     )
+
+
+def stacks_decoded() -> int:
+    """So far. Each has added to the caches."""
+    return stack_with.cache_info().misses
 
 
 def as_running_line(stack: Stack) -> Stack:

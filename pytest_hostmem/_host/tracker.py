@@ -24,6 +24,7 @@ _BLOCK = struct.Struct("7Q")
 _OPENING = struct.Struct("10q2q5Q")
 _END_OF_MOMENT = 2**32 - 1
 _KINDS = tuple(BlockKind)
+_new = tuple.__new__  # a named tuple's own constructor is written in Python
 _SANITIZERS = {
     "__asan_init": "AddressSanitizer",
     "__tsan_init": "ThreadSanitizer",
@@ -118,7 +119,7 @@ class Tracker:
 
     def totals(self, *, of_older_blocks: bool = False) -> Tracked:
         """Brings the residency of the open windows' blocks up to date, and if asked that of all."""
-        return tuple.__new__(Tracked, core.totals(of_older_blocks))
+        return _new(Tracked, core.totals(of_older_blocks))
 
     def log(self, window: int) -> AllocationLog:
         return log_from(*core.read_ledger(window))
@@ -140,7 +141,7 @@ class Tracker:
 
 def unpack_opening(opening: bytes) -> tuple[Reading, Tracked]:
     fields = _OPENING.unpack(opening)
-    return tuple.__new__(Reading, fields[:10]), tuple.__new__(Tracked, fields[10:])
+    return _new(Reading, fields[:10]), _new(Tracked, fields[10:])
 
 
 def log_from(rows: bytes, changes: bytes, events: bytes, *dropped: int) -> AllocationLog:
@@ -154,12 +155,15 @@ def log_from(rows: bytes, changes: bytes, events: bytes, *dropped: int) -> Alloc
             moment.append(change)
     return AllocationLog(
         tuple(
-            [Allocation(stack_with(key), size, _KINDS[kind]) for key, size, kind in _ROW.iter_unpack(rows)]
+            [
+                _new(Allocation, (stack_with(key), size, _KINDS[kind]))
+                for key, size, kind in _ROW.iter_unpack(rows)
+            ]
         ),
         tuple(moments),
         tuple(
             [
-                BlockEvent(kind, at, size, stack_with(key))
+                _new(BlockEvent, (kind, at, size, stack_with(key)))
                 for kind, at, size, key in _EVENT.iter_unpack(events)
             ]
         ),

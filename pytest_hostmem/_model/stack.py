@@ -29,3 +29,8 @@ class Stack(NamedTuple):
 
 
 NOWHERE = Stack()
+
+
+def python_identity(stack: Stack) -> int:
+    """A key for all but its native part, for as long as the stack lives. Hashing a deep one takes microseconds."""
+    return id(stack if stack.running or stack.regions else stack.frames)

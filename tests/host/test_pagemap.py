@@ -1,11 +1,11 @@
 import ctypes
 import mmap
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
-from pytest_hostmem._devices.cuda.address_space import vendor_code
+from pytest_hostmem._devices.cuda.address_space import read_maps, vendor_code
 from pytest_hostmem._host.pagemap import PageMap
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -30,16 +30,19 @@ def test_only_touched_pages_count(three_of_eight_pages):
         assert pages.resident(start + PAGE, end - PAGE) == PAGE
 
 
-def test_cuda_libraries_code_is_summed_by_family(three_of_eight_pages):
-    maps = b"".join(
-        b"%x-%x %s 00001000 08:01 42    /opt/my libs/%s\n" % (*three_of_eight_pages, access, name)
-        for access, name in [
-            (b"r-xp", b"libcublas.so.13"),
-            (b"r-xp", b"libcublasLt.so.13"),
-            (b"r--p", b"libcudnn.so.9"),
-            (b"r-xp", b"libtorch_cpu.so"),
-        ]
-    )
-    with closing(PageMap()) as pages:
-        assert vendor_code(pages, maps) == {"cublas": 6 * PAGE}
-    assert list(vendor_code(pages, maps)) == ["any"]
+def test_cuda_libraries_code_is_summed_by_family_with_pagemap_or_without(tmp_path):
+    folder = tmp_path / "my libs"
+    folder.mkdir()
+    code = mmap.PROT_READ | mmap.PROT_EXEC
+    files = {"libnccl.so.2": code, "libncclnet.so": code, "libcudnn.so": mmap.PROT_READ, "libtorch.so": code}
+    with ExitStack() as stack:
+        for name, access in files.items():
+            (folder / name).write_bytes(b"x" * PAGE)
+            with (folder / name).open("rb") as file:
+                view = mmap.mmap(file.fileno(), PAGE, flags=mmap.MAP_PRIVATE, prot=access)
+            assert stack.enter_context(view)[0] == ord("x")
+        maps = b"\n".join(line for line in read_maps().splitlines() if b"my libs" in line)
+        with closing(PageMap()) as pages:
+            assert vendor_code(pages, maps) == {"nccl": 2 * PAGE}
+            with_pagemap = vendor_code(pages, read_maps())
+        assert vendor_code(pages, b"")["nccl"] == with_pagemap["nccl"]

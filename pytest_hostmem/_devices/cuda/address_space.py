@@ -19,10 +19,10 @@ _LONGEST_GAP = 16 * GiB
 
 _SHARED_ZERO = b" /dev/zero (deleted)\n"
 _RESERVED = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) ---p \S+ \S+ 0 *$", re.MULTILINE)
-_VENDOR_CODE = re.compile(
-    rb"^(\w+)-(\w+) r-xp .*/lib(cublas|cudnn|cufft|cusolver|cusparse|curand|cutensor|nccl|nvinfer)\S*$",
-    re.MULTILINE,
+_VENDOR_CODE = (
+    rb"(?m)^(\w+)-(\w+) r-xp .*/lib(cublas|cudnn|cufft|cusolver|cusparse|curand|cutensor|nccl|nvinfer)\S*$"
 )
+_ITS_RSS = rb"\n(?:.*\n){1,6}?Rss: +(\d+)"
 
 
 def status_bytes(status: bytes, key: bytes) -> int | None:
@@ -86,13 +86,13 @@ class DriverCensus:
 
 
 def vendor_code(pages: PageMap, maps: bytes) -> Counter[str]:
-    """smaps would tell too, but walks every page of the process."""
     resident: Counter[str] = Counter()
-    try:
-        for low, high, library in _VENDOR_CODE.findall(maps):
+    if pages.is_readable:
+        for low, high, library in re.findall(_VENDOR_CODE, maps):
             resident[library.decode()] += pages.resident(int(low, 16), int(high, 16))
-    except OSError:  # then it can be any library's
-        return Counter(any=status_bytes(read_bytes("/proc/self/status"), b"RssFile") or 0)
+    else:  # this walks every page of the process
+        for _, _, library, kilobytes in re.findall(_VENDOR_CODE + _ITS_RSS, read_bytes("/proc/self/smaps")):
+            resident[library.decode()] += int(kilobytes) * KiB
     return resident
 
 

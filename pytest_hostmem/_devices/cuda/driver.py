@@ -93,7 +93,7 @@ class Driver:
         """After a gap, the next block is expected at a multiple of `stride`."""
         if core:
             table = core.driver_blocks(self.pointer_query_address, start, end, _ALIGNMENT, stride)
-            return list(map(DriverBlock._make, _BLOCK.iter_unpack(table)))
+            return list(map(functools.partial(tuple.__new__, DriverBlock), _BLOCK.iter_unpack(table)))
         blocks = []
         while start < end:
             if block := self.block_at(start):
