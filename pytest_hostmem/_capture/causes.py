@@ -11,7 +11,7 @@ from typing import Any
 from .._attribution.warmup import CUDA
 from .._holders.search import Found
 from .._host.allocators import in_use_in_arrows_pool
-from .._model.accuracy import PEAK_ACCURACY, SMALLEST_STEP
+from .._model.accuracy import PEAK_ACCURACY, SLOWEST_CREEP, SMALLEST_STEP
 from .._model.allocations import BlockKind
 from .._model.capture import Remains, Share
 from .._model.kinds import Cause
@@ -133,11 +133,13 @@ class CauseFinder:
         stock.label(
             lambda share: {"cause": Cause.PYTEST} if tools.attributor.is_pytests(share.stack) else None
         )
-        with tools.faults.step(self._why, "unknown"):
-            self._search_near()
+        if tools.expects_garbage and self._is_open():
+            self._collect_own()
+        if not self._garbage.has_seen_own or stock.unexplained >= SLOWEST_CREEP:
+            with tools.faults.step(self._why, "unknown"):
+                self._search_near()
         if self._may_settle and (self._is_open() or self._on_device >= SMALLEST_STEP):
-            self._garbage.collect_own()
-            self._read_device()
+            self._collect_own()
         with tools.faults.step(self._why, "unknown"):
             self._take_census()
         self._set_aside.pinned_cache(self._device_holders)
@@ -168,6 +170,12 @@ class CauseFinder:
                 self._closed_at = closing_line(stock, history.cycle, tools.stores, sweep)
         if held := [share for share in stock.shares if share.holder and not share.warmup]:
             history.holder = max(held, key=lambda share: share.bytes).holder
+
+    def _collect_own(self) -> None:
+        was_open = self._is_open()
+        self._garbage.collect_own()
+        self._read_device()
+        self._tools.expects_garbage = was_open and not self._is_open()
 
     # Holders
 

@@ -46,8 +46,13 @@ class OutsideWatch:
         self.children_now = self._held
         return self._held
 
-    def poll_children(self, window: Window) -> float:
+    def poll_children_if_due(self, window: Window) -> float:
         """Returns the seconds until the next time."""
+        if window.children_due <= system.now():
+            window.children_due = self._poll_children(window) + system.now()
+        return max(window.children_due - system.now(), 0)
+
+    def _poll_children(self, window: Window) -> float:
         began, state = system.now(), self._state
         window.most_children = max(window.most_children, self.children_hold())
         took = system.now() - began

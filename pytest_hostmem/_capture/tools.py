@@ -26,3 +26,4 @@ class Tools:
     stores: StoreFinder
     known: dict[Stack, dict[str, Any]] = field(default_factory=dict)  # what full searches found
     in_arrows_pool: int = 0  # in use, after the last window that was looked into
+    expects_garbage: bool = False  # it explained the last window, and costs far less than a search in vain

@@ -15,6 +15,7 @@ from .outside import OutsideWatch
 from .window import Window
 
 _UNTIL_WOKEN = 3600.0
+_NEW_WINDOW_NOTICED_IN = 0.02  # a wake-up for each would slow short tests beside one idle child
 
 
 class Watcher:
@@ -44,7 +45,7 @@ class Watcher:
             self._poller.begin(window.curve.last, window.curve.floor)
             self.window = window
             self._ask_to_be_woken(window)
-        if window.reuse or self.has_children:
+        if window.reuse:
             self._poller.wake()
 
     def detach(self, window: Window) -> None:
@@ -90,9 +91,11 @@ class Watcher:
     def _step(self) -> None:
         window, waits = self.window, [_UNTIL_WOKEN]
         self.has_children = self._outside.has_children()
+        if self.has_children:
+            waits.append(_NEW_WINDOW_NOTICED_IN)
         if window and self.has_children:  # outside the lock: it takes 5 to 25 ms a process
             with self._faults.step(window.lower_bounds, "children"):
-                waits.append(self._outside.poll_children(window))
+                waits.append(self._outside.poll_children_if_due(window))
         with self.lock:
             if window := self.window:
                 window.unpack()

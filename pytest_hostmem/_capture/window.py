@@ -28,6 +28,7 @@ class Window:
     children = 0  # what they held at the start
     most_children = 0
     children_at_pause = 0
+    children_due = 0.0  # the time of their next poll
     pytests_since_last = 0  # what pytest kept between the last window and this one
     gone = 0  # of what its sweep's earlier cases left, since the last of them
     tmpfs = 0

@@ -180,3 +180,37 @@ def test_each_value_of_a_wide_fixture_is_counted_from_after_the_last_ones_teardo
     """)
     sizes = [scope["retained"] for scope in suite.measure().run["scopes"] if scope["name"] == "table"]
     assert sizes == [about(300_000 * 112)] * 3
+
+
+@needs_marks
+def test_cases_that_leave_only_garbage_are_not_searched_each_time_and_hide_no_holder(suite):
+    suite.write(
+        """
+        from pytest_hostmem._holders.search import BlockSearch
+
+        def near(*arguments, search=BlockSearch.near):
+            print("searched")
+            return search(*arguments)
+
+        BlockSearch.near = near
+        """,
+        "conftest.py",
+    )
+    suite.write("""
+        KEPT = []
+
+        def leave_garbage():
+            ring = [bytes(1000) + b"x" for _ in range(100)]
+            ring.append(ring)
+
+        @pytest.mark.parametrize("n", range(30))
+        def test_garbage(n):
+            leave_garbage()
+
+        def test_keeper():
+            leave_garbage()
+            KEPT.append(np.ones(300_000, np.uint8))
+    """)
+    result = suite.measure("-s")
+    assert 1 <= result.out.count("searched") <= 6, result.out
+    assert result.test("test_keeper")["kept"]["live"] == about(300_000)

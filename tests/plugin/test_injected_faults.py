@@ -15,7 +15,7 @@ VITAL = [
 ]
 OPTIONAL = """
     _capture.causes:CauseFinder._search_everywhere
-    _capture.outside:OutsideWatch.children_hold _capture.outside:OutsideWatch.poll_children
+    _capture.outside:OutsideWatch.children_hold _capture.outside:OutsideWatch._poll_children
     _capture.outside:OutsideWatch.pause _capture.outside:OutsideWatch.resume
     _host.segments:Segments.new _host.tmpfs:TmpfsFiles.changes
     _devices.meter:DeviceMeter.open _devices.meter:DeviceWindow.pause _devices.meter:DeviceWindow.resume
