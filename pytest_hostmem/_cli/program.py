@@ -26,7 +26,9 @@ _run_module_as_main: Callable[..., object] = vars(runpy)["_run_module_as_main"]
 class Program:
     def __init__(self, target: str, arguments: list[str], *, is_module: bool) -> None:
         self._main = types.ModuleType("__main__")
-        vars(self._main).update(__builtins__=builtins, __annotations__={})
+        vars(self._main)["__builtins__"] = builtins
+        if sys.version_info < (3, 14):
+            self._main.__annotations__ = {}
         self._argv = ["-m" if is_module else target, *arguments]
         self._start: Callable[[], object]
         path = os.path.abspath(target)
