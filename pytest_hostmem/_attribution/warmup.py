@@ -11,13 +11,14 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .._host.ownership import installed_package, package_of
+from .._host.symbols import Symbols
 from .._model.accuracy import PEAK_ACCURACY
 from .._model.allocations import BlockKind
 from .._model.capture import Share
 from .._model.sizes import KiB, MiB
 from .._model.stack import Stack
 from .attributor import Attributor
-from .beneath import SymbolTable, beyond_the_allocator, globs
+from .beneath import beyond_the_allocator, globs
 
 IMPORTS = "imports"
 CUDA = "starting CUDA"
@@ -81,7 +82,7 @@ def _always_applies(rules: Iterable[Rule]) -> bool:
 
 
 class Warmup:
-    def __init__(self, attributor: Attributor, symbols: SymbolTable) -> None:
+    def __init__(self, attributor: Attributor, symbols: Symbols) -> None:
         self._attributor = attributor
         self._symbols = symbols
         self._seen: set[object] = set()
@@ -115,7 +116,13 @@ class Warmup:
         """What none of the user's objects can hold, so that no search is needed."""
         if share.kind is BlockKind.RISE and self._is_tracked and share.bytes <= self._new_code:
             return "libraries' globals"  # they are read in, and relocated, with the code that uses them
-        return self.by_rule(share.stack) if beyond_the_allocator(share.stack.native, self._symbols) else None
+        if not (frames := beyond_the_allocator(native := share.stack.native, self._symbols)):
+            return None
+        (address, library), *callers = frames
+        if callers and _always_applies(_rules_of_origin(None, library.name)):
+            # Its callers change nothing, and a compiler of kernels has thousands of stacks to unwind.
+            self._symbols.end_samples_at(native[: native.index(address) + 1])
+        return self.by_rule(share.stack)
 
     def unheld(self, stack: Stack) -> str | None:
         """By rule, for what a search has found no holder of."""

@@ -8,7 +8,7 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .._native import core
@@ -38,6 +38,13 @@ class Symbols:
         start, end, base, path = found
         self._ranges.append((start, end, Library(os.fsdecode(path) or sys.executable, base)))
         return self._ranges[-1][2]
+
+    def end_samples_at(self, native: Sequence[int]) -> None:
+        """From now on a small block's stack ends at the last frame's library. The others are allocators."""
+        *allocators, last = map(self.library, native)
+        for start, end, library in self._ranges:
+            if library is last or library in allocators:
+                core.note_role(start, end, library is last)
 
     def load(self, addresses: Iterable[int]) -> None:
         """One pass over a library's table takes as long for many names as for one."""

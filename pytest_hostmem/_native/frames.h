@@ -31,7 +31,11 @@ typedef struct {
  * it. */
 void native_frames_note_greenlet(uintptr_t start, uintptr_t end); /* its library; needs no lock */
 
-void native_frames_unwind(CallSite site, NativeStack *stack);
+/* A stack that may end early does so at a library that tells all, if only allocators lie beneath it. */
+typedef enum { ORDINARY, ALLOCATES_FOR_OTHERS, TELLS_ALL } LibraryRole;
+void native_frames_note_role(uintptr_t start, uintptr_t end, LibraryRole role);
+
+void native_frames_unwind(CallSite site, bool may_end_early, NativeStack *stack);
 const NativeStack *native_frames_recall(CallSite site, size_t size);
 void native_frames_remember(CallSite site, size_t size, const NativeStack *stack);
 

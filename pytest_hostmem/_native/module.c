@@ -237,6 +237,18 @@ FUNCTION(library_at) {
                     : Py_NewRef(Py_None);
 }
 
+FUNCTION(note_role) {
+    unsigned long long start, end;
+    int tells_all;
+    if (!PyArg_ParseTuple(arguments, "KKp", &start, &end, &tells_all))
+        return NULL;
+    if (!tables_lock())
+        return without_tables();
+    native_frames_note_role(start, end, tells_all ? TELLS_ALL : ALLOCATES_FOR_OTHERS);
+    tables_unlock();
+    Py_RETURN_NONE;
+}
+
 FUNCTION(name_functions) {
     const char *path, *offsets;
     Py_ssize_t size;
@@ -376,6 +388,7 @@ static PyMethodDef functions[] = {
     METHOD(interned, METH_O),
     METHOD(stack_of_test, METH_NOARGS),
     METHOD(library_at, METH_O),
+    METHOD(note_role, METH_VARARGS),
     METHOD(name_functions, METH_VARARGS),
     METHOD(read_status, METH_O),
     METHOD(has_moved, METH_VARARGS),

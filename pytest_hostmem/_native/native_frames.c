@@ -6,7 +6,7 @@
 #include "frames.h"
 #include "locks.h"
 
-enum { REMEMBERED = 128, MOST_OWN_FRAMES = 8, FARTHEST_SLOT = 512 };
+enum { REMEMBERED = 128, MOST_OWN_FRAMES = 8, FARTHEST_SLOT = 512, MOST_ROLES = 32 };
 
 static struct {
     CallSite site;
@@ -20,9 +20,31 @@ void native_frames_note_greenlet(uintptr_t start, uintptr_t end) {
     greenlet_end = end;
 }
 
+/* Only added to, so that unwinding can read it without the lock. */
+static struct {
+    uintptr_t start, end;
+    LibraryRole role;
+} roles[MOST_ROLES];
+static _Atomic size_t known_roles;
+
+static LibraryRole role_at(uintptr_t address) {
+    for (size_t index = known_roles; index-- > 0;)
+        if (address >= roles[index].start && address < roles[index].end)
+            return roles[index].role;
+    return ORDINARY;
+}
+
+void native_frames_note_role(uintptr_t start, uintptr_t end, LibraryRole role) {
+    if (known_roles < MOST_ROLES && role_at(start) == ORDINARY) {
+        roles[known_roles] = (typeof(*roles)){start, end, role};
+        known_roles++;
+    }
+}
+
 typedef struct {
     CallSite site;
     NativeStack *stack;
+    bool may_end_early;
     int own_frames;
 } Unwinding;
 
@@ -53,15 +75,19 @@ static _Unwind_Reason_Code visit(struct _Unwind_Context *context, void *argument
     stack->slots[stack->count] = slot_of(address, _Unwind_GetCFA(context), unwinding->site.frame);
     stack->returns[stack->count] = address;
     stack->functions[stack->count++] = function;
+    LibraryRole role = unwinding->may_end_early ? role_at(address) : ORDINARY;
+    if (role == TELLS_ALL)
+        return _URC_END_OF_STACK;
+    unwinding->may_end_early = role == ALLOCATES_FOR_OTHERS;
     bool is_greenlets = address >= greenlet_start && address < greenlet_end;
     return stack->count < MOST_NATIVE_FRAMES && !is_greenlets ? _URC_NO_REASON : _URC_END_OF_STACK;
 }
 
-void native_frames_unwind(CallSite site, NativeStack *stack) {
+void native_frames_unwind(CallSite site, bool may_end_early, NativeStack *stack) {
     int error = errno;
     stack->count = 0;
     if (site.caller != 0 && gate_enter()) {
-        _Unwind_Backtrace(visit, &(Unwinding){site, stack, 0});
+        _Unwind_Backtrace(visit, &(Unwinding){site, stack, may_end_early, 0});
         gate_leave();
     }
     errno = error;

@@ -94,7 +94,7 @@ static bool enter_with_stack(CallSite site, size_t size, bool is_exact, uint64_t
     NativeStack unwound;
     if (known == NULL && site.caller != 0) {
         tables_unlock();
-        native_frames_unwind(site, &unwound);
+        native_frames_unwind(site, !is_exact, &unwound);
         if (!enter())
             return false;
         native_frames_remember(site, size, &unwound);
