@@ -122,6 +122,20 @@ static uint64_t hash_function(const PyCodeObject *code) {
     return fetch_function(code, &function) ? hash_of(function) : 0;
 }
 
+static uint64_t hash_own_function(const PyCodeObject *code) {
+    static struct Hashed {
+        const PyCodeObject *code;
+        uint64_t hash;
+        uint32_t version;
+    } hashed[KNOWN_FUNCTIONS];
+    if (code == NULL || ((PyObject *)code)->ob_type != &PyCode_Type || VERSION_OF(code) == 0)
+        return hash_function(code);
+    struct Hashed *known = &hashed[mix(0, (uintptr_t)code) % KNOWN_FUNCTIONS];
+    if (known->code != code || known->version != VERSION_OF(code))
+        *known = (struct Hashed){code, hash_function(code), VERSION_OF(code)};
+    return known->hash;
+}
+
 /* Each fetch from another thread is a system call. Its lines are approximate anyway, so addresses will do. */
 static Position known_functions[KNOWN_FUNCTIONS];
 
@@ -233,20 +247,34 @@ static const _PyInterpreterFrame *innermost_frame(const PyThreadState *thread) {
     return frame;
 }
 
+/* A thread's frames lie side by side, so one system call fetches many. `copied`: the page that it last gave.
+ */
+static bool fetch_frame(_PyInterpreterFrame *frame, const _PyInterpreterFrame *from, uintptr_t *copied) {
+    static char copy[4 * KiB];
+    size_t size = offsetof(_PyInterpreterFrame, localsplus), offset = (uintptr_t)from % sizeof copy;
+    uintptr_t page = (uintptr_t)from - offset;
+    if (!is_remote || page == 0 || offset + size > sizeof copy)
+        return fetch(frame, from, size);
+    if (page != *copied && !peek(copy, page, sizeof copy))
+        return false;
+    *copied = page;
+    return memcpy(frame, copy + offset, size) != NULL;
+}
+
 static size_t read_stack(const PyThreadState *thread, uint64_t *keys) {
     static Position positions[DEEPEST];
     size_t depth = 0, count = 0;
     _PyInterpreterFrame frame;
     const _PyInterpreterFrame *next = innermost_frame(thread);
-    for (size_t steps = 0; steps < DEEPEST && fetch(&frame, next, offsetof(_PyInterpreterFrame, localsplus));
-         steps++) {
+    uintptr_t copied = 0;
+    for (size_t steps = 0; steps < DEEPEST && fetch_frame(&frame, next, &copied); steps++) {
         next = frame.previous;
         if (IS_SHIM(frame))
             continue;
         const PyCodeObject *code = CODE_OF(frame);
         intptr_t offset =
             (intptr_t)INSTRUCTION_OF(frame) - (intptr_t)code - offsetof(PyCodeObject, co_code_adaptive);
-        uint64_t hash = is_remote ? hash_remote_function(code) : hash_function(code);
+        uint64_t hash = is_remote ? hash_remote_function(code) : hash_own_function(code);
         if (hash == 0)
             break;
         if (offset >= 0 && offset < INT32_MAX / 2) /* else it has not begun */

@@ -27,6 +27,13 @@
 #define IS_SHIM(frame) ((frame).owner > FRAME_OWNED_BY_FRAME_OBJECT)
 #endif
 
+/* No two code objects have the same, unless it is 0. */
+#if PY_VERSION_HEX >= 0x030C0000
+#define VERSION_OF(code) ((code)->co_version)
+#else
+#define VERSION_OF(code) 0u
+#endif
+
 #if PY_VERSION_HEX >= 0x030D0000
 #define INSTRUCTION_OF(frame) ((const char *)(frame).instr_ptr)
 #define INNERMOST_OF(thread) ((thread)->current_frame)

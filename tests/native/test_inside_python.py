@@ -328,6 +328,19 @@ def test_a_function_at_a_freed_ones_address_does_not_take_over_its_lines(suite):
     assert suite.command(sys.executable, suite.write(script, "reuse.py")).out == "20\n"
 
 
+def test_blocks_of_code_that_is_made_and_dropped_within_a_test_keep_their_own_lines(suite):
+    suite.write("""
+        def test_it():
+            kept = []
+            for line in range(1, 9):
+                source = "\\n" * (line - 1) + "kept.append(b'x' * size)"
+                exec(compile(source, "made.py", "exec"), {"kept": kept, "size": MiB})
+    """)
+    suite.write("kept.append(b'x' * size)\n" * 8, "made.py")
+    sites = {(site["file"], site["line"]) for site in suite.measure().tests[0]["sites"]}
+    assert {("made.py", line) for line in range(1, 9)} <= sites
+
+
 def test_a_measured_run_inside_a_test_does_not_blind_the_later_tests(suite):
     suite.write("""
         def test_nesting(pytester):
