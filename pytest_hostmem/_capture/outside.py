@@ -19,6 +19,7 @@ from .stock import Stock
 from .window import Window
 
 _CHILDREN_PERIOD = 0.005
+_IDLE_AFTER = 2.0  # seconds without a page fault, as in multiprocessing's resource tracker
 
 
 class OutsideWatch:
@@ -28,11 +29,16 @@ class OutsideWatch:
         self._children = Children()
         self._state: object = None
         self._held = 0
+        self._changed_at = 0.0
         self._segments = Segments()
         self.files = TmpfsFiles(tmpfs_folders)
         self._own_files: set[str] = set()
         self.children_unavailable = self._children.unavailable
         self.has_children = self._children.exist
+
+    @property
+    def children_are_active(self) -> bool:
+        return system.now() - self._changed_at < _IDLE_AFTER
 
     def children_hold(self) -> int:
         """Read again only if one of them has changed."""
@@ -41,7 +47,7 @@ class OutsideWatch:
             return 0
         state = self._children.fingerprint()
         if state != self._state or state is None:
-            held = self._children.held()
+            held, self._changed_at = self._children.held(), system.now()
             self._held, self._state = (self._held, None) if held is None else (held, state)
         self.children_now = self._held
         return self._held

@@ -15,7 +15,7 @@ from .outside import OutsideWatch
 from .window import Window
 
 _UNTIL_WOKEN = 3600.0
-_NEW_WINDOW_NOTICED_IN = 0.02  # a wake-up for each would slow short tests beside one idle child
+_NEW_WINDOW_NOTICED_IN = 0.02  # beside idle children, where a wake-up for each would slow short tests
 
 
 class Watcher:
@@ -45,7 +45,9 @@ class Watcher:
             self._poller.begin(window.curve.last, window.curve.floor)
             self.window = window
             self._ask_to_be_woken(window)
-        if window.reuse:
+        if window.reuse or (
+            self.has_children and (window.request.is_careful or self._outside.children_are_active)
+        ):
             self._poller.wake()
 
     def detach(self, window: Window) -> None:
