@@ -110,7 +110,7 @@ class CauseFinder:
             small_garbage=self._garbage.small_garbage if has_garbage else 0,
             counted_garbage=self._garbage.counted_garbage if has_garbage else None,
             collects=self._garbage.test_collected,
-            is_young=has_garbage and self._garbage.is_young,
+            is_young=has_garbage and leftovers.has_collector and self._garbage.is_young,
             raised=leftovers.drop_frames is not None,
             cycle_made_by=self._history.cycle.library if has_garbage else None,
             searched=self._searched,
@@ -134,12 +134,14 @@ class CauseFinder:
             lambda share: {"cause": Cause.PYTEST} if tools.attributor.is_pytests(share.stack) else None
         )
         if tools.expects_garbage and self._is_open():
-            self._collect_own()
+            self._garbage.collect_own()
         if not self._garbage.has_seen_own or stock.unexplained >= SLOWEST_CREEP:
             with tools.faults.step(self._why, "unknown"):
                 self._search_near()
         if self._may_settle and (self._is_open() or self._on_device >= SMALLEST_STEP):
-            self._collect_own()
+            self._garbage.collect_own()
+            self._read_device()
+        tools.expects_garbage = self._garbage.has_seen_own and not (self._is_open() or self._has(Cause.LIVE))
         with tools.faults.step(self._why, "unknown"):
             self._take_census()
         self._set_aside.pinned_cache(self._device_holders)
@@ -170,12 +172,6 @@ class CauseFinder:
                 self._closed_at = closing_line(stock, history.cycle, tools.stores, sweep)
         if held := [share for share in stock.shares if share.holder and not share.warmup]:
             history.holder = max(held, key=lambda share: share.bytes).holder
-
-    def _collect_own(self) -> None:
-        was_open = self._is_open()
-        self._garbage.collect_own()
-        self._read_device()
-        self._tools.expects_garbage = was_open and not self._is_open()
 
     # Holders
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from .._holders.garbage import NO_CYCLE
 from .._holders.search import BlockSearch
@@ -33,7 +33,7 @@ class Collector:
         self.has_seen_all = False
         self.has_seen_own = False  # all the objects that the window made; older ones can hold its blocks too
         self.test_collected = window.count.mark.has_had_a_full_collection()
-        self.is_young = gc.isenabled() and not window.count.mark.have_objects_aged()
+        self.is_young = not window.count.mark.have_objects_aged()
         self._levels = levels
         self._window = window
         self._is_budgeted = window.request.judges_retained
@@ -143,17 +143,21 @@ class Collector:
         # It also empties Python's free lists, which the next case fills again, so only the count is evidence.
         at_most = (action() or 0) * _LARGEST_OBJECT
         moved = change(before, levels.count())
+        alive = (
+            {block.address for block in levels.tracker.blocks(self._window.number)}
+            if before.tracked
+            else set()
+        )
         if before.tracked:
-            alive = {block.address for block in levels.tracker.blocks(self._window.number)}
             large, labels = filter(_is_exact, stock.open_shares), {"cause": self._cause}
             stock.label_blocks({b.address: labels for s in large for b in s.blocks if b.address not in alive})
         if earlier:
-            alive = {block.address for block in levels.tracker.blocks(earlier)}
-            stock.label_successors((b for b in replaced if b.address not in alive), cause=self._cause)
-        self.counted_garbage += min(self._take_small(moved), at_most)
+            left = {block.address for block in levels.tracker.blocks(earlier)}
+            stock.label_successors((b for b in replaced if b.address not in left), cause=self._cause)
+        self.counted_garbage += min(self._take_small(moved, alive), at_most)
         return min(max(-moved.held, 0), at_most)
 
-    def _take_small(self, moved: Change) -> int:
+    def _take_small(self, moved: Change, alive: Set[int]) -> int:
         """What went and had no block of its own. Returns the part that was objects, and not their buffers."""
         is_retained = self._cause is Cause.PYTEST or -moved.objects - moved.small >= PEAK_ACCURACY
         objects = 0
@@ -163,11 +167,10 @@ class Collector:
             (BlockKind.RISE, -moved.unplaced),
         ):
             is_buffers = kind is not BlockKind.OBJECT and size > _OWN_TABLES * -moved.objects
-            if is_retained or is_buffers:
-                taken = self._stock.take(size, _of_kind(kind), cause=self._cause)
-            else:
-                taken = self._stock.take(size, _of_kind(kind))
-                self.small_garbage += taken
+            labels = {"cause": self._cause} if is_retained or is_buffers else {}
+            taken = self._stock.take(size, _freed(kind, alive), **labels)
+            taken += self._stock.take(size - taken, _of_kind(kind), **labels)
+            self.small_garbage += 0 if labels else taken
             objects += 0 if is_buffers else taken
         return objects
 
@@ -178,3 +181,7 @@ def _is_exact(share: Share) -> bool:
 
 def _of_kind(kind: BlockKind) -> Callable[[Share], bool]:
     return lambda share: share.kind is kind
+
+
+def _freed(kind: BlockKind, alive: Set[int]) -> Callable[[Share], bool]:
+    return lambda share: share.kind is kind and alive.isdisjoint(block.address for block in share.blocks)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from .._devices.backend import DeviceNeeds
@@ -55,3 +56,4 @@ class Leftovers:
     warnings: object = None  # pytest's log of this test's warnings, with all that they refer to
     roots_changed: bool = False  # a wide fixture ended, so a census would not compare
     retained_budget: float | None = None
+    has_collector: bool = field(default_factory=gc.isenabled)  # as the test left it

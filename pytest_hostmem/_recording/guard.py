@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import tempfile
+import threading
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -24,6 +26,14 @@ from .._model.records import TestRecord
 from .._storage.entries import Facts
 from .options import Measuring
 from .publisher import Publisher
+
+
+def _only_our_collections() -> contextlib.AbstractContextManager[None]:
+    """Garbage that went by itself after it was counted would read as unknown.
+
+    Not beside another thread, which may fork: its child's collector would stay off.
+    """
+    return system.collector_paused() if threading.active_count() == 1 else contextlib.nullcontext()
 
 
 class GuardedMeter:
@@ -94,7 +104,7 @@ class GuardedMeter:
         if self.meter and window:
             self._open.remove(window)
             self._attributor.begin_case(parameters)
-            with self.step():
+            with self.step(), _only_our_collections():
                 capture = self.meter.close(window, leftovers)
                 record = analyse(capture, blank, self._attributor, self.meter.symbols, self.step)
                 if needs_attribution(capture):

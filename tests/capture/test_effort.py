@@ -214,3 +214,39 @@ def test_cases_that_leave_only_garbage_are_not_searched_each_time_and_hide_no_ho
     result = suite.measure("-s")
     assert 1 <= result.out.count("searched") <= 6, result.out
     assert result.test("test_keeper")["kept"]["live"] == about(300_000)
+
+
+def test_small_blocks_that_are_kept_beside_larger_garbage_keep_their_holder(suite):
+    suite.write("""
+        KEPT = []
+        pytestmark = pytest.mark.parametrize("n", range(4))
+
+        def leave_garbage():
+            ring = [bytes(2000) + b"x" for _ in range(900)]
+            ring.append(ring)
+
+        def test_garbage(n):
+            leave_garbage()
+
+        def test_both(n):
+            KEPT.append([bytes(2000) + b"y" for _ in range(1000)])
+            leave_garbage()
+            leave_garbage()
+    """)
+    cases = [f"test_it.py::test_{name}[{n}]" for n in range(4) for name in ("garbage", "both")]
+    kept = [test["kept"] for test in suite.measure(*cases).tests[1::2]]
+    assert [each["live"] for each in kept] == [pytest.approx(2 * MiB, rel=0.4)] * 4  # from 30 samples
+
+
+def test_garbage_is_not_unknown_however_near_pythons_next_collection_is(suite):
+    suite.write("""
+        import gc
+
+        @pytest.mark.parametrize("room", range(50, 700, 25))
+        def test_it(room):
+            gc.collect(1)
+            gc.set_threshold(room, 10**6)
+            ring = [bytes(1000) + b"x" for _ in range(300)]
+            ring.append(ring)
+    """)
+    assert [test["nodeid"] for test in suite.measure().tests if test["kept"]["unknown"] > MiB / 8] == []
