@@ -1,4 +1,4 @@
-/* The tracker, the poller and the symbol reader, for Python. */
+/* The tracker, its stacks and their symbols, for Python. */
 #include "module.h"
 
 #include <sys/param.h>
@@ -8,7 +8,6 @@
 #include "locks.h"
 #include "origin.h"
 #include "peek.h"
-#include "poller.h"
 #include "pool_blocks.h"
 #include "symbols.h"
 #include "tracker.h"
@@ -259,109 +258,6 @@ FUNCTION(name_functions) {
                     symbols_name(path, (const uint64_t *)offsets, (size_t)size / sizeof(uint64_t), &names));
 }
 
-/* The poller */
-
-static PyObject *as_tuple(bool is_read, const Reading *reading) {
-    return is_read ? Py_BuildValue(READING, FIELDS_OF(reading->)) : Py_NewRef(Py_None);
-}
-
-FUNCTION(read_status) {
-    char text[STATUS_SIZE];
-    Reading reading;
-    int status = (int)PyLong_AsLong(arguments);
-    return PyErr_Occurred() ? NULL : as_tuple(status_read(status, text, &reading), &reading);
-}
-
-FUNCTION(has_moved) {
-    int statm;
-    long long rss;
-    return PyArg_ParseTuple(arguments, "iL", &statm, &rss) ? PyBool_FromLong(status_has_moved(statm, rss))
-                                                           : NULL;
-}
-
-FUNCTION(start_poller) {
-    PollerFiles files;
-    if (!PyArg_ParseTuple(arguments, "iiii", &files.status, &files.clear_refs, &files.pagemap,
-                          &files.last_words))
-        return NULL;
-    errno = poller_start(files);
-    return errno != 0 ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
-}
-
-FUNCTION(stop_poller) {
-    Py_BEGIN_ALLOW_THREADS
-    poller_stop();
-    Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
-}
-
-FUNCTION(begin_sampling) {
-    Reading reading;
-    long long floor;
-    if (!PyArg_ParseTuple(arguments, "(" READING ")L", FIELDS_OF(&reading.), &floor))
-        return NULL;
-    poller_begin(reading, floor);
-    Py_RETURN_NONE;
-}
-
-FUNCTION(end_sampling) {
-    Reading reading;
-    return as_tuple(poller_end(&reading), &reading);
-}
-
-FUNCTION(sample_now) {
-    poller_sample(false);
-    Py_RETURN_NONE;
-}
-
-FUNCTION(take_samples) {
-    Buffer samples = {0};
-    poller_take_samples(&samples);
-    return as_bytes(&samples, true);
-}
-
-FUNCTION(sleep_until_woken) {
-    double seconds = PyFloat_AsDouble(arguments);
-    if (PyErr_Occurred())
-        return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    poller_wait(seconds);
-    Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
-}
-
-FUNCTION(wake) {
-    poller_wake();
-    Py_RETURN_NONE;
-}
-
-FUNCTION(wake_at) {
-    long long level;
-    int for_children, for_spikes;
-    if (!PyArg_ParseTuple(arguments, "Lpp", &level, &for_children, &for_spikes))
-        return NULL;
-    poller_wake_at(level, for_children, for_spikes);
-    Py_RETURN_NONE;
-}
-
-FUNCTION(has_children) { return PyBool_FromLong(poller_sees_children()); }
-
-FUNCTION(read_unseen) {
-    const char *path;
-    int is_folder, error;
-    Buffer content = {0};
-    if (!PyArg_ParseTuple(arguments, "yp", &path, &is_folder))
-        return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    error = poller_read(path, is_folder, &content);
-    Py_END_ALLOW_THREADS
-    if (error == 0)
-        return as_bytes(&content, true);
-    buffer_release(&content);
-    errno = error;
-    return PyErr_SetFromErrnoWithFilename(PyExc_OSError, path);
-}
-
 static PyMethodDef functions[] = {
     METHOD(reset, METH_VARARGS),
     METHOD(start, METH_NOARGS),
@@ -390,19 +286,6 @@ static PyMethodDef functions[] = {
     METHOD(library_at, METH_O),
     METHOD(note_role, METH_VARARGS),
     METHOD(name_functions, METH_VARARGS),
-    METHOD(read_status, METH_O),
-    METHOD(has_moved, METH_VARARGS),
-    METHOD(start_poller, METH_VARARGS),
-    METHOD(stop_poller, METH_NOARGS),
-    METHOD(begin_sampling, METH_VARARGS),
-    METHOD(end_sampling, METH_NOARGS),
-    METHOD(sample_now, METH_NOARGS),
-    METHOD(take_samples, METH_NOARGS),
-    METHOD(sleep_until_woken, METH_O),
-    METHOD(wake, METH_NOARGS),
-    METHOD(wake_at, METH_VARARGS),
-    METHOD(has_children, METH_NOARGS),
-    METHOD(read_unseen, METH_VARARGS),
     {0},
 };
 
@@ -410,8 +293,8 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_core"
                                         .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__core(void) {
-    PyMethodDef *parts[] = {object_functions, walk_functions,  local_functions,     event_functions,
-                            card_functions,   quiet_functions, generation_functions};
+    PyMethodDef *parts[] = {object_functions, walk_functions,  local_functions,      event_functions,
+                            card_functions,   quiet_functions, generation_functions, polling_functions};
     PyObject *module = PyModule_Create(&definition);
     for (size_t index = 0; module != NULL && index < Py_ARRAY_LENGTH(parts); index++)
         if (PyModule_AddFunctions(module, parts[index]) < 0)
