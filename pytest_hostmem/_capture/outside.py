@@ -19,6 +19,7 @@ from .stock import Stock
 from .window import Window
 
 _CHILDREN_PERIOD = 0.005
+_REST = 20  # times as long as a poll took that found no change
 _IDLE_AFTER = 2.0  # seconds without a page fault, as in multiprocessing's resource tracker
 
 
@@ -62,7 +63,12 @@ class OutsideWatch:
         began, state = system.now(), self._state
         window.most_children = max(window.most_children, self.children_hold())
         took = system.now() - began
-        return max(_CHILDREN_PERIOD, 20 * took) if state == self._state else max(_CHILDREN_PERIOD, took) / 2
+        if self._state is None:  # mostly a process came or went meanwhile, and then much is about to happen
+            window.failed_polls += 1
+            return max(_CHILDREN_PERIOD, took * min(window.failed_polls / 2, _REST))
+        return (
+            max(_CHILDREN_PERIOD, _REST * took) if state == self._state else max(_CHILDREN_PERIOD, took) / 2
+        )
 
     def pause(self, window: Window) -> None:
         window.children_at_pause = self.children_hold()

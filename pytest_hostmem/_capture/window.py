@@ -29,6 +29,7 @@ class Window:
     most_children = 0
     children_at_pause = 0
     children_due = 0.0  # the time of their next poll
+    failed_polls = 0  # of them
     pytests_since_last = 0  # what pytest kept between the last window and this one
     gone = 0  # of what its sweep's earlier cases left, since the last of them
     tmpfs = 0

@@ -159,6 +159,29 @@ def test_loader_workers_copy_a_list_but_not_an_array(suite):
     assert as_list - as_array == mib(200, within=30)
 
 
+def test_a_slow_poll_that_a_new_process_spoils_is_soon_repeated(suite):
+    suite.write(
+        """
+        import time
+        from pytest_hostmem._host.children import Children
+
+        def held(self, read=Children.held, polls=[]):
+            polls.append(None)
+            return time.sleep(0.2) if len(polls) == 1 else read(self)
+
+        Children.held = held
+        """,
+        "conftest.py",
+    )
+    suite.write("""
+        import subprocess
+
+        def test_it():
+            subprocess.run([sys.executable, "-Sc", "import time; data = b'x' * 2**26; time.sleep(2)"])
+    """)
+    assert suite.measure().tests[0]["children_peak"] == mib(68, within=8)
+
+
 def test_shared_memory_that_is_left_behind(suite):
     suite.write("""
         from multiprocessing import shared_memory
