@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import types
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["file_of", "is_a"]
+__all__ = ["bases", "file_of", "is_a", "module_of", "name_of", "namespace", "qualified_name_of", "type_field"]
 
 if TYPE_CHECKING:
     from builtins import isinstance as is_a
@@ -22,3 +23,35 @@ def file_of(module: object) -> str | None:
         return None
     file = object.__getattribute__(module, "__dict__").get("__file__")
     return file if isinstance(file, str) else None
+
+
+def type_field(cls: object, name: str) -> Any:
+    """Past the `__getattribute__` of a metaclass."""
+    return vars(type)[name].__get__(cls)
+
+
+def bases(cls: type) -> tuple[type, ...]:
+    """The class itself comes first."""
+    found: tuple[type, ...] = type_field(cls, "__mro__")
+    return found
+
+
+def namespace(cls: type) -> Mapping[str, Any]:
+    found: Mapping[str, Any] = type_field(cls, "__dict__")
+    return found
+
+
+def name_of(cls: type) -> str:
+    return str(type_field(cls, "__name__"))
+
+
+def qualified_name_of(cls: type) -> str:
+    return str(type_field(cls, "__qualname__"))
+
+
+def module_of(cls: type) -> str:
+    try:
+        module = type_field(cls, "__module__")
+    except AttributeError:
+        return ""
+    return module if type(module) is str else ""

@@ -8,12 +8,21 @@ import sys
 import types
 from collections.abc import Mapping
 
-from .._inspection import file_of, is_a
+from .._inspection import bases, file_of, is_a, module_of, name_of, namespace
 from .source import Function
 
 _UNKNOWN = object()
 _DEEPEST_ALIAS = 8
-_ROUTINES = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, type)
+_ROUTINES = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
+
+
+def _module_and_name(value: object) -> tuple[str, str]:
+    """Empty for what is neither a class nor a function."""
+    if is_a(value, type):
+        return module_of(value), name_of(value)
+    if is_a(value, _ROUTINES) or name_of(type(value)) in ("ufunc", "_ArrayFunctionDispatcher"):
+        return str(getattr(value, "__module__", None) or ""), str(getattr(value, "__name__", ""))
+    return "", ""
 
 
 class Namespace:
@@ -32,11 +41,9 @@ class Namespace:
         value = self.value(target)
         while is_a(value, functools.partial):
             value = value.func
-        known = is_a(value, _ROUTINES) or type(value).__name__ in ("ufunc", "_ArrayFunctionDispatcher")
-        name = getattr(value, "__name__", None) if known else None
-        if isinstance(name, str) and name.isidentifier():
-            module = str(getattr(value, "__module__", None) or "").split(".")[:2]
-            return ".".join([*(part for part in module if part[:1].isalpha()), name])
+        module, name = _module_and_name(value)
+        if name.isidentifier():
+            return ".".join([*(part for part in module.split(".")[:2] if part[:1].isalpha()), name])
         return written_name(target)
 
     def value(self, node: ast.expr, depth: int = 0) -> object:
@@ -47,13 +54,13 @@ class Namespace:
             return self._lookup(node.id)
         if depth < _DEEPEST_ALIAS and isinstance(node, ast.Attribute):
             owner = self.value(node.value, depth + 1)
-            classes = owner.__mro__ if is_a(owner, type) else ()
-            for space in (owner,) if type(owner) is types.ModuleType else classes:
-                if node.attr in vars(space):
-                    return vars(space)[node.attr]
+            classes = bases(owner) if is_a(owner, type) else ()
+            for space in [vars(owner)] if type(owner) is types.ModuleType else map(namespace, classes):
+                if node.attr in space:
+                    return space[node.attr]
         if depth < _DEEPEST_ALIAS and isinstance(node, ast.Subscript):
             table, key = self.value(node.value, depth + 1), self.value(node.slice, depth + 1)
-            if type(table) is dict and type(key) in (str, int):
+            if type(table) is dict and (type(key) is str or type(key) is int):
                 return table.get(key, _UNKNOWN)
         return _UNKNOWN
 

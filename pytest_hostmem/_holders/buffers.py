@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .._host.allocators import touched_bytes
-from .._inspection import is_a
+from .._inspection import bases, is_a, name_of, namespace
 from .._model.sizes import MiB
-from .classes import attributes, bases, is_named, name_of, namespace, short_name
+from .classes import attributes, is_named, short_name
 
 _ARROW = ("pyarrow.Table", "pyarrow.RecordBatch", "pyarrow.ChunkedArray", "pyarrow.Array")
 _MOST_COLUMNS = 3

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .._inspection import is_a
+from .._inspection import bases, is_a, module_of, namespace
 from .._model.sizes import KiB
 from .buffers import Buffer, Contents, contents, reader_for
-from .classes import attributes, bases, module_of, namespace, newest_entry
+from .classes import attributes, newest_entry
 from .roots import Root
 
 LARGE = 32 * KiB

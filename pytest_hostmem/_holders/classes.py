@@ -6,10 +6,9 @@ import collections
 import ctypes
 import functools
 import types
-from collections.abc import Mapping
 from typing import Any
 
-from .._inspection import is_a
+from .._inspection import bases, is_a, module_of, name_of, namespace, type_field
 
 CONTAINERS: tuple[Any, ...] = (dict, list, set, collections.deque)
 SEQUENCES: tuple[Any, ...] = (list, collections.deque, tuple)
@@ -18,37 +17,6 @@ SEQUENCES: tuple[Any, ...] = (list, collections.deque, tuple)
 _generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
     ("PyObject_GenericGetDict", ctypes.pythonapi)
 )
-
-
-def _read(cls: object, name: str) -> Any:
-    return vars(type)[name].__get__(cls)
-
-
-def bases(cls: type) -> tuple[type, ...]:
-    """The class itself comes first."""
-    found: tuple[type, ...] = _read(cls, "__mro__")
-    return found
-
-
-def namespace(cls: type) -> Mapping[str, Any]:
-    found: Mapping[str, Any] = _read(cls, "__dict__")
-    return found
-
-
-def name_of(cls: type) -> str:
-    return str(_read(cls, "__name__"))
-
-
-def qualified_name_of(cls: type) -> str:
-    return str(_read(cls, "__qualname__"))
-
-
-def module_of(cls: type) -> str:
-    try:
-        module = _read(cls, "__module__")
-    except AttributeError:
-        return ""
-    return module if type(module) is str else ""
 
 
 def short_name(cls: type) -> str:
@@ -63,7 +31,7 @@ def is_named(value: object, *names: str) -> bool:
 
 def attributes(value: object) -> dict[str, Any]:
     """An instance's own dict."""
-    if is_a(value, type) or not _read(type(value), "__dictoffset__"):
+    if is_a(value, type) or not type_field(type(value), "__dictoffset__"):
         return {}
     found = _generic_dict(ctypes.py_object(value), None)
     return found if type(found) is dict else {}

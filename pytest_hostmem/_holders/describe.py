@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._host.ownership import Ownership
-from .._inspection import is_a
+from .._inspection import is_a, module_of, name_of
 from .._model.records import Holder
 from .buffers import Look, contents, is_autograd_node, look_of, reader_for
-from .classes import CONTAINERS, attributes, is_full, is_named, length_of, module_of, name_of
+from .classes import CONTAINERS, attributes, is_full, is_named, length_of
 from .mechanisms import recognise
 from .owners import (
     LIBRARY,

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .._host.ownership import Owner, Ownership, package_of
-from .._inspection import is_a
+from .._inspection import is_a, module_of, name_of, qualified_name_of
 from .._model.capture import Link
 from .buffers import contents, reader_for
-from .classes import is_named, module_of, name_of, qualified_name_of
+from .classes import is_named
 from .owners import USER, function_in, owner_of_attribute, owner_of_code, users_callback
 from .paths import steps_along
 from .walker import Reached

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._inspection import is_a
+from .._inspection import is_a, module_of
 from .._model.records import Holder
 from .._model.sizes import KiB
 from .buffers import Buffer
 from .census import Tally, Trail, Walk
-from .classes import is_named, module_of
+from .classes import is_named
 from .describe import Chain, Describer
 from .owners import PYTEST, USER
 from .roots import Root, Roots, globals_of, modules

@@ -7,11 +7,11 @@ import sys
 import threading
 import types
 
-from .._inspection import is_a
+from .._inspection import is_a, module_of, name_of
 from .._model.sizes import format_size
 from . import registered
 from .buffers import is_autograd_node
-from .classes import is_named, module_of, name_of
+from .classes import is_named
 from .owners import LIBRARY, PYTEST, USER, function_in, is_code
 from .paths import steps_along
 from .referrers import cycle_through_an_array

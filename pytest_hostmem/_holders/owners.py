@@ -7,8 +7,8 @@ import sys
 import types
 
 from .._host.ownership import Owner, Ownership
-from .._inspection import file_of, is_a
-from .classes import attributes, bases, module_of, namespace, qualified_name_of, slots
+from .._inspection import bases, file_of, is_a, module_of, namespace, qualified_name_of
+from .classes import attributes, slots
 from .paths import Step
 
 USER, LIBRARY, PYTEST = "user", "library", "pytest"

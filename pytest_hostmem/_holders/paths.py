@@ -9,9 +9,9 @@ import types
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from .._inspection import is_a
+from .._inspection import is_a, name_of, namespace
 from .buffers import has_objects, is_autograd_node, reader_for
-from .classes import SEQUENCES, attributes, is_named, name_of, namespace, slots
+from .classes import SEQUENCES, attributes, is_named, slots
 
 _LONGEST_KEY = 40
 _TORCH_TABLES = ("_modules", "_parameters", "_buffers")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 import types
 
-from .._inspection import is_a
-from .classes import attributes, is_named, module_of
+from .._inspection import is_a, module_of
+from .classes import attributes, is_named
 from .owners import LIBRARY, PYTEST, USER, function_in
 from .paths import Step
 from .roots import ATEXIT

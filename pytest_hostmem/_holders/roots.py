@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from typing import NamedTuple
 
 from .._host.ownership import Ownership
-from .._inspection import file_of, is_a
+from .._inspection import file_of, is_a, module_of, name_of, namespace
 from .._native import core
-from .classes import attributes, module_of, name_of, namespace
+from .classes import attributes
 from .owners import LIBRARY, PYTEST, USER, function_in, owner_of_code
 
 Named = tuple[str, object]

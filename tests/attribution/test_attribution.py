@@ -268,3 +268,36 @@ def test_copies_of_one_function_keep_their_own_files(suite):
         ("second.py", mib(120, within=0.1)),
         ("first.py", mib(40, within=0.1)),
     ]
+
+
+def test_naming_a_callee_runs_no_code_of_its_metaclass(suite):
+    suite.write("""
+        ARMED = []
+
+        class Meta(type):
+            def __getattribute__(cls, name):
+                return os._exit(3) if ARMED else super().__getattribute__(name)
+
+        class Buffer(metaclass=Meta):
+            def __init__(self):
+                self.data = np.ones(8 * MiB, np.uint8)
+
+            def __call__(self):
+                return self.data.copy()
+
+            @staticmethod
+            def fill():
+                return np.ones(8 * MiB, np.uint8)
+
+        COPIER = Buffer()
+
+        def test_it():
+            held = Buffer(), Buffer.fill(), COPIER()
+            ARMED.append(True)
+
+        def test_disarm():
+            ARMED.clear()
+    """)
+    result = suite.measure()
+    assert result.counts == {"passed": 2}
+    assert [site["line"] > 0 for site in result.tests[0]["sites"] if site["bytes"] > 2**22] == [True] * 3
