@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 __all__ = ["bases", "file_of", "is_a", "module_of", "name_of", "namespace", "qualified_name_of", "type_field"]
@@ -30,15 +30,9 @@ def type_field(cls: object, name: str) -> Any:
     return vars(type)[name].__get__(cls)
 
 
-def bases(cls: type) -> tuple[type, ...]:
-    """The class itself comes first."""
-    found: tuple[type, ...] = type_field(cls, "__mro__")
-    return found
-
-
-def namespace(cls: type) -> Mapping[str, Any]:
-    found: Mapping[str, Any] = type_field(cls, "__dict__")
-    return found
+# Bound once, since each test's parameters pass through them.
+bases: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__  # the class itself comes first
+namespace: Callable[[type], Mapping[str, Any]] = vars(type)["__dict__"].__get__
 
 
 def name_of(cls: type) -> str:

@@ -6,9 +6,11 @@ Even `kind.__name__`, `kind in (a, b)` and `isinstance` with an abstract class c
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
+
+from .._inspection import bases, namespace
 
 MISSING: Any = object()
 
@@ -30,8 +32,6 @@ _TRUSTED = frozenset(
 )
 
 name_of: Callable[[type], str] = vars(type)["__name__"].__get__
-_ancestry: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
-_namespace: Callable[[type], Mapping[str, Any]] = vars(type)["__dict__"].__get__
 _module_of: Callable[[type], object] = vars(type)["__module__"].__get__
 
 
@@ -43,8 +43,8 @@ def is_trusted(kind: type) -> bool:
 
 def class_attribute(kind: type, name: str) -> Any:
     """As it stands in the class or a base: a property is not called."""
-    for base in _ancestry(kind):
-        if (found := _namespace(base).get(name, MISSING)) is not MISSING:
+    for base in bases(kind):
+        if (found := namespace(base).get(name, MISSING)) is not MISSING:
             return found
     return MISSING
 
@@ -96,8 +96,8 @@ def _of_tensor(tensor: Any, torch: Any) -> tuple[Any, Any] | None:
 
 def _inherited_or_stored(value: object, name: str) -> Any:
     """A subclass of NumPy's or CuPy's array has the native accessor beneath whatever overrides it."""
-    for base in _ancestry(type(value)):
-        accessor = _namespace(base).get(name)
+    for base in bases(type(value)):
+        accessor = namespace(base).get(name)
         if type(accessor) is GetSetDescriptorType and is_trusted(base):
             return accessor.__get__(value)
     return stored(value, name)
