@@ -2,8 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
+WORKERS ?= auto
 MATRIX ?= $(foreach python,3.11 3.12 3.13 3.14,$(python):8.0 $(python):9) 3.14t:9
 EXAMPLES := $(addprefix examples/,all_gather/test_ccl.py creep cycles program_cache staging)
+NATIVE := $(shell find pytest_hostmem/_native -name '*.[ch]')
+EXT_SUFFIX = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_config_var("EXT_SUFFIX"))')
 
 .PHONY: demo test test-fast test-gpu lint bench dist matrix clean
 
@@ -14,14 +17,17 @@ demo: $(VENV)/.demo
 	FIX=1 $(BIN)/pytest -q -p no:randomly --hostmem $(EXAMPLES)
 	@echo; echo "Open build/demo.html for the report of the first run."
 
-test: $(VENV)/.test
-	$(BIN)/pytest $(ARGS)
+# The tests of a file share builds and runs, so a file stays with one worker. Exit code 5 says that ARGS left no test.
+test: $(VENV)/.core
+	$(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist loadfile -m "not alone" $(ARGS); together=$$?; \
+	$(BIN)/pytest -m alone $(ARGS); \
+	case $$together$$? in 00 | 05 | 50) ;; *) exit 1 ;; esac
 
 # Without the tests that start a process, which take nearly all the time.
-test-fast: $(VENV)/.test
+test-fast: $(VENV)/.core
 	$(BIN)/pytest -q -m "not slow" $(ARGS)
 
-test-gpu: $(VENV)/.test
+test-gpu: $(VENV)/.core
 	$(BIN)/pytest tests/gpu -rs $(ARGS)
 
 lint: $(VENV)/.test
@@ -31,7 +37,7 @@ lint: $(VENV)/.test
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.test
+bench: $(VENV)/.core
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 # The wheel is built from the sdist. The sdist's own tests then try it in a new environment.
@@ -75,6 +81,12 @@ $(VENV)/.demo: pyproject.toml setup.py | $(BIN)/pip
 $(VENV)/.test: pyproject.toml setup.py | $(BIN)/pip
 	$(BIN)/pip install -q $(TORCH) -e '.[test,lint]'
 	touch $@ $(VENV)/.demo
+
+# The old extension goes first: the build survives a compiler's error, and the tests would then run the old code.
+$(VENV)/.core: $(NATIVE) setup.py | $(VENV)/.test
+	rm -rf build/core pytest_hostmem/_native/_core$(EXT_SUFFIX)
+	$(BIN)/python setup.py -q build_ext --inplace --build-lib build/core
+	$(BIN)/python -c 'import pytest_hostmem._native._core' && touch $@ || echo "The C extension was not built."
 
 $(VENV)/.dist: | $(BIN)/pip
 	$(BIN)/pip install -q 'auditwheel>=6.4' build patchelf

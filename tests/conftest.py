@@ -1,8 +1,32 @@
+import os
+import sys
+from pathlib import Path
+
 import pytest
+
+# Without bytecode, each of several hundred children would compile the package and rewrite its plugins' asserts anew.
+# Whoever switched bytecode off wants none beside the sources, so it goes to the build folder.
+if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+    sys.pycache_prefix = os.environ["PYTHONPYCACHEPREFIX"] = str(Path(__file__).parents[1] / "build/pycache")
+    sys.dont_write_bytecode = False
 
 pytest.register_assert_rewrite("harness")
 
 from harness import Suite  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_bytecode_for_temporary_files(request):
+    """It would pile up in the build folder. A file in the place of its folder keeps it out."""
+    if not sys.pycache_prefix:
+        yield
+        return
+    temporary = request.getfixturevalue("tmp_path_factory").getbasetemp()
+    blocker = Path(sys.pycache_prefix, *temporary.parts[1:])
+    blocker.parent.mkdir(parents=True, exist_ok=True)
+    blocker.touch()
+    yield
+    blocker.unlink(missing_ok=True)
 
 
 @pytest.fixture

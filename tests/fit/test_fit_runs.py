@@ -145,6 +145,7 @@ def test_cases_that_fit_together_run_together(suite):
     assert suite.measure(*TWO, CAP).counts == {"passed": 2}
 
 
+@pytest.mark.alone
 def test_waiting_counts_toward_no_timeout_and_no_duration(suite):
     write(
         suite,
