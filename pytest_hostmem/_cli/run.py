@@ -16,7 +16,7 @@ from .._capture.request import Leftovers, Request
 from .._capture.window import Window
 from .._fit.peak import with_peak
 from .._holders.roots import Roots
-from .._host import launcher, neighbours, system
+from .._host import launcher, neighbours, privacy, system
 from .._host.ownership import Ownership
 from .._model.machine import WorkerRecord
 from .._model.records import Run, TestRecord
@@ -132,6 +132,7 @@ class _Measurement:
         """It is the user's, also where a library ships it."""
         if self._program.file:
             self._ownership.adopt(self._program.file)
+        privacy.begin_test(self._name, self._program.file)
 
 
 def _deliver(run: Run, outputs: dict[str, Path], verbosity: int) -> None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import mmap
 import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from .._host import privacy
 from .._host.allocators import touched_bytes
 from .._inspection import bases, is_a, name_of, namespace
 from .._model.sizes import MiB
@@ -65,7 +67,7 @@ def _ndarray(array: Any) -> Contents:
 def _look_of_ndarray(array: Any) -> Look:
     ndarray = sys.modules["numpy"].ndarray
     dtype, shape, size = (getattr(ndarray, name).__get__(array) for name in ("dtype", "shape", "nbytes"))
-    return Look(f"{dtype} {shape}", None if dtype.hasobject else size)
+    return Look(f"{privacy.dtype_text(dtype)} {shape}", None if dtype.hasobject else size)
 
 
 @contextlib.contextmanager
@@ -181,8 +183,19 @@ def _arrow_buffer(buffer: Any) -> Contents:
 
 def _look_of_arrow(value: Any) -> Look:
     own = _arrow_class(value)
-    kind = ", ".join(_arrow_type(value).splitlines()[:_MOST_COLUMNS])
+    if hasattr(own, "schema"):
+        columns = itertools.islice(own.schema.__get__(value), _MOST_COLUMNS)
+        kind = ", ".join(
+            f"{privacy.shown(column.name)}: {_without_fields(column.type)}" for column in columns
+        )
+    else:
+        kind = _without_fields(own.type.__get__(value))
     return Look(f"an Arrow {name_of(own)} of {own.__len__(value):,} rows ({kind})", own.nbytes.__get__(value))
+
+
+def _without_fields(arrow_type: Any) -> str:
+    """The fields of a nested type are named by the data: `struct`, not `struct<name: string>`."""
+    return str(sys.modules["pyarrow.lib"].DataType.__str__(arrow_type)).partition("<")[0]
 
 
 def _polars_data(value: Any) -> Contents:

@@ -8,6 +8,7 @@ import types
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .._host import privacy
 from .._host.ownership import Ownership
 from .._inspection import is_a, module_of, name_of
 from .._model.records import Holder
@@ -263,7 +264,7 @@ def _end_of(chain: Chain, objects: list[object], steps: list[Step]) -> tuple[Loo
 def _link_name(link: Sequence[object]) -> str | None:
     if not link:
         return None
-    names = (step.attribute for step in steps_along(list(link)) if step.attribute)
+    names = (privacy.shown(step.attribute, link) for step in steps_along(list(link)) if step.attribute)
     return _closure_variable(link) or next(names, "")
 
 

@@ -119,7 +119,7 @@ def _array_cycle(route: Route) -> Mechanism | None:
     last = next(
         (each for each in steps if not module_of(type(each.of)).startswith(("numpy", "pandas"))), None
     )
-    name = f"{name_of(type(last.of))}.{last.attribute}" if last else name_of(type(cycle[0]))
+    name = f"{name_of(type(last.of))}{last.text}" if last else name_of(type(cycle[0]))
     return Mechanism("array_cycle", shown_as=f"a cycle through the array {name}")
 
 

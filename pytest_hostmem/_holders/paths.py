@@ -9,7 +9,9 @@ import types
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from .._inspection import is_a, name_of, namespace
+from .._host import privacy
+from .._inspection import bases, is_a, name_of, namespace
+from .._model.placeholders import has_placeholder
 from .buffers import has_objects, is_autograd_node, reader_for
 from .classes import SEQUENCES, attributes, is_named, slots
 
@@ -35,7 +37,7 @@ class Step(NamedTuple):
 
     text: str = ""
     is_entry: bool = False  # of a container that can grow
-    attribute: str | None = None
+    attribute: str | None = None  # as it is: only `text` may be shown
     of: object = None  # whose attribute it is; `None` for a module's global
 
 
@@ -46,16 +48,16 @@ def steps_along(objects: list[object], *, starts_with_globals: bool = False) -> 
         if is_autograd_node(parent) or is_a(parent, property | classmethod | staticmethod):
             steps.append(Step())
         elif index == 0 and starts_with_globals:
-            steps.append(_attribute(None, parent, child))
+            steps.append(_attribute(None, parent, child, objects))
         elif type(parent) is dict and (local := _thread_local_above(objects, index)) is not None:
-            steps.append(_attribute(local, parent, child))
+            steps.append(_attribute(local, parent, child, objects))
         elif type(parent) is dict and _is_dict_of(before, parent, child):
-            steps.append(_attribute(before, parent, child))
+            steps.append(_attribute(before, parent, child, objects))
         elif steps and is_a(parent, dict) and _is_table_of_names(steps[-1]):
-            steps[-1], step = Step(), _child_by_name(steps[-1].of, parent, child)
+            steps[-1], step = Step(), _child_by_name(steps[-1].of, parent, child, objects)
             steps.append(step)
         else:
-            steps.append(_step(parent, child))
+            steps.append(_step(parent, child, objects))
     return steps
 
 
@@ -79,16 +81,17 @@ def _is_table_of_names(step: Step) -> bool:
     return step.attribute == "_mock_children"
 
 
-def _child_by_name(owner: object, table: Any, child: object) -> Step:
-    step = _attribute(owner, table, child)
-    if step.attribute and not step.attribute.isidentifier():
-        return step._replace(text=f"[{step.attribute if step.attribute.isdigit() else repr(step.attribute)}]")
-    return step
+def _child_by_name(owner: object, table: Any, child: object, path: list[object]) -> Step:
+    step = _attribute(owner, table, child, path)
+    if not step.attribute or step.attribute.isidentifier():
+        return step
+    is_index = step.attribute.isdecimal() and int(step.attribute) <= dict.__len__(table)
+    return step._replace(text=f"[{step.attribute if is_index else privacy.quoted(step.attribute, path)}]")
 
 
-def _step(parent: Any, child: object) -> Step:
+def _step(parent: Any, child: object, path: list[object]) -> Step:
     if is_a(parent, dict) and (key := _key_of(parent, child)):
-        return Step(f"[{_short(key[0])}]", is_entry=True)
+        return Step(f"[{_short(key[0], path)}]", is_entry=True)
     for sequence in SEQUENCES:
         if is_a(parent, sequence) and (index := _position(sequence.__iter__(parent), child)) is not None:
             return Step(f"[{index}]", is_entry=sequence is not tuple)
@@ -102,7 +105,7 @@ def _step(parent: Any, child: object) -> Step:
             named |= {name: vars(kind)[name].__get__(parent) for name in names}
     if is_a(parent, type):
         named = dict(namespace(parent))
-    if (step := _attribute(parent, named, child)).text:
+    if (step := _attribute(parent, named, child, path)).text:
         return step
     if is_a(parent, dict | set):
         return Step(" (a key)" if is_a(parent, dict) else " (a member)", is_entry=True)
@@ -119,9 +122,22 @@ def code_of(value: object) -> types.CodeType | None:
     return next((getattr(value, name) for kind, name in _FRAMES.items() if type(value) is kind), None)
 
 
-def _attribute(owner: object, space: Any, child: object) -> Step:
+def _attribute(owner: object, space: Any, child: object, path: list[object]) -> Step:
     key = _key_of(space, child)
-    return Step(f".{key[0]}", False, key[0], owner) if key and type(key[0]) is str else Step()
+    if not key or type(name := key[0]) is not str:
+        return Step()
+    return Step(
+        f".{name if _is_declared(name, owner, space) else privacy.shown(name, path)}", False, name, owner
+    )
+
+
+def _is_declared(name: str, owner: object, space: Any) -> bool:
+    """By the interpreter, by a class, or by a module that has no source to look in."""
+    if name.startswith("__") and name.endswith("__"):
+        return True
+    if owner is None:
+        return not str(space.get("__file__")).endswith(".py")
+    return any(name in namespace(base) for base in bases(type(owner)))
 
 
 def _position(values: Iterable[object], child: object) -> int | None:
@@ -149,6 +165,15 @@ def _is_plain(key: object) -> bool:
     return is_atom or is_named(key, "torch.dtype", "numpy.dtype")
 
 
-def _short(key: object) -> str:
-    text = repr(key) if _is_plain(key) else f"<{name_of(type(key))}>"
-    return text if len(text) <= _LONGEST_KEY else text[: _LONGEST_KEY - 3] + "..."
+def _short(key: object, path: list[object]) -> str:
+    text = _literal(key, path) if _is_plain(key) else f"<{name_of(type(key))}>"
+    return text if len(text) <= _LONGEST_KEY or has_placeholder(text) else text[: _LONGEST_KEY - 3] + "..."
+
+
+def _literal(key: Any, path: list[object]) -> str:
+    """As `repr`, without private text."""
+    if type(key) is tuple:
+        return f"({', '.join(_literal(item, path) for item in key)}{',' * (len(key) == 1)})"
+    if is_named(key, "numpy.dtype") and key.names:
+        return f"dtype({privacy.dtype_text(key)})"
+    return privacy.quoted(key, path) if type(key) in (str, bytes) else repr(key)

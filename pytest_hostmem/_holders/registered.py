@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import types
 
+from .._host import privacy
 from .._inspection import is_a, module_of
 from .classes import attributes, is_named
 from .owners import LIBRARY, PYTEST, USER, function_in
@@ -85,7 +86,8 @@ def log_handler(route: Route) -> Mechanism | None:
     if route.has("_pytest.LogCaptureHandler"):
         return None
     registry = "logging" if step.attribute == "handlers" else "addFilter"
-    name = f"the {step.attribute} of the logger {attributes(step.of).get('name')!r}"
+    logger = privacy.quoted(str(attributes(step.of).get("name")), route.objects)
+    name = f"the {step.attribute} of the logger {logger}"
     return Mechanism("callback", f"it is registered with {registry}", name)
 
 

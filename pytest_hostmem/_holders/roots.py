@@ -12,6 +12,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Set
 from typing import NamedTuple
 
+from .._host import privacy
 from .._host.ownership import Ownership
 from .._inspection import file_of, is_a, module_of, name_of, namespace
 from .._native import core
@@ -120,10 +121,29 @@ class Roots:
 def name_in_pieces(root: Root) -> list[str]:
     """Two where each case may add a root of its own: the registry, and the root's name there."""
     if root.name.startswith(f"{CONTEXT} "):
-        return [CONTEXT, root.name.removeprefix(CONTEXT)]
+        return [CONTEXT, f" {privacy.shown(root.name.removeprefix(f'{CONTEXT} '), _users_of(root))}"]
     if root.is_module and _is_made_up(root.name):
-        return [MODULES, f"[{root.name!r}]"]
-    return [root.name]
+        return [MODULES, f"[{privacy.quoted(root.name)}]"]
+    return [root.name if root.is_module else _without_private_text(root)]
+
+
+def _without_private_text(root: Root) -> str:
+    """A census starts at each global of a module, and a program can make up the names of both."""
+    space, _, variable = root.name.rpartition(".")
+    if space != "request.node" and space not in sys.modules:
+        return root.name
+    if root.owner == USER:
+        variable = privacy.shown(variable, [sys.modules.get(space)])
+    hidden = space in sys.modules and _is_made_up(space) and privacy.stand_in(space)
+    return f"{MODULES}[{hidden}].{variable}" if hidden else f"{space}.{variable}"
+
+
+def _users_of(context: Root) -> Iterator[object]:
+    """The modules that have the ContextVar as a global. One of them has named it."""
+    variables = {id(key) for key, value in contextvars.copy_context().items() if value is context.value}
+    for module in modules().values():
+        if not variables.isdisjoint(map(id, list(globals_of(module).values()))):
+            yield module
 
 
 def _is_made_up(name: str) -> bool:

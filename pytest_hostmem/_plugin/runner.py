@@ -14,7 +14,7 @@ import pytest
 from .._analysis.quiet import quiet_record
 from .._capture.request import Leftovers
 from .._fixture import Snapshot, take_snapshot
-from .._host import system
+from .._host import privacy, system
 from .._model.accuracy import PEAK_ACCURACY, SMALLEST_STEP
 from .._model.records import TestRecord
 from .._model.sizes import format_size
@@ -109,6 +109,7 @@ class Runner:
             guard.start_afresh(collect=self._to_release >= PEAK_ACCURACY)
             self._to_release = None
         guard.roots.current = item
+        privacy.begin_test(attempt.case.nodeid, item.path)
         with guard.step():
             self._begin(attempt)
         if attempt.watch:

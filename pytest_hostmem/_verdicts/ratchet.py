@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from .._model.accuracy import SMALLEST_STEP
 from .._model.baseline import SavedCase
 from .._model.kinds import Cause, Kind
+from .._model.placeholders import may_be_the_same
 from .._model.records import TestRecord
 from . import thresholds
 from .baseline import Baseline
@@ -155,7 +156,8 @@ class Ratchet:
         known = {name for pair in pairs if pair.saved for name in pair.saved.holders}
         inherited = {name for pair in pairs if pair.inherited for name in holders_of(pair.test)}
         is_small = container.bytes < thresholds.WORTH_SAYING[Cause.LIVE]
-        return not known or is_small or container.last.group in known | inherited
+        is_among_them = any(may_be_the_same(container.last.group, name) for name in known | inherited)
+        return not known or is_small or is_among_them
 
     # The whole run
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from .._model.accuracy import PEAK_ACCURACY, SMALLEST_STEP
 from .._model.baseline import SavedCase, SavedSuite
 from .._model.kinds import Kind
+from .._model.placeholders import unnumbered
 from .._model.records import Run, TestRecord
 from .checks import lower_bound
 from .matching import hashable
@@ -104,5 +105,5 @@ def figures_of(test: TestRecord) -> dict[str, int]:
 def holders_of(test: TestRecord) -> tuple[str, ...]:
     sizes: Counter[str] = Counter()
     for holder in test.holders:
-        sizes[holder.group] += holder.bytes
+        sizes[unnumbered(holder.group)] += holder.bytes
     return tuple(group for group, size in sizes.most_common() if size >= SMALLEST_STEP)

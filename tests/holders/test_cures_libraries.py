@@ -207,7 +207,7 @@ EXPECTED = {
     "repeating": ("fixture epochs[4]", "Loop over the source again"),
     "pickler": ("test_it.PICKLER", "clear_memo()"),
     "iterparse": ("fixture elements", "each element's clear()"),
-    "compiled": ("linecache.cache['<generated ", "Compile it once"),
+    "compiled": ("linecache.cache[", "Compile it once"),
     "jitted": ("test_it.KERNEL.overloads[4]", "Compile it once"),
     "library_object": ("fixture session._feeds[4]", "a new one for each case"),
     "library_extension": ("fixture store", "a new one for each case"),

@@ -1,0 +1,153 @@
+"""The one rule on text from the running program: it is shown only if it stands in a test's id or in the source.
+
+Reports get committed and posted, and any other text may be a token, a password or somebody's name.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import re
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from .._inspection import bases, file_of, is_a, module_of, namespace
+from .._model.placeholders import placeholder
+from . import system
+from .ownership import package_of
+
+# Comments and docstrings are matched only to be passed over. Parsing would take tenths of a second a file.
+_TOKEN = re.compile(
+    r"""\#.*
+    | "{3}(?s:.*?)"{3} | '{3}(?s:.*?)'{3}
+    | "(?P<double>(?:[^"\\\n]|\\.)*+)" | '(?P<single>(?:[^'\\\n]|\\.)*+)'
+    | (?P<name>[^\W\d]\w*)""",
+    re.VERBOSE,
+)
+_FIELD = re.compile(r"\{[^{}]*\}|%\d*d")
+_INDEX = re.compile(r"(?<!\d)\d{1,3}(?!\d)")  # a longer number may be a PIN
+_ANY_INDEX = "\0"
+_LONGEST_TEXT = 400
+_MOST_REMEMBERED = 1 << 16
+
+
+class PublicText:
+    """The text that may be shown for one test.
+
+    Its source is its file, the conftest.py files above that, and the project's modules which these import.
+    """
+
+    __slots__ = ("_file", "_nodeid")
+
+    def __init__(self, nodeid: str = "", file: str | os.PathLike[str] | None = None) -> None:
+        self._nodeid = nodeid
+        self._file = file
+
+    def has(self, text: str, near: Iterable[object] = ()) -> bool:
+        """`near` are objects whose own source counts too, such as the one that has the text as an attribute."""
+        if len(text) > _LONGEST_TEXT:
+            return False
+        if text in self._nodeid or text.encode("unicode_escape").decode() in self._nodeid:
+            return True
+        # `layer_3` stands in the source as f"layer_{n}".
+        forms = {text, _INDEX.sub(_ANY_INDEX, text)}
+        if self._file and not forms.isdisjoint(_words_around(os.fspath(self._file))):
+            return True
+        files = dict.fromkeys(file for value in near for file in _files_of(value))
+        return _is_importable(text) or any(not forms.isdisjoint(_words_in(file)) for file in files)
+
+
+_running = PublicText()
+_numbers = itertools.count(1)
+_verdicts: dict[int, int | None] = {}  # by a text's hash, so that none is kept: its number if it is private
+
+
+def begin_test(nodeid: str, file: str | os.PathLike[str] | None) -> None:
+    global _running
+    _running = PublicText(nodeid, file)
+
+
+def stand_in(text: str | bytes, near: Iterable[object] = ()) -> str | None:
+    """The placeholder for private text, and `None` for public text.
+
+    A text gets the same answer in every test of a process, since paths are compared from case to case.
+    """
+    key = hash((type(text), text))
+    if key not in _verdicts:
+        if len(_verdicts) >= _MOST_REMEMBERED:
+            _verdicts.clear()
+        is_public = _running.has(text if isinstance(text, str) else text.decode("latin-1"), near)
+        _verdicts[key] = None if is_public else next(_numbers)
+    number = _verdicts[key]
+    return None if number is None else placeholder(type(text).__name__, number)
+
+
+def shown(text: str, near: Iterable[object] = ()) -> str:
+    return stand_in(text, near) or text
+
+
+def quoted(text: str | bytes, near: Iterable[object] = ()) -> str:
+    return stand_in(text, near) or repr(text)
+
+
+def dtype_text(dtype: Any) -> str:
+    """The fields of a record type may be named by a data file's header."""
+    return str(dtype if all(map(_running.has, _field_names(dtype))) else dtype.name)
+
+
+def _field_names(dtype: Any) -> Iterator[str]:
+    for name in getattr(dtype, "names", None) or ():
+        yield name
+        yield from _field_names(dtype[name].base)
+
+
+def _is_importable(name: str) -> bool:
+    file = file_of(sys.modules.get(name))
+    return file is not None and name.rpartition(".")[2] in file
+
+
+def _files_of(value: object) -> Iterator[str]:
+    """Those that define it. A module's globals stand for the module."""
+    if type(value) is dict:
+        files = [value.get("__file__")]
+    elif is_a(value, types.ModuleType):
+        files = [file_of(value)]
+    elif is_a(value, types.FunctionType):
+        files = [value.__code__.co_filename]
+    else:
+        classes = bases(value if is_a(value, type) else type(value))
+        files = [file_of(sys.modules.get(module_of(each))) for each in classes]
+        # A library may give its classes the name of a module that only exports them.
+        makers = (namespace(each).get("__init__") for each in classes)
+        files += [each.__code__.co_filename for each in makers if is_a(each, types.FunctionType)]
+    return (file for file in files if type(file) is str and file.endswith(".py"))
+
+
+@functools.lru_cache(maxsize=2)
+def _words_around(file: str) -> frozenset[str]:
+    words, folder = set(_words_in(file)), file
+    while folder != (folder := folder.rpartition(os.sep)[0]):
+        words |= _words_in(f"{folder}{os.sep}conftest.py")
+    imported = [
+        found
+        for name, module in sys.modules.copy().items()
+        if type(name) is str and not words.isdisjoint((name, name.rpartition(".")[2]))
+        for found in _files_of(module)
+        if package_of(found) is None
+    ]
+    return frozenset(words.union(*map(_words_in, imported)))
+
+
+@functools.lru_cache(maxsize=32)
+def _words_in(file: str) -> frozenset[str]:
+    """Its names and its whole string literals. A part of a literal, or a word of a comment, is none of them."""
+    try:
+        source = system.read_bytes(file).decode(errors="replace")
+    except (OSError, ValueError):
+        return frozenset()
+    words = {match[match.lastgroup] for match in _TOKEN.finditer(source) if match.lastgroup}
+    templates = (_FIELD.sub(_ANY_INDEX, word) for word in words if _FIELD.search(word))
+    return frozenset(words.union([_INDEX.sub(_ANY_INDEX, each) for each in templates]))
