@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 
 from .._attribution.attributor import Attributor
 from .._attribution.beneath import SymbolTable
+from .._model.accuracy import PEAK_ACCURACY
 from .._model.allocations import LARGE
 from .._model.capture import Capture
 from .._model.frozen import EMPTY
@@ -24,6 +25,8 @@ from .sites import SiteMaker
 
 # For a `with` block whose failure costs only the named figures, and gives each a reason.
 OptionalStep = Callable[..., AbstractContextManager[None]]
+
+_BETWEEN_POLLS = "memory came and went between two polls, and only the tracker can tell how much at once"
 
 
 def needs_attribution(capture: Capture) -> bool:
@@ -72,6 +75,9 @@ def analyse(
     dropped = capture.dropped + (log.dropped_moments + log.dropped_events + log.dropped_stacks if log else 0)
     if dropped:
         bounds |= _for_lack_of_room(capture)
+    # A budget that holds even the possible rise is held, so that a late poll cannot unsettle it.
+    if capture.possible_rise > max(capture.rise + PEAK_ACCURACY, budgets.get("peak", 0)):
+        bounds.setdefault("peak", _BETWEEN_POLLS)
     if "peak" in bounds:
         bounds.setdefault("categories", bounds["peak"])
     kept, last = stayed.kept if stayed else None, capture.last

@@ -27,6 +27,7 @@ class Curve:
         self.last = start
         self.floor = start.host  # moves with whatever happens while the window is paused
         self.height = self.highest = self.lowest = 0
+        self.possible = 0  # the height that page faults could have reached between two polls
         self.unexplained = 0  # all rises that no block accounts for, also those that have fallen again
         self.most_shared = start.shared
         self._touched = touched
@@ -44,12 +45,12 @@ class Curve:
         """Returns the most host memory since the poll before."""
         reading, last = poll.reading, self.last
         top = reading.host
-        if reading.high > last.high:
-            # The mark includes file pages. They are taken to have been at their most all the while.
-            spike = reading.high - reading.rss - max(last.file - reading.file, 0)
-            unseen = reading.host + spike - max(reading.host, last.host)
-            if unseen >= STEP and (is_memory is None or is_memory(unseen, poll)):
-                top += spike
+        unseen = reading.host + poll.spike - max(reading.host, last.host)
+        if unseen >= STEP and (is_memory is None or is_memory(unseen, poll)):
+            top += poll.spike
+        if poll.faulted:
+            at_the_mark = reading.host + reading.high - reading.rss
+            self.possible = max(self.possible, min(last.host + poll.faulted, at_the_mark) - self.floor)
         self.last, self.most_shared = reading, max(self.most_shared, reading.shared)
         if top - self.floor > self.height:
             self._rise(top - self.floor - self.height, poll)

@@ -10,6 +10,7 @@ from .._model.sizes import format_size
 from .window import Window
 
 HIDDEN_OBJECTS = "free-threaded Python does not say which of its own memory is free"
+_ONLY_THE_HIGHEST = "without the tracker, the kernel tells only of one that is the process's highest so far"
 
 
 def standing_limits(
@@ -20,8 +21,8 @@ def standing_limits(
         reasons["exact_sites"] = f"sites are approximate, since {untracked_because}"
     elif not tracker.is_residency_exact:
         reasons["live_peak"] = "this kernel does not tell which pages of a block were written"
-    if process.sampled_because:
-        reasons["exact_peak"] = f"peaks are sampled and can miss short spikes: {process.sampled_because}"
+    if sampled_because := process.sampled_because or (untracked_because and _ONLY_THE_HIGHEST):
+        reasons["exact_peak"] = f"peaks are sampled and can miss short spikes: {sampled_because}"
     if not process.splits_rss:
         reasons["rss_parts"] = "file-backed pages cannot be told apart here, so they count as host memory"
     if untracked_because and (not heap.can_trim or heap.name == "mimalloc"):

@@ -105,7 +105,7 @@ class Meter:
         process, outside = self._process, self._outside
         if not (isinstance(process, LinuxProcess) and isinstance(self.polling.poller, NativePoller)):
             return None
-        if process.sampled_because or outside.children_unavailable:
+        if outside.children_unavailable:
             return None
         if not (self.tracker.is_on and self.tracker.is_residency_exact):
             return None
@@ -238,7 +238,7 @@ class Meter:
         level = self._levels.count()
         self.tracker.switch(window.number)
         window.start = window.start.shifted(paused_at, level)
-        reading = level.reading.with_mark_reset()
+        reading = level.reading
         window.curve.resume(
             reading, reading.host - paused_at.reading.host, level.tracked and level.tracked.touched
         )
@@ -335,6 +335,7 @@ class Meter:
             duration=ended - window.began,
             splits_rss=self._process.splits_rss,
             rise=curve.highest,
+            possible_rise=curve.possible,
             rises=curve.log(),
             timeline=window.timeline.samples(ended - window.began),
             source=source,

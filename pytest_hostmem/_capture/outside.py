@@ -141,7 +141,7 @@ class OutsideWatch:
             filled_here = (
                 max(window.curve.most_shared - window.first.shared, window.most_children) >= size / 2
             )
-            # Too quick for the poller, but not for the high-water mark.
+            # Too quick for the poller, but seen as a spike.
             filled_here |= window.curve.highest >= size / 2 and "multiprocessing.shared_memory" in sys.modules
             if users <= family and (users or filled_here):
                 left.append(Segment(path, size))

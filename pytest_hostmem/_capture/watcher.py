@@ -59,7 +59,7 @@ class Watcher:
             self._take_polls(window)
             if reading != window.curve.last:
                 now = system.now()
-                self._add(window, Poll(now, now, reading._replace(high=window.curve.last.high)))
+                self._add(window, Poll(now, now, reading))
 
     def forget_window(self) -> None:
         with self.lock:

@@ -54,7 +54,7 @@ class Window:
 
     def start_at(self, start: Level) -> None:
         self.start = start  # moves with whatever happens while the window is paused
-        self.first = start.reading.with_mark_reset()
+        self.first = start.reading
         self.curve = Curve(self.first, start.tracked and start.tracked.touched)
         self.timeline = Timeline(self.began, self.first.host)
 

@@ -17,12 +17,13 @@ from .process import LinuxProcess, ProcessProbe
 STEP = 256 * KiB  # smaller moves wait until they add up
 NEVER = sys.maxsize
 _PERIOD = 0.002
-_SAMPLE = struct.Struct("2d2Q10q")
+_PERIOD_IN_A_CLIMB = 0.00025  # below the kernel's mark, where only polls can find the top
+_SAMPLE = struct.Struct("2d2Q12q")
 
 
 class Poller(Protocol):
     def begin(self, reading: Reading, floor: int) -> None:
-        """Resets the kernel's high-water mark. `floor` is the host memory that is not the window's."""
+        """`floor` is the host memory that is not the window's."""
 
     def end(self) -> Reading: ...
 
@@ -44,8 +45,7 @@ class NativePoller:
     """A thread in C, so that a test which takes no memory never loses the GIL to it."""
 
     def __init__(self, process: LinuxProcess, pagemap: int, last_words: int) -> None:
-        clear_refs = -1 if process.clear_refs is None else process.clear_refs
-        self._files = process.status, clear_refs, pagemap, last_words
+        self._files = process.status, process.statm, pagemap, last_words
         self.start()
 
     def start(self) -> None:
@@ -75,8 +75,16 @@ class NativePoller:
         if not (samples := core.take_samples()):
             return []
         return [
-            Poll(time, still, Reading._make(reading), touched, _running_line(stack) if stack else None)
-            for time, still, touched, stack, *reading in _SAMPLE.iter_unpack(samples)
+            Poll(
+                time,
+                still,
+                Reading._make(reading),
+                touched,
+                _running_line(stack) if stack else None,
+                spike,
+                faulted,
+            )
+            for time, still, touched, stack, spike, faulted, *reading in _SAMPLE.iter_unpack(samples)
         ]
 
     def sleep(self, seconds: float) -> None:
@@ -103,12 +111,15 @@ class PythonPoller:
         self._lock = system.new_lock()
         self._polls: list[Poll] = []
         self._kept: Reading | None = None  # while a window is open
-        self._polled_at = 0.0
+        self._polled = process.read()
+        self._mark = self._faulted = 0
+        self._polled_at = self._climbed_at = 0.0
 
     def begin(self, reading: Reading, floor: int) -> None:
         with self._lock:
-            self._process.reset_high()
-            self._kept, self._polls, self._polled_at = reading.with_mark_reset(), [], system.now()
+            self._kept = None
+            self._poll()  # the caller's reading can be older than a spike that is not this window's
+            self._kept, self._polls = reading, []
 
     def end(self) -> Reading:
         with self._lock:
@@ -122,24 +133,28 @@ class PythonPoller:
                 self._poll()
 
     def _poll(self) -> Reading:
-        kept, reading, still_until = self._kept, self._process.read(), self._polled_at
-        self._polled_at = system.now()
+        kept, poll = self._kept, self._read()
+        reading = poll.reading
         if kept is None:
             return reading
-        has_risen = max(reading.host - kept.host, reading.high - max(kept.high, reading.rss)) >= STEP
+        if reading.host - kept.host >= STEP and reading.high - reading.rss >= STEP:
+            self._climbed_at = poll.time
+        has_risen = reading.host + poll.spike * (poll.spike >= STEP) - kept.host >= STEP
         moved = max(kept.host - reading.host, abs(reading.file - kept.file))
-        if has_risen or moved >= STEP or reading.locked != kept.locked:
-            self._keep(
-                Poll(self._polled_at, still_until, reading, 0, self._running_line() if has_risen else None)
-            )
-        if kept.file - reading.file >= MiB:  # they would stay in the mark, and hide later spikes
-            self._process.reset_high()
-            self._keep(Poll(self._polled_at, self._polled_at, reading.with_mark_reset()))
+        if has_risen or moved >= STEP or reading.locked != kept.locked or poll.faulted >= MiB:
+            self._polls.append(poll._replace(stack=self._running_line()) if has_risen else poll)
+            self._kept = reading
         return reading
 
-    def _keep(self, poll: Poll) -> None:
-        self._polls.append(poll)
-        self._kept = poll.reading
+    def _read(self) -> Poll:
+        reading, faulted, spike = self._process.read(), self._process.faulted(), 0
+        if reading.high > self._mark:
+            # The mark includes file pages. They are taken to have been at their most since the poll before.
+            spike = max(reading.high - reading.rss - max(self._polled.file - reading.file, 0), 0)
+            self._mark = reading.high
+        poll = Poll(system.now(), self._polled_at, reading, spike=spike, faulted=faulted - self._faulted)
+        self._polled, self._polled_at, self._faulted = reading, poll.time, faulted
+        return poll
 
     def take(self) -> list[Poll]:
         with self._lock:
@@ -147,7 +162,8 @@ class PythonPoller:
         return polls
 
     def sleep(self, seconds: float) -> None:
-        if not self._sleeper.sleep(min(seconds, _PERIOD)):
+        period = _PERIOD_IN_A_CLIMB if system.now() - self._climbed_at < _PERIOD else _PERIOD
+        if not self._sleeper.sleep(min(seconds, period)):
             self.poll_now()
 
     def wake(self) -> None:

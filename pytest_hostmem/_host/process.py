@@ -13,6 +13,9 @@ from .._model.readings import Reading
 from .._native import core
 from . import descriptors, system
 
+if sys.platform != "win32":
+    from resource import RUSAGE_SELF, getrusage
+
 
 class ProcessProbe(Protocol):
     sampled_because: str | None  # why peaks are not exact
@@ -23,7 +26,8 @@ class ProcessProbe(Protocol):
     def has_moved(self, since: Reading) -> bool:
         """Far cheaper than `read`."""
 
-    def reset_high(self) -> None: ...
+    def faulted(self) -> int:
+        """The least that page faults have brought in so far: a fault can also bring a huge page."""
 
     def pages_freed(self) -> int | None:
         """Bytes that the whole machine has freed so far."""
@@ -41,6 +45,7 @@ _STATUS = re.compile(
 
 
 class LinuxProcess:
+    sampled_because: str | None = None
     splits_rss = True
 
     def __init__(self) -> None:
@@ -49,17 +54,11 @@ class LinuxProcess:
         self._vmstat: int | None = None
         with contextlib.suppress(OSError):
             self._vmstat = descriptors.keep_open("/proc/vmstat", os.O_RDONLY)
-        self.clear_refs: int | None = None
-        self.sampled_because: str | None = None
         try:
             self.read()
         except OSError:
             self.close()
             raise
-        try:
-            self.clear_refs = descriptors.keep_open("/proc/self/clear_refs", os.O_WRONLY)
-        except OSError as error:
-            self.sampled_because = f"the kernel's high-water mark cannot be reset ({error})"
 
     def read(self) -> Reading:
         fields = self._read_fields()
@@ -68,8 +67,7 @@ class LinuxProcess:
             fields = self._read_fields()
         if fields is None:
             raise OSError("/proc/self/status does not give the parts of RSS")
-        reading = tuple.__new__(Reading, fields)
-        return reading if self.clear_refs is not None else reading.with_mark_reset()
+        return tuple.__new__(Reading, fields)
 
     def _read_fields(self) -> tuple[int, ...] | None:
         if core:
@@ -87,14 +85,8 @@ class LinuxProcess:
     def has_moved(self, since: Reading) -> bool:
         return core is None or core.has_moved(self.statm, since.rss)
 
-    def reset_high(self) -> None:
-        if self.clear_refs is None:
-            return
-        try:
-            system.write(self.clear_refs, b"5")
-        except OSError as error:
-            self.clear_refs = None
-            self.sampled_because = f"the kernel's high-water mark cannot be reset ({error})"
+    def faulted(self) -> int:
+        return getrusage(RUSAGE_SELF).ru_minflt * mmap.PAGESIZE
 
     def pages_freed(self) -> int | None:
         if self._vmstat is None:
@@ -103,7 +95,7 @@ class LinuxProcess:
         return int(match[1]) * mmap.PAGESIZE if match else None
 
     def close(self) -> None:
-        for descriptor in (self.status, self.statm, self._vmstat, self.clear_refs):
+        for descriptor in (self.status, self.statm, self._vmstat):
             if descriptor is not None:
                 descriptors.close(descriptor)
 
@@ -127,8 +119,8 @@ class PortableProcess:
     def has_moved(self, since: Reading) -> bool:
         return True
 
-    def reset_high(self) -> None:
-        """There is no mark to reset: `high` is always the present RSS."""
+    def faulted(self) -> int:
+        return 0
 
     def pages_freed(self) -> int | None:
         return None
@@ -139,7 +131,7 @@ class PortableProcess:
 
 def open_process() -> ProcessProbe:
     if sys.platform != "linux":
-        return PortableProcess(f"{sys.platform} has no high-water mark that can be reset")
+        return PortableProcess(f"{sys.platform} has no /proc")
     try:
         return LinuxProcess()
     except OSError as error:

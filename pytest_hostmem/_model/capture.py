@@ -137,5 +137,6 @@ class Capture:
     remains: Remains | None = None  # None where settling failed
     outside: Outside = NOTHING_OUTSIDE
     device: DeviceFigures = field(default_factory=DeviceFigures)
+    possible_rise: int = 0  # without the tracker: what page faults could have reached between two polls
     lower_bounds: dict[str, str] = field(default_factory=dict)
     unmeasured: dict[str, str] = field(default_factory=dict)

@@ -12,7 +12,7 @@ class Reading(NamedTuple):
     shared: int
     file: int
     swapped: int
-    high: int  # the most RSS since the last reset
+    high: int  # the kernel's high-water mark: the most RSS in the process's life
     locked: int
     mapped: int  # private writable address space, touched or not
     threads: int
@@ -25,9 +25,6 @@ class Reading(NamedTuple):
         sums = anonymous + shared + swapped, anonymous + shared + file
         return cls._make((anonymous, shared, file, swapped, *rest, *sums))
 
-    def with_mark_reset(self) -> Reading:
-        return self if self.high == self.rss else tuple.__new__(Reading, (*self[:4], self.rss, *self[5:]))
-
 
 class Poll(NamedTuple):
     """A reading that differs from the one before."""
@@ -37,6 +34,8 @@ class Poll(NamedTuple):
     reading: Reading
     touched: int = 0  # for a rise: all that tracked blocks have ever made resident
     stack: Stack | None = None  # for a rise: where the test was
+    spike: int = 0  # how much higher host memory has been since the poll before
+    faulted: int = 0  # without the tracker: the least that page faults have brought in since then
 
 
 class HeapUse(NamedTuple):

@@ -8,6 +8,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/shm.h>
 #include <unistd.h>
 
 #include "interpose.h"
@@ -23,10 +24,11 @@
 /* One small block is sampled in each interval of bytes, and stands for them all. The interval doubles as a
  * thread takes many samples in one window, so that a loop of temporaries costs little. */
 enum { FINEST_INTERVAL = LARGE, SAMPLES_AN_INTERVAL = 256, MOST_DOUBLINGS = 3 };
-enum { SHARDS = 32, MOST_UNREPORTED = 2 * KiB, LARGE_UNMAPPING = MiB };
+enum { SHARDS = 32, MOST_UNREPORTED = 2 * KiB, LARGE_UNMAPPING = MiB, NOTABLE_FALL = 256 * KiB };
 
 static THREAD_LOCAL struct {
     int64_t until_sample;
+    int64_t fallen;                   /* what it has freed since it last had RSS noted */
     int32_t unreported, may_withhold; /* of the balance */
     uint32_t random, restart;
     uint16_t samples;
@@ -45,9 +47,22 @@ static bool has_exit_key;
 
 INLINE bool is_on(void) { return atomic_load_explicit(&tracker_is_on, memory_order_relaxed); }
 
+/* Call it before the memory goes back. Small blocks count too, since `free` trims the heap out of our sight.
+ * Their new ones count as negative, so that a loop of temporaries costs nothing. */
+static void falling(int64_t bytes) {
+    self.fallen = MAX(self.fallen + bytes, 0);
+    if (self.fallen >= NOTABLE_FALL) {
+        self.fallen = 0;
+        if (is_on())
+            poller_before_a_fall();
+    }
+}
+
 static void report_balance(int64_t more) {
-    atomic_fetch_add_explicit(&balances[self.shard].bytes, self.unreported + more, memory_order_relaxed);
+    int64_t change = self.unreported + more;
+    atomic_fetch_add_explicit(&balances[self.shard].bytes, change, memory_order_relaxed);
     self.unreported = 0;
+    falling(-change);
 }
 
 INLINE void add_to_balance(int64_t bytes) {
@@ -142,8 +157,10 @@ INLINE int64_t freeing(void *address, Block *removed) {
     if (address == NULL || !is_on())
         return 0;
     if (blocks_may_have((uintptr_t)address) && tracker_remove((uintptr_t)address, false, removed) &&
-        removed->kind == HEAP)
+        removed->kind == HEAP) {
+        falling(removed->is_reused ? 0 : (int64_t)removed->size); /* the allocator has kept that one before */
         return 0;
+    }
     int64_t size = (int64_t)malloc_usable_size(address);
     add_to_balance(-size);
     return size;
@@ -209,15 +226,15 @@ static void *hook_reallocarray(void *old, size_t count, size_t size) {
 
 static size_t in_pages(size_t size) { return (size + (size_t)getpagesize() - 1) & -(size_t)getpagesize(); }
 
-/* The kernel's high-water mark includes a file's pages. Reading it just before they go, and resetting it just
- * after, keeps them from passing for a spike of host memory. */
+/* What is not tracked may be a file's pages. A reading on each side keeps them from passing for a spike of
+ * host memory. */
 static int release_pages(bool is_tracked, size_t size, int (*release)(void *, size_t, int), void *start,
                          int advice) {
     if (is_tracked || size < LARGE_UNMAPPING || !is_on())
         return release(start, size, advice);
-    poller_sample(false);
+    poller_sample();
     int result = release(start, size, advice);
-    poller_sample(true);
+    poller_sample();
     return result;
 }
 
@@ -234,7 +251,10 @@ static bool is_valid_range(void *start, size_t size) {
 }
 
 static bool unmapping(void *start, size_t size, Block *removed) {
-    return is_valid_range(start, size) && tracker_unmap((uintptr_t)start, in_pages(size), removed);
+    if (!is_valid_range(start, size))
+        return false;
+    falling((int64_t)MIN(size, NOTABLE_FALL));
+    return tracker_unmap((uintptr_t)start, in_pages(size), removed);
 }
 
 static int hook_munmap(void *start, size_t size) {
@@ -244,11 +264,17 @@ static int hook_munmap(void *start, size_t size) {
 static int hook_madvise(void *start, size_t size, int advice) {
     if ((advice != MADV_DONTNEED && advice != MADV_REMOVE) || !is_valid_range(start, size))
         return madvise(start, size, advice);
+    falling((int64_t)MIN(size, NOTABLE_FALL));
     bool is_tracked = tracker_begin_discard((uintptr_t)start, in_pages(size));
     int result = release_pages(is_tracked, size, advise, start, advice);
     if (is_tracked)
         tracker_end_discard((uintptr_t)start, in_pages(size));
     return result;
+}
+
+static int hook_shmdt(const void *start) {
+    poller_sample();
+    return shmdt(start);
 }
 
 INLINE void *map(void *wanted, size_t size, int protection, int flags, int descriptor, off_t offset,
@@ -325,7 +351,8 @@ void hooks_ignore_arenas(bool are_ignored) { ignores_arenas = are_ignored; }
     X(_ZdlPvSt11align_val_tRKSt9nothrow_t) X(_ZdaPvSt11align_val_tRKSt9nothrow_t) \
     X(dallocx) X(sdallocx) X(free_sized) X(free_aligned_sized)
 #define WITH_A_NAME(X) X(malloc) X(calloc) X(realloc) X(reallocarray) X(aligned_alloc) X(memalign) \
-    X(valloc) X(posix_memalign) X(free) X(mmap) X(mmap64) X(munmap) X(mremap) X(madvise) X(dlopen) X(dlsym)
+    X(valloc) X(posix_memalign) X(free) X(mmap) X(mmap64) X(munmap) X(mremap) X(madvise) X(shmdt) \
+    X(dlopen) X(dlsym)
 /* clang-format on */
 
 #define INDEX(name) INDEX_OF_##name,

@@ -6,6 +6,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/param.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -19,7 +20,7 @@
 #include "tracker.h"
 
 enum { STEP = 256 * KiB, MOST_SAMPLES = 1024, POLLS_AFTER_A_LOAD = 256, CLOSE_RANGE = 436, UNSHARE = 2 };
-static const double PERIOD = 0.002;
+static const double PERIOD = 0.002, PERIOD_IN_A_CLIMB = 0.00025;
 
 typedef struct {
     const char *path;
@@ -38,8 +39,11 @@ static struct Poller {
     PollerFiles files;
     bool is_running, is_ready, is_sampling, is_woken, wakes_for_children, wakes_for_spikes;
     int64_t wakes_at, floor, written_at;
-    double polled_at;
-    Reading kept; /* of the latest sample */
+    int64_t mark, most_rss,
+        faults;       /* the kernel's highest; the hooks' since the latest poll; the count then */
+    uint64_t touched; /* at the latest rise */
+    double polled_at, climbed_at;
+    Reading polled, kept; /* of the latest poll, and of the latest sample */
     ReadRequest *request;
     size_t count;
 } poller;
@@ -78,13 +82,6 @@ static void wake(void) {
     pthread_cond_signal(&poller.for_python);
 }
 
-static void reset_mark(Reading *reading) {
-    /* The number must still be ours: a test may have closed it, and opened a file of its own. */
-    if (poller.files.clear_refs >= 0 && status_is_of_proc(poller.files.clear_refs))
-        syscall(SYS_write, poller.files.clear_refs, "5", 1L);
-    reading->high = reading->rss;
-}
-
 static void keep(PollerSample sample) {
     if (poller.count ==
         MOST_SAMPLES) { /* Python has been kept out for long: the last place holds the highest */
@@ -99,6 +96,11 @@ static void keep(PollerSample sample) {
 static void note_rise(PollerSample *sample) {
     int64_t height = sample->reading.host - poller.floor, unwritten = height - poller.written_at;
     sample->touched = tracker_totals(SPARE).touched;
+    /* Memory that no block explains may go back unseen, so only polls can find its top below the mark. */
+    if (sample->reading.host - poller.kept.host > 2 * (int64_t)(sample->touched - poller.touched) &&
+        sample->reading.high - sample->reading.rss >= STEP)
+        poller.climbed_at = sample->time;
+    poller.touched = sample->touched;
     if (!tables_lock())
         return;
     sample->stack = origin_of_test();
@@ -110,38 +112,58 @@ static void note_rise(PollerSample *sample) {
     tables_unlock();
 }
 
-static bool poll_once(bool resets_mark, Reading *reading) {
-    PollerSample sample = {now(), poller.polled_at, 0, 0, {0}};
+/* RSS includes file pages. They are taken to have been at their most since the poll before. */
+static int64_t take_spike(const Reading *reading) {
+    int64_t most = MAX(poller.most_rss, reading->high > poller.mark ? reading->high : 0);
+    poller.most_rss = 0;
+    poller.mark = MAX(poller.mark, reading->high);
+    return MAX(most - reading->rss - MAX(poller.polled.file - reading->file, 0), 0);
+}
+
+static int64_t take_faulted(void) {
+    struct rusage usage;
+    int64_t before = poller.faults;
+    poller.faults = !tracker_is_on && getrusage(RUSAGE_SELF, &usage) == 0 ? usage.ru_minflt : 0;
+    return before > 0 && poller.faults > 0 ? (poller.faults - before) * getpagesize() : 0;
+}
+
+static bool poll_once(Reading *reading) {
+    PollerSample sample = {.time = now(), .still_until = poller.polled_at};
     const Reading *kept = &poller.kept;
     if (!status_read(poller.files.status, text, reading))
         return false;
+    sample.spike = take_spike(reading);
+    sample.faulted = take_faulted();
+    sample.reading = poller.polled = *reading;
     poller.polled_at = sample.time;
-    if (resets_mark || poller.files.clear_refs < 0)
-        reset_mark(reading);
-    sample.reading = *reading;
-    bool has_spiked = reading->high - kept->high >= STEP && reading->high - reading->rss >= STEP;
+    bool has_spiked = MIN(sample.spike, reading->host + sample.spike - kept->host) >= STEP;
     if (has_spiked || reading->host - kept->host >= STEP)
         note_rise(&sample);
     else if (kept->host - reading->host < STEP && llabs(reading->file - kept->file) < STEP &&
-             reading->locked == kept->locked && !resets_mark)
+             reading->locked == kept->locked && sample.faulted < MiB)
         return true;
-    bool has_lost_file_pages = kept->file - reading->file >= MiB;
     keep(sample);
-    if (has_lost_file_pages && !resets_mark) { /* they would stay in the mark, and hide later spikes */
-        reset_mark(&sample.reading);
-        keep(sample);
-    }
     if (poller.count >= MOST_SAMPLES / 2 || (has_spiked && poller.wakes_for_spikes))
         wake();
     return true;
 }
 
-void poller_sample(bool resets_mark) {
+void poller_sample(void) {
     int error = errno;
     Reading reading;
     if (lock()) {
         if (poller.is_sampling)
-            poll_once(resets_mark, &reading);
+            poll_once(&reading);
+        unlock();
+    }
+    errno = error;
+}
+
+void poller_before_a_fall(void) {
+    int error = errno;
+    if (lock()) {
+        int64_t rss = poller.is_sampling ? status_rss(poller.files.statm) : 0;
+        poller.most_rss = MAX(poller.most_rss, rss);
         unlock();
     }
     errno = error;
@@ -150,7 +172,11 @@ void poller_sample(bool resets_mark) {
 void poller_begin(Reading reading, int64_t floor) {
     if (!lock())
         return;
-    reset_mark(&reading);
+    /* The caller's reading can be older than a spike that is not this window's. */
+    if (!status_read(poller.files.status, text, &poller.polled))
+        poller.polled = reading;
+    take_spike(&poller.polled);
+    take_faulted();
     poller.kept = reading;
     poller.floor = floor;
     poller.written_at = 0;
@@ -167,7 +193,7 @@ void poller_begin(Reading reading, int64_t floor) {
 bool poller_end(Reading *reading) {
     if (!lock())
         return false;
-    bool is_read = poll_once(false, reading);
+    bool is_read = poll_once(reading);
     poller.is_sampling = false;
     unlock();
     return is_read;
@@ -176,7 +202,7 @@ bool poller_end(Reading *reading) {
 bool poller_end_if_within(int64_t step, Reading *reading) {
     if (!lock())
         return false;
-    bool is_quiet = poller.count == 0 && poll_once(false, reading) && poller.count == 0 &&
+    bool is_quiet = poller.count == 0 && poll_once(reading) && poller.count == 0 &&
                     llabs(reading->host - poller.floor) < step;
     if (is_quiet)
         poller.is_sampling = false;
@@ -269,7 +295,7 @@ static void serve_request(void) {
 /* A copy of the test's descriptors would keep its pipes open, so only ours are kept. */
 static void leave_the_shared_descriptors(void) {
     PollerFiles files = poller.files;
-    int kept[] = {files.status, files.clear_refs, files.pagemap, files.last_words}, highest = 0;
+    int kept[] = {files.status, files.statm, files.pagemap, files.last_words}, highest = 0;
     for (size_t index = 0; index < sizeof kept / sizeof *kept; index++)
         highest = kept[index] > highest ? kept[index] : highest;
     if (syscall(CLOSE_RANGE, highest + 1, ~0u, UNSHARE) != 0) { /* before Linux 5.9 */
@@ -312,18 +338,18 @@ static void *run(void *unused) {
             continue;
         if (now() < due)
             continue;
-        if (poller.is_sampling && poll_once(false, &reading)) {
+        if (poller.is_sampling && poll_once(&reading)) {
             if (reading.host >= poller.wakes_at) {
                 poller.wakes_at = INT64_MAX;
                 if (reading.host != poller.kept.host)
-                    keep((PollerSample){now(), poller.polled_at, 0, 0, reading});
+                    keep((PollerSample){.time = now(), .still_until = poller.polled_at, .reading = reading});
                 wake();
             }
             if (poller.wakes_for_children && poller_sees_children())
                 wake();
         }
         patch_new_libraries();
-        due = now() + PERIOD;
+        due = now() + (now() - poller.climbed_at < PERIOD ? PERIOD_IN_A_CLIMB : PERIOD);
     }
     unlock();
     return unused;

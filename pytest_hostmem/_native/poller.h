@@ -1,7 +1,8 @@
 /* A thread that reads the kernel's counters, and keeps a sample whenever they have moved.
  *
  * It never runs Python, blocks every signal, and has a table of descriptors of its own, so no test can notice
- * it.
+ * it. The kernel's high-water mark is the user's, and is only read. It tells of a spike that is the process's
+ * highest so far, and the hooks tell of the others.
  */
 #ifndef HOSTMEM_POLLER_H
 #define HOSTMEM_POLLER_H
@@ -14,24 +15,27 @@ typedef struct {
     double time, still_until; /* the second is of the poll before */
     uint64_t touched;         /* the tracker's total */
     uint64_t stack;           /* where the test was, for a rise */
+    int64_t spike;            /* how much higher host memory has been since the poll before */
+    int64_t faulted;          /* without the tracker: the least that page faults have brought in since then */
     Reading reading;
 } PollerSample;
 
 typedef struct {
-    int status, clear_refs, pagemap, last_words;
+    int status, statm, pagemap, last_words;
 } PollerFiles;
 
 int poller_start(PollerFiles files); /* 0, or an error number */
 void poller_stop(void);
 
-/* Samples are kept between these two. `poller_begin` resets the kernel's high-water mark. */
+/* Samples are kept between these two. */
 void poller_begin(Reading reading, int64_t floor);
 bool poller_end(Reading *reading);
 /* Only if no sample was kept, and host memory is within `step` of the floor. Otherwise sampling goes on. */
 bool poller_end_if_within(int64_t step, Reading *reading);
 
-/* From any thread. With `resets_mark`, what the mark has seen since the last sample is dropped. */
-void poller_sample(bool resets_mark);
+/* From any thread. The second is far cheaper, and only notes RSS for the next poll. */
+void poller_sample(void);
+void poller_before_a_fall(void);
 void poller_take_samples(Buffer *into);
 
 /* For the thread that runs our Python. It is woken when host memory reaches `level`, when samples pile up, by

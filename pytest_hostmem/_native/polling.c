@@ -23,8 +23,7 @@ FUNCTION(has_moved) {
 
 FUNCTION(start_poller) {
     PollerFiles files;
-    if (!PyArg_ParseTuple(arguments, "iiii", &files.status, &files.clear_refs, &files.pagemap,
-                          &files.last_words))
+    if (!PyArg_ParseTuple(arguments, "iiii", &files.status, &files.statm, &files.pagemap, &files.last_words))
         return NULL;
     errno = poller_start(files);
     return errno != 0 ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
@@ -52,7 +51,7 @@ FUNCTION(end_sampling) {
 }
 
 FUNCTION(sample_now) {
-    poller_sample(false);
+    poller_sample();
     Py_RETURN_NONE;
 }
 

@@ -3,12 +3,11 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "buffer.h"
 
-enum { PROC_MAGIC = 0x9fa0, STILL = 16 * KiB };
+enum { STILL = 16 * KiB };
 
 /* Moves `*text` past the label, or to NULL if this or an earlier label is missing. */
 static int64_t number_after(const char **text, const char *label) {
@@ -33,16 +32,12 @@ bool status_read(int status, char *buffer, Reading *reading) {
     return text != NULL;
 }
 
-bool status_has_moved(int statm, int64_t rss) {
+int64_t status_rss(int statm) {
     char buffer[128];
     long size = syscall(SYS_pread64, statm, buffer, sizeof buffer - 1, 0L);
     buffer[size > 0 ? size : 0] = '\0';
     const char *text = buffer;
-    int64_t pages = number_after(&text, " ");
-    return text == NULL || llabs(pages * getpagesize() - rss) > STILL;
+    return number_after(&text, " ") * getpagesize();
 }
 
-bool status_is_of_proc(int descriptor) {
-    struct statfs about;
-    return fstatfs(descriptor, &about) == 0 && about.f_type == PROC_MAGIC;
-}
+bool status_has_moved(int statm, int64_t rss) { return llabs(status_rss(statm) - rss) > STILL; }

@@ -15,10 +15,9 @@ typedef struct {
 /* `status` is a descriptor of /proc/self/status, and `text` has room for STATUS_SIZE bytes. */
 bool status_read(int status, char *text, Reading *reading);
 
-/* Far cheaper than a reading. `statm` is a descriptor of /proc/self/statm. */
+/* Far cheaper than a reading. `statm` is a descriptor of /proc/self/statm. RSS is 0 if that cannot be read.
+ */
+int64_t status_rss(int statm);
 bool status_has_moved(int statm, int64_t rss);
-
-/* Whether the descriptor is a file of /proc. */
-bool status_is_of_proc(int descriptor);
 
 #endif

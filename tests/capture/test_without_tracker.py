@@ -41,7 +41,7 @@ CASES = """
             time.sleep(0.005)
 
     def test_after_the_limit():
-        np.ones(40 * MiB, np.uint8)
+        held = np.ones(40 * MiB, np.uint8), time.sleep(0.3)
 """
 LINE = (PRELUDE + CASES).partition("held = np.ones")[0].count("\n") + 1
 

@@ -14,10 +14,11 @@ static uint32_t window;
 
 void start_tracking(void) {
     int pagemap = open("/proc/self/pagemap", O_RDONLY);
+    int status = open("/proc/self/status", O_RDONLY), statm = open("/proc/self/statm", O_RDONLY);
     tracker_reset(getenv("IS_EMULATED") ? -1 : pagemap); /* qemu's pagemap is the emulator's own */
     CHECK(interpose_start() == NULL);
     tracker_is_on = true;
-    CHECK(poller_start((PollerFiles){open("/proc/self/status", O_RDONLY), -1, pagemap, -1}) == 0);
+    CHECK(poller_start((PollerFiles){status, statm, pagemap, -1}) == 0);
     poller_begin((Reading){0}, 0);
     window = tracker_open(false);
 }
