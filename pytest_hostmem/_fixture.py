@@ -63,9 +63,12 @@ def _idle_device() -> DeviceMeter:
 
 
 def take_snapshot(device: DeviceMeter | None = None) -> Snapshot:
-    device = device or _idle_device()
-    try:
-        reading = _process_of(system.getpid()).read()
-    except OSError:
-        return Snapshot(None, None, None, None)
-    return Snapshot(reading.rss, reading.host, *device.levels(reading.locked))
+    from ._host.signals import Hold
+
+    with Hold():  # a handler's TimeoutError is an OSError too
+        device = device or _idle_device()
+        try:
+            reading = _process_of(system.getpid()).read()
+        except OSError:
+            return Snapshot(None, None, None, None)
+        return Snapshot(reading.rss, reading.host, *device.levels(reading.locked))

@@ -7,6 +7,8 @@ import traceback
 from collections.abc import Callable
 from types import TracebackType
 
+from .._host.signals import is_from_handler
+
 
 class Faults:
     def __init__(self, warn: Callable[[str], None]) -> None:
@@ -45,7 +47,7 @@ class OptionalStep:
         return None
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
-        if kind is None or not isinstance(error, Exception):
+        if kind is None or not isinstance(error, Exception) or is_from_handler(error):
             return False
         self._reasons.update(dict.fromkeys(self._figures, self._faults.note(error)))
         return True

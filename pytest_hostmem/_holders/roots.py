@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import contextvars
 import gc
 import signal
@@ -14,6 +13,7 @@ from typing import NamedTuple
 
 from .._host import privacy
 from .._host.ownership import Ownership
+from .._host.signals import handler_of
 from .._inspection import file_of, is_a, module_of, name_of, namespace
 from .._native import core
 from .classes import attributes
@@ -175,8 +175,7 @@ def registries() -> Iterator[Root]:
         if value is not None:
             yield Root(f"{module}.{path}", value, LIBRARY)
     for number in signal.Signals:
-        # `signal.getsignal` would hash the handler, and ask for its repr.
-        if callable(handler := _signal.getsignal(number)):
+        if callable(handler := handler_of(number)):
             yield Root(f"the signal handler for {number.name}", handler, LIBRARY)
 
 

@@ -9,13 +9,12 @@ import os
 import re
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._model.allocations import BlockEvent, EventKind
 from .._model.stack import Frame, Stack
-from . import system, threads
+from . import forks, system, threads
 
 _MOST_RECORDS = 2_000_000  # replaying more would take longer than a few seconds
 _DEEPEST = 160
@@ -137,10 +136,8 @@ _running: dict[int, MemrayTrace] = {}  # by the thread that started it, which al
 
 
 def _before_fork() -> None:
-    # With other threads about, Python warns with or without us.
-    if system.thread_ident() in _running and threading.active_count() == 1:
+    if system.thread_ident() in _running:
         _running[system.thread_ident()].stop_for_fork()
 
 
-if hasattr(os, "register_at_fork") and sys.version_info >= (3, 12):
-    os.register_at_fork(before=_before_fork)
+forks.stop_threads.append(_before_fork)

@@ -7,17 +7,14 @@ stop around a fork.
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import functools
 import os
 import signal
 import sys
-import threading
 from _thread import LockType, get_native_id
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from . import system
+from . import forks, system
 
 _PATIENCE = 2.0  # seconds for a thread to end
 
@@ -119,32 +116,21 @@ def forget(thread: Restartable) -> bool:
     return running.pop(thread, False) is None
 
 
-def _before_fork() -> None:
-    if threading.active_count() == 1:  # with other threads about, Python warns with or without us
-        for thread in reversed(list(running)):
-            thread.stop()
-            _paused_for_fork.append(thread)
+def _stop_for_fork() -> None:
+    for thread in reversed(list(running)):
+        thread.stop()
+        _paused_for_fork.append(thread)
 
 
-@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)  # type: ignore[untyped-decorator]
-def _after_fork(argument: object) -> int:
+def _restart_after_fork() -> None:
     while _paused_for_fork:
         # If no more threads are allowed, the edges of each window are still read.
         with contextlib.suppress(OSError):
             _paused_for_fork.pop().start()
-    return 0
 
 
-def _in_child() -> None:
-    running.clear()
-    _paused_for_fork.clear()
-    _idents.clear()
-
-
+forks.stop_threads.append(_stop_for_fork)
+forks.restart_threads.append(_restart_after_fork)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_in_child)
-    # Python 3.12 warns about a fork in a process with threads, and ours must not cause that. 3.13 counts them
-    # after these hooks have run, so the restart is left as a pending call for when `fork` has returned.
-    if sys.version_info >= (3, 12):
-        _later = functools.partial(ctypes.pythonapi["Py_AddPendingCall"], _after_fork, None)
-        os.register_at_fork(before=_before_fork, after_in_parent=_later)
+    for _of_the_parent in (running, _paused_for_fork, _idents):
+        os.register_at_fork(after_in_child=_of_the_parent.clear)

@@ -11,8 +11,10 @@ from .._host.ownership import Ownership
 from .._native import core
 from .._recording.guard import GuardedMeter
 from .._recording.publisher import Publisher
+from .interruptions import Interruptions
 from .references import TestRoots
 from .settings import Settings
+from .timeouts import follow_timeouts
 
 # Everything is within reach of these, so a search enters them last.
 _PYTESTS_OWN = (
@@ -33,6 +35,9 @@ class SessionMeter(GuardedMeter):
         super().__init__(
             settings.measuring, roots, publisher, config.getoption("basetemp", None) or os.curdir
         )
+        self.interruptions = Interruptions()
+        self.clock.keep_exception = self.interruptions.keep
+        follow_timeouts(config, self.clock)
         if core and self.meter and self.meter.device.backend:
             from .out_of_memory import OutOfMemoryReports
 

@@ -118,6 +118,7 @@ class Runner:
         else:
             yield
         guard.resume()  # the end of a wider fixture may have paused it
+        guard.interruptions.raise_kept()
         declared = markers.declared(item, settings.budgets)  # again: a fixture can add a marker
         if declared is settings.budgets:  # which were checked at the start
             attempt.budgets = settings.budgets | attempt.budgets
@@ -182,12 +183,15 @@ class Runner:
         attempt.note(report, call)
         if call.when == "teardown":
             self._attempt = None
-            with self._guard.step():
-                self._conclude(attempt, raised=call.excinfo is not None)
+            try:
+                with self._guard.step():
+                    self._conclude(attempt, raised=call.excinfo is not None)
+            finally:  # the call counts after Ctrl-C too
+                if attempt.is_judged:
+                    self._delivery.release(item)
+            self._guard.interruptions.add_to(report, item)
             if lines := self._publisher.take_undelivered():
                 setattr(report, ATTRIBUTE, lines)
-            if attempt.is_judged:
-                self._delivery.release(item)
         elif call.excinfo is not None:
             self._guard.resume()
         return report
@@ -294,4 +298,5 @@ class Runner:
         self._publisher.close(finished=exitstatus != pytest.ExitCode.INTERRUPTED)
         if (output := getattr(session.config, "workeroutput", None)) is not None:
             output[ATTRIBUTE] = self._publisher.take_undelivered()
-        return (yield)
+        yield
+        self._guard.interruptions.raise_kept()

@@ -62,6 +62,8 @@ class ScopeHooks:
                 if record := _scope_record(figures, "collection"):
                     self._publisher.send(record)
             guard.resume()
+            if report is not None:
+                guard.interruptions.add_to(report, collector)
 
     def pytest_collection_finish(self) -> None:
         self._publisher.note(Collected())
@@ -95,6 +97,7 @@ class ScopeHooks:
                 # Finalizers run last in, first out: this one marks the start of the fixture's teardown.
                 fixturedef.addfinalizer(partial(self._teardown_begins, figures.retained or 0, request.scope))
             guard.resume()
+            guard.interruptions.raise_kept()
 
     def _teardown_begins(self, retained: int, scope: str) -> None:
         if attempt := self._running():

@@ -24,6 +24,7 @@ from .._host.tmpfs import tmpfs_folders
 from .._model.capture import QuietCapture
 from .._model.records import TestRecord
 from .._storage.entries import Facts
+from .clock import Clock, Step
 from .options import Measuring
 from .publisher import Publisher
 
@@ -41,7 +42,8 @@ class GuardedMeter:
         """`scratch`: where the user's code writes its files, besides the system's temporary folders."""
         self.ownership = roots.ownership
         self.faults = Faults(publisher.warn)
-        self.step = self.faults.step
+        self.clock = Clock()
+        self._plain_step = Step(self.clock, self.faults.step())
         self.meter: Meter | None = None
         self.unmeasured: dict[str, str] = {}
         self._measuring = measuring
@@ -55,6 +57,10 @@ class GuardedMeter:
         self._facts = Facts(publisher.worker)
         self._machine = machine.describe_machine()
         self.ensure_started()
+
+    def step(self, reasons: dict[str, str] | None = None, *figures: str) -> Step:
+        """A `with` block for any work of ours. It is off the test's clock, and an error costs only the figures."""
+        return self._plain_step if reasons is None else Step(self.clock, self.faults.step(reasons, *figures))
 
     def ensure_started(self) -> None:
         """A forked child, as under pytest-forked, needs a meter of its own."""
