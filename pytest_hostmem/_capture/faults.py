@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 from types import TracebackType
 
+from .._host import privacy
 from .._host.signals import is_from_handler
 
 
@@ -20,7 +21,7 @@ class Faults:
         """Warns about the first. Returns the reason to give for a missing figure."""
         is_first, self.latest = (
             self.latest is None,
-            f"an error in pytest-hostmem: {type(error).__name__}: {error}",
+            f"an error in pytest-hostmem: {privacy.error_text(error)}",
         )
         if is_first:
             places = [

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterable
 
 from .._attribution.warmup import OLDER_FILES
-from .._host import system
+from .._host import privacy, system
 from .._host.children import Children
-from .._host.segments import Segments, mappers
+from .._host.segments import Segments, inodes, mappers
 from .._host.tmpfs import TmpfsFiles
 from .._model.accuracy import SMALLEST_STEP
 from .._model.allocations import LARGE, BlockKind
@@ -94,7 +94,8 @@ class OutsideWatch:
             self._note_files(window)
         if peak == 0 and not (stayed or window.tmpfs or segments):
             return NOTHING_OUTSIDE
-        return Outside(peak, stayed, window.tmpfs, window.tmpfs_file, segments, child_count=count)
+        file = window.tmpfs_file and privacy.shown_path(window.tmpfs_file)
+        return Outside(peak, stayed, window.tmpfs, file, segments, child_count=count)
 
     def _note_files(self, window: Window) -> None:
         """Other processes make files too, so no more counts than this one can have written or mapped."""
@@ -144,5 +145,5 @@ class OutsideWatch:
             # Too quick for the poller, but seen as a spike.
             filled_here |= window.curve.highest >= size / 2 and "multiprocessing.shared_memory" in sys.modules
             if users <= family and (users or filled_here):
-                left.append(Segment(path, size))
+                left.append(Segment(privacy.shown_path(path), size, inodes().get(path)))
         return tuple(left)

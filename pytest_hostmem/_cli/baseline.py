@@ -10,8 +10,9 @@ from .._model.baseline import SavedSuite
 from .._report.text import plural, printable
 from .._storage.baselines import baseline_text, load_baseline
 from .._storage.files import STDOUT, UnreadableRun, write_atomically
+from .._storage.scrubbing import scrubbed_run, scrubbed_suite
 from .._verdicts.rounding import rounded
-from .._verdicts.saved import identity, saved_suite
+from .._verdicts.saved import saved_suite
 from .errors import WrongCall
 from .inputs import add_files_argument, read_run
 from .outputs import print_lines
@@ -35,12 +36,13 @@ def execute(options: argparse.Namespace) -> int:
     path = STDOUT if options.output == Path("-") else options.output
     if os.path.realpath(path) in map(os.path.realpath, options.files):
         raise WrongCall(f"--output {path} would overwrite a file that is being read")
-    measured = saved_suite([read_run([file]) for file in options.files] or [read_run([])])
+    runs = [read_run([file]) for file in options.files] or [read_run([])]
+    measured = saved_suite(list(map(scrubbed_run, runs)))
     if not any(case.figures for case in measured.cases):
         raise WrongCall("no test ran to its end in that run, so there is nothing to save")
     try:
         earlier = _earlier(path)
-        suite = rounded(measured, earlier)
+        suite = rounded(measured, earlier and scrubbed_suite(earlier, runs[0].root, measured))
         write_atomically(path, baseline_text(suite))
     except BrokenPipeError:
         return 0
@@ -67,9 +69,9 @@ def _tally(suite: SavedSuite, earlier: SavedSuite | None) -> str:
     tests = plural(len(suite.cases), "test")
     if earlier is None:
         return tests
-    old, new = ({identity(case): case for case in each.cases} for each in (earlier, suite))
+    old, new = ({(case.nodeid, case.rank): case for case in each.cases} for each in (earlier, suite))
     counts = {
-        "changed": sum(old[key] is not new[key] for key in old.keys() & new.keys()),
+        "changed": sum(old[key] != new[key] for key in old.keys() & new.keys()),
         "added": len(new.keys() - old.keys()),
         "removed": len(old.keys() - new.keys()),
     }

@@ -25,6 +25,10 @@ _MOST_CULPRITS = 6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s NODEID [FILE] [-- PYTEST_OPTION...]"
+    parser.epilog = (
+        "Options after -- go to pytest: those whose values were not saved, since they may be private."
+    )
     parser.add_argument("nodeid", metavar="NODEID")
     parser.add_argument("file", nargs="?", type=Path, metavar="FILE", help="default: the latest journal")
 
@@ -34,7 +38,9 @@ def execute(options: argparse.Namespace) -> int:
     target = _find(options.nodeid, run)
     before = [test for test in run.tests[: run.tests.index(target)] if test.worker == target.worker]
     earlier = list(dict.fromkeys(test.nodeid for test in before if test.nodeid != target.nodeid))
-    trials = Trials(run, target.nodeid)
+    trials = Trials(run, target.nodeid, options.for_pytest)
+    if trials.left_out:
+        print(f"warning: {printable(trials.advice)}", file=sys.stderr)
     progress = _Progress(3 + math.ceil(math.log2(len(earlier) + 1)))
 
     def attempt(cases: Sequence[str]) -> Outcome:

@@ -74,7 +74,10 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         subparser.set_defaults(command=command)
         command.add_arguments(subparser)
 
-    options, unparsed = parser.parse_known_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    end = words.index("--") if words[:1] == ["isolate"] and "--" in words else len(words)
+    options, unparsed = parser.parse_known_args(words[:end])
+    options.for_pytest = words[end + 1 :]
     if "files" in options and not any(word.startswith("-") for word in unparsed):
         options.files += map(Path, unparsed)  # argparse alone refuses files on both sides of an option
     elif unparsed:

@@ -89,7 +89,7 @@ class _Measurement:
         self._ownership.disown(getattr(sys.modules["__main__"], "__file__", ""))
         self._name = self._ownership.display(program.file) if program.file else name
         self._outcome = "failed"
-        run = Run(started=system.wall_time(system.now()), root=root)
+        run = Run(started=system.wall_time(system.now()), root=root, redacted=True)
         self._builder, folder = RunBuilder(run), None
         try:
             folder = make_run_folder(Path(root), run_name(rank), rank)

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from .._model.placeholders import has_placeholder
 from .._model.records import Run
 from .._storage.files import load_run
 from .errors import WrongCall
@@ -26,6 +27,7 @@ _ALONE = re.compile(
     r"-[xqvs]+|-[kmnr].+|--(hostmem(-strict|-report-only)?|lf|last-failed|ff|failed-first|nf|new-first|sw|stepwise"
     r"|exitfirst|pdb|forked|random-order|cov(=.*)?)"
 )
+_AROUND_THE_NAME = re.compile(r"^(-o|--override-ini)[ =]?|[ =]?<str>.*")
 
 
 class Outcome(NamedTuple):
@@ -35,9 +37,12 @@ class Outcome(NamedTuple):
 
 
 class Trials:
-    def __init__(self, run: Run, target: str) -> None:
+    def __init__(self, run: Run, target: str, given: Sequence[str]) -> None:
+        """`given` are options for pytest beside the saved ones."""
         self._target = target
-        self._options = list(_reusable(run.arguments))
+        saved, hidden = _without_private_values(list(_reusable(run.arguments)))
+        self._options = [*saved, *given]
+        self.left_out = [name for name in hidden if not any(name in word for word in given)]
         # The run may have been saved on another machine, with the project in another folder.
         folders = [folder for folder in (os.getcwd(), run.root) if folder]
         file = target.partition("::")[0]
@@ -45,6 +50,13 @@ class Trials:
         if self._root is None:
             raise WrongCall(f"{file} is not here: run this in the folder that pytest calls its root")
         self._outcomes: dict[tuple[str, ...], Outcome] = {}
+
+    @property
+    def advice(self) -> str:
+        names = ", ".join(self.left_out)
+        return (
+            f"The saved run has no value for {names}, since it may be private: give the option again after --"
+        )
 
     def command(self, earlier: Sequence[str]) -> list[str]:
         unshuffled = ["-p", "no:randomly"] if earlier and importlib.util.find_spec("pytest_randomly") else []
@@ -85,7 +97,8 @@ class Trials:
             "no output"
         ]
         cause = next((line for line in said if "error" in line.lower()), said[-1])
-        raise WrongCall(f"{self._target} did not run in a fresh process: {cause}")
+        advice = f". {self.advice}" * bool(self.left_out)
+        raise WrongCall(f"{self._target} did not run in a fresh process: {cause}{advice}")
 
 
 def _reusable(arguments: Sequence[str]) -> Iterator[str]:
@@ -97,3 +110,15 @@ def _reusable(arguments: Sequence[str]) -> Iterator[str]:
                 next(remaining, None)
         elif not _ALONE.fullmatch(argument):
             yield argument
+
+
+def _without_private_values(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The options that were saved whole, and the names of the others. That of an `-o` is its key."""
+    options: list[list[str]] = []
+    for word in arguments:
+        if word.startswith(("-", "@")) or not options:
+            options.append([])
+        options[-1].append(word)
+    whole = [word for option in options if not has_placeholder(option) for word in option]
+    hidden = (" ".join(option) for option in options if has_placeholder(option))
+    return whole, list(dict.fromkeys(_AROUND_THE_NAME.sub("", option) for option in hidden))

@@ -10,12 +10,14 @@ import itertools
 import os
 import re
 import sys
+import traceback
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .._inspection import bases, file_of, is_a, module_of, namespace
 from .._model.placeholders import placeholder
+from .._nbytes import item_size
 from . import system
 from .ownership import package_of
 
@@ -27,10 +29,17 @@ _TOKEN = re.compile(
     | (?P<name>[^\W\d]\w*)""",
     re.VERBOSE,
 )
+_QUOTED = re.compile(r"""(?<!\w)b?(['"])((?:\\.|.)*?)(?:\1|\Z)""", re.DOTALL)
 _FIELD = re.compile(r"\{[^{}]*\}|%\d*d")
 _INDEX = re.compile(r"(?<!\d)\d{1,3}(?!\d)")  # a longer number may be a PIN
 _ANY_INDEX = "\0"
-_LONGEST_TEXT = 400
+# The parts of a tmpfs file's path that the system, Python, pytest or torch has made up.
+_MADE_UP_NAME = re.compile(r"|dev|shm|run|tmp|psm_[0-9a-f]{8}|pytest-\d+|torch(_\d+){2,3}|#\d+ \(deleted\)")
+# `item_size` overlooks what comes before a dot, and that could be anything.
+_DTYPE_NAME = re.compile(
+    r"((torch|numpy|np|jnp)\.)?[a-z]{1,8}\d{0,3}(_?e\dm\d[a-z]{0,4}|_[bt]?)?", re.IGNORECASE
+)
+LONGEST_TEXT = 400  # no more of a text is looked at
 _MOST_REMEMBERED = 1 << 16
 
 
@@ -40,16 +49,28 @@ class PublicText:
     Its source is its file, the conftest.py files above that, and the project's modules which these import.
     """
 
-    __slots__ = ("_file", "_nodeid")
+    __slots__ = ("_file", "_nodeid", "_number")
 
-    def __init__(self, nodeid: str = "", file: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self,
+        nodeid: str = "",
+        file: str | os.PathLike[str] | None = None,
+        number: Callable[[str], int] | None = None,
+    ) -> None:
+        """`number` tells private texts apart."""
         self._nodeid = nodeid
         self._file = file
+        self._number = number
+
+    def stand_in(self, text: str | bytes) -> str | None:
+        """The placeholder for private text, and `None` for public text."""
+        start = _start_of(text)
+        if self.has(start):
+            return None
+        return placeholder(type(text).__name__, self._number(start) if self._number else None)
 
     def has(self, text: str, near: Iterable[object] = ()) -> bool:
         """`near` are objects whose own source counts too, such as the one that has the text as an attribute."""
-        if len(text) > _LONGEST_TEXT:
-            return False
         if text in self._nodeid or text.encode("unicode_escape").decode() in self._nodeid:
             return True
         # `layer_3` stands in the source as f"layer_{n}".
@@ -79,7 +100,7 @@ def stand_in(text: str | bytes, near: Iterable[object] = ()) -> str | None:
     if key not in _verdicts:
         if len(_verdicts) >= _MOST_REMEMBERED:
             _verdicts.clear()
-        is_public = _running.has(text if isinstance(text, str) else text.decode("latin-1"), near)
+        is_public = _running.has(_start_of(text), near)
         _verdicts[key] = None if is_public else next(_numbers)
     number = _verdicts[key]
     return None if number is None else placeholder(type(text).__name__, number)
@@ -93,15 +114,54 @@ def quoted(text: str | bytes, near: Iterable[object] = ()) -> str:
     return stand_in(text, near) or repr(text)
 
 
-def dtype_text(dtype: Any) -> str:
+def shown_path(path: str) -> str:
+    """Of a file that the test made. Programs often put their process's number into such a name."""
+
+    def is_public(text: str) -> bool:
+        return stand_in(text.replace(str(system.getpid()), "0")) is None
+
+    if is_public(path):
+        return path
+    names = path.split("/")
+    return "/".join(
+        name if _MADE_UP_NAME.fullmatch(name) or is_public(name) else shown(name) for name in names
+    )
+
+
+def error_text(error: BaseException) -> str:
+    """Its class, and its message if the code that raised it has that as it is.
+
+    A message that comes from our own code has the program's text only in quotes, so the rest of it is shown.
+    """
+    name = type(error).__name__
+    if isinstance(error, OSError) and type(error.errno) is int:
+        return f"{name}: {os.strerror(error.errno)}"
+    modules = [frame.f_globals for frame, _ in traceback.walk_tb(error.__traceback__)][-1:]
+    if any(each.get("__name__", "").startswith("pytest_hostmem.") for each in modules):
+        message = _QUOTED.sub(lambda match: quoted(match[2], modules), str(error))
+        return f"{name}: {message}".removesuffix(": ")
+    message = error.args[0] if error.args and type(error.args[0]) is str else ""
+    return f"{name}: {message}" if message and _running.has(message, modules) else name
+
+
+def is_dtype_name(text: str) -> bool:
+    return _DTYPE_NAME.fullmatch(text) is not None and item_size(text) is not None
+
+
+def dtype_text(dtype: Any, public: PublicText | None = None) -> str:
     """The fields of a record type may be named by a data file's header."""
-    return str(dtype if all(map(_running.has, _field_names(dtype))) else dtype.name)
+    is_public = all(map((public or _running).has, _field_names(dtype)))
+    return str(dtype) if is_public else f"{dtype.name}[{placeholder()}]"
 
 
 def _field_names(dtype: Any) -> Iterator[str]:
     for name in getattr(dtype, "names", None) or ():
         yield name
         yield from _field_names(dtype[name].base)
+
+
+def _start_of(text: str | bytes) -> str:
+    return text[:LONGEST_TEXT] if isinstance(text, str) else text[:LONGEST_TEXT].decode("latin-1")
 
 
 def _is_importable(name: str) -> bool:

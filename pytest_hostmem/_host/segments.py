@@ -40,6 +40,13 @@ class Segments:
         return sizes
 
 
+def inodes() -> dict[str, int]:
+    """Of the segments that exist now, by path."""
+    with contextlib.suppress(OSError), system.scandir(_FOLDER) as entries:
+        return {entry.path: entry.inode() for entry in entries}
+    return {}
+
+
 def mappers(path: str) -> set[int]:
     """The processes that have the segment mapped."""
     found = set()

@@ -3,23 +3,44 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 _PLACEHOLDER = re.compile(r"<(str|bytes)(?: #\d+)?>")
+_KEY = re.compile(r"<key \d+>")
 # A long key was saved cut short, so a placeholder among a key's parts stands for the whole key.
 _HIDDEN_PART = re.compile(r"(?<=\[)[^\[\]]*<(?:str|bytes)>[^\[\]]*(?=\])|<(?:str|bytes)>")
+_KEY_WITH_TEXT = re.compile(r"""\[[^\[\]]*(['"]|<str|<bytes).*\]""")
 
 
 def placeholder(kind: str = "str", number: int | None = None) -> str:
     return f"<{kind}>" if number is None else f"<{kind} #{number}>"
 
 
-def has_placeholder(text: str) -> bool:
-    return _PLACEHOLDER.search(text) is not None
+def key_placeholder(index: int) -> str:
+    """For a private key of a dict among the parameters. Its place in the dict is the same in every run."""
+    return f"<key {index}>"
 
 
-def unnumbered(text: str) -> str:
-    """Each process numbers the texts as it meets them, so the numbers mean nothing to another run."""
-    return _PLACEHOLDER.sub(r"<\1>", text)
+def has_placeholder(value: Any) -> bool:
+    """In a text, or anywhere in a parameter's plain value."""
+    if isinstance(value, str):
+        return "<" in value and (_PLACEHOLDER.search(value) or _KEY.fullmatch(value)) is not None
+    items = (*value, *value.values()) if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(map(has_placeholder, items))
+
+
+def unnumbered(value: Any) -> Any:
+    """A run numbers the texts as it meets them, so the numbers mean nothing to another run."""
+    if isinstance(value, str):
+        return _PLACEHOLDER.sub(r"<\1>", value)
+    if isinstance(value, dict):
+        return {key: unnumbered(item) for key, item in value.items()}
+    return list(map(unnumbered, value)) if isinstance(value, list) else value
+
+
+def without_text(path: str) -> str:
+    """With nothing left of the keys that have text, whether they show it or not."""
+    return _KEY_WITH_TEXT.sub("[]", path)
 
 
 def may_be_the_same(first: str, second: str) -> bool:

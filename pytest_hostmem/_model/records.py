@@ -110,6 +110,7 @@ class Segment:
 
     path: str
     bytes: int
+    inode: int | None = None  # its name may be private
 
 
 @frozen
@@ -281,3 +282,4 @@ class Run:
     admissions: tuple[Admission, ...] = ()  # under --hostmem-fit, for the cases that are not small
     unmodelled: dict[str, str] = field(default_factory=dict)  # by sweep: why no model was learned
     gpu_models: tuple[LearnedModel, ...] = ()
+    redacted: bool = False  # placeholders stand for private text, which earlier releases saved as it was

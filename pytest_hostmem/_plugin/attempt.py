@@ -23,7 +23,7 @@ from .._verdicts.checks import allowance
 from .._verdicts.sweeps import subject_of
 from .cases import Case
 from .compat import is_strict_xpass
-from .parameters import Describer
+from .describer import Describer
 from .watch import Watch
 
 _DRIVER_KEYS = {"pinned_allocations", "pageable_readback"}
@@ -95,7 +95,7 @@ class Attempt:
     def about(self, worker: str | None, describer: Describer) -> dict[str, Any]:
         """The fields of its record that are no figures. Most of those at their default are left out."""
         nodeid, sweep, parameters = self.case
-        params, factors = describer.describe(parameters) if parameters else (EMPTY, EMPTY)
+        params, factors = describer.describe(self.item, self.case) if parameters else (EMPTY, EMPTY)
         about: dict[str, Any] = {
             "nodeid": nodeid,
             "sweep": sweep,

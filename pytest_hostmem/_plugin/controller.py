@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import platform
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import pytest
 
 from .._fit.peak import with_peak
+from .._host import privacy, segments
 from .._host.system import collector_paused
 from .._model.machine import Admission, WorkerRecord
 from .._model.records import Run, TestRecord
@@ -49,8 +49,8 @@ class Controller:
         try:
             yield
         except Exception as error:
-            cause = error.strerror if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
-            warning = f"could not {failed_to}: {cause or error}"
+            cause = isinstance(error, OSError) and error.strerror
+            warning = f"could not {failed_to}: {cause or privacy.error_text(error)}"
             self.add(Notice(warning))
             if self._judged is not None:
                 self._judged = dataclasses.replace(self._judged, warnings=(*self._judged.warnings, warning))
@@ -179,4 +179,5 @@ def _without_removed_segments(test: TestRecord) -> TestRecord:
     """A wider fixture may clean up later. An xdist worker's are gone by now either way, so they stand."""
     if not test.segments or "gw" in (test.worker or ""):
         return test
-    return dataclasses.replace(test, segments=tuple(s for s in test.segments if os.path.exists(s.path)))
+    existing = segments.inodes().values()
+    return dataclasses.replace(test, segments=tuple(s for s in test.segments if s.inode in existing))

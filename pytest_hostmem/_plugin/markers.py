@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 
 import pytest
 
+from .._host import privacy
 from .._model.budgets import BUDGETS, PARAM, Unit
 from .._model.sizes import parse_size, suggest
 from .._verdicts.acceptance import parse_kind
@@ -19,6 +20,11 @@ ACCEPT = "accept"
 
 class BadBudget(ValueError):
     """The message names the key and the cause."""
+
+    def __init__(self, message: str, saved: str | None = None) -> None:
+        """`saved`: the message for a report, where the whole one has text from the user's model."""
+        super().__init__(message)
+        self.saved = saved or message
 
 
 def declared(item: pytest.Item, defaults: Mapping[str, object]) -> Mapping[str, object]:
@@ -58,7 +64,8 @@ def _resolve(key: str, value: object, item: pytest.Item) -> float | None:
         try:
             return None if result is None else _number(key, result)
         except ValueError as error:
-            raise BadBudget(f"the `{key}` model returned something unusable: {error}") from None
+            trouble = f"the `{key}` model returned something unusable"
+            raise BadBudget(f"{trouble}: {error}", trouble) from None
     return parse(key, value)
 
 
@@ -118,7 +125,10 @@ def _call(key: str, model: Callable[..., object], item: pytest.Item) -> object:
     try:
         return model(*positional, **named)
     except (Exception, SystemExit) as error:
-        raise BadBudget(f"the `{key}` model raised {type(error).__name__}: {error}") from None
+        trouble = f"the `{key}` model raised"
+        raise BadBudget(
+            f"{trouble} {type(error).__name__}: {error}", f"{trouble} {privacy.error_text(error)}"
+        ) from None
 
 
 def parameters_of(item: pytest.Item) -> Mapping[str, object]:

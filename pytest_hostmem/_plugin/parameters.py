@@ -1,6 +1,7 @@
 """A case's parameters as plain data: short text to show, and numbers that could be sizes.
 
 None of the user's code runs: a subclass is read through its built-in base, and any other object through `static`.
+Text that is not public becomes a placeholder.
 """
 
 from __future__ import annotations
@@ -14,7 +15,10 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from .._host import privacy
+from .._host.privacy import PublicText
 from .._inspection import is_a
+from .._model.placeholders import has_placeholder, key_placeholder, placeholder
 from .._nbytes import item_size
 from .static import MISSING, class_attribute, is_trusted, name_of, own_attributes, shape_and_dtype, stored
 
@@ -24,58 +28,90 @@ _LONGEST_LABEL = 24
 _MOST_ENTRIES = 12
 _MOST_INDEXED = 4  # the items of a longer sequence are seldom sizes, each by itself
 _DEEPEST = 2
-_LARGEST_NUMBER = 2**53
-_MOST_KNOWN = 256
+LARGEST_NUMBER = 2**53
 
 
-def plain(value: object, depth: int = 0) -> Any:
+def plain(value: object, public: PublicText, depth: int = 0) -> Any:
     """JSON where that is short, and otherwise text. It never prints anything large."""
     if value is None or type(value) is bool:
         return value
     if type(value) is int:
-        return value if abs(value) < _LARGEST_NUMBER else "<a huge int>"
+        return value if abs(value) < LARGEST_NUMBER else "<a huge int>"
     if type(value) is float:
-        return value if abs(value) < _LARGEST_NUMBER else repr(value)
+        return value if abs(value) < LARGEST_NUMBER else repr(value)
     if type(value) is str:
-        return _short(value)
+        return _short(_shown(value, public))
     name = name_of(type(value))
     try:
         if (fields := _fields(value)) is not None:
             count, pairs = fields
             if count > _MOST_ENTRIES or depth >= _DEEPEST:
                 return f"<{name} of {count}>"
-            return {str(plain(key, _DEEPEST)): plain(item, depth + 1) for key, item in pairs}
+            return {
+                _key_text(value, key, index, public): plain(item, public, depth + 1)
+                for index, (key, item) in enumerate(pairs)
+            }
         if (base := _base(value, list, tuple, set, frozenset)) is not None:
             if (count := base.__len__(value)) > _MOST_ENTRIES or depth >= _DEEPEST:
                 return f"<{name} of {count}>"
-            items = [plain(item, depth + 1) for item in base.__iter__(value)]
+            items = [plain(item, public, depth + 1) for item in base.__iter__(value)]
             # A set's order is each run's own.
             return items if base in (list, tuple) else sorted(items, key=repr)
-        return _short(_text(value, name))
+        return _short(_text(value, name, public))
     except Exception:  # a library's object in a state that it cannot describe
         return f"<{name}>"
 
 
-def _text(value: Any, name: str) -> str:
+def _shown(text: str, public: PublicText) -> str:
+    return text if privacy.is_dtype_name(text) else public.stand_in(text) or text
+
+
+def _name(name: object, owner: object, public: PublicText) -> str:
+    """Of a member or a function, which a program can make up too."""
+    if type(name) is not str:
+        return placeholder()
+    return name if all(public.has(part, [owner]) for part in name.split("|")) else _shown(name, public)
+
+
+def _key_text(value: object, key: object, index: int, public: PublicText) -> str:
+    if type(key) is str:
+        return _short(key) if _is_public_key(value, key, public) else key_placeholder(index)
+    text = str(plain(key, public, _DEEPEST))
+    return key_placeholder(index) if has_placeholder(text) else text
+
+
+def _is_public_key(value: object, key: str, public: PublicText) -> bool:
+    """A record's fields are declared by its class."""
+    return not is_a(value, (dict, types.SimpleNamespace)) or public.has(key, [value])
+
+
+def _text(value: Any, name: str, public: PublicText) -> str:
     if is_a(value, enum.Enum):
-        return f"{name}.{plain(stored(value, '_name_'))}"
+        member = stored(value, "_name_")
+        return f"{name}.{member if member is None else _name(member, value, public)}"
     if is_a(value, str):
-        return str.__getitem__(value, slice(2 * _LONGEST_TEXT))
+        return _shown(str.__getitem__(value, slice(privacy.LONGEST_TEXT)), public)
     if base := _base(value, bytes, bytearray):
-        return repr(base.__getitem__(value, slice(2 * _LONGEST_TEXT)))
+        start = base.__getitem__(value, slice(privacy.LONGEST_TEXT))
+        return public.stand_in(bytes(start)) or repr(start)
     if is_a(value, type):
         return name_of(value)
+    if is_a(value, types.FunctionType) and value.__name__ != value.__code__.co_name:
+        return _name(value.__name__, vars(value).get("__wrapped__", value), public)
     if is_a(value, (types.FunctionType, types.BuiltinFunctionType)):
-        return str(plain(value.__name__))
+        return str(value.__name__)
     if is_a(value, types.ModuleType):
-        return str(plain(stored(value, "__name__")))
+        return _name(stored(value, "__name__"), value, public)
     if is_trusted(type(value)) and (is_a(value, numbers.Number) or _is_dtype_or_device(name)):
-        return str(value)
+        return privacy.dtype_text(value, public)
     if base := _base(value, int, float, complex):
         return str(base.__repr__(value))
     if array := _array(value):
         extents, dtype = array
-        return f"<{name} {extents} {dtype if is_trusted(type(dtype)) else plain(dtype, _DEEPEST)}>"
+        kind = (
+            privacy.dtype_text(dtype, public) if is_trusted(type(dtype)) else plain(dtype, public, _DEEPEST)
+        )
+        return f"<{name} {extents} {kind}>"
     # Any other repr may print a tensor, read a device back, or never end.
     return f"<{name}>"
 
@@ -127,34 +163,8 @@ def _fields(value: Any) -> tuple[int, Iterable[tuple[object, object]]] | None:
     return None
 
 
-class Describer:
-    """A sweep's cases share their values, so those that cannot change are described once."""
-
-    def __init__(self) -> None:
-        self._known: dict[tuple[str, int], tuple[object, Any, dict[str, float]]] = {}  # by name and identity
-
-    def describe(self, parameters: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, float]]:
-        """Each parameter's plain value, and all their factors."""
-        shown: dict[str, Any] = {}
-        found: dict[str, float] = {}
-        for name, value in parameters.items():
-            if type(value) is int and 0 <= value < _LARGEST_NUMBER:
-                shown[name] = found[name] = value
-                continue
-            known = self._known.get((name, id(value)))
-            if known is None:
-                known = value, plain(value), factors({name: value})
-                if _is_constant(value):
-                    if len(self._known) >= _MOST_KNOWN:
-                        self._known.clear()
-                    self._known[name, id(value)] = known
-            shown[name] = known[1]
-            found |= known[2]
-        return shown, shown if found == shown else found  # a run keeps both for each test
-
-
-def _is_constant(value: Any) -> bool:
-    """It is small too, since it is kept."""
+def is_constant(value: Any) -> bool:
+    """It cannot change, and is small enough to keep."""
     kind = type(value)
     if kind is tuple:
         return len(value) <= _MOST_ENTRIES and all(type(item) is int for item in value)
@@ -167,20 +177,20 @@ def _is_constant(value: Any) -> bool:
     return is_trusted(kind) and _is_dtype_or_device(name_of(kind))
 
 
-def factors(parameters: Mapping[str, object]) -> dict[str, float]:
+def factors(parameters: Mapping[str, object], public: PublicText) -> dict[str, float]:
     """Each key is the Python expression that gives the value, so that a fitted model can be pasted."""
     found: dict[str, float] = {}
     for name, value in parameters.items():
         try:
-            for expression, factor in _factors(name, value, 0):
-                if 0 <= factor < _LARGEST_NUMBER:
+            for expression, factor in _factors(name, value, public, 0):
+                if 0 <= factor < LARGEST_NUMBER:
                     found[expression] = factor
         except Exception:  # a library's object in a state that it cannot describe
             continue
     return found
 
 
-def _factors(expression: str, value: Any, depth: int) -> Iterator[tuple[str, float]]:
+def _factors(expression: str, value: Any, public: PublicText, depth: int) -> Iterator[tuple[str, float]]:
     if value is None or type(value) is bool:
         return
     if type(value) is int or type(value) is float:
@@ -188,22 +198,25 @@ def _factors(expression: str, value: Any, depth: int) -> Iterator[tuple[str, flo
     elif is_a(value, str) and not is_a(value, enum.Enum):
         if size := _item_size(value):
             yield f"nbytes(1, {expression})", size
-        elif type(value) is str and not depth and len(value) <= _LONGEST_LABEL:  # such as an operation's name
-            yield f"({expression} == {value!r})", 1
+        elif type(value) is str and not depth and len(value) <= _LONGEST_LABEL and public.has(value):
+            yield f"({expression} == {value!r})", 1  # such as an operation's name
     elif base := _base(value, int, float):
         yield expression, base.__float__(value)
     elif (fields := _fields(value)) is not None:
-        for key, item in itertools.islice(fields[1], _MOST_ENTRIES if depth < _DEEPEST else 0):
-            if type(key) is str:
+        pairs = itertools.islice(fields[1], _MOST_ENTRIES if depth < _DEEPEST else 0)
+        for index, (key, item) in enumerate(pairs):
+            if type(key) is str and _is_public_key(value, key, public):
                 inner = f"{expression}[{key!r}]" if is_a(value, dict) else f"{expression}.{key}"
-                yield from _factors(inner, item, depth + 1)
+                yield from _factors(inner, item, public, depth + 1)
+            elif type(key) is str and is_a(value, dict):
+                yield from _factors(f"[*{expression}.values()][{index}]", item, public, depth + 1)
     elif base := _base(value, list, tuple):
         items = list(itertools.islice(base.__iter__(value), _MOST_ENTRIES + 1))
         if 0 < len(items) <= _MOST_ENTRIES and all(type(item) is int for item in items):
             yield f"nbytes({expression}, 1)", math.prod(items)
         if depth < _DEEPEST and 1 < len(items) <= _MOST_INDEXED:
             for index, item in enumerate(items):
-                yield from _factors(f"{expression}[{index}]", item, depth + 1)
+                yield from _factors(f"{expression}[{index}]", item, public, depth + 1)
     elif is_trusted(type(value)) and is_a(value, numbers.Integral):
         yield expression, int(value)
     elif array := _array(value):
@@ -215,7 +228,9 @@ def _factors(expression: str, value: Any, depth: int) -> Iterator[tuple[str, flo
         value, (type, enum.Enum, types.ModuleType)
     ):  # such as a model's configuration
         sizes = (
-            (name, item) for name, item in own_attributes(value) if type(item) is int and name[:1] != "_"
+            (name, item)
+            for name, item in own_attributes(value)
+            if type(item) is int and name[:1] != "_" and public.has(name, [value])
         )
         yield from ((f"{expression}.{name}", item) for name, item in itertools.islice(sizes, _MOST_ENTRIES))
 

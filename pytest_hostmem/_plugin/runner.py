@@ -27,8 +27,8 @@ from .._verdicts.processes import weighs_on_later_tests
 from . import compat, markers
 from .attempt import Attempt, note_other_tracers, request_for
 from .cases import case_of
+from .describer import Describer
 from .guard import SessionMeter
-from .parameters import Describer
 from .references import drop_frames
 from .scopes import ScopeHooks
 from .settings import Settings
@@ -85,16 +85,16 @@ class Runner:
         if self._attempt is not None:
             self._set_budgets(self._attempt, keys)
 
-    def _set_budgets(self, attempt: Attempt, keys: Mapping[str, Any]) -> None:
+    def _set_budgets(self, attempt: Attempt, keys: Mapping[str, Any], *, may_fail: bool = True) -> None:
         try:
             attempt.budgets |= markers.resolve(keys, attempt.item)
             attempt.accepts += markers.accepted_kinds(keys)
             return
         except markers.BadBudget as error:
-            message = f"hostmem: {error}"
-        if not self._settings.policy.report_only:
-            pytest.fail(message, pytrace=False)
-        self._publisher.warn(f"{attempt.case.sweep}: {message}")
+            message, saved = str(error), error.saved
+        if may_fail and not self._settings.policy.report_only:
+            pytest.fail(f"hostmem: {message}", pytrace=False)
+        self._publisher.warn(f"{attempt.case.sweep}: hostmem: {saved}")
 
     # Tests
 
@@ -142,9 +142,9 @@ class Runner:
         for mark in attempt.item.own_markers:
             if mark.name == "hostmem" and id(mark) not in map(id, attempt.markers):
                 try:
-                    self._set_budgets(attempt, markers.keys_of(mark))
-                except pytest.fail.Exception as error:
-                    self._publisher.warn(f"{attempt.case.sweep}: {error}")
+                    self._set_budgets(attempt, markers.keys_of(mark), may_fail=False)
+                except pytest.fail.Exception as error:  # a model's own
+                    self._publisher.warn(f"{attempt.case.sweep}: {privacy.error_text(error)}")
         self._prepare_to_fail(attempt)
 
     def _begin(self, attempt: Attempt) -> None:

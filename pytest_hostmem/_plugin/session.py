@@ -14,6 +14,7 @@ from .._model.records import Run
 from .._recording.publisher import Publisher, run_name
 from .._storage.entries import Notice
 from .._storage.folders import make_run_folder
+from .arguments import saved_arguments
 from .controller import Controller
 from .deaths import DeathNotices
 from .fit.peak import WorkerReport
@@ -33,7 +34,8 @@ class Session:
             policy=settings.policy,
             started=system.wall_time(system.now()),
             root=str(config.rootpath),
-            arguments=_options_only(config),
+            arguments=saved_arguments(config),
+            redacted=True,
         )
         from_controller: dict[str, Any] | None = getattr(config, "workerinput", None)
         worker, controller, trouble = settings.rank, None, None
@@ -81,8 +83,3 @@ class Session:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput["hostmem_folder"] = self._folder and str(self._folder)
-
-
-def _options_only(config: pytest.Config) -> tuple[str, ...]:
-    tests = set(config.option.file_or_dir or ())
-    return tuple(str(argument) for argument in config.invocation_params.args if str(argument) not in tests)

@@ -43,6 +43,7 @@ def merge(files: Mapping[Path, Run]) -> Run:
         finished=all(run.finished for run in runs),
         root=runs[0].root,
         arguments=runs[0].arguments,
+        redacted=all(run.redacted for run in runs),
         machine=_all_values(run.machine for run in runs),
         libraries=_all_values(run.libraries for run in runs),
         sources=sources,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from .._model.kinds import Cause, Kind
+from .._model.placeholders import may_be_the_same, unnumbered
 from .._model.sizes import suggest
 from .diagnosis import cycle_name
 from .growth import about_holders, growing_holders, growth_verdicts
@@ -40,13 +41,17 @@ class AcceptLine:
         self.kind = parse_kind(word.rstrip(":"))
         if not glob:
             raise ValueError(f"write KIND GLOB, such as '{self.kind} test_ops.py::*', not {text!r}")
-        first, *middle = map(re.escape, glob[0].strip().split("*"))
+        self._glob = unnumbered(glob[0].strip())
+        first, *middle = map(re.escape, self._glob.split("*"))
         last = f".*{middle.pop()}" if middle else ""
         # Atomic groups, so that a glob with many stars takes no longer than one with few.
         self._pattern = re.compile(first + "".join(f"(?>.*?{part})" for part in middle) + last, re.DOTALL)
 
     def matches(self, kind: str, names: Iterable[str | None]) -> bool:
-        return kind == self.kind and any(self._pattern.fullmatch(name) for name in names if name)
+        return kind == self.kind and any(self._matches(name) for name in names if name)
+
+    def _matches(self, name: str) -> bool:
+        return self._pattern.fullmatch(unnumbered(name)) is not None or may_be_the_same(self._glob, name)
 
 
 class Acceptance:

@@ -14,7 +14,17 @@ from .checks import allowance, lower_bound
 from .matching import CaseIndex
 from .peaks import by_code, site_key
 from .rounding import step_of
-from .saved import FIGURES, figures_of, holders_of, is_same, largest, ran_to_its_end, rank_of, saved_suite
+from .saved import (
+    FIGURES,
+    figures_of,
+    holders_of,
+    is_same,
+    largest,
+    main_holder,
+    ran_to_its_end,
+    rank_of,
+    saved_suite,
+)
 from .thresholds import FRAGMENTED_RATIO, GROWN_SITE_SHARE, MOST_GROWN_SITES, SAME_BYTES, UNCHANGED_WITHIN
 from .verdict import Regression, Verdict
 
@@ -27,7 +37,7 @@ class Baseline:
         self._keepers: dict[tuple[str, ...], list[SavedCase]] = {}  # by their main holder, if one is known
         for case in self.saved.cases:
             if "host" in case.growth:
-                self._keepers.setdefault(case.holders[:1], []).append(case)
+                self._keepers.setdefault(main_holder(case.holders), []).append(case)
 
     def saved_peak(self, nodeid: str, sweep: str, params: Mapping[str, Any]) -> int | None:
         """The host memory that this case needed, on the rank where that was most. `params` as in a record."""
@@ -130,7 +140,7 @@ class Baseline:
         kept = test.retained or 0
         if saved.figures.get("retained", 0) >= SAME_BYTES * kept:
             return 0
-        holder = holders_of(test)[:1]
+        holder = main_holder(holders_of(test))
         fillers = self._keepers.get(holder, [])
         alike = [case for case in fillers if _is_about(case.growth["host"], kept)]
         if not alike and holder and _is_about(sum(case.growth["host"] for case in fillers), kept):

@@ -22,7 +22,7 @@ from .causes import kept_of
 from .checks import allowance
 from .diagnosis import diagnose, located
 from .growth import about_holders, growing_holders, growth_verdicts, is_leak
-from .saved import holders_of, identity, ran_to_its_end
+from .saved import holders_of, identity, main_holder, ran_to_its_end
 from .series import average
 from .steps import Cases, net_steps
 from .sweeps import WHOLE_RUN, Group
@@ -70,12 +70,12 @@ class Ratchet:
         unclaimed: dict[tuple[str, ...], list[int]] = defaultdict(list)
         for case in self._keepers:
             if "host" in case.growth and identity(case) not in kept_again:
-                bisect.insort(unclaimed[case.holders[:1]], case.growth["host"])
+                bisect.insort(unclaimed[main_holder(case.holders)], case.growth["host"])
         for pair in process:
             step = pair.steps["host"]
             margin = thresholds.SAME_BYTES * step
             if step >= SMALLEST_STEP and pair.before("host") < margin:
-                sizes = unclaimed[holders_of(pair.test)[:1]]
+                sizes = unclaimed[main_holder(holders_of(pair.test))]
                 index = bisect.bisect_left(sizes, step - margin)
                 if index < len(sizes) and sizes[index] <= step + margin:
                     del sizes[index]
@@ -173,10 +173,10 @@ class Ratchet:
         """What these tests keep beyond what they kept, and beyond all that their holders got in the baseline."""
         by_holder: Counter[tuple[str, ...]] = Counter()
         for pair in process:
-            by_holder[holders_of(pair.test)[:1]] += pair.steps[memory]
+            by_holder[main_holder(holders_of(pair.test))] += pair.steps[memory]
         margin = 1 + _tolerance(process)
         for case in self._keepers:
-            by_holder[case.holders[:1]] -= round(case.growth.get(memory, 0) * margin)
+            by_holder[main_holder(case.holders)] -= round(case.growth.get(memory, 0) * margin)
         own = sum(pair.steps[memory] - pair.before(memory) for pair in process) - _slot(process, memory)
         return max(min(own, (+by_holder).total()), 0)
 

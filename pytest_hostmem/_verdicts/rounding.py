@@ -11,6 +11,7 @@ from .._model.baseline import SavedCase, SavedSuite
 from .._model.place import Site
 from .._model.sizes import KiB, MiB
 from . import thresholds
+from .matching import CaseIndex, may_be_equal
 from .peaks import by_code
 from .saved import identity, is_same
 from .sweeps import subject_of
@@ -37,6 +38,7 @@ def rounded(suite: SavedSuite, earlier: SavedSuite | None = None) -> SavedSuite:
     keepers = Counter((_group(case), memory) for case in suite.cases for memory in case.growth)
     sizes = Counter(_group(case) for case in suite.cases if case.figures)
     old = {identity(case): case for case in earlier.cases} if earlier else {}
+    index = CaseIndex(old.values())
     cases = []
     for case in suite.cases:
         most = max(thresholds.FEWEST_CASES, thresholds.SAVED_SHARE * sizes[_group(case)])
@@ -45,8 +47,11 @@ def rounded(suite: SavedSuite, earlier: SavedSuite | None = None) -> SavedSuite:
             for memory, step in case.growth.items()
             if step >= thresholds.SAVED_STEP or keepers[_group(case), memory] >= most
         }
-        coarse, before = _rounded_case(replace(case, growth=growth)), old.pop(identity(case), None)
-        cases.append(before if before and _still_holds(before, case, coarse) else coarse)
+        coarse, before = _rounded_case(replace(case, growth=growth)), _earlier_line(case, index)
+        if before and old.pop(identity(before), None) and _still_holds(before, case, coarse):
+            cases.append(replace(before, params=case.params))
+        else:
+            cases.append(coarse)
     if not suite.finished:  # the run may not have come to them
         cases += old.values()
     churn = {subject: _rounded(total) for subject, total in suite.churn.items()}
@@ -55,6 +60,14 @@ def rounded(suite: SavedSuite, earlier: SavedSuite | None = None) -> SavedSuite:
             churn[subject] = total
     machine = {key: value for key, value in suite.machine.items() if key not in _VOLATILE}
     return replace(suite, cases=tuple(cases), churn=churn, machine=machine, rounded=True)
+
+
+def _earlier_line(case: SavedCase, index: CaseIndex) -> SavedCase | None:
+    """The one with the same id and values. Either may hide text that the other shows."""
+    for each in index.find(case.nodeid, case.sweep, case.params):
+        if (each.nodeid, each.rank) == (case.nodeid, case.rank) and may_be_equal(each.params, case.params):
+            return each
+    return None
 
 
 def _group(case: SavedCase) -> str:

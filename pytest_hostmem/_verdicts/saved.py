@@ -9,7 +9,7 @@ from dataclasses import replace
 from .._model.accuracy import PEAK_ACCURACY, SMALLEST_STEP
 from .._model.baseline import SavedCase, SavedSuite
 from .._model.kinds import Kind
-from .._model.placeholders import unnumbered
+from .._model.placeholders import unnumbered, without_text
 from .._model.records import Run, TestRecord
 from .checks import lower_bound
 from .matching import hashable
@@ -47,7 +47,7 @@ def identity(case: SavedCase) -> Hashable:
 
 
 def _saved_case(test: TestRecord, steps: Mapping[str, int]) -> SavedCase:
-    case = SavedCase(test.nodeid, test.sweep, test.params, rank_of(test))
+    case = SavedCase(test.nodeid, test.sweep, unnumbered(test.params), rank_of(test))
     if not ran_to_its_end(test):
         return case
     return replace(
@@ -107,3 +107,8 @@ def holders_of(test: TestRecord) -> tuple[str, ...]:
     for holder in test.holders:
         sizes[unnumbered(holder.group)] += holder.bytes
     return tuple(group for group, size in sizes.most_common() if size >= SMALLEST_STEP)
+
+
+def main_holder(holders: Sequence[str]) -> tuple[str, ...]:
+    """A key to look the largest up by. It has no text, which one run may show and another hide."""
+    return tuple(map(without_text, holders[:1]))

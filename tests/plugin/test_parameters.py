@@ -10,7 +10,10 @@ import typing
 import numpy as np
 import pytest
 
+from pytest_hostmem._host.privacy import PublicText
 from pytest_hostmem._plugin.parameters import factors, plain
+
+PUBLIC = PublicText(nodeid="y" * 999, file=__file__)
 
 
 class Layout(enum.IntEnum):
@@ -42,7 +45,7 @@ Case = collections.namedtuple("Case", "rows name")
 
 
 def described(value):
-    return plain(value), factors({"x": value})
+    return plain(value, PUBLIC), factors({"x": value}, PUBLIC)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +135,7 @@ def test_none_of_the_users_code_runs(base, arguments, text):
     value = kind(*arguments)
     holder = type("Holder", (), {"shape": value, "dtype": value, "itemsize": value})()
     calls.clear()
-    assert (plain(value), plain(kind)) == (text, "Spy")
+    assert (plain(value, PUBLIC), plain(kind, PUBLIC)) == (text, "Spy")
     for each in (value, kind, [value, kind], {"key": value}, Config(value, kind), holder):
         described(each)
     assert calls == []

@@ -10,6 +10,7 @@ from pytest_hostmem._model.place import NativeFunction, Part, Site
 from pytest_hostmem._model.records import Kept, Policy
 from pytest_hostmem._report.judging import judge, judge_test
 from pytest_hostmem._report.terminal import summary
+from pytest_hostmem._verdicts.acceptance import AcceptLine
 from pytest_hostmem._verdicts.baseline import Baseline
 
 
@@ -141,3 +142,16 @@ def test_an_unknown_kind_gives_the_nearest(suite):
     for line, cause in (("outliers *", "Did you mean 'outlier'?"), ("growth", "write KIND GLOB")):
         result = suite.pytest("--hostmem", "-o", f"hostmem_accept={line}")
         assert result.code == pytest.ExitCode.USAGE_ERROR and cause in result.out
+
+
+@pytest.mark.parametrize(
+    ("glob", "is_accepted"),
+    [
+        ("m.POOLS[<str #7>].rows", True),
+        ("m.POOLS[<str>].*", True),
+        ("m.POOLS['tenant'].rows", True),
+        ("m.POOLS[<str>].other", False),
+    ],
+)
+def test_a_line_fits_a_private_key_whatever_number_it_has_in_this_run(glob, is_accepted):
+    assert AcceptLine(f"growth {glob}").matches("growth", ["m.POOLS[<str #2>].rows"]) == is_accepted

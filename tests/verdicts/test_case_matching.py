@@ -52,3 +52,22 @@ def test_values_that_cannot_be_told_apart_go_by_id():
 def test_the_first_release_knew_neither_methods_arguments_nor_files_outside_the_root():
     assert met([case("t_0", 16)], shapes(16, name="t_{}")[0]) == 16
     assert met([replace(case("t", 16), nodeid="::t", sweep="::t")], case("t")) == 16
+
+
+def configs(*rows, token):
+    return [
+        replace(case(f"t[cfg{n}]", size, params={"cfg": {"rows": size, "key": token}}), sweep="test_it.py::t")
+        for n, size in enumerate(rows)
+    ]
+
+
+@pytest.mark.parametrize("saved_as", ["secret", "<str #2>"])
+def test_a_case_with_private_text_is_found_by_its_other_values(saved_as):
+    saved, now = configs(16, 32, 128, token=saved_as), configs(1, 16, 128, token="<str #1>")
+    assert [met(saved, test) for test in now] == [None, 16, 128]
+
+
+def test_cases_that_differ_only_in_private_text_go_by_id():
+    saved = [case(f"t[{name}]", size, params={"text": name * 2}) for name, size in (("a", 16), ("b", 99))]
+    now = [case(f"t[{name}]", params={"text": "<str #1>"}) for name in "bac"]
+    assert [met(saved, test) for test in now] == [99, 16, None]

@@ -8,10 +8,13 @@ from harness import KiB, MiB
 from records import case, judged
 
 from pytest_hostmem import nbytes
+from pytest_hostmem._host.privacy import PublicText
 from pytest_hostmem._model.place import Blocks, Part, Site
 from pytest_hostmem._plugin.parameters import factors, plain
 from pytest_hostmem._report.terminal import summary
 from pytest_hostmem._verdicts.checks import allowance
+
+PUBLIC = PublicText(file=__file__)
 
 SHAPES = [(512, 1024), (1024, 1024), (4096, 1024), (2048, 4096)]
 DTYPES = ["float16", "float32"]
@@ -29,8 +32,8 @@ def sweep(sites_of, holes=0, **axes):
         )
         live = sum(site.bytes for site in sites) + noise.randrange(128 * KiB)
         described = {
-            "params": {name: plain(value) for name, value in params.items()},
-            "factors": factors(params),
+            "params": {name: plain(value, PUBLIC) for name, value in params.items()},
+            "factors": factors(params, PUBLIC),
         }
         peak = live * (1 + noise.uniform(0, holes)) / MiB
         tests.append(case(f"t[{index}]", peak, live_peak=live, sites=sites, **described))

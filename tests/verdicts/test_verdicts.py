@@ -7,12 +7,15 @@ from harness import KiB, MiB
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pytest_hostmem._host.privacy import PublicText
 from pytest_hostmem._model.place import CATEGORIES, Site
 from pytest_hostmem._model.records import Holder, Kept, Policy, Run, TestRecord
 from pytest_hostmem._plugin.parameters import factors, plain
 from pytest_hostmem._report.judging import judge
 from pytest_hostmem._report.terminal import summary
 from pytest_hostmem._verdicts.series import creep
+
+PUBLIC = PublicText(file=__file__)
 
 seeded = settings(derandomize=True, deadline=None, max_examples=80, database=None)
 noise = st.lists(st.integers(-24 * KiB, 24 * KiB), min_size=16, max_size=60)
@@ -66,8 +69,8 @@ def sweep(peak_of, **axes):
             "t.py::t",
             "passed",
             peak=round(peak_of(index, **case)),
-            params={name: plain(value) for name, value in case.items()},
-            factors=factors(case),
+            params={name: plain(value, PUBLIC) for name, value in case.items()},
+            factors=factors(case, PUBLIC),
         )
         for index, case in enumerate(cases)
     )

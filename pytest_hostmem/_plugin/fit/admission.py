@@ -8,7 +8,7 @@ import platform
 import re
 import tempfile
 import threading
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +19,15 @@ from ..._fit.learning import Learner, lesson
 from ..._fit.ledger import Ledger, living
 from ..._fit.policy import HEADROOM, State, most_room
 from ..._fit.waiting import Turn, wait_for_turn
-from ..._host import neighbours
+from ..._host import neighbours, privacy
 from ..._model.machine import Admission
 from ..._model.records import Policy, TestRecord
 from ..._recording.publisher import Publisher
 from ..._report.wording.fit import below_idle, cannot_fit
 from ..._storage.entries import from_line, to_line
 from ..cases import case_of
-from ..parameters import factors
 from ..settings import Settings
-from .predictions import Predictor, as_recorded, earlier_runs
+from .predictions import Predictor, earlier_runs
 
 _INPUT = "hostmem_fit"  # in xdist's `workerinput`
 _USAGE_ERROR = "hostmem_usage_error"  # in its `workeroutput`
@@ -173,20 +172,18 @@ class Gate:
                 self._ledger.tell(to_line(case))
         self._ledger.mark(State.IDLE)
 
-    def _learned(self, sweep: str, parameters: Mapping[str, object]) -> int | None:
+    def _learned(self, sweep: str, as_recorded: Callable[[], TestRecord]) -> int | None:
         for note in self._ledger.new_notes():
             if isinstance(case := from_line(note), TestRecord):
                 self._learner.add(case)
         if not self._learner.knows(sweep):
             return None
-        return self._learner.predict(
-            TestRecord("", sweep, "", params=as_recorded(parameters), factors=factors(parameters))
-        )
+        return self._learner.predict(as_recorded())
 
     def _give_up(self, error: Exception) -> None:
         """An error of ours must neither stop the run nor keep the other workers waiting."""
         self._is_broken, self._publisher.on_record = True, None
-        self._publisher.warn(f"--hostmem-fit no longer holds cases back: {type(error).__name__}: {error}")
+        self._publisher.warn(f"--hostmem-fit no longer holds cases back: {privacy.error_text(error)}")
         with contextlib.suppress(OSError):
             self._ledger.mark(State.FINISHED)
 

@@ -89,7 +89,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     runs = earlier_runs(session.config, settings)
     selected = {case_of(item).nodeid for item in session.items}
     held, kept = max([(idle, 0), *(held_and_kept(run, selected) for run in runs.values())], key=sum)
-    predictor = Predictor(History(history_data(runs)), model=lambda sweep, parameters: None)
+    predictor = Predictor(History(history_data(runs)), model=lambda sweep, case: None)
     needs = [
         own.bytes for item in session.items if (own := predictor.own_need(item)) and not will_be_skipped(item)
     ]

@@ -10,14 +10,17 @@ import pytest
 from ..._fit.history import History, Prediction, with_fixtures
 from ..._fit.policy import HEADROOM
 from ..._fit.skim import skim_journal
-from ..._model.records import Run
+from ..._host.privacy import PublicText
+from ..._model.records import Run, TestRecord
 from ..._storage.folders import latest_journal
 from .. import compat, markers
 from ..cases import case_of
-from ..parameters import plain
+from ..parameters import factors, plain
 from ..settings import Settings
 
-Model = Callable[[str, Mapping[str, object]], int | None]  # from a sweep's name and a case's parameters
+Model = Callable[
+    [str, Callable[[], TestRecord]], int | None
+]  # from a sweep's name, and a case if it asks for it
 
 
 def earlier_runs(config: pytest.Config, settings: Settings) -> dict[str, Run]:
@@ -61,16 +64,18 @@ class Predictor:
 
     def _from_experience(self, item: pytest.Item) -> Prediction | None:
         nodeid, sweep, parameters = case_of(item)
+
+        def as_recorded() -> TestRecord:
+            public = PublicText(nodeid, item.path)
+            params = {name: plain(value, public) for name, value in parameters.items()}
+            return TestRecord("", sweep, "", params=params, factors=factors(parameters, public))
+
         if self._history.knows(sweep) and (
-            earlier := self._history.case(nodeid, sweep, as_recorded(parameters))
+            earlier := self._history.case(nodeid, sweep, as_recorded().params)
         ):
             return earlier
-        learned = self._model(sweep, parameters) if parameters else None
+        learned = self._model(sweep, as_recorded) if parameters else None
         return None if learned is None else Prediction(learned, "model")
-
-
-def as_recorded(parameters: Mapping[str, object]) -> dict[str, Any]:
-    return {name: plain(value) for name, value in parameters.items()}
 
 
 def _from_marker(item: pytest.Item) -> Prediction | None:
