@@ -5,12 +5,15 @@ tests/plugin/test_compat.py has a test for each function, which fails when a rel
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pytest
+from _pytest.logging import catching_logs
 from _pytest.skipping import evaluate_skip_marks
 
 _NODE_ATTRIBUTES = frozenset(
@@ -97,6 +100,59 @@ def fixture_graph(item: pytest.Item) -> FixtureGraph:
 def fixture_name(name: str) -> str:
     """pytest wraps setUpClass and its kin in fixtures with made-up names."""
     return re.sub(r"^_(?:unittest|xunit)_(\w+?)_fixture_(.+)", r"\2.\1", name)
+
+
+# Teardown
+
+# The nodes that are set up, the session first. Each has its finalizers, of which the last runs first.
+OpenScopes = dict[Any, tuple[list[Callable[[], object]], Any]]
+
+
+def open_scopes(item: pytest.Item) -> OpenScopes:
+    """pytest's own dict."""
+    return item.session._setupstate.stack
+
+
+def add_last_finalizer(item: pytest.Item, finalizer: Callable[[], object]) -> None:
+    """It runs after the test's own fixtures have ended, and before any wider one does."""
+    if item in (scopes := open_scopes(item)):
+        scopes[item][0].insert(0, finalizer)
+
+
+def ends_wide_fixtures(item: pytest.Item, next_item: pytest.Item | None) -> bool:
+    staying = (item, *(next_item.listchain() if next_item else ()))
+    # A node's first finalizer is its own `teardown`.
+    return any(len(its[0]) > 1 for node, its in open_scopes(item).items() if node not in staying)
+
+
+def tear_down(item: pytest.Item, next_item: pytest.Item | None) -> None:
+    """Ends the scopes that the next test is not in."""
+    __tracebackhide__ = True
+    item.session._setupstate.teardown_exact(next_item)
+
+
+@contextlib.contextmanager
+def teardown_resumed(item: pytest.Item, report: pytest.TestReport) -> Iterator[None]:
+    """For more of a teardown that has its report already. Output and logs are captured and added to that."""
+    plugins, first = item.config.pluginmanager, sections_of(item)
+    with contextlib.ExitStack() as stack:
+        os.environ["PYTEST_CURRENT_TEST"] = f"{item.nodeid} (teardown)".replace("\0", "(null)")
+        stack.callback(os.environ.pop, "PYTEST_CURRENT_TEST", None)
+        if capture := plugins.get_plugin("capturemanager"):
+            stack.enter_context(capture.item_capture("teardown", item))
+        if logs := plugins.get_plugin("logging-plugin"):
+            handler = stack.enter_context(catching_logs(logs.report_handler, level=logs.log_level))
+            handler.reset()
+            stack.callback(
+                lambda: item.add_report_section("teardown", "log", handler.stream.getvalue().strip())
+            )
+        yield
+    report.sections += [(f"Captured {key} {when}", text) for when, key, text in item._report_sections[first:]]
+
+
+def may_be_rerun(item: pytest.Item) -> bool:
+    """Whether pytest-rerunfailures runs it."""
+    return hasattr(item, "execution_count")
 
 
 # Reports

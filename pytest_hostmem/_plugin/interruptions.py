@@ -6,8 +6,6 @@ run with an internal error, so it is kept until pytest can take it.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import pytest
 
 ENDS_THE_RUN = (KeyboardInterrupt, pytest.exit.Exception)
@@ -33,15 +31,6 @@ class Interruptions:
     ) -> None:
         """A report that has an error of its own leaves it for the next."""
         if self._kept and report.passed:
-            call_as_part_of(report, node, self.raise_kept)
-
-
-def call_as_part_of(
-    report: pytest.TestReport | pytest.CollectReport,
-    node: pytest.Item | pytest.Collector,
-    function: Callable[[], None],
-) -> None:
-    """For a report that is made and not yet logged. It fails if the function raises."""
-    call = pytest.CallInfo.from_call(function, "teardown", reraise=ENDS_THE_RUN)
-    if call.excinfo is not None:
-        report.outcome, report.longrepr = "failed", node.repr_failure(call.excinfo)
+            call = pytest.CallInfo.from_call(self.raise_kept, "teardown")
+            assert call.excinfo is not None
+            report.outcome, report.longrepr = "failed", node.repr_failure(call.excinfo)

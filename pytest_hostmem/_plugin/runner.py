@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import pytest
@@ -30,6 +30,7 @@ from .cases import case_of
 from .describer import Describer
 from .guard import SessionMeter
 from .references import drop_frames
+from .reruns import LateTeardown
 from .scopes import ScopeHooks
 from .settings import Settings
 from .verdict_delivery import VerdictDelivery
@@ -60,6 +61,7 @@ class Runner:
         self._scopes = ScopeHooks(self._guard, publisher, lambda: self._attempt)
         session.config.pluginmanager.register(self._scopes)
         self._delivery = VerdictDelivery(session.config, self._may_fail, publisher.warn)
+        self._late_teardown = LateTeardown(lambda: self._attempt, self._still_running)
         self._has_limit = settings.policy.limit is not None
         if self._has_limit and self._guard.meter:
             with self._guard.step():
@@ -136,6 +138,7 @@ class Runner:
         if could_fail and not self._settings.policy.report_only:
             attempt.is_judged = True
             self._delivery.prepare()
+            self._late_teardown.prepare(attempt.item)
 
     def _read_markers_of_the_body(self, attempt: Attempt) -> None:
         """The test is over, so it is too late to fail it for a bad one."""
@@ -281,6 +284,15 @@ class Runner:
             message = f"stopping, since {size} stays in use, over --hostmem-limit of {limit}"
             self._publisher.warn(message)
             session.shouldfail = session.shouldfail or f"hostmem: {message}"
+
+    @contextlib.contextmanager
+    def _still_running(self, attempt: Attempt) -> Iterator[None]:
+        """For wide fixtures that end after their last test was concluded."""
+        self._attempt = attempt
+        yield
+        self._attempt = None
+        self._guard.roots.forget_finished_fixtures()
+        self._to_release = max([self._to_release or 0, *attempt.ended_fixtures])
 
     def _abandon_attempt(self) -> None:
         """For a test that never reached its teardown, as after Ctrl-C."""

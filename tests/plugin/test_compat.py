@@ -149,6 +149,35 @@ def test_telling_one_plugin_of_a_failure(suite, tell, option):
     assert re.findall(r"::(\w+) PASSED", suite.pytest(option, "-v").out)[0] == "test_second"
 
 
+def test_the_order_of_a_teardown(suite):
+    suite.write("""
+        from pytest_hostmem._plugin import compat
+
+        @pytest.fixture(scope="module")
+        def wide():
+            yield
+            print("<wide>")
+
+        @pytest.fixture
+        def own():
+            yield
+            print("<own>")
+
+        def test_without(request): assert not compat.ends_wide_fixtures(request.node, None)
+
+        def test_with(request, wide, own):
+            item = request.node
+            assert list(compat.open_scopes(item)) == item.listchain()
+            assert compat.ends_wide_fixtures(item, None)
+            assert not compat.ends_wide_fixtures(item, request.session.items[0])
+            assert not compat.may_be_rerun(item)
+            compat.add_last_finalizer(item, lambda: (print("<last>"), compat.tear_down(item, None), print("<end>")))
+    """)
+    result = suite.pytest("-s")
+    assert result.counts == {"passed": 2}
+    assert re.findall(r"<(\w+)>", result.out) == ["own", "last", "wide", "end"]
+
+
 def test_no_other_file_imports_pytests_private_modules():
     sources = (ROOT / "pytest_hostmem").rglob("*.py")
     importers = [file.name for file in sources if re.search(r"(from|import) _pytest", file.read_text())]
