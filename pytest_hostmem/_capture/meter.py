@@ -29,6 +29,7 @@ from .._model.readings import Tracked
 from .._model.records import Holder
 from .blind_spots import Reuse, SpikeCheck
 from .causes import CauseFinder
+from .child_growth import ChildLevel
 from .faults import Faults
 from .history import SweepHistory, sweep_that_lost
 from .levels import Levels
@@ -162,9 +163,9 @@ class Meter:
     def _open_in_full(self, request: Request, history: SweepHistory | None) -> Window:
         unmeasured: dict[str, str] = {}
         self._choose_tracking(request)
-        children = 0
+        children = ChildLevel()
         with self._faults.step(unmeasured, "children"):
-            children = self._outside.children_hold()
+            children = self._outside.children_level()
         if (request.group or request.ignored_below) and (self.device.is_in_use or not self.tracker.is_on):
             with self._faults.step():
                 self._tools.census.prepare(for_host=not self.tracker.is_on)
@@ -184,7 +185,8 @@ class Meter:
         number = self.tracker.open(logs_every_block=memray is not None)
         window = Window(request, number, count, device or DeviceWindow(0), len(sys.modules))
         window.start_at(start)
-        window.children = window.most_children = children
+        window.children = window.most_children = children.held
+        window.child_level = children
         window.pytests_since_last, window.memray, window.unmeasured = pytests, memray, unmeasured
         if IS_FREE_THREADED and self._settler.uncounted >= PEAK_ACCURACY:
             window.lower_bounds["peak"] = f"it may have reused what earlier tests left, and {HIDDEN_OBJECTS}"

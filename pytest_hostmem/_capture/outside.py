@@ -7,13 +7,14 @@ from collections.abc import Iterable
 
 from .._attribution.warmup import OLDER_FILES
 from .._host import privacy, system
-from .._host.children import Children
+from .._host.children import Activity, Children
 from .._host.segments import Segments, inodes, mappers
 from .._host.tmpfs import TmpfsFiles
 from .._model.accuracy import SMALLEST_STEP
 from .._model.allocations import LARGE, BlockKind
 from .._model.capture import NOTHING_OUTSIDE, Outside
 from .._model.records import Segment, ends_with_its_users
+from .child_growth import ChildGrowth, ChildLevel
 from .faults import Faults
 from .stock import Stock
 from .window import Window
@@ -28,7 +29,8 @@ class OutsideWatch:
         self.children_now: int | None = None
         self._faults = faults
         self._children = Children()
-        self._state: object = None
+        self._growth = ChildGrowth()
+        self._state: Activity | None = None
         self._held = 0
         self._changed_at = 0.0
         self._segments = Segments()
@@ -46,12 +48,16 @@ class OutsideWatch:
         if not self._children.exist():
             self.children_now, self._held, self._state = self.children_now and 0, 0, None
             return 0
-        state = self._children.fingerprint()
+        state = self._children.activity()
         if state != self._state or state is None:
             held, self._changed_at = self._children.held(), system.now()
             self._held, self._state = (self._held, None) if held is None else (held, state)
         self.children_now = self._held
         return self._held
+
+    def children_level(self) -> ChildLevel:
+        held = self.children_hold()
+        return ChildLevel(held, self._state) if self._children.exist() else ChildLevel()
 
     def poll_children_if_due(self, window: Window) -> float:
         """Returns the seconds until the next time."""
@@ -71,14 +77,15 @@ class OutsideWatch:
         )
 
     def pause(self, window: Window) -> None:
-        window.children_at_pause = self.children_hold()
+        self._note_kept(window)
         self._note_files(window)
 
     def resume(self, window: Window) -> None:
         """What changed meanwhile is not the window's."""
-        held = self.children_hold()
-        window.children += held - window.children_at_pause
-        window.most_children = max(window.most_children + held - window.children_at_pause, held)
+        at_pause, window.child_level = window.child_level, self.children_level()
+        held = window.child_level.held
+        window.children += held - at_pause.held
+        window.most_children = max(window.most_children + held - at_pause.held, held)
         self.files.changes()
 
     def close(self, window: Window) -> Outside:
@@ -86,8 +93,11 @@ class OutsideWatch:
         segments: tuple[Segment, ...] = ()
         with self._faults.step(window.unmeasured, "children"):
             if not self.children_unavailable and "children" not in window.unmeasured:
-                stayed = self.children_hold() - window.children
-                peak = max(window.most_children - window.children, stayed, 0)
+                self._note_kept(window)
+                stayed = window.children_kept
+                peak = max(max(window.most_children, window.child_level.held) - window.children, stayed, 0)
+                if peak:  # our searches are about to change shared pages, so the next window reads afresh
+                    self._state = None
                 count = len(self._children.descendants()) if stayed > 0 else None
         with self._faults.step():
             segments = self._segments_left(window)
@@ -96,6 +106,10 @@ class OutsideWatch:
             return NOTHING_OUTSIDE
         file = window.tmpfs_file and privacy.shown_path(window.tmpfs_file)
         return Outside(peak, stayed, window.tmpfs, file, segments, child_count=count)
+
+    def _note_kept(self, window: Window) -> None:
+        start, window.child_level = window.child_level, self.children_level()
+        window.children_kept += self._growth.between(start, window.child_level)
 
     def _note_files(self, window: Window) -> None:
         """Other processes make files too, so no more counts than this one can have written or mapped."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from .._host import system
 from .._host.tracker import unpack_opening
 from .._model.frozen import EMPTY
+from .child_growth import ChildLevel
 from .curve import Curve
 from .levels import Level
 from .timeline import Timeline
@@ -27,7 +28,8 @@ class Window:
     packed: tuple[bytes, HeapUse] | None = None  # its start and Python's objects, while it is quiet
     children = 0  # what they held at the start
     most_children = 0
-    children_at_pause = 0
+    child_level = ChildLevel()  # when the window last opened, paused or resumed
+    children_kept = 0  # until then
     children_due = 0.0  # the time of their next poll
     failed_polls = 0  # of them
     pytests_since_last = 0  # what pytest kept between the last window and this one

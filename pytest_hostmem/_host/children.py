@@ -7,13 +7,25 @@ import ctypes
 import os
 import re
 import sys
+from collections.abc import Mapping
 from functools import partial
+from typing import NamedTuple
 
 from .._native import core
 from . import procfs, system
 
 _ROLLUP = re.compile(rb"^(Pss_Anon|Pss_Shmem|SwapPss):\s*(\d+)", re.MULTILINE)
 _STATUS = re.compile(rb"^(RssAnon|RssShmem|VmSwap):\s*(\d+)", re.MULTILINE)
+
+
+class Pages(NamedTuple):
+    """A process's own counts, which no other process can move."""
+
+    resident: int
+    faults: int
+
+
+Activity = Mapping[int, Pages]  # by pid
 
 
 class Children:
@@ -47,13 +59,14 @@ class Children:
             parents += children
         return sorted(found)
 
-    def fingerprint(self) -> list[tuple[int, bytes]] | None:
-        """Changes when a descendant comes, goes or takes a page fault. Far cheaper than `held`."""
+    def activity(self) -> Activity | None:
+        """Changes when a descendant comes, goes, takes a page or frees one. Far cheaper than `held`."""
         try:
             stats = [(pid, procfs.read_bytes(f"/proc/{pid}/stat")) for pid in self.descendants()]
         except OSError:
             return None
-        return [(pid, stat.rpartition(b")")[2].split()[7]) for pid, stat in stats]
+        fields = {pid: stat.rpartition(b")")[2].split() for pid, stat in stats}
+        return {pid: Pages(resident=int(own[21]), faults=int(own[7])) for pid, own in fields.items()}
 
     def held(self) -> int | None:
         """The family's proportional share less what we hold ourselves, so that a shared page counts once.

@@ -1,0 +1,50 @@
+"""Tells what child processes have kept from what else makes their memory rise."""
+
+from __future__ import annotations
+
+import mmap
+from typing import NamedTuple
+
+from .._host.child_heap import free_heap
+from .._host.children import Activity, Pages
+from .._model.accuracy import SMALLEST_STEP
+from .._model.frozen import EMPTY
+
+
+class ChildLevel(NamedTuple):
+    held: int = 0
+    activity: Activity | None = EMPTY  # `None` where a process came or went while it was read
+
+
+class ChildGrowth:
+    """A forked child keeps the old copy of each page that its parent changes or frees. It also inherits the parent's
+    free chunks, and malloc can hand it a different one for each job. Neither is a leak.
+    """
+
+    def __init__(self) -> None:
+        self._free_heaps: dict[int, int] = {}  # by pid, as last read
+
+    def between(self, start: ChildLevel, end: ChildLevel) -> int:
+        rise = end.held - start.held
+        if rise <= 0 or start.activity is None or end.activity is None:
+            return rise
+        taken = {pid: _most_taken(start.activity.get(pid), now) for pid, now in end.activity.items()}
+        self._free_heaps = {pid: size for pid, size in self._free_heaps.items() if pid in taken}
+        if rise >= SMALLEST_STEP:
+            lasting = (pid for pid in start.activity if taken.get(pid, 0) >= SMALLEST_STEP)
+            rise -= sum(map(self._new_free_heap, lasting))
+        return max(min(rise, sum(taken.values())), 0)
+
+    def _new_free_heap(self, pid: int) -> int:
+        """A reading is costly, so the first comes only once the child has grown, and excuses nothing."""
+        size = free_heap(pid)
+        if size is None:
+            return 0
+        before, self._free_heaps[pid] = self._free_heaps.get(pid, size), size
+        return max(size - before, 0)
+
+
+def _most_taken(before: Pages | None, now: Pages) -> int:
+    """Its new pages, and a copy of a shared page for each fault."""
+    resident, faults = before or (0, 0)
+    return (max(now.resident - resident, 0) + now.faults - faults) * mmap.PAGESIZE
