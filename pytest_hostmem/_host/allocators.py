@@ -12,6 +12,7 @@ from typing import Protocol
 
 from .._model.readings import HeapUse
 from .._native import core
+from .libraries import NativeLibrary
 
 # Such a build has an allocator of its own for every object. It gives freed pages back later, and nobody can ask it.
 IS_FREE_THREADED = "t" in getattr(sys, "abiflags", "")
@@ -41,7 +42,7 @@ class Glibc:
     # The last totals of malloc_info's XML: free in fast bins and elsewhere, mapped blocks, and all arenas.
     _TOTALS = re.compile(rb'<(?:total|system) type="(fast|rest|mmap|current)"[^>]* size="(\d+)"')
 
-    def __init__(self, libc: ctypes.CDLL) -> None:
+    def __init__(self, libc: NativeLibrary) -> None:
         self._libc = libc
         self._info = getattr(libc, "mallinfo2", None)  # since glibc 2.33
         if self._info is not None:
@@ -65,7 +66,7 @@ class Jemalloc:
     name = "jemalloc"
     can_trim = True
 
-    def __init__(self, libc: ctypes.CDLL) -> None:
+    def __init__(self, libc: NativeLibrary) -> None:
         self._control = libc.mallctl
         self._control.argtypes = (ctypes.c_char_p, *[ctypes.c_void_p] * 3, ctypes.c_size_t)
 
@@ -90,7 +91,7 @@ class Tcmalloc:
     name = "tcmalloc"
     can_trim = True
 
-    def __init__(self, libc: ctypes.CDLL) -> None:
+    def __init__(self, libc: NativeLibrary) -> None:
         self._libc = libc
 
     def trim(self) -> None:
@@ -107,7 +108,7 @@ class Mimalloc:
     name = "mimalloc"
     can_trim = True
 
-    def __init__(self, libc: ctypes.CDLL) -> None:
+    def __init__(self, libc: NativeLibrary) -> None:
         self._libc = libc
 
     def trim(self) -> None:
@@ -129,7 +130,7 @@ class UnknownHeap:
 
 
 # By a function that only it has. glibc has malloc_trim whoever does the allocating, so malloc's library decides.
-_HEAPS: dict[str, Callable[[ctypes.CDLL], Heap]] = {
+_HEAPS: dict[str, Callable[[NativeLibrary], Heap]] = {
     "mallctl": Jemalloc,
     "MallocExtension_ReleaseFreeMemory": Tcmalloc,
     "mi_collect": Mimalloc,
@@ -139,7 +140,7 @@ _HEAPS: dict[str, Callable[[ctypes.CDLL], Heap]] = {
 
 def open_heap() -> Heap:
     if sys.platform == "linux":
-        everything = ctypes.CDLL(None)
+        everything = NativeLibrary()
         # A program that is not position independent has a stub for malloc, but hardly for this.
         home = _library_with(everything, "posix_memalign")
         for function, heap in _HEAPS.items():
@@ -148,9 +149,9 @@ def open_heap() -> Heap:
     return UnknownHeap()
 
 
-def _library_with(libraries: ctypes.CDLL, function: str) -> int | None:
+def _library_with(libraries: NativeLibrary, function: str) -> int | None:
     found = (ctypes.c_void_p * 4)()  # Dl_info
-    is_known = hasattr(libraries, function) and libraries.dladdr(libraries[function], found)
+    is_known = hasattr(libraries, function) and libraries.dladdr(getattr(libraries, function), found)
     base: int | None = found[1] if is_known else None
     return base
 
@@ -218,7 +219,7 @@ def touched_bytes(address: int, size: int) -> int:
 
 
 @functools.cache
-def _libc() -> ctypes.PyDLL:
-    libc = ctypes.PyDLL(None)
+def _libc() -> NativeLibrary:
+    libc = NativeLibrary(keeps_gil=True)
     libc.open_memstream.restype = ctypes.c_void_p
     return libc

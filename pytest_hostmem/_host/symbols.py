@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .._native import core
+from .libraries import NativeLibrary
 
 
 class Library(NamedTuple):
@@ -74,9 +75,10 @@ def _readable(symbol: bytes) -> str:
 @functools.cache
 def _demangler() -> tuple[Any, Any]:
     """And `free`. Raises OSError, which is not cached, until the tests have loaded the library."""
-    demangle = ctypes.PyDLL("libstdc++.so.6", os.RTLD_NOLOAD)["__cxa_demangle"]  # ours could displace theirs
+    library = NativeLibrary("libstdc++.so.6", os.RTLD_NOLOAD, keeps_gil=True)  # ours could displace theirs
+    demangle = library.__cxa_demangle
     demangle.restype = ctypes.c_void_p
-    return demangle, ctypes.PyDLL(None)["free"]
+    return demangle, NativeLibrary(keeps_gil=True).free
 
 
 def _demangled(symbol: bytes) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import array
 import atexit
 import contextlib
-import ctypes
 import os
 import struct
 import sys
@@ -15,6 +14,7 @@ from .._model.readings import Reading, Tracked
 from .._native import MISSING, core
 from . import descriptors
 from .allocators import IS_FREE_THREADED
+from .libraries import NativeLibrary
 from .stacks import stack_with
 
 _ROW = struct.Struct("3Q")
@@ -37,7 +37,7 @@ def obstacle() -> str | None:
     """Why nothing can be interposed in this process."""
     if core is None:
         return MISSING
-    everything = ctypes.CDLL(None)
+    everything = NativeLibrary()
     tool = next((name for symbol, name in _SANITIZERS.items() if hasattr(everything, symbol)), None)
     if tool or "vgpreload" in os.environ.get("LD_PRELOAD", ""):
         return f"{tool or 'Valgrind'} has replaced malloc"

@@ -35,6 +35,9 @@ void native_frames_note_greenlet(uintptr_t start, uintptr_t end); /* its library
 typedef enum { ORDINARY, ALLOCATES_FOR_OTHERS, TELLS_ALL } LibraryRole;
 void native_frames_note_role(uintptr_t start, uintptr_t end, LibraryRole role);
 
+/* The unwinder calls dl_iterate_phdr. A stack is then empty while a stranger holds the loader's lock. */
+void native_frames_need_the_loader(void);
+
 void native_frames_unwind(CallSite site, bool may_end_early, NativeStack *stack);
 const NativeStack *native_frames_recall(CallSite site, size_t size);
 void native_frames_remember(CallSite site, size_t size, const NativeStack *stack);

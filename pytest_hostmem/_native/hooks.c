@@ -2,7 +2,6 @@
 #include "hooks.h"
 
 #include <errno.h>
-#include <link.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <stdarg.h>
@@ -374,21 +373,13 @@ enum { WITH_A_NAME(INDEX) NEWS(INDEX) DELETES(INDEX) INDEX(ffi_call) INDEX(repor
 NEWS(NEW)
 DELETES(DELETE)
 
-static int list_libraries(int (*visit)(struct dl_phdr_info *, size_t, void *), void *argument) {
-    gate_close(); /* `visit` is Python: it waits for the GIL while it holds the loader's lock */
-    int result = dl_iterate_phdr(visit, argument);
-    gate_open();
-    return result;
-}
-
 /* ctypes calls the addresses that dlsym gave it, and so passes every slot. */
 static void hook_ffi_call(void *signature, void *function, void *result, void **arguments) {
     void (*original)(void *, void *, void *, void **) = hooks[INDEX_OF_ffi_call].original;
     for (const Hook *hook = hooks; hook->name != NULL; hook++)
         if (function == hook->original && hook->hook != NULL && hook->binding == STANDARD)
             function = hook->hook;
-    original(signature, function == (void *)dl_iterate_phdr ? (void *)list_libraries : function, result,
-             arguments);
+    original(signature, function, result, arguments);
 }
 
 /* torch's device allocators call this for every block, with a negative size for a free. */
@@ -411,6 +402,7 @@ Hook hooks[] = {
     {"ffi_call", ON_SIGHT, (void *)hook_ffi_call, NULL, NULL},
     {"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", ON_SIGHT, (void *)hook_report_to_torch, NULL, NULL},
     {"malloc_usable_size", STANDARD, NULL, NULL, NULL},
+    {"dl_iterate_phdr", STANDARD, NULL, NULL, NULL},
     {0},
 };
 /* clang-format on */

@@ -8,8 +8,10 @@
 #include <sys/auxv.h>
 #include <sys/mman.h>
 #include <unistd.h>
+#include <unwind.h>
 
 #include "frames.h"
+#include "loader.h"
 #include "locks.h"
 
 __attribute__((used)) static _Atomic uint32_t loads __asm__("hostmem_loads");
@@ -32,17 +34,6 @@ ASSEMBLY("hook_dlopen", "hint 34\nadrp x9, hostmem_loads\nadd x9, x9, :lo12:host
 ASSEMBLY("hook_dlsym", "hint 34\nadd x9, x0, #1\ncmp x9, #1\nb.ls 1f\nb hostmem_look_up\n1: b dlsym\n");
 #endif
 
-typedef struct {
-    const struct dl_phdr_info *info;
-    uintptr_t start, end, relro_start, relro_end;
-    const ElfW(Sym) *symbols;
-    const char *names;
-    struct {
-        const ElfW(Rela) *first;
-        size_t size;
-    } tables[2];
-} Library;
-
 /* The loader's counts at the last pass. Its lock orders the passes, which ThreadSanitizer cannot see. */
 static struct {
     _Atomic unsigned long long additions, removals;
@@ -52,49 +43,6 @@ static struct {
 static void *const volatile *_Atomic canary; /* a slot for malloc in a library that is never unloaded */
 static uintptr_t allocator;                  /* an address inside it, unless it is the C library */
 static atomic_bool stays_on_top;
-
-static bool contains(const Library *library, uintptr_t address) {
-    return address >= library->start && address < library->end;
-}
-
-static Library describe(const struct dl_phdr_info *info) {
-    Library library = {.info = info, .start = UINTPTR_MAX};
-    uintptr_t page = (uintptr_t)getpagesize(), base = info->dlpi_addr;
-    const ElfW(Dyn) *entry = NULL;
-    size_t relative = 0;
-    for (const ElfW(Phdr) *header = info->dlpi_phdr; header < info->dlpi_phdr + info->dlpi_phnum; header++) {
-        uintptr_t start = base + header->p_vaddr, end = start + header->p_memsz;
-        if (header->p_type == PT_LOAD) {
-            library.start = start < library.start ? start : library.start;
-            library.end = end > library.end ? end : library.end;
-        } else if (header->p_type == PT_GNU_RELRO) { /* rounded as the loader does */
-            library.relro_start = start / page * page;
-            library.relro_end = end / page * page;
-        } else if (header->p_type == PT_DYNAMIC) {
-            entry = (const ElfW(Dyn) *)start;
-        }
-    }
-    for (; entry != NULL && entry->d_tag != DT_NULL; entry++) {
-        uintptr_t value = entry->d_un.d_val;
-        /* Not all are relocated. */
-        void *address = (void *)(contains(&library, value) ? value : base + value);
-        switch (entry->d_tag) {
-        case DT_SYMTAB: library.symbols = address; break;
-        case DT_STRTAB: library.names = address; break;
-        case DT_JMPREL: library.tables[0].first = address; break;
-        case DT_PLTRELSZ: library.tables[0].size = value; break;
-        case DT_RELA: library.tables[1].first = address; break;
-        case DT_RELASZ: library.tables[1].size = value; break;
-        case DT_RELACOUNT: relative = value; break;
-        }
-    }
-    /* These are most of them, and name no symbol. */
-    if (relative > 0 && relative * sizeof(ElfW(Rela)) <= library.tables[1].size) {
-        library.tables[1].first += relative;
-        library.tables[1].size -= relative * sizeof(ElfW(Rela));
-    }
-    return library;
-}
 
 typedef void Visit(const Library *library, Hook *hook, void **slot, const ElfW(Rela) *relocation);
 
@@ -130,19 +78,20 @@ static bool is_in_writable_segment(const Library *library, uintptr_t address) {
 __attribute__((no_sanitize("address", "thread"))) static void
 patch_slot(const Library *library, Hook *hook, void **slot, const ElfW(Rela) *relocation) {
     void *value = *(void *volatile *)slot;
-    const ElfW(Sym) *symbol = &library->symbols[ELF64_R_SYM(relocation->r_info)];
+    size_t symbol = ELF64_R_SYM(relocation->r_info);
     bool is_call = ELF64_R_TYPE(relocation->r_info) == JUMP_SLOT;
     /* Not a variable of the program's. With -fno-plt, as in conda's Python, calls go through GLOB_DAT. */
     bool is_loaders = ELF64_R_TYPE(relocation->r_info) != POINTER;
-    bool is_unbound = is_call && contains(library, (uintptr_t)value) &&
-                      (uintptr_t)value != library->info->dlpi_addr + symbol->st_value;
+    bool is_unbound = is_call && library_contains(library, (uintptr_t)value) &&
+                      (uintptr_t)value != library->info->dlpi_addr + library->symbols[symbol].st_value;
     if (hook->binding == ON_SIGHT && hook->original == NULL && is_loaders && !is_unbound)
         hook->original = value;
-    /* A library that is bound to an allocator of its own must keep it. */
-    bool is_ours_to_take = value == hook->original || (hook->own_slot != NULL && value == *hook->own_slot) ||
-                           (is_unbound && hook->binding != ON_SIGHT);
-    if (hook->hook == NULL || hook->original == NULL || !is_ours_to_take ||
-        !is_in_writable_segment(library, (uintptr_t)slot))
+    if (hook->hook == NULL || hook->original == NULL)
+        return;
+    /* A library that is bound to an allocator of its own, or is yet to be, must keep it. */
+    void *target = is_unbound && hook->binding != ON_SIGHT ? loader_choice(library, symbol) : value;
+    bool is_ours_to_take = target == hook->original || (hook->own_slot != NULL && target == *hook->own_slot);
+    if (!is_ours_to_take || !is_in_writable_segment(library, (uintptr_t)slot))
         return;
     size_t page = (size_t)getpagesize();
     void *own_page = (void *)((uintptr_t)slot / page * page);
@@ -164,20 +113,28 @@ static bool is_left_alone(const Library *library) {
     if (strstr(name, "/libc.so") != NULL)
         return true;
 #endif
-    return contains(library, (uintptr_t)&patched) || contains(library, getauxval(AT_BASE)) ||
-           contains(library, allocator) || strstr(name, "/libgcc_s") != NULL ||
+    return library_contains(library, (uintptr_t)&patched) || library_contains(library, getauxval(AT_BASE)) ||
+           library_contains(library, allocator) || strstr(name, "/libgcc_s") != NULL ||
            strstr(name, "/_memray.") != NULL;
+}
+
+/* libgcc does so before version 12, or where it was built for a glibc before 2.35. */
+static void note_if_it_lists_libraries(const Library *library, Hook *hook, void **slot,
+                                       const ElfW(Rela) *relocation) {
+    (void)library, (void)slot, (void)relocation;
+    if (strcmp(hook->name, "dl_iterate_phdr") == 0)
+        native_frames_need_the_loader();
 }
 
 typedef struct {
     unsigned long long additions;
     size_t position;
-    bool is_forced, is_outdated;
+    bool may_wait, is_forced, is_outdated;
 } Pass;
 
-static int count_additions(struct dl_phdr_info *info, size_t size, void *additions) {
+static int count_additions(struct dl_phdr_info *info, size_t size, void *pass) {
     (void)size;
-    *(unsigned long long *)additions = info->dlpi_adds;
+    ((Pass *)pass)->additions = info->dlpi_adds;
     return 1;
 }
 
@@ -192,9 +149,12 @@ static int patch_library(struct dl_phdr_info *info, size_t size, void *argument)
     }
     if (pass->position++ < patched.libraries) /* new ones come last */
         return 0;
-    Library library = describe(info);
+    Library library = library_describe(info);
     if (strstr(info->dlpi_name, "/_greenlet.") != NULL)
         native_frames_note_greenlet(library.start, library.end);
+    if (library_contains(&library, (uintptr_t)_Unwind_Backtrace) ||
+        strstr(info->dlpi_name, "/libgcc_s") != NULL)
+        each_slot(&library, note_if_it_lists_libraries);
     if (!is_left_alone(&library))
         each_slot(&library, patch_slot);
     patched.libraries = pass->position;
@@ -208,9 +168,17 @@ bool interpose_has_rival(void) {
 uint32_t interpose_loads(void) { return loads; }
 void interpose_stay_on_top(bool is_wanted) { stays_on_top = is_wanted; }
 
-static bool update(bool is_forced) {
+static bool each_library(int (*visit)(struct dl_phdr_info *, size_t, void *), Pass *pass) {
+    if (!loader_lock(pass->may_wait))
+        return false;
+    dl_iterate_phdr(visit, pass);
+    loader_unlock();
+    return true;
+}
+
+bool interpose_update(bool is_forced) {
     enum { MOST_TRIES = 4 };
-    Pass pass = {.is_outdated = true};
+    Pass pass = {.may_wait = is_forced, .is_outdated = true};
     is_forced |= stays_on_top && !interpose_is_intact(); /* memray patches everything again at each dlopen */
     if ((interpose_has_rival() && !is_forced && !stays_on_top) || !gate_enter())
         return false;
@@ -219,12 +187,15 @@ static bool update(bool is_forced) {
         /* A library is listed before it is relocated, and must not be touched until then. dladdr waits for
          * any dlopen in another thread, so all that were counted before it are complete. */
         Dl_info unused;
-        pass = (Pass){.is_forced = is_forced};
-        dl_iterate_phdr(count_additions, &pass.additions);
-        if (!is_forced && pass.additions == patched.additions)
+        pass = (Pass){.may_wait = pass.may_wait, .is_forced = is_forced, .is_outdated = true};
+        if (!each_library(count_additions, &pass))
             break;
+        if (!is_forced && pass.additions == patched.additions) {
+            pass.is_outdated = false;
+            break;
+        }
         dladdr((void *)1, &unused);
-        dl_iterate_phdr(patch_library, &pass);
+        each_library(patch_library, &pass);
     }
     if (!pass.is_outdated)
         patched.additions = pass.additions;
@@ -233,13 +204,12 @@ static bool update(bool is_forced) {
     return !pass.is_outdated;
 }
 
-void interpose_update(bool is_forced) { update(is_forced); }
-
-/* Whoever loads a library asks for a function of it next, as Python does for an extension's. */
+/* Whoever loads a library asks for a function of it next, as Python does for an extension's. The caller
+ * may hold the GIL, but dlsym would wait for the same lock as dladdr does. */
 static void *look_up(void *library, const char *name) {
     static THREAD_LOCAL uint32_t seen;
     uint32_t now = loads;
-    if (seen != now && update(false))
+    if (seen != now && interpose_update(false))
         seen = now;
     return dlsym(library, name);
 }
@@ -256,8 +226,8 @@ static void note_own_slot(const Library *library, Hook *hook, void **slot, const
 
 static int find_own_slots(struct dl_phdr_info *info, size_t size, void *unused) {
     (void)size, (void)unused;
-    Library library = describe(info);
-    if (contains(&library, (uintptr_t)&patched))
+    Library library = library_describe(info);
+    if (library_contains(&library, (uintptr_t)&patched))
         each_slot(&library, note_own_slot);
     return 0;
 }
@@ -268,6 +238,8 @@ static void *library_of(const void *function) {
 }
 
 const char *interpose_start(void) {
+    if (!loader_start())
+        return "this C library's loader is not laid out as glibc's";
     if (canary == NULL) {
         dl_iterate_phdr(find_own_slots, NULL);
         void *home = library_of(hooks[0].original);
@@ -286,6 +258,6 @@ const char *interpose_start(void) {
         }
         dlerror(); /* what was not found is no error of the next caller's */
     }
-    update(true);
+    interpose_update(true);
     return interpose_is_intact() ? NULL : "no library's calls to malloc could be redirected";
 }

@@ -23,9 +23,10 @@ extern Hook hooks[]; /* hooks.c. The first is malloc's, and the last has no name
 
 const char *interpose_start(void); /* NULL, or why nothing can be hooked */
 
-/* Patches the libraries that were loaded since the last time. It waits for the loader, so hold no lock.
- * `is_forced`: all of them again, on top of any other tracker. */
-void interpose_update(bool is_forced);
+/* Patches the libraries that were loaded since the last time, and returns whether it could. It waits for a
+ * dlopen in another thread, so hold no lock. `is_forced`: all of them again, on top of any other tracker;
+ * only then does it wait for another thread's dl_iterate_phdr too. */
+bool interpose_update(bool is_forced);
 void interpose_stay_on_top(bool is_wanted);
 
 uint32_t interpose_loads(void); /* changes when dlopen is called */

@@ -19,8 +19,7 @@ void locks_disown(void);     /* in a child, for emulators that only pretend to w
 bool tables_are_held(void);  /* by this thread */
 
 /* The loader gate. Unwinding and patching take the loader's locks, so they pass this gate, and stay out while
- * it is closed: during a fork, whose child would inherit a held lock, and while Python code runs under one.
- */
+ * it is closed: during a fork, whose child would inherit a held lock. */
 bool gate_enter(void);
 void gate_leave(void);
 void gate_close(void);

@@ -4,6 +4,7 @@
 #include <unwind.h>
 
 #include "frames.h"
+#include "loader.h"
 #include "locks.h"
 
 enum { REMEMBERED = 128, MOST_OWN_FRAMES = 8, FARTHEST_SLOT = 512, MOST_ROLES = 32 };
@@ -14,6 +15,9 @@ static struct {
 } remembered[REMEMBERED];
 
 static _Atomic uintptr_t greenlet_start, greenlet_end;
+static atomic_bool needs_the_loader;
+
+void native_frames_need_the_loader(void) { needs_the_loader = true; }
 
 void native_frames_note_greenlet(uintptr_t start, uintptr_t end) {
     greenlet_start = start;
@@ -87,7 +91,13 @@ void native_frames_unwind(CallSite site, bool may_end_early, NativeStack *stack)
     int error = errno;
     stack->count = 0;
     if (site.caller != 0 && gate_enter()) {
-        _Unwind_Backtrace(visit, &(Unwinding){site, stack, may_end_early, 0});
+        Unwinding unwinding = {site, stack, may_end_early, 0};
+        if (!needs_the_loader) {
+            _Unwind_Backtrace(visit, &unwinding);
+        } else if (loader_lock(false)) {
+            _Unwind_Backtrace(visit, &unwinding);
+            loader_unlock();
+        }
         gate_leave();
     }
     errno = error;

@@ -317,9 +317,8 @@ static void patch_new_libraries(void) {
         polls_left = POLLS_AFTER_A_LOAD;
     }
     if (polls_left > 0 && tracker_is_on) {
-        polls_left--;
         unlock();
-        interpose_update(false);
+        polls_left -= interpose_update(false);
         lock();
     }
 }

@@ -84,7 +84,7 @@ static bool cut_out(uintptr_t start, uintptr_t end, Block *removed) {
     return is_tracked;
 }
 
-/* Unwinding can wait for the loader, so it is done without the lock. */
+/* Unwinding can take the loader's lock, so it is done without the lock. */
 static bool enter_with_stack(CallSite site, size_t size, bool is_exact, uint64_t *stack) {
     if (!enter())
         return false;

@@ -29,6 +29,7 @@ _RETRY = 0.002  # seconds
 # By index, since an attribute is shared with any library that sets its `argtypes`.
 _set_async_exception = ctypes.pythonapi["PyThreadState_SetAsyncExc"]
 _add_pending_call = ctypes.pythonapi["Py_AddPendingCall"]
+_is_true = ctypes.pythonapi["PyObject_IsTrue"]
 
 
 class LimitExceeded(pytest.fail.Exception):  # type: ignore[misc,name-defined]
@@ -109,7 +110,7 @@ class Watch:
         is_main = polling.test_thread == threading.main_thread().ident
         if is_main and _pending.watch is None:
             _pending.watch = self
-            if _add_pending_call(ctypes.pythonapi.PyObject_IsTrue, ctypes.py_object(_pending)) != 0:
+            if _add_pending_call(_is_true, ctypes.py_object(_pending)) != 0:
                 _pending.watch = None  # Python's queue is full, so try again
         others = set() if self._has_signalled else self._allocating_threads() - {polling.test_thread}
         for thread in others if is_main else {*others, polling.test_thread}:

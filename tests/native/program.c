@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <limits.h>
+#include <link.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <signal.h>
@@ -274,6 +275,39 @@ static void callers_of_the_loader(void) {
           NULL); /* it comes after the program, and not after the core */
 }
 
+/* The constructor's block is its own allocator's, which counts the frees. */
+static void own_allocator(void) {
+    void *library = dlopen("./own_allocator.so", RTLD_LAZY | RTLD_DEEPBIND);
+    CHECK(library != NULL);
+    int (*free_early_block)(void) = dlsym(library, "free_early_block");
+    CHECK(free_early_block() == 1);
+}
+
+static atomic_bool is_listing;
+
+static int stay_inside(struct dl_phdr_info *info, size_t size, void *unused) {
+    (void)info, (void)size, (void)unused;
+    for (is_listing = true; !is_over;)
+        free(filled(100 * KiB));
+    return 1;
+}
+
+static void *list_libraries(void *unused) { return dl_iterate_phdr(stay_inside, NULL), unused; }
+
+/* The other thread holds the loader's lock until this one is done. */
+static void beside_a_listing(void) {
+    pthread_t lister;
+    void *library = dlopen("./loaded.so", RTLD_LAZY);
+    CHECK(pthread_create(&lister, NULL, list_libraries, NULL) == 0);
+    while (!is_listing)
+        sched_yield();
+    void *(*take)(size_t) = dlsym(library, "take");
+    free(filled(8 * MiB));
+    is_over = true;
+    CHECK(pthread_join(lister, NULL) == 0 && figures().own_peak >= 8 * MiB);
+    CHECK(dlsym(library, "take") == take && was_allocated_by(take(MiB), (void *)take));
+}
+
 static void on_signal(int number) {
     (void)number;
     int error = errno;
@@ -322,6 +356,8 @@ int main(int count, char **arguments) {
         SCENARIO(forks),
         SCENARIO(libraries),
         SCENARIO(callers_of_the_loader),
+        SCENARIO(own_allocator),
+        SCENARIO(beside_a_listing),
         SCENARIO(signals),
         SCENARIO(bounded),
         SCENARIO(neighbouring_mappings),

@@ -17,10 +17,10 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the core is for
 HERE = Path(__file__).parent
 NATIVE = ROOT / "pytest_hostmem" / "_native"
 CORE = """buffer map locks blocks residency stacks native_frames ledger windows upkeep origin tracker
-    last_words status interpose hooks poller pool_blocks reuse"""
+    last_words status interpose hooks poller pool_blocks reuse library loader"""
 SCENARIOS = """tables family small_blocks mappings neighbouring_mappings replaced_mappings older_blocks
     reused_blocks pages_dropped_beside_a_reader failures no_address_space threads cancellation forks libraries
-    callers_of_the_loader signals bounded"""
+    callers_of_the_loader own_allocator beside_a_listing signals bounded"""
 
 BUILDS = {
     "plain": ["cc"],
@@ -36,10 +36,12 @@ VARIANTS = {**{name: name for name in BUILDS}, "jemalloc": "plain", "tcmalloc_mi
 NOT_UNDER = {
     "address": {
         "callers_of_the_loader": "its dlopen loses the caller",
+        "own_allocator": "it refuses RTLD_DEEPBIND",
         "forks": "its malloc is not safe across a fork",
     },
     "thread": {
         "callers_of_the_loader": "its dlopen loses the caller",
+        "own_allocator": "it refuses RTLD_DEEPBIND",
         "forks": "its malloc is not safe across a fork",
     },
 }
@@ -72,6 +74,7 @@ def build(tmp_path_factory):
             [*core, "-shared", "-fPIC", *sources, "-o", "libcore.so"],
             [*user, "-shared", "-fPIC", HERE / "loaded.c", "-Wl,-rpath,$ORIGIN/private", "-o", "loaded.so"],
             [*user, "-shared", "-fPIC", HERE / "loaded.c", "-o", "private/hidden.so"],
+            [*user, "-shared", "-fPIC", HERE / "own_allocator.c", "-Wl,-z,lazy", "-o", "own_allocator.so"],
             [*user, *fixed, HERE / "program.c", "-L.", "-lcore", "-Wl,-rpath,$ORIGIN", "-o", "program"],
         ):
             subprocess.run([*common, *command, "-ldl", "-lpthread"], cwd=folder, check=True)
