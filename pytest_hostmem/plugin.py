@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import TYPE_CHECKING
 
 import pytest
 
 if TYPE_CHECKING:
+    from argparse import Namespace
     from collections.abc import Generator
 
     from ._fixture import HostMem
@@ -55,6 +57,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest.py can end the run before it has a journal, and the run before would then pass for the latest."""
+    home, options = early_config.rootpath / ".hostmem", early_config.known_args_namespace
+    if os.path.isdir(home) and not (options.collectonly or options.version):
+        with contextlib.suppress(OSError, TypeError, ValueError, pytest.UsageError):  # these are told later
+            if _is_switched_on(early_config, options) and early_config.getini("hostmem_journal"):
+                (home / "starting").touch()
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
@@ -62,7 +74,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "reallocations=, children=, pinned=, gpu=, gpu_retained=, pinned_allocations=, pageable_readback=, "
         "accept=): memory budgets, enforced under --hostmem",
     )
-    if _is_switched_on(config):
+    if _is_switched_on(config, config.option):
         from ._host.generations import hidden_from_collector
 
         with hidden_from_collector():
@@ -78,18 +90,18 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(wrapper=True, optionalhook=True)
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int, int]:
     wanted = yield
-    if not _is_switched_on(config):
+    if not _is_switched_on(config, config.option):
         return wanted
     from ._plugin.fit.auto import auto_workers
 
     return auto_workers(config, wanted)
 
 
-def _is_switched_on(config: pytest.Config) -> bool:
-    if config.option.no_hostmem or config.option.help or config.option.markers:
+def _is_switched_on(config: pytest.Config, options: Namespace) -> bool:
+    if options.no_hostmem or options.help or options.markers:
         return False
-    given = (getattr(config.option, f"hostmem_{name}") for name in (*_FLAGS, *_VALUES, "budget"))
-    if config.option.hostmem or any(value not in (None, False) for value in given):
+    given = (getattr(options, f"hostmem_{name}") for name in (*_FLAGS, *_VALUES, "budget"))
+    if options.hostmem or any(value not in (None, False) for value in given):
         return True
     try:
         return bool(config.getini("hostmem"))

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import os
 from pathlib import Path
 
 from .._model.baseline import SavedSuite
 from .._report.text import plural, printable
 from .._storage.baselines import baseline_text, load_baseline
 from .._storage.files import STDOUT, UnreadableRun, write_atomically
+from .._storage.outputs import Form, check_outputs
 from .._storage.scrubbing import scrubbed_run, scrubbed_suite
 from .._verdicts.rounding import rounded
 from .._verdicts.saved import saved_suite
 from .errors import WrongCall
 from .inputs import add_files_argument, read_run
-from .outputs import print_lines
+from .outputs import BEING_READ, named_output, print_lines
 
 PURPOSE = "write a small baseline to commit, for --hostmem-baseline"
 
@@ -25,7 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o",
         "--output",
-        type=Path,
         required=True,
         metavar="PATH",
         help="the file to write or update; - is stdout",
@@ -33,36 +32,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    path = STDOUT if options.output == Path("-") else options.output
-    if os.path.realpath(path) in map(os.path.realpath, options.files):
-        raise WrongCall(f"--output {path} would overwrite a file that is being read")
+    output = named_output("--output", Form.BASELINE, options.output)
+    path = output.path
     runs = [read_run([file]) for file in options.files] or [read_run([])]
     measured = saved_suite(list(map(scrubbed_run, runs)))
     if not any(case.figures for case in measured.cases):
         raise WrongCall("no test ran to its end in that run, so there is nothing to save")
-    try:
-        earlier = _earlier(path)
-        suite = rounded(measured, earlier and scrubbed_suite(earlier, runs[0].root, measured))
+    check_outputs([output], dict.fromkeys(options.files, BEING_READ))
+    earlier = _earlier(path)
+    suite = rounded(measured, earlier and scrubbed_suite(earlier, runs[0].root, measured))
+    with output.writing():
         write_atomically(path, baseline_text(suite))
-    except BrokenPipeError:
-        return 0
-    except OSError as error:
-        raise WrongCall(f"cannot write {path}: {error.strerror or error}") from None
     if path != STDOUT:
         print_lines([f"wrote {printable(str(path))}: {_tally(suite, earlier)}", *_warnings(suite)])
     return 0
 
 
 def _earlier(path: Path) -> SavedSuite | None:
-    if path == STDOUT or not path.is_file() or not path.stat().st_size:
-        return None
     try:
-        earlier = load_baseline(path).saved
+        return load_baseline(path).saved if path != STDOUT and path.is_file() else None
     except UnreadableRun:
-        if path.suffix.lower() != ".json":
-            raise WrongCall(f"--output {path} would overwrite a file that is no baseline") from None
         return None  # writing it anew is how a merge conflict is resolved
-    return earlier if earlier.rounded else None
 
 
 def _tally(suite: SavedSuite, earlier: SavedSuite | None) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from .._report.changes import changes, regressions
 from .._report.judging import against
 from .inputs import read_baseline, read_run
-from .outputs import add_output_arguments, deliver
+from .outputs import BEING_READ, add_output_arguments, deliver
 
 PURPOSE = "say what grew and shrank; exit 1 on a regression"
 
@@ -23,5 +23,5 @@ def execute(options: argparse.Namespace) -> int:
     run = against(read_baseline(options.old), read_run([options.new]))
     assert run.baseline is not None
     lines = changes(run.baseline, run.findings, everything=options.verbose > 0)
-    deliver(run, lines, options, inputs=[options.old, options.new])
+    deliver(run, lines, options, inputs=dict.fromkeys([options.old, options.new], BEING_READ))
     return int(bool(regressions(run.findings)))

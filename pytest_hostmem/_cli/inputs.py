@@ -13,7 +13,7 @@ from .._model.records import Run
 from .._report.judging import judge
 from .._storage.baselines import load_baseline
 from .._storage.files import UnreadableRun, load_run
-from .._storage.folders import latest_journal
+from .._storage.folders import false_start, latest_journal
 from .._storage.journal import read_journal
 from .._storage.merge import merge
 from .._verdicts.baseline import Baseline
@@ -37,15 +37,19 @@ def read_run(paths: Sequence[Path]) -> Run:
         latest = latest_journal(Path.cwd())
         if latest is None:
             raise WrongCall("no journal under .hostmem/: run pytest --hostmem first, or name a saved run")
+        if (began := false_start(latest)) is not None:
+            cause = "the run left no journal: it ended before its tests, as in a conftest.py, or is still starting"
+            earlier = f"for the run before it: hostmem report {os.path.relpath(latest)}"
+            return Run(started=began, finished=False, warnings=(cause, earlier), redacted=True)
         paths = [latest]
     distinct = {os.path.realpath(path): path for path in paths}.values()
     runs = {
-        path: _with_its_peak(read_journal(path) if _is_journal(path) else load_run(path)) for path in distinct
+        path: _with_its_peak(read_journal(path) if is_journal(path) else load_run(path)) for path in distinct
     }
     if len(runs) > 1:
         return judge(_with_its_peak(merge(runs)))
     ((path, run),) = runs.items()
-    return judge(run, _its_baseline(run)) if _is_journal(path) else run
+    return judge(run, _its_baseline(run)) if is_journal(path) else run
 
 
 def _its_baseline(run: Run) -> Baseline | None:
@@ -63,8 +67,8 @@ def _with_its_peak(run: Run) -> Run:
 
 
 def read_baseline(path: Path) -> Baseline:
-    return Baseline(read_run([path])) if _is_journal(path) else load_baseline(path)
+    return Baseline(read_run([path])) if is_journal(path) else load_baseline(path)
 
 
-def _is_journal(path: Path) -> bool:
+def is_journal(path: Path) -> bool:
     return path.suffix.lower() == ".jsonl" or os.path.isdir(path)

@@ -12,6 +12,7 @@ from typing import NoReturn, Protocol
 
 from .._report.text import printable
 from .._storage.files import UnreadableRun
+from .._storage.outputs import BadOutput
 from . import baseline, compare, isolate, plan, report, run
 from .errors import WrongCall
 
@@ -51,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return command.execute(options)
     except KeyboardInterrupt:
         return 130
-    except (WrongCall, UnreadableRun) as error:
+    except (WrongCall, UnreadableRun, BadOutput) as error:
         cause = str(error)
     except MemoryError:
         cause = "the run is too large for the memory that this process may use"

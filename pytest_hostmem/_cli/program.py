@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import builtins
 import importlib.machinery
 import io
@@ -10,6 +11,8 @@ import pkgutil
 import runpy
 import signal
 import sys
+import threading
+import traceback
 import types
 from collections.abc import Callable
 from functools import partial
@@ -72,6 +75,14 @@ class Program:
             error.__traceback__ = trace = None  # its frames' locals are not what the program kept
             return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
         return 0
+
+    def wind_down(self) -> None:
+        """Waits for its threads and runs the exit handlers. Python would do so once the exit code is fixed."""
+        try:
+            vars(threading)["_shutdown"]()
+        except BaseException:  # such as Ctrl-C, which Python also prints and passes over
+            traceback.print_exc()
+        atexit._run_exitfuncs()
 
     def _run_source(self, source: bytes, path: str) -> None:
         exec(compile(source, path, "exec", dont_inherit=True), vars(self._main))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import shutil
+from pathlib import Path
 
 from .._report.terminal import summary
-from .inputs import add_files_argument, read_run
-from .outputs import add_output_arguments, deliver
+from .._report.view import started
+from .inputs import add_files_argument, is_journal, read_run
+from .outputs import BEING_READ, add_output_arguments, deliver
 
 PURPOSE = "print a saved run, or write it in another form"
 
@@ -20,5 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     run = read_run(options.files)
     lines = summary(run, verbosity=options.verbose, width=shutil.get_terminal_size((100, 24)).columns)
-    deliver(run, lines, options, inputs=options.files)
+    inputs = dict.fromkeys(options.files, BEING_READ)
+    if run.policy.baseline and all(map(is_journal, options.files)):
+        inputs[Path(run.policy.baseline)] = "the baseline that the run is judged against"
+    when = f"the run began on {started(run)}" if started(run) else "the run's date is not known"
+    deliver(run, [when, *lines], options, inputs)
     return 0

@@ -26,12 +26,12 @@ from .._recording.publisher import Publisher, run_name
 from .._recording.rises import RiseNotes
 from .._report.judging import judge
 from .._report.terminal import summary
-from .._report.text import printable
 from .._storage.entries import Notice, RunBuilder, Start
 from .._storage.folders import make_run_folder
+from .._storage.outputs import Output, make_writable_folder
 from .._storage.sources import with_sources
 from .errors import WrongCall
-from .outputs import add_output_arguments, check_writable, chosen_outputs, write_output
+from .outputs import add_output_arguments, chosen_outputs, write_outputs
 from .program import Program
 
 PURPOSE = "run a script or a module as one test; its arguments, output and exit code are its own"
@@ -57,20 +57,25 @@ def execute(options: argparse.Namespace) -> int:
     target, *arguments = words
     number = launcher.rank()
     rank = None if number is None else f"rank{number}"
-    outputs = {
-        form: check_writable(path, rank) for form, path in chosen_outputs(options, [Path(target)]).items()
-    }
+    chosen = chosen_outputs(options, {} if options.is_module else {Path(target): "the program"}, rank)
+    outputs = [
+        each._replace(path=each.path.absolute()) for each in chosen
+    ]  # the program may change the directory
     measuring = _measuring(options)
     program = Program(target, arguments, is_module=options.is_module)
     measurement = _Measurement(program, target, measuring, rank)
+
+    failed: list[str] = []
 
     # Handlers run last in, first out. So this follows the program's own, and the end of its threads.
     @atexit.register
     def report() -> None:
         if run := measurement.finish():
-            _deliver(run, outputs, options.verbose)
+            failed.extend(_deliver(run, outputs, options.verbose))
 
-    return measurement.run()
+    code = measurement.run()
+    program.wind_down()
+    return code or (2 if failed else 0)
 
 
 def _measuring(options: argparse.Namespace) -> Measuring:
@@ -78,7 +83,13 @@ def _measuring(options: argparse.Namespace) -> Measuring:
         return Measuring(options.trace or "auto", options.cuda)
     if options.trace not in (None, "all"):
         raise WrongCall(f"--captures keeps memray's capture, and with --trace {options.trace} there is none")
-    return Measuring("all", options.cuda, captures=check_writable(options.captures / "capture.bin").parent)
+    try:
+        make_writable_folder(options.captures)
+    except OSError as error:
+        raise WrongCall(
+            f"--captures: cannot write in {options.captures}: {error.strerror or error}"
+        ) from None
+    return Measuring("all", options.cuda, captures=options.captures.absolute())
 
 
 class _Measurement:
@@ -135,17 +146,14 @@ class _Measurement:
         privacy.begin_test(self._name, self._program.file)
 
 
-def _deliver(run: Run, outputs: dict[str, Path], verbosity: int) -> None:
-    """The program may have closed or replaced its streams, and no trouble here changes its exit code."""
+def _deliver(run: Run, outputs: list[Output], verbosity: int) -> list[str]:
+    """Returns why outputs could not be written. The program may have closed or replaced its streams."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
     width = shutil.get_terminal_size((100, 24)).columns
     lines = [" hostmem ".center(width, "="), *summary(run, verbosity=verbosity, width=width)]
-    for form, path in outputs.items():
-        try:
-            write_output(run, form, path)
-            lines.append(f"wrote {printable(str(path))}")
-        except (WrongCall, BrokenPipeError) as error:
-            lines.append(f"warning: {printable(str(error))}")
+    written, failed = write_outputs(run, outputs)
+    lines += [*written, *(f"error: {cause}" for cause in failed)]
     with contextlib.suppress(OSError), open(2, "w", errors="backslashreplace", closefd=False) as stderr:
         print("\n".join(lines), file=stderr)
+    return failed

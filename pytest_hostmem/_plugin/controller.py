@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import platform
+import sys
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,11 @@ from .._model.records import Run, TestRecord
 from .._recording.publisher import ATTRIBUTE
 from .._report.judging import failed_sweeps, judge
 from .._report.terminal import summary
+from .._report.text import printable
 from .._storage.entries import Notice, RunBuilder, from_line
 from .._storage.files import save_run
 from .._storage.journal import entries_with_deaths, forget_death, journal_path
+from .._storage.outputs import BadOutput, Form, Output
 from .._storage.sources import with_sources
 from .._verdicts.sweeps import WHOLE_RUN, Group, group_of
 from .fit.peak import ControllerSampler
@@ -140,22 +143,38 @@ class Controller:
             self._judged = judge(
                 self._judged, settings.baseline, is_whole=lambda: is_whole_suite(session.config)
             )
-            if settings.json or settings.html:
+            if settings.outputs:
                 self._judged = with_sources(self._judged)
-        if settings.html:
-            with self._harmless(f"write {settings.html}"):
-                from .._report.html import write_html
+        for output in settings.outputs:
+            self._write(output)
 
-                write_html(self._judged, settings.html)
-                self._written.append(f"HTML report: {settings.html}")
-        if settings.json:
-            with self._harmless(f"write {settings.json}"):
-                save_run(self._judged, settings.json)
-                self._written.append(f"saved run: {settings.json}")
-                if settings.replaces_baseline and any(f.kind == "regression" for f in self._judged.findings):
-                    self._written.append(
-                        "warning: that replaced the baseline, so the next run will accept what grew"
-                    )
+    def _write(self, output: Output) -> None:
+        assert self._judged is not None
+        try:
+            with output.writing():
+                if output.form is Form.HTML:
+                    from .._report.html import write_html
+
+                    write_html(self._judged, output.path)
+                else:
+                    save_run(self._judged, output.path)
+        except BadOutput as error:
+            self._fail_output(str(error))
+        except Exception as error:
+            self._fail_output(f"{output.option}: cannot write {output.path}: {privacy.error_text(error)}")
+        else:
+            self._written.append(
+                f"{'HTML report' if output.form is Form.HTML else 'saved run'}: {output.path}"
+            )
+
+    def _fail_output(self, cause: str) -> None:
+        """A later step would otherwise go on with the file of an earlier run."""
+        session, line = self._session, f"error: {printable(cause)}"
+        session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR
+        if session.config.getoption("no_summary", True):  # the default is for a run without a terminal
+            print(line, file=sys.stderr)
+        else:
+            self._written.append(line)
 
     def pytest_terminal_summary(
         self, terminalreporter: pytest.TerminalReporter, config: pytest.Config
@@ -171,7 +190,7 @@ class Controller:
         with contextlib.suppress(Exception):
             lines = summary(run, verbosity=config.get_verbosity(), width=width, shown_above=shown_above)
         for line in (*lines, *self._written):
-            fails = " (fails): " in line and not line.startswith(" ")
+            fails = line.startswith("error: ") or (" (fails): " in line and not line.startswith(" "))
             terminalreporter.write_line(line, red=fails, yellow=line.startswith("warning: "))
 
 

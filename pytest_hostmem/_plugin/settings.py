@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +18,12 @@ from .._recording.options import TRACE_MODES, Measuring
 from .._report.wording.fit import below_idle
 from .._storage.baselines import load_baseline
 from .._storage.files import UnreadableRun
+from .._storage.outputs import BadOutput, Form, Output, check_outputs, make_writable_folder
 from .._verdicts.acceptance import AcceptLine
 from .._verdicts.baseline import Baseline
 from . import markers
 
 _SMALLEST_LIMIT = 16 * MiB
-_INPUT_SUFFIXES = (".txt", ".rst", ".md", ".ipynb", ".feature", ".yaml", ".yml", ".toml", ".ini", ".cfg")
 
 
 @frozen
@@ -34,10 +33,8 @@ class Settings:
     measuring: Measuring
     journal: bool
     rank: str | None
-    json: Path | None
-    html: Path | None
+    outputs: tuple[Output, ...]
     baseline: Baseline | None
-    replaces_baseline: bool
     fit: int | None
     missing_baseline: Path | None  # under --hostmem-fit, where that only means no predictions
 
@@ -63,16 +60,20 @@ class _Source:
         value = self.given(name) or self.ini(name)
         return _unquoted(value) if isinstance(value, str) else value
 
+    def folder(self, name: str) -> Path:
+        """The one that a path is relative to."""
+        ini = self._config.inipath
+        return ini.parent if ini and not self.given(name) else self._config.invocation_params.dir
+
     def path(self, name: str) -> Path | None:
-        config, value = self._config, self.value(name)
-        base = (
-            config.inipath.parent if config.inipath and not self.given(name) else config.invocation_params.dir
-        )
-        return base / os.path.expanduser(os.path.expandvars(str(value))) if value else None
+        value = self.value(name)
+        return self.folder(name) / os.path.expanduser(os.path.expandvars(str(value))) if value else None
+
+    def label(self, name: str) -> str:
+        return f"hostmem_{name}" if self.given(name) is None else f"--hostmem-{name}"
 
     def error(self, name: str, cause: object) -> pytest.UsageError:
-        label = f"hostmem_{name}" if self.given(name) is None else f"--hostmem-{name}"
-        return pytest.UsageError(f"{label}: {cause}")
+        return pytest.UsageError(f"{self.label(name)}: {cause}")
 
 
 def _unquoted(text: str) -> str:
@@ -85,16 +86,6 @@ def read_settings(config: pytest.Config) -> Settings:
     source = _Source(config)
     number = launcher.rank()
     rank = None if number is None else f"rank{number}"
-    # An IDE does so all the time, and that must not replace the last run.
-    only_collects = config.getoption("collectonly", False)
-    json, html = (
-        None
-        if hasattr(config, "workerinput") or (only_collects and source.given(name) is None)
-        else _output(source, name, rank)
-        for name in ("json", "html")
-    )
-    if json and json == html:
-        raise source.error("html", f"{html} is the JSON output as well")
     fit, baseline = _fit(source), _baseline_path(source)
     is_missing = fit is not None and baseline is not None and not baseline.exists()
     return Settings(
@@ -108,12 +99,10 @@ def read_settings(config: pytest.Config) -> Settings:
         budgets=_budgets(source.ini("budget"), "hostmem_budget")
         | _budgets(source.given("budget"), "--hostmem-budget"),
         measuring=_measuring(source),
-        journal=bool(source.ini("journal")) and not only_collects,
+        journal=bool(source.ini("journal")) and not config.getoption("collectonly", False),
         rank=rank,
-        json=json,
-        html=html,
+        outputs=() if hasattr(config, "workerinput") else _outputs(config, source, rank, baseline),
         baseline=None if is_missing else _baseline(source, baseline),
-        replaces_baseline=json is not None and source.path("json") == source.path("baseline"),
         fit=fit,
         missing_baseline=baseline if is_missing else None,
     )
@@ -130,8 +119,7 @@ def _measuring(source: _Source) -> Measuring:
     captures = source.path("captures")
     if captures and trace == "all":
         try:
-            captures.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=captures).close()
+            make_writable_folder(captures)
         except OSError as error:
             raise source.error("captures", f"cannot write in {captures}: {error.strerror or error}") from None
     names = {
@@ -186,36 +174,25 @@ def _fit(source: _Source) -> int | None:
     return fit
 
 
-def _output(source: _Source, name: str, rank: str | None) -> Path | None:
-    path = source.path(name)
-    if path is None:
-        return None
+def _outputs(
+    config: pytest.Config, source: _Source, rank: str | None, baseline: Path | None
+) -> tuple[Output, ...]:
+    outputs = []
     try:
-        if path.is_dir() or str(source.value(name)).endswith(("/", os.sep)):
-            raise source.error(name, f"{path} is a folder: name a file")
-        if path.exists() and not path.is_file():
-            return path  # a device or a pipe
-        if _is_something_else(path):
-            raise source.error(name, f"{path} is not a report: the option needs the file to write, as =PATH")
-        path = path.with_name(f"{path.stem}.{rank}{path.suffix}") if rank else path
-        folder = path.resolve().parent
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        path.exists()  # raises for a name that the file system cannot take
-    except OSError as error:
-        raise source.error(name, f"cannot write {path}: {error.strerror or error}") from None
-    return path
-
-
-def _is_something_else(path: Path) -> bool:
-    """`pytest --hostmem-html test_it.py` is an easy slip, and would replace the tests."""
-    if path.suffix == ".py" or ".py::" in path.name:
-        return True
-    if path.suffix not in _INPUT_SUFFIXES or not path.exists():
-        return False
-    with path.open("rb") as file:
-        start = file.read(16).lower()
-    return bool(start) and not start.startswith((b'{"format"', b"<!doctype"))
+        for name, form in (("html", Form.HTML), ("json", Form.JSON)):
+            # An IDE collects all the time, and that must not replace the last run.
+            if source.value(name) and (source.given(name) or not config.getoption("collectonly", False)):
+                label, folder, text = source.label(name), source.folder(name), str(source.value(name))
+                file, _, test = text.partition("::")
+                if test and (folder / file).exists():
+                    raise source.error(
+                        name, f"{text} is a test: the option needs the file to write, as =PATH"
+                    )
+                outputs.append(Output.named(label, form, os.path.expandvars(text), folder, rank))
+        check_outputs(outputs, {baseline: "the baseline that this run is judged against"} if baseline else {})
+    except BadOutput as error:
+        raise pytest.UsageError(str(error)) from None
+    return tuple(outputs)
 
 
 def _baseline_path(source: _Source) -> Path | None:

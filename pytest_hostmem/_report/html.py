@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib.util
 import re
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -61,7 +60,7 @@ def render_html(run: Run) -> str:
     # Everything that is marked as safe is the package's own or Plotly's, or base64.
     return environment.get_template("report.html.j2").render(
         run=run,
-        started=_date(run.started),
+        started=view.started(run),
         styles=Markup(_asset("report.css")),
         scripts=Markup("\n".join(map(_asset, _SCRIPTS))),
         plotly_licence=plotly.partition("*/")[0].lstrip("/*"),
@@ -82,13 +81,6 @@ def _plotly_script() -> str:
     script = (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
     # Under a debugger or automation, the stack trace of this one error has Chromium parse it all three times more.
     return script.replace(".prototype=new Error,", ".prototype=Object.create(Error.prototype),")
-
-
-def _date(seconds: float) -> str | None:
-    try:
-        return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M} UTC" if seconds else None
-    except (OverflowError, OSError, ValueError):
-        return None
 
 
 def _link(**target: str | None) -> str:

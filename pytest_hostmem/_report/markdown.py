@@ -38,7 +38,8 @@ _WORD = re.compile(rf"{_QUOTED.pattern}(?!\S)|\S+")  # a quoted command is one
 
 
 def render_markdown(run: Run) -> str:
-    blocks = ["## Memory report", f"**{view.verdict(run)}** {_text(view.outcomes(run))}."]
+    when = f" The run began on {view.started(run)}." if view.started(run) else ""
+    blocks = ["## Memory report", f"**{view.verdict(run)}** {_text(view.outcomes(run))}.{when}"]
     topics = [topic for topic in view.topics(run) if not topic.finding.accepted]
     for topic in topics[:_MOST_TOPICS]:
         blocks += _topic(topic)

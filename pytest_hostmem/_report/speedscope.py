@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from .._model.records import Run
 from .._storage.files import write_atomically
@@ -18,12 +18,6 @@ HEADER = {"$schema": "https://www.speedscope.app/file-format-schema.json", "expo
 
 def write_speedscope(run: Run, path: Path) -> None:
     write_atomically(path, json.dumps(speedscope(run), separators=(",", ":")))
-
-
-def is_speedscope(file: BinaryIO) -> bool:
-    """Whether `write_speedscope` wrote it."""
-    start = json.dumps(HEADER, separators=(",", ":")).removesuffix("}").encode()
-    return file.read(len(start)) == start
 
 
 def speedscope(run: Run) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter, defaultdict
+from datetime import UTC, datetime
 
 from .._model.baseline import Change, Comparison
 from .._model.frozen import frozen
@@ -126,6 +127,13 @@ def _failed_by_themselves(run: Run) -> int:
 
 def has_failed(run: Run) -> bool:
     return not run.finished or any(f.failed for f in run.findings) or _failed_by_themselves(run) > 0
+
+
+def started(run: Run) -> str | None:
+    try:
+        return f"{datetime.fromtimestamp(run.started, UTC):%Y-%m-%d %H:%M} UTC" if run.started else None
+    except (OverflowError, OSError, ValueError):
+        return None
 
 
 def outcomes(run: Run) -> str:

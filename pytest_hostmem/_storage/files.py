@@ -35,10 +35,11 @@ def write_atomically(path: Path, text: str) -> None:
         existing = path.stat()
     except (FileNotFoundError, NotADirectoryError):
         existing = None
-    descriptor = 1 if path == STDOUT else _standard_stream(existing) if existing else None
+    descriptor = 1 if path == STDOUT else standard_stream(existing) if existing else None
     if descriptor:
         # Opening /dev/stdout anew would write over a log that the shell has redirected it to.
-        sys.stdout.flush()
+        with contextlib.suppress(ValueError, AttributeError):  # a program may have closed or removed it
+            sys.stdout.flush()
         with open(descriptor, "wb", closefd=False) as stream:
             stream.write(data)
     elif existing and not stat.S_ISREG(existing.st_mode):
@@ -47,7 +48,7 @@ def write_atomically(path: Path, text: str) -> None:
         _replace(Path(os.path.realpath(path)), data, existing)
 
 
-def _standard_stream(file: os.stat_result) -> int | None:
+def standard_stream(file: os.stat_result) -> int | None:
     for descriptor in (1, 2):
         with contextlib.suppress(OSError):
             if file.st_ino and os.path.samestat(file, os.fstat(descriptor)):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .._model.records import TestRecord
 from .files import UnreadableRun
-from .journal import entries_with_deaths, journal_path, read_opening
+from .journal import STARTING, entries_with_deaths, journal_path, read_opening
 from .liveness import RUNNING, Life, is_local, life_of, silent_for
 
 FOLDER = ".hostmem"
@@ -58,6 +58,14 @@ def latest_journal(start: Path) -> Path | None:
         if runs := [run for run in _run_folders(folder / FOLDER) if any(run.glob("*.jsonl"))]:
             return runs[-1]
     return None
+
+
+def false_start(latest: Path) -> float | None:
+    """When a run began that came after the one in this folder, and has opened no journal."""
+    try:
+        return latest.with_name(STARTING).stat().st_mtime
+    except OSError:
+        return None
 
 
 def take_deaths(root: Path) -> list[tuple[Path, str | None]]:

@@ -36,6 +36,9 @@ from .killed import killed_record
 from .liveness import RUNNING, Life, life_of
 from .sources import with_sources
 
+# An empty file beside the runs' folders, from before pytest loads the conftest.py files until a journal is open.
+STARTING = "starting"
+
 
 def journal_path(folder: Path, worker: str | None) -> Path:
     return folder / f"{(worker or 'main').replace('/', '-')}.jsonl"
@@ -55,6 +58,8 @@ class Journal:
             to_line(Opening(FORMAT, run, os.getpid(), platform.node(), worker, counter, kills, locked))
         )
         self._flag.touch()
+        with contextlib.suppress(OSError):
+            folder.with_name(STARTING).unlink()
 
     def write(self, line: str) -> None:
         data = f"{line}\n".encode()

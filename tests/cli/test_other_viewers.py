@@ -14,7 +14,7 @@ def test_a_report_for_speedscope_replaces_an_earlier_one_but_no_saved_run(suite)
     largest = json.loads((suite.path / "peaks.json").read_text())["profiles"][0]
     assert largest["endValue"] == max(test["peak"] or 0 for test in json.loads(FORMAT_1.read_text())["tests"])
     (suite.path / "run.json").write_bytes(FORMAT_1.read_bytes())
-    assert "would overwrite a saved run" in suite.hostmem("report", "--speedscope", "run.json", FORMAT_1).out
+    assert "is not replaced" in suite.hostmem("report", "--speedscope", "run.json", FORMAT_1).out
 
 
 def test_memrays_reporters_open_a_kept_capture(suite):

@@ -137,7 +137,7 @@ def test_a_killed_script_leaves_a_journal(suite):
     [
         ("", "name a script"),
         ("nowhere.py", "cannot read nowhere.py: No such file"),
-        ("--json script.py data.txt", "--json script.py names a program"),
+        ("--json script.py data.txt", "--json: script.py is not a report"),
         ("--html script.py/run.html script.py", "cannot write"),
         ("--json . script.py", "is a folder"),
         ("--captures kept --trace off script.py", "there is none"),

@@ -221,10 +221,3 @@ def test_only_collecting_leaves_the_last_runs_files_alone(suite):
     assert [suite.pytest().code, suite.pytest().code, suite.pytest("--collect-only").code] == [0, 0, 0]
     assert len(load_run(suite.path / "saved.txt").tests) == 1
     assert "1 test measured" in suite.hostmem("report").out
-
-
-def test_a_regression_that_replaces_its_baseline_is_told(suite):
-    suite.write("def test_it(): np.ones(int(os.environ['SIZE']) * MiB, np.uint8)")
-    suite.pytest("--hostmem-json=run.json", env={"SIZE": "32"})
-    result = suite.pytest("--hostmem-json=run.json", "--hostmem-baseline=run.json", env={"SIZE": "128"})
-    assert (result.code, "that replaced the baseline" in result.out) == (1, True)
