@@ -48,7 +48,8 @@ def analyse(
 ) -> TestRecord:
     """`blank` is the record without its figures."""
     log, remains = capture.log, capture.remains
-    unmeasured, bounds = capture.unmeasured | capture.device.unmeasured, dict(capture.lower_bounds)
+    unmeasured = capture.unmeasured | capture.device.unmeasured
+    bounds = capture.lower_bounds | capture.device.lower_bounds
     budgets: Mapping[str, float] = blank.keywords.get("budgets", {})
     stayed = count_kept(capture, remains) if remains else None
     warmup = sum(stayed.warmup.values()) if stayed else 0

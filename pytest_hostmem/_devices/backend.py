@@ -26,7 +26,6 @@ class DeviceNeeds(NamedTuple):
     pinned: bool = False  # a `pinned` budget, which no cached or registered block may slip past
     retained: bool = False  # a `gpu_retained` budget, which memory that is freed but not released must break
     gpu: bool = False  # a `gpu` budget, whose failure should name the lines of any library
-    keep_peaks: bool = False  # the test reads torch's peak statistics, so they must not be reset
 
 
 _NOTHING_LOCKED = DeviceFigures(pinned_peak=0)

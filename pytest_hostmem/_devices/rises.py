@@ -47,14 +47,15 @@ class PolledRises(HighestHoldings):
         super().__init__()
         self._running_line = running_line or _running_line
 
-    def observe(self, height: int) -> None:
+    def observe(self, height: int, line: Stack | None = None) -> None:
+        """`line` is where the test was, for a level that is not of this moment."""
         while self._held and self._total > max(height, 0):
             stack, size = self._held[len(self._held) - 1]
             self.remove(len(self._held) - 1)
             if height > self._total:
                 self.add(len(self._held), stack, min(height - self._total, size))
         if height - self._total >= MiB and len(self._held) < _MOST_RISES:
-            self.add(len(self._held), self._running_line(), height - self._total)
+            self.add(len(self._held), line or self._running_line(), height - self._total)
 
 
 def _running_line() -> Stack:

@@ -6,13 +6,14 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
+from .._model.accuracy import PEAK_ACCURACY
 from .._model.capture import DeviceEvidence, DeviceFigures
 from .._model.device import Card, DeviceUsage
 from .._model.place import Place
 from .._model.stack import Frames
 from .backend import UNTOUCHED, DeviceLevels, DeviceNeeds, DeviceWindow, Unavailable
 from .pool_blocks import PoolWindow
-from .torch_pool import Pool, Torch
+from .torch_pool import UNREPORTED_PEAK, Pool, Torch
 
 _SIGNS_OF_A_CARD = ("/dev/kfd",)  # ROCm's driver
 _ONLY_TORCH = "without NVML only torch's tensors are seen on this card, and none of its transfers"
@@ -35,7 +36,7 @@ class TorchBackend:
         return locked, sum(pool.reserved for pool in self.pools().values())
 
     def open(self, locked: int, needs: DeviceNeeds) -> DeviceWindow:
-        return TorchWindow(self, locked, needs)
+        return TorchWindow(self, locked)
 
     def unmeasured(self) -> dict[str, str]:
         return {"cuda": _ONLY_TORCH}
@@ -48,10 +49,10 @@ class TorchBackend:
 
 
 class TorchWindow(DeviceWindow):
-    def __init__(self, backend: TorchBackend, locked: int, needs: DeviceNeeds) -> None:
+    def __init__(self, backend: TorchBackend, locked: int) -> None:
         super().__init__(locked)
         self._backend = backend
-        self._may_reset = not needs.keep_peaks
+        self._unreported = 0
         self._was_unused = not backend.is_in_use
         self._peaks: dict[int, int] = {}
         self._changes: dict[int, int] = {}
@@ -59,18 +60,16 @@ class TorchWindow(DeviceWindow):
         self._begin()
 
     def _begin(self) -> None:
-        if self._may_reset:
-            self._backend.torch.restart_peaks(
-                {("torch", n): pool for n, pool in self._backend.pools().items()}
-            )
         self._start = self._backend.pools()
+        self._backend.torch.restart_peaks()
 
     def _end(self) -> None:
         for device, pool in self._backend.pools().items():
             start, earlier = self._start.get(device, Pool()), self._changes.get(device, 0)
-            highest = pool.peak if pool.peak > start.peak else pool.live
+            highest = max(pool.peak, pool.live)
             self._peaks[device] = max(self._peaks.get(device, 0), earlier + highest - start.live)
             self._changes[device] = earlier + pool.live - start.live
+        self._unreported = max(self._unreported, self._backend.torch.unreported_rise())
 
     def pause(self) -> None:
         super().pause()
@@ -102,6 +101,8 @@ class TorchWindow(DeviceWindow):
         figures, (log, left) = super().finish(locked, locate), self._blocks.close()
         workspaces = self._backend.torch.new_workspaces() if sum(self._changes.values()) > 0 else {}
         peak, change = (sum(own.values()) - sum(workspaces.values()) for own in (self._peaks, self._changes))
+        if self._unreported > peak + PEAK_ACCURACY:
+            figures = replace(figures, lower_bounds={"gpu_peak": UNREPORTED_PEAK})
         if peak <= 0 and not change:
             return replace(figures, gpu_peak=0)
         usage = replace(

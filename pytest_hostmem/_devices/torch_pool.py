@@ -1,4 +1,8 @@
-"""torch's allocators, which tell live bytes from cache. They are read only once the tests have started the device."""
+"""torch's allocators, which tell live bytes from cache. They are read only once the tests have started the device.
+
+torch's statistics are the tests', so they are never reset. A window's peak comes from the totals that the allocator
+reports with each block.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +12,15 @@ import os
 import re
 import sys
 from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from .._model.sizes import KiB, MiB
+from .._native import core
 
 PoolKey = tuple[str, int]  # a framework and a device
+
+UNREPORTED_PEAK = "torch did not report its blocks, so a spike in its cache below an earlier peak is not seen"
 
 
 class Pool(NamedTuple):
@@ -28,6 +36,23 @@ class PinnedPool(NamedTuple):
     reserved: int = 0
     handed_out: int = 0  # since the process began
     requests: int = 0
+
+
+class _Statistics(NamedTuple):
+    """torch's own, for one device."""
+
+    live: int = 0
+    peak: int = 0
+    handed_out: int = 0  # since the process began
+
+
+def pinned_pool_from(stats: Mapping[str, Any]) -> PinnedPool:
+    if "reserved_bytes" in stats:  # the older names
+        names = ("reserved_bytes", "allocated_bytes", "allocation")
+    else:
+        names = ("allocated_bytes", "active_bytes", "active_requests")
+    reserved, handed_out, requests = (stats[name] for name in names)
+    return PinnedPool(reserved["current"], handed_out["allocated"], requests["allocated"])
 
 
 def without_scalars(size: int) -> int:
@@ -48,7 +73,15 @@ def _tensors(torch: Any) -> list[Any]:
 
 
 class Torch:
+    """Only `reported` may be called from a thread of ours: torch's statistics wait for its lock with the GIL held."""
+
     def __init__(self) -> None:
+        self.read_pinned_statistics: Callable[[], Mapping[str, Any]] | None = None
+        self.uses_drivers_pool = False  # with backend:cudaMallocAsync, which reports no blocks
+        self._is_hooked = False
+        self._latest: dict[int, _Statistics] = {}
+        self._at_restart: dict[int, _Statistics] = {}
+        self._peaks: dict[int, int] = {}  # since the restart, for the devices where one is known
         self._judged: set[int] = set()
         self._workspaces: Counter[tuple[int, int, int]] = Counter()
 
@@ -64,31 +97,53 @@ class Torch:
         torch = imported("torch")
         if torch is None or not torch.cuda._initialized:
             return {}
+        if core and not self._is_hooked:
+            self._is_hooked = True
+            core.hook_torchs_pools()
+        self.uses_drivers_pool = torch._C._cuda_getAllocatorBackend() == "cudaMallocAsync"
+        self.reported(devices)
         pools = {}
         for device in devices:
             stats = torch._C._cuda_memoryStats(device)
             live, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-            pools["torch", device] = Pool(live["current"], reserved["current"], live["peak"])
+            now = self._latest[device] = _Statistics(live["current"], live["peak"], live["allocated"])
+            if now.peak > self._at_restart.get(device, _Statistics()).peak:
+                self._note_peak(device, now.peak)
+            pools["torch", device] = Pool(now.live, reserved["current"], self._peaks.get(device, 0))
         return pools
 
-    def restart_peaks(self, pools: dict[PoolKey, Pool]) -> None:
-        """Otherwise a short spike inside the cache, below an earlier test's peak, leaves no trace."""
-        for (framework, device), pool in pools.items():
-            if framework == "torch" and pool.peak > pool.live:
-                sys.modules["torch"]._C._cuda_resetPeakMemoryStats(device)
-                pools[framework, device] = pool._replace(peak=pool.live)
+    def reported(self, devices: list[int]) -> dict[PoolKey, Pool]:
+        """The pools in which a block has moved since the last look."""
+        pools = {}
+        for device in devices:
+            if level := core and core.take_pool_level(device):
+                live, reserved, peak = level
+                self._note_peak(device, peak)
+                pools["torch", device] = Pool(live, reserved, self._peaks[device])
+        return pools
+
+    def _note_peak(self, device: int, peak: int) -> None:
+        self._peaks[device] = max(self._peaks.get(device, 0), peak)
+
+    def restart_peaks(self) -> None:
+        """Ours, from the last call of `pools`."""
+        self._at_restart, self._peaks = dict(self._latest), {}
+
+    def unreported_rise(self) -> int:
+        """The most that live bytes can have risen since the restart, on the devices that have no known peak."""
+        rise = 0
+        for device, now in self._latest.items():
+            if device not in self._peaks:
+                start = self._at_restart.get(device, _Statistics())
+                ever = max(now.peak, start.peak) - start.live  # The test may have reset torch's peak.
+                rise += ever if self.uses_drivers_pool else now.handed_out - start.handed_out
+        return rise
 
     def pinned_pool(self) -> PinnedPool:
+        """It can be in use while `torch.cuda` is not initialised."""
         torch = imported("torch")
-        if torch is None or not hasattr(torch._C, "_cuda_hostMemoryStats"):
-            return PinnedPool()
-        stats = torch._C._cuda_hostMemoryStats()
-        if "reserved_bytes" in stats:  # the older names
-            names = ("reserved_bytes", "allocated_bytes", "allocation")
-        else:
-            names = ("allocated_bytes", "active_bytes", "active_requests")
-        reserved, handed_out, requests = (stats[name] for name in names)
-        return PinnedPool(reserved["current"], handed_out["allocated"], requests["allocated"])
+        read = self.read_pinned_statistics = getattr(torch and torch._C, "_cuda_hostMemoryStats", None)
+        return pinned_pool_from(read()) if read else PinnedPool()
 
     def empty_pinned_cache(self) -> None:
         torch = imported("torch")

@@ -75,7 +75,13 @@ BUDGETS = {
     "reallocations": Budget(Unit.COUNT, _reallocations, "reallocations", _exact_regrowths, kind=Kind.CHURN),
     "children": Budget(read=lambda t: t.children_peak, figure="children"),
     "pinned": Budget(read=lambda t: t.pinned_peak, needs=DRIVER, memory="pinned"),
-    "gpu": Budget(read=lambda t: t.gpu_peak, at_least=_of_device("gpu_live_peak"), needs=_GPU, memory="gpu"),
+    "gpu": Budget(
+        read=lambda t: t.gpu_peak,
+        figure="gpu_peak",
+        at_least=_of_device("gpu_live_peak"),
+        needs=_GPU,
+        memory="gpu",
+    ),
     "gpu_retained": Budget(
         read=_gpu_retained, at_least=_of_device("gpu_live_retained"), needs=_GPU, memory="gpu"
     ),

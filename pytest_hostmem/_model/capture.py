@@ -104,6 +104,7 @@ class DeviceFigures:
     unmeasured: dict[str, str] = field(default_factory=dict)
     readbacks: frozenset[Frames] = frozenset()  # where the driver really copied from the device to the host
     evidence: DeviceEvidence | None = None
+    lower_bounds: dict[str, str] = field(default_factory=dict)
 
 
 class QuietCapture(NamedTuple):

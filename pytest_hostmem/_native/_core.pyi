@@ -1,6 +1,7 @@
 """The C extension. Tables come as bytes, whose layouts the C headers give."""
 
 from collections.abc import Callable
+from typing import Any
 
 # The tracker
 
@@ -62,6 +63,16 @@ def note_pool_block(address: int, size: int, /) -> None:
     """A size of 0 frees it."""
 
 def live_pool_blocks() -> bytes: ...
+def hook_torchs_pools() -> None:
+    """Has torch report its totals also where the tracker is off."""
+
+def take_pool_level(device: int, /) -> tuple[int, int, int] | None:
+    """torch's live and reserved bytes, and the most that was live since the last call. None if no block moved."""
+
+def ask_main_thread(
+    functions: tuple[Callable[[], object], ...], answers: list[tuple[int, list[Any]]], /
+) -> None:
+    """When it next runs Python, it calls these native functions, and appends the test's stack and their results."""
 
 # Stacks
 
@@ -130,6 +141,14 @@ def locals_of_threads() -> list[tuple[int, str, str, object]]:
 
 def driver_callback_for(pointer_query: int, /) -> int:
     """Takes the address of cuPointerGetAttributes, and gives that of the CUPTI callback."""
+
+def hold_subscription(library: int, subscriber: int, /) -> None:
+    """Takes CUPTI's handle from dlopen. The subscription ends as soon as anybody else needs CUPTI."""
+
+def end_subscription() -> None: ...
+def has_subscription() -> bool: ...
+def subscription_taker() -> int:
+    """An address in the code that the last subscription was given up to, or 0."""
 
 def driver_callback_ids() -> tuple[int, ...]: ...
 def drain_driver_calls() -> tuple[bytes, int]:

@@ -15,6 +15,7 @@
 #include "locks.h"
 #include "poller.h"
 #include "pool_blocks.h"
+#include "pool_levels.h"
 #include "tracker.h"
 
 #define HERE ((CallSite){(uintptr_t)__builtin_return_address(0), (uintptr_t)__builtin_frame_address(0)})
@@ -385,12 +386,15 @@ static void hook_ffi_call(void *signature, void *function, void *result, void **
 /* torch's device allocators call this for every block, with a negative size for a free. */
 static void hook_report_to_torch(void *address, int64_t size, size_t allocated, size_t reserved,
                                  uint16_t device) {
-    enum { CPU = 0 };
+    enum { CPU = 0, CUDA = 1, HIP = 6 };
+    uint8_t type = (uint8_t)device, index = device >> 8;
     void (*original)(void *, int64_t, size_t, size_t, uint16_t) = hooks[INDEX_OF_report_to_torch].original;
-    if ((uint8_t)device != CPU && size > 0)
-        pool_blocks_allocated((uintptr_t)address, (size_t)size);
-    else if ((uint8_t)device != CPU)
+    if (type == CUDA || type == HIP)
+        pool_levels_note(index, allocated, reserved);
+    if (type != CPU && size <= 0)
         pool_blocks_freed((uintptr_t)address);
+    else if (type != CPU && is_on())
+        pool_blocks_allocated((uintptr_t)address, (size_t)size);
     original(address, size, allocated, reserved, device);
 }
 

@@ -43,6 +43,7 @@ static struct {
 static void *const volatile *_Atomic canary; /* a slot for malloc in a library that is never unloaded */
 static uintptr_t allocator;                  /* an address inside it, unless it is the C library */
 static atomic_bool stays_on_top;
+static _Atomic ChooseLibrary choose_library;
 
 typedef void Visit(const Library *library, Hook *hook, void **slot, const ElfW(Rela) *relocation);
 
@@ -167,6 +168,7 @@ bool interpose_has_rival(void) {
 }
 uint32_t interpose_loads(void) { return loads; }
 void interpose_stay_on_top(bool is_wanted) { stays_on_top = is_wanted; }
+void interpose_steer_dlsym(ChooseLibrary choose) { choose_library = choose; }
 
 static bool each_library(int (*visit)(struct dl_phdr_info *, size_t, void *), Pass *pass) {
     if (!loader_lock(pass->may_wait))
@@ -204,6 +206,27 @@ bool interpose_update(bool is_forced) {
     return !pass.is_outdated;
 }
 
+static void patch_if_on_sight(const Library *library, Hook *hook, void **slot, const ElfW(Rela) *relocation) {
+    if (hook->binding == ON_SIGHT)
+        patch_slot(library, hook, slot, relocation);
+}
+
+static int patch_if_named(struct dl_phdr_info *info, size_t size, void *name) {
+    (void)size;
+    if (strstr(info->dlpi_name, name) != NULL) {
+        Library library = library_describe(info);
+        each_slot(&library, patch_if_on_sight);
+    }
+    return 0;
+}
+
+void interpose_on_sight(const char *name) {
+    if (gate_enter()) {
+        dl_iterate_phdr(patch_if_named, (void *)name);
+        gate_leave();
+    }
+}
+
 /* Whoever loads a library asks for a function of it next, as Python does for an extension's. The caller
  * may hold the GIL, but dlsym would wait for the same lock as dladdr does. */
 static void *look_up(void *library, const char *name) {
@@ -211,7 +234,7 @@ static void *look_up(void *library, const char *name) {
     uint32_t now = loads;
     if (seen != now && interpose_update(false))
         seen = now;
-    return dlsym(library, name);
+    return dlsym(choose_library == NULL ? library : choose_library(library, name), name);
 }
 
 /* Only a JUMP_SLOT holds the real function. In a program that is not position independent, the address that

@@ -29,6 +29,13 @@ const char *interpose_start(void); /* NULL, or why nothing can be hooked */
 bool interpose_update(bool is_forced);
 void interpose_stay_on_top(bool is_wanted);
 
+/* Patches only the ON_SIGHT slots of the loaded libraries with `name` in their path. It needs no tracker. */
+void interpose_on_sight(const char *name);
+
+/* From now on, dlsym looks in the library that `choose` gives for the one that its caller named. */
+typedef void *(*ChooseLibrary)(void *library, const char *name);
+void interpose_steer_dlsym(ChooseLibrary choose);
+
 uint32_t interpose_loads(void); /* changes when dlopen is called */
 bool interpose_is_intact(void); /* false once another tracker has taken our place */
 bool interpose_has_rival(void); /* another tracker is running now */

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,11 +27,7 @@ from .watch import Watch
 
 _DRIVER_KEYS = {"pinned_allocations", "pageable_readback"}
 _RETAINED_KEYS = {"retained", "growth", "gpu_retained"}
-_TORCHS_PEAKS = ("max_memory_allocated", "max_memory_reserved")
-_TELLING_WORDS = re.compile(
-    "pinned_allocations|pageable_readback|gpu_retained|max_memory_allocated|max_memory_reserved"
-    "|reset_peak_memory_stats"
-)
+_TRACED_KEYS = re.compile("pinned_allocations|pageable_readback|gpu_retained")
 _PEER_MARKERS = ("limit_memory", "limit_leaks", "limit_leaked_objects")
 _OWN_TRACING = re.compile(r"\b(import|from)\b.*\b(memray|tracemalloc|cProfile)\b|\b[gs]etprofile\b")
 
@@ -89,8 +84,7 @@ class Attempt:
     def request_for_fixture(self) -> Request:
         """For a wider fixture that is set up on the way."""
         own = self.request or Request()
-        needs = DeviceNeeds(keep_peaks=own.device.keep_peaks)
-        return Request(device=needs, ignored_below=PEAK_ACCURACY, rival=own.rival, listener=own.listener)
+        return Request(ignored_below=PEAK_ACCURACY, rival=own.rival, listener=own.listener)
 
     def about(self, worker: str | None, describer: Describer) -> dict[str, Any]:
         """The fields of its record that are no figures. Most of those at their default are left out."""
@@ -133,7 +127,6 @@ def request_for(attempt: Attempt, declared: Mapping[str, object]) -> Request:
     if keys or from_body:
         request.budgets, request.is_careful = keys, True
         request.judges_retained = from_body or not keys.isdisjoint(_RETAINED_KEYS)
-    if request.is_careful or "torch" in sys.modules:
         request.device = _device_needs(item.path, frozenset(keys), from_body)
     return request
 
@@ -146,23 +139,19 @@ def note_other_tracers(request: Request, item: pytest.Item) -> None:
 
 @functools.lru_cache(maxsize=1)
 def _device_needs(path: Path, keys: frozenset[str], from_body: bool) -> DeviceNeeds:
-    words = _words_in(path)
     if from_body:  # `hostmem.budget` comes too late to start tracing
-        keys = keys | words
-    reads_peaks = not words.isdisjoint(_TORCHS_PEAKS) and "reset_peak_memory_stats" not in words
+        keys = keys | _traced_keys_in(path)
     return DeviceNeeds(
         calls=not keys.isdisjoint(_DRIVER_KEYS),
         pinned="pinned" in keys,
         retained="gpu_retained" in keys,
         gpu="gpu" in keys,
-        keep_peaks=reads_peaks and "gpu" not in keys,
     )
 
 
 @functools.lru_cache(maxsize=16)
-def _words_in(path: Path) -> frozenset[str]:
-    """Those that tell what the file's tests will do with the GPU."""
-    return frozenset(_TELLING_WORDS.findall(read_text(str(path)) or ""))
+def _traced_keys_in(path: Path) -> frozenset[str]:
+    return frozenset(_TRACED_KEYS.findall(read_text(str(path)) or ""))
 
 
 def _rival(item: pytest.Item) -> str | None:

@@ -123,7 +123,7 @@ _EXPLANATIONS: dict[str, Callable[[Verdict, TestRecord, Check], Verdict]] = {
     "retained": _retained,
     "reallocations": _reallocations,
     "pinned": _pinned,
-    "gpu": _gpu,
+    "gpu_peak": _gpu,
     "gpu_retained": _gpu_retained,
     "pinned_allocations": _pinned_allocations,
     "pageable_readback": _pageable_readback,

@@ -11,7 +11,6 @@ from harness import ROOT, KiB, MiB, import_extension
 
 from pytest_hostmem._devices.cuda.address_space import _blocks
 from pytest_hostmem._devices.cuda.driver import DEVICE, Driver, DriverBlock
-from pytest_hostmem._devices.cuda.profilers import ProfilerWatch
 
 resource = pytest.importorskip("resource")
 
@@ -100,22 +99,6 @@ def test_a_driver_whose_library_cannot_be_used_is_one_line(suite):
     result = suite.measure("--hostmem-cuda")
     assert (result.code, result.tests[0]["gpu_peak"]) == (0, None)
     assert result.run["unmeasured"]["gpu"].startswith("the NVIDIA driver cannot be used: ")
-
-
-def test_torchs_profiler_is_noticed_before_it_starts_and_left_as_it_was():
-    seen = []
-    watch = ProfilerWatch(seen.append)
-    watch.start()
-    try:
-        torch = pytest.importorskip("torch")
-        with torch.profiler.profile() as profile:
-            assert seen == ["torch.profiler"]
-            torch.ones(3)
-    finally:
-        watch.stop()
-    assert any(event.name == "aten::ones" for event in profile.events())
-    assert torch.autograd.profiler._prepare_profiler is torch.autograd._prepare_profiler
-    assert watch not in sys.meta_path
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the extension is built on Linux only")

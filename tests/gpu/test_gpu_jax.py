@@ -36,7 +36,7 @@ def test_leak(case):
 def result(request, tmp_path_factory):
     suite = Suite(tmp_path_factory.mktemp("jax"))
     suite.write(SOURCE)
-    result = run(suite, request.param, env={"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.1"})
+    result = run(suite, request.param, env={"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.05"})
     assert result.code == 0, result.out
     result.line_of = suite.line_of
     return result

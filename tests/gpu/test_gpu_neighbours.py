@@ -67,8 +67,9 @@ def test_torch_profiler_keeps_its_events(suite, first):
     assert first or result.test("test_before")["device"]["pageable_readback"] == MiB
     after = result.test("test_after")
     assert after["device"]["pageable_readback"] is None
-    assert "torch.profiler" in after["unmeasured"]["cuda"]
-    assert "torch.profiler" in result.out
+    assert "a profiler holds CUPTI" in after["unmeasured"]["cuda"]
+    assert "libtorch" in result.test("test_profiled")["unmeasured"]["cuda"]
+    assert "took over CUPTI" in result.out
 
 
 @needs("torch")
@@ -94,7 +95,7 @@ def test_jax_profiler_keeps_its_events(suite):
     """)
     result = run(suite, "--hostmem-cuda", env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
     assert result.code == 0, result.out
-    assert "JAX's profiler" in result.test("test_profiled")["unmeasured"]["cuda"]
+    assert "took over CUPTI" in result.test("test_profiled")["unmeasured"]["cuda"]
 
 
 @needs("torch")
@@ -207,23 +208,6 @@ def test_the_pollers_thread_is_not_noticed(suite):
             assert os.wait()[1] == 0 and not caught
     """)
     result = run(suite, env={"OPENBLAS_NUM_THREADS": "1"})
-    assert result.code == 0, result.out
-
-
-@needs("torch")
-def test_a_test_that_reads_torchs_peak_finds_it_untouched(suite):
-    suite.write("""
-        import torch
-
-        @pytest.fixture(scope="module")
-        def trained():
-            torch.empty(200 * MiB, dtype=torch.uint8, device="cuda")
-
-        @pytest.mark.parametrize("again", range(2))
-        def test_it(trained, again):
-            assert torch.cuda.max_memory_allocated() == 200 * MiB
-    """)
-    result = run(suite)
     assert result.code == 0, result.out
 
 

@@ -133,7 +133,7 @@ def test_jax_gives_approximate_lines_and_says_so(suite):
         def test_it():
             held = jnp.ones(64 * MiB).block_until_ready(); time.sleep(0.3)
     """)
-    test = run(suite).tests[1]
+    test = run(suite, env={"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.02"}).tests[1]
     site = test["gpu_sites"][0]
     assert (site["line"], site["approximate"]) == (suite.line_of("held ="), True)
     assert "JAX" in test["unmeasured"]["exact_gpu_sites"]

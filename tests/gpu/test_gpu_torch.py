@@ -39,11 +39,13 @@ def test_over_gpu():
 
 @pytest.mark.hostmem(pinned="200 MiB")
 def test_rounded():
-    staging = torch.empty(129 * MiB, dtype=torch.uint8, pin_memory=True)
-    time.sleep(0.2)
+    torch.empty(129 * MiB, dtype=torch.uint8, pin_memory=True)
 
 def test_pinned_from_the_cache():
     torch.empty(200 * MiB, dtype=torch.uint8, pin_memory=True)
+    time.sleep(0.5)
+    for _ in range(100):  # each takes a few pinned bytes, and so lowers the mean request
+        device(1)[0].item()
 
 def test_snapshots(hostmem):
     torch.cuda.empty_cache()
@@ -130,7 +132,20 @@ def test_a_kept_tensor_is_named(result):
 
 
 def test_rounding_is_named_as_the_cause(result):
-    assert "129 MiB asked, 256 MiB pinned" in result.finding("budget", budget="pinned")["message"]
+    message = result.finding("budget", budget="pinned")["message"]
+    assert "256 MiB pinned can come from asking for just over 128 MiB" in message
+
+
+def test_rounding_has_the_size_of_a_tensor_that_is_left(suite):
+    suite.write("""
+        import torch
+        KEPT = []
+
+        @pytest.mark.hostmem(pinned="200 MiB")
+        def test_it():
+            KEPT.append(torch.empty(129 * MiB, dtype=torch.uint8, pin_memory=True))
+    """)
+    assert "129 MiB asked, 256 MiB pinned" in run(suite).finding("budget")["message"]
 
 
 def test_a_budget_switches_tracing_on(result):

@@ -78,6 +78,7 @@ class Account:
     unreleased: list[Handle] = field(default_factory=list)
     on_device: HighestHoldings = field(default_factory=HighestHoldings)
     page_locked: HighestHoldings = field(default_factory=HighestHoldings)
+    gap: str | None = None  # why some or all of the window was not traced
     dropped: int = 0
     scalar_slots: int = 0
     transfers: int = 0  # copies to or from the host so far

@@ -1,4 +1,7 @@
-"""Finds CUPTI and subscribes the C callback to the driver's memory calls."""
+"""Finds CUPTI and subscribes the C callback to the driver's memory calls.
+
+CUPTI takes one subscriber. subscription.c gives our place up as soon as anybody else asks for it.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +25,14 @@ _ALREADY_SUBSCRIBED = 39
 _EVENT = struct.Struct("5QqQ")
 _NO_CUPTI = "libcupti was not found: install nvidia-cuda-cupti for your CUDA version, or set CUDA_HOME"
 
+# These start the process, and attach to the driver when it is initialised. They never ask CUPTI, so we cannot yield.
+_LAUNCHERS = {
+    "NSYS_PROFILING_SESSION_ID": "Nsight Systems",
+    "NV_COMPUTE_PROFILER_PERFWORKS_DIR": "Nsight Compute",
+    "NV_SANITIZER_INJECTION_PORT_BASE": "Compute Sanitizer",
+    "CUDA_INJECTION64_PATH": "the tool in CUDA_INJECTION64_PATH",
+}
+
 
 class Cupti:
     """Raises Unavailable where tracing cannot work."""
@@ -29,33 +40,42 @@ class Cupti:
     def __init__(self) -> None:
         if core is None:
             raise Unavailable(MISSING)
+        for variable, tool in _LAUNCHERS.items():
+            if os.environ.get(variable):
+                raise Unavailable(f"{tool} needs CUPTI, which takes one subscriber")
         self._library = _load_library()
         self._callback = ctypes.c_void_p(core.driver_callback_for(Driver().pointer_query_address))
-        self._subscriber: ctypes.c_void_p | None = None
 
     def subscribe(self) -> None:
-        if self._subscriber is not None:
-            return
         subscriber = ctypes.c_void_p()
         result = self._library.cuptiSubscribe(ctypes.byref(subscriber), self._callback, None)
         if result == _ALREADY_SUBSCRIBED:
             raise Unavailable("a profiler holds CUPTI, which takes one subscriber")
         if result != 0:
             raise Unavailable(f"CUPTI refused to trace: {self._name_of(result)}")
-        self._subscriber = subscriber
         # An older CUPTI rejects the ids of functions that are newer than it.
         results = [
             self._library.cuptiEnableCallback(1, subscriber, _DRIVER_DOMAIN, callback_id)
             for callback_id in core.driver_callback_ids()
         ]
+        core.hold_subscription(self._library._handle, subscriber.value or 0)
         if all(results):
             self.unsubscribe()
             raise Unavailable(f"CUPTI refused to trace: {self._name_of(results[0])}")
 
     def unsubscribe(self) -> None:
-        subscriber, self._subscriber = self._subscriber, None
-        if subscriber is not None:
-            self._library.cuptiUnsubscribe(subscriber)
+        core.end_subscription()
+
+    @property
+    def is_subscribed(self) -> bool:
+        return core.has_subscription()
+
+    def why_given_up(self) -> str:
+        if not (taker := core.subscription_taker()):
+            return "CUPTI's code cannot be written to here, so tracing could not make way for a profiler"
+        library = core.library_at(taker)
+        name = os.path.basename(os.fsdecode(library[3])) if library else ""
+        return f"a profiler{name and f', from {name},'} took over CUPTI, which takes one subscriber"
 
     def _name_of(self, result: int) -> str:
         name = ctypes.c_char_p()

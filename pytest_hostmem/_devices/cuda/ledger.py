@@ -80,7 +80,9 @@ class HandleLedger:
 
     def _free(self, event: Event, origin: Origin, account: Account) -> None:
         account.count("device_free", event, origin)
-        account.device.add(-event.bytes)
+        # The driver does not know the size of a block that a graph's capture has only planned.
+        _, size, _ = account.kept.get(event.address, (None, event.bytes, None))
+        account.device.add(-size)
         account.let_go(event.address)
 
     def _enter_handle(self, kind: CallKind, event: Event, origin: Origin, account: Account) -> None:

@@ -2,6 +2,9 @@
 
 The driver and NVML block while another thread allocates, for seconds if it pins gigabytes. The host's
 watcher must not wait for that, so it only looks at `latest`.
+
+The thread calls no framework. In its readings the pools are as the test's thread last read them, with what has been
+reported since.
 """
 
 from __future__ import annotations
@@ -17,6 +20,8 @@ from typing import NamedTuple
 from ..._host import descriptors, procfs
 from ..._host.system import getpid, now
 from ..._host.threads import BackgroundThread, Sleeper
+from ..._model.accuracy import PEAK_ACCURACY
+from ..._model.stack import Stack
 from ..._native import core
 from ..backend import Unavailable
 from ..torch_pool import PinnedPool, Pool, PoolKey, without_scalars
@@ -57,6 +62,9 @@ class CardReading(NamedTuple):
 
 
 BEFORE_CUDA = CardReading()
+Observer = Callable[
+    [CardReading, Stack | None], None
+]  # takes the test's line, unless the reading is of this moment
 
 
 def outside_rise(start: CardReading, end: CardReading) -> int:
@@ -84,9 +92,9 @@ class Monitor:
         self._on_initialised = on_initialised
         self._pinned = PinnedBlocks(self.driver)
         self._uuids: list[str] = []
-        self._read_at = self._changed_at = 0.0
+        self._read_at = self._changed_at = self._frameworks_read_at = 0.0
         self._signs: tuple[int | None, int | None] = (None, None)  # NVML's figure and RssShmem
-        self._observer: Callable[[CardReading], None] | None = None
+        self._observer: Observer | None = None
         self._watched_since = 0.0
         self._pid = getpid()
         self._status = descriptors.keep_open("/proc/self/status", os.O_RDONLY)
@@ -107,12 +115,28 @@ class Monitor:
         cause = "" if isinstance(error, Unavailable) else f"reading the GPU failed: {type(error).__name__}: "
         self.failure = self.failure or f"{cause}{error}"
 
-    def read(self) -> CardReading:
+    def read(self, *, calls_frameworks: bool = True) -> CardReading:
         with self:
             if self.failure is None:
+                self._take_answers()
                 with contextlib.suppress(OSError):  # a test may use up the descriptors for a moment
-                    self.latest = self._read()
+                    self.latest = self._read(calls_frameworks)
         return self.latest
+
+    def _take_answers(self) -> None:
+        for line, pools, pinned_pool in self.frameworks.answers():
+            latest = self.latest
+            self.latest = latest._replace(
+                pools=latest.pools | pools, pinned_pool=pinned_pool or latest.pinned_pool
+            )
+            if self._observer is not None:
+                self._observer(self.latest, line)
+
+    def restart_peaks(self, start: CardReading) -> CardReading:
+        """`start` is the latest reading. Polls go on from it."""
+        if start.pools:
+            self.latest = start = start._replace(pools=self.frameworks.restart_peaks(start.pools))
+        return start
 
     def is_still_at(self, reading: CardReading) -> bool:
         """Until somebody starts the driver, that takes one call."""
@@ -122,7 +146,7 @@ class Monitor:
     def read_unless_fresh(self) -> CardReading:
         """Between two quick tests only the frameworks are asked again, in case garbage was collected."""
         latest = self.latest
-        if latest.contexts and now() - self._read_at < _QUICKEST:
+        if latest.contexts and now() - self._frameworks_read_at < _QUICKEST:
             pools = self.frameworks.pools(self.driver.active_devices())
             if pools.keys() == latest.pools.keys() and all(
                 pools[key][:2] == latest.pools[key][:2] for key in pools
@@ -130,7 +154,7 @@ class Monitor:
                 return latest._replace(pools=pools)
         return self.read()
 
-    def _read(self) -> CardReading:
+    def _read(self, calls_frameworks: bool) -> CardReading:
         count = self.driver.device_count()
         if count == 0:
             return BEFORE_CUDA
@@ -143,7 +167,11 @@ class Monitor:
         self._read_at = now()
         gpu = self.nvml.process_bytes(self._uuids)
         has_context = gpu is not None or devices
-        reading = self._read_with_context(gpu, devices) if has_context else CardReading(initialised=True)
+        reading = (
+            self._read_with_context(gpu, devices, calls_frameworks)
+            if has_context
+            else CardReading(initialised=True)
+        )
         if not previous.initialised:
             self._on_initialised(reading)
         return reading
@@ -151,9 +179,17 @@ class Monitor:
     def _is_recent(self) -> bool:
         return now() - self._read_at < _CONTEXT_TAKES
 
-    def _read_with_context(self, gpu: int | None, devices: list[int]) -> CardReading:
+    def _read_with_context(self, gpu: int | None, devices: list[int], calls_frameworks: bool) -> CardReading:
         status = _read_status()
-        pinned_pool = self.frameworks.pinned_pool() if devices else PinnedPool()
+        if calls_frameworks:
+            self._frameworks_read_at = self._read_at
+            pools = self.frameworks.pools(devices)
+            pinned_pool = self.frameworks.pinned_pool() if devices else PinnedPool()
+        else:
+            pools, pinned_pool = (
+                self.latest.pools | self.frameworks.reported(devices),
+                self.latest.pinned_pool,
+            )
         shared = status_bytes(status, b"RssShmem")
         blocks = self._pinned.total(shared)
         if (gpu, shared) != self._signs:
@@ -165,13 +201,13 @@ class Monitor:
             device_wide=self.nvml.device_bytes(self._uuids) if gpu is None else None,
             # torch can be told to register its blocks, and then no mapping shows them.
             pinned=max(blocks, without_scalars(pinned_pool.reserved)),
-            pools=self.frameworks.pools(devices),
+            pools=pools,
             pinned_pool=pinned_pool,
             by_card=(gpu,) if len(self._uuids) == 1 else self.nvml.bytes_by_card(self._uuids),
             file_pages=status_bytes(status, b"RssFile") or 0,
         )
 
-    def watch(self, observer: Callable[[CardReading], None] | None) -> None:
+    def watch(self, observer: Observer | None) -> None:
         """Gives each polled reading to `observer`, which runs inside `with monitor`."""
         self._observer = observer
         self._watched_since = now()
@@ -193,7 +229,8 @@ class Monitor:
         with self:
             if self._observer is not None and not self._is_calm():
                 before = self.latest
-                self._observer(self.read())
+                self._observer(self.read(calls_frameworks=False), None)
+                self.frameworks.ask(for_pinned_pool=self.latest.pinned_pool.reserved >= PEAK_ACCURACY)
                 if core and (before.gpu, before.pinned) != (self.latest.gpu, self.latest.pinned):
                     core.wake()  # the watcher, for the timeline
             if core and self.latest.initialised and self._cards is None:
@@ -214,7 +251,7 @@ class Monitor:
 
     def _full_reading_due(self) -> float:
         """A full reading hands the GIL over a dozen times, which a test feels."""
-        # JAX's arrays move neither sign, and its peak cannot be reset.
+        # JAX's arrays move neither sign, so the main thread is asked for them at every poll.
         signs_tell = self.latest.initialised and all(framework != "jax" for framework, _ in self.latest.pools)
         is_alert = now() - self._changed_at < _STAYS_ALERT
         silence = min(max(_STAYS_ALERT, (self._read_at - self._watched_since) / 2), _LONGEST_SILENCE)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import array
-import ctypes
+import functools
 import glob
+import importlib.metadata
+import importlib.util
 import os
 import re
 import sys
-import warnings
 from collections.abc import Collection, Sequence
+from ctypes import CDLL, c_void_p, cast
 from typing import Any
 
 from ..._host.generations import hidden_from_collector
@@ -27,7 +29,7 @@ def has_driver() -> bool:
 def _looks_usable() -> bool:
     """A card may be opened, and NVML's library is of the kernel module's version."""
     try:
-        ctypes.CDLL(_LIBRARY)
+        CDLL(_LIBRARY)
         module = read_bytes("/proc/driver/nvidia/version").split()
         library = re.search(rb"libnvidia-ml\.so\.(\d+\.[\d.]+)", read_bytes("/proc/self/maps"))
     except OSError:
@@ -36,16 +38,24 @@ def _looks_usable() -> bool:
     return has_card and library is not None and library[1] in module
 
 
+@functools.cache
+def _own_pynvml() -> Any:
+    """A second copy of the module. Its functions call each other by name, so a mock of any would get our calls."""
+    try:
+        path = importlib.metadata.distribution("nvidia-ml-py").locate_file("pynvml.py")
+    except importlib.metadata.PackageNotFoundError:
+        raise Unavailable("the package nvidia-ml-py is not installed") from None
+    spec = importlib.util.spec_from_file_location(f"{__package__}._pynvml", str(path))
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)  # it looks itself up there
+    with hidden_from_collector():
+        spec.loader.exec_module(module)
+    return module
+
+
 class Nvml:
     def __init__(self) -> None:
-        try:
-            with warnings.catch_warnings(), hidden_from_collector():
-                # The old package `pynvml` warns of itself, also under -W error.
-                warnings.simplefilter("ignore")
-                import pynvml
-        except ImportError:
-            raise Unavailable("the package nvidia-ml-py is not installed") from None
-        self._api = pynvml
+        self._api = _own_pynvml()
         self._devices: dict[str, object] = {}
         if not _looks_usable():
             self.start()  # to learn why not
@@ -97,9 +107,9 @@ class Nvml:
     def addresses(self, uuids: Collection[str]) -> tuple[int, bytes] | None:
         """Of the function that lists a card's processes, and of the cards, for polling them from C."""
         try:
-            function = ctypes.CDLL(_LIBRARY).nvmlDeviceGetComputeRunningProcesses_v3
+            function = self._api.nvmlLib.nvmlDeviceGetComputeRunningProcesses_v3
             return _address_of(function), array.array("Q", map(_address_of, self._chosen(uuids))).tobytes()
-        except (OSError, AttributeError, ValueError):
+        except (AttributeError, ValueError):
             return None
 
     def _chosen(self, uuids: Collection[str]) -> list[object]:
@@ -119,7 +129,7 @@ class Nvml:
 
 
 def _address_of(pointer: Any) -> int:
-    return ctypes.cast(pointer, ctypes.c_void_p).value or 0
+    return cast(pointer, c_void_p).value or 0
 
 
 def _text(value: str | bytes) -> str:

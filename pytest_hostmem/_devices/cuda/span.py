@@ -18,7 +18,6 @@ from .monitor import CardReading, Monitor, outside_rise
 from .warmup import FirstUses
 
 _sleep = partial(time.sleep)
-_MOST_SEARCHES = 3  # for the tensors behind new pinned blocks; each holds the GIL for tens of ms
 
 
 @dataclass(slots=True)
@@ -33,6 +32,7 @@ class SpanChanges:
     pools_moved: bool = False
     device_wide: int | None = None
     process_found: bool = True
+    may_be_higher: bool = False  # `gpu_peak`, since torch did not report its blocks
     pinned_peak: int = 0
     pinned_change: int = 0
     pinned_cached: int = 0
@@ -69,6 +69,7 @@ class SpanChanges:
         self.pools_moved |= later.pools_moved
         self.started_cuda |= later.started_cuda
         self.process_found &= later.process_found
+        self.may_be_higher |= later.may_be_higher
         self.pinned_cache_known &= later.pinned_cache_known
         self.device_wide = max(self.device_wide or 0, later.device_wide or 0) or None
         if later.pinned_rounded > self.pinned_rounded:
@@ -91,15 +92,10 @@ class Span:
 
     def __init__(self, monitor: Monitor, warmup: FirstUses, start: CardReading, needs: DeviceNeeds) -> None:
         self._monitor, self._warmup = monitor, warmup
-        if start.pools:
-            start = start._replace(
-                pools=monitor.frameworks.restart_peaks(start.pools, of_torch=not needs.keep_peaks)
-            )
-        self.start = self._previous = start
+        self.start = self._previous = start = monitor.restart_peaks(start)
         self._census = warmup.census(start)
         self._driver_rise = self._live_rise = self._pinned_rise = self._pool_rise = self._device_wide = 0
-        self._searches_left = _MOST_SEARCHES if needs.pinned else 0
-        self._pinned_requests: dict[int, int] = {}
+        self._has_pinned_budget = needs.pinned
         self._outside, self._pinned = PolledRises(), PolledRises()
         self._pools_rise = 0
         self._workspaces: dict[int, int] | None = None
@@ -107,14 +103,16 @@ class Span:
         self._rise_by_card: dict[int, int] = {}
         self._waits = [0.04, 0.008, 0.002]  # seconds, from the end
 
-    def observe(self, reading: CardReading) -> None:
+    def observe(self, reading: CardReading, line: Stack | None = None) -> None:
         if not reading.contexts:
             return
         start = self.start
         if reading.gpu is not None and start.gpu is not None:
             self._driver_rise = max(self._driver_rise, reading.gpu - start.gpu)
         self._device_wide = max(self._device_wide, reading.device_wide or 0)
-        self._live_rise = max(self._live_rise, reading.live - start.live)
+        # JAX's level may be older than the others', and their sum then one that never was.
+        in_jax = _jax_live(reading) - _jax_live(start)
+        self._live_rise = max(self._live_rise, in_jax, reading.live - start.live - max(in_jax, 0))
         for key, pool in reading.pools.items():
             at_start = start.pools.get(key, Pool())
             if pool.peak > at_start.peak:
@@ -125,9 +123,7 @@ class Span:
         )
         # JAX reports no blocks, so its arrays count with what lies outside the pools. Starting CUDA is nobody's.
         if start.contexts and reading.outside_pools is not None and start.outside_pools is not None:
-            self._outside.observe(
-                reading.outside_pools - start.outside_pools + _jax_live(reading) - _jax_live(start)
-            )
+            self._outside.observe(reading.outside_pools - start.outside_pools + in_jax, line)
         self._pinned.observe(reading.pinned - start.pinned)
         self._pinned_rise = max(self._pinned_rise, reading.pinned - start.pinned)
         self._observe_pinned_pool(reading)
@@ -163,9 +159,6 @@ class Span:
         requests = pool.requests - previous.requests
         if requests > 0:  # even if the cache served them all, one block was at least as large as their mean
             self._pool_rise = max(self._pool_rise, (pool.handed_out - previous.handed_out) // requests)
-        if self._searches_left and pool.reserved - previous.reserved >= PEAK_ACCURACY:
-            self._searches_left -= 1
-            self._pinned_requests |= self._monitor.frameworks.pinned_requests()
 
     def stayed(self, reading: CardReading) -> int:
         start = self.start
@@ -215,7 +208,7 @@ class Span:
         tally.workspaces = frozenset(self._workspaces or ())
         tally.cards, tally.cache = self._cards(end, workspaces), self._pools_rise
         tally.outside, tally.pinned = self._outside.at_peak(), self._pinned.at_peak()
-        tally.live_peak = max(self._live_rise - workspaces, 0)
+        tally.live_peak = max(max(self._live_rise, live_change) - workspaces, 0)
         tally.live_change = live_change - workspaces
         tally.pools_moved = end.reserved != start.reserved
         if start.outside_pools is None or end.outside_pools is None:
@@ -230,7 +223,12 @@ class Span:
         in_pools = workspaces + max(_upfront(end) - _upfront(start), 0)
         tally.warmup = first_use.driver + first_use.libraries + in_pools
         asked_peak = traced.device_peak - first_use.libraries - in_pools if traced else 0
+        torch = self._monitor.frameworks.torch
+        unreported = torch.unreported_rise() - in_pools
+        if traced and torch.uses_drivers_pool:  # each of its blocks is then among the driver's events
+            tally.live_peak, unreported = max(tally.live_peak, min(asked_peak, unreported)), 0
         tally.gpu_peak = max(self._driver_rise - tally.warmup, asked_peak, tally.live_peak)
+        tally.may_be_higher = unreported > tally.gpu_peak + PEAK_ACCURACY
         outside = end.outside_pools - start.outside_pools - sum(first_use)
         tally.gpu_change = tally.live_change + outside + exported
 
@@ -245,10 +243,11 @@ class Span:
         ):
             tally.pinned_cached, tally.pinned_cache_known = tally.pinned_change, False
         tally.pinned_rounded = rounded
-        sizes = self._pinned_requests.values()
-        # Only if the tensors that were seen are exactly those that the blocks were made for.
-        if rounded and without_scalars(sum(1 << (size - 1).bit_length() for size in sizes)) == rounded:
-            tally.pinned_asked = sum(sizes)
+        if self._has_pinned_budget and tally.pinned_cached >= PEAK_ACCURACY:
+            sizes = self._monitor.frameworks.pinned_requests().values()
+            # Only if the tensors that are left are exactly those that the blocks were made for.
+            if without_scalars(sum(1 << (size - 1).bit_length() for size in sizes)) == rounded:
+                tally.pinned_asked = sum(sizes)
 
 
 def _jax_live(reading: CardReading) -> int:

@@ -7,31 +7,28 @@ from ..backend import Unavailable
 from .account import Account, Origin, RunningTotal
 from .cupti import Cupti, drain
 from .ledger import HandleLedger
-from .profilers import ProfilerWatch, launching_tool
 from .span import Traced
 
 
 class Tracer:
     def __init__(self, *, whole_run: bool) -> None:
-        self.reason: str | None = None  # why nothing is traced any more
+        self.reason: str | None = None  # why a window was not traced, the first time
         self._whole_run = whole_run
         self._cupti: Cupti | None = None
-        self._profilers = ProfilerWatch(self._step_aside)
+        self._refusal: str | None = None  # why none can be
         self._ledger = HandleLedger()
         self._account: Account | None = None
         self._lock = new_lock()
         self._pid = getpid()
 
     def begin(self, account: Account) -> None:
-        """Events go to `account` until `end`, unless there is a `reason` by then."""
+        """Events go to `account` until `end`, unless it has a `gap` by then."""
         if self._pid != getpid():  # the parent's watcher may have held the lock
             self._pid, self._lock = getpid(), new_lock()
-        if self.reason is not None:
-            return
         try:
             self._subscribe()
         except Unavailable as error:
-            self.reason = str(error)
+            self._note_gap(account, str(error))
             return
         with self._lock:
             self._drain()  # what happened between windows belongs to none
@@ -39,12 +36,20 @@ class Tracer:
             self._account = account
 
     def _subscribe(self) -> None:
+        """A profiler may have given CUPTI back since the last window."""
+        if self._cupti is None and self._refusal is None:
+            try:
+                self._cupti = Cupti()
+            except Unavailable as error:
+                self._refusal = str(error)
         if self._cupti is None:
-            if tool := launching_tool():
-                raise Unavailable(f"{tool} needs CUPTI, which takes one subscriber")
-            self._cupti = Cupti()
-        self._cupti.subscribe()
-        self._profilers.start()
+            raise Unavailable(self._refusal)
+        if not self._cupti.is_subscribed:
+            self.close()  # The ledger has missed events.
+            self._cupti.subscribe()
+
+    def _note_gap(self, account: Account, reason: str) -> None:
+        account.gap, self.reason = account.gap or reason, self.reason or reason
 
     def drain(self) -> None:
         """For the watcher, which the buffer wakes as it fills up."""
@@ -74,7 +79,9 @@ class Tracer:
             self._drain()
             account, self._account = self._account, None
             unreleased = self._ledger.newly_unreleased()
-        if account is None or self.reason is not None:
+        if account and self._cupti and not self._cupti.is_subscribed:
+            self._note_gap(account, self._cupti.why_given_up())
+        if account is None or account.gap:
             return None
         if account.dropped:  # the sums are right, but not the order of allocations and frees
             return Traced(account.device.now, account.pinned.now, account.pinned.now, 0, 0)
@@ -88,13 +95,7 @@ class Tracer:
         if not self._whole_run:
             self.close()
 
-    def _step_aside(self, profiler: str) -> None:
-        """For good: torch's profiler keeps CUPTI once it has it, and JAX's server may start at any time."""
-        self.reason = f"{profiler} took over CUPTI, which takes one subscriber"
-        self.close()
-
     def close(self) -> None:
-        self._profilers.stop()
         if self._cupti is not None:
             self._cupti.unsubscribe()
         with self._lock:

@@ -8,6 +8,7 @@ from ..._model.capture import DeviceEvidence, DeviceFigures
 from ..._model.device import DeviceUsage
 from ..backend import UNTOUCHED, DeviceLevels, DeviceNeeds, DeviceWindow
 from ..pool_blocks import PoolWindow
+from ..torch_pool import UNREPORTED_PEAK
 from .account import Account, Locate
 from .ledger import is_still_kept
 from .monitor import CardReading, Monitor, outside_rise
@@ -50,6 +51,7 @@ class Cuda:
     def open(self, locked: int, needs: DeviceNeeds) -> DeviceWindow:
         self.monitor.adopt_after_fork()
         trace = self._traces_all or needs.calls or needs.pinned or needs.retained or needs.gpu
+        trace |= self.monitor.frameworks.torch.uses_drivers_pool  # nothing else tells of its blocks
         # Tracing goes on through a nested fixture, or the test would miss what that frees.
         return CudaWindow(self, locked, needs, trace=trace or self.traced_windows > 0)
 
@@ -210,7 +212,7 @@ class CudaWindow(DeviceWindow):
         change = locked - self._locked_base
         if self._account is None and not (self._has_tally or log or change or self._locked_peak):
             return UNTOUCHED
-        tally, account = self._tally, self._account if self._cuda.tracer.reason is None else None
+        tally, account = self._tally, None if self._account is None or self._account.gap else self._account
         outside = (
             account and not _uses_jax(self._monitor.latest) and account.on_device.at_peak()
         ) or tally.outside
@@ -251,14 +253,15 @@ class CudaWindow(DeviceWindow):
             gpu_peak=tally.gpu_peak if tally.process_found else None,
             usage=usage,
             unmeasured=unmeasured,
+            lower_bounds={"gpu_peak": UNREPORTED_PEAK} if tally.may_be_higher else {},
         )
 
     def _with_events(self, figures: DeviceFigures, locate: Locate) -> DeviceFigures:
-        account, reason = self._account, self._cuda.tracer.reason
+        account = self._account
         if account is None or figures.usage is None:
             return figures
-        if reason is not None:
-            return replace(figures, unmeasured={**figures.unmeasured, "cuda": reason})
+        if account.gap:
+            return replace(figures, unmeasured={**figures.unmeasured, "cuda": account.gap})
         # A pool's new blocks stay too, and their lines would point away from the leak.
         in_pools = {"device": self._tally.pools_moved, "pinned": self._tally.pinned_cached > 0}
         usage = replace(

@@ -85,7 +85,7 @@ _WORDINGS: dict[str, Callable[[OverBudget], Words]] = {
     "categories": _category,
     "children": _children,
     "pinned": devices.over_pinned,
-    "gpu": devices.over_gpu,
+    "gpu_peak": devices.over_gpu,
     "pinned_allocations": devices.over_pinned_allocations,
     "pageable_readback": devices.over_pageable_readback,
 }
