@@ -160,6 +160,11 @@ def _field_names(dtype: Any) -> Iterator[str]:
         yield from _field_names(dtype[name].base)
 
 
+def files_read() -> int:
+    """How often source has been read so far."""
+    return _words_in.cache_info().misses + _words_around.cache_info().misses
+
+
 def _start_of(text: str | bytes) -> str:
     return text[:LONGEST_TEXT] if isinstance(text, str) else text[:LONGEST_TEXT].decode("latin-1")
 

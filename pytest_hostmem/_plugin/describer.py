@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from .._host.privacy import PublicText
+from .._host.privacy import PublicText, files_read
 from .cases import Case, case_of
 from .parameters import LARGEST_NUMBER, factors, is_constant, plain
 
@@ -22,6 +22,16 @@ class Describer:
         self._known: dict[tuple[str, int], tuple[object, Any, dict[str, float]]] = {}  # by name and identity
         self._items: dict[str, list[pytest.Item]] = collections.defaultdict(list)  # by sweep
         self._numbers: dict[str, dict[int, int]] = {}  # by sweep, then by the hash of a private text
+
+    def rehearse(self, item: pytest.Item, case: Case) -> bool:
+        """Reading source and numbering a sweep's texts must not add to the test's peak. Says whether it did either."""
+        if all(
+            type(value) is int or (name, id(value)) in self._known for name, value in case.parameters.items()
+        ):
+            return False
+        before = files_read(), len(self._numbers)
+        self.describe(item, case)
+        return before != (files_read(), len(self._numbers))
 
     def describe(self, item: pytest.Item, case: Case) -> tuple[dict[str, Any], dict[str, float]]:
         """Each parameter's plain value, and all their factors."""

@@ -165,6 +165,8 @@ class Runner:
         # Each forked child overwrites what the poller has noted for the last one.
         if request.rival or publisher.is_forked or not (guard.meter and guard.meter.polling.notes_rises):
             request.listener = attempt.watch or RiseNotes(publisher, guard.ownership)
+        if attempt.case.parameters and self._describer.rehearse(attempt.item, attempt.case):
+            guard.start_afresh()
         attempt.window = guard.begin(request)
 
     def _may_fail(self, report: pytest.TestReport) -> bool:

@@ -163,6 +163,16 @@ def test_workers_agree_on_which_cases_share_a_private_text(suite):
     assert found == {(n, f"<str #{n}>") for n in "123"}
 
 
+def test_reading_the_source_adds_nothing_to_a_tests_figures(suite):
+    suite.write("".join(f"name_{n} = 'literal number {n}'\n" for n in range(20_000)), "conftest.py")
+    suite.write("""
+        @pytest.mark.parametrize("config", [{"mib": 4}, {"mib": 4, "key": os.environ["TOKEN"]}])
+        def test_it(config): np.ones(config["mib"] * MiB, np.uint8)
+    """)
+    figures = [(test["peak"], test["retained"]) for test in suite.measure(env=ENVIRONMENT).tests]
+    assert figures == [(mib(4, within=1), 0)] * 2
+
+
 def test_the_message_of_a_models_exception_is_not_saved(suite):
     suite.write("""
         def model():
