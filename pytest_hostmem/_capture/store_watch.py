@@ -5,14 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Set
 from types import FrameType
-from typing import Any
 
 from .._attribution.statements import Line
 from .._holders.classes import length_of
+from .line_events import LineEvents
 
 _MOST_EVENTS = 50_000  # calls and lines, which take some 20 ms
 
-# Inside `torch.compile` the trace function would be compiled too. Every way in leads through this class.
+# Inside `torch.compile` our callbacks would be compiled too. Every way in leads through this class.
 _COMPILER, _ITS_CONTEXT = "torch._dynamo.eval_frame", "_TorchDynamoContext"
 _ENTERS_THE_COMPILER = (f"{_ITS_CONTEXT}.__call__", f"{_ITS_CONTEXT}.__enter__")
 
@@ -20,7 +20,7 @@ _ENTERS_THE_COMPILER = (f"{_ITS_CONTEXT}.__call__", f"{_ITS_CONTEXT}.__enter__")
 def may_watch() -> bool:
     """A debugger or a coverage tool keeps its place."""
     compiler = sys.modules.get(_COMPILER)
-    return sys.gettrace() is None and (compiler is None or hasattr(compiler, _ITS_CONTEXT))
+    return LineEvents.is_free() and (compiler is None or hasattr(compiler, _ITS_CONTEXT))
 
 
 class StoreWatch:
@@ -33,32 +33,39 @@ class StoreWatch:
         self._running: Line | None = None
         self._added: list[tuple[int, Line | None]] = []  # the length before each rise that has lasted
         self._events_left = _MOST_EVENTS
+        self._events: LineEvents | None = None
 
     def start(self) -> None:
-        sys.settrace(self._trace)
+        self._events = LineEvents(self)
+        self._events.start()
 
     def stop(self) -> Line | None:
         """The line, if one alone has added."""
-        self._container = None
-        if sys.gettrace() == self._trace:
-            sys.settrace(None)
+        events, self._events, self._container = self._events, None, None
+        if events:
+            events.stop()
         lines = {line for _, line in self._added}
         return lines.pop() if len(lines) == 1 else None
 
-    def _trace(self, frame: FrameType, event: str, argument: object) -> Any:
+    def may_go_on(self, frame: FrameType) -> bool:
         self._events_left -= 1
         # The container must go when the user drops it.
-        is_dropped = self._container is None or sys.getrefcount(self._container) <= 2
+        is_dropped = sys.getrefcount(self._container) <= 2
         if is_dropped or self._events_left < 0 or frame.f_code.co_qualname.startswith(_ENTERS_THE_COMPILER):
-            self.stop()
-        elif frame.f_code.co_filename in self._files:
-            self._note_length()
-            self._running = self._line_of(frame.f_back if event == "return" else frame)
-            return self._trace
-        return None
+            self._container = None
+        return self._container is not None
+
+    def on_event(self, frame: FrameType, *, is_return: bool) -> bool:
+        if frame.f_code.co_filename not in self._files:
+            return False
+        self._note_length()
+        self._running = self._line_of(frame.f_back if is_return else frame)
+        return True
 
     def _note_length(self) -> None:
-        before, self._length = self._length, length_of(self._container) or 0
+        if (container := self._container) is None:  # another thread has just ended the watch
+            return
+        before, self._length = self._length, length_of(container) or 0
         if self._length > before:
             self._added.append((before, self._running))
         while self._added and self._added[-1][0] >= self._length:

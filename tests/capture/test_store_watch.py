@@ -1,13 +1,16 @@
 """The watch names the line that made a container longer, and leaves the test as it was."""
 
 import sys
+import threading
 import weakref
 
 import pytest
 
+from pytest_hostmem._capture.line_events import LineEvents
 from pytest_hostmem._capture.store_watch import StoreWatch, may_watch
 
-pytestmark = pytest.mark.skipif(sys.gettrace() is not None, reason="needs the trace function's place")
+pytestmark = pytest.mark.skipif(not LineEvents.is_free(), reason="another tool follows the lines")
+needs_monitoring = pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.monitoring")
 
 
 def watched(function, container):
@@ -18,7 +21,7 @@ def watched(function, container):
         function(container)
     finally:
         line = watch.stop()
-    assert sys.gettrace() is None
+    assert LineEvents.is_free()
     return line and line[1] - function.__code__.co_firstlineno
 
 
@@ -44,16 +47,69 @@ def two_lines(rows):
 def too_late(rows):
     for _ in range(100_000):
         pass
-    assert sys.gettrace() is None
+    assert LineEvents.is_free()
     rows.append(1)
+
+
+def after_an_exception_and_a_yield(rows):
+    def failing():
+        yield 1
+        raise StopIteration
+
+    def made(items):
+        with pytest.raises(RuntimeError):
+            next(items)
+
+    items = failing()
+    rows.append((next(items), made(items)))
 
 
 @pytest.mark.parametrize(
     ("function", "line"),
-    [(after_a_call, 4), (beside_a_passing_entry, 3), (two_lines, None), (too_late, None)],
+    [
+        (after_a_call, 4),
+        (after_an_exception_and_a_yield, 10),
+        (beside_a_passing_entry, 3),
+        (two_lines, None),
+        (too_late, None),
+    ],
 )
 def test_the_one_line_whose_entry_stayed(function, line):
     assert watched(function, []) == line
+
+
+@needs_monitoring
+@pytest.mark.parametrize("tracer", [None, lambda *arguments: None], ids=["none", "another"])
+def test_the_trace_function_stays_as_it_was(tracer):
+    def store(rows):
+        rows.append(sys.gettrace())
+
+    rows, before = [], sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        assert may_watch()
+        line = watched(store, rows)
+    finally:
+        sys.settrace(before)
+    assert (line, rows) == (1, [tracer])
+    assert sys.monitoring.get_local_events(4, store.__code__) == 0
+
+
+@needs_monitoring
+def test_a_busy_thread_is_not_slowed_for_long():
+    def work():
+        for _ in range(100_000):
+            (lambda: None)()
+        events.append(sys.monitoring.get_events(4) if sys.monitoring.get_tool(4) else 0)
+
+    def wait(rows):
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+
+    events = []
+    assert watched(wait, []) is None
+    assert events == [0]
 
 
 def test_a_container_that_the_test_drops_goes_at_once():
@@ -122,4 +178,25 @@ def test_the_line_is_seen_beside_an_optimizer_and_the_compiler_sees_only_the_use
     """)
     result = suite.measure()
     assert result.code == 0
+    assert result.finding("growth")["stored_at"]["line"] == suite.line_of("KEPT.append(value)")
+
+
+@needs_monitoring
+def test_no_case_of_a_leaking_sweep_sees_a_trace_function(suite):
+    suite.write("""
+        KEPT = []
+
+        def record(value, as_text):
+            if as_text:
+                KEPT.append(str(value))
+            else:
+                KEPT.append(value)
+
+        @pytest.mark.parametrize("case", range(8))
+        def test_it(case):
+            record(np.ones(MiB), as_text=False)
+            assert sys.gettrace() is None
+    """)
+    result = suite.measure()
+    assert result.counts == {"passed": 8}
     assert result.finding("growth")["stored_at"]["line"] == suite.line_of("KEPT.append(value)")
