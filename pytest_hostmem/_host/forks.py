@@ -20,14 +20,27 @@ stop_threads: list[Callable[[], None]] = []
 restart_threads: list[Callable[[], None]] = []
 
 _holds: list[Hold] = []  # of the forks under way
+_too_early: list[BaseException] = []  # from a handler that ran before the hold was in place
 
 
 def _before() -> None:
-    if threading.active_count() == 1:  # with other threads about, Python warns with or without us
-        _holds.append(hold := Hold())
-        hold.__enter__()
+    try:
+        is_alone = _hold_if_alone()
+    except BaseException as error:
+        _too_early.append(error)
+        is_alone = _hold_if_alone()
+    if is_alone:
         for stop in reversed(stop_threads):
             stop()
+
+
+def _hold_if_alone() -> bool:
+    """With other threads about, Python warns with or without us."""
+    if threading.active_count() > 1:
+        return False
+    _holds.append(hold := Hold())
+    hold.__enter__()
+    return True
 
 
 def _in_parent() -> None:
@@ -38,11 +51,14 @@ def _in_parent() -> None:
     finally:
         while _holds:
             _holds.pop().release()
+    if _too_early:
+        raise _too_early.pop()
 
 
 def _in_child() -> None:
     __tracebackhide__ = True
     _holds.clear()
+    _too_early.clear()
     if Hold.outermost:  # the fork's own, or that of a thread which the child does not have
         Hold.outermost.release()
 

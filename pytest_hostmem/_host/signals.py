@@ -7,7 +7,6 @@ ours, and leave our work half done. Blocking the signal is no help, since any ot
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
-import contextlib
 import ctypes
 import itertools
 import sys
@@ -114,11 +113,14 @@ class Hold:
     def _run_handlers(self) -> None:
         """Each runs even if an earlier one raises. A forked child leaves out its parent's."""
         __tracebackhide__ = True
-        with contextlib.ExitStack() as calls:
-            while self._waiting:
-                (process, number), handler = self._waiting.popitem()
-                if process == system.getpid():
-                    calls.callback(handler, number, sys._getframe())
+        process, number = key = next(iter(self._waiting))
+        handler = self._waiting.pop(key)
+        try:
+            if process == system.getpid():
+                handler(number, sys._getframe())
+        finally:
+            if self._waiting:
+                self._run_handlers()
 
 
 def is_from_handler(error: BaseException) -> bool:

@@ -14,6 +14,7 @@ import pytest
 
 from .._fit.peak import with_peak
 from .._host import privacy, segments
+from .._host.signals import is_from_handler
 from .._host.system import collector_paused
 from .._model.machine import Admission, WorkerRecord
 from .._model.records import Run, TestRecord
@@ -52,6 +53,8 @@ class Controller:
         try:
             yield
         except Exception as error:
+            if is_from_handler(error):
+                raise
             cause = isinstance(error, OSError) and error.strerror
             warning = f"could not {failed_to}: {cause or privacy.error_text(error)}"
             self.add(Notice(warning))

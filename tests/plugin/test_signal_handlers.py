@@ -1,5 +1,6 @@
 """The exception of a signal's handler reaches the user, though the signal came while our code ran."""
 
+import subprocess
 import sys
 
 import pytest
@@ -75,17 +76,48 @@ def test_ctrl_c_ends_the_run_and_the_finished_test_counts(suite):
     assert result.test("test_first")["retained"] == mib(8)
 
 
+@pytest.mark.parametrize(
+    ("module", "function"),
+    [("controller", "judge"), ("fit.admission", "Gate._admit")],
+    ids=["judging", "waiting"],
+)
+def test_outside_any_test_it_ends_the_run(suite, module, function):
+    suite.write(
+        f"""
+        import signal
+        from pytest_hostmem._plugin import {module.partition(".")[0]}
+        import pytest_hostmem._plugin.{module}
+
+        def handler(number, frame): raise TimeoutError("too late")
+        signal.signal(signal.SIGTERM, handler)
+        {module}.{function} = lambda *arguments, **options: signal.raise_signal(signal.SIGTERM)
+        """,
+        "conftest.py",
+    )
+    suite.write("def test_it(): pass")
+    command = [sys.executable, "-m", "pytest", "-p", "hostmem", "--hostmem-fit=64GiB"]
+    done = subprocess.run(command, cwd=suite.path, env=suite.environment(), capture_output=True, text=True)
+    assert done.returncode != 0
+    assert "TimeoutError: too late" in done.stdout + done.stderr
+
+
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="older Pythons have no hook of ours before a fork")
-def test_a_signal_in_a_forks_hook_is_raised_by_the_fork_in_the_parent_alone(suite):
-    suite.write("""
+@pytest.mark.parametrize("place", ["forks._hold_if_alone", "forks.stop_threads[0]"])
+def test_a_signal_in_a_forks_hook_is_raised_by_the_fork_in_the_parent_alone(suite, place):
+    suite.write(f"""
         import signal
         from pytest_hostmem._host import forks, threads
 
         def handler(number, frame): raise TimeoutError
 
+        def signalled(step={place}):
+            {place} = step
+            signal.raise_signal(signal.SIGTERM)
+            return step()
+
         def test_it():
             signal.signal(signal.SIGTERM, handler)
-            forks.stop_threads.append(lambda: signal.raise_signal(signal.SIGTERM))
+            {place} = signalled
             running = len(threads.running)
             with pytest.raises(TimeoutError):
                 if os.fork() == 0:

@@ -20,6 +20,7 @@ from ..._fit.ledger import Ledger, living
 from ..._fit.policy import HEADROOM, State, most_room
 from ..._fit.waiting import Turn, wait_for_turn
 from ..._host import neighbours, privacy
+from ..._host.signals import is_from_handler
 from ..._model.machine import Admission
 from ..._model.records import Policy, TestRecord
 from ..._recording.publisher import Publisher
@@ -182,6 +183,8 @@ class Gate:
 
     def _give_up(self, error: Exception) -> None:
         """An error of ours must neither stop the run nor keep the other workers waiting."""
+        if is_from_handler(error):
+            raise error
         self._is_broken, self._publisher.on_record = True, None
         self._publisher.warn(f"--hostmem-fit no longer holds cases back: {privacy.error_text(error)}")
         with contextlib.suppress(OSError):
