@@ -22,6 +22,7 @@ class ControllerSample(NamedTuple):
     time: float  # seconds since the epoch
     own: int
     counted_twice: int  # shared pages that several of its machine's workers map
+    duration: float = 0  # the seconds from `time` in which it was read, one worker after the other
 
 
 def _is_xdist_worker(worker: str | None) -> bool:
@@ -75,11 +76,18 @@ def _is_alive(curve: Sequence[Point], at: float) -> bool:
 
 
 def _of_controller(samples: Sequence[ControllerSample]) -> list[Point]:
-    """Pages came to be shared at some time between two samples, so each stretch takes the larger of its two."""
+    """Pages came to be shared at some time between two samples, so each stretch takes the larger of its two.
+
+    A sample that was read while a worker mapped or unmapped them is too low, so both its neighbours count meanwhile.
+    """
     points = []
-    for sample, following in itertools.pairwise([*samples, *samples[-1:]]):
-        level = sample.own - max(sample.counted_twice, following.counted_twice)
-        points += [(sample.time, level), (following.time, level)]
+    for index, sample in enumerate(samples):
+        previous, following = samples[max(index - 1, 0)], samples[min(index + 1, len(samples) - 1)]
+        after = sample.own - max(sample.counted_twice, following.counted_twice)
+        during = min(after, sample.own - previous.counted_twice)
+        read = sample.time + sample.duration
+        points += [(sample.time, during), (read, during)] if sample.duration else []
+        points += [(read, after), (max(following.time, read), after)]
     return points
 
 

@@ -87,6 +87,13 @@ def test_shared_pages_count_once():
     assert run.peak == total(40 + 200 + 300)
 
 
+def test_shared_pages_count_once_although_a_sample_was_read_as_they_were_unmapped():
+    readings = ((0, 0), (3, 300), (3.8, 150), (5, 0))
+    samples = [ControllerSample(T + time, 40 * MiB, twice * MiB, duration=0.3) for time, twice in readings]
+    run = measured(plateau("a", "gw0", 1, 4, 300), plateau("b", "gw1", 2, 4, 300), samples=samples)
+    assert run.peak == total(40 + 200 + 300)
+
+
 def test_each_machine_has_its_own():
     workers = (worker("gw0"), worker("gw1", host="there"))
     run = measured(plateau("a", "gw0", 1, 3, 300), plateau("b", "gw1", 1, 3, 700), workers=workers)

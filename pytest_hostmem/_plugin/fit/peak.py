@@ -18,6 +18,7 @@ from ..._model.sizes import MiB
 from ..._recording.publisher import Publisher
 
 _INTERVAL = 0.05  # seconds between the controller's samples
+_LAG = _INTERVAL / 2  # a worker's own samples can show a change this much before or after it happened
 _BUSY_SHARE = 0.05  # of its time at most, since asking about shared pages can be slow
 
 
@@ -67,7 +68,8 @@ class ControllerSampler:
         while not self._stopping.wait(pause):
             began, cpu = system.now(), time.thread_time()
             twice = neighbours.counted_twice(self._workers, PEAK_ACCURACY)
-            sample = ControllerSample(system.wall_time(began), neighbours.own_memory(), twice)
+            since, duration = system.wall_time(began) - _LAG, system.now() - began + 2 * _LAG
+            sample = ControllerSample(since, neighbours.own_memory(), twice, duration)
             last = self.samples[-1] if self.samples else None
             if last is None or abs(sample.own - last.own) + abs(twice - last.counted_twice) >= MiB:
                 self.samples += [previous, sample] if previous and previous is not last else [sample]
