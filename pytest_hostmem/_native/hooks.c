@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "interpose.h"
@@ -277,6 +278,25 @@ static int hook_shmdt(const void *start) {
     return shmdt(start);
 }
 
+/* It passes the call on as it is, since the caller may be a library that has replaced munmap. With named
+ * parameters the compiler would write to the last one's place on the stack, which most callers do not own. */
+__attribute__((no_sanitize("address", "thread"))) static long hook_syscall(long number, ...) {
+    long given[6];
+    va_list more;
+    va_start(more, number);
+    for (int index = 0; index < 6; index++)
+        given[index] = va_arg(more, long);
+    va_end(more);
+    if (number == SYS_munmap || number == SYS_mremap ||
+        (number == SYS_madvise && given[2] == MADV_DONTNEED)) {
+        if ((size_t)given[1] < LARGE_UNMAPPING)
+            falling(given[1]);
+        else if (is_on())
+            poller_sample();
+    }
+    return syscall(number, given[0], given[1], given[2], given[3], given[4], given[5]);
+}
+
 INLINE void *map(void *wanted, size_t size, int protection, int flags, int descriptor, off_t offset,
                  bool is_64, CallSite site) {
     /* Without write access it is address space, such as a device's. Huge-page pools are not in RSS. */
@@ -352,7 +372,7 @@ void hooks_ignore_arenas(bool are_ignored) { ignores_arenas = are_ignored; }
     X(dallocx) X(sdallocx) X(free_sized) X(free_aligned_sized)
 #define WITH_A_NAME(X) X(malloc) X(calloc) X(realloc) X(reallocarray) X(aligned_alloc) X(memalign) \
     X(valloc) X(posix_memalign) X(free) X(mmap) X(mmap64) X(munmap) X(mremap) X(madvise) X(shmdt) \
-    X(dlopen) X(dlsym)
+    X(syscall) X(dlopen) X(dlsym)
 /* clang-format on */
 
 #define INDEX(name) INDEX_OF_##name,

@@ -21,6 +21,8 @@ SPIKES = """
     #include <string.h>
     #include <sys/mman.h>
     #include <sys/shm.h>
+    #include <sys/syscall.h>
+    #include <unistd.h>
 
     static char *committed(size_t size) {
         char *area = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -30,6 +32,7 @@ SPIKES = """
     }
 
     void unmapped(size_t size) { munmap(committed(size), size); }
+    void by_number(size_t size) { syscall(SYS_munmap, committed(size), size); }
     void dropped(size_t size) { madvise(committed(size), size, MADV_DONTNEED); }
     void shrunk(size_t size) { mremap(committed(size), size, 4096, 0); }
     void replaced(size_t size) {
@@ -63,7 +66,7 @@ SPIKES = """
         }
     }
 """
-FALLS = ["unmapped", "dropped", "shrunk", "replaced", "in_pieces", "detached", "trimmed"]
+FALLS = ["unmapped", "by_number", "dropped", "shrunk", "replaced", "in_pieces", "detached", "trimmed"]
 
 CASES = """
     import mmap, resource
