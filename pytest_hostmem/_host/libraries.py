@@ -23,12 +23,12 @@ class NativeLibrary:
 
     def __init__(self, name: str | None = None, mode: int = 0, *, keeps_gil: bool = False) -> None:
         self._prototype = (ctypes.PYFUNCTYPE if keeps_gil else ctypes.CFUNCTYPE)(ctypes.c_int)
-        self._handle = _dlopen(name and os.fsencode(name), mode | os.RTLD_NOW)
-        if not self._handle:
+        self.handle = _dlopen(name and os.fsencode(name), mode | os.RTLD_NOW)
+        if not self.handle:
             raise OSError(os.fsdecode(_dlerror() or f"{name} is not loaded"))
 
     def __getattr__(self, name: str) -> Any:
-        address = _dlsym(self._handle, name.encode())
+        address = _dlsym(self.handle, name.encode())
         if not address:
             raise AttributeError(os.fsdecode(_dlerror() or name))
         function = vars(self)[name] = self._prototype(address)

@@ -13,6 +13,7 @@ import struct
 import sys
 from collections.abc import Iterator
 
+from ..._host.libraries import NativeLibrary
 from ..._host.stacks import stack_with
 from ..._host.system import read_bytes
 from ..._native import MISSING, core
@@ -58,7 +59,7 @@ class Cupti:
             self._library.cuptiEnableCallback(1, subscriber, _DRIVER_DOMAIN, callback_id)
             for callback_id in core.driver_callback_ids()
         ]
-        core.hold_subscription(self._library._handle, subscriber.value or 0)
+        core.hold_subscription(self._library.handle, subscriber.value or 0)
         if all(results):
             self.unsubscribe()
             raise Unavailable(f"CUPTI refused to trace: {self._name_of(results[0])}")
@@ -93,10 +94,10 @@ def drain() -> tuple[list[Event], int]:
     return events, dropped
 
 
-def _load_library() -> ctypes.CDLL:
+def _load_library() -> NativeLibrary:
     for candidate in _candidates():
         try:
-            library = ctypes.CDLL(candidate)
+            library = NativeLibrary(candidate)
         except OSError:
             continue
         if hasattr(library, "cuptiSubscribe"):

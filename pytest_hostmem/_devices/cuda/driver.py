@@ -9,9 +9,10 @@ import contextlib
 import functools
 import struct
 from collections.abc import Iterator
-from ctypes import CDLL, addressof, byref, c_int, c_uint, c_uint64, c_void_p, cast, create_string_buffer
+from ctypes import addressof, byref, c_int, c_uint, c_uint64, c_void_p, cast, create_string_buffer
 from typing import NamedTuple
 
+from ..._host.libraries import NativeLibrary
 from ..._native import core
 from ..backend import Unavailable
 
@@ -47,7 +48,7 @@ class Driver:
 
     def __init__(self) -> None:
         try:
-            self._library = library = CDLL(LIBRARY)
+            self._library = library = NativeLibrary(LIBRARY)
         except OSError:
             raise Unavailable(f"the CUDA driver's library, {LIBRARY}, could not be loaded") from None
         self._query = library.cuPointerGetAttributes

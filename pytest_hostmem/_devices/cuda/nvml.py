@@ -11,10 +11,11 @@ import os
 import re
 import sys
 from collections.abc import Collection, Sequence
-from ctypes import CDLL, c_void_p, cast
+from ctypes import c_void_p, cast
 from typing import Any
 
 from ..._host.generations import hidden_from_collector
+from ..._host.libraries import NativeLibrary
 from ..._host.system import getpid, read_bytes
 from ..backend import Unavailable
 
@@ -29,7 +30,7 @@ def has_driver() -> bool:
 def _looks_usable() -> bool:
     """A card may be opened, and NVML's library is of the kernel module's version."""
     try:
-        CDLL(_LIBRARY)
+        NativeLibrary(_LIBRARY)
         module = read_bytes("/proc/driver/nvidia/version").split()
         library = re.search(rb"libnvidia-ml\.so\.(\d+\.[\d.]+)", read_bytes("/proc/self/maps"))
     except OSError:
