@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 WORKERS ?= auto
+# The tests of a file share builds and runs, so a file stays with one worker.
+SIDE_BY_SIDE = -n $(WORKERS) --maxprocesses 8 --dist loadfile
 MATRIX ?= $(foreach python,3.11 3.12 3.13 3.14,$(python):8.0 $(python):9) 3.14t:9
 EXAMPLES := $(addprefix examples/,all_gather/test_ccl.py creep cycles program_cache staging)
 NATIVE := $(shell find pytest_hostmem/_native -name '*.[ch]')
@@ -17,15 +19,15 @@ demo: $(VENV)/.demo
 	FIX=1 $(BIN)/pytest -q -p no:randomly --hostmem $(EXAMPLES)
 	@echo; echo "Open build/demo.html for the report of the first run."
 
-# The tests of a file share builds and runs, so a file stays with one worker. Exit code 5 says that ARGS left no test.
+# Exit code 5 says that ARGS left no test for one of the two runs.
 test: $(VENV)/.core
-	$(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist loadfile -m "not alone" $(ARGS); together=$$?; \
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not alone" $(ARGS); together=$$?; \
 	$(BIN)/pytest -m alone $(ARGS); \
 	case $$together$$? in 00 | 05 | 50) ;; *) exit 1 ;; esac
 
 # Without the tests that start a process, which take nearly all the time.
 test-fast: $(VENV)/.core
-	$(BIN)/pytest -q -m "not slow" $(ARGS)
+	$(BIN)/pytest -q $(SIDE_BY_SIDE) -m "not slow" $(ARGS)
 
 test-gpu: $(VENV)/.core
 	$(BIN)/pytest tests/gpu -rs $(ARGS)

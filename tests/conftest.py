@@ -10,6 +10,10 @@ if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
     sys.pycache_prefix = os.environ["PYTHONPYCACHEPREFIX"] = str(Path(__file__).parents[1] / "build/pycache")
     sys.dont_write_bytecode = False
 
+# Idle threads of torch and BLAS spin, which on cores that other tests use makes a second's work take half a minute.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
 pytest.register_assert_rewrite("harness")
 
 from harness import Suite  # noqa: E402

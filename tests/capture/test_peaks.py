@@ -153,6 +153,7 @@ def test_untouched_and_file_backed_mappings_are_not_memory(suite):
     assert peaks == [mib(16), mib(0), mib(0), mib(48), mib(48)]
 
 
+@pytest.mark.alone
 def test_freeing_older_memory_hides_nothing_or_makes_the_peak_a_lower_bound(suite):
     suite.write("""
         CACHE = [np.ones(64 * MiB, np.uint8)]
@@ -262,6 +263,7 @@ def test_rss_and_its_parts(suite):
     assert test["rss_end"] == parts["anonymous"] + parts["shared"] + parts["file"]
 
 
+@pytest.mark.alone
 def test_without_proc_the_peak_is_sampled_and_says_so(suite):
     suite.write(
         """

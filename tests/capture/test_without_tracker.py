@@ -8,6 +8,8 @@ WAYS = {
     "not built": ("sys.modules['pytest_hostmem._native._core'] = None", [], "without its C extension"),
 }
 
+pytestmark = pytest.mark.alone  # every figure here is sampled
+
 CASES = """
     import subprocess
     KEPT = []

@@ -102,6 +102,7 @@ def test_slurm_variables(suite, tasks, name):
     assert [file.name for file in suite.path.glob("*.json")] == [name]
 
 
+@pytest.mark.alone
 def test_children_count_shared_pages_once(suite):
     suite.write("""
         import multiprocessing, subprocess
@@ -137,6 +138,7 @@ def test_children_count_shared_pages_once(suite):
     assert result.finding("budget")["subject"] == "test_it.py::test_forked[2]"
 
 
+@pytest.mark.alone
 def test_loader_workers_copy_a_list_but_not_an_array(suite):
     pytest.importorskip("torch")
     suite.write("""
