@@ -4,9 +4,11 @@ from pathlib import Path
 
 from harness import MiB
 
+from pytest_hostmem._model.holder import Holder
 from pytest_hostmem._model.place import Place, Site
-from pytest_hostmem._model.records import Finding, Holder, Kept, Policy, Run, TestRecord
-from pytest_hostmem._report.judging import judge
+from pytest_hostmem._model.records import Finding, Kept, Policy, Run, TestRecord
+from pytest_hostmem._report.judging import failed_sweeps, judge
+from pytest_hostmem._storage.upgrade import with_lifetimes
 
 FORMAT_1 = Path(__file__).parent / "data" / "format-1.json"
 
@@ -25,11 +27,16 @@ def case(name, peak_mib=64, outcome="passed", **fields):
 
 
 def run_of(*tests, **fields):
-    return Run(tests=tests, **fields)
+    """What each test kept becomes a cohort, as when an older run is read."""
+    return with_lifetimes(Run(tests=tests, **fields))
 
 
 def judged(*tests, strict=False, **fields):
     return judge(run_of(*tests, policy=Policy(strict=strict), **fields))
+
+
+def failing(*tests, strict=False):
+    return [group.subject for group in failed_sweeps(run_of(*tests, policy=Policy(strict=strict)))]
 
 
 def keeper(name, kept, **fields):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from .._host.allocators import IS_FREE_THREADED, Heap, SmallObjects, empty_library_pools
 from .._host.process import ProcessProbe
 from .._host.tracker import Tracker
 from .._model.accuracy import PEAK_ACCURACY
-from .._model.readings import HeapUse, Reading, Tracked
+from .._model.readings import HeapUse, HeldChange, Reading, Tracked
 from .._model.sizes import KiB, MiB
 
 _HUGE_PAGE = 2 * MiB + 128 * KiB  # a new block can lie within one that is already resident
@@ -18,21 +19,22 @@ Counts = TypeVar("Counts", Reading, HeapUse, Tracked)
 
 class Level(NamedTuple):
     reading: Reading
-    objects: HeapUse
     tracked: Tracked | None = None
-    heap: HeapUse | None = None  # only without the tracker, which counts malloc's blocks itself
+    # These two only without the tracker, which counts blocks and objects itself.
+    objects: HeapUse = HeapUse(0, 0)
+    heap: HeapUse | None = None
 
     def shifted(self, before: Level, after: Level) -> Level:
         """This level, had the change from `before` to `after` already happened."""
         return Level(
             _shifted(self.reading, before.reading, after.reading),
-            _shifted(self.objects, before.objects, after.objects)
-            if before.objects.used and after.objects.used
-            else self.objects,
             self.tracked
             and before.tracked
             and after.tracked
             and _shifted(self.tracked, before.tracked, after.tracked),
+            _shifted(self.objects, before.objects, after.objects)
+            if before.objects.used and after.objects.used
+            else self.objects,
             self.heap and before.heap and after.heap and _shifted(self.heap, before.heap, after.heap),
         )
 
@@ -43,28 +45,14 @@ def _shifted(counts: Counts, before: Counts, after: Counts) -> Counts:
     )
 
 
-class Change(NamedTuple):
-    """Still allocated, and negative where older memory was freed."""
-
-    large: int = 0  # the tracker's blocks and mappings
-    small: int = 0
-    objects: int = 0
-    unplaced: int = 0  # no block explains it
-
-    @property
-    def held(self) -> int:
-        return sum(self)
-
-
-def change(before: Level, after: Level) -> Change:
-    objects = after.objects.used - before.objects.used
-    if not (before.objects.used and after.objects.used):  # Python does not count while tracemalloc runs
-        objects, after = 0, after._replace(objects=before.objects)
+def change(before: Level, after: Level) -> HeldChange:
     if before.tracked and after.tracked:
-        return Change(
-            after.tracked.large - before.tracked.large, after.tracked.small - before.tracked.small, objects
+        return HeldChange(
+            after.tracked.large + after.tracked.small - before.tracked.large - before.tracked.small, 0
         )
-    return Change(objects=objects, unplaced=_counted_change(before, after) - objects)
+    if not (before.objects.used and after.objects.used):  # Python does not count while tracemalloc runs
+        after = after._replace(objects=before.objects)
+    return HeldChange(_counted_change(before, after), after.objects.used - before.objects.used)
 
 
 def _counted_change(before: Level, after: Level) -> int:
@@ -110,6 +98,16 @@ class Levels:
 
     def count(self) -> Level:
         if self.tracker.is_on:
-            return Level(self.process.read(), self.objects.use(), self.tracker.totals())
+            return Level(self.process.read(), self.tracker.totals())
         self.trim()  # or free heap would pass for memory that is held
-        return Level(self.process.read(), self.objects.use(), None, self.heap.use())
+        return Level(self.process.read(), None, self.objects.use(), self.heap.use())
+
+    def moved_by(self, action: Callable[[], object]) -> HeldChange:
+        before = self.count()
+        action()
+        return change(before, self.count())
+
+    def free_bytes(self) -> int:
+        """That the allocators own, and have not handed out."""
+        heap = self.heap.use()
+        return self.objects.use().free + (heap.free if heap else 0)

@@ -6,10 +6,10 @@ import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from .._attribution.stores import StoreFinder
-from .._holders.search import BlockSearch
+from .._leaks.holders.search import BlockSearch
+from .._leaks.stores.finder import StoreFinder
 from .._model.allocations import Block, BlockKind
-from .._model.records import Holder
+from .._model.holder import Holder
 from .._model.stack import NOWHERE
 
 _MOST_REMEMBERED = 1024
@@ -23,11 +23,11 @@ class MappingHolders:
         self._earlier: dict[str, str] = {}  # by a holder's group, a file that it mapped in its last case
 
     def find(
-        self, grown: Mapping[str, int], mappings: Mapping[str, Sequence[range]], sweep: str
+        self, grown: Mapping[str, int], mappings: Mapping[str, Sequence[range]], sweep: str, epoch: int
     ) -> Holder | None:
         """The one with the most of `grown`. A variable that has let go of its earlier file is no leak."""
         files = {addresses: path for path in grown for addresses in mappings.get(path, ())}
-        held = self._by_holder(files) if files else {}
+        held = self._by_holder(files, epoch) if files else {}
         keeping = [holder for holder in held if self._earlier.get(holder.group) in mappings]
         if len(self._earlier) > _MOST_REMEMBERED:
             self._earlier.clear()
@@ -37,13 +37,15 @@ class MappingHolders:
             return None
         return dataclasses.replace(most, bytes=sizes[most], stored_at=self._stores.find(most, (), sweep))
 
-    def _by_holder(self, files: Mapping[range, str]) -> dict[Holder, set[str]]:
+    def _by_holder(self, files: Mapping[range, str], epoch: int) -> dict[Holder, set[str]]:
         """The tracker knows no mapping of a file, so these blocks have no stack."""
         paths = {
-            Block(each.start, len(each), len(each), BlockKind.SHARED, 0, 0, NOWHERE): path
+            Block(each.start, len(each), len(each), BlockKind.SHARED, 0, epoch, NOWHERE): path
             for each, path in files.items()
         }
         held: dict[Holder, set[str]] = collections.defaultdict(set)
-        for block, holder in self._search.sure_holders(list(paths)).items():
-            held[holder].add(paths[block])
+        self._search.begin_look(epoch)
+        for path, found in zip(paths.values(), self._search.near([[each] for each in paths]), strict=True):
+            for holder in found.holders:
+                held[dataclasses.replace(holder, bytes=0)].add(path)
         return held

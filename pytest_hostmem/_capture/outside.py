@@ -5,18 +5,16 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 
-from .._attribution.warmup import OLDER_FILES
 from .._host import privacy, system
 from .._host.children import Activity, Children
 from .._host.segments import Segments, inodes, mappers
 from .._host.tmpfs import TmpfsFiles
 from .._model.accuracy import SMALLEST_STEP
-from .._model.allocations import LARGE, BlockKind
+from .._model.allocations import LARGE
 from .._model.capture import NOTHING_OUTSIDE, Outside
 from .._model.records import Segment, ends_with_its_users
 from .child_growth import ChildGrowth, ChildLevel
 from .faults import Faults
-from .stock import Stock
 from .window import Window
 
 _CHILDREN_PERIOD = 0.005
@@ -138,13 +136,12 @@ class OutsideWatch:
         unmapped = named - self.files.mappings().keys() if named else set()
         return transient - unmapped
 
-    def set_older_pages_aside(self, window: Window, stock: Stock) -> None:
+    def has_read_older_pages(self, window: Window) -> bool:
         """Reading a mapped file on a tmpfs raises RSS, though its pages were in RAM already."""
         rise = window.curve.last.shared - window.start.reading.shared
         if rise < SMALLEST_STEP or window.tmpfs_file or self.files.have_changed():
-            return
-        if self.files.explain_shared_pages(rise):
-            stock.take(rise, lambda share: share.kind is BlockKind.RISE, warmup=OLDER_FILES)
+            return False
+        return self.files.explain_shared_pages(rise)
 
     def _segments_left(self, window: Window) -> tuple[Segment, ...]:
         left = []

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 from .._devices.backend import DeviceNeeds
-from .._model.accuracy import SMALLEST_STEP
 from .._model.stack import Stack
 
 
@@ -30,10 +28,12 @@ class Request:
     """Known before the window opens."""
 
     group: str | None = None  # the cases that are judged together; None outside tests
-    name: str = ""  # the test's, for a capture of memray's that is kept
+    name: str = ""  # the test's
     budgets: Set[str] = frozenset()  # the keys that are known by now
     is_careful: bool = False  # a verdict depends on the figures, so no step is skipped to save time
-    judges_retained: bool = False  # and on what stays, so Python's objects are counted at both ends
+    growth: float | None = None  # its budgets on what stays, as far as they are known by now
+    retained: float | None = None
+    fixture: str | None = None  # the wide one that it sets up
     ignored_below: int = 0  # less than this is not worth a search
     device: DeviceNeeds = DeviceNeeds()  # noqa: RUF009 (a named tuple)
     rival: str | None = None  # why the tracker must stand aside
@@ -41,8 +41,19 @@ class Request:
     listener: Listener | None = None
 
     @property
-    def least_to_explain(self) -> int:
-        return max(SMALLEST_STEP, self.ignored_below)
+    def row(self) -> str | None:
+        """The windows with which it is judged. Those of `setUpClass` are one row, whatever their class."""
+        return self.group or (self.fixture and f"fixture {self.fixture.rpartition('.')[2]}")
+
+    @property
+    def sweep(self) -> str:
+        return self.group or self.name.partition("[")[0]
+
+    @property
+    def finest_budget(self) -> float | None:
+        """On what stays."""
+        growth, retained = self.growth, self.retained
+        return retained if growth is None else growth if retained is None else min(growth, retained)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -50,10 +61,6 @@ class Leftovers:
     """Known as it closes: pytest's own share of what stayed."""
 
     drop_frames: Callable[[], None] | None = None  # for a test that raised
-    is_skipped: bool = False
-    holds_traceback: bool = False  # the teardown raised, and pytest is not done with that yet
     output: int = 0
-    warnings: object = None  # pytest's log of this test's warnings, with all that they refer to
-    roots_changed: bool = False  # a wide fixture ended, so a census would not compare
-    retained_budget: float | None = None
-    has_collector: bool = field(default_factory=gc.isenabled)  # as the test left it
+    retained_budget: float | None = None  # the smallest, of any memory
+    is_last_case: Callable[[], bool] = bool  # of its sweep or its file

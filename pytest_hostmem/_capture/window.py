@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -16,38 +17,31 @@ from .timeline import Timeline
 if TYPE_CHECKING:
     from .._devices.backend import DeviceWindow
     from .._host.memray import MemrayTrace
-    from .._model.readings import HeapUse
     from .blind_spots import Reuse
     from .request import Request
-    from .start_levels import Count
 
 
 class Window:
     """What follows `began` is there only after `start_at` or `unpack`."""
 
-    packed: tuple[bytes, HeapUse] | None = None  # its start and Python's objects, while it is quiet
+    packed: bytes | None = None  # its start, while it is quiet
     children = 0  # what they held at the start
     most_children = 0
     child_level = ChildLevel()  # when the window last opened, paused or resumed
     children_kept = 0  # until then
     children_due = 0.0  # the time of their next poll
     failed_polls = 0  # of them
-    pytests_since_last = 0  # what pytest kept between the last window and this one
-    gone = 0  # of what its sweep's earlier cases left, since the last of them
     tmpfs = 0
     tmpfs_file: str | None = None
     kept_files: Mapping[str, int] = EMPTY  # how far those grew that would be gone but for this process
-    samples_objects = False
     paused_at: Level | None = None
     reuse: Reuse | None = None
     memray: MemrayTrace | None = None
 
-    def __init__(
-        self, request: Request, number: int, count: Count, device: DeviceWindow, modules: int
-    ) -> None:
+    def __init__(self, request: Request, number: int, epoch: int, device: DeviceWindow, modules: int) -> None:
         self.request = request
         self.number = number  # the tracker's
-        self.count = count
+        self.epoch = epoch
         self.device = device
         self.modules = modules
         self.lower_bounds: dict[str, str] = {}
@@ -60,8 +54,11 @@ class Window:
         self.curve = Curve(self.first, start.tracked and start.tracked.touched)
         self.timeline = Timeline(self.began, self.first.host)
 
+    def has_imported(self) -> bool:
+        """`modules` counts those that were there, or that came while it was paused."""
+        return (0 if self.paused_at else len(sys.modules)) > self.modules
+
     def unpack(self) -> None:
         if self.packed:
-            (opening, objects), self.packed = self.packed, None
-            reading, tracked = unpack_opening(opening)
-            self.start_at(Level(reading, objects, tracked))
+            (reading, tracked), self.packed = unpack_opening(self.packed), None
+            self.start_at(Level(reading, tracked))

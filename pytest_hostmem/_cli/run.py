@@ -15,9 +15,9 @@ from pathlib import Path
 from .._capture.request import Leftovers, Request
 from .._capture.window import Window
 from .._fit.peak import with_peak
-from .._holders.roots import Roots
 from .._host import launcher, neighbours, privacy, system
 from .._host.ownership import Ownership
+from .._leaks.holders.roots import Roots
 from .._model.machine import WorkerRecord
 from .._model.records import Run, TestRecord
 from .._recording.guard import GuardedMeter
@@ -118,9 +118,7 @@ class _Measurement:
         self._adopt_main_file()
         publisher.note(Start(name, name, now))
         notes = RiseNotes(publisher, self._ownership)
-        self._window = self._guard.begin(
-            Request(group=name, name=name, is_careful=True, judges_retained=True, listener=notes)
-        )
+        self._window = self._guard.begin(Request(group=name, name=name, is_careful=True, listener=notes))
         code = self._program.run()
         self._outcome = "failed" if code else "passed"
         return code
@@ -133,6 +131,7 @@ class _Measurement:
         self._adopt_main_file()
         blank = partial(TestRecord, self._name, self._name, self._outcome, publisher.worker)
         publisher.send(guard.end(self._window, blank, {}, Leftovers()))
+        guard.end_run()
         guard.publish_facts(always=True)
         guard.shut_down()
         publisher.close(finished=True)

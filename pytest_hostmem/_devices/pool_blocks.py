@@ -30,7 +30,7 @@ class PoolWindow:
         rows, changes, _, *dropped = core.read_ledger(self.number, True)
         log = log_from(rows, changes, b"", *dropped) if rows else None
         stays = log and any(size for _, _, size in {c[0]: c for m in log.moments for c in m}.values())
-        left = tuple(block for block in live_blocks() if block.window == self.number) if stays else ()
+        left = tuple(block for block in live_blocks() if block.epoch == self.number) if stays else ()
         core.close_pool_window(self.number)
         return log, left
 

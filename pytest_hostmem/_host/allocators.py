@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import mmap
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -205,6 +206,11 @@ class SmallObjects:
             return HeapUse(0, 0)
         arenas, used = (int(figure.replace(b",", b"")) for figure in match.groups())
         return HeapUse(used, arenas - used)
+
+
+def has_own_objects() -> bool:
+    """Whether Python's small objects are out of malloc's sight, as they are unless it was told otherwise."""
+    return sys.flags.ignore_environment > 0 or not os.environ.get("PYTHONMALLOC", "").startswith("malloc")
 
 
 def touched_bytes(address: int, size: int) -> int:

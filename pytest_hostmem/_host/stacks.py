@@ -61,11 +61,6 @@ def stack_with(key: int) -> Stack:
     )
 
 
-def stacks_decoded() -> int:
-    """So far. Each has added to the caches."""
-    return stack_with.cache_info().misses
-
-
 def as_running_line(stack: Stack) -> Stack:
     return Stack(regions=stack.regions, running=stack.frames)
 

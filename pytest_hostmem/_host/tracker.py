@@ -8,12 +8,13 @@ import contextlib
 import os
 import struct
 import sys
+from collections.abc import Iterable, Iterator
 
-from .._model.allocations import Allocation, AllocationLog, Block, BlockEvent, BlockKind, Moment
+from .._model.allocations import Allocation, AllocationLog, Block, BlockEvent, BlockKind, Change, Moment
 from .._model.readings import Reading, Tracked
 from .._native import MISSING, core
 from . import descriptors
-from .allocators import IS_FREE_THREADED
+from .allocators import IS_FREE_THREADED, has_own_objects
 from .libraries import NativeLibrary
 from .stacks import stack_with
 
@@ -21,6 +22,7 @@ _ROW = struct.Struct("3Q")
 _CHANGE = struct.Struct("2IQ")
 _EVENT = struct.Struct("4Q")
 _BLOCK = struct.Struct("7Q")
+_COHORT = struct.Struct("Q4I2q")
 _OPENING = struct.Struct("10q2q5Q")
 _END_OF_MOMENT = 2**32 - 1
 _KINDS = tuple(BlockKind)
@@ -77,6 +79,7 @@ class Tracker:
     def suspend(self, reason: str) -> None:
         if self.is_on:
             core.stop()
+            core.sample_objects(False)
             self._turn(reason)
 
     def resume(self) -> None:
@@ -89,6 +92,7 @@ class Tracker:
         core.reset(self.pagemap)
         self._turn(core.start())
         self._is_off_for_good = self.off_because is not None
+        core.sample_objects(self.is_on and has_own_objects())
 
     def check(self) -> bool:
         """Whether it has seen everything since the last time. memray takes the hooks, and does not give them back."""
@@ -114,8 +118,13 @@ class Tracker:
         if core:
             core.close_window(window)
 
-    def sample_objects(self, is_wanted: bool) -> None:
-        core.sample_objects(is_wanted)
+    def sample_every(self, interval: int) -> None:
+        """Of the bytes in small blocks."""
+        if core:
+            core.sample_every(interval)
+
+    def take_free_objects(self) -> list[object]:
+        return core.take_free_objects() if self.is_on else []
 
     def totals(self, *, of_older_blocks: bool = False) -> Tracked:
         """Brings the residency of the open windows' blocks up to date, and if asked that of all."""
@@ -125,11 +134,18 @@ class Tracker:
         return log_from(*core.read_ledger(window))
 
     def blocks(self, window: int) -> list[Block]:
-        """The window's that are still allocated, and by how much it has filled older ones."""
+        """The window's that are still allocated."""
         return blocks_from(core.live_blocks(window))
 
-    def resident_in(self, windows: array.array[int]) -> int:
-        return core.resident_in(windows.tobytes())
+    def take_changes(self) -> list[Change]:
+        """Since the last time. A device's blocks have them also while it is off."""
+        table = core.take_changes() if core else b""
+        return [_new(Change, fields) for fields in _COHORT.iter_unpack(table)] if table else []
+
+    def blocks_born_at(self, stacks: Iterable[int]) -> Iterator[tuple[int, Block]]:
+        """Those that are still allocated, each after its stack's key."""
+        table = core.blocks_born_at(array.array("Q", sorted(stacks)).tobytes()) if core else b""
+        return ((key, _new(Block, (*fields, stack_with(key)))) for *fields, key in _BLOCK.iter_unpack(table))
 
     def shut_down(self) -> None:
         self.suspend("the run has ended")

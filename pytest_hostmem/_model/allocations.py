@@ -9,6 +9,7 @@ from .sizes import KiB
 from .stack import Stack
 
 LARGE = 64 * KiB  # the tracker knows each block from this size on, and samples the smaller ones
+ON_DEVICE = 8  # added to the kind of a block that a framework has handed out of its pool
 
 
 class BlockKind(IntEnum):
@@ -17,7 +18,7 @@ class BlockKind(IntEnum):
     OBJECT = auto()  # small Python objects
     MAPPING = auto()
     SHARED = auto()
-    ARENA = auto()  # Python's pools for small objects, charged to whoever needed a new one
+    ARENA = auto()  # Python's pools for small objects; the samples of those stand for it
     POOL = auto()  # a mapping from which a library's own allocator carves blocks
     # The tracker has none of these two. They are rises in resident memory, charged to the running line.
     EXPLAINED_RISE = auto()  # blocks account for it
@@ -68,5 +69,17 @@ class Block(NamedTuple):
     resident: int  # for a sample, all the bytes that it stands for
     kind: int
     thread: int
-    window: int
+    epoch: int  # of its birth; for a device's peak, its pool's window
     stack: Stack
+
+
+class Change(NamedTuple):
+    """What happened in the epoch `at` to the blocks that one stack made in the epoch `born_in`."""
+
+    stack: int  # its key
+    born_in: int
+    at: int
+    kind: int
+    made: int  # how many were allocated or resized
+    blocks: int  # less those that were freed
+    bytes: int

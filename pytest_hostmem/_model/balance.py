@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .frozen import frozen
-from .place import NativeFunction
+from .place import NativeFunction, Site
 
 
 @frozen
@@ -17,6 +17,7 @@ class Holding:
     tests: int = 0  # how many added to it
     holder: str | None = None
     native: NativeFunction | None = None
+    sites: tuple[Site, ...] = ()  # who allocated it
 
 
 @frozen
@@ -27,5 +28,5 @@ class Balance:
     rise: int  # of host memory, before the wide fixtures of the last test ended
     holdings: tuple[Holding, ...] = ()  # the largest first
     warmup: int = 0
-    freed: int = 0  # older memory that tests released, where it is not known whose it was
-    remainder: int = 0  # small holdings, free heap, and what was taken between tests
+    freed: int = 0  # memory from before the first test that has gone since
+    remainder: int = 0  # what no cohort explains, such as the error of sampling

@@ -5,31 +5,15 @@ from __future__ import annotations
 from dataclasses import field
 from typing import Literal, NamedTuple
 
-from .allocations import AllocationLog, Block, BlockKind
+from .allocations import AllocationLog, Block
 from .device import DeviceUsage
 from .frozen import frozen
-from .kinds import Cause
+from .holder import Holder
 from .place import Place
 from .readings import Reading
-from .records import Holder, Sample, Segment
-from .stack import NOWHERE, Frames, Stack
-
-
-class Share(NamedTuple):
-    """Bytes that stayed, from one stack and for one cause."""
-
-    bytes: int
-    kind: BlockKind
-    stack: Stack = NOWHERE
-    blocks: tuple[Block, ...] = ()
-    cause: Cause = Cause.UNKNOWN
-    holder: Holder | None = None
-    warmup: str | None = None  # what it was the first use of; the cause then does not matter
-
-    @property
-    def is_open(self) -> bool:
-        """Nothing explains it yet."""
-        return self.cause is Cause.UNKNOWN and self.warmup is None
+from .records import Sample, Segment
+from .retained import RetainedMemory
+from .stack import Frames, Stack
 
 
 class Link(NamedTuple):
@@ -38,32 +22,6 @@ class Link(NamedTuple):
     kind: Literal["function", "local", "attribute", "call"]
     name: str  # qualified, for the first two
     line: int | None = None  # of a lambda, which has no name to tell it from the others
-
-
-@frozen
-class Remains:
-    """What stayed after a window, and what settling showed about it."""
-
-    shares: tuple[Share, ...] = ()
-    device_holders: tuple[Holder, ...] = ()
-    pytest: int = 0  # the part of its share that has no stack worth telling
-    output: int = 0
-    freed: int = 0
-    allocator: int = 0
-    refilled: int = 0
-    trimmed: int = 0
-    cycle_types: tuple[str, ...] = ()
-    cycle_closed_at: Place | None = None
-    small_garbage: int = 0
-    counted_garbage: int | None = None
-    freed_from: str | None = None
-    gone: int = 0
-    collects: bool = False
-    is_young: bool = False
-    raised: bool = False
-    cycle_made_by: str | None = None
-    searched: str | None = None
-    unknown_because: str | None = None
 
 
 @frozen
@@ -117,6 +75,7 @@ class QuietCapture(NamedTuple):
     last: Reading
     rise: int  # what pytest's reports took
     gpu_peak: int | None
+    epoch: int
 
 
 @frozen
@@ -135,7 +94,8 @@ class Capture:
     reusable: int = 0  # what the window's blocks made resident in all, and so the most that can be free heap
     is_residency_exact: bool = True
     dropped: int = 0  # blocks that the table had no room for
-    remains: Remains | None = None  # None where settling failed
+    epoch: int = 0
+    retained: RetainedMemory | None = None  # None where an error of ours has cost it
     outside: Outside = NOTHING_OUTSIDE
     device: DeviceFigures = field(default_factory=DeviceFigures)
     possible_rise: int = 0  # without the tracker: what page faults could have reached between two polls

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 
 from .frozen import frozen
@@ -68,3 +69,13 @@ class Site:
 
 def first_place(sites: Iterable[Site]) -> Place | None:
     return next((site.place for site in sites if site.place), None)
+
+
+def native_function(sites: Iterable[Site]) -> NativeFunction | None:
+    """The one that took the most beneath them."""
+    sizes: Counter[NativeFunction] = Counter()
+    for site in sites:
+        for part in site.beneath:
+            if part.native:
+                sizes[part.native] += part.bytes
+    return max(sizes, key=sizes.__getitem__, default=None)

@@ -43,10 +43,17 @@ class HeapUse(NamedTuple):
     free: int  # owned by the allocator and not handed out
 
 
+class HeldChange(NamedTuple):
+    """In what is still allocated."""
+
+    bytes: int
+    objects: int  # Python's small ones among them
+
+
 class Tracked(NamedTuple):
     """The tracker's totals. Only their changes mean something."""
 
-    large: int  # resident bytes of large blocks and mappings
+    large: int  # resident bytes of large blocks, mappings and Python's arenas
     small: int
     touched: int
     missed_frees: int

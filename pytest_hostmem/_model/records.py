@@ -13,7 +13,9 @@ from .balance import Balance
 from .baseline import Comparison
 from .device import DeviceUsage
 from .frozen import frozen
+from .holder import Cycle, Holder
 from .kinds import Cause
+from .lifetimes import Lifetimes
 from .machine import Admission, MachinePeak, WorkerRecord
 from .place import NativeFunction, Place, Site
 
@@ -30,35 +32,22 @@ class Kept:
 
     live: int = 0
     native: int = 0
-    cycle: int = 0  # released by settling
-    pytest: int = 0
-    allocator: int = 0  # the growth of the free heap, had it not been trimmed
-    freed: int = 0  # older memory that the test released
-    objects: int = 0  # the part of `native` that is small Python objects whose holder was not found
-    refilled: int = 0  # how far the free heap shrank
-    trimmed: int = 0  # free heap that settling gave back to the system
-    output: int = 0  # the part of `pytest` that is captured output; the rest is frames, which settling drops
-    cycle_types: tuple[str, ...] = ()
-    searched: str | None = None  # where holders were looked for: "user" or "everywhere"
-    # `native` is only the growth of a buffer that was replaced by one of this size.
-    regrown_to: int | None = None
     unknown: int = 0  # no holder was found, but no search finished either
+    cycle: int = 0  # garbage
+    pytest: int = 0
+    allocator: int = 0  # the growth of the free heap, had it not been trimmed; negative where it shrank
+    freed: int = 0  # older memory that went during the test, and that its own line did not replace
+    trimmed: int = 0  # free heap that we gave back to the system
+    output: int = 0  # the part of `pytest` that is captured output
+    frames: int = 0  # and the part that went with the frames of a test or a subtest that raised
     unknown_because: str | None = None
+    garbage: Cycle | None = None
     tmpfs: int = 0  # the change in files on a tmpfs, which are memory outside the process
     tmpfs_file: str | None = None  # the largest new one
-    children: int = 0  # the change in what child processes that are still running hold
-    small_garbage: int = 0  # the small objects that went with `cycle`, and are not counted in it
-    counted_garbage: int | None = None  # of those two, the objects that Python's collector counts
-    cycle_closed_at: Place | None = None  # the line that made the reference back
-    children_started_at: Place | None = None
     tmpfs_written_at: Place | None = None
-    collects: bool = False  # the test ran a full collection, which frees what earlier ones left as garbage
-    raised: bool = False  # the test or a subtest did, and `pytest` has its frames
-    cycle_made_by: str | None = None  # the library whose closure is on the cycle
-    gone: int = 0  # of what its sweep had kept, what went between its cases
-    freed_from: str | None = None  # the other sweep or file that had kept `freed`
-    is_young: bool = False  # no collection has aged its garbage, so Python's next young ones find it
     tmpfs_holder: Holder | None = None  # who maps `tmpfs_file`, where that ends with its users
+    children: int = 0  # the change in what child processes that are still running hold
+    children_started_at: Place | None = None
     child_count: int | None = None  # the descendants that were running at the end, where `children` rose
 
 
@@ -66,30 +55,6 @@ def ends_with_its_users(tmpfs_file: str | None) -> bool:
     """It lives as long as something maps it or keeps it open: it has no name, or torch counts its users."""
     name = tmpfs_file or ""
     return name.endswith(" (deleted)") or re.fullmatch(r"/dev/shm/torch(_\d+){2,3}", name) is not None
-
-
-@frozen
-class Holder:
-    """A path to Python objects that grew during a test."""
-
-    path: str  # to one of the new objects, such as mymod.CACHE[3]
-    group: str  # the same for every case that adds there, such as mymod.CACHE
-    bytes: int
-    memory: str = "host"  # host, pinned or gpu
-    note: str | None = None  # how a small object holds much: a view, an autograd graph
-    regrown_to: int | None = None  # the size of the buffer that took a smaller one's place
-    steps: tuple[str, ...] = ()  # `path` in pieces: where two cases' steps part is the container that grows
-    owner: str = "user"  # whose container it is: user, library or pytest
-    mechanism: str | None = None  # how it holds, which decides the remedy
-    stored_at: Place | None = None  # the line that put the value there
-    allocated_at: Place | None = None
-    contents: str | None = None  # the shape and dtype of what it holds
-    callback: str | None = None  # the user's function or class that was handed over, and refers to the value
-    entries: int | None = None  # of a library's container that leads to the memory only by native pointers
-    is_full: bool = False  # the container is at its bound, so the next entry drives an old one out
-    # What the same calls had made in earlier tests, and this one freed before it made anything.
-    emptied: int = 0
-    is_made_anew: bool = False  # it is a variable that is assigned each time, and its old value is not read
 
 
 @frozen
@@ -168,7 +133,6 @@ class TestRecord:
     timeline: tuple[Sample, ...] = ()  # empty for a test too short to sample
     kept: Kept | None = None
     kept_sites: tuple[Site, ...] = ()  # who allocated what stayed
-    traced: bool = False  # a tracer, not the sampler, gave `kept_sites`
     holders: tuple[Holder, ...] = ()
     regrowths: tuple[Regrowth, ...] | None = None
     segments: tuple[Segment, ...] = ()
@@ -191,6 +155,9 @@ class TestRecord:
     waived: tuple[str, ...] = ()  # the marker's keys that were stated as None
     accepts: tuple[str, ...] = ()  # the kinds of finding that its marker accepts
     indirect: tuple[str, ...] = ()  # the parameters of which a fixture of the same name makes another value
+    epoch: int = 0  # of its cohorts, among its process's lifetimes
+    warmup_sites: tuple[Site, ...] = ()  # the lines whose first use `warmup` was
+    fixtures: tuple[str, ...] = ()  # the wide ones that it uses, where it has a `growth` budget
 
 
 @frozen
@@ -211,6 +178,7 @@ class ScopeRecord:
     autouse: str | None = None  # the autouse fixture among them
     started: float = 0.0
     outlived: tuple[Holder, ...] = ()  # what still had its memory at the end of the run, after its teardown
+    epoch: int = 0
 
 
 @frozen
@@ -233,6 +201,8 @@ class Finding:
     native: NativeFunction | None = None
     accepted: bool = False
     also: tuple[str, ...] = ()  # the other sweeps with the same cause, which `total` and `count` include
+    holders: tuple[str, ...] = ()  # all that must let go; `holder` is the first
+    frees: int | None = None  # what would be released in all if they did
 
 
 @frozen
@@ -283,3 +253,4 @@ class Run:
     unmodelled: dict[str, str] = field(default_factory=dict)  # by sweep: why no model was learned
     gpu_models: tuple[LearnedModel, ...] = ()
     redacted: bool = False  # placeholders stand for private text, which earlier releases saved as it was
+    lifetimes: tuple[Lifetimes, ...] = ()  # one for each process

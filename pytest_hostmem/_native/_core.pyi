@@ -24,6 +24,9 @@ def stay_on_top(is_wanted: bool, /) -> None:
 
 def mark_arenas() -> None: ...
 def sample_objects(is_wanted: bool, /) -> None: ...
+def take_free_objects() -> list[object]:
+    """Empties Python's free lists, whose objects then count as freed. They fill again when the result is dropped."""
+
 def print_objects(printer: int, /) -> bytes:
     """Takes the address of _PyObject_DebugMallocStats, and gives its text."""
 
@@ -37,21 +40,23 @@ def totals(measures_everything: bool, /) -> tuple[int, ...]: ...
 def read_ledger(window: int, of_pools: bool = False, /) -> tuple[bytes, bytes, bytes, int, int, int]:
     """Rows, moments and events; then how many moments, events and stacks were dropped."""
 
-def live_blocks(window: int, /) -> bytes:
-    """With them, the older blocks that the window made more resident, and by how much."""
+def live_blocks(window: int, /) -> bytes: ...
+def take_changes() -> bytes:
+    """The births and deaths since the last time."""
 
-def resident_in(windows: bytes, /) -> int:
-    """Of the large blocks that are still allocated. The windows' numbers have 32 bits, and are sorted."""
+def blocks_born_at(stacks: bytes, /) -> bytes:
+    """Those that are still allocated, on the host or a device. The stacks' keys have 64 bits, and are sorted."""
+
+def sample_every(interval: int, /) -> None:
+    """Of the bytes in small blocks and objects."""
 
 def open_quietly(
     statm: int, status: int, resting: tuple[int, ...], far: int, wakes_at: int, /
 ) -> tuple[int, bytes] | None:
     """The window's number and its start, unless host memory has moved `far` from `resting`. Sampling begins."""
 
-def close_if_quiet(
-    window: int, opening: bytes, room: int, step: int, /
-) -> tuple[int, int, tuple[int, ...]] | None:
-    """Host memory and RSS at its start, and the last reading; if blocks moved less than `room`, and RSS than `step`."""
+def close_if_quiet(window: int, opening: bytes, step: int, /) -> tuple[int, int, tuple[int, ...]] | None:
+    """Host memory and RSS at its start, and the last reading; if blocks and RSS moved less than `step`."""
 
 # The frameworks' pools of device memory
 
@@ -123,6 +128,7 @@ def find_holders(
     heaps: bytes,
     is_glibc: bool,
     tiers: list[tuple[list[object], int, bool]],
+    blocked: list[object],
     stops: tuple[type, ...],
     list_objects: Callable[[], list[object]] | None,
     most_hops: int,
@@ -131,7 +137,7 @@ def find_holders(
 ) -> tuple[list[tuple[list[object], int] | None], bool]:
     """For each target a path of objects and the hops through native memory after it; and whether the search finished.
 
-    `start` is tiers of roots, each with its most hops and whether it heeds `stops`; or it gives all objects.
+    Each tier has its roots, its most hops and whether it heeds `stops`. No path leads through `blocked`.
     """
 
 def locals_of_threads() -> list[tuple[int, str, str, object]]:

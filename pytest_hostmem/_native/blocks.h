@@ -16,7 +16,7 @@ typedef enum {
     OBJECT,  /* the same from Python's allocator for small objects */
     MAPPING, /* anonymous */
     SHARED,  /* anonymous, and shared with forked children */
-    ARENA,   /* of Python's allocator */
+    ARENA,   /* of Python's allocator; the objects in it stand for it */
     POOL,    /* reserved by a library's own allocator, so whoever mapped it is not who fills it */
 } BlockKind;
 
@@ -30,17 +30,26 @@ typedef enum {
     QUEUES,
 } Queue;
 
+enum { ON_DEVICE = 8 }; /* added to the kind, for Python */
+
+/* A block keeps it through realloc. */
+typedef struct {
+    uint64_t stack;
+    uint32_t epoch;
+} Birth;
+
 typedef struct {
     uintptr_t address; /* 0 in an unused entry */
     uint64_t size, weight, resident;
     uint64_t filled;    /* so many bytes at the start are known to be resident */
     uint64_t inherited; /* what was resident already when its window resized an older block */
-    int64_t grown;      /* while it was of no open window, during the window `grown_in` */
     uint64_t stack;
-    uint32_t window, grown_in, row, thread;
+    Birth birth;
+    uint32_t window, row, thread;
     uint32_t position; /* in its queue; in an unused entry, the next unused one */
     uint8_t kind, queue;
-    bool is_measured, is_logged, is_reused;
+    bool is_measured, is_logged, is_reused, is_on_device;
+    bool is_successor; /* it goes on where a block of the same birth was resized or cut */
 } Block;
 
 static inline bool is_mapping(const Block *block) { return block->kind >= MAPPING; }

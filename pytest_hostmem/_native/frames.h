@@ -7,8 +7,8 @@
 /* python_frames.c. Both intern the frames, write at most MOST_PYTHON_FRAMES keys, and return how many. */
 size_t python_frames_own(uint64_t *keys);
 size_t python_frames_of(const void *thread_state, uint64_t *keys); /* while that thread runs on */
-uint64_t python_frames_importer(void); /* the key of its frame, if only importlib runs beneath it; else 0 */
-void python_frames_forget(void);       /* drops what `python_frames_of` remembers */
+bool python_frames_are_loading(void);                              /* only importlib runs beneath an import */
+void python_frames_forget(void); /* drops what `python_frames_of` remembers */
 const void *python_thread_state(void);
 uintptr_t python_eval_function(void);
 

@@ -22,16 +22,16 @@
 #define HERE ((CallSite){(uintptr_t)__builtin_return_address(0), (uintptr_t)__builtin_frame_address(0)})
 #define INLINE static inline __attribute__((always_inline))
 
-/* One small block is sampled in each interval of bytes, and stands for them all. The interval doubles as a
- * thread takes many samples in one window, so that a loop of temporaries costs little. */
-enum { FINEST_INTERVAL = LARGE, SAMPLES_AN_INTERVAL = 256, MOST_DOUBLINGS = 3 };
+/* The interval doubles as a thread takes many samples in one window, so that a loop of temporaries costs
+ * little. */
+enum { SAMPLES_AN_INTERVAL = 256, MOST_DOUBLINGS = 3 };
 enum { SHARDS = 32, MOST_UNREPORTED = 2 * KiB, LARGE_UNMAPPING = MiB, NOTABLE_FALL = 256 * KiB };
 
 static THREAD_LOCAL struct {
-    int64_t until_sample;
+    Sampler blocks;
     int64_t fallen;                   /* what it has freed since it last had RSS noted */
     int32_t unreported, may_withhold; /* of the balance */
-    uint32_t random, restart;
+    uint32_t random, restart, resized;
     uint16_t samples;
     uint8_t shard;
     bool is_known, maps_arena;
@@ -42,7 +42,8 @@ static struct {
 } balances[SHARDS];
 
 static _Atomic uint32_t restarts, threads;
-static atomic_bool ignores_arenas;
+static _Atomic int64_t finest_interval = LARGE;
+Sampler hooks_objects = {LARGE, LARGE};
 static pthread_key_t exit_key;
 static bool has_exit_key;
 
@@ -91,19 +92,29 @@ int64_t hooks_balance(void) {
     return total;
 }
 
-static int64_t interval(void) { return (int64_t)FINEST_INTERVAL << self.samples / SAMPLES_AN_INTERVAL; }
-
-/* Evenly spaced samples vary far less than Poisson's. The jitter keeps them out of step with a loop. */
-static int64_t next_interval(void) {
+static int64_t random_below(int64_t limit) {
     self.random = self.random * 1664525 + 1013904223;
-    return interval() / 2 + (int64_t)(((uint64_t)self.random * (uint64_t)interval()) >> 32);
+    return (int64_t)(((uint64_t)self.random * (uint64_t)limit) >> 32);
+}
+
+static int64_t interval(void) { return finest_interval << self.samples / SAMPLES_AN_INTERVAL; }
+
+/* As if it had been counting down with the present interval all along. */
+static void begin_anywhere(Sampler *sampler) {
+    if (sampler->interval != interval())
+        *sampler = (Sampler){random_below(interval()), interval()};
 }
 
 void hooks_restart_sampling(void) {
     self.restart = ++restarts;
-    if (self.samples >= SAMPLES_AN_INTERVAL)
-        self.until_sample %= FINEST_INTERVAL;
     self.samples = 0;
+    begin_anywhere(&self.blocks);
+    begin_anywhere(&hooks_objects);
+}
+
+void hooks_sample_every(int64_t finest) {
+    finest_interval = MIN(MAX(finest, 1), LARGE);
+    hooks_restart_sampling();
 }
 
 static void meet_thread(void) {
@@ -111,27 +122,40 @@ static void meet_thread(void) {
     self.is_known = true;
     self.random = (uint32_t)mix(1, ++threads);
     self.shard = (uint8_t)(self.random % SHARDS);
-    self.until_sample += next_interval() - FINEST_INTERVAL / 2;
+    if (self.blocks.interval == 0)
+        self.blocks = (Sampler){self.blocks.until_sample + random_below(interval()), interval()};
     if (has_exit_key && pthread_setspecific(exit_key, &self) == 0)
         self.may_withhold = MOST_UNREPORTED;
     errno = error;
 }
 
-__attribute__((noinline)) static void sample(void *address, size_t size, BlockKind kind, CallSite site) {
+/* Evenly spaced samples vary far less than Poisson's. The jitter keeps them out of step with a loop. */
+static uint64_t weight_of(Sampler *sampler, int64_t size) {
+    bool is_certain = 2 * size >= 3 * sampler->interval;
+    int64_t weight = is_certain ? size : 0;
+    if (is_certain) /* it stands for itself alone, and the others go on as if it had not come between */
+        sampler->until_sample += size;
+    while (sampler->until_sample < 0) {
+        weight += sampler->interval;
+        sampler->interval = interval();
+        sampler->until_sample += sampler->interval / 2 + random_below(sampler->interval + 1);
+    }
+    return (uint64_t)weight;
+}
+
+__attribute__((noinline)) static void sample(Sampler *sampler, void *address, size_t size, CallSite site) {
     if (!self.is_known)
         meet_thread();
-    uint64_t weight = 0;
-    for (; self.until_sample < 0; self.until_sample += next_interval())
-        weight += (uint64_t)interval();
     if (self.restart != restarts) {
         self.restart = restarts;
         self.samples = 0;
     } else if (self.samples < SAMPLES_AN_INTERVAL * MOST_DOUBLINGS) {
         self.samples++;
     }
-    if (weight > 0 && size > 0)
-        tracker_add((Block){.address = (uintptr_t)address, .size = size, .weight = weight, .kind = kind},
-                    site, NULL);
+    Block block = {.address = (uintptr_t)address, .size = size, .weight = weight_of(sampler, (int64_t)size)};
+    block.kind = sampler == &hooks_objects ? OBJECT : SAMPLE;
+    if (address != NULL && block.weight > 0 && size > 0)
+        tracker_add(block, site, NULL);
 }
 
 static bool add_exactly(void *address, size_t size, BlockKind kind, CallSite site, const Block *resized) {
@@ -148,8 +172,8 @@ INLINE void *allocated(void *address, size_t size, CallSite site, const Block *r
     if (address == NULL || !is_on() || (size >= LARGE && add_exactly(address, size, HEAP, site, resized)))
         return address;
     add_to_balance((int64_t)malloc_usable_size(address));
-    if (size < LARGE && (self.until_sample -= (int64_t)size) < 0)
-        sample(address, size, SAMPLE, site);
+    if (size < LARGE && (self.blocks.until_sample -= (int64_t)size) < 0)
+        sample(&self.blocks, address, size, site);
     return address;
 }
 
@@ -206,6 +230,7 @@ static void hook_free(void *address) {
 INLINE void *resize(void *old, size_t size, CallSite site) {
     Block removed;
     removed.address = 0;
+    self.resized++;
     int64_t taken_off = freeing(old, &removed);
     void *address = realloc(old, size);
     if (address == NULL && size > 0) { /* the old block stands */
@@ -305,7 +330,7 @@ INLINE void *map(void *wanted, size_t size, int protection, int flags, int descr
                      : flags & MAP_SHARED    ? SHARED
                      : flags & MAP_NORESERVE ? POOL
                                              : MAPPING;
-    if (kind == ARENA && (size < LARGE || ignores_arenas))
+    if (kind == ARENA && size < LARGE)
         is_memory = false; /* the small ones hold frames */
     if (is_memory && kind != POOL)
         requesting(size);
@@ -346,19 +371,9 @@ static void *hook_mremap(void *old, size_t old_size, size_t size, int flags, ...
     return address;
 }
 
-void hooks_object_allocated(void *address, size_t size) {
-    if (address != NULL && (self.until_sample -= (int64_t)size) < 0)
-        sample(address, size, OBJECT, (CallSite){0});
-}
-
-void hooks_object_freed(void *address) {
-    Block removed;
-    if (blocks_may_have((uintptr_t)address))
-        tracker_remove((uintptr_t)address, true, &removed);
-}
-
+void hooks_sample_object(void *address, size_t size) { sample(&hooks_objects, address, size, (CallSite){0}); }
+uint32_t hooks_resized(void) { return self.resized; }
 void hooks_mark_arena(bool is_next) { self.maps_arena = is_next; }
-void hooks_ignore_arenas(bool are_ignored) { ignores_arenas = are_ignored; }
 
 /* jemalloc and tcmalloc define these themselves. Each takes up to two more arguments, which are passed on. */
 /* clang-format off */

@@ -6,12 +6,19 @@
 
 /* The bytes of small blocks that were allocated, less those that were freed. */
 int64_t hooks_balance(void);
-void hooks_restart_sampling(void); /* at the finest interval */
+
+/* One small block is sampled in each interval of bytes, and stands for them all. */
+typedef struct {
+    int64_t until_sample, interval;
+} Sampler;
+
+void hooks_restart_sampling(void);       /* at the finest interval */
+void hooks_sample_every(int64_t finest); /* up to LARGE, which it is at first */
 
 /* For Python's allocator, whose small objects malloc never sees. */
-void hooks_object_allocated(void *address, size_t size);
-void hooks_object_freed(void *address);
-void hooks_mark_arena(bool is_next);        /* this thread's next mapping is an arena */
-void hooks_ignore_arenas(bool are_ignored); /* while the objects in them are sampled */
+extern Sampler hooks_objects;                         /* the GIL guards it */
+void hooks_sample_object(void *address, size_t size); /* once it has counted down past 0 */
+uint32_t hooks_resized(void);                         /* counts this thread's calls of realloc */
+void hooks_mark_arena(bool is_next);                  /* this thread's next mapping is an arena */
 
 #endif

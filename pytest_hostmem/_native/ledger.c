@@ -105,7 +105,7 @@ bool ledger_add(Ledger *ledger, Block *block, bool is_resized) {
         ledger->dropped_blocks++;
         row = row_for(ledger, (RowKey){.kind = block->kind}, true);
     } else if (block->kind != SAMPLE && block->kind != OBJECT) {
-        bool is_record = block->size > row->largest && block->size >= LARGE && block->kind != ARENA;
+        bool is_record = block->size > row->largest && block->size >= LARGE;
         row->largest = is_record ? block->size : row->largest;
         if (is_record || ledger->logs_every_block)
             block->is_logged = log_event(ledger, is_resized ? RESIZED : ALLOCATED, block, block->size);
@@ -143,7 +143,7 @@ void ledger_remove(Ledger *ledger, const Block *block) {
 
 /* They must leave room for the window's own. */
 void ledger_note_older_freed(Ledger *ledger, const Block *block) {
-    if (block->size >= LARGE && block->kind != ARENA && COUNT(ledger->events, BlockEvent) < MOST_EVENTS / 8)
+    if (block->size >= LARGE && COUNT(ledger->events, BlockEvent) < MOST_EVENTS / 8)
         log_event(ledger, OLDER_FREED, block, block->size);
 }
 

@@ -20,7 +20,7 @@ PyObject *as_bytes(Buffer *buffer, bool is_whole) {
     return bytes;
 }
 
-static PyObject *without_tables(void) {
+PyObject *without_tables(void) {
     return PyErr_Format(PyExc_RuntimeError, "the tables are another process's");
 }
 
@@ -65,6 +65,7 @@ uint32_t open_tracked_window(bool logs_every_block) {
         interpose_update(false);
         Py_END_ALLOW_THREADS
     }
+    keep_objects_in_sight();
     hooks_restart_sampling();
     return tracker_open(logs_every_block);
 }
@@ -124,39 +125,13 @@ FUNCTION(live_blocks) {
     if (!tables_lock())
         return without_tables();
     for (Block *block = blocks_after(NULL); block != NULL; block = blocks_after(block)) {
-        uint64_t grown = block->grown > 0 ? MIN((uint64_t)block->grown, block->resident) : 0;
-        uint64_t resident = block->window == window ? block->resident : block->grown_in == window ? grown : 0;
-        uint64_t fields[] = {block->address, block->size,   resident,    block->kind,
-                             block->thread,  block->window, block->stack};
-        if (resident > 0 && block->kind != ARENA)
+        uint64_t fields[] = {block->address, block->size,        block->resident, block->kind,
+                             block->thread,  block->birth.epoch, block->stack};
+        if (block->window == window && block->resident > 0 && block->kind != ARENA)
             is_whole &= buffer_append(&found, fields, sizeof fields);
     }
     tables_unlock();
     return as_bytes(&found, is_whole);
-}
-
-static int compare_windows(const void *left, const void *right) {
-    uint32_t first, second;
-    memcpy(&first, left, sizeof first);
-    memcpy(&second, right, sizeof second);
-    return (first > second) - (first < second);
-}
-
-FUNCTION(resident_in) {
-    const char *windows;
-    Py_ssize_t size;
-    uint64_t resident = 0;
-    if (!PyArg_ParseTuple(arguments, "y#", &windows, &size))
-        return NULL;
-    if (!tables_lock())
-        return without_tables();
-    for (Block *block = blocks_after(NULL); block != NULL; block = blocks_after(block))
-        if ((block->kind == HEAP || block->kind == MAPPING || block->kind == SHARED) &&
-            bsearch(&block->window, windows, (size_t)size / sizeof(uint32_t), sizeof(uint32_t),
-                    compare_windows))
-            resident += block->resident;
-    tables_unlock();
-    return PyLong_FromUnsignedLongLong(resident);
 }
 
 /* The frameworks' pools */
@@ -273,7 +248,6 @@ static PyMethodDef functions[] = {
     METHOD(totals, METH_O),
     METHOD(read_ledger, METH_VARARGS),
     METHOD(live_blocks, METH_VARARGS),
-    METHOD(resident_in, METH_VARARGS),
     METHOD(open_pool_window, METH_NOARGS),
     METHOD(pool_windows_so_far, METH_NOARGS),
     METHOD(switch_pool_window, METH_O),
@@ -293,10 +267,10 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_core"
                                         .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__core(void) {
-    PyMethodDef *parts[] = {object_functions,      walk_functions,    local_functions,
-                            event_functions,       card_functions,    quiet_functions,
-                            generation_functions,  polling_functions, framework_functions,
-                            subscription_functions};
+    PyMethodDef *parts[] = {object_functions,       walk_functions,    local_functions,
+                            event_functions,        card_functions,    quiet_functions,
+                            generation_functions,   polling_functions, framework_functions,
+                            subscription_functions, lifetime_functions};
     PyObject *module = PyModule_Create(&definition);
     for (size_t index = 0; module != NULL && index < Py_ARRAY_LENGTH(parts); index++)
         if (PyModule_AddFunctions(module, parts[index]) < 0)

@@ -17,10 +17,14 @@
 
 extern PyMethodDef object_functions[], walk_functions[], event_functions[], card_functions[],
     local_functions[], quiet_functions[], generation_functions[], polling_functions[], framework_functions[],
-    subscription_functions[];
+    subscription_functions[], lifetime_functions[];
 
 /* Returns its number, or 0 if there is no room. It gives up the GIL if a library has to be patched. */
 uint32_t open_tracked_window(bool logs_every_block);
+
+void keep_objects_in_sight(void); /* tracemalloc takes our wrapper out if it was started first */
+
+PyObject *without_tables(void); /* raises, for a forked child */
 
 /* Completes what gc.get_objects() gave. It runs no Python, and sets an exception if it fails. */
 bool prepend_hidden_objects(PyObject *list);

@@ -55,8 +55,3 @@ uint64_t origin_of_caller(const NativeStack *native, bool is_exact) {
     head.native = native == NULL ? 0 : (uint16_t)native->count;
     return stacks_add(head, frames, native == NULL ? NULL : native->functions);
 }
-
-uint64_t origin_of_loading(void) {
-    uint64_t importer = python_frames_importer();
-    return importer == 0 ? 0 : stacks_add((Stack){.python = 1}, &importer, NULL);
-}

@@ -13,7 +13,4 @@ void origin_set_region(uint32_t region);
 uint64_t origin_of_caller(const NativeStack *native, bool is_exact);
 uint64_t origin_of_test(void);
 
-/* One stack for all that importlib takes as it loads a module's file. 0 if the caller is not there. */
-uint64_t origin_of_loading(void);
-
 #endif

@@ -1,7 +1,9 @@
 #include "pool_blocks.h"
 
+#include "cohorts.h"
 #include "locks.h"
 #include "origin.h"
+#include "windows.h"
 
 enum { MOST_WINDOWS = 16, SAMPLED_EVERY = LARGE };
 
@@ -33,6 +35,7 @@ static void take_out(uintptr_t address) {
     Ledger *ledger = pool_blocks_ledger(block->window);
     if (ledger != NULL)
         ledger_remove(ledger, block);
+    cohorts_note_death(block);
     blocks.used -= sizeof *block;
     *block = ITEMS(blocks, Block)[COUNT(blocks, Block)];
     map_remove(&by_address, address);
@@ -53,6 +56,8 @@ void pool_blocks_allocated(uintptr_t address, size_t size) {
         return;
     take_out(address); /* if its free was missed */
     block.stack = origin_of_caller(NULL, false);
+    block.birth = (Birth){block.stack, windows_epoch()};
+    block.is_on_device = true;
     Ledger *ledger = pool_blocks_ledger(block.window);
     size_t count = COUNT(blocks, Block);
     if (count < MOST_BLOCKS && map_put(&by_address, address, (uint32_t)count + 1) &&
@@ -63,6 +68,7 @@ void pool_blocks_allocated(uintptr_t address, size_t size) {
             block.window = 0;
         block.resident = block.weight;
         ITEMS(blocks, Block)[count] = block;
+        cohorts_note_birth(&block, block.resident);
     } else {
         map_remove(&by_address, address);
         if (ledger != NULL)

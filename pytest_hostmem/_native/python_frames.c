@@ -16,7 +16,7 @@ const void *python_thread_state(void) { return PyGILState_GetThisThreadState(); 
 /* Their layout is not known here. The check at the tracker's start then finds no frames, and says so. */
 size_t python_frames_own(uint64_t *Py_UNUSED(keys)) { return 0; }
 size_t python_frames_of(const void *Py_UNUSED(thread_state), uint64_t *Py_UNUSED(keys)) { return 0; }
-uint64_t python_frames_importer(void) { return 0; }
+bool python_frames_are_loading(void) { return false; }
 void python_frames_forget(void) {}
 uintptr_t python_eval_function(void) { return 0; }
 
@@ -293,7 +293,7 @@ size_t python_frames_own(uint64_t *keys) {
     return read_stack(python_thread_state(), keys);
 }
 
-uint64_t python_frames_importer(void) {
+bool python_frames_are_loading(void) {
     _PyInterpreterFrame frame;
     Function function;
     is_remote = false;
@@ -304,9 +304,9 @@ uint64_t python_frames_importer(void) {
         if (!fetch_function(CODE_OF(frame), &function) || !begins_with(function.file, IMPORTLIB))
             break;
         if (spells(function.name, IMPORTER))
-            return intern((Position){CODE_OF(frame), hash_of(function), function.first_offset});
+            return true;
     }
-    return 0;
+    return false;
 }
 
 size_t python_frames_of(const void *thread_state, uint64_t *keys) {

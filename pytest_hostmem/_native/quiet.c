@@ -51,8 +51,8 @@ FUNCTION(close_if_quiet) {
     const char *bytes;
     Py_ssize_t size;
     unsigned window;
-    long long room, step;
-    if (!PyArg_ParseTuple(arguments, "Iy#LL", &window, &bytes, &size, &room, &step))
+    long long step;
+    if (!PyArg_ParseTuple(arguments, "Iy#L", &window, &bytes, &size, &step))
         return NULL;
     if (size != sizeof opening)
         return PyErr_Format(PyExc_ValueError, "that is not from open_quietly");
@@ -60,7 +60,7 @@ FUNCTION(close_if_quiet) {
     if (!is_all_in_sight())
         Py_RETURN_NONE;
     Totals now = tracker_totals(OPEN_WINDOWS);
-    if (now.own_peak > LARGE || llabs(held(now) - held(opening.totals)) >= room ||
+    if (now.own_peak > LARGE || llabs(held(now) - held(opening.totals)) >= step ||
         now.dropped != opening.totals.dropped || !poller_end_if_within(step, &last))
         Py_RETURN_NONE;
     tracker_close(window);

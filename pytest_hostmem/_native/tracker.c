@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sys/param.h>
 
+#include "cohorts.h"
 #include "hooks.h"
 #include "last_words.h"
 #include "locks.h"
@@ -38,7 +39,10 @@ static void take_out(Block *block) {
 /* Its first `filled` bytes are resident already. */
 static bool put_in(Block block, bool is_resized) {
     block.resident = 0;
+    block.is_successor = block.birth.epoch != 0 && block.birth.epoch != windows_epoch();
     block.is_measured = block.is_logged = false;
+    if (!block.is_successor)
+        block.birth = (Birth){block.stack, windows_epoch()};
     Block *added = blocks_add(block);
     if (added == NULL) {
         dropped++;
@@ -59,7 +63,6 @@ static bool put_in(Block block, bool is_resized) {
 static Block part_of(Block block, uintptr_t start, uintptr_t end) {
     block.filled = overlap(block.address, block.filled, start, end);
     block.inherited = overlap(block.address, block.inherited, start, end);
-    block.grown = 0;
     block.address = start;
     block.size = block.weight = end - start;
     return block;
@@ -88,8 +91,8 @@ static bool cut_out(uintptr_t start, uintptr_t end, Block *removed) {
 static bool enter_with_stack(CallSite site, size_t size, bool is_exact, uint64_t *stack) {
     if (!enter())
         return false;
-    if (!is_exact && (*stack = origin_of_loading()) != 0) /* warm-up, whoever asked for the import */
-        return true;
+    if (!is_exact && site.caller != 0 && python_frames_are_loading()) /* its native callers tell nothing */
+        site = (CallSite){0};
     const NativeStack *known = site.caller == 0 ? NULL : native_frames_recall(site, size);
     NativeStack unwound;
     if (known == NULL && site.caller != 0) {
@@ -117,6 +120,7 @@ bool tracker_add(Block block, CallSite site, const Block *resized) {
     block.window = windows_current();
     block.thread = locks_holder();
     if (resized != NULL) {
+        block.birth = resized->birth;
         block.filled = MIN(resized->filled, block.size);
         block.inherited =
             MIN(resized->window == windows_current() ? resized->inherited : resized->resident, block.size);
@@ -238,7 +242,7 @@ Totals tracker_totals(Effort effort) {
                   .small = hooks_balance(),
                   .touched = upkeep_touched(),
                   .missed_frees = missed_frees,
-                  .dropped = dropped};
+                  .dropped = dropped + cohorts_dropped()};
     const Ledger *ledger = windows_ledger(windows_current());
     if (ledger != NULL) {
         now.own = ledger->total;
@@ -249,8 +253,11 @@ Totals tracker_totals(Effort effort) {
 }
 
 static void keep_live_stacks(void) {
-    for (Block *block = blocks_after(NULL); block != NULL; block = blocks_after(block))
+    for (Block *block = blocks_after(NULL); block != NULL; block = blocks_after(block)) {
         stacks_keep(block->stack);
+        stacks_keep(block->birth.stack);
+    }
+    cohorts_keep_stacks();
     size_t count;
     for (const Block *block = pool_blocks_all(&count); count > 0; count--)
         stacks_keep(block++->stack);
@@ -308,6 +315,7 @@ bool tracker_reset(int pagemap) {
     if (!tables_lock())
         return false;
     blocks_reset(!is_child);
+    cohorts_reset(!is_child);
     if (is_child) {
         stacks_forget_all();
         pool_blocks_forget();

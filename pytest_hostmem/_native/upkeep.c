@@ -3,6 +3,7 @@
 #include <sys/param.h>
 #include <sys/resource.h>
 
+#include "cohorts.h"
 #include "residency.h"
 #include "reuse.h"
 #include "windows.h"
@@ -25,14 +26,15 @@ static struct Rescan {
 } rescan;
 
 static Ledger *ledger_of(const Block *block) {
-    return block->queue == YOUNG || block->kind == POOL ? NULL : windows_ledger(block->window);
+    bool holds_others = block->kind == POOL || block->kind == ARENA;
+    return block->queue == YOUNG || holds_others ? NULL : windows_ledger(block->window);
 }
 
-/* Python counts its own objects, and the hooks count small blocks as if they were all resident. */
+/* Python's objects count by their arenas, and the hooks count small blocks as if they were all resident. */
 static int64_t share_of_total(const Block *block) {
     if (block->kind == SAMPLE)
         return block->is_measured ? (int64_t)(block->resident - block->weight) : 0;
-    return block->kind == OBJECT || block->kind == ARENA ? 0 : (int64_t)block->resident;
+    return block->kind == OBJECT ? 0 : (int64_t)block->resident;
 }
 
 static void set_resident(Block *block, uint64_t resident) {
@@ -42,6 +44,10 @@ static void set_resident(Block *block, uint64_t resident) {
         totals.touched +=
             resident > block->resident ? own_share(block, resident) - own_share(block, block->resident) : 0;
     }
+    if (!block->is_measured)
+        cohorts_note_birth(block, resident);
+    else if (resident != block->resident)
+        cohorts_note_change(block, (int64_t)(resident - block->resident));
     totals.in_table -= share_of_total(block);
     block->resident = resident;
     block->is_measured = true;
@@ -51,20 +57,18 @@ static void set_resident(Block *block, uint64_t resident) {
 static Queue queue_for_the_rest(const Block *block) {
     if (ledger_of(block) != NULL)
         return PARTIAL;
-    return block->kind == SAMPLE || block->kind == ARENA ? NO_QUEUE : DORMANT;
+    return block->kind == SAMPLE ? NO_QUEUE : DORMANT;
 }
 
-/* Aligning its pools leaves a few pages of most arenas untouched, and looking for those would never end. */
-static bool is_full(const Block *block) {
-    enum { NEVER_TOUCHED = 32 * KiB };
-    return block->filled == block->size ||
-           (block->kind == ARENA && block->resident + NEVER_TOUCHED >= block->size);
+/* Looking at these would cost more than it tells. Python soon fills an arena. */
+static bool counts_as_full(const Block *block) {
+    return block->kind == ARENA || (block->size < SMALLEST_MEASURED && !is_mapping(block));
 }
 
 /* Never lowers the figure: after a fork, the pages that the child shares look untouched. */
 static void measure(Block *block) {
     uint64_t found = block->size;
-    if (block->size < SMALLEST_MEASURED && !is_mapping(block)) {
+    if (counts_as_full(block)) {
         block->filled = block->size;
     } else if (block->filled < block->size) {
         Residency rest =
@@ -74,7 +78,7 @@ static void measure(Block *block) {
     }
     uint64_t resident = block->weight == block->size ? found : block->weight * found / block->size;
     set_resident(block, resident > block->resident ? resident : block->resident);
-    blocks_enqueue(block, is_full(block) ? NO_QUEUE : queue_for_the_rest(block));
+    blocks_enqueue(block, block->filled == block->size ? NO_QUEUE : queue_for_the_rest(block));
 }
 
 static void measure_queue(Queue queue) {
@@ -108,14 +112,16 @@ void upkeep_add(Block *block, bool is_resized) {
     Ledger *ledger = ledger_of(block);
     if (ledger != NULL && !ledger_add(ledger, block, is_resized))
         block->window = 0;
-    if (block->size < SMALLEST_MEASURED && !is_mapping(block))
-        measure(block);
+    if (counts_as_full(block) || block->is_successor)
+        measure(block); /* a successor at once, or its cohort would seem to have died meanwhile */
 }
 
 void upkeep_remove(const Block *block) {
     Ledger *ledger = ledger_of(block);
     if (ledger != NULL)
         ledger_remove(ledger, block);
+    if (block->is_measured)
+        cohorts_note_death(block);
     totals.in_table -= share_of_total(block);
 }
 
@@ -133,31 +139,13 @@ void upkeep_before_a_fall(Block *block) {
         measure_what_is_affordable(0);
 }
 
-static void note_growth(Block *block, uint64_t before) {
-    if (block->resident != before) {
-        block->grown =
-            (block->grown_in == windows_current() ? block->grown : 0) + (int64_t)(block->resident - before);
-        block->grown_in = windows_current();
-    }
-}
-
 /* It looks at the dropped pages only: an allocator drops a few at a time from a large mapping. */
 void upkeep_discard(Block *block, uintptr_t start, uintptr_t end) {
     uintptr_t from = MAX(start, block->address);
     uint64_t before = block->resident, size = overlap(block->address, block->size, start, end);
     block->filled = MIN(block->filled, from - block->address);
     set_resident(block, before - MIN(before, residency_of(from, size, block->kind == SHARED).resident));
-    note_growth(block, before);
     blocks_enqueue(block, NO_QUEUE); /* or another thread would count the pages again before they are gone */
-}
-
-static void measure_older_blocks(void) {
-    for (size_t position = blocks_queued(DORMANT); position-- > 0;) {
-        Block *block = blocks_in_queue(DORMANT, position);
-        uint64_t before = block->resident;
-        measure(block);
-        note_growth(block, before);
-    }
 }
 
 static void measure_from_scratch(void) {
@@ -187,7 +175,7 @@ void upkeep_measure(Effort effort) {
     else
         measure_open_windows();
     if (effort == EVERYTHING) {
-        measure_older_blocks();
+        measure_queue(DORMANT);
         measure_from_scratch();
     }
 }

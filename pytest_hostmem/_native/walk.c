@@ -298,8 +298,10 @@ static PyObject *all_paths(Walk *walk) {
 }
 
 /* A native pointer may be stale, so Python's references of every tier come first. */
-static bool walk_tiers(Walk *walk, PyObject *tiers) {
+static bool walk_tiers(Walk *walk, PyObject *tiers, PyObject *blocked) {
     fence_modules(walk);
+    for (Py_ssize_t index = 0; index < PyList_GET_SIZE(blocked); index++)
+        walk->has_failed |= !map_put(&walk->seen, (uintptr_t)PyList_GET_ITEM(blocked, index), MET);
     /* Extensions cache these, as decimal's context does. They lead to dead frames, full of stale pointers. */
     map_put(&walk->targets.followed, (uintptr_t)PyThreadState_Get(), 1);
     map_put(&walk->targets.followed, (uintptr_t)PyInterpreterState_Get(), 1);
@@ -347,12 +349,13 @@ static bool has_the_oldest(PyObject *objects) {
 FUNCTION(find_holders) {
     const char *ranges, *heaps;
     Py_ssize_t ranges_size, heaps_size;
-    PyObject *tiers, *stops, *list_objects, *objects = NULL, *result = NULL;
+    PyObject *tiers, *blocked, *stops, *list_objects, *objects = NULL, *result = NULL;
     long long work;
     int is_glibc;
     unsigned most_hops;
-    if (!PyArg_ParseTuple(arguments, "y#y#pO!O!OIL", &ranges, &ranges_size, &heaps, &heaps_size, &is_glibc,
-                          &PyList_Type, &tiers, &PyTuple_Type, &stops, &list_objects, &most_hops, &work))
+    if (!PyArg_ParseTuple(arguments, "y#y#pO!O!O!OIL", &ranges, &ranges_size, &heaps, &heaps_size, &is_glibc,
+                          &PyList_Type, &tiers, &PyList_Type, &blocked, &PyTuple_Type, &stops, &list_objects,
+                          &most_hops, &work))
         return NULL;
     /* The list of all objects is made and dropped here: no other thread may run while it refers to them. */
     if (list_objects != Py_None &&
@@ -383,7 +386,7 @@ FUNCTION(find_holders) {
         traits_of(walk, common[index]);
     if (!targets_prepare(targets)) {
         PyErr_NoMemory();
-    } else if (walk_tiers(walk, tiers)) {
+    } else if (walk_tiers(walk, tiers, blocked)) {
         follow_tiers(walk, most_hops);
         Py_CLEAR(objects); /* each has another owner still */
         bool is_finished = targets->unclaimed == 0 || !(walk->ran_out || walk->has_failed);

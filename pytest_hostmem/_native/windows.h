@@ -10,6 +10,7 @@ void windows_close(uint32_t window);
 void windows_reset(bool is_intact); /* as `blocks_reset` */
 
 uint32_t windows_current(void);
+uint32_t windows_epoch(void); /* twice the current window; while there is none, one more than the last's */
 bool windows_are_open(void);
 Ledger *windows_ledger(uint32_t window); /* NULL once it is closed */
 

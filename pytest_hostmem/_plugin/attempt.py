@@ -12,12 +12,13 @@ from typing import Any
 
 import pytest
 
-from .._attribution.source import read_text
 from .._capture.request import Request
 from .._capture.window import Window
 from .._devices.backend import DeviceNeeds
 from .._model.accuracy import PEAK_ACCURACY
 from .._model.frozen import EMPTY
+from .._model.sizes import parse_size
+from .._peaks.source import read_text
 from .._verdicts.checks import allowance
 from .._verdicts.sweeps import subject_of
 from .cases import Case
@@ -26,7 +27,6 @@ from .describer import Describer
 from .watch import Watch
 
 _DRIVER_KEYS = {"pinned_allocations", "pageable_readback"}
-_RETAINED_KEYS = {"retained", "growth", "gpu_retained"}
 _TRACED_KEYS = re.compile("pinned_allocations|pageable_readback|gpu_retained")
 _PEER_MARKERS = ("limit_memory", "limit_leaks", "limit_leaked_objects")
 _OWN_TRACING = re.compile(r"\b(import|from)\b.*\b(memray|tracemalloc|cProfile)\b|\b[gs]etprofile\b")
@@ -81,10 +81,17 @@ class Attempt:
             return False
         return self.outcome in ("passed", "xpassed") or bool(self.watch and self.watch.interrupted)
 
-    def request_for_fixture(self) -> Request:
+    def request_for_fixture(self, name: str) -> Request:
         """For a wider fixture that is set up on the way."""
         own = self.request or Request()
-        return Request(ignored_below=PEAK_ACCURACY, rival=own.rival, listener=own.listener)
+        return Request(
+            name=own.name,
+            growth=own.growth,
+            fixture=name,
+            ignored_below=PEAK_ACCURACY,
+            rival=own.rival,
+            listener=own.listener,
+        )
 
     def about(self, worker: str | None, describer: Describer) -> dict[str, Any]:
         """The fields of its record that are no figures. Most of those at their default are left out."""
@@ -126,9 +133,20 @@ def request_for(attempt: Attempt, declared: Mapping[str, object]) -> Request:
     keys = {key for key, value in declared.items() if value is not None} if declared else set()
     if keys or from_body:
         request.budgets, request.is_careful = keys, True
-        request.judges_retained = from_body or not keys.isdisjoint(_RETAINED_KEYS)
+        request.growth, request.retained = (
+            _at_first(declared.get("growth")),
+            _at_first(declared.get("retained")),
+        )
         request.device = _device_needs(item.path, frozenset(keys), from_body)
     return request
+
+
+def _at_first(stated: object) -> float | None:
+    """A budget as it is known before the fixtures. A formula has to wait for them."""
+    try:
+        return parse_size(stated)
+    except ValueError:
+        return None
 
 
 def note_other_tracers(request: Request, item: pytest.Item) -> None:

@@ -56,6 +56,11 @@ def is_marked_to_skip(item: pytest.Item) -> bool:
     return evaluate_skip_marks(item) is not None
 
 
+def earlier_warnings(config: pytest.Config) -> object:
+    """pluggy keeps the arguments of each call of that hook, for plugins that are registered later."""
+    return config.hook.pytest_warning_recorded._call_history
+
+
 def recorded_warnings() -> object:
     """The list that pytest records this test's warnings in. It lives until after the teardown's report."""
     return getattr(getattr(warnings, "_showwarnmsg_impl", None), "__self__", None)

@@ -16,6 +16,7 @@ from .._fit.peak import with_peak
 from .._host import privacy, segments
 from .._host.signals import is_from_handler
 from .._host.system import collector_paused
+from .._model.lifetimes import Lifetimes
 from .._model.machine import Admission, WorkerRecord
 from .._model.records import Run, TestRecord
 from .._recording.publisher import ATTRIBUTE
@@ -88,9 +89,10 @@ class Controller:
         with self._harmless("read a dead worker's journal"):
             file = journal_path(self._folder, worker)
             known = {(test.nodeid, test.started) for test in self._builder.tests if test.worker == worker}
+            self._builder.forget_lifetimes(worker)  # its journal has them all
             for entry in entries_with_deaths(file, is_dead=True):
                 is_new = isinstance(entry, TestRecord) and (entry.nodeid, entry.started) not in known
-                if is_new or isinstance(entry, WorkerRecord | Admission):
+                if is_new or isinstance(entry, WorkerRecord | Admission | Lifetimes):
                     self.add(entry)
             if worker != self._settings.rank:
                 forget_death(file)
@@ -104,7 +106,13 @@ class Controller:
     def _judge_now(self, subject: str) -> None:
         if self._can_fail(self._builder.tests[-1:]):
             with self._harmless("judge a sweep"):
-                self._fail_sweeps(self._cases_of(Group(subject, self._settings.rank)), is_final=False)
+                cases = tuple(self._cases_of(Group(subject, self._settings.rank)))
+                lifetimes = (
+                    self._builder.lifetimes()
+                    if any(t.retained or t.warmup or t.device for t in cases)
+                    else ()
+                )
+                self._fail_sweeps(Run(tests=cases, lifetimes=lifetimes), is_final=False)
 
     def _can_fail(self, tests: Sequence[TestRecord]) -> bool:
         return bool(self._settings.policy.strict or self._settings.baseline or any(t.budgets for t in tests))
@@ -115,8 +123,10 @@ class Controller:
         start = group.subject.removesuffix(".")
         return [t for t in self._builder.tests if t.sweep.startswith(start) and group_of(t) == group]
 
-    def _fail_sweeps(self, tests: Sequence[TestRecord], *, is_final: bool) -> None:
-        for group, failures in failed_sweeps(tests, self._settings.policy, self._settings.baseline).items():
+    def _fail_sweeps(self, run: Run, *, is_final: bool) -> None:
+        for group, failures in failed_sweeps(
+            dataclasses.replace(run, policy=self._settings.policy), self._settings.baseline
+        ).items():
             if group not in self._failed and (is_final or group.subject != WHOLE_RUN):
                 self._failed.add(group)
                 with self._harmless("report a failed sweep"):
@@ -129,7 +139,9 @@ class Controller:
         result = yield
         with self._harmless("judge the run"):
             if self._can_fail(self._builder.tests):
-                self._fail_sweeps(list(map(_without_removed_segments, self._builder.tests)), is_final=True)
+                run = self._builder.build(finished=True)
+                tests = tuple(map(_without_removed_segments, run.tests))
+                self._fail_sweeps(dataclasses.replace(run, tests=tests), is_final=True)
         return result
 
     # The reports

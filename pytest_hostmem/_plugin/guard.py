@@ -6,8 +6,8 @@ import os
 
 import pytest
 
-from .._holders.roots import Roots
 from .._host.ownership import Ownership
+from .._leaks.holders.roots import Roots
 from .._native import core
 from .._recording.guard import GuardedMeter
 from .._recording.publisher import Publisher
@@ -29,9 +29,11 @@ _PYTESTS_OWN = (
 class SessionMeter(GuardedMeter):
     def __init__(self, session: pytest.Session, settings: Settings, publisher: Publisher) -> None:
         config = session.config
-        self.roots = TestRoots()
+        self.roots = TestRoots(config)
         of_pytest = [("request.session", session), ("request.config", config)]
-        roots = Roots(Ownership(str(config.rootpath)), self.roots, of_pytest, _PYTESTS_OWN)
+        roots = Roots(
+            Ownership(str(config.rootpath)), self.roots, of_pytest, _PYTESTS_OWN, self.roots.of_reports
+        )
         super().__init__(
             settings.measuring, roots, publisher, config.getoption("basetemp", None) or os.curdir
         )

@@ -7,13 +7,13 @@ from typing import Any
 
 import pytest
 
-from .._analysis.devices import block_charges
-from .._analysis.sites import SiteMaker
-from .._attribution.attributor import Attributor
 from .._capture.faults import Faults
 from .._devices.pool_blocks import live_blocks
 from .._host.symbols import Symbols
 from .._native import core
+from .._peaks.attributor import Attributor
+from .._peaks.devices import block_charges
+from .._peaks.sites import SiteMaker
 from .._report.text import printable
 from .._report.wording.devices import held_at_out_of_memory
 
@@ -37,7 +37,7 @@ class OutOfMemoryReports:
                 blocks, maker = live_blocks(), SiteMaker(Symbols(), {})
                 own, older = (
                     block_charges(
-                        (b for b in blocks if (b.window > self._earlier) == is_own), self._attributor
+                        (b for b in blocks if (b.epoch > self._earlier) == is_own), self._attributor
                     )
                     for is_own in (True, False)
                 )

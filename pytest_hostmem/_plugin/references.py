@@ -12,8 +12,17 @@ from typing import Any
 
 import pytest
 
-from .compat import added_attributes, fixture_result, fixture_values, instance_of
+from .compat import (
+    added_attributes,
+    earlier_warnings,
+    fixture_name,
+    fixture_result,
+    fixture_values,
+    instance_of,
+    recorded_warnings,
+)
 
+_MOST_KEEPERS = 2048  # of the tests that left something: their instances and nodes are roots
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -42,16 +51,20 @@ class TestRoots:
 
     __test__ = False
 
-    def __init__(self) -> None:
+    def __init__(self, config: pytest.Config) -> None:
+        self.teardown_error: object = None  # pytest is not done with it yet
+        self._config = config
         self.current: pytest.Item | None = None
         self.extra: Callable[[], list[tuple[str, object]]] = list
         self._fixtures: dict[pytest.FixtureDef[Any], None] = {}
         self._wide_names = {"request"}
-        self._keepers: collections.deque[pytest.Item] = collections.deque(maxlen=256)
+        self._ever_wide: set[str] = set()
+        self._keepers: collections.deque[pytest.Item] = collections.deque(maxlen=_MOST_KEEPERS)
 
     def add_fixture(self, fixture: pytest.FixtureDef[Any]) -> None:
         self._fixtures[fixture] = None
         self._wide_names.add(fixture.argname)
+        self._ever_wide.add(fixture.argname)
 
     def forget_finished_fixtures(self) -> None:
         self._fixtures = {fixture: None for fixture in self._fixtures if fixture_result(fixture)}
@@ -64,8 +77,15 @@ class TestRoots:
             if name not in self._wide_names:
                 values[name] = None
 
+    def wide_fixtures_of(self, item: pytest.Item) -> tuple[str, ...]:
+        names = (name for name in fixture_values(item) if name in self._ever_wide)
+        return tuple(map(fixture_name, names))
+
     def add_keeper(self, item: pytest.Item) -> None:
         self._keepers.append(item)
+
+    def of_reports(self) -> list[object]:
+        return [recorded_warnings(), earlier_warnings(self._config), self.teardown_error]
 
     def __call__(self) -> Iterator[tuple[str, object]]:
         yield from self.extra()
@@ -79,5 +99,4 @@ class TestRoots:
                 yield f"{type(instance).__name__} instance ", instance
             if item.user_properties:
                 yield "record_property", item.user_properties
-        if self.current is not None:
-            yield from ((f"request.node.{name}", value) for name, value in added_attributes(self.current))
+            yield from ((f"request.node.{name}", value) for name, value in added_attributes(item))

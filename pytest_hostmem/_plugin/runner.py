@@ -11,19 +11,20 @@ from typing import Any
 
 import pytest
 
-from .._analysis.quiet import quiet_record
 from .._capture.request import Leftovers
 from .._fixture import Snapshot, take_snapshot
 from .._host import privacy, system
 from .._model.accuracy import PEAK_ACCURACY, SMALLEST_STEP
 from .._model.records import TestRecord
 from .._model.sizes import format_size
+from .._peaks.quiet import quiet_record
 from .._recording.publisher import ATTRIBUTE, Publisher
 from .._recording.rises import RiseNotes
 from .._report.judging import judge_test
 from .._report.terminal import describe
 from .._storage.entries import quiet_line, start_line
 from .._verdicts.processes import weighs_on_later_tests
+from .._verdicts.sweeps import subject_of
 from . import compat, markers
 from .attempt import Attempt, note_other_tracers, request_for
 from .cases import case_of
@@ -51,6 +52,22 @@ class _InterruptibleCalls:
             return (yield)
 
 
+class _EmptyFreeLists:
+    """Registered only once a budget is so small that Python's recycled objects could hide a leak from it."""
+
+    def __init__(self, take: Callable[[], list[object]]) -> None:
+        self._take = take
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        taken = self._take()
+        try:
+            return (yield)
+        finally:
+            taken += self._take()
+
+
 class Runner:
     def __init__(self, session: pytest.Session, settings: Settings, publisher: Publisher) -> None:
         self._settings = settings
@@ -58,7 +75,7 @@ class Runner:
         self._guard = SessionMeter(session, settings, publisher)
         self._attempt: Attempt | None = None
         self._describer = Describer()
-        self._scopes = ScopeHooks(self._guard, publisher, lambda: self._attempt)
+        self._scopes = ScopeHooks(self._guard, publisher, lambda: self._attempt, self._before_teardown)
         session.config.pluginmanager.register(self._scopes)
         self._delivery = VerdictDelivery(session.config, self._may_fail, publisher.warn)
         self._late_teardown = LateTeardown(lambda: self._attempt, self._still_running)
@@ -69,6 +86,10 @@ class Runner:
         if self._has_limit:
             session.config.pluginmanager.register(_InterruptibleCalls(lambda: self._attempt))
         self._to_release: int | None = None  # what pytest let go of only after the last test
+        self._session = session
+        self._has_ended = False
+        self._last_cases: dict[str, pytest.Item] | None = None
+        self._free_lists: _EmptyFreeLists | None = None
         self._keepers: list[TestRecord] = []
         self._may_meet_memray = settings.measuring.trace == "all" or session.config.pluginmanager.has_plugin(
             "memray"
@@ -86,6 +107,28 @@ class Runner:
         __tracebackhide__ = True
         if self._attempt is not None:
             self._set_budgets(self._attempt, keys)
+            self._follow_late_budgets(self._attempt)
+
+    def _follow_late_budgets(self, attempt: Attempt) -> None:
+        """A fixture or the test itself can state a budget on what stays after the window has opened."""
+        request, meter, budgets = attempt.request, self._guard.meter, attempt.budgets
+        if request and meter and attempt.window and ("growth" in budgets or "retained" in budgets):
+            with self._guard.step():
+                request.growth, request.retained = budgets.get("growth"), budgets.get("retained")
+                if (finest := request.finest_budget) is not None:
+                    meter.retention.sample_for(attempt.window, finest)
+                    if finest < SMALLEST_STEP and self._free_lists is None:
+                        self._free_lists = _EmptyFreeLists(self._take_free_objects)
+                        attempt.item.config.pluginmanager.register(self._free_lists)
+
+    def _take_free_objects(self) -> list[object]:
+        request, meter = self._attempt and self._attempt.request, self._guard.meter
+        finest = request.finest_budget if request else None
+        return (
+            meter.tracker.take_free_objects()
+            if meter and finest is not None and finest < SMALLEST_STEP
+            else []
+        )
 
     def _set_budgets(self, attempt: Attempt, keys: Mapping[str, Any], *, may_fail: bool = True) -> None:
         try:
@@ -129,6 +172,7 @@ class Runner:
             self._set_budgets(attempt, declared)
             attempt.budgets |= from_fixtures
         attempt.markers = tuple(item.own_markers)
+        self._follow_late_budgets(attempt)
         self._prepare_to_fail(attempt)
 
     def _prepare_to_fail(self, attempt: Attempt) -> None:
@@ -190,7 +234,7 @@ class Runner:
             self._attempt = None
             try:
                 with self._guard.step():
-                    self._conclude(attempt, raised=call.excinfo is not None)
+                    self._conclude(attempt, call.excinfo)
             finally:  # the call counts after Ctrl-C too
                 if attempt.is_judged:
                     self._delivery.release(item)
@@ -201,45 +245,72 @@ class Runner:
             self._guard.resume()
         return report
 
-    def _conclude(self, attempt: Attempt, *, raised: bool) -> None:
+    def _conclude(self, attempt: Attempt, excinfo: object) -> None:
+        """`excinfo`: of the teardown, if that raised."""
         guard, publisher, window = self._guard, self._publisher, attempt.window
         guard.resume()
         indirect = markers.indirect(attempt.item, attempt.case.parameters)
         guard.roots.drop_own_values(attempt.item)
-        quiet = window and not raised and guard.end_if_quiet(window)
+        leftovers = self._leftovers(attempt)
+        quiet = window and excinfo is None and guard.end_if_quiet(window, leftovers)
         about = attempt.about(publisher.worker, self._describer)
+        if attempt.budgets.get("growth") is not None:
+            about["fixtures"] = guard.roots.wide_fixtures_of(attempt.item)
         if quiet:
             record, line = quiet_record(quiet, about), quiet_line(quiet, about)
             if attempt.raised and self._settings.measuring.settle:
                 drop_frames(attempt.tracebacks)
         else:
-            record, line = self._record_in_full(attempt, about | {"indirect": indirect}, raised=raised), None
+            record, line = (
+                self._record_in_full(attempt, about | {"indirect": indirect}, leftovers, excinfo),
+                None,
+            )
         attempt.tracebacks.clear()
         guard.publish_facts(always=bool(record.budgets and record.device))
         judged = self._judged(attempt, record)
         publisher.send(judged, line if judged is record else None)
-        guard.roots.current = None
+        guard.roots.current = guard.roots.teardown_error = None
         if self._has_limit:
             self._stop_if_still_over(attempt.item.session)
 
-    def _record_in_full(self, attempt: Attempt, about: dict[str, Any], *, raised: bool) -> TestRecord:
-        item, roots = attempt.item, self._guard.roots
-        leftovers = Leftovers(
+    def _leftovers(self, attempt: Attempt) -> Leftovers:
+        budgets = attempt.budgets
+        stated = (budgets[key] for key in ("retained", "gpu_retained") if key in budgets)
+        return Leftovers(
             drop_frames=functools.partial(drop_frames, attempt.tracebacks) if attempt.raised else None,
-            is_skipped=attempt.outcome == "skipped",
-            holds_traceback=raised,
-            output=sum(map(sys.getsizeof, compat.captured_output(item, attempt.sections))),
-            warnings=compat.recorded_warnings(),
-            roots_changed=bool(attempt.ended_fixtures),
-            retained_budget=attempt.budgets.get("retained"),
+            retained_budget=min((each for each in stated if each is not None), default=None)
+            if budgets
+            else None,
+            is_last_case=functools.partial(self._is_last_case, attempt),
         )
+
+    def _is_last_case(self, attempt: Attempt) -> bool:
+        """Under xdist only one worker gets it, and the others look as their fixtures or their runs end."""
+        if self._last_cases is None:
+            self._last_cases = {subject_of(*case_of(item)[:2]): item for item in self._session.items}
+        return self._last_cases.get(subject_of(*attempt.case[:2])) is attempt.item
+
+    def _before_teardown(self) -> None:
+        attempt, leftovers = self._attempt, Leftovers()
+        with self._guard.step():
+            if attempt and attempt.call_report:  # or a fixture takes another value as this test is set up
+                self._guard.roots.drop_own_values(attempt.item)
+                leftovers = self._leftovers(attempt)
+        self._guard.before_teardown(leftovers)
+
+    def _record_in_full(
+        self, attempt: Attempt, about: dict[str, Any], leftovers: Leftovers, excinfo: object
+    ) -> TestRecord:
+        item, roots = attempt.item, self._guard.roots
+        leftovers.output = sum(map(sys.getsizeof, compat.captured_output(item, attempt.sections)))
+        roots.teardown_error = excinfo
         blank = functools.partial(TestRecord, **about)
         record = self._guard.end(attempt.window, blank, attempt.case.parameters, leftovers)
         if attempt.watch and attempt.watch.reached != record.reached:
             record = dataclasses.replace(record, reached=attempt.watch.reached)
-        if (record.retained or 0) >= SMALLEST_STEP or record.holders:
+        if record.retained or record.warmup or record.holders:
             roots.add_keeper(item)
-        if attempt.ended_fixtures or raised:
+        if attempt.ended_fixtures or excinfo:
             roots.forget_finished_fixtures()
             self._to_release = max([record.kept.pytest if record.kept else 0, *attempt.ended_fixtures])
         return record
@@ -303,10 +374,23 @@ class Runner:
             self._delivery.release(attempt.item)
         self._guard.abandon_all()
 
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        """Before the sweeps are judged."""
+        result = yield
+        self._end_run()
+        return result
+
+    def _end_run(self) -> None:
+        if not self._has_ended:
+            self._has_ended = True
+            self._guard.roots.forget_finished_fixtures()
+            self._guard.end_run()
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None, None, None]:
         self._abandon_attempt()
-        self._scopes.end_run()
+        self._end_run()
         self._guard.publish_facts(always=True)
         self._guard.shut_down()
         self._publisher.close(finished=exitstatus != pytest.ExitCode.INTERRUPTED)

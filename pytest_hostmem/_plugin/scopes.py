@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
-import re
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any
@@ -14,7 +12,6 @@ import pytest
 from .._capture.request import Leftovers, Request
 from .._capture.window import Window
 from .._host import system
-from .._model.accuracy import PEAK_ACCURACY
 from .._model.records import ScopeRecord, TestRecord
 from .._model.sizes import KiB, MiB
 from .._recording.publisher import Publisher
@@ -31,12 +28,16 @@ _WORTH_A_SEARCH = 24 * MiB
 
 class ScopeHooks:
     def __init__(
-        self, guard: SessionMeter, publisher: Publisher, running: Callable[[], Attempt | None]
+        self,
+        guard: SessionMeter,
+        publisher: Publisher,
+        running: Callable[[], Attempt | None],
+        before_teardown: Callable[[], None],
     ) -> None:
         self._guard = guard
         self._publisher = publisher
         self._running = running
-        self._ended: list[tuple[ScopeRecord, int]] = []  # the large setups, each with its window's number
+        self._before_teardown = before_teardown
 
     def _end(self, window: Window | None, name: str) -> TestRecord:
         blank = partial(TestRecord, name, name, "passed", self._publisher.worker)
@@ -79,7 +80,7 @@ class ScopeHooks:
             guard.resume()
             return (yield)
         guard.roots.add_fixture(fixturedef)
-        window = guard.begin(attempt.request_for_fixture())
+        window = guard.begin(attempt.request_for_fixture(fixture_name(fixturedef.argname)))
         try:
             return (yield)
         finally:
@@ -90,50 +91,25 @@ class ScopeHooks:
                 )
                 if record and (result := fixture_result(fixturedef)) and not result.has_raised:
                     self._publisher.send(record)
-                    if window and (record.retained or 0) >= PEAK_ACCURACY:
-                        fixturedef.addfinalizer(partial(self._note_ended, record, window.number))
                 if figures.retained or figures.warmup or figures.gpu_peak:
                     guard.start_afresh()
                 # Finalizers run last in, first out: this one marks the start of the fixture's teardown.
-                fixturedef.addfinalizer(partial(self._teardown_begins, figures.retained or 0, request.scope))
+                fixturedef.addfinalizer(partial(self._teardown_begins, figures.retained or 0))
             guard.resume()
             guard.interruptions.raise_kept()
 
-    def _teardown_begins(self, retained: int, scope: str) -> None:
+    def _teardown_begins(self, retained: int) -> None:
         if attempt := self._running():
             attempt.ended_fixtures.append(retained)
-            self._guard.pause()
-            # It ends after a call only when the run does, and its value may be the holder.
-            if scope == "session" and attempt.call_report:
-                self._publish_what_outlived()
-
-    def _note_ended(self, record: ScopeRecord, window: int) -> None:
-        self._ended.append((record, window))
-
-    def end_run(self) -> None:
-        self._guard.roots.forget_finished_fixtures()
-        self._publish_what_outlived()
-
-    def _publish_what_outlived(self) -> None:
-        """As late as can be, since a later setup may take an earlier one's place in a global."""
-        guard, ended, self._ended = self._guard, self._ended, []
-        for record, window in ended:
-            with guard.step():
-                sweep = record.requested_by[-1].partition("[")[0]
-                holders = guard.meter.holders_of(window, sweep) if guard.meter else ()
-                if any(re.match(rf"fixture {re.escape(record.name)}\b", each.group) for each in holders):
-                    self._ended.append(
-                        (record, window)
-                    )  # pytest has its value until the running test is over
-                elif holders:
-                    self._publisher.send(dataclasses.replace(record, outlived=holders))
+        self._before_teardown()
 
 
 def _scope_record(
     figures: TestRecord, scope: str, requested_by: tuple[str, ...] = (), autouse: str | None = None
 ) -> ScopeRecord | None:
     sizes = (figures.peak, figures.retained, figures.warmup, figures.pinned_peak, figures.gpu_peak)
-    if max(size or 0 for size in sizes) < _WORTH_RECORDING:
+    is_part_of_a_row = scope != "collection" and figures.retained  # however little, it may add up
+    if max(size or 0 for size in sizes) < _WORTH_RECORDING and not is_part_of_a_row:
         return None
     holder = figures.holders[0] if figures.holders else None
     return ScopeRecord(
@@ -150,6 +126,7 @@ def _scope_record(
         requested_by=requested_by,
         autouse=autouse,
         started=figures.started,
+        epoch=figures.epoch,
     )
 
 

@@ -10,23 +10,24 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from .._analysis.record import analyse, needs_attribution
-from .._attribution.attributor import Attributor
-from .._attribution.rules import Rules
 from .._capture.faults import Faults
 from .._capture.meter import Meter, MeterOptions
 from .._capture.request import Leftovers, Request
 from .._capture.window import Window
 from .._devices.meter import DeviceMeter
-from .._holders.roots import Roots
 from .._host import machine, system
 from .._host.tmpfs import tmpfs_folders
+from .._leaks.holders.roots import Roots
 from .._model.capture import QuietCapture
+from .._model.lifetimes import Lifetimes
 from .._model.records import TestRecord
+from .._peaks.attributor import Attributor
+from .._peaks.rules import Rules
 from .._storage.entries import Facts
 from .clock import Clock, Step
 from .options import Measuring
 from .publisher import Publisher
+from .record import analyse
 
 
 def _only_our_collections() -> contextlib.AbstractContextManager[None]:
@@ -92,10 +93,10 @@ class GuardedMeter:
                 return self._open[-1]
         return None
 
-    def end_if_quiet(self, window: Window) -> QuietCapture | None:
+    def end_if_quiet(self, window: Window, leftovers: Leftovers) -> QuietCapture | None:
         """`None` leaves it for `end`."""
         with self.step():
-            if self.meter and (capture := self.meter.close_if_quiet(window)):
+            if self.meter and (capture := self.meter.close_if_quiet(window, leftovers)):
                 self._open.remove(window)
                 return capture
         return None
@@ -113,16 +114,28 @@ class GuardedMeter:
             with self.step(), _only_our_collections():
                 capture = self.meter.close(window, leftovers)
                 record = analyse(capture, blank, self._attributor, self.meter.symbols, self.step)
-                if needs_attribution(capture):
-                    del capture
-                    self._attributor.begin_case({})
-                    if self._attributor.has_filled_caches():
-                        with self.step():
-                            self.meter.count_again()
+                self._attributor.begin_case({})
+                self._publish(self.meter.retention.news(self._publisher.worker))
                 return record
         return blank(
             unmeasured=dict.fromkeys(("peak", "retained"), self.faults.latest or "there is no meter")
         )
+
+    def before_teardown(self, leftovers: Leftovers) -> None:
+        """Of a wide fixture. The window stays paused."""
+        self.pause()
+        if self.meter:
+            with self.step(), _only_our_collections():
+                self.meter.retention.before_teardown(self._open[-1] if self._open else None, leftovers)
+
+    def end_run(self) -> None:
+        if self.meter and not self._open:
+            with self.step(), _only_our_collections():
+                self._publish(self.meter.retention.end_run(self._publisher.worker))
+
+    def _publish(self, lifetimes: Lifetimes | None) -> None:
+        if lifetimes and not self._publisher.is_forked:  # what a forked child keeps dies with it
+            self._publisher.send(lifetimes)
 
     def pause(self) -> None:
         if self._open and self.meter:

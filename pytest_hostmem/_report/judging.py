@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from .._leaks.growth import Evidence
 from .._model.baseline import Comparison
 from .._model.kinds import Kind
 from .._model.records import Finding, Policy, Run, TestRecord
@@ -78,11 +79,9 @@ def judge_test(
     return findings + (_regressions(baseline, [test], policy, judged.faults) if baseline else [])
 
 
-def failed_sweeps(
-    tests: Sequence[TestRecord], policy: Policy, baseline: Baseline | None = None
-) -> dict[Group, list[Finding]]:
-    """The sweeps among these tests that fail, each with the findings that fail it."""
-    judged = verdicts.judge_groups(tests, policy, baseline)
+def failed_sweeps(run: Run, baseline: Baseline | None = None) -> dict[Group, list[Finding]]:
+    """Those among the run's tests that fail, each with the findings that fail it."""
+    judged = verdicts.judge_groups(run, Evidence(run), baseline)
     failures = {group: [each for each in found if each.failed] for group, found in judged.groups.items()}
     return {
         group: [worded(each, judged.faults) for each in found] for group, found in failures.items() if found
@@ -103,7 +102,7 @@ def against(baseline: Baseline, run: Run) -> Run:
     policy = replace(run.policy, report_only=False)
     of_groups = [
         f
-        for found in failed_sweeps(run.tests, policy, baseline).values()
+        for found in failed_sweeps(replace(run, policy=policy), baseline).values()
         for f in found
         if f.kind == Kind.REGRESSION
     ]

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from .._leaks.growth import Evidence
 from .._model.baseline import Change
 from .._model.budgets import BUDGETS, Unit
 from .._model.place import CATEGORIES, Site
@@ -60,6 +61,7 @@ def packed(text: str) -> str:
 class _Page:
     def __init__(self, run: Run, card: Callable[[Finding], str]) -> None:
         self._run = run
+        self._evidence = Evidence(run)
         self._card = card
         self._findings: dict[str, list[Finding]] = defaultdict(list)
         for finding in run.findings:
@@ -151,7 +153,7 @@ class _Page:
         cases = [self._run.tests[order] for order in self._sweeps[name]]
         sites = (site for case in cases for memory in MEMORIES for site in memory.sites(case))
         findings = self._findings.get(name, ())
-        return sweep_charts(cases, findings, self._models.get(name)) | {
+        return sweep_charts(cases, self._evidence, self._models.get(name)) | {
             "regions": list(
                 dict.fromkeys(site.category for site in sites if site.category not in CATEGORIES)
             ),
@@ -210,8 +212,8 @@ def _site(site: Site, frames: FrameTable) -> tuple[object, ...]:
 def _held(run: Run) -> dict[str, Any]:
     frames, stacks, equations = FrameTable(), [], []
     with isolated([], "still held", "the run"):  # judging the run has warned of the same error
-        found = run.balances or tuple(balances(run))  # the first release saved none
-        stacks, equations = _numbered(held_stacks(found, run.tests), frames), list(map(equation, found))
+        found = run.balances or tuple(balances(run, Evidence(run)))  # the first release saved none
+        stacks, equations = _numbered(held_stacks(found), frames), list(map(equation, found))
     return {"stacks": stacks, "frames": list(frames), "equations": equations}
 
 

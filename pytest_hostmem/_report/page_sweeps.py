@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
-from .._model.records import Finding, LearnedModel, TestRecord
+from .._leaks.growth import Evidence
+from .._model.records import LearnedModel, TestRecord
 from .._verdicts.peaks import steady_peak
-from .._verdicts.steps import Source, Steps, steps_by_source
 from .._verdicts.sweeps import grouped
 from .._verdicts.verdict import isolated
 from .memories import HOST, MEMORIES, Memory
@@ -20,13 +20,13 @@ _LONGEST_LABEL = 20  # that a chart has room for on a phone
 
 
 def sweep_charts(
-    cases: Sequence[TestRecord], findings: Sequence[Finding], model: LearnedModel | None
+    cases: Sequence[TestRecord], evidence: Evidence, model: LearnedModel | None
 ) -> dict[str, Any]:
     """Each list has an entry for each case."""
     shown = [memory for memory in MEMORIES if memory is HOST or any(map(memory.peak, cases))]
     return {
         "peaks": {memory.key: _peaks(cases, memory) for memory in shown},
-        "buildUp": _build_up(cases, findings),
+        "buildUp": _build_up(cases, evidence),
         "model": model and _model(cases, model),
     }
 
@@ -53,24 +53,27 @@ def _by_category(case: TestRecord, memory: Memory) -> dict[str, int]:
     return parts
 
 
-def _build_up(cases: Sequence[TestRecord], findings: Sequence[Finding]) -> list[dict[str, Any]]:
-    """Running totals of the steps that the verdicts judged: one for each cause in each process."""
+def _build_up(cases: Sequence[TestRecord], evidence: Evidence) -> list[dict[str, Any]]:
+    """Running totals of what the cases added for good: one for each cause in each process."""
     positions = {id(case): position for position, case in enumerate(cases)}
-    over_budget = any(finding.budget == "growth" for finding in findings)
-    lines = []
+    rows: dict[tuple[str | None, str, str], tuple[list[int], Counter[int]]] = {}
     with isolated([], "build-up", cases[0].sweep):  # judging the run has warned of the same error
-        for source, steps in _series(cases, over_budget):
-            totals = list(itertools.accumulate(step for _, step in steps))
-            if max(totals, default=0) > 0:
-                own = [positions[id(case)] for case, _ in steps]
-                lines.append({"memory": source.memory, "cause": source.cause, "cases": own, "totals": totals})
-    return lines
-
-
-def _series(cases: Sequence[TestRecord], over_budget: bool) -> Iterator[tuple[Source, Steps]]:
-    for group in grouped(cases).values():
-        for source, processes in steps_by_source(group, everything=over_budget).items():
-            yield from ((source, steps) for steps in processes)
+        for trend in (trend for group in grouped(cases).values() for trend in evidence.of_cases(group)):
+            own = [positions[id(case)] for case in trend.row]
+            key = trend.row[0].worker, trend.site.memory, trend.site.cause
+            rows.setdefault(key, (own, Counter()))[1].update(
+                {own[at]: size for at, size in trend.kept.items()}
+            )
+    return [
+        {
+            "memory": memory,
+            "cause": cause or None,
+            "cases": own,
+            "totals": list(accumulate(steps[at] for at in own)),
+        }
+        for (_, memory, cause), (own, steps) in rows.items()
+        if steps
+    ]
 
 
 def _model(cases: Sequence[TestRecord], model: LearnedModel) -> dict[str, Any] | None:

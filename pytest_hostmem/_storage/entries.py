@@ -9,14 +9,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import field
 from json.encoder import encode_basestring_ascii as _quoted
 
-from .._analysis.quiet import quiet_figures
+from .._leaks.final import with_final_figures
 from .._model.capture import QuietCapture
 from .._model.frozen import EMPTY, frozen
+from .._model.lifetimes import Lifetimes
 from .._model.machine import Admission, WorkerRecord
 from .._model.place import Place
 from .._model.records import Finding, Run, ScopeRecord, TestRecord
+from .._peaks.quiet import quiet_figures
 from .codec import changed_fields, decode
 from .limits import parse_json
+from .upgrade import with_present_keys
 
 TIME_RESOLUTION = 1e-4  # of `Start.started` in a journal
 RISE_NOTED_EACH = 10  # a `Rise` is written when memory has risen by a further tenth
@@ -107,6 +110,7 @@ Entry = (
     | Closing
     | TestRecord
     | ScopeRecord
+    | Lifetimes
     | Finding
     | WorkerRecord
     | Admission
@@ -123,6 +127,7 @@ _TYPES: dict[str, Callable[..., Entry]] = {
     "closing": Closing,
     "test": TestRecord,
     "scope": ScopeRecord,
+    "lifetimes": Lifetimes,
     "finding": Finding,
     "worker": WorkerRecord,
     "admission": Admission,
@@ -159,10 +164,10 @@ def start_line(nodeid: str, sweep: str, started: float) -> str:
 
 def quiet_line(capture: QuietCapture, about: Mapping[str, object]) -> str:
     """The line of `quiet_record(capture, about)`."""
-    started, duration, host_start, rss_start, last, rise, gpu_peak = capture
+    started, duration, host_start, rss_start, last, rise, gpu_peak, epoch = capture
     return (
         f'{{"test":{_dump(about)[:-1]},{_quiet_figures(rise, gpu_peak)},"started":{started:.4f},'
-        f'"duration":{duration:.4f},"host_start":{host_start},"rss_start":{rss_start},"rss_end":{last.rss},'
+        f'"duration":{duration:.4f},"epoch":{epoch},"host_start":{host_start},"rss_start":{rss_start},"rss_end":{last.rss},'
         f'"rss_parts":{{"anonymous":{last.anonymous},"shared":{last.shared},"file":{last.file},'
         f'"swapped":{last.swapped}}}}}}}'
     )
@@ -184,6 +189,7 @@ def from_line(line: str | bytes) -> Entry | None:
     if not isinstance(data, dict) or len(data) != 1:
         raise ValueError("not an entry")
     ((name, fields),) = data.items()
+    fields = with_present_keys(fields) if name == "test" else fields
     return decode(_TYPES[name], fields) if name in _TYPES else None
 
 
@@ -192,6 +198,7 @@ class RunBuilder:
         self.tests: list[TestRecord] = []
         self._run = run
         self._scopes: list[ScopeRecord] = []
+        self._lifetimes: dict[str | None, list[Lifetimes]] = {}
         self._findings: list[Finding] = []
         self._facts: dict[str | None, Facts] = {}
         self._workers: dict[str | None, WorkerRecord] = {}
@@ -207,7 +214,9 @@ class RunBuilder:
             self._latest[entry.worker] = len(self.tests)
             self.tests.append(entry)
         elif isinstance(entry, ScopeRecord):
-            self._add_scope(entry)
+            self._scopes.append(entry)
+        elif isinstance(entry, Lifetimes):
+            self._lifetimes.setdefault(entry.worker, []).append(entry)
         elif isinstance(entry, Finding):
             self._findings.append(entry)
         elif isinstance(entry, Facts):
@@ -219,26 +228,25 @@ class RunBuilder:
         elif isinstance(entry, Admission):
             self._admissions[entry] = None
 
-    def _add_scope(self, scope: ScopeRecord) -> None:
-        """A setup is sent once more if its memory has outlived it."""
-        first = dataclasses.replace(scope, outlived=())
-        if scope.outlived and first in self._scopes:
-            self._scopes[self._scopes.index(first)] = scope
-        else:
-            self._scopes.append(scope)
-
     def _mark_rerun(self, index: int) -> None:
         test = self.tests[index]
         if test.outcome in ("failed", "error"):
             self.tests[index] = dataclasses.replace(test, outcome="rerun")
             self._findings = [finding for finding in self._findings if finding.subject != test.nodeid]
 
+    def lifetimes(self) -> tuple[Lifetimes, ...]:
+        return tuple(map(_joined, self._lifetimes.values()))
+
+    def forget_lifetimes(self, worker: str | None) -> None:
+        self._lifetimes.pop(worker, None)
+
     def build(self, *, finished: bool) -> Run:
         facts = self._facts.values()
-        return dataclasses.replace(
+        run = dataclasses.replace(
             self._run,
             tests=tuple(self.tests),
             scopes=tuple(self._scopes),
+            lifetimes=self.lifetimes(),
             findings=tuple(self._findings),
             unmeasured={key: value for each in facts for key, value in each.unmeasured.items()},
             machine={key: value for each in facts for key, value in each.machine.items()},
@@ -248,3 +256,13 @@ class RunBuilder:
             workers=tuple(self._workers.values()),
             admissions=tuple(self._admissions),
         )
+        return with_final_figures(run) if run.lifetimes else run
+
+
+def _joined(pieces: list[Lifetimes]) -> Lifetimes:
+    return dataclasses.replace(
+        pieces[-1],
+        sites=tuple({site.id: site for piece in pieces for site in piece.sites}.values()),
+        cohorts=tuple(cohort for piece in pieces for cohort in piece.cohorts),
+        deaths=tuple(death for piece in pieces for death in piece.deaths),
+    )

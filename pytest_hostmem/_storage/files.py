@@ -17,6 +17,7 @@ from .._model.records import FORMAT, Run
 from .._model.sizes import MiB
 from . import limits
 from .codec import Malformed, decode, encode
+from .upgrade import with_lifetimes, with_present_keys
 
 T = TypeVar("T")
 BASELINE_KEY = "hostmem_baseline"  # the small baseline file has it in place of "format"
@@ -157,6 +158,9 @@ def as_run(data: Any) -> Run:
     if "tests" not in data:
         _foreign('it has no "tests"')
     try:
-        return decode(Run, data)
+        tests = (
+            list(map(with_present_keys, data["tests"])) if isinstance(data["tests"], list) else data["tests"]
+        )
+        return with_lifetimes(decode(Run, data | {"tests": tests}))
     except Malformed as error:
         raise ValueError(f"the run is damaged: {error}") from None

@@ -35,6 +35,7 @@ from .files import UnreadableRun
 from .killed import killed_record
 from .liveness import RUNNING, Life, life_of
 from .sources import with_sources
+from .upgrade import with_lifetimes
 
 # An empty file beside the runs' folders, from before pytest loads the conftest.py files until a journal is open.
 STARTING = "starting"
@@ -98,7 +99,7 @@ def read_journal(path: Path) -> Run:
             builder.add(entry)
             closing = entry if isinstance(entry, Closing) else closing
         finished &= closing is not None and closing.finished
-    return with_sources(builder.build(finished=finished))
+    return with_sources(with_lifetimes(builder.build(finished=finished)))
 
 
 def _why_no_journal(path: Path, files: list[Path]) -> str:

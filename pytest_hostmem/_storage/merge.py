@@ -51,6 +51,7 @@ def merge(files: Mapping[Path, Run]) -> Run:
         peak=peaks[0].bytes if peaks else None,
         peaks=tuple(peaks),
         workers=tuple(worker for run in runs for worker in run.workers),
+        lifetimes=tuple(own for run in runs for own in run.lifetimes),
         admissions=tuple(case for run in runs for case in run.admissions),
     )
 
@@ -67,7 +68,9 @@ def _labels(paths: Sequence[Path]) -> list[str]:
 
 def _workers(run: Run) -> set[str | None]:
     return {
-        each.worker for records in (run.tests, run.scopes, run.workers, run.admissions) for each in records
+        each.worker
+        for records in (run.tests, run.scopes, run.workers, run.admissions, run.lifetimes)
+        for each in records
     }
 
 
@@ -89,6 +92,7 @@ def _renamed(run: Run, lanes: Mapping[str | None, str]) -> Run:
         baseline=baseline,
         peaks=tuple(replace(peak, workers=tuple(map(lanes.get, peak.workers))) for peak in run.peaks),
         workers=tuple(replace(each, worker=lanes[each.worker]) for each in run.workers),
+        lifetimes=tuple(replace(own, worker=lanes[own.worker]) for own in run.lifetimes),
         admissions=tuple(replace(case, worker=lanes[case.worker]) for case in run.admissions),
     )
 

@@ -6,15 +6,16 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+from .._leaks.growth import Evidence
+from .._model.holder import Holder
 from .._model.kinds import Cause, Kind
 from .._model.placeholders import may_be_the_same, unnumbered
 from .._model.sizes import suggest
 from .diagnosis import cycle_name
-from .growth import about_holders, growing_holders, growth_verdicts
+from .growth import Cases, about_holders, growing_holders, growth_verdicts
 from .ratchet import Ratchet
-from .steps import Cases
 from .sweeps import Group
-from .verdict import Container, Growth, Verdict
+from .verdict import Growth, Verdict
 
 NEVER_ACCEPTED = (Kind.BUDGET, Kind.LIMIT, Kind.KILLED)
 _STRICT = (Kind.GROWTH, Kind.OUTLIER, Kind.CHURN)
@@ -56,11 +57,16 @@ class AcceptLine:
 
 class Acceptance:
     def __init__(
-        self, lines: Sequence[str], ratchet: Ratchet | None = None, used: set[str] | None = None
+        self,
+        lines: Sequence[str],
+        ratchet: Ratchet | None = None,
+        used: set[str] | None = None,
+        evidence: Evidence | None = None,
     ) -> None:
         """`used` collects the lines that matched."""
         self._lines = [AcceptLine(text) for text in lines]
         self._ratchet = ratchet
+        self._evidence = evidence
         self._used = set() if used is None else used
 
     def applied(self, verdict: Verdict, cases: Cases, group: Group | None = None) -> Verdict:
@@ -72,18 +78,17 @@ class Acceptance:
         if self._is_listed(verdict.kind, [*_names(verdict), *(case.sweep for case in named)]):
             return accepted(verdict)
         if any(verdict.kind in case.accepts for case in own):
-            unmarked = _of_unmarked_cases(verdict, own)
+            unmarked = _of_unmarked_cases(verdict, own, self._evidence)
             if unmarked is None:
                 return accepted(verdict)
             verdict = unmarked
         ratchet = self._ratchet
         was_there = bool(ratchet and group and ratchet.had(group, verdict))
 
-        def is_known(container: Container) -> bool:
-            holder = container.last
-            if self._is_listed(verdict.kind, (container.name, holder.path, holder.group)):
+        def is_known(holder: Holder) -> bool:
+            if self._is_listed(verdict.kind, (holder.path, holder.group)):
                 return True
-            return was_there and bool(ratchet and group and ratchet.knows_holder(group, container))
+            return was_there and bool(ratchet and group and ratchet.knows_holder(group, holder))
 
         if growing_holders(verdict):
             return _by_holders(verdict, is_known)
@@ -109,21 +114,21 @@ def _names(verdict: Verdict) -> list[str | None]:
     return names if growing_holders(verdict) else [*names, verdict.holder]
 
 
-def _of_unmarked_cases(verdict: Verdict, cases: Cases) -> Verdict | None:
+def _of_unmarked_cases(verdict: Verdict, cases: Cases, evidence: Evidence | None) -> Verdict | None:
     """What is left of the finding without the cases whose marker accepts it."""
     unmarked = [case for case in cases if verdict.kind not in case.accepts]
-    if verdict.kind is not Kind.GROWTH:
+    if verdict.kind is not Kind.GROWTH or evidence is None:
         worst = getattr(verdict.evidence, "test", None)
         return verdict if any(case is worst for case in unmarked) else None
-    for left in growth_verdicts(verdict.subject, unmarked):
+    for left in growth_verdicts(verdict.subject, evidence.of_cases(unmarked)):
         if (left.memory, left.cause) == (verdict.memory, verdict.cause):
             return replace(left, failed=verdict.failed, worker=verdict.worker)
     return None
 
 
-def _by_holders(verdict: Verdict, is_known: Callable[[Container], bool]) -> Verdict:
+def _by_holders(verdict: Verdict, is_known: Callable[[Holder], bool]) -> Verdict:
     """Accepted if every holder is known, and otherwise about those that are not."""
-    unknown = [container for container in growing_holders(verdict) if not is_known(container)]
+    unknown = [holder for holder in growing_holders(verdict) if not is_known(holder)]
     return about_holders(verdict, unknown) if unknown else accepted(verdict)
 
 
@@ -134,5 +139,5 @@ def with_lines_to_accept(verdict: Verdict) -> Verdict:
     globs: list[str] = []
     for each in (verdict, *verdict.also):
         function = each.native and each.native.function
-        globs += [container.name for container in growing_holders(each)] or [function or each.subject]
+        globs += [holder.group for holder in growing_holders(each)] or [function or each.subject]
     return replace(verdict, accept_with=tuple(f"{verdict.kind} {glob}" for glob in dict.fromkeys(globs)))

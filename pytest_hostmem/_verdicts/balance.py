@@ -2,209 +2,133 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .._leaks.growth import Evidence
+from .._leaks.history import Process
+from .._leaks.retained import holders_of, origins_of
 from .._model.balance import Balance, Holding
 from .._model.kinds import Cause
-from .._model.place import NativeFunction
+from .._model.lifetimes import Cohort, Death
+from .._model.place import NativeFunction, native_function
 from .._model.records import Run, ScopeRecord, TestRecord
-from .causes import by_cause, kept_of
-from .containers import sightings
-from .diagnosis import native_function, site_of
-from .sweeps import group_of, grouped
-from .thresholds import MOST_HOLDINGS, SAME_BYTES, SMALLEST_HOLDING
+from .._model.retained import Share
+from .thresholds import MOST_HOLDINGS, SMALLEST_HOLDING
+
+Window = TestRecord | ScopeRecord
+
+_MOST_SITES = 12  # of one holding
 
 
 class _Owner(NamedTuple):
-    cause: Cause
+    cause: str
     holder: str | None = None
     native: NativeFunction | None = None
-    sweep: str | None = None  # tells apart what has no holder and no function
-
-
-_PYTEST = _Owner(Cause.PYTEST)
+    name: str | None = (
+        None  # of the sweep or the fixture, which tells apart what has no holder and no function
+    )
 
 
 @dataclass
-class _Stock:
-    """What one owner has, by the test that brought it in."""
+class _Held:
+    """What one owner has."""
 
-    added: Counter[str] = field(default_factory=Counter)
-    bytes: int = 0
+    shares: list[Share] = field(default_factory=list)
+    brought: Counter[tuple[str, str | None]] = field(default_factory=Counter)  # by a window's name and scope
+
+    def as_holding(self, owner: _Owner) -> Holding:
+        ((name, scope), _), *_ = self.brought.most_common(1)
+        tests = sum(scope is None for _, scope in self.brought)
+        sites = tuple(origins_of(self.shares)[:_MOST_SITES])
+        return Holding(
+            self.brought.total(), owner.cause, name, scope, tests, owner.holder, owner.native, sites
+        )
 
 
-def balances(run: Run) -> Iterator[Balance]:
+def balances(run: Run, evidence: Evidence) -> Iterator[Balance]:
     processes: dict[str | None, list[TestRecord]] = {}
     for test in run.tests:
         if test.kept and test.host_start is not None:
             processes.setdefault(test.worker, []).append(test)
     for worker, tests in processes.items():
-        scopes = [scope for scope in run.scopes if scope.worker == worker and scope.scope != "collection"]
-        yield _balance(tests, scopes)
+        setups = [scope for scope in run.scopes if scope.worker == worker and scope.scope != "collection"]
+        yield _balance(tests, setups, evidence.process(worker))
 
 
-def _balance(tests: list[TestRecord], scopes: list[ScopeRecord]) -> Balance:
+def _balance(tests: Sequence[TestRecord], setups: Sequence[ScopeRecord], process: Process) -> Balance:
     first, last = tests[0], tests[-1]
-    lasting = _lasting(scopes, last)
-    stocks, freed = _stocks(tests)
-    holdings = [
-        Holding(
-            stock.bytes,
-            owner.cause.value,
-            stock.added.most_common(1)[0][0],
-            None,
-            len(stock.added),
-            owner.holder,
-            owner.native,
-        )
-        for owner, stock in stocks.items()
-        if not _ended_with_its_fixture(owner, stock, scopes, tests)
+    windows: dict[int, Window] = {each.epoch: each for records in (setups, tests) for each in records}
+    replaced = {each.epoch for each in setups} - set({each.name: each.epoch for each in setups}.values())
+
+    def is_before_the_end(death: Death) -> bool:
+        """The last test's teardown ends every wide fixture. Its setup may have ended an earlier value of one."""
+        return death.died_in <= last.epoch or death.died_in == death.born_in or death.born_in in replaced
+
+    on_host = {site.id for site in process.sites.values() if site.memory == "host"}
+    deaths = [each for each in process.lifetimes.deaths if each.site in on_host and is_before_the_end(each)]
+    gone = Counter[tuple[int, int]]()
+    for death in deaths:
+        gone[death.site, death.born_in] += death.bytes
+    cohorts = [
+        each for each in process.lifetimes.cohorts if each.site in on_host and each.born_in >= first.epoch
     ]
-    holdings += [
-        Holding(_held_by(scope), Cause.LIVE.value, scope.name, scope.scope, holder=scope.holder)
-        for scope in lasting
-    ]
-    holdings += _outlived([scope for scope in scopes if scope.outlived and scope not in lasting])
+    owners: dict[_Owner, _Held] = defaultdict(_Held)
+    warmup = 0
+    for cohort in cohorts:
+        size = max(cohort.bytes - gone[cohort.site, cohort.born_in], 0)
+        if process.warmup.covers(process.sites[cohort.site], cohort):
+            warmup += size
+        elif size:
+            _add(owners, process, cohort, size, windows.get(cohort.born_in & ~1, last))
+
+    # The kernel's figure is from the last test's start, and its cohorts tell the rest.
+    rise = (last.host_start or 0) - (first.host_start or 0) + (last.kept.output if last.kept else 0)
+    rise += sum(cohort.bytes for cohort in cohorts if cohort.born_in >= last.epoch)
+    rise -= sum(death.bytes for death in deaths if death.died_in >= last.epoch)
+    freed = sum(death.bytes for death in deaths if death.born_in < first.epoch <= death.died_in)
+    holdings = sorted(
+        (held.as_holding(owner) for owner, held in owners.items()), key=lambda each: -each.bytes
+    )
+    holdings = _with_the_small_as_one(holdings, last) + _of_the_process(tests, process)
+    free_heap = min(rise + freed - warmup - sum(each.bytes for each in holdings), process.lifetimes.free_heap)
+    holdings.append(Holding(free_heap, Cause.ALLOCATOR.value, last.nodeid, tests=len(tests)))
     holdings = sorted(
         (each for each in holdings if each.bytes >= SMALLEST_HOLDING), key=lambda each: -each.bytes
     )
-    del holdings[MOST_HOLDINGS:]
-
-    # The last test's teardown ends every wide fixture, so the rise is taken up to its start, plus what it added.
-    kept = kept_of(last)
-    added = kept.live + kept.native + kept.unknown + _pytests(last) + (last.warmup or 0) - kept.freed
-    added += sum((s.retained or 0) + (s.warmup or 0) for s in scopes if s.requested_by[-1:] == (last.nodeid,))
-    rise = (last.host_start or 0) + added - (first.host_start or 0)
-    warmup = sum(test.warmup or 0 for test in tests) + sum(scope.warmup or 0 for scope in scopes)
-    remainder = rise - sum(holding.bytes for holding in holdings) - warmup + freed
+    remainder = rise + freed - warmup - sum(each.bytes for each in holdings)
     return Balance(first.worker, rise, tuple(holdings), warmup, freed, remainder)
 
 
-def _held_by(scope: ScopeRecord) -> int:
-    """`retained` lacks what took the place of an earlier setup's value."""
-    return max(scope.retained or 0, sum(holder.bytes for holder in scope.outlived))
-
-
-def _outlived(ended: list[ScopeRecord]) -> Iterator[Holding]:
-    fillers: dict[str, list[tuple[int, ScopeRecord]]] = {}
-    for scope in ended:
-        for holder in scope.outlived:
-            fillers.setdefault(holder.group, []).append((holder.bytes, scope))
-    for name, parts in fillers.items():
-        _, main = max(parts, key=lambda part: part[0])
-        yield Holding(sum(size for size, _ in parts), Cause.LIVE.value, main.name, main.scope, holder=name)
-
-
-def _pytests(test: TestRecord) -> int:
-    """The frames of a test that raised were dropped by settling."""
-    kept = kept_of(test)
-    return kept.pytest if test.outcome == "passed" else kept.output
-
-
-def _kept_any(test: TestRecord) -> bool:
-    kept = kept_of(test)
-    return bool(kept.live or kept.native or kept.unknown)
-
-
-def _stocks(tests: list[TestRecord]) -> tuple[dict[_Owner, _Stock], int]:
-    """And the bytes that were freed from none of them, as far as is known."""
-    additions: dict[int, Mapping[_Owner, int]] = {
-        id(test): added for cases in grouped(tests).values() for test, added in _additions(cases)
-    }
-    stocks: dict[_Owner, _Stock] = {}
-    unmatched = 0
-    for before, test in zip([tests[0], *tests], tests, strict=False):
-        for owner, size in additions.get(id(test), {}).items():
-            stock = stocks[owner] = stocks.get(owner) or _Stock()
-            stock.added[test.nodeid] += size
-            stock.bytes += size
-        # Where other sweeps ran in between, their own records tell what they freed.
-        if freed := kept_of(test).freed + kept_of(test).gone * (group_of(before) == group_of(test)):
-            unmatched += freed - _release(stocks, freed, test)
-    return stocks, unmatched
-
-
-def _release(stocks: dict[_Owner, _Stock], freed: int, test: TestRecord) -> int:
-    """Returns how much it took off. A record tells at most whose sweep its test freed, but the size may tell more."""
-
-    def largest_of(prefix: str) -> _Owner | None:
-        owners = (each for each in stocks if each.cause is not Cause.PYTEST)
-        filled = (each for each in owners if next(reversed(stocks[each].added)).startswith(prefix))
-        return max(filled, key=lambda owner: stocks[owner].bytes, default=None)
-
-    is_method, other = test.nodeid != test.sweep and "[" not in test.nodeid, kept_of(test).freed_from
-    same_size = (
-        owner for owner in reversed(stocks) if abs(stocks[owner].bytes - freed) <= SAME_BYTES * freed
+def _add(owners: dict[_Owner, _Held], process: Process, cohort: Cohort, size: int, window: Window) -> None:
+    site = process.sites[cohort.site]
+    is_test = isinstance(window, TestRecord)
+    name, bringer = (
+        (window.sweep, (window.nodeid, None))
+        if isinstance(window, TestRecord)
+        else (window.name, (window.name, window.scope))
     )
-    owner = next(same_size, None) or largest_of(test.sweep if is_method else f"{test.sweep}[")
-    owner = owner or (largest_of(other) if other else None)
-    if owner is None:
-        return 0
-    taken = min(freed, stocks[owner].bytes)
-    stocks[owner].bytes -= taken
-    if stocks[owner].bytes < SMALLEST_HOLDING:
-        del stocks[owner]  # whoever fills it again has brought it in
-    return taken
+    parts = {_Owner(site.cause, each.group): each.bytes for each in holders_of([Share(site, size)])}
+    native = native_function(filter(None, [site.origin])) if is_test and site.cause != Cause.CYCLE else None
+    unheld = _Owner(site.cause, None, native, None if native or site.cause == Cause.PYTEST else name)
+    for owner, part in (parts or {unheld: size}).items():
+        owners[owner].shares.append(Share(site, part))
+        owners[owner].brought[bringer] += part
 
 
-def _additions(cases: Sequence[TestRecord]) -> Iterator[tuple[TestRecord, Mapping[_Owner, int]]]:
-    shares_of = by_cause(cases)
-    held: dict[int, Counter[str]] = {}
-    overall: Counter[str] = Counter()
-    for case, holder, name in sightings(cases):
-        if holder.memory != "gpu":
-            held.setdefault(id(case), Counter())[name] += holder.bytes
-            overall[name] += holder.bytes
-    for case in cases:
-        if not _kept_any(case):
-            yield case, {_PYTEST: size} if (size := _pytests(case)) else {}
-            continue
-        shares = shares_of(case)
-        added = Counter({_PYTEST: shares.pop(Cause.PYTEST, 0) + _pytests(case)})
-        # A case that was not searched added where its siblings did.
-        names = held.get(id(case)) or (overall if shares[Cause.LIVE] > kept_of(case).live else Counter())
-        live = shares[Cause.LIVE]
-        for name, size in (+names).items():
-            added[_Owner(Cause.LIVE, name)] = part = min(size, live * size // names.total())
-            shares[Cause.LIVE] -= part
-        for cause, size in (+shares).items():
-            native = (
-                native_function([site_of(case, cause)]) if case.kept_sites and cause != Cause.LIVE else None
-            )
-            added[_Owner(cause, None, native, None if native else case.sweep)] += size
-        yield case, +added
+def _with_the_small_as_one(holdings: list[Holding], last: TestRecord) -> list[Holding]:
+    named = [each for each in holdings[:MOST_HOLDINGS] if each.bytes >= SMALLEST_HOLDING]
+    rest = holdings[len(named) :]
+    size, tests = sum(each.bytes for each in rest), sum(each.tests for each in rest)
+    largest = rest[0].brought_by if rest else last.nodeid
+    return [
+        *named,
+        Holding(size, Cause.UNKNOWN.value, largest, tests=tests, holder=f"{len(rest):,} small holders"),
+    ]
 
 
-def _lasting(scopes: list[ScopeRecord], last: TestRecord) -> list[ScopeRecord]:
-    """The wide fixtures that were still set up during the last test. A new setup takes the place of the old."""
-    latest = {(scope.name, scope.scope): scope for scope in scopes}
-    return [scope for scope in latest.values() if _reaches(scope, last)]
-
-
-def _reaches(scope: ScopeRecord, test: TestRecord) -> bool:
-    asker = scope.requested_by[-1].partition("[")[0] if scope.requested_by else ""
-    file = asker.partition("::")[0]
-    prefixes = {
-        "package": file[: file.rfind("/") + 1],
-        "module": f"{file}::",
-        "class": f"{asker.rpartition('::')[0]}::",
-    }
-    return test.nodeid.startswith(prefixes.get(scope.scope, ""))
-
-
-def _ended_with_its_fixture(
-    owner: _Owner, stock: _Stock, scopes: list[ScopeRecord], tests: list[TestRecord]
-) -> bool:
-    """What tests put into a fixture's value goes when the fixture does. One that began small has no record."""
-    root = re.match(r"fixture (\w+)", owner.holder or "")
-    if root is None:
-        return False
-    if setups := [scope for scope in scopes if scope.name == root[1]]:
-        return not _reaches(setups[-1], tests[-1])
-    adder = next(reversed(stock.added))
-    since = next(test for test in reversed(tests) if test.nodeid == adder)
-    return (tests[-1].host_start or 0) < (since.host_start or 0) - (stock.bytes - stock.added[adder]) / 2
+def _of_the_process(tests: Sequence[TestRecord], process: Process) -> list[Holding]:
+    noisiest = max(tests, key=lambda test: test.kept.output if test.kept else 0)
+    return [Holding(process.lifetimes.pytests, Cause.PYTEST.value, noisiest.nodeid, tests=len(tests))]

@@ -13,7 +13,7 @@ from .._model.records import Kept, Policy, TestRecord
 from .checks import checks
 from .churn import churn_verdict
 from .device_patterns import device_allocations, first_site, page_locking, pageable_readbacks
-from .diagnosis import diagnose, located
+from .diagnosis import diagnose_records, located
 from .pinned_rounding import rounding
 from .verdict import Check, Diagnosis, Fault, OverBudget, OverRetained, Verdict, isolated
 
@@ -65,8 +65,8 @@ def _category(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:
 def _retained(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:
     kept = test.kept or Kept()
     cause = max(RETAINED, key=lambda cause: getattr(kept, cause))
-    diagnosis = diagnose([test], cause, check.figure or 0)
-    return located(replace(verdict, evidence=OverRetained(test, check, cause, diagnosis)), diagnosis)
+    diagnosis = diagnose_records([test])
+    return located(replace(verdict, evidence=OverRetained(test, check, cause, diagnosis)), diagnosis, cause)
 
 
 def _reallocations(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:
@@ -95,12 +95,10 @@ def _gpu(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:
 
 def _gpu_retained(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:
     usage, figure = _usage(test), check.figure or 0
-    found = diagnose([test], Cause.LIVE, figure, memory="gpu")
-    is_live = found.containers or 2 * usage.gpu_live_retained >= figure
+    found = diagnose_records([test], "gpu")
+    is_live = found.holders or 2 * usage.gpu_live_retained >= figure
     site = found.site if is_live else first_site(device_allocations(usage.kept_calls))
-    diagnosis = Diagnosis(
-        (test,), found.containers, site=usage.unreleased[0].site if usage.unreleased else site
-    )
+    diagnosis = Diagnosis((test,), found.holders, site=usage.unreleased[0].site if usage.unreleased else site)
     evidence = OverRetained(test, check, Cause.LIVE if is_live else Cause.NATIVE, diagnosis)
     return located(replace(verdict, evidence=evidence), diagnosis)
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from .._leaks.thresholds import FINEST_BUDGET
 from .._model.accuracy import TRACKER_ACCURACY
 from .._model.budgets import BUDGETS, Budget
 from .._model.records import TestRecord
@@ -48,6 +49,8 @@ def lower_bound(test: TestRecord, figure: str) -> str | None:
 def _judged(check: Check, budget: Budget, test: TestRecord, unmeasured: Mapping[str, str]) -> Check:
     is_category = budget.figure == "categories"
     limit = check.limit + (_attribution_error(test) if is_category else 0)
+    if check.key == "retained":
+        limit = max(limit, FINEST_BUDGET)
     if check.figure is None:
         if budget.at_least and (known := budget.at_least(test) or 0) > limit:
             return replace(check, figure=known, broken=True)

@@ -6,64 +6,75 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from .._model.kinds import RETAINED, Cause
-from .._model.place import NativeFunction, Place, Site, first_place
-from .._model.records import Kept, TestRecord
-from .containers import containers
-from .thresholds import MOST_OF_IT
-from .verdict import Container, Diagnosis, Verdict
+from .._leaks.retained import cycle_of, holders_of, origins_of
+from .._model.holder import Holder
+from .._model.kinds import Cause
+from .._model.place import Place, first_place, native_function
+from .._model.records import TestRecord
+from .._model.retained import Share
+from .verdict import Diagnosis, Verdict
 
 
-def diagnose(cases: Sequence[TestRecord], cause: Cause, total: int, *, memory: str = "host") -> Diagnosis:
-    """`cases` kept `total` bytes for that cause."""
-    found = containers(cases, memory)
-    searched = sum(_searched_part(case, memory) for case in cases)
-    due = total * searched / max(len(cases), 1)
-    types = next((case.kept.cycle_types for case in cases if case.kept and case.kept.cycle_types), ())
-    diagnosis = Diagnosis(
-        tuple(cases), found, bool(found) and found[0].bytes < MOST_OF_IT * due, cycle_types=types
-    )
-    if cause is Cause.CYCLE:
-        closed_at = _commonest(case.kept.cycle_closed_at for case in cases if case.kept)
-        diagnosis = replace(diagnosis, stored_at=closed_at)
-    if memory != "host":
-        return replace(diagnosis, site=_on_device(cases, found, memory))
-    if cause is Cause.ALLOCATOR:
-        return diagnosis
-    # Traced cases know better than sampled ones.
-    placed = [case for case in cases if case.kept_sites]
-    sites = [site_of(case, cause) for case in [case for case in placed if case.traced] or placed]
-    votes: Counter[Place | None] = Counter(site.place for site in sites)
-    place = max(votes, key=votes.__getitem__, default=None)
-    sites = [site for site in sites if site.place == place]
-    exact = found[0].last.allocated_at if found and cause is Cause.LIVE else None
-    return replace(
-        diagnosis,
-        site=exact or place,
-        approximate=not exact and bool(sites) and all(site.approximate for site in sites),
-        native=native_function(sites) if exact in (None, place) else None,
+def diagnose(shares: Sequence[Share], cases: Sequence[TestRecord]) -> Diagnosis:
+    """From the sites that hold it."""
+    shares = sorted(shares, key=lambda share: -share.bytes)
+    holders, origins, cycle = holders_of(shares), origins_of(shares), cycle_of(shares)
+    held_at = holders[0].allocated_at if holders else None
+    origin = next((each for each in origins if each.place == held_at), origins[0] if origins else None)
+    beneath = [replace(site.origin, bytes=size) for site, size in shares if site.origin]
+    return Diagnosis(
+        tuple(cases),
+        tuple(holders),
+        origin.place if origin else None,
+        bool(origin and origin.approximate),
+        native_function([origin] if origin else beneath[:1]),
+        cycle,
+        cycle.closed_at if cycle else None,
+        next(filter(None, (site.unknown_because for site, _ in shares)), None),
     )
 
 
-def _searched_part(case: TestRecord, memory: str) -> float:
-    """What was not searched, or had no samples to search for, says nothing about a holder's share."""
-    kept = case.kept
-    if memory == "host" and case.holders and kept and kept.unknown and kept.unknown_because is None:
-        return kept.live / (kept.live + kept.unknown)
-    return bool(case.holders)
-
-
-def diagnose_outside(cases: Sequence[TestRecord], memory: str) -> Diagnosis:
+def diagnose_records(cases: Sequence[TestRecord], memory: str = "host") -> Diagnosis:
+    """From what the records themselves say of it. Pinned memory is host memory too."""
     kept = [case.kept for case in cases if case.kept]
-    holders = [each.tmpfs_holder for each in kept if each.tmpfs_holder and memory == "tmpfs"]
-    own = [holder for holder in holders if holder.group == holders[-1].group]
-    held, total = sum(holder.bytes for holder in own), sum(each.tmpfs for each in kept)
-    if own and 2 * held >= total:
-        return Diagnosis(tuple(cases), (Container(own[-1].group, min(held, total), len(own), own[-1]),))
-    line = _commonest(
-        each.tmpfs_written_at if memory == "tmpfs" else each.children_started_at for each in kept
+    if memory in ("tmpfs", "children"):
+        mappers = _merged(each.tmpfs_holder for each in kept if each.tmpfs_holder and memory == "tmpfs")
+        if mappers and 2 * mappers[0].bytes >= sum(each.tmpfs for each in kept):
+            return Diagnosis(tuple(cases), mappers[:1])
+        line = _commonest(k.tmpfs_written_at if memory == "tmpfs" else k.children_started_at for k in kept)
+        return Diagnosis(tuple(cases), site=line, stored_at=line)
+    wanted = (memory, "pinned") if memory == "host" else (memory,)
+    holders = _merged(holder for case in cases for holder in case.holders if holder.memory in wanted)
+    held_at = holders[0].allocated_at if holders else None
+    if memory != "host":
+        last = cases[-1] if cases else None
+        sites = last and (last.pinned_sites if memory == "pinned" else last.device and last.device.kept_sites)
+        return Diagnosis(tuple(cases), holders, held_at or first_place(sites or ()))
+    origins = [case.kept_sites[0] for case in cases if case.kept_sites]
+    place = held_at or _commonest(each.place for each in origins)
+    origins = [each for each in origins if each.place == place]
+    cycle = next(filter(None, (each.garbage for each in kept)), None)
+    return Diagnosis(
+        tuple(cases),
+        holders,
+        place,
+        bool(origins) and all(each.approximate for each in origins),
+        native_function(origins),
+        cycle,
+        cycle.closed_at if cycle else None,
+        next(filter(None, (each.unknown_because for each in kept)), None),
     )
-    return Diagnosis(tuple(cases), site=line, stored_at=line)
+
+
+def _merged(holders: Iterable[Holder]) -> tuple[Holder, ...]:
+    """The latest of each container, with the bytes of all. The largest comes first."""
+    found: dict[str, Holder] = {}
+    for holder in holders:
+        earlier = found.get(holder.group) or replace(holder, bytes=0)
+        found[holder.group] = replace(
+            holder, bytes=earlier.bytes + holder.bytes, stored_at=holder.stored_at or earlier.stored_at
+        )
+    return tuple(sorted(found.values(), key=lambda holder: -holder.bytes))
 
 
 def _commonest(places: Iterable[Place | None]) -> Place | None:
@@ -71,49 +82,25 @@ def _commonest(places: Iterable[Place | None]) -> Place | None:
     return max(votes, key=votes.__getitem__, default=None)
 
 
-def _on_device(cases: Sequence[TestRecord], found: Sequence[Container], memory: str) -> Place | None:
-    if found and found[0].last.allocated_at:
-        return found[0].last.allocated_at
-    last = cases[-1] if cases else None
-    sites = last and (last.pinned_sites if memory == "pinned" else last.device and last.device.kept_sites)
-    return first_place(sites or ())
-
-
-def site_of(case: TestRecord, cause: Cause) -> Site:
-    """Who allocated one cause's share. With several causes, the site whose size fits this one."""
-    kept = case.kept or Kept()
-    share = getattr(kept, cause) or kept.native + kept.unknown
-    if share >= MOST_OF_IT * sum(getattr(kept, each) for each in (*RETAINED, Cause.PYTEST)):
-        return case.kept_sites[0]
-    held = {holder.allocated_at for holder in case.holders if holder.allocated_at}
-    candidates = [site for site in case.kept_sites if cause is Cause.LIVE or site.place not in held]
-    return min(candidates or case.kept_sites, key=lambda site: abs(site.bytes - share))
-
-
-def native_function(sites: Sequence[Site]) -> NativeFunction | None:
-    sizes: Counter[NativeFunction] = Counter()
-    for site in sites:
-        for part in site.beneath:
-            if part.native:
-                sizes[part.native] += part.bytes
-    return max(sizes, key=sizes.__getitem__, default=None)
-
-
 def cycle_name(diagnosis: Diagnosis) -> str | None:
     """It stands for a cycle's holder, in findings and so in `hostmem_accept`."""
-    return f"a cycle of {', '.join(diagnosis.cycle_types)}" if diagnosis.cycle_types else None
-
-
-def located(verdict: Verdict, diagnosis: Diagnosis) -> Verdict:
-    """The verdict with the diagnosis in its fields. Beneath an object that Python holds, C is of no interest."""
-    holder = (
-        diagnosis.containers[0].last if diagnosis.containers and verdict.cause in (None, Cause.LIVE) else None
+    return (
+        f"a cycle of {', '.join(diagnosis.cycle.types)}"
+        if diagnosis.cycle and diagnosis.cycle.types
+        else None
     )
-    unheld = any(case.kept and case.kept.native + case.kept.unknown for case in diagnosis.cases)
+
+
+def located(verdict: Verdict, diagnosis: Diagnosis, cause: Cause | None = None) -> Verdict:
+    """The verdict with the diagnosis in its fields. Beneath an object that Python holds, C is of no interest."""
+    cause = cause or verdict.cause
+    holder = diagnosis.holders[0] if diagnosis.holders and verdict.cause in (None, Cause.LIVE) else None
     return replace(
         verdict,
         site=diagnosis.site,
         holder=holder.path if holder else None,
+        holders=(holder.path, *(each.path for each in holder.also)) if holder else (),
+        frees=holder.bytes if holder else None,
         stored_at=holder.stored_at if holder else diagnosis.stored_at,
-        native=diagnosis.native if verdict.cause in (None, Cause.NATIVE, Cause.UNKNOWN) and unheld else None,
+        native=diagnosis.native if cause in (Cause.NATIVE, Cause.UNKNOWN) else None,
     )

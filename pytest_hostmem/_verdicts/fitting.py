@@ -100,7 +100,7 @@ def _on_one_path(cases: Sequence[TestRecord], options: Mapping[str, list[Term]])
             repr([value for name, value in case.params.items() if name not in sizes]), []
         ).append(case)
     most = max(paths.values(), key=lambda path: (len(path), max(case.peak or 0 for case in path)))
-    return most if thresholds.FEWEST_CASES <= len(most) < len(cases) else []
+    return most if thresholds.FEWEST_TELLING <= len(most) < len(cases) else []
 
 
 def _of_sites(
@@ -124,7 +124,8 @@ def _candidates(
     labels = [
         (Term(name),)
         for name, count in counts.items()
-        if thresholds.FEWEST_CASES <= count < len(points) and all(p.factors.get(name, 1) == 1 for p in points)
+        if thresholds.FEWEST_TELLING <= count < len(points)
+        and all(p.factors.get(name, 1) == 1 for p in points)
     ]
     shorter = [tuple(term for term in terms if term is not left) for terms in bare for left in terms]
     proposed = [*found, (), *(terms + dtype for terms in bare for dtype in [*dtypes, ()])]
@@ -148,14 +149,16 @@ def _is_good(found: SweepFit, cases: Sequence[TestRecord]) -> bool:
     fit, telling = found.fit, _telling(found, cases)
     agreeing = [case for case in telling if found.agrees_with(case)]
     unknowns = len(fit.terms) + bool(fit.intercept) + 2 * (len(fit.products) - 1)
-    if len(agreeing) < max(thresholds.FIT_AGREEMENT * len(telling), unknowns + 2, thresholds.FEWEST_CASES):
+    if len(agreeing) < max(thresholds.FIT_AGREEMENT * len(telling), unknowns + 2, thresholds.FEWEST_TELLING):
         return False
     if not fit.terms:
         return len(agreeing) >= thresholds.FIT_FEWEST_CASES
     predictions = {round(4 * found.predict(case) / found.accuracy) for case in agreeing}
     spans = max(predictions) >= thresholds.FIT_RANGE * min(predictions)
     # Beside a large constant, one size that stands out fits any curve.
-    shown = {size for size in map(found.predict, agreeing) if fit.intercept <= thresholds.MOST_OF_IT * size}
+    shown = {
+        size for size in map(found.predict, agreeing) if fit.intercept <= thresholds.FIT_AGREEMENT * size
+    }
     return spans and len(shown) > 1 and len(predictions) >= min(3, len(agreeing) // 2 + 1)
 
 

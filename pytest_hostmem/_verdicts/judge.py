@@ -6,6 +6,7 @@ import collections
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from .._leaks.growth import Evidence
 from .._model.balance import Balance
 from .._model.kinds import Kind
 from .._model.records import LearnedModel, Policy, Run, TestRecord
@@ -13,11 +14,12 @@ from .acceptance import Acceptance, with_lines_to_accept
 from .balance import balances
 from .baseline import Baseline
 from .budgets import budget_verdicts
-from .fixtures import fixture_growth, has_a_square_input
+from .fixtures import has_a_square_input
 from .processes import killed_verdicts, over_limit, rank_verdicts, weighs_on_later_tests
 from .ratchet import Ratchet
 from .residents import resident_verdicts, segment_verdicts
 from .same_cause import merge_same_causes
+from .spread import fixture_growth, growth_of_the_run
 from .sweeps import WHOLE_RUN, Group, grouped, judge_group
 from .verdict import Check, Fault, NoModel, Verdict, isolated
 
@@ -49,10 +51,10 @@ def judge_test(
     return judged
 
 
-def judge_groups(tests: Sequence[TestRecord], policy: Policy, baseline: Baseline | None = None) -> Judgement:
-    judged, groups, ratchet = Judgement(), grouped(tests), None
+def judge_groups(run: Run, evidence: Evidence, baseline: Baseline | None = None) -> Judgement:
+    judged, groups, ratchet, policy = Judgement(), grouped(run.tests), None, run.policy
     for group, cases in groups.items():
-        found = judge_group(group, cases, policy, judged.faults)
+        found = judge_group(group, cases, evidence, policy, judged.faults)
         judged.groups[group] = found.verdicts
         judged.group_checks += found.checks
         if isinstance(found.model, LearnedModel):
@@ -62,13 +64,23 @@ def judge_groups(tests: Sequence[TestRecord], policy: Policy, baseline: Baseline
         if found.gpu_model:
             judged.gpu_models.setdefault(group.subject, found.gpu_model)
     judged.unmodelled = {name: why for name, why in judged.unmodelled.items() if name not in judged.models}
+    for subject, spread in (
+        ("the wide fixtures", fixture_growth(run.scopes, groups, evidence, strict=policy.strict)),
+        (WHOLE_RUN, growth_of_the_run(groups, evidence, strict=policy.strict)),
+    ):
+        with isolated(judged.faults, Kind.GROWTH, subject):
+            for group, verdict in spread:
+                failed = verdict.failed and not policy.report_only
+                judged.groups.setdefault(group, []).append(replace(verdict, failed=failed))
     if baseline:
         with isolated(judged.faults, Kind.REGRESSION, WHOLE_RUN):
-            ratchet = Ratchet(baseline, groups)
+            ratchet = Ratchet(baseline, groups, evidence)
             for group, more in ratchet.regressions().items():
                 own = judged.groups.setdefault(group, [])
                 own += [replace(verdict, failed=not policy.report_only) for verdict in more]
-    acceptance = Acceptance(policy.accept, ratchet if policy.strict else None, judged.used_accept_lines)
+    acceptance = Acceptance(
+        policy.accept, ratchet if policy.strict else None, judged.used_accept_lines, evidence
+    )
     for group, verdicts in judged.groups.items():
         with isolated(judged.faults, "accept", group.subject):
             verdicts[:] = [acceptance.applied(each, groups.get(group, ()), group) for each in verdicts]
@@ -80,7 +92,8 @@ def judge_groups(tests: Sequence[TestRecord], policy: Policy, baseline: Baseline
 
 def judge_run(run: Run, baseline: Baseline | None = None) -> Judgement:
     """Without the regressions of single tests, which are judged as each one ends."""
-    judged = judge_groups(run.tests, run.policy, baseline)
+    evidence = Evidence(run)
+    judged = judge_groups(run, evidence, baseline)
     with isolated(judged.faults, Kind.KILLED, WHOLE_RUN):
         judged.verdicts += killed_verdicts(run)
     keepers: dict[str | None, list[TestRecord]] = collections.defaultdict(list)
@@ -100,8 +113,6 @@ def judge_run(run: Run, baseline: Baseline | None = None) -> Judgement:
         judged.verdicts += rank_verdicts(run.tests)
     with isolated(judged.faults, Kind.RESIDENT, WHOLE_RUN):
         judged.verdicts += resident_verdicts(run.scopes)
-    with isolated(judged.faults, Kind.GROWTH, "the wide fixtures"):
-        judged.verdicts += fixture_growth(run.scopes)
     with isolated(judged.faults, Kind.SCALING, "the wide fixtures"):
         for verdicts in judged.groups.values():
             verdicts[:] = [each for each in verdicts if not has_a_square_input(each, run.scopes)]
@@ -110,7 +121,7 @@ def judge_run(run: Run, baseline: Baseline | None = None) -> Judgement:
     with isolated(judged.faults, "accept", WHOLE_RUN):
         judged.verdicts = _with_acceptance(judged.verdicts, run, baseline, judged.used_accept_lines)
     with isolated(judged.faults, "still held", WHOLE_RUN):
-        judged.balances += balances(run)
+        judged.balances += balances(run, evidence)
     return judged
 
 

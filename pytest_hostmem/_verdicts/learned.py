@@ -7,8 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from .._attribution.warmup import IMPORTS
-from .._model.accuracy import PEAK_ACCURACY
+from .._leaks.warmup import IMPORTS
 from .._model.kinds import Kind
 from .._model.place import first_place
 from .._model.records import LearnedModel, TestRecord
@@ -49,8 +48,6 @@ def learn(
     """Neither a model nor a reason where the sweep has one of its own."""
     if any(case.expected is not None for case in all_cases):
         return None, []
-    if any(map(_regrew_much, all_cases)):
-        return NoModel.REGROWN_BUFFER, []
     cases = [
         case
         for case in all_cases
@@ -80,10 +77,6 @@ def learn(
         for case in outliers.values()
     ]
     return model, [*verdicts, *_scaling(sweep, found, cases)]
-
-
-def _regrew_much(case: TestRecord) -> bool:
-    return case.kept is not None and (case.kept.regrown_to or 0) >= 2 * PEAK_ACCURACY
 
 
 def _model(
@@ -163,9 +156,11 @@ def _scaling(sweep: str, found: SweepFit, cases: Sequence[TestRecord]) -> Iterat
     )
     # Beside a large constant, the smaller sizes show nothing of the curve.
     shown = {
-        size for size in map(found.predict, agreeing) if found.fit.intercept <= thresholds.MOST_OF_IT * size
+        size
+        for size in map(found.predict, agreeing)
+        if found.fit.intercept <= thresholds.FIT_AGREEMENT * size
     }
-    if len(shown) < thresholds.FEWEST_CASES:
+    if len(shown) < thresholds.FEWEST_TELLING:
         return
     small, large = agreeing[0], agreeing[-1]
     peak, main = large.peak or 0, max(found.fit.products, key=lambda product: product.at(factors_of(large)))

@@ -22,7 +22,7 @@ def with_native_sides(verdicts: list[Verdict]) -> list[Verdict]:
     if not (live and native and native.native and isinstance(live.evidence, Growth)):
         return verdicts
     diagnosis = live.evidence.diagnosis
-    side = _NATIVE_SIDES.get(diagnosis.containers[0].last.mechanism) if diagnosis.containers else None
+    side = _NATIVE_SIDES.get(diagnosis.holders[0].mechanism) if diagnosis.holders else None
     if not (side and re.search(side, f"{native.native.library} {native.native.function}", re.I)):
         return verdicts
     total = (live.total or 0) + (native.total or 0)
@@ -30,6 +30,5 @@ def with_native_sides(verdicts: list[Verdict]) -> list[Verdict]:
         live,
         bytes=round(total / live.evidence.cases),
         total=total,
-        evidence=replace(live.evidence, diagnosis=replace(diagnosis, partial=True)),
     )
     return [both if verdict is live else verdict for verdict in verdicts if verdict is not native]

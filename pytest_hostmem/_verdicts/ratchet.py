@@ -11,22 +11,22 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from .._leaks.growth import Evidence
+from .._leaks.thresholds import FEWEST_EPOCHS, WORTH_SAYING
 from .._model.accuracy import SMALLEST_STEP
 from .._model.baseline import SavedCase
+from .._model.holder import Holder
 from .._model.kinds import Cause, Kind
 from .._model.placeholders import may_be_the_same
 from .._model.records import TestRecord
 from . import thresholds
 from .baseline import Baseline
-from .causes import kept_of
 from .checks import allowance
-from .diagnosis import diagnose, located
-from .growth import about_holders, growing_holders, growth_verdicts, is_leak
+from .diagnosis import diagnose_records, located
+from .growth import Cases, about_holders, floor_of, growing_holders, growth_verdicts, is_leak, steps_of
 from .saved import holders_of, identity, main_holder, ran_to_its_end
-from .series import average
-from .steps import Cases, net_steps
 from .sweeps import WHOLE_RUN, Group
-from .verdict import Container, MoreGrowth, MoreKept, Outlier, Verdict
+from .verdict import MoreGrowth, MoreKept, Outlier, Verdict
 
 _SUMMED = ("host", "pinned", "gpu", "tmpfs")  # children's memory is sampled
 
@@ -48,13 +48,13 @@ class _Pair:
 
 
 class Ratchet:
-    def __init__(self, baseline: Baseline, groups: Mapping[Group, Cases]) -> None:
+    def __init__(self, baseline: Baseline, groups: Mapping[Group, Cases], evidence: Evidence) -> None:
         self._baseline = baseline
-        groups = {group: _without_a_lone_release(cases) for group, cases in groups.items()}
+        self._evidence = evidence
         self._pairs = {
             group: [
                 _Pair(case, baseline.counterpart(case), steps)
-                for case, steps in zip(cases, net_steps(cases), strict=True)
+                for case, steps in zip(cases, steps_of(cases, evidence), strict=True)
                 if ran_to_its_end(case)
             ]
             for group, cases in groups.items()
@@ -104,7 +104,12 @@ class Ratchet:
 
     def _of_sweep(self, group: Group) -> Iterator[Verdict]:
         pairs = self._judged(self._pairs[group])
-        leaks = list(filter(is_leak, growth_verdicts(group.subject, [pair.test for pair in pairs])))
+        leaks = list(
+            filter(
+                is_leak,
+                growth_verdicts(group.subject, self._evidence.of_cases([pair.test for pair in pairs])),
+            )
+        )
         for memory in dict.fromkeys(leak.memory for leak in leaks):
             before, after = sum(pair.before(memory) for pair in pairs), _kept(pairs, memory)
             leak, new = self._suspect(
@@ -124,7 +129,7 @@ class Ratchet:
                     worker=group.lane,
                 )
 
-    def _suspect(self, group: Group, leaks: Sequence[Verdict], rise: int) -> tuple[Verdict, list[Container]]:
+    def _suspect(self, group: Group, leaks: Sequence[Verdict], rise: int) -> tuple[Verdict, list[Holder]]:
         """The leak with holders that the baseline did not have, and those. Or else the one as large as the rise."""
         for leak in leaks:
             if new := [each for each in growing_holders(leak) if not self.knows_holder(group, each)]:
@@ -151,12 +156,12 @@ class Ratchet:
         granted = (len(pairs) - len(old)) * max(pair.before(memory) for pair in old)
         return not _has_grown(old, verdict) and not _has_grown(pairs, verdict, granted)
 
-    def knows_holder(self, group: Group, container: Container) -> bool:
+    def knows_holder(self, group: Group, holder: Holder) -> bool:
         pairs = self._pairs[group]
         known = {name for pair in pairs if pair.saved for name in pair.saved.holders}
         inherited = {name for pair in pairs if pair.inherited for name in holders_of(pair.test)}
-        is_small = container.bytes < thresholds.WORTH_SAYING[Cause.LIVE]
-        is_among_them = any(may_be_the_same(container.last.group, name) for name in known | inherited)
+        is_small = holder.bytes < WORTH_SAYING
+        is_among_them = any(may_be_the_same(holder.group, name) for name in known | inherited)
         return not known or is_small or is_among_them
 
     # The whole run
@@ -164,7 +169,7 @@ class Ratchet:
     def _summed(self, groups: Iterable[Group]) -> Iterator[Verdict]:
         pairs = self._judged(pair for group in groups for pair in self._pairs[group])
         for memory in _SUMMED:
-            moved = [pair for pair in pairs if abs(pair.steps[memory]) >= thresholds.CLEAR_STEP]
+            moved = [pair for pair in pairs if pair.steps[memory] >= thresholds.CLEAR_STEP]
             excess = sum(self._summed_excess(process, memory) for process in _by_process(moved))
             if excess > _slack(moved):
                 yield _more_kept(pairs, moved, memory)
@@ -177,32 +182,15 @@ class Ratchet:
         margin = 1 + _tolerance(process)
         for case in self._keepers:
             by_holder[main_holder(case.holders)] -= round(case.growth.get(memory, 0) * margin)
-        own = sum(pair.steps[memory] - pair.before(memory) for pair in process) - _slot(process, memory)
+        own = sum(pair.steps[memory] - pair.before(memory) for pair in process)
         return max(min(own, (+by_holder).total()), 0)
-
-
-def _without_a_lone_release(cases: Cases) -> Cases:
-    """One case that frees memory, among others that each add a new entry, may have collected older garbage.
-
-    Either way the entries piled up, and a baseline counts them too where they did so before.
-    """
-    paths = [(case.worker, case.holders[0].path) for case in cases if case.holders]
-    if len(paths) < thresholds.FEWEST_CASES or len(set(paths)) < len(paths):
-        return cases
-    releases = Counter(case.worker for case in cases if kept_of(case).freed >= thresholds.CLEAR_STEP)
-    return [
-        replace(case, kept=replace(case.kept, freed=0))
-        if case.kept and case.kept.freed and not case.holders and releases[case.worker] == 1
-        else case
-        for case in cases
-    ]
 
 
 def _has_grown(pairs: Sequence[_Pair], leak: Verdict, granted: int = 0) -> bool:
     """Small steps here and there are the sampling of small blocks, and caches that another order fills elsewhere."""
     excess, least = _excess(pairs, leak.memory, granted), _worth_saying(leak)
     risen = sum(pair.rise(leak.memory) >= SMALLEST_STEP for pair in pairs)
-    if excess < least or risen < thresholds.FEWEST_CASES:
+    if excess < least or risen < FEWEST_EPOCHS:
         return False
     has_proof = leak.cause in (Cause.LIVE, Cause.CYCLE)
     return (
@@ -221,7 +209,7 @@ def _more_kept(pairs: Sequence[_Pair], moved: Sequence[_Pair], memory: str) -> V
     rises.sort(key=lambda pair: -pair[1])
     total = sum(rise for _, rise in rises)
     before = sum(pair.before(memory) for pair in pairs)
-    diagnosis = diagnose([test for test, _ in rises], Cause.LIVE, total, memory=memory)
+    diagnosis = diagnose_records([test for test, _ in rises], memory)
     evidence = MoreKept(before, _kept(pairs, memory), tuple(rises), diagnosis)
     verdict = Verdict(
         Kind.REGRESSION, WHOLE_RUN, total, evidence, failed=True, total=total, count=len(rises), memory=memory
@@ -237,23 +225,13 @@ def _by_process(pairs: Iterable[_Pair]) -> list[list[_Pair]]:
 
 
 def _kept(pairs: Sequence[_Pair], memory: str) -> int:
-    steps = [[pair.steps[memory] for pair in process] for process in _by_process(pairs)]
-    return average([[step for step in own if abs(step) >= SMALLEST_STEP] for own in steps]).total
+    return sum(step for pair in pairs if (step := pair.steps[memory]) >= SMALLEST_STEP)
 
 
 def _excess(pairs: Sequence[_Pair], memory: str, granted: int = 0) -> float:
     before = granted + sum(pair.before(memory) for pair in pairs)
     inherited = sum(pair.inherited for pair in pairs) if memory == "host" else 0
-    slots = sum(_slot(process, memory) for process in _by_process(pairs))
-    return _kept(pairs, memory) - before * (1 + _tolerance(pairs)) - inherited - slots
-
-
-def _slot(process: Sequence[_Pair], memory: str) -> int:
-    """Cases that replace each other's value keep one of them in every process, and nothing if they have stopped."""
-    if memory != "host" or all(kept_of(pair.test).freed < SMALLEST_STEP for pair in process):
-        return 0
-    saved = (pair.saved for pair in process if pair.saved)
-    return max([0, *(case.figures.get("retained", 0) - case.growth.get("host", 0) for case in saved)])
+    return _kept(pairs, memory) - before * (1 + _tolerance(pairs)) - inherited
 
 
 def _tolerance(pairs: Sequence[_Pair]) -> float:
@@ -265,4 +243,4 @@ def _slack(pairs: Sequence[_Pair]) -> float:
 
 
 def _worth_saying(leak: Verdict) -> int:
-    return thresholds.WORTH_SAYING[leak.cause] if leak.cause else thresholds.WORTH_SAYING_OUTSIDE
+    return floor_of("host", leak.cause)

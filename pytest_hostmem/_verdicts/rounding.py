@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
+from .._leaks.thresholds import FEWEST_EPOCHS
 from .._model.baseline import SavedCase, SavedSuite
 from .._model.place import Site
 from .._model.sizes import KiB, MiB
@@ -41,7 +42,7 @@ def rounded(suite: SavedSuite, earlier: SavedSuite | None = None) -> SavedSuite:
     index = CaseIndex(old.values())
     cases = []
     for case in suite.cases:
-        most = max(thresholds.FEWEST_CASES, thresholds.SAVED_SHARE * sizes[_group(case)])
+        most = max(FEWEST_EPOCHS, thresholds.SAVED_SHARE * sizes[_group(case)])
         growth = {
             memory: step
             for memory, step in case.growth.items()

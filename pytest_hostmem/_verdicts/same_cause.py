@@ -40,18 +40,17 @@ def _identity(verdict: Verdict) -> Hashable:
     if not isinstance(verdict.evidence, Growth):
         return None
     diagnosis = verdict.evidence.diagnosis
-    if verdict.cause is Cause.LIVE and diagnosis.containers:
-        container = diagnosis.containers[0]
+    if verdict.cause is Cause.LIVE and diagnosis.holders:
+        holder = diagnosis.holders[0]
         # Each file can have a fixture or a class of that name, so only a module's name is its own.
-        is_local = " " in container.last.group.partition(".")[0]
-        place = container.last.stored_at
+        is_local, place = " " in holder.group.partition(".")[0], holder.stored_at
         file = is_local and (place.file if place else verdict.subject.partition("::")[0])
         # A library's registry is cured one callback at a time, and what has no container one line at a time.
-        part = place if container.last.mechanism in _UNCONTAINED else container.last.callback
-        return container.name, file, container.last.owner != "user" and part
-    if verdict.cause is Cause.CYCLE and diagnosis.cycle_types:
-        is_generic = all(name == "function" or hasattr(builtins, name) for name in diagnosis.cycle_types)
-        return frozenset(diagnosis.cycle_types), is_generic and (verdict.site or verdict.subject)
+        part = place if holder.mechanism in _UNCONTAINED else holder.callback
+        return holder.group, file, holder.owner != "user" and part
+    if verdict.cause is Cause.CYCLE and diagnosis.cycle and (types := diagnosis.cycle.types):
+        is_generic = all(name == "function" or hasattr(builtins, name) for name in types)
+        return frozenset(types), is_generic and (verdict.site or verdict.subject)
     if verdict.native and verdict.native.function:
         return verdict.native
     return None

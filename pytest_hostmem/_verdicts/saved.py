@@ -6,15 +6,16 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from .._leaks.growth import Evidence
 from .._model.accuracy import PEAK_ACCURACY, SMALLEST_STEP
 from .._model.baseline import SavedCase, SavedSuite
 from .._model.kinds import Kind
 from .._model.placeholders import unnumbered, without_text
 from .._model.records import Run, TestRecord
 from .checks import lower_bound
+from .growth import steps_of
 from .matching import hashable
 from .peaks import steady_peak
-from .steps import net_steps
 from .sweeps import grouped
 from .thresholds import UNCHANGED_WITHIN
 
@@ -27,8 +28,9 @@ def saved_suite(runs: Sequence[Run]) -> SavedSuite:
     repeats: dict[Hashable, list[SavedCase]] = {}
     churn: Counter[str] = Counter()
     for run in runs:
+        evidence = Evidence(run)
         for cases in grouped(run.tests).values():
-            for saved in map(_saved_case, cases, net_steps(cases)):
+            for saved in map(_saved_case, cases, steps_of(cases, evidence)):
                 repeats.setdefault(identity(saved), []).append(saved)
         for finding in run.findings:
             if finding.kind == Kind.CHURN:

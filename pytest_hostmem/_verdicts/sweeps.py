@@ -8,15 +8,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from .._leaks.growth import Evidence, Trend
+from .._model.accuracy import PEAK_ACCURACY
 from .._model.kinds import Cause, Kind
 from .._model.records import LearnedModel, Policy, TestRecord
 from .budgets import not_measured
 from .churn import churn_verdicts
 from .device_patterns import costly_patterns
 from .fragmentation import fragmentation_verdicts
-from .growth import against_budget, growth_verdicts, is_leak, may_be_bounded, over_model
+from .growth import Cases, against_budget, fails_a_strict_run, growth_verdicts, is_leak, over_model
 from .learned import learn, learn_for_gpu
-from .steps import Cases
 from .verdict import Check, Fault, Gap, NoModel, Verdict, described, isolated
 
 WHOLE_RUN = "the run"  # the subject of what no single sweep explains
@@ -46,8 +47,11 @@ def subject_of(nodeid: str, sweep: str) -> str:
 
 
 def group_of(test: TestRecord) -> Group:
-    lane = test.worker and (re.sub(r"/?gw\d+$", "", test.worker) or None)
-    return Group(subject_of(test.nodeid, test.sweep), lane)
+    return Group(subject_of(test.nodeid, test.sweep), lane_of(test.worker))
+
+
+def lane_of(worker: str | None) -> str | None:
+    return worker and (re.sub(r"/?gw\d+$", "", worker) or None)
 
 
 def grouped(tests: Iterable[TestRecord]) -> dict[Group, list[TestRecord]]:
@@ -57,20 +61,25 @@ def grouped(tests: Iterable[TestRecord]) -> dict[Group, list[TestRecord]]:
     return groups
 
 
-def judge_group(group: Group, cases: Cases, policy: Policy, faults: list[Fault]) -> JudgedGroup:
+def judge_group(
+    group: Group, cases: Cases, evidence: Evidence, policy: Policy, faults: list[Fault]
+) -> JudgedGroup:
     subject, judged = group.subject, JudgedGroup()
     processes: dict[str | None, list[TestRecord]] = {}
     for case in cases:
         processes.setdefault(case.worker, []).append(case)
 
-    growth = _growth(group, cases, policy, judged.checks, faults)
+    trends: list[Trend] = []
+    with isolated(faults, Kind.GROWTH, subject):
+        trends = evidence.of_cases(cases)
+    growth = _growth(group, cases, evidence, policy, judged.checks, faults)
     leak = next((verdict for verdict in growth if is_leak(verdict) and verdict.memory == "host"), None)
     others: list[Verdict] = []
     for own in processes.values():
         with isolated(faults, "driver", subject):
             others += costly_patterns(subject, own)
         with isolated(faults, Kind.CHURN, subject), _for_budget("reallocations", subject, own, judged.checks):
-            others += _churn(group, own)
+            others += _churn(group, own, [each for each in trends if each.row[0].worker == own[0].worker])
         if not group.is_file:
             with isolated(faults, Kind.BUDGET, subject), _for_budget("expected", subject, own, judged.checks):
                 others += over_model(subject, own, leak)
@@ -81,7 +90,9 @@ def judge_group(group: Group, cases: Cases, policy: Policy, faults: list[Fault])
             growth = [verdict for verdict in growth if verdict.cause is not Cause.ALLOCATOR]  # the same holes
     if not group.is_file:
         with isolated(faults, Kind.OUTLIER, subject):
-            judged.model, learned = learn(subject, cases)
+            judged.model, learned = (
+                (NoModel.REGROWN_BUFFER, []) if _has_regrown(cases, trends) else learn(subject, cases)
+            )
             others += learned
         with isolated(faults, Kind.OUTLIER, subject):
             judged.gpu_model, learned = learn_for_gpu(subject, cases)
@@ -111,7 +122,7 @@ def _for_budget(key: str, subject: str, cases: Cases, checks: list[Check]) -> It
 
 
 def _growth(
-    group: Group, cases: Cases, policy: Policy, checks: list[Check], faults: list[Fault]
+    group: Group, cases: Cases, evidence: Evidence, policy: Policy, checks: list[Check], faults: list[Fault]
 ) -> list[Verdict]:
     subject = group.subject
     counted = [case for case in cases if "growth" not in case.waived]
@@ -123,7 +134,7 @@ def _growth(
     over: list[Verdict] = []
     if budgeted:
         with _for_budget("growth", subject, ran, checks):
-            over, check = against_budget(subject, counted, max(limits))
+            over, check = against_budget(subject, counted, evidence.of_cases(counted), max(limits))
             checks.append(check)
     elif limits:
         checks.append(Check(subject, "growth", max(limits), gap=Gap.TOO_FEW_CASES))
@@ -131,20 +142,28 @@ def _growth(
     found: list[Verdict] = []
     with isolated(faults, Kind.GROWTH, subject):
         broken = {verdict.memory for verdict in over}
-        found = growth_verdicts(subject, cases, budgeted=budgeted)
+        found = growth_verdicts(subject, evidence.of_cases(cases))
         found = [verdict for verdict in found if not (is_leak(verdict) and verdict.memory in broken)]
         if "pinned" in broken:  # which is host memory too
             found = [verdict for verdict in found if not (is_leak(verdict) and verdict.memory == "host")]
         if policy.strict and not budgeted:
-            unwaived = found if len(counted) == len(cases) else growth_verdicts(subject, counted)
-            failing = {(v.memory, v.cause) for v in unwaived if is_leak(v) and not may_be_bounded(v)}
+            unwaived = (
+                found if len(counted) == len(cases) else growth_verdicts(subject, evidence.of_cases(counted))
+            )
+            failing = {(v.memory, v.cause) for v in unwaived if fails_a_strict_run(v)}
             found = [replace(verdict, failed=(verdict.memory, verdict.cause) in failing) for verdict in found]
     return over + found
 
 
-def _churn(group: Group, cases: Cases) -> Iterator[Verdict]:
+def _has_regrown(cases: Cases, trends: Iterable[Trend]) -> bool:
+    """A library's buffer is part of the peak only in the cases that replace it, so no model would fit."""
+    sizes = (max(trend.regrown_sizes()[1:], default=0) for trend in trends if not trend.site.holders)
+    return max(sizes, default=0) >= 2 * PEAK_ACCURACY and all(case.expected is None for case in cases)
+
+
+def _churn(group: Group, cases: Cases, trends: list[Trend]) -> Iterator[Verdict]:
     if not group.is_file:
-        yield from churn_verdicts(group.subject, cases)
+        yield from churn_verdicts(group.subject, cases, trends)
         return
     for case in cases:
         if case.regrowths:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from .._model.kinds import Cause
 from .._model.sizes import KiB, MiB
 
 # Budgets and baselines
@@ -26,57 +25,16 @@ SAVED_SITE_SHARE = 0.06  # of a peak: if a smaller site grows into a regression,
 SAVED_SITE = 2 * MiB  # smaller ones come and go with the sampling of small blocks
 OWN_PEAK = MiB  # a test that reached the limit with less was still in a wide fixture
 
-# Growth
+# Growth, whose rule has its own in `_leaks.thresholds`
 
-FEWEST_CASES = 3  # one step is a cache, and two may be two caches
-STAYS = 0.5  # of what the cases kept: where more came back, it is a sawtooth
-ONE_OFF = 4  # a step this many times the others is a cache that was filled once
-MOST_ONE_OFFS = 2  # more of them are a series of their own
-PLATEAU = 0.5  # of the sweep: a cache that has not grown for so long is full
-FOLLOWS_PARAMETER = (
-    0.75  # of the cases with one value must keep something, and of those that keep must have it
-)
-TELLING_SHARE = 0.25  # a cause with less of what one search found may be that case's alone
 BLAMED_SHARE = 0.1  # of the growth that broke a budget: a smaller cause is not what to mend
-MOST_OF_IT = (
-    0.8  # a holder or a cause with this share stands for the whole; the rest is rounding and overhead
-)
 SAME_BYTES = 0.2  # two figures this close, taken in different ways, are one thing seen twice
-
-# The least that a sweep must keep in all before it is worth a word, where no budget asks.
-WORTH_SAYING = {
-    Cause.LIVE: 768 * KiB,  # three small tensors, and their holder is proof
-    Cause.NATIVE: 2 * MiB,  # libraries' small caches fill up to about this
-    Cause.UNKNOWN: 2 * MiB,
-    Cause.CYCLE: 2 * MiB,
-    Cause.PYTEST: 16 * MiB,  # no leak, so only where it is felt
-    Cause.ALLOCATOR: 64 * MiB,  # one of glibc's arenas
-}
-# Python collects everything once its old objects have grown by a quarter. So garbage whose buffers are at most this
-# many times its objects, as a closed figure's are, never piles up beyond the size of Python's own heap.
-PACED_BY_OBJECTS = 4
-YOUNG_GARBAGE_WAITS = 20  # cases: pytest's own objects bring on a collection of the young about so often
-WORTH_SAYING_OUTSIDE = 16 * MiB  # on a tmpfs or in children: logs and an idle helper process stay below it
-SKIPPED_CASE_KEEPS = MiB  # a skipped case with less had made nothing, and would only dilute the average
-
-# A library's scratch space, such as MKL's, grows a little whenever a case is larger than the one before.
-WORKSPACE_AT_MOST = 16 * MiB
-WORKSPACE_UNEVEN = 2  # its steps differ by this factor, where a leak's are alike
-WORKSPACE_LARGER_CASE = 1.2  # a peak this many times the last is a larger case, and not noise
-WORKSPACE_FOLLOWS = 0.7  # of its steps come with a larger case
-
-# A pool takes a new region whenever the old ones are too small, each larger than the last.
-POOL_STEP = 8 * MiB  # smaller regions are lost among other things that stay
-POOL_ASCENT = 1.5  # pools double, where the entries of a cache are alike
-POOL_TOTAL = 64 * MiB  # in three steps or more
-POOL_TOTAL_IN_TWO_STEPS = 256 * MiB  # two steps may be two caches, so only where it hurts either way
 
 # Churn
 
 THRASHING_COUNT = 4  # fewer replacements are a buffer that finds its size
 THRASHING_TOTAL = 8 * MiB  # less costs no time that shows
 THRASHING_RATIO = 2.2  # a buffer that doubles allocates twice its final size in all, and that is the cure
-FIRST_SIGHTINGS = 0.25  # of a regrown holder's sightings can be of buffers that were not there yet
 
 # Fragmentation
 
@@ -88,6 +46,7 @@ FRAGMENTED_BYTES = 32 * MiB  # glibc keeps this much at the top of a sound heap
 FIT_TOLERANCE = 0.15  # well inside TOLERANCE, so that the marker holds when it is pasted
 FIT_AGREEMENT = 0.8  # of the cases, which leaves room for outliers
 FIT_FEWEST_CASES = 4  # a line goes through any two, and nearly any three
+FEWEST_TELLING = 3  # of the cases or sizes that are to show anything: two always agree with a line
 FIT_LIVE_ACCURACY = 512 * KiB  # large blocks are exact, and a few samples of small ones come to this
 FIT_SMALLEST_PEAK = 3  # times the accuracy: a sweep whose largest case has less shows no slope
 FIT_SMALLEST_CASE = MiB  # below it a peak is pytest's own
@@ -117,7 +76,7 @@ SCALING_INPUT_SHARE = 1 / 12  # of the peak: such an input is itself n by n
 
 RESIDENT = 62 * MiB  # 64 MiB, as it reads when some of it fills free heap
 WORTH_NAMING = 4 * MiB  # among what filled a process that was killed or stopped
-SMALLEST_HOLDING = MiB  # at the end of the run; smaller ones are part of the remainder
+SMALLEST_HOLDING = MiB  # at the end of the run; smaller ones are told together
 MOST_HOLDINGS = 50  # keeps the saved run small
 
 # Devices

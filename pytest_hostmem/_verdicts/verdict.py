@@ -6,12 +6,14 @@ import contextlib
 from collections.abc import Iterator
 from enum import Enum, auto
 
+from .._leaks.rule import Shape
 from .._model.baseline import Change
 from .._model.device import DriverCalls
 from .._model.frozen import frozen
+from .._model.holder import Cycle, Holder
 from .._model.kinds import Cause, Kind
 from .._model.place import NativeFunction, Place, Site
-from .._model.records import Holder, Regrowth, ScopeRecord, TestRecord
+from .._model.records import Regrowth, ScopeRecord, TestRecord
 
 
 @frozen
@@ -36,6 +38,8 @@ class Verdict:
     accepted: bool = False
     accept_with: tuple[str, ...] = ()  # the lines of `hostmem_accept` with which it would not fail
     also: tuple[Verdict, ...] = ()  # other sweeps' verdicts with the same cause
+    holders: tuple[str, ...] = ()
+    frees: int | None = None
 
 
 @frozen
@@ -88,27 +92,17 @@ class Check:
 
 
 @frozen
-class Container:
-    """The part of some cases' growth that one container has."""
-
-    name: str
-    bytes: int
-    cases: int
-    last: Holder
-
-
-@frozen
 class Diagnosis:
     """What is known of memory that stayed for one cause."""
 
     cases: tuple[TestRecord, ...]  # those that kept some
-    containers: tuple[Container, ...] = ()  # the main one first
-    partial: bool = False  # the main one explains only a part
+    holders: tuple[Holder, ...] = ()  # one for each container, the largest first
     site: Place | None = None
     approximate: bool = False
     native: NativeFunction | None = None
-    cycle_types: tuple[str, ...] = ()
+    cycle: Cycle | None = None
     stored_at: Place | None = None  # the line that closed a cycle, or left a file or a child
+    unknown_because: str | None = None
 
 
 @frozen
@@ -154,7 +148,9 @@ class Growth:
     diagnosis: Diagnosis
     limit: float | None = None  # of the budget that it broke
     together: int = 0  # a case, with the other causes
-    is_of_a_fixture: bool = False  # each case is a setup of the wide fixture that is the subject
+    shape: Shape = Shape.PILING_UP
+    may_be_bounded: bool = False
+    fixture: str | None = None  # each case is then a setup of this wide fixture
 
 
 @frozen

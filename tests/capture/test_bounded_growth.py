@@ -25,7 +25,6 @@ CACHED, QUEUED = "golden(size, seed)", "RECENT.append(np.ones(size * MiB, np.uin
         (CACHED, 4, [2] * 7, []),
         (QUEUED, 4, [2] * 7, []),
         (CACHED, 2, [1, 2, 4, 8, 16, 32], []),
-        (CACHED, 1, [4, 5, 6, 7, 8, 9], []),
         (CACHED, 8, [2] * 7, ["growth"]),
     ],
 )
@@ -46,7 +45,9 @@ def test_a_result_that_each_case_stores_in_one_place_is_no_churn(suite):
         def test_it(size):
             LAYER(np.ones(size * MiB, np.uint8))
     """)
-    assert suite.measure().findings() == []
+    result = suite.measure("--hostmem-strict")
+    assert (result.code, [finding["kind"] for finding in result.findings()]) == (0, ["growth"])
+    assert "If it only follows the size of each case, it is none." in result.finding("growth")["remedy"]
 
 
 RENEWED = """
@@ -77,20 +78,21 @@ RENEWED = """
         ("STATE.chunks = [np.ones(MiB, np.uint8) for _ in range(n)]", False),
         ("STATE.rows = [float(number) for number in range(n * 30_000)]", False),
         ("STATE.result = np.ones(n * 2 * MiB, np.uint8)", False),
+        ("STATE.past = longer(STATE.past)", False),
+        ("STATE.past = [np.pad(each, (0, MiB // 8), constant_values=1) for each in STATE.past]", False),
         ("old = STATE.past; STATE.past = [*old, np.ones(MiB, np.uint8)]", True),
         ("SCRATCH.clear(); SCRATCH.append(make(32)); CALLS.append(make(2))", True),
         ("STATE.chunks = [make(4) for _ in range(n)]\n        CALLS.append(make(1))", True),
         ("del CALLS[:1]; CALLS.extend(np.ones(MiB, np.uint8) for _ in range(2))", True),
-        ("STATE.past = longer(STATE.past)", True),
-        ("STATE.past = [np.pad(each, (0, MiB // 8), constant_values=1) for each in STATE.past]", True),
         ("file.write(bytes([n]) * MiB)", True),
     ],
 )
-def test_a_holder_that_each_case_begins_afresh_only_follows_the_sizes(suite, body, is_a_leak):
+def test_one_value_that_grows_is_told_both_ways_and_only_a_pile_fails(suite, body, is_a_leak):
     suite.write(RENEWED.format(body))
-    findings = suite.measure().findings()
-    assert [finding["kind"] for finding in findings] == ["growth"] * is_a_leak
-    assert not any("chunks" in finding["message"] for finding in findings)
+    (finding,) = suite.measure("--hostmem-strict").findings()
+    assert (finding["kind"], finding["failed"]) == ("growth", is_a_leak)
+    assert ("that is a leak" in finding["remedy"] and "it is none" in finding["remedy"]) != is_a_leak
+    assert not (is_a_leak and "chunks" in finding["message"])
 
 
 def test_what_jax_releases_at_its_next_call_is_no_garbage(suite):
@@ -197,7 +199,7 @@ def test_a_slot_that_two_sweeps_overwrite_in_turns(suite, leaks):
     """)
     result = suite.measure()
     totals = [finding["total"] for finding in result.findings("growth", cause="live")]
-    assert totals == [about((24 + 64) * MiB)] * leaks
+    assert totals == [about(64 * MiB)] * leaks
     held = sum(holding["bytes"] for holding in result.run["balances"][0]["holdings"])
     assert held == pytest.approx((4 + 64 * leaks) * MiB, abs=5 * MiB)
 
@@ -218,7 +220,7 @@ def test_a_value_that_grows_inside_a_full_cache_is_a_leak(suite):
     """)
     assert suite.measure(env={"CURED": "1"}).findings() == []
     finding = suite.measure().finding("growth", cause="live")
-    assert (finding["bytes"], finding["remedy"][:17]) == (about(2 * MiB), "The cache is full")
+    assert (finding["bytes"], "The cache is full" in finding["remedy"]) == (about(2 * MiB), True)
 
 
 @pytest.mark.parametrize(

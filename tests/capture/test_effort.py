@@ -186,7 +186,7 @@ def test_each_value_of_a_wide_fixture_is_counted_from_after_the_last_ones_teardo
 def test_cases_that_leave_only_garbage_are_not_searched_each_time_and_hide_no_holder(suite):
     suite.write(
         """
-        from pytest_hostmem._holders.search import BlockSearch
+        from pytest_hostmem._leaks.holders.search import BlockSearch
 
         def near(*arguments, search=BlockSearch.near):
             print("searched")
@@ -209,11 +209,11 @@ def test_cases_that_leave_only_garbage_are_not_searched_each_time_and_hide_no_ho
 
         def test_keeper():
             leave_garbage()
-            KEPT.append(np.ones(300_000, np.uint8))
+            KEPT.append(np.ones(MiB, np.uint8))
     """)
     result = suite.measure("-s")
     assert 1 <= result.out.count("searched") <= 6, result.out
-    assert result.test("test_keeper")["kept"]["live"] == about(300_000)
+    assert result.test("test_keeper")["kept"]["live"] == about(MiB)
 
 
 def test_small_blocks_that_are_kept_beside_larger_garbage_keep_their_holder(suite):
@@ -246,7 +246,7 @@ def test_garbage_is_not_unknown_however_near_pythons_next_collection_is(suite):
         def test_it(room):
             gc.collect(1)
             gc.set_threshold(room, 10**6)
-            ring = [bytes(1000) + b"x" for _ in range(300)]
+            ring = [bytes(5000) + b"x" for _ in range(300)]
             ring.append(ring)
     """)
     assert [test["nodeid"] for test in suite.measure().tests if test["kept"]["unknown"] > MiB / 8] == []

@@ -42,7 +42,7 @@ def test_a_fixture_that_adds_to_a_global_at_each_setup(suite):
     suite.write(PARAMETRIZED.format(statement="KEPT.append(made)"))
     result = suite.measure("--hostmem-strict")
     finding = result.finding("growth")
-    assert (finding["subject"], finding["bytes"], result.code) == ("weights", about(8 * MiB), 0)
+    assert (finding["subject"], finding["bytes"], result.code) == ("weights", about(8 * MiB), 1)
     assert finding["stored_at"]["line"] == suite.line_of("KEPT.append")
     assert finding["remedy"].startswith("Stop adding to test_it.KEPT")
     assert len([scope for scope in result.run["scopes"] if scope["name"] == "weights"]) == 6

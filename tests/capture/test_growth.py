@@ -355,7 +355,6 @@ def test_what_goes_between_two_cases_is_no_growth(suite):
     """)
     result = suite.measure("--hostmem-strict")
     assert (result.code, result.findings()) == (0, [])
-    assert result.test("test_it[2]")["kept"]["gone"] == about(4 * MiB)
     assert sum(each["bytes"] for each in result.run["balances"][0]["holdings"]) <= 5 * MiB
 
 

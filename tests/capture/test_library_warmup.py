@@ -56,8 +56,9 @@ def run(tmp_path_factory):
     return suite.measure()
 
 
-def test_it_is_warm_up_in_every_case(run):
-    assert [(test["warmup"], test["retained"]) for test in run.tests[:6]] == [(about(MiB), 0)] * 6
+def test_it_is_a_cache_that_counts_as_retained_and_is_no_finding(run):
+    assert [(test["warmup"], test["retained"]) for test in run.tests[:6]] == [(0, about(MiB))] * 6
+    assert not [each for each in run.findings() if each["subject"].endswith("test_compile")]
 
 
 def test_another_librarys_leak_beneath_it_is_found(run):

@@ -6,8 +6,8 @@ import weakref
 
 import pytest
 
-from pytest_hostmem._capture.line_events import LineEvents
-from pytest_hostmem._capture.store_watch import StoreWatch, may_watch
+from pytest_hostmem._leaks.stores.line_events import LineEvents
+from pytest_hostmem._leaks.stores.store_watch import StoreWatch, may_watch
 
 pytestmark = pytest.mark.skipif(not LineEvents.is_free(), reason="another tool follows the lines")
 needs_monitoring = pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.monitoring")

@@ -55,7 +55,7 @@ def test_live_holders_are_paths_to_follow(suite):
     assert {name: finding["holder"] for name, finding in found.items()} == {
         "test_module": "mymod.CACHE[3]",
         "test_self": "TestX instance .data",
-        "test_fixture": "fixture results[2]['out']",
+        "test_fixture": "fixture results[3]['out']",
         "test_cache": "test_it.golden (its lru_cache)",
         "test_view": "test_it.Registry.rows[3]",
     }

@@ -80,7 +80,8 @@ def test_the_leak_is_found_and_its_path_has_no_private_text(result, sweep):
     assert re.fullmatch(HOLDERS[sweep], finding["holder"]), finding["message"]
 
 
-def test_different_keys_stay_different(result):
+def test_different_keys_stay_different(suite):
+    result = suite.measure("-k", "test_key", "--hostmem-budget=retained=1MiB", env={"TOKEN": SECRET})
     paths = [test["holders"][0]["path"] for test in result.tests if "::test_key[" in test["nodeid"]]
     assert len(set(paths)) == 5
 

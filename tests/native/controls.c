@@ -1,5 +1,7 @@
 /* What the test program may ask of the core, which is built as a library with nothing else exported. */
 #include "controls.h"
+#include "cohorts.h"
+#include "windows.h"
 
 #include <fcntl.h>
 
@@ -44,11 +46,16 @@ void next_window(void) {
 
 void inner_window(void) { window = tracker_open(false); }
 
-int64_t growth_of(void *mapping) {
+int64_t older_blocks_growth(void) {
+    Buffer changes = {0};
+    int64_t grown = 0;
     (void)figures();
-    CHECK(tables_lock());
-    const Block *block = blocks_mapping_in((uintptr_t)mapping, (uintptr_t)mapping + 1);
-    int64_t grown = block->grown_in == window ? block->grown : 0;
+    CHECK(tables_lock() && cohorts_take(&changes));
+    for (size_t index = 0; index < COUNT(changes, Change); index++) {
+        const Change *change = &ITEMS(changes, Change)[index];
+        grown += change->at == windows_epoch() && change->born != change->at ? change->bytes : 0;
+    }
+    buffer_release(&changes);
     tables_unlock();
     return grown;
 }

@@ -15,6 +15,6 @@ void stop_tracking(void);
 Figures figures(void);
 void next_window(void);
 void inner_window(void);
-int64_t growth_of(void *mapping);
+int64_t older_blocks_growth(void); /* in this window, since it was last asked */
 bool was_allocated_by(void *address, void *function);
 #pragma GCC visibility pop

@@ -112,8 +112,8 @@ static void older_blocks(void) {
     area += 4 * MiB;
     CHECK(madvise(area, 4 * MiB, MADV_DONTNEED) == 0);
     (void)figures(), next_window();
-    CHECK(madvise(memset(area, 1, 4 * MiB), 4 * MiB, MADV_DONTNEED) == 0 && growth_of(area) == 0);
-    CHECK(growth_of(memset(area, 1, 4 * MiB)) == 4 * MiB);
+    CHECK(madvise(memset(area, 1, 4 * MiB), 4 * MiB, MADV_DONTNEED) == 0 && older_blocks_growth() == 0);
+    CHECK(memset(area, 1, 4 * MiB) && older_blocks_growth() == 4 * MiB);
 }
 
 /* Filled or not, a block counts as far as its pages are there, wherever the allocator got them. */

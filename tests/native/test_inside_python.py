@@ -289,16 +289,13 @@ def test_small_objects_are_sampled_whenever_tracemalloc_starts_and_stops(suite):
         tracker = Tracker(off_because=None)
         for before, during in itertools.product([tracemalloc.start, tracemalloc.stop], repeat=2):
             before()
-            tracker.sample_objects(True)
+            tracker.close(tracker.open(logs_every_block=False))
             during()  # stopping takes out whatever was put on top of it
-            tracker.sample_objects(False)
 
             window = tracker.open(logs_every_block=False)
-            tracker.sample_objects(True)
             kept = [bytes(200) for _ in range(10_000)]
             tracker.totals()
             print(sum(block.resident for block in tracker.blocks(window) if block.kind == BlockKind.OBJECT))
-            tracker.sample_objects(False)
             tracker.close(window)
     """
     out = suite.command(sys.executable, suite.write(script, "objects.py")).out

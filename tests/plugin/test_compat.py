@@ -20,6 +20,11 @@ def outer(inner):
     return [inner]
 
 
+def test_earlier_warnings_are_in_the_hooks_history(pytestconfig):
+    history = compat.earlier_warnings(pytestconfig)
+    assert isinstance(history, list) and all("warning_message" in arguments for arguments, _ in history)
+
+
 @pytest.fixture
 def made_definitions(request):
     """The definitions of the fixtures that are set up from now on."""

@@ -14,18 +14,18 @@ VITAL = [
     "_host.tracker:Tracker.log",
 ]
 OPTIONAL = """
-    _capture.causes:CauseFinder._search_everywhere
+    _leaks.live.explain:Explainer._look_everywhere
     _capture.outside:OutsideWatch.children_hold _capture.outside:OutsideWatch._poll_children
     _capture.outside:OutsideWatch.pause _capture.outside:OutsideWatch.resume
     _host.segments:Segments.new _host.tmpfs:TmpfsFiles.changes
     _devices.meter:DeviceMeter.open _devices.meter:DeviceWindow.pause _devices.meter:DeviceWindow.resume
     _devices.meter:DeviceWindow.stayed _devices.meter:DeviceWindow.finish
-    _capture.settling:Settler.settle _capture.meter:Meter._find_causes
-    _capture.meter:Meter.count_again
-    _capture.causes:CauseFinder._explain _capture.causes:CauseFinder._search_near
-    _capture.causes:CauseFinder._take_census
-    _host.tracker:Tracker.blocks _host.symbols:Symbols.load
-    _analysis.record:find_peak _analysis.record:regrowths _analysis.record:explain_kept
+    _capture.settling:Settler.settle _capture.retention:Retention.explain
+    _capture.retention:Retention.retained
+    _leaks.live.explain:Explainer.look _leaks.holders.search:BlockSearch.near
+    _leaks.live.explain:Explainer._take_census
+    _host.tracker:Tracker.blocks_born_at _host.symbols:Symbols.load
+    _recording.record:find_peak _recording.record:regrowths
 """.split()  # noqa: SIM905
 STEPS = OPTIONAL + VITAL  # the full search is first, since it runs only once for a stack
 
@@ -181,7 +181,8 @@ def test_the_watchers_death_lets_no_budget_pass_in_silence(suite, trace):
 
 
 @pytest.mark.parametrize(
-    ("step", "trace"), [("_capture.logs:replay", "all"), ("_holders.growth:CensusSearch.prepare", "off")]
+    ("step", "trace"),
+    [("_capture.logs:replay", "all"), ("_leaks.holders.growth:CensusSearch.prepare", "off")],
 )
 def test_a_step_of_another_way_of_tracing_costs_only_itself(suite, step, trace):
     if trace == "all":

@@ -262,7 +262,7 @@ class TestOldBaseline:
         result = suite.measure("--hostmem-baseline=baseline.json", "--hostmem-strict", env=ENVIRONMENT)
         comparison = result.run["baseline"]
         assert (result.code, comparison["new"], comparison["missing"]) == (0, [], []), result.out
-        assert [finding["accepted"] for finding in result.findings("growth")] == [True]
+        assert [finding["accepted"] for finding in result.findings("growth")] == [True, True]
         assert files_with_the_secret(suite) == ["baseline.json"]
 
     def test_its_cases_regress_also_after_the_token_has_changed(self, suite):

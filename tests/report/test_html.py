@@ -10,8 +10,9 @@ from playwright.sync_api import expect
 from records import FORMAT_1, HOSTILE, case, hostile_run, run_of
 
 from pytest_hostmem._model.device import DeviceUsage, DriverCalls
+from pytest_hostmem._model.holder import Holder
 from pytest_hostmem._model.place import Place, Site
-from pytest_hostmem._model.records import Finding, Holder, Kept, LearnedModel, ScopeRecord
+from pytest_hostmem._model.records import Finding, Kept, LearnedModel, ScopeRecord
 from pytest_hostmem._report.html import render_html
 from pytest_hostmem._report.judging import against
 from pytest_hostmem._report.text import printable

@@ -10,8 +10,9 @@ from playwright.sync_api import expect
 from records import HOSTILE, case, run_of
 
 from pytest_hostmem._model.baseline import Change, Comparison
+from pytest_hostmem._model.holder import Holder
 from pytest_hostmem._model.place import Blocks, NativeFunction, Part, Place, Site
-from pytest_hostmem._model.records import Finding, Holder, Kept
+from pytest_hostmem._model.records import Finding, Kept
 from pytest_hostmem._model.sizes import format_size
 from pytest_hostmem._report.judging import judge
 from pytest_hostmem._report.speedscope import write_speedscope

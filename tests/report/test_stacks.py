@@ -4,8 +4,10 @@ import random
 from harness import MiB
 from records import FORMAT_1, case, run_of
 
+from pytest_hostmem._leaks.growth import Evidence
+from pytest_hostmem._model.holder import Holder
 from pytest_hostmem._model.place import Blocks, NativeFunction, Part, Place, Site
-from pytest_hostmem._model.records import Holder, Kept
+from pytest_hostmem._model.records import Kept
 from pytest_hostmem._report.held import held_stacks
 from pytest_hostmem._report.speedscope import write_speedscope
 from pytest_hostmem._report.stacks import aligned, stacks_of
@@ -61,7 +63,7 @@ def test_what_is_held_at_the_end_has_the_verdicts_sizes_over_the_lines_that_fill
         site(2, "run()", beneath=(Part(2 * MiB, native=NativeFunction("libx.so")),)),
     )
     holder = Holder("CACHE[0]", "CACHE", 8 * MiB, allocated_at=made.place)
-    kept = {"kept": Kept(live=8 * MiB, native=2 * MiB, searched="everywhere"), "holders": (holder,)}
+    kept = {"kept": Kept(live=8 * MiB, native=2 * MiB), "holders": (holder,)}
     run = run_of(
         case("test_leaks[0]", kept_sites=(made, native), **kept),
         case("test_leaks[1]", kept_sites=(made, native), **kept),
@@ -69,7 +71,7 @@ def test_what_is_held_at_the_end_has_the_verdicts_sizes_over_the_lines_that_fill
         case("test_garbage", kept=Kept(cycle=50 * MiB), kept_sites=(site(50),)),
         case("test_unplaced", kept=Kept(live=3 * MiB)),
     )
-    assert folded(held_stacks(list(balances(run)), run.tests)) == {
+    assert folded(held_stacks(list(balances(run, Evidence(run))))) == {
         "CACHE;made() · a.py:9": 24,
         "native code, by libx.so;run() · a.py:9;libx.so": 4,
         "Python objects;test_it.py::test_unplaced": 3,

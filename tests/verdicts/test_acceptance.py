@@ -6,6 +6,7 @@ import pytest
 from harness import MiB
 from records import case, holder, keeper, leak, run_of
 
+from pytest_hostmem._model.holder import Cycle
 from pytest_hostmem._model.place import NativeFunction, Part, Site
 from pytest_hostmem._model.records import Kept, Policy
 from pytest_hostmem._report.judging import judge, judge_test
@@ -21,13 +22,11 @@ def strictly(tests, *lines, whole=True):
 def native_leak():
     part = Part(8 * MiB, native=NativeFunction("libdev.so", "dev::cache_program"))
     site = Site("compute", 8 * MiB, "t.py", 3, "run()", beneath=(part,))
-    return [
-        keeper(f"t[{n}]", Kept(native=8 * MiB, searched="everywhere"), kept_sites=(site,)) for n in range(6)
-    ]
+    return [keeper(f"t[{n}]", Kept(native=8 * MiB), kept_sites=(site,)) for n in range(6)]
 
 
 def cycles():
-    return [keeper(f"t[{n}]", Kept(cycle=8 * MiB, cycle_types=("Node",))) for n in range(6)]
+    return [keeper(f"t[{n}]", Kept(cycle=8 * MiB, garbage=Cycle(("Node",)))) for n in range(6)]
 
 
 def outlier():

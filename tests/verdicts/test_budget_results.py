@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 from harness import KiB, MiB
-from records import case, judged, keeper, leak
+from records import case, failing, judged, keeper, leak
 
 from pytest_hostmem._model.budgets import BUDGETS, Budget
 from pytest_hostmem._model.place import Site
 from pytest_hostmem._model.records import Kept, Policy, Regrowth
 from pytest_hostmem._report.checks import checks
-from pytest_hostmem._report.judging import failed_sweeps, judge, judge_test
+from pytest_hostmem._report.judging import judge, judge_test
 from pytest_hostmem._report.wording import findings as wording
 from pytest_hostmem._verdicts import budgets, sweeps
 from pytest_hostmem._verdicts.verdict import OverBudget
@@ -133,7 +133,7 @@ def test_a_fault_in_another_verdict_leaves_a_sweeps_budget_broken(monkeypatch, s
     run = judged(*tests)
     assert [finding.failed for finding in run.findings] == [True, True]
     assert len(run.warnings) == 1
-    assert len(failed_sweeps(tests, Policy())) == 2
+    assert len(failing(*tests)) == 2
 
 
 def test_a_fault_in_the_growth_budget_leaves_it_not_measured(monkeypatch):
@@ -141,7 +141,7 @@ def test_a_fault_in_the_growth_budget_leaves_it_not_measured(monkeypatch):
     tests = leak(budgets={"growth": MiB})
     (warning,) = judged(*tests).warnings
     assert warning.startswith("the `growth` budget was not checked in test_it.py::test_x: an error")
-    assert (len(failed_sweeps(tests, Policy())), len(failed_sweeps(tests, Policy(strict=True)))) == (0, 1)
+    assert (len(failing(*tests)), len(failing(*tests, strict=True))) == (0, 1)
 
 
 def sweep(kept, budget=1, **fields):
@@ -154,7 +154,7 @@ def sweep(kept, budget=1, **fields):
 @pytest.mark.parametrize("cause", ["live", "native", "unknown", "cycle"])
 def test_a_growth_budget_is_judged_on_the_average_whichever_cases_leaked(leaking, cause):
     each = 64 * MiB // len(leaking)
-    kept = [Kept(**{cause: each * (n in leaking)}, searched="everywhere") for n in range(8)]
+    kept = [Kept(**{cause: each * (n in leaking)}) for n in range(8)]
     (finding,) = judged(*sweep(kept)).findings
     assert (finding.failed, finding.budget, finding.cause, finding.bytes) == (True, "growth", cause, 8 * MiB)
     assert not any(finding.failed for finding in judged(*sweep(kept, 8), strict=True).findings)

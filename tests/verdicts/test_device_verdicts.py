@@ -10,8 +10,9 @@ from pytest_hostmem._devices.cuda.account import Account, Origin
 from pytest_hostmem._devices.cuda.events import CallKind, Event
 from pytest_hostmem._devices.cuda.ledger import HandleLedger
 from pytest_hostmem._model.device import DeviceUsage, DriverCalls
+from pytest_hostmem._model.holder import Holder
 from pytest_hostmem._model.place import Place
-from pytest_hostmem._model.records import Holder, Policy, Run, TestRecord
+from pytest_hostmem._model.records import Kept, Policy, Run, TestRecord
 from pytest_hostmem._report.judging import judge, judge_test
 from pytest_hostmem._verdicts.checks import checks
 
@@ -158,7 +159,10 @@ def test_the_device_wide_figure_fails_nothing_but_the_tests_own_tensors_do():
 
 def test_growth_tells_tensors_from_a_librarys_leak():
     usage = DeviceUsage(gpu_retained=24 * MiB, gpu_live_retained=16 * MiB)
-    cases = [record(usage, n, holders=(Holder(f"m.C[{n}]", "m.C", 16 * MiB, "gpu"),)) for n in range(5)]
+    cases = [
+        record(usage, n, kept=Kept(), holders=(Holder(f"m.C[{n}]", "m.C", 16 * MiB, "gpu"),))
+        for n in range(5)
+    ]
     found = {(f.memory, f.cause, f.bytes, f.holder) for f in device_findings(cases)}
     assert found == {("gpu", "live", 16 * MiB, "m.C[4]"), ("gpu", "native", 8 * MiB, None)}
 

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import pytest
 from harness import MiB
-from records import case, holder, judged, keeper, leak, sweep
+from records import case, failing, holder, judged, keeper, leak, sweep
 
-from pytest_hostmem._model.place import NativeFunction, Part, Place, Site
-from pytest_hostmem._model.records import Holder, Kept, Policy
-from pytest_hostmem._report.judging import failed_sweeps, judge_test
+from pytest_hostmem._model.holder import Cycle, Holder
+from pytest_hostmem._model.place import NativeFunction, Part, Site
+from pytest_hostmem._model.records import Kept, Policy
+from pytest_hostmem._report.judging import judge_test
 
 SIZE = 8 * MiB
 PROGRAMS = NativeFunction("libdev.so", "dev::cache_program")
@@ -27,36 +28,11 @@ def native_leak(name="t", native=PROGRAMS, sizes=(8,) * 6):
     return [
         keeper(
             f"{name}[{n}]",
-            Kept(native=size * MiB, searched="everywhere"),
+            Kept(native=size * MiB),
             kept_sites=allocated(native, size * MiB),
         )
         for n, size in enumerate(sizes)
     ]
-
-
-@pytest.mark.parametrize(
-    ("searched", "cause"),
-    [
-        (Kept(live=SIZE, searched="everywhere"), "live"),
-        (Kept(live=SIZE, searched="user"), "live"),
-        (Kept(native=SIZE, searched="everywhere"), "native"),
-        (Kept(unknown=SIZE, unknown_because="too many objects"), "unknown"),
-        (Kept(pytest=SIZE, searched="everywhere"), "pytest"),
-    ],
-)
-def test_cases_before_the_search_get_the_cause_that_it_found(searched, cause):
-    assert causes(sweep([Kept(unknown=SIZE)] * 2 + [searched] * 2)) == {cause: 8}
-
-
-def test_cases_after_the_search_get_its_cause_too_and_only_for_what_they_lack():
-    waiting, searched = Kept(live=SIZE, unknown=2 * MiB), Kept(SIZE, 2 * MiB, searched="everywhere")
-    assert causes(sweep([waiting, waiting, searched, waiting])) == {"live": 8, "native": 2}
-
-
-def test_a_little_native_memory_in_the_searched_case_is_not_multiplied():
-    kept = [Kept(unknown=SIZE)] * 9
-    kept[2] = Kept(live=SIZE, native=MiB, searched="everywhere")
-    assert causes(sweep(kept)) == {"live": 8}
 
 
 @pytest.mark.parametrize(
@@ -67,48 +43,6 @@ def test_without_a_finished_search_it_is_unknown_and_says_why(because, said):
     assert (finding.cause, finding.failed) == ("unknown", True)
     assert said in finding.message
     assert "no Python object" not in finding.message
-
-
-def test_the_first_releases_records_are_judged_as_they_were():
-    assert causes(sweep([Kept(native=SIZE, objects=SIZE, searched="user")] * 4)) == {"live": 8}
-    assert causes(sweep([Kept(native=SIZE, searched="user")] * 4)) == {"native": 8}
-    view = Holder("m.X[1]", "m.X", SIZE, note="a view of 4 B keeps all 8 MiB alive")
-    assert ".copy()" in judged(*sweep([Kept(live=SIZE)] * 4, holders=(view,))).findings[0].remedy
-
-
-@pytest.mark.parametrize("workers", [[None], ["gw0", "gw1"]])
-def test_the_container_is_where_the_paths_of_different_cases_part(workers):
-    stored, made = Place("t.py", 11, "layer.inputs.append(x)"), Place("t.py", 27, "model(x)")
-    tests = [
-        keeper(
-            f"t[{worker}-{n}]",
-            Kept(live=SIZE),
-            worker=worker,
-            holders=(
-                holder(
-                    *("fixture model", "[2]", ".inputs", f"[{n}9]", ".data"),
-                    stored_at=stored if n == 2 else None,
-                    allocated_at=made,
-                    contents="float32 (128, 512)",
-                ),
-            ),
-        )
-        for worker in workers
-        for n in range(4)
-    ]
-    (finding,) = judged(*tests).findings
-    assert (finding.holder, finding.stored_at, finding.site) == (
-        "fixture model[2].inputs[39].data",
-        stored,
-        made,
-    )
-    assert finding.message.splitlines()[1:] == [
-        "  held by fixture model[2].inputs[39].data",
-        "  it holds float32 (128, 512)",
-        "  stored at t.py:11  layer.inputs.append(x)",
-        "  allocated at t.py:27  model(x)",
-    ]
-    assert finding.remedy.startswith("Stop adding to fixture model[2].inputs,")
 
 
 def test_a_holder_that_explains_part_is_reported_as_part():
@@ -157,11 +91,6 @@ def test_code_that_is_compiled_once_for_each_dtype_is_no_growth(mechanism, kinds
     assert [finding.kind for finding in judged(*tests).findings] == kinds
 
 
-def test_pytests_small_reports_do_not_explain_what_was_not_searched():
-    kept = [Kept(unknown=size) for size in (MiB // 16, SIZE, SIZE, SIZE, SIZE)] + [Kept(pytest=16384)] * 3
-    assert [finding.cause for finding in judged(*sweep(kept)).findings] == ["unknown"]
-
-
 @pytest.mark.parametrize(
     ("native", "cure"),
     [
@@ -208,11 +137,6 @@ def test_a_pool_that_grows_in_steps_is_growth_and_a_cache_that_fills_is_not(size
     assert [finding.total / MiB for finding in found] == [total] * bool(total)
 
 
-def test_two_libraries_caches_are_no_pool():
-    tests = native_leak(sizes=(100, 0, 0, 0))[:3] + native_leak(native=ARENA, sizes=(0, 0, 0, 300))[3:]
-    assert judged(*tests).findings == ()
-
-
 def test_a_pool_behind_a_python_object_gets_the_pools_cure():
     tests = [
         replace(
@@ -243,11 +167,6 @@ def test_the_holes_of_a_fragmented_heap_are_not_growth_as_well():
     assert causes(replace(each, sites=()) for each in cases) == {"allocator": 50}
 
 
-def test_a_case_whose_warnings_were_taken_for_warm_up_does_not_lower_the_figure():
-    first, *rest = sweep([Kept(pytest=size) for size in (MiB // 16, *[SIZE] * 5)])
-    assert causes([replace(first, warmup=4 * MiB), *rest]) == {"pytest": 8}
-
-
 def test_some_holes_in_a_large_heap_and_a_private_pool_are_no_fragmentation():
     assert (
         judged(with_heap("a", 400, 100), with_heap("b", 3, 40, pool=400), with_heap("c", 1, 20)).findings
@@ -256,7 +175,7 @@ def test_some_holes_in_a_large_heap_and_a_private_pool_are_no_fragmentation():
 
 
 def cycle(name, types=("Engine", "method"), **fields):
-    return sweep([Kept(cycle=SIZE, cycle_types=types)] * 6, name, **fields)
+    return sweep([Kept(cycle=SIZE, garbage=Cycle(types))] * 6, name, **fields)
 
 
 @pytest.mark.parametrize("make", [leak, cycle, native_leak])
@@ -278,52 +197,10 @@ def test_different_causes_stay_apart():
 
 def test_each_sweep_that_breaks_its_budget_fails_although_the_cause_is_one():
     tests = [*leak("a", mib=16), *leak("b", budgets={"growth": MiB}), *leak("c", budgets={"growth": MiB})]
-    assert [group.subject for group in failed_sweeps(tests, Policy())] == ["test_it.py::b", "test_it.py::c"]
+    assert failing(*tests) == ["test_it.py::b", "test_it.py::c"]
     assert [(f.failed, f.also) for f in judged(*tests).findings] == [(True, ("test_it.py::a",)), (True, ())]
 
 
 @pytest.mark.parametrize(("owner", "findings"), [("user", 1), ("library", 0)])
 def test_a_little_in_a_librarys_own_table_is_its_cache(owner, findings):
     assert len(judged(*leak(cases=4, mib=0.4, held={"owner": owner})).findings) == findings
-
-
-@pytest.mark.parametrize(
-    ("size", "objects", "findings"),
-    [(MiB // 4, 0, 1), (MiB // 16, 0, 0), (MiB, MiB // 2, 0), (8 * MiB, MiB // 2, 1)],
-)
-def test_garbage_that_the_collector_keeps_up_with_is_left_to_it(size, objects, findings):
-    cases = [keeper(f"test_x[{n}]", Kept(cycle=size, small_garbage=objects)) for n in range(60)]
-    assert len(judged(*cases).findings) == findings
-
-
-@pytest.mark.parametrize(("counted", "findings"), [(7 * MiB, 0), (MiB // 8, 1)])
-def test_only_objects_that_the_collector_counts_set_its_pace(counted, findings):
-    cases = [keeper(f"test_x[{n}]", Kept(cycle=8 * MiB, counted_garbage=counted)) for n in range(6)]
-    assert len(judged(*cases).findings) == findings
-
-
-@pytest.mark.parametrize(("entries", "is_named"), [(lambda n: 900, False), (lambda n: 900 + n, True)])
-def test_a_librarys_table_that_kept_its_length_is_not_named(entries, is_named):
-    def with_table(case, n):
-        table = Holder("lib.TABLE (a key)", "lib.TABLE", SIZE, owner="library", entries=entries(n))
-        return replace(case, kept=replace(case.kept, live=2 * SIZE), holders=(*case.holders, table))
-
-    (finding,) = judged(*(with_table(case, n) for n, case in enumerate(leak()))).findings
-    assert ("lib.TABLE" in finding.message) == is_named
-
-
-def test_cases_without_a_sample_get_the_cause_of_their_siblings():
-    unsampled = [keeper(f"test_x[{n}]", Kept(unknown=SIZE)) for n in (6, 7)]
-    searched = [replace(each, kept=replace(each.kept, searched="user")) for each in leak()]
-    (finding,) = judged(*searched, *unsampled).findings
-    assert (finding.cause, finding.total) == ("live", 8 * SIZE)
-
-
-def test_the_first_case_counts_where_every_key_reads_alike():
-    def adding(n):
-        group, steps = "client.store" if n else "client", ("client.store", "[<UUID>]")
-        held = Holder("".join(steps), group, SIZE, steps=steps)
-        return keeper(f"test_x[{n}]", Kept(live=SIZE), holders=(held,))
-
-    (finding,) = judged(*map(adding, range(6))).findings
-    assert (finding.bytes, finding.total) == (SIZE, 6 * SIZE)

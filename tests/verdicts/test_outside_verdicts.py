@@ -4,7 +4,8 @@ import pytest
 from harness import MiB
 from records import judged, keeper, sweep
 
-from pytest_hostmem._model.records import Holder, Kept, Segment
+from pytest_hostmem._model.holder import Holder
+from pytest_hostmem._model.records import Kept, Segment
 
 SIZE = 8 * MiB
 

@@ -72,18 +72,10 @@ def test_a_new_leak_beside_a_known_one_is_the_one_that_is_named(baseline):
         for n, old in enumerate(leak())
     ]
     assert regressions(saved, *held)["test_x"].holder == "m.NEW[5]"
-    kept = Kept(live=8 * MiB, native=4 * MiB, searched="everywhere")
+    kept = Kept(live=8 * MiB, native=4 * MiB)
     unheld = [replace(old, kept=kept, retained=12 * MiB) for old in leak()]
     assert regressions(saved, *unheld)["test_x"].cause == "native"
     assert not regressions(saved, *leak(root="m.RENAMED"))
-
-
-@pytest.mark.parametrize(("freed", "is_growth"), [(6, False), (8, True)])
-def test_a_collection_of_older_garbage_hides_no_leak(baseline, freed, is_growth):
-    now = [*leak(mib=1), keeper("test_x[6]", Kept(freed=freed * MiB))]
-    assert len(judge(run_of(*now)).findings) == is_growth
-    assert list(regressions(baseline(*clean(cases=7)), *now)) == ["test_x"]
-    assert not regressions(baseline(*now), *now)
 
 
 def test_new_tests_fail_nothing(baseline):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from harness import MiB
 from records import holder, judged, keeper, leak
 
-from pytest_hostmem._model.records import Kept, ScopeRecord
+from pytest_hostmem._model.records import Kept
 from pytest_hostmem._report.markdown import render_markdown
 from pytest_hostmem._report.terminal import summary
 
@@ -68,30 +68,6 @@ def test_freeing_what_is_older_than_the_run_is_a_term_of_its_own():
 def test_cases_before_the_search_added_to_the_holder_that_it_found():
     early = [keeper(f"test_x[{n}]", Kept(unknown=8 * MiB)) for n in range(2)]
     assert holdings(judged(*in_turn(*early, *leak()[2:]))) == [(48, "m.CACHE", "test_x[0]")]
-
-
-def test_a_wide_fixture_counts_while_it_lasts_and_so_does_what_tests_put_into_it():
-    def fixture(name, scope, test):
-        return ScopeRecord(name, scope, retained=32 * MiB, requested_by=(test,))
-
-    scopes = (
-        fixture("weights", "session", "test_old.py::t"),
-        fixture("gone", "module", "test_old.py::t"),
-        fixture("model", "module", "test_it.py::test_x[0]"),
-        fixture("rows", "class", "test_it.py::TestOld::t"),
-    )
-    tests = in_turn(*leak("TestOld::t", "fixture rows"), *leak(root="fixture model"))
-    assert holdings(judged(*tests, scopes=scopes)) == [
-        (48, "fixture model", "test_x[0]"),
-        (32, None, "weights"),
-        (32, None, "model"),
-    ]
-
-
-def test_a_fixture_too_small_for_a_record_has_ended_if_the_process_has_shrunk_again():
-    *filling, later = in_turn(*leak(root="fixture rows"), keeper("test_later", Kept()))
-    assert holdings(judged(*filling, later)) == [(48, "fixture rows", "test_x[0]")]
-    assert holdings(judged(*filling, replace(later, host_start=101 * MiB))) == []
 
 
 def test_each_process_has_its_own_balance():

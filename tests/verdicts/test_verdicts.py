@@ -2,63 +2,22 @@
 
 import itertools
 
-import pytest
 from harness import KiB, MiB
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from records import run_of
 
 from pytest_hostmem._host.privacy import PublicText
+from pytest_hostmem._model.holder import Holder
 from pytest_hostmem._model.place import CATEGORIES, Site
-from pytest_hostmem._model.records import Holder, Kept, Policy, Run, TestRecord
+from pytest_hostmem._model.records import Kept, Policy, Run, TestRecord
 from pytest_hostmem._plugin.parameters import factors, plain
 from pytest_hostmem._report.judging import judge
 from pytest_hostmem._report.terminal import summary
-from pytest_hostmem._verdicts.series import creep
 
 PUBLIC = PublicText(file=__file__)
 
 seeded = settings(derandomize=True, deadline=None, max_examples=80, database=None)
-noise = st.lists(st.integers(-24 * KiB, 24 * KiB), min_size=16, max_size=60)
-leaks = st.integers(256 * KiB, 512 * MiB)
-
-
-@seeded
-@given(noise)
-def test_noise_is_no_growth(steps):
-    assert creep(steps) is None
-
-
-@seeded
-@given(noise, leaks, st.sampled_from([1, 2, 3]))
-def test_a_leak_in_every_nth_case_is_its_average(steps, leak, every):
-    steps = steps[: len(steps) // every * every]
-    found = creep([step // every + leak * (index % every == 0) for index, step in enumerate(steps)])
-    assert found.per_case == pytest.approx(leak / every, rel=0.1)
-
-
-@seeded
-@given(noise, leaks, st.integers(8, 1000))
-def test_warm_up_does_not_inflate_a_leak(steps, leak, times):
-    assert creep([leak * times, *(step + leak for step in steps)]).per_case == pytest.approx(leak, rel=0.1)
-
-
-@seeded
-@given(noise, leaks, st.sets(st.integers(0, 15), min_size=1, max_size=2))
-def test_single_steps_are_no_growth(steps, size, places):
-    assert creep([step + size * (index in places) for index, step in enumerate(steps)]) is None
-
-
-@seeded
-@given(noise, leaks, st.integers(1, 8))
-def test_a_plateau_is_no_growth(steps, size, filling):
-    assert creep([step + size * (index < filling) for index, step in enumerate(steps)]) is None
-
-
-@seeded
-@given(noise, leaks, st.integers(2, 5))
-def test_a_sawtooth_is_no_growth(steps, size, period):
-    teeth = itertools.cycle([size] * (period - 1) + [-size * (period - 1)])
-    assert creep([step + next(teeth) for step in steps]) is None
 
 
 def sweep(peak_of, **axes):
@@ -152,7 +111,6 @@ records = st.builds(
             st.just("m.X[1]"),
             st.just("m.X"),
             sizes,
-            regrown_to=st.none() | sizes,
             steps=st.sampled_from([(), ("m.X",), ("m.X", "[1]"), ("m.X", "[2]"), ("fixture f", "[1]", ".a")]),
         ),
         max_size=2,
@@ -166,10 +124,9 @@ records = st.builds(
         sizes,
         sizes,
         sizes,
-        unknown=sizes,
+        sizes,
         tmpfs=sizes,
         children=sizes,
-        searched=st.sampled_from([None, "user", "everywhere"]),
         unknown_because=st.sampled_from([None, "too many objects"]),
     ),
 )
@@ -178,7 +135,7 @@ records = st.builds(
 @settings(seeded, max_examples=200)
 @given(st.lists(records, max_size=24), st.booleans())
 def test_any_records_are_judged_the_same_twice_and_fit_the_screen(tests, strict):
-    once = judge(Run(tests=tuple(tests), policy=Policy(strict=strict)))
+    once = judge(run_of(*tests, policy=Policy(strict=strict)))
     assert judge(once) == once
     assert len(summary(once)) <= 23
     assert not [warning for warning in once.warnings if "an error in pytest-hostmem" in warning]

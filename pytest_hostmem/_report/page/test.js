@@ -166,7 +166,7 @@ function keptFacts({ kept }) {
       [swatch({ colour: shade }), cause],
       [
         size(kept[cause]),
-        cause === "cycle" && kept.cycle_types && [" in ", code(kept.cycle_types.join(", "))],
+        cause === "cycle" && kept.garbage?.types && [" in ", code(kept.garbage.types.join(", "))],
         cause === "unknown" && kept.unknown_because && quiet(` because ${kept.unknown_because}`),
       ],
     ]),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..._model.accuracy import SLOWEST_CREEP
+from ..._leaks.thresholds import SLOWEST_CREEP
 from ..._model.balance import Balance, Holding
 from ..._model.kinds import Cause
 from ..._model.records import Run
@@ -14,6 +14,8 @@ _WITHOUT_HOLDER: dict[str, str] = {
     Cause.LIVE: "Python objects",
     Cause.NATIVE: "native code",
     Cause.PYTEST: "pytest's reports and output",
+    Cause.ALLOCATOR: "the allocators' free heap",
+    Cause.CYCLE: "garbage that waits for the collector",
 }
 
 
@@ -58,6 +60,6 @@ def who_holds(holding: Holding) -> str:
 def who_brought(holding: Holding) -> str:
     if holding.scope:
         return f"the {holding.scope}-scoped fixture {holding.brought_by}"
-    if is_routine(holding):
+    if is_routine(holding) or holding.cause == Cause.ALLOCATOR:
         return plural(holding.tests, "test")
     return holding.brought_by + f" and {plural(holding.tests - 1, 'other test')}" * (holding.tests > 1)

@@ -57,7 +57,7 @@ def more_kept(verdict: Verdict, evidence: MoreKept) -> Words:
         f"the tests that both runs have keep {format_size(evidence.after)} of {_memory(verdict)}, "
         f"up from {format_size(evidence.before)} in the baseline: {len(risen)} of them keep more",
         *(f"  {'+' + format_size(rise):>10}  {test.nodeid}" for test, rise in risen[:_MOST_TESTS]),
-        *kept.holder_lines(evidence.diagnosis, 1),
+        *kept.holder_lines(evidence.diagnosis, verdict.total or 0, 1),
     ]
     if verdict.site:
         lines.append(f"  allocated at {at(verdict.site)}")

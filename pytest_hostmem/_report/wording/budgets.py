@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
+from ..._leaks.thresholds import FEWEST_EPOCHS
 from ..._model.budgets import BUDGETS, DRIVER, Unit
 from ..._model.records import TestRecord
 from ..._model.sizes import format_size
-from ..._verdicts.thresholds import FEWEST_CASES
 from ..._verdicts.verdict import Check, Gap, OverBudget, Verdict
 from ..text import plural
 from . import devices
@@ -106,7 +106,7 @@ def _why(check: Check) -> str:
         case Gap.UNATTRIBUTED:
             return "enough of the peak is unattributed to break it"
         case Gap.TOO_FEW_CASES:
-            return f"too few cases ran, it takes {FEWEST_CASES}"
+            return f"too few cases ran, it takes {FEWEST_EPOCHS}"
         case Gap.FAULT:
             return f"an error in pytest-hostmem ({check.reason})"
     if check.reason is None and BUDGETS[check.key].needs == DRIVER:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..._model.device import DeviceUsage, DriverCalls, Unreleased
+from ..._model.holder import Holder
 from ..._model.kinds import Cause, Kind
 from ..._model.place import CATEGORIES, Place, Site, first_place
-from ..._model.records import Holder, TestRecord
+from ..._model.records import TestRecord
 from ..._model.sizes import format_size
 from ..._verdicts.device_patterns import device_allocations
 from ..._verdicts.thresholds import MOSTLY_TENSORS
@@ -99,10 +100,10 @@ def gpu_remedy(sites: Sequence[Site]) -> str:
 
 
 def over_retained(evidence: OverRetained) -> Words:
-    usage, check, containers = _usage(evidence.test), evidence.check, evidence.diagnosis.containers
+    usage, check, containers = _usage(evidence.test), evidence.check, evidence.diagnosis.holders
     lines = [f"{format_size(check.figure or 0)} of GPU memory stayed after teardown, {_over(check)}"]
     for each in containers[:_MOST_HOLDERS]:
-        lines += _holder_lines(each.last, f"{format_size(each.bytes)} held by")
+        lines += _holder_lines(each, f"{format_size(each.bytes)} held by")
     lines += _allocated_at(evidence.diagnosis) if evidence.cause is Cause.LIVE else []
     if usage.unreleased:
         return Words(lines + _unreleased_lines(usage.unreleased), _unreleased_remedy(usage.unreleased))
@@ -128,11 +129,7 @@ def growth(memory: str, cause: Cause, diagnosis: Diagnosis) -> Words:
     if cause is Cause.CYCLE:
         return Words(["  tensors in reference cycles"], _CYCLE_REMEDY)
     if cause is Cause.LIVE:
-        lines = [
-            line
-            for container in diagnosis.containers[:1]
-            for line in _holder_lines(container.last, "held by")
-        ]
+        lines = [line for container in diagnosis.holders[:1] for line in _holder_lines(container, "held by")]
         lines += _allocated_at(diagnosis)
         return Words(lines, _live_remedy(diagnosis))
     return Words(_allocated_at(diagnosis), _native_remedy(memory, _usage(diagnosis.cases[0])))
@@ -247,12 +244,12 @@ def _unreleased_remedy(groups: Sequence[Unreleased]) -> str:
 
 
 def _live_remedy(diagnosis: Diagnosis) -> str:
-    if not diagnosis.containers:
+    if not diagnosis.holders:
         return "A tensor is still alive. Drop it in teardown; empty_cache() does not free it."
-    main = diagnosis.containers[0]
-    if main.last.mechanism or main.last.owner != "user":
-        return remedies.for_holder(main.last, main.name)
-    return f"Clear {main.name} in teardown, or keep numbers in it and not tensors."
+    main = diagnosis.holders[0]
+    if main.mechanism or main.owner != "user":
+        return remedies.for_holder(main)
+    return f"Clear {main.group} in teardown, or keep numbers in it and not tensors."
 
 
 def _native_remedy(memory: str, usage: DeviceUsage) -> str:

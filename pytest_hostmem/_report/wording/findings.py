@@ -61,6 +61,8 @@ def worded(verdict: Verdict, faults: list[Fault]) -> Finding:
         stored_at=verdict.stored_at,
         native=verdict.native,
         accepted=verdict.accepted,
+        holders=verdict.holders,
+        frees=verdict.frees and sum(each.frees or 0 for each in sweeps),
         also=tuple(other.subject for other in verdict.also),
     )
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..._leaks.rule import Shape
+from ..._leaks.thresholds import MOST_OF_IT
+from ..._model.holder import Cycle
 from ..._model.kinds import Cause
 from ..._model.place import Place
 from ..._model.records import Kept
 from ..._model.sizes import format_size
-from ..._verdicts.bounded import has_lasting_children
 from ..._verdicts.diagnosis import cycle_name
+from ..._verdicts.growth import has_lasting_children
 from ..._verdicts.verdict import Diagnosis, Growth, OverModel, OverRetained, Verdict
 from ..text import plural
 from . import devices, remedies
@@ -25,15 +28,14 @@ def over_retained(verdict: Verdict, evidence: OverRetained) -> Words:
         return devices.over_retained(evidence)
     diagnosis, kept = evidence.diagnosis, evidence.test.kept or Kept()
     lines = [f"retained {format_size(evidence.check.figure or 0)} after teardown, {over(evidence.check)}"]
-    lines += holder_lines(diagnosis, 1)
+    lines += holder_lines(diagnosis, kept.live, 1)
     if kept.cycle:
-        types = ", ".join(kept.cycle_types) or "objects"
-        lines.append(f"  {format_size(kept.cycle)} is garbage in a cycle of {types}")
-        lines += _line("closed", kept.cycle_closed_at)
+        lines.append(f"  {format_size(kept.cycle)} is garbage in {cycle_name(diagnosis) or 'a cycle'}")
+        lines += _line("closed", diagnosis.stored_at)
     if kept.native:
         lines.append(f"  {format_size(kept.native)} has no holder among the test's Python objects")
     if kept.unknown:
-        lines.append(f"  {format_size(kept.unknown)} has no known holder: {_why_unknown([kept])}")
+        lines.append(f"  {format_size(kept.unknown)} has no known holder: {_why_unknown(diagnosis)}")
     return Words(lines + _allocation_lines(verdict, diagnosis), _remedy(evidence.cause, diagnosis))
 
 
@@ -52,12 +54,11 @@ def growth(verdict: Verdict, evidence: Growth) -> Words:
         together = "" if alone else f"with the other causes {format_size(evidence.together)}, "
         headline += f"; {together}over the `growth` budget of {format_size(evidence.limit)}"
     lines, remedy = explanation(verdict, evidence)
-    if evidence.is_of_a_fixture:
-        lines.insert(
-            0, "  a case here is one setup of this wide fixture, whose memory stays after its teardown"
-        )
-        if all(each.cases == 1 for each in evidence.diagnosis.containers):  # each class has its own
-            remedy = remedies.for_class_setup(verdict.subject) or remedy
+    if evidence.fixture:
+        what = f"one setup of the wide fixture `{evidence.fixture}`, whose memory stays after its teardown"
+        lines.insert(0, f"  a case here is {what}")
+        if all(len(each.steps) == 1 for each in evidence.diagnosis.holders):  # each class has its own
+            remedy = remedies.for_class_setup(evidence.fixture) or remedy
     if verdict.also:
         more = format_size(sum(other.total or 0 for other in verdict.also))
         names = some_of([case_name(other.subject) for other in verdict.also], _MOST_SWEEPS)
@@ -95,20 +96,23 @@ def explanation(verdict: Verdict, evidence: Growth) -> Words:
         what, remedy = _pytests(diagnosis, kept)
         return Words([f"  no leak: pytest holds {what}", *allocation], remedy)
     if cause is Cause.LIVE:
-        lines = holder_lines(diagnosis, evidence.cases)
+        lines = holder_lines(diagnosis, verdict.total or 0, evidence.cases)
         lines = lines or ["  Python objects stay, but the search did not reach their holder"]
     elif cause is Cause.NATIVE:
-        sure = any(each.searched == "everywhere" for each in kept)
-        lines = [
-            f"  still allocated, and no Python object{'' if sure else ' within reach of the tests'} holds it"
-        ]
+        lines = ["  still allocated, and no Python object holds it"]
     elif cause is Cause.UNKNOWN:
-        lines = [f"  still allocated, and its holder is not known: {_why_unknown(kept)}"]
+        lines = [f"  still allocated, and its holder is not known: {_why_unknown(diagnosis)}"]
     else:
         lines = [
-            f"  garbage that waits for the collector, in {cycle_name(diagnosis) or 'a cycle'}; settling released it",
+            f"  garbage that waits for the collector, in {cycle_name(diagnosis) or 'a cycle'}",
             *_line("closed", diagnosis.stored_at),
         ]
+    if evidence.shape is Shape.GROWING_VALUE:
+        lines.insert(0, "  only the latest value is alive, and each is larger than the one before")
+        return Words(lines + allocation, remedies.for_growing_value(next(iter(diagnosis.holders), None)))
+    if evidence.shape is Shape.FILLING:
+        lines.insert(0, "  it was allocated earlier, and its pages become memory as they are first written")
+        return Words(lines + allocation, remedies.FILLING)
     return Words(lines + allocation, _remedy(cause, diagnosis))
 
 
@@ -129,26 +133,29 @@ def _line(what: str, place: Place | None) -> list[str]:
     return [f"  {what} at {at(place)}"] if place else []
 
 
-def _why_unknown(kept: Sequence[Kept]) -> str:
-    return next((each.unknown_because for each in kept if each.unknown_because), "no full search ran for it")
+def _why_unknown(diagnosis: Diagnosis) -> str:
+    return diagnosis.unknown_because or "it was too little to search for"
 
 
-def holder_lines(diagnosis: Diagnosis, cases: int) -> list[str]:
-    if not diagnosis.containers:
+def holder_lines(diagnosis: Diagnosis, total: int, cases: int) -> list[str]:
+    """`total`: what they and any others hold."""
+    if not diagnosis.holders:
         return []
-    main, *others = diagnosis.containers
-    holder = main.last
+    holder, *others = diagnosis.holders
+    is_partial = holder.bytes < MOST_OF_IT * total
 
     def share(size: int) -> str:
         return format_size(size / cases) + " a case" * (cases > 1)
 
-    part = f"part of it, {share(main.bytes)}, is " if diagnosis.partial else ""
+    part = f"part of it, {share(holder.bytes)}, is " if is_partial else ""
     lines = [f"  {part}held by {holder.path}" + (f": {holder.note}" if holder.note else "")]
+    lines += [f"  and also by {each.path}" for each in holder.also]
     if holder.contents:
         lines.append(f"  it holds {holder.contents}")
     lines += _line("stored", holder.stored_at)
-    if diagnosis.partial and others:
-        names = some_of([other.name for other in others], _MOST_CONTAINERS - 1)
+    lines += [line for each in holder.also for line in _line("and", each.stored_at)]
+    if is_partial and others:
+        names = some_of([other.group for other in others], _MOST_CONTAINERS - 1)
         lines.append(f"  another {share(sum(other.bytes for other in others))} is held by {names}")
     return lines
 
@@ -164,18 +171,15 @@ def _allocation_lines(verdict: Verdict, diagnosis: Diagnosis) -> list[str]:
 
 def _remedy(cause: Cause, diagnosis: Diagnosis) -> str:
     if cause is Cause.CYCLE:
-        named = (case.kept for case in diagnosis.cases if case.kept and case.kept.cycle_types)
-        library = None if diagnosis.stored_at else next(named, Kept()).cycle_made_by
-        return remedies.for_cycle(diagnosis.cycle_types, library)
-    if cause is not Cause.LIVE or not diagnosis.containers:
+        cycle = diagnosis.cycle or Cycle()
+        return remedies.for_cycle(cycle.types, cycle.library)
+    if cause is not Cause.LIVE or not diagnosis.holders:
         return remedies.for_cause(cause, diagnosis.native)
-    main = diagnosis.containers[0]
-    if main.last.mechanism == "graph_cycle":  # it is then only a part of that cycle's graph
-        main = next((each for each in diagnosis.containers if each.last.mechanism == "grad_cycle"), main)
+    main = diagnosis.holders[0]
+    if main.mechanism == "graph_cycle":  # it is then only a part of that cycle's graph
+        main = next((each for each in diagnosis.holders if each.mechanism == "grad_cycle"), main)
     # Where the container is on the way to the holder it gains entries, and they are the leak, whoever allocated them.
-    return remedies.for_holder(
-        main.last, main.name, diagnosis.native if main.name == main.last.path else None
-    )
+    return remedies.for_holder(main, diagnosis.native if main.group == main.path else None)
 
 
 def _children(diagnosis: Diagnosis) -> Words:
@@ -190,9 +194,9 @@ def _children(diagnosis: Diagnosis) -> Words:
 
 
 def _tmpfs(diagnosis: Diagnosis, kept: Sequence[Kept]) -> Words:
-    if diagnosis.containers:
+    if diagnosis.holders:
         what = "  shared memory stays, and RSS shows only the pages of it that this process has touched"
-        return Words([what, *holder_lines(diagnosis, len(kept))], _remedy(Cause.LIVE, diagnosis))
+        return Words([what, *holder_lines(diagnosis, 0, len(kept))], _remedy(Cause.LIVE, diagnosis))
     file = next((each.tmpfs_file for each in reversed(kept) if each.tmpfs_file), None)
     what = "  files stay on a tmpfs, which is RAM that RSS does not show" + f", such as {file}" * bool(file)
     return Words([what, *_line("written", diagnosis.stored_at)], remedies.for_tmpfs(file))
@@ -207,7 +211,7 @@ def _pytests(diagnosis: Diagnosis, kept: Sequence[Kept]) -> tuple[str, str]:
             "the frames of failed or skipped tests, which settling released",
             "Fix the failures, or make large values in a helper that has returned when the test fails.",
         )
-    if all(each.raised for each in kept):
+    if all(each.frames for each in kept):
         return (
             "the frames of failed or skipped subtests, which settling released",
             "Make large values in a helper that has returned when the subtest fails or skips.",

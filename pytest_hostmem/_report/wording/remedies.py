@@ -6,10 +6,11 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..._leaks.caches import DUCKDB_PAGES, FFT_PLANS, POLARS_PAGES
+from ..._model.holder import Holder
 from ..._model.kinds import Cause
 from ..._model.place import NativeFunction, Place
-from ..._model.records import Holder, ends_with_its_users
-from ..._verdicts.growth import DUCKDB_PAGES, FFT_PLANS, POLARS_PAGES
+from ..._model.records import ends_with_its_users
 
 
 class Cure(NamedTuple):
@@ -25,9 +26,6 @@ _BY_MECHANISM: dict[str | None, Cure] = {
     "filled_in": Cure(
         "{container} keeps its length, but each case leaves more in one of its entries. "
         "Work on a copy of the entry, or take out in teardown what the test put there."
-    ),
-    "reserved": Cure(
-        "No leak: it stops growing once it is all written. To take that memory up front, fill it where it is made."
     ),
     "abc_cache": Cure(
         "isinstance() and issubclass() with an ABC have each of its subclasses remember the class in question. "
@@ -218,6 +216,8 @@ _BY_REGISTERING_CALL = {
     "codecs.register(": "A search function keeps all that it refers to. Call codecs.unregister() with it in teardown.",
 }
 
+FILLING = "No leak: it stops growing once it is all written. To take that memory up front, fill it where it is made."
+
 _FULL_CACHE = (
     "The cache is full, so its values grow. Do not add to them, or call its cache_clear() in teardown."
 )
@@ -336,27 +336,38 @@ def for_children(started_at: Place | None, *, are_the_same: bool) -> str:
     return "Stop each process before its test ends: terminate() and join() it, or close its pool."
 
 
-def for_holder(
-    holder: Holder | None, container: str | None = None, native: NativeFunction | None = None
-) -> str:
+def for_growing_value(holder: Holder | None) -> str:
+    cure = (
+        _FULL_CACHE
+        if holder and holder.mechanism == "cache"
+        else "Drop the old data, or begin afresh in each test."
+    )
+    return (
+        f"If each value is built from the last, as by concatenation, that is a leak. {cure} "
+        "If it only follows the size of each case, it is none."
+    )
+
+
+def for_holder(holder: Holder | None, native: NativeFunction | None = None) -> str:
     """`native` allocated the bytes: an extension object that stays the same may have a known pool behind it."""
     if holder is None:
         return BY_CAUSE[Cause.LIVE]
-    mechanism = holder.mechanism or _mechanism_in_first_release(holder)
+    mechanism = holder.mechanism
     cure = _BY_MECHANISM.get(mechanism, _BY_MECHANISM[None])
     if mechanism in (None, "library_object") and (pool := _known(native)):
         return pool
-    container, line = container or holder.group, (holder.stored_at and holder.stored_at.code) or ""
+    container, line = holder.group, (holder.stored_at and holder.stored_at.code) or ""
     if mechanism in ("callback", "bound_callback"):
         return _for_callback(cure, holder.note or "", line)
-    text = _FULL_CACHE if mechanism == "cache" and holder.is_full else cure.text
+    text = cure.text
     if cure.clears and holder.owner != "user":
         text = _NOT_THE_USERS.get(holder.owner, _NOT_THE_USERS["library"])
         if re.search(rf"\.{re.escape(container.rpartition('.')[2])}(\.(append|insert|add)\(|\[.*\] =)", line):
             text = _OWN_ENTRY
         elif holder.owner == "library" and holder.path.startswith(f"{container} (a key)."):
             text = _LIBRARYS_KEYS
-    return text.format(container=container)
+    others = "".join(f" {each.group} has the same values, and must let go too." for each in holder.also)
+    return text.format(container=container) + others
 
 
 def for_class_setup(name: str) -> str | None:
@@ -390,15 +401,3 @@ def _known(native: NativeFunction | None) -> str | None:
     return next(
         (cure for pattern, cure in _BY_NATIVE_FUNCTION.items() if re.search(pattern, name, re.I)), None
     )
-
-
-def _mechanism_in_first_release(holder: Holder) -> str | None:
-    """Its holders have no steps and no mechanism, only a path and a note."""
-    signs = {
-        "graph": "autograd" in (holder.note or ""),
-        "view": "view" in (holder.note or ""),
-        "instance": " instance " in holder.group,
-        "pytest_node": holder.group.startswith("request."),
-        "cache": "lru_cache" in holder.path,
-    }
-    return None if holder.steps else next((mechanism for mechanism, shows in signs.items() if shows), None)

@@ -1,0 +1,232 @@
+"""Tells the recorder of leaks about each window, and asks it what the window has retained."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from .._host.allocators import in_use_in_arrows_pool
+from .._host.symbols import Symbols
+from .._leaks.holders.growth import CensusSearch
+from .._leaks.holders.roots import Roots
+from .._leaks.holders.search import BlockSearch
+from .._leaks.holders.started import Started
+from .._leaks.live.cohorts import LEVEL, Cohorts
+from .._leaks.live.explain import Explainer
+from .._leaks.live.garbage import Collector
+from .._leaks.live.recorder import Epoch, Recorder
+from .._leaks.live.sites import Sites
+from .._leaks.live.storing import Watches
+from .._leaks.stores.finder import StoreFinder
+from .._leaks.thresholds import FINEST_BUDGET
+from .._leaks.warmup import IMPORTS
+from .._model.accuracy import SMALLEST_STEP
+from .._model.allocations import LARGE, BlockKind
+from .._model.capture import DeviceEvidence
+from .._model.holder import Holder
+from .._model.lifetimes import Lifetimes, Release
+from .._model.retained import RetainedMemory
+from .._model.stack import NOWHERE
+from .._peaks.attributor import Attributor
+from .levels import Levels
+from .request import Leftovers, Request
+from .settling import Settled
+from .window import Window
+
+_SAMPLES_A_BUDGET = (
+    128  # and 16 once the interval has doubled three times, which keeps the error under a quarter
+)
+_PINNED = (BlockKind.MAPPING, BlockKind.SHARED, BlockKind.RISE)
+
+
+class Retention:
+    def __init__(self, levels: Levels, roots: Roots, attributor: Attributor, symbols: Symbols) -> None:
+        self._levels = levels
+        self._tracker = tracker = levels.tracker
+        self.started = Started()
+        self.stores = StoreFinder(roots.ownership, roots.user_files)
+        self.census = CensusSearch(roots, self.started)
+        self._sites = Sites(attributor, symbols)
+        self._cohorts = Cohorts(tracker, self._sites, levels.moved_by)
+        self._collector = Collector(self._cohorts) if levels.may_trim else None
+        search = BlockSearch(roots, self.started, is_glibc=levels.heap.name == "glibc")
+        self._watches = Watches(search, roots.user_files)
+        self._recorder = Recorder(
+            Explainer(
+                self._sites, self._cohorts, self._collector, search, self.census, self.stores, self._watches,
+                attributor, symbols, lambda: tracker.is_on,
+            )
+        )  # fmt: skip
+        self._interval = LARGE
+        self._in_arrows_pool = 0
+        self._free_at_first: int | None = None
+        self._latest = 0  # epoch
+
+    # Around a window
+
+    def prepare(self, request: Request) -> None:
+        """Before it opens, so that nothing of this is the window's."""
+        self.started.note(self._latest | 1)
+        if request.group and self._free_at_first is None:
+            self._recorder.begin_tests()
+            self._free_at_first = self._levels.free_bytes()
+        if request.group and self._tracker.is_on:
+            self._watches.start(request.group)
+
+    def begin(self, window: Window) -> None:
+        """Also after a pause."""
+        self._latest, self._cohorts.sweep = window.epoch, window.request.sweep
+        self._cohorts.pytests_in.setdefault(window.epoch, 0)
+        if window.request.finest_budget is not None:
+            self.sample_for(window, window.request.finest_budget)
+
+    def sample_for(self, window: Window, budget: float) -> None:
+        """Small blocks are sampled as finely as that budget on what stays needs."""
+        self._sample_every(min(int(max(budget, FINEST_BUDGET) / _SAMPLES_A_BUDGET), self._interval))
+        if not self._tracker.is_on and budget < SMALLEST_STEP:
+            window.lower_bounds["retained"] = "so little can be told from pytest's own only with the tracker"
+
+    def _sample_every(self, interval: int) -> None:
+        if interval != self._interval:
+            self._interval = interval
+            self._tracker.sample_every(interval)
+
+    def interrupt(self) -> None:
+        """As a window is paused or ends."""
+        self._watches.stop()
+        self._sample_every(LARGE)
+
+    def forget(self, window: Window) -> None:
+        del self._cohorts.pytests_in[window.epoch]
+        if window.request.growth is not None:
+            self._recorder.allow(window.request.row, window.request.growth)
+
+    def forget_blocks(self) -> None:
+        self._cohorts.forget_all(self._latest | 1)
+
+    def is_quiet(self, window: Window, leftovers: Leftovers) -> bool:
+        return self._recorder.is_quiet(window.epoch, window.request.row, leftovers.is_last_case)
+
+    # What stayed
+
+    def before_teardown(self, window: Window | None, leftovers: Leftovers) -> None:
+        if window:
+            self._take_changes(window, leftovers)
+            self._recorder.explain(dataclasses.replace(self._epoch(window, leftovers), is_last=bool))
+        self._recorder.before_teardown(self._latest)
+
+    def explain(
+        self, window: Window, settled: Settled, leftovers: Leftovers, *, first_use: str | None
+    ) -> RetainedMemory:
+        """Returns what cohorts do not tell. `first_use`: of what, if that explains the memory without blocks."""
+        epoch, cohorts = window.epoch, self._cohorts
+        rises = window.curve.unexplained_now()
+        cohorts.running = max(rises, key=rises.__getitem__, default=NOWHERE)
+        # Without the tracker, captured output is part of the level.
+        self._add_level(
+            window, settled.without_blocks - leftovers.output * (not self._tracker.is_on), first_use
+        )
+        self._take_changes(window, leftovers)
+        on_device = self._holders_on_device(window)
+        in_pools = self._leave_out_free_pools(window, on_device)
+        self._recorder.explain(self._epoch(window, leftovers))
+        return RetainedMemory(
+            pytest=max(cohorts.pytests_in[epoch], 0) if self._tracker.is_on else leftovers.output,
+            output=leftovers.output,
+            allocator=settled.free_heap + in_pools,
+            trimmed=settled.trimmed,
+            device_holders=tuple(on_device),
+        )
+
+    def _take_changes(self, window: Window, leftovers: Leftovers) -> None:
+        self._cohorts.sweep = window.request.sweep
+        self.started.note(window.epoch)
+        self._cohorts.update()
+        if leftovers.drop_frames and self._levels.may_trim:
+            self._recorder.drop_frames(window.epoch, leftovers.drop_frames)
+        if window.epoch in self._cohorts.births:
+            self._tracker.take_free_objects()
+            self._cohorts.update(died_in=window.epoch)
+
+    def _epoch(self, window: Window, leftovers: Leftovers) -> Epoch:
+        request = window.request
+        return Epoch(
+            window.epoch,
+            request.row,
+            request.ignored_below,
+            leftovers.retained_budget,
+            window.has_imported(),
+            leftovers.is_last_case,
+        )
+
+    def _add_level(self, window: Window, change: int, first_use: str | None) -> None:
+        cohorts, epoch = self._cohorts, window.epoch
+        if change >= SMALLEST_STEP:
+            identity = LEVEL, window.request.row or epoch, first_use == IMPORTS
+            site = self._sites.without_blocks(identity, cohorts.running, library=first_use)
+            cohorts.rise(LEVEL, site, epoch, change, is_first=first_use is not None)
+        for dying in cohorts.fall(LEVEL, -change) if change <= -SMALLEST_STEP else ():
+            cohorts.note_death(dying, epoch, Release.PROGRAM)
+
+    def _holders_on_device(self, window: Window) -> list[Holder]:
+        """Of what is there without blocks: pinned tensors, and those of a framework that does not report its own."""
+        births = self._cohorts.births.get(window.epoch, {})
+        in_blocks = sum(own.bytes for site, own in births.items() if site.record.memory == "gpu")
+        # Small blocks are sampled, so only pinned memory is sure to be more than they are.
+        if (window.device.pinned_cache() if in_blocks else window.device.may_be_held()) < SMALLEST_STEP:
+            return []
+        if self._collector and not in_blocks:
+            self._collector.collect(window.epoch, self._collector.young)
+        if window.device.stayed_in_pools() < SMALLEST_STEP:
+            return []
+        wanted = ("pinned",) if in_blocks else ("pinned", "gpu")
+        holders = [each for each in self.census.grown_nearby(window.epoch) or () if each.memory in wanted]
+        sweep = window.request.sweep
+        return [dataclasses.replace(each, stored_at=self.stores.find(each, (), sweep)) for each in holders]
+
+    def _leave_out_free_pools(self, window: Window, on_device: Sequence[Holder]) -> int:
+        """A framework's pinned pool and Arrow's keep what is freed, as an allocator does. Returns those bytes."""
+        pinned = window.device.pinned_cache() - sum(
+            each.bytes for each in on_device if each.memory == "pinned"
+        )
+        before, self._in_arrows_pool = self._in_arrows_pool, in_use_in_arrows_pool() or 0
+        is_arrows_free = self._in_arrows_pool - before < SMALLEST_STEP
+        free = 0
+        for site in list(self._cohorts.births.get(window.epoch, ())):
+            if (
+                not site.record.has_blocks
+                and is_arrows_free
+                and self._sites.is_made_by("^libarrow", site.stack)
+            ):
+                free += self._cohorts.leave_out(site, window.epoch, site.bytes)
+            elif pinned > 0 and site.record.memory == "host" and site.kind in _PINNED:
+                size = self._cohorts.leave_out(site, window.epoch, pinned)
+                free, pinned = free + size, pinned - size
+        return free
+
+    def retained(
+        self, window: Window, rest: RetainedMemory, on_device: DeviceEvidence | None
+    ) -> RetainedMemory:
+        """`rest` is from `explain`."""
+        if on_device and on_device.workspaces:
+            sites = [
+                site for site in self._cohorts.births.get(window.epoch, ()) if site.record.memory == "gpu"
+            ]
+            for site, blocks in self._cohorts.blocks_of(sites).items():
+                in_workspaces = sum(
+                    block.resident for block in blocks if block.address in on_device.workspaces
+                )
+                self._cohorts.leave_out(site, window.epoch, in_workspaces)
+        return self._recorder.retained(window.epoch, rest)
+
+    # Publishing
+
+    def news(self, worker: str | None) -> Lifetimes | None:
+        return self._recorder.news(worker, self._cohorts.pytests_in)
+
+    def end_run(self, worker: str | None) -> Lifetimes | None:
+        if self._free_at_first is None:
+            return None
+        free_heap = self._levels.free_bytes() - self._free_at_first
+        self._recorder.end_run(self._latest | 1)
+        return self._recorder.news(worker, (), max(free_heap, 1))

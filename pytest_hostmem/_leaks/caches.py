@@ -1,0 +1,39 @@
+"""Caches that lifetimes cannot tell from a leak until they are full, and that are known to have a bound.
+
+Their growth is told once it is felt, and counts against a budget. It does not fail a strict run.
+"""
+
+from __future__ import annotations
+
+import re
+
+from .._model.lifetimes import AllocationSite
+from .._model.place import native_function
+
+BLAS = r"openblas|libblis|libmkl|\bmkl_"
+CUDA_COMPILERS = r"libcudnn|libcublasLt|libnvrtc|libnvJitLink|libnvidia-"
+FFT_PLANS = r"pocketfft|duccfft|ducc0"  # SciPy keeps those of its last few lengths
+POLARS_PAGES, DUCKDB_PAGES = "_rjem_je_", "duckdb_je_"  # each has a jemalloc of its own, which we cannot ask
+
+# Patterns of "library function" for who allocated, and of the path for a library's holder.
+_BY_ALLOCATOR = re.compile(
+    "|".join(
+        (
+            BLAS,
+            CUDA_COMPILERS,
+            r"\bcu(Library|Kernel|Module|LaunchKernel)|cudnn_frontend::|run_cudnn_SDP_|cublasLtMatmul",
+            FFT_PLANS,
+            POLARS_PAGES,
+            DUCKDB_PAGES,
+        )
+    )
+)
+_BY_HOLDER = re.compile(r"(linecache|re|encodings|mimetypes|sysconfig|typing)\.")
+
+
+def is_known_cache(site: AllocationSite) -> bool:
+    if site.holders:
+        main = site.holders[0]
+        return main.owner == "library" and main.mechanism is None and bool(_BY_HOLDER.match(main.group))
+    native = native_function(filter(None, [site.origin]))
+    return bool(native and _BY_ALLOCATOR.search(f"{native.library} {native.function}"))

@@ -1,0 +1,273 @@
+"""The storage behind arrays and tensors, read without importing their libraries."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import mmap
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from ..._host import privacy
+from ..._host.allocators import touched_bytes
+from ..._inspection import bases, is_a, name_of, namespace
+from ..._model.sizes import MiB
+from .classes import attributes, is_named, short_name
+
+_ARROW = ("pyarrow.Table", "pyarrow.RecordBatch", "pyarrow.ChunkedArray", "pyarrow.Array")
+_MOST_COLUMNS = 3
+# A smaller buffer mostly gets used heap, and is not worth asking the kernel about.
+_MAY_BE_UNTOUCHED = 4 * MiB
+
+
+class Buffer(NamedTuple):
+    address: int
+    size: int
+    memory: str = "host"
+    is_addressable: bool = False  # `address` is where the bytes are, in this process
+
+    def resident(self) -> int:
+        """Pages that nobody has touched are not memory."""
+        return (
+            touched_bytes(self.address, self.size)
+            if self.is_addressable and self.size >= _MAY_BE_UNTOUCHED
+            else self.size
+        )
+
+
+# An object's own storage, if it has any, and what else it keeps alive out of the collector's sight.
+Contents = tuple[Buffer | None, list[object]]
+
+
+class Look(NamedTuple):
+    """What a person sees of an array."""
+
+    text: str  # its dtype and shape
+    shown: int | None  # the bytes of its own elements
+    has_graph: bool = False
+    requires_grad: bool = False
+    grad_has_graph: bool = False
+
+
+def _ndarray(array: Any) -> Contents:
+    ndarray = sys.modules["numpy"].ndarray
+    owner = array
+    while is_a(base := ndarray.base.__get__(owner), ndarray):
+        owner = base
+    size = ndarray.nbytes.__get__(owner)
+    if base is not None:
+        return None, [base]
+    address = ndarray.__array_interface__.__get__(owner)["data"][0] if size >= 4096 else id(owner)
+    elements = list(ndarray.flat.__get__(owner)[:100_000]) if ndarray.dtype.__get__(owner).kind == "O" else []
+    return Buffer(address, size, is_addressable=True), elements
+
+
+def _look_of_ndarray(array: Any) -> Look:
+    ndarray = sys.modules["numpy"].ndarray
+    dtype, shape, size = (getattr(ndarray, name).__get__(array) for name in ("dtype", "shape", "nbytes"))
+    return Look(f"{privacy.dtype_text(dtype)} {shape}", None if dtype.hasobject else size)
+
+
+@contextlib.contextmanager
+def _unseen_by_torch() -> Iterator[tuple[Any, Any]]:
+    """Gives torch and its base class of tensors. Nothing that is done meanwhile reaches a subclass or a mode."""
+    torch = sys.modules["torch"]
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield torch, torch._C.TensorBase if hasattr(torch._C, "TensorBase") else torch._C._TensorBase
+
+
+def _is_python_tensor(torch: Any, tensor: Any) -> bool:
+    """A fake one, or a wrapper of other tensors. Even its shape may be Python code."""
+    return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
+
+
+def _look_of_tensor(tensor: Any) -> Look | None:
+    with _unseen_by_torch() as (torch, base):
+        if _is_python_tensor(torch, tensor):
+            return None
+        dtype, shape, layout, is_leaf, requires_grad = (
+            getattr(base, name).__get__(tensor)
+            for name in ("dtype", "shape", "layout", "is_leaf", "requires_grad")
+        )
+        grad = base.grad.__get__(tensor) if is_leaf else None
+        grad_has_graph = grad is not None and not base.is_leaf.__get__(grad)
+        shown = base.numel(tensor) * base.element_size(tensor) if layout is torch.strided else None
+        return Look(f"{dtype} {tuple(shape)}", shown, not is_leaf, requires_grad, grad_has_graph)
+
+
+def _tensor(tensor: Any) -> Contents:
+    """It must not ask for the data of a lazy clone, which would end the copy-on-write."""
+
+    def read(name: str) -> Any:
+        return getattr(base, name).__get__(tensor)
+
+    with _unseen_by_torch() as (torch, base):
+        if _is_python_tensor(torch, tensor):
+            return None, []
+        beside = [read("grad") if read("is_leaf") else read("grad_fn")]
+        if read("device").type not in ("cpu", "cuda"):
+            return None, beside
+        if read("layout") is torch.sparse_coo:
+            return None, [*beside, base._indices(tensor), base._values(tensor)]
+        if read("layout") is torch.sparse_csr:
+            return None, [*beside, base.crow_indices(tensor), base.col_indices(tensor), base.values(tensor)]
+        storage = base.untyped_storage(tensor)
+        is_lazy = hasattr(torch._C, "_is_cow_tensor") and torch._C._is_cow_tensor(tensor)
+        address = torch._C._data_address(tensor) if is_lazy else storage.data_ptr()
+        # Asking whether a tensor is pinned can start CUDA.
+        pinned = not is_lazy and torch.cuda.is_initialized() and base.is_pinned(tensor)
+        memory = "gpu" if read("is_cuda") else "pinned" if pinned else "host"
+        return Buffer(address, storage.nbytes(), memory, memory == "host"), beside
+
+
+def _storage(storage: Any) -> Contents:
+    return Buffer(storage._cdata, storage.nbytes(), "gpu" if storage.is_cuda else "host"), []
+
+
+def _autograd_node(node: Any) -> Contents:
+    beside = [following for following, _ in node.next_functions]
+    names = (name for base in bases(type(node)) for name in namespace(base))
+    for name in [name for name in names if name.startswith("_raw_saved_")]:
+        saved = getattr(node, name, None)
+        # `.data` skips unpack hooks, which could run the user's code.
+        beside += [getattr(one, "data", None) for one in (saved if is_a(saved, tuple) else [saved])]
+    return None, [*beside, getattr(node, "variable", None)]
+
+
+def _jax_array(array: Any) -> Contents:
+    if array.is_deleted():
+        return None, []
+    on_host = all(device.platform == "cpu" for device in array.devices())
+    return Buffer(id(array), array.nbytes, "host" if on_host else "gpu"), []
+
+
+def _cupy_array(array: Any) -> Contents:
+    memory = array.data.mem
+    return Buffer(memory.ptr, memory.size, "gpu"), []
+
+
+def _look_of_device_array(array: Any) -> Look:
+    return Look(f"{array.dtype} {array.shape}", array.nbytes)
+
+
+def _arrow_class(value: object) -> Any:
+    """Arrow's own, since a subclass may be the user's."""
+    return next(base for base in bases(type(value)) if short_name(base) in _ARROW)
+
+
+def _arrow_type(value: Any) -> str:
+    own, arrow = _arrow_class(value), sys.modules["pyarrow.lib"]
+    if hasattr(own, "schema"):
+        return str(own.schema.__get__(value).to_string(show_field_metadata=False, show_schema_metadata=False))
+    return str(arrow.DataType.__str__(own.type.__get__(value)))
+
+
+def _arrow_data(value: Any) -> Contents:
+    """A slice has the whole of its parent's buffers."""
+    own = _arrow_class(value)
+    if "extension<" in (kind := _arrow_type(value)) or "dictionary<" in kind:
+        # Unwrapping the first would call the user's class, and the second does not list its dictionary's buffers.
+        return Buffer(id(value), own.get_total_buffer_size(value)), []
+    if hasattr(own, "buffers"):
+        return None, own.buffers(value)
+    return None, (own.chunks if hasattr(own, "chunks") else own.columns).__get__(value)
+
+
+def _arrow_buffer(buffer: Any) -> Contents:
+    if buffer.parent is not None:
+        return None, [buffer.parent]
+    return Buffer(buffer.address, buffer.size, "host" if buffer.is_cpu else "gpu"), []
+
+
+def _look_of_arrow(value: Any) -> Look:
+    own = _arrow_class(value)
+    if hasattr(own, "schema"):
+        columns = itertools.islice(own.schema.__get__(value), _MOST_COLUMNS)
+        kind = ", ".join(
+            f"{privacy.shown(column.name)}: {_without_fields(column.type)}" for column in columns
+        )
+    else:
+        kind = _without_fields(own.type.__get__(value))
+    return Look(f"an Arrow {name_of(own)} of {own.__len__(value):,} rows ({kind})", own.nbytes.__get__(value))
+
+
+def _without_fields(arrow_type: Any) -> str:
+    """The fields of a nested type are named by the data: `struct`, not `struct<name: string>`."""
+    return str(sys.modules["pyarrow.lib"].DataType.__str__(arrow_type)).partition("<")[0]
+
+
+def _polars_data(value: Any) -> Contents:
+    """From the Rust object, since a subclass may be the user's."""
+    own = attributes(value)
+    data = own["_df"] if "_df" in own else own["_s"]
+    return Buffer(id(data), data.estimated_size()), []
+
+
+def _look_of_memoryview(view: memoryview) -> Look:
+    return Look(f"a memoryview of shape {view.shape}", view.nbytes)
+
+
+def _mapping(mapping: mmap.mmap) -> Contents:
+    return Buffer(id(mapping), mmap.mmap.__len__(mapping)), []
+
+
+def _ctypes_array(array: Any) -> Contents:
+    ctypes = sys.modules["ctypes"]
+    return Buffer(ctypes.addressof(array), ctypes.sizeof(array)) if array._b_needsfree_ else None, []
+
+
+_READERS: dict[str, Callable[[Any], Contents]] = {
+    "numpy.ndarray": _ndarray,
+    "torch.Tensor": _tensor,
+    "torch.UntypedStorage": _storage,
+    "jaxlib.ArrayImpl": _jax_array,
+    "cupy.ndarray": _cupy_array,
+    "mmap.mmap": _mapping,
+    "_ctypes.Array": _ctypes_array,
+    "polars.DataFrame": _polars_data,
+    "polars.Series": _polars_data,
+    "pyarrow.Buffer": _arrow_buffer,
+    **dict.fromkeys(_ARROW, _arrow_data),
+}
+_LOOKS: dict[str, Callable[[Any], Look | None]] = {
+    "numpy.ndarray": _look_of_ndarray,
+    "torch.Tensor": _look_of_tensor,
+    "jaxlib.ArrayImpl": _look_of_device_array,
+    "cupy.ndarray": _look_of_device_array,
+    "builtins.memoryview": _look_of_memoryview,
+    **dict.fromkeys(_ARROW, _look_of_arrow),
+}
+
+
+def reader_for(kind: type) -> Callable[[Any], Contents] | None:
+    for base in bases(kind):
+        if reader := _READERS.get(short_name(base)):
+            return reader
+        if is_a(namespace(base).get("next_functions"), types.GetSetDescriptorType):
+            return _autograd_node
+    return None
+
+
+def look_of(value: object) -> Look | None:
+    name = next((name for name in _LOOKS if is_named(value, name)), None)
+    try:
+        return _LOOKS[name](value) if name else None
+    except Exception:  # nested, released or deleted: it has no shape to tell
+        return None
+
+
+def has_objects(array: object) -> bool:
+    return bool(sys.modules["numpy"].ndarray.dtype.__get__(array).hasobject)
+
+
+def is_autograd_node(value: object) -> bool:
+    return reader_for(type(value)) is _autograd_node
+
+
+def contents(value: object, reader: Callable[[Any], Contents]) -> Contents:
+    try:
+        return reader(value)
+    except Exception:  # sparse, fake, closed or freed: there is no storage to count
+        return None, []

@@ -1,0 +1,84 @@
+"""From the shortest paths to some blocks, to the chain of references that explains them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from ..._model.allocations import Block
+from .classes import attributes, newest_entry
+from .describe import Chain, outermost_container
+from .owners import LIBRARY
+from .referrers import from_the_top
+from .roots import ATEXIT, Root
+from .started import Started
+from .walker import LIBRARIES_HOPS, USERS_HOPS, Reached, Tier, Walker
+
+
+class Chains:
+    def __init__(self, walker: Walker, started: Started) -> None:
+        self._walker = walker
+        self._started = started
+
+    def of(self, ways: Sequence[Reached], users: Tier, every: Sequence[Reached]) -> Chain:
+        """The one to the largest of the newest blocks. `every`: all that the walk found."""
+        block, root, objects, hops = max(ways, key=lambda each: (each.block.epoch, each.block.size))
+        behind = sum(each.block.resident for each in every if each.objects[-1] is objects[-1])
+        if root is None:
+            root, objects = self._above(
+                from_the_top(objects, ours={id(e.objects) for e in every}), block, users
+            )
+            return Chain(root, objects, block.size, behind, block.epoch)
+        if hops:
+            objects = self._through_the_newest_entry(root, objects, block) or objects
+        older = [each for each in every if each.block.epoch < block.epoch and each.objects[0] is objects[0]]
+        shared = {id(value) for each in older for value in each.objects[: len(objects)]}
+        siblings = (each for each in older if each.block.stack.frames[:1] == block.stack.frames[:1])
+        oldest = min(siblings, key=lambda each: each.block.epoch, default=None)
+        link = _link(objects, oldest.objects) if oldest else ()
+        return Chain(root, objects, block.size, behind, block.epoch, shared, link)
+
+    def _above(self, objects: list[object], block: Block, users: Tier) -> tuple[Root, list[object]]:
+        """No Python object refers to the first of them. One of the user's may, through native memory."""
+        top = block._replace(address=id(objects[0]), size=1)
+        for found in self._walker.walk([top], [users._replace(most_hops=LIBRARIES_HOPS)])[0]:
+            if found.root and found.objects[-1] is not objects[0]:
+                return found.root, found.objects + objects
+        is_at_exit = self._started.has_registered_at_exit(block.epoch) and (
+            callable(objects[0]) or any(type(objects[0]) is kind for kind in (tuple, dict, list))
+        )
+        return Root(ATEXIT if is_at_exit else "", objects[0], LIBRARY), objects
+
+    def _through_the_newest_entry(
+        self, root: Root, objects: list[object], block: Block
+    ) -> list[object] | None:
+        """An older entry's stale pointer can be the shorter way to a new block."""
+        container = outermost_container(root, objects)
+        for index, (value, entry) in enumerate(itertools.pairwise(objects)):
+            if id(value) == container and id(newest := newest_entry(value)) not in (id(entry), container):
+                reached = self._walker.from_objects([block], [newest], USERS_HOPS)
+                return [*objects[: index + 1], *reached[0].objects] if reached else None
+        return None
+
+
+def _link(newest: list[object], oldest: list[object]) -> Sequence[object]:
+    """The way from the newest value to an older one, if that is how the older one is held.
+
+    The longer path then begins like the shorter one, and ends in objects of the same types.
+    """
+    newest, oldest = _without_own_dicts(newest), _without_own_dicts(oldest)
+    common = sum(
+        1 for _ in itertools.takewhile(lambda pair: pair[0] is pair[1], zip(newest, oldest, strict=False))
+    )
+    ends = zip(reversed(newest), reversed(oldest), strict=False)
+    alike = sum(1 for _ in itertools.takewhile(lambda pair: type(pair[0]) is type(pair[1]), ends))
+    start = len(newest) - alike
+    return oldest[start : len(oldest) - alike + 1] if len(oldest) > len(newest) and start < common else ()
+
+
+def _without_own_dicts(objects: list[object]) -> list[object]:
+    """An instance gets its dict when it is first looked at, which makes its chain longer than its siblings'."""
+    return [
+        objects[0],
+        *(each for above, each in itertools.pairwise(objects) if attributes(above) is not each),
+    ]

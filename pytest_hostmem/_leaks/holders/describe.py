@@ -1,0 +1,279 @@
+"""From a chain of references to a holder: its path, the container that grows, whose it is, and how it holds."""
+
+from __future__ import annotations
+
+import itertools
+import types
+from collections.abc import Sequence, Set
+from typing import NamedTuple
+
+from ..._host import privacy
+from ..._host.ownership import Ownership
+from ..._inspection import is_a, module_of, name_of
+from ..._model.holder import Holder
+from .buffers import Look, contents, is_autograd_node, look_of, reader_for
+from .classes import CONTAINERS, attributes, is_named, length_of
+from .mechanisms import recognise
+from .owners import (
+    LIBRARY,
+    USER,
+    is_code,
+    owner_of_attribute,
+    owner_of_code,
+    users_callback,
+    users_local_class,
+)
+from .paths import Step, steps_along
+from .roots import ATEXIT, Root, name_in_pieces, target_of
+from .route import NEAR_AN_ENTRY, Route, is_cache, records_calls
+from .started import Started
+
+_MOST_REMEMBERED = 4096
+_LONGEST_CHAIN = 40  # a linked list is followed this far from each end
+_MOST_STEPS = 14  # written out
+
+
+class Chain(NamedTuple):
+    root: Root
+    objects: list[object]  # from the root's value to the object that holds the memory
+    block: int  # the size of the largest block that the last object holds
+    bytes: int  # of all its blocks
+    epoch: int  # in which that block was born
+    shared: Set[int] = frozenset()  # the ids of the objects that lead to the blocks of earlier epochs too
+    link: Sequence[object] = ()  # from the first object that is new to the one whose place it took
+
+
+class Described(NamedTuple):
+    holder: Holder
+    container: object  # the one that grows
+    is_container: bool  # it is more than the value itself
+    is_shared: bool  # by several epochs
+    is_old_entry: bool  # so is the container's entry through which the path leads
+
+
+class _Sighting(NamedTuple):
+    identity: int
+    length: int | None
+    epoch: int
+
+
+def outermost_container(root: Root | None, objects: list[object]) -> int:
+    """The same number for the chains that one description will do for."""
+    if root and root.thread:
+        return id(root.thread)
+    for index in range(bool(root and root.is_module), len(objects) - 1):
+        value, before = objects[index], objects[index - 1] if index else None
+        is_own_dict = type(value) is dict and (is_a(before, type) or attributes(before) is value)
+        if is_a(value, CONTAINERS) and not is_own_dict:
+            return id(value)
+    return id(objects[-1])
+
+
+class Describer:
+    """The container that grows is the innermost one on the path that an earlier epoch added to as well."""
+
+    def __init__(self, ownership: Ownership, started: Started) -> None:
+        self._ownership = ownership
+        self._started = started
+        self._epoch = 0
+        self._earlier: dict[str, _Sighting] = {}  # of each container, by its path
+        self._now: dict[str, _Sighting] = {}
+
+    def begin_look(self, epoch: int) -> None:
+        if len(self._earlier) > _MOST_REMEMBERED:
+            self._earlier.clear()
+        self._earlier |= self._now
+        self._now, self._epoch = {}, epoch
+
+    def _seen_before(self, path: str, value: object, epoch: int) -> _Sighting | None:
+        """At a look from before that epoch."""
+        self._now[path] = _Sighting(id(value), length_of(value), self._epoch)
+        earlier = self._earlier.get(path)
+        return earlier if earlier and earlier.identity == id(value) and earlier.epoch < epoch else None
+
+    def describe(self, chain: Chain) -> Described:
+        root, objects = chain.root, chain.objects
+        if len(objects) > 2 * _LONGEST_CHAIN:
+            objects = objects[:_LONGEST_CHAIN] + objects[-_LONGEST_CHAIN:]
+        *registry, name = name_in_pieces(root)
+        name = name or f"a {name_of(type(objects[0]))} that only C code refers to"
+        if root.thread:
+            name = f"the thread that runs {target_of(root.thread)}, in its local {root.name}"
+            is_lasting = self._started.is_older(root.thread, chain.epoch)
+            root = root._replace(is_lasting=is_lasting, holds_anew=not chain.shared)
+        steps = steps_along(objects, starts_with_globals=root.is_module)
+        written = _as_written(objects, steps)
+        paths = list(
+            itertools.accumulate((step.text for step in written), initial="".join([*registry, name]))
+        )
+        owners = self._owners(root, objects, steps)
+        places = _places_that_can_grow(root, objects, written, owners)
+        before = {index: self._seen_before(paths[index], objects[index], chain.epoch) for index in places}
+        seen = [index for index in places if before[index] or id(objects[index]) in chain.shared]
+        grows = seen[-1] if seen and not (root.thread and not root.is_lasting) else places[0]
+        is_opaque = _ends_in_a_librarys_extension(objects[-1], owners)
+        if (
+            is_opaque
+            and grows in seen
+            and not any(step.is_entry for step in steps[grows : owners.index(LIBRARY)])
+        ):
+            # The object is the same, so it grew inside.
+            grows = max(grows, min(owners.index(LIBRARY), len(written)))
+        look, is_graph = _end_of(chain, objects, steps)
+        link, gain = _link_name(chain.link), _gain(before.get(grows), objects[grows])
+        classes = (users_local_class(each, self._ownership) for each in objects[grows + 1 :][:NEAR_AN_ENTRY])
+        local_class = next(filter(None, classes), None)
+        mechanism = recognise(
+            Route(
+                root,
+                objects,
+                steps,
+                grows,
+                paths[grows],
+                owners[grows],
+                look,
+                chain.block,
+                is_graph,
+                not seen,
+                link,
+                local_class,
+                gain,
+            )
+        )
+        if mechanism.name in (None, "library_object") and is_opaque:
+            # Which of its parts happens to point to the memory says nothing.
+            is_listed = grows in seen and is_a(objects[grows], CONTAINERS)
+            written = written[: max(owners.index(LIBRARY) - 1, grows * is_listed)]
+        group, pieces = paths[min(grows, len(written))], [*registry, *_pieces(name, written)]
+        if is_graph and len(written) == len(steps):
+            pieces[-1] += ".grad_fn"
+        if mechanism.shown_as or mechanism.name == "lost_reference" or root.name == ATEXIT:
+            group = mechanism.shown_as or name
+            pieces = [group]
+        elif mechanism.name in ("module", "context"):  # however many of them one case adds
+            group = registry[0]
+        variable = _closure_variable(objects)
+        entry = (chain.link or objects[grows:])[:NEAR_AN_ENTRY]
+        callbacks = (users_callback(each, self._ownership) for each in entry)
+        holder = Holder(
+            "".join(pieces),
+            group,
+            0,
+            note=mechanism.note or (variable and f"the closure's variable `{variable}`"),
+            steps=tuple(pieces),
+            owner=owners[grows],
+            mechanism=mechanism.name,
+            contents=look.text if look and not is_graph else None,
+            callback=next(filter(None, callbacks), local_class),
+        )
+        is_old_entry = any(
+            step.is_entry and id(objects[at + 1]) in chain.shared for at, step in enumerate(steps)
+        )
+        is_container = holder.owner == USER and grows < len(objects) - 1 and not root.thread
+        return Described(holder, objects[grows], is_container, grows in seen, is_old_entry)
+
+    def _owners(self, root: Root, objects: list[object], steps: list[Step]) -> list[str]:
+        """Of each object."""
+        owners = [root.owner]
+        for step in steps:
+            owners.append(owner_of_attribute(step, self._ownership) or owners[-1])
+        return [
+            (is_cache(value) and owner_of_code(value, self._ownership)) or owner
+            for value, owner in zip(objects, owners, strict=True)
+        ]
+
+
+def _gain(earlier: _Sighting | None, container: object) -> int | None:
+    """In entries."""
+    length = length_of(container)
+    return None if earlier is None or earlier.length is None or length is None else length - earlier.length
+
+
+def _as_written(objects: list[object], steps: list[Step]) -> list[Step]:
+    """The path ends where a person would stop following it."""
+    steps = _with_parameters_named(steps)
+    for index, (value, step) in enumerate(zip(objects, steps, strict=False)):
+        if is_cache(value):
+            return [*steps[:index], Step(" (its lru_cache)", is_entry=True)]
+        if records_calls(step):
+            at = next(n for n in range(index, -1, -1) if objects[n] is step.of)
+            return [*steps[:at], Step(" (its recorded calls)", is_entry=True)]
+        if is_named(value, "_io._IOBase") and step.attribute is None:
+            return steps[:index]
+        if is_named(value, "_pytest.AbstractRaises", "_pytest.RaisesContext"):
+            return [*steps[:index], Step(".excinfo")]
+        if step.attribute == "__traceback__" and not any(each.is_entry for each in steps):
+            return steps[: index + 1]  # it is raised again and again, so the rest differs from case to case
+    return steps
+
+
+def _with_parameters_named(steps: list[Step]) -> list[Step]:
+    """For `.pytestmark[0].args[1]`."""
+    start = next((index for index, step in enumerate(steps) if step.attribute == "pytestmark"), None)
+    end = next((index + 2 for index, step in enumerate(steps) if step.attribute == "args"), 0)
+    if start is None or not start < end <= len(steps) or not is_named(steps[end - 2].of, "_pytest.Mark"):
+        return steps
+    return [*steps[:start], Step(" (its parameters)"), *[Step()] * (end - start - 1), *steps[end:]]
+
+
+def _places_that_can_grow(
+    root: Root, objects: list[object], steps: list[Step], owners: list[str]
+) -> list[int]:
+    """The containers, the library's objects that the user holds, and an object at the end that is not an array."""
+    places = {index for index, step in enumerate(steps) if step.is_entry}
+    for index, step in enumerate(steps):
+        if owners[index] == USER != owners[index + 1] and step.of is not None and not is_code(step.of):
+            places.add(index if objects[index] is step.of else max(index - 1, 0))
+    end = objects[len(steps)]
+    is_cut_short = len(steps) < len(objects) - 1
+    if not places or not (is_cut_short or reader_for(type(end)) or is_a(end, str | bytes | bytearray)):
+        places.add(len(steps))
+    # These roots are themselves what is added to, or what there is one more of.
+    is_registry = root.name in ("", ATEXIT) or root.name.startswith("the signal handler")
+    return [0] if is_registry else sorted(places)
+
+
+def _ends_in_a_librarys_extension(end: object, owners: list[str]) -> bool:
+    is_data = module_of(type(end)) == "builtins" or reader_for(type(end)) is not None
+    return owners[0] == USER and owners[-1] == LIBRARY and not is_data
+
+
+def _pieces(name: str, steps: list[Step]) -> list[str]:
+    """Cut before each container's entry."""
+    steps = [step for step in steps if step.text]
+    if len(steps) > _MOST_STEPS:
+        steps = [*steps[: _MOST_STEPS // 2], Step(" ... "), *steps[-(_MOST_STEPS // 4) :]]
+    pieces = [name]
+    for step in steps:
+        if step.is_entry:
+            pieces.append("")
+        pieces[-1] += step.text
+    return pieces
+
+
+def _end_of(chain: Chain, objects: list[object], steps: list[Step]) -> tuple[Look | None, bool]:
+    """The array at which the path ends, and whether most of the memory is in its autograd graph."""
+    last = max((index + 1 for index, step in enumerate(steps) if step.text), default=0)
+    for value in objects[last:]:
+        if look := look_of(value):
+            reader = reader_for(type(value)) if look.has_graph else None
+            own = contents(value, reader)[0] if reader else None
+            is_more = own is not None and chain.bytes >= 1.5 * own.size
+            return look, is_more or any(map(is_autograd_node, objects))
+    return None, False
+
+
+def _link_name(link: Sequence[object]) -> str | None:
+    if not link:
+        return None
+    names = (privacy.shown(step.attribute, link) for step in steps_along(list(link)) if step.attribute)
+    return _closure_variable(link) or next(names, "")
+
+
+def _closure_variable(objects: Sequence[object]) -> str | None:
+    for function, _, cell in zip(objects, objects[1:], objects[2:], strict=False):
+        if is_a(function, types.FunctionType):
+            for name, own in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+                if own is cell:
+                    return name
+    return None

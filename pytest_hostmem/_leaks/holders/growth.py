@@ -1,0 +1,185 @@
+"""Finds the holders of memory that has no blocks to start from, as the places that grew between two censuses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..._inspection import is_a, module_of
+from ..._model.holder import Holder
+from ..._model.sizes import KiB
+from .buffers import Buffer
+from .census import Tally, Trail, Walk
+from .describe import Chain, Describer
+from .owners import PYTEST
+from .roots import Root, Roots, globals_of, modules
+from .started import Started
+
+_REQUEST = "request."  # begins the places that are reached through pytest's objects
+_SMALLEST_HOLDER = 16 * KiB
+_MOST_HOLDERS = 5
+
+# Objects entered. The first takes a tenth of a second at most, and the second is enough beside torch.
+_NEAR_WORK = 60_000
+_FULL_WORK = 1_500_000
+
+
+class _Count(NamedTuple):
+    bytes: dict[str, float]
+    buffers: frozenset[tuple[int, int]]
+
+
+class Census(NamedTuple):
+    """Holds none of the user's objects."""
+
+    places: dict[str, _Count]
+    modules: frozenset[str]
+    complete: bool
+
+
+class _Rise(NamedTuple):
+    """Of one place, in one kind of memory."""
+
+    tally: Tally
+    memory: str
+    bytes: int
+    new: list[tuple[Buffer, Trail]]
+
+
+_NOTHING = _Count({}, frozenset())
+
+
+class CensusSearch:
+    def __init__(self, roots: Roots, started: Started) -> None:
+        self.is_complete = False  # the last two of every module
+        self._roots = roots
+        self._describer = Describer(roots.ownership, started)
+        self._near: Census | None = None
+        self._latest: tuple[int, list[Holder] | None] = (0, None)  # an epoch, and what had grown by its end
+        self._full: tuple[str | None, Census] | None = None  # and the sweep that it is for
+        self._suspects: set[str] = set()  # library modules that were found to hold something
+
+    def forget(self) -> None:
+        """Something has changed without a census, so the next one has nothing to be compared with."""
+        self._near = None
+
+    def prepare(self) -> None:
+        self._near = self._near or self._take(everywhere=False)[0]
+
+    def grown_nearby(self, epoch: int) -> list[Holder] | None:
+        """Since the last census. `None` where there was none, unless the device has something, which is then new."""
+        if self._latest[0] != epoch:
+            census, walk = self._take(everywhere=False)
+            earlier, self._near = self._near, census
+            rises = _grown(earlier or Census({}, census.modules, True), census, walk)
+            holders = self._holders(rises, walk, epoch)
+            self._latest = epoch, holders if earlier else [h for h in holders if h.memory != "host"] or None
+        return self._latest[1]
+
+    def grown_anywhere(self, epoch: int, sweep: str) -> list[Holder] | None:
+        """`None` for a sweep's first census."""
+        census, walk = self._take(everywhere=True)
+        earlier, self._full = (
+            self._full[1] if self._full and self._full[0] == sweep else None,
+            (sweep, census),
+        )
+        if earlier is None:
+            return None
+        self._full, self.is_complete = None, earlier.complete and census.complete
+        near = self._near.places if self._near else {}
+        rises = [rise for rise in _grown(earlier, census, walk) if rise.tally.name not in near]
+        for rise in rises:  # from now on the quick census covers their modules as well
+            self._suspects.update(
+                sorted((name for name in modules() if rise.tally.name.startswith(f"{name}.")), key=len)[-1:]
+            )
+            self.forget()
+        return self._holders(rises, walk, epoch)
+
+    def _holders(self, rises: list[_Rise], walk: Walk, epoch: int) -> list[Holder]:
+        self._describer.begin_look(epoch)
+        return [self._holder(rise, walk, epoch) for rise in rises]
+
+    def _holder(self, rise: _Rise, walk: Walk, epoch: int) -> Holder:
+        tally, memory, grown, new = rise
+        if tally.name.startswith(_REQUEST):
+            # An array there is the user's doing.
+            new = [entry for entry in new if type(entry[1][0]) is not str]
+            if not new:
+                return Holder("pytest", "pytest", grown, memory, owner=PYTEST)
+            grown = min(grown, sum(buffer.size for buffer, _ in new))
+        size, trail = 0, tally.newest or tally.trail
+        if sum(buffer.size for buffer, _ in new) >= grown / 2:
+            buffer, trail = max(reversed(new), key=lambda entry: entry[0].size)
+            size = buffer.size
+        objects = _objects_of(trail)
+        holder = self._describer.describe(
+            Chain(walk.roots[id(objects[0])], objects, size, size, epoch)
+        ).holder
+        return replace(holder, bytes=grown, memory=memory)
+
+    def _take(self, *, everywhere: bool) -> tuple[Census, Walk]:
+        loaded = modules()
+        near = {*self._roots.user_modules(), *self._suspects}
+        walk = Walk(
+            is_followed=lambda value: everywhere or _defined_in(value) in near,
+            fences=(id(globals_of(module)) for module in loaded.values()),
+            work=_FULL_WORK if everywhere else _NEAR_WORK,
+        )
+        walk.visit([*self._roots.of_tests(), *_variables(self._roots.of_modules(sorted(near)))])
+        if everywhere:
+            libraries = (name for name in self._roots.library_modules() if name not in near)
+            walk.visit(_variables(self._roots.of_modules(libraries)))
+            walk.visit(self._roots.of_pytest, through_pytest=True)
+        places = {
+            name: _Count(tally.bytes, frozenset(tally.buffers))
+            for name, tally in walk.tallies.items()
+            if sum(tally.bytes.values()) >= KiB
+        }
+        return Census(places, frozenset(loaded), walk.complete), walk
+
+
+def _variables(roots: Iterable[Root]) -> Iterator[Root]:
+    for root in roots:
+        assert isinstance(root.value, dict)
+        for variable, value in list(root.value.items()):
+            if type(variable) is str and not variable.startswith(("__", "@")):
+                yield Root(f"{root.name}.{variable}", value, root.owner)
+
+
+def _defined_in(code: object) -> object:
+    return module_of(code) if is_a(code, type) else code.__module__
+
+
+def _grown(earlier: Census, census: Census, walk: Walk) -> list[_Rise]:
+    tallies = walk.tallies
+    imported = tuple(f"{name}." for name in census.modules - earlier.modules)
+    old_buffers = {key for count in earlier.places.values() for key in count.buffers}
+    rises = []
+    for name, count in census.places.items():
+        before = earlier.places.get(name, _NOTHING)
+        for memory, size in count.bytes.items():
+            grown = size - before.bytes.get(memory, 0)
+            if grown < _SMALLEST_HOLDER:
+                continue
+            arrived = {
+                key: entry
+                for key, entry in tallies[name].buffers.items()
+                if entry[0].memory == memory and key not in before.buffers
+            }
+            new = [entry for key, entry in arrived.items() if key not in old_buffers]
+            moved_here = arrived.keys() & old_buffers
+            grown -= sum(arrived[key][0].resident() for key in moved_here)
+            if name.startswith(imported):  # a new module's code and constants are warm-up
+                grown = sum(buffer.resident() for buffer, _ in new)
+            if grown >= _SMALLEST_HOLDER:
+                rises.append(_Rise(tallies[name], memory, round(grown), new))
+    return sorted(rises, key=lambda rise: -rise.bytes)[:_MOST_HOLDERS]
+
+
+def _objects_of(trail: Trail | None) -> list[object]:
+    chain = []
+    while trail is not None:
+        value, trail = trail
+        chain.append(value)
+    return chain[::-1]

@@ -1,0 +1,247 @@
+"""The ways in which a chain holds memory. To add one, add a row here and its cure in `_report/wording/remedies.py`."""
+
+from __future__ import annotations
+
+import collections
+import sys
+import threading
+import types
+
+from ..._inspection import is_a, module_of, name_of
+from ..._model.sizes import format_size
+from . import registered
+from .buffers import is_autograd_node
+from .classes import is_named
+from .owners import LIBRARY, PYTEST, USER, function_in, is_code
+from .paths import steps_along
+from .referrers import cycle_through_an_array
+from .roots import CONTEXT, MODULES, name_in_pieces, target_of
+from .route import CALLABLES, Mechanism, Route
+
+# What has not ended
+
+
+def _thread(route: Route) -> Mechanism | None:
+    index = route.first(lambda value: is_a(value, threading.Thread))
+    thread = route.root.thread if index is None or index < route.grows else route.objects[index]
+    if not any(thread is running for running in threading.enumerate()) or route.root.is_lasting:
+        return None
+    assert isinstance(thread, threading.Thread)
+    is_listed = route.root.thread is None and route.lists(thread)
+    return Mechanism("thread", shown_as=None if is_listed else f"a thread that runs {target_of(thread)}")
+
+
+def _thread_local(route: Route) -> Mechanism | None:
+    if not (route.is_new and route.has("_thread._local")) or threading.active_count() == 1:
+        return None
+    return Mechanism("thread", "each thread that is left running has its own")
+
+
+def _idle_thread(route: Route) -> Mechanism | None:
+    """One of a pool, which keeps a value and not a growing container."""
+    is_container = is_a(route.objects[route.grows], list | dict | set | collections.deque)
+    is_idle = route.root.is_lasting and route.root.holds_anew and route.owner == USER and not is_container
+    return Mechanism("idle_thread") if is_idle else None
+
+
+def _new_root(route: Route) -> Mechanism | None:
+    name = {CONTEXT: "context", MODULES: "module"}.get(name_in_pieces(route.root)[0])
+    return Mechanism(name) if name and route.is_new else None
+
+
+def _suspended(route: Route) -> Mechanism | None:
+    for value in route.objects[route.grows :]:
+        if is_a(value, types.CoroutineType):
+            shown_as = None if route.lists(value) else f"a pending task that runs {value.__qualname__}"
+            return Mechanism("task", shown_as=shown_as)
+        if is_a(value, types.GeneratorType | types.AsyncGeneratorType):
+            return Mechanism("generator")
+    return None
+
+
+def _exception(route: Route) -> Mechanism | None:
+    index = route.first(lambda value: is_a(value, types.TracebackType))
+    if index is None or (index < route.grows and any(step.is_entry for step in route.steps[route.grows :])):
+        return None
+    if route.has("_pytest.AbstractRaises", "_pytest.RaisesContext"):
+        return Mechanism("raises", "a pytest.raises object keeps its exception's traceback")
+    if route.root.owner == PYTEST:
+        return None
+    is_collected = any(step.is_entry for step in route.steps[:index]) and not route.has("_pytest.Mark")
+    if not (is_collected and route.owner == USER) and _was_caught_in_an_import(route.objects[index:]):
+        return Mechanism("import_error", "it was caught during an import")
+    return Mechanism("traceback" if is_collected or not route.root.name else "lasting_exception")
+
+
+def _was_caught_in_an_import(objects: list[object]) -> bool:
+    """The way from its traceback leads through the import system's frames, to those that asked for the module."""
+    frames = (each for each in objects if is_a(each, types.FrameType))
+    return any(frame.f_code.co_filename.startswith("<frozen importlib") for frame in frames)
+
+
+# What outlives its use by accident
+
+
+def _default_argument(route: Route) -> Mechanism | None:
+    for index, step in enumerate(route.steps[: route.grows]):
+        if step.attribute == "__defaults__" and is_a(step.of, types.FunctionType) and route.owner == USER:
+            code, defaults = step.of.__code__, step.of.__defaults__ or ()
+            names = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
+            by_value = dict(zip(map(id, defaults), names, strict=False))
+            return Mechanism("default", f"the default of `{by_value.get(id(route.objects[index + 2]))}`")
+    return None
+
+
+def _default_dict(route: Route) -> Mechanism | None:
+    """Only where the keys or the table itself are what stays."""
+    has_values = any(step.text.startswith("[") for step in route.steps[route.grows :][:1])
+    is_one = is_a(route.objects[route.grows], collections.defaultdict) and route.owner == USER
+    return Mechanism("defaultdict") if is_one and not has_values else None
+
+
+def _weak_keys(route: Route) -> Mechanism | None:
+    is_weak = route.grows and is_named(route.steps[route.grows - 1].of, "weakref.WeakKeyDictionary")
+    return Mechanism("weak_keys") if is_weak and route.owner == USER else None
+
+
+def _linked(route: Route) -> Mechanism | None:
+    if route.link is None or route.is_graph:
+        return None
+    return Mechanism(
+        "linked", "each new one holds the one before it" + f", as `{route.link}`" * bool(route.link)
+    )
+
+
+def _array_cycle(route: Route) -> Mechanism | None:
+    if route.root.name or not (cycle := cycle_through_an_array(route.objects[0])):
+        return None
+    steps = (step for step in reversed(steps_along(cycle)) if step.attribute and step.of is not None)
+    last = next(
+        (each for each in steps if not module_of(type(each.of)).startswith(("numpy", "pandas"))), None
+    )
+    name = f"{name_of(type(last.of))}{last.text}" if last else name_of(type(cycle[0]))
+    return Mechanism("array_cycle", shown_as=f"a cycle through the array {name}")
+
+
+def _graph_cycle(route: Route) -> Mechanism | None:
+    """The collector cannot see into a graph either."""
+    look, is_node = route.look, is_autograd_node(route.objects[0])
+    if route.root.name or not (is_node or (look and look.requires_grad)):
+        return None
+    if look and not look.has_graph and _autocast_caches():
+        return Mechanism("autocast", shown_as="the cache of an autocast block that is still open")
+    if look and look.grad_has_graph:
+        return Mechanism("grad_cycle", shown_as="a tensor whose .grad has a graph that leads back to it")
+    return Mechanism("graph_cycle", shown_as="a tensor that only an autograd graph refers to")
+
+
+def _autocast_caches() -> bool:
+    torch = sys.modules["torch"]
+    return bool(torch.is_autocast_cache_enabled() and torch._C._is_any_autocast_enabled())
+
+
+# What pytest keeps
+
+
+def _test_instance(route: Route) -> Mechanism | None:
+    return Mechanism("instance") if route.root.name.endswith(" instance ") else None
+
+
+def _finalizer(route: Route) -> Mechanism | None:
+    index = route.first(lambda value: is_a(value, CALLABLES))
+    if not index or not route.has("_pytest.SetupState") or type(route.objects[index - 1]) is not list:
+        return None
+    function = function_in(route.objects[index])
+    is_users = function is not None and "_pytest" not in function.__code__.co_filename
+    return (
+        Mechanism("finalizer", shown_as="the finalizers of a wider scope")
+        if is_users and route.look
+        else None
+    )
+
+
+def _pytest_node(route: Route) -> Mechanism | None:
+    """An array on one of pytest's objects is the user's doing. Text there is pytest's own."""
+    is_added = route.root.name.startswith("request.") and route.root.owner == USER
+    is_parameter = any(is_named(value, "_pytest.Mark") for value in route.objects)
+    is_users = is_added or is_parameter or (route.root.name.startswith("request.") and route.look is not None)
+    is_on_fixture = route.root.owner == USER and route.owner == PYTEST and route.look is not None
+    return Mechanism("pytest_node") if is_users or is_on_fixture else None
+
+
+# A small tensor that holds much
+
+
+def _graph(route: Route) -> Mechanism | None:
+    return Mechanism("graph", "its autograd graph keeps the saved tensors alive") if route.is_graph else None
+
+
+def _view(route: Route) -> Mechanism | None:
+    if route.look is None or route.look.shown is None or 2 * route.look.shown > route.block:
+        return None
+    note = f"a view of {format_size(route.look.shown)} keeps all {format_size(route.block)} alive"
+    return Mechanism("view", note) if route.owner == USER else None
+
+
+# Where nothing more is known
+
+
+def _lost_reference(route: Route) -> Mechanism | None:
+    return None if route.root.name else Mechanism("lost_reference")
+
+
+def _library_object(route: Route) -> Mechanism | None:
+    holders = [step.of for step in route.steps[: route.grows] if step.of is not None]
+    if route.root.owner != USER or route.owner != LIBRARY or not holders or any(map(is_code, holders)):
+        return None
+    return Mechanism("library_object", f"it grows inside a library's {name_of(type(holders[-1]))}")
+
+
+def _filled_in(route: Route) -> Mechanism | None:
+    """Such as a table of parameters, which the tests need."""
+    is_inside = any(step.is_entry for step in route.steps[route.grows :][:1])
+    return Mechanism("filled_in") if route.gain == 0 and route.owner == USER and is_inside else None
+
+
+# The first that applies decides the remedy.
+_ROWS = (
+    registered.jitted,
+    registered.local_class,
+    registered.cache,
+    registered.mock,
+    registered.figure,
+    registered.hook,
+    _thread,
+    _thread_local,
+    _exception,
+    registered.loggers,
+    registered.inside_a_library,
+    _suspended,
+    _finalizer,
+    registered.log_handler,
+    registered.done_callback,
+    registered.callback,
+    _linked,
+    _new_root,
+    registered.abc_cache,
+    registered.pointer_types,
+    registered.compiled,
+    registered.message,
+    _test_instance,
+    _pytest_node,
+    _default_argument,
+    _default_dict,
+    _weak_keys,
+    _array_cycle,
+    _graph_cycle,
+    _lost_reference,
+    _graph,
+    _view,
+    _idle_thread,
+    _library_object,
+    _filled_in,
+)
+
+
+def recognise(route: Route) -> Mechanism:
+    return next(filter(None, (row(route) for row in _ROWS)), Mechanism(None))

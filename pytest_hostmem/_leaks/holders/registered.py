@@ -1,0 +1,175 @@
+"""The mechanisms in which something was handed to a cache, a registry or a library's container."""
+
+from __future__ import annotations
+
+import re
+import types
+
+from ..._host import privacy
+from ..._inspection import is_a, module_of
+from .classes import attributes, is_named
+from .owners import LIBRARY, PYTEST, USER, function_in
+from .paths import Step
+from .roots import ATEXIT
+from .route import CALLABLES, NEAR_AN_ENTRY, Mechanism, Route, is_cache, records_calls
+
+_COMPILERS = re.compile(
+    r"(torch\.(_dynamo|_inductor|fx|jit)|numba|triton|jax\._src\.(pjit|compiler|dispatch|interpreters)|linecache)\b"
+)
+_JITTED = ("numba.Dispatcher", "triton.JITFunction", "jaxlib.PjitFunction")
+_REGISTRIES = {
+    "atexit": re.escape(ATEXIT),
+    "signal": r"^the signal handler",
+    "gc.callbacks": r"^gc\.callbacks",
+    "weakref.finalize": r"\bfinalize\._registry$",
+}
+
+
+# Libraries' own containers with a known cure: a class on the path, and the mechanism.
+_INSIDE = {
+    "asyncio.TimerHandle": "timer",
+    "asyncio.Handle": "idle_loop",
+    "contextlib._BaseExitStack": "exit_stack",
+    "multiprocessing.Queue": "unread_queue",
+    "itertools._tee": "tee",
+    "itertools.cycle": "repeating",
+    "_pickle.Pickler": "pickler",
+    "xml.IterParseIterator": "iterparse",
+    "logging.LogRecord": "log_record",
+    "matplotlib.Artist": "artist",
+}
+
+
+def local_class(route: Route) -> Mechanism | None:
+    if route.owner != LIBRARY or route.local_class is None or not route.root.name:
+        return None
+    of_a_cache = cache(route)
+    return Mechanism(
+        "local_class", f"it keeps the class {route.local_class}", of_a_cache and of_a_cache.shown_as
+    )
+
+
+def cache(route: Route) -> Mechanism | None:
+    if not is_cache(wrapper := route.objects[route.grows]):
+        return None
+    if (function := function_in(wrapper)) is None:
+        return Mechanism("cache")
+    name = "method_cache" if function.__code__.co_varnames[:1] == ("self",) else "cache"
+    name = "compiled" if compiled(route) else name
+    # A library may list its caches, and that is the shortest way to them.
+    is_listed = route.owner == LIBRARY and any(step.is_entry for step in route.steps[: route.grows])
+    own_name = f"{function.__module__}.{function.__qualname__} (its lru_cache)"
+    return Mechanism(name, shown_as=own_name if is_listed else None)
+
+
+def mock(route: Route) -> Mechanism | None:
+    if route.container.endswith("._active_patches"):
+        return Mechanism("patch", shown_as="the patches that were started and never stopped")
+    return Mechanism("mock") if any(map(records_calls, route.steps[route.grows :][:2])) else None
+
+
+def figure(route: Route) -> Mechanism | None:
+    if route.container.endswith("Gcf.figs"):
+        return Mechanism("figure", shown_as="pyplot's open figures")
+    is_inside_one = "Gcf.figs" in route.container
+    return Mechanism("artist", shown_as="a figure that pyplot keeps open") if is_inside_one else None
+
+
+def hook(route: Route) -> Mechanism | None:
+    return Mechanism("hook") if re.search(r"\._(global_)?\w*ward\w*_hooks$", route.container) else None
+
+
+def log_handler(route: Route) -> Mechanism | None:
+    step = next((each for each in route.steps if each.attribute in ("handlers", "filters")), Step())
+    if not is_named(step.of, "logging.Logger") or route.owner != LIBRARY:
+        return None
+    if route.has("_pytest.LogCaptureHandler"):
+        return None
+    registry = "logging" if step.attribute == "handlers" else "addFilter"
+    logger = privacy.quoted(str(attributes(step.of).get("name")), route.objects)
+    name = f"the {step.attribute} of the logger {logger}"
+    return Mechanism("callback", f"it is registered with {registry}", name)
+
+
+def loggers(route: Route) -> Mechanism | None:
+    if not (route.container.endswith(".loggerDict") and route.has("logging.Manager")):
+        return None
+    if added := log_handler(route):  # with one name for all, these would pile up just the same
+        return added._replace(shown_as=f"{(added.shown_as or '').partition(' of ')[0]} of logging's loggers")
+    return Mechanism("loggers", shown_as="logging's loggers")
+
+
+def done_callback(route: Route) -> Mechanism | None:
+    index = route.first(
+        lambda value: is_named(value, "_asyncio.Future", "asyncio.Future", "concurrent.Future")
+    )
+    if (
+        index is None
+        or route.grows < index
+        or any(step.is_entry for step in route.steps[index : route.grows])
+    ):
+        return None
+    is_called = (is_a(each, CALLABLES) for each in route.objects[index + 1 :][:4])
+    if route.grows > index + 2 or not any(is_called):
+        return None
+    future = route.container.removesuffix("._done_callbacks").removesuffix("._callbacks")
+    return Mechanism("callback", "it is registered with add_done_callback", f"{future} (its done callbacks)")
+
+
+def inside_a_library(route: Route) -> Mechanism | None:
+    """Not where the user's own container gains such objects, or they lead to a task: then that is the leak."""
+    objects = route.objects
+    if route.owner == PYTEST or any(is_a(value, types.CoroutineType) for value in objects[route.grows :]):
+        return None
+    if route.owner == USER and any(step.is_entry for step in route.steps[route.grows :]):
+        named = (index + 1 for index, step in enumerate(route.steps[: route.grows]) if step.text)
+        objects = objects[max(named, default=0) : route.grows + 1]
+    found = (name for kind, name in _INSIDE.items() if any(is_named(value, kind) for value in objects))
+    return next(map(Mechanism, found), None)
+
+
+def callback(route: Route) -> Mechanism | None:
+    registry = next((name for name, path in _REGISTRIES.items() if re.search(path, route.container)), None)
+    entry = route.objects[route.grows :][:NEAR_AN_ENTRY]
+    name = "bound_callback" if any(is_a(value, types.MethodType) for value in entry) else "callback"
+    if registry:
+        return Mechanism(name, f"it is registered with {registry}")
+    is_listed = any(step.is_entry for step in route.steps[route.grows :][:1])
+    # A registry often keeps a callback in a tuple, beside its key or its arguments.
+    listed = [each for each in entry[1:] if not is_a(each, tuple)]
+    called = listed[:1] if is_listed else entry[:1] if not route.root.name else []
+    if not any(is_a(each, CALLABLES) for each in called):
+        return None
+    if route.root.name:
+        return Mechanism(name)
+    return Mechanism(
+        name, "only C code refers to it", "a callback that the interpreter or an extension keeps"
+    )
+
+
+def abc_cache(route: Route) -> Mechanism | None:
+    name = "the caches of abstract classes"
+    return Mechanism("abc_cache", shown_as=name) if route.has("_abc._abc_data") else None
+
+
+def pointer_types(route: Route) -> Mechanism | None:
+    return Mechanism("pointer_types") if route.container.endswith("._pointer_type_cache") else None
+
+
+def message(route: Route) -> Mechanism | None:
+    return (
+        Mechanism("message")
+        if is_named(route.objects[route.grows], "google.Message") and not route.is_new
+        else None
+    )
+
+
+def jitted(route: Route) -> Mechanism | None:
+    """The function is the user's, and nothing inside its compiled form is."""
+    is_inside = any(is_named(value, *_JITTED) for value in route.objects[: route.grows + 1])
+    return Mechanism("compiled") if is_inside else None
+
+
+def compiled(route: Route) -> Mechanism | None:
+    places = [route.root.name, *(module_of(type(value)) for value in route.objects[: route.grows + 1])]
+    return Mechanism("compiled") if route.owner == LIBRARY and any(map(_COMPILERS.match, places)) else None

@@ -1,0 +1,198 @@
+"""Where a holder search starts."""
+
+from __future__ import annotations
+
+import contextvars
+import gc
+import signal
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator, Set
+from typing import NamedTuple
+
+from ..._host import privacy
+from ..._host.ownership import Ownership
+from ..._host.signals import handler_of
+from ..._inspection import file_of, is_a, module_of, name_of, namespace
+from ..._native import core
+from .classes import attributes
+from .owners import LIBRARY, PYTEST, USER, function_in, owner_of_code
+
+Named = tuple[str, object]
+
+ATEXIT = "the functions that atexit will call"
+CONTEXT = "the ContextVar"
+MODULES = "sys.modules"
+
+# Libraries keep here what the user gave them. Any other library's globals wait for a full search.
+_REGISTRIES = (
+    ("gc", "callbacks"),
+    ("weakref", "finalize._registry"),
+    ("unittest.mock", "_patch._active_patches"),
+    ("matplotlib._pylab_helpers", "Gcf.figs"),
+)
+
+
+class Root(NamedTuple):
+    name: str  # empty for an object that only C code refers to
+    value: object
+    owner: str
+    is_module: bool = False  # `value` is its globals
+    thread: threading.Thread | None = None  # `value` is one of its locals
+    is_lasting: bool = False  # that thread is not one that the same case has started
+    holds_anew: bool = False  # it held nothing of an earlier case
+
+
+class Roots:
+    def __init__(
+        self,
+        ownership: Ownership,
+        of_tests: Callable[[], Iterable[Named]],
+        of_pytest: list[Named],
+        stops: tuple[type, ...],
+        of_reports: Callable[[], Iterable[object]] = tuple,
+    ) -> None:
+        """`stops`: pytest's own kinds of object, through which everything is within reach."""
+        self.ownership = ownership
+        self.of_pytest = [Root(name, value, PYTEST) for name, value in of_pytest]
+        self.stops = stops
+        self._of_tests = of_tests
+        self._of_reports = of_reports
+        self._users: list[str] = []
+        self._modules_seen = -1
+
+    def of_tests(self) -> list[Root]:
+        """Fixtures' values, test instances and the context."""
+        context = ((f"{CONTEXT} {key.name}", value) for key, value in contextvars.copy_context().items())
+        return [Root(name, value, USER) for name, value in (*self._of_tests(), *context)]
+
+    def of_reports(self) -> list[Root]:
+        """What pytest has recorded of the tests, such as their warnings."""
+        return [Root("its reports", each, PYTEST) for each in self._of_reports() if each is not None]
+
+    def of_modules(self, names: Iterable[str]) -> list[Root]:
+        users = set(self.user_modules())
+        return [
+            Root(name, globals_of(module), USER if name in users else LIBRARY, is_module=True)
+            for name in names
+            if is_a(module := sys.modules.get(name), types.ModuleType)
+        ]
+
+    def of_threads(self) -> list[Root]:
+        """The outermost frames first. Our own threads are not among `threading`'s."""
+        if threading.active_count() == 1:
+            return []
+        threads = {attributes(thread).get("_ident"): thread for thread in threading.enumerate()}
+        owners = {key: owner_of_code(_work_of(each), self.ownership) for key, each in threads.items()}
+        return [
+            Root(f"`{name}` in {function}", value, owners[key] or LIBRARY, thread=threads[key])
+            for key, function, name, value in reversed(core.locals_of_threads())
+            if key in threads and owners[key] != PYTEST
+        ]
+
+    def instances_from(self, files: Set[str]) -> list[object]:
+        """Of the classes in those of the files that are the user's."""
+        classes = {
+            id(value): value
+            for name in self.user_modules()
+            if file_of(module := sys.modules.get(name)) in files
+            for value in list(globals_of(module).values())
+            if is_a(value, type) and module_of(value) == name
+        }
+        instances = gc.get_referrers(*classes.values()) if classes else []
+        return [each for each in instances if id(type(each)) in classes]
+
+    def user_modules(self) -> list[str]:
+        if self._modules_seen != len(sys.modules):
+            self._modules_seen = len(sys.modules)
+            files = ((name, file_of(module)) for name, module in modules().items())
+            self._users = sorted(name for name, file in files if file and self.ownership.is_users(file))
+        return [name for name in self._users if name in sys.modules]
+
+    def user_files(self) -> list[str]:
+        files = (file_of(sys.modules.get(name)) for name in self.user_modules())
+        return [file for file in files if file and file.endswith(".py")]
+
+    def library_modules(self) -> list[str]:
+        """The latest first."""
+        users = set(self.user_modules())
+        return [
+            name
+            for name in reversed(modules())
+            if name not in users and not name.startswith(("_pytest", "pytest"))
+        ]
+
+
+def name_in_pieces(root: Root) -> list[str]:
+    """Two where each case may add a root of its own: the registry, and the root's name there."""
+    if root.name.startswith(f"{CONTEXT} "):
+        return [CONTEXT, f" {privacy.shown(root.name.removeprefix(f'{CONTEXT} '), _users_of(root))}"]
+    if root.is_module and _is_made_up(root.name):
+        return [MODULES, f"[{privacy.quoted(root.name)}]"]
+    return [root.name if root.is_module else _without_private_text(root)]
+
+
+def _without_private_text(root: Root) -> str:
+    """A census starts at each global of a module, and a program can make up the names of both."""
+    space, _, variable = root.name.rpartition(".")
+    if space != "request.node" and space not in sys.modules:
+        return root.name
+    if root.owner == USER:
+        variable = privacy.shown(variable, [sys.modules.get(space)])
+    hidden = space in sys.modules and _is_made_up(space) and privacy.stand_in(space)
+    return f"{MODULES}[{hidden}].{variable}" if hidden else f"{space}.{variable}"
+
+
+def _users_of(context: Root) -> Iterator[object]:
+    """The modules that have the ContextVar as a global. One of them has named it."""
+    variables = {id(key) for key, value in contextvars.copy_context().items() if value is context.value}
+    for module in modules().values():
+        if not variables.isdisjoint(map(id, list(globals_of(module).values()))):
+            yield module
+
+
+def _is_made_up(name: str) -> bool:
+    """No import would find the module under that name."""
+    module = sys.modules.get(name)
+    if (file := file_of(module)) is None:
+        return attributes(module).get("__spec__") is None and name != "__main__"
+    return name != "__main__" and name.rpartition(".")[2] not in file
+
+
+def modules() -> dict[str, types.ModuleType]:
+    return {
+        name: module
+        for name, module in sys.modules.copy().items()
+        if issubclass(type(module), types.ModuleType)
+    }
+
+
+def globals_of(module: object) -> dict[str, object]:
+    namespace: dict[str, object] = object.__getattribute__(module, "__dict__")
+    return namespace
+
+
+def registries() -> Iterator[Root]:
+    for module, path in _REGISTRIES:
+        value: object = sys.modules.get(module)
+        for name in path.split("."):
+            value = (namespace(value) if is_a(value, type) else attributes(value)).get(name)
+        if value is not None:
+            yield Root(f"{module}.{path}", value, LIBRARY)
+    for number in signal.Signals:
+        if callable(handler := handler_of(number)):
+            yield Root(f"the signal handler for {number.name}", handler, LIBRARY)
+
+
+def _work_of(thread: threading.Thread) -> object:
+    own = attributes(thread)
+    return function_in(own.get("_target")) or function_in(own.get("function")) or type(thread)
+
+
+def target_of(thread: threading.Thread) -> str:
+    work = _work_of(thread)
+    if is_a(work, types.FunctionType):
+        is_pools = work.__module__ == "concurrent.futures.thread"
+        return "a ThreadPoolExecutor's work" if is_pools else work.__qualname__.rpartition("<locals>.")[2]
+    return f"{name_of(type(thread))}.run"

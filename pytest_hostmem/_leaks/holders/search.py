@@ -1,0 +1,282 @@
+"""Finds the Python objects that hold the blocks of some sites. It is bounded by work, never by the clock."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from ..._inspection import file_of
+from ..._model.allocations import Block, BlockKind
+from ..._model.holder import Holder, OtherHolder
+from ..._model.stack import Stack
+from ..._native import core
+from .chains import Chains
+from .classes import newest_entry
+from .describe import Described, Describer, outermost_container
+from .garbage import FoundCycle, find_cycle
+from .owners import LIBRARY, PYTEST
+from .roots import Root, Roots, registries
+from .started import Started
+from .walker import FULL_WORK, LIBRARIES_HOPS, NEAR_WORK, USERS_HOPS, Reached, Tier, Walker
+
+_MOST_BLOCKS = 20_000
+_MOST_HOLDERS = (
+    3  # of one site; also of those that no root leads to, each of which takes passes over every object
+)
+_MOST_HINTS = 8
+
+
+class Found(NamedTuple):
+    """Of one site."""
+
+    holders: tuple[Holder, ...] = ()  # the largest first
+    bytes: int = 0  # that were reached
+    in_threads: int = 0  # the part of those that only the locals of other threads have
+    obstacle: str | None = None  # why the search did not finish
+
+
+class BlockSearch:
+    def __init__(self, roots: Roots, started: Started, *, is_glibc: bool) -> None:
+        self._roots = roots
+        self._started = started
+        self._walker = Walker(roots.stops, is_glibc)
+        self._chains = Chains(self._walker, started)
+        self._describer = Describer(roots.ownership, started)
+        self._hints: list[str] = []  # the modules and registries that have held something
+        self._registered: dict[str, int] = {}  # the id of each registry's newest entry, at the last look
+        self._growing: dict[str, tuple[Block, int]] = {}  # by a container's name: a block in it, and its id
+
+    def begin_look(self, epoch: int) -> None:
+        self._describer.begin_look(epoch)
+
+    def near(self, sites: Sequence[Sequence[Block]]) -> list[Found]:
+        """From the user's own roots, and from the modules that have held something before."""
+        blocks = _sorted(sites)
+        tiers = self._near_tiers(blocks, self._registries_in_use())
+        tiers.append(Tier(self._roots.of_reports()))
+        reached, is_finished = self._walker.walk(blocks, tiers, NEAR_WORK)
+        return _Paths(self, reached, tiers).found(sites, _obstacle(is_finished))
+
+    def everywhere(self, sites: Sequence[Sequence[Block]], *, is_collected: bool) -> list[Found]:
+        roots, blocks = self._roots, _sorted(sites)
+        tiers = [
+            Tier(self._of_user(roots.user_modules())),
+            Tier(list(registries()), LIBRARIES_HOPS),
+            Tier(roots.of_threads()),
+            Tier(roots.of_reports()),
+            Tier(roots.of_modules(roots.library_modules()), LIBRARIES_HOPS),
+            Tier(roots.of_pytest, LIBRARIES_HOPS, heeds_stops=False),
+        ]
+        reached, is_finished = self._walker.walk(blocks, tiers, FULL_WORK, also_unrooted=is_collected)
+        reached += self._behind_the_unrooted(blocks, reached)
+        sure = [each for each in reached if not _is_unconfirmed(each)]  # the user's own objects come first
+        if is_collected and (rest := _unreached(blocks, sure)):
+            handed_over = self._behind_what_was_handed_over(rest, tiers)
+            reached = list({each.block.address: each for each in (*reached, *handed_over)}.values())
+        obstacle = (
+            _obstacle(is_finished) if is_collected else "settling is switched off, so it may be garbage"
+        )
+        return _Paths(self, reached, tiers[:3]).found(sites, obstacle)
+
+    def cycle(self, blocks: Sequence[Block], collect: Callable[[], int]) -> FoundCycle:
+        """The one that holds most of them, in what `collect` would free."""
+        blocks = _sorted([blocks])
+        large = (block.resident for block in blocks if block.kind not in (BlockKind.SAMPLE, BlockKind.OBJECT))
+
+        def behind(garbage: list[object]) -> list[Reached]:
+            return self._walker.from_objects(blocks, garbage, USERS_HOPS)
+
+        return find_cycle(collect, min(large, default=0) // 2, behind, self._roots.ownership)
+
+    def growing_container(self, name: str) -> object:
+        """One that several epochs have added to. It is found again, since we keep none of the user's objects."""
+        if name not in self._growing:
+            return None
+        block, container = self._growing.pop(name)
+        reached = self._walker.walk([block], self._near_tiers([block], registries()))[0]
+        return next((each for found in reached for each in found.objects if id(each) == container), None)
+
+    def is_at_work(self, stack: Stack, epoch: int) -> bool:
+        """Whether a thread that is older than that epoch is still in the function that made this allocation."""
+        if not (stack.running and stack.frames):
+            return False
+        is_users = self._roots.ownership.is_users
+        outermost = next((each for each in reversed(stack.frames) if is_users(each.file)), stack.frames[0])
+        ending = f" in {outermost.function.rpartition('.')[2]}"
+        return any(
+            root.thread and root.name.endswith(ending) and self._started.is_older(root.thread, epoch)
+            for root in self._roots.of_threads()
+        )
+
+    def _near_tiers(self, blocks: list[Block], registered: Iterable[Root]) -> list[Tier]:
+        roots, users, hints = self._roots, self._roots.user_modules(), self._hints
+        stacks = {id(block.stack): block.stack for block in blocks}.values()
+        files = {frame.file for stack in stacks for frame in stack.frames}
+        likeliest = [name for name in users if name in hints or file_of(sys.modules.get(name)) in files]
+        return [
+            Tier(self._of_user(likeliest or users)),
+            Tier(self._of_user(users)),
+            Tier(list(registered), LIBRARIES_HOPS),
+            Tier(roots.of_threads()),
+            Tier(roots.of_modules(name for name in hints if name not in users), LIBRARIES_HOPS),
+        ]
+
+    def _of_user(self, modules: Iterable[str]) -> list[Root]:
+        return [*self._roots.of_tests(), *self._roots.of_modules(modules)]
+
+    def _registries_in_use(self) -> Iterator[Root]:
+        """What libraries registered long ago leads to most of their objects, and waits for a full search."""
+        for root in registries():
+            newest = id(newest_entry(root.value))
+            if root.name in self._hints or self._registered.get(root.name) != newest:
+                yield root
+            self._registered[root.name] = newest
+
+    def describe(self, ways: list[Reached], paths: _Paths) -> Described:
+        """The ways lead through one container."""
+        described = self._describer.describe(self._chains.of(ways, paths.tiers[0], paths.all))
+        if described.is_old_entry and ways[0].root and all(each.hops for each in ways):
+            # An old entry may only have a stale pointer into what another object owns.
+            blocks = sorted(each.block for each in ways)
+            others = self._walker.walk(blocks, paths.tiers[:1], blocked=ways[0].objects[-1:])[0]
+            if len(others) == len(ways):
+                described, ways = (
+                    self._describer.describe(self._chains.of(others, paths.tiers[0], others)),
+                    others,
+                )
+        root, newest = ways[0].root, max((each.block for each in ways), key=lambda block: block.epoch)
+        if root and (root.is_module or root.name in self._registered):
+            self._hints = list(dict.fromkeys([root.name, *self._hints]))[:_MOST_HINTS]
+        if root and described.is_shared:
+            self._growing[described.holder.group] = newest, id(described.container)
+        return described
+
+    def others(self, ways: list[Reached], paths: _Paths, first: Described) -> Iterator[OtherHolder]:
+        """Those that still have nearly all of it when the walk may not pass the containers found so far."""
+        blocks, blocked = sorted(each.block for each in ways), [first.container]
+        while len(blocked) < _MOST_HOLDERS:
+            reached = self._walker.walk(blocks, paths.tiers, blocked=blocked)[0]
+            # A native pointer that the first way did not need may be stale.
+            sure = [each for each in reached if each.hops <= max(way.hops for way in ways)]
+            again = max(_by_container(sure).values(), key=_size, default=[])
+            if (
+                len(again) < len(ways) - len(ways) // 5
+                or again[0].root is None
+                or again[0].root.owner == PYTEST
+            ):
+                return
+            other = self.describe(again, _Paths(self, sure, paths.tiers))
+            if other.holder.group == first.holder.group or not other.is_container:
+                return
+            blocked.append(other.container)
+            yield OtherHolder(other.holder.path, other.holder.group)
+
+    def _behind_the_unrooted(self, blocks: list[Block], reached: list[Reached]) -> list[Reached]:
+        """They are the leak, so all that they lead to is theirs, such as a tensor's graph."""
+        ends = {id(each.objects[-1]): each.objects[-1] for each in reached if each.root is None}
+        rest = _unreached(blocks, reached)
+        return self._walker.from_objects(rest, list(ends.values()), USERS_HOPS) if ends and rest else []
+
+    def _behind_what_was_handed_over(self, blocks: list[Block], tiers: list[Tier]) -> list[Reached]:
+        """The user's objects are followed as far when a library keeps them as when the user does."""
+        files = {frame.file for block in blocks for frame in block.stack.frames}
+        behind = self._walker.from_objects(blocks, self._roots.instances_from(files), USERS_HOPS)
+        tops = sorted({id(each.objects[0]) for each in behind})
+        as_blocks = [blocks[0]._replace(address=top, size=1) for top in tops]
+        above = self._walker.walk(as_blocks, tiers, FULL_WORK)[0] if tops else []
+        ways = {each.block.address: each for each in above if not each.hops}
+        return [
+            each._replace(root=way.root, objects=way.objects + each.objects[1:])
+            if (way := ways.get(id(each.objects[0])))
+            else each
+            for each in behind
+        ]
+
+
+class _Paths:
+    """The ways that one walk has found, as holders. Sites whose ways lead through one container share its holder."""
+
+    def __init__(self, search: BlockSearch, reached: list[Reached], tiers: list[Tier]) -> None:
+        self.all = reached
+        self.tiers = tiers
+        self._search = search
+        self._by_address = {each.block.address: each for each in reached}
+        self._holders: dict[int, Holder] = {}
+        self._unrooted: list[Holder] = []
+
+    def found(self, sites: Sequence[Sequence[Block]], obstacle: str | None) -> list[Found]:
+        if not core.can_peek():
+            obstacle = "this system does not let the search follow native pointers"
+        return [self._of_site(blocks)._replace(obstacle=obstacle) for blocks in sites]
+
+    def _of_site(self, blocks: Sequence[Block]) -> Found:
+        ways = [way for block in blocks if (way := self._by_address.get(block.address))]
+        groups = _by_container(ways)
+        # A container with the blocks of several epochs is what grows. Where each has its own, the newest will do.
+        chosen = [key for key, own in groups.items() if len({each.block.epoch for each in own}) > 1]
+        if has_one_each := 2 * sum(_size(groups[key]) for key in chosen) < _size(ways):
+            newest = max(each.block.epoch for each in ways)
+            chosen = [key for key, own in groups.items() if any(each.block.epoch == newest for each in own)]
+        holders: dict[str, Holder] = {}
+        for key in sorted(chosen, key=lambda key: -_size(groups[key]))[:_MOST_HOLDERS]:
+            holder = self._holder_of(key, groups[key])
+            if has_one_each and len(groups) > len(chosen):  # as `Results.run_3` stands beside `Results.run_4`
+                holder = dataclasses.replace(holder, group=re.sub(r"(?<=[a-zA-Z_])\d+$", "*", holder.group))
+            first = holders.get(holder.group, holder)
+            holders[holder.group] = dataclasses.replace(first, bytes=first.bytes + _size(groups[key]))
+        in_threads = _size(each for each in ways if each.root and each.root.thread)
+        # The walk was given only so many of the blocks, and those speak for the rest.
+        whole = sum(block.resident for block in blocks)
+        size = whole if len(blocks) > len(ways) and len(self.all) >= _MOST_BLOCKS // 2 else _size(ways)
+        return Found(tuple(holders.values()), size * bool(ways), in_threads)
+
+    def _holder_of(self, key: int, ways: list[Reached]) -> Holder:
+        if key in self._holders:
+            return self._holders[key]
+        if ways[0].root is None and len(self._unrooted) >= _MOST_HOLDERS:
+            return self._unrooted[-1]
+        described = self._search.describe(ways, self)
+        holder = described.holder
+        if ways[0].root is None:
+            self._unrooted.append(holder)
+        elif described.is_container and len(self._holders) < _MOST_HOLDERS:
+            holder = dataclasses.replace(holder, also=tuple(self._search.others(ways, self, described)))
+        self._holders[key] = holder
+        return holder
+
+
+def _by_container(ways: Iterable[Reached]) -> dict[int, list[Reached]]:
+    groups: dict[int, list[Reached]] = collections.defaultdict(list)
+    for each in ways:
+        groups[outermost_container(each.root, each.objects)].append(each)
+    return groups
+
+
+def _size(ways: Iterable[Reached]) -> int:
+    return sum(each.block.resident for each in ways)
+
+
+def _obstacle(is_finished: bool) -> str | None:
+    return None if is_finished else "there are too many objects to search them all"
+
+
+def _is_unconfirmed(way: Reached) -> bool:
+    """A native pointer from a library's object may be stale."""
+    return bool(way.hops and way.root and way.root.owner == LIBRARY)
+
+
+def _unreached(blocks: list[Block], reached: list[Reached]) -> list[Block]:
+    found = {each.block.address for each in reached}
+    return [block for block in blocks if block.address not in found]
+
+
+def _sorted(sites: Iterable[Sequence[Block]]) -> list[Block]:
+    """By address. Of too many, the largest and then the newest."""
+    blocks = sorted(
+        (block for own in sites for block in own), key=lambda block: (-block.resident, -block.epoch)
+    )
+    return sorted(blocks[:_MOST_BLOCKS], key=lambda block: block.address)

@@ -1,0 +1,41 @@
+"""In which epoch each thread was started, and in which ones functions were registered with atexit."""
+
+from __future__ import annotations
+
+import atexit
+import threading
+
+from .classes import attributes
+
+_MOST_EPOCHS = 4096
+
+
+class Started:
+    def __init__(self) -> None:
+        self._threads: dict[tuple[int, object], int] = {}
+        self._at_exit = atexit._ncallbacks()  # it shows only how many functions it has
+        self._registering: dict[int, None] = {}
+        self.note(0)
+
+    def note(self, epoch: int) -> None:
+        """What is new since the last time is that epoch's."""
+        if len(self._threads) != 1 or threading.active_count() > 1:
+            self._threads = {
+                key: self._threads.get(key, epoch) for key in map(_identity, threading.enumerate())
+            }
+        before, self._at_exit = self._at_exit, atexit._ncallbacks()
+        if self._at_exit > before:
+            self._registering[epoch] = None
+            if len(self._registering) > _MOST_EPOCHS:
+                del self._registering[next(iter(self._registering))]
+
+    def is_older(self, thread: threading.Thread, epoch: int) -> bool:
+        """Whether it is not one that this epoch has started. A fixture's comes after that of the test that needs it."""
+        return self._threads.get(_identity(thread), epoch) != epoch
+
+    def has_registered_at_exit(self, epoch: int) -> bool:
+        return epoch in self._registering
+
+
+def _identity(thread: threading.Thread) -> tuple[int, object]:
+    return id(thread), attributes(thread).get("_native_id")

@@ -1,0 +1,198 @@
+"""Why some sites' memory is still there. The cheap steps come first.
+
+No step depends on the clock, so the same run gives the same causes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from ..._host.stacks import stack_with
+from ..._host.symbols import Symbols
+from ..._model.allocations import Block
+from ..._model.holder import Cycle, Holder, OtherHolder
+from ..._model.kinds import Cause
+from ..._model.stack import Frames
+from ..._peaks.attributor import Attributor
+from ..._peaks.sites import SiteMaker, allocating
+from ..holders.garbage import NO_CYCLE, FoundCycle
+from ..holders.growth import CensusSearch
+from ..holders.search import BlockSearch, Found
+from ..stores.finder import StoreFinder
+from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT
+from .cohorts import Cohorts
+from .garbage import Collector
+from .sites import LiveSite, Sites, first_use_of, unexplained
+from .storing import Watches
+
+_MOST_SITES = 256  # in one look
+_MOST_STACKS = 8  # of a site, whose native functions are named
+_NOT_SEARCHED = "no holder is within reach of the tests, and it was too little for a wider search"
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Explainer:
+    sites: Sites
+    cohorts: Cohorts
+    collector: Collector | None  # `None` where settling is switched off
+    search: BlockSearch
+    census: CensusSearch
+    stores: StoreFinder
+    watches: Watches
+    attributor: Attributor
+    symbols: Symbols
+    is_tracked: Callable[[], bool]
+
+    def look(self, sites: Iterable[LiveSite], epoch: int, goes_on: Callable[[], bool]) -> None:
+        """`goes_on` says whether the rest is worth a full search."""
+        chosen = sorted((site for site in sites if site.bytes), key=lambda site: -site.bytes)[:_MOST_SITES]
+        for site in chosen:
+            site.has_news, site.epochs_seen = False, max(site.epochs_seen, len(site.alive))
+            self._describe(site)
+        self.search.begin_look(epoch)
+        held = self._search(chosen, epoch, self.search.near)
+        held |= self._take_census(chosen, lambda sweep: self.census.grown_nearby(epoch))
+        if self.collector and self._has_unheld_bytes(chosen, held):
+            self._collect(chosen, held, epoch, self.collector.young)
+        self._decide(chosen, held)
+        if not (rest := unexplained(chosen)) or not goes_on():
+            return
+        if self.collector:
+            # Collect first, or blocks held by garbage are reported as native.
+            self._collect(rest, held, epoch, gc.collect)
+            self._decide(rest, held)
+        if (rest := unexplained(rest)) and goes_on():
+            self._look_everywhere(rest, epoch)
+
+    def _has_unheld_bytes(self, sites: Sequence[LiveSite], held: dict[LiveSite, Found]) -> bool:
+        open_sites = (site for site in sites if site.record.cause != Cause.NATIVE)
+        return any(site not in held or held[site].bytes < MOST_OF_IT * site.bytes for site in open_sites)
+
+    def _search(
+        self, sites: Sequence[LiveSite], epoch: int, how: Callable[[list[list[Block]]], list[Found]]
+    ) -> dict[LiveSite, Found]:
+        blocks = self.cohorts.blocks_of(sites)
+        found = dict(zip(blocks, how(list(blocks.values())), strict=True)) if blocks else {}
+        self.cohorts.update(died_in=epoch)  # other threads have gone on meanwhile
+        for site, own in found.items():
+            is_busy = self.search.is_at_work(site.stack, max(site.alive, default=epoch))
+            self.sites.update(site, is_in_flight=is_busy and 2 * (own.bytes - own.in_threads) <= site.bytes)
+        return found
+
+    def _take_census(
+        self, sites: Sequence[LiveSite], how: Callable[[str], list[Holder] | None]
+    ) -> dict[LiveSite, Found]:
+        """For memory without blocks: a pool's, and all of it without the tracker."""
+        levels = [site for site in sites if site.bytes and not site.record.has_blocks]
+        holders = how(levels[0].sweep) if levels else None
+        if holders is None:
+            return {}
+        on_host = [holder for holder in holders if holder.memory != "gpu"]
+        grown = sum(holder.bytes for holder in on_host)
+        # The earlier census may be as recent as the last case, so the latest cohort is all that it must explain.
+        return {
+            site: Found(tuple(on_host), site.bytes * min(grown, latest) // latest)
+            for site in levels
+            if (latest := site.alive[max(site.alive)])
+        }
+
+    def _collect(
+        self, sites: Sequence[LiveSite], held: dict[LiveSite, Found], epoch: int, how: Callable[[], int]
+    ) -> None:
+        assert self.collector
+        unnamed = [s for s in sites if not s.record.cycle and (s not in held or held[s].bytes < s.bytes)]
+        blocks = [block for own in self.cohorts.blocks_of(unnamed).values() for block in own]
+        cycle = NO_CYCLE
+
+        def name_and_collect() -> int:
+            nonlocal cycle
+            cycle = self.search.cycle(blocks, how) if unnamed else NO_CYCLE
+            return how()
+
+        for site, size in self.collector.collect(epoch, name_and_collect).items():
+            if site.record.cause == Cause.LIVE and site.epochs_seen >= FEWEST_EPOCHS and site not in sites:
+                continue  # it had piled up in its holder, which has ended since
+            site.collected += size
+            if site.collected >= site.bytes:
+                self._describe(site)
+                named = site.record.cycle or (self._placed(cycle, site) if site in sites else None)
+                self.sites.update(site, cause=Cause.CYCLE.value, cycle=named, holders=())
+
+    def _placed(self, cycle: FoundCycle, site: LiveSite) -> Cycle | None:
+        closed_at = self.stores.closing(cycle.links, site.stack.frames, site.sweep) if cycle.links else None
+        return Cycle(cycle.types, closed_at, None if closed_at else cycle.library) if cycle.types else None
+
+    def _decide(self, sites: Sequence[LiveSite], held: dict[LiveSite, Found]) -> None:
+        """A holder counts if it has half of what is alive, so that one stale pointer names none."""
+        for site in sites:
+            found = held.get(site)
+            if site.collected >= max(site.bytes, 1):
+                continue
+            if found and found.holders and 2 * found.bytes >= site.bytes > 0:
+                self._note_holders(site, found.holders)
+            elif site.bytes and site.record.cause != Cause.NATIVE and (found or not site.is_explained):
+                site.is_searched &= not site.is_explained  # its holder has been lost
+                reason = site.record.unknown_because or _NOT_SEARCHED
+                self.sites.update(site, cause=Cause.UNKNOWN.value, holders=(), unknown_because=reason)
+
+    def _note_holders(self, site: LiveSite, holders: Sequence[Holder]) -> None:
+        main = holders[0]
+        if main.owner == "pytest" and main.mechanism is None:
+            self.sites.update(site, cause=Cause.PYTEST.value, holders=())
+            return
+        frames, origin = site.stack.frames + site.stack.running, site.record.origin
+        placed = []
+        for holder in holders:
+            # What another thread made, it may have stored too.
+            seen = None if site.stack.running else self.watches.line_of(site.sweep, holder.group)
+            stored_at = self.stores.find(holder, frames, site.sweep, seen)
+            place = origin.place if origin and not origin.approximate else None
+            memory = site.record.memory if site.record.has_blocks else holder.memory
+            also = tuple(self._with_its_line(each, frames, site) for each in holder.also)
+            placed.append(
+                dataclasses.replace(holder, also=also, memory=memory, stored_at=stored_at, allocated_at=place)
+            )
+        is_librarys_table = main.owner == "library" and main.mechanism is None
+        library = site.record.library or (first_use_of(main.group) if is_librarys_table else None)
+        self.sites.update(site, cause=Cause.LIVE.value, holders=tuple(placed), library=library)
+        if len(site.alive) > 1:
+            self.watches.want(site, main.group)
+
+    def _with_its_line(self, other: OtherHolder, frames: Frames, site: LiveSite) -> OtherHolder:
+        line = self.stores.find(Holder(other.path, other.group, 0), frames, site.sweep)
+        return dataclasses.replace(other, stored_at=line)
+
+    def _look_everywhere(self, sites: Sequence[LiveSite], epoch: int) -> None:
+        is_collected = self.collector is not None
+        held = self._search(
+            sites, epoch, lambda blocks: self.search.everywhere(blocks, is_collected=is_collected)
+        )
+        held |= self._take_census(sites, lambda sweep: self.census.grown_anywhere(epoch, sweep))
+        self._decide(sites, held)
+        for site in sites:
+            if site not in held:
+                continue  # a census says nothing until it is taken again
+            site.is_searched = True
+            if not site.is_explained:
+                obstacle = held[site].obstacle if site.record.has_blocks else self._why_no_census()
+                cause = Cause.UNKNOWN if obstacle else Cause.NATIVE
+                self.sites.update(site, cause=cause.value, unknown_because=obstacle)
+
+    def _why_no_census(self) -> str | None:
+        if self.is_tracked():
+            return "it is in a library's own pool or globals, where its blocks cannot be followed"
+        if not self.census.is_complete:
+            return "the search for a holder ran out of work, and there was no tracker to start from"
+        return None
+
+    def _describe(self, site: LiveSite) -> None:
+        """With its source and its native functions."""
+        if site.record.origin and site.record.origin.bytes:
+            return
+        stacks = [(stack_with(key), size) for key, size in site.keys.most_common(_MOST_STACKS)]
+        stacks = stacks or [(site.stack, max(site.bytes, site.collected))]
+        charges = [allocating(stack, size, self.attributor) for stack, size in stacks]
+        self.sites.update(site, origin=SiteMaker(self.symbols, {}).site(charges))

@@ -1,0 +1,53 @@
+"""Collects garbage, and notes which cohorts went with it."""
+
+from __future__ import annotations
+
+import collections
+import gc
+from collections.abc import Callable
+
+from ..._host.generations import ObjectMark
+from ..._model.lifetimes import Release
+from .cohorts import Cohorts, Dying
+from .sites import LiveSite
+
+_LARGEST_OBJECT = 512  # of Python's own allocator
+# Python collects everything once its old objects have grown by a quarter. So garbage whose buffers are at most this
+# many times its objects, as a closed figure's are, never piles up beyond the size of Python's own heap.
+_PACED_BY_OBJECTS = 4
+
+
+class Collector:
+    def __init__(self, cohorts: Cohorts) -> None:
+        self._cohorts = cohorts
+        self._mark = ObjectMark()
+
+    def start_from_here(self) -> None:
+        self._mark = ObjectMark()
+
+    def young(self) -> int:
+        """Among the objects that are newer than our last collection. A full one takes 100 to 600 ms beside torch."""
+        return gc.collect(1) if self._mark.make_young() else gc.collect()
+
+    def collect(self, epoch: int, how: Callable[[], int]) -> collections.Counter[LiveSite]:
+        """Returns the bytes of each site that Python's collector would not have hurried for."""
+        counts: list[int] = []
+        dying = self._cohorts.dying_in(epoch, lambda: counts.append(how()))
+        self.start_from_here()
+        by_epoch: dict[int, list[Dying]] = collections.defaultdict(list)
+        for each in dying:
+            by_epoch[each.born_in].append(each)
+        piled_up = collections.Counter[LiveSite]()
+        # It counts containers, and not the numbers or the text in them.
+        objects = sum(each.bytes for each in dying if each.is_objects)
+        counted = min(counts[0] * _LARGEST_OBJECT / max(objects, 1), 1)
+        for born_in, own in by_epoch.items():
+            paced = counted * sum(each.bytes for each in own if each.is_objects)
+            is_paced = sum(each.bytes for each in own) - paced <= _PACED_BY_OBJECTS * paced
+            for each in own:
+                if is_paced or each.site.record.is_in_flight:
+                    self._cohorts.note_death(each, born_in, Release.PROGRAM)  # as if it had never stayed
+                else:
+                    self._cohorts.note_death(each, epoch, Release.COLLECTION)
+                    piled_up[each.site] += each.bytes
+        return piled_up

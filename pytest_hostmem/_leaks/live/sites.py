@@ -1,0 +1,227 @@
+"""From the tracker's stacks to sites. Stacks that differ only in what tells nothing are one site."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import os
+import re
+import sys
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..._host.ownership import Owner, installed_package, package_of
+from ..._host.stacks import stack_with
+from ..._host.symbols import Library, Symbols
+from ..._model.allocations import ON_DEVICE, BlockKind
+from ..._model.kinds import Cause
+from ..._model.lifetimes import AllocationSite
+from ..._model.place import Site
+from ..._model.stack import Frames, Stack
+from ..._peaks.attributor import Attributor
+from ..._peaks.beneath import beyond_the_allocator, native_function
+from ..caches import BLAS, CUDA_COMPILERS
+from ..warmup import IMPORTS
+
+_MOST_STACKS = 50_000  # some 20 MiB with their sites
+_MOST_NUMBERS = 1 << 48  # of calls and paths: too many to collide, and exact in any JSON reader
+_SAMPLED = (BlockKind.SAMPLE, BlockKind.OBJECT)
+_MAKES_TENSORS = ("input", "copy", "readback")
+_SYSTEMS = tuple(
+    os.path.join(folder, "") for folder in (sys.prefix, sys.base_prefix, "/usr", "/lib", "/lib64")
+)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class LiveSite:
+    """A site, and what is alive of it. It holds none of the user's objects."""
+
+    record: AllocationSite
+    stack: Stack  # the first
+    kind: int
+    keys: collections.Counter[int] = field(
+        default_factory=collections.Counter
+    )  # of its stacks, with their bytes
+    alive: dict[int, int] = field(default_factory=dict)  # bytes, by the epoch of their birth
+    bytes: int = 0
+    first_use: int = 0  # the bytes that came from new stacks
+    sweep: str = ""  # of the test that last added to it
+    has_news: bool = False  # it has gained since it was last looked at
+    epochs_seen: int = 0  # the most that were alive at a look
+    is_searched: bool = False  # everywhere
+    collected: int = 0  # the bytes that our collections have freed
+
+    @property
+    def is_explained(self) -> bool:
+        return self.record.cause != Cause.UNKNOWN
+
+    @property
+    def is_import(self) -> bool:
+        return self.record.library == IMPORTS
+
+
+class Sites:
+    def __init__(self, attributor: Attributor, symbols: Symbols) -> None:
+        self.by_id: dict[int, LiveSite] = {}
+        self._published: set[int] = set()
+        self._changed: set[int] = set()  # those of them that have been described anew
+        self._ids = itertools.count()
+        self._room = _MOST_STACKS // 2
+        self.dropped = 0
+        self._attributor = attributor
+        self._symbols = symbols
+        self._ownership = attributor.ownership
+        self._by_stack: dict[tuple[int, int, bool], tuple[LiveSite | None, int]] = {}
+        self._by_identity: dict[Hashable, LiveSite] = {}
+
+    def __iter__(self) -> Iterator[LiveSite]:
+        return iter(self.by_id.values())
+
+    def of(self, key: int, kind: int, born_in: int) -> tuple[LiveSite | None, int]:
+        """`None` for pytest's own. The number stands for the stack's whole way through libraries."""
+        known = self._by_stack.get(name := (key, kind, born_in % 2 == 1))
+        if known is None and len(self._by_stack) >= _MOST_STACKS:
+            self.dropped += 1
+            return self.without_blocks("dropped", Stack()), 0
+        if known is None:
+            known = self._by_stack[name] = self._classify(key, kind, is_between=name[2])
+        return known
+
+    def without_blocks(self, identity: Hashable, stack: Stack, **fields: Any) -> LiveSite:
+        fields = {"call": self._number(identity), "path": self._number(identity), **fields}
+        return self._site(identity, stack, BlockKind.RISE, has_blocks=False, **fields)
+
+    def update(self, site: LiveSite, **fields: Any) -> None:
+        if (record := replace(site.record, **fields)) != site.record:
+            site.record = record
+            self._changed |= {record.id} & self._published
+
+    def take_changed(self, needed: set[int]) -> tuple[AllocationSite, ...]:
+        """With those that are needed and have never been published."""
+        numbers, self._changed = self._changed | (needed - self._published), set()
+        self._published |= needed
+        return tuple(self.by_id[number].record for number in sorted(numbers))
+
+    def make_room(self) -> None:
+        """Forgets the sites that have nothing alive. No cohort may be waiting to be published."""
+        if len(self._by_stack) >= self._room:
+            self._by_stack = {
+                key: known for key, known in self._by_stack.items() if known[0] and known[0].bytes
+            }
+            self._by_identity = {key: site for key, site in self._by_identity.items() if site.bytes}
+            self.by_id = {site.record.id: site for site in self._by_identity.values()}
+            self._published &= self.by_id.keys()
+            self._room = len(self._by_stack) + _MOST_STACKS // 4
+
+    def is_made_by(self, pattern: str, stack: Stack) -> bool:
+        native = native_function(stack.native, self._symbols)
+        return bool(native and re.search(pattern, f"{native.library} {native.function}"))
+
+    def _classify(self, key: int, kind: int, *, is_between: bool) -> tuple[LiveSite | None, int]:
+        stack, is_users = stack_with(key), self._ownership.is_users
+        native = beyond_the_allocator(stack.native, self._symbols)
+        if key and not native and self._is_pytests(stack, is_bookkeeping=is_between or kind in _SAMPLED):
+            return None, 0
+        depth = next((n for n, frame in enumerate(stack.frames) if is_users(frame.file)), len(stack.frames))
+        users = [frame for frame in stack.frames[depth:] or stack.running if is_users(frame.file)]
+        # The offsets change as Python specializes its code. Another thread's work does not depend on the test's line.
+        call = tuple(frame[:-1] for frame in (users if stack.frames[depth:] else stack.frames or users))
+        beneath = tuple(frame[:-1] for frame in stack.frames[:depth])
+        addresses = tuple(address for address, _ in native)
+        whole_way = (beneath, addresses) if beneath or addresses else call
+        memory, own_kind = ("gpu", kind - ON_DEVICE) if kind >= ON_DEVICE else ("host", kind)
+        path: Hashable
+        if self._attributor.is_import(stack):
+            library: str | None = IMPORTS
+            call, path = call[:1], (call[:1], self._imported(stack.frames[:depth]))
+        else:
+            self._end_samples_in_compilers(stack, native)
+            library = self._library(stack, stack.frames[:depth], [each for _, each in native], own_kind)
+            # One loop's small blocks come by hundreds of ways, and only together do they show a trend.
+            path = (beneath[:1], addresses[:1]) if own_kind in _SAMPLED and whole_way != call else whole_way
+        numbers = {"call": self._number(call), "path": self._number(path)}
+        identity = *numbers.values(), memory, own_kind in _SAMPLED, own_kind == BlockKind.POOL
+        return self._site(identity, stack, own_kind, memory=memory, library=library, **numbers), hash(
+            whole_way
+        )
+
+    def _end_samples_in_compilers(self, stack: Stack, native: Sequence[tuple[int, Library]]) -> None:
+        """A compiler of kernels has thousands of stacks to unwind, and its callers tell nothing."""
+        if len(native) > 1 and re.search(f"{BLAS}|{CUDA_COMPILERS}", native[0][1].name):
+            self._symbols.end_samples_at(stack.native[: stack.native.index(native[0][0]) + 1])
+
+    def _site(self, identity: Hashable, stack: Stack, kind: int, **fields: Any) -> LiveSite:
+        if identity not in self._by_identity:
+            record = AllocationSite(next(self._ids), origin=self._line_of(stack), **fields)
+            self.by_id[record.id] = self._by_identity[identity] = LiveSite(record, stack, kind)
+        return self._by_identity[identity]
+
+    def _number(self, identity: Hashable) -> int:
+        return hash(identity) % _MOST_NUMBERS
+
+    def _line_of(self, stack: Stack) -> Site | None:
+        """Without reading the source, which waits until the site matters."""
+        own = self._attributor.user_frame(stack.frames)
+        if (frame := own or self._attributor.user_frame(stack.running)) is None:
+            return None
+        beneath = stack.frames[: stack.frames.index(own)] if own else ()
+        module = self._imported(beneath) if self._attributor.is_import(stack) else None
+        return Site(
+            "compute", 0, self._ownership.display(frame.file), frame.line, None, module, approximate=not own
+        )
+
+    def _is_pytests(self, stack: Stack, *, is_bookkeeping: bool) -> bool:
+        """`is_bookkeeping`: it is small, or from between windows, so that their helpers may have made it for them.
+
+        A stack ends where pluggy's caller begins. One that ends in a library is therefore a plugin's hook.
+        """
+        if not stack.frames:
+            return not stack.running
+        files = {frame.file for frame in stack.frames if not frame.file.startswith("<frozen ")}
+        if is_bookkeeping and not stack.running:
+            files = set(itertools.filterfalse(_is_a_helper, files))
+            hooks = (frame.file for frame in stack.frames[::-1] if package_of(frame.file) != "pluggy")
+            outermost = next(hooks, "")
+            if outermost in files and self._ownership.of(outermost) is Owner.LIBRARY:
+                others = (file for file in files if _project_of(file) != _project_of(outermost))
+                return all(self._ownership.of(file) is Owner.RUNNER for file in others)
+        return set(map(self._ownership.of, files)) == {Owner.RUNNER}
+
+    def _imported(self, beneath: Frames) -> str | None:
+        """The package that the user's line asked for, if its code was running."""
+        packages = (package_of(frame.file) for frame in reversed(beneath) if frame.function == "<module>")
+        return next(packages, None)
+
+    def _library(self, stack: Stack, beneath: Frames, native: list[Library], kind: int) -> str | None:
+        """Whose state it may be. The user's own code has none, and a call that makes a tensor makes the user's."""
+        if kind not in _SAMPLED and self._attributor.of(stack).category in _MAKES_TENSORS:
+            return None
+        if native:
+            path = native[0].path
+            name = installed_package(path) or (native[0].name if path.startswith(_SYSTEMS) else None)
+        else:
+            libraries = (
+                frame.file for frame in beneath[::-1] if self._ownership.of(frame.file) is Owner.LIBRARY
+            )
+            name = next(filter(None, map(package_of, libraries)), None)
+        return name and first_use_of(name)
+
+
+def unexplained(sites: Iterable[LiveSite]) -> list[LiveSite]:
+    """Those about which a full search may still tell something."""
+    return [s for s in sites if s.bytes and not (s.is_explained or s.is_searched or s.record.is_in_flight)]
+
+
+def first_use_of(library: str) -> str:
+    return f"a first call of {library.partition('.')[0]}"
+
+
+def _project_of(file: str) -> str:
+    """The same for `allure_pytest` and `allure_commons`."""
+    return (package_of(file) or "").partition("_")[0]
+
+
+def _is_a_helper(file: str) -> bool:
+    package = package_of(file)
+    return file.startswith("<") or package in sys.stdlib_module_names or package in ("psutil", "pynvml")

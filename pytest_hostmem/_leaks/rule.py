@@ -1,0 +1,72 @@
+"""The one rule that tells a leak from what only looks like one. It needs nothing but births and deaths."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from enum import Enum, auto
+from typing import NamedTuple
+
+from .history import History
+from .thresholds import FEWEST_EPOCHS, MOST_OF_IT, WORTH_SAYING_UNHELD
+
+
+class Shape(Enum):
+    PILING_UP = auto()  # the blocks of more and more epochs are alive
+    BOUNDED = auto()  # old blocks die as new ones come
+    GROWING_VALUE = auto()  # only the latest is alive, and it is larger each time
+    FILLING = auto()  # the pages of an older block are written one after the other
+
+
+class Level(NamedTuple):
+    bytes: int
+    epochs: float  # how many epochs' worth is alive: each counts by the share of it that is left
+
+
+def levels(history: History, *, to_the_end: bool = True) -> list[Level]:
+    """After each epoch that left something, and the last of them at the very end."""
+    births = sorted(history.born)
+    deaths = sorted(history.deaths, reverse=True)
+    size, worth, found = 0, 0.0, []
+    for epoch in births:
+        size, worth = size + history.born[epoch], worth + 1
+        while deaths and (deaths[-1][0] <= epoch or (to_the_end and epoch == births[-1])):
+            _, born, died = deaths.pop()
+            size, worth = size - died, worth - died / history.born[born]
+        found.append(Level(size, round(worth, 6)))
+    return found
+
+
+def shape_of(history: History) -> Shape:
+    alive, (*earlier, last) = history.alive(), levels(history)
+    if not any(history.blocks.values()) and all(site.has_blocks for site in history.sites):
+        return Shape.FILLING
+    lets_go = min(history.born) not in alive or last.bytes < MOST_OF_IT * sum(history.born.values())
+    if not lets_go:
+        return Shape.PILING_UP
+    is_highest = all(last.bytes > each.bytes and last.epochs > each.epochs for each in earlier)
+    is_one_value = (
+        all(site.has_blocks for site in history.sites)
+        and sum(bool(history.blocks.get(e)) for e in alive) == 1
+    )
+    if any(site.is_in_flight for site in history.sites):
+        return Shape.BOUNDED
+    if is_highest and not is_one_value:
+        return Shape.PILING_UP
+    steps = [after.bytes - before.bytes for before, after in itertools.pairwise([*earlier, last])]
+    only_rises = min(steps, default=0) >= 0 and sum(map(bool, steps)) >= FEWEST_EPOCHS
+    return Shape.GROWING_VALUE if is_one_value and only_rises else Shape.BOUNDED
+
+
+def shape_of_garbage(history: History) -> Shape:
+    """Python's collector takes all of it now and then, so what counts is how high it gets in between."""
+    # Without us, what we collected would have waited for Python's next collection.
+    pythons = sorted(when for when, _, _ in history.deaths)
+    ours = [
+        (pythons[following], born, size)
+        for when, born, size in history.collected
+        if (following := bisect.bisect_right(pythons, when)) < len(pythons)
+    ]
+    piles = levels(History(history.sites, history.born, deaths=history.deaths + ours), to_the_end=False)
+    is_high = any(size >= WORTH_SAYING_UNHELD and epochs > FEWEST_EPOCHS - 1 for size, epochs in piles)
+    return Shape.PILING_UP if is_high or not history.deaths else Shape.BOUNDED

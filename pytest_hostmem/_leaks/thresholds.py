@@ -1,0 +1,16 @@
+"""Every threshold that decides a leak, with its reason. No budget is subject to a floor."""
+
+from __future__ import annotations
+
+from .._model.sizes import KiB, MiB
+
+FEWEST_EPOCHS = 3  # one that keeps something is a cache, and two may be two caches
+MOST_OF_IT = 0.8  # a part with this share stands for the whole; the rest is rounding, overhead and sampling
+FINEST_BUDGET = KiB  # a case: Python's own tables and free lists move by less
+
+# What is worth reporting unasked, in all.
+WORTH_SAYING = 768 * KiB  # three small tensors, where a holder in the user's code is proof
+WORTH_SAYING_UNHELD = 2 * MiB  # libraries' small caches fill up to about this
+FELT = 16 * MiB  # what is slow, or no leak, is told only from here on
+SLOWEST_CREEP = 16 * KiB  # a case, below which a leak counts as slow
+LARGE_POOL = 64 * MiB  # one of glibc's arenas, and more than any cache that fills in passing

@@ -1,0 +1,41 @@
+"""Who keeps memory alive."""
+
+from __future__ import annotations
+
+from .frozen import frozen
+from .place import Place
+
+
+@frozen
+class OtherHolder:
+    path: str
+    group: str
+    stored_at: Place | None = None
+
+
+@frozen
+class Holder:
+    """A path to the Python objects that keep some memory."""
+
+    path: str  # to one of the newest, such as mymod.CACHE[3]
+    group: str  # the container that grows, such as mymod.CACHE
+    bytes: int
+    memory: str = "host"  # host, pinned or gpu
+    note: str | None = None  # how a small object holds much: a view, an autograd graph
+    steps: tuple[str, ...] = ()  # `path` in pieces, cut before each container's entry
+    owner: str = "user"  # whose container it is: user, library or pytest
+    mechanism: str | None = None  # how it holds, which decides the remedy
+    stored_at: Place | None = None  # the line that put the value there
+    allocated_at: Place | None = None
+    contents: str | None = None  # the shape and dtype of what it holds
+    callback: str | None = None  # the user's function or class that was handed over, and refers to the value
+    also: tuple[OtherHolder, ...] = ()  # the others that have the same values, and must let go too
+
+
+@frozen
+class Cycle:
+    """The reference cycle that holds most of some garbage."""
+
+    types: tuple[str, ...] = ()
+    closed_at: Place | None = None  # the line that made the reference back
+    library: str | None = None  # whose closure is on it, where no function or local is the user's

@@ -1,0 +1,39 @@
+"""What a window left behind."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .frozen import frozen
+from .holder import Holder
+from .lifetimes import AllocationSite
+from .stack import Stack
+
+
+class Share(NamedTuple):
+    site: AllocationSite
+    bytes: int
+
+
+@frozen
+class RetainedMemory:
+    """The first four come from its cohorts, and can be worked out again from a saved run."""
+
+    shares: tuple[Share, ...] = ()  # the largest first, on the host and on devices
+    warmup: tuple[Share, ...] = ()
+    frames: int = 0  # what went with the frames of a test that raised
+    freed: int = 0  # older host memory that went, and that its own line did not replace
+
+    warmup_stacks: frozenset[Stack] = frozenset()
+    pytest: int = 0  # from its own stacks
+    output: int = 0  # the part of that which is captured output
+    allocator: int = 0  # how far the free heap grew, or would have without trimming; negative if it shrank
+    trimmed: int = 0
+    device_holders: tuple[Holder, ...] = ()  # of the tensors that have no blocks
+
+    def on_host(self, *causes: str) -> int:
+        return sum(size for site, size in self.shares if site.memory == "host" and site.cause in causes)
+
+    @property
+    def warmup_bytes(self) -> int:
+        return sum(size for _, size in self.warmup)

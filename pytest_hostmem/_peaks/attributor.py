@@ -1,0 +1,218 @@
+"""From a whole stack to one site: the user's line that explains it best, and its category."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from .._host.ownership import Owner, Ownership, package_of
+from .._model.place import CATEGORIES, Place, Site
+from .._model.stack import IMPORT_FUNCTION, Frame, Frames, Stack, python_identity
+from .beneath import telling_frames
+from .rules import INPUT_FRAMES, READBACK_FRAMES, Rules
+from .steps import Step, StepReader
+
+_MOST_CALLERS = 3
+_MOST_KNOWN = 2048
+_WRITTEN = (Owner.USER, Owner.GENERATED)  # by the user
+
+
+class Attribution(NamedTuple):
+    site: Site  # with no bytes yet
+    category: str  # the built-in category, also inside a region with a name of the user's own
+    innermost: Step | None = None
+    frames: tuple[str, ...] = ()  # the library's functions beneath it
+
+
+_UNPLACED = Attribution(Site("unattributed", 0), "unattributed")
+
+
+class _Frame(NamedTuple):
+    name: str
+    filename: str
+    step: Step | None  # for the frames that the user wrote
+
+
+class _Callee(NamedTuple):
+    """What a function's name tells."""
+
+    named: str | None  # the category
+    configured: str | None  # the same, from the user's own globs alone
+    is_readback: bool
+    is_a_test: bool
+
+
+def _callee(rules: Rules, name: str, filename: str) -> _Callee:
+    key = package_of(filename), name.rpartition(".")[2]
+    named = "input" if key in INPUT_FRAMES else rules.category(name)
+    is_readback = named == "readback" or key in READBACK_FRAMES
+    return _Callee(named, rules.configured(name), is_readback, key[1].startswith("test"))
+
+
+class Attributor:
+    def __init__(self, ownership: Ownership, rules: Rules) -> None:
+        self.ownership = ownership
+        self._callee = functools.lru_cache(_MOST_KNOWN)(functools.partial(_callee, rules))
+        self._reader = StepReader(rules)
+        self._readbacks: set[Frame | None] = set()
+        # By `python_identity`, so each entry keeps its stack alive.
+        self._known: dict[int, tuple[Stack, Attribution]] = {}
+        self._known_in_case: dict[int, tuple[Stack, Attribution]] = {}
+        self._imports: dict[int, tuple[Stack, bool]] = {}
+
+    def begin_case(self, parameters: Mapping[str, object]) -> None:
+        """Call it with no parameters after the case, so that they are not kept."""
+        self._reader.begin_case(parameters)
+        self._readbacks, self._known_in_case, self._imports = set(), {}, {}
+        if len(self._known) > _MOST_KNOWN:
+            self._known.clear()
+
+    def add_readbacks(self, stacks: Iterable[Frames]) -> None:
+        """Where the driver really copied from the device, whatever the call is named."""
+        if readbacks := set(map(self.user_frame, stacks)) - {None}:
+            self._readbacks, self._known_in_case = readbacks, {}
+
+    def user_frame(self, frames: Frames) -> Frame | None:
+        """The innermost."""
+        return next((frame for frame in frames if self.ownership.is_users(frame.file)), None)
+
+    def locate(self, frames: Frames) -> Place | None:
+        frame = self.user_frame(frames)
+        return self.place(self._reader.read(frame)) if frame else None
+
+    def place(self, step: Step) -> Place:
+        return Place(self.ownership.display(step.filename), step.line, step.code)
+
+    def is_import(self, stack: Stack) -> bool:
+        """Whether a module was being loaded, and none of the user's lines in it was running."""
+        known = self._imports.get(key := python_identity(stack))
+        if known is None:
+            known = self._imports[key] = stack, self._is_import(stack)
+        return known[1]
+
+    def _is_import(self, stack: Stack) -> bool:
+        for frames in (stack.frames, stack.running):
+            for frame in frames:
+                if frame.function == IMPORT_FUNCTION:
+                    return True
+                if self.ownership.is_users(frame.file):
+                    return False
+        return False
+
+    def of(self, stack: Stack) -> Attribution:
+        """A stack without a line of the user's goes to the line that the test was running."""
+        key = python_identity(stack)
+        known = self._known_in_case.get(key) or (None if self._readbacks else self._known.get(key))
+        if known is None:
+            self._reader.depends_on_case = False
+            known = stack, self._of_new(stack)
+            is_general = not (self._reader.depends_on_case or self._readbacks)
+            (self._known if is_general else self._known_in_case)[key] = known
+        return known[1]
+
+    def _of_new(self, stack: Stack) -> Attribution:
+        if not stack.running or self.user_frame(stack.frames):
+            return self._attribute(stack.frames, stack.regions, is_approximate=False)
+        found = self._attribute(stack.running, stack.regions, is_approximate=True)
+        # A worker's own frames say more than those in which the test waited.
+        own = tuple(
+            frame for frame in stack.frames if package_of(frame.file) not in ("threading", "concurrent")
+        )
+        names = tuple(frame.function for frame in telling_frames(own, self.ownership))
+        return found._replace(frames=names) if stack.frames else found
+
+    def _attribute(self, stack: Frames, regions: tuple[str, ...], *, is_approximate: bool) -> Attribution:
+        frames = self._with_steps(stack)
+        written = [index for index, frame in enumerate(frames) if frame.step]
+        if not written:
+            return _UNPLACED
+        in_files = [index for index in written if self.ownership.is_users(frames[index].filename)]
+        beneath = stack[: len(stack) - 1 - written[-1]]
+        steps = [self._step_with_callees(frames, index) for index in written]
+        if self._readbacks and self.user_frame(stack) in self._readbacks:
+            steps[-1] = steps[-1]._replace(category="readback")
+        category, decisive = _decide(steps)
+        category = _within_regions(category, regions)
+
+        # Code compiled from a string has no file to point to.
+        shown = [
+            step for index, step in zip(written, steps[: decisive + 1], strict=False) if index in in_files
+        ]
+        *callers, here = [self.place(step) for step in (shown or steps[: decisive + 1])[-_MOST_CALLERS - 1 :]]
+        region = regions[-1] if regions else None
+        telling = telling_frames(beneath, self.ownership)
+        site = Site(
+            category=region if region and region not in CATEGORIES else category,
+            bytes=0,
+            file=here.file,
+            line=here.line,
+            code=here.code,
+            function=_library_function(steps[-1], telling or beneath[::-1]),
+            region=region,
+            callers=tuple(callers[::-1]),
+            approximate=is_approximate,
+        )
+        innermost = steps[written.index(in_files[-1])] if in_files else steps[-1]
+        return Attribution(site, category, innermost, tuple(frame.function for frame in telling))
+
+    def _with_steps(self, stack: Frames) -> list[_Frame]:
+        """The outermost first."""
+        frames, beneath = [], None
+        for frame in stack:
+            is_written = self.ownership.of(frame.file) in _WRITTEN
+            frames.append(
+                _Frame(frame.function, frame.file, self._reader.read(frame, beneath) if is_written else None)
+            )
+            beneath = frame
+        return frames[::-1]
+
+    def _step_with_callees(self, frames: list[_Frame], index: int) -> Step:
+        """The names of the functions that really ran see through any alias."""
+        step = frames[index].step
+        assert step is not None
+        category = step.category
+        for depth, frame in enumerate(frames[index + 1 :]):
+            callee = self._callee(frame.name, frame.filename)
+            if callee.is_a_test or self.ownership.of(frame.filename) is Owner.RUNNER:
+                break
+            if callee.is_readback:
+                category = callee.configured or "readback"
+            elif category is None:
+                # A library's inner `check_*` or `copy` says nothing about what the user asked for.
+                category = callee.named if depth == 0 else callee.configured
+            if frame.step:
+                break
+        return step._replace(category=category)
+
+
+def _decide(steps: list[Step]) -> tuple[str, int]:
+    """The category, and which step gave it."""
+    categories = [step.category for step in steps]
+    for enclosing in ("readback", "comparison"):
+        if enclosing in categories:
+            return enclosing, categories.index(enclosing)
+    for named in ("copy", "input"):
+        if named in categories:
+            return named, len(steps) - 1 - categories[::-1].index(named)
+    for index, step in enumerate(steps):
+        if (step.is_predicate and steps[-1].in_verdict) or (step.in_assert and step is steps[-1]):
+            return "comparison", index
+    return "compute", len(steps) - 1
+
+
+def _within_regions(category: str, regions: tuple[str, ...]) -> str:
+    stated = [region for region in regions if region in CATEGORIES]
+    if "readback" in stated or (category == "readback" and "comparison" in stated):
+        return "readback"
+    return "comparison" if "comparison" in stated else stated[-1] if stated else category
+
+
+def _library_function(step: Step, beneath: Frames) -> str | None:
+    """`beneath` has the outermost first."""
+    package = package_of(beneath[0].file) if beneath else None
+    if package is None:
+        return step.callee.removeprefix("builtins.") if step.callee and "." in step.callee else None
+    if step.callee and step.callee.startswith(f"{package}."):
+        return step.callee
+    return f"{package}.{beneath[0].function.rpartition('<locals>.')[2]}"

@@ -1,0 +1,137 @@
+"""A window's peak without its warm-up, and who held it."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Container, Set
+from dataclasses import field
+
+from .._model.accuracy import PEAK_ACCURACY
+from .._model.allocations import AllocationLog, BlockKind
+from .._model.capture import Capture
+from .._model.frozen import frozen
+from .._model.place import Site
+from .._model.stack import Stack
+from .attributor import Attributor
+from .live_set import Highest, highest_by, live_at
+from .sites import Charge, SiteMaker, charge
+
+_OWN, _WITH_WARMUP, _IMPORTS = range(3)  # sets of allocations, beside the categories
+_LEAST_UNEXPLAINED = PEAK_ACCURACY // 4  # less is Python's pools and threads' stacks being touched
+
+
+@frozen
+class Peak:
+    bytes: int
+    live: int | None = None
+    warmup: int = 0  # how much higher it would be with the warm-up
+    sites: tuple[Site, ...] = ()
+    categories: dict[str, int] = field(default_factory=dict)
+    category_sites: tuple[Site, ...] = ()
+
+
+class _Replay:
+    def __init__(
+        self, log: AllocationLog, warm: Set[Stack], attributor: Attributor, *, by_category: bool
+    ) -> None:
+        self.log = log
+        self._attributor = attributor
+        self._keys: list[tuple[int | str, ...]] = [
+            (_WITH_WARMUP, _IMPORTS) if attributor.is_import(stack)
+            else (_WITH_WARMUP,) if warm and stack in warm
+            else (_WITH_WARMUP, _OWN, attributor.of(stack).category) if by_category
+            else (_WITH_WARMUP, _OWN)
+            for stack, _, _ in log.allocations
+        ]  # fmt: skip
+        self.highest = collections.defaultdict(Highest, highest_by(log, self._keys))
+
+    def held_by(self, key: int | str, moment: int, kind: BlockKind | None = None) -> list[Charge]:
+        charges = []
+        for row, count, size in live_at(self.log, moment):
+            stack, each, own_kind = self.log.allocations[row]
+            if key in self._keys[row] and kind in (None, own_kind):
+                sizes = (
+                    [(each or size // count, count)] if own_kind in _EXACT and (each or count == 1) else []
+                )
+                charges.append(charge(self._attributor.of(stack), stack, size, sizes))
+        return charges
+
+    def own_large(self) -> list[Stack]:
+        rows = zip(self.log.allocations, self._keys, strict=True)
+        return [each.stack for each, keys in rows if each.kind is BlockKind.HEAP and _IMPORTS not in keys]
+
+    def warmup_at_the_end(self) -> int:
+        held = live_at(self.log, len(self.log.moments))
+        return sum(size for row, _, size in held if _OWN not in self._keys[row])
+
+    def at_its_highest(self, key: int | str, kind: BlockKind | None = None) -> list[Charge]:
+        return self.held_by(key, self.highest[key].moment, kind)
+
+    def categories(self) -> dict[str, int]:
+        return {
+            key: found.bytes for key, found in self.highest.items() if isinstance(key, str) and found.bytes
+        }
+
+
+_EXACT = (BlockKind.HEAP, BlockKind.MAPPING, BlockKind.SHARED)
+
+
+def find_peak(capture: Capture, budgeted: Container[str], attributor: Attributor, maker: SiteMaker) -> Peak:
+    warm, warmup = (
+        (capture.retained.warmup_stacks, capture.retained.warmup_bytes)
+        if capture.retained
+        else (frozenset(), 0)
+    )
+    rises = _Replay(capture.rises, warm, attributor, by_category=not capture.log)
+    # The rest of the warm-up is taken off wherever the peak lay. Blocks are exact, and put right what that overdoes.
+    unplaced = max(warmup - rises.warmup_at_the_end(), 0) if warmup else 0
+    # What the test freed of older memory before it rose is in the rises, and not in the height.
+    freed_first = rises.highest[_WITH_WARMUP].bytes - capture.rise
+    resident = min(max(rises.highest[_OWN].bytes - max(freed_first, 0) - unplaced, 0), capture.rise)
+    blocks = _Replay(capture.log, warm, attributor, by_category=True) if capture.log else rises
+    live = blocks.highest[_OWN].bytes if capture.log and capture.is_residency_exact else None
+    peak = max(resident, live or 0)
+    charges = blocks.at_its_highest(_OWN)
+    categories = blocks.categories()
+    if capture.log:
+        unexplained = rises.at_its_highest(_OWN, BlockKind.RISE)
+        with_blocks = (
+            {attributor.of(stack).site.place for stack in blocks.own_large()} if unexplained else set()
+        )
+        rest = _rest(
+            peak - blocks.highest[_OWN].bytes, unexplained, capture.reusable - (live or 0), with_blocks
+        )
+        charges += rest
+        at_peak: collections.Counter[str] = collections.Counter()
+        for each in charges:
+            at_peak[attributor.of(each.stack).category] += each.bytes if each.site.file else 0
+        categories |= {name: size for name, size in at_peak.items() if size > categories.get(name, 0)}
+    categories = {name: min(size, peak) for name, size in categories.items() if peak}
+    category_sites: tuple[Site, ...] = ()
+    for name in filter(budgeted.__contains__, categories):
+        own = blocks.at_its_highest(name)
+        if sum(each.bytes for each in own) < categories[name]:
+            own = [each for each in charges if attributor.of(each.stack).category == name]
+        category_sites += maker.sites(own, categories[name])
+    with_warmup = max(capture.rise, blocks.highest[_WITH_WARMUP].bytes if live is not None else 0)
+    return Peak(peak, live, with_warmup - peak, maker.sites(charges, peak), categories, category_sites)
+
+
+def _rest(gap: int, unexplained: list[Charge], holes: int, with_blocks: Container[object]) -> list[Charge]:
+    """What was resident beyond the blocks: rises that none of them explains, and heap that they had left.
+
+    A rise at a line that allocates large blocks may be the rest of a huge page, so the heap's holes come before it.
+    """
+    beside = [each for each in unexplained if each.site.place in with_blocks]
+    rest = _up_to(gap, [each for each in unexplained if each.site.place not in with_blocks])
+    gap -= sum(each.bytes for each in rest)
+    heap = min(gap, holes)
+    return [*rest, *_up_to(gap - max(heap, 0), beside), Charge(Site("allocator", 0), heap)]
+
+
+def _up_to(most: int, charges: list[Charge]) -> list[Charge]:
+    found = sum(each.bytes for each in charges)
+    taken = min(found, most)
+    return [
+        each._replace(bytes=each.bytes * taken // found) for each in charges if taken >= _LEAST_UNEXPLAINED
+    ]
