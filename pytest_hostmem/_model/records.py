@@ -18,6 +18,7 @@ from .kinds import Cause
 from .lifetimes import Lifetimes
 from .machine import Admission, MachinePeak, WorkerRecord
 from .place import NativeFunction, Place, Site
+from .saving import Saving
 
 FORMAT = 1
 CAUSES = tuple(cause.value for cause in Cause)
@@ -157,7 +158,7 @@ class TestRecord:
     indirect: tuple[str, ...] = ()  # the parameters of which a fixture of the same name makes another value
     epoch: int = 0  # of its cohorts, among its process's lifetimes
     warmup_sites: tuple[Site, ...] = ()  # the lines whose first use `warmup` was
-    fixtures: tuple[str, ...] = ()  # the wide ones that it uses, where it has a `growth` budget
+    fixtures: tuple[str, ...] = ()  # the wide ones that it uses, under a `growth` budget or once one is large
 
 
 @frozen
@@ -179,6 +180,8 @@ class ScopeRecord:
     started: float = 0.0
     outlived: tuple[Holder, ...] = ()  # what still had its memory at the end of the run, after its teardown
     epoch: int = 0
+    host_start: int | None = None
+    duration: float = 0.0
 
 
 @frozen
@@ -254,3 +257,4 @@ class Run:
     gpu_models: tuple[LearnedModel, ...] = ()
     redacted: bool = False  # placeholders stand for private text, which earlier releases saved as it was
     lifetimes: tuple[Lifetimes, ...] = ()  # one for each process
+    savings: tuple[Saving, ...] = ()  # what to change first, the largest first

@@ -254,7 +254,7 @@ class Runner:
         leftovers = self._leftovers(attempt)
         quiet = window and excinfo is None and guard.end_if_quiet(window, leftovers)
         about = attempt.about(publisher.worker, self._describer)
-        if attempt.budgets.get("growth") is not None:
+        if attempt.budgets.get("growth") is not None or self._scopes.has_large_fixture:
             about["fixtures"] = guard.roots.wide_fixtures_of(attempt.item)
         if quiet:
             record, line = quiet_record(quiet, about), quiet_line(quiet, about)

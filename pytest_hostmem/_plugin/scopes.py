@@ -12,6 +12,7 @@ import pytest
 from .._capture.request import Leftovers, Request
 from .._capture.window import Window
 from .._host import system
+from .._leaks.thresholds import FELT
 from .._model.records import ScopeRecord, TestRecord
 from .._model.sizes import KiB, MiB
 from .._recording.publisher import Publisher
@@ -38,6 +39,7 @@ class ScopeHooks:
         self._publisher = publisher
         self._running = running
         self._before_teardown = before_teardown
+        self.has_large_fixture = False  # only then is it worth recording which tests use which
 
     def _end(self, window: Window | None, name: str) -> TestRecord:
         blank = partial(TestRecord, name, name, "passed", self._publisher.worker)
@@ -91,6 +93,7 @@ class ScopeHooks:
                 )
                 if record and (result := fixture_result(fixturedef)) and not result.has_raised:
                     self._publisher.send(record)
+                    self.has_large_fixture |= max(record.retained or 0, record.gpu_peak or 0) >= FELT
                 if figures.retained or figures.warmup or figures.gpu_peak:
                     guard.start_afresh()
                 # Finalizers run last in, first out: this one marks the start of the fixture's teardown.
@@ -127,6 +130,8 @@ def _scope_record(
         autouse=autouse,
         started=figures.started,
         epoch=figures.epoch,
+        host_start=figures.host_start,
+        duration=figures.duration,
     )
 
 

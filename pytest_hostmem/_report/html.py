@@ -18,6 +18,7 @@ from .labels import Labels
 from .page_data import packed, packed_data
 from .text import printable
 from .wording.fit import run_lines
+from .wording.savings import peak_note
 
 _PAGE = Path(__file__).with_name("page")
 _SCRIPTS = (
@@ -50,6 +51,7 @@ def render_html(run: Run) -> str:
     environment.globals.update(
         view=view,
         run_lines=Labels(run).narrowed(run_lines(run, everything=False), _LONGEST_LINE),
+        peak_note=peak_note(run),
         link=_link,
         split_at_code=_QUOTED_NAME.split,
         evidence=_Evidence(run),

@@ -13,22 +13,25 @@ from .._model.records import Finding, Policy, Run, TestRecord
 from .._verdicts import judge as verdicts
 from .._verdicts.acceptance import Acceptance, AcceptLine, accepted
 from .._verdicts.baseline import Baseline
-from .._verdicts.sweeps import Group
+from .._verdicts.sweeps import WHOLE_RUN, Group
 from .._verdicts.verdict import Fault, Verdict, isolated
 from .wording.acceptance import unused_line
 from .wording.baseline import comparison_warnings
 from .wording.budgets import budget_warnings, is_budget_warning
 from .wording.findings import fault_warnings, worded
+from .wording.savings import worded_saving
 from .wording.sweeps import NO_MODEL
 
 
 def judge(run: Run, baseline: Baseline | None = None, *, is_whole: Callable[[], bool] = bool) -> Run:
-    """The run with its findings, warnings, models and balances. What an earlier baseline decided stays as it is.
+    """The run with its findings, savings, warnings, models and balances. What an earlier baseline decided stays.
 
     `is_whole` says whether every test of the suite ran: only then is a line of `hostmem_accept` known to be unused.
     """
     judged = verdicts.judge_run(run, baseline)
-    findings = _findings(run, judged)
+    findings, savings = _findings(run, judged), []
+    with isolated(judged.faults, "savings", WHOLE_RUN):
+        savings = list(map(worded_saving, judged.savings))
     warnings = [warning for warning in run.warnings if not is_budget_warning(warning)]
     warnings += [*budget_warnings(judged.checks, judged.group_checks), *fault_warnings(judged.faults)]
     unused = [text for text in run.policy.accept if text not in judged.used_accept_lines]
@@ -42,6 +45,7 @@ def judge(run: Run, baseline: Baseline | None = None, *, is_whole: Callable[[], 
         unmodelled={sweep: NO_MODEL[why] for sweep, why in judged.unmodelled.items()},
         warnings=tuple(dict.fromkeys(warnings)),
         balances=tuple(judged.balances),
+        savings=tuple(savings),
         baseline=compare(baseline, run) if baseline else run.baseline,
     )
 

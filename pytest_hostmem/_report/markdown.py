@@ -20,6 +20,7 @@ from .wording import balance
 from .wording.acceptance import accepted_line
 from .wording.baseline import figure_name
 from .wording.fit import run_lines
+from .wording.savings import peak_note
 from .wording.sites import top_sites
 
 # With these the report stays under the 65,536 characters that GitHub allows a comment.
@@ -40,6 +41,7 @@ _WORD = re.compile(rf"{_QUOTED.pattern}(?!\S)|\S+")  # a quoted command is one
 def render_markdown(run: Run) -> str:
     when = f" The run began on {view.started(run)}." if view.started(run) else ""
     blocks = ["## Memory report", f"**{view.verdict(run)}** {_text(view.outcomes(run))}.{when}"]
+    blocks += _savings(run)
     topics = [topic for topic in view.topics(run) if not topic.finding.accepted]
     for topic in topics[:_MOST_TOPICS]:
         blocks += _topic(topic)
@@ -62,6 +64,26 @@ def render_markdown(run: Run) -> str:
     if run.unmeasured:
         blocks += ["### Not measured", _list([f"{name}: {why}" for name, why in run.unmeasured.items()])]
     return "\n\n".join(blocks) + "\n"
+
+
+def _savings(run: Run) -> list[str]:
+    if not run.savings:
+        return []
+    rows = [
+        (
+            view.size(each.bytes) + " on the GPU" * (each.memory == "gpu"),
+            f"{_code(each.subject)}: {_text(each.message)}",
+            _code(str(each.site)) if each.site else "",
+            _text(each.remedy, longest=3 * _LONGEST_TEXT),
+        )
+        for each in run.savings
+    ]
+    note = f"; {_text(note)}" if (note := peak_note(run)) else ""
+    return [
+        "### What to change first",
+        f"Each figure is how far the run's peak falls if that change alone is made{note}.",
+        _table(("Saves", "Memory", "Line", "Change"), "rlll", rows),
+    ]
 
 
 def _topic(topic: view.Topic) -> list[str]:

@@ -1,4 +1,4 @@
-"""A run in one screen: the findings, then the largest tests and sweeps."""
+"""A run in one screen: what to change first, the findings, then the largest tests and sweeps."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 
 from .._model.balance import Balance, Holding
 from .._model.records import Finding, Run
+from .._model.saving import Saving
 from .._model.sizes import MiB
 from .._verdicts.sweeps import subject_of
 from .labels import Labels, wrapped
@@ -19,12 +20,15 @@ from .text import plural, printable, shortened
 from .wording import balance
 from .wording.acceptance import accepted_line, is_ini_line
 from .wording.fit import fit_troubles, run_lines
+from .wording.savings import peak_note
 from .wording.sites import BENEATH
+from .wording.words import at
 
 # Rows on the screen, without -v.
 _SCREEN = 22
 _FINDING_ROWS = 13
 _TEST_ROWS = 3  # kept for the largest test: a header, its figures and a site
+_SAVING_ROWS = 4  # kept beyond a row for each saving: a header, and the first one's line and cure
 _LINE_ROWS = 3  # for one line
 _WORTH_A_LINE = 16 * MiB  # of what is still held at the end, without -v
 
@@ -112,10 +116,11 @@ def summary(run: Run, *, verbosity: int = 0, width: int = 100, shown_above: bool
     headline = screen.take(screen.laid_out([_headline(run)]))
     notes = screen.take(screen.laid_out([*run_lines(run, everything), *_notes(run, everything)]))
     findings = screen.take(_findings(run, screen, shown_above))
+    savings = _savings(run, screen)
     held = _still_held(run, screen, rows(3))
     if not (everything or run.findings) and is_small(run):
         largest = tests_table(run, 1, labels, width, verbosity)
-        return [*headline, *(printable(block[0]) for block in largest), *held, *notes]
+        return [*headline, *savings, *(printable(block[0]) for block in largest), *held, *notes]
     tests = screen.take_table(
         lambda count: tests_table(run, count, labels, width, verbosity),
         rows(5),
@@ -126,7 +131,7 @@ def summary(run: Run, *, verbosity: int = 0, width: int = 100, shown_above: bool
     scopes, unmodelled = (
         screen.laid_out(part(run, many) if everything else []) for part in (_scopes, _unmodelled)
     )
-    return [*headline, *findings, *tests, *sweeps, *held, *scopes, *models, *unmodelled, *notes]
+    return [*headline, *savings, *findings, *tests, *sweeps, *held, *scopes, *models, *unmodelled, *notes]
 
 
 def _headline(run: Run) -> str:
@@ -143,9 +148,31 @@ def _headline(run: Run) -> str:
     return "; ".join(parts)
 
 
+def _savings(run: Run, screen: _Screen) -> list[str]:
+    """Where the findings leave too little room, the later ones lose their cures, and then their lines."""
+    if not run.savings:
+        return []
+    blocks = [_saving_rows(each, screen) for each in run.savings]
+    note = screen.laid_out(filter(None, [peak_note(run)]))
+    for rows, block in itertools.product((2, 1), blocks[:0:-1]):
+        if not screen.fits(itertools.chain(*blocks, note), screen.room - _TEST_ROWS - 1):
+            del block[rows:]
+    header = f"{'saves':>9}  what to change first, and how far that alone lowers the run's peak"
+    return screen.take([screen.in_one_row(header), *itertools.chain(*blocks), *note])
+
+
+def _saving_rows(saving: Saving, screen: _Screen) -> list[str]:
+    size = size_cell(saving.bytes)
+    indent, memory = " " * (len(size) + 2), "on the GPU, " * (saving.memory == "gpu")
+    rows = [screen.in_one_row(f"{size}  {memory}{saving.subject}: {saving.message}")]
+    rows += [screen.in_one_row(indent + at(saving.site))] if saving.site else []
+    return [*map(printable, rows), *screen.laid_out([indent + saving.remedy])]
+
+
 def _findings(run: Run, screen: _Screen, shown_above: bool) -> list[str]:
     lines: list[str] = []
-    everything, most = screen.everything, min(_FINDING_ROWS, screen.room - _TEST_ROWS)
+    for_savings = len(run.savings) and _SAVING_ROWS + len(run.savings)
+    everything, most = screen.everything, min(_FINDING_ROWS, screen.room - _TEST_ROWS - for_savings)
     sweeps = {test.nodeid: test.sweep for test in run.tests} if run.findings else {}
     alike: dict[object, list[Finding]] = collections.defaultdict(list)
     shown = [finding for finding in run.findings if everything or not finding.accepted]

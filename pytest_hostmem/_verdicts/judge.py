@@ -19,6 +19,7 @@ from .processes import killed_verdicts, over_limit, rank_verdicts, weighs_on_lat
 from .ratchet import Ratchet
 from .residents import resident_verdicts, segment_verdicts
 from .same_cause import merge_same_causes
+from .savings import Candidate, best_savings
 from .spread import fixture_growth, growth_of_the_run
 from .sweeps import WHOLE_RUN, Group, grouped, judge_group
 from .verdict import Check, Fault, NoModel, Verdict, isolated
@@ -35,6 +36,7 @@ class Judgement:
     unmodelled: dict[str, NoModel] = field(default_factory=dict)
     used_accept_lines: set[str] = field(default_factory=set)
     balances: list[Balance] = field(default_factory=list)
+    savings: list[Candidate] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
 
 
@@ -122,6 +124,8 @@ def judge_run(run: Run, baseline: Baseline | None = None) -> Judgement:
         judged.verdicts = _with_acceptance(judged.verdicts, run, baseline, judged.used_accept_lines)
     with isolated(judged.faults, "still held", WHOLE_RUN):
         judged.balances += balances(run, evidence)
+    with isolated(judged.faults, "savings", WHOLE_RUN):
+        judged.savings = best_savings(run, evidence)
     return judged
 
 

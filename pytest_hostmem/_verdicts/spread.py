@@ -50,7 +50,8 @@ def _budgets_of_users(fixture: str, lane: str | None, groups: Mapping[Group, Cas
         group: case.budgets["growth"]
         for group, cases in groups.items()
         for case in cases
-        if group.lane == lane and any(name.rpartition(".")[2] == fixture for name in case.fixtures)
+        if group.lane == lane and "growth" in case.budgets
+        if any(name.rpartition(".")[2] == fixture for name in case.fixtures)
     }
 
 

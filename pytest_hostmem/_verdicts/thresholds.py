@@ -79,6 +79,11 @@ WORTH_NAMING = 4 * MiB  # among what filled a process that was killed or stopped
 SMALLEST_HOLDING = MiB  # at the end of the run; smaller ones are told together
 MOST_HOLDINGS = 50  # keeps the saved run small
 
+# Savings
+
+SMALLEST_SAVING = 0.1  # of the run's peak: less is not worth a change
+MOST_SAVINGS = 3
+
 # Devices
 
 MOSTLY_TENSORS = 0.9  # of a GPU peak: the rest is then no more than the pool's rounding

@@ -32,7 +32,7 @@ CASES = [gather(n, buffer) for n in (1, 2, 3) for buffer in ("DRAM", "L1")]
 
 
 def test_cases_are_told_apart_and_their_top_site_is_named_once():
-    assert summary(judged(*CASES), width=80)[:10] == [
+    assert summary(replace(judged(*CASES), savings=()), width=80)[:10] == [
         "6 tests measured, no findings",
         "host peak  largest tests",
         "  300 MiB  test_all_gather_on_t3000_post_commit[n=3-buffer_type=BufferType.DRAM]",
@@ -98,7 +98,7 @@ def test_lines_to_paste_are_neither_wrapped_nor_shortened():
 def test_each_figure_names_its_memory():
     on_gpu = (Site("compute", 4096 * MiB, "t.py", 7, "model(x)"),)
     run = judged(case("t", 2, gpu_peak=4096 * MiB, gpu_sites=on_gpu), case("u", 64, retained=8 * MiB))
-    assert summary(run, width=80)[1:5] == [
+    assert summary(replace(run, savings=()), width=80)[1:5] == [
         "host peak   GPU peak  host retained  largest tests",
         "    2 MiB      4 GiB            0 B  test_it.py::t",
         "     100%  of GPU: compute     t.py:7  model(x)",

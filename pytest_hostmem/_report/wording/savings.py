@@ -1,0 +1,166 @@
+"""What to change first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..._model.kinds import Cause, Kind
+from ..._model.place import Place, first_place
+from ..._model.records import Run, ScopeRecord, TestRecord
+from ..._model.saving import Saving
+from ..._model.sizes import format_size
+from ..._verdicts.diagnosis import cycle_name, diagnose, diagnose_records, located
+from ..._verdicts.savings import Candidate, Source, has_parameters, module_of
+from ..._verdicts.sweeps import WHOLE_RUN, subject_of
+from ..._verdicts.thresholds import SMALLEST_SAVING
+from ..._verdicts.verdict import Diagnosis, Growth, Verdict
+from ..text import plural
+from . import kept
+from .devices import gpu_remedy
+from .sites import advice
+
+
+class _Told(NamedTuple):
+    subject: str
+    site: Place | None
+    message: str
+    remedy: str
+
+
+def worded_saving(candidate: Candidate) -> Saving:
+    subject, site, message, remedy = _WORDINGS[candidate.source](candidate)
+    return Saving(candidate.fall, subject, remedy, site, message, candidate.memory, candidate.peak)
+
+
+def peak_note(run: Run) -> str | None:
+    """Where the savings are taken from a higher peak than the one that was measured."""
+    plain = next((each.peak for each in run.savings if each.memory == "host"), None)
+    if not (plain and run.peak) or plain - run.peak < SMALLEST_SAVING * plain:
+        return None
+    return (
+        f"without the plugin, which frees garbage and trims the heap, the peak is about {format_size(plain)}"
+    )
+
+
+def _tests(candidate: Candidate) -> list[TestRecord]:
+    return list({id(each): each for _, each in candidate.windows if isinstance(each, TestRecord)}.values())
+
+
+def _subject(candidate: Candidate) -> str:
+    """The window that has the most of it, or its sweep if other cases have some too."""
+    largest = candidate.largest
+    if isinstance(largest, ScopeRecord):
+        return largest.name
+    group = subject_of(largest.nodeid, largest.sweep)
+    alike = {each.nodeid for each in _tests(candidate) if subject_of(each.nodeid, each.sweep) == group}
+    return group if len(alike) > 1 else largest.nodeid
+
+
+def _cure_for_growth(diagnosis: Diagnosis, cause: Cause | None, memory: str) -> str:
+    """The same as in the finding, where there is one."""
+    evidence = Growth(len(diagnosis.cases), len(diagnosis.cases), diagnosis)
+    verdict = located(Verdict(Kind.GROWTH, WHOLE_RUN, 0, evidence, cause=cause, memory=memory), diagnosis)
+    return kept.explanation(verdict, evidence).remedy or ""
+
+
+def _leftovers(candidate: Candidate) -> _Told:
+    tests, cause = _tests(candidate), Cause(candidate.shares[0].site.cause)
+    diagnosis = diagnose(candidate.shares, tests)
+    who = f"{plural(len(tests), 'test')} {'leaves' if len(tests) == 1 else 'leave'}"
+    if cause is Cause.CYCLE:
+        message = f"garbage that {who} in {cycle_name(diagnosis) or 'a cycle'}"
+    else:
+        message = f"what {who} " + (f"in {diagnosis.holders[0].group}" if diagnosis.holders else "behind")
+    remedy = _cure_for_growth(diagnosis, cause, candidate.memory)
+    caveat = " It saves nothing if the later tests need it." * (len(tests) == 1 and cause is not Cause.CYCLE)
+    return _Told(_subject(candidate), diagnosis.site, message, remedy + caveat)
+
+
+def _line_of_cohorts(candidate: Candidate) -> Place | None:
+    """A cohort's source is read only once it is searched for, so a peak's site on the same line stands in for it."""
+    place = diagnose(candidate.shares, ()).site
+    known = (site.place for site in candidate.largest.sites)
+    return next((each for each in known if each and str(each) == str(place)), place)
+
+
+def _fixture(candidate: Candidate) -> _Told:
+    scope = candidate.largest
+    assert isinstance(scope, ScopeRecord)
+    remedy = f"Narrow the scope of `{scope.name}`, so that it ends before the tests that do not use it."
+    if scope.autouse:
+        remedy = (
+            f"Drop autouse from `{scope.autouse}` and narrow its scope, if the largest tests do not need it."
+        )
+    message = f"what this {scope.scope}-scoped fixture keeps during later tests"
+    return _Told(scope.name, _line_of_cohorts(candidate), message, remedy)
+
+
+def _collection(candidate: Candidate) -> _Told:
+    scope = candidate.largest
+    assert isinstance(scope, ScopeRecord)
+    message = f"{scope.holder or 'what this file builds'}, kept from collection to the end of the run"
+    remedy = "Build the data in a fixture, so that it is only there while its tests run."
+    if has_parameters(scope):
+        remedy = "Parametrize with shapes or seeds, and build the data in the test."
+    return _Told(scope.name, _line_of_cohorts(candidate), message, remedy)
+
+
+def _import(candidate: Candidate) -> _Told:
+    module, window = module_of(candidate.shares), candidate.largest
+    name = window.name if isinstance(window, ScopeRecord) else window.nodeid
+    return _Told(
+        module or name,
+        _line_of_cohorts(candidate),
+        f"importing it, first done by {name}" if module else "the modules that it imports",
+        "Do without the import, here and wherever else it is made, or run the tests that need it by themselves.",
+    )
+
+
+def _children_left(candidate: Candidate) -> _Told:
+    diagnosis = diagnose_records(_tests(candidate), "children")
+    remedy = _cure_for_growth(diagnosis, None, "children")
+    return _Told(_subject(candidate), diagnosis.site, "child processes that outlive their tests", remedy)
+
+
+def _output(candidate: Candidate) -> _Told:
+    remedy = "Print and log less, or run with -s and a higher --log-level."
+    return _Told(_subject(candidate), None, "the output and logs that pytest has captured", remedy)
+
+
+def _free_heap(candidate: Candidate) -> _Told:
+    return _Told(
+        _subject(candidate),
+        first_place(candidate.largest.sites),
+        "memory that was freed, and that malloc keeps",
+        "Run pytest with MALLOC_MMAP_THRESHOLD_=131072, so that large blocks go back to the system at once.",
+    )
+
+
+def _children(candidate: Candidate) -> _Told:
+    remedy = "Start fewer processes at once, or give each less to hold."
+    return _Told(_subject(candidate), None, "what its child processes hold", remedy)
+
+
+def _temporary(candidate: Candidate) -> _Told:
+    site, window = max(candidate.sites, key=lambda site: site.bytes), candidate.largest
+    remedy = gpu_remedy([site]) if candidate.memory == "gpu" else advice(site.category, [site], None)
+    if site.category == "input":
+        remedy = "Make this input smaller, or make it one piece at a time."
+    elif remedy == advice("compute", (), None):
+        remedy = "Work in pieces or in place (out=...)."
+    whose = "test's" if isinstance(window, TestRecord) else "setup's"
+    return _Told(_subject(candidate), site.place, f"what one line holds at the {whose} peak", remedy)
+
+
+_WORDINGS: dict[Source, Callable[[Candidate], _Told]] = {
+    Source.LEFTOVERS: _leftovers,
+    Source.FIXTURE: _fixture,
+    Source.COLLECTION: _collection,
+    Source.IMPORT: _import,
+    Source.CHILDREN_LEFT: _children_left,
+    Source.OUTPUT: _output,
+    Source.FREE_HEAP: _free_heap,
+    Source.CHILDREN: _children,
+    Source.TEMPORARY: _temporary,
+}

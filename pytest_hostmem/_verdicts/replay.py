@@ -1,0 +1,231 @@
+"""A run's memory as it would be without the plugin, and its peak once some of that memory is taken out."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from .._leaks.growth import Window
+from .._leaks.history import Process
+from .._model.lifetimes import Cohort, Release
+from .._model.place import Site
+from .._model.records import ScopeRecord, TestRecord
+from .._model.sizes import MiB
+
+_ALWAYS_MAPPED = 32 * MiB  # glibc maps a block of this size afresh, however much free heap it has
+
+
+@dataclass(slots=True)
+class Stage:
+    """A window of one process, in one memory."""
+
+    record: Window
+    start: int  # what the process and its children held as it began
+    rise: int  # how much higher they got
+    need: int  # its own peak, which is more than the rise where older memory made room for it
+    sites: Sequence[Site] = ()  # who held that
+    idle_heap: int = 0  # the part of `start` that is free heap which it cannot use
+
+
+@dataclass
+class Relief:
+    """What a change takes out of one process, by the positions of its stages."""
+
+    steps: Counter[int] = field(default_factory=Counter)  # from that stage's start onwards
+    own: Counter[int] = field(default_factory=Counter)  # out of that stage's own peak
+
+    def add(self, first: int, stop: int, size: int) -> None:
+        if first < stop:
+            self.steps[first] += size
+            self.steps[stop] -= size
+
+    def before(self, position: int) -> int:
+        return sum(size for first, size in self.steps.items() if first <= position)
+
+    def before_each(self, count: int) -> list[int]:
+        return list(itertools.accumulate(self.steps.get(position, 0) for position in range(count)))
+
+
+class Ledger:
+    """One memory of one process, stage by stage."""
+
+    def __init__(
+        self, memory: str, tests: Sequence[TestRecord], scopes: Sequence[ScopeRecord], process: Process
+    ) -> None:
+        self.memory, self.process = memory, process
+        self.cohorts = [c for c in process.lifetimes.cohorts if process.sites[c.site].memory == memory]
+        windows = list(_in_order(tests, scopes))
+        self._positions = {window.epoch: position for position, window in enumerate(windows)}
+        self._epochs = sorted(self._positions)
+        self._count = len(windows)
+        self._collections: dict[int, list[int]] = defaultdict(list)
+        for death in sorted(process.lifetimes.deaths, key=lambda death: death.died_in):
+            if death.by == Release.PROGRAM and death.died_in != death.born_in:
+                self._collections[death.site].append(death.died_in)
+        if memory == "gpu":
+            self.stages = list(_on_gpu(windows, self.holding(self.cohorts).before_each(self._count)))
+        else:
+            self.stages = list(_on_host(windows))
+            self._put_back_garbage()
+            self._put_back_free_heap()
+
+    def position(self, epoch: int) -> int:
+        """Of the stage that this epoch is, or follows. It is -1 before the first."""
+        index = bisect.bisect_right(self._epochs, epoch) - 1
+        return self._positions[self._epochs[index]] if index >= 0 else -1
+
+    def holding(self, cohorts: Iterable[Cohort]) -> Relief:
+        """What is alive of them as each stage begins."""
+        relief = Relief()
+        for cohort in cohorts:
+            first, left = self.position(cohort.born_in) + 1, cohort.bytes
+            for death in self.process.deaths_of.get((cohort.site, cohort.born_in), ()):
+                stop = self.position(death.died_in) + 1
+                if death.by == Release.COLLECTION:
+                    stop = self._next_collection(death.site, death.died_in)
+                relief.add(first, stop, min(death.bytes, left))
+                left -= min(death.bytes, left)
+            relief.add(first, self._count, left)
+        return relief
+
+    def _next_collection(self, site: int, epoch: int) -> int:
+        """Without us, garbage would have lasted until Python next collected some from the same site."""
+        epochs = self._collections.get(site, ())
+        index = bisect.bisect_right(epochs, epoch)
+        return self.position(epochs[index]) + 1 if index < len(epochs) else self._count
+
+    def _put_back_garbage(self) -> None:
+        collected = Relief()
+        for death in self.process.lifetimes.deaths:
+            if death.by == Release.COLLECTION and self.process.sites[death.site].memory == self.memory:
+                stop = self._next_collection(death.site, death.died_in)
+                collected.add(self.position(death.died_in) + 1, stop, death.bytes)
+        for stage, size in zip(self.stages, collected.before_each(self._count), strict=True):
+            stage.start += size
+
+    def _put_back_free_heap(self) -> None:
+        """What we trimmed would have stayed resident, and later tests would have used what they could of it."""
+        free = 0
+        for stage in self.stages:
+            stage.idle_heap = max(free - (stage.need - _in_mapped_blocks(stage.sites)), 0) if free else 0
+            stage.start += stage.idle_heap
+            if isinstance(stage.record, TestRecord) and (kept := stage.record.kept):
+                free = max(free + min(kept.allocator, kept.trimmed), kept.trimmed)
+
+
+def _in_mapped_blocks(sites: Iterable[Site]) -> int:
+    parts = (part for site in sites for part in site.beneath)
+    return sum(
+        min(sum(each.count * each.size for each in part.blocks if each.size >= _ALWAYS_MAPPED), part.bytes)
+        for part in parts
+    )
+
+
+def _in_order(tests: Sequence[TestRecord], scopes: Sequence[ScopeRecord]) -> Iterator[Window]:
+    """A wide fixture is set up inside the window of its first test, but before that test's own work."""
+    waiting = deque(sorted(scopes, key=lambda scope: scope.started))
+    for test in tests:
+        while waiting and waiting[0].started <= test.started + test.duration:
+            yield waiting.popleft()
+        yield test
+
+
+def _on_host(windows: Iterable[Window]) -> Iterator[Stage]:
+    level, children, after_fixture = 0, 0, False
+    for window in windows:
+        peak, stays = window.peak or 0, (window.retained or 0) + (window.warmup or 0)
+        if window.host_start is not None and not (after_fixture and isinstance(window, TestRecord)):
+            level = window.host_start
+        if isinstance(window, ScopeRecord):
+            need = max(peak + (window.warmup or 0), stays)
+            yield Stage(window, level + children, need, need, window.sites)
+        else:
+            need, rise = peak + window.peak_warmup, _rise_of(window, level, children)
+            yield Stage(window, level + children, rise, max(need, rise), window.sites)
+            children = max(children + (window.kept.children if window.kept else 0), 0)
+        level += stays
+        after_fixture = isinstance(window, ScopeRecord) and window.scope != "collection"
+
+
+def _rise_of(test: TestRecord, level: int, children: int) -> int:
+    """A rise can fall between two samples. A live peak may be no rise at all."""
+    own = (test.peak or 0) + test.peak_warmup
+    if not test.timeline:
+        return own + (test.children_peak or 0)
+    sampled = max(host + (children if theirs is None else theirs) for _, host, _, _, theirs in test.timeline)
+    return max(sampled - level - children, own if (test.peak or 0) > (test.live_peak or 0) else 0)
+
+
+def _on_gpu(windows: Iterable[Window], in_blocks: Iterable[int]) -> Iterator[Stage]:
+    """Some frameworks report no blocks, and then only the tests' own figures tell what has stayed."""
+    warmup = retained = 0
+    for window, alive in zip(windows, in_blocks, strict=True):
+        usage, sites = (window.device, window.gpu_sites) if isinstance(window, TestRecord) else (None, ())
+        warmup += usage.gpu_warmup if usage else 0
+        peak = window.gpu_peak or 0
+        yield Stage(window, warmup + max(alive, retained), peak, peak, sites or ())
+        if usage:
+            retained = max(retained + (usage.gpu_retained or 0) - usage.gpu_released, 0)
+
+
+class Replay:
+    """The processes that share a machine, side by side. `others` is what xdist's controller holds."""
+
+    def __init__(self, ledgers: Sequence[Ledger], others: int = 0) -> None:
+        self.ledgers, self._others = ledgers, others
+        # Each has its time, its process, its stage, and the share of that stage's rise that is reached.
+        self._moments = sorted(
+            (
+                (time if len(ledgers) > 1 else 0, number, position, share)
+                for number, ledger in enumerate(ledgers)
+                for position, stage in enumerate(ledger.stages)
+                for time, share in (_shape(stage, ledger.memory) if len(ledgers) > 1 else [(0, 1)])
+            ),
+            key=lambda moment: moment[0],
+        )
+        self.peak, self._at_peak = self._highest({})
+
+    def fall(self, reliefs: Mapping[Ledger, Relief], least: float) -> int:
+        """How far the peak falls, or 0 if that is less than `least`."""
+        at_peak = (
+            relief.before(position) + relief.own[position]
+            for ledger, position in zip(self.ledgers, self._at_peak, strict=True)
+            if (relief := reliefs.get(ledger))
+        )
+        fall = self.peak - self._highest(reliefs)[0] if sum(at_peak) >= least else 0
+        return fall if fall >= least else 0
+
+    def _highest(self, reliefs: Mapping[Ledger, Relief]) -> tuple[int, list[int]]:
+        """And the stage that each process is in then."""
+        bounds = [list(_relieved(each.stages, reliefs.get(each) or Relief())) for each in self.ledgers]
+        levels, positions = [float(own[0][0]) for own in bounds], [0] * len(bounds)
+        most, at_most = 0.0, positions.copy()
+        for _, number, position, share in self._moments:
+            start, top = bounds[number][position]
+            levels[number], positions[number] = start + share * (top - start), position
+            if (total := sum(levels)) > most:
+                most, at_most = total, positions.copy()
+        return round(most) + self._others, at_most
+
+
+def _relieved(stages: Sequence[Stage], relief: Relief) -> Iterator[tuple[int, int]]:
+    """Each stage's start and top."""
+    for position, (stage, before) in enumerate(zip(stages, relief.before_each(len(stages)), strict=True)):
+        start = max(stage.start - before, 0)
+        yield start, min(stage.start + stage.rise, start + max(stage.need - relief.own.get(position, 0), 0))
+
+
+def _shape(stage: Stage, memory: str) -> list[tuple[float, float]]:
+    """When it reaches which share of its rise. Without samples it is taken to be at its top throughout."""
+    record = stage.record
+    samples = record.timeline if isinstance(record, TestRecord) else ()
+    levels = [(gpu or 0) if memory == "gpu" else host + (theirs or 0) for _, host, _, gpu, theirs in samples]
+    end = (record.started + record.duration, 0.0)
+    if not levels or not stage.rise:
+        return [(record.started, 1), end]
+    foot = max(levels) - stage.rise
+    shares = (max(level - foot, 0) / stage.rise for level in levels)
+    return [*((record.started + each[0], share) for each, share in zip(samples, shares, strict=True)), end]

@@ -1,0 +1,260 @@
+"""What to change first: each candidate is taken out of the run, and the run is replayed without it."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from .._leaks.growth import Evidence, Window, owner_of
+from .._leaks.thresholds import FELT
+from .._leaks.warmup import IMPORTS
+from .._model.lifetimes import AllocationSite, Cohort
+from .._model.place import Site
+from .._model.records import Run, ScopeRecord, TestRecord
+from .._model.retained import Share
+from .replay import Ledger, Relief, Replay, Stage
+from .thresholds import MOST_SAVINGS, SMALLEST_SAVING
+
+
+class Source(Enum):
+    """Where a candidate's memory comes from. Of two that give back the same, the earlier is the better cure."""
+
+    LEFTOVERS = auto()  # of tests: leaks, caches and garbage
+    FIXTURE = auto()
+    COLLECTION = auto()
+    IMPORT = auto()
+    CHILDREN_LEFT = auto()
+    OUTPUT = auto()
+    FREE_HEAP = auto()
+    CHILDREN = auto()
+    TEMPORARY = auto()
+
+
+@dataclass
+class Candidate:
+    """Memory that one change would give back."""
+
+    source: Source
+    memory: str
+    reliefs: dict[Ledger, Relief] = field(default_factory=lambda: defaultdict(Relief))
+    windows: list[tuple[int, Window]] = field(default_factory=list)  # where it comes from, and how much
+    shares: list[Share] = field(default_factory=list)  # of its cohorts
+    sites: list[Site] = field(default_factory=list)  # or of its peaks
+    fall: int = 0  # of the run's peak
+    peak: int = 0
+
+    @property
+    def largest(self) -> Window:
+        return max(self.windows, key=lambda pair: pair[0])[1]
+
+
+_Named = Callable[[Source, Hashable], Candidate]  # gives the one candidate of that source and name
+
+
+def best_savings(run: Run, evidence: Evidence) -> list[Candidate]:
+    """The largest first."""
+    memories = ["host", "gpu"] if any(test.gpu_peak for test in run.tests) else ["host"]
+    found = [each for memory in memories for each in _worthwhile(_replay_of(run, evidence, memory), memory)]
+    return sorted(found, key=lambda each: (-each.fall, each.source.value))[:MOST_SAVINGS]
+
+
+def _replay_of(run: Run, evidence: Evidence, memory: str) -> Replay:
+    """Of the fullest machine."""
+    tests: dict[str | None, list[TestRecord]] = defaultdict(list)
+    for test in run.tests:
+        if test.host_start is not None:
+            tests[test.worker].append(test)
+    fullest = run.peaks[0] if run.peaks else None
+    ledgers = [
+        Ledger(memory, own, [each for each in run.scopes if each.worker == name], evidence.process(name))
+        for name, own in tests.items()
+        if fullest is None or name in fullest.workers
+    ]
+    return Replay(ledgers, fullest.controller if fullest and memory == "host" else 0)
+
+
+def _worthwhile(replay: Replay, memory: str) -> Iterator[Candidate]:
+    candidates: dict[Hashable, Candidate] = {}
+
+    def named(source: Source, name: Hashable) -> Candidate:
+        if (source, name) not in candidates:
+            candidates[source, name] = Candidate(source, memory, peak=replay.peak)
+        return candidates[source, name]
+
+    least = max(SMALLEST_SAVING * replay.peak, FELT)
+    for ledger in replay.ledgers:
+        _add_cohorts(ledger, named, least / len(replay.ledgers))
+        for position, stage in enumerate(ledger.stages):
+            _add_temporaries(ledger, position, stage, named)
+        if memory == "host":
+            _add_free_heap(ledger, named(Source.FREE_HEAP, None))
+            _add_series(ledger, named)
+    for candidate in candidates.values():
+        candidate.fall = replay.fall(candidate.reliefs, least) if candidate.windows else 0
+        if candidate.fall:
+            yield candidate
+
+
+# What outlives its window
+
+
+def _add_cohorts(ledger: Ledger, named: _Named, least: float) -> None:
+    groups: dict[tuple[Source, Hashable], list[Cohort]] = defaultdict(list)
+    needed = _libraries_in_use(ledger.stages)
+    for cohort in ledger.cohorts:
+        site, position = ledger.process.sites[cohort.site], ledger.position(cohort.born_in)
+        is_warmup = site.library != IMPORTS and ledger.process.warmup.covers(site, cohort)
+        if position >= 0 and not (is_warmup or site.is_in_flight):
+            groups[_cure_of(site, ledger.stages[position].record)].append(cohort)
+    for (source, name), cohorts in groups.items():
+        if sum(cohort.bytes for cohort in cohorts) < least:
+            continue
+        births = Counter[int]()
+        for cohort in cohorts:
+            births[ledger.position(cohort.born_in)] += cohort.bytes
+        shares = [Share(ledger.process.sites[cohort.site], cohort.bytes) for cohort in cohorts]
+        first = ledger.stages[min(births)].record
+        if source is Source.IMPORT and _is_collection(first) and module_of(shares) in needed:
+            continue
+        candidate = named(source, name)
+        candidate.reliefs[ledger] = relief = ledger.holding(cohorts)
+        candidate.shares += shares
+        candidate.windows += [(size, ledger.stages[position].record) for position, size in births.items()]
+        if source in (Source.IMPORT, Source.COLLECTION):
+            relief.own = Counter({at: _at_its_peak(ledger.stages[at], size) for at, size in births.items()})
+        if source in (Source.FIXTURE, Source.COLLECTION):
+            _leave_what_is_used(ledger, relief, first, cohorts)
+
+
+def _cure_of(site: AllocationSite, window: Window) -> tuple[Source, Hashable]:
+    """Cohorts that one change would end have the same."""
+    line = site.origin and (site.origin.file, site.origin.line)
+    if site.library == IMPORTS:
+        return Source.IMPORT, line
+    if isinstance(window, ScopeRecord):
+        return Source.COLLECTION if _is_collection(window) else Source.FIXTURE, window.name
+    return Source.LEFTOVERS, (owner_of(site), site.cycle or (None if site.holders else line))
+
+
+def _is_collection(window: Window) -> bool:
+    return isinstance(window, ScopeRecord) and window.scope == "collection"
+
+
+def module_of(shares: Sequence[Share]) -> str | None:
+    """The one whose import took the most."""
+    sizes = Counter[str]()
+    for site, size in shares:
+        if site.origin and site.origin.function:
+            sizes[site.origin.function] += size
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _libraries_in_use(stages: Sequence[Stage]) -> set[str]:
+    """A test file cannot do without a library in which the tests allocate."""
+    sites = (site for stage in stages if not _is_collection(stage.record) for site in stage.sites)
+    return {site.function.partition(".")[0] for site in sites if site.function}
+
+
+def _at_its_peak(stage: Stage, size: int) -> int:
+    """A test may have had its peak before the import."""
+    return min(size, stage.record.peak_warmup) if isinstance(stage.record, TestRecord) else size
+
+
+def _leave_what_is_used(ledger: Ledger, relief: Relief, scope: Window, cohorts: Sequence[Cohort]) -> None:
+    """The tests that need the memory would make it for themselves."""
+    assert isinstance(scope, ScopeRecord)
+    users = [at for at, stage in enumerate(ledger.stages) if _uses(stage.record, scope)]
+    if not (scope.autouse or any(isinstance(ledger.stages[at].record, TestRecord) for at in users)):
+        relief.steps.clear()  # the records do not say who needs it
+    held = relief.before_each(len(ledger.stages))
+    cases = Counter(
+        record.sweep for at in users if isinstance(record := ledger.stages[at].record, TestRecord)
+    )
+    block = max(cohort.bytes // max(cohort.blocks, 1) for cohort in cohorts)
+    for at in users:
+        record, needs = ledger.stages[at].record, held[at]
+        if isinstance(record, TestRecord) and has_parameters(scope):
+            needs = min(max(block, needs // cases[record.sweep]), needs) if record.params else 0
+        relief.add(at, at + 1, -needs)
+
+
+def has_parameters(scope: ScopeRecord) -> bool:
+    return (scope.holder or "").startswith("the parametrize values")
+
+
+def _uses(window: Window, scope: ScopeRecord) -> bool:
+    """Every test gets an autouse fixture, whether or not it needs it."""
+    if isinstance(window, ScopeRecord):
+        return not _is_collection(scope) and window.name in (scope.name, *scope.requested_by)
+    if _is_collection(scope):
+        return window.nodeid.partition("::")[0] == scope.name
+    return scope.name in window.fixtures and not scope.autouse
+
+
+def _add_series(ledger: Ledger, named: _Named) -> None:
+    """Memory that has no cohorts."""
+    children, output, end = named(Source.CHILDREN_LEFT, None), named(Source.OUTPUT, None), len(ledger.stages)
+    running = 0
+    for position, stage in enumerate(ledger.stages):
+        if not (isinstance(stage.record, TestRecord) and (kept := stage.record.kept)):
+            continue
+        change = max(kept.children, -running)
+        running += change
+        for candidate, size in ((children, change), (output, kept.output)):
+            if size:
+                candidate.reliefs[ledger].add(position + 1, end, size)
+                candidate.windows.append((size, stage.record))
+
+
+def _add_free_heap(ledger: Ledger, candidate: Candidate) -> None:
+    relief = candidate.reliefs[ledger]
+    for position, stage in enumerate(ledger.stages):
+        if stage.idle_heap:
+            relief.add(position, position + 1, stage.idle_heap)
+        kept = stage.record.kept if isinstance(stage.record, TestRecord) else None
+        at_peak = sum(site.bytes for site in stage.sites if site.category == "allocator")
+        if size := max(at_peak, kept.trimmed if kept else 0):
+            relief.own[position] = at_peak
+            candidate.windows.append((size, stage.record))
+
+
+# What comes and goes inside a window
+
+
+def _add_temporaries(ledger: Ledger, position: int, stage: Stage, named: _Named) -> None:
+    """A line is cured in every test that runs it, as a helper's is."""
+    record = stage.record
+    test = record if isinstance(record, TestRecord) and ledger.memory == "host" else None
+    if test and test.children_peak:
+        candidate = named(Source.CHILDREN, test.sweep)
+        size = min(test.children_peak, max(stage.rise - (test.peak or 0), 0))
+        candidate.reliefs[ledger].own[position] = size
+        candidate.windows.append((size, test))
+    if stage.need < FELT:
+        return
+    lines: dict[Hashable, list[Site]] = defaultdict(list)
+    for site in stage.sites:
+        if site.place:
+            lines[site.file, site.line].append(site)
+    staying = Counter[Hashable]()
+    for cohort in ledger.process.born_in.get(record.epoch, ()):
+        if (kept := ledger.process.sites[cohort.site]).origin and kept.memory == ledger.memory:
+            staying[kept.origin.file, kept.origin.line] += cohort.bytes
+    for line, sites in lines.items():
+        size = min(sum(site.bytes for site in sites) - staying[line], stage.need - _floor(test, sites))
+        if size > 0:
+            candidate = named(Source.TEMPORARY, line)
+            candidate.reliefs[ledger].own[position] = size
+            candidate.windows.append((size, record))
+            candidate.sites += sites
+
+
+def _floor(test: TestRecord | None, sites: Sequence[Site]) -> int:
+    """Without these sites its peak may lie at another moment, but no lower than any other category's."""
+    if test is None:
+        return 0
+    own = {site.category for site in sites}
+    others = (size for category, size in test.category_peaks.items() if category not in own)
+    return max(test.children_peak or 0, max(others, default=0))

@@ -1,0 +1,96 @@
+"""What to change first, on made-up runs."""
+
+import dataclasses
+
+from harness import MiB
+from records import case, judged, keeper, leak
+
+from pytest_hostmem._model.place import Site
+from pytest_hostmem._model.records import Kept
+from pytest_hostmem._report.markdown import render_markdown
+from pytest_hostmem._report.terminal import summary
+
+
+def at_line(line, mib, category="compute"):
+    return Site(category, mib * MiB, "test_it.py", line, f"step_{line}()")
+
+
+def peaking(name, *sites, **fields):
+    return case(name, sum(site.bytes for site in sites) / MiB, sites=sites, **fields)
+
+
+def savings(*tests):
+    return [(each.site and each.site.line, each.bytes / MiB) for each in judged(*tests).savings]
+
+
+def test_the_next_largest_test_counts():
+    assert savings(peaking("a", at_line(1, 500)), peaking("b", at_line(2, 300))) == [(1, 200)]
+
+
+def test_nothing_is_said_where_nothing_gives_back_a_tenth():
+    run = judged(peaking("a", at_line(1, 500)), peaking("b", at_line(2, 450)))
+    assert run.savings == ()
+    assert "change first" not in "".join(summary(run)) + render_markdown(run)
+
+
+def test_a_shared_line_is_cured_in_every_test():
+    shared = at_line(1, 400)
+    assert savings(peaking("a", shared, at_line(2, 100)), peaking("b", shared, at_line(3, 90))) == [(1, 400)]
+
+
+def test_there_are_three_at_most_and_the_largest_leads():
+    sites = [at_line(line, 100 + line) for line in range(1, 6)]
+    assert savings(peaking("a", *sites)) == [(5, 105), (4, 104), (3, 103)]
+
+
+def test_a_peak_at_another_moment_of_the_test_counts():
+    test = peaking("a", at_line(1, 500), category_peaks={"compute": 500 * MiB, "comparison": 350 * MiB})
+    assert savings(test) == [(1, 150)]
+
+
+def test_workers_add_up_only_while_their_tests_overlap():
+    first = peaking("a", at_line(1, 500), worker="gw0", started=100.0, duration=2)
+    beside = peaking("b", at_line(2, 300), worker="gw1", started=101.0, duration=2)
+    assert savings(first, beside) == [(1, 500), (2, 300)]
+    assert savings(first, dataclasses.replace(beside, started=103.0)) == [(1, 200)]
+
+
+def test_a_leak_after_the_peak_saves_nothing():
+    cases = [
+        dataclasses.replace(each, host_start=(100 + 40 * n) * MiB) for n, each in enumerate(leak(mib=40))
+    ]
+    assert savings(case("early", 600), *cases) == []
+    (saving,) = judged(*cases, case("late", 600, host_start=340 * MiB)).savings
+    assert (saving.subject, saving.bytes) == ("test_it.py::test_x", 240 * MiB)
+    assert "m.CACHE" in saving.remedy
+
+
+def test_children_count_while_they_run_and_when_they_are_left():
+    (saving,) = judged(case("pool", 10, children_peak=400 * MiB), case("next", 110)).savings
+    assert (saving.subject, saving.bytes) == ("test_it.py::pool", 300 * MiB)
+    left = keeper("leaves", Kept(children=200 * MiB), peak_mib=1, children_peak=200 * MiB)
+    (saving,) = judged(left, case("next", 301)).savings
+    assert (saving.bytes, saving.message) == (200 * MiB, "child processes that outlive their tests")
+
+
+def test_the_gpu_has_its_own_peak():
+    tests = [
+        case(name, 1, gpu_peak=size * MiB, gpu_sites=(at_line(line, size),))
+        for name, line, size in (("a", 1, 900), ("b", 2, 200))
+    ]
+    (saving,) = (run := judged(*tests)).savings
+    assert (saving.memory, saving.bytes, saving.peak) == ("gpu", 700 * MiB, 900 * MiB)
+    assert "700 MiB  on the GPU, test_it.py::a" in "\n".join(summary(run))
+
+
+def test_they_lead_the_terminal_and_the_markdown():
+    run = judged(peaking("a", at_line(1, 500)), *leak())
+    assert run.findings
+    assert [" ".join(line.split()) for line in summary(run)[2:5]] == [
+        "436 MiB test_it.py::a: what one line holds at the test's peak",
+        "test_it.py:1 step_1()",
+        "Work in pieces or in place (out=...).",
+    ]
+    first_section = render_markdown(run).split("### ")[1]
+    assert first_section.startswith("What to change first")
+    assert "| 436 MiB | `test_it.py::a`" in first_section

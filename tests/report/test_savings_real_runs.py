@@ -1,0 +1,119 @@
+"""Each saving is made as it is printed, and set beside the peak of pytest without the plugin."""
+
+import re
+
+import pytest
+from harness import MiB, about
+
+PRINTS_ITS_PEAK = """
+    def pytest_terminal_summary(terminalreporter):
+        with open("/proc/self/status") as status:
+            terminalreporter.write(status.read())
+"""
+
+LEAK = """
+    KEPT = []
+
+    @pytest.mark.parametrize("n", range(6))
+    def test_keeps(n):
+        KEPT.append(np.ones(20 * MiB, "u1"))  # here
+        if CURED:
+            KEPT.clear()
+
+    def test_large():
+        np.ones(40 * MiB, "u1")
+"""
+GARBAGE = """
+    import gc
+    gc.disable()
+
+    class Node:
+        def __init__(self):
+            self.data = np.ones(24 * MiB, "u1")  # here
+            self.me = None if CURED else self
+
+    @pytest.mark.parametrize("n", range(6))
+    def test_cycle(n):
+        Node()
+"""
+FIXTURE = """
+    @pytest.fixture(scope="function" if CURED else "session")
+    def table():
+        return np.ones(100 * MiB, "u1")  # here
+
+    def test_uses(table): pass
+
+    def test_uses_too(table):
+        np.ones(20 * MiB, "u1")
+
+    def test_large():
+        np.ones(90 * MiB, "u1")
+"""
+PARAMETERS = """
+    def make():
+        return np.ones(24 * MiB, "u1")  # here
+
+    @pytest.mark.parametrize("data", [None if CURED else make() for _ in range(5)])
+    def test_each(data):
+        data = make() if CURED else data
+"""
+IMPORT = """
+    sys.path.insert(0, "site-packages")
+
+    def test_imports():
+        if not CURED:
+            import heavy  # here
+
+    def test_later():
+        np.ones(20 * MiB, "u1")
+"""
+TEMPORARY = """
+    def test_largest():
+        x = np.ones(20 * MiB, "u1")
+        y = x if CURED else np.multiply(x, 2.0)  # here
+
+    def test_next():
+        np.ones(100 * MiB, "u1")
+"""
+FREE_HEAP = """
+    SMALL = []
+
+    def test_holes():
+        np.ones(8 * MiB, "u1")
+        blocks = [np.ones(4 * MiB, "u1") for _ in range(25)]  # here
+        SMALL.extend(np.ones(120_000, "u1") for _ in range(4))
+
+    def test_large():
+        np.ones(110 * MiB, "u1")
+"""
+
+
+def plain_peak(suite, **env):
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", suite.pytest(env=env).out)[1])
+
+
+@pytest.mark.parametrize(
+    ("source", "subject", "cure"),
+    [
+        pytest.param(LEAK, "test_it.py::test_keeps", "KEPT", id="leak"),
+        pytest.param(GARBAGE, "test_it.py::test_cycle", "cycle", id="garbage"),
+        pytest.param(FIXTURE, "table", "Narrow the scope", id="fixture"),
+        pytest.param(PARAMETERS, "test_it.py", "Parametrize with shapes", id="parameters"),
+        pytest.param(IMPORT, "heavy", "without the import", id="import"),
+        pytest.param(TEMPORARY, "test_it.py::test_largest", "in pieces", id="temporary"),
+        pytest.param(FREE_HEAP, "test_it.py::test_holes", "MALLOC_MMAP_THRESHOLD_=131072", id="free heap"),
+    ],
+)
+def test_a_saving_is_what_its_cure_gives_back(suite, source, subject, cure):
+    suite.write(PRINTS_ITS_PEAK, "conftest.py")
+    suite.write("TABLE = b'x' * (70 << 20)", "site-packages/heavy.py")
+    suite.write('    CURED = "CURED" in os.environ' + source)
+    result = suite.measure()
+    saving = next((each for each in result.run["savings"] if cure in each["remedy"]), None)
+    assert saving, result.out
+    assert (saving["subject"], saving["site"]["line"]) == (subject, suite.line_of("# here"))
+    assert f"{subject}: {saving['message']}" in result.out
+
+    change = {"MALLOC_MMAP_THRESHOLD_": "131072"} if "MALLOC" in cure else {"CURED": "1"}
+    assert saving["bytes"] == about(plain_peak(suite) - plain_peak(suite, **change))
+    assert saving["bytes"] > 50 * MiB
