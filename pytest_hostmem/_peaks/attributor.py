@@ -215,4 +215,13 @@ def _library_function(step: Step, beneath: Frames) -> str | None:
         return step.callee.removeprefix("builtins.") if step.callee and "." in step.callee else None
     if step.callee and step.callee.startswith(f"{package}."):
         return step.callee
-    return f"{package}.{beneath[0].function.rpartition('<locals>.')[2]}"
+    frame = beneath[0] if "<locals>" not in beneath[0].function else _behind_a_wrapper(step, beneath)
+    return f"{package_of(frame.file)}.{frame.function.rpartition('<locals>.')[2]}"
+
+
+def _behind_a_wrapper(step: Step, beneath: Frames) -> Frame:
+    """A closure's name tells nothing. The function that the line names does, or else the innermost public one."""
+    names = {frame: frame.function.rpartition(".")[2] for frame in beneath if package_of(frame.file)}
+    named = (frame for frame, name in names.items() if f"{name}(" in (step.code or ""))
+    public = (frame for frame in reversed(names) if "<" not in frame.function and names[frame][0] != "_")
+    return next(named, None) or next(public, beneath[0])

@@ -149,7 +149,7 @@ def _headline(run: Run) -> str:
 
 
 def _savings(run: Run, screen: _Screen) -> list[str]:
-    """Where the findings leave too little room, the later ones lose their cures, and then their lines."""
+    """Where the findings leave too little room, the later ones are cut to two rows, and then to one."""
     if not run.savings:
         return []
     blocks = [_saving_rows(each, screen) for each in run.savings]
@@ -164,7 +164,12 @@ def _savings(run: Run, screen: _Screen) -> list[str]:
 def _saving_rows(saving: Saving, screen: _Screen) -> list[str]:
     size = size_cell(saving.bytes)
     indent, memory = " " * (len(size) + 2), "on the GPU, " * (saving.memory == "gpu")
-    rows = [screen.in_one_row(f"{size}  {memory}{saving.subject}: {saving.message}")]
+    rows = [f"{size}  {memory}{saving.subject}: {saving.message}"]
+    if len(rows[0]) > screen.width:
+        rows = [
+            screen.in_one_row(f"{size}  {memory}{saving.subject}"),
+            *screen.laid_out([indent + saving.message]),
+        ]
     rows += [screen.in_one_row(indent + at(saving.site))] if saving.site else []
     return [*map(printable, rows), *screen.laid_out([indent + saving.remedy])]
 

@@ -12,8 +12,10 @@ from .._model.kinds import Kind
 from .._model.place import first_place
 from .._model.records import LearnedModel, TestRecord
 from . import formula, thresholds
+from .blowups import blow_ups
 from .checks import lower_bound
 from .fitting import SweepFit, factors_of, fit_sweep
+from .peaks import inputs_of
 from .products import DTYPE, parameter_of, size_of
 from .verdict import NoModel, Outlier, Scaling, Verdict
 
@@ -39,6 +41,8 @@ def _as_on_gpu(case: TestRecord) -> TestRecord:
         lower_bound=None,
         lower_bounds={},
         warmup_parts={},
+        category_peaks={},
+        retained=None,
     )
 
 
@@ -54,6 +58,14 @@ def learn(
         if case.peak is not None and not lower_bound(case, "peak") and not case.stack
         if case.outcome in ("passed", "xpassed") or case.over_budget
     ]
+    model, verdicts = _from_a_fit(sweep, cases, memory)
+    # A steep curve, or a model's outliers, are the better account of the same cases.
+    return model, verdicts or blow_ups(cases)
+
+
+def _from_a_fit(
+    sweep: str, cases: Sequence[TestRecord], memory: str
+) -> tuple[LearnedModel | NoModel, list[Verdict]]:
     found = fit_sweep(cases)
     if isinstance(found, NoModel):
         return found, []
@@ -175,15 +187,9 @@ def _scaling(sweep: str, found: SweepFit, cases: Sequence[TestRecord]) -> Iterat
             grew
         ):
             return
-    elif _most_input(large) >= thresholds.SCALING_INPUT_SHARE * peak:
+    elif inputs_of(large) >= thresholds.SCALING_INPUT_SHARE * peak:
         return  # the input itself is n by n
     evidence = Scaling(
         large, small, term.power, parameter_of(term.factor) if of_its_size else term.factor, of_its_size
     )
     yield Verdict(Kind.SCALING, sweep, peak, evidence, site=first_place(large.sites))
-
-
-def _most_input(case: TestRecord) -> int:
-    """It may be gone by the peak, as weights are once they have been converted."""
-    at_peak = sum(site.bytes for site in case.sites if site.category == "input")
-    return max(at_peak, case.category_peaks.get("input", 0))

@@ -19,6 +19,12 @@ def steady_peak(test: TestRecord) -> int | None:
     return test.live_peak + (lent if lent >= UNTRACKED_FROM else 0)
 
 
+def inputs_of(test: TestRecord) -> int:
+    """They may be gone by the peak, as weights are once they have been converted."""
+    at_peak = sum(site.bytes for site in test.sites if site.category == "input")
+    return max(at_peak, test.category_peaks.get("input", 0))
+
+
 def site_key(site: Site) -> tuple[str | None, str]:
     """Lines move between two versions of a test, so the code identifies a site where it is known."""
     return site.file, site.code or str(site.line or site.category)

@@ -179,7 +179,7 @@ class Outlier:
     test: TestRecord
     predicted: float
     siblings: int
-    marker: str
+    marker: str | None = None  # without a model, `predicted` is the most that a sibling needs
 
 
 @frozen

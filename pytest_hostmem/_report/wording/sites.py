@@ -134,7 +134,7 @@ def _telling_frames(site: Site, part: Part) -> list[str]:
     return [
         frame
         for above, frame in zip(("", *part.frames), part.frames, strict=False)
-        if not f".{site.function}".endswith(f".{frame}")
+        if (above or not f".{site.function}".endswith(f".{frame}"))
         and _bare(frame) != _bare(above.removesuffix(".forward"))
     ][-_MOST_FRAMES:]
 

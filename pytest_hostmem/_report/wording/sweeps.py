@@ -5,7 +5,8 @@ from __future__ import annotations
 from ..._model.place import first_place
 from ..._model.records import TestRecord
 from ..._model.sizes import format_size
-from ..._verdicts.thresholds import FIT_FEWEST_CASES
+from ..._verdicts.peaks import inputs_of
+from ..._verdicts.thresholds import FIT_FEWEST_CASES, OUTLIER_RATIO
 from ..._verdicts.verdict import Churn, Fragmentation, NoModel, Outlier, RankOutlier, Scaling, Verdict
 from ..text import plural
 from .devices import gpu_remedy
@@ -43,9 +44,20 @@ def fragmentation(verdict: Verdict, evidence: Fragmentation) -> Words:
 
 
 def outlier(verdict: Verdict, evidence: Outlier) -> Words:
-    predicted = f"{evidence.siblings} siblings predict {format_size(evidence.predicted)}"
-    lines, remedy = _far_above(evidence.test, predicted, verdict.memory)
-    return Words(lines, "\n".join(filter(None, (remedy, f"To fail on it: {evidence.marker}"))))
+    usual = f"{evidence.siblings} siblings {'predict' if evidence.marker else 'need at most'}"
+    lines, remedy = _far_above(evidence.test, f"{usual} {format_size(evidence.predicted)}", verdict.memory)
+    lines[1:1] = _blown_up_by(evidence.test)
+    to_fail = evidence.marker and f"To fail on it: {evidence.marker}"
+    return Words(lines, "\n".join(filter(None, (remedy, to_fail))))
+
+
+def _blown_up_by(test: TestRecord) -> list[str]:
+    """The function that made the largest site's blocks, and how they compare with the test's inputs."""
+    site, inputs = next((each for each in test.sites if each.place), None), inputs_of(test)
+    if site is None or not inputs or site.bytes < OUTLIER_RATIO * inputs:
+        return []
+    times = f"{site.bytes / inputs:,.0f} times the test's {format_size(inputs)} of inputs"
+    return [f"  {site.function or site.place} makes {format_size(site.bytes)}, {times}"]
 
 
 def rank_outlier(verdict: Verdict, evidence: RankOutlier) -> Words:

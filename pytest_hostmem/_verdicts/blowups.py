@@ -1,0 +1,90 @@
+"""A case that needs many times what any of its siblings does. This takes no model, so a few siblings are enough."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from .._leaks.warmup import IMPORTS
+from .._model.accuracy import PEAK_ACCURACY
+from .._model.kinds import Kind
+from .._model.place import first_place
+from .._model.records import TestRecord
+from .peaks import inputs_of, site_key, steady_peak
+from .products import Term, parameter_of
+from .thresholds import BLOW_UP_RATIO, BLOW_UP_SHARE, BLOW_UP_SIBLINGS, OUTLIER_BYTES, UNMODELLED_RATIO
+from .verdict import Outlier, Verdict
+
+Cases = Sequence[TestRecord]
+
+
+def blow_ups(cases: Cases) -> list[Verdict]:
+    """Among all of a sweep's cases, and among those of one size. An operation is told once, at its largest."""
+    by_size: dict[object, list[TestRecord]] = defaultdict(list)
+    for case in cases:
+        by_size[frozenset(_sizes(case).items())].append(case)
+    found = [each for group in (cases, *by_size.values()) for each in _far_above_the_rest(group)]
+    worst: dict[object, Outlier] = {}
+    for each in sorted(found, key=lambda each: -_need(each.test)):
+        sized = set(map(parameter_of, _sizes(each.test)))
+        labels = repr([value for name, value in each.test.params.items() if name not in sized])
+        worst.setdefault((labels, first_place(each.test.sites)), each)
+    return list(map(_verdict, worst.values()))
+
+
+def _verdict(outlier: Outlier) -> Verdict:
+    test = outlier.test
+    return Verdict(
+        Kind.OUTLIER, test.nodeid, test.peak, outlier, site=first_place(test.sites), worker=test.worker
+    )
+
+
+def _need(case: TestRecord) -> int:
+    """Without what it kept: the first case that fills a cache does so for the others too."""
+    return max((steady_peak(case) or case.peak or 0) - (case.retained or 0), 0)
+
+
+def _sizes(case: TestRecord) -> dict[str, float]:
+    return {name: value for name, value in case.factors.items() if not Term(name).is_label}
+
+
+def _far_above_the_rest(cases: Cases) -> Iterator[Outlier]:
+    ranked = sorted(cases, key=_need)
+    fewest = max(BLOW_UP_SIBLINGS, math.ceil((1 - BLOW_UP_SHARE) * len(ranked)))
+    for count in range(fewest, len(ranked)):
+        usual = _need(ranked[count - 1])
+        if _need(ranked[count]) >= max(BLOW_UP_RATIO * usual, usual + OUTLIER_BYTES):
+            siblings = ranked[:count]
+            for case in ranked[count:]:
+                is_explained = _is_larger(case, siblings) or _has_larger_inputs(case, siblings)
+                if not (is_explained or _is_a_first_use(case)):
+                    yield Outlier(case, usual, count)
+            return
+
+
+def _is_larger(case: TestRecord, siblings: Cases) -> bool:
+    """In one of its sizes, or in all of them together, as rows and columns may be."""
+    sizes = _sizes(case)
+    extents = [name for name, value in sizes.items() if value > 1 and not name.endswith("]")]
+    for names in [*([name] for name in sizes), extents]:
+        most = max(math.prod(other.factors.get(name, 0) for name in names) for other in siblings)
+        if math.prod(sizes[name] for name in names) > UNMODELLED_RATIO * most > 0:
+            return True
+    return False
+
+
+def _has_larger_inputs(case: TestRecord, siblings: Cases) -> bool:
+    """A name can stand for a size. Inputs from a line at which the siblings make none are no such size."""
+    lines = {site_key(site) for each in siblings for site in each.sites if site.category == "input"}
+    if lines and not any(site_key(site) in lines for site in case.sites):
+        return False
+    inputs, usual = inputs_of(case), max(map(inputs_of, siblings))
+    if not usual:
+        return BLOW_UP_RATIO * inputs >= _need(case)
+    return inputs > UNMODELLED_RATIO * usual
+
+
+def _is_a_first_use(case: TestRecord) -> bool:
+    """Compiling a kernel takes far more for a moment than the warm-up that it leaves."""
+    return sum(size for name, size in case.warmup_parts.items() if name != IMPORTS) >= PEAK_ACCURACY
