@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ._fixture import HostMem
 
 _FLAGS = {
-    "strict": "also fail on growth, outlier and churn findings, and on a budget that cannot be measured",
+    "strict": "also fail on growth, outlier and churn findings",
     "report_only": "report everything and fail nothing",
     "cuda": "trace the CUDA driver for the whole run",
 }
@@ -49,6 +49,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini("hostmem_accept", "findings that are known, as lines of KIND GLOB", type="linelist")
     parser.addini(
         "hostmem_settle", "trim the heap and collect garbage between tests", type="bool", default=True
+    )
+    parser.addini(
+        "hostmem_unmeasured", "what a budget that is not measured does: fail or warn", default="fail"
     )
     parser.addini("hostmem_journal", "keep a journal under .hostmem/", type="bool", default=True)
     for category in ("copy", "readback", "comparison"):

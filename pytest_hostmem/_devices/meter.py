@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from .._host.generations import hidden_from_collector
+from .._model.device import NO_DRIVER, NOT_LINUX
 from .backend import HAS_LOCKED, DeviceBackend, DeviceLevels, DeviceNeeds, DeviceWindow, Unavailable
 from .cuda.nvml import has_driver
 
@@ -26,11 +27,7 @@ class DeviceMeter:
         self.backend: DeviceBackend | None = None
         self._wants_events = trace_driver
         self._unused: tuple[DeviceWindow, int, DeviceNeeds] | None = None  # with how it was opened
-        self._reasons = (
-            []
-            if has_driver()
-            else ["no NVIDIA driver found" if HAS_LOCKED else "GPU memory is measured on Linux only"]
-        )
+        self._reasons = [] if has_driver() else [NO_DRIVER if HAS_LOCKED else NOT_LINUX]
         for backend in _backends():
             try:
                 self.backend = backend(trace_driver=trace_driver)

@@ -5,6 +5,11 @@ from __future__ import annotations
 from .frozen import frozen
 from .place import Place, Site
 
+# The reasons for a missing figure that mean that the machine has no such device.
+NO_DRIVER = "no NVIDIA driver found"
+NO_CARD = "the NVIDIA driver shows no GPU"
+NOT_LINUX = "GPU memory is measured on Linux only"
+
 
 @frozen
 class DriverCalls:

@@ -229,6 +229,7 @@ class Policy:
     limit: int | None = None
     accept: tuple[str, ...] = ()  # the lines of `hostmem_accept`
     baseline: str | None = None  # its file
+    fails_unmeasured: bool = False  # a budget that is not measured fails, as it always does under `strict`
 
 
 @frozen

@@ -41,13 +41,16 @@ class _Callee(NamedTuple):
     configured: str | None  # the same, from the user's own globs alone
     is_readback: bool
     is_a_test: bool
+    only_checks: bool
 
 
 def _callee(rules: Rules, name: str, filename: str) -> _Callee:
     key = package_of(filename), name.rpartition(".")[2]
     named = "input" if key in INPUT_FRAMES else rules.category(name)
     is_readback = named == "readback" or key in READBACK_FRAMES
-    return _Callee(named, rules.configured(name), is_readback, key[1].startswith("test"))
+    return _Callee(
+        named, rules.configured(name), is_readback, key[1].startswith("test"), rules.only_checks(name)
+    )
 
 
 class Attributor:
@@ -132,6 +135,7 @@ class Attributor:
         steps = [self._step_with_callees(frames, index) for index in written]
         if self._readbacks and self.user_frame(stack) in self._readbacks:
             steps[-1] = steps[-1]._replace(category="readback")
+        self._see_through_checks(steps, [frames[index] for index in written])
         category, decisive = _decide(steps)
         category = _within_regions(category, regions)
 
@@ -155,6 +159,16 @@ class Attributor:
         )
         innermost = steps[written.index(in_files[-1])] if in_files else steps[-1]
         return Attribution(site, category, innermost, tuple(frame.function for frame in telling))
+
+    def _see_through_checks(self, steps: list[Step], frames: list[_Frame]) -> None:
+        """A helper's name does not recolour a copy or an input that the helper makes."""
+        named = max((n for n, step in enumerate(steps) if step.category in ("copy", "input")), default=0)
+        for index, helper in enumerate(frames[1 : named + 1]):
+            if (
+                steps[index].category == "comparison"
+                and self._callee(helper.name, helper.filename).only_checks
+            ):
+                steps[index] = steps[index]._replace(category=None)
 
     def _with_steps(self, stack: Frames) -> list[_Frame]:
         """The outermost first."""

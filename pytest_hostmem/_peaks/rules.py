@@ -46,6 +46,10 @@ _NAMES = {
     },
 }
 
+# A helper with such a name may run the whole test, so the copies and inputs in it keep their own category.
+_CHECKS = "assert_* check_* compare compare_* verify verify_*"
+_MEASURES = "*_pcc *_allclose"
+
 # Functions that only a readback runs, wherever they stand in a library's frames.
 READBACK_FRAMES = {("jax", "__array__"), ("jax", "_value")}
 
@@ -70,9 +74,17 @@ class Rules:
     def configured(self, name: str) -> str | None:
         return _first_match(self._extra, name) if self._extra else None
 
+    def only_checks(self, name: str) -> bool:
+        """Whether the name says that something is checked, and not by which measure."""
+        return not self.configured(name) and _is_a_check(name.rpartition(".")[2].lstrip("_"))
+
     def _category(self, name: str) -> str | None:
         """`name` may be dotted: globs are tried on all of it and on its last part."""
         return self.configured(name) or _first_match(_built_in(), name.rpartition(".")[2].lstrip("_"))
+
+
+def _is_a_check(name: str) -> bool:
+    return bool(_compile(_CHECKS.split()).match(name)) and not _compile(_MEASURES.split()).match(name)
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from .cases import case_of
 from .compat import fixture_values
 
 ACCEPT = "accept"
+_MEANT_AS_PERCENT = 5  # nobody allows six times the model, and many write 5 for 5%
 
 
 class BadBudget(ValueError):
@@ -97,6 +98,11 @@ def _number(key: str, value: object) -> float:
         number = math.nan
     if isinstance(value, bool) or not 0 <= number < math.inf or (whole and not number.is_integer()):
         raise ValueError(f"needs {wanted}, not {repr(value)[:60]}")
+    if not (whole or percent) and number >= _MEANT_AS_PERCENT:
+        raise ValueError(
+            f'{number:g} would allow {number + 1:g} times the figure: write {number / 100:g} or "{number:g}%". '
+            f'If you do mean that much, write "{100 * number:g}%"'
+        )
     return int(number) if whole else number / 100 if percent else number
 
 

@@ -23,6 +23,7 @@ from .._recording.rises import RiseNotes
 from .._report.judging import judge_test
 from .._report.terminal import describe
 from .._storage.entries import quiet_line, start_line
+from .._verdicts.checks import with_possible_reuse
 from .._verdicts.processes import weighs_on_later_tests
 from .._verdicts.sweeps import subject_of
 from . import compat, markers
@@ -91,6 +92,7 @@ class Runner:
         self._last_cases: dict[str, pytest.Item] | None = None
         self._free_lists: _EmptyFreeLists | None = None
         self._keepers: list[TestRecord] = []
+        self._left = 0  # what the tests so far have retained, if there is no tracker
         self._may_meet_memray = settings.measuring.trace == "all" or session.config.pluginmanager.has_plugin(
             "memray"
         )
@@ -319,6 +321,9 @@ class Runner:
         settings, report = self._settings, attempt.call_report
         if self._publisher.is_forked:  # what it kept dies with this process, so nothing can build up
             record = dataclasses.replace(record, kept=None)
+        if "exact_sites" in self._guard.unmeasured:
+            record = with_possible_reuse(record, self._left)
+            self._left += max(record.retained or 0, 0)
         if record.budgets or self._judges_all:
             findings = judge_test(
                 record,

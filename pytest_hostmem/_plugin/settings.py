@@ -95,6 +95,7 @@ def read_settings(config: pytest.Config) -> Settings:
             _limit(source),
             _accept(source),
             str(baseline) if baseline else None,
+            _fails_unmeasured(source),
         ),
         budgets=_budgets(source.ini("budget"), "hostmem_budget")
         | _budgets(source.given("budget"), "--hostmem-budget"),
@@ -106,6 +107,13 @@ def read_settings(config: pytest.Config) -> Settings:
         fit=fit,
         missing_baseline=baseline if is_missing else None,
     )
+
+
+def _fails_unmeasured(source: _Source) -> bool:
+    word = str(source.value("unmeasured") or "fail").lower()
+    if word not in ("fail", "warn"):
+        raise source.error("unmeasured", f"needs fail or warn, not {word!r}")
+    return word == "fail"
 
 
 def _measuring(source: _Source) -> Measuring:

@@ -1,13 +1,16 @@
-"""Reports a failed sweep to pytest as one more test, so that the terminal, JUnit XML and the exit code agree."""
+"""Reports a failed sweep to pytest as one more test, so that the exit code and every reporter agree."""
 
 from __future__ import annotations
 
 import collections
+import hashlib
+import uuid
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Literal
 
 import pytest
 
+from .._host import system
 from .._model.records import Finding
 from .._report.terminal import describe
 from .._report.text import printable
@@ -61,6 +64,8 @@ def log_failure(
     for report in reports:
         hooks.pytest_runtest_logreport(report=report)
     hooks.pytest_runtest_logfinish(nodeid=nodeid, location=reports[0].location)
+    if session.config.pluginmanager.has_plugin("allure_listener"):
+        _tell_allure(nodeid, "\n".join(lines))
 
     as_pytest_has_it = {
         case_of(item).nodeid: item.nodeid for item in session.items if item.nodeid.startswith("::")
@@ -73,6 +78,30 @@ def log_failure(
     # Likewise --sw must go on from the first case, unless it was told to skip this failure.
     if session.shouldstop and not was_stopping:
         tell_stepwise(session.config, _report(cases[0], "call", "its sweep failed"))
+
+
+def _tell_allure(nodeid: str, message: str) -> None:
+    """Allure listens to items, and a sweep is none."""
+    from allure_commons import model2, plugin_manager
+
+    file, *_, name = nodeid.split("::")
+    *folders, module = file.removesuffix(".py").split("/")
+    labels = {"parentSuite": ".".join(folders), "suite": module, "framework": "pytest"}
+    identity = hashlib.md5(nodeid.encode(errors="replace"), usedforsecurity=False).hexdigest()
+    now = round(1000 * system.wall_time(system.now()))
+    result = model2.TestResult(
+        uuid=str(uuid.uuid4()),
+        name=name,
+        fullName=f"{'.'.join([*folders, module])}#{name}",
+        historyId=identity,
+        testCaseId=identity,
+        status=model2.Status.FAILED,
+        statusDetails=model2.StatusDetails(message=message),
+        labels=[model2.Label(key, value) for key, value in labels.items() if value],
+        start=now,
+        stop=now,
+    )
+    plugin_manager.hook.report_result(result=result)
 
 
 def _report(

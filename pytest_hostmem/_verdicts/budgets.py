@@ -10,7 +10,7 @@ from .._model.device import DeviceUsage, DriverCalls
 from .._model.kinds import RETAINED, Cause, Kind
 from .._model.place import first_place
 from .._model.records import Kept, Policy, TestRecord
-from .checks import checks
+from .checks import checks, failing_gaps
 from .churn import churn_verdict
 from .device_patterns import device_allocations, first_site, page_locking, pageable_readbacks
 from .diagnosis import diagnose_records, located
@@ -24,8 +24,7 @@ def budget_verdicts(
     """Whether a verdict fails the test depends on the test's own outcome as well."""
     results = checks(test, unmeasured)
     verdicts = [_breach(test, check, faults) for check in results if check.broken]
-    if policy.strict:
-        verdicts += [not_measured(check) for check in results if check.gap]
+    verdicts += map(not_measured, failing_gaps(results, policy))
     return verdicts, results
 
 

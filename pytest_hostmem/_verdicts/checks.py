@@ -7,11 +7,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from .._leaks.thresholds import FINEST_BUDGET
-from .._model.accuracy import TRACKER_ACCURACY
+from .._model.accuracy import PEAK_ACCURACY, TRACKER_ACCURACY
 from .._model.budgets import BUDGETS, Budget
-from .._model.records import TestRecord
+from .._model.device import NO_CARD, NO_DRIVER, NOT_LINUX
+from .._model.records import Policy, TestRecord
+from .._model.sizes import format_size
 from .thresholds import SAMPLING_ERROR, SAMPLING_ERROR_RANGE, SLACK, TOLERANCE
 from .verdict import Check, Gap, described
+
+_EXACT = ("tracker", "memray")
 
 
 def allowance(budgets: Mapping[str, float], figure: float | None = None) -> int | None:
@@ -42,6 +46,28 @@ def unchecked(test: TestRecord, unmeasured: Mapping[str, str]) -> list[Check]:
     return [check for check in checks(test, unmeasured) if check.gap]
 
 
+def failing_gaps(results: Iterable[Check], policy: Policy) -> list[Check]:
+    """A budget that is not measured fails, unless there was nothing to measure."""
+    if not (policy.fails_unmeasured or policy.strict):
+        return []
+    return [check for check in results if check.gap not in (None, Gap.ONE_CASE, Gap.NO_DEVICE)]
+
+
+def with_possible_reuse(test: TestRecord, left: int) -> TestRecord:
+    """Without the tracker, a test can replace the `left` bytes of earlier tests, and RSS does not move."""
+    if test.peak is None or test.attribution in _EXACT or left < PEAK_ACCURACY:
+        return test
+    reason = f"without the tracker it may have replaced {format_size(left)} that earlier tests left"
+    limits = {**test.budgets, "expected": test.allowed}
+    doubtful = {
+        budget.figure: reason
+        for key, budget in BUDGETS.items()
+        if budget.figure in ("peak", "categories") and (limit := limits.get(key)) is not None
+        if ((budget.read and budget.read(test)) or 0) <= limit < test.peak + left
+    }
+    return replace(test, lower_bounds=doubtful | test.lower_bounds) if doubtful else test
+
+
 def lower_bound(test: TestRecord, figure: str) -> str | None:
     return test.lower_bounds.get(figure) or (test.lower_bound if figure == "peak" else None)
 
@@ -56,11 +82,14 @@ def _judged(check: Check, budget: Budget, test: TestRecord, unmeasured: Mapping[
             return replace(check, figure=known, broken=True)
         reasons = {**unmeasured, **test.unmeasured}
         reason = next((reasons[name] for name in (check.key, "peak", *budget.needs) if name in reasons), None)
-        return replace(check, gap=Gap.MISSING, reason=reason)
+        has_no_device = budget.needs and reasons.get("gpu") in (NO_DRIVER, NO_CARD, NOT_LINUX)
+        return replace(check, gap=Gap.NO_DEVICE if has_no_device else Gap.MISSING, reason=reason)
     if check.figure > limit:
         return replace(check, broken=True)
     if reason := lower_bound(test, budget.figure):
         return replace(check, gap=Gap.LOWER_BOUND, reason=reason)
+    if is_category and test.attribution == "sampler" and (test.peak or 0) > limit:
+        return replace(check, gap=Gap.GUESSED, reason=unmeasured.get("exact_sites"))
     if is_category and check.figure + _unattributed(test) > limit:
         return replace(check, gap=Gap.UNATTRIBUTED)
     warmup = (budget.warmup(test) or 0) if budget.warmup else 0
@@ -79,13 +108,14 @@ def _largest_first(tables: Iterable[Mapping[str, int]]) -> tuple[str, ...]:
 
 
 def _attribution_error(test: TestRecord) -> float:
-    if test.attribution in ("tracker", "memray"):
+    if test.attribution in _EXACT:
         return TRACKER_ACCURACY
     least, most = SAMPLING_ERROR_RANGE
     return min(max(least, SAMPLING_ERROR * (test.peak or 0)), most)
 
 
 def _unattributed(test: TestRecord) -> int:
-    if not test.sites and not test.category_peaks:
-        return test.peak or 0
-    return sum(site.bytes for site in test.sites if site.category == "unattributed")
+    """Less than a peak's accuracy is pages of stacks and pools, and no array."""
+    size = sum(site.bytes for site in test.sites if site.category == "unattributed")
+    size = size if test.sites or test.category_peaks else test.peak or 0
+    return size if size > PEAK_ACCURACY else 0

@@ -70,7 +70,8 @@ def marker(found: SweepFit, cases: Sequence[TestRecord]) -> str:
     # A budget is for the peak, which has the heap's holes too.
     needed = max(((case.peak or 0) - thresholds.SLACK) / max(found.predict(case), 1) for case in cases)
     tolerance = _TOLERANCE_STEP * math.ceil((needed * (1 + thresholds.FIT_ROUNDING) - 1) / _TOLERANCE_STEP)
-    wider = f", tolerance={tolerance:g}" if tolerance > thresholds.TOLERANCE else ""
+    written = f"{tolerance:g}" if tolerance <= 1 else f'"{tolerance:.0%}"'
+    wider = f", tolerance={written}" if tolerance > thresholds.TOLERANCE else ""
     return f"@pytest.mark.hostmem(expected={expected}{wider})"
 
 

@@ -78,8 +78,12 @@ def against_budget(
     """The causes that broke it, if any did. Each memory is judged on its average over all the cases."""
     judged = [case for case in cases if case.kept and case.outcome != "skipped"]
     check = Check(subject, "growth", limit)
-    if len(judged) < thresholds.FEWEST_EPOCHS:
-        return [], replace(check, gap=Gap.TOO_FEW_CASES)
+    if len(judged) < 2:
+        ran = [case for case in cases if case.outcome not in ("skipped", "killed")]
+        lacking = [case for case in ran if case.retained is None]
+        if len(ran) < 2 or not lacking:  # a forked case is the only one of its process
+            return [], replace(check, gap=Gap.ONE_CASE)
+        return [], replace(check, gap=Gap.MISSING, reason=next(iter(lacking[0].unmeasured.values()), None))
     verdicts, most = over_budget(subject, trends, limit, len(judged))
     check = replace(check, figure=max(most.values(), default=0), broken=bool(verdicts))
     if verdicts:

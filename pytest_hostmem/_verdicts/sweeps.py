@@ -13,6 +13,7 @@ from .._model.accuracy import PEAK_ACCURACY
 from .._model.kinds import Cause, Kind
 from .._model.records import LearnedModel, Policy, TestRecord
 from .budgets import not_measured
+from .checks import failing_gaps
 from .churn import churn_verdicts
 from .device_patterns import costly_patterns
 from .fragmentation import fragmentation_verdicts
@@ -99,7 +100,7 @@ def judge_group(
             others += learned
     if policy.strict:
         others = [replace(v, failed=v.failed or v.kind in (Kind.OUTLIER, Kind.CHURN)) for v in others]
-        others += [not_measured(check) for check in judged.checks if check.gap]
+    others += map(not_measured, failing_gaps(judged.checks, policy))
 
     worker = cases[0].worker if len(processes) == 1 else group.lane
     judged.verdicts = [
@@ -132,12 +133,11 @@ def _growth(
     budgeted = bool(limits) and (not group.is_file or len(limits) == len(ran))
 
     over: list[Verdict] = []
-    if budgeted:
+    if limits:
+        bound = counted if budgeted else [case for case in ran if "growth" in case.budgets]
         with _for_budget("growth", subject, ran, checks):
-            over, check = against_budget(subject, counted, evidence.of_cases(counted), max(limits))
+            over, check = against_budget(subject, bound, evidence.of_cases(bound), max(limits))
             checks.append(check)
-    elif limits:
-        checks.append(Check(subject, "growth", max(limits), gap=Gap.TOO_FEW_CASES))
 
     found: list[Verdict] = []
     with isolated(faults, Kind.GROWTH, subject):

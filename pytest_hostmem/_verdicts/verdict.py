@@ -72,7 +72,9 @@ class Gap(Enum):
     MISSING = auto()
     LOWER_BOUND = auto()
     UNATTRIBUTED = auto()
-    TOO_FEW_CASES = auto()
+    GUESSED = auto()  # the categories come from samples
+    ONE_CASE = auto()
+    NO_DEVICE = auto()
     FAULT = auto()
 
 

@@ -84,6 +84,7 @@ def test_one_line_says_why(run, way):
 
 def test_a_budget_that_needs_the_tracker_is_not_measured(run):
     assert any("reallocations" in warning for warning in run.run["warnings"]), run.out
+    assert run.test("test_needs_the_tracker")["outcome"] == "failed"
 
 
 def test_children_count(run):
@@ -98,4 +99,4 @@ def test_a_leak_has_its_holder(run):
 def test_the_limit_stops_one_test_and_the_run_goes_on(run):
     assert run.finding("limit", failed=True)["subject"].endswith("test_runaway")
     assert run.test("test_runaway")["peak"] < 600 * MiB
-    assert run.counts == {"passed": 10, "failed": 2}
+    assert run.counts == {"passed": 9, "failed": 3}

@@ -87,7 +87,7 @@ def test_without_a_driver_gpu_budgets_warn_and_nothing_fails(suite):
     assert (result.tests[0]["pinned_peak"], result.tests[0]["gpu_peak"]) == (0, None)
     assert result.run["unmeasured"]["gpu"] == result.run["unmeasured"]["cuda"] == "no NVIDIA driver found"
     assert "no NVIDIA driver found" in result.out
-    assert suite.measure("--hostmem-strict").code == 1
+    assert suite.measure("--hostmem-strict").code == 0
 
 
 @no_driver

@@ -42,6 +42,7 @@ def retained(test):
 
 def run(suite, *args, **options):
     """Keeps the output beside the test's files, for whoever looks into a failure."""
-    result = suite.measure(*args, **options)
+    # Many of these tests take CUPTI away on purpose, and check that the test itself still passes.
+    result = suite.measure("-o", "hostmem_unmeasured=warn", *args, **options)
     (suite.path / "output.txt").write_text(result.out)
     return result

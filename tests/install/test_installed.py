@@ -64,7 +64,7 @@ def test_objects_that_free_threaded_python_has_freed_are_not_retained(suite):
         def test_it(size):
             b"x" * (size * MiB), [str(number) for number in range(size * 10_000)]
     """)
-    result = suite.measure()
+    result = suite.measure("-o", "hostmem_unmeasured=warn")
     assert (result.counts, result.findings()) == ({"passed": 6}, []), result.out
     assert "`retained` budget was not checked in 6 tests" in result.out
     assert "free-threaded" in result.run["unmeasured"]["retained_objects"]

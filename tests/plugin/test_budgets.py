@@ -223,16 +223,19 @@ def test_ini_keys(suite, name, text):
     assert suite.pytest("-o", "hostmem=false").counts == {"passed": 1}
 
 
-def test_a_budget_that_cannot_be_measured_warns_once_or_fails_strictly(suite):
+def test_a_budget_that_cannot_be_measured_fails_or_warns_once(suite):
     suite.write("""
         @pytest.mark.hostmem(reallocations=1)
         @pytest.mark.parametrize("n", range(3))
         def test_it(n): pass
     """)
-    result = suite.measure("--hostmem-trace=off")
+    failed = suite.measure("--hostmem-trace=off")
+    assert failed.counts == {"failed": 3} and "hostmem_unmeasured = warn" in failed.out
+    lenient = ("--hostmem-trace=off", "-o", "hostmem_unmeasured=warn")
+    result = suite.measure(*lenient)
     assert result.counts == {"passed": 3}
     assert result.out.count("budget was not checked in 3 tests: tracing is switched off") == 1
-    assert suite.measure("--hostmem-trace=off", "--hostmem-strict").counts == {"failed": 3}
+    assert suite.measure(*lenient, "--hostmem-strict").counts == {"failed": 3}
 
 
 def test_the_summary_fits_one_screen(suite):

@@ -144,8 +144,8 @@ def test_each_budget_is_judged_rightly_or_not_measured(project, run, step):
     over, within, fails = (case(run, name, step) for name in ("test_over", "test_within", "test_fails"))
     assert "held" not in results(run, over).values(), results(run, over)
     assert "broken" not in results(run, within).values(), results(run, within)
-    assert (within.outcome, fails.outcome, fails.over_budget) == ("passed", "failed", False)
-    assert over.outcome == ("failed" if "broken" in results(run, over).values() else "passed")
+    assert (over.outcome, fails.outcome, fails.over_budget) == ("failed", "failed", False)
+    assert within.outcome == ("failed" if "not measured" in results(run, within).values() else "passed")
 
 
 @pytest.mark.parametrize("step", OPTIONAL)

@@ -1,5 +1,6 @@
 """A sweep that breaks a budget is one ordinary failure."""
 
+import json
 import re
 import xml.etree.ElementTree as ElementTree
 
@@ -44,8 +45,25 @@ def test_a_failed_sweep_stops_a_run_with_x_and_not_one_that_only_reports(suite):
     assert suite.measure("--hostmem-report-only").counts == {"passed": 7}
 
 
-def test_too_few_cases_are_not_a_pass(suite):
+def test_growth_is_judged_from_two_cases_on(suite):
     suite.write(LEAK.format(marker="growth='1 MiB'"))
-    result = suite.measure("-k", "0 or 1")
+    assert suite.measure("-k", "0 or 1").counts["failed"] == 1
+    result = suite.measure("-k", "0", "--hostmem-strict")
     assert result.code == 0
     assert "the `growth` budget was not checked" in result.out
+
+
+def test_two_empty_tests_hold_a_default_growth_budget(suite):
+    suite.write("def test_a(): pass\ndef test_b(): pass")
+    result = suite.measure("--hostmem-budget=growth=1MiB", "--hostmem-strict")
+    assert (result.counts, result.run["warnings"]) == ({"passed": 2}, [])
+
+
+def test_allure_lists_a_failed_sweep(suite):
+    pytest.importorskip("allure_pytest")
+    suite.write(LEAK.format(marker="growth='1 MiB'"))
+    suite.measure("-p", "allure_pytest", "--alluredir=allure")
+    results = [json.loads(file.read_text()) for file in suite.path.glob("allure/*-result.json")]
+    (failed,) = [result for result in results if result["status"] != "passed"]
+    assert (len(results), failed["name"], failed["status"]) == (8, "test_leak[sweep]", "failed")
+    assert "test_it.KEPT" in failed["statusDetails"]["message"]

@@ -17,6 +17,7 @@ from typing import Any
 from ..._host.generations import hidden_from_collector
 from ..._host.libraries import NativeLibrary
 from ..._host.system import getpid, read_bytes
+from ..._model.device import NO_CARD
 from ..backend import Unavailable
 
 _LIBRARY = "libnvidia-ml.so.1"
@@ -78,7 +79,7 @@ class Nvml:
             except pynvml.NVMLError:  # a card that this container may not open
                 continue
         if not self._devices:
-            raise Unavailable("the NVIDIA driver shows no GPU")
+            raise Unavailable(NO_CARD)
 
     def process_bytes(self, uuids: Collection[str]) -> int | None:
         """None if NVML does not list this process, as in a container with process ids of its own."""

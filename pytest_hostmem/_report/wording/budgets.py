@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from ..._leaks.thresholds import FEWEST_EPOCHS
 from ..._model.budgets import BUDGETS, DRIVER, Unit
 from ..._model.records import TestRecord
 from ..._model.sizes import format_size
@@ -18,6 +17,7 @@ from .words import Words, some_of
 _UNCHECKED = "budget was not checked"
 _THANKS_TO_WARMUP = "of warm-up was set aside"
 _MOST_WARMUP_PARTS = 2
+_WITH_THE_TRACKER = "Install pytest-hostmem where there is a C compiler and leave tracing on"
 
 
 def over(check: Check) -> str:
@@ -92,11 +92,16 @@ _WORDINGS: dict[str, Callable[[OverBudget], Words]] = {
 
 
 def not_measured(verdict: Verdict, check: Check) -> Words:
-    if check.gap is Gap.TOO_FEW_CASES:
-        return Words(
-            [f"the `{check.key}` budget cannot be measured with so few cases, and --hostmem-strict is on"]
-        )
-    return Words([f"the `{check.key}` budget cannot be measured, and --hostmem-strict is on: {_why(check)}"])
+    cure = (
+        _WITH_THE_TRACKER
+        if check.gap is Gap.GUESSED or "the tracker" in (check.reason or "")
+        else "Mend that"
+    )
+    return Words(
+        [f"the `{check.key}` budget cannot be measured: {_why(check)}"],
+        f"{cure}, or waive the budget with `{check.key}=None`. For a warning in place of a failure, "
+        "set hostmem_unmeasured = warn and leave --hostmem-strict off.",
+    )
 
 
 def _why(check: Check) -> str:
@@ -105,8 +110,10 @@ def _why(check: Check) -> str:
             return f"its figure is only a lower bound, since {check.reason}"
         case Gap.UNATTRIBUTED:
             return "enough of the peak is unattributed to break it"
-        case Gap.TOO_FEW_CASES:
-            return f"too few cases ran, it takes {FEWEST_EPOCHS}"
+        case Gap.GUESSED:
+            return f"the peak is enough to break it, and {check.reason or 'sites are approximate'}"
+        case Gap.ONE_CASE:
+            return "it takes two cases that ran"
         case Gap.FAULT:
             return f"an error in pytest-hostmem ({check.reason})"
     if check.reason is None and BUDGETS[check.key].needs == DRIVER:
