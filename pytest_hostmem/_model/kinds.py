@@ -20,6 +20,10 @@ class Kind(StrEnum):
     REGRESSION = auto()
     LIMIT = auto()
     KILLED = auto()
+    OUT_OF_MEMORY = auto()
+
+
+FATAL = (Kind.KILLED, Kind.OUT_OF_MEMORY)  # these lead every report
 
 
 class Cause(StrEnum):

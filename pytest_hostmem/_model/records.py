@@ -159,6 +159,7 @@ class TestRecord:
     epoch: int = 0  # of its cohorts, among its process's lifetimes
     warmup_sites: tuple[Site, ...] = ()  # the lines whose first use `warmup` was
     fixtures: tuple[str, ...] = ()  # the wide ones that it uses, under a `growth` budget or once one is large
+    ran_out_of: str | None = None  # host or gpu, if it failed for want of that memory
 
 
 @frozen

@@ -24,6 +24,7 @@ from .._verdicts.sweeps import subject_of
 from .cases import Case
 from .compat import is_strict_xpass
 from .describer import Describer
+from .exhaustion import Exhaustion, exhaustion_of
 from .watch import Watch
 
 _DRIVER_KEYS = {"pinned_allocations", "pageable_readback"}
@@ -47,6 +48,7 @@ class Attempt:
     call_report: pytest.TestReport | None = None
     is_judged: bool = False  # a verdict can fail it
     raised: bool = False
+    exhaustion: Exhaustion | None = None
     tracebacks: list[TracebackType] = field(default_factory=list)
     ended_fixtures: list[int] = field(default_factory=list)  # what each wide one that ended here had retained
 
@@ -62,6 +64,8 @@ class Attempt:
             return
         if call.excinfo is not None:
             self.raised = True
+            if report.failed:
+                self.exhaustion = self.exhaustion or exhaustion_of(call.excinfo.value)
             # A wide fixture's traceback is shown again for later tests, but must not hold us over the limit.
             if report.when == "call" or (self.watch and self.watch.interrupted):
                 self.tracebacks += filter(None, [call.excinfo.value.__traceback__])

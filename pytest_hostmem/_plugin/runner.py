@@ -324,6 +324,9 @@ class Runner:
         if "exact_sites" in self._guard.unmeasured:
             record = with_possible_reuse(record, self._left)
             self._left += max(record.retained or 0, 0)
+        if attempt.exhaustion and record.reached is None:
+            stack = attempt.exhaustion.stack(self._guard.ownership)
+            record = dataclasses.replace(record, ran_out_of=attempt.exhaustion.memory, stack=stack)
         if record.budgets or self._judges_all:
             findings = judge_test(
                 record,

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from .._leaks.growth import Evidence
 from .._model.baseline import Comparison
-from .._model.kinds import Kind
+from .._model.kinds import FATAL, Kind
 from .._model.records import Finding, Policy, Run, TestRecord
 from .._verdicts import judge as verdicts
 from .._verdicts.acceptance import Acceptance, AcceptLine, accepted
@@ -58,7 +58,7 @@ def _findings(run: Run, judged: verdicts.Judgement) -> list[Finding]:
         was_accepted = not verdict.budget and _topic(verdict, verdict.subject) in known
         findings.append(worded(accepted(verdict) if was_accepted else verdict, judged.faults))
     return sorted(
-        findings, key=lambda f: (f.kind != Kind.KILLED, not f.failed, f.accepted, -(f.total or f.bytes or 0))
+        findings, key=lambda f: (f.kind not in FATAL, not f.failed, f.accepted, -(f.total or f.bytes or 0))
     )
 
 

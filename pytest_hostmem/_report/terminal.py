@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterable
 
 from .._model.balance import Balance, Holding
+from .._model.kinds import FATAL
 from .._model.records import Finding, Run
 from .._model.saving import Saving
 from .._model.sizes import MiB
@@ -194,12 +195,12 @@ def _findings(run: Run, screen: _Screen, shown_above: bool) -> list[str]:
     left = len(shown)
     for first, *others in alike.values():
         title, headline, *evidence = _block(first, len(others))
-        is_kill = first.kind == "killed"  # it is worth the whole screen, and its id is needed whole
-        brief = screen.laid_out([title], keeps_ids=is_kill) + screen.laid_out([headline])
+        is_fatal = first.kind in FATAL  # it is worth the whole screen, and its id is needed whole
+        brief = screen.laid_out([title], keeps_ids=is_fatal) + screen.laid_out([headline])
         without_beneath = (line for line in evidence if not line.startswith(f"  {BENEATH}"))
         cut = screen.laid_out([title]) + screen.laid_out([headline + "; -v says more" * bool(evidence)])
         forms = [brief + screen.laid_out(evidence), brief + screen.laid_out(without_beneath), cut]
-        if shown_above and first.failed and not is_kill:
+        if shown_above and first.failed and not is_fatal:
             forms = [brief]
         more = [f"... and {plural(left, 'more finding')}: -v shows all"]
         spare = more if left > 1 + len(others) else []

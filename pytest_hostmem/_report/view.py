@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 from .._model.baseline import Change, Comparison
 from .._model.frozen import frozen
+from .._model.kinds import FATAL
 from .._model.records import Finding, Run, ScopeRecord, TestRecord
 from .._model.sizes import format_size
 from .._verdicts.checks import unchecked
@@ -30,6 +31,7 @@ _TITLES = {
     "regression": "Needs more than in the baseline",
     "limit": "Stopped at the memory limit",
     "killed": "The process was killed",
+    "out_of_memory": "Ran out of memory",
 }
 
 
@@ -79,7 +81,7 @@ def topics(run: Run) -> list[Topic]:
 
 def _urgency(finding: Finding) -> tuple[bool, bool, bool, int]:
     return (
-        finding.kind != "killed",
+        finding.kind not in FATAL,
         not finding.failed,
         finding.accepted,
         -(finding.total or finding.bytes or 0),

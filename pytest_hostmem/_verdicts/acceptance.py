@@ -17,7 +17,7 @@ from .ratchet import Ratchet
 from .sweeps import Group
 from .verdict import Growth, Verdict
 
-NEVER_ACCEPTED = (Kind.BUDGET, Kind.LIMIT, Kind.KILLED)
+NEVER_ACCEPTED = (Kind.BUDGET, Kind.LIMIT, Kind.KILLED, Kind.OUT_OF_MEMORY)
 _STRICT = (Kind.GROWTH, Kind.OUTLIER, Kind.CHURN)
 
 

@@ -15,7 +15,13 @@ from .balance import balances
 from .baseline import Baseline
 from .budgets import budget_verdicts
 from .fixtures import has_a_square_input
-from .processes import killed_verdicts, over_limit, rank_verdicts, weighs_on_later_tests
+from .processes import (
+    killed_verdicts,
+    out_of_memory_verdicts,
+    over_limit,
+    rank_verdicts,
+    weighs_on_later_tests,
+)
 from .ratchet import Ratchet
 from .residents import resident_verdicts, segment_verdicts
 from .same_cause import merge_same_causes
@@ -98,6 +104,8 @@ def judge_run(run: Run, baseline: Baseline | None = None) -> Judgement:
     judged = judge_groups(run, evidence, baseline)
     with isolated(judged.faults, Kind.KILLED, WHOLE_RUN):
         judged.verdicts += killed_verdicts(run)
+    with isolated(judged.faults, Kind.OUT_OF_MEMORY, WHOLE_RUN):
+        judged.verdicts += out_of_memory_verdicts(run)
     keepers: dict[str | None, list[TestRecord]] = collections.defaultdict(list)
     for test in run.tests:
         if test.outcome != "rerun" and (test.budgets or test.reached is not None):

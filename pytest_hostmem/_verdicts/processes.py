@@ -1,4 +1,4 @@
-"""Verdicts on whole processes: one that was killed or reached the limit, and a rank that is out of line."""
+"""Verdicts on whole processes: one that was killed, ran out or reached the limit, and a rank that is out of line."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from .._model.kinds import Kind
 from .._model.place import first_place
 from .._model.records import Run, ScopeRecord, TestRecord
 from .thresholds import OUTLIER_BYTES, OWN_PEAK, RANK_RATIO, WORTH_NAMING
-from .verdict import Earlier, Keeper, Killed, OverLimit, RankOutlier, Verdict
+from .verdict import Earlier, Keeper, Killed, OutOfMemory, OverLimit, RankOutlier, Verdict
 
 
 def killed_verdicts(run: Run) -> Iterator[Verdict]:
@@ -28,6 +28,45 @@ def killed_verdicts(run: Run) -> Iterator[Verdict]:
                 site=test.stack[0] if test.stack else None,
                 worker=test.worker,
             )
+
+
+def out_of_memory_verdicts(run: Run) -> Iterator[Verdict]:
+    keepers: dict[str | None, list[TestRecord]] = {}
+    for test in run.tests:
+        before = keepers.setdefault(test.worker, [])
+        if test.ran_out_of and test.outcome in ("failed", "error"):
+            on_gpu = test.ran_out_of == "gpu"
+            scopes = [
+                s for s in run.scopes if s.worker == test.worker and s.started <= test.started + test.duration
+            ]
+            earlier = _earlier_on_gpu(test, before) if on_gpu else _earlier(test, before, scopes)
+            yield Verdict(
+                Kind.OUT_OF_MEMORY,
+                test.nodeid,
+                test.gpu_peak if on_gpu else test.peak,
+                OutOfMemory(test, earlier),
+                failed=not run.policy.report_only,
+                holder=earlier.holder.path if earlier.holder and earlier.outweighs else None,
+                site=test.stack[0] if test.stack else None,
+                worker=test.worker,
+                memory=test.ran_out_of,
+            )
+        if weighs_on_later_tests(test) or (
+            test.device and (test.device.gpu_retained or test.device.gpu_released)
+        ):
+            before.append(test)
+
+
+def _earlier_on_gpu(test: TestRecord, before: Sequence[TestRecord]) -> Earlier:
+    keepers, held = [], 0
+    for case in before:
+        if usage := case.device:
+            holder = next((each for each in case.holders if each.memory == "gpu"), None)
+            keepers.append(Keeper(usage.gpu_retained or 0, case.nodeid, holder=holder))
+            held += (usage.gpu_retained or 0) - usage.gpu_released
+    keepers = sorted((each for each in keepers if each.bytes >= WORTH_NAMING), key=lambda each: -each.bytes)
+    holder = next((keeper.holder for keeper in keepers if keeper.holder), None)
+    return Earlier(held, tuple(keepers) if held >= WORTH_NAMING else (), holder, held > (test.gpu_peak or 0))
 
 
 def over_limit(test: TestRecord, limit: int | None, before: Sequence[TestRecord]) -> Iterator[Verdict]:

@@ -243,6 +243,12 @@ class Killed:
 
 
 @frozen
+class OutOfMemory:
+    test: TestRecord
+    earlier: Earlier
+
+
+@frozen
 class RankOutlier:
     test: TestRecord
     rank: str

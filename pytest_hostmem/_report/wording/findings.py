@@ -27,6 +27,7 @@ _WORDINGS: dict[type, Callable[[Verdict, Any], Words]] = {
     evidence.RepeatedHabit: devices.repeated_habit,
     evidence.OverLimit: processes.over_limit,
     evidence.Killed: processes.killed,
+    evidence.OutOfMemory: processes.out_of_memory,
     evidence.LargeScope: processes.resident,
     evidence.LeftSegments: processes.left_segments,
     evidence.Regression: baseline.regression,

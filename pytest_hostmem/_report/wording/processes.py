@@ -1,10 +1,10 @@
-"""A process that was killed or reached the limit, and memory that belongs to no single test."""
+"""A process that was killed, ran out of memory or reached the limit, and memory that belongs to no single test."""
 
 from __future__ import annotations
 
 from ..._model.records import BlockGroup
-from ..._model.sizes import format_size
-from ..._verdicts.verdict import Earlier, Killed, LargeScope, LeftSegments, OverLimit, Verdict
+from ..._model.sizes import MiB, format_size
+from ..._verdicts.verdict import Earlier, Killed, LargeScope, LeftSegments, OutOfMemory, OverLimit, Verdict
 from ..text import plural
 from .budgets import peak_words
 from .remedies import for_holder
@@ -43,6 +43,19 @@ def killed(verdict: Verdict, evidence: Killed) -> Words:
         remedy = f"The test that died is not the one that held the most. {for_holder(earlier.holder)}"
     elif request and request.size > (test.reached or 0) / 2:
         remedy = "Make that allocation smaller: --hostmem-limit cannot stop a test in the middle of one."
+    return Words(lines + _earlier_lines(earlier), remedy)
+
+
+def out_of_memory(verdict: Verdict, evidence: OutOfMemory) -> Words:
+    test, earlier, taken = evidence.test, evidence.earlier, verdict.bytes or 0
+    name, sites = ("GPU", test.gpu_sites or ()) if verdict.memory == "gpu" else ("host", test.sites)
+    lines = [f"the test ran out of {name} memory" + f", after taking {format_size(taken)}" * (taken >= MiB)]
+    lines += [f"  the request that failed was at {at(place)}" for place in test.stack[:1]]
+    lines += site_table([site for site in sites if site.place][:_MOST_FRAMES], taken)
+    remedy = "Ask for less at once on that line, or drop what the test no longer needs before it."
+    if earlier.outweighs and earlier.keepers:
+        cure = for_holder(earlier.holder) if earlier.holder else "Release that before this test runs."
+        remedy = f"What ran earlier holds more than this test took. {cure}"
     return Words(lines + _earlier_lines(earlier), remedy)
 
 

@@ -1,0 +1,57 @@
+"""A test that failed for want of memory leads the report."""
+
+from harness import MiB
+from records import case, holder, judged, leak
+
+from pytest_hostmem._model.device import DeviceUsage
+from pytest_hostmem._model.place import Site
+from pytest_hostmem._report import view
+
+
+def test_only_a_failure_for_want_of_memory_is_a_finding(suite):
+    suite.write("""
+        KEPT = []
+
+        def test_fills():
+            KEPT.append(np.ones(80 * MiB, "u1"))
+
+        def test_asks_too_much():
+            taken = np.ones(20 * MiB, "u1")
+            np.ones(1 << 60, "u1")
+
+        def test_on_a_card():
+            raise type("OutOfMemoryError", (MemoryError,), {})()
+
+        def test_expects_it():
+            pytest.raises(MemoryError, bytearray, 1 << 60)
+
+        @pytest.mark.xfail
+        def test_known():
+            bytearray(1 << 60)
+
+        def test_wrong():
+            raise RuntimeError("something else")
+    """)
+    result = suite.measure()
+    assert result.counts == {"failed": 3, "passed": 2, "xfailed": 1}
+    host, gpu = result.findings("out_of_memory")
+    assert (host["subject"], host["memory"], gpu["memory"]) == (
+        "test_it.py::test_asks_too_much",
+        "host",
+        "gpu",
+    )
+    assert (host["site"]["file"], host["site"]["line"]) == ("test_it.py", suite.line_of("np.ones(1 << 60"))
+    for said in ("np.ones(20 * MiB", "test_it.py::test_fills  in test_it.KEPT"):
+        assert said in host["message"] and said in result.out
+
+
+def test_it_comes_before_larger_failures_and_names_who_filled_the_gpu():
+    kept = {"device": DeviceUsage(gpu_retained=900 * MiB), "holders": (holder("m.CACHE", memory="gpu"),)}
+    sites = (Site("compute", 100 * MiB, "t.py", 7, "model(x)"),)
+    full = case("full", 1, "failed", ran_out_of="gpu", gpu_peak=100 * MiB, gpu_sites=sites)
+    run = judged(*leak(root="m.HOST", mib=500), case("fills", **kept), full, strict=True)
+    first = view.topics(run)[0].finding
+    assert first is run.findings[0]
+    assert (first.kind, first.holder) == ("out_of_memory", "m.CACHE")
+    assert "model(x)" in first.message and "900 MiB  test_it.py::fills" in first.message
+    assert view.verdict(run) == "2 findings fail the run."
