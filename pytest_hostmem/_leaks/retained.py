@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._model.frozen import EMPTY
-from .._model.holder import Cycle, Holder
+from .._model.holder import Blame, Cycle, Holder
 from .._model.kinds import RETAINED, Cause
 from .._model.lifetimes import AllocationSite, Cohort, Death, Release
 from .._model.place import Site
@@ -91,6 +91,10 @@ def cycle_of(shares: Sequence[Share]) -> Cycle | None:
     return next((site.cycle for site, _ in shares if site.cause == Cause.CYCLE and site.cycle), None)
 
 
+def blame_of(shares: Sequence[Share]) -> Blame | None:
+    return next((site.blame for site, _ in shares if site.cause == Cause.NATIVE), None)
+
+
 def figures_of(retained: RetainedMemory, kept: Kept) -> dict[str, Any]:
     """The fields of a test's record that its cohorts decide. `kept` has those that they do not."""
     on_host = [share for share in retained.shares if share.site.memory == "host"]
@@ -112,5 +116,6 @@ def figures_of(retained: RetainedMemory, kept: Kept) -> dict[str, Any]:
             freed=retained.freed,
             unknown_because=next(filter(None, reasons), None),
             garbage=cycle_of(on_host),
+            blame=blame_of(on_host),
         ),
     }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .frozen import frozen
-from .place import Place
+from .place import NativeFunction, Place
 
 
 @frozen
@@ -30,6 +30,16 @@ class Holder:
     contents: str | None = None  # the shape and dtype of what it holds
     callback: str | None = None  # the user's function or class that was handed over, and refers to the value
     also: tuple[OtherHolder, ...] = ()  # the others that have the same values, and must let go too
+
+
+@frozen
+class Blame:
+    """Who answers for memory that no Python object holds."""
+
+    entry: NativeFunction | None = None  # the outermost native function, which Python called
+    release: str | None = None  # the distribution that has installed it, with its version
+    kept_by: str | None = None  # the library whose globals lead to the memory
+    is_lost: bool = False  # a finished search found no pointer to it
 
 
 @frozen

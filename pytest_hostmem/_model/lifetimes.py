@@ -8,7 +8,7 @@ from __future__ import annotations
 from enum import StrEnum, auto
 
 from .frozen import frozen
-from .holder import Cycle, Holder
+from .holder import Blame, Cycle, Holder
 from .kinds import Cause
 from .place import Site
 
@@ -37,6 +37,7 @@ class AllocationSite:
     unknown_because: str | None = None
     holders: tuple[Holder, ...] = ()  # the largest first; their bytes give only their proportions
     cycle: Cycle | None = None
+    blame: Blame | None = None
     is_in_flight: bool = False  # a thread that is older than the test is still at work on it
 
     @property

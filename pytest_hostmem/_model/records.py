@@ -13,7 +13,7 @@ from .balance import Balance
 from .baseline import Comparison
 from .device import DeviceUsage
 from .frozen import frozen
-from .holder import Cycle, Holder
+from .holder import Blame, Cycle, Holder
 from .kinds import Cause
 from .lifetimes import Lifetimes
 from .machine import Admission, MachinePeak, WorkerRecord
@@ -43,6 +43,7 @@ class Kept:
     frames: int = 0  # and the part that went with the frames of a test or a subtest that raised
     unknown_because: str | None = None
     garbage: Cycle | None = None
+    blame: Blame | None = None  # for the largest part of `native`
     tmpfs: int = 0  # the change in files on a tmpfs, which are memory outside the process
     tmpfs_file: str | None = None  # the largest new one
     tmpfs_written_at: Place | None = None

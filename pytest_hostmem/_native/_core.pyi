@@ -134,11 +134,20 @@ def find_holders(
     most_hops: int,
     work: int,
     /,
-) -> tuple[list[tuple[list[object], int] | None], bool]:
-    """For each target a path of objects and the hops through native memory after it; and whether the search finished.
+) -> tuple[list[tuple[list[object], int, int] | None], bool]:
+    """For each target a path, and whether the search finished.
 
+    A path has its objects, the hops through native memory after them, and how many of the last have one reference.
     Each tier has its roots, its most hops and whether it heeds `stops`. No path leads through `blocked`.
     """
+
+def globals_of_libraries() -> bytes:
+    """Three 64-bit numbers for each stretch: an address in its library, its start and its size."""
+
+def find_in_globals(
+    targets: bytes, heaps: bytes, is_glibc: bool, roots: bytes, work: int, /
+) -> tuple[bytes, bool]:
+    """Two 32-bit numbers for each target, its root counted from 1 and the hops; and whether the search finished."""
 
 def locals_of_threads() -> list[tuple[int, str, str, object]]:
     """The thread, the function, the name and the value. The innermost frames come first."""

@@ -74,3 +74,19 @@ size_t heap_glibc_size(HeapReader *reader, uintptr_t start) {
                      (next & (PREVIOUS_IN_USE | IS_MAPPED | 8)) == PREVIOUS_IN_USE;
     return is_in_use && next >= SMALLEST && !(next >> 40) ? size - 8 : 0;
 }
+
+size_t heap_table_entry_size(HeapReader *reader, uintptr_t control, size_t buckets) {
+    enum { LARGEST_ENTRY = 512, GROUP = 8, ROUNDING = 32 };
+    /* The control bytes end with a copy of their first ones. */
+    uint64_t first, copy;
+    if (!heap_read(reader, &first, control, GROUP) || !heap_read(reader, &copy, control + buckets, GROUP) ||
+        first != copy)
+        return 0;
+    for (size_t entry = 8; entry <= LARGEST_ENTRY && entry * buckets < control; entry += 8) {
+        size_t needed = entry * buckets + buckets + GROUP;
+        size_t size = heap_glibc_size(reader, control - entry * buckets);
+        if (size >= needed && size - needed < (size % 16 == 0 ? PAGE : 0) + ROUNDING) /* mapped, or not */
+            return entry;
+    }
+    return 0;
+}

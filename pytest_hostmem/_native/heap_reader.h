@@ -29,4 +29,8 @@ Range heap_python_block(HeapReader *reader, uintptr_t address);
 /* The size of glibc's block that starts there. 0 if none does, or it is free. */
 size_t heap_glibc_size(HeapReader *reader, uintptr_t start);
 
+/* Rust's HashMap points between its entries, which lie before, and their control bytes. Gives the size of an
+ * entry if one of glibc's blocks has just that layout, and else 0. */
+size_t heap_table_entry_size(HeapReader *reader, uintptr_t control, size_t buckets);
+
 #endif

@@ -267,10 +267,10 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_core"
                                         .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__core(void) {
-    PyMethodDef *parts[] = {object_functions,       walk_functions,    local_functions,
-                            event_functions,        card_functions,    quiet_functions,
-                            generation_functions,   polling_functions, framework_functions,
-                            subscription_functions, lifetime_functions};
+    PyMethodDef *parts[] = {object_functions,    walk_functions,         global_functions,
+                            local_functions,     event_functions,        card_functions,
+                            quiet_functions,     generation_functions,   polling_functions,
+                            framework_functions, subscription_functions, lifetime_functions};
     PyObject *module = PyModule_Create(&definition);
     for (size_t index = 0; module != NULL && index < Py_ARRAY_LENGTH(parts); index++)
         if (PyModule_AddFunctions(module, parts[index]) < 0)

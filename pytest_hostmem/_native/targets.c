@@ -1,6 +1,6 @@
 /* Native memory has no types, so any word that could be a pointer into the heap is taken for one.
  *
- * Libraries' own globals are never entered: what only they lead to is native.
+ * No pointer into a library's globals is followed: what only they lead to belongs to no object.
  */
 #include "targets.h"
 
@@ -15,11 +15,12 @@ enum { EASILY_HIT = 8 * KiB, LONGEST_HEADER = 256 };
 enum { CLOSE = 2 };
 
 /* One stale pointer can lead on to the whole heap. An autograd graph has a few blocks for each operation. */
-enum { FAR = 3, MOST_FAR_BLOCKS = 100000 };
+enum { FAR = 3, MOST_FAR_BLOCKS = 100000, MOST_FROM_GLOBALS = 500000 };
 
 typedef struct {
     uintptr_t pointer;
     uint32_t owner, hops;
+    uint32_t buckets; /* of the hash table that it may point into, or 0 */
 } Pending;
 
 static size_t bit_of(uint64_t granule) { return mix(0, granule) % (64 * FILTER_WORDS); }
@@ -56,13 +57,23 @@ void targets_claim(Targets *targets, Claim *claim, uint32_t owner, uint32_t hops
     targets->unclaimed--;
 }
 
-void targets_queue_pointer(Targets *targets, uintptr_t pointer, uint32_t owner, uint32_t hops) {
-    if (pointer % sizeof pointer != 0 || !heap_has(&targets->heap, pointer) ||
-        map_get(&targets->followed, pointer) != 0)
+static void queue(Targets *targets, uint64_t key, Pending pending) {
+    if (pending.pointer % sizeof pending.pointer != 0 || !heap_has(&targets->heap, pending.pointer) ||
+        map_get(&targets->followed, key) != 0)
         return;
-    if (!map_put(&targets->followed, pointer, 1) ||
-        !buffer_append(&targets->pending, &(Pending){pointer, owner, hops}, sizeof(Pending)))
+    if (!map_put(&targets->followed, key, 1) || !buffer_append(&targets->pending, &pending, sizeof pending))
         targets->work_left = 0; /* so that the search does not count as finished */
+}
+
+void targets_queue_pointer(Targets *targets, uintptr_t pointer, uint32_t owner, uint32_t hops) {
+    queue(targets, pointer, (Pending){pointer, owner, hops, 0});
+}
+
+/* A table is its pointer and its buckets less one, in the order that Rust's compiler chose. */
+void targets_queue_table(Targets *targets, const uintptr_t pair[2], uint32_t owner, uint32_t hops) {
+    uintptr_t mask = pair[0] < pair[1] ? pair[0] : pair[1], control = pair[0] ^ pair[1] ^ mask;
+    if (targets->is_glibc && mask >= 15 && mask < 1 << 28 && (mask & (mask + 1)) == 0)
+        queue(targets, control | 1, (Pending){control, owner, hops, (uint32_t)mask + 1});
 }
 
 static size_t size_behind(Targets *targets, uintptr_t pointer, bool is_close) {
@@ -90,43 +101,80 @@ bool targets_is_believed(Targets *targets, const Claim *claim, uintptr_t pointer
 
 /* Any word can pass for the header of a huge block, and the same pages would be read from each such word. */
 static bool is_new_page(Targets *targets, uintptr_t address) {
-    uint64_t key = address | 4095; /* no pointer that is followed is odd */
+    uint64_t key = address | 4095; /* neither a pointer nor a table has such a key */
     return map_get(&targets->followed, key) == 0 && map_put(&targets->followed, key, 1);
 }
 
-static void follow(Targets *targets, Pending from, uint32_t most_hops) {
+/* Returns whether any of the words points into a heap. */
+static bool read_words(Targets *targets, Pending from, size_t count, uint32_t most_hops) {
     uintptr_t words[WORDS_AT_ONCE];
-    size_t left = size_behind(targets, from.pointer, from.hops <= CLOSE) / sizeof *words;
+    bool has_pointers = false;
+    targets->work_left -= (int64_t)(WORK_OF_A_READ + count / 8);
+    if (!heap_read(&targets->heap, words, from.pointer, count * sizeof *words))
+        return false;
+    for (size_t index = 0; index < count; index++) {
+        Claim *claim = targets_hit(targets, words[index]); /* shared memory lies outside the heaps */
+        if (claim != NULL && targets_is_believed(targets, claim, words[index]))
+            targets_claim(targets, claim, from.owner, from.hops);
+        if (index > 0 && from.hops < most_hops)
+            targets_queue_table(targets, &words[index - 1], from.owner, from.hops + 1);
+        if (!heap_has(&targets->heap, words[index]))
+            continue;
+        has_pointers = true;
+        if (from.hops < most_hops)
+            targets_queue_pointer(targets, words[index], from.owner, from.hops + 1);
+    }
+    return has_pointers;
+}
+
+static void follow_block(Targets *targets, Pending from, uint32_t most_hops) {
+    size_t left = size_behind(targets, from.pointer, from.hops <= CLOSE) / sizeof(uintptr_t);
     targets->work_left -= WORK_OF_A_READ;
     /* A stretch without a pointer is data, as in a tensor. */
     for (bool has_pointers = true; has_pointers && left > 0 && targets->work_left > 0;) {
         size_t count = left < WORDS_AT_ONCE ? left : WORDS_AT_ONCE;
-        has_pointers = false;
-        if (!heap_read(&targets->heap, words, from.pointer, count * sizeof *words))
-            return;
-        for (size_t index = 0; index < count; index++) {
-            Claim *claim = targets_hit(targets, words[index]); /* shared memory lies outside the heaps */
-            if (claim != NULL && targets_is_believed(targets, claim, words[index]))
-                targets_claim(targets, claim, from.owner, from.hops);
-            if (!heap_has(&targets->heap, words[index]))
-                continue;
-            has_pointers = true;
-            if (from.hops < most_hops)
-                targets_queue_pointer(targets, words[index], from.owner, from.hops + 1);
-        }
-        targets->work_left -= (int64_t)(WORK_OF_A_READ + count / 8);
-        from.pointer += count * sizeof *words;
+        has_pointers = read_words(targets, from, count, most_hops);
+        from.pointer += count * sizeof(uintptr_t);
         left -= count;
         has_pointers = has_pointers && (left == 0 || is_new_page(targets, from.pointer));
     }
 }
 
-void targets_follow_pointers(Targets *targets, uint32_t most_hops) {
-    for (size_t next = 0, far = 0; next < COUNT(targets->pending, Pending) && far < MOST_FAR_BLOCKS; next++) {
+/* Only the entries that are in use, since the others have stale pointers. */
+static void follow_table(Targets *targets, Pending from, uint32_t most_hops) {
+    enum { IS_UNUSED = 0x80 };
+    size_t size = heap_table_entry_size(&targets->heap, from.pointer, from.buckets);
+    Claim *claim = size == 0 ? NULL : targets_hit(targets, from.pointer);
+    if (claim != NULL)
+        targets_claim(targets, claim, from.owner, from.hops);
+    targets->work_left -= WORK_OF_A_READ + (size == 0 ? 0 : from.buckets / 8);
+    for (size_t index = 0; size != 0 && index < from.buckets && targets->work_left > 0; index++) {
+        uint8_t control;
+        Pending entry = {from.pointer - (index + 1) * size, from.owner, from.hops, 0};
+        if (heap_read(&targets->heap, &control, from.pointer + index, 1) && !(control & IS_UNUSED))
+            read_words(targets, entry, size / sizeof(uintptr_t), most_hops);
+    }
+}
+
+void targets_read_range(Targets *targets, Range range, uint32_t owner) {
+    const size_t word = sizeof(uintptr_t), step = WORDS_AT_ONCE * word;
+    uintptr_t end = (range.address + range.size) / word * word;
+    for (uintptr_t at = (range.address + word - 1) / word * word; at < end && targets->work_left > 0;
+         at += step)
+        read_words(targets, (Pending){at, owner, 0, 0}, (end - at < step ? end - at : step) / word,
+                   UINT32_MAX);
+}
+
+bool targets_follow_pointers(Targets *targets, uint32_t most_hops) {
+    size_t next = 0, far = 0, most_far = most_hops == UINT32_MAX ? MOST_FROM_GLOBALS : MOST_FAR_BLOCKS;
+    for (; next < COUNT(targets->pending, Pending) && far < most_far; next++) {
         if (targets->unclaimed == 0 || targets->work_left <= 0)
             break;
-        far += ITEMS(targets->pending, Pending)[next].hops > FAR;
-        follow(targets, ITEMS(targets->pending, Pending)[next], most_hops);
+        Pending from = ITEMS(targets->pending, Pending)[next];
+        far += from.hops > FAR;
+        (from.buckets != 0 ? follow_table : follow_block)(targets, from, most_hops);
     }
+    bool is_finished = next == COUNT(targets->pending, Pending) && targets->work_left > 0;
     targets->pending.used = 0;
+    return is_finished;
 }

@@ -23,8 +23,9 @@ typedef struct {
 
 typedef struct __attribute__((packed, aligned(4))) {
     PyObject *object;
-    uint32_t parent : 31; /* nodes are numbered from 1; 0 for a root */
+    uint32_t parent : 30; /* nodes are numbered from 1; 0 for a root */
     uint32_t is_extension : 1;
+    uint32_t has_one_path : 1;
 } Node;
 
 typedef struct {
@@ -116,6 +117,8 @@ static void read_fields(Walk *walk, uint32_t number, bool is_extension) {
             targets_claim(targets, claim, number, 0);
         if (is_extension && heap_has(&targets->heap, word) && map_get(&walk->seen, word) == 0)
             targets_queue_pointer(targets, word, number, 1);
+        if (is_extension && offset > sizeof(PyObject))
+            targets_queue_table(targets, (const uintptr_t *)((const char *)object + offset) - 1, number, 1);
     }
 }
 
@@ -186,7 +189,9 @@ static int visit(PyObject *child, void *argument) {
             return 0;
         walk->has_failed |= !map_put(&walk->seen, (uintptr_t)child, MET);
     }
-    add_node(walk, child, walk->current);
+    uint32_t number = add_node(walk, child, walk->current);
+    if (number != 0)
+        node(walk, number)->has_one_path = has_one_path(walk, child);
     return 0;
 }
 
@@ -276,11 +281,14 @@ static void hold_paths(Walk *walk, void (*change)(PyObject *)) {
 static PyObject *path_to(Walk *walk, Claim claim) {
     if (claim.owner == 0)
         Py_RETURN_NONE;
+    unsigned sole = 0;
+    for (uint32_t number = claim.owner; node(walk, number)->has_one_path; number = node(walk, number)->parent)
+        sole++;
     PyObject *path = PyList_New(0);
     for (uint32_t number = claim.owner; path != NULL && number != 0; number = node(walk, number)->parent)
         if (PyList_Append(path, node(walk, number)->object) < 0)
             Py_CLEAR(path);
-    return path == NULL || PyList_Reverse(path) < 0 ? NULL : Py_BuildValue("NI", path, claim.hops);
+    return path == NULL || PyList_Reverse(path) < 0 ? NULL : Py_BuildValue("NII", path, claim.hops, sole);
 }
 
 static PyObject *all_paths(Walk *walk) {

@@ -51,6 +51,10 @@ _is_allocator = globs("""
     NpyIter_* _npy_* npy_alloc* default_*alloc
 """)
 
+# These make values for other libraries, or call them on Python's behalf.
+_is_a_go_between = globs("*/_multiarray_umath* */_cffi_backend* */lib-dynload/*")
+_is_a_binding = globs("__Pyx_* pyo3::* *pyo3..* *::trampoline*")
+
 
 def telling_frames(frames: Frames, ownership: Ownership) -> Frames:
     """The outermost first. Of a deep stack, the first and the innermost few."""
@@ -69,22 +73,29 @@ class SymbolTable(Protocol):
     def function(self, address: int) -> str | None: ...
 
 
+def is_a_bystander(library: Library) -> bool:
+    """The interpreter, this plugin, or one that only allocates."""
+    return library.path in _NOBODY or _is_allocators_library(library.name)
+
+
 @functools.lru_cache(maxsize=_MOST_KNOWN)
 def beyond_the_allocator(native: tuple[int, ...], symbols: SymbolTable) -> Sequence[tuple[int, Library]]:
     """The frames that are neither the C library's nor the interpreter's. It needs no symbols."""
     located = ((address, symbols.library(address)) for address in native)
-    return [
-        (address, library)
-        for address, library in located
-        if library and library.path not in _NOBODY and not _is_allocators_library(library.name)
-    ]
+    return [(address, library) for address, library in located if library and not is_a_bystander(library)]
+
+
+def _answerable(native: tuple[int, ...], symbols: SymbolTable) -> Sequence[tuple[int, Library]]:
+    frames = beyond_the_allocator(native, symbols)
+    frames = [each for each in frames if not _is_a_go_between(each[1].path)] or frames
+    symbols.load(address for address, _ in frames)
+    return frames
 
 
 @functools.lru_cache(maxsize=_MOST_KNOWN)
 def native_function(native: tuple[int, ...], symbols: SymbolTable) -> NativeFunction | None:
     """Who asked for the block. `None` for Python's own objects."""
-    frames = beyond_the_allocator(native, symbols)
-    symbols.load(address for address, _ in frames)
+    frames = _answerable(native, symbols)
     for address, library in frames:
         name = symbols.function(address)
         if name and not _is_allocator(name):
@@ -92,3 +103,14 @@ def native_function(native: tuple[int, ...], symbols: SymbolTable) -> NativeFunc
         if name is None and library is not frames[0][1]:
             break  # a stripped library took it for a caller in another one, who is not to blame
     return NativeFunction(frames[0][1].name) if frames else None
+
+
+def entry_point(native: tuple[int, ...], symbols: SymbolTable) -> tuple[NativeFunction, Library] | None:
+    """The outermost function that is more than a binding. Its library answers for what those beneath it do."""
+    named = [(symbols.function(address), library) for address, library in _answerable(native, symbols)]
+    own = [each for each in named if not (_is_allocator(each[0]) or _is_a_binding(each[0]))] or named
+    if not own:
+        return None
+    library = own[-1][1]
+    name = next((name for name, each in reversed(own) if name and each is library), None)
+    return NativeFunction(library.name, name), library

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from .._leaks.retained import cycle_of, holders_of, origins_of
+from .._leaks.retained import blame_of, cycle_of, holders_of, origins_of
 from .._model.holder import Holder
 from .._model.kinds import Cause
 from .._model.place import Place, first_place, native_function
@@ -31,6 +31,7 @@ def diagnose(shares: Sequence[Share], cases: Sequence[TestRecord]) -> Diagnosis:
         cycle,
         cycle.closed_at if cycle else None,
         next(filter(None, (site.unknown_because for site, _ in shares)), None),
+        blame_of(shares),
     )
 
 
@@ -63,6 +64,7 @@ def diagnose_records(cases: Sequence[TestRecord], memory: str = "host") -> Diagn
         cycle,
         cycle.closed_at if cycle else None,
         next(filter(None, (each.unknown_because for each in kept)), None),
+        next(filter(None, (each.blame for each in kept)), None),
     )
 
 

@@ -52,5 +52,5 @@ def _identity(verdict: Verdict) -> Hashable:
         is_generic = all(name == "function" or hasattr(builtins, name) for name in types)
         return frozenset(types), is_generic and (verdict.site or verdict.subject)
     if verdict.native and verdict.native.function:
-        return verdict.native
+        return verdict.native, diagnosis.blame and diagnosis.blame.kept_by
     return None

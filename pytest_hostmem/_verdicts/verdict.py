@@ -10,7 +10,7 @@ from .._leaks.rule import Shape
 from .._model.baseline import Change
 from .._model.device import DriverCalls
 from .._model.frozen import frozen
-from .._model.holder import Cycle, Holder
+from .._model.holder import Blame, Cycle, Holder
 from .._model.kinds import Cause, Kind
 from .._model.place import NativeFunction, Place, Site
 from .._model.records import Regrowth, ScopeRecord, TestRecord
@@ -105,6 +105,7 @@ class Diagnosis:
     cycle: Cycle | None = None
     stored_at: Place | None = None  # the line that closed a cycle, or left a file or a child
     unknown_because: str | None = None
+    blame: Blame | None = None
 
 
 @frozen

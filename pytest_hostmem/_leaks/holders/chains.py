@@ -12,7 +12,7 @@ from .owners import LIBRARY
 from .referrers import from_the_top
 from .roots import ATEXIT, Root
 from .started import Started
-from .walker import LIBRARIES_HOPS, USERS_HOPS, Reached, Tier, Walker
+from .walker import LIBRARIES_HOPS, USERS_HOPS, Reached, Tier, Walker, has_most_cohorts
 
 
 class Chains:
@@ -22,29 +22,33 @@ class Chains:
 
     def of(self, ways: Sequence[Reached], users: Tier, every: Sequence[Reached]) -> Chain:
         """The one to the largest of the newest blocks. `every`: all that the walk found."""
-        block, root, objects, hops = max(ways, key=lambda each: (each.block.epoch, each.block.size))
+        block, root, objects, hops, _ = max(ways, key=lambda each: (each.block.epoch, each.block.size))
         behind = sum(each.block.resident for each in every if each.objects[-1] is objects[-1])
         if root is None:
-            root, objects = self._above(
-                from_the_top(objects, ours={id(e.objects) for e in every}), block, users
-            )
+            siblings = [each.block for each in every if each.block.stack.frames == block.stack.frames]
+            objects = from_the_top(objects, ours={id(each.objects) for each in every})
+            root, objects = self._above(objects, block, users, siblings)
             return Chain(root, objects, block.size, behind, block.epoch)
         if hops:
             objects = self._through_the_newest_entry(root, objects, block) or objects
         older = [each for each in every if each.block.epoch < block.epoch and each.objects[0] is objects[0]]
         shared = {id(value) for each in older for value in each.objects[: len(objects)]}
-        siblings = (each for each in older if each.block.stack.frames[:1] == block.stack.frames[:1])
-        oldest = min(siblings, key=lambda each: each.block.epoch, default=None)
+        alike = (each for each in older if each.block.stack.frames[:1] == block.stack.frames[:1])
+        oldest = min(alike, key=lambda each: each.block.epoch, default=None)
         link = _link(objects, oldest.objects) if oldest else ()
         return Chain(root, objects, block.size, behind, block.epoch, shared, link)
 
-    def _above(self, objects: list[object], block: Block, users: Tier) -> tuple[Root, list[object]]:
+    def _above(
+        self, objects: list[object], block: Block, users: Tier, siblings: Sequence[Block]
+    ) -> tuple[Root, list[object]]:
         """No Python object refers to the first of them. One of the user's may, through native memory."""
         top = block._replace(address=id(objects[0]), size=1)
         for found in self._walker.walk([top], [users._replace(most_hops=LIBRARIES_HOPS)])[0]:
             if found.root and found.objects[-1] is not objects[0]:
                 return found.root, found.objects + objects
-        is_at_exit = self._started.has_registered_at_exit(block.epoch) and (
+        # atexit shows only how many functions it has, so most of the line's cohorts must have come with one.
+        registered = (each for each in siblings if self._started.has_registered_at_exit(each.epoch))
+        is_at_exit = has_most_cohorts(registered, siblings) and (
             callable(objects[0]) or any(type(objects[0]) is kind for kind in (tuple, dict, list))
         )
         return Root(ATEXIT if is_at_exit else "", objects[0], LIBRARY), objects

@@ -18,12 +18,22 @@ from .chains import Chains
 from .classes import newest_entry
 from .describe import Described, Describer, outermost_container
 from .garbage import FoundCycle, find_cycle
-from .owners import LIBRARY, PYTEST
+from .owners import LIBRARY, PYTEST, USER
 from .roots import Root, Roots, registries
 from .started import Started
-from .walker import FULL_WORK, LIBRARIES_HOPS, NEAR_WORK, USERS_HOPS, Reached, Tier, Walker
+from .walker import (
+    FULL_WORK,
+    LIBRARIES_HOPS,
+    MOST_BLOCKS,
+    NEAR_WORK,
+    USERS_HOPS,
+    Reached,
+    Tier,
+    Walker,
+    by_address,
+    has_most_cohorts,
+)
 
-_MOST_BLOCKS = 20_000
 _MOST_HOLDERS = (
     3  # of one site; also of those that no root leads to, each of which takes passes over every object
 )
@@ -36,6 +46,7 @@ class Found(NamedTuple):
     holders: tuple[Holder, ...] = ()  # the largest first
     bytes: int = 0  # that were reached
     in_threads: int = 0  # the part of those that only the locals of other threads have
+    is_guessed: bool = False  # most of them through the native memory of libraries' objects
     obstacle: str | None = None  # why the search did not finish
 
 
@@ -43,8 +54,8 @@ class BlockSearch:
     def __init__(self, roots: Roots, started: Started, *, is_glibc: bool) -> None:
         self._roots = roots
         self._started = started
-        self._walker = Walker(roots.stops, is_glibc)
-        self._chains = Chains(self._walker, started)
+        self.walker = Walker(roots.stops, is_glibc)
+        self._chains = Chains(self.walker, started)
         self._describer = Describer(roots.ownership, started)
         self._hints: list[str] = []  # the modules and registries that have held something
         self._registered: dict[str, int] = {}  # the id of each registry's newest entry, at the last look
@@ -55,14 +66,14 @@ class BlockSearch:
 
     def near(self, sites: Sequence[Sequence[Block]]) -> list[Found]:
         """From the user's own roots, and from the modules that have held something before."""
-        blocks = _sorted(sites)
+        blocks = by_address(sites)
         tiers = self._near_tiers(blocks, self._registries_in_use())
         tiers.append(Tier(self._roots.of_reports()))
-        reached, is_finished = self._walker.walk(blocks, tiers, NEAR_WORK)
+        reached, is_finished = self.walker.walk(blocks, tiers, NEAR_WORK)
         return _Paths(self, reached, tiers).found(sites, _obstacle(is_finished))
 
     def everywhere(self, sites: Sequence[Sequence[Block]], *, is_collected: bool) -> list[Found]:
-        roots, blocks = self._roots, _sorted(sites)
+        roots, blocks = self._roots, by_address(sites)
         tiers = [
             Tier(self._of_user(roots.user_modules())),
             Tier(list(registries()), LIBRARIES_HOPS),
@@ -71,7 +82,7 @@ class BlockSearch:
             Tier(roots.of_modules(roots.library_modules()), LIBRARIES_HOPS),
             Tier(roots.of_pytest, LIBRARIES_HOPS, heeds_stops=False),
         ]
-        reached, is_finished = self._walker.walk(blocks, tiers, FULL_WORK, also_unrooted=is_collected)
+        reached, is_finished = self.walker.walk(blocks, tiers, FULL_WORK, also_unrooted=is_collected)
         reached += self._behind_the_unrooted(blocks, reached)
         sure = [each for each in reached if not _is_unconfirmed(each)]  # the user's own objects come first
         if is_collected and (rest := _unreached(blocks, sure)):
@@ -84,11 +95,11 @@ class BlockSearch:
 
     def cycle(self, blocks: Sequence[Block], collect: Callable[[], int]) -> FoundCycle:
         """The one that holds most of them, in what `collect` would free."""
-        blocks = _sorted([blocks])
+        blocks = by_address([blocks])
         large = (block.resident for block in blocks if block.kind not in (BlockKind.SAMPLE, BlockKind.OBJECT))
 
         def behind(garbage: list[object]) -> list[Reached]:
-            return self._walker.from_objects(blocks, garbage, USERS_HOPS)
+            return self.walker.from_objects(blocks, garbage, USERS_HOPS)
 
         return find_cycle(collect, min(large, default=0) // 2, behind, self._roots.ownership)
 
@@ -97,7 +108,7 @@ class BlockSearch:
         if name not in self._growing:
             return None
         block, container = self._growing.pop(name)
-        reached = self._walker.walk([block], self._near_tiers([block], registries()))[0]
+        reached = self.walker.walk([block], self._near_tiers([block], registries()))[0]
         return next((each for found in reached for each in found.objects if id(each) == container), None)
 
     def is_at_work(self, stack: Stack, epoch: int) -> bool:
@@ -142,7 +153,7 @@ class BlockSearch:
         if described.is_old_entry and ways[0].root and all(each.hops for each in ways):
             # An old entry may only have a stale pointer into what another object owns.
             blocks = sorted(each.block for each in ways)
-            others = self._walker.walk(blocks, paths.tiers[:1], blocked=ways[0].objects[-1:])[0]
+            others = self.walker.walk(blocks, paths.tiers[:1], blocked=ways[0].objects[-1:])[0]
             if len(others) == len(ways):
                 described, ways = (
                     self._describer.describe(self._chains.of(others, paths.tiers[0], others)),
@@ -159,7 +170,7 @@ class BlockSearch:
         """Those that still have nearly all of it when the walk may not pass the containers found so far."""
         blocks, blocked = sorted(each.block for each in ways), [first.container]
         while len(blocked) < _MOST_HOLDERS:
-            reached = self._walker.walk(blocks, paths.tiers, blocked=blocked)[0]
+            reached = self.walker.walk(blocks, paths.tiers, blocked=blocked)[0]
             # A native pointer that the first way did not need may be stale.
             sure = [each for each in reached if each.hops <= max(way.hops for way in ways)]
             again = max(_by_container(sure).values(), key=_size, default=[])
@@ -179,15 +190,15 @@ class BlockSearch:
         """They are the leak, so all that they lead to is theirs, such as a tensor's graph."""
         ends = {id(each.objects[-1]): each.objects[-1] for each in reached if each.root is None}
         rest = _unreached(blocks, reached)
-        return self._walker.from_objects(rest, list(ends.values()), USERS_HOPS) if ends and rest else []
+        return self.walker.from_objects(rest, list(ends.values()), USERS_HOPS) if ends and rest else []
 
     def _behind_what_was_handed_over(self, blocks: list[Block], tiers: list[Tier]) -> list[Reached]:
         """The user's objects are followed as far when a library keeps them as when the user does."""
         files = {frame.file for block in blocks for frame in block.stack.frames}
-        behind = self._walker.from_objects(blocks, self._roots.instances_from(files), USERS_HOPS)
+        behind = self.walker.from_objects(blocks, self._roots.instances_from(files), USERS_HOPS)
         tops = sorted({id(each.objects[0]) for each in behind})
         as_blocks = [blocks[0]._replace(address=top, size=1) for top in tops]
-        above = self._walker.walk(as_blocks, tiers, FULL_WORK)[0] if tops else []
+        above = self.walker.walk(as_blocks, tiers, FULL_WORK)[0] if tops else []
         ways = {each.block.address: each for each in above if not each.hops}
         return [
             each._replace(root=way.root, objects=way.objects + each.objects[1:])
@@ -214,7 +225,7 @@ class _Paths:
         return [self._of_site(blocks)._replace(obstacle=obstacle) for blocks in sites]
 
     def _of_site(self, blocks: Sequence[Block]) -> Found:
-        ways = [way for block in blocks if (way := self._by_address.get(block.address))]
+        ways = _credible([way for block in blocks if (way := self._by_address.get(block.address))], blocks)
         groups = _by_container(ways)
         # A container with the blocks of several epochs is what grows. Where each has its own, the newest will do.
         chosen = [key for key, own in groups.items() if len({each.block.epoch for each in own}) > 1]
@@ -229,10 +240,11 @@ class _Paths:
             first = holders.get(holder.group, holder)
             holders[holder.group] = dataclasses.replace(first, bytes=first.bytes + _size(groups[key]))
         in_threads = _size(each for each in ways if each.root and each.root.thread)
+        is_guessed = 2 * _size(filter(_is_unconfirmed, ways)) > _size(ways)
         # The walk was given only so many of the blocks, and those speak for the rest.
         whole = sum(block.resident for block in blocks)
-        size = whole if len(blocks) > len(ways) and len(self.all) >= _MOST_BLOCKS // 2 else _size(ways)
-        return Found(tuple(holders.values()), size * bool(ways), in_threads)
+        size = whole if len(blocks) > len(ways) and len(self.all) >= MOST_BLOCKS // 2 else _size(ways)
+        return Found(tuple(holders.values()), size * bool(ways), in_threads, is_guessed)
 
     def _holder_of(self, key: int, ways: list[Reached]) -> Holder:
         if key in self._holders:
@@ -247,6 +259,18 @@ class _Paths:
             holder = dataclasses.replace(holder, also=tuple(self._search.others(ways, self, described)))
         self._holders[key] = holder
         return holder
+
+
+def _credible(ways: list[Reached], blocks: Sequence[Block]) -> list[Reached]:
+    """Pointers in untyped memory count only if one kind of owner has them for most of the site's cohorts."""
+    typed = [each for each in ways if not each.hops]
+    rest = _unreached(list(blocks), typed)
+    kinds: dict[int | None, list[Reached]] = collections.defaultdict(list)
+    for each in ways:
+        if each.hops:
+            kinds[None if each.root and each.root.owner == USER else id(type(each.objects[-1]))].append(each)
+    believed = (own for own in kinds.values() if has_most_cohorts((each.block for each in own), rest))
+    return [*typed, *(each for own in believed for each in own)]
 
 
 def _by_container(ways: Iterable[Reached]) -> dict[int, list[Reached]]:
@@ -272,11 +296,3 @@ def _is_unconfirmed(way: Reached) -> bool:
 def _unreached(blocks: list[Block], reached: list[Reached]) -> list[Block]:
     found = {each.block.address for each in reached}
     return [block for block in blocks if block.address not in found]
-
-
-def _sorted(sites: Iterable[Sequence[Block]]) -> list[Block]:
-    """By address. Of too many, the largest and then the newest."""
-    blocks = sorted(
-        (block for own in sites for block in own), key=lambda block: (-block.resident, -block.epoch)
-    )
-    return sorted(blocks[:_MOST_BLOCKS], key=lambda block: block.address)

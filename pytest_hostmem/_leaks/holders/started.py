@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import sys
 import threading
 
 from .classes import attributes
@@ -14,6 +15,7 @@ class Started:
     def __init__(self) -> None:
         self._threads: dict[tuple[int, object], int] = {}
         self._at_exit = atexit._ncallbacks()  # it shows only how many functions it has
+        self._modules = len(sys.modules)
         self._registering: dict[int, None] = {}
         self.note(0)
 
@@ -24,7 +26,8 @@ class Started:
                 key: self._threads.get(key, epoch) for key in map(_identity, threading.enumerate())
             }
         before, self._at_exit = self._at_exit, atexit._ncallbacks()
-        if self._at_exit > before:
+        modules, self._modules = self._modules, len(sys.modules)
+        if self._at_exit > before and self._modules == modules:  # many a module registers one as it loads
             self._registering[epoch] = None
             if len(self._registering) > _MOST_EPOCHS:
                 del self._registering[next(iter(self._registering))]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import gc
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..._host import system
@@ -22,6 +22,8 @@ FULL_WORK = 200_000_000
 USERS_HOPS = 64
 LIBRARIES_HOPS = 4
 
+MOST_BLOCKS = 20_000
+
 _ANONYMOUS = re.compile(rb" rw-p \w+ 00:00 0 *(?:\[heap\]|\[anon:.*\])?\n")
 
 
@@ -36,6 +38,7 @@ class Reached(NamedTuple):
     root: Root | None  # None if no root leads to it
     objects: list[object]
     hops: int  # through native memory, from the last object
+    sole: int = 0  # how many of the last objects have no other reference
 
 
 class Walker(NamedTuple):
@@ -53,7 +56,7 @@ class Walker(NamedTuple):
     ) -> tuple[list[Reached], bool]:
         """And whether it finished. The blocks are sorted. `also_unrooted`: last of all, from every object."""
         paths, is_finished = core.find_holders(
-            array.array("Q", (number for block in blocks for number in block[:2])).tobytes(),
+            _packed(block[:2] for block in blocks),
             _heaps(),
             self.is_glibc,
             [([root.value for root in tier.roots], *tier[1:]) for tier in tiers],
@@ -74,6 +77,35 @@ class Walker(NamedTuple):
     ) -> list[Reached]:
         tier = Tier([Root("", each, "") for each in objects], most_hops)
         return [each._replace(root=None) for each in self.walk(blocks, [tier])[0]]
+
+    def from_globals(
+        self, blocks: Sequence[Block], roots: Sequence[tuple[int, int]]
+    ) -> tuple[list[int | None], bool]:
+        """For each block the index of the range that leads to it, and whether the walk finished."""
+        if not blocks:
+            return [], True
+        claims, is_finished = core.find_in_globals(
+            _packed(block[:2] for block in blocks), _heaps(), self.is_glibc, _packed(roots), FULL_WORK
+        )
+        owners = [number - 1 if number else None for number in array.array("I", claims)[::2]]
+        return owners, is_finished and self.is_glibc  # with another malloc most blocks have no known end
+
+
+def by_address(sites: Iterable[Sequence[Block]]) -> list[Block]:
+    """As a walk needs them. Of too many, the largest and then the newest."""
+    blocks = sorted(
+        (block for own in sites for block in own), key=lambda block: (-block.resident, -block.epoch)
+    )
+    return sorted(blocks[:MOST_BLOCKS], key=lambda block: block.address)
+
+
+def has_most_cohorts(some: Iterable[Block], blocks: Iterable[Block]) -> bool:
+    """A stale pointer hits a block here and there. An owner has those of nearly every epoch."""
+    return 2 * len({block.epoch for block in some}) > len({block.epoch for block in blocks})
+
+
+def _packed(ranges: Iterable[tuple[int, int]]) -> bytes:
+    return array.array("Q", (number for each in ranges for number in each)).tobytes()
 
 
 def _heaps() -> bytes:

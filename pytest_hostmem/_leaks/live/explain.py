@@ -20,6 +20,7 @@ from ..._peaks.attributor import Attributor
 from ..._peaks.sites import SiteMaker, allocating
 from ..holders.garbage import NO_CYCLE, FoundCycle
 from ..holders.growth import CensusSearch
+from ..holders.native import Whereabouts, blame_for, whereabouts
 from ..holders.search import BlockSearch, Found
 from ..stores.finder import StoreFinder
 from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT
@@ -170,6 +171,10 @@ class Explainer:
         held = self._search(
             sites, epoch, lambda blocks: self.search.everywhere(blocks, is_collected=is_collected)
         )
+        doubtful = [site for site, found in held.items() if not _is_proven(found, site)]
+        where = whereabouts(self.cohorts.blocks_of(doubtful), self.search.walker, self.symbols)
+        # If the library's globals have it too, no Python object frees it by letting go.
+        held |= {site: Found(obstacle=held[site].obstacle) for site in where if where[site].kept_by}
         held |= self._take_census(sites, lambda sweep: self.census.grown_anywhere(epoch, sweep))
         self._decide(sites, held)
         for site in sites:
@@ -179,7 +184,8 @@ class Explainer:
             if not site.is_explained:
                 obstacle = held[site].obstacle if site.record.has_blocks else self._why_no_census()
                 cause = Cause.UNKNOWN if obstacle else Cause.NATIVE
-                self.sites.update(site, cause=cause.value, unknown_because=obstacle)
+                blame = blame_for(site.stack, self.symbols, where.get(site, Whereabouts()))
+                self.sites.update(site, cause=cause.value, unknown_because=obstacle, blame=blame)
 
     def _why_no_census(self) -> str | None:
         if self.is_tracked():
@@ -196,3 +202,10 @@ class Explainer:
         stacks = stacks or [(site.stack, max(site.bytes, site.collected))]
         charges = [allocating(stack, size, self.attributor) for stack, size in stacks]
         self.sites.update(site, origin=SiteMaker(self.symbols, {}).site(charges))
+
+
+def _is_proven(found: Found, site: LiveSite) -> bool:
+    """A library's own table may have only a handle on what its C code keeps."""
+    if not found.holders or 2 * found.bytes < site.bytes:
+        return False
+    return not found.is_guessed or found.holders[0].mechanism is not None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..._leaks.rule import Shape
 from ..._leaks.thresholds import MOST_OF_IT
-from ..._model.holder import Cycle
+from ..._model.holder import Blame, Cycle
 from ..._model.kinds import Cause
 from ..._model.place import Place
 from ..._model.records import Kept
@@ -33,7 +33,7 @@ def over_retained(verdict: Verdict, evidence: OverRetained) -> Words:
         lines.append(f"  {format_size(kept.cycle)} is garbage in {cycle_name(diagnosis) or 'a cycle'}")
         lines += _line("closed", diagnosis.stored_at)
     if kept.native:
-        lines.append(f"  {format_size(kept.native)} has no holder among the test's Python objects")
+        lines.append(f"  {format_size(kept.native)} is {_whereabouts(diagnosis.blame)}")
     if kept.unknown:
         lines.append(f"  {format_size(kept.unknown)} has no known holder: {_why_unknown(diagnosis)}")
     return Words(lines + _allocation_lines(verdict, diagnosis), _remedy(evidence.cause, diagnosis))
@@ -99,7 +99,7 @@ def explanation(verdict: Verdict, evidence: Growth) -> Words:
         lines = holder_lines(diagnosis, verdict.total or 0, evidence.cases)
         lines = lines or ["  Python objects stay, but the search did not reach their holder"]
     elif cause is Cause.NATIVE:
-        lines = ["  still allocated, and no Python object holds it"]
+        lines = [f"  {_whereabouts(diagnosis.blame)}"]
     elif cause is Cause.UNKNOWN:
         lines = [f"  still allocated, and its holder is not known: {_why_unknown(diagnosis)}"]
     else:
@@ -131,6 +131,14 @@ def holder_without_a_path(verdict: Verdict) -> str | None:
 
 def _line(what: str, place: Place | None) -> list[str]:
     return [f"  {what} at {at(place)}"] if place else []
+
+
+def _whereabouts(blame: Blame | None) -> str:
+    if blame and blame.kept_by:
+        return f"in a global cache or table of {blame.kept_by}, where no Python object holds it"
+    if blame and blame.is_lost:
+        return "lost: no Python object holds it, and no library's globals point to it"
+    return "still allocated, and no Python object holds it"
 
 
 def _why_unknown(diagnosis: Diagnosis) -> str:
@@ -165,7 +173,11 @@ def _allocation_lines(verdict: Verdict, diagnosis: Diagnosis) -> list[str]:
     if diagnosis.site:
         lines.append(f"  allocated at {at(diagnosis.site, diagnosis.approximate)}")
     if verdict.native:
+        blame = diagnosis.blame or Blame()
         lines.append(f"  allocated by {native_name(verdict.native)}")
+        if blame.entry and (blame.release or blame.entry != verdict.native):
+            entry = f"through {native_name(blame.entry)}" * (blame.entry != verdict.native)
+            lines.append("  " + ", ".join(filter(None, (blame.release and f"in {blame.release}", entry))))
     return lines
 
 
@@ -174,7 +186,7 @@ def _remedy(cause: Cause, diagnosis: Diagnosis) -> str:
         cycle = diagnosis.cycle or Cycle()
         return remedies.for_cycle(cycle.types, cycle.library)
     if cause is not Cause.LIVE or not diagnosis.holders:
-        return remedies.for_cause(cause, diagnosis.native)
+        return remedies.for_cause(cause, diagnosis.native, diagnosis.blame)
     main = diagnosis.holders[0]
     if main.mechanism == "graph_cycle":  # it is then only a part of that cycle's graph
         main = next((each for each in diagnosis.holders if each.mechanism == "grad_cycle"), main)

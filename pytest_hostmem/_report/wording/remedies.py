@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._leaks.caches import DUCKDB_PAGES, FFT_PLANS, POLARS_PAGES
-from ..._model.holder import Holder
+from ..._model.holder import Blame, Holder
 from ..._model.kinds import Cause
 from ..._model.place import NativeFunction, Place
 from ..._model.records import ends_with_its_users
@@ -264,7 +264,7 @@ _BY_NATIVE_FUNCTION = {
         "With _RJEM_MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0 it returns them at once."
     ),
     DUCKDB_PAGES: "It may be no leak: DuckDB keeps freed pages and buffers. To tell, give each case a connection.",
-    r"libhdf5|\bh5[a-z]\.": (
+    r"\bH5[DZ]_|\bh5z\.|libhdf5\S* None": (
         "HDF5 keeps a cache of chunks for each open dataset. Close its file before the test ends, or lower rdcc_nbytes."
     ),
     r"tensorstore": (
@@ -298,6 +298,20 @@ _BY_TYPE_ON_A_CYCLE = {
 }
 
 _LIBRARYS_CYCLE = "{library} makes this cycle, so you cannot break it: call gc.collect() in teardown."
+
+_IN_GLOBALS = (
+    "Free the handle that this call makes, or bound or empty the cache. "
+    "If there is no call for either, this is a fault in {library}."
+)
+_LOST = (
+    "This is a fault in {library}, unless the call returns a handle for you to free: "
+    "a free() or a Py_DECREF is missing."
+)
+_LOST_VALUE = (
+    "This is a fault in {library}, or in an extension that was given the value: a Py_DECREF is missing."
+)
+_MAKE_VALUES = ("_multiarray_umath", "libtorch")
+_REPORT_IT = " Try its latest release, or report it with the line, the functions and the sizes above."
 
 BY_CAUSE = {
     Cause.LIVE: "Stop adding to the holder, clear it in teardown, or give it a bound.",
@@ -390,10 +404,15 @@ def for_cycle(types: Sequence[str], library: str | None) -> str:
     return next(known, _LIBRARYS_CYCLE.format(library=library) if library else BY_CAUSE[Cause.CYCLE])
 
 
-def for_cause(cause: Cause, native: NativeFunction | None) -> str:
-    if cause is Cause.NATIVE and native and native.library.startswith("_multiarray_umath"):
-        return _BY_MECHANISM["lost_reference"].text  # an array's data, so there is an array
-    return _known(native) or BY_CAUSE[cause]
+def for_cause(cause: Cause, native: NativeFunction | None, blame: Blame | None = None) -> str:
+    if known := _known(native):
+        return known
+    if cause is not Cause.NATIVE or not (blame and blame.entry and (blame.is_lost or blame.kept_by)):
+        return BY_CAUSE[cause]
+    library = blame.release or blame.entry.library
+    lost = _LOST_VALUE if blame.entry.library.startswith(_MAKE_VALUES) else _LOST
+    text = _IN_GLOBALS if blame.kept_by else lost
+    return text.format(library=library) + _REPORT_IT * bool(blame.release)
 
 
 def _known(native: NativeFunction | None) -> str | None:

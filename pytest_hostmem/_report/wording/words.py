@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._model.place import NativeFunction, Place
+
+_RUSTS_HASH = re.compile(r"::h[0-9a-f]{16}$")
 
 
 class Words(NamedTuple):
@@ -18,7 +21,8 @@ def at(place: Place, approximate: bool = False) -> str:
 
 
 def native_name(native: NativeFunction) -> str:
-    return f"{native.function} ({native.library})" if native.function else native.library
+    function = native.function and _RUSTS_HASH.sub("", native.function)
+    return f"{function} ({native.library})" if function else native.library
 
 
 def case_name(nodeid: str) -> str:
