@@ -1,11 +1,13 @@
-"""What depends on the interpreter: the C extension and the requirements. The rest is in pyproject.toml."""
+"""The C extension, the requirements and the start-up file. The rest is in pyproject.toml."""
 
+import os
 import platform
 import sys
 import sysconfig
 from glob import glob
 
 from setuptools import Extension, setup
+from setuptools.command.build_py import build_py
 
 core = Extension(
     "pytest_hostmem._native._core",
@@ -26,6 +28,16 @@ core = Extension(
 )
 
 
+class BuildWithStartupFile(build_py):
+    """Python runs a .pth file only from the top of site-packages, where no package's data goes."""
+
+    def run(self) -> None:
+        super().run()
+        top = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
+        self.mkpath(top)
+        self.copy_file("pytest_hostmem.pth", os.path.join(top, "pytest_hostmem.pth"))
+
+
 def can_build_core() -> bool:
     return sys.platform == "linux" and sys.maxsize > 2**32 and platform.machine() in ("x86_64", "aarch64")
 
@@ -44,4 +56,8 @@ if memray_has_wheels():
     # For --hostmem-trace=all. Versions before 1.19.2 crash beside pytest-cov.
     requirements.append("memray>=1.19.2; python_version < '3.16'")
 
-setup(ext_modules=[core] if can_build_core() else [], install_requires=requirements)
+setup(
+    ext_modules=[core] if can_build_core() else [],
+    install_requires=requirements,
+    cmdclass={"build_py": BuildWithStartupFile},
+)

@@ -9,7 +9,9 @@ from functools import wraps
 from inspect import iscoroutinefunction, isgeneratorfunction
 from typing import Any, TypeVar, cast
 
+from ._children.inside import VARIABLE
 from ._host.system import thread_ident
+from ._native import core
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -19,13 +21,19 @@ open_regions: dict[int, tuple[str, ...]] = {}  # by thread, the outermost first
 on_edge: Callable[[tuple[str, ...]], None] | None = None
 
 
-def _switch_off() -> None:
+def _in_a_child() -> None:
+    """One that is followed has a tracker and no poller."""
     global on_edge
     on_edge = None
+    if VARIABLE in os.environ and core:
+        from ._host.stacks import set_regions
+
+        on_edge = set_regions
 
 
+_in_a_child()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_switch_off)  # the parent's poller may have held its lock
+    os.register_at_fork(after_in_child=_in_a_child)  # the parent's poller may have held its lock
 
 
 class region(contextlib.AbstractContextManager["region"]):

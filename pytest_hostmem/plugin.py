@@ -53,6 +53,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini(
         "hostmem_unmeasured", "what a budget that is not measured does: fail or warn", default="fail"
     )
+    parser.addini("hostmem_follow_children", "find the lines of child processes", type="bool", default=True)
     parser.addini("hostmem_journal", "keep a journal under .hostmem/", type="bool", default=True)
     for category in ("copy", "readback", "comparison"):
         parser.addini(

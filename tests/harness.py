@@ -43,6 +43,16 @@ def import_extension():
     return importlib.import_module("pytest_hostmem._native._core")
 
 
+def with_startup_file(folder):
+    """The environment in which Python runs pytest_hostmem.pth, also from a checkout that pip has not installed."""
+    if Path(sysconfig.get_path("purelib"), "pytest_hostmem.pth").exists():
+        return {}
+    (folder / "startup").mkdir(exist_ok=True)
+    source = f"import site\nsite.addpackage({str(ROOT)!r}, 'pytest_hostmem.pth', set())\n"
+    (folder / "startup/sitecustomize.py").write_text(source, encoding="utf-8")
+    return {"PYTHONPATH": str(folder / "startup")}
+
+
 def needs_tool(found, name):
     """CI installs them all, so there a missing one must not turn into a skip."""
     if not found:

@@ -4,7 +4,7 @@ import shutil
 import sys
 
 import pytest
-from harness import ROOT, mib, needs_tool
+from harness import ROOT, mib, needs_tool, with_startup_file
 
 FAULTS = {
     "all_gather/test_ccl.py": "Compare in chunks: pytest_hostmem.compare.assert_pcc",
@@ -12,18 +12,20 @@ FAULTS = {
     "creep": "a view of 8 KiB keeps all 16 MiB alive",
     "cycles": "a cycle of Layer",
     "program_cache": "device::compile_scale (libruntime.so)",
+    "ranks": "each at its own peak: rank",
     "staging": "Allocate 24 MiB once",
 }
 
 
 @pytest.mark.parametrize("example", FAULTS)
 def test_the_fault_and_the_fix(suite, example):
-    if "torch" in example:
+    if "torch" in example or example == "ranks":
         pytest.importorskip("torch")
     if example == "program_cache":
         needs_tool(shutil.which("c++"), "a C++ compiler")
     shutil.copytree(ROOT / "examples", suite.path, dirs_exist_ok=True)
-    faulty, fixed = suite.measure(example), suite.measure(example, env={"FIX": "1"})
+    env = with_startup_file(suite.path)
+    faulty, fixed = suite.measure(example, env=env), suite.measure(example, env=env | {"FIX": "1"})
     assert (faulty.code, FAULTS[example] in faulty.out) == (1, True), faulty.out
     assert (fixed.code, fixed.findings()) == (0, [])
     if "all_gather" in example:

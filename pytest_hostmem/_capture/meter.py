@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from .. import _regions
+from .._children.following import Following
 from .._devices.backend import DeviceWindow
 from .._devices.meter import DeviceMeter
 from .._host import system
@@ -52,6 +53,7 @@ class MeterOptions:
     last_words: str | None  # the file in which the tracker notes its largest blocks
     tmpfs_folders: list[str]
     warn: Callable[[str], None]
+    following: Following | None = None
 
 
 class Meter:
@@ -71,7 +73,7 @@ class Meter:
         self._logs = Logs(
             self.tracker, options.folder, options.captures, options.warn, uses_memray=options.trace == "all"
         )
-        self._outside = OutsideWatch(options.tmpfs_folders, faults)
+        self.outside = self._outside = OutsideWatch(options.tmpfs_folders, faults, options.following)
         self.polling = Polling(self._process, self.tracker, options.last_words)
         self._watcher = Watcher(self.polling.poller, SpikeCheck(self._process), self._outside, faults)
         self.retention = retention = Retention(self._levels, roots, attributor, self.symbols)
@@ -160,8 +162,8 @@ class Meter:
             request, number, 2 * (number or self._opened), device or DeviceWindow(0), len(sys.modules)
         )
         window.start_at(start)
-        window.children = window.most_children = children.held
-        window.child_level = children
+        with self._faults.step(unmeasured, "children"):
+            self._outside.begin(window, children)
         window.memray, window.unmeasured = memray, unmeasured
         if IS_FREE_THREADED and self._settler.uncounted >= PEAK_ACCURACY:
             window.lower_bounds["peak"] = f"it may have reused what earlier tests left, and {HIDDEN_OBJECTS}"

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 
+from .._children.following import Following
 from .._host import privacy, system
 from .._host.children import Activity, Children
 from .._host.segments import Segments, inodes, mappers
@@ -12,9 +13,12 @@ from .._host.tmpfs import TmpfsFiles
 from .._model.accuracy import SMALLEST_STEP
 from .._model.allocations import LARGE
 from .._model.capture import NOTHING_OUTSIDE, Outside
+from .._model.children import Share
+from .._model.frozen import EMPTY
 from .._model.records import Segment, ends_with_its_users
 from .child_growth import ChildGrowth, ChildLevel
 from .faults import Faults
+from .sightings import Sightings
 from .window import Window
 
 _CHILDREN_PERIOD = 0.005
@@ -23,8 +27,11 @@ _IDLE_AFTER = 2.0  # seconds without a page fault, as in multiprocessing's resou
 
 
 class OutsideWatch:
-    def __init__(self, tmpfs_folders: list[str], faults: Faults) -> None:
+    def __init__(self, tmpfs_folders: list[str], faults: Faults, following: Following | None = None) -> None:
         self.children_now: int | None = None
+        self.children_rise = 0  # since the open window began
+        self._following = following
+        self._polled: Sightings | None = None  # the open window's
         self._faults = faults
         self._children = Children()
         self._growth = ChildGrowth()
@@ -57,6 +64,26 @@ class OutsideWatch:
         held = self.children_hold()
         return ChildLevel(held, self._state) if self._children.exist() else ChildLevel()
 
+    def begin(self, window: Window, level: ChildLevel) -> None:
+        window.children = window.most_children = level.held
+        window.child_level = level
+        self.children_rise = 0
+        if self._children.exist():
+            self._sightings(window).begin(set(self._children.descendants()), self._children.shares)
+
+    def _sightings(self, window: Window) -> Sightings:
+        window.sightings = window.sightings or Sightings(self._following)
+        return window.sightings
+
+    def started_children(self) -> dict[int, int]:
+        """Those that the open window has started and that still run, by pid, with what each holds."""
+        polled, shares = self._polled, self._children.shares
+        started = self._children.started_since(polled.older) if polled else ()
+        return {pid: shares[pid].proportional if pid in shares else 0 for pid in started}
+
+    def end_children(self, pids: Set[int]) -> None:
+        self._children.end(pids)
+
     def poll_children_if_due(self, window: Window) -> float:
         """Returns the seconds until the next time."""
         if window.children_due <= system.now():
@@ -65,14 +92,23 @@ class OutsideWatch:
 
     def _poll_children(self, window: Window) -> float:
         began, state = system.now(), self._state
-        window.most_children = max(window.most_children, self.children_hold())
+        held, self._polled = self.children_hold(), self._sightings(window)
+        window.most_children = max(window.most_children, held)
+        self.children_rise = max(held - window.children, 0)
+        if self._state != state:
+            self._polled.note(self.children_rise, self._shares(), looks_for_cards=window.request.is_careful)
         took = system.now() - began
+        if self._following and not (state and self._state and state.keys() == self._state.keys()):
+            self._following.prune(self._children.descendants())
         if self._state is None:  # mostly a process came or went meanwhile, and then much is about to happen
             window.failed_polls += 1
             return max(_CHILDREN_PERIOD, took * min(window.failed_polls / 2, _REST))
         return (
             max(_CHILDREN_PERIOD, _REST * took) if state == self._state else max(_CHILDREN_PERIOD, took) / 2
         )
+
+    def _shares(self) -> Mapping[int, Share]:
+        return self._children.shares if self._held else EMPTY
 
     def pause(self, window: Window) -> None:
         self._note_kept(window)
@@ -84,10 +120,12 @@ class OutsideWatch:
         held = window.child_level.held
         window.children += held - at_pause.held
         window.most_children = max(window.most_children + held - at_pause.held, held)
+        if self._children.exist():
+            self._sightings(window).resume(set(self._children.descendants()))
         self.files.changes()
 
     def close(self, window: Window) -> Outside:
-        peak, stayed, count = None, 0, None
+        peak, stayed, count, evidence = None, 0, None, None
         segments: tuple[Segment, ...] = ()
         with self._faults.step(window.unmeasured, "children"):
             if not self.children_unavailable and "children" not in window.unmeasured:
@@ -97,17 +135,23 @@ class OutsideWatch:
                 if peak:  # our searches are about to change shared pages, so the next window reads afresh
                     self._state = None
                 count = len(self._children.descendants()) if stayed > 0 else None
+                evidence = window.sightings.evidence() if window.sightings else None
         with self._faults.step():
             segments = self._segments_left(window)
             self._note_files(window)
-        if peak == 0 and not (stayed or window.tmpfs or segments):
+        if peak == 0 and not (stayed or window.tmpfs or segments or evidence):
             return NOTHING_OUTSIDE
         file = window.tmpfs_file and privacy.shown_path(window.tmpfs_file)
-        return Outside(peak, stayed, window.tmpfs, file, segments, child_count=count)
+        return Outside(peak, stayed, window.tmpfs, file, segments, child_count=count, evidence=evidence)
 
     def _note_kept(self, window: Window) -> None:
         start, window.child_level = window.child_level, self.children_level()
         window.children_kept += self._growth.between(start, window.child_level)
+        self.children_rise, self._polled = 0, None
+        if window.sightings or self._held or (self._following and self._following.has_records()):
+            sightings, rise = self._sightings(window), max(self._held - window.children, 0)
+            sightings.note(rise, self._shares(), looks_for_cards=window.request.is_careful)
+            sightings.pause(self._shares().keys())
 
     def _note_files(self, window: Window) -> None:
         """Other processes make files too, so no more counts than this one can have written or mapped."""

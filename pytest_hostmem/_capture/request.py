@@ -14,7 +14,7 @@ class Listener(Protocol):
     """Called on the watcher's thread while a window is open, and once more on the test's as it closes."""
 
     def hear(self, host: int, height: int, stack: Stack) -> None:
-        """The process's host memory has risen, to `height` above the window's start."""
+        """The process's host memory has risen, to `height` above the window's start, or it has children."""
 
     def next_level(self, floor: int) -> int:
         """The host memory at which it must hear at once."""

@@ -79,7 +79,7 @@ class Watcher:
         if top > reading.host:
             window.timeline.add(poll.time, poll.still_until, top, device, children)
         window.timeline.add(poll.time, poll.still_until, reading.host, device, children)
-        if top > before and window.request.listener:
+        if (top > before or children) and window.request.listener:
             window.request.listener.hear(top, top - curve.floor, poll.stack or NOWHERE)
 
     def _ask_to_be_woken(self, window: Window) -> None:
@@ -95,7 +95,8 @@ class Watcher:
         self.has_children = self._outside.has_children()
         if self.has_children:
             waits.append(_NEW_WINDOW_NOTICED_IN)
-        if window and self.has_children:  # outside the lock: it takes 5 to 25 ms a process
+        # This is outside the lock, since it takes 5 to 25 ms a process.
+        if window and (self.has_children or self._outside.children_now):
             with self._faults.step(window.lower_bounds, "children"):
                 waits.append(self._outside.poll_children_if_due(window))
         with self.lock:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .._host.memray import MemrayTrace
     from .blind_spots import Reuse
     from .request import Request
+    from .sightings import Sightings
 
 
 class Window:
@@ -29,6 +30,7 @@ class Window:
     most_children = 0
     child_level = ChildLevel()  # when the window last opened, paused or resumed
     children_kept = 0  # until then
+    sightings: Sightings | None = None  # of them
     children_due = 0.0  # the time of their next poll
     failed_polls = 0  # of them
     tmpfs = 0

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import os
 import re
+import signal
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Set
 from functools import partial
 from typing import NamedTuple
 
+from .._model.children import Share
 from .._native import core
 from . import procfs, system
 
-_ROLLUP = re.compile(rb"^(Pss_Anon|Pss_Shmem|SwapPss):\s*(\d+)", re.MULTILINE)
+_ROLLUP = re.compile(rb"^(\w+):\s*(\d+) kB", re.MULTILINE)
+_CARD = re.compile(rb"^(\w+-\w+) .*/(?:nvidia-uvm|kfd|dxg)$", re.MULTILINE)  # CUDA, ROCm and WSL
 _STATUS = re.compile(rb"^(RssAnon|RssShmem|VmSwap):\s*(\d+)", re.MULTILINE)
+_HELPERS = (b".resource_tracker import main", b".forkserver import main", b"torch_shm_manager")
+_PATIENCE = 2.0  # seconds for a killed process to go
+
+_kill, _sleep = partial(os.kill), partial(time.sleep)  # out of the reach of a test's mocks
 
 
 class Pages(NamedTuple):
@@ -31,6 +40,7 @@ Activity = Mapping[int, Pages]  # by pid
 class Children:
     def __init__(self) -> None:
         self.unavailable: str | None = None
+        self.shares: Mapping[int, Share] = {}  # by pid, as `held` last found them
         if sys.platform != "linux":
             self.unavailable = f"{sys.platform} does not say how pages are shared between processes"
             return
@@ -76,20 +86,83 @@ class Children:
         try:
             family = self._with_own_memory()
             if not family:
+                self.shares = {}
                 return 0
             ours = _total("/proc/self/status", _STATUS)
-            added = _total("/proc/self/smaps_rollup", _ROLLUP)
+            added = _share("self").proportional
             added -= max(ours, _total("/proc/self/status", _STATUS))
-            added += sum(_total(f"/proc/{pid}/smaps_rollup", _ROLLUP) for pid in family)
-            return max(added, 0) if family == self._with_own_memory() else None
+            shares = {pid: _share(pid) for pid in family}
+            if family != self._with_own_memory():
+                return None
         except OSError:
             return None
+        self.shares = shares
+        return max(added + sum(share.proportional for share in shares.values()), 0)
+
+    def started_since(self, older: Set[int]) -> list[int]:
+        """Leaves out what an older child has started, and multiprocessing's helpers, which serve the whole run."""
+        by_parent = None if self._lists_children else _all_by_parent()
+        found, parents = [], [(system.getpid(), False)]
+        while parents:
+            parent, is_server = parents.pop()
+            for pid in _children_of(parent) if by_parent is None else by_parent.get(parent, []):
+                is_helper = not is_server and _is_helper(pid, parent)
+                if is_helper or pid not in older:
+                    parents.append((pid, is_helper))
+                    found += [] if is_helper else [pid]
+        return found
+
+    def end(self, pids: Set[int]) -> None:
+        """Kills those that are still our descendants, and waits for their memory to go. It reaps nobody."""
+        doomed = pids & set(self.descendants())
+        for pid in doomed:
+            with contextlib.suppress(OSError):
+                _kill(pid, signal.SIGKILL)
+        deadline = system.now() + _PATIENCE
+        while any(map(_has_memory, doomed)) and system.now() < deadline:
+            _sleep(0.002)
 
     def _with_own_memory(self) -> list[int]:
         """Leaves out zombies, and vfork children, which borrow our memory until they exec."""
         sizes = {pid: procfs.read_bytes(f"/proc/{pid}/statm") for pid in self.descendants()}
         ours = procfs.read_bytes("/proc/self/statm")
         return [pid for pid, size in sizes.items() if size != ours and not size.startswith(b"0 ")]
+
+
+def uses_a_card(pid: int) -> bool:
+    """Whether it has mapped a GPU's driver, and not just inherited our mappings."""
+    try:
+        mapped = set(_CARD.findall(procfs.read_bytes(f"/proc/{pid}/maps")))
+        return bool(mapped and mapped.difference(_CARD.findall(procfs.read_bytes("/proc/self/maps"))))
+    except OSError:
+        return False
+
+
+def _share(pid: int | str) -> Share:
+    rollup = _ROLLUP.findall(procfs.read_bytes(f"/proc/{pid}/smaps_rollup"))
+    sizes = collections.Counter({name: int(size) << 10 for name, size in rollup})
+    return Share(
+        proportional=sizes[b"Pss_Anon"] + sizes[b"Pss_Shmem"] + sizes[b"SwapPss"],
+        anonymous=sizes[b"Anonymous"],
+        private=max(sizes[b"Private_Dirty"] - sizes[b"Pss_Shmem"], 0),
+        locked=sizes[b"Locked"],
+    )
+
+
+def _has_memory(pid: int) -> bool:
+    try:
+        return not procfs.read_bytes(f"/proc/{pid}/statm").startswith(b"0 ")
+    except OSError:
+        return False
+
+
+def _is_helper(pid: int, parent: int) -> bool:
+    """A process that a helper has forked has the same command line, and is none."""
+    try:
+        own, parents = (procfs.read_bytes(f"/proc/{each}/cmdline") for each in (pid, parent))
+    except OSError:
+        return False
+    return own != parents and any(name in own for name in _HELPERS)
 
 
 def _children_of(pid: int) -> list[int]:

@@ -18,6 +18,7 @@ from .signals import Hold
 # Python 3.12 warns about a fork in a process with threads, and ours must not cause that.
 stop_threads: list[Callable[[], None]] = []
 restart_threads: list[Callable[[], None]] = []
+in_child: list[Callable[[], None]] = []  # these undo what a child must not inherit
 
 _holds: list[Hold] = []  # of the forks under way
 _too_early: list[BaseException] = []  # from a handler that ran before the hold was in place
@@ -61,6 +62,8 @@ def _in_child() -> None:
     _too_early.clear()
     if Hold.outermost:  # the fork's own, or that of a thread which the child does not have
         Hold.outermost.release()
+    for undo in in_child:
+        undo()
 
 
 class _AfterFork:

@@ -16,7 +16,7 @@ from . import system
 from .descriptors import file_behind
 
 _FRAME = struct.Struct("6i")
-_STACK = struct.Struct("QIHH")
+STACK = struct.Struct("QIHH")
 _DUMPED = re.compile(r'^(?:Current t|T)hread 0x([0-9a-f]+)|^  File "(.*)", line (\d+) in (.*)', re.MULTILINE)
 
 _region_numbers: dict[tuple[str, ...], int] = {(): 0}
@@ -29,11 +29,15 @@ def set_regions(names: tuple[str, ...]) -> None:
         _regions.append(names)
         _region_numbers[names] = _regions.index(names)
     core.set_region(_region_numbers[names])
+    core.name_region(_region_numbers[names], "\0".join(names).encode(errors="replace"))
 
 
 @functools.lru_cache(maxsize=8192)
 def _frame(key: int) -> Frame:
-    data = core.interned(key)
+    return frame_from(core.interned(key))
+
+
+def frame_from(data: bytes) -> Frame:
     if not data:
         return Frame("<unknown>", "", 0)
     file, function, _ = data[_FRAME.size :].decode(errors="surrogateescape").split("\0")
@@ -51,10 +55,10 @@ def stack_with(key: int) -> Stack:
     data = core.interned(key)
     if not data:
         return NOWHERE
-    running, region, python, _ = _STACK.unpack_from(data)
-    split = _STACK.size + 8 * python
+    running, region, python, _ = STACK.unpack_from(data)
+    split = STACK.size + 8 * python
     return Stack(
-        _frames(data[_STACK.size : split]),
+        _frames(data[STACK.size : split]),
         tuple(array.array("Q", data[split:])),
         _regions[region],
         stack_with(running).frames if running else (),

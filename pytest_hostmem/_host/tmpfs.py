@@ -67,10 +67,14 @@ class TmpfsFiles:
         return found
 
     def explain_shared_pages(self, size: int) -> bool:
-        """Whether so much of these files is mapped, and no shared memory of another kind."""
-        maps = _read_maps()
-        mapped = sum(len(view.addresses) for device in self._devices for view in _views(maps, device))
-        return mapped >= size and not _OTHER_SHARED_MEMORY.search(maps)
+        """Whether so much is mapped of the files as they were last listed, and no shared memory of another kind.
+
+        The use of the whole tmpfs cannot tell that a file is old: another process may have freed as much.
+        """
+        mapped = sum(
+            min(sum(map(len, views)), self._sizes.get(path, 0)) for path, views in self.mappings().items()
+        )
+        return mapped >= size - SMALLEST_STEP and mapped > 0 and not _OTHER_SHARED_MEMORY.search(_read_maps())
 
     def _list(self) -> dict[str, int]:
         return dict((*self._named(), *self._unlinked())) if self._folders else {}

@@ -8,10 +8,11 @@ import contextlib
 import os
 import struct
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from .._model.allocations import Allocation, AllocationLog, Block, BlockEvent, BlockKind, Change, Moment
 from .._model.readings import Reading, Tracked
+from .._model.stack import Stack
 from .._native import MISSING, core
 from . import descriptors
 from .allocators import IS_FREE_THREADED, has_own_objects
@@ -160,7 +161,9 @@ def unpack_opening(opening: bytes) -> tuple[Reading, Tracked]:
     return _new(Reading, fields[:10]), _new(Tracked, fields[10:])
 
 
-def log_from(rows: bytes, changes: bytes, events: bytes, *dropped: int) -> AllocationLog:
+def log_from(
+    rows: bytes, changes: bytes, events: bytes, *dropped: int, stack_with: Callable[[int], Stack] = stack_with
+) -> AllocationLog:
     moments: list[Moment] = []
     moment: list[tuple[int, int, int]] = []
     for change in _CHANGE.iter_unpack(changes):

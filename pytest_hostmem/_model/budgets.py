@@ -74,7 +74,7 @@ BUDGETS = {
     "growth": Budget(),  # the sweep's
     "reallocations": Budget(Unit.COUNT, _reallocations, "reallocations", _exact_regrowths, kind=Kind.CHURN),
     "children": Budget(read=lambda t: t.children_peak, figure="children"),
-    "pinned": Budget(read=lambda t: t.pinned_peak, needs=DRIVER, memory="pinned"),
+    "pinned": Budget(read=lambda t: t.pinned_peak, figure="pinned", needs=DRIVER, memory="pinned"),
     "gpu": Budget(
         read=lambda t: t.gpu_peak,
         figure="gpu_peak",
@@ -83,16 +83,24 @@ BUDGETS = {
         memory="gpu",
     ),
     "gpu_retained": Budget(
-        read=_gpu_retained, at_least=_of_device("gpu_live_retained"), needs=_GPU, memory="gpu"
+        read=_gpu_retained,
+        figure="gpu_retained",
+        at_least=_of_device("gpu_live_retained"),
+        needs=_GPU,
+        memory="gpu",
     ),
     "pinned_allocations": Budget(
         Unit.COUNT,
         _of_device("pinned_allocations"),
+        "pinned_allocations",
         needs=DRIVER,
         memory="pinned",
         kind=Kind.PINNED_ALLOCATIONS,
     ),
     "pageable_readback": Budget(
-        read=_of_device("pageable_readback"), needs=DRIVER, kind=Kind.PAGEABLE_READBACK
+        read=_of_device("pageable_readback"),
+        figure="pageable_readback",
+        needs=DRIVER,
+        kind=Kind.PAGEABLE_READBACK,
     ),
 }

@@ -6,6 +6,7 @@ from dataclasses import field
 from typing import Literal, NamedTuple
 
 from .allocations import AllocationLog, Block
+from .children import ChildEvidence
 from .device import DeviceUsage
 from .frozen import frozen
 from .holder import Holder
@@ -37,6 +38,7 @@ class Outside:
     written_at: Place | None = None
     tmpfs_holder: Holder | None = None
     child_count: int | None = None
+    evidence: ChildEvidence | None = None  # where there were children
 
 
 NOTHING_OUTSIDE = Outside()

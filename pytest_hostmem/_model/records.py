@@ -11,6 +11,7 @@ from typing import Any
 
 from .balance import Balance
 from .baseline import Comparison
+from .children import Child
 from .device import DeviceUsage
 from .frozen import frozen
 from .holder import Blame, Cycle, Holder
@@ -150,6 +151,8 @@ class TestRecord:
     dropped: int = 0  # blocks and events for which the tracker had no room
     gpu_sites: tuple[Site, ...] | None = None  # who held the GPU's peak
     pinned_sites: tuple[Site, ...] | None = None  # who held the pinned peak
+    child_sites: tuple[Site, ...] | None = None  # who held the descendants' peak; null where there were none
+    child_processes: tuple[Child, ...] = ()  # the largest of the descendants that recorded themselves
     collecting: bool = False  # no test, but the file in whose collection the process was killed
     last_request: BlockGroup | None = None  # the allocation under way when a killed test was last recorded
     live_blocks: tuple[BlockGroup, ...] = ()  # the largest that were live then, earlier tests' too

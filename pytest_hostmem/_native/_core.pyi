@@ -79,6 +79,15 @@ def ask_main_thread(
 ) -> None:
     """When it next runs Python, it calls these native functions, and appends the test's stack and their results."""
 
+# In a descendant of the test's process
+
+def follow(folder: bytes, is_forked: bool, /) -> bool:
+    """Starts the tracker, which then keeps this process's record in the folder. `reset` ends that."""
+
+def name_role(role: str, /) -> None: ...
+def name_region(region: int, names: bytes, /) -> None: ...
+def finish_record() -> None: ...
+
 # Stacks
 
 def interned(key: int, /) -> bytes:

@@ -270,7 +270,8 @@ PyMODINIT_FUNC PyInit__core(void) {
     PyMethodDef *parts[] = {object_functions,    walk_functions,         global_functions,
                             local_functions,     event_functions,        card_functions,
                             quiet_functions,     generation_functions,   polling_functions,
-                            framework_functions, subscription_functions, lifetime_functions};
+                            framework_functions, subscription_functions, lifetime_functions,
+                            following_functions};
     PyObject *module = PyModule_Create(&definition);
     for (size_t index = 0; module != NULL && index < Py_ARRAY_LENGTH(parts); index++)
         if (PyModule_AddFunctions(module, parts[index]) < 0)

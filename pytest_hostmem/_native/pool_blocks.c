@@ -1,6 +1,7 @@
 #include "pool_blocks.h"
 
 #include "cohorts.h"
+#include "following.h"
 #include "locks.h"
 #include "origin.h"
 #include "windows.h"
@@ -44,6 +45,7 @@ static void take_out(uintptr_t address) {
 }
 
 void pool_blocks_allocated(uintptr_t address, size_t size) {
+    following_keep_up();
     Block block = {.address = address, .size = size, .weight = size, .kind = HEAP, .window = current};
     if (size < LARGE) { /* reading a stack for each would slow a loop of small kernels */
         if ((until_sample -= (int32_t)size) >= 0)
@@ -69,6 +71,8 @@ void pool_blocks_allocated(uintptr_t address, size_t size) {
         block.resident = block.weight;
         ITEMS(blocks, Block)[count] = block;
         cohorts_note_birth(&block, block.resident);
+        if (following_is_on)
+            following_note_added(&block);
     } else {
         map_remove(&by_address, address);
         if (ledger != NULL)

@@ -1,5 +1,6 @@
 #include "residency.h"
 
+#include <fcntl.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -8,6 +9,7 @@ enum { CHUNK = 2048, WORTH_SKIPPING = 512 }; /* pages */
 static const uint64_t PRESENT = 1ull << 63, SWAPPED = 1ull << 62, EXCLUSIVE = 1ull << 56;
 
 static int pagemap = -1;
+static bool opens_on_demand;
 static uint64_t page;
 static uint64_t entries[CHUNK];
 static unsigned char present[CHUNK];
@@ -34,7 +36,7 @@ static bool is_untouched(uintptr_t first, size_t pages) {
     return ask_mincore(first, pages) && present[0] == 0 && memcmp(present, present + 1, pages - 1) == 0;
 }
 
-Residency residency_of(uintptr_t address, uint64_t size, bool is_shared) {
+static Residency look_through(uintptr_t address, uint64_t size, bool is_shared) {
     Residency found = {0};
     uintptr_t end = address + size;
     for (uintptr_t first = address / page * page; first < end; first += CHUNK * page) {
@@ -56,7 +58,23 @@ Residency residency_of(uintptr_t address, uint64_t size, bool is_shared) {
     return found;
 }
 
-bool residency_start(int descriptor) {
+static int open_pagemap(void) {
+    return (int)syscall(SYS_openat, AT_FDCWD, "/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+}
+
+/* mincore counts pages that were only read, which for a small block is not worth a descriptor. */
+Residency residency_of(uintptr_t address, uint64_t size, bool is_shared) {
+    if (!opens_on_demand || size < WORTH_SKIPPING * page)
+        return look_through(address, size, is_shared);
+    pagemap = open_pagemap();
+    Residency found = look_through(address, size, is_shared);
+    if (pagemap >= 0)
+        syscall(SYS_close, pagemap);
+    pagemap = -1;
+    return found;
+}
+
+static bool is_exact_with(int descriptor) {
     static volatile char written;
     page = (uint64_t)sysconf(_SC_PAGESIZE);
     pagemap = descriptor;
@@ -66,4 +84,16 @@ bool residency_start(int descriptor) {
     if (!(entries[0] & EXCLUSIVE))
         pagemap = -1;
     return pagemap >= 0;
+}
+
+bool residency_start(int descriptor) {
+    opens_on_demand = false;
+    if (descriptor != PAGEMAP_ON_DEMAND)
+        return is_exact_with(descriptor);
+    descriptor = open_pagemap();
+    opens_on_demand = is_exact_with(descriptor);
+    if (descriptor >= 0)
+        syscall(SYS_close, descriptor);
+    pagemap = -1;
+    return opens_on_demand;
 }

@@ -4,6 +4,8 @@
 
 #include "buffer.h"
 
+enum { PAGEMAP_ON_DEMAND = -2 }; /* in the place of its descriptor, for a process that may keep none */
+
 typedef struct {
     uint64_t resident;
     uint64_t filled; /* the part of `resident` that lies unbroken at the start */

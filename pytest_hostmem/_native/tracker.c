@@ -4,6 +4,7 @@
 #include <sys/param.h>
 
 #include "cohorts.h"
+#include "following.h"
 #include "hooks.h"
 #include "last_words.h"
 #include "locks.h"
@@ -16,6 +17,7 @@
 atomic_bool tracker_is_on;
 
 static uint64_t missed_frees, dropped;
+static bool was_on_at_fork;
 static THREAD_LOCAL uintptr_t youngest; /* this thread's latest sample */
 
 static bool enter(void) {
@@ -28,6 +30,8 @@ static bool enter(void) {
 }
 
 static void take_out(Block *block) {
+    if (following_is_on)
+        following_note_falling(block);
     Ledger *running = windows_ledger(windows_current());
     upkeep_remove(block);
     if (running != NULL && block->window != windows_current())
@@ -108,6 +112,9 @@ static bool enter_with_stack(CallSite site, size_t size, bool is_exact, uint64_t
 }
 
 bool tracker_add(Block block, CallSite site, const Block *resized) {
+    following_keep_up();
+    if (following_is_on) /* the test's process could not name our native functions */
+        site = (CallSite){0};
     if (!enter_with_stack(site, block.size, block.size >= LARGE, &block.stack))
         return false;
     Block *stale = is_mapping(&block) ? NULL : blocks_find(block.address);
@@ -132,6 +139,8 @@ bool tracker_add(Block block, CallSite site, const Block *resized) {
     if (block.kind == ARENA)
         last_words_note_arena(&block);
     bool is_added = put_in(block, resized != NULL);
+    if (is_added && following_is_on)
+        following_note_added(&block);
     tables_unlock();
     return is_added;
 }
@@ -301,9 +310,12 @@ static void before_fork(void) {
 }
 
 static void in_child(void) {
-    tracker_is_on = false;
+    was_on_at_fork = tracker_is_on;
+    tracker_is_on = following_is_on = false;
     locks_disown();
 }
+
+bool tracker_was_on_at_fork(void) { return was_on_at_fork; }
 
 static void watch_forks(void) { pthread_atfork(before_fork, gate_open, in_child); }
 
@@ -314,6 +326,7 @@ bool tracker_reset(int pagemap) {
     bool is_child = locks_adopt();
     if (!tables_lock())
         return false;
+    following_forget(!is_child);
     blocks_reset(!is_child);
     cohorts_reset(!is_child);
     if (is_child) {

@@ -10,6 +10,7 @@ extern atomic_bool tracker_is_on;
 /* Empties the tables, and leaves the tracker off. Returns whether residency is exact. */
 bool tracker_reset(int pagemap);
 void tracker_stop(void); /* when it returns, no thread reads Python's frames any more */
+bool tracker_was_on_at_fork(void);
 
 /* What the hooks report. `block` needs its address, size, weight and kind. Returns whether it is in the
  * table. */

@@ -16,7 +16,7 @@ from .attributor import Attributor
 from .live_set import Highest, highest_by, live_at
 from .sites import Charge, SiteMaker, charge
 
-_OWN, _WITH_WARMUP, _IMPORTS = range(3)  # sets of allocations, beside the categories
+OWN, WITH_WARMUP, IMPORTS = range(3)  # sets of allocations, beside the categories
 _LEAST_UNEXPLAINED = PEAK_ACCURACY // 4  # less is Python's pools and threads' stacks being touched
 
 
@@ -30,17 +30,17 @@ class Peak:
     category_sites: tuple[Site, ...] = ()
 
 
-class _Replay:
+class Replay:
     def __init__(
         self, log: AllocationLog, warm: Set[Stack], attributor: Attributor, *, by_category: bool
     ) -> None:
         self.log = log
         self._attributor = attributor
         self._keys: list[tuple[int | str, ...]] = [
-            (_WITH_WARMUP, _IMPORTS) if attributor.is_import(stack)
-            else (_WITH_WARMUP,) if warm and stack in warm
-            else (_WITH_WARMUP, _OWN, attributor.of(stack).category) if by_category
-            else (_WITH_WARMUP, _OWN)
+            (WITH_WARMUP, IMPORTS) if attributor.is_import(stack)
+            else (WITH_WARMUP,) if warm and stack in warm
+            else (WITH_WARMUP, OWN, attributor.of(stack).category) if by_category
+            else (WITH_WARMUP, OWN)
             for stack, _, _ in log.allocations
         ]  # fmt: skip
         self.highest = collections.defaultdict(Highest, highest_by(log, self._keys))
@@ -58,11 +58,11 @@ class _Replay:
 
     def own_large(self) -> list[Stack]:
         rows = zip(self.log.allocations, self._keys, strict=True)
-        return [each.stack for each, keys in rows if each.kind is BlockKind.HEAP and _IMPORTS not in keys]
+        return [each.stack for each, keys in rows if each.kind is BlockKind.HEAP and IMPORTS not in keys]
 
     def warmup_at_the_end(self) -> int:
         held = live_at(self.log, len(self.log.moments))
-        return sum(size for row, _, size in held if _OWN not in self._keys[row])
+        return sum(size for row, _, size in held if OWN not in self._keys[row])
 
     def at_its_highest(self, key: int | str, kind: BlockKind | None = None) -> list[Charge]:
         return self.held_by(key, self.highest[key].moment, kind)
@@ -82,24 +82,24 @@ def find_peak(capture: Capture, budgeted: Container[str], attributor: Attributor
         if capture.retained
         else (frozenset(), 0)
     )
-    rises = _Replay(capture.rises, warm, attributor, by_category=not capture.log)
+    rises = Replay(capture.rises, warm, attributor, by_category=not capture.log)
     # The rest of the warm-up is taken off wherever the peak lay. Blocks are exact, and put right what that overdoes.
     unplaced = max(warmup - rises.warmup_at_the_end(), 0) if warmup else 0
     # What the test freed of older memory before it rose is in the rises, and not in the height.
-    freed_first = rises.highest[_WITH_WARMUP].bytes - capture.rise
-    resident = min(max(rises.highest[_OWN].bytes - max(freed_first, 0) - unplaced, 0), capture.rise)
-    blocks = _Replay(capture.log, warm, attributor, by_category=True) if capture.log else rises
-    live = blocks.highest[_OWN].bytes if capture.log and capture.is_residency_exact else None
+    freed_first = rises.highest[WITH_WARMUP].bytes - capture.rise
+    resident = min(max(rises.highest[OWN].bytes - max(freed_first, 0) - unplaced, 0), capture.rise)
+    blocks = Replay(capture.log, warm, attributor, by_category=True) if capture.log else rises
+    live = blocks.highest[OWN].bytes if capture.log and capture.is_residency_exact else None
     peak = max(resident, live or 0)
-    charges = blocks.at_its_highest(_OWN)
+    charges = blocks.at_its_highest(OWN)
     categories = blocks.categories()
     if capture.log:
-        unexplained = rises.at_its_highest(_OWN, BlockKind.RISE)
+        unexplained = rises.at_its_highest(OWN, BlockKind.RISE)
         with_blocks = (
             {attributor.of(stack).site.place for stack in blocks.own_large()} if unexplained else set()
         )
         rest = _rest(
-            peak - blocks.highest[_OWN].bytes, unexplained, capture.reusable - (live or 0), with_blocks
+            peak - blocks.highest[OWN].bytes, unexplained, capture.reusable - (live or 0), with_blocks
         )
         charges += rest
         at_peak: collections.Counter[str] = collections.Counter()
@@ -113,7 +113,7 @@ def find_peak(capture: Capture, budgeted: Container[str], attributor: Attributor
         if sum(each.bytes for each in own) < categories[name]:
             own = [each for each in charges if attributor.of(each.stack).category == name]
         category_sites += maker.sites(own, categories[name])
-    with_warmup = max(capture.rise, blocks.highest[_WITH_WARMUP].bytes if live is not None else 0)
+    with_warmup = max(capture.rise, blocks.highest[WITH_WARMUP].bytes if live is not None else 0)
     return Peak(peak, live, with_warmup - peak, maker.sites(charges, peak), categories, category_sites)
 
 

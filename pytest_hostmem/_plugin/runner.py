@@ -251,6 +251,8 @@ class Runner:
         """`excinfo`: of the teardown, if that raised."""
         guard, publisher, window = self._guard, self._publisher, attempt.window
         guard.resume()
+        if attempt.watch:
+            attempt.watch.end_children()
         indirect = markers.indirect(attempt.item, attempt.case.parameters)
         guard.roots.drop_own_values(attempt.item)
         leftovers = self._leftovers(attempt)

@@ -134,7 +134,14 @@ def _measuring(source: _Source) -> Measuring:
         category: re.findall(r"[^\s,'\"]+", " ".join(map(_unquoted, source.ini(category))))
         for category in ("readback", "comparison", "copy")
     }
-    return Measuring(trace, bool(source.value("cuda")), bool(source.ini("settle")), names, captures)
+    return Measuring(
+        trace,
+        bool(source.value("cuda")),
+        bool(source.ini("settle")),
+        names,
+        captures,
+        bool(source.ini("follow_children")),
+    )
 
 
 def _budgets(lines: list[str] | None, label: str) -> dict[str, float | None]:

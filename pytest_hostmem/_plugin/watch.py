@@ -1,4 +1,4 @@
-"""Enforces the limit, on the watcher's thread, as a test's memory rises."""
+"""Enforces the limit, on the watcher's thread, as the memory of a test and its children rises."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from .._model.sizes import MiB
 from .._model.stack import Stack
 from .._recording.publisher import Publisher
 from .._recording.rises import RiseNotes
+from .runaways import Doorbell, Runaways
 
 _OWN_SHARE = MiB  # a test that has taken less is not the one to stop
 # For a test that catches the exception and goes on. Sooner would cut its `finally` blocks short.
@@ -63,7 +64,7 @@ class Watch:
     def __init__(
         self, publisher: Publisher, ownership: Ownership, meter: Meter, limit: int, *, may_interrupt: bool
     ) -> None:
-        self.reached: int | None = None  # the most host memory over the limit
+        self.reached: int | None = None  # the most host memory over the limit, with the children's
         self.stack: tuple[Place, ...] = ()
         self.interrupted = False
         self._notes = RiseNotes(publisher, ownership)
@@ -78,31 +79,54 @@ class Watch:
         self._stop_from = 0  # host memory
         self._over: tuple[int, Stack] | None = None  # while a stop is wanted and has not been made
         self._has_signalled = False
+        self._runaways = Runaways(meter.outside)
+        self._doorbell = Doorbell(self._stop_at)
+        self._blames_children = False
 
     def __enter__(self) -> None:
         """The test can be interrupted inside the block. Its teardown must run to the end."""
         self._is_armed = True
+        if self._may_interrupt:
+            self._doorbell.install()
 
     def __exit__(self, *exception: object) -> None:
         self._is_armed, self._over = False, None
+        self._doorbell.remove()
+
+    def end_children(self) -> None:
+        """After the teardown."""
+        self._runaways.end_the_large()
 
     def next_level(self, floor: int) -> int:
-        over_limit = max(self._limit + 1, floor + _OWN_SHARE, (self.reached or 0) + MiB)
+        children = self._meter.outside.children_now or 0
+        over_limit = max(max(self._limit + 1, (self.reached or 0) + MiB) - children, floor + _OWN_SHARE)
         return min(self._notes.next_level(floor), over_limit)
 
     def hear(self, host: int, height: int, stack: Stack) -> None:
         self._notes.hear(host, height, stack)
-        if host > self._limit and height >= _OWN_SHARE:
-            self.reached = max(self.reached or 0, host)
-            if self._may_interrupt and self._is_armed and host >= self._stop_from:
-                self._over = self._over or (host, stack)
+        outside = self._meter.outside
+        total, height = host + (outside.children_now or 0), max(height, 0)
+        if total > self._limit and height + outside.children_rise >= _OWN_SHARE:
+            self.reached = max(self.reached or 0, total)
+            if self._may_interrupt and self._is_armed and total >= self._stop_from:
+                self._blames_children = outside.children_rise > height
+                self._over = self._over or (total, self._test_stack() if self._blames_children else stack)
+
+    def _test_stack(self) -> Stack:
+        polling = self._meter.polling
+        return Stack(running=polling.dump.stacks().get(polling.test_thread, ()))
 
     def seconds_to_wait(self) -> float | None:
+        is_second_stop = bool(self._over and self.interrupted)
         if self._over and self._is_armed:
+            if self._blames_children:
+                self._runaways.note()
+                self._doorbell.ring()
             self._interrupt()
+        has_runaways = self._is_armed and self._runaways.end_all_if_due(at_once=is_second_stop)
         if self._has_signalled and sys.version_info < (3, 12):
             _withdraw_signal()
-        return _RETRY if self._over or self._has_signalled else None
+        return _RETRY if self._over or self._has_signalled or has_runaways else None
 
     def _interrupt(self) -> None:
         polling = self._meter.polling
@@ -129,6 +153,11 @@ class Watch:
         for block in self._meter.blocks_of_open_window():
             held[block.thread] += block.resident
         return {idents[thread] for thread, _ in held.most_common(1) if thread in idents}
+
+    def _stop_at(self, frame: FrameType | None) -> None:
+        __tracebackhide__ = True
+        if self.may_stop_at(frame):
+            raise LimitExceeded
 
     def may_stop_at(self, frame: FrameType | None) -> bool:
         files = []

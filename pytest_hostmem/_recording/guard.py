@@ -14,6 +14,7 @@ from .._capture.faults import Faults
 from .._capture.meter import Meter, MeterOptions
 from .._capture.request import Leftovers, Request
 from .._capture.window import Window
+from .._children.following import Following
 from .._devices.meter import DeviceMeter
 from .._host import machine, system
 from .._host.tmpfs import tmpfs_folders
@@ -53,6 +54,7 @@ class GuardedMeter:
         self._publisher = publisher
         self._attributor = Attributor(self.ownership, Rules(measuring.names))
         self._open: list[Window] = []  # the innermost last
+        self._following = Following(publisher.folder)
         self._pid = 0
         self._modules = 0
         self._facts = Facts(publisher.worker)
@@ -79,10 +81,13 @@ class GuardedMeter:
                 last_words=publisher.blocks_path,
                 tmpfs_folders=tmpfs_folders(map(str, folders)),
                 warn=publisher.warn,
+                following=self._following,
             )
             self.meter = Meter(
                 options, self._attributor, self._roots, DeviceMeter(trace_driver=measuring.cuda), self.faults
             )
+            if measuring.follows_children and self.meter.tracker.is_on:
+                self._following.start()
 
     def begin(self, request: Request) -> Window | None:
         """Windows nest: the one that is open waits for the new one."""
@@ -181,3 +186,5 @@ class GuardedMeter:
                 meter.device.close()
             with self.step():
                 meter.shut_down()
+            with self.step():
+                self._following.stop()

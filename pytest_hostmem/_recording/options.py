@@ -17,3 +17,4 @@ class Measuring:
     settle: bool = True
     names: dict[str, list[str]] = field(default_factory=dict)  # globs of functions, by category
     captures: Path | None = None  # the folder in which memray's captures are kept
+    follows_children: bool = True

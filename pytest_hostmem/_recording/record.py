@@ -19,6 +19,7 @@ from .._model.records import Kept, Regrowth, TestRecord
 from .._model.retained import RetainedMemory
 from .._peaks.attributor import Attributor
 from .._peaks.beneath import SymbolTable
+from .._peaks.children import DEVICE_FIGURES, with_children
 from .._peaks.devices import device_sites, without_evidence
 from .._peaks.live_set import highest_by
 from .._peaks.peak import Peak, find_peak
@@ -80,7 +81,7 @@ def analyse(
     if holders := figures.get("holders"):
         figures = {**figures, "holders": on_device.located(holders)}
     last = capture.last
-    return blank(
+    record = blank(
         peak=peak.bytes,
         live_peak=peak.live,
         peak_warmup=peak.warmup,
@@ -113,6 +114,12 @@ def analyse(
         pinned_sites=on_device.pinned if capture.device.pinned_peak else None,
         dropped=dropped,
     )
+    if evidence := capture.outside.evidence:
+        lost: dict[str, str] = {}
+        with optional(lost, "categories", *DEVICE_FIGURES):
+            return with_children(record, evidence, attributor, SiteMaker(symbols, record.factors))
+        return replace(record, lower_bounds=lost | bounds)
+    return record
 
 
 def _retained_figures(retained: RetainedMemory, outside: Outside) -> dict[str, Any]:

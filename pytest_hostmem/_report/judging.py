@@ -18,6 +18,7 @@ from .._verdicts.verdict import Fault, Verdict, isolated
 from .wording.acceptance import unused_line
 from .wording.baseline import comparison_warnings
 from .wording.budgets import budget_warnings, is_budget_warning
+from .wording.children import oom_warnings
 from .wording.findings import fault_warnings, worded
 from .wording.savings import worded_saving
 from .wording.sweeps import NO_MODEL
@@ -34,6 +35,7 @@ def judge(run: Run, baseline: Baseline | None = None, *, is_whole: Callable[[], 
         savings = list(map(worded_saving, judged.savings))
     warnings = [warning for warning in run.warnings if not is_budget_warning(warning)]
     warnings += [*budget_warnings(judged.checks, judged.group_checks), *fault_warnings(judged.faults)]
+    warnings += oom_warnings(run.tests)
     unused = [text for text in run.policy.accept if text not in judged.used_accept_lines]
     if unused and run.finished and is_whole():
         warnings += [unused_line(AcceptLine(text)) for text in unused]

@@ -12,7 +12,8 @@ from .._model.sizes import MiB, format_size
 from .._verdicts.checks import lower_bound
 from .labels import Labels
 from .memories import HOST, MEMORIES, Memory
-from .text import plural, printable
+from .text import plural, printable, shortened
+from .wording.children import shares
 from .wording.sites import site_in_brief, site_table, top_sites
 
 Table = list[list[str]]
@@ -92,6 +93,8 @@ def tests_table(run: Run, rows: int, labels: Labels, width: int, verbosity: int)
             if (key := (test.sweep, memory, *(site.place for site in top))) not in told:
                 told.add(key)
                 block += [_site_row(site, memory, _sum(sites), width) for site in top]
+        if len(block) > 1 and (verbosity > 0 or len(test.child_processes) > 1):
+            block += [shortened(printable(f"{'':11}{row}"), width) for row in shares(test)]
         table.append(block)
     return table
 

@@ -30,5 +30,5 @@ MEMORIES = (
     HOST,
     Memory("pinned", "pinned", "pinned_peak", "pinned", "pinned_sites"),
     Memory("gpu", "GPU", "gpu_peak", "gpu", "gpu_sites"),
-    Memory("children", "children's", "children_peak", "children"),
+    Memory("children", "children's", "children_peak", "children", "child_sites"),
 )

@@ -164,11 +164,15 @@ class _Page:
         groups = {memory.peak_field: memory.sites(test) for memory in MEMORIES} | {
             "retained": test.kept_sites
         }
+        groups |= {f"child {index}": child.sites for index, child in enumerate(test.child_processes)}
         changes = () if test.outcome == "rerun" else self._changes.get((test.nodeid, test.worker), ())
         return _fields(test, _DETAILS) | {
             "kept": test.kept and changed_fields(test.kept),
             "params": [[name, str(value)] for name, value in test.params.items()],
             "checks": checks(test),
+            "children": [
+                _fields(child, ("role", "peak", "gpu_peak", "cut_short_at")) for child in test.child_processes
+            ],
             "sampled": bool(test.timeline),
             "lowerBounds": _lower_bounds(test),
             "cards": list(map(self._card, self._findings_of(test))),

@@ -54,10 +54,11 @@ def _lines(root: str | None, file: str) -> list[str]:
 def _places(run: Run) -> Iterator[Place | None]:
     for test in run.tests:
         of_devices = (test.gpu_sites, test.pinned_sites, test.device and test.device.kept_sites)
-        for sites in (test.sites, test.kept_sites, *of_devices):
+        for sites in (test.sites, test.kept_sites, test.child_sites, *of_devices):
             yield from (site.place for site in sites or ())
         yield from (regrowth.site for regrowth in test.regrowths or ())
         yield from (calls.site for calls in (test.device.calls if test.device else ()))
+        yield from (site.place for child in test.child_processes for site in child.sites)
         yield from test.stack
     yield from (site.place for scope in run.scopes for site in scope.sites)
     yield from (place for finding in run.findings for place in (finding.site, finding.stored_at))

@@ -55,6 +55,10 @@ def _peak(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:
     return replace(verdict, site=first_place(test.sites))
 
 
+def _children(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:
+    return replace(verdict, site=first_place(test.child_sites or ()))
+
+
 def _category(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:
     return replace(
         verdict, site=first_place(site for site in test.category_sites if site.category == check.key)
@@ -117,6 +121,7 @@ def _pageable_readback(verdict: Verdict, test: TestRecord, check: Check) -> Verd
 _EXPLANATIONS: dict[str, Callable[[Verdict, TestRecord, Check], Verdict]] = {
     "peak": _peak,
     "categories": _category,
+    "children": _children,
     "retained": _retained,
     "reallocations": _reallocations,
     "pinned": _pinned,

@@ -73,15 +73,18 @@ def over_limit(test: TestRecord, limit: int | None, before: Sequence[TestRecord]
     """The test that reaches the limit is often not the one that filled the process."""
     if limit is None or test.reached is None or test.outcome == "killed":
         return
-    in_fixture = bool(test.stack) and (test.peak or 0) < OWN_PEAK
+    taken, sites = max(
+        ((test.peak or 0, test.sites), (test.children_peak or 0, test.child_sites)), key=lambda pair: pair[0]
+    )
+    in_fixture = bool(test.stack) and taken < OWN_PEAK
     earlier = _earlier(test, before, ())
     yield Verdict(
         Kind.LIMIT,
         test.nodeid,
-        test.reached if in_fixture else test.peak or 0,
+        test.reached if in_fixture else taken,
         OverLimit(test, limit, in_fixture, earlier),
         holder=earlier.holder.path if earlier.holder and earlier.outweighs else None,
-        site=test.stack[0] if in_fixture else first_place(test.sites),
+        site=test.stack[0] if in_fixture else first_place(sites or ()),
     )
 
 
@@ -99,7 +102,7 @@ def _earlier(test: TestRecord, before: Sequence[TestRecord], scopes: Sequence[Sc
     keepers = sorted((each for each in keepers if each.bytes >= WORTH_NAMING), key=lambda each: -each.bytes)
     held = sum(keeper.bytes for keeper in keepers) - sum(case.kept.freed for case in before if case.kept)
     holder = next((keeper.holder for keeper in keepers if keeper.holder), None)
-    own = max(test.peak or 0, test.last_request.size if test.last_request else 0)
+    own = max(test.peak or 0, test.children_peak or 0, test.last_request.size if test.last_request else 0)
     return Earlier(held, tuple(keepers) if held >= WORTH_NAMING else (), holder, held > own)
 
 

@@ -271,3 +271,47 @@ def test_only_a_copy_of_cupti_that_ours_can_stand_in_for_is_replaced(measure):
 def test_a_profiler_gets_cupti_also_without_the_tracker(measure):
     result = measure(PROFILERS, "--hostmem-trace=off", "-k", "not copy")
     assert result.counts == {"passed": 6, "deselected": 1}, result.out
+
+
+RANKS_ON_THE_CARD = """
+    import mmap, multiprocessing
+
+    def with_tensors(together):
+        with frameworks.start_torch().holding(512 * MiB):  # the tensor
+            together.wait()
+
+    def with_another_library(together):
+        with open("nvidia-uvm", "rb") as device, mmap.mmap(device.fileno(), 0, prot=mmap.PROT_READ):
+            data = b"x" * (8 * MiB)
+            time.sleep(1)
+
+    def run_ranks(target):
+        with open("nvidia-uvm", "wb") as device:
+            device.write(bytes(4096))
+        context = multiprocessing.get_context("fork")
+        together = context.Barrier(2)
+        ranks = [context.Process(target=target, args=(together,)) for _ in range(2)]
+        for step in ("start", "join"):
+            for rank in ranks:
+                getattr(rank, step)()
+
+    @pytest.mark.hostmem(gpu="100 MiB")
+    def test_tensors(): run_ranks(with_tensors)
+
+    @pytest.mark.hostmem(gpu="2 GiB", pinned="1 MiB", gpu_retained=0)
+    def test_unknown(): run_ranks(with_another_library)
+
+    @pytest.mark.hostmem(gpu="1 MiB", pinned="1 MiB")
+    def test_on_the_host(): run_ranks(lambda together: time.sleep(0.2))
+"""
+
+
+def test_no_budget_holds_in_silence_while_children_use_the_card(measure):
+    result = measure(RANKS_ON_THE_CARD, "--hostmem-strict")
+    broken = result.finding("budget", subject="test_it.py::test_tensors")
+    (site,) = result.test("test_tensors")["gpu_sites"]
+    assert (broken["bytes"], site["callers"][-1]["line"]) == (1024 * MiB, result.line_of("# the tensor"))
+    unknown = result.findings("budget", subject="test_it.py::test_unknown")
+    assert {finding["budget"] for finding in unknown} == {"gpu", "pinned"}
+    assert all("a child process uses the GPU" in finding["message"] for finding in unknown)
+    assert outcomes(result)["test_on_the_host"] == "passed"

@@ -1,9 +1,12 @@
 """What an installation must do. `make dist` and cibuildwheel run these on each wheel, with NumPy alone beside it."""
 
 import sysconfig
+from pathlib import Path
 
 import pytest
-from harness import import_extension, mib
+from harness import ROOT, import_extension, mib
+
+import pytest_hostmem
 
 import_extension()
 
@@ -34,6 +37,17 @@ def test_the_tracker_reads_this_pythons_frames(suite):
     (test,) = suite.measure().tests
     assert (test["attribution"], test["retained"]) == ("tracker", mib(32))
     assert (test["sites"][0]["line"], test["sites"][0]["bytes"]) == (suite.line_of("np.ones"), mib(32))
+
+
+@with_the_gil
+def test_a_new_interpreter_is_followed(suite):
+    if not Path(sysconfig.get_path("purelib"), "pytest_hostmem.pth").exists():
+        assert ROOT in Path(pytest_hostmem.__file__).parents, "the wheel lacks its start-up file"
+        pytest.skip("runs from a checkout that pip has not installed")
+    suite.write("data = bytearray(b'x') * (32 << 20)", "child.py")
+    suite.write("import subprocess\ndef test_it(): subprocess.run([sys.executable, 'child.py'], check=True)")
+    site = suite.measure().tests[0]["child_sites"][0]
+    assert (site["file"], site["line"], site["bytes"]) == ("child.py", 1, mib(32))
 
 
 @with_the_gil

@@ -187,6 +187,24 @@ function holderGrid({ holders }) {
   );
 }
 
+function childParts(test) {
+  return [
+    part(
+      "Child processes",
+      grid(
+        ["Child", "Own peak#", "GPU tensors#", "Cut short after"],
+        test.children.map((child) => [
+          child.role,
+          size(child.peak),
+          child.gpu_peak > 0 && size(child.gpu_peak),
+          child.cut_short_at && place(child.cut_short_at),
+        ]),
+      ),
+    ),
+    test.children.map((child, index) => sitesPart(test, `child ${index}`, `Who held the peak of ${child.role}`)),
+  ];
+}
+
 function changeGrid({ changes = {} }) {
   return grid(
     ["Figure", "Before#", "After#", "Verdict"],
@@ -255,6 +273,7 @@ function showTest(test) {
     ),
     part("Memory above the start", testTimeline(test)),
     peakParts(test),
+    childParts(test),
     part("Budgets", budgetGrid(test)),
     part("Against the baseline", changeGrid(test)),
     part("Host memory that stayed", keptFacts(test)),

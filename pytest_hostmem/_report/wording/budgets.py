@@ -11,6 +11,7 @@ from ..._model.sizes import format_size
 from ..._verdicts.verdict import Check, Gap, OverBudget, Verdict
 from ..text import plural
 from . import devices
+from .children import children_words, shares
 from .sites import advice, site_table
 from .words import Words, some_of
 
@@ -61,15 +62,13 @@ def _category(evidence: OverBudget) -> Words:
     test, category, held = evidence.test, evidence.check.key, evidence.check.figure or 0
     sites = [site for site in test.category_sites if site.category == category]
     headline = f"{category} held {format_size(held)} at once, {over(evidence.check)}"
-    return Words([headline, *site_table(sites, held)], advice(category, sites, test.attribution))
+    lines = [headline, *site_table(sites, held), *(f"  {row}" for row in shares(test))]
+    return Words(lines, advice(category, sites, test.attribution))
 
 
 def _children(evidence: OverBudget) -> Words:
-    return Words(
-        [f"child processes held {format_size(evidence.check.figure or 0)}, {over(evidence.check)}"],
-        "Use fewer workers, or keep shared data in arrays: "
-        "a forked worker copies every page of Python objects that it reads.",
-    )
+    headline = f"child processes held {format_size(evidence.check.figure or 0)}, {over(evidence.check)}"
+    return children_words(evidence.test, headline)
 
 
 def _figure_alone(evidence: OverBudget) -> Words:

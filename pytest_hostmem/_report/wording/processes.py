@@ -7,6 +7,7 @@ from ..._model.sizes import MiB, format_size
 from ..._verdicts.verdict import Earlier, Killed, LargeScope, LeftSegments, OutOfMemory, OverLimit, Verdict
 from ..text import plural
 from .budgets import peak_words
+from .children import children_words
 from .remedies import for_holder
 from .sites import site_table
 from .words import Words, at
@@ -70,6 +71,9 @@ def over_limit(verdict: Verdict, evidence: OverLimit) -> Words:
     reached = f"the process reached {size}, over --hostmem-limit of {limit}"
     if evidence.in_fixture:
         lines, remedy = Words([f"{reached}, in a fixture at {test.stack[0]}"])
+    elif (test.children_peak or 0) > (test.peak or 0):
+        took = f"this test's children took {format_size(test.children_peak or 0)} of that"
+        lines, remedy = children_words(test, f"{reached.replace('process', 'processes', 1)}; {took}")
     else:
         lines, remedy = peak_words(test, f"{reached}; this test took {format_size(test.peak or 0)} of that")
     if earlier.outweighs:

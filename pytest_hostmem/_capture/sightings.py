@@ -1,0 +1,67 @@
+"""What the polls and their own records tell of one window's descendants."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Set
+
+from .._children.following import Following
+from .._host.children import uses_a_card
+from .._model.children import ChildEvidence, ChildLog, Share
+
+_MOST_REMEMBERED = 1024  # processes
+
+
+class Sightings:
+    def __init__(self, following: Following | None) -> None:
+        self.older: Set[int] = frozenset()  # those that the window has not started
+        self._following = following
+        self._running: frozenset[int] = frozenset()  # when it last paused
+        self._highest = -1
+        self._at_peak: Mapping[int, Share] = {}
+        self._most_anonymous: dict[int, int] = {}
+        self._locked_at_start = self._most_locked = 0
+        self._on_a_card: frozenset[int] = frozenset()
+        self._logs: list[ChildLog] = []
+        self._largest_dropped = 0
+
+    def begin(self, running: Set[int], shares: Mapping[int, Share]) -> None:
+        self._locked_at_start = sum(share.locked for share in shares.values())
+        self.resume(running)
+
+    def resume(self, running: Set[int]) -> None:
+        self.older = self.older | (running - self._running)
+        if self._following:
+            self._following.next_turn()
+
+    def note(self, rise: int, shares: Mapping[int, Share], *, looks_for_cards: bool) -> None:
+        """Two threads call this, so each table is replaced and not changed."""
+        if rise > self._highest:
+            self._highest, self._at_peak = rise, shares
+        most = self._most_anonymous
+        most = most | {pid: max(share.anonymous, most.get(pid, 0)) for pid, share in shares.items()}
+        self._most_anonymous = dict(list(most.items())[-_MOST_REMEMBERED:])
+        self._most_locked = max(self._most_locked, sum(share.locked for share in shares.values()))
+        if looks_for_cards:
+            self._on_a_card = self._on_a_card.union(filter(uses_a_card, shares.keys() - self._on_a_card))
+
+    def pause(self, running: Set[int]) -> None:
+        self._running = frozenset(running)
+        if self._following:
+            logs, dropped = self._following.take(running)
+            self._logs += logs
+            self._largest_dropped = max(self._largest_dropped, dropped)
+
+    def evidence(self) -> ChildEvidence | None:
+        if not (self._logs or self._most_anonymous):
+            return None
+        following = self._following if any(log.is_cut_short for log in self._logs) else None
+        return ChildEvidence(
+            tuple(self._logs),
+            self._at_peak,
+            self._most_anonymous,
+            max(self._most_locked - self._locked_at_start, 0),
+            self._on_a_card,
+            self._running,
+            self._largest_dropped,
+            following.count_oom_kills() if following else 0,
+        )

@@ -1,0 +1,1 @@
+"""Has the descendants of this process record themselves, and reads what they leave."""

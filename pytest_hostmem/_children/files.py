@@ -1,0 +1,115 @@
+"""Reads what _native/following.c writes: TURN-PID.ledger, and TURN-PID.stacks with the stacks that it names."""
+
+from __future__ import annotations
+
+import array
+import re
+import struct
+from collections.abc import Container, Iterable
+
+from .._host import procfs, system
+from .._host.stacks import STACK, frame_from
+from .._host.tracker import log_from
+from .._model.children import ChildLog, Unfilled
+from .._model.stack import IMPORT_FUNCTION, NOWHERE, Frame, Stack
+
+LEDGER, STACKS = ".ledger", ".stacks"
+
+_NAME = re.compile(r"([0-9a-f]{8})-([0-9a-f]{8})")
+_HEAD = struct.Struct("4Q2d2I32s5Q")
+_ENTRY = struct.Struct("2Q")
+_UNFILLED = struct.Struct("2Q")
+_START_OF_A_PROCESS = "BaseProcess._bootstrap"  # the frames outside it are those that the parent had
+
+
+def stems(names: Iterable[str]) -> list[str]:
+    return [name.removesuffix(LEDGER) for name in names if name.endswith(LEDGER) and _NAME.match(name)]
+
+
+def turn_of(name: str) -> int:
+    match = _NAME.match(name)
+    return int(match[1], 16) if match else 0
+
+
+def pid_of(stem: str) -> int:
+    return int(stem[-8:], 16)
+
+
+def most_requested(stem: str) -> int:
+    try:
+        return int(_HEAD.unpack_from(procfs.read_bytes(stem + LEDGER))[0])
+    except (OSError, struct.error):
+        return 0
+
+
+def read(stem: str, running: Container[int]) -> ChildLog | None:
+    try:
+        content, stacks = system.read_bytes(stem + LEDGER), _Stacks(system.read_bytes(stem + STACKS))
+    except OSError:
+        return None
+    _, anonymous, latest, dropped, started, written, is_forked, is_finished, role, *sizes = _HEAD.unpack_from(
+        content
+    )
+    parts, start = [], _HEAD.size
+    for size in sizes:
+        parts.append(content[start : (start := start + size)])
+    rows, moments, device_rows, device_moments, unfilled = parts
+    pid = pid_of(stem)
+    return ChildLog(
+        pid=pid,
+        role=role.rstrip(b"\0").decode(errors="replace"),
+        host=log_from(rows, moments, b"", dropped, stack_with=stacks.get),
+        device=log_from(device_rows, device_moments, b"", stack_with=stacks.get),
+        unfilled=tuple(
+            Unfilled(stacks.get(key), rest)
+            for key, rest in _UNFILLED.iter_unpack(b"" if is_finished else unfilled)
+        ),
+        latest=stacks.get(latest),
+        anonymous_at_start=anonymous,
+        started=started,
+        ended=float("inf") if pid in running else written,
+        is_forked=bool(is_forked),
+        is_cut_short=not is_finished and pid not in running,
+    )
+
+
+class _Stacks:
+    def __init__(self, content: bytes) -> None:
+        """A kill can have cut the last entry short."""
+        self._entries: dict[int, bytes] = {}
+        start = 0
+        while start + _ENTRY.size <= len(content):
+            key, size = _ENTRY.unpack_from(content, start)
+            start += _ENTRY.size + size
+            if start <= len(content):
+                self._entries[key] = content[start - size : start]
+        self._frames: dict[int, Frame] = {}
+        self._stacks: dict[int, Stack] = {}
+
+    def get(self, key: int) -> Stack:
+        if key not in self._stacks:
+            self._stacks[key] = self._decode(self._entries[key]) if key in self._entries else NOWHERE
+        return self._stacks[key]
+
+    def _frame(self, key: int) -> Frame:
+        if key not in self._frames:
+            self._frames[key] = frame_from(self._entries.get(key, b""))
+        return self._frames[key]
+
+    def _decode(self, entry: bytes) -> Stack:
+        """An import's stack ends there: the rest tells nothing, and is most of a spawned child's record."""
+        running, region, count, _ = STACK.unpack_from(entry)
+        frames: list[Frame] = []
+        for frame in map(self._frame, array.array("Q", entry[STACK.size : STACK.size + 8 * count])):
+            frames.append(frame)
+            if frame.function == IMPORT_FUNCTION:
+                break
+        own = next(
+            (n for n, frame in enumerate(frames) if frame.function == _START_OF_A_PROCESS), len(frames)
+        )
+        names = self._entries.get(2 * region)
+        return Stack(
+            tuple(frames[:own]),
+            regions=tuple(names.decode().split("\0")) if names else (),
+            running=tuple(frames[own:]) or self.get(running).frames,
+        )

@@ -1,0 +1,120 @@
+"""The folder in which descendants leave their records, and the variable that tells them of it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import shutil
+import struct
+import tempfile
+from collections.abc import Container, Iterable
+from pathlib import Path
+
+from .._host import cgroup, procfs, system
+from .._model.children import ChildLog
+from .._native import core
+from . import files, inside
+
+_TURN = struct.Struct("I")
+_MOST_ENDED = 32  # records that are kept of one turn, besides those of running children
+
+
+@functools.cache
+def _follow_forks() -> None:
+    """A hook around forks cannot be taken back. It does nothing while the variable is not set."""
+    inside.Follower(core)
+
+
+class Following:
+    """Time is cut into turns, one for each stretch of a window. A child starts a new record in each."""
+
+    def __init__(self, home: Path | None) -> None:
+        """`home`: the journal's folder, which is cleared away after a killed run too."""
+        self._home = home
+        self._folder = ""
+        self._owner = 0
+        self._outer: str | None = None  # the variable of a run around this one
+        self._oom_counter: str | None = None
+        self._oom_kills = 0
+        self._largest_dropped = 0
+
+    def start(self) -> None:
+        """Without a folder the children keep their polled total."""
+        if self._owner:  # as under pytest-forked, where each test's process takes over the folder
+            return
+        self._owner, self._outer = system.getpid(), os.environ.get(inside.VARIABLE)
+        try:
+            self._folder = os.path.abspath(tempfile.mkdtemp(prefix="hostmem-children-", dir=self._home))
+            Path(self._folder, "turn").write_bytes(_TURN.pack(1))
+            Path(self._folder, inside.INTERPRETER).write_bytes(inside.interpreter())
+        except OSError:
+            return
+        self._oom_counter = cgroup.oom_counter()
+        self.count_oom_kills()
+        os.environ[inside.VARIABLE] = f"{inside.__file__}{os.pathsep}{self._folder}"
+        _follow_forks()
+
+    def stop(self) -> None:
+        if not self._folder or self._owner != system.getpid():
+            return
+        self.next_turn()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder = ""
+        if self._outer is None:
+            os.environ.pop(inside.VARIABLE, None)
+        else:
+            os.environ[inside.VARIABLE] = self._outer
+
+    def next_turn(self) -> int:
+        """Returns the one that has ended. A test may have removed the folder, and then there is none."""
+        with contextlib.suppress(OSError, struct.error):
+            if self._folder:
+                (turn,) = _TURN.unpack(system.read_bytes(f"{self._folder}/turn"))
+                descriptor = system.open_aside(f"{self._folder}/turn", os.O_WRONLY)
+                try:
+                    system.write(descriptor, _TURN.pack(turn + 1))
+                finally:
+                    system.close(descriptor)
+                return int(turn)
+        return 0
+
+    def _names(self) -> list[str]:
+        try:
+            return [name for name in procfs.listdir(self._folder) if "." in name] if self._folder else []
+        except OSError:
+            return []
+
+    def has_records(self) -> bool:
+        return bool(self._names())
+
+    def take(self, running: Container[int]) -> tuple[list[ChildLog], int]:
+        """Ends the turn. Gives its records, and the most that a child asked for whose record was dropped."""
+        turn = self.next_turn()
+        self.prune(running, slack=0)
+        names = self._names()
+        stems = [f"{self._folder}/{stem}" for stem in files.stems(names) if files.turn_of(stem) == turn]
+        logs = [log for stem in stems if (log := files.read(stem, running))]
+        self._remove(name for name in names if files.turn_of(name) <= turn)
+        dropped, self._largest_dropped = self._largest_dropped, 0
+        return logs, dropped
+
+    def prune(self, running: Container[int], slack: int = _MOST_ENDED) -> None:
+        """Drops the smallest records, so that any number of short children takes bounded room."""
+        ended = [stem for stem in files.stems(self._names()) if files.pid_of(stem) not in running]
+        if len(ended) > _MOST_ENDED + slack:
+            sized = sorted((files.most_requested(f"{self._folder}/{stem}"), stem) for stem in ended)
+            for size, stem in sized[:-_MOST_ENDED]:
+                self._largest_dropped = max(self._largest_dropped, size)
+                self._remove(stem + suffix for suffix in (files.LEDGER, files.STACKS))
+
+    def _remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(OSError):
+                system.unlink(f"{self._folder}/{name}")
+
+    def count_oom_kills(self) -> int:
+        """In our cgroup, since the last time."""
+        before = self._oom_kills
+        self._oom_kills = (self._oom_counter and cgroup.oom_kills(self._oom_counter)) or before
+        return self._oom_kills - before

@@ -1,0 +1,336 @@
+#include "following.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "cohorts.h"
+#include "hooks.h"
+#include "interpose.h"
+#include "last_words.h"
+#include "locks.h"
+#include "pool_blocks.h"
+#include "residency.h"
+#include "tracker.h"
+#include "windows.h"
+
+/* A record is written again after so many bytes of news, and a long one after more, which bounds the cost. */
+enum { LEAST_NEWS = MiB, NEWS_FOR_A_BYTE = 16, NEWS_IN_A_TOTAL = 32 };
+enum { LONGEST_ROLE = 32, LONGEST_NAME = 48 };
+enum { HOST, DEVICE, MEMORIES };
+enum { ROWS, MOMENTS, DEVICE_ROWS, DEVICE_MOMENTS, UNFILLED, PARTS };
+
+/* The next two layouts are read by _children/files.py. The parts follow the head. */
+typedef struct {
+    uint64_t most_requested, anonymous_at_start, latest_stack, dropped;
+    double started, written;
+    uint32_t is_forked, is_finished;
+    char role[LONGEST_ROLE];
+    uint64_t sizes[PARTS];
+} Head;
+
+typedef struct {
+    uint64_t stack, rest;
+} Unfilled;
+
+atomic_bool following_is_on;
+
+static char folder[PATH_MAX - LONGEST_NAME];
+static const _Atomic uint32_t *announced; /* the test's process counts up in this shared page */
+static _Atomic uint32_t claimed;
+
+static struct Record {
+    Head head;
+    uint32_t turn, pool_window;
+    uint64_t requested, most[MEMORIES], news, length;
+    Map saved;   /* the keys that are in the file of stacks */
+    Map largest; /* by stack, the KiB of its largest block so far */
+} record;
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
+}
+
+/* Files are used by system call, since the functions are cancellation points. */
+static int open_file(const char *path, int flags) {
+    return (int)syscall(SYS_openat, AT_FDCWD, path, flags | O_CLOEXEC, 0600);
+}
+
+static uint64_t anonymous_bytes(void) {
+    char text[128] = {0}, *rest = text;
+    int file = open_file("/proc/self/statm", O_RDONLY);
+    if (file < 0)
+        return 0;
+    syscall(SYS_read, file, text, sizeof text - 1);
+    syscall(SYS_close, file);
+    strtoull(rest, &rest, 10);
+    uint64_t resident = strtoull(rest, &rest, 10);
+    return (resident - strtoull(rest, NULL, 10)) * (uint64_t)getpagesize();
+}
+
+/* snprintf can call malloc. */
+static char *put_hex(char *to, uint32_t number) {
+    for (int shift = 28; shift >= 0; shift -= 4)
+        *to++ = "0123456789abcdef"[number >> shift & 15];
+    return to;
+}
+
+static const char *path_of(char *path, const char *suffix) {
+    char *end = put_hex(stpcpy(stpcpy(path, folder), "/"), record.turn);
+    strcpy(put_hex(stpcpy(end, "-"), (uint32_t)locks_owner()), suffix);
+    return path;
+}
+
+static bool write_file(const char *path, int flags, const Buffer *content) {
+    int file = open_file(path, O_WRONLY | O_CREAT | flags);
+    if (file < 0)
+        return false;
+    bool is_whole = syscall(SYS_write, file, content->bytes, content->used) == (long)content->used;
+    syscall(SYS_close, file);
+    return is_whole;
+}
+
+/* Appends an entry of the table of stacks, and gives it if it had not been saved yet. */
+static const void *save_entry(Buffer *entries, uint64_t key) {
+    size_t size;
+    const void *entry = key == 0 || map_get(&record.saved, key) != 0 ? NULL : stacks_stack(key, &size);
+    char *room = entry == NULL ? NULL : buffer_extend(entries, 2 * sizeof key + size);
+    if (room == NULL)
+        return NULL;
+    memcpy(mempcpy(room, (uint64_t[]){key, size}, 2 * sizeof key), entry, size);
+    map_put(&record.saved, key, 1);
+    return entry;
+}
+
+static uint64_t key_of_region(uint32_t region) { return region == 0 ? 0 : 2 * (uint64_t)region; }
+
+static void save_stack(Buffer *entries, uint64_t key) {
+    const Stack *stack = save_entry(entries, key);
+    if (stack == NULL)
+        return;
+    for (size_t index = 0; index < stack->python; index++)
+        save_entry(entries, ENTRIES_OF(stack)[index]);
+    save_entry(entries, key_of_region(stack->region));
+    save_stack(entries, stack->running);
+}
+
+/* No hook may run between the filling of a block and a kill, so the test's process is told what may come. */
+static void list_unfilled(Buffer *into) {
+    for (Queue queue = FRESH; queue <= PARTIAL; queue++)
+        for (size_t position = 0; position < blocks_queued(queue); position++) {
+            const Block *block = blocks_in_queue(queue, position);
+            Unfilled entry = {block->stack, block->size - MIN(block->resident, block->size)};
+            if (block->window == windows_current() && block->kind != POOL && entry.rest >= LEAST_NEWS)
+                buffer_append(into, &entry, sizeof entry);
+        }
+}
+
+static bool export(Buffer *content, Buffer *entries) {
+    Buffer parts[PARTS] = {{0}};
+    const Ledger *ledgers[] = {windows_ledger(windows_current()), pool_blocks_ledger(record.pool_window)};
+    bool is_whole = true;
+    record.head.dropped = 0;
+    for (int memory = HOST; memory < MEMORIES; memory++) {
+        Buffer *rows = &parts[memory == HOST ? ROWS : DEVICE_ROWS];
+        if (ledgers[memory] == NULL)
+            continue;
+        is_whole &= ledger_export(ledgers[memory], rows, rows + 1);
+        record.head.dropped += ledgers[memory]->dropped_moments + ledgers[memory]->dropped_blocks;
+        for (size_t index = 0; index < COUNT(*rows, RowKey); index++)
+            save_stack(entries, ITEMS(*rows, RowKey)[index].stack);
+    }
+    list_unfilled(&parts[UNFILLED]);
+    save_stack(entries, record.head.latest_stack);
+    record.head.written = now();
+    for (int part = 0; part < PARTS; part++)
+        record.head.sizes[part] = parts[part].used;
+    is_whole &= buffer_append(content, &record.head, sizeof record.head);
+    for (int part = 0; part < PARTS; part++) {
+        is_whole &= buffer_append(content, parts[part].bytes, parts[part].used);
+        buffer_release(&parts[part]);
+    }
+    return is_whole;
+}
+
+/* Stacks are appended, each once. The ledgers are replaced in one step, since a kill can come at any time. */
+static void write_record(void) {
+    static char path[PATH_MAX], draft[PATH_MAX];
+    Buffer content = {0}, entries = {0};
+    struct rlimit limit;
+    record.news = 0;
+    if (record.turn != *announced) /* its test has ended, and nobody would read it */
+        return;
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) /* passing it is a signal */
+        return;
+    int mode = record.saved.count == 0 ? O_TRUNC : O_APPEND;
+    bool is_whole = export(&content, &entries);
+    if (entries.used > 0 && !write_file(path_of(path, ".stacks"), mode, &entries))
+        map_clear(&record.saved);
+    else if (is_whole && write_file(path_of(draft, ".draft"), O_TRUNC, &content)) {
+        /* ext4 flushes a file to the disk if it replaces another. It does not for an exchange. */
+        if (syscall(SYS_renameat2, AT_FDCWD, draft, AT_FDCWD, path_of(path, ".ledger"), RENAME_EXCHANGE) != 0)
+            syscall(SYS_renameat2, AT_FDCWD, draft, AT_FDCWD, path, 0);
+        syscall(SYS_unlinkat, AT_FDCWD, draft, 0);
+    }
+    record.length = content.used;
+    buffer_release(&content);
+    buffer_release(&entries);
+}
+
+static void note_level(uint64_t *most, uint64_t level) {
+    record.news += level - MIN(level, *most);
+    *most = MAX(level, *most);
+}
+
+/* A block below the peak is news too, the first time: it may be the peak of its category. */
+static void note_size(uint64_t key, uint64_t size) {
+    if (size < LEAST_NEWS || key == 0)
+        return;
+    if (size - size / NEWS_IN_A_TOTAL > (uint64_t)map_get(&record.largest, key) * KiB) {
+        map_put(&record.largest, key, (uint32_t)(size / KiB));
+        record.news += size;
+    }
+}
+
+static bool is_due(void) {
+    uint64_t share = MIN(record.most[HOST] / NEWS_IN_A_TOTAL, NOTABLE_REQUEST);
+    return record.news >= MAX(MAX(share, LEAST_NEWS), NEWS_FOR_A_BYTE * record.length);
+}
+
+static bool is_own(const Block *block) {
+    return block->window == windows_current() && block->kind != POOL && block->kind != ARENA;
+}
+
+void following_note_added(const Block *block) {
+    const Ledger *pools = block->is_on_device ? pool_blocks_ledger(record.pool_window) : NULL;
+    if (pools != NULL) {
+        note_level(&record.most[DEVICE], pools->total);
+    } else if (!block->is_on_device && is_own(block)) {
+        note_level(&record.head.most_requested, record.requested += block->weight);
+        note_size(block->stack, block->size);
+    }
+    if (is_due()) {
+        record.head.latest_stack = block->stack;
+        upkeep_measure(AFFORDABLE);
+        write_record();
+    }
+}
+
+void following_note_falling(const Block *block) {
+    const Ledger *ledger = windows_ledger(windows_current());
+    if (ledger == NULL || !is_own(block))
+        return;
+    record.requested -= MIN(block->weight, record.requested);
+    note_level(&record.most[HOST], ledger->total);
+    note_size(~block->stack, block->resident); /* a key of its own, since only now is it known to be filled */
+    if (is_due())
+        write_record();
+}
+
+void following_forget(bool is_intact) {
+    following_is_on = false;
+    if (is_intact) {
+        map_release(&record.saved);
+        map_release(&record.largest);
+    }
+    record = (struct Record){0};
+}
+
+static void begin_turn(uint32_t turn) {
+    uint32_t pool_window = pool_blocks_open();
+    if (!tables_lock())
+        return;
+    struct Record last = record;
+    record = (struct Record){{.anonymous_at_start = anonymous_bytes(), .started = now()},
+                             turn,
+                             pool_window,
+                             .saved = last.saved,
+                             .largest = last.largest};
+    record.head.is_forked = last.head.is_forked;
+    memcpy(record.head.role, last.head.role, LONGEST_ROLE);
+    map_clear(&record.saved);
+    map_clear(&record.largest);
+    windows_close(windows_current());
+    cohorts_reset(true);
+    upkeep_renew_credit();
+    windows_open(false);
+    tables_unlock();
+    pool_blocks_close(last.pool_window);
+    hooks_restart_sampling();
+}
+
+void following_keep_up(void) {
+    if (!following_is_on || claimed == *announced || tables_are_held())
+        return;
+    uint32_t turn = *announced;
+    if (atomic_exchange(&claimed, turn) != turn)
+        begin_turn(turn);
+}
+
+static bool map_turn(void) {
+    char path[PATH_MAX];
+    struct stat about;
+    strcpy(stpcpy(path, folder), "/turn");
+    int file = open_file(path, O_RDONLY);
+    if (file < 0)
+        return false;
+    bool is_whole = fstat(file, &about) == 0 && about.st_size >= (off_t)sizeof *announced;
+    long page = is_whole ? syscall(SYS_mmap, NULL, sizeof *announced, PROT_READ, MAP_SHARED, file, 0L) : -1;
+    syscall(SYS_close, file);
+    announced = page == -1 ? NULL : (const _Atomic uint32_t *)page;
+    return announced != NULL;
+}
+
+/* A forked process has the hooks already, and must not wait for a lock of the loader's. */
+bool following_start(const char *path, bool is_forked) {
+    if (tracker_is_on || strlen(path) >= sizeof folder || interpose_has_rival() ||
+        (is_forked && !tracker_was_on_at_fork()))
+        return false;
+    strcpy(folder, path);
+    if (!map_turn() || (!is_forked && interpose_start() != NULL))
+        return false;
+    tracker_reset(PAGEMAP_ON_DEMAND);
+    last_words_use(-1, -1); /* that file is the parent's */
+    hooks_sample_every(LARGE);
+    record.head.is_forked = is_forked;
+    begin_turn(claimed = *announced);
+    tracker_is_on = following_is_on = true;
+    return true;
+}
+
+void following_name_role(const char *role) {
+    if (following_is_on && tables_lock()) {
+        strncpy(record.head.role, role, LONGEST_ROLE - 1);
+        tables_unlock();
+    }
+}
+
+void following_name_region(uint32_t region, const char *names, size_t size) {
+    if (following_is_on && region != 0 && tables_lock()) {
+        if (stacks_frame(key_of_region(region), NULL) == NULL)
+            stacks_add_frame(key_of_region(region), (const void *)names, size);
+        tables_unlock();
+    }
+}
+
+/* A process that never had news to write leaves no file. */
+void following_finish(void) {
+    if (following_is_on && tables_lock()) {
+        record.head.is_finished = true;
+        if (record.length > 0) {
+            upkeep_measure(OPEN_WINDOWS);
+            write_record();
+        }
+        tables_unlock();
+    }
+}

@@ -1,0 +1,27 @@
+/* A descendant of the test's process records itself, and leaves its ledgers in files for that process.
+ *
+ * It has no thread, no signal handler and no lasting descriptor for this. The hooks write the files as memory
+ * rises, so they are there however the process ends.
+ */
+#ifndef HOSTMEM_FOLLOWING_H
+#define HOSTMEM_FOLLOWING_H
+
+#include "blocks.h"
+
+extern atomic_bool following_is_on;
+
+/* Starts the tracker, until the next `tracker_reset`. The folder is that of the test's process. */
+bool following_start(const char *folder, bool is_forked);
+void following_name_role(const char *role);
+void following_name_region(uint32_t region, const char *names, size_t size);
+void following_finish(void);
+
+/* Starts new ledgers if another test has begun. Call it without the table lock. */
+void following_keep_up(void);
+
+/* Hold the table lock for these. */
+void following_note_added(const Block *block);
+void following_note_falling(const Block *block); /* once it is measured, and before it is taken out */
+void following_forget(bool is_intact);
+
+#endif

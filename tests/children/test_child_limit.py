@@ -1,0 +1,84 @@
+"""The limit covers descendants. It stops the test, ends what that has started, and lets the run go on."""
+
+import pytest
+from harness import MiB, Suite, import_extension, with_startup_file
+
+import_extension()
+
+SUITE = """
+    import concurrent.futures, multiprocessing, subprocess
+
+    FORK = multiprocessing.get_context("fork")
+    STARTED = []
+
+    def hog():
+        data = np.ones(300 * MiB, "u1")  # the hog
+        time.sleep(100)
+
+    @pytest.fixture(scope="module", autouse=True)
+    def server():
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+            yield process
+
+    def test_subprocess():
+        subprocess.run([sys.executable, "-c", "import test_it; test_it.hog()"], check=True)
+
+    def test_waits_on_a_queue():
+        queue = FORK.Queue()
+        STARTED.append(FORK.Process(target=hog))
+        STARTED[-1].start()
+        queue.get()
+
+    def test_pool():
+        with FORK.Pool(2) as pool:
+            pool.apply(hog)
+
+    def test_executor_that_waits_as_it_ends():
+        with concurrent.futures.ProcessPoolExecutor(2, FORK) as pool:
+            pool.submit(hog).result()
+
+    def test_not_followed():
+        subprocess.run([sys.executable, "-S", "-c", "import time; data = b'x' * (300 << 20); time.sleep(100)"])
+
+    def test_afterwards(server):
+        assert server.poll() is None
+        STARTED[0].join(30)
+        assert STARTED[0].exitcode == -9
+        subprocess.run([sys.executable, "-c", "data = b'x' * (20 << 20)"], check=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def result(tmp_path_factory):
+    suite = Suite(tmp_path_factory.mktemp("suite"))
+    suite.write(SUITE)
+    result = suite.measure("--hostmem-limit=250MiB", env=with_startup_file(suite.path), timeout=90)
+    result.line_of = suite.line_of
+    return result
+
+
+@pytest.mark.parametrize("name", ["subprocess", "waits_on_a_queue", "pool", "executor_that_waits_as_it_ends"])
+def test_the_test_fails_with_the_childs_line(result, name):
+    finding = result.finding("limit", subject=f"test_it.py::test_{name}")
+    assert (finding["failed"], finding["site"]["line"]) == (True, result.line_of("# the hog"))
+    assert "this test's children took" in finding["message"]
+
+
+def test_a_child_that_is_not_followed_counts_too(result):
+    assert result.test("test_not_followed")["reached"] > 250 * MiB
+
+
+def test_the_run_goes_on_with_the_fixtures_process(result):
+    assert result.test("test_afterwards")["outcome"] == "passed", result.out
+    assert result.counts == {"failed": 5, "passed": 1}
+
+
+def test_report_only_stops_nothing(suite):
+    suite.write("""
+        import subprocess
+
+        def test_it():
+            subprocess.run([sys.executable, "-c", "import time; data = b'x' * (300 << 20); time.sleep(1)"], check=True)
+    """)
+    result = suite.measure("--hostmem-limit=250MiB", "--hostmem-report-only")
+    assert (result.code, result.finding("limit")["failed"]) == (0, False)
