@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
-from .._model.baseline import SavedSuite
+from .._model.baseline import SavedCase, SavedSuite
 from .._report.text import plural, printable
 from .._storage.baselines import baseline_text, load_baseline
 from .._storage.files import STDOUT, UnreadableRun, write_atomically
 from .._storage.outputs import Form, check_outputs
 from .._storage.scrubbing import scrubbed_run, scrubbed_suite
+from .._verdicts.costs import Cost, kind_of
 from .._verdicts.rounding import rounded
 from .._verdicts.saved import saved_suite
 from .errors import WrongCall
@@ -39,23 +41,27 @@ def execute(options: argparse.Namespace) -> int:
     if not any(case.figures for case in measured.cases):
         raise WrongCall("no test ran to its end in that run, so there is nothing to save")
     check_outputs([output], dict.fromkeys(options.files, BEING_READ))
-    earlier = _earlier(path)
+    earlier = _earlier(path, measured)
     suite = rounded(measured, earlier and scrubbed_suite(earlier, runs[0].root, measured))
     with output.writing():
         write_atomically(path, baseline_text(suite))
     if path != STDOUT:
-        print_lines([f"wrote {printable(str(path))}: {_tally(suite, earlier)}", *_warnings(suite)])
+        print_lines([f"wrote {printable(str(path))}: {_tally(suite, earlier, measured)}", *_warnings(suite)])
     return 0
 
 
-def _earlier(path: Path) -> SavedSuite | None:
+def _earlier(path: Path, measured: SavedSuite) -> SavedSuite | None:
     try:
         return load_baseline(path).saved if path != STDOUT and path.is_file() else None
-    except UnreadableRun:
+    except UnreadableRun as error:
+        if path.stat().st_size and any(each.without or not each.paths for each in measured.selections):
+            raise WrongCall(
+                f"{error}; this run left tests out, whose lines would be lost: mend the file, or delete it"
+            ) from None
         return None  # writing it anew is how a merge conflict is resolved
 
 
-def _tally(suite: SavedSuite, earlier: SavedSuite | None) -> str:
+def _tally(suite: SavedSuite, earlier: SavedSuite | None, measured: SavedSuite) -> str:
     tests = plural(len(suite.cases), "test")
     if earlier is None:
         return tests
@@ -65,11 +71,27 @@ def _tally(suite: SavedSuite, earlier: SavedSuite | None) -> str:
         "added": len(new.keys() - old.keys()),
         "removed": len(old.keys() - new.keys()),
     }
-    return f"{tests}, " + (", ".join(f"{n} {what}" for what, n in counts.items() if n) or "none changed")
+    parts = [f"{n} {what}" for what, n in counts.items() if n]
+    if costs := {cost.nodeid for cost in _differing(earlier.costs or (), suite.costs or ())}:
+        parts.append(f"{len(costs)} of the run's costs changed")
+    left_out = len(suite.cases) - len(measured.cases)
+    return ", ".join([tests, *(parts or ["none changed"])]) + f"; kept {left_out} that did not run" * bool(
+        left_out
+    )
+
+
+def _differing(old: Sequence[SavedCase], new: Sequence[SavedCase]) -> list[SavedCase]:
+    return [cost for cost in (*old, *new) if cost not in old or cost not in new]
 
 
 def _warnings(suite: SavedSuite) -> list[str]:
     warnings = [] if suite.finished else ["the run did not finish, so tests may be missing"]
+    if suite.costs is None and suite.selections:
+        warnings.append(
+            "imports, wide fixtures and warm-up are not covered until a run of the whole suite is saved"
+        )
+    elif suite.costs and all(kind_of(cost) != Cost.RUN for cost in suite.costs):
+        warnings.append("the run's peak is not covered until one run of the whole suite is saved")
     if stopped := sum(not case.figures for case in suite.cases):
         warnings.append(f"no figures for {plural(stopped, 'test')} that skipped, failed or stopped early")
     return [f"warning: {warning}" for warning in warnings]

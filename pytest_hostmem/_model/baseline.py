@@ -6,6 +6,7 @@ from dataclasses import field
 from typing import Any
 
 from .frozen import frozen
+from .machine import Selection
 from .place import Site
 
 
@@ -23,6 +24,7 @@ class SavedCase:
     growth: dict[str, int] = field(default_factory=dict)  # by memory: what it kept, less what it freed
     holders: tuple[str, ...] = ()  # of what it kept, the largest first
     sites: tuple[Site, ...] = ()
+    child_sites: tuple[Site, ...] = ()
 
 
 @frozen
@@ -33,6 +35,8 @@ class SavedSuite:
     libraries: dict[str, str] = field(default_factory=dict)
     finished: bool = True
     rounded: bool = False  # it is the small file's: sizes are rounded, and sites have no lines or stacks
+    costs: tuple[SavedCase, ...] | None = None  # of the whole run; earlier releases did not save them
+    selections: tuple[Selection, ...] = ()  # of its runs; the small file does not keep them
 
 
 @frozen
@@ -41,7 +45,7 @@ class Change:
 
     nodeid: str
     worker: str | None  # in this run
-    figure: str  # peak, retained, pinned_peak or gpu_peak
+    figure: str  # peak, retained, pinned_peak, gpu_peak or children_peak
     before: int
     after: int
     verdict: str  # regressed, grew, shrank or same

@@ -6,6 +6,19 @@ from .frozen import frozen
 
 
 @frozen
+class Selection:
+    """The files and folders of which a run had every test. They are written as in ids, and the root is empty."""
+
+    paths: tuple[str, ...] = ()
+    without: tuple[str, ...] = ()  # those among them of which some tests were left out
+
+    def covers(self, nodeid: str) -> bool:
+        parts = nodeid.partition("::")[0].split("/")
+        above = {"/".join(parts[:depth]) for depth in range(len(parts) + 1)}
+        return not above.isdisjoint(self.paths) and above.isdisjoint(self.without)
+
+
+@frozen
 class WorkerRecord:
     """A process that runs tests, as it was before the first one."""
 
@@ -15,6 +28,8 @@ class WorkerRecord:
     startup: int  # its host memory before collection, which is about what xdist's controller holds
     idle: int  # and after
     cap: int | None = None  # --hostmem-fit on its machine
+    selection: Selection | None = None  # earlier releases did not save it
+    plugin: int = 0  # the part of `startup` that is this plugin's, with the baseline that it read
 
 
 @frozen

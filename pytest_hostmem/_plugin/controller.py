@@ -125,7 +125,9 @@ class Controller:
 
     def _fail_sweeps(self, run: Run, *, is_final: bool) -> None:
         for group, failures in failed_sweeps(
-            dataclasses.replace(run, policy=self._settings.policy), self._settings.baseline
+            dataclasses.replace(run, policy=self._settings.policy),
+            self._settings.baseline,
+            is_whole=lambda: is_final and is_whole_suite(self._session.config),
         ).items():
             if group not in self._failed and (is_final or group.subject != WHOLE_RUN):
                 self._failed.add(group)
@@ -141,6 +143,9 @@ class Controller:
             if self._can_fail(self._builder.tests):
                 run = self._builder.build(finished=True)
                 tests = tuple(map(_without_removed_segments, run.tests))
+                if self._settings.baseline:
+                    with self._harmless("work out the run's peak"), collector_paused():
+                        run = with_peak(run, self._sampler.samples, platform.node())
                 self._fail_sweeps(dataclasses.replace(run, tests=tests), is_final=True)
         return result
 

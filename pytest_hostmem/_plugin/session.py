@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from .._host import system
+from .._host import neighbours, system
 from .._host.generations import hidden_from_collector
 from .._model.records import Run
 from .._recording.publisher import Publisher, run_name
@@ -23,6 +23,7 @@ from .settings import read_settings
 
 class Session:
     def __init__(self, config: pytest.Config) -> None:
+        self._without_plugin = neighbours.own_memory()
         self._settings = read_settings(config)
         self._folder: Path | None = None
         config.pluginmanager.register(DeathNotices(config), "hostmem-deaths")
@@ -53,9 +54,6 @@ class Session:
             config.pluginmanager.register(controller, "hostmem-controller")
             if trouble:
                 controller.add(Notice(trouble))
-            if settings.missing_baseline:
-                missing = settings.missing_baseline
-                controller.add(Notice(f"there is no baseline at {missing}: it predicts and judges nothing"))
 
         member = None
         if settings.fit is not None:
@@ -74,7 +72,7 @@ class Session:
 
             publisher = Publisher(controller.add if controller else None, self._folder, worker, run)
             config.pluginmanager.register(Runner(session, settings, publisher), "hostmem-runner")
-            config.pluginmanager.register(WorkerReport(publisher, settings.fit))
+            config.pluginmanager.register(WorkerReport(publisher, settings.fit, self._without_plugin))
             if member:
                 member.open_gate(publisher)
             elif trouble and not controller:

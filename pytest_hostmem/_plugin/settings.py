@@ -36,7 +36,6 @@ class Settings:
     outputs: tuple[Output, ...]
     baseline: Baseline | None
     fit: int | None
-    missing_baseline: Path | None  # under --hostmem-fit, where that only means no predictions
 
 
 class _Source:
@@ -87,7 +86,6 @@ def read_settings(config: pytest.Config) -> Settings:
     number = launcher.rank()
     rank = None if number is None else f"rank{number}"
     fit, baseline = _fit(source), _baseline_path(source)
-    is_missing = fit is not None and baseline is not None and not baseline.exists()
     return Settings(
         policy=Policy(
             bool(source.value("strict")),
@@ -103,9 +101,8 @@ def read_settings(config: pytest.Config) -> Settings:
         journal=bool(source.ini("journal")) and not config.getoption("collectonly", False),
         rank=rank,
         outputs=() if hasattr(config, "workerinput") else _outputs(config, source, rank, baseline),
-        baseline=None if is_missing else _baseline(source, baseline),
+        baseline=_baseline(source, baseline),
         fit=fit,
-        missing_baseline=baseline if is_missing else None,
     )
 
 

@@ -76,7 +76,7 @@ def log_failure(
     for case in cases:
         tell_last_failed(session.config, _report(case, "call", "its sweep failed"))
     # Likewise --sw must go on from the first case, unless it was told to skip this failure.
-    if session.shouldstop and not was_stopping:
+    if cases and session.shouldstop and not was_stopping:
         tell_stepwise(session.config, _report(cases[0], "call", "its sweep failed"))
 
 

@@ -39,9 +39,13 @@ def regressions(findings: Sequence[Finding]) -> list[Finding]:
 
 
 def tally(comparison: Comparison, findings: Sequence[Finding]) -> str:
-    """Growth belongs to no single test, and every test may be unchanged beside it."""
-    growing = sum(finding.total is not None for finding in regressions(findings))
-    return view.tally(comparison) + f"; {view.counted(growing, 'regression')} in growth" * bool(growing)
+    """These belong to no single test, and every test may be unchanged beside them."""
+    tests = {change.nodeid for change in comparison.changes}
+    shared = [finding for finding in regressions(findings) if finding.subject not in tests]
+    growing = sum(finding.total is not None for finding in shared)
+    counts = {"in growth": growing, "of a sweep or the run": len(shared) - growing}
+    parts = (f"{view.counted(count, 'regression')} {what}" for what, count in counts.items() if count)
+    return "; ".join([view.tally(comparison), *parts])
 
 
 def _largest_first(findings: Sequence[Finding]) -> list[Finding]:

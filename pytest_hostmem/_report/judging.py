@@ -29,7 +29,7 @@ def judge(run: Run, baseline: Baseline | None = None, *, is_whole: Callable[[], 
 
     `is_whole` says whether every test of the suite ran: only then is a line of `hostmem_accept` known to be unused.
     """
-    judged = verdicts.judge_run(run, baseline)
+    judged = verdicts.judge_run(run, baseline, is_whole)
     findings, savings = _findings(run, judged), []
     with isolated(judged.faults, "savings", WHOLE_RUN):
         savings = list(map(worded_saving, judged.savings))
@@ -85,9 +85,11 @@ def judge_test(
     return findings + (_regressions(baseline, [test], policy, judged.faults) if baseline else [])
 
 
-def failed_sweeps(run: Run, baseline: Baseline | None = None) -> dict[Group, list[Finding]]:
+def failed_sweeps(
+    run: Run, baseline: Baseline | None = None, *, is_whole: Callable[[], bool] = bool
+) -> dict[Group, list[Finding]]:
     """Those among the run's tests that fail, each with the findings that fail it."""
-    judged = verdicts.judge_groups(run, Evidence(run), baseline)
+    judged = verdicts.judge_groups(run, Evidence(run), baseline, is_whole)
     failures = {group: [each for each in found if each.failed] for group, found in judged.groups.items()}
     return {
         group: [worded(each, judged.faults) for each in found] for group, found in failures.items() if found

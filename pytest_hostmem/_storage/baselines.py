@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from dataclasses import field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import field, fields
 from pathlib import Path
 from typing import Any
 
 from .._model.baseline import SavedCase, SavedSuite
 from .._model.frozen import frozen
-from .._model.place import Site
+from .._model.place import Place, Site
 from .._model.records import Run
-from .._model.sizes import KiB, MiB, parse_size
+from .._model.sizes import KiB, MiB, parse_size, suggest
 from .._verdicts.baseline import Baseline
 from .codec import Malformed, changed_fields, decode
-from .files import BASELINE_KEY, as_run, load
+from .files import BASELINE_KEY, UnreadableRun, as_run, load
 
 _VERSION = 1
 _PEAKS = ("live_peak", "peak")
-_OTHER_FIGURES = ("retained", "pinned_peak", "gpu_peak")
+_OTHER_FIGURES = ("retained", "pinned_peak", "gpu_peak", "children_peak")
+_FIGURES = (*_PEAKS, *_OTHER_FIGURES)
+_MEMORIES = ("host", "pinned", "gpu", "tmpfs", "children")
 _BEFORE_CODE = ": "
 
 
@@ -33,6 +35,7 @@ class _Line:
     retained: str | None = None
     pinned_peak: str | None = None
     gpu_peak: str | None = None
+    children_peak: str | None = None
     unmeasured: tuple[str, ...] = ()
     at_least: tuple[str, ...] = ()
     noise: dict[str, str] = field(default_factory=dict)
@@ -42,6 +45,8 @@ class _Line:
     sweep: str | None = None  # where the id does not tell
     params: dict[str, Any] = field(default_factory=dict)
     sites: dict[str, str] = field(default_factory=dict)
+    child_sites: dict[str, str] = field(default_factory=dict)
+    callers: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by site
 
 
 @frozen
@@ -52,11 +57,33 @@ class _Document:
     libraries: dict[str, str] = field(default_factory=dict)
     churn: dict[str, str] = field(default_factory=dict)
     finished: bool = True
+    costs: tuple[_Line, ...] | None = None
+
+
+class _UnknownKey(Exception):
+    def __init__(self, key: str, known: Sequence[str], nodeid: str | None) -> None:
+        where = f" in the line of {nodeid}" if nodeid else ""
+        super().__init__(f"unknown key {key!r}{where}.{suggest(key, list(known), 'Keys')}")
+        self.words = (nodeid, key) if nodeid else (key,)
 
 
 def load_baseline(path: Path) -> Baseline:
     """From the small file or from a saved run. Raises UnreadableRun."""
-    return Baseline(load(path, _as_saved))
+    try:
+        return Baseline(load(path, _as_saved))
+    except _UnknownKey as error:
+        raise UnreadableRun(f"{path}: {_line_number(path, *error.words)}{error}") from None
+
+
+def _line_number(path: Path, *words: str) -> str:
+    """Of the last word, where it follows the others. Empty if the file is written in a way that hides it."""
+    try:
+        text, at = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else "", 0
+        for word in words:
+            at = text.index(_json(word), at)
+    except (OSError, ValueError):
+        return ""
+    return f"line {len(text[: at + 1].splitlines())}: "
 
 
 def baseline_text(suite: SavedSuite) -> str:
@@ -71,10 +98,16 @@ def baseline_text(suite: SavedSuite) -> str:
     if suite.churn:
         rows = [f"  {_json(subject)}: {_json(size)}" for subject, size in _texts(suite.churn).items()]
         parts.append('"churn": {\n' + ",\n".join(rows) + "\n}")
-    fields = (changed_fields(_line(case, measured)).items() for case in suite.cases)
-    lines = sorted(f"  {_json({name: value for name, value in own if value != {}})}" for own in fields)
-    parts.append('"tests": [\n' + ",\n".join(lines) + "\n]")
+    if suite.costs is not None:
+        parts.append(_rows("costs", (_line(cost, []) for cost in suite.costs)))
+    parts.append(_rows("tests", (_line(case, measured) for case in suite.cases)))
     return "{\n" + ",\n".join(parts) + "\n}\n"
+
+
+def _rows(key: str, lines: Iterable[_Line]) -> str:
+    stated = ({name: value for name, value in changed_fields(line).items() if value != {}} for line in lines)
+    rows = ",".join(sorted(f"\n  {_json(each)}" for each in stated))
+    return f'"{key}": [{rows}\n]'
 
 
 def _json(value: object) -> str:
@@ -92,6 +125,7 @@ def _line(case: SavedCase, measured: list[str]) -> _Line:
         retained=sizes.get("retained"),
         pinned_peak=sizes.get("pinned_peak"),
         gpu_peak=sizes.get("gpu_peak"),
+        children_peak=sizes.get("children_peak"),
         unmeasured=tuple(name for name in measured if case.figures and name not in case.figures),
         at_least=case.lower_bounds,
         noise=_texts(case.noise),
@@ -100,8 +134,23 @@ def _line(case: SavedCase, measured: list[str]) -> _Line:
         rank=case.rank,
         sweep=None if case.sweep == _sweep_in(case.nodeid) else case.sweep,
         params=case.params,
-        sites=_texts({f"{site.file}{_BEFORE_CODE}{site.code}": site.bytes for site in case.sites}),
+        sites=_texts({_place_text(site): site.bytes for site in case.sites}),
+        child_sites=_texts({_place_text(site): site.bytes for site in case.child_sites}),
+        callers={
+            _place_text(site): tuple(map(_place_text, site.callers))
+            for site in (*case.sites, *case.child_sites)
+            if site.callers
+        },
     )
+
+
+def _place_text(place: Site | Place) -> str:
+    return f"{place.file}{_BEFORE_CODE}{place.code}"
+
+
+def _place(text: str) -> Place:
+    file, _, code = text.partition(_BEFORE_CODE)
+    return Place(file, 0, code)
 
 
 def _sweep_in(nodeid: str) -> str:
@@ -125,23 +174,45 @@ def _as_saved(data: Any) -> SavedSuite | Run:
         return as_run(data)
     if data[BASELINE_KEY] != _VERSION:
         raise ValueError("it is a baseline of a newer release than this one: upgrade pytest-hostmem")
+    _check_keys(data)
     try:
         document = decode(_Document, data)
     except Malformed as error:
         raise ValueError(f"the baseline is damaged: {error}") from None
     cases = tuple(_case(line, document.measured) for line in document.tests)
     churn = _sizes(document.churn)
-    return SavedSuite(cases, churn, document.machine, document.libraries, document.finished, rounded=True)
+    costs = None if document.costs is None else tuple(_case(line, ()) for line in document.costs)
+    return SavedSuite(cases, churn, document.machine, document.libraries, document.finished, True, costs)
+
+
+def _check_keys(data: dict[str, Any]) -> None:
+    """People edit this file, and a figure under a mistyped key would judge nothing."""
+
+    def check(keys: object, known: Sequence[str], nodeid: str | None = None) -> None:
+        for key in keys if isinstance(keys, dict | list) else ():
+            if isinstance(key, str) and key not in known:
+                raise _UnknownKey(key, known, nodeid)
+
+    check(data, [BASELINE_KEY, *(each.name for each in fields(_Document))])
+    check(data.get("measured"), _FIGURES)
+    names = [each.name for each in fields(_Line)]
+    for lines in (data.get("costs"), data.get("tests")):
+        for line in (each for each in lines if isinstance(each, dict)) if isinstance(lines, list) else ():
+            nodeid = str(line.get("id", ""))
+            check(line, names, nodeid)
+            check(line.get("growth"), _MEMORIES, nodeid)
+            for key in ("unmeasured", "at_least", "noise"):
+                check(line.get(key), _FIGURES, nodeid)
 
 
 def _case(line: _Line, measured: tuple[str, ...]) -> SavedCase:
     try:
-        figures = _sizes({name: getattr(line, name) for name in (*_PEAKS, *_OTHER_FIGURES)})
-        noise, growth, sites = _sizes(line.noise), _sizes(line.growth), _sizes(line.sites)
+        figures = _sizes({name: getattr(line, name) for name in _FIGURES})
+        noise, growth = _sizes(line.noise), _sizes(line.growth)
+        sites, child_sites = (_sites(each, line.callers) for each in (line.sites, line.child_sites))
     except ValueError as error:
         raise ValueError(f"in the line of {line.id}: {error}") from None
     zeros = {name: 0 for name in measured if figures and name not in line.unmeasured}
-    places = ((place.partition(_BEFORE_CODE), size) for place, size in sites.items())
     return SavedCase(
         nodeid=line.id,
         sweep=line.sweep or _sweep_in(line.id),
@@ -152,5 +223,14 @@ def _case(line: _Line, measured: tuple[str, ...]) -> SavedCase:
         noise=noise,
         growth=growth,
         holders=line.holders,
-        sites=tuple(Site("compute", size, file, code=code) for (file, _, code), size in places),
+        sites=sites,
+        child_sites=child_sites,
     )
+
+
+def _sites(texts: Mapping[str, str], callers: Mapping[str, tuple[str, ...]]) -> tuple[Site, ...]:
+    places = (
+        (_place(text), size, tuple(map(_place, callers.get(text, ()))))
+        for text, size in _sizes(texts).items()
+    )
+    return tuple(Site("compute", size, at.file, code=at.code, callers=above) for at, size, above in places)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
+from .._model.accuracy import PEAK_ACCURACY
 from .._model.baseline import Change, Comparison, SavedCase, SavedSuite
 from .._model.kinds import Kind
 from .._model.place import Site, first_place
 from .._model.records import Run, TestRecord
-from .checks import allowance, lower_bound
+from .checks import allowance
+from .grown import grown_sites
 from .matching import CaseIndex
 from .peaks import by_code, site_key
 from .rounding import step_of
@@ -18,6 +20,7 @@ from .saved import (
     FIGURES,
     figures_of,
     holders_of,
+    is_a_lower_bound,
     is_same,
     largest,
     main_holder,
@@ -25,7 +28,7 @@ from .saved import (
     rank_of,
     saved_suite,
 )
-from .thresholds import FRAGMENTED_RATIO, GROWN_SITE_SHARE, MOST_GROWN_SITES, SAME_BYTES, UNCHANGED_WITHIN
+from .thresholds import FRAGMENTED_RATIO, SAME_BYTES
 from .verdict import Regression, Verdict
 
 
@@ -34,10 +37,18 @@ class Baseline:
         self.saved = saved_suite([saved]) if isinstance(saved, Run) else saved
         self._run = saved if isinstance(saved, Run) else None
         self._index = CaseIndex(self.saved.cases)
-        self._keepers: dict[tuple[str, ...], list[SavedCase]] = {}  # by their main holder, if one is known
-        for case in self.saved.cases:
-            if "host" in case.growth:
-                self._keepers.setdefault(main_holder(case.holders), []).append(case)
+        # By their main holder, if one is known, and each with what it kept.
+        self._keepers: dict[tuple[str, ...], list[tuple[int, SavedCase]]] = {}
+        keepers = [(case.growth.get("host", 0), case) for case in self.saved.cases]
+        keepers += (
+            (cost.figures.get("retained", 0), cost) for cost in self.saved.costs or () if cost.holders
+        )
+        for size, case in keepers:
+            if size:
+                self._keepers.setdefault(main_holder(case.holders), []).append((size, case))
+
+    def knows(self, test: TestRecord) -> bool:
+        return bool(self._index.find(test.nodeid, test.sweep, test.params))
 
     def saved_peak(self, nodeid: str, sweep: str, params: Mapping[str, Any]) -> int | None:
         """The host memory that this case needed, on the rank where that was most. `params` as in a record."""
@@ -68,8 +79,12 @@ class Baseline:
             return None
         first = regressed[0][0]
         rise = first.after - first.before
-        grown = _grown_sites(saved.sites, test.sites, rise) if first.figure == "peak" else []
-        suspects = {"peak": grown, "retained": list(test.kept_sites)}.get(first.figure, [])
+        sites = {
+            "peak": (saved.sites, test.sites),
+            "children_peak": (saved.child_sites, test.child_sites or ()),
+        }
+        grown = grown_sites(*sites[first.figure], rise) if first.figure in sites else []
+        suspects = test.kept_sites if first.figure == "retained" else grown
         holder = test.holders[0] if first.figure == "retained" and test.holders else None
         return Verdict(
             Kind.REGRESSION,
@@ -116,38 +131,52 @@ class Baseline:
             before, after = saved.figures[saved_name], now[name]
             # Beside a live peak, a resident one has the heap's holes as well.
             usual = before if name == saved_name else FRAGMENTED_RATIO * before
-            allowed = self._allowed(test, usual) + saved.noise.get(saved_name, 0)
-            if after > allowed and FIGURES[figure] == "host":
-                allowed = max(allowed, self._allowed(test, self._with_a_cache(test, saved, saved_name)))
+            allowed = self.allowed(test.budgets, usual) + saved.noise.get(saved_name, 0)
+            if after > allowed:
+                allowed += self._paid_for_others(test, saved, figure)
             verdict = "regressed" if after > allowed else _movement(before, after)
             if cut_off and verdict != "regressed":
                 continue
-            if verdict == "regressed" and figure in saved.lower_bounds and not lower_bound(test, figure):
+            if verdict == "regressed" and figure in saved.lower_bounds and not is_a_lower_bound(test, figure):
                 continue  # part of the saved figure was hidden, so the test itself may be unchanged
             has_stacks = figure == "peak" and verdict != "same" and not self.saved.rounded
             sites = saved.sites if has_stacks else None
             live = name == "live_peak"
             yield Change(test.nodeid, test.worker, figure, before, after, verdict, live, sites), allowed
 
-    def _allowed(self, test: TestRecord, before: int) -> int:
-        return max(allowance(test.budgets, before) or 0, before + step_of(before) * self.saved.rounded)
+    def allowed(self, budgets: Mapping[str, float], before: int) -> int:
+        return max(allowance(budgets, before) or 0, before + step_of(before) * self.saved.rounded)
 
-    def _with_a_cache(self, test: TestRecord, saved: SavedCase, figure: str) -> int:
-        """The saved figure, if this test has now filled a cache that another one filled in the baseline.
-
-        Whichever test runs first pays for it. Where both keep that much, the run's sum tells.
-        """
+    def _paid_for_others(self, test: TestRecord, saved: SavedCase, figure: str) -> int:
+        """The part of the figure that whichever test comes first must pay. Where two keep it, the run's sum tells."""
+        if figure == "children_peak":
+            started = test.kept.children if test.kept and "children" not in saved.growth else 0
+            return max(min(started, max(case.growth.get("children", 0) for case in self.saved.cases)), 0)
         kept = test.retained or 0
+        cache = self.cache_filled(saved, holders_of(test), kept, test.sites)
+        return {"peak": cache, "retained": min(cache, kept)}.get(figure, 0)
+
+    def cache_filled(self, saved: SavedCase, holders: Sequence[str], kept: int, sites: Sequence[Site]) -> int:
+        """What it took of a peak to fill a cache that another test or fixture filled in the baseline.
+
+        That is what stays, or else what the lines hold that only ever ran while the cache was filled.
+        """
         if saved.figures.get("retained", 0) >= SAME_BYTES * kept:
             return 0
-        holder = main_holder(holders_of(test))
-        fillers = self._keepers.get(holder, [])
-        alike = [case for case in fillers if _is_about(case.growth["host"], kept)]
-        if not alike and holder and _is_about(sum(case.growth["host"] for case in fillers), kept):
-            alike = fillers  # it has filled at once what they filled between them
-        if not alike:
-            return 0
-        return saved.figures[figure] + max(kept, *(case.figures.get(figure, 0) for case in alike))
+        holder = main_holder(holders)
+        keepers = self._keepers.get(holder, [])
+        fillers = [case for size, case in keepers if _is_about(size, kept)]
+        if not fillers and holder and _is_about(sum(size for size, _ in keepers), kept):
+            fillers = [case for _, case in keepers]  # it has filled at once what they filled between them
+        if not fillers or kept < PEAK_ACCURACY:
+            return kept if fillers else 0
+        theirs = Counter[tuple[str | None, str]]()
+        for filler in fillers:
+            theirs |= by_code(filler.sites)
+        others = (case for case in (saved, *self.saved.cases) if not any(case is each for each in fillers))
+        common = {site_key(site) for case in others for site in case.sites}
+        shared = theirs & by_code(sites)
+        return max(kept, sum(size for line, size in shared.items() if line[0] and line not in common))
 
 
 def _most_needed(case: SavedCase) -> int | None:
@@ -169,19 +198,3 @@ def _compared(figure: str, now: Mapping[str, int], saved: Mapping[str, int]) -> 
 
 def _movement(before: int, after: int) -> str:
     return "same" if is_same(before, after) else "grew" if after > before else "shrank"
-
-
-def _grown_sites(before: Sequence[Site], now: Sequence[Site], rise: int) -> list[Site]:
-    """The sites that hold more of the peak than they did, each with its rise as `bytes`."""
-    then, rises = by_code(before), by_code(now)
-    gone = [size for key, size in then.items() if key not in rises]
-    for key, size in rises.items():
-        # A line that was reworded holds what the old one held.
-        reworded = next((old for old in gone if abs(old - size) <= UNCHANGED_WITHIN * size), 0)
-        if reworded and key not in then:
-            gone.remove(reworded)
-        rises[key] -= then.get(key, reworded)
-    sites = {site_key(site): site for site in reversed(now)}
-    worth_naming = max(1, GROWN_SITE_SHARE * rise)
-    grown = [replace(sites[key], bytes=size) for key, size in rises.most_common() if size >= worth_naming]
-    return ([site for site in grown if site.place] or grown)[:MOST_GROWN_SITES]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from .._leaks.growth import Evidence
@@ -28,7 +28,9 @@ from .same_cause import merge_same_causes
 from .savings import Candidate, best_savings
 from .spread import fixture_growth, growth_of_the_run
 from .sweeps import WHOLE_RUN, Group, grouped, judge_group
+from .together import risen_together
 from .verdict import Check, Fault, NoModel, Verdict, isolated
+from .whole_run import RunGate, unmatched
 
 
 @dataclass
@@ -59,7 +61,10 @@ def judge_test(
     return judged
 
 
-def judge_groups(run: Run, evidence: Evidence, baseline: Baseline | None = None) -> Judgement:
+def judge_groups(
+    run: Run, evidence: Evidence, baseline: Baseline | None = None, is_whole: Callable[[], bool] = bool
+) -> Judgement:
+    """`is_whole` says whether every test of the suite ran."""
     judged, groups, ratchet, policy = Judgement(), grouped(run.tests), None, run.policy
     for group, cases in groups.items():
         found = judge_group(group, cases, evidence, policy, judged.faults)
@@ -84,8 +89,8 @@ def judge_groups(run: Run, evidence: Evidence, baseline: Baseline | None = None)
         with isolated(judged.faults, Kind.REGRESSION, WHOLE_RUN):
             ratchet = Ratchet(baseline, groups, evidence)
             for group, more in ratchet.regressions().items():
-                own = judged.groups.setdefault(group, [])
-                own += [replace(verdict, failed=not policy.report_only) for verdict in more]
+                judged.groups.setdefault(group, []).extend(more)
+        _add_other_regressions(judged, run, groups, evidence, baseline, is_whole)
     acceptance = Acceptance(
         policy.accept, ratchet if policy.strict else None, judged.used_accept_lines, evidence
     )
@@ -98,10 +103,31 @@ def judge_groups(run: Run, evidence: Evidence, baseline: Baseline | None = None)
     return judged
 
 
-def judge_run(run: Run, baseline: Baseline | None = None) -> Judgement:
+def _add_other_regressions(
+    judged: Judgement,
+    run: Run,
+    groups: Mapping[Group, Sequence[TestRecord]],
+    evidence: Evidence,
+    baseline: Baseline,
+    is_whole: Callable[[], bool],
+) -> None:
+    with isolated(judged.faults, Kind.REGRESSION, "the sweeps"):
+        for group, verdict in risen_together(baseline, groups):
+            judged.groups.setdefault(group, []).append(replace(verdict, worker=group.lane))
+    with isolated(judged.faults, Kind.REGRESSION, WHOLE_RUN):
+        own, gate = judged.groups.setdefault(Group(WHOLE_RUN, None), []), RunGate(baseline, run, evidence)
+        own += [*unmatched(baseline, run, is_whole), *gate.regressions()]
+        # Any other regression says more about the peak than the peak itself does.
+        if not any(each.kind is Kind.REGRESSION for found in judged.groups.values() for each in found):
+            own += filter(None, [gate.peak_regression()])
+    for found in judged.groups.values() if run.policy.report_only else ():
+        found[:] = [replace(verdict, failed=False) for verdict in found]
+
+
+def judge_run(run: Run, baseline: Baseline | None = None, is_whole: Callable[[], bool] = bool) -> Judgement:
     """Without the regressions of single tests, which are judged as each one ends."""
     evidence = Evidence(run)
-    judged = judge_groups(run, evidence, baseline)
+    judged = judge_groups(run, evidence, baseline, is_whole)
     with isolated(judged.faults, Kind.KILLED, WHOLE_RUN):
         judged.verdicts += killed_verdicts(run)
     with isolated(judged.faults, Kind.OUT_OF_MEMORY, WHOLE_RUN):

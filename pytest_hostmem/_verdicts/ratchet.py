@@ -150,6 +150,8 @@ class Ratchet:
             return False
         memory, old = verdict.memory, [pair for pair in pairs if pair.saved]
         is_faint = _clear_rise(pairs, memory) < _worth_saying(verdict)
+        if old and _is_as_before(old, verdict):
+            return True
         if not old or not (is_faint or any(pair.before(memory) or pair.inherited for pair in old)):
             return False
         # A case that was added to a sweep with a known leak has that leak too.
@@ -184,6 +186,16 @@ class Ratchet:
             by_holder[main_holder(case.holders)] -= round(case.growth.get(memory, 0) * margin)
         own = sum(pair.steps[memory] - pair.before(memory) for pair in process)
         return max(min(own, (+by_holder).total()), 0)
+
+
+def _is_as_before(pairs: Sequence[_Pair], leak: Verdict) -> bool:
+    """Whether the part of the leak that the baseline had is no larger, whatever has appeared beside it."""
+    before = sum(pair.before(leak.memory) for pair in pairs)
+    known = {name for pair in pairs if pair.saved for name in pair.saved.holders}
+    if holders := growing_holders(leak):
+        old = sum(each.bytes for each in holders if any(may_be_the_same(each.group, name) for name in known))
+        return 0 < old <= before * (1 + _tolerance(pairs))
+    return not known and abs((leak.total or 0) - before) <= thresholds.SAME_BYTES * before
 
 
 def _has_grown(pairs: Sequence[_Pair], leak: Verdict, granted: int = 0) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from .._leaks.growth import Evidence
@@ -13,35 +13,66 @@ from .._model.kinds import Kind
 from .._model.placeholders import unnumbered, without_text
 from .._model.records import Run, TestRecord
 from .checks import lower_bound
+from .costs import Cost, fixture_cost, kind_of, loaded, one_time_costs, run_cost
 from .growth import steps_of
 from .matching import hashable
 from .peaks import steady_peak
 from .sweeps import grouped
 from .thresholds import UNCHANGED_WITHIN
 
-# Each with its memory. Children's is left out: it is sampled, so one run can miss a child that the next one sees.
-FIGURES = {"peak": "host", "retained": "host", "pinned_peak": "pinned", "gpu_peak": "gpu"}
+# Each with its memory.
+FIGURES = {
+    "peak": "host",
+    "retained": "host",
+    "pinned_peak": "pinned",
+    "gpu_peak": "gpu",
+    "children_peak": "children",
+}
 
 
 def saved_suite(runs: Sequence[Run]) -> SavedSuite:
     """The runs may be repeats of one suite, its shards, or both."""
     repeats: dict[Hashable, list[SavedCase]] = {}
     churn: Counter[str] = Counter()
+    costs: dict[str, list[SavedCase]] = {}
+    ids = {test.nodeid for run in runs for test in run.tests}
     for run in runs:
         evidence = Evidence(run)
         for cases in grouped(run.tests).values():
             for saved in map(_saved_case, cases, steps_of(cases, evidence)):
                 repeats.setdefault(identity(saved), []).append(saved)
+        for cost in _costs(run, evidence, has_every_test=ids <= {test.nodeid for test in run.tests}):
+            costs.setdefault(cost.nodeid, []).append(cost)
         for finding in run.findings:
             if finding.kind == Kind.CHURN:
                 churn |= Counter({finding.subject: finding.total or 0})
+    selections = [[each.selection for each in run.workers if each.selection] for run in runs]
     return SavedSuite(
         cases=tuple(map(largest, repeats.values())),
         churn=dict(churn),
         machine={key: value for run in runs for key, value in run.machine.items()},
         libraries={key: value for run in runs for key, value in run.libraries.items()},
         finished=all(run.finished for run in runs),
+        costs=tuple(map(_largest_cost, costs.values())) if all(selections) else None,
+        selections=tuple(dict.fromkeys(each for own in selections for each in own)),
     )
+
+
+def _largest_cost(repeats: Sequence[SavedCase]) -> SavedCase:
+    """It differs by who paid, by the worker and by a fixture's parameters. None of that is noise."""
+    return replace(largest(repeats), noise={})
+
+
+def _costs(run: Run, evidence: Evidence, *, has_every_test: bool) -> Iterator[SavedCase]:
+    for worker in run.workers:
+        process = evidence.process(worker.worker)
+        yield loaded(one_time_costs(worker, run, process, generous=False).values())
+        for cost in one_time_costs(worker, run, process, generous=True).values():
+            # The line that asked for a library first is no part of that library's cost.
+            yield cost if kind_of(cost) == Cost.MODULE else replace(cost, sites=())
+    yield from (fixture_cost(scope) for scope in run.scopes if scope.scope != "collection")
+    if has_every_test and run.finished and (peak := run_cost(run)):
+        yield peak
 
 
 def identity(case: SavedCase) -> Hashable:
@@ -55,10 +86,11 @@ def _saved_case(test: TestRecord, steps: Mapping[str, int]) -> SavedCase:
     return replace(
         case,
         figures=figures_of(test),
-        lower_bounds=tuple(figure for figure in FIGURES if lower_bound(test, figure)),
+        lower_bounds=tuple(figure for figure in FIGURES if is_a_lower_bound(test, figure)),
         growth={memory: step for memory, step in steps.items() if step >= SMALLEST_STEP},
         holders=holders_of(test),
         sites=test.sites,
+        child_sites=test.child_sites or (),
     )
 
 
@@ -83,6 +115,10 @@ def _most(tables: Iterable[Mapping[str, int]]) -> dict[str, int]:
     for table in tables:
         most |= {name: max(size, most.get(name, 0)) for name, size in table.items()}
     return most
+
+
+def is_a_lower_bound(test: TestRecord, figure: str) -> bool:
+    return lower_bound(test, "children" if figure == "children_peak" else figure) is not None
 
 
 def is_same(before: int, after: int) -> bool:

@@ -277,6 +277,39 @@ class Regression:
 
 
 @frozen
+class RisenTogether:
+    """The sizes are the averages of the tests that rose."""
+
+    before: int
+    after: int
+    risen: int
+    cases: int | None  # of the sweep, where they are one's
+    test: TestRecord  # the one that rose most
+    grown: tuple[Site, ...]
+
+
+@frozen
+class CostsMore:
+    """Something that the run pays for, and no single test."""
+
+    kind: str
+    figure: str
+    before: int
+    after: int
+    allowed: int
+    grown: tuple[Site, ...] = ()
+    running: tuple[str | None, ...] = ()  # the tests at the run's peak
+
+
+@frozen
+class NoMatch:
+    """No test of the run is in the baseline. These are an id of each."""
+
+    now: str
+    saved: str | None
+
+
+@frozen
 class MoreGrowth:
     """A sweep keeps more than it did. The sizes are sums over the cases that both runs have."""
 

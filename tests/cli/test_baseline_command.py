@@ -8,9 +8,12 @@ from harness import KiB, MiB
 from records import FORMAT_1, case, hostile_run, leak, run_of
 
 from pytest_hostmem._cli.main import main
+from pytest_hostmem._model.machine import Selection, WorkerRecord
 from pytest_hostmem._model.place import Site
 from pytest_hostmem._storage.baselines import load_baseline
 from pytest_hostmem._storage.files import save_run
+
+WHOLE = WorkerRecord(None, "host", 0, 0, 0, selection=Selection(("",)))
 
 
 @pytest.fixture
@@ -54,14 +57,15 @@ def test_order_workers_holes_and_moved_lines_leave_the_file_the_same(hostmem):
 
 def test_an_update_changes_only_the_lines_that_really_moved(hostmem, tmp_path):
     hostmem(
-        "baseline", run_of(live("a", 40.3), live("b", 64), live("c", 64), live("gone", 1)), "-o", "b.json"
+        "baseline",
+        run_of(live("a", 40.3), live("b", 64), live("c", 64), live("gone", 1), workers=(WHOLE,)),
+        "-o",
+        "b.json",
     )
     before = set((tmp_path / "b.json").read_text().splitlines())
-    now = run_of(live("a", 42), live("b", 32), case("c", outcome="skipped"), live("new", 1))
-    assert hostmem("baseline", now, "-o", "b.json") == (
-        0,
-        "wrote b.json: 4 tests, 1 changed, 1 added, 1 removed\n",
-    )
+    now = run_of(live("a", 42), live("b", 32), case("c", outcome="skipped"), live("new", 1), workers=(WHOLE,))
+    code, out = hostmem("baseline", now, "-o", "b.json")
+    assert code == 0 and out.startswith("wrote b.json: 4 tests, 1 changed, 1 added, 1 removed")
     changed = set((tmp_path / "b.json").read_text().splitlines()) - before
     assert sorted(json.loads(line.rstrip(","))["id"] for line in changed) == [
         "test_it.py::b",
@@ -72,7 +76,7 @@ def test_an_update_changes_only_the_lines_that_really_moved(hostmem, tmp_path):
 def test_an_unfinished_run_removes_nothing(hostmem):
     hostmem("baseline", run_of(live("a", 8), live("b", 8)), "-o", "b.json")
     assert (
-        "2 tests, none changed"
+        "2 tests, none changed; kept 1 that did not run"
         in hostmem("baseline", run_of(live("a", 8), finished=False), "-o", "b.json")[1]
     )
 
@@ -129,3 +133,26 @@ def test_wrong_calls_name_the_cause_and_lose_nothing(hostmem, tmp_path):
         assert code == 2 and cause in out
     assert (tmp_path / "test_it.py").read_text() == "pass"
     assert len(load_baseline(tmp_path / "b.json").saved.cases) == 1
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "number"),
+    [('"live_peak"', '"live_peek"', 7), ('"sites"', '"site"', 7), ('"retained"', '"retaned"', 5)],
+)
+def test_a_mistyped_key_is_an_error_that_names_its_line(hostmem, tmp_path, right, wrong, number):
+    run, file = run_of(live("a", 8)), tmp_path / "b.json"
+    hostmem("baseline", run, "-o", "b.json")
+    file.write_text(file.read_text().replace(right, wrong))
+    code, out = hostmem("compare", "b.json", run)
+    assert (
+        code == 2 and f"line {number}: unknown key '{wrong[1:-1]}'" in out and f"mean '{right[1:-1]}'" in out
+    )
+
+
+def test_a_partial_run_does_not_replace_a_file_that_cannot_be_read(hostmem, tmp_path):
+    file = tmp_path / "b.json"
+    hostmem("baseline", run_of(live("a", 8), live("b", 8)), "-o", "b.json")
+    file.write_text(damaged := file.read_text().replace('"sites"', '"site"'))
+    partial = replace(WHOLE, selection=Selection(("",), ("test_it.py",)))
+    code, out = hostmem("baseline", run_of(live("a", 8), workers=(partial,)), "-o", "b.json")
+    assert (code, file.read_text()) == (2, damaged) and "would be lost" in out

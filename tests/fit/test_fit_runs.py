@@ -319,11 +319,10 @@ def test_a_size_that_cannot_work_is_a_usage_error(suite, options, cause):
     assert (result.code, cause in result.out) == (4, True), result.out
 
 
-def test_a_missing_baseline_only_means_no_prediction(suite):
+def test_a_missing_baseline_is_an_error_here_too(suite):
     write(suite, "def test_it(): pass")
-    result = suite.measure("--hostmem-fit=90%", "--hostmem-baseline=gone.json")
-    assert (result.code, result.counts) == (0, {"passed": 1})
-    assert "warning: there is no baseline at" in result.out
+    result = suite.pytest("--hostmem-fit=90%", "--hostmem-baseline=gone.json")
+    assert result.code == pytest.ExitCode.USAGE_ERROR and "gone.json: no such file" in result.out
 
 
 def test_a_ledger_that_cannot_be_made_is_a_warning(suite):

@@ -7,7 +7,7 @@ import pytest
 from harness import MiB
 from records import case, holder, keeper, leak, run_of
 
-from pytest_hostmem._model.place import Site
+from pytest_hostmem._model.place import Place, Site
 from pytest_hostmem._model.records import Kept, Policy
 from pytest_hostmem._report.judging import against, judge
 from pytest_hostmem._storage.baselines import baseline_text, load_baseline
@@ -179,3 +179,77 @@ def test_strict_accepts_an_outlier_that_the_baseline_had(baseline):
 
     assert states(strictly(baseline(*sweep(200)), *sweep(200))) == [("outlier", "accepted")]
     assert states(strictly(baseline(*sweep(200)), *sweep(400))) == [("outlier", "fails")]
+
+
+def test_a_known_leak_stays_accepted_when_a_new_one_appears_beside_it(baseline):
+    both = [replace(old, kept=Kept(live=8 * MiB, native=4 * MiB), retained=12 * MiB) for old in leak()]
+    growth = [f for f in strictly(baseline(*leak()), *both).findings if f.kind == "growth"]
+    assert {f.cause: (f.accepted, f.failed) for f in growth} == {
+        "live": (True, False),
+        "native": (False, True),
+    }
+
+
+@pytest.mark.parametrize("root", [None, "m.MODEL"])
+def test_another_tests_peak_is_no_allowance(baseline, root):
+    def test(name, peak, mib):
+        holders = (holder(root, mib=mib),) if root and mib else ()
+        return keeper(name, Kept(live=round(mib * MiB)), peak_mib=peak, holders=holders)
+
+    saved = baseline(test("big", 300, 8), test("small", 2, 0))
+    assert not regressions(saved, test("small", 10, 8))
+    assert list(regressions(saved, test("small", 202, 8))) == ["small"]
+
+
+def test_what_it_takes_to_fill_a_cache_goes_with_the_cache(baseline):
+    sites = (Site("input", 200 * MiB, "m.py", 3, "read()"), Site("copy", 100 * MiB, "m.py", 4, "raw.half()"))
+    fills = {name: replace(filler(name), peak=300 * MiB, sites=sites) for name in "ab"}
+    assert not regressions(baseline(fills["a"], keeper("b", Kept(), peak_mib=10)), fills["b"])
+
+
+def peaks(*sizes):
+    return [
+        case(f"t[{n}]", size, live_peak=size * MiB, sites=(Site("input", size * MiB, "t.py", 3, "make()"),))
+        for n, size in enumerate(sizes)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "fails"),
+    [
+        ([3] * 6, [13] * 6, True),
+        ([3] * 12, [13] * 3 + [3] * 9, True),
+        ([3] * 50, [6] * 50, False),  # each is within what can be measured
+        ([40] * 6, [49] * 6, False),  # and within the tolerance
+        ([3] * 6, [15, 15, 3, 3, 3, 3], False),
+        ([13, 13, 13, 3, 3, 3], [3, 3, 3, 13, 13, 13], False),
+    ],
+)
+def test_a_sweep_gets_the_slack_once(baseline, before, after, fails):
+    found = regressions(baseline(*peaks(*before)), *peaks(*after))
+    assert {name: finding.site.code for name, finding in found.items()} == ({"t": "make()"} if fails else {})
+
+
+def test_a_sweep_may_rise_by_the_baselines_noise():
+    saved = Baseline(rounded(saved_suite([run_of(*peaks(*[size] * 6)) for size in (1, 9)])))
+    assert not regressions(saved, *peaks(*[20] * 6))
+    assert list(regressions(saved, *peaks(*[24] * 6))) == ["t"]
+
+
+def test_callers_are_named_where_they_differ(baseline):
+    def test(mib, caller):
+        return case("t", mib, sites=(Site("input", mib * MiB, "m.py", 3, "make(n)", callers=(caller,)),))
+
+    saved = baseline(test(32, Place("t.py", 5, "small()")))
+    assert "called from" not in regressions(saved, test(128, Place("t.py", 9, "small()")))["t"].message
+    assert "called from  t.py:5" in regressions(saved, test(128, Place("t.py", 5, "large()")))["t"].message
+
+
+def test_unrelated_tests_get_the_slack_once_where_one_line_grew(baseline):
+    def tests(size, line):
+        sites = [(Site("input", size * MiB, "m.py", 3, line.format(n)),) for n in range(4)]
+        return [case(f"t{n}", size, live_peak=size * MiB, sites=own) for n, own in enumerate(sites)]
+
+    saved = baseline(*tests(1, "make()"))
+    assert regressions(saved, *tests(9, "make()"))["the run"].site.code == "make()"
+    assert not regressions(saved, *tests(9, "make({})"))

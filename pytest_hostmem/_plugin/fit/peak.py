@@ -16,25 +16,38 @@ from ..._model.accuracy import PEAK_ACCURACY
 from ..._model.machine import WorkerRecord
 from ..._model.sizes import MiB
 from ..._recording.publisher import Publisher
+from ..selection import SelectionReport
 
 _INTERVAL = 0.05  # seconds between the controller's samples
 _LAG = _INTERVAL / 2  # a worker's own samples can show a change this much before or after it happened
 _BUSY_SHARE = 0.05  # of its time at most, since asking about shared pages can be slow
 
 
-class WorkerReport:
+class WorkerReport(SelectionReport):
     """Says where this process runs and what it holds before its first test, which it may never get."""
 
-    def __init__(self, publisher: Publisher, cap: int | None) -> None:
+    def __init__(self, publisher: Publisher, cap: int | None, without_plugin: int) -> None:
+        super().__init__()
         self._publisher = publisher
         self._cap = cap
         self._started = system.wall_time(system.now())
         self._startup = neighbours.own_memory()
+        self._plugin = max(self._startup - without_plugin, 0)
 
-    def pytest_collection_finish(self) -> None:
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
         worker, idle = self._publisher.worker, neighbours.own_memory()
+        selection = self.selection(session.config)
         self._publisher.send(
-            WorkerRecord(worker, platform.node(), self._started, self._startup, idle, self._cap)
+            WorkerRecord(
+                worker,
+                platform.node(),
+                self._started,
+                self._startup,
+                idle,
+                self._cap,
+                selection,
+                self._plugin,
+            )
         )
 
 

@@ -2,19 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ..._model.baseline import Change, Comparison, SavedSuite
 from ..._model.place import Site
 from ..._model.records import Run
 from ..._model.sizes import format_size
-from ..._verdicts.verdict import Growth, MoreGrowth, MoreKept, Regression, Verdict
+from ..._verdicts.costs import Cost
+from ..._verdicts.verdict import (
+    CostsMore,
+    Growth,
+    MoreGrowth,
+    MoreKept,
+    NoMatch,
+    Regression,
+    RisenTogether,
+    Verdict,
+)
 from ..text import plural
 from . import devices, kept
 from .sites import advice
-from .words import Words, at
+from .words import Words, at, some_of
 
-FIGURES = {"peak": "host peak", "retained": "retained", "pinned_peak": "pinned peak", "gpu_peak": "GPU peak"}
+FIGURES = {
+    "peak": "host peak",
+    "retained": "retained",
+    "pinned_peak": "pinned peak",
+    "gpu_peak": "GPU peak",
+    "children_peak": "children's peak",
+}
+_CURES: dict[str, str] = {
+    Cost.STARTUP: "Look at what conftest.py and pytest's plugins import or build.",
+    Cost.IMPORT: "Import less, or import it only where it is needed.",
+    Cost.MODULE: "Build it in a fixture or a function, and not as the module is imported.",
+    Cost.WARMUP: "The library kept this at its first use, as a cache or a leak: see what changed in it.",
+    Cost.FIXTURE: "Make the fixture's value smaller, or free what its setup no longer needs.",
+    Cost.RUN: "No single part failed, so several rose a little: `hostmem compare` lists the tests that did.",
+}
 _REMEDY = "If the rise is intended, save a new baseline with `hostmem baseline` or --hostmem-json."
 _MOST_TESTS = 3
 
@@ -31,12 +55,48 @@ def regression(verdict: Verdict, evidence: Regression) -> Words:
     ]
     if grown := evidence.grown:
         cure = advice(grown[0].category, grown, evidence.test.attribution)
-        return Words([*lines, *map(_grown_site, grown)], f"{cure.rstrip('.')}. {_REMEDY}")
+        return Words([*lines, *_grown_lines(grown)], f"{cure.rstrip('.')}. {_REMEDY}")
     if verdict.holder:
         lines.append(f"  held by {verdict.holder}")
     if verdict.site:
         lines.append(f"  allocated at {at(verdict.site)}")
     return Words(lines, _REMEDY)
+
+
+def risen_together(verdict: Verdict, evidence: RisenTogether) -> Words:
+    which = f"of {evidence.cases} cases" if evidence.cases else f"tests, such as {evidence.test.nodeid},"
+    headline = (
+        f"the host peaks of {evidence.risen} {which} rose together: "
+        f"{format_size(evidence.after)} on average, up from {format_size(evidence.before)} in the baseline"
+    )
+    grown = evidence.grown
+    cure = f"{advice(grown[0].category, grown, evidence.test.attribution).rstrip('.')}. " if grown else ""
+    return Words([headline, *_grown_lines(grown)], cure + _REMEDY)
+
+
+def costs_more(verdict: Verdict, evidence: CostsMore) -> Words:
+    then = f"up from {format_size(evidence.before)}" if evidence.before else "and next to nothing"
+    if evidence.kind == Cost.RUN:
+        then = f"and in any order at most {format_size(evidence.before)}"
+    lines = [
+        f"{FIGURES[evidence.figure]} {format_size(evidence.after)}, {then} in the baseline "
+        f"(allowed: {format_size(evidence.allowed)})",
+        *_grown_lines(evidence.grown),
+    ]
+    if running := [nodeid for nodeid in evidence.running if nodeid]:
+        lines.append(f"  during {some_of(running)}")
+    return Words(lines, f"{_CURES[evidence.kind]} {_REMEDY}")
+
+
+def no_match(verdict: Verdict, evidence: NoMatch) -> Words:
+    return Words(
+        [
+            "no test of this run is in the baseline, so nothing was compared",
+            f"  this run has {evidence.now}",
+            f"  the baseline has {evidence.saved or 'no tests'}",
+        ],
+        "Run pytest with the root folder that the baseline had. If the tests have moved, save a new baseline.",
+    )
 
 
 def more_growth(verdict: Verdict, evidence: MoreGrowth) -> Words:
@@ -69,9 +129,11 @@ def _memory(verdict: Verdict) -> str:
     return {**devices.NAMES, **others}.get(verdict.memory, "host memory")
 
 
-def _grown_site(site: Site) -> str:
-    parts = [f"{site.category:<12}{'+' + format_size(site.bytes):>10}", site.place, site.code]
-    return "  " + "  ".join(str(part) for part in parts if part)
+def _grown_lines(sites: Iterable[Site]) -> Iterator[str]:
+    for site in sites:
+        parts = [f"{site.category:<12}{'+' + format_size(site.bytes):>10}", site.place, site.code]
+        yield "  " + "  ".join(str(part) for part in parts if part)
+        yield from (f"{'called from':>24}  {at(caller)}" for caller in site.callers)
 
 
 def comparison_warnings(saved: SavedSuite, run: Run, comparison: Comparison) -> Iterator[str]:
@@ -85,6 +147,12 @@ def comparison_warnings(saved: SavedSuite, run: Run, comparison: Comparison) -> 
         ]
         if changed:
             yield f"the baseline was measured {what}: {'; '.join(changed)}"
+    if saved.costs is None and any(worker.selection for worker in run.workers):
+        yield (
+            "the baseline does not cover imports, collection, wide fixtures, warm-up"
+            + ", children" * all("children_peak" not in case.figures for case in saved.cases)
+            + " or the run's peak yet: save it again from a run of the whole suite"
+        )
     if not saved.finished:
         yield "the baseline's run did not finish"
     ran = len({test.nodeid for test in run.tests})

@@ -31,6 +31,9 @@ _WORDINGS: dict[type, Callable[[Verdict, Any], Words]] = {
     evidence.LargeScope: processes.resident,
     evidence.LeftSegments: processes.left_segments,
     evidence.Regression: baseline.regression,
+    evidence.RisenTogether: baseline.risen_together,
+    evidence.CostsMore: baseline.costs_more,
+    evidence.NoMatch: baseline.no_match,
     evidence.MoreGrowth: baseline.more_growth,
     evidence.MoreKept: baseline.more_kept,
 }

@@ -1,0 +1,147 @@
+"""A baseline covers what no single test pays for, whichever test comes first."""
+
+import json
+
+import pytest
+from harness import Suite
+
+GATE = "--hostmem-baseline=b.json"
+SIZE = "def size(name, usual, more): return (more if name in os.environ.get('MORE', '') else usual) << 20\n"
+FIRST = """
+    import heavy
+    from sizes import size
+
+    TABLE = np.ones(size("table", 1, 48), np.uint8)
+
+    @pytest.fixture(scope="session")
+    def model():
+        np.ones(size("setup", 1, 64), np.uint8)
+        return np.ones(size("model", 8, 48), np.uint8)
+
+    def test_model(model): pass
+
+    def test_child():
+        if not (pid := os.fork()):
+            held = np.ones(size("child", 8, 96), np.uint8)
+            time.sleep(0.3)
+            os._exit(0)
+        os.waitpid(pid, 0)
+
+    def test_lazy():
+        import heavy
+        heavy.first_use(size("library", 1, 48))
+        if size("lazy", 0, 1):
+            import extra
+
+    @pytest.mark.parametrize("n", range(4))
+    def test_small(n):
+        np.ones(size("small", 3, 13), np.uint8)
+"""
+SECOND = """
+    import wrapper
+    from sizes import size
+
+    for n in range(8):
+        @pytest.fixture(scope="session", name=f"part{n}")
+        def part():
+            return np.ones(size("parts", 0, 14) + 1, np.uint8)
+        globals()[f"fixture{n}"] = part
+
+    def test_parts(part0, part1, part2, part3, part4, part5, part6, part7): pass
+"""
+LIBRARIES = {
+    "heavy": "DATA = b'x' * (48 << 20)\nKEPT = []\ndef first_use(n): KEPT.append(b'x' * n)",
+    "wrapper": "import heavy",
+    "extra": "DATA = b'x' * (40 << 20)",
+}
+
+
+def gate(suite, *options, more=""):
+    return suite.measure(*options, env={"MORE": more, "PYTHONPATH": str(suite.path / "env/site-packages")})
+
+
+def make(suite):
+    suite.write(FIRST, "test_first.py")
+    suite.write(SECOND, "test_second.py")
+    suite.write(f"import os\n{SIZE}", "sizes.py")
+    suite.write("from sizes import size\nDATA = b'x' * size('conftest', 0, 48)", "conftest.py")
+    for name, source in LIBRARIES.items():
+        suite.write(source, f"env/site-packages/{name}.py")
+    assert gate(suite).code == suite.hostmem("baseline", "run.json", "-o", "b.json").code == 0
+    return suite
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    return make(Suite(tmp_path_factory.mktemp("gate")))
+
+
+@pytest.mark.parametrize(
+    "options", [[], ["test_second.py"], ["test_second.py", "test_first.py"], ["-p", "xdist", "-n2"]], ids=str
+)
+def test_unchanged_code_passes_whoever_pays_first(project, options):
+    result = gate(project, GATE, "--hostmem-strict", *options)
+    assert (result.code, result.run["baseline"]["warnings"]) == (0, []), result.out
+
+
+@pytest.mark.parametrize(
+    ("more", "subject", "line"),
+    [
+        ("table", "module test_first.py", "TABLE ="),
+        ("model", "fixture model", '"model"'),
+        ("setup", "fixture model", '"setup"'),
+        ("lazy", "import extra", "import extra"),
+        ("library", "warm-up of a first call of heavy", "first_use"),
+        ("small", "test_first.py::test_small", '"small"'),
+        ("child", "test_first.py::test_child", "held ="),
+        ("conftest", "startup", None),
+        ("parts", "run in one process", None),
+    ],
+)
+def test_each_rise_fails_once_and_names_its_line(project, more, subject, line):
+    result = gate(project, GATE, more=more)
+    finding = result.finding("regression", failed=True)
+    assert (result.code, result.counts["failed"], finding["subject"]) == (1, 1, subject), result.out
+    assert not line or finding["site"]["line"] == project.line_of(line, "test_first.py")
+    assert project.hostmem("compare", "b.json", "run.json").code == 1
+
+
+def test_a_cost_can_be_accepted_or_only_reported(project):
+    assert gate(project, GATE, "-o", "hostmem_accept=regression fixture model", more="model").code == 0
+    assert gate(project, GATE, "--hostmem-report-only", more="model").code == 0
+
+
+def test_what_only_new_tests_pay_for_fails_nothing(suite):
+    make(suite).write(
+        "import extra\nTABLE = np.ones(64 * MiB, np.uint8)\ndef test_new(): pass", "test_new.py"
+    )
+    assert gate(suite, GATE).code == gate(suite, GATE, "test_new.py").code == 0
+
+
+def test_a_suite_that_no_longer_matches_its_baseline_fails(suite):
+    suite.write("def test_x(): pass")
+    suite.measure()
+    suite.hostmem("baseline", "run.json", "-o", "b.json")
+    (suite.path / "test_it.py").rename(suite.path / "test_moved.py")
+    result = suite.measure(GATE)
+    assert result.code == 1 and "nothing was compared" in result.finding("regression")["message"]
+
+
+def test_an_update_removes_only_the_lines_of_tests_that_are_gone(suite):
+    def update(*options):
+        gate(suite, *options)
+        suite.hostmem("baseline", "run.json", "-o", "b.json")
+        return (suite.path / "b.json").read_text()
+
+    whole = (make(suite).path / "b.json").read_text()
+    assert update("-k", "small") == update("test_second.py") == whole
+    suite.write(FIRST.replace("def test_model", "def gone"), "test_first.py")
+    assert "test_model" not in (text := update("test_first.py")) and "test_parts" in text
+
+
+def test_a_baseline_without_the_runs_costs_judges_tests_and_says_what_it_lacks(project):
+    older = json.loads((project.path / "b.json").read_text())
+    del older["costs"]
+    project.write(json.dumps(older), "older.json")
+    result = gate(project, "--hostmem-baseline=older.json", more="table model")
+    assert result.code == 0 and "the baseline does not cover imports" in result.out
