@@ -64,3 +64,4 @@ class Leftovers:
     output: int = 0
     retained_budget: float | None = None  # the smallest, of any memory
     is_last_case: Callable[[], bool] = bool  # of its sweep or its file
+    ending: str = ""  # the wide fixture whose teardown is next, if the user wrote it

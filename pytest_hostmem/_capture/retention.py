@@ -67,6 +67,7 @@ class Retention:
     def prepare(self, request: Request) -> None:
         """Before it opens, so that nothing of this is the window's."""
         self.started.note(self._latest | 1)
+        self._recorder.after_test()
         if request.group and self._free_at_first is None:
             self._recorder.begin_tests()
             self._free_at_first = self._levels.free_bytes()
@@ -113,7 +114,7 @@ class Retention:
         if window:
             self._take_changes(window, leftovers)
             self._recorder.explain(dataclasses.replace(self._epoch(window, leftovers), is_last=bool))
-        self._recorder.before_teardown(self._latest)
+        self._recorder.before_teardown(self._latest, leftovers.ending)
 
     def explain(
         self, window: Window, settled: Settled, leftovers: Leftovers, *, first_use: str | None

@@ -11,6 +11,11 @@ class OtherHolder:
     path: str
     group: str
     stored_at: Place | None = None
+    owner: str = "user"
+    mechanism: str | None = None
+
+    def as_holder(self) -> Holder:
+        return Holder(self.path, self.group, 0, owner=self.owner, mechanism=self.mechanism)
 
 
 @frozen
@@ -29,6 +34,8 @@ class Holder:
     allocated_at: Place | None = None
     contents: str | None = None  # the shape and dtype of what it holds
     callback: str | None = None  # the user's function or class that was handed over, and refers to the value
+    inside: str | None = None  # the path to the object that has the container among its attributes
+    reset: str | None = None  # that object's own method which empties the container
     also: tuple[OtherHolder, ...] = ()  # the others that have the same values, and must let go too
 
 

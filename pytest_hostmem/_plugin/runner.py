@@ -294,12 +294,13 @@ class Runner:
             self._last_cases = {subject_of(*case_of(item)[:2]): item for item in self._session.items}
         return self._last_cases.get(subject_of(*attempt.case[:2])) is attempt.item
 
-    def _before_teardown(self) -> None:
+    def _before_teardown(self, fixture: str) -> None:
         attempt, leftovers = self._attempt, Leftovers()
         with self._guard.step():
             if attempt and attempt.call_report:  # or a fixture takes another value as this test is set up
                 self._guard.roots.drop_own_values(attempt.item)
                 leftovers = self._leftovers(attempt)
+        leftovers.ending = fixture
         self._guard.before_teardown(leftovers)
 
     def _record_in_full(

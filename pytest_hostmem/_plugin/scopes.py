@@ -12,6 +12,7 @@ import pytest
 from .._capture.request import Leftovers, Request
 from .._capture.window import Window
 from .._host import system
+from .._leaks.holders.owners import USER, owner_of_code
 from .._leaks.thresholds import FELT
 from .._model.records import ScopeRecord, TestRecord
 from .._model.sizes import KiB, MiB
@@ -33,7 +34,7 @@ class ScopeHooks:
         guard: SessionMeter,
         publisher: Publisher,
         running: Callable[[], Attempt | None],
-        before_teardown: Callable[[], None],
+        before_teardown: Callable[[str], None],
     ) -> None:
         self._guard = guard
         self._publisher = publisher
@@ -96,15 +97,17 @@ class ScopeHooks:
                     self.has_large_fixture |= max(record.retained or 0, record.gpu_peak or 0) >= FELT
                 if figures.retained or figures.warmup or figures.gpu_peak:
                     guard.start_afresh()
+                is_users = owner_of_code(fixturedef.func, guard.ownership) == USER
+                name = fixturedef.argname if is_users else ""
                 # Finalizers run last in, first out: this one marks the start of the fixture's teardown.
-                fixturedef.addfinalizer(partial(self._teardown_begins, figures.retained or 0))
+                fixturedef.addfinalizer(partial(self._teardown_begins, figures.retained or 0, name))
             guard.resume()
             guard.interruptions.raise_kept()
 
-    def _teardown_begins(self, retained: int) -> None:
+    def _teardown_begins(self, retained: int, name: str) -> None:
         if attempt := self._running():
             attempt.ended_fixtures.append(retained)
-        self._before_teardown()
+        self._before_teardown(name)
 
 
 def _scope_record(

@@ -93,16 +93,25 @@ def cycle_name(diagnosis: Diagnosis) -> str | None:
     )
 
 
+def cured_together(holders: Sequence[Holder]) -> list[Holder]:
+    """The main one, and the other containers of its object. A metric's two lists must keep the same length."""
+    main, *others = holders
+    return [main, *(each for each in others if main.inside and each.inside == main.inside)]
+
+
 def located(verdict: Verdict, diagnosis: Diagnosis, cause: Cause | None = None) -> Verdict:
     """The verdict with the diagnosis in its fields. Beneath an object that Python holds, C is of no interest."""
     cause = cause or verdict.cause
     holder = diagnosis.holders[0] if diagnosis.holders and verdict.cause in (None, Cause.LIVE) else None
+    together = cured_together(diagnosis.holders) if holder else []
     return replace(
         verdict,
         site=diagnosis.site,
         holder=holder.path if holder else None,
-        holders=(holder.path, *(each.path for each in holder.also)) if holder else (),
-        frees=holder.bytes if holder else None,
+        holders=tuple(
+            dict.fromkeys(path for own in together for path in (own.path, *(each.path for each in own.also)))
+        ),
+        frees=sum(each.bytes for each in together) if holder else None,
         stored_at=holder.stored_at if holder else diagnosis.stored_at,
         native=diagnosis.native if cause in (Cause.NATIVE, Cause.UNKNOWN) else None,
     )

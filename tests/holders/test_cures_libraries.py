@@ -211,7 +211,7 @@ EXPECTED = {
     "jitted": ("test_it.KERNEL.overloads[4]", "Compile it once"),
     "library_object": ("fixture session._feeds[4]", "a new one for each case"),
     "library_extension": ("fixture store", "a new one for each case"),
-    "sqlite": ("fixture database", "Stop adding to fixture database,"),
+    "sqlite": ("fixture database", "a new one for each case"),
 }
 
 

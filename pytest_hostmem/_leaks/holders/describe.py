@@ -14,6 +14,7 @@ from ..._model.holder import Holder
 from .buffers import Look, contents, is_autograd_node, look_of, reader_for
 from .classes import CONTAINERS, attributes, is_named, length_of
 from .mechanisms import recognise
+from .methods import emptying_method
 from .owners import (
     LIBRARY,
     USER,
@@ -46,7 +47,7 @@ class Chain(NamedTuple):
 class Described(NamedTuple):
     holder: Holder
     container: object  # the one that grows
-    is_container: bool  # it is more than the value itself
+    keeper: object  # what must let go: that, or the library's object around it; `None` for the value itself
     is_shared: bool  # by several epochs
     is_old_entry: bool  # so is the container's entry through which the path leads
 
@@ -138,6 +139,7 @@ class Describer:
                 link,
                 local_class,
                 gain,
+                owner_of_code(type(objects[grows]), self._ownership) == LIBRARY,
             )
         )
         if mechanism.name in (None, "library_object") and is_opaque:
@@ -155,6 +157,8 @@ class Describer:
         variable = _closure_variable(objects)
         entry = (chain.link or objects[grows:])[:NEAR_AN_ENTRY]
         callbacks = (users_callback(each, self._ownership) for each in entry)
+        at = None if root.thread else _object_around(objects, steps, owners, grows)
+        around = steps[at] if at is not None and at < len(written) else Step()
         holder = Holder(
             "".join(pieces),
             group,
@@ -165,12 +169,15 @@ class Describer:
             mechanism=mechanism.name,
             contents=look.text if look and not is_graph else None,
             callback=next(filter(None, callbacks), local_class),
+            inside=paths[at] if at is not None and around.attribute else None,
+            reset=around.attribute and emptying_method(type(around.of), around.attribute),
         )
         is_old_entry = any(
             step.is_entry and id(objects[at + 1]) in chain.shared for at, step in enumerate(steps)
         )
-        is_container = holder.owner == USER and grows < len(objects) - 1 and not root.thread
-        return Described(holder, objects[grows], is_container, grows in seen, is_old_entry)
+        keeper = objects[grows] if holder.owner == USER or around.of is None else around.of
+        has_keeper = root.owner == USER and keeper is not objects[-1] and not root.thread
+        return Described(holder, objects[grows], keeper if has_keeper else None, grows in seen, is_old_entry)
 
     def _owners(self, root: Root, objects: list[object], steps: list[Step]) -> list[str]:
         """Of each object."""
@@ -181,6 +188,16 @@ class Describer:
             (is_cache(value) and owner_of_code(value, self._ownership)) or owner
             for value, owner in zip(objects, owners, strict=True)
         ]
+
+
+def _object_around(objects: list[object], steps: list[Step], owners: list[str], grows: int) -> int | None:
+    """The step from an instance toward what grows in it: from the outermost of a library's, or from the user's own."""
+    if owners[0] != USER:
+        return None
+    at = owners.index(LIBRARY) - 1 if LIBRARY in owners else -1
+    if at < 0 or not (owners[grows] == LIBRARY or steps[at].of is objects[grows]):
+        at = grows - 1
+    return at if at >= 0 and steps[at].of is not None and not is_code(steps[at].of) else None
 
 
 def _gain(earlier: _Sighting | None, container: object) -> int | None:

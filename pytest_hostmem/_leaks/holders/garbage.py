@@ -15,7 +15,8 @@ from ..._inspection import is_a, module_of, name_of, qualified_name_of
 from ..._model.capture import Link
 from .buffers import contents, reader_for
 from .classes import is_named
-from .owners import USER, function_in, owner_of_attribute, owner_of_code, users_callback
+from .methods import function_in
+from .owners import USER, owner_of_attribute, owner_of_code, users_callback
 from .paths import steps_along
 from .walker import Reached
 

@@ -10,9 +10,10 @@ import types
 from ..._inspection import is_a, module_of, name_of
 from ..._model.sizes import format_size
 from . import registered
-from .buffers import is_autograd_node
-from .classes import is_named
-from .owners import LIBRARY, PYTEST, USER, function_in, is_code
+from .buffers import is_autograd_node, reader_for
+from .classes import CONTAINERS, is_named
+from .methods import function_in
+from .owners import LIBRARY, PYTEST, USER, is_code
 from .paths import steps_along
 from .referrers import cycle_through_an_array
 from .roots import CONTEXT, MODULES, name_in_pieces, target_of
@@ -191,10 +192,16 @@ def _lost_reference(route: Route) -> Mechanism | None:
 
 
 def _library_object(route: Route) -> Mechanism | None:
+    """The container is one, or is an attribute of one."""
+    container = route.objects[route.grows]
     holders = [step.of for step in route.steps[: route.grows] if step.of is not None]
-    if route.root.owner != USER or route.owner != LIBRARY or not holders or any(map(is_code, holders)):
+    if route.root.owner != USER:
         return None
-    return Mechanism("library_object", f"it grows inside a library's {name_of(type(holders[-1]))}")
+    if route.owner == LIBRARY and holders and not any(map(is_code, holders)):
+        container = holders[-1]
+    elif not route.is_librarys_class or is_a(container, CONTAINERS) or reader_for(type(container)):
+        return None
+    return Mechanism("library_object", f"it grows inside a library's {name_of(type(container))}")
 
 
 def _filled_in(route: Route) -> Mechanism | None:

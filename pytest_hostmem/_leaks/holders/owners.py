@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import types
 
 from ..._host.ownership import Owner, Ownership
-from ..._inspection import bases, file_of, is_a, module_of, namespace, qualified_name_of
-from .classes import attributes, slots
+from ..._inspection import bases, file_of, is_a, module_of, qualified_name_of
+from .classes import attributes
+from .methods import function_in, uses
 from .paths import Step
 
 USER, LIBRARY, PYTEST = "user", "library", "pytest"
-
-_SETTING_UP = re.compile("init|clear|reset")  # in the name of a method
 
 # What their instances hold belongs to whoever holds the instance.
 _WRAPPERS = (
@@ -27,16 +25,6 @@ _WRAPPERS = (
     "typing",
     "_thread",
 )
-
-
-def function_in(value: object) -> types.FunctionType | None:
-    """What a method or a decorator's wrapper calls."""
-    for _ in range(8):
-        inner = attributes(value).get("__wrapped__", slots(value).get("__func__"))
-        if inner is None:
-            break
-        value = inner
-    return value if is_a(value, types.FunctionType) else None
 
 
 def owner_of_code(value: object, ownership: Ownership) -> str | None:
@@ -66,27 +54,16 @@ def users_local_class(value: object, ownership: Ownership) -> str | None:
 
 
 def owner_of_attribute(step: Step, ownership: Ownership) -> str | None:
-    """Whoever's class sets it up. `None` for one that was put on the object from outside."""
+    """Whoever's class uses it first. `None` for one that was put on the object from outside."""
     if step.attribute is None or step.of is None:
         return None
     if is_code(step.of):
         return owner_of_code(step.of, ownership)
     for base in reversed(bases(type(step.of))):
-        if _sets_up(base, step.attribute):
+        if uses(base, step.attribute):
             return owner_of_code(base, ownership)
     return owner_of_code(type(step.of), ownership) if step.attribute.startswith("_") else None
 
 
 def is_code(value: object) -> bool:
     return is_a(value, type | types.FunctionType) or "__wrapped__" in attributes(value)
-
-
-def _sets_up(cls: type, attribute: str) -> bool:
-    for name, member in list(namespace(cls).items()):
-        if name == attribute:
-            return True
-        if type(name) is str and _SETTING_UP.search(name) and (function := function_in(member)):
-            code = function.__code__
-            if attribute in (*code.co_names, *(each for each in code.co_consts if type(each) is str)):
-                return True
-    return False

@@ -8,7 +8,8 @@ import types
 from ..._host import privacy
 from ..._inspection import is_a, module_of
 from .classes import attributes, is_named
-from .owners import LIBRARY, PYTEST, USER, function_in
+from .methods import function_in
+from .owners import LIBRARY, PYTEST, USER
 from .paths import Step
 from .roots import ATEXIT
 from .route import CALLABLES, NEAR_AN_ENTRY, Mechanism, Route, is_cache, records_calls

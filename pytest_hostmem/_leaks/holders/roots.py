@@ -17,7 +17,8 @@ from ..._host.signals import handler_of
 from ..._inspection import file_of, is_a, module_of, name_of, namespace
 from ..._native import core
 from .classes import attributes
-from .owners import LIBRARY, PYTEST, USER, function_in, owner_of_code
+from .methods import function_in
+from .owners import LIBRARY, PYTEST, USER, owner_of_code
 
 Named = tuple[str, object]
 

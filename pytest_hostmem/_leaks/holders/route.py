@@ -33,6 +33,7 @@ class Route(NamedTuple):
     link: str | None  # the name by which the new value holds the one whose place it took; it may have none
     local_class: str | None  # in the container: one that a function of the user's defines
     gain: int | None  # the container's, in entries, since an earlier case
+    is_librarys_class: bool  # the container's
 
     def first(self, test: Callable[[object], bool]) -> int | None:
         return next((index for index, value in enumerate(self.objects) if test(value)), None)

@@ -14,6 +14,7 @@ from ..._model.allocations import Block, BlockKind
 from ..._model.holder import Holder, OtherHolder
 from ..._model.stack import Stack
 from ..._native import core
+from ..thresholds import MOST_OF_IT
 from .chains import Chains
 from .classes import newest_entry
 from .describe import Described, Describer, outermost_container
@@ -59,6 +60,7 @@ class BlockSearch:
         self._describer = Describer(roots.ownership, started)
         self._hints: list[str] = []  # the modules and registries that have held something
         self._registered: dict[str, int] = {}  # the id of each registry's newest entry, at the last look
+        self._alone: set[str] = set()  # the containers for which all libraries have been searched
         self._growing: dict[str, tuple[Block, int]] = {}  # by a container's name: a block in it, and its id
 
     def begin_look(self, epoch: int) -> None:
@@ -167,24 +169,39 @@ class BlockSearch:
         return described
 
     def others(self, ways: list[Reached], paths: _Paths, first: Described) -> Iterator[OtherHolder]:
-        """Those that still have nearly all of it when the walk may not pass the containers found so far."""
-        blocks, blocked = sorted(each.block for each in ways), [first.container]
-        while len(blocked) < _MOST_HOLDERS:
-            reached = self.walker.walk(blocks, paths.tiers, blocked=blocked)[0]
-            # A native pointer that the first way did not need may be stale.
-            sure = [each for each in reached if each.hops <= max(way.hops for way in ways)]
-            again = max(_by_container(sure).values(), key=_size, default=[])
-            if (
-                len(again) < len(ways) - len(ways) // 5
-                or again[0].root is None
-                or again[0].root.owner == PYTEST
-            ):
+        """Those that still have some of it when the walk may not pass the ones found so far."""
+        blocked, name = [first.keeper], first.holder.group
+        for _ in range(1, _MOST_HOLDERS):
+            tiers = paths.tiers
+            again = self._still_held(ways, tiers, blocked)
+            if not again and name not in self._alone and _may_be_shared(ways, first.container):
+                self._alone.add(name)
+                tiers = self._libraries_tiers()
+                again = self._still_held(ways, tiers, blocked, FULL_WORK)
+            other = self.describe(again, _Paths(self, again, tiers)) if again else None
+            if other is None or other.holder.group == name:
                 return
-            other = self.describe(again, _Paths(self, sure, paths.tiers))
-            if other.holder.group == first.holder.group or not other.is_container:
+            holder = other.holder
+            yield OtherHolder(holder.path, holder.group, None, holder.owner, holder.mechanism)
+            if other.keeper is None:
                 return
-            blocked.append(other.container)
-            yield OtherHolder(other.holder.path, other.holder.group)
+            blocked.append(other.keeper)
+
+    def _still_held(
+        self, ways: list[Reached], tiers: list[Tier], blocked: list[object], work: int = NEAR_WORK
+    ) -> list[Reached]:
+        """The ways through the container that has most of them, if that would spoil the cure."""
+        first = {each.block: each for each in ways}
+        reached = self.walker.walk(sorted(first), tiers, work, blocked=blocked)[0]
+        sure = (each for each in reached if _is_as_sure(each, first[each.block]))
+        again = max(_by_container(sure).values(), key=_size, default=[])
+        # A variable with the latest value alone keeps nothing from piling up.
+        is_enough = _size(again) > (1 - MOST_OF_IT) * _size(ways) and _epochs(again) >= min(_epochs(ways), 2)
+        return again if is_enough else []
+
+    def _libraries_tiers(self) -> list[Tier]:
+        modules = self._roots.of_modules(self._roots.library_modules())
+        return [Tier(list(registries()), LIBRARIES_HOPS), Tier(modules, LIBRARIES_HOPS)]
 
     def _behind_the_unrooted(self, blocks: list[Block], reached: list[Reached]) -> list[Reached]:
         """They are the leak, so all that they lead to is theirs, such as a tensor's graph."""
@@ -255,7 +272,7 @@ class _Paths:
         holder = described.holder
         if ways[0].root is None:
             self._unrooted.append(holder)
-        elif described.is_container and len(self._holders) < _MOST_HOLDERS:
+        elif described.keeper is not None and len(self._holders) < _MOST_HOLDERS:
             holder = dataclasses.replace(holder, also=tuple(self._search.others(ways, self, described)))
         self._holders[key] = holder
         return holder
@@ -282,6 +299,24 @@ def _by_container(ways: Iterable[Reached]) -> dict[int, list[Reached]]:
 
 def _size(ways: Iterable[Reached]) -> int:
     return sum(each.block.resident for each in ways)
+
+
+def _epochs(ways: Iterable[Reached]) -> int:
+    return len({each.block.epoch for each in ways})
+
+
+def _is_as_sure(second: Reached, first: Reached) -> bool:
+    """A native pointer that the first way did not need may be stale. pytest lets go by itself."""
+    if second.root is None or second.root.owner == PYTEST:
+        return False
+    is_direct = second.root.owner == USER and second.hops <= first.hops
+    return is_direct or second.objects[-1] is first.objects[-1]
+
+
+def _may_be_shared(ways: list[Reached], container: object) -> bool:
+    """Whether several epochs have, somewhere behind the container, an object with a second reference."""
+    shared = (each for each in ways if id(container) in map(id, each.objects[: -each.sole - 1]))
+    return _epochs(shared) > 1
 
 
 def _obstacle(is_finished: bool) -> str | None:

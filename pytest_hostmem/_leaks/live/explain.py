@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import gc
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..._host.stacks import stack_with
 from ..._host.symbols import Symbols
@@ -25,6 +25,7 @@ from ..holders.search import BlockSearch, Found
 from ..stores.finder import StoreFinder
 from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT
 from .cohorts import Cohorts
+from .endings import Endings
 from .garbage import Collector
 from .sites import LiveSite, Sites, first_use_of, unexplained
 from .storing import Watches
@@ -46,6 +47,10 @@ class Explainer:
     attributor: Attributor
     symbols: Symbols
     is_tracked: Callable[[], bool]
+    endings: Endings = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.endings = Endings(self.sites)
 
     def look(self, sites: Iterable[LiveSite], epoch: int, goes_on: Callable[[], bool]) -> None:
         """`goes_on` says whether the rest is worth a full search."""
@@ -163,7 +168,7 @@ class Explainer:
             self.watches.want(site, main.group)
 
     def _with_its_line(self, other: OtherHolder, frames: Frames, site: LiveSite) -> OtherHolder:
-        line = self.stores.find(Holder(other.path, other.group, 0), frames, site.sweep)
+        line = self.stores.find(other.as_holder(), frames, site.sweep)
         return dataclasses.replace(other, stored_at=line)
 
     def _look_everywhere(self, sites: Sequence[LiveSite], epoch: int) -> None:
@@ -178,6 +183,7 @@ class Explainer:
         held |= self._take_census(sites, lambda sweep: self.census.grown_anywhere(epoch, sweep))
         self._decide(sites, held)
         for site in sites:
+            self.endings.follow(site)
             if site not in held:
                 continue  # a census says nothing until it is taken again
             site.is_searched = True

@@ -69,6 +69,7 @@ class Recorder:
 
     def explain(self, epoch: Epoch) -> None:
         """What it has left so far, and its row's earlier cohorts, where they qualify."""
+        self._explainer.endings.after_teardown()
         births = self._cohorts.births.get(epoch.number, {})
         for site, cohort in births.items():
             if site.is_import:  # a module that is loaded again is no first use
@@ -98,10 +99,17 @@ class Recorder:
         if is_last or not (row.sites or row.allowed):
             self._end_row(epoch.row)
 
-    def before_teardown(self, epoch: int) -> None:
+    def before_teardown(self, epoch: int, fixture: str) -> None:
         """A wide fixture is about to end, and its value may be a holder."""
         self._last_looks(epoch)
         self._cohorts.teardowns.add(epoch | 1)
+        self._explainer.endings.begin(fixture)
+
+    def after_test(self) -> None:
+        """pytest has dropped the values of the fixtures that ended with it."""
+        if self._explainer.endings.is_waiting:
+            self._cohorts.update()
+            self._explainer.endings.after_test()
 
     def _last_looks(self, epoch: int) -> None:
         rows, self._unchecked = self._unchecked, {}
@@ -111,6 +119,7 @@ class Recorder:
 
     def end_run(self, epoch: int) -> None:
         """What no row has had looked at can add up to a leak of the whole run, and the balance names its holders."""
+        self.after_test()
         self._cohorts.update()
         self._last_looks(epoch)
         rest = Row()

@@ -11,7 +11,7 @@ from ..._model.kinds import Cause
 from ..._model.place import Place
 from ..._model.records import Kept
 from ..._model.sizes import format_size
-from ..._verdicts.diagnosis import cycle_name
+from ..._verdicts.diagnosis import cured_together, cycle_name
 from ..._verdicts.growth import has_lasting_children
 from ..._verdicts.verdict import Diagnosis, Growth, OverModel, OverRetained, Verdict
 from ..text import plural
@@ -191,7 +191,8 @@ def _remedy(cause: Cause, diagnosis: Diagnosis) -> str:
     if main.mechanism == "graph_cycle":  # it is then only a part of that cycle's graph
         main = next((each for each in diagnosis.holders if each.mechanism == "grad_cycle"), main)
     # Where the container is on the way to the holder it gains entries, and they are the leak, whoever allocated them.
-    return remedies.for_holder(main, diagnosis.native if main.group == main.path else None)
+    native = diagnosis.native if main.group == main.path else None
+    return remedies.for_holder(main, native, cured_together(diagnosis.holders)[1:])
 
 
 def _children(diagnosis: Diagnosis) -> Words:

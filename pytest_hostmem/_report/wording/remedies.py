@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._leaks.caches import DUCKDB_PAGES, FFT_PLANS, POLARS_PAGES
-from ..._model.holder import Blame, Holder
+from ..._model.holder import Blame, Holder, OtherHolder
 from ..._model.kinds import Cause
 from ..._model.place import NativeFunction, Place
 from ..._model.records import ends_with_its_users
@@ -22,7 +22,7 @@ class Cure(NamedTuple):
 
 # By `Holder.mechanism`.
 _BY_MECHANISM: dict[str | None, Cure] = {
-    None: Cure("Stop adding to {container}, clear it in teardown, or give it a bound.", clears=True),
+    None: Cure("Stop adding to {container}, {empty} in teardown, or give it a bound.", clears=True),
     "filled_in": Cure(
         "{container} keeps its length, but each case leaves more in one of its entries. "
         "Work on a copy of the entry, or take out in teardown what the test put there."
@@ -182,7 +182,7 @@ _BY_MECHANISM: dict[str | None, Cure] = {
         "Else look for a missing Py_DECREF in the extension that made or received it."
     ),
     "library_object": Cure(
-        "That object outlives the tests. Make a new one for each case, or use the library's own call to reset it."
+        "That object outlives the tests. Make a new one for each case, and close the old one if it can be closed."
     ),
     "message": Cure(
         "A protobuf message frees nothing until it is dropped, not even on Clear(). Make a new one for each use."
@@ -221,6 +221,8 @@ FILLING = "No leak: it stops growing once it is all written. To take that memory
 _FULL_CACHE = (
     "The cache is full, so its values grow. Do not add to them, or call its cache_clear() in teardown."
 )
+
+_OWN_RESET = "That object outlives the tests: {empty} in teardown, or make a new one for each case."
 
 _OWN_ENTRY = (
     "That line adds to a library's {container}. Take the entry out again in teardown, or add it only once."
@@ -351,19 +353,24 @@ def for_children(started_at: Place | None, *, are_the_same: bool) -> str:
 
 
 def for_growing_value(holder: Holder | None) -> str:
-    cure = (
-        _FULL_CACHE
-        if holder and holder.mechanism == "cache"
-        else "Drop the old data, or begin afresh in each test."
-    )
+    cure = "Drop the old data, or begin afresh in each test."
+    if holder and holder.mechanism == "cache":
+        cure = _FULL_CACHE
+    elif holder and holder.mechanism == "library_object":
+        cure = for_holder(holder)
     return (
         f"If each value is built from the last, as by concatenation, that is a leak. {cure} "
         "If it only follows the size of each case, it is none."
     )
 
 
-def for_holder(holder: Holder | None, native: NativeFunction | None = None) -> str:
-    """`native` allocated the bytes: an extension object that stays the same may have a known pool behind it."""
+def for_holder(
+    holder: Holder | None, native: NativeFunction | None = None, beside: Sequence[Holder] = ()
+) -> str:
+    """`native` allocated the bytes: an extension object that stays the same may have a known pool behind it.
+
+    `beside` are the other containers that grow in the same object.
+    """
     if holder is None:
         return BY_CAUSE[Cause.LIVE]
     mechanism = holder.mechanism
@@ -371,17 +378,32 @@ def for_holder(holder: Holder | None, native: NativeFunction | None = None) -> s
     if mechanism in (None, "library_object") and (pool := _known(native)):
         return pool
     container, line = holder.group, (holder.stored_at and holder.stored_at.code) or ""
-    if mechanism in ("callback", "bound_callback"):
-        return _for_callback(cure, holder.note or "", line)
     text = cure.text
-    if cure.clears and holder.owner != "user":
+    if mechanism in ("callback", "bound_callback"):
+        text = _for_callback(cure, holder.note or "", line)
+    elif mechanism == "library_object" and holder.reset:
+        text = _OWN_RESET
+    elif cure.clears and holder.owner != "user":
         text = _NOT_THE_USERS.get(holder.owner, _NOT_THE_USERS["library"])
         if re.search(rf"\.{re.escape(container.rpartition('.')[2])}(\.(append|insert|add)\(|\[.*\] =)", line):
             text = _OWN_ENTRY
         elif holder.owner == "library" and holder.path.startswith(f"{container} (a key)."):
             text = _LIBRARYS_KEYS
-    others = "".join(f" {each.group} has the same values, and must let go too." for each in holder.also)
-    return text.format(container=container) + others
+    return text.format(container=container, empty=_emptying(holder, beside)) + "".join(
+        map(_for_other_holder, holder.also)
+    )
+
+
+def _emptying(holder: Holder, beside: Sequence[Holder]) -> str:
+    if holder.reset:
+        return f"call {holder.inside}.{holder.reset}()".replace("call fixture ", "call ")
+    return " and ".join(["clear it", *(each.group for each in beside if each.owner == "user")])
+
+
+def _for_other_holder(other: OtherHolder) -> str:
+    is_plain = other.mechanism is None and other.owner == "user"
+    cure = "" if is_plain else f" {for_holder(other.as_holder())}"
+    return f" {other.group} has the same values, and must let go too.{cure}"
 
 
 def for_class_setup(name: str) -> str | None:
