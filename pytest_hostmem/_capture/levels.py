@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from .._host.allocators import IS_FREE_THREADED, Heap, SmallObjects, empty_library_pools
+from .._host.allocators import HAS_MIMALLOC, Heap, SmallObjects
+from .._host.pools import empty_arrows_pool
 from .._host.process import ProcessProbe
 from .._host.tracker import Tracker
 from .._model.accuracy import PEAK_ACCURACY
@@ -59,7 +60,7 @@ def _counted_change(before: Level, after: Level) -> int:
     """The allocator counts what was asked for and RSS what was touched, free heap included. Each caps the other."""
     resident = after.reading.host - before.reading.host
     if before.heap is None or after.heap is None:
-        return 0 if IS_FREE_THREADED else resident
+        return 0 if HAS_MIMALLOC else resident
     objects = after.objects.used - before.objects.used
     used = after.heap.used - before.heap.used + objects
     if used > max(resident, objects, 0) + _HUGE_PAGE:
@@ -67,7 +68,7 @@ def _counted_change(before: Level, after: Level) -> int:
     freed_unseen = used < min(resident, objects, 0) - _HUGE_PAGE and resident > -MiB
     if freed_unseen and after.heap.free <= before.heap.free:
         used = max(used, objects)  # what was freed had never been touched either
-    if IS_FREE_THREADED:
+    if HAS_MIMALLOC:
         return used  # the rest of RSS may be objects that were freed
     owned = sum(after.heap) + sum(after.objects) - sum(before.heap) - sum(before.objects)
     shared = after.reading.shared - before.reading.shared
@@ -93,7 +94,7 @@ class Levels:
 
     def trim(self) -> None:
         if self.may_trim:
-            empty_library_pools()
+            empty_arrows_pool()
             self.heap.trim()
 
     def count(self) -> Level:

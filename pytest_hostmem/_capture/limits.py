@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from .._host.allocators import IS_FREE_THREADED, Heap
+from .._host.allocators import HAS_MIMALLOC, Heap
 from .._host.process import ProcessProbe
 from .._host.tracker import Tracker
 from .._model.accuracy import PEAK_ACCURACY
 from .._model.sizes import format_size
 from .window import Window
 
-HIDDEN_OBJECTS = "free-threaded Python does not say which of its own memory is free"
+HIDDEN_OBJECTS = "Python's mimalloc does not say which of its own memory is free"
 _ONLY_THE_HIGHEST = "without the tracker, the kernel tells only of one that is the process's highest so far"
 
 
@@ -27,7 +27,7 @@ def standing_limits(
         reasons["rss_parts"] = "file-backed pages cannot be told apart here, so they count as host memory"
     if untracked_because and (not heap.can_trim or heap.name == "mimalloc"):
         reasons["heap"] = "this allocator cannot be trimmed and counted, so free heap can read as retained"
-    if IS_FREE_THREADED:
+    if HAS_MIMALLOC and untracked_because:
         reasons["retained_objects"] = HIDDEN_OBJECTS
     return reasons
 
@@ -35,7 +35,7 @@ def standing_limits(
 def note_limits_of_rss(window: Window, freed: int, *, may_trim: bool) -> None:
     """For a window of which only RSS was seen. `freed` is the older memory that it is known to have freed."""
     bounds = window.lower_bounds
-    if IS_FREE_THREADED:
+    if HAS_MIMALLOC:
         bounds["retained"] = HIDDEN_OBJECTS
     if not may_trim:
         bounds.setdefault("peak", "settling is switched off")

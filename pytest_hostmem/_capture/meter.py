@@ -12,7 +12,7 @@ from .._children.following import Following
 from .._devices.backend import DeviceWindow
 from .._devices.meter import DeviceMeter
 from .._host import system
-from .._host.allocators import IS_FREE_THREADED, open_heap
+from .._host.allocators import HAS_MIMALLOC, open_heap
 from .._host.poller import NativePoller
 from .._host.process import LinuxProcess, open_process
 from .._host.symbols import Symbols
@@ -165,7 +165,7 @@ class Meter:
         with self._faults.step(unmeasured, "children"):
             self._outside.begin(window, children)
         window.memray, window.unmeasured = memray, unmeasured
-        if IS_FREE_THREADED and self._settler.uncounted >= PEAK_ACCURACY:
+        if HAS_MIMALLOC and self._settler.uncounted >= PEAK_ACCURACY:
             window.lower_bounds["peak"] = f"it may have reused what earlier tests left, and {HIDDEN_OBJECTS}"
         if start.tracked is None:
             reuse = Reuse(start, self._settler.stuck, self._heap)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from .._host.allocators import in_use_in_arrows_pool
 from .._host.symbols import Symbols
 from .._leaks.holders.growth import CensusSearch
 from .._leaks.holders.roots import Roots
@@ -58,7 +57,6 @@ class Retention:
             )
         )  # fmt: skip
         self._interval = LARGE
-        self._in_arrows_pool = 0
         self._free_at_first: int | None = None
         self._latest = 0  # epoch
 
@@ -67,7 +65,7 @@ class Retention:
     def prepare(self, request: Request) -> None:
         """Before it opens, so that nothing of this is the window's."""
         self.started.note(self._latest | 1)
-        self._recorder.after_test()
+        self._recorder.after_test(self._latest | 1)
         if request.group and self._free_at_first is None:
             self._recorder.begin_tests()
             self._free_at_first = self._levels.free_bytes()
@@ -76,6 +74,8 @@ class Retention:
 
     def begin(self, window: Window) -> None:
         """Also after a pause."""
+        if self._cohorts.teardowns:
+            self._cohorts.count_pools(self._latest | 1)
         self._latest, self._cohorts.sweep = window.epoch, window.request.sweep
         self._cohorts.pytests_in.setdefault(window.epoch, 0)
         if window.request.finest_budget is not None:
@@ -129,12 +129,14 @@ class Retention:
         )
         self._take_changes(window, leftovers)
         on_device = self._holders_on_device(window)
-        in_pools = self._leave_out_free_pools(window, on_device)
+        in_pinned_pool = self._leave_out_free_pinned(window, on_device)
         self._recorder.explain(self._epoch(window, leftovers))
+        in_pools, pool = cohorts.pools.gain_in_free_bytes()
         return RetainedMemory(
             pytest=max(cohorts.pytests_in[epoch], 0) if self._tracker.is_on else leftovers.output,
             output=leftovers.output,
-            allocator=settled.free_heap + in_pools,
+            allocator=settled.free_heap + in_pinned_pool + in_pools,
+            pool=pool if 2 * in_pools > settled.free_heap + in_pinned_pool + in_pools else None,
             trimmed=settled.trimmed,
             device_holders=tuple(on_device),
         )
@@ -143,6 +145,7 @@ class Retention:
         self._cohorts.sweep = window.request.sweep
         self.started.note(window.epoch)
         self._cohorts.update()
+        self._cohorts.count_pools(window.epoch)
         if leftovers.drop_frames and self._levels.may_trim:
             self._recorder.drop_frames(window.epoch, leftovers.drop_frames)
         if window.epoch in self._cohorts.births:
@@ -185,22 +188,14 @@ class Retention:
         sweep = window.request.sweep
         return [dataclasses.replace(each, stored_at=self.stores.find(each, (), sweep)) for each in holders]
 
-    def _leave_out_free_pools(self, window: Window, on_device: Sequence[Holder]) -> int:
-        """A framework's pinned pool and Arrow's keep what is freed, as an allocator does. Returns those bytes."""
+    def _leave_out_free_pinned(self, window: Window, on_device: Sequence[Holder]) -> int:
+        """A framework's pinned pool keeps what is freed, as an allocator does. Returns those bytes."""
         pinned = window.device.pinned_cache() - sum(
             each.bytes for each in on_device if each.memory == "pinned"
         )
-        before, self._in_arrows_pool = self._in_arrows_pool, in_use_in_arrows_pool() or 0
-        is_arrows_free = self._in_arrows_pool - before < SMALLEST_STEP
         free = 0
         for site in list(self._cohorts.births.get(window.epoch, ())):
-            if (
-                not site.record.has_blocks
-                and is_arrows_free
-                and self._sites.is_made_by("^libarrow", site.stack)
-            ):
-                free += self._cohorts.leave_out(site, window.epoch, site.bytes)
-            elif pinned > 0 and site.record.memory == "host" and site.kind in _PINNED:
+            if pinned > 0 and site.record.memory == "host" and site.kind in _PINNED:
                 size = self._cohorts.leave_out(site, window.epoch, pinned)
                 free, pinned = free + size, pinned - size
         return free

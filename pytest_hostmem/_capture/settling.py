@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from .._host.allocators import HAS_MIMALLOC
 from .._host.deferred import drop_deferred_references
 from .._host.tracker import Tracker
 from .._model.accuracy import PEAK_ACCURACY, SMALLEST_STEP
@@ -82,7 +83,8 @@ class Settler:
             return Settled(level, shared)
         # Such as a library's globals, a thread's stack, or a pool that is older than the tracker.
         other = min(rise - held - shared - max(holes, 0), window.curve.unexplained - max(shared, 0))
-        unplaced = shared + other * (other >= PEAK_ACCURACY)
+        # Under mimalloc it is as likely to be objects that were freed.
+        unplaced = shared + other * (other >= PEAK_ACCURACY and not HAS_MIMALLOC)
         return Settled(level, unplaced, *self._free_heap(window, level, held + unplaced, holes))
 
     def _free_heap(self, window: Window, level: Level, held: int, holes: int) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""The allocator that is really in use, the libraries' own pools, and Python's allocator for small objects."""
+"""The allocator that is really in use, and Python's allocator for small objects."""
 
 from __future__ import annotations
 
@@ -15,8 +15,11 @@ from .._model.readings import HeapUse
 from .._native import core
 from .libraries import NativeLibrary
 
-# Such a build has an allocator of its own for every object. It gives freed pages back later, and nobody can ask it.
+_PYTHONMALLOC = "" if sys.flags.ignore_environment else os.environ.get("PYTHONMALLOC", "")
+
 IS_FREE_THREADED = "t" in getattr(sys, "abiflags", "")
+# It then has objects of every size. It gives freed pages back later, and nobody can ask it.
+HAS_MIMALLOC = IS_FREE_THREADED or _PYTHONMALLOC.startswith("mimalloc")
 
 
 class Heap(Protocol):
@@ -157,19 +160,6 @@ def _library_with(libraries: NativeLibrary, function: str) -> int | None:
     return base
 
 
-def empty_library_pools() -> None:
-    """Arrow keeps what is freed in an allocator of its own, which would hide the next test's peak."""
-    arrow = sys.modules.get("pyarrow.lib")
-    if arrow is not None and (default_pool := vars(arrow).get("default_memory_pool")):
-        default_pool().release_unused()
-
-
-def in_use_in_arrows_pool() -> int | None:
-    arrow = sys.modules.get("pyarrow.lib")
-    total = arrow and vars(arrow).get("total_allocated_bytes")
-    return total() if total else None
-
-
 def _printed(printer: ctypes._NamedFuncPointer, *arguments: int) -> bytes:
     """What a C function prints to the stream that is its last argument."""
     libc, text, size = _libc(), ctypes.c_void_p(), ctypes.c_size_t()
@@ -192,7 +182,7 @@ class SmallObjects:
     _FIGURES = re.compile(rb"bytes/arena *= *([\d,]+)\s+# bytes in allocated blocks *= *([\d,]+)")
 
     def __init__(self) -> None:
-        can_ask = sys.platform == "linux" and not IS_FREE_THREADED
+        can_ask = sys.platform == "linux" and not HAS_MIMALLOC
         self._print = getattr(ctypes.pythonapi, "_PyObject_DebugMallocStats", None) if can_ask else None
         self._address = ctypes.cast(self._print or 0, ctypes.c_void_p).value or 0
 
@@ -210,7 +200,7 @@ class SmallObjects:
 
 def has_own_objects() -> bool:
     """Whether Python's small objects are out of malloc's sight, as they are unless it was told otherwise."""
-    return sys.flags.ignore_environment > 0 or not os.environ.get("PYTHONMALLOC", "").startswith("malloc")
+    return not _PYTHONMALLOC.startswith("malloc")
 
 
 def touched_bytes(address: int, size: int) -> int:

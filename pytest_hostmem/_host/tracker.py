@@ -15,7 +15,7 @@ from .._model.readings import Reading, Tracked
 from .._model.stack import Stack
 from .._native import MISSING, core
 from . import descriptors
-from .allocators import IS_FREE_THREADED, has_own_objects
+from .allocators import HAS_MIMALLOC, IS_FREE_THREADED, has_own_objects
 from .libraries import NativeLibrary
 from .stacks import stack_with
 
@@ -70,7 +70,7 @@ class Tracker:
             self._turn("this Python's frames are not as its headers say")
             self._is_off_for_good = True
         if self.off_because is None:
-            core.mark_arenas()
+            core.mark_arenas(HAS_MIMALLOC)
             atexit.register(core.stop)  # no thread may read frames while the interpreter frees them
             self.resume()
 

@@ -9,11 +9,11 @@ import re
 
 from .._model.lifetimes import AllocationSite
 from .._model.place import native_function
+from .._model.pools import ARROWS, pool_of
 
 BLAS = r"openblas|libblis|libmkl|\bmkl_"
 CUDA_COMPILERS = r"libcudnn|libcublasLt|libnvrtc|libnvJitLink|libnvidia-"
 FFT_PLANS = r"pocketfft|duccfft|ducc0"  # SciPy keeps those of its last few lengths
-POLARS_PAGES, DUCKDB_PAGES = "_rjem_je_", "duckdb_je_"  # each has a jemalloc of its own, which we cannot ask
 
 # Patterns of "library function" for who allocated, and of the path for a library's holder.
 _BY_ALLOCATOR = re.compile(
@@ -23,8 +23,6 @@ _BY_ALLOCATOR = re.compile(
             CUDA_COMPILERS,
             r"\bcu(Library|Kernel|Module|LaunchKernel)|cudnn_frontend::|run_cudnn_SDP_|cublasLtMatmul",
             FFT_PLANS,
-            POLARS_PAGES,
-            DUCKDB_PAGES,
         )
     )
 )
@@ -36,4 +34,6 @@ def is_known_cache(site: AllocationSite) -> bool:
         main = site.holders[0]
         return main.owner == "library" and main.mechanism is None and bool(_BY_HOLDER.match(main.group))
     native = native_function(filter(None, [site.origin]))
+    if pool_of(native) not in (None, ARROWS):
+        return True  # what its threads keep for reuse counts as used, and only Arrow counts exactly
     return bool(native and _BY_ALLOCATOR.search(f"{native.library} {native.function}"))

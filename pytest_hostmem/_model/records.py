@@ -38,6 +38,7 @@ class Kept:
     cycle: int = 0  # garbage
     pytest: int = 0
     allocator: int = 0  # the growth of the free heap, had it not been trimmed; negative where it shrank
+    pool: str | None = None  # the library's own allocator that has most of that
     freed: int = 0  # older memory that went during the test, and that its own line did not replace
     trimmed: int = 0  # free heap that we gave back to the system
     output: int = 0  # the part of `pytest` that is captured output

@@ -28,6 +28,7 @@ class RetainedMemory:
     pytest: int = 0  # from its own stacks
     output: int = 0  # the part of that which is captured output
     allocator: int = 0  # how far the free heap grew, or would have without trimming; negative if it shrank
+    pool: str | None = None  # the library's own allocator that has most of that
     trimmed: int = 0
     device_holders: tuple[Holder, ...] = ()  # of the tensors that have no blocks
 

@@ -8,7 +8,10 @@
 #include "hooks.h"
 #include "tracker.h"
 
-enum { ALIGNMENT = 16, LARGEST_OBJECT = 512 }; /* larger ones come from malloc */
+enum { ALIGNMENT = 16, LARGEST_OBJECT = 512 };
+
+static size_t largest_object =
+    LARGEST_OBJECT; /* larger ones come from malloc, unless mimalloc has them all */
 
 static PyObjectArenaAllocator arenas;
 static struct Domain {
@@ -26,6 +29,7 @@ static void *map_arena(void *context, size_t size) {
 }
 
 FUNCTION(mark_arenas) {
+    largest_object = arguments == Py_True ? PY_SSIZE_T_MAX : LARGEST_OBJECT;
     if (arenas.alloc == NULL) {
         PyObject_GetArenaAllocator(&arenas);
         PyObject_SetArenaAllocator(&(PyObjectArenaAllocator){arenas.ctx, map_arena, arenas.free});
@@ -36,7 +40,7 @@ FUNCTION(mark_arenas) {
 static inline size_t rounded(size_t size) { return (size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
 
 static inline bool is_due(size_t size) {
-    return size <= LARGEST_OBJECT && (hooks_objects.until_sample -= (int64_t)rounded(size)) < 0;
+    return size <= largest_object && (hooks_objects.until_sample -= (int64_t)rounded(size)) < 0;
 }
 
 static void *sampled(void *address, size_t size) {
@@ -44,9 +48,18 @@ static void *sampled(void *address, size_t size) {
     return address;
 }
 
+/* mimalloc maps its arenas by itself, mostly for a large object. */
+static inline void mark_next_mapping(size_t size, bool is_next) {
+    if (size > LARGEST_OBJECT && size <= largest_object)
+        hooks_mark_arena(is_next);
+}
+
 /* The rare ways are functions of their own, so that the usual ones need no frame and end in a jump. */
 __attribute__((noinline)) static void *malloc_and_sample(const PyMemAllocatorEx *inner, size_t size) {
-    return sampled(inner->malloc(inner->ctx, size), size);
+    mark_next_mapping(size, true);
+    void *address = inner->malloc(inner->ctx, size);
+    mark_next_mapping(size, false);
+    return sampled(address, size);
 }
 
 static void forget(void *address) {
@@ -75,7 +88,9 @@ static void object_free(void *context, void *address) {
 static void *object_calloc(void *context, size_t count, size_t size) {
     const PyMemAllocatorEx *inner = context;
     atomic_store_explicit(&((struct Domain *)context)->saw_calloc, true, memory_order_relaxed);
+    mark_next_mapping(count * size, true);
     void *address = inner->calloc(inner->ctx, count, size);
+    mark_next_mapping(count * size, false);
     return is_due(count * size) ? sampled(address, count * size) : address;
 }
 
@@ -84,7 +99,9 @@ static void *object_realloc(void *context, void *old, size_t size) {
     if (blocks_may_have((uintptr_t)old))
         forget(old);
     uint32_t before = hooks_resized();
+    mark_next_mapping(size, true);
     void *address = inner->realloc(inner->ctx, old, size);
+    mark_next_mapping(size, false);
     /* A block that has shrunk stays malloc's, and was counted there. */
     return hooks_resized() == before && is_due(size) ? sampled(address, size) : address;
 }
@@ -205,7 +222,7 @@ FUNCTION(take_free_objects) {
 
 PyMethodDef object_functions[] = {
     METHOD(print_objects, METH_O),
-    METHOD(mark_arenas, METH_NOARGS),
+    METHOD(mark_arenas, METH_O),
     METHOD(sample_objects, METH_O),
     METHOD(take_free_objects, METH_NOARGS),
     {0},

@@ -128,6 +128,7 @@ def _retained_figures(retained: RetainedMemory, outside: Outside) -> dict[str, A
         output=retained.output,
         frames=retained.frames,
         allocator=retained.allocator,
+        pool=retained.pool,
         trimmed=retained.trimmed,
         tmpfs=outside.tmpfs,
         tmpfs_file=outside.tmpfs_file,

@@ -13,6 +13,7 @@ from ..._model.lifetimes import Cohort, Death, Release
 from ..._model.readings import HeldChange
 from ..._model.stack import Stack
 from ..caches import BLAS
+from .pools import Pools
 from .sites import LiveSite, Sites
 
 Action = Callable[[], object]
@@ -53,6 +54,7 @@ class Cohorts:
         self.pytests_in: collections.Counter[int] = collections.Counter()  # of the open windows' epochs
         self.teardowns: set[int] = set()  # the epochs between windows in which wide fixtures ended
         self.dropped = 0
+        self.pools = Pools(sites.symbols)
         self.sweep = ""  # the running one, and where it was as memory without blocks came
         self.running = Stack()
         self._tracker = tracker
@@ -82,9 +84,8 @@ class Cohorts:
             objects = self.fall(LEVEL, min(-moved.objects, -moved.bytes))
             without_blocks = [replace(each, is_objects=True) for each in objects]
             without_blocks += self.fall(LEVEL, -moved.bytes - sum(each.bytes for each in objects))
-        return without_blocks + [
-            each for change in self._tracker.take_changes() for each in self._apply(change)
-        ]
+        in_blocks = [each for change in self._tracker.take_changes() for each in self._apply(change)]
+        return without_blocks + in_blocks + self._counted(epoch)
 
     def _apply(self, change: Change) -> list[Dying]:
         site, way = self._sites.of(change.stack, change.kind, change.born_in)
@@ -93,6 +94,11 @@ class Cohorts:
             if change.born_in in self.pytests_in:
                 self.pytests_in[change.born_in] += change.bytes
             return []
+        if change.kind == BlockKind.POOL:
+            is_new = self._first_seen.get(way, change.at) == change.at
+            if self.pools.take(site, change.bytes, is_first=is_new):
+                self._first_seen.setdefault(way, change.at)
+                return []
         if change.bytes < 0:
             return self._take_off(site, change.born_in, -change.bytes, change.kind == BlockKind.OBJECT)
         site.keys[change.stack] += change.bytes
@@ -106,6 +112,23 @@ class Cohorts:
             is_first = not change.made and self._sites.is_made_by(BLAS, site.stack)
             self.rise(site, site, change.at, change.bytes, min(change.made, 1), is_first=is_first)
         return []
+
+    def count_pools(self, epoch: int) -> None:
+        """What they have handed out since the last time was born in that epoch, and what they got back died in it."""
+        if self.pools:
+            self.update()
+            for dying in self._counted(epoch):
+                self.note_death(
+                    dying, epoch, Release.TEARDOWN if epoch in self.teardowns else Release.PROGRAM
+                )
+
+    def _counted(self, epoch: int) -> list[Dying]:
+        dying = []
+        for pool, step in self.pools.steps():
+            if step > 0:
+                self.rise(pool, self._pool_site(pool.site), epoch, step, is_first=pool.is_first)
+            dying += self.fall(pool, -step)
+        return dying
 
     def _pool_site(self, pool: LiveSite) -> LiveSite:
         """Whoever mapped a pool is not who fills it, so each sweep has a site of its own in it."""

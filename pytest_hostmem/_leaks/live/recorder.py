@@ -55,6 +55,7 @@ class Recorder:
     def is_quiet(self, epoch: int, name: str | None, is_last: Callable[[], bool]) -> bool:
         """Whether the window has left nothing, and no look is due at its end."""
         self._cohorts.update()
+        self._cohorts.count_pools(epoch)
         if any(births.bytes for births in self._cohorts.births.get(epoch, {}).values()):
             return False
         if (row := self._rows.get(name)) and is_last():
@@ -105,8 +106,9 @@ class Recorder:
         self._cohorts.teardowns.add(epoch | 1)
         self._explainer.endings.begin(fixture)
 
-    def after_test(self) -> None:
+    def after_test(self, epoch: int) -> None:
         """pytest has dropped the values of the fixtures that ended with it."""
+        self._cohorts.count_pools(epoch)
         if self._explainer.endings.is_waiting:
             self._cohorts.update()
             self._explainer.endings.after_test()
@@ -119,7 +121,7 @@ class Recorder:
 
     def end_run(self, epoch: int) -> None:
         """What no row has had looked at can add up to a leak of the whole run, and the balance names its holders."""
-        self.after_test()
+        self.after_test(epoch)
         self._cohorts.update()
         self._last_looks(epoch)
         rest = Row()

@@ -70,7 +70,7 @@ class Sites:
         self._room = _MOST_STACKS // 2
         self.dropped = 0
         self._attributor = attributor
-        self._symbols = symbols
+        self.symbols = symbols
         self._ownership = attributor.ownership
         self._by_stack: dict[tuple[int, int, bool], tuple[LiveSite | None, int]] = {}
         self._by_identity: dict[Hashable, LiveSite] = {}
@@ -115,12 +115,12 @@ class Sites:
             self._room = len(self._by_stack) + _MOST_STACKS // 4
 
     def is_made_by(self, pattern: str, stack: Stack) -> bool:
-        native = native_function(stack.native, self._symbols)
+        native = native_function(stack.native, self.symbols)
         return bool(native and re.search(pattern, f"{native.library} {native.function}"))
 
     def _classify(self, key: int, kind: int, *, is_between: bool) -> tuple[LiveSite | None, int]:
         stack, is_users = stack_with(key), self._ownership.is_users
-        native = beyond_the_allocator(stack.native, self._symbols)
+        native = beyond_the_allocator(stack.native, self.symbols)
         if key and not native and self._is_pytests(stack, is_bookkeeping=is_between or kind in _SAMPLED):
             return None, 0
         depth = next((n for n, frame in enumerate(stack.frames) if is_users(frame.file)), len(stack.frames))
@@ -149,7 +149,7 @@ class Sites:
     def _end_samples_in_compilers(self, stack: Stack, native: Sequence[tuple[int, Library]]) -> None:
         """A compiler of kernels has thousands of stacks to unwind, and its callers tell nothing."""
         if len(native) > 1 and re.search(f"{BLAS}|{CUDA_COMPILERS}", native[0][1].name):
-            self._symbols.end_samples_at(stack.native[: stack.native.index(native[0][0]) + 1])
+            self.symbols.end_samples_at(stack.native[: stack.native.index(native[0][0]) + 1])
 
     def _site(self, identity: Hashable, stack: Stack, kind: int, **fields: Any) -> LiveSite:
         if identity not in self._by_identity:

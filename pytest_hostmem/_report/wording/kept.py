@@ -9,6 +9,7 @@ from ..._leaks.thresholds import MOST_OF_IT
 from ..._model.holder import Blame, Cycle
 from ..._model.kinds import Cause
 from ..._model.place import Place
+from ..._model.pools import POOLS
 from ..._model.records import Kept
 from ..._model.sizes import format_size
 from ..._verdicts.diagnosis import cured_together, cycle_name
@@ -239,6 +240,11 @@ def _allocator(diagnosis: Diagnosis, kept: Sequence[Kept]) -> Words:
             ["  no leak: the framework's pinned pool keeps a freed block of each size"],
             "Reuse one pinned staging buffer, or empty the pool in teardown.",
         )
+    for pool in POOLS:
+        if 2 * sum(each.allocator for each in kept if each.pool == pool.name) > sum(
+            each.allocator for each in kept
+        ):
+            return Words([f"  no leak: freed pages, kept by {pool.name}"], remedies.for_pool(pool))
     trimmed = format_size(max(each.trimmed for each in kept))
     return Words(
         [

@@ -6,10 +6,11 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..._leaks.caches import DUCKDB_PAGES, FFT_PLANS, POLARS_PAGES
+from ..._leaks.caches import FFT_PLANS
 from ..._model.holder import Blame, Holder, OtherHolder
 from ..._model.kinds import Cause
 from ..._model.place import NativeFunction, Place
+from ..._model.pools import Pool, pool_of
 from ..._model.records import ends_with_its_users
 
 
@@ -261,11 +262,6 @@ _BY_NATIVE_FUNCTION = {
         "The FFT keeps the plans of the lengths that it used last. That cache is bounded and has no setting: "
         "use fewer lengths, as scipy.fft.next_fast_len gives them, or allow for it."
     ),
-    POLARS_PAGES: (
-        "It may be no leak: this allocator keeps freed pages for a while. "
-        "With _RJEM_MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0 it returns them at once."
-    ),
-    DUCKDB_PAGES: "It may be no leak: DuckDB keeps freed pages and buffers. To tell, give each case a connection.",
     r"\bH5[DZ]_|\bh5z\.|libhdf5\S* None": (
         "HDF5 keeps a cache of chunks for each open dataset. Close its file before the test ends, or lower rdcc_nbytes."
     ),
@@ -301,6 +297,7 @@ _BY_TYPE_ON_A_CYCLE = {
 
 _LIBRARYS_CYCLE = "{library} makes this cycle, so you cannot break it: call gc.collect() in teardown."
 
+_IN_A_POOL = "It is in use in {pool}. Drop or close that library's objects when the test ends."
 _IN_GLOBALS = (
     "Free the handle that this call makes, or bound or empty the cache. "
     "If there is no call for either, this is a fault in {library}."
@@ -429,12 +426,22 @@ def for_cycle(types: Sequence[str], library: str | None) -> str:
 def for_cause(cause: Cause, native: NativeFunction | None, blame: Blame | None = None) -> str:
     if known := _known(native):
         return known
+    if pool := pool_of(native):
+        return (
+            _IN_A_POOL.format(pool=pool.name)
+            if pool.is_counted
+            else f"It may be no leak: {pool.name} keeps freed pages. {for_pool(pool)}"
+        )
     if cause is not Cause.NATIVE or not (blame and blame.entry and (blame.is_lost or blame.kept_by)):
         return BY_CAUSE[cause]
     library = blame.release or blame.entry.library
     lost = _LOST_VALUE if blame.entry.library.startswith(_MAKE_VALUES) else _LOST
     text = _IN_GLOBALS if blame.kept_by else lost
     return text.format(library=library) + _REPORT_IT * bool(blame.release)
+
+
+def for_pool(pool: Pool) -> str:
+    return f"{pool.setting} to have its free pages returned."
 
 
 def _known(native: NativeFunction | None) -> str | None:
