@@ -60,7 +60,13 @@ def learn(
     ]
     model, verdicts = _from_a_fit(sweep, cases, memory)
     # A steep curve, or a model's outliers, are the better account of the same cases.
-    return model, verdicts or blow_ups(cases)
+    filled = {case.nodeid for case in cases if _has_filled_a_pool(case)}
+    return model, [each for each in verdicts or blow_ups(cases) if each.subject not in filled]
+
+
+def _has_filled_a_pool(case: TestRecord) -> bool:
+    """Its siblings may need as much, and find it free in that library's allocator."""
+    return bool(case.kept and case.kept.pool and 2 * case.kept.allocator >= (case.peak or 0))
 
 
 def _from_a_fit(

@@ -2,12 +2,15 @@
 
 import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 from harness import MiB, Suite, about, needs_tool
+from records import case, judged
 
 from pytest_hostmem._model.place import NativeFunction
 from pytest_hostmem._model.pools import pool_of
+from pytest_hostmem._model.records import Kept
 
 # It has jemalloc's names and counters, and exports none of them. What is dropped stays resident, and is not reused.
 ALLOCATOR = r"""
@@ -69,6 +72,13 @@ def test_free_pages_break_no_budget_and_get_the_allocators_setting(result):
     finding = result.finding("growth", subject="test_it.py::test_freed")
     assert (finding["cause"], finding["bytes"]) == ("allocator", about(16 * MiB))
     assert finding["remedy"].startswith("Set _RJEM_MALLOC_CONF=dirty_decay_ms:0")
+
+
+def test_the_case_that_fills_a_pool_is_no_outlier():
+    filling = case("a[0]", 60, kept=Kept(allocator=60 * MiB, pool="Arrow's pool"))
+    siblings = [case(f"a[{n}]", 0.1) for n in range(1, 25)]
+    assert [each.kind for each in judged(replace(filling, kept=Kept()), *siblings).findings] == ["outlier"]
+    assert not judged(filling, *siblings).findings
 
 
 def test_only_the_pages_in_use_are_a_leak(result):

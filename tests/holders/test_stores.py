@@ -121,3 +121,42 @@ def test_the_call_that_leaves_a_file_or_a_child(tmp_path, name):
     place = StoreFinder(Ownership(str(tmp_path)), lambda: [str(file)]).leaving(memory, "test_a.py::test_it")
     marked = next((n for n, line in enumerate(source.split("\n"), 1) if line.endswith("# here")), None)
     assert (place and place.line) == marked
+
+
+def test_a_line_that_only_checks_or_waits_has_stored_nothing(suite):
+    library = """
+        import queue, threading, numpy
+        JOBS, DONE, SEEN = queue.Queue(), [], []
+
+        def work():
+            while True:
+                DONE.append(numpy.ones(JOBS.get(), "uint8"))
+                JOBS.task_done()
+
+        threading.Thread(target=work, daemon=True).start()
+    """
+    suite.write(library, "site-packages/library.py")
+    suite.write("""
+        import library
+        from library import JOBS
+        pytestmark = pytest.mark.parametrize("n", range(6))
+
+        @pytest.fixture
+        def results():
+            yield (values := {})
+            library.SEEN.extend(values.values())
+
+        def test_waits(n):
+            JOBS.put(2 * MiB)
+            while JOBS.unfinished_tasks:
+                time.sleep(0.01)
+
+        def test_checks(n, results):
+            results |= {n: (value := np.ones(2 * MiB, np.uint8))}
+            assert np.all(value)
+            np.testing.assert_equal(value[0], 1)
+    """)
+    findings = suite.measure(env={"PYTHONPATH": str(suite.path / "site-packages")}).findings("growth")
+    lines = [(each["stored_at"] or {}).get("code", "") for each in findings]
+    assert len(lines) == 2
+    assert not [line for line in lines if "assert" in line or "sleep" in line]

@@ -149,7 +149,8 @@ class Explainer:
         if main.owner == "pytest" and main.mechanism is None:
             self.sites.update(site, cause=Cause.PYTEST.value, holders=())
             return
-        frames, origin = site.stack.frames + site.stack.running, site.record.origin
+        # Where the test happened to be says nothing about another thread's Python code.
+        frames, origin = site.stack.frames or site.stack.running, site.record.origin
         placed = []
         for holder in holders:
             # What another thread made, it may have stored too.

@@ -16,6 +16,7 @@ Line = tuple[str, int]  # a file, and a number
 
 _MOST_PARSED = 24  # a name that more files mention will not lead to one line
 _UNDOING = re.compile(r"(^|\.)(remove|unregister|discard|pop|del|clear|close|cancel|reset|flush|stop)[^.]*$")
+_LOOKING = re.compile(r"(^|\.)(assert\w*|print|sleep|wait|join)$")
 _TEST = re.compile(r"test(_|[A-Z]|$)")
 
 
@@ -118,6 +119,10 @@ class Case:
                 return False
             if has_it_made(action):
                 return True
+            is_a_check = action.statement is ast.Assert or _LOOKING.search(action.name)
+            is_the_librarys_call = is_made_by_a_library and self.made_it(action)
+            if is_a_check and not (is_the_librarys_call or action.mentions & names):
+                return False
             if not self.made_it(action):
                 return bool(action.mentions & self._derived)
             # The user's function, whose own lines are among these.
