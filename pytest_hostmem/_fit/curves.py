@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from .._model.machine import WorkerRecord
 from .._model.records import ScopeRecord, TestRecord
@@ -19,25 +19,31 @@ def curve_of(
 ) -> list[Point]:
     """It stays at its last point to the end of the run, since xdist keeps a finished worker's process."""
     points = _before_tests(worker, scopes) if worker else []
-    fixtures = deque(
-        sorted((each for each in scopes if each.scope != "collection"), key=lambda each: each.started)
-    )
     children = 0
-    for test in tests:
-        set_up = []
-        while fixtures and fixtures[0].started <= test.started + test.duration:
-            set_up.append(fixtures.popleft())
+    for test, set_up in with_fixtures(tests, scopes):
         if test.host_start is None:
             continue
         level, rise = points[-1][1] if points else 0, (test.peak or 0) + (test.children_peak or 0)
         if test.timeline or set_up or rise + abs(test.host_start + children - level) > _FLAT:
-            points += [(test.started, level)] * bool(points) + _during(
-                test, test.host_start, children, set_up
-            )
+            points += [(test.started, level)] * bool(points) + during(test, test.host_start, children, set_up)
         children = max(children + (test.kept.children if test.kept else 0), 0)
     if tests and tests[-1].outcome == "killed":
         points.append((tests[-1].started + tests[-1].duration, 0))
     return sorted(points, key=lambda point: point[0])
+
+
+def with_fixtures(
+    tests: Iterable[TestRecord], scopes: Iterable[ScopeRecord]
+) -> Iterator[tuple[TestRecord, list[ScopeRecord]]]:
+    """Each of one worker's tests, with the wide fixtures that it set up."""
+    fixtures = deque(
+        sorted((each for each in scopes if each.scope != "collection"), key=lambda each: each.started)
+    )
+    for test in tests:
+        set_up = []
+        while fixtures and fixtures[0].started <= test.started + test.duration:
+            set_up.append(fixtures.popleft())
+        yield test, set_up
 
 
 def stays(record: TestRecord | ScopeRecord) -> int:
@@ -53,16 +59,21 @@ def _before_tests(worker: WorkerRecord, scopes: Sequence[ScopeRecord]) -> list[P
     return [*points, (points[-1][0], worker.idle)]
 
 
-def _during(test: TestRecord, start: int, children: int, fixtures: Sequence[ScopeRecord]) -> list[Point]:
-    """The wide fixtures that it set up are in none of its samples. Each one's peak is put half-way to what follows."""
-    since = fixtures[-1].started if fixtures else test.started
-    own = _own(test, since, start + sum(map(stays, fixtures)), children)
-    points, level = [(test.started, start + children)], start + children
-    for fixture, until in zip(fixtures, [*(each.started for each in fixtures[1:]), own[0][0]], strict=False):
+def during(test: TestRecord, start: int, children: int, fixtures: Sequence[ScopeRecord]) -> list[Point]:
+    """The wide fixtures that it set up are in none of its samples. Each one's peak is put in its middle."""
+    points, level, since = [(test.started, start + children)], start, test.started
+    for fixture in fixtures:
+        level = fixture.host_start or level
         top = level + max((fixture.peak or 0) + (fixture.warmup or 0), stays(fixture))
-        points += [(fixture.started, level), ((fixture.started + until) / 2, top)]
+        since = fixture.started + fixture.duration
+        points += [(fixture.started, level + children), (peak_time(fixture), top + children)]
         level += stays(fixture)
-    return points + own
+        points.append((since, level + children))
+    return points + _own(test, since, level, children)
+
+
+def peak_time(fixture: ScopeRecord) -> float:
+    return fixture.started + fixture.duration / 2
 
 
 def _own(test: TestRecord, since: float, start: int, children: int) -> list[Point]:

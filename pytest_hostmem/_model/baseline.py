@@ -50,7 +50,7 @@ class Change:
     after: int
     verdict: str  # regressed, grew, shrank or same
     live: bool = False  # the two peaks are live peaks
-    before_sites: tuple[Site, ...] | None = None  # of a host peak that moved, where the baseline has stacks
+    before_sites: tuple[Site, ...] | None = None  # of a host peak that moved
 
 
 @frozen

@@ -45,6 +45,7 @@ class Part:
     frames: tuple[str, ...] = ()  # the library functions that tell something, the outermost first
     native: NativeFunction | None = None
     blocks: tuple[Blocks, ...] = ()  # the largest share first; empty where it is all small blocks
+    callers: tuple[Place, ...] | None = None  # where they are not the site's
 
 
 @frozen

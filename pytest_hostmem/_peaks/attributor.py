@@ -13,7 +13,6 @@ from .beneath import telling_frames
 from .rules import INPUT_FRAMES, READBACK_FRAMES, Rules
 from .steps import Step, StepReader
 
-_MOST_CALLERS = 3
 _MOST_KNOWN = 2048
 _WRITTEN = (Owner.USER, Owner.GENERATED)  # by the user
 
@@ -143,7 +142,7 @@ class Attributor:
         shown = [
             step for index, step in zip(written, steps[: decisive + 1], strict=False) if index in in_files
         ]
-        *callers, here = [self.place(step) for step in (shown or steps[: decisive + 1])[-_MOST_CALLERS - 1 :]]
+        *callers, here = map(self.place, shown or steps[: decisive + 1])
         region = regions[-1] if regions else None
         telling = telling_frames(beneath, self.ownership)
         site = Site(
@@ -154,7 +153,7 @@ class Attributor:
             code=here.code,
             function=_library_function(steps[-1], telling or beneath[::-1]),
             region=region,
-            callers=tuple(callers[::-1]),
+            callers=tuple(dict.fromkeys(callers))[::-1],  # a recursion's lines are there once
             approximate=is_approximate,
         )
         innermost = steps[written.index(in_files[-1])] if in_files else steps[-1]

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from .._model.allocations import LARGE
-from .._model.place import Blocks, NativeFunction, Part, Site
+from .._model.place import Blocks, NativeFunction, Part, Place, Site
 from .._model.stack import Stack
 from .attributor import Attribution, Attributor
 from .beneath import SymbolTable, beyond_the_allocator, native_function
@@ -24,6 +24,8 @@ _MOST_STACKS = (
 )
 _ITEM_SIZES = (1, 2, 4, 8, 16)
 _MOST_FACTORS = 8
+
+_Path = tuple[tuple[str, ...], NativeFunction | None, tuple[Place, ...] | None]  # as in a `Part`
 
 
 class Charge(NamedTuple):
@@ -82,19 +84,17 @@ class SiteMaker:
 
     def site(self, group: list[Charge], scale: float = 1) -> Site:
         """The largest comes first."""
-        paths: dict[tuple[tuple[str, ...], NativeFunction | None], list[Charge]] = collections.defaultdict(
-            list
-        )
+        paths: dict[_Path, list[Charge]] = collections.defaultdict(list)
         for rank, each in enumerate(group):
             is_named = rank < _MOST_STACKS and (each.bytes >= LARGE // 2 or len(group) == 1)
-            paths[
-                each.frames, native_function(each.stack.native, self._symbols) if is_named else None
-            ].append(each)
+            native = native_function(each.stack.native, self._symbols) if is_named else None
+            callers = None if each.site.callers == group[0].site.callers else each.site.callers
+            paths[each.frames, native, callers].append(each)
         parts = [
-            Part(int(_bytes(own) * scale), *path, self._blocks(own, group[0].site))
-            for path, own in paths.items()
+            Part(int(_bytes(own) * scale), frames, native, self._blocks(own, group[0].site), callers)
+            for (frames, native, callers), own in paths.items()
         ]
-        parts = [part for part in parts if part.frames or part.native or part.blocks]
+        parts = [part for part in parts if part.frames or part.native or part.blocks or part.callers]
         return dataclasses.replace(
             group[0].site,
             bytes=int(_bytes(group) * scale),

@@ -49,6 +49,12 @@ def case_of(item: pytest.Item) -> Case:
     return tuple.__new__(Case, (nodeid, sys.intern(file + separator + sweep), parameters))
 
 
+def file_of(collector: pytest.Collector, *, is_imported: bool) -> str:
+    """As in its tests' ids. Asking a file for its module would import it."""
+    file = collector.nodeid.partition("::")[0]
+    return file or (_module_path(collector) if is_imported else collector.path.name)
+
+
 @functools.lru_cache(maxsize=1)
 def _module_path(node: Any) -> str:
     """For a file outside the root, as under --pyargs, pytest's ids have none."""

@@ -19,6 +19,7 @@ from .._model.sizes import KiB, MiB
 from .._recording.publisher import Publisher
 from .._storage.entries import Collected, Collecting
 from .attempt import Attempt
+from .cases import file_of
 from .compat import fixture_graph, fixture_name, fixture_result
 from .guard import SessionMeter
 from .markers import parameters_of
@@ -53,7 +54,9 @@ class ScopeHooks:
         guard = self._guard
         guard.ownership.adopt(str(collector.path))
         if isinstance(collector, pytest.File):
-            self._publisher.note(Collecting(collector.nodeid, system.wall_time(system.now())))
+            self._publisher.note(
+                Collecting(file_of(collector, is_imported=False), system.wall_time(system.now()))
+            )
         window, report = guard.begin(Request(ignored_below=_WORTH_A_SEARCH)), None
         try:
             report = yield
@@ -61,7 +64,7 @@ class ScopeHooks:
         finally:
             with guard.step():
                 guard.roots.extra = partial(_parameter_roots, getattr(report, "result", None) or [])
-                figures = self._end(window, collector.nodeid.partition("::")[0])
+                figures = self._end(window, file_of(collector, is_imported=bool(report and report.passed)))
                 guard.roots.extra = list
                 if record := _scope_record(figures, "collection"):
                     self._publisher.send(record)

@@ -14,6 +14,7 @@ from .._model.place import Place
 from .._model.records import Finding, Run
 from .._storage.files import write_atomically
 from . import view
+from .changes import tally
 from .labels import Labels
 from .page_data import packed, packed_data
 from .text import printable
@@ -52,6 +53,7 @@ def render_html(run: Run) -> str:
         view=view,
         run_lines=Labels(run).narrowed(run_lines(run, everything=False), _LONGEST_LINE),
         peak_note=peak_note(run),
+        tally=tally,
         link=_link,
         split_at_code=_QUOTED_NAME.split,
         evidence=_Evidence(run),

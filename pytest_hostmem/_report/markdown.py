@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from .._model.balance import Balance
 from .._model.baseline import Comparison
 from .._model.place import Site
-from .._model.records import Finding, Run, TestRecord
+from .._model.records import Run, TestRecord
 from .._verdicts.checks import lower_bound
 from . import view
 from .changes import tally
@@ -53,7 +53,7 @@ def render_markdown(run: Run) -> str:
     if warnings := view.warnings(run):
         blocks += ["### Warnings", _list(warnings)]
     if run.baseline:
-        blocks += _baseline(run.baseline, run.findings)
+        blocks += _baseline(run.baseline, run)
     labels = Labels(run)
     if largest := highest_tests(run, _MOST_ROWS):
         blocks += ["### Largest tests", _largest_tests(largest, labels)]
@@ -112,8 +112,11 @@ def _fenced(text: Sequence[str], most: int) -> str:
     return "\n".join([f"{fence}text", *lines, fence])
 
 
-def _baseline(comparison: Comparison, findings: Sequence[Finding]) -> list[str]:
-    blocks = ["### Against the baseline", f"Tests: {tally(comparison, findings)}."]
+def _baseline(comparison: Comparison, run: Run) -> list[str]:
+    blocks = ["### Against the baseline", f"Tests: {tally(comparison, run.findings)}."]
+    for finding in view.wider_regressions(run)[:_MOST_ROWS]:
+        headline = finding.message.partition("\n")[0]
+        blocks.append(f"**Regressed:** {_subject(finding.subject, finding.worker)}: {_text(headline)}")
     rows = [
         (
             _subject(change.nodeid, change.worker),

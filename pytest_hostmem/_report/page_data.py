@@ -30,7 +30,7 @@ from .memories import MEMORIES
 from .page_machines import machine_charts
 from .page_sweeps import case_labels, sweep_charts
 from .page_timeline import TICKS_A_SECOND, Timeline
-from .stacks import CallPath, FrameTable, aligned, frames_of, frames_to, parts_of, stacks_of
+from .stacks import CallPath, FrameTable, aligned, frames_of, frames_to, parts_of, restored, stacks_of
 from .text import printable
 from .wording.balance import equation
 from .wording.baseline import FIGURES
@@ -44,6 +44,7 @@ _COLUMNS = ("outcome", "retained", "expected", *(memory.peak_field for memory in
 _DETAILS = (
     *("warmup", "warmup_parts", "live_peak", "allowed", "budgets", "holders", "regrowths", "segments"),
     *("device", "stack", "rss_start", "rss_end", "rss_parts", "attribution", "unmeasured", "dropped"),
+    "warmup_sites",
 )
 
 
@@ -78,7 +79,7 @@ class _Page:
 
     def blocks(self) -> Iterator[tuple[str, object]]:
         urgent = {topic.finding.subject for topic in view.topics(self._run)[:_TESTS_IN_FULL_DETAIL]}
-        timeline = Timeline(self._run.tests, urgent)
+        timeline = Timeline(self._run.tests, urgent, self._run.scopes)
         yield "overview", self._overview(timeline)
         yield "curves", [[curve.packed() for curve in lane] for lane in timeline.lanes.values()]
         yield "sources", self._run.sources
@@ -98,6 +99,7 @@ class _Page:
                 "nodeid": [printable(test.nodeid) for test in run.tests],  # as in the template's links
                 "laneNumber": [lanes[test.worker] for test in run.tests],
                 "span": timeline.spans,
+                "crests": timeline.crests,
                 "atLeast": [list(_lower_bounds(test)) for test in run.tests],
                 "findings": [_labels(self._findings_of(test)) for test in run.tests],
                 "unchecked": [bool(unchecked(test, {})) for test in run.tests],
@@ -118,6 +120,7 @@ class _Page:
                 }
                 for worker, lane in timeline.lanes.items()
             ],
+            "setups": timeline.setups,
             "changes": self._change_rows() if run.baseline else None,
             "held": _held(run),
             "machines": machine_charts(run),
@@ -180,11 +183,15 @@ class _Page:
                 name: [_site(site, frames) for site in sites] for name, sites in groups.items() if sites
             },
             "baselineStacks": {
-                change.figure: _numbered(aligned(stacks_of(sites), stacks_of(groups[change.figure])), frames)
+                change.figure: _numbered(_before(change, groups[change.figure]), frames)
                 for change in changes
-                if change.figure in groups and (sites := getattr(change, "before_sites", None)) is not None
+                if change.figure in groups and change.before_sites is not None
             },
         }
+
+
+def _before(change: Change, now: Sequence[Site]) -> list[CallPath]:
+    return aligned(stacks_of(restored(change.before_sites or (), now, change.before)), stacks_of(now))
 
 
 def _in_blocks(kind: str, items: Sequence[Any]) -> Iterator[tuple[str, Sequence[Any]]]:
@@ -207,7 +214,12 @@ def _lower_bounds(test: TestRecord) -> dict[str, str]:
 def _site(site: Site, frames: FrameTable) -> tuple[object, ...]:
     """The largest part of a report, so it has no keys, and its frames stand for its line and its callers."""
     parts = [
-        (part.bytes, frames.numbers(frames_of(part)), *map(_BLOCKS_ROW, part.blocks))
+        (
+            part.bytes,
+            None if part.callers is None else frames.numbers(frames_to(site, part)),
+            frames.numbers(frames_of(part)),
+            *map(_BLOCKS_ROW, part.blocks),
+        )
         for part in parts_of(site)
     ]
     return site.category, site.region, site.bytes, frames.numbers(frames_to(site)), parts

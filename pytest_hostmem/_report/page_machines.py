@@ -12,10 +12,11 @@ _MOST_CHARTS = 4  # the fullest machines, of a run that merges many shards
 
 
 def machine_charts(run: Run) -> list[dict[str, Any]]:
-    """None for one process without a cap, whose lane shows the same."""
-    charts = []
+    """None for one process without a cap or children that peaks in a test: its lane shows the same."""
+    charts, has_children = [], any(test.children_peak for test in run.tests)
     for peak in run.peaks[:_MOST_CHARTS]:
-        if peak.timeline and (len(peak.workers) > 1 or peak.controller or peak.cap):
+        is_in_a_lane = len(peak.workers) == 1 and any(peak.running) and not (peak.controller or has_children)
+        if peak.timeline and (peak.cap or not is_in_a_lane):
             began, machine = peak.timeline[0][0], machine_name(peak, run) or "this machine"
             charts.append(
                 {

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
-from .._fit.curves import stays
-from .._model.records import TestRecord
+from .._fit.curves import during, with_fixtures
+from .._model.records import ScopeRecord, TestRecord
 from .._model.sizes import KiB
 from .memories import HOST, MEMORIES, Memory
+from .text import printable
 from .thinning import thin, thin_over_time
 
 TICKS_A_SECOND = 10_000  # as fine as the samples' own times
@@ -19,6 +21,9 @@ TICKS_A_SECOND = 10_000  # as fine as the samples' own times
 _STRETCHES_IN_ALL = 60_000
 _MOST_STRETCHES = 400
 _OUTLINE_STRETCHES = 600  # about two pixels each, in the widest chart
+
+_Points = list[tuple[float, int]]  # seconds since a test began, and absolute bytes
+_VALUE = operator.itemgetter(1)
 
 
 @dataclass
@@ -44,73 +49,120 @@ def _steps(values: list[int]) -> list[int]:
 
 
 class Timeline:
-    def __init__(self, tests: Sequence[TestRecord], detailed: Container[str]) -> None:
+    def __init__(
+        self, tests: Sequence[TestRecord], detailed: Container[str], scopes: Sequence[ScopeRecord] = ()
+    ) -> None:
         """The tests that are named in `detailed` keep more of their samples."""
         self.lanes: dict[str | None, list[Curve]] = {}  # a curve for each of MEMORIES
         self.spans = [(0, 0)] * len(tests)  # each test's first tick in its lane, and how many it lasted
-        self._ends: dict[str | None, int] = {}
+        self.crests: list[list[int]] = [[]] * len(tests)  # for each memory, the ticks from that to its peak
+        self.setups: list[dict[str, object]] = []  # of wide fixtures
         lines = sum(1 for test in tests if test.timeline for value in test.timeline[-1][1:] if value)
         stretches = max(1, min(_MOST_STRETCHES, _STRETCHES_IN_ALL // max(1, lines)))
-        origins: dict[str | None, float] = {}
-        for order, test in sorted(enumerate(tests), key=lambda pair: pair[1].started):
-            since = test.started - origins.setdefault(test.worker, test.started)
-            self._add(order, test, since, _MOST_STRETCHES if test.nodeid in detailed else stretches)
+        workers: dict[str | None, list[int]] = defaultdict(list)
+        for order in sorted(range(len(tests)), key=lambda order: tests[order].started):
+            workers[tests[order].worker].append(order)
+        for worker, orders in workers.items():
+            own, end = [tests[order] for order in orders], 0
+            self.lanes[worker] = [Curve() for _ in MEMORIES]
+            set_up = [each for _, each in with_fixtures(own, (s for s in scopes if s.worker == worker))]
+            lines_of = [_lines(memory, own, set_up) for memory in MEMORIES]
+            for order, test, fixtures, *points in zip(orders, own, set_up, *lines_of, strict=True):
+                start = max(end, _ticks(test.started - own[0].started))  # the wall clock can be set back
+                self.spans[order] = start, _ticks(test.duration)
+                end = sum(self.spans[order])
+                self._add(order, test, points, _MOST_STRETCHES if test.nodeid in detailed else stretches)
+                self._mark(order, test, points, fixtures)
 
-    def _add(self, order: int, test: TestRecord, since: float, stretches: int) -> None:
-        start = max(self._ends.get(test.worker, 0), _ticks(since))  # the wall clock can be set back
-        length = _ticks(test.duration)
-        self.spans[order] = start, length
-        self._ends[test.worker] = start + length
-        if test.worker not in self.lanes:
-            self.lanes[test.worker] = [Curve() for _ in MEMORIES]
-        times, *columns = list(zip(*test.timeline, strict=True)) or [()] * (1 + len(MEMORIES))
-        for memory, curve, values in zip(MEMORIES, self.lanes[test.worker], columns, strict=True):
-            level = curve.kib[-1] * KiB if curve.kib else 0  # where the lane's last test left it
-            level = values[0] if values and values[0] is not None else level
-            points = _reaching_the_peak(_thinned(times, values, stretches), test, memory, level)
+    def _add(self, order: int, test: TestRecord, lines: Sequence[_Points], stretches: int) -> None:
+        start, length = self.spans[order]
+        for curve, points in zip(self.lanes[test.worker], lines, strict=True):
+            if len(points) > 3:
+                points = [points[index] for index in thin([value for _, value in points], stretches)]
             for time, value in points:
-                tick = round(time * TICKS_A_SECOND)
-                curve.ticks.append(start + (tick if tick < length else length))
+                curve.ticks.append(start + min(_ticks(time), length))
                 curve.kib.append(value // KiB)
             curve.tests += [order] * len(points)
+
+    def _mark(
+        self, order: int, test: TestRecord, lines: Sequence[_Points], fixtures: Sequence[ScopeRecord]
+    ) -> None:
+        since = 0.0
+        for fixture in fixtures:
+            began = fixture.started - test.started
+            since = began + fixture.duration
+            about = {"name": printable(fixture.name), "order": order, "peak": fixture.peak}
+            self.setups.append(about | {"from": began, "to": since})
+        own = ([point for point in points if point[0] >= since] if since else points for points in lines)
+        self.crests[order] = [_ticks(max(each, key=_VALUE)[0]) if each else 0 for each in own]
 
 
 def _ticks(seconds: float) -> int:
     return round(seconds * TICKS_A_SECOND)
 
 
-_Points = list[tuple[float, int]]
-
-
-def _thinned(times: Sequence[float], values: Sequence[int], stretches: int) -> _Points:
-    if None in values:
-        times = [time for time, value in zip(times, values, strict=True) if value is not None]
-        values = [value for value in values if value is not None]
-    return [(times[index], values[index]) for index in thin(values, stretches)]
-
-
-def _reaching_the_peak(points: _Points, test: TestRecord, memory: Memory, level: int) -> _Points:
-    """A peak can fall between two samples. It is drawn at the highest, or half-way through a test with none."""
-    peak = memory.peak(test) or 0
-    if memory is HOST and test.host_start is not None:
-        start = test.host_start
-    elif points or peak:
-        start = level
-    else:
-        return []
-    if not points and test.outcome == "killed":
-        return [(0, start), (test.duration, start + peak)]
-    if not points:
-        return [(0, start), (test.duration / 2, start + peak), (test.duration, start + _stayed(test, memory))]
-    top = max(points, key=operator.itemgetter(1))
-    if start + peak > top[1]:
-        points.insert(points.index(top), (top[0], start + peak))
-    return points if points[0] == (0, start) else [(0, start), *points]
-
-
-def _stayed(test: TestRecord, memory: Memory) -> int:
+def _lines(
+    memory: Memory, tests: Sequence[TestRecord], fixtures: Sequence[Sequence[ScopeRecord]]
+) -> Iterator[_Points]:
+    """Of each of one worker's tests."""
     if memory is HOST:
-        return stays(test)
-    if memory.key == "children":
-        return max(test.kept.children, 0) if test.kept else 0
-    return getattr(test.device, f"{memory.key}_retained", None) or 0
+        return map(_on_host, tests, fixtures)
+    return _of_children(tests, memory) if memory.key == "children" else _in_a_pool(tests, memory)
+
+
+def _on_host(test: TestRecord, fixtures: Sequence[ScopeRecord]) -> _Points:
+    """The curve from which the run's peak is taken, but for the children, who have a line of their own."""
+    if (start := test.host_start) is None:
+        return _samples(test, HOST)
+    if test.children_peak or (test.kept and test.kept.children) or any(each[4] for each in test.timeline):
+        timeline = tuple((*each[:4], None) for each in test.timeline)
+        test = replace(test, children_peak=None, kept=None, timeline=timeline)
+    return [(time - test.started, value) for time, value in during(test, start, 0, fixtures)]
+
+
+def _samples(test: TestRecord, memory: Memory) -> _Points:
+    column = 1 + MEMORIES.index(memory) if test.timeline else 0
+    return [(each[0], int(value)) for each in test.timeline if (value := each[column]) is not None]
+
+
+def _of_children(tests: Sequence[TestRecord], memory: Memory) -> Iterator[_Points]:
+    level = 0
+    for test in tests:
+        samples, peak = _samples(test, memory), memory.peak(test) or 0
+        if samples and test.timeline[0][4] is not None:
+            level = samples[0][1]
+        stays = max(test.kept.children, 0) if test.kept else 0
+        points = _reaching(samples, test, level, level + peak, level + stays) if samples or peak else []
+        level = points[-1][1] if points else level
+        yield points
+
+
+def _in_a_pool(tests: Sequence[TestRecord], memory: Memory) -> Iterator[_Points]:
+    """Samples show a pool, which keeps what tests free. So between two of them the line rises only towards the next."""
+    samples = [_samples(test, memory) for test in tests]
+    following: deque[int | None] = deque()  # the next level that is known
+    for own in reversed(samples):
+        following.appendleft(own[0][1] if own else following[0] if following else None)
+    level = live = samples[0][0][1] if samples[0] else 0
+    for test, own, known in zip(tests, samples, following, strict=True):
+        peak, usage = memory.peak(test) or 0, test.device
+        live += usage.gpu_warmup if usage and memory.key == "gpu" else 0
+        level = own[0][1] if own else level
+        top = max(live + peak, level + peak if known is None else min(level + peak, known), level)
+        if usage:
+            live += (getattr(usage, f"{memory.key}_retained") or 0) - getattr(usage, f"{memory.key}_released")
+            live = max(live, 0)
+        end = min(top, max(live, level if known is None else known))
+        points = _reaching(own, test, level, top, end) if own or peak else []
+        level = points[-1][1] if points else level
+        yield points
+
+
+def _reaching(samples: _Points, test: TestRecord, start: int, top: int, end: int) -> _Points:
+    """A peak can fall between two samples. It is drawn at the highest, or half-way through a test with none."""
+    if not samples:
+        return [(0, start), (test.duration / 2, top), (test.duration, end)]
+    highest = max(samples, key=_VALUE)
+    if top > highest[1]:
+        samples.insert(samples.index(highest), (highest[0], top))
+    return samples if samples[0] == (0, start) else [(0, start), *samples]

@@ -5,11 +5,16 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from .._model.place import Blocks, Part, Site
+from .._model.place import Blocks, NativeFunction, Part, Site
 from .._model.sizes import format_size
+from .._verdicts.peaks import by_code, site_key
+from .._verdicts.rounding import step_of
+from .._verdicts.thresholds import SAVED_SITE, SAVED_SITE_SHARE
+from .wording.sites import plain_native
 from .wording.words import native_name
 
 
@@ -19,6 +24,7 @@ class Frame(NamedTuple):
     name: str
     file: str | None = None
     line: int | None = None
+    alias: str | None = None  # what the findings call it, for the search
 
     def __str__(self) -> str:
         place = "" if self.file is None else f"{self.file}:{self.line}"
@@ -45,20 +51,17 @@ class FrameTable:
 
 def stacks_of(sites: Iterable[Site]) -> list[CallPath]:
     """Their bytes add up to those of the sites."""
-    stacks = []
-    for site in sites:
-        above = frames_to(site)
-        stacks += [CallPath(above + frames, size) for frames, size in _stacks_beneath(site)]
-    return stacks
+    return [CallPath(*stack) for site in sites for stack in _stacks_of_one(site)]
 
 
-def frames_to(site: Site) -> tuple[Frame, ...]:
-    """The site's callers, then its own line."""
-    callers = [_frame("user", place.code or "", place.file, place.line) for place in reversed(site.callers)]
+def frames_to(site: Site, part: Part | None = None) -> tuple[Frame, ...]:
+    """The callers of the site, or of that part of it, then its own line."""
+    places = site.callers if part is None or part.callers is None else part.callers
+    callers = [_frame("user", place.code or "", place.file, place.line) for place in reversed(places)]
     if site.file is None:
         return (*callers, _frame("other", site.category))
     kind = "approximate" if site.approximate else "user"
-    return (*callers, _frame(kind, site.code or "", site.file, site.line))
+    return (*callers, _frame(kind, site.code or "", site.file, site.line, site.function))
 
 
 def parts_of(site: Site) -> tuple[Part, ...]:
@@ -68,18 +71,18 @@ def parts_of(site: Site) -> tuple[Part, ...]:
 
 def frames_of(part: Part) -> tuple[Frame, ...]:
     frames = _library_frames(part.frames)
-    return (*frames, _frame("native", native_name(part.native))) if part.native else frames
+    return (*frames, _native_frame(part.native)) if part.native else frames
 
 
-def _stacks_beneath(site: Site) -> Iterator[tuple[tuple[Frame, ...], int]]:
-    """Each path below the site's line, and its bytes. What no part explains has an empty path.
+def _stacks_of_one(site: Site) -> Iterator[tuple[tuple[Frame, ...], int]]:
+    """Each path through the site's line, and its bytes. What no part explains ends at that line.
 
     sites.js does the same for the one test that is open, which spares a large report a fifth of its time.
     """
     parts = parts_of(site)
     shares, unexplained = _fitted([part.bytes for part in parts], site.bytes)
     for part, share in zip(parts, shares, strict=True):
-        frames = frames_of(part)
+        frames = frames_to(site, part) + frames_of(part)
         # Blocks are counted as requested, and not all of that need be resident.
         held, in_small_blocks = _fitted([blocks.count * blocks.size for blocks in part.blocks], share)
         for blocks, size in zip(part.blocks, held, strict=True):
@@ -88,7 +91,7 @@ def _stacks_beneath(site: Site) -> Iterator[tuple[tuple[Frame, ...], int]]:
         if in_small_blocks > 0:
             yield frames, in_small_blocks
     if unexplained > 0:
-        yield (), unexplained
+        yield frames_to(site), unexplained
 
 
 def _fitted(sizes: list[int], room: int) -> tuple[list[int], int]:
@@ -113,9 +116,28 @@ def _library_frames(names: tuple[str, ...]) -> tuple[Frame, ...]:
     return tuple(Frame("library", name) for name in names)
 
 
+@functools.lru_cache(maxsize=1024)
+def _native_frame(native: NativeFunction) -> Frame:
+    return Frame("native", native_name(native), alias=native_name(plain_native(native)))
+
+
 def _blocks_frame(blocks: Blocks) -> Frame:
     explained = f" ({blocks.explained})" if blocks.explained else ""
     return Frame("blocks", f"{blocks.count:,} × {format_size(blocks.size)}{explained}")
+
+
+def restored(before: Sequence[Site], now: Sequence[Site], peak: int) -> Sequence[Site]:
+    """A small baseline has only the code and the rounded size of its larger sites. This run's give them the rest."""
+    if any(site.line for site in before):
+        return before
+    sizes, sites = by_code(before), []
+    for site in now:
+        was = sizes.pop(site_key(site), None)
+        if was is None:
+            was = site.bytes * (site.bytes < max(SAVED_SITE_SHARE * peak, SAVED_SITE) or not site.place)
+        was = site.bytes if abs(site.bytes - was) <= step_of(was) else was
+        sites.append(replace(site, bytes=was, beneath=(), function=None))
+    return [*sites, Site("unattributed", max(peak - sum(site.bytes for site in sites), 0))]
 
 
 def aligned(before: Iterable[CallPath], now: Iterable[CallPath]) -> list[CallPath]:

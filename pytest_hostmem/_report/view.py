@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from .._model.baseline import Change, Comparison
 from .._model.frozen import frozen
-from .._model.kinds import FATAL
+from .._model.kinds import FATAL, Kind
 from .._model.records import Finding, Run, ScopeRecord, TestRecord
 from .._model.sizes import format_size
 from .._verdicts.checks import unchecked
@@ -77,6 +77,19 @@ def topics(run: Run) -> list[Topic]:
         what = finding.kind, finding.budget, finding.cause, finding.memory
         groups[about, what, finding.failed, finding.accepted].append(finding)
     return [Topic(first, tuple(others), sweeps.get(first.subject)) for first, *others in groups.values()]
+
+
+def failures(run: Run) -> list[Finding]:
+    """The most urgent first."""
+    return sorted((finding for finding in run.findings if finding.failed), key=_urgency)
+
+
+def wider_regressions(run: Run) -> list[Finding]:
+    """Those of a sweep or of the whole run, which the changes of single tests do not show."""
+    tests = {test.nodeid for test in run.tests}
+    return [
+        f for f in run.findings if f.kind == Kind.REGRESSION and not f.accepted and f.subject not in tests
+    ]
 
 
 def _urgency(finding: Finding) -> tuple[bool, bool, bool, int]:

@@ -139,7 +139,7 @@ class Baseline:
                 continue
             if verdict == "regressed" and figure in saved.lower_bounds and not is_a_lower_bound(test, figure):
                 continue  # part of the saved figure was hidden, so the test itself may be unchanged
-            has_stacks = figure == "peak" and verdict != "same" and not self.saved.rounded
+            has_stacks = figure == "peak" and verdict != "same"
             sites = saved.sites if has_stacks else None
             live = name == "live_peak"
             yield Change(test.nodeid, test.worker, figure, before, after, verdict, live, sites), allowed

@@ -104,12 +104,12 @@ def test_every_change_can_be_reached_and_regressions_lead(show, troubled):
     assert sum("host retained" in row and row.endswith("regressed") for row in rows) == 14
 
 
-def test_folded_findings_say_that_they_fail(show, troubled):
+def test_all_that_failed_is_listed_first_and_no_failing_card_is_folded(show, troubled):
     page = show(troubled)
-    folded = page.locator("#findings > details")
-    failing = folded.locator(".finding.failed").count()
-    assert failing >= 3
-    expect(folded.locator("> summary")).to_contain_text(" failing)")
+    expect(page.locator("#failures li")).to_have_count(sum(each.failed for each in troubled.findings))
+    expect(page.locator("#failures")).to_be_in_viewport(ratio=1)
+    assert page.locator("#findings > .cards > .failed").count() >= 9
+    assert page.locator("#findings > details .failed").count() == 0
     expect(page.locator("#findings")).to_contain_text("13 more failing findings like this")
     expect(page.locator("#findings > .quiet")).to_contain_text(
         "33 tests: 21 failed, 12 passed, 1 rerun; 1 sweep failed"

@@ -19,3 +19,11 @@ def test_a_child_that_was_first_seen_at_its_peak_is_not_drawn_twice_as_high():
 def test_gpu_memory_builds_up_over_cases_too_short_to_sample():
     leaking = {"gpu_peak": 64 * MiB, "device": DeviceUsage(gpu_retained=64 * MiB)}
     assert mib_of(2, *(case(f"t[{n}]", 0, **leaking) for n in range(3)))[2::3] == [64, 128, 192]
+
+
+def test_a_pool_does_not_fall_and_rise_between_two_samples_that_agree():
+    def sampled(name, mib):
+        return case(name, 0, timeline=((0.0, 100 * MiB, None, mib * MiB, None),))
+
+    short = [case(f"t[{n}]", 0, gpu_peak=peak * MiB) for n, peak in enumerate((640, 64))]
+    assert mib_of(2, sampled("before", 600), *short, sampled("after", 1240)) == [600, 600, *[1240] * 6]

@@ -1,7 +1,7 @@
 // The address names all that is open, so that it can be shared: #section=tests&sort=-peak&test=a.py::test_b
 
 const LONGEST_ID = 100;
-const LASTING_KEYS = ["sweep", "sort", "filter", "only"];
+const LASTING_KEYS = ["sweep", "sort", "filter", "only", "page", "zoom"];
 const TEST_KEYS = ["test", "worker", "attempt"];
 
 /** A plain #timeline is read as #section=timeline. Left plain, the browser would jump to it again on Back. */
@@ -12,12 +12,15 @@ function entriesOf(hash) {
 
 const address = () => entriesOf(location.hash);
 
-/** An address for `target` that keeps the chosen sweep, sort and filter. A null leaves a key out. */
+/** An address for `target` that keeps the chosen sweep, zoom and view of the table. A null leaves a key out. */
 function hashFor(target) {
   const lasting = Object.entries(address()).filter(([key]) => LASTING_KEYS.includes(key) && !(key in target));
   const entries = [...Object.entries(target), ...lasting].filter(([, value]) => value != null);
   return entries.length ? `#${new URLSearchParams(entries)}` : location.href.split("#")[0];
 }
+
+/** A link names its target alone. What else is chosen is added when it is followed, since that may have changed. */
+const linkTo = (target) => `#${new URLSearchParams(Object.entries(target).filter(([, value]) => value != null))}`;
 
 function testTarget(test) {
   const attempts = attemptsOf(test).map(({ order }) => order);
@@ -46,17 +49,30 @@ function briefId({ nodeid, label, sweep }) {
 }
 
 const testLink = (test) =>
-  el("a", { class: "name", href: hashFor(testTarget(test)), title: test.nodeid }, breakable(briefId(test)));
+  el("a", { class: "name", href: linkTo(testTarget(test)), title: test.nodeid }, breakable(briefId(test)));
 
 /** Notes a choice that the page already shows. It is no step in the history. */
 const remember = (target) => history.replaceState(history.state, "", hashFor(target));
+
+const departures = []; // what had the focus as each step of the history was left
+
+/** A link that has been drawn anew since is found by its target. */
+function returnFocus(state) {
+  const left = departures[state?.leftFrom];
+  if (!left || byId("test").open) return;
+  const again = left.isConnected ? left : [...document.links].find((link) => link.href === left.href);
+  again?.focus({ preventScroll: true });
+}
 
 /** `overPage` marks a step that only opened the dialog, and that closing it takes back. */
 function goTo(target) {
   const isTest = "test" in target;
   const hash = hashFor("sweep" in target && !isTest ? { section: "sweeps", ...target } : target);
   if (hash === location.hash || (isTest && byId("test").open)) history.replaceState(history.state, "", hash);
-  else history.pushState({ overPage: isTest }, "", hash);
+  else {
+    history.replaceState({ ...history.state, leftFrom: departures.push(document.activeElement) - 1 }, "");
+    history.pushState({ overPage: isTest }, "", hash);
+  }
   return followAddress({ scroll: !isTest });
 }
 
@@ -75,6 +91,7 @@ async function followAddress({ scroll }) {
   if (!test) byId("test").close();
   if (tests.length) {
     testTable.follow(target);
+    timeline.follow(target);
     await showSweep(sweep || sweeps[0]);
   }
   const details = test && (await testDetails(test));
@@ -102,7 +119,7 @@ function startHistory() {
   // On Back and Forward the browser returns to where the reader was. A typed address has no state yet.
   addEventListener("popstate", ({ state }) => {
     if (!state) history.replaceState({ overPage: !byId("test").open }, "", hashFor(address()));
-    followAddress({ scroll: !state });
+    followAddress({ scroll: !state }).then(() => returnFocus(state));
   });
   history.replaceState(history.state ?? {}, "", hashFor(address()));
   return followAddress({ scroll: true });

@@ -68,6 +68,11 @@ for (const test of tests) {
 }
 lanes.sort((a, b) => (a.worker ?? "").localeCompare(b.worker ?? "", "en", { numeric: true }));
 
+for (const setup of run.setups) {
+  setup.test = tests[setup.order];
+  (setup.test.setups ??= []).push(setup);
+}
+
 const changes = (run.changes ?? []).map(([order, figure, before, after, verdict, live]) => {
   const change = { test: tests[order], figure, before, after, verdict, live };
   (change.test.changes ??= {})[figure] = change;

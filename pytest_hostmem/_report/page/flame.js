@@ -54,7 +54,22 @@ function growthOf(node) {
 function matchesIn(node, words) {
   return childrenOf(node).flatMap((child) => (holdsWords(child, words) ? [child] : matchesIn(child, words)));
 }
-const holdsWords = (node, words) => words !== "" && frameText(node.frame).toLowerCase().includes(words);
+
+/** A finding names one entry of a holder, and a frame the whole container. */
+function holdsWords({ frame }, words) {
+  const [kind, name, , , alias] = frame;
+  const text = `${frameText(frame)} ${alias ?? ""}`.toLowerCase();
+  if (kind === "holder" && words.startsWith(name.toLowerCase())) return true;
+  return words !== "" && words.split(/\s+/).every((word) => text.includes(word));
+}
+
+/** Where an arrow key leads from a frame. */
+function neighbour(node, key) {
+  const widestFirst = (parent) => childrenOf(parent).sort((a, b) => b.bytes - a.bytes);
+  const siblings = node.parent ? widestFirst(node.parent) : [];
+  const beside = (step) => siblings[siblings.indexOf(node) + step];
+  return { ArrowUp: node.parent, ArrowDown: widestFirst(node)[0], ArrowLeft: beside(-1), ArrowRight: beside(1) }[key];
+}
 
 /** The frame in focus at full width, under its callers and over all that is wide enough beneath it. */
 function visibleRows(focus, width) {
@@ -148,7 +163,9 @@ function flameGraph(title, frames, stacks, { before, extras } = {}) {
     const found = matched
       ? `Matches hold ${size(matched)}, ${percent(matched / top.bytes)}.`
       : "No frame matches.";
-    fill(status, words() ? found : "Click a frame to zoom.");
+    const where =
+      focus === top ? "Click a frame, or use the arrow keys, to zoom." : `${frameText(focus.frame)}: ${size(focus.bytes)}`;
+    fill(status, words() ? found : where);
     reset.disabled = focus === top;
     return {
       traces: [icicle(rows, width, { top, styleOf, showsGrowth: growth.checked })],
@@ -168,6 +185,12 @@ function flameGraph(title, frames, stacks, { before, extras } = {}) {
     plot.draw();
   }
 
+  plot.tabIndex = 0;
+  plot.addEventListener("keydown", (event) => {
+    if (!event.key.startsWith("Arrow") || event.altKey) return;
+    event.preventDefault();
+    zoom(neighbour(focus, event.key) ?? focus);
+  });
   search.addEventListener("input", () => plot.draw());
   search.addEventListener("keydown", ({ key }) => {
     const matches = key === "Enter" ? matchesIn(top, words()).sort((a, b) => b.bytes - a.bytes) : [];

@@ -8,10 +8,23 @@ function setTheme(dark) {
   drawCharts(document);
 }
 
+/** A sandboxed page has no storage, and asking for it throws. */
+function withStorage(use) {
+  try {
+    return use(sessionStorage);
+  } catch {
+    return null;
+  }
+}
+
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
-setTheme(prefersDark.matches);
+const chosenTheme = withStorage((storage) => storage.getItem("hostmem-theme"));
+setTheme(chosenTheme ? chosenTheme === "dark" : prefersDark.matches);
 prefersDark.addEventListener("change", () => setTheme(prefersDark.matches));
-byId("theme").addEventListener("click", () => setTheme(root.dataset.theme !== "dark"));
+byId("theme").addEventListener("click", () => {
+  setTheme(root.dataset.theme !== "dark");
+  withStorage((storage) => storage.setItem("hostmem-theme", root.dataset.theme));
+});
 
 let drawnWidth = root.clientWidth;
 new ResizeObserver(() => {
@@ -22,10 +35,8 @@ new ResizeObserver(() => {
 
 if (run.changes) startChangeTable();
 const testTable = tests.length > 0 && startTestTable();
-if (tests.length) {
-  startSweeps();
-  startTimeline();
-}
+if (tests.length) startSweeps();
+const timeline = tests.length > 0 && startTimeline();
 const timelineDrawn = drawing;
 if (tests.length) {
   startMachines();

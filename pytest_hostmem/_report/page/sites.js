@@ -35,22 +35,22 @@ function fitted(sizes, room) {
   return [[room - sum(rest), ...rest], 0];
 }
 
-/** As in stacks.py: each path below a site's line, and its bytes. The blocks' frames are added to `frames`. */
+/** As in stacks.py: each path below a site's line, its bytes, and any callers of its own. Blocks are added to `frames`. */
 function stacksBeneath(parts, bytes, frames) {
   const [shares, unexplained] = fitted(
     parts.map(([bytes]) => bytes),
     bytes,
   );
-  const stacks = parts.flatMap(([, path, ...blocks], part) => {
+  const stacks = parts.flatMap(([, above, path, ...blocks], part) => {
     const [held, inSmallBlocks] = fitted(
       blocks.map(([count, each]) => count * each),
       shares[part],
     );
     const ofBlocks = blocks.map(([count, each, explained], index) => {
       const name = `${count.toLocaleString("en")} × ${size(each)}${explained ? ` (${explained})` : ""}`;
-      return [[...path, frames.push(["blocks", name]) - 1], held[index]];
+      return [[...path, frames.push(["blocks", name]) - 1], held[index], above];
     });
-    return [...ofBlocks, [path, inSmallBlocks]];
+    return [...ofBlocks, [path, inSmallBlocks, above]];
   });
   return [...stacks, [[], unexplained]].filter(([, bytes]) => bytes > 0);
 }
@@ -69,7 +69,7 @@ function siteOf([category, region, bytes, above, parts], frames) {
     callers,
     approximate: kind === "approximate",
     bytes,
-    stacks: beneath.map(([numbers, bytes]) => [[...above, ...numbers], bytes]),
+    stacks: beneath.map(([numbers, bytes, own]) => [[...(own ?? above), ...numbers], bytes]),
     beneath: beneath.map(([numbers, bytes]) => ({ bytes, path: numbers.map((number) => frames[number]) })),
   };
 }

@@ -314,6 +314,7 @@ async function showSweep(sweep) {
   ];
   showWithCharts(
     byId("sweep"),
+    el("p", { class: "name narrow-only" }, breakable(sweep.name)),
     el(
       "div",
       { class: "charts" },

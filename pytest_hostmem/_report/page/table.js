@@ -2,19 +2,25 @@
 
 const PAGE_LENGTH = 25;
 
-const outcomeText = (test) =>
-  el("span", { class: ["failed", "error", "killed"].includes(test.outcome) ? "bad" : "" }, test.outcome);
+const hasFailed = (sweep) => sweep.findings.some(({ failed }) => failed);
+
+function outcomeText({ outcome, sweep }) {
+  if (["failed", "error", "killed"].includes(outcome)) return el("span", { class: "bad" }, outcome);
+  return el("span", {}, outcome, hasFailed(sweep) && el("span", { class: "bad" }, " (its sweep failed)"));
+}
+
 const verdictText = ({ verdict }) => el("span", { class: verdict === "regressed" ? "bad" : "" }, verdict);
 const cellClass = (column) => ({ class: column.numeric ? "number" : "" });
 const header = (column, content = column.name) => el("th", { scope: "col", ...cellClass(column) }, content);
 
 /** Fills in the template's `paged_table`, and gives the function that sets its rows. */
-function pagedTable(parent, noun, columns, headers) {
+function pagedTable(parent, noun, columns, headers, turned = () => {}) {
   const [previous, next] = parent.querySelectorAll(".controls button");
   let [rows, first] = [[], 0];
 
-  function show(newRows, newFirst = 0) {
-    [rows, first] = [newRows, newFirst];
+  function show(newRows, number = 1) {
+    const last = Math.ceil(newRows.length / PAGE_LENGTH);
+    [rows, first] = [newRows, Math.max(Math.min(number, last) - 1, 0) * PAGE_LENGTH];
     const page = rows.slice(first, first + PAGE_LENGTH);
     const cells = (row) =>
       columns.map((column) => el("td", { ...cellClass(column), "data-name": column.name }, column.cell(row)));
@@ -33,8 +39,13 @@ function pagedTable(parent, noun, columns, headers) {
   }
 
   fill(parent.querySelector("thead"), el("tr", {}, headers));
-  previous.addEventListener("click", () => show(rows, first - PAGE_LENGTH));
-  next.addEventListener("click", () => show(rows, first + PAGE_LENGTH));
+  function turn(by) {
+    const number = first / PAGE_LENGTH + 1 + by;
+    show(rows, number);
+    turned(number);
+  }
+  previous.addEventListener("click", () => turn(-1));
+  next.addEventListener("click", () => turn(1));
   return show;
 }
 
@@ -116,28 +127,46 @@ function sortedTests(column, ascending) {
 }
 
 function filteredTests(sorted, filter, onlyFindings) {
-  const words = filter.toLowerCase().split(/\s+/).filter(Boolean);
-  if (!words.length && !onlyFindings) return sorted;
-  return sorted.filter((test) => {
-    test.searchable ??= `${test.nodeid} ${test.outcome} ${test.worker ?? ""} ${remarks(test)}`.toLowerCase();
-    return (!onlyFindings || remarks(test)) && words.every((word) => test.searchable.includes(word));
-  });
+  if (!filter.trim() && !onlyFindings) return sorted;
+  function matching(separator) {
+    const words = filter.toLowerCase().split(separator).filter(Boolean);
+    return sorted.filter((test) => {
+      test.searchable ??= [test.nodeid, `${test.sweep.name}[${test.label}]`, test.outcome, test.worker, remarks(test)]
+        .join(" ")
+        .toLowerCase();
+      return (!onlyFindings || remarks(test)) && words.every((word) => test.searchable.includes(word));
+    });
+  }
+  const whole = matching(/\s+/);
+  // The terminal shortens an id by leaving pieces of it out.
+  return whole.length ? whole : matching(/\.\.\.|::|[\s…[\](),-]+/);
+}
+
+/** On a phone most columns are out of view. The first one sticks to the left. */
+function bringIntoView(heading) {
+  const frame = heading.closest(".scroll");
+  const [own, first] = [heading, heading.parentNode.firstChild].map((each) => each.getBoundingClientRect());
+  const beyond = own.right - frame.getBoundingClientRect().right;
+  if (heading.previousSibling) frame.scrollLeft += beyond > 0 ? beyond : Math.min(own.left - first.right, 0);
 }
 
 /** The controls only change the address, and `follow` shows what an address asks for. */
 function startTestTable() {
   const columns = testColumns();
   const headers = columns.map((column) => header(column, el("button", { type: "button" }, column.name)));
-  const show = pagedTable(byId("test-table"), "test", columns, headers);
+  const show = pagedTable(byId("test-table"), "test", columns, headers, (number) => {
+    shown.page = number > 1 ? String(number) : undefined;
+    remember({ section: "tests", page: shown.page });
+  });
   const usualSort = `-${rankedMemories(tests)[0].memory.peak_field}`;
   let [shown, sorted] = [{}, []];
 
-  function follow({ sort = usualSort, filter = "", only }) {
+  function follow({ sort = usualSort, filter = "", only, page }) {
     const column = columns.find(({ key }) => key === sort.replace(/^-/, ""));
-    if (!column) return follow({ filter, only });
-    if (sort === shown.sort && filter === shown.filter && only === shown.only) return;
+    if (!column) return follow({ filter, only, page });
+    if (sort === shown.sort && filter === shown.filter && only === shown.only && page === shown.page) return;
     if (sort !== shown.sort) sorted = sortedTests(column, sort === column.key);
-    shown = { sort, filter, only };
+    shown = { sort, filter, only, page };
     for (const each of headers) each.removeAttribute("aria-sort");
     headers[columns.indexOf(column)].setAttribute(
       "aria-sort",
@@ -145,11 +174,12 @@ function startTestTable() {
     );
     if (byId("filter").value !== filter) byId("filter").value = filter;
     byId("only-findings").checked = only === "findings";
-    show(filteredTests(sorted, filter, only === "findings"));
+    show(filteredTests(sorted, filter, only === "findings"), parseInt(page) || 1);
+    bringIntoView(headers[columns.indexOf(column)]);
   }
 
   function choose(choice) {
-    remember({ section: "tests", ...choice });
+    remember({ section: "tests", page: null, ...choice });
     follow(address());
   }
 

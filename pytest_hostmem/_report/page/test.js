@@ -57,7 +57,7 @@ function attemptLinks(test) {
     const text = `attempt ${index + 1}`;
     return attempt.order === test.order
       ? el("b", {}, text)
-      : el("a", { href: hashFor(testTarget(attempt)) }, text);
+      : el("a", { href: linkTo(testTarget(attempt)) }, text);
   };
   return attempts.length > 1 && attempts.map(entry);
 }
@@ -205,6 +205,17 @@ function childParts(test) {
   ];
 }
 
+function warmupGrid(test) {
+  return grid(
+    ["Line", "Size#", "Module or function"],
+    test.warmup_sites.map((site) => [
+      [place(site), approximately(site), site.code && el("div", {}, code(site.code))],
+      size(site.bytes),
+      site.function && code(site.function),
+    ]),
+  );
+}
+
 function changeGrid({ changes = {} }) {
   return grid(
     ["Figure", "Before#", "After#", "Verdict"],
@@ -262,11 +273,11 @@ function showTest(test) {
       { class: "links" },
       el("span", {}, outcomeText(test), durationText(test), test.worker && ` on ${test.worker}`),
       attemptLinks(test),
-      el("a", { href: hashFor({ sweep: test.sweep.name }) }, "See the sweep"),
+      el("a", { href: linkTo({ sweep: test.sweep.name }) }, "See the sweep"),
     ),
     headlineFigures(test),
     lowerBoundNotes(test),
-    cards(test.cards),
+    cards([...test.cards, ...(hasFailed(test.sweep) ? test.sweep.cards : [])]),
     part(
       "Where it was stopped",
       test.stack.slice(0, SITES_WITH_SOURCE).map((frame) => sourceAround(frame, test.sources)),
@@ -278,6 +289,7 @@ function showTest(test) {
     part("Against the baseline", changeGrid(test)),
     part("Host memory that stayed", keptFacts(test)),
     part("Holders", holderGrid(test)),
+    part("Warm-up, which the peak leaves out", warmupGrid(test)),
     sitesPart(test, "retained", "Who allocated the host memory that stayed"),
     part(
       "Regrown buffers",

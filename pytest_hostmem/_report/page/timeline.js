@@ -68,12 +68,20 @@ function sweepMarks(lane, [from, to], pixels, [bottom, top]) {
   return { shapes: shapes.filter((shape) => shape.path), annotations };
 }
 
+/** A wide fixture is set up during a test, but its memory is not that test's. */
+function runningAt(test, time) {
+  const setup = test.setups?.find(({ from, to }) => test.start + from < time && time < test.start + to);
+  return setup ? `the fixture ${setup.name}` : test.nodeid;
+}
+
 function laneTraces(lane, shown, range, pixels, yaxis) {
   return shown.map((memory) => {
     const curve = lane.curves[memory.column];
     const points = visiblePoints(curve, range, pixels / 2);
     const heading = (index) =>
-      memory === HOST ? `<b>${label(tests[curve.orders[index]].nodeid, pixels / 9)}</b><br>` : "";
+      memory === HOST
+        ? `<b>${label(runningAt(tests[curve.orders[index]], curve.times[index]), pixels / 9)}</b><br>`
+        : "";
     return {
       type: "scatter",
       mode: "lines",
@@ -92,31 +100,40 @@ function laneTraces(lane, shown, range, pixels, yaxis) {
 function highestPeaks(candidates, memory) {
   let best = [];
   for (const test of candidates) {
-    if (peakOf(test, memory) < MiB) continue;
+    if (!(peakOf(test, memory) >= MiB)) continue;
     if (best.length === SPIKES_A_MEMORY && peakOf(test, memory) <= peakOf(best.at(-1), memory)) continue;
     best = [...best, test].sort((a, b) => peakOf(b, memory) - peakOf(a, memory)).slice(0, SPIKES_A_MEMORY);
   }
   return best;
 }
 
-/** Links to the tests under the spikes, for those who have no pointer. */
-function spikeList(shown, [from, to]) {
-  const inView = tests.filter((test) => test.start <= to && test.start + test.duration >= from);
-  const entries = shown.flatMap((memory) =>
-    highestPeaks(inView, memory).map((test) =>
-      el(
-        "li",
-        {},
-        el("span", {}, swatch(memory), `${memory.name} ${figureText(test, memory.peak_field)}`),
-        el(
-          "span",
-          {},
-          testLink(test),
-          quiet(` from ${seconds(test.start)}`, test.worker && ` on ${test.worker}`),
-        ),
-      ),
+function spikeEntry(spike, memory) {
+  const test = spike.test ?? spike;
+  const figure = spike.test ? size(spike.peak) : figureText(test, memory.peak_field);
+  return el(
+    "li",
+    {},
+    el("span", {}, swatch(memory), `${memory.name} ${figure}`),
+    el(
+      "span",
+      {},
+      spike.test && ["the fixture ", code(spike.name), ", set up for "],
+      testLink(test),
+      quiet(` from ${seconds(test.start)}`, test.worker && ` on ${test.worker}`),
     ),
   );
+}
+
+/** Links to the tests and the wide fixtures under the spikes, for those who have no pointer. */
+function spikeList(shown, [from, to]) {
+  const tick = 1 / run.ticksASecond;
+  const isInView = (time) => from - tick <= time && time <= to + tick;
+  const setups = run.setups.filter((setup) => isInView(setup.test.start + (setup.from + setup.to) / 2));
+  const entries = shown.flatMap((memory) => {
+    const inView = tests.filter((test) => isInView(test.start + test.crests[memory.column] * tick));
+    const spikes = highestPeaks(memory === HOST ? [...inView, ...setups] : inView, memory);
+    return spikes.map((spike) => spikeEntry(spike, memory));
+  });
   return entries.length ? entries : el("li", {}, quiet("None reaches 1 MiB."));
 }
 
@@ -188,10 +205,19 @@ function startTimeline() {
     return { traces, layout, legend: shown, on: { plotly_relayout: dragged } };
   });
 
-  async function look(middle, span) {
+  function look(middle, span) {
     const width = Math.min(whole, Math.max(span, 1e-4));
     const from = Math.max(0, Math.min(whole - width, middle - width / 2));
-    range = [from, from + width];
+    const zoom = width < whole ? [from, from + width].map((time) => Number(time.toFixed(5))).join("-") : null;
+    remember({ ...address(), zoom });
+    follow(address());
+  }
+
+  async function follow({ zoom = "" }) {
+    const [from, to] = zoom.split("-").map(Number);
+    const wanted = from < to && from < whole ? [from, Math.min(to, whole)] : [0, whole];
+    if (String(wanted) === String(range)) return;
+    range = wanted;
     const curves = await fullCurves(); // the page opened with their outlines
     for (const lane of all) lane.curves = curves[lane.number];
     fill(byId("spikes"), spikeList(shown, range));
@@ -212,4 +238,5 @@ function startTimeline() {
       look(range[0] + span / 2 + Number(pan) * span, Number(zoom) * span);
     });
   }
+  return { follow };
 }

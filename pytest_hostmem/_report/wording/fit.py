@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
+
 from ..._fit.history import need_of
 from ..._fit.policy import HEADROOM
 from ..._model.machine import Admission, MachinePeak
-from ..._model.records import Run
+from ..._model.records import Run, ScopeRecord
 from ..._model.sizes import format_size
 from ..text import plural
 from .words import some_of
@@ -55,13 +58,19 @@ def machine_name(peak: MachinePeak, run: Run) -> str | None:
     return peak.host
 
 
-def peak_sentence(peak: MachinePeak, machine: str | None) -> str:
+def peak_sentence(peak: MachinePeak, machine: str | None, scopes: Sequence[ScopeRecord] = ()) -> str:
     where = f" on {machine}" if machine else ""
     text = f"the run's host peak{where} was {format_size(peak.bytes)}"
     text += f" of the {format_size(peak.cap)} allowed" if peak.cap else ""
     if len(peak.workers) > 1 or peak.controller:
         text += f", in {plural(len(peak.workers), 'worker')}" + " and the controller" * bool(peak.controller)
-    running = [nodeid for nodeid in peak.running if nodeid]
+    setups = {
+        each.worker: f"the setup of the fixture {each.name}"
+        for each in scopes
+        if each.scope != "collection" and each.started < peak.at < each.started + each.duration
+    }
+    workers = itertools.zip_longest(peak.workers, peak.running)
+    running = [setups.get(worker) or nodeid for worker, nodeid in workers if nodeid]
     return f"{text}, during {some_of(running, _MOST_ROWS)}" if running else f"{text}, outside any test"
 
 
@@ -71,7 +80,7 @@ def run_lines(run: Run, everything: bool) -> list[str]:
     over = [peak for peak in run.peaks if peak.cap and peak.bytes > peak.cap]
     lines = []
     for peak in [*over, *(peak for peak in run.peaks if peak not in over)][:most]:
-        lines.append(peak_sentence(peak, machine_name(peak, run) if len(run.peaks) > 1 else None))
+        lines.append(peak_sentence(peak, machine_name(peak, run) if len(run.peaks) > 1 else None, run.scopes))
         if peak in over:
             lines += overrun(run, peak)[: most and most + 1]
     if waits := [case.waited for case in run.admissions if case.waited]:

@@ -142,12 +142,18 @@ def _telling_frames(site: Site, part: Part) -> list[str]:
 def _telling_native(site: Site, part: Part) -> NativeFunction | None:
     if part.native is None or part.native.library.startswith(_NUMPYS_CORE):
         return None
-    library, function = _BUILD_TAG.sub("", part.native.library), part.native.function
-    if library.startswith(_TORCH) and function:
-        function = _TORCHS_DISPATCH.sub("aten::", function)
+    native = plain_native(part.native)
+    if native.library.startswith(_TORCH) and (function := native.function):
         is_the_lines_result = not part.frames and len(site.beneath) == 1
         if is_the_lines_result or _bare(function) in map(_bare, (site.function or "", *part.frames[-1:])):
             return None
+    return native
+
+
+def plain_native(native: NativeFunction) -> NativeFunction:
+    library, function = _BUILD_TAG.sub("", native.library), native.function
+    if library.startswith(_TORCH) and function:
+        function = _TORCHS_DISPATCH.sub("aten::", function)
     return NativeFunction(library, function)
 
 
