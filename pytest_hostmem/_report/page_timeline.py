@@ -143,11 +143,12 @@ def _in_a_pool(tests: Sequence[TestRecord], memory: Memory) -> Iterator[_Points]
     following: deque[int | None] = deque()  # the next level that is known
     for own in reversed(samples):
         following.appendleft(own[0][1] if own else following[0] if following else None)
-    level = live = samples[0][0][1] if samples[0] else 0
+    level = live = 0
     for test, own, known in zip(tests, samples, following, strict=True):
         peak, usage = memory.peak(test) or 0, test.device
         live += usage.gpu_warmup if usage and memory.key == "gpu" else 0
-        level = own[0][1] if own else level
+        if own:  # what is there before any test has used the pool is in use
+            level, live = own[0][1], live if level else own[0][1] + live
         top = max(live + peak, level + peak if known is None else min(level + peak, known), level)
         if usage:
             live += (getattr(usage, f"{memory.key}_retained") or 0) - getattr(usage, f"{memory.key}_released")

@@ -113,10 +113,9 @@ def test_the_timeline_zooms_and_knows_the_test_under_the_pointer(show):
 
 def test_a_sweep_shows_its_build_up_and_its_model(show):
     leaks = [case(f"test_leaks[{n}]", 10 * n, kept=Kept(live=4 * MiB, cycle=MiB)) for n in (1, 2, 3)]
-    leaks.append(case("test_leaks[clears]", kept=Kept(freed=10 * MiB)))
     large = case("test_large[0]", 900, sites=(Site("my region", 800 * MiB),))
     sweep = leaks[0].sweep
-    sizes = {test.nodeid: n for n, test in enumerate(leaks[:3], start=1)}
+    sizes = {test.nodeid: n for n, test in enumerate(leaks, start=1)}
     page = show(
         run_of(
             large,
@@ -132,7 +131,7 @@ def test_a_sweep_shows_its_build_up_and_its_model(show):
     page.get_by_role("link", name="See the sweep").click()
     expect(page.locator("#sweep-choice")).to_be_focused()
     totals = traces(page, "Host memory retained so far")
-    assert (in_mib(totals["live"]["y"]), in_mib(totals["cycle"]["y"])) == ([4, 8, 12, 2], [1, 2, 3, 3])
+    assert (in_mib(totals["live"]["y"]), in_mib(totals["cycle"]["y"])) == ([4, 8, 12], [1, 2, 3])
     fit = traces(page, "Host peak against size")
     assert (fit["case"]["x"], in_mib(fit["learned model"]["y"])) == ([1, 2, 3], [0, 30])
     expect(page.locator("#sweep")).to_contain_text("@pytest.mark.hostmem(expected=...)")

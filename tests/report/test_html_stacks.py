@@ -130,7 +130,7 @@ def test_what_stayed_adds_up_to_what_is_held_at_the_end(show):
     expect(frame(page, "Who allocated the host memory that stayed", "all 300 MiB")).to_be_visible()
     page.keyboard.press("Escape")
     expect(page.locator("#held")).to_contain_text("600 MiB still held")
-    expect(frame(page, "Host memory held at the end", "concat (libnp.so)")).to_be_visible()
+    expect(frame(page, "Host memory held at the end", "concat (libnp.so)").last).to_be_visible()
 
 
 def test_gpu_and_pinned_memory_stand_beside_the_hosts(show):
