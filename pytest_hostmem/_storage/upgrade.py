@@ -17,7 +17,7 @@ from .._model.place import Site
 from .._model.records import Kept, Run, ScopeRecord, TestRecord
 
 _REPLACED = "replaced"  # stands for a holder's mechanism between the two halves of the step
-_NOT_SEARCHED = "no full search ran for it"
+_NOT_SEARCHED = "only the objects nearest to the test were searched"
 _SAME = 1.2  # two sizes within this factor are one thing
 
 

@@ -129,7 +129,7 @@ def test_what_stayed_adds_up_to_what_is_held_at_the_end(show):
     page = show(run_of(case("test_x[1]", **kept), case("test_x[2]", **kept)), OPENED)
     expect(frame(page, "Who allocated the host memory that stayed", "all 300 MiB")).to_be_visible()
     page.keyboard.press("Escape")
-    expect(page.locator("#held")).to_contain_text("600 MiB still held")
+    expect(page.locator("#held")).to_contain_text("600 MiB is still held")
     expect(frame(page, "Host memory held at the end", "concat (libnp.so)").last).to_be_visible()
 
 

@@ -153,9 +153,13 @@ def test_a_fixture_is_named_once(holder):
 @pytest.mark.parametrize(
     ("freed", "remainder", "text"),
     [
-        (6, 2, "rose by 32 MiB: 36 MiB still held, 2 MiB not itemized; less 6 MiB freed by tests"),
-        (0, -2, "rose by 34 MiB: 36 MiB still held; less 2 MiB not itemized"),
-        (50, 0, "fell by 14 MiB: 50 MiB freed by tests; less 36 MiB still held"),
+        (
+            6,
+            2,
+            "grew by 32 MiB: 36 MiB is still held, tests freed 6 MiB of older memory and other memory grew by 2 MiB",
+        ),
+        (0, -2, "grew by 34 MiB: 36 MiB is still held and other memory shrank by 2 MiB"),
+        (50, 0, "shrank by 14 MiB: 36 MiB is still held and tests freed 50 MiB of older memory"),
     ],
 )
 def test_the_sum_at_the_end_has_no_negative_size(freed, remainder, text):

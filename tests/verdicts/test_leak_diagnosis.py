@@ -36,7 +36,8 @@ def native_leak(name="t", native=PROGRAMS, sizes=(8,) * 6):
 
 
 @pytest.mark.parametrize(
-    ("because", "said"), [("too many objects", "too many objects"), (None, "no full search ran")]
+    ("because", "said"),
+    [("too many objects", "too many objects"), (None, "only the objects nearest to the test")],
 )
 def test_without_a_finished_search_it_is_unknown_and_says_why(because, said):
     (finding,) = judged(*sweep([Kept(unknown=SIZE, unknown_because=because)] * 4), strict=True).findings

@@ -34,8 +34,10 @@ def test_what_is_held_is_listed_largest_first_and_adds_up_to_the_rise():
     assert holdings(run) == [(174, "m.MODEL", "test_loads"), (48, "m.CACHE", "test_x[0]")]
     (balance,) = run.balances
     assert (balance.rise, balance.warmup, balance.remainder) == (259 * MiB, 30 * MiB, 7 * MiB)
-    sums = "the process rose by 259 MiB: 222 MiB still held, 30 MiB of warm-up, 7 MiB not itemized"
-    assert summary(run)[-5:-2] == [
+    sums = (
+        "the process grew by 259 MiB: 222 MiB is still held, 30 MiB is warm-up and other memory grew by 7 MiB"
+    )
+    assert summary(run, width=120)[-5:-2] == [
         "host held  at the end of the run",
         "  174 MiB  m.MODEL, left by test_it.py::test_loads",
         f"in all, {sums}",
@@ -74,7 +76,7 @@ def test_each_process_has_its_own_balance():
     tests = [replace(loads(mib=size), worker=worker) for worker, size in (("gw0", 20), ("gw1", 30))]
     run = judged(*tests)
     assert [(balance.worker, balance.rise / MiB) for balance in run.balances] == [("gw0", 20), ("gw1", 30)]
-    assert summary(run)[-1] == "in all, gw1 rose by 30 MiB: 30 MiB still held"
+    assert summary(run)[-1] == "in all, gw1 grew by 30 MiB: 30 MiB is still held"
 
 
 def test_the_summary_still_fits_one_screen():

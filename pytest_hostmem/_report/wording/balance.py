@@ -29,20 +29,21 @@ def _held(balance: Balance) -> int:
 
 
 def equation(balance: Balance) -> str:
-    """No term has a sign: those that went against the whole come after "less"."""
-    terms = {
-        "still held": _held(balance),
-        "of warm-up": balance.warmup,
-        "freed by tests": -balance.freed,
-        "not itemized": balance.remainder,
+    """How the process's memory moved, and the parts that add up to that."""
+    parts = {
+        "{} is still held": _held(balance),
+        "{} is warm-up": balance.warmup,
+        "tests freed {} of older memory": balance.freed,
+        f"other memory {_moved(balance.remainder)} by {{}}": abs(balance.remainder),
     }
-    moved, sign = ("fell", -1) if balance.rise < 0 else ("rose", 1)
-    along, against = (
-        ", ".join(f"{format_size(abs(size))} {name}" for name, size in terms.items() if size * side > 0)
-        for side in (sign, -sign)
-    )
-    text = f"{balance.worker or 'the process'} {moved} by {format_size(abs(balance.rise))}"
-    return text + f": {along}" * bool(along) + f"; less {against}" * bool(against)
+    said = [text.format(format_size(size)) for text, size in parts.items() if size]
+    listed = " and ".join(filter(None, (", ".join(said[:-1]), *said[-1:])))
+    whole = f"{balance.worker or 'the process'} {_moved(balance.rise)} by {format_size(abs(balance.rise))}"
+    return f"{whole}: {listed}" if listed else whole
+
+
+def _moved(change: int) -> str:
+    return "shrank" if change < 0 else "grew"
 
 
 def is_routine(holding: Holding) -> bool:

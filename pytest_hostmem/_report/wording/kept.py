@@ -222,12 +222,12 @@ def _pytests(diagnosis: Diagnosis, kept: Sequence[Kept]) -> tuple[str, str]:
         return "the captured output and logs", "Print and log less, or run with -s and a higher --log-level."
     if any(case.outcome not in ("passed", "xpassed") or case.over_budget for case in diagnosis.cases):
         return (
-            "the frames of failed or skipped tests, which settling released",
+            "the frames of failed or skipped tests, with all their locals",
             "Fix the failures, or make large values in a helper that has returned when the test fails.",
         )
     if all(each.frames for each in kept):
         return (
-            "the frames of failed or skipped subtests, which settling released",
+            "the frames of failed or skipped subtests, with all their locals",
             "Make large values in a helper that has returned when the subtest fails or skips.",
         )
     return "its reports and recorded warnings", "Filter the warnings that these tests raise."
