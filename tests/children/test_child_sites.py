@@ -132,7 +132,7 @@ def result(tmp_path_factory):
 
 
 def at_line(sites, line):
-    return sum(site["bytes"] for site in sites if site["line"] == line)
+    return sum(site["bytes"] for site in sites or () if site["line"] == line)
 
 
 @pytest.mark.parametrize(
