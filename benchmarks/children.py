@@ -42,7 +42,11 @@ def epoch():
         pass
 
 
-WORKLOADS = {"a spawned child": (spawned, 30), "a forked child": (forked, 50), "an epoch, 4 workers": (epoch, 1)}
+WORKLOADS = {
+    "a spawned child": (spawned, 30),
+    "a forked child": (forked, 50),
+    "an epoch, 4 workers": (epoch, 1),
+}
 
 
 def test_all():

@@ -61,6 +61,7 @@ class Child:
     role: str  # such as "rank 1", "worker 0" or "child 2"
     peak: int  # the most that its own blocks held at once, without its imports
     sites: tuple[Site, ...] = ()
+    kept_sites: tuple[Site, ...] = ()  # what it took during the test and still had, if it outlived the test
     gpu_peak: int = 0  # of torch's tensors
     cut_short_at: Place | None = None  # its last line that took memory, if a signal or os._exit ended it
     oom_killed: bool = False  # it was cut short, and was the largest when the cgroup counted an OOM kill

@@ -50,7 +50,7 @@ static _Atomic uint32_t claimed;
 static struct Record {
     Head head;
     uint32_t turn, pool_window;
-    uint64_t requested, most[MEMORIES], news, length;
+    uint64_t requested, most[MEMORIES], news, length, written_total;
     Map saved;   /* the keys that are in the file of stacks */
     Map largest; /* by stack, the KiB of its largest block so far */
 } record;
@@ -167,7 +167,7 @@ static void write_record(void) {
     static char path[PATH_MAX], draft[PATH_MAX];
     Buffer content = {0}, entries = {0};
     struct rlimit limit;
-    record.news = 0;
+    record.news = record.written_total = 0;
     if (record.turn != *announced) /* its test has ended, and nobody would read it */
         return;
     if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) /* passing it is a signal */
@@ -182,6 +182,8 @@ static void write_record(void) {
             syscall(SYS_renameat2, AT_FDCWD, draft, AT_FDCWD, path, 0);
         syscall(SYS_unlinkat, AT_FDCWD, draft, 0);
     }
+    const Ledger *ledger = windows_ledger(windows_current());
+    record.written_total = ledger == NULL ? 0 : ledger->total;
     record.length = content.used;
     buffer_release(&content);
     buffer_release(&entries);
@@ -234,6 +236,14 @@ void following_note_falling(const Block *block) {
     note_level(&record.most[HOST], ledger->total);
     note_size(~block->stack, block->resident); /* a key of its own, since only now is it known to be filled */
     if (is_due())
+        write_record();
+}
+
+/* Or a job's temporaries would seem to have stayed. Only news raises the total that was written. */
+void following_note_fallen(void) {
+    const Ledger *ledger = windows_ledger(windows_current());
+    uint64_t least = MAX(MAX(record.written_total / 4, LEAST_NEWS), NEWS_FOR_A_BYTE * record.length);
+    if (ledger != NULL && ledger->total + least <= record.written_total)
         write_record();
 }
 

@@ -22,6 +22,7 @@ void following_keep_up(void);
 /* Hold the table lock for these. */
 void following_note_added(const Block *block);
 void following_note_falling(const Block *block); /* once it is measured, and before it is taken out */
+void following_note_fallen(void);
 void following_forget(bool is_intact);
 
 #endif

@@ -38,6 +38,8 @@ static void take_out(Block *block) {
         ledger_note_older_freed(running, block);
     last_words_note_freed(block);
     blocks_remove(block);
+    if (following_is_on)
+        following_note_fallen();
 }
 
 /* Its first `filled` bytes are resident already. */

@@ -22,6 +22,7 @@ from .sites import Charge, SiteMaker, charge
 DEVICE_FIGURES = ("gpu_peak", "gpu_retained", "pinned", "pinned_allocations", "pageable_readback")
 
 _MOST_SAVED = 8
+_MOST_KEPT_SITES = 3
 _IMPORTS = Site("imports", 0, code="(modules that the children loaded)")
 _COPIED = Site("forked", 0, code="(the parent's pages, copied on a write or by reference counting)")
 _ON_A_CARD = "a child process uses the GPU, and of a child only torch's tensors on the card are measured"
@@ -34,15 +35,15 @@ class _Child:
         self._attributor = attributor
         self._replay = replay = Replay(log.host, frozenset(), attributor, by_category=True)
         self.imports = replay.highest[IMPORTS].bytes
-        self._at_the_end = replay.held_by(OWN, len(log.host.moments))
-        self._at_the_end += self._filled_since(most_anonymous - log.anonymous_at_start - self.imports)
-        self.charges = max(replay.at_its_highest(OWN), self._at_the_end, key=_bytes)
+        self.at_the_end = replay.held_by(OWN, len(log.host.moments))
+        self.at_the_end += self._filled_since(most_anonymous - log.anonymous_at_start - self.imports)
+        self.charges = max(replay.at_its_highest(OWN), self.at_the_end, key=_bytes)
         self.peak = _bytes(self.charges)
         self.on_device = Replay(log.device, frozenset(), attributor, by_category=False).at_its_highest(OWN)
 
     def _filled_since(self, growth: int) -> list[Charge]:
         """What the polls saw beyond its last record went into the blocks that it had not filled by then."""
-        gap = growth - _bytes(self._at_the_end)
+        gap = growth - _bytes(self.at_the_end)
         latest: list[Charge] = []
         others: list[Charge] = []
         for stack, rest in self.log.unfilled if gap >= PEAK_ACCURACY else ():
@@ -55,8 +56,8 @@ class _Child:
         return latest + (_up_to(left, others) if left >= PEAK_ACCURACY else [])
 
     def category(self, name: str) -> list[Charge]:
-        at_the_end = [each for each in self._at_the_end if self._attributor.of(each.stack).category == name]
-        return max(self._replay.at_its_highest(name), at_the_end, key=_bytes)
+        last = [each for each in self.at_the_end if self._attributor.of(each.stack).category == name]
+        return max(self._replay.at_its_highest(name), last, key=_bytes)
 
 
 def with_children(
@@ -147,6 +148,9 @@ def _saved(
             role=child.log.role or f"child {numbers[child.log.pid]}",
             peak=child.peak,
             sites=maker.sites(child.charges, child.peak),
+            kept_sites=maker.sites(child.at_the_end, _bytes(child.at_the_end))[:_MOST_KEPT_SITES]
+            if child.log.pid in evidence.running
+            else (),
             gpu_peak=_bytes(child.on_device),
             cut_short_at=attributor.locate(child.log.latest.frames) if child.log.is_cut_short else None,
             oom_killed=child in victims,

@@ -35,6 +35,12 @@ def diagnose(shares: Sequence[Share], cases: Sequence[TestRecord]) -> Diagnosis:
     )
 
 
+def _kept_in_a_child(case: TestRecord) -> Place | None:
+    """The line that took most of what the children kept, if one did."""
+    sites = (site for child in case.child_processes for site in child.kept_sites)
+    return first_place(site for site in sites if case.kept and 2 * site.bytes >= case.kept.children > 0)
+
+
 def diagnose_records(cases: Sequence[TestRecord], memory: str = "host") -> Diagnosis:
     """From what the records themselves say of it. Pinned memory is host memory too."""
     kept = [case.kept for case in cases if case.kept]
@@ -43,7 +49,8 @@ def diagnose_records(cases: Sequence[TestRecord], memory: str = "host") -> Diagn
         if mappers and 2 * mappers[0].bytes >= sum(each.tmpfs for each in kept):
             return Diagnosis(tuple(cases), mappers[:1])
         line = _commonest(k.tmpfs_written_at if memory == "tmpfs" else k.children_started_at for k in kept)
-        return Diagnosis(tuple(cases), site=line, stored_at=line)
+        in_child = _commonest(map(_kept_in_a_child, cases)) if memory == "children" else None
+        return Diagnosis(tuple(cases), site=in_child or line, stored_at=line)
     wanted = (memory, "pinned") if memory == "host" else (memory,)
     holders = _merged(holder for case in cases for holder in case.holders if holder.memory in wanted)
     held_at = holders[0].allocated_at if holders else None

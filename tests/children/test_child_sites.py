@@ -215,6 +215,31 @@ def test_the_switch_leaves_the_polled_total(suite):
     assert test["children_peak"] >= 40 * MiB
 
 
+def test_a_growing_worker_is_told_with_its_own_line(suite):
+    suite.write(
+        WORK
+        + """
+    KEPT = []
+
+    def job():
+        KEPT.append(np.ones(16 * MiB, "u1"))  # the leak
+        work(64)
+
+    @pytest.fixture(scope="module")
+    def pool():
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            yield pool
+
+    @pytest.mark.parametrize("n", range(5))
+    def test_it(pool, n):
+        pool.apply(job)
+    """
+    )
+    finding = suite.measure().finding("growth", memory="children")
+    assert finding["site"]["line"] == suite.line_of("# the leak")
+    assert f"allocated at test_it.py:{suite.line_of('# the leak')}" in finding["message"]
+
+
 def test_a_child_that_the_oom_killer_takes(suite):
     counter = "from pytest_hostmem._host import cgroup\ncgroup.oom_counter = lambda: 'events'\n"
     suite.write(counter, "conftest.py")

@@ -201,8 +201,10 @@ def _children(diagnosis: Diagnosis) -> Words:
     what = (
         "child processes that outlive the tests grow" if are_the_same else "child processes are left running"
     )
+    lines = _line("started", diagnosis.stored_at)
+    lines += _line("allocated", diagnosis.site) if diagnosis.site != diagnosis.stored_at else []
     return Words(
-        [f"  {what}, and RSS does not show what they hold", *_line("started", diagnosis.stored_at)],
+        [f"  {what}, and RSS does not show what they hold", *lines],
         remedies.for_children(diagnosis.stored_at, are_the_same=are_the_same),
     )
 
