@@ -14,6 +14,7 @@ from .baseline import Comparison
 from .children import Child
 from .device import DeviceUsage
 from .frozen import frozen
+from .full_card import FullCard
 from .holder import Blame, Cycle, Holder
 from .kinds import Cause
 from .lifetimes import Lifetimes
@@ -165,6 +166,7 @@ class TestRecord:
     warmup_sites: tuple[Site, ...] = ()  # the lines whose first use `warmup` was
     fixtures: tuple[str, ...] = ()  # the wide ones that it uses, under a `growth` budget or once one is large
     ran_out_of: str | None = None  # host or gpu, if it failed for want of that memory
+    full_card: FullCard | None = None  # what was on the GPU then
 
 
 @frozen

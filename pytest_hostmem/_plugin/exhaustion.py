@@ -5,9 +5,14 @@ from __future__ import annotations
 import traceback
 from typing import NamedTuple
 
+import pytest
+
 from .._host.ownership import Ownership
+from .._model.full_card import FullCard
 from .._model.place import Place
 from .._storage.sources import with_code
+
+FULL_CARD = pytest.StashKey[FullCard]()
 
 _MOST_FRAMES = 5
 # The name of the exception's class or of a base, words of its message, and the memory.
@@ -30,9 +35,14 @@ class Exhaustion(NamedTuple):
         return tuple(Place(ownership.display(each.file), each.line, each.code) for each in places)
 
 
+def message_of(error: BaseException) -> str:
+    """Without running any code of its class."""
+    return next((each for each in BaseException.__dict__["args"].__get__(error) if type(each) is str), "")
+
+
 def exhaustion_of(error: BaseException) -> Exhaustion | None:
     names = [each.__name__ for each in type(error).__mro__]
-    text = next((each for each in BaseException.__dict__["args"].__get__(error) if type(each) is str), "")
+    text = message_of(error)
     # CuPy's OutOfMemoryError is a MemoryError too, so the nearest class decides.
     signs = (memory for own in names for name, words, memory in _SIGNS if name == own and words in text)
     if (memory := next(signs, None)) is None:

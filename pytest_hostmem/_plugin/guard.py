@@ -43,4 +43,4 @@ class SessionMeter(GuardedMeter):
         if core and self.meter and self.meter.device.backend:
             from .out_of_memory import OutOfMemoryReports
 
-            config.pluginmanager.register(OutOfMemoryReports(self._attributor, self.faults))
+            config.pluginmanager.register(OutOfMemoryReports(self._attributor, roots, self.faults))

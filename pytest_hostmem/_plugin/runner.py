@@ -30,6 +30,7 @@ from . import compat, markers
 from .attempt import Attempt, note_other_tracers, request_for
 from .cases import case_of
 from .describer import Describer
+from .exhaustion import FULL_CARD
 from .guard import SessionMeter
 from .references import drop_frames
 from .reruns import LateTeardown
@@ -329,7 +330,10 @@ class Runner:
             self._left += max(record.retained or 0, 0)
         if attempt.exhaustion and record.reached is None:
             stack = attempt.exhaustion.stack(self._guard.ownership)
-            record = dataclasses.replace(record, ran_out_of=attempt.exhaustion.memory, stack=stack)
+            card = attempt.item.stash.get(FULL_CARD, None)
+            record = dataclasses.replace(
+                record, ran_out_of=attempt.exhaustion.memory, stack=stack, full_card=card
+            )
         if record.budgets or self._judges_all:
             findings = judge_test(
                 record,

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from .._model.kinds import Kind
 from .._model.place import first_place
 from .._model.records import Run, ScopeRecord, TestRecord
+from .full_card import to_blame
 from .thresholds import OUTLIER_BYTES, OWN_PEAK, RANK_RATIO, WORTH_NAMING
 from .verdict import Earlier, Keeper, Killed, OutOfMemory, OverLimit, RankOutlier, Verdict
 
@@ -40,13 +41,16 @@ def out_of_memory_verdicts(run: Run) -> Iterator[Verdict]:
                 s for s in run.scopes if s.worker == test.worker and s.started <= test.started + test.duration
             ]
             earlier = _earlier_on_gpu(test, before) if on_gpu else _earlier(test, before, scopes)
+            holder = earlier.holder if earlier.outweighs else None
+            if test.full_card:
+                holder = blamed.holder if (blamed := to_blame(test.full_card)) else None
             yield Verdict(
                 Kind.OUT_OF_MEMORY,
                 test.nodeid,
                 test.gpu_peak if on_gpu else test.peak,
                 OutOfMemory(test, earlier),
                 failed=not run.policy.report_only,
-                holder=earlier.holder.path if earlier.holder and earlier.outweighs else None,
+                holder=holder.path if holder else None,
                 site=test.stack[0] if test.stack else None,
                 worker=test.worker,
                 memory=test.ran_out_of,

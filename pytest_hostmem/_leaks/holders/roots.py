@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import copy
 import gc
 import signal
 import sys
@@ -62,6 +63,11 @@ class Roots:
         self._of_reports = of_reports
         self._users: list[str] = []
         self._modules_seen = -1
+
+    def with_more(self, named: list[Named]) -> Roots:
+        more = copy.copy(self)
+        more._of_tests = lambda: [*self._of_tests(), *named]
+        return more
 
     def of_tests(self) -> list[Root]:
         """Fixtures' values, test instances and the context."""

@@ -144,17 +144,6 @@ def _allocated_at(diagnosis: Diagnosis) -> list[str]:
     return [f"  allocated at {at(diagnosis.site, diagnosis.approximate)}"] if diagnosis.site else []
 
 
-def held_at_out_of_memory(own: Sequence[Site], older: Sequence[Site]) -> list[str]:
-    lines = []
-    for sites, whose in (
-        (own, "this test and the fixtures that it set up"),
-        (older, "earlier tests and fixtures"),
-    ):
-        if total := sum(site.bytes for site in sites):
-            lines += [f"{format_size(total)} in tensors from {whose}:", *site_table(sites, total)]
-    return lines
-
-
 def habit(verdict: Verdict, evidence: DriverHabit) -> Words:
     usage, size, count = _usage(evidence.test), format_size(verdict.bytes or 0), verdict.count or 0
     if verdict.kind is Kind.GPU_UNRELEASED:

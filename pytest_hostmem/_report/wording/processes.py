@@ -8,6 +8,7 @@ from ..._verdicts.verdict import Earlier, Killed, LargeScope, LeftSegments, OutO
 from ..text import plural
 from .budgets import peak_words
 from .children import children_words
+from .full_card import ASK_FOR_LESS, because, card_evidence, card_remedy
 from .remedies import for_holder
 from .sites import site_table
 from .words import Words, at
@@ -52,8 +53,17 @@ def out_of_memory(verdict: Verdict, evidence: OutOfMemory) -> Words:
     name, sites = ("GPU", test.gpu_sites or ()) if verdict.memory == "gpu" else ("host", test.sites)
     lines = [f"the test ran out of {name} memory" + f", after taking {format_size(taken)}" * (taken >= MiB)]
     lines += [f"  the request that failed was at {at(place)}" for place in test.stack[:1]]
-    lines += site_table([site for site in sites if site.place][:_MOST_FRAMES], taken)
-    remedy = "Ask for less at once on that line, or drop what the test no longer needs before it."
+    at_peak = site_table([site for site in sites if site.place][:_MOST_FRAMES], taken)
+    if card := test.full_card:
+        lines[0] = f"the test ran out of GPU memory: {because(card)}" if card.refusal else lines[0]
+        lines += card_evidence(card)
+        if at_peak and card.own < (test.device.gpu_live_peak if test.device else 0) / 2:
+            lines += [
+                "  most of what the test took was freed as the error rose; at its peak it had:",
+                *at_peak,
+            ]
+        return Words(lines, card_remedy(card))
+    lines, remedy = lines + at_peak, ASK_FOR_LESS
     if earlier.outweighs and earlier.keepers:
         cure = for_holder(earlier.holder) if earlier.holder else "Release that before this test runs."
         remedy = f"What ran earlier holds more than this test took. {cure}"
