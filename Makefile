@@ -6,7 +6,7 @@ WORKERS ?= auto
 # The tests of a file share builds and runs, so a file stays with one worker.
 SIDE_BY_SIDE = -n $(WORKERS) --maxprocesses 8 --dist loadfile
 MATRIX ?= $(foreach python,3.11 3.12 3.13 3.14,$(python):8.0 $(python):9) 3.14t:9
-EXAMPLES := $(addprefix examples/,all_gather/test_ccl.py creep cycles program_cache staging)
+EXAMPLES := $(addprefix examples/,all_gather/test_ccl.py creep cycles program_cache staging training)
 NATIVE := $(shell find pytest_hostmem/_native -name '*.[ch]')
 EXT_SUFFIX = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_config_var("EXT_SUFFIX"))')
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["HostMem", "Snapshot", "compare", "nbytes", "region"]
+__all__ = ["HostMem", "Snapshot", "assert_no_leak", "compare", "nbytes", "region", "steps"]
 
 # pytest rewrites the asserts of a plugin's every module, and so ignores the bytecode that pip compiled. Where it
 # cannot keep its own, as in many containers, that would take half a second of every run.
@@ -15,9 +15,18 @@ if TYPE_CHECKING:
     from . import compare
     from ._fixture import HostMem, Snapshot
     from ._nbytes import nbytes
+    from ._no_leak import assert_no_leak
     from ._regions import region
+    from ._steps import steps
 
-_HOMES = {"HostMem": "_fixture", "Snapshot": "_fixture", "nbytes": "_nbytes", "region": "_regions"}
+_HOMES = {
+    "HostMem": "_fixture",
+    "Snapshot": "_fixture",
+    "nbytes": "_nbytes",
+    "region": "_regions",
+    "steps": "_steps",
+    "assert_no_leak": "_no_leak",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ._fixture import HostMem
 
 _FLAGS = {
-    "strict": "also fail on growth, outlier and churn findings",
+    "strict": "also fail on growth, accumulation, outlier and churn findings",
     "report_only": "report everything and fail nothing",
     "cuda": "trace the CUDA driver for the whole run",
 }
@@ -75,8 +75,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         "hostmem(expected=, tolerance=, slack=, peak=, retained=, copy=, readback=, comparison=, growth=, "
-        "reallocations=, children=, pinned=, gpu=, gpu_retained=, pinned_allocations=, pageable_readback=, "
-        "accept=): memory budgets, enforced under --hostmem",
+        "step_growth=, reallocations=, children=, pinned=, gpu=, gpu_retained=, pinned_allocations=, "
+        "pageable_readback=, accept=): memory budgets, enforced under --hostmem",
     )
     if _is_switched_on(config, config.option):
         from ._host.generations import hidden_from_collector

@@ -14,6 +14,7 @@ FAULTS = {
     "program_cache": "device::compile_scale (libruntime.so)",
     "ranks": "each at its own peak: rank",
     "staging": "Allocate 24 MiB once",
+    "training": "held by local first_outputs",
 }
 
 

@@ -33,6 +33,7 @@ from .faults import Faults
 from .levels import Level, Levels, change
 from .limits import HIDDEN_OBJECTS, note_limits_of_rss, standing_limits
 from .logs import Logs
+from .loops import Loops
 from .mapped_files import MappingHolders
 from .outside import OutsideWatch
 from .polling import Polling
@@ -81,6 +82,8 @@ class Meter:
         self._mapping_holders = MappingHolders(
             BlockSearch(roots, retention.started, is_glibc=self._heap.name == "glibc"), retention.stores
         )
+        search = BlockSearch(roots, retention.started, is_glibc=self._heap.name == "glibc")
+        self.loops = Loops(self._process, self.tracker, roots, search, faults)
         self._open: list[int] = []  # the innermost last
         self._opened = 0
         self._resting: Reading | None = None  # where the last window ended, if nothing has happened since
@@ -102,6 +105,7 @@ class Meter:
 
     def shut_down(self) -> None:
         _regions.on_edge = None
+        self.loops.shut_down()
         self._watcher.stop()
         self.tracker.shut_down()
         self.polling.close()
@@ -137,6 +141,7 @@ class Meter:
         window = window or self._open_in_full(request, resting)
         self._open.append(window.number)
         self.retention.begin(window)
+        self.loops.begin(window)
         self.polling.test_thread = system.thread_ident()
         return window
 
@@ -198,7 +203,7 @@ class Meter:
         """What happens until `resume` is not charged to this window."""
         if window.paused_at is not None:
             return
-        self.retention.interrupt()
+        self._interrupt()
         self._watcher.detach(window)
         self.device.give_away(window.device)
         window.paused_at = self._levels.count()
@@ -223,6 +228,7 @@ class Meter:
         level = self._levels.count()
         self.tracker.switch(window.number)
         self.retention.begin(window)
+        self.loops.begin(window)
         window.start = window.start.shifted(paused_at, level)
         reading = level.reading
         window.curve.resume(
@@ -232,8 +238,13 @@ class Meter:
 
     # Closing
 
-    def abandon(self, window: Window) -> None:
+    def _interrupt(self) -> None:
+        self.loops.interrupt()
         self.retention.interrupt()
+
+    def abandon(self, window: Window) -> None:
+        self.loops.end(window)
+        self._interrupt()
         self._watcher.forget_window()
         if window.memray:
             window.memray.discard()
@@ -244,21 +255,23 @@ class Meter:
     def close_if_quiet(self, window: Window, leftovers: Leftovers) -> QuietCapture | None:
         if not (self._quiet and window.packed):
             return None
-        self.retention.interrupt()
+        self._interrupt()
         capture = self._quiet.close(window) if self.retention.is_quiet(window, leftovers) else None
         if capture:
             self._resting = capture.last
+            self.loops.end(window)
             self.retention.forget(window)
             self._open.remove(window.number)
         return capture
 
     def close(self, window: Window, leftovers: Leftovers) -> Capture:
-        self.retention.interrupt()
+        self._interrupt()
         self.device.give_away(window.device)
         try:
             if "peak" in window.unmeasured:  # so it holds another window's memory, or lacks its own
                 raise RuntimeError("the window could not be paused or resumed")
             self.resume(window)
+            self.loops.interrupt()
             self._watcher.detach(window)
             return self._capture(window, leftovers, system.now())
         finally:

@@ -33,6 +33,7 @@ class Request:
     is_careful: bool = False  # a verdict depends on the figures, so no step is skipped to save time
     growth: float | None = None  # its budgets on what stays, as far as they are known by now
     retained: float | None = None
+    step_growth: float | None = None
     fixture: str | None = None  # the wide one that it sets up
     ignored_below: int = 0  # less than this is not worth a search
     device: DeviceNeeds = DeviceNeeds()  # noqa: RUF009 (a named tuple)
@@ -52,8 +53,9 @@ class Request:
     @property
     def finest_budget(self) -> float | None:
         """On what stays."""
-        growth, retained = self.growth, self.retained
-        return retained if growth is None else growth if retained is None else min(growth, retained)
+        if self.growth is None and self.retained is None:
+            return self.step_growth
+        return min(each for each in (self.growth, self.retained, self.step_growth) if each is not None)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -63,5 +65,6 @@ class Leftovers:
     drop_frames: Callable[[], None] | None = None  # for a test that raised
     output: int = 0
     retained_budget: float | None = None  # the smallest, of any memory
+    was_stopped: bool = False  # by the limit or by Ctrl-C
     is_last_case: Callable[[], bool] = bool  # of its sweep or its file
     ending: str = ""  # the wide fixture whose teardown is next, if the user wrote it

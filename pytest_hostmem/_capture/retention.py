@@ -6,17 +6,12 @@ import dataclasses
 from collections.abc import Sequence
 
 from .._host.symbols import Symbols
-from .._leaks.holders.growth import CensusSearch
 from .._leaks.holders.roots import Roots
-from .._leaks.holders.search import BlockSearch
 from .._leaks.holders.started import Started
-from .._leaks.live.cohorts import LEVEL, Cohorts
+from .._leaks.live.accumulations import Accumulations
+from .._leaks.live.cohorts import LEVEL
 from .._leaks.live.explain import Explainer
-from .._leaks.live.garbage import Collector
 from .._leaks.live.recorder import Epoch, Recorder
-from .._leaks.live.sites import Sites
-from .._leaks.live.storing import Watches
-from .._leaks.stores.finder import StoreFinder
 from .._leaks.thresholds import FINEST_BUDGET
 from .._leaks.warmup import IMPORTS
 from .._model.accuracy import SMALLEST_STEP
@@ -43,20 +38,12 @@ class Retention:
         self._levels = levels
         self._tracker = tracker = levels.tracker
         self.started = Started()
-        self.stores = StoreFinder(roots.ownership, roots.user_files)
-        self.census = CensusSearch(roots, self.started)
-        self._sites = Sites(attributor, symbols)
-        self._cohorts = Cohorts(tracker, self._sites, levels.moved_by)
-        self._collector = Collector(self._cohorts) if levels.may_trim else None
-        search = BlockSearch(roots, self.started, is_glibc=levels.heap.name == "glibc")
-        self._watches = Watches(search, roots.user_files)
-        self._recorder = Recorder(
-            Explainer(
-                self._sites, self._cohorts, self._collector, search, self.census, self.stores, self._watches,
-                attributor, symbols, lambda: tracker.is_on,
-            )
-        )  # fmt: skip
-        self._interval = LARGE
+        explainer = self._explainer = Explainer.of(
+            tracker, roots, attributor, symbols, self.started, levels.moved_by if levels.may_trim else None
+        )
+        self.stores, self.census, self._watches = explainer.stores, explainer.census, explainer.watches
+        self._sites, self._cohorts, self._collector = explainer.sites, explainer.cohorts, explainer.collector
+        self._recorder = Recorder(explainer)
         self._free_at_first: int | None = None
         self._latest = 0  # epoch
 
@@ -83,19 +70,16 @@ class Retention:
 
     def sample_for(self, window: Window, budget: float) -> None:
         """Small blocks are sampled as finely as that budget on what stays needs."""
-        self._sample_every(min(int(max(budget, FINEST_BUDGET) / _SAMPLES_A_BUDGET), self._interval))
+        self._tracker.sample_every(
+            min(int(max(budget, FINEST_BUDGET) / _SAMPLES_A_BUDGET), self._tracker.interval)
+        )
         if not self._tracker.is_on and budget < SMALLEST_STEP:
             window.lower_bounds["retained"] = "so little can be told from pytest's own only with the tracker"
-
-    def _sample_every(self, interval: int) -> None:
-        if interval != self._interval:
-            self._interval = interval
-            self._tracker.sample_every(interval)
 
     def interrupt(self) -> None:
         """As a window is paused or ends."""
         self._watches.stop()
-        self._sample_every(LARGE)
+        self._tracker.sample_every(LARGE)
 
     def forget(self, window: Window) -> None:
         del self._cohorts.pytests_in[window.epoch]
@@ -106,7 +90,9 @@ class Retention:
         self._cohorts.forget_all(self._latest | 1)
 
     def is_quiet(self, window: Window, leftovers: Leftovers) -> bool:
-        return self._recorder.is_quiet(window.epoch, window.request.row, leftovers.is_last_case)
+        return not window.loop and self._recorder.is_quiet(
+            window.epoch, window.request.row, leftovers.is_last_case
+        )
 
     # What stayed
 
@@ -130,9 +116,14 @@ class Retention:
         self._take_changes(window, leftovers)
         on_device = self._holders_on_device(window)
         in_pinned_pool = self._leave_out_free_pinned(window, on_device)
-        self._recorder.explain(self._epoch(window, leftovers))
+        piles = window.loop and Accumulations(
+            window.loop, self._tracker, self._explainer, window.request.sweep
+        )
+        self._recorder.explain(self._epoch(window, leftovers), piles.sites_that_go_on() if piles else ())
         in_pools, pool = cohorts.pools.gain_in_free_bytes()
         return RetainedMemory(
+            accumulations=piles.findings(was_stopped=leftovers.was_stopped) if piles else (),
+            steps=piles.steps(window.request.step_growth) if piles else None,
             pytest=max(cohorts.pytests_in[epoch], 0) if self._tracker.is_on else leftovers.output,
             output=leftovers.output,
             allocator=settled.free_heap + in_pinned_pool + in_pools,

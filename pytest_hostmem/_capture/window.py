@@ -17,6 +17,7 @@ from .timeline import Timeline
 if TYPE_CHECKING:
     from .._devices.backend import DeviceWindow
     from .._host.memray import MemrayTrace
+    from .._leaks.live.loop import Loop
     from .blind_spots import Reuse
     from .request import Request
     from .sightings import Sightings
@@ -39,6 +40,7 @@ class Window:
     paused_at: Level | None = None
     reuse: Reuse | None = None
     memray: MemrayTrace | None = None
+    loop: Loop | None = None  # once something has piled up in it, or a step was marked
 
     def __init__(self, request: Request, number: int, epoch: int, device: DeviceWindow, modules: int) -> None:
         self.request = request

@@ -19,7 +19,7 @@ from functools import partial
 
 from .errors import WrongCall
 
-_INTERRUPTED = 128 + signal.SIGINT
+INTERRUPTED = 128 + signal.SIGINT
 
 # What `python -m` calls. runpy's public functions take `__main__` away again when they return, while the
 # program's threads and exit handlers may still pickle its classes.
@@ -73,7 +73,7 @@ class Program:
                 trace = trace.tb_next
             sys.excepthook(type(error), error.with_traceback(trace), trace)
             error.__traceback__ = trace = None  # its frames' locals are not what the program kept
-            return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+            return INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
         return 0
 
     def wind_down(self) -> None:

@@ -12,14 +12,14 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from .._capture.request import Leftovers, Request
+from .._capture.request import Leftovers
 from .._capture.window import Window
 from .._fit.peak import with_peak
 from .._host import launcher, neighbours, privacy, system
 from .._host.ownership import Ownership
 from .._leaks.holders.roots import Roots
 from .._model.machine import WorkerRecord
-from .._model.records import Run, TestRecord
+from .._model.records import Policy, Run, TestRecord
 from .._recording.guard import GuardedMeter
 from .._recording.options import TRACE_MODES, Measuring
 from .._recording.publisher import Publisher, run_name
@@ -30,9 +30,10 @@ from .._storage.entries import Notice, RunBuilder, Start
 from .._storage.folders import make_run_folder
 from .._storage.outputs import Output, make_writable_folder
 from .._storage.sources import with_sources
+from .budgets import Budgets
 from .errors import WrongCall
 from .outputs import add_output_arguments, chosen_outputs, write_outputs
-from .program import Program
+from .program import INTERRUPTED, Program
 
 PURPOSE = "run a script or a module as one test; its arguments, output and exit code are its own"
 
@@ -46,6 +47,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--captures", type=Path, metavar="FOLDER", help="trace with memray, and keep its capture"
     )
     parser.add_argument("--cuda", action="store_true", help="trace the CUDA driver")
+    parser.add_argument(
+        "--budget",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a key of the marker, such as peak=4GiB",
+    )
+    parser.add_argument("--limit", metavar="SIZE", help="stop the program at this much host memory, or N%%")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
 
@@ -62,20 +71,22 @@ def execute(options: argparse.Namespace) -> int:
         each._replace(path=each.path.absolute()) for each in chosen
     ]  # the program may change the directory
     measuring = _measuring(options)
+    budgets = Budgets(options.budget, options.limit)
     program = Program(target, arguments, is_module=options.is_module)
-    measurement = _Measurement(program, target, measuring, rank)
+    measurement = _Measurement(program, target, measuring, budgets, rank)
 
-    failed: list[str] = []
+    codes: list[int] = []
 
     # Handlers run last in, first out. So this follows the program's own, and the end of its threads.
     @atexit.register
     def report() -> None:
         if run := measurement.finish():
-            failed.extend(_deliver(run, outputs, options.verbose))
+            unwritten = _deliver(run, outputs, options.verbose)
+            codes.append(2 if unwritten else int(any(finding.failed for finding in run.findings)))
 
     code = measurement.run()
     program.wind_down()
-    return code or (2 if failed else 0)
+    return code or max(codes, default=0)
 
 
 def _measuring(options: argparse.Namespace) -> Measuring:
@@ -93,14 +104,22 @@ def _measuring(options: argparse.Namespace) -> Measuring:
 
 
 class _Measurement:
-    def __init__(self, program: Program, name: str, measuring: Measuring, rank: str | None) -> None:
+    def __init__(
+        self, program: Program, name: str, measuring: Measuring, budgets: Budgets, rank: str | None
+    ) -> None:
         root = os.getcwd()
         self._program = program
+        self._budgets = budgets
         self._ownership = Ownership(root)
         self._ownership.disown(getattr(sys.modules["__main__"], "__file__", ""))
         self._name = self._ownership.display(program.file) if program.file else name
         self._outcome = "failed"
-        run = Run(started=system.wall_time(system.now()), root=root, redacted=True)
+        run = Run(
+            started=system.wall_time(system.now()),
+            root=root,
+            redacted=True,
+            policy=Policy(limit=budgets.limit),
+        )
         self._builder, folder = RunBuilder(run), None
         try:
             folder = make_run_folder(Path(root), run_name(rank), rank)
@@ -109,6 +128,7 @@ class _Measurement:
         self._publisher = Publisher(self._builder.add, folder, rank, run)
         self._guard = GuardedMeter(measuring, Roots(self._ownership, list, [], ()), self._publisher, root)
         self._window: Window | None = None
+        self._was_interrupted = False
 
     def run(self) -> int:
         publisher, name, now = self._publisher, self._name, system.wall_time(system.now())
@@ -117,9 +137,13 @@ class _Measurement:
         self._guard.publish_facts(always=True)
         self._adopt_main_file()
         publisher.note(Start(name, name, now))
-        notes = RiseNotes(publisher, self._ownership)
-        self._window = self._guard.begin(Request(group=name, name=name, is_careful=True, listener=notes))
-        code = self._program.run()
+        watch = self._budgets.watch(publisher, self._guard)
+        self._window = self._guard.begin(
+            self._budgets.request(name, watch or RiseNotes(publisher, self._ownership))
+        )
+        with watch or contextlib.nullcontext():
+            code = self._program.run()
+        self._was_interrupted = code == INTERRUPTED or bool(watch and watch.interrupted)
         self._outcome = "failed" if code else "passed"
         return code
 
@@ -129,10 +153,14 @@ class _Measurement:
         if publisher.is_forked:
             return None
         self._adopt_main_file()
-        blank = partial(TestRecord, self._name, self._name, self._outcome, publisher.worker)
-        publisher.send(guard.end(self._window, blank, {}, Leftovers()))
-        guard.end_run()
+        blank = partial(
+            TestRecord, self._name, self._name, self._outcome, publisher.worker, **self._budgets.about()
+        )
+        leftovers = Leftovers(retained_budget=self._budgets.retained, was_stopped=self._was_interrupted)
+        record = guard.end(self._window, blank, {}, leftovers)
         guard.publish_facts(always=True)
+        publisher.send(self._budgets.judged(record, guard.unmeasured))
+        guard.end_run()
         guard.shut_down()
         publisher.close(finished=True)
         run = self._builder.build(finished=True)

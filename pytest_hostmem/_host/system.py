@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 now = partial(time.perf_counter)
+sleep = partial(time.sleep)
 cpu_time = partial(time.process_time)
 getpid = partial(os.getpid)
 listdir = partial(os.listdir)

@@ -10,11 +10,20 @@ import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
-from .._model.allocations import Allocation, AllocationLog, Block, BlockEvent, BlockKind, Change, Moment
+from .._model.allocations import (
+    LARGE,
+    Allocation,
+    AllocationLog,
+    Block,
+    BlockEvent,
+    BlockKind,
+    Change,
+    Moment,
+)
 from .._model.readings import Reading, Tracked
 from .._model.stack import Stack
 from .._native import MISSING, core
-from . import descriptors
+from . import descriptors, system
 from .allocators import HAS_MIMALLOC, IS_FREE_THREADED, has_own_objects
 from .libraries import NativeLibrary
 from .stacks import stack_with
@@ -23,7 +32,8 @@ _ROW = struct.Struct("3Q")
 _CHANGE = struct.Struct("2IQ")
 _EVENT = struct.Struct("4Q")
 _BLOCK = struct.Struct("7Q")
-_COHORT = struct.Struct("Q4I2q")
+_BORN = struct.Struct("8Q")
+_COHORT = struct.Struct("Q4I3q")
 _OPENING = struct.Struct("10q2q5Q")
 _END_OF_MOMENT = 2**32 - 1
 _KINDS = tuple(BlockKind)
@@ -56,9 +66,21 @@ def obstacle() -> str | None:
 class Tracker:
     """Its windows and stacks work also while it is off, for the poller and for CUDA's events."""
 
+    _latest: Tracker | None = None
+
+    @classmethod
+    def of_this_process(cls) -> Tracker | None:
+        """The one that has not been shut down. A forked child has none."""
+        return cls._latest if cls._latest and cls._latest._pid == system.getpid() else None
+
     def __init__(self, *, off_because: str | None) -> None:
+        Tracker._latest, self._pid = self, system.getpid()
+        self.interval = LARGE
         self.pagemap = -1
         self.is_residency_exact = False
+        self.slice = 0
+        self.on_changes: Callable[[list[Change]], None] | None = None  # it hears them slice by slice
+        self._taken: dict[tuple[int, ...], Change] = {}  # as slices were cut, until `take_changes`
         self._turn(off_because or obstacle())
         self._is_off_for_good = self.off_because is not None
         if core is None:
@@ -66,6 +88,7 @@ class Tracker:
         with contextlib.suppress(OSError):
             self.pagemap = descriptors.keep_open("/proc/self/pagemap", os.O_RDONLY)
         self.is_residency_exact = core.reset(self.pagemap)
+        self.slice = core.cut_slice()
         if self.off_because is None and not _reads_frames_rightly():
             self._turn("this Python's frames are not as its headers say")
             self._is_off_for_good = True
@@ -121,7 +144,8 @@ class Tracker:
 
     def sample_every(self, interval: int) -> None:
         """Of the bytes in small blocks."""
-        if core:
+        if core and interval != self.interval:
+            self.interval = interval
             core.sample_every(interval)
 
     def take_free_objects(self) -> list[object]:
@@ -139,16 +163,53 @@ class Tracker:
         return blocks_from(core.live_blocks(window))
 
     def take_changes(self) -> list[Change]:
-        """Since the last time. A device's blocks have them also while it is off."""
-        table = core.take_changes() if core else b""
-        return [_new(Change, fields) for fields in _COHORT.iter_unpack(table)] if table else []
+        """Since the last time, whatever their slice. A device's blocks have them also while it is off."""
+        changes = self._new_changes(is_exact=True)
+        if not (self._taken or self.on_changes):
+            return changes
+        self._keep(changes)
+        taken, self._taken = self._taken, {}
+        return list(taken.values())
 
-    def blocks_born_at(self, stacks: Iterable[int]) -> Iterator[tuple[int, Block]]:
-        """Those that are still allocated, each after its stack's key."""
+    def cut(self, *, is_exact: bool) -> None:
+        """Begins a new slice. `is_exact`: every block is measured first, however old."""
+        if is_exact:
+            core.totals(True)
+        self._keep(self._new_changes(is_exact=False))
+        self.slice = core.cut_slice()
+
+    def _new_changes(self, *, is_exact: bool) -> list[Change]:
+        table = core.take_changes(is_exact) if core else b""
+        changes = [_new(Change, fields) for fields in _COHORT.iter_unpack(table)] if table else []
+        if self.on_changes:
+            self.on_changes(changes)
+        return changes
+
+    def _keep(self, changes: list[Change]) -> None:
+        for stack, born_in, at, _, kind, *sums in changes:
+            if earlier := self._taken.pop(key := (stack, born_in, at, kind), None):
+                sums = [own + more for own, more in zip(sums, earlier[-3:], strict=True)]
+            if any(sums[born_in == at :]):  # that an older block was resized is news by itself
+                self._taken[key] = _new(Change, (stack, born_in, at, 0, kind, *sums))
+
+    def blocks_born_at(self, stacks: Iterable[int]) -> Iterator[tuple[int, int, Block]]:
+        """Those that are still allocated, each after its stack's key and its slice."""
         table = core.blocks_born_at(array.array("Q", sorted(stacks)).tobytes()) if core else b""
-        return ((key, _new(Block, (*fields, stack_with(key)))) for *fields, key in _BLOCK.iter_unpack(table))
+        for *fields, born, key in _BORN.iter_unpack(table):
+            yield key, born, _new(Block, (*fields, stack_with(key)))
+
+    def watch_piles(self, on_due: Callable[[], object] | None) -> Callable[[], object] | None:
+        """It is called in the middle of the main thread's work, when a slice is due. Returns the one before."""
+        return core.watch_piles(on_due) if core else None
+
+    def pile(self, stack: int, epoch: int) -> tuple[int, int, bool]:
+        """Its bytes at their highest, those that the collector freed, and whether it was emptied and filled again."""
+        return core.pile(stack, epoch)
 
     def shut_down(self) -> None:
+        Tracker._latest = None
+        if core:
+            atexit.unregister(core.stop)
         self.suspend("the run has ended")
         if self.pagemap >= 0:
             core.reset(-1)

@@ -37,12 +37,17 @@ def levels(history: History, *, to_the_end: bool = True) -> list[Level]:
     return found
 
 
+def lets_go(history: History) -> bool:
+    """Whether its oldest blocks have died, or a good part of all."""
+    alive, born = history.alive(), history.born
+    return min(born, default=None) not in alive or sum(alive.values()) < MOST_OF_IT * sum(born.values())
+
+
 def shape_of(history: History) -> Shape:
     alive, (*earlier, last) = history.alive(), levels(history)
     if not any(history.blocks.values()) and all(site.has_blocks for site in history.sites):
         return Shape.FILLING
-    lets_go = min(history.born) not in alive or last.bytes < MOST_OF_IT * sum(history.born.values())
-    if not lets_go:
+    if not lets_go(history):
         return Shape.PILING_UP
     is_highest = all(last.bytes > each.bytes and last.epochs > each.epochs for each in earlier)
     is_one_value = (

@@ -79,6 +79,7 @@ class Change(NamedTuple):
     stack: int  # its key
     born_in: int
     at: int
+    slice: int  # of their birth, while that epoch lasts
     kind: int
     made: int  # how many were allocated or resized
     blocks: int  # less those that were freed

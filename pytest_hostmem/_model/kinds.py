@@ -8,6 +8,7 @@ from enum import StrEnum, auto
 class Kind(StrEnum):
     BUDGET = auto()
     GROWTH = auto()
+    ACCUMULATION = auto()
     OUTLIER = auto()
     SCALING = auto()
     CHURN = auto()

@@ -9,6 +9,7 @@ import re
 from dataclasses import field
 from typing import Any
 
+from .accumulation import Accumulation, Steps
 from .balance import Balance
 from .baseline import Comparison
 from .children import Child
@@ -167,6 +168,8 @@ class TestRecord:
     fixtures: tuple[str, ...] = ()  # the wide ones that it uses, under a `growth` budget or once one is large
     ran_out_of: str | None = None  # host or gpu, if it failed for want of that memory
     full_card: FullCard | None = None  # what was on the GPU then
+    accumulations: tuple[Accumulation, ...] = ()  # what piled up in its loops, where that is a fault
+    steps: Steps | None = None  # where it marks them
 
 
 @frozen
@@ -214,6 +217,8 @@ class Finding:
     also: tuple[str, ...] = ()  # the other sweeps with the same cause, which `total` and `count` include
     holders: tuple[str, ...] = ()  # all that must let go; `holder` is the first
     frees: int | None = None  # what would be released in all if they did
+    stays: int | None = None  # of an accumulation, the part that outlives the test
+    step_bytes: int | None = None  # a step's share of it, where steps are marked
 
 
 @frozen

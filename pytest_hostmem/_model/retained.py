@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from .accumulation import Accumulation, Steps
 from .frozen import frozen
 from .holder import Holder
 from .lifetimes import AllocationSite
@@ -31,6 +32,8 @@ class RetainedMemory:
     pool: str | None = None  # the library's own allocator that has most of that
     trimmed: int = 0
     device_holders: tuple[Holder, ...] = ()  # of the tensors that have no blocks
+    accumulations: tuple[Accumulation, ...] = ()
+    steps: Steps | None = None
 
     def on_host(self, *causes: str) -> int:
         return sum(size for site, size in self.shares if site.memory == "host" and site.cause in causes)

@@ -41,11 +41,29 @@ def read_ledger(window: int, of_pools: bool = False, /) -> tuple[bytes, bytes, b
     """Rows, moments and events; then how many moments, events and stacks were dropped."""
 
 def live_blocks(window: int, /) -> bytes: ...
-def take_changes() -> bytes:
-    """The births and deaths since the last time."""
+def take_changes(is_exact: bool, /) -> bytes:
+    """The births and deaths since the last time. `is_exact`: blocks that are partly written are measured again."""
 
 def blocks_born_at(stacks: bytes, /) -> bytes:
     """Those that are still allocated, on the host or a device. The stacks' keys have 64 bits, and are sorted."""
+
+def watch_piles(on_due: Callable[[], object] | None, /) -> Callable[[], object] | None:
+    """It is called on the main thread, between two instructions, when a slice is due. Returns the one before."""
+
+def ask_again() -> None:
+    """A slice is due at the next allocation."""
+
+def unseen(function: Callable[[], object], /) -> None:
+    """Calls it. What it allocates is not recorded, and no trace function sees it."""
+
+def cut_slice() -> int:
+    """Returns the number of the new one."""
+
+def pile(stack: int, epoch: int, /) -> tuple[int, int, bool]:
+    """Its bytes at their highest, those that the collector freed, and whether it was emptied and filled again."""
+
+def note_collection(phase: str, details: object, /) -> None:
+    """For `gc.callbacks`."""
 
 def sample_every(interval: int, /) -> None:
     """Of the bytes in small blocks and objects."""
@@ -157,6 +175,9 @@ def find_in_globals(
     targets: bytes, heaps: bytes, is_glibc: bool, roots: bytes, work: int, /
 ) -> tuple[bytes, bool]:
     """Two 32-bit numbers for each target, its root counted from 1 and the hops; and whether the search finished."""
+
+def own_locals(until: str, /) -> list[tuple[str, str, str, object]]:
+    """The file, the function, the name and the value of each, outwards until a function of that name."""
 
 def locals_of_threads() -> list[tuple[int, str, str, object]]:
     """The thread, the function, the name and the value. The innermost frames come first."""

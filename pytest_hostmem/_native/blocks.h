@@ -35,7 +35,7 @@ enum { ON_DEVICE = 8 }; /* added to the kind, for Python */
 /* A block keeps it through realloc. */
 typedef struct {
     uint64_t stack;
-    uint32_t epoch;
+    uint32_t epoch, slice;
 } Birth;
 
 typedef struct {

@@ -1,6 +1,7 @@
 #include "cohorts.h"
 
 #include "map.h"
+#include "piles.h"
 #include "stacks.h"
 #include "windows.h"
 
@@ -14,7 +15,9 @@ static struct Table {
 } table;
 
 static uint64_t key_of(const Change *change) {
-    return mix(mix(change->stack, (uint64_t)change->born << 32 | change->at), change->kind) | 1;
+    return mix(mix(change->stack, (uint64_t)change->born << 32 | change->at),
+               (uint64_t)change->slice << 32 | change->kind) |
+           1;
 }
 
 static void remove_change(Change *change) {
@@ -30,8 +33,13 @@ static void remove_change(Change *change) {
 static void note(const Block *block, uint32_t at, int blocks, int64_t bytes) {
     if (block->kind == ARENA) /* the objects in it are sampled */
         return;
-    Change new = {block->birth.stack, block->birth.epoch, at,
-                  block->kind | (block->is_on_device ? ON_DEVICE : 0), .made = 0};
+    piles_note(block, blocks, bytes);
+    Change new = {block->birth.stack,
+                  block->birth.epoch,
+                  at,
+                  at == block->birth.epoch ? block->birth.slice : 0,
+                  block->kind | (block->is_on_device ? ON_DEVICE : 0),
+                  .made = 0};
     size_t count = COUNT(table.changes, Change);
     uint32_t position = map_get(&table.positions, key_of(&new));
     if (position == 0 && count < MOST_CHANGES &&

@@ -8,8 +8,9 @@
  * by _host/tracker.py. */
 typedef struct {
     uint64_t stack;
-    uint32_t born, at, kind;
-    uint32_t made;  /* how many blocks were allocated or resized */
+    uint32_t born, at, slice; /* the slice is that of their birth, or 0 once its epoch is over */
+    uint32_t kind;
+    int64_t made;   /* how many blocks were allocated or resized */
     int64_t blocks; /* less those that were freed */
     int64_t bytes;  /* resident */
 } Change;

@@ -8,8 +8,9 @@
 #include "tracker.h"
 
 FUNCTION(take_changes) {
-    static Buffer changes;        /* it is kept, since nearly every test asks, and the GIL guards it */
-    tracker_totals(OPEN_WINDOWS); /* a block is born when it is first measured */
+    static Buffer changes; /* it is kept, since nearly every test asks, and the GIL guards it */
+    tracker_totals(arguments == Py_True ? OPEN_WINDOWS
+                                        : AFFORDABLE); /* a block is born when it is first measured */
     if (!tables_lock())
         return without_tables();
     changes.used = 0;
@@ -27,8 +28,8 @@ static int compare_keys(const void *left, const void *right) {
 
 static bool add_if_wanted(Buffer *found, const Block *block, const char *stacks, size_t count) {
     uint64_t kind = block->kind | (block->is_on_device ? ON_DEVICE : 0);
-    uint64_t fields[] = {block->address, block->size,        block->resident,   kind,
-                         block->thread,  block->birth.epoch, block->birth.stack};
+    uint64_t fields[] = {block->address, block->size,        block->resident,    kind,
+                         block->thread,  block->birth.epoch, block->birth.slice, block->birth.stack};
     bool is_wanted = block->resident > 0 && block->kind != ARENA &&
                      bsearch(&block->birth.stack, stacks, count, sizeof(uint64_t), compare_keys) != NULL;
     return !is_wanted || buffer_append(found, fields, sizeof fields);
@@ -62,7 +63,7 @@ FUNCTION(sample_every) {
 }
 
 PyMethodDef lifetime_functions[] = {
-    METHOD(take_changes, METH_NOARGS),
+    METHOD(take_changes, METH_O),
     METHOD(blocks_born_at, METH_VARARGS),
     METHOD(sample_every, METH_O),
     {0},

@@ -271,7 +271,7 @@ PyMODINIT_FUNC PyInit__core(void) {
                             local_functions,     event_functions,        card_functions,
                             quiet_functions,     generation_functions,   polling_functions,
                             framework_functions, subscription_functions, lifetime_functions,
-                            following_functions};
+                            following_functions, slice_functions};
     PyObject *module = PyModule_Create(&definition);
     for (size_t index = 0; module != NULL && index < Py_ARRAY_LENGTH(parts); index++)
         if (PyModule_AddFunctions(module, parts[index]) < 0)

@@ -17,7 +17,8 @@
 
 extern PyMethodDef object_functions[], walk_functions[], global_functions[], event_functions[],
     card_functions[], local_functions[], quiet_functions[], generation_functions[], polling_functions[],
-    framework_functions[], subscription_functions[], lifetime_functions[], following_functions[];
+    framework_functions[], subscription_functions[], lifetime_functions[], following_functions[],
+    slice_functions[];
 
 /* Returns its number, or 0 if there is no room. It gives up the GIL if a library has to be patched. */
 uint32_t open_tracked_window(bool logs_every_block);

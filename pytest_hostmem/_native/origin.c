@@ -23,7 +23,7 @@ static int64_t nanoseconds(void) {
     return time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-static bool is_test_thread(void) { return test_thread != NULL && python_thread_state() == test_thread; }
+bool origin_is_test_thread(void) { return test_thread != NULL && python_thread_state() == test_thread; }
 
 void origin_adopt_thread(void) {
     test_thread = python_thread_state();
@@ -34,7 +34,7 @@ void origin_adopt_thread(void) {
 
 void origin_set_region(uint32_t region) {
     own_region = region;
-    if (is_test_thread())
+    if (origin_is_test_thread())
         test_region = region;
 }
 
@@ -46,7 +46,7 @@ uint64_t origin_of_test(void) {
 
 uint64_t origin_of_caller(const NativeStack *native, bool is_exact) {
     Stack head = {.region = own_region != 0 ? own_region : test_region};
-    if (!is_test_thread())
+    if (!origin_is_test_thread())
         head.running =
             (is_exact && fresh_reads++ < MOST_FRESH_READS) || nanoseconds() - running_at > REUSED_FOR_NS
                 ? origin_of_test()

@@ -6,6 +6,7 @@
 
 /* The calling thread runs the tests. */
 void origin_adopt_thread(void);
+bool origin_is_test_thread(void);
 void origin_set_region(uint32_t region);
 
 /* `native` may be NULL. With `is_exact`, the test's running line is read anew, and not reused for a

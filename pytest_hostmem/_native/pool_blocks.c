@@ -4,6 +4,7 @@
 #include "following.h"
 #include "locks.h"
 #include "origin.h"
+#include "piles.h"
 #include "windows.h"
 
 enum { MOST_WINDOWS = 16, SAMPLED_EVERY = LARGE };
@@ -58,7 +59,7 @@ void pool_blocks_allocated(uintptr_t address, size_t size) {
         return;
     take_out(address); /* if its free was missed */
     block.stack = origin_of_caller(NULL, false);
-    block.birth = (Birth){block.stack, windows_epoch()};
+    block.birth = (Birth){block.stack, windows_epoch(), piles_slice()};
     block.is_on_device = true;
     Ledger *ledger = pool_blocks_ledger(block.window);
     size_t count = COUNT(blocks, Block);

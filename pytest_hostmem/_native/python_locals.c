@@ -1,45 +1,65 @@
-/* The locals of other threads. Asking for `f_locals` would copy them, and so keep them alive. */
+/* The locals of running functions. Asking for `f_locals` would copy them, and so keep them alive. */
 #include "python_layout.h"
 
 typedef struct {
     unsigned long thread;
-    PyObject *function, *name, *value;
+    PyObject *file, *function, *name, *value;
 } Local;
 
-static void copy_locals(Buffer *locals __attribute__((unused))) {
 #ifdef KNOWS_FRAMES
-    PyThreadState *own = PyThreadState_Get();
-    for (PyThreadState *thread = PyInterpreterState_ThreadHead(own->interp); thread;
-         thread = PyThreadState_Next(thread)) {
-        for (const _PyInterpreterFrame *frame = thread == own ? NULL : INNERMOST_OF(thread); frame;
-             frame = frame->previous) {
-            const PyCodeObject *code = IS_SHIM(*frame) ? NULL : CODE_OF(*frame);
-            for (int index = 0; code != NULL && index < code->co_nlocalsplus; index++) {
-                Local local = {thread->thread_id, code->co_name,
-                               PyTuple_GET_ITEM(code->co_localsplusnames, index), LOCAL_OF(*frame, index)};
-                if (local.value != NULL && buffer_append(locals, &local, sizeof local)) {
-                    Py_INCREF(local.function);
-                    Py_INCREF(local.name);
-                    Py_INCREF(local.value);
-                }
+static void copy_locals(Buffer *locals, const PyThreadState *thread, PyObject *until) {
+    for (const _PyInterpreterFrame *frame = INNERMOST_OF(thread); frame; frame = frame->previous) {
+        const PyCodeObject *code = IS_SHIM(*frame) ? NULL : CODE_OF(*frame);
+        if (code != NULL && until != NULL && PyUnicode_Compare(code->co_name, until) == 0)
+            return;
+        for (int index = 0; code != NULL && index < code->co_nlocalsplus; index++) {
+            Local local = {thread->thread_id, code->co_filename, code->co_name,
+                           PyTuple_GET_ITEM(code->co_localsplusnames, index), LOCAL_OF(*frame, index)};
+            if (local.value != NULL && buffer_append(locals, &local, sizeof local)) {
+                Py_INCREF(local.file);
+                Py_INCREF(local.function);
+                Py_INCREF(local.name);
+                Py_INCREF(local.value);
             }
         }
     }
+}
+#else
+#define copy_locals(locals, thread, until) ((void)0)
 #endif
+
+/* It releases the buffer. */
+static PyObject *as_list(Buffer *locals, bool with_file) {
+    PyObject *list = PyList_New(0);
+    for (Local *local = ITEMS(*locals, Local); local < ITEMS(*locals, Local) + COUNT(*locals, Local);
+         local++) {
+        PyObject *first = with_file ? Py_NewRef(local->file) : PyLong_FromUnsignedLong(local->thread);
+        PyObject *row = Py_BuildValue("NNNN", first, local->function, local->name, local->value);
+        if (list != NULL && (row == NULL || PyList_Append(list, row) < 0))
+            Py_CLEAR(list);
+        Py_XDECREF(row);
+        Py_DECREF(local->file);
+    }
+    buffer_release(locals);
+    return list;
 }
 
 FUNCTION(locals_of_threads) {
     Buffer locals = {0};
-    copy_locals(&locals);
-    PyObject *list = PyList_New(0);
-    for (Local *local = ITEMS(locals, Local); local < ITEMS(locals, Local) + COUNT(locals, Local); local++) {
-        PyObject *row = Py_BuildValue("kNNN", local->thread, local->function, local->name, local->value);
-        if (list != NULL && (row == NULL || PyList_Append(list, row) < 0))
-            Py_CLEAR(list);
-        Py_XDECREF(row);
-    }
-    buffer_release(&locals);
-    return list;
+    PyThreadState *own = PyThreadState_Get();
+    for (PyThreadState *thread = PyInterpreterState_ThreadHead(own->interp); thread;
+         thread = PyThreadState_Next(thread))
+        if (thread != own)
+            copy_locals(&locals, thread, NULL);
+    return as_list(&locals, false);
 }
 
-PyMethodDef local_functions[] = {METHOD(locals_of_threads, METH_NOARGS), {0}};
+FUNCTION(own_locals) {
+    Buffer locals = {0};
+    if (!PyUnicode_Check(arguments))
+        return PyErr_Format(PyExc_TypeError, "own_locals takes a function's name");
+    copy_locals(&locals, PyThreadState_Get(), arguments);
+    return as_list(&locals, true);
+}
+
+PyMethodDef local_functions[] = {METHOD(locals_of_threads, METH_NOARGS), METHOD(own_locals, METH_O), {0}};

@@ -9,6 +9,7 @@
 #include "last_words.h"
 #include "locks.h"
 #include "origin.h"
+#include "piles.h"
 #include "pool_blocks.h"
 #include "residency.h"
 #include "reuse.h"
@@ -19,6 +20,16 @@ atomic_bool tracker_is_on;
 static uint64_t missed_frees, dropped;
 static bool was_on_at_fork;
 static THREAD_LOCAL uintptr_t youngest; /* this thread's latest sample */
+
+static THREAD_LOCAL bool is_aside;
+
+bool tracker_is_aside(void) { return is_aside; }
+
+bool tracker_stand_aside(bool is_wanted) {
+    bool was_aside = is_aside;
+    is_aside = is_wanted;
+    return was_aside;
+}
 
 static bool enter(void) {
     if (!tracker_is_on || !tables_lock())
@@ -48,7 +59,7 @@ static bool put_in(Block block, bool is_resized) {
     block.is_successor = block.birth.epoch != 0 && block.birth.epoch != windows_epoch();
     block.is_measured = block.is_logged = false;
     if (!block.is_successor)
-        block.birth = (Birth){block.stack, windows_epoch()};
+        block.birth = (Birth){block.stack, windows_epoch(), piles_slice()};
     Block *added = blocks_add(block);
     if (added == NULL) {
         dropped++;
@@ -117,7 +128,7 @@ bool tracker_add(Block block, CallSite site, const Block *resized) {
     following_keep_up();
     if (following_is_on) /* the test's process could not name our native functions */
         site = (CallSite){0};
-    if (!enter_with_stack(site, block.size, block.size >= LARGE, &block.stack))
+    if (is_aside || !enter_with_stack(site, block.size, block.size >= LARGE, &block.stack))
         return false;
     Block *stale = is_mapping(&block) ? NULL : blocks_find(block.address);
     if (stale != NULL) {
@@ -126,6 +137,7 @@ bool tracker_add(Block block, CallSite site, const Block *resized) {
     } else if (is_mapping(&block)) {
         cut_out(block.address, block.address + block.size, NULL);
     }
+    upkeep_before_a_rise();
     block.window = windows_current();
     block.thread = locks_holder();
     if (resized != NULL) {

@@ -16,6 +16,10 @@ bool tracker_was_on_at_fork(void);
  * table. */
 bool tracker_add(Block block, CallSite site, const Block *resized);
 
+/* While a thread stands aside, its new blocks are not recorded. Returns whether it did before. */
+bool tracker_stand_aside(bool is_wanted);
+bool tracker_is_aside(void);
+
 /* Call these before the memory is given back, or another thread could be given the address first. */
 bool tracker_remove(uintptr_t address, bool is_object, Block *removed);
 bool tracker_unmap(uintptr_t start, size_t size, Block *removed); /* false if no tracked mapping is there */

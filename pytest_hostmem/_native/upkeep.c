@@ -8,7 +8,7 @@
 #include "reuse.h"
 #include "windows.h"
 
-enum { SMALLEST_MEASURED = 8 * KiB };
+enum { SMALLEST_MEASURED = 8 * KiB, MOST_UNMEASURED = 2 };
 
 /* Measuring a block again is paid for by page faults, which alone can have changed it, so a reservation that
  * stays untouched slows nothing. The unit is a byte looked at; a system call costs about as much as the
@@ -126,6 +126,12 @@ void upkeep_remove(const Block *block) {
 }
 
 void upkeep_requeue(Block *block) { blocks_enqueue(block, queue_for_the_rest(block)); }
+
+/* A loop that frees nothing would otherwise leave its births to the poller, and so to the clock. */
+void upkeep_before_a_rise(void) {
+    if (blocks_queued(FRESH) >= MOST_UNMEASURED)
+        measure_queue(FRESH);
+}
 
 /* The total may be about to fall from a peak, so what the other blocks hold must be known now. */
 void upkeep_before_a_fall(Block *block) {

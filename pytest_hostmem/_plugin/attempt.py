@@ -111,14 +111,14 @@ class Attempt:
             "budgets": EMPTY,
         }
         if self.budgets or self.accepts:
-            about |= _of_budgets(tuple(self.budgets.items()), self.accepts)
+            about |= of_budgets(tuple(self.budgets.items()), self.accepts)
         if self.watch:
             about |= {"reached": self.watch.reached, "stack": self.watch.stack}
         return about
 
 
 @functools.lru_cache(maxsize=1)
-def _of_budgets(stated: tuple[tuple[str, float | None], ...], accepts: tuple[str, ...]) -> dict[str, Any]:
+def of_budgets(stated: tuple[tuple[str, float | None], ...], accepts: tuple[str, ...]) -> dict[str, Any]:
     budgets = {key: value for key, value in stated if value is not None} or EMPTY
     expected = budgets.get("expected")
     return {
@@ -141,7 +141,7 @@ def request_for(attempt: Attempt, declared: Mapping[str, object]) -> Request:
             _at_first(declared.get("growth")),
             _at_first(declared.get("retained")),
         )
-        request.device = _device_needs(item.path, frozenset(keys), from_body)
+        request.device = device_needs(item.path, frozenset(keys), from_body)
     return request
 
 
@@ -160,7 +160,7 @@ def note_other_tracers(request: Request, item: pytest.Item) -> None:
 
 
 @functools.lru_cache(maxsize=1)
-def _device_needs(path: Path, keys: frozenset[str], from_body: bool) -> DeviceNeeds:
+def device_needs(path: Path, keys: frozenset[str], from_body: bool) -> DeviceNeeds:
     if from_body:  # `hostmem.budget` comes too late to start tracing
         keys = keys | _traced_keys_in(path)
     return DeviceNeeds(

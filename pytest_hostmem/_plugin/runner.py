@@ -39,6 +39,8 @@ from .settings import Settings
 from .verdict_delivery import VerdictDelivery
 from .watch import Watch
 
+_ON_WHAT_STAYS = frozenset({"growth", "retained", "step_growth"})
+
 
 class _InterruptibleCalls:
     """Registered only with a limit: every hook costs every test."""
@@ -115,9 +117,10 @@ class Runner:
     def _follow_late_budgets(self, attempt: Attempt) -> None:
         """A fixture or the test itself can state a budget on what stays after the window has opened."""
         request, meter, budgets = attempt.request, self._guard.meter, attempt.budgets
-        if request and meter and attempt.window and ("growth" in budgets or "retained" in budgets):
+        if request and meter and attempt.window and not _ON_WHAT_STAYS.isdisjoint(budgets):
             with self._guard.step():
                 request.growth, request.retained = budgets.get("growth"), budgets.get("retained")
+                request.step_growth = budgets.get("step_growth")
                 if (finest := request.finest_budget) is not None:
                     meter.retention.sample_for(attempt.window, finest)
                     if finest < SMALLEST_STEP and self._free_lists is None:
@@ -286,6 +289,7 @@ class Runner:
             retained_budget=min((each for each in stated if each is not None), default=None)
             if budgets
             else None,
+            was_stopped=bool(attempt.watch and attempt.watch.interrupted),
             is_last_case=functools.partial(self._is_last_case, attempt),
         )
 

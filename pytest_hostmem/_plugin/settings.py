@@ -23,7 +23,7 @@ from .._verdicts.acceptance import AcceptLine
 from .._verdicts.baseline import Baseline
 from . import markers
 
-_SMALLEST_LIMIT = 16 * MiB
+SMALLEST_LIMIT = 16 * MiB
 
 
 @frozen
@@ -95,8 +95,8 @@ def read_settings(config: pytest.Config) -> Settings:
             str(baseline) if baseline else None,
             _fails_unmeasured(source),
         ),
-        budgets=_budgets(source.ini("budget"), "hostmem_budget")
-        | _budgets(source.given("budget"), "--hostmem-budget"),
+        budgets=parse_budgets(source.ini("budget"), "hostmem_budget")
+        | parse_budgets(source.given("budget"), "--hostmem-budget"),
         measuring=_measuring(source),
         journal=bool(source.ini("journal")) and not config.getoption("collectonly", False),
         rank=rank,
@@ -141,7 +141,7 @@ def _measuring(source: _Source) -> Measuring:
     )
 
 
-def _budgets(lines: list[str] | None, label: str) -> dict[str, float | None]:
+def parse_budgets(lines: list[str] | None, label: str) -> dict[str, float | None]:
     budgets = {}
     for line in lines or ():
         for setting in re.split(r"[,;\s]+(?=[A-Za-z_-]+\s*=)", _unquoted(line).rstrip(",")):
@@ -173,7 +173,7 @@ def _memory(source: _Source, name: str) -> int | None:
 
 def _limit(source: _Source) -> int | None:
     limit = _memory(source, "limit")
-    if limit is not None and limit < _SMALLEST_LIMIT and not str(source.value("limit")).endswith("%"):
+    if limit is not None and limit < SMALLEST_LIMIT and not str(source.value("limit")).endswith("%"):
         cause = f"{format_size(limit)} is less than Python itself needs: is a unit or a % missing?"
         raise source.error("limit", cause)
     return limit

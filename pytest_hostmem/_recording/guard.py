@@ -24,7 +24,7 @@ from .._model.lifetimes import Lifetimes
 from .._model.records import TestRecord
 from .._peaks.attributor import Attributor
 from .._peaks.rules import Rules
-from .._storage.entries import Facts
+from .._storage.entries import Facts, Piling
 from .clock import Clock, Step
 from .options import Measuring
 from .publisher import Publisher
@@ -88,6 +88,7 @@ class GuardedMeter:
             )
             if measuring.follows_children and self.meter.tracker.is_on:
                 self._following.start()
+            self.meter.loops.on_piling = lambda piles: publisher.note(Piling(tuple(piles)))
 
     def begin(self, request: Request) -> Window | None:
         """Windows nest: the one that is open waits for the new one."""

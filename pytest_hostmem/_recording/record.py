@@ -138,7 +138,7 @@ def _retained_figures(retained: RetainedMemory, outside: Outside) -> dict[str, A
         children_started_at=outside.started_at,
         child_count=outside.child_count,
     )
-    return figures_of(retained, kept)
+    return figures_of(retained, kept) | {"accumulations": retained.accumulations, "steps": retained.steps}
 
 
 def _unattributed_peak(capture: Capture, warmup: int) -> Peak:

@@ -10,6 +10,7 @@ from dataclasses import field
 from json.encoder import encode_basestring_ascii as _quoted
 
 from .._leaks.final import with_final_figures
+from .._model.accumulation import Accumulation
 from .._model.capture import QuietCapture
 from .._model.frozen import EMPTY, frozen
 from .._model.lifetimes import Lifetimes
@@ -78,6 +79,13 @@ class Rise:
 
 
 @frozen
+class Piling:
+    """What has piled up in the running test so far."""
+
+    accumulations: tuple[Accumulation, ...] = ()
+
+
+@frozen
 class Facts:
     """What a process knows about the whole run. It replaces what that process said before."""
 
@@ -105,6 +113,7 @@ Entry = (
     | Collected
     | Start
     | Rise
+    | Piling
     | Facts
     | Notice
     | Closing
@@ -122,6 +131,7 @@ _TYPES: dict[str, Callable[..., Entry]] = {
     "collected": Collected,
     "start": Start,
     "rise": Rise,
+    "piling": Piling,
     "facts": Facts,
     "notice": Notice,
     "closing": Closing,

@@ -6,6 +6,7 @@ Each entry is one line and one `write`, so a kill can cut at most the last one.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import os
 import platform
@@ -25,6 +26,7 @@ from .entries import (
     Entry,
     Notice,
     Opening,
+    Piling,
     Rise,
     RunBuilder,
     Start,
@@ -129,15 +131,22 @@ def entries_with_deaths(file: Path, *, is_dead: bool) -> Iterator[Entry]:
 
 def _replay(file: Path, opening: Opening, life: Life) -> Iterator[Entry]:
     begun: Start | Collecting | None = None
-    rise = None
+    rise, piling = None, Piling()
+
+    def killed(begun: Start | Collecting, until: float) -> TestRecord:
+        record = killed_record(file, opening, begun, rise, until)
+        return dataclasses.replace(record, accumulations=piling.accumulations)
+
     for entry in _entries(file):
         # Where the journal goes on without the test's record, the test died in a forked child.
         if isinstance(begun, Start) and isinstance(entry, Start):
-            yield killed_record(file, opening, begun, rise, until=entry.started)
+            yield killed(begun, until=entry.started)
         elif isinstance(begun, Start) and isinstance(entry, Closing) and entry.finished:
-            yield killed_record(file, opening, begun, rise, until=math.inf)
+            yield killed(begun, until=math.inf)
         if isinstance(entry, Start | Collecting):
-            begun, rise = entry, None
+            begun, rise, piling = entry, None, Piling()
+        elif isinstance(entry, Piling):
+            piling = entry
         elif isinstance(entry, Rise):
             rise = entry
         elif isinstance(entry, TestRecord | Collected | Closing):
@@ -146,7 +155,7 @@ def _replay(file: Path, opening: Opening, life: Life) -> Iterator[Entry]:
     if begun is None:
         return
     if life is Life.ENDED:
-        yield killed_record(file, opening, begun, rise, until=math.inf)
+        yield killed(begun, until=math.inf)
     elif life is Life.RUNNING:
         yield Notice(f"the run is still going, in {begun.subject}")
     else:

@@ -15,10 +15,10 @@ from .diagnosis import cycle_name
 from .growth import Cases, about_holders, growing_holders, growth_verdicts
 from .ratchet import Ratchet
 from .sweeps import Group
-from .verdict import Growth, Verdict
+from .verdict import Growth, PiledUp, Verdict
 
 NEVER_ACCEPTED = (Kind.BUDGET, Kind.LIMIT, Kind.KILLED, Kind.OUT_OF_MEMORY)
-_STRICT = (Kind.GROWTH, Kind.OUTLIER, Kind.CHURN)
+_STRICT = (Kind.GROWTH, Kind.ACCUMULATION, Kind.OUTLIER, Kind.CHURN)
 
 
 def parse_kind(word: object) -> Kind:
@@ -109,7 +109,9 @@ def _names(verdict: Verdict) -> list[str | None]:
     names: list[str | None] = [verdict.subject]
     if verdict.native:
         names += [verdict.native.library, verdict.native.function]
-    if isinstance(verdict.evidence, Growth) and verdict.cause is Cause.CYCLE:
+    if isinstance(verdict.evidence, PiledUp):
+        names += [holder.group for holder in verdict.evidence.diagnosis.holders]
+    if isinstance(verdict.evidence, Growth | PiledUp) and verdict.cause is Cause.CYCLE:
         names.append(cycle_name(verdict.evidence.diagnosis))
     return names if growing_holders(verdict) else [*names, verdict.holder]
 
@@ -139,5 +141,7 @@ def with_lines_to_accept(verdict: Verdict) -> Verdict:
     globs: list[str] = []
     for each in (verdict, *verdict.also):
         function = each.native and each.native.function
-        globs += [holder.group for holder in growing_holders(each)] or [function or each.subject]
-    return replace(verdict, accept_with=tuple(f"{verdict.kind} {glob}" for glob in dict.fromkeys(globs)))
+        subject = each.evidence.test.sweep if isinstance(each.evidence, PiledUp) else each.subject
+        own = [holder.group for holder in growing_holders(each)] or [function or subject]
+        globs += (f"{each.kind} {glob}" for glob in own)
+    return replace(verdict, accept_with=tuple(dict.fromkeys(globs)))

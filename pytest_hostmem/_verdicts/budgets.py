@@ -10,12 +10,13 @@ from .._model.device import DeviceUsage, DriverCalls
 from .._model.kinds import RETAINED, Cause, Kind
 from .._model.place import first_place
 from .._model.records import Kept, Policy, TestRecord
+from .accumulation import diagnosis_of
 from .checks import checks, failing_gaps
 from .churn import churn_verdict
 from .device_patterns import device_allocations, first_site, page_locking, pageable_readbacks
 from .diagnosis import diagnose_records, located
 from .pinned_rounding import rounding
-from .verdict import Check, Diagnosis, Fault, OverBudget, OverRetained, Verdict, isolated
+from .verdict import Check, Diagnosis, Fault, OverBudget, OverRetained, OverSteps, Verdict, isolated
 
 
 def budget_verdicts(
@@ -72,6 +73,13 @@ def _retained(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:
     return located(replace(verdict, evidence=OverRetained(test, check, cause, diagnosis)), diagnosis, cause)
 
 
+def _step_growth(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:
+    growth, kept = (test.steps.growth, test.steps.kept) if test.steps else ({"host": 0}, ())
+    verdict = replace(verdict, evidence=OverSteps(test, check), memory=max(growth, key=growth.__getitem__))
+    pile = next((each for each in kept if each.memory == verdict.memory), None)
+    return located(replace(verdict, cause=Cause(pile.cause)), diagnosis_of(test, pile)) if pile else verdict
+
+
 def _reallocations(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:
     over = [each for each in test.regrowths or () if not each.approximate and each.count > check.limit]
     return churn_verdict(test.nodeid, min(over, key=lambda regrowth: regrowth.local), check.limit)
@@ -123,6 +131,7 @@ _EXPLANATIONS: dict[str, Callable[[Verdict, TestRecord, Check], Verdict]] = {
     "categories": _category,
     "children": _children,
     "retained": _retained,
+    "step_growth": _step_growth,
     "reallocations": _reallocations,
     "pinned": _pinned,
     "gpu_peak": _gpu,

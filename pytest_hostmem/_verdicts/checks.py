@@ -75,7 +75,9 @@ def lower_bound(test: TestRecord, figure: str) -> str | None:
 def _judged(check: Check, budget: Budget, test: TestRecord, unmeasured: Mapping[str, str]) -> Check:
     is_category = budget.figure == "categories"
     limit = check.limit + (_attribution_error(test) if is_category else 0)
-    if check.key == "retained":
+    if check.key == "step_growth" and test.steps is None and check.key not in test.unmeasured:
+        return replace(check, broken=True)
+    if check.key in ("retained", "step_growth"):
         limit = max(limit, FINEST_BUDGET)
     if check.figure is None:
         if budget.at_least and (known := budget.at_least(test) or 0) > limit:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from .._model.kinds import Cause
 from .sweeps import Group
-from .verdict import Growth, Verdict
+from .verdict import Growth, PiledUp, Verdict
 
 _UNCONTAINED = ("graph_cycle", "grad_cycle", "lost_reference")
 
@@ -26,7 +26,7 @@ def merge_same_causes(groups: Mapping[Group, list[Verdict]]) -> dict[Group, list
                 merged[group].append(verdict)
     for pairs in alike.values():
         (group, worst), *rest = sorted(
-            pairs, key=lambda p: (not p[1].budget, not p[1].failed, -(p[1].total or 0))
+            pairs, key=lambda p: (not p[1].budget, not p[1].failed, -(p[1].total or p[1].bytes or 0))
         )
         merged[group].append(replace(worst, also=tuple(verdict for _, verdict in rest if not verdict.budget)))
         for other, verdict in rest:
@@ -37,7 +37,7 @@ def merge_same_causes(groups: Mapping[Group, list[Verdict]]) -> dict[Group, list
 
 def _identity(verdict: Verdict) -> Hashable:
     """None where too little is known to say that two sweeps have the same cause."""
-    if not isinstance(verdict.evidence, Growth):
+    if not isinstance(verdict.evidence, Growth | PiledUp):
         return None
     diagnosis = verdict.evidence.diagnosis
     if verdict.cause is Cause.LIVE and diagnosis.holders:
@@ -45,6 +45,8 @@ def _identity(verdict: Verdict) -> Hashable:
         # Each file can have a fixture or a class of that name, so only a module's name is its own.
         is_local, place = " " in holder.group.partition(".")[0], holder.stored_at
         file = is_local and (place.file if place else verdict.subject.partition("::")[0])
+        if holder.group.startswith("local "):  # each function has its own
+            return holder.group, place or verdict.site
         # A library's registry is cured one callback at a time, and what has no container one line at a time.
         part = place if holder.mechanism in _UNCONTAINED else holder.callback
         return holder.group, file, holder.owner != "user" and part

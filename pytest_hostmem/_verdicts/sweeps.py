@@ -12,6 +12,7 @@ from .._leaks.growth import Evidence, Trend
 from .._model.accuracy import PEAK_ACCURACY
 from .._model.kinds import Cause, Kind
 from .._model.records import LearnedModel, Policy, TestRecord
+from .accumulation import accumulation_verdicts
 from .budgets import not_measured
 from .checks import failing_gaps
 from .churn import churn_verdicts
@@ -101,6 +102,13 @@ def judge_group(
     if policy.strict:
         others = [replace(v, failed=v.failed or v.kind in (Kind.OUTLIER, Kind.CHURN)) for v in others]
     others += map(not_measured, failing_gaps(judged.checks, policy))
+
+    with isolated(faults, Kind.ACCUMULATION, subject):
+        if piles := list(accumulation_verdicts(cases, growth, strict=policy.strict)):
+            others += piles
+            growth = [
+                verdict for verdict in growth if verdict.cause is not Cause.ALLOCATOR
+            ]  # the holes they leave
 
     worker = cases[0].worker if len(processes) == 1 else group.lane
     judged.verdicts = [

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 
 from .._leaks.rule import Shape
+from .._model.accumulation import Accumulation
 from .._model.baseline import Change
 from .._model.device import DriverCalls
 from .._model.frozen import frozen
@@ -131,6 +132,12 @@ class OverRetained:
 
 
 @frozen
+class OverSteps:
+    test: TestRecord
+    check: Check
+
+
+@frozen
 class OverModel:
     """Cases that each fit the model, but keep their tensors."""
 
@@ -154,6 +161,13 @@ class Growth:
     shape: Shape = Shape.PILING_UP
     may_be_bounded: bool = False
     fixture: str | None = None  # each case is then a setup of this wide fixture
+
+
+@frozen
+class PiledUp:
+    test: TestRecord
+    pile: Accumulation
+    diagnosis: Diagnosis
 
 
 @frozen

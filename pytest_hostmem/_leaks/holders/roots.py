@@ -59,6 +59,7 @@ class Roots:
         self.ownership = ownership
         self.of_pytest = [Root(name, value, PYTEST) for name, value in of_pytest]
         self.stops = stops
+        self.locals: list[Named] = []  # of the running test, during a look in the middle of it
         self._of_tests = of_tests
         self._of_reports = of_reports
         self._users: list[str] = []
@@ -72,7 +73,7 @@ class Roots:
     def of_tests(self) -> list[Root]:
         """Fixtures' values, test instances and the context."""
         context = ((f"{CONTEXT} {key.name}", value) for key, value in contextvars.copy_context().items())
-        return [Root(name, value, USER) for name, value in (*self._of_tests(), *context)]
+        return [Root(name, value, USER) for name, value in (*self._of_tests(), *self.locals, *context)]
 
     def of_reports(self) -> list[Root]:
         """What pytest has recorded of the tests, such as their warnings."""

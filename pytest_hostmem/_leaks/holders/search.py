@@ -66,12 +66,17 @@ class BlockSearch:
     def begin_look(self, epoch: int) -> None:
         self._describer.begin_look(epoch)
 
-    def near(self, sites: Sequence[Sequence[Block]]) -> list[Found]:
-        """From the user's own roots, and from the modules that have held something before."""
+    def near(self, sites: Sequence[Sequence[Block]], *, is_deep: bool = False) -> list[Found]:
+        """From the user's own roots, and from the modules that have held something before.
+
+        `is_deep`: along a native chain with a link for each turn of a loop, as a running sum's graph is.
+        """
         blocks = by_address(sites)
         tiers = self._near_tiers(blocks, self._registries_in_use())
         tiers.append(Tier(self._roots.of_reports()))
-        reached, is_finished = self.walker.walk(blocks, tiers, NEAR_WORK)
+        if is_deep:
+            tiers[0] = tiers[0]._replace(most_hops=NEAR_WORK)
+        reached, is_finished = self.walker.walk(blocks, tiers, 10 * NEAR_WORK if is_deep else NEAR_WORK)
         return _Paths(self, reached, tiers).found(sites, _obstacle(is_finished))
 
     def everywhere(self, sites: Sequence[Sequence[Block]], *, is_collected: bool) -> list[Found]:

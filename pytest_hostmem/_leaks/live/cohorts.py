@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Container, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
-from ..._host.tracker import Tracker
 from ..._model.accuracy import SMALLEST_STEP
 from ..._model.allocations import LARGE, Block, BlockKind, Change
 from ..._model.lifetimes import Cohort, Death, Release
@@ -17,9 +17,25 @@ from .pools import Pools
 from .sites import LiveSite, Sites
 
 Action = Callable[[], object]
+Measure = Callable[[Action], HeldChange]  # does something, and says how the allocators' counts moved
 
 LEVEL = "level"  # the pile of all that no block explains
 MOST_COHORTS = 200_000  # some 30 MiB with their deaths; after them only large ones are kept
+
+
+class BlockSource(Protocol):
+    """The tracker, or something that shows its blocks with other epochs."""
+
+    is_on: bool
+
+    def take_changes(self) -> list[Change]: ...
+
+    def blocks_born_at(self, stacks: Iterable[int]) -> Iterator[tuple[int, int, Block]]: ...
+
+
+def without_measuring(action: Action) -> HeldChange:
+    action()
+    return HeldChange(0, 0)
 
 
 @dataclass(slots=True)
@@ -45,8 +61,8 @@ class Dying:
 
 
 class Cohorts:
-    def __init__(self, tracker: Tracker, sites: Sites, measure: Callable[[Action], HeldChange]) -> None:
-        """`measure` does something, and says how the allocators' counts moved. It serves without the tracker."""
+    def __init__(self, tracker: BlockSource, sites: Sites, measure: Measure) -> None:
+        """`measure` serves without the tracker."""
         self._measure = measure
         self.births: dict[int, dict[LiveSite, Births]] = {}  # by epoch
         self.deaths: list[Death] = []
@@ -223,7 +239,7 @@ class Cohorts:
     def blocks_of(self, sites: Iterable[LiveSite]) -> dict[LiveSite, list[Block]]:
         found: dict[LiveSite, list[Block]] = {site: [] for site in sites if site.record.has_blocks}
         keys = {key for site in found for key in site.keys}
-        for key, block in self._tracker.blocks_born_at(keys) if keys else ():
+        for key, _, block in self._tracker.blocks_born_at(keys) if keys else ():
             if (site := self._sites.of(key, block.kind, block.epoch)[0]) in found:
                 found[site].append(block)
         return found

@@ -10,6 +10,7 @@ import gc
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from ..._host.allocators import open_heap
 from ..._host.stacks import stack_with
 from ..._host.symbols import Symbols
 from ..._model.allocations import Block
@@ -21,10 +22,12 @@ from ..._peaks.sites import SiteMaker, allocating
 from ..holders.garbage import NO_CYCLE, FoundCycle
 from ..holders.growth import CensusSearch
 from ..holders.native import Whereabouts, blame_for, whereabouts
+from ..holders.roots import Roots
 from ..holders.search import BlockSearch, Found
+from ..holders.started import Started
 from ..stores.finder import StoreFinder
 from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT
-from .cohorts import Cohorts
+from .cohorts import BlockSource, Cohorts, Measure, without_measuring
 from .endings import Endings
 from .garbage import Collector
 from .sites import LiveSite, Sites, first_use_of, unexplained
@@ -51,6 +54,33 @@ class Explainer:
 
     def __post_init__(self) -> None:
         self.endings = Endings(self.sites)
+
+    @classmethod
+    def of(
+        cls,
+        tracker: BlockSource,
+        roots: Roots,
+        attributor: Attributor,
+        symbols: Symbols,
+        started: Started,
+        measure: Measure | None,
+    ) -> Explainer:
+        """Without `measure`, no garbage is collected."""
+        sites = Sites(attributor, symbols)
+        cohorts = Cohorts(tracker, sites, measure or without_measuring)
+        search = BlockSearch(roots, started, is_glibc=open_heap().name == "glibc")
+        return cls(
+            sites,
+            cohorts,
+            Collector(cohorts) if measure else None,
+            search,
+            CensusSearch(roots, started),
+            StoreFinder(roots.ownership, roots.user_files),
+            Watches(search, roots.user_files),
+            attributor,
+            symbols,
+            lambda: tracker.is_on,
+        )
 
     def look(self, sites: Iterable[LiveSite], epoch: int, goes_on: Callable[[], bool]) -> None:
         """`goes_on` says whether the rest is worth a full search."""

@@ -8,13 +8,11 @@ from collections.abc import Callable
 
 from ..._host.generations import ObjectMark
 from ..._model.lifetimes import Release
+from ..thresholds import PACED_BY_OBJECTS
 from .cohorts import Cohorts, Dying
 from .sites import LiveSite
 
 _LARGEST_OBJECT = 512  # of Python's own allocator
-# Python collects everything once its old objects have grown by a quarter. So garbage whose buffers are at most this
-# many times its objects, as a closed figure's are, never piles up beyond the size of Python's own heap.
-_PACED_BY_OBJECTS = 4
 
 
 class Collector:
@@ -43,7 +41,7 @@ class Collector:
         counted = min(counts[0] * _LARGEST_OBJECT / max(objects, 1), 1)
         for born_in, own in by_epoch.items():
             paced = counted * sum(each.bytes for each in own if each.is_objects)
-            is_paced = sum(each.bytes for each in own) - paced <= _PACED_BY_OBJECTS * paced
+            is_paced = sum(each.bytes for each in own) - paced <= PACED_BY_OBJECTS * paced
             for each in own:
                 if is_paced or each.site.record.is_in_flight:
                     self._cohorts.note_death(each, born_in, Release.PROGRAM)  # as if it had never stayed

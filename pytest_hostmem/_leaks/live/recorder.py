@@ -15,7 +15,7 @@ from ..thresholds import FELT, FINEST_BUDGET, WORTH_SAYING
 from ..warmup import WarmUp
 from .explain import Explainer
 from .schedule import Row, is_too_large_to_leave_open, size_of
-from .sites import unexplained
+from .sites import LiveSite, unexplained
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -68,13 +68,15 @@ class Recorder:
         self._rows.pop(name, None)
         self._unchecked.pop(name, None)
 
-    def explain(self, epoch: Epoch) -> None:
-        """What it has left so far, and its row's earlier cohorts, where they qualify."""
+    def explain(self, epoch: Epoch, going_on: Collection[LiveSite] = ()) -> None:
+        """What it has left so far, and its row's earlier cohorts, where they qualify. `going_on`: in a loop of it."""
         self._explainer.endings.after_teardown()
         births = self._cohorts.births.get(epoch.number, {})
         for site, cohort in births.items():
             if site.is_import:  # a module that is loaded again is no first use
                 cohort.first_use = cohort.came * epoch.has_imported
+            elif site in going_on:
+                cohort.first_use = site.first_use = 0
         own = [site for site in births if epoch.number in site.alive and not site.is_import]
         row = self._rows.setdefault(epoch.row, Row()) if epoch.row else Row()
         row.add(own)

@@ -9,7 +9,7 @@ from ..._model.records import Finding
 from ..._model.sizes import format_size
 from ..._verdicts import verdict as evidence
 from ..._verdicts.verdict import Fault, Verdict, isolated
-from . import acceptance, baseline, budgets, devices, kept, processes, sweeps
+from . import acceptance, accumulation, baseline, budgets, devices, kept, processes, sweeps
 from .words import Words, some_of
 
 _WORDINGS: dict[type, Callable[[Verdict, Any], Words]] = {
@@ -18,6 +18,8 @@ _WORDINGS: dict[type, Callable[[Verdict, Any], Words]] = {
     evidence.OverRetained: kept.over_retained,
     evidence.OverModel: kept.over_model,
     evidence.Growth: kept.growth,
+    evidence.PiledUp: accumulation.accumulation,
+    evidence.OverSteps: accumulation.over_step_budget,
     evidence.Churn: sweeps.churn,
     evidence.Fragmentation: sweeps.fragmentation,
     evidence.Outlier: sweeps.outlier,
@@ -47,6 +49,7 @@ def worded(verdict: Verdict, faults: list[Fault]) -> Finding:
         holder = holder or kept.holder_without_a_path(verdict)
     lines, remedy = words or _bare(verdict)
     sweeps = (verdict, *verdict.also)
+    pile = verdict.evidence.pile if isinstance(verdict.evidence, evidence.PiledUp) else None
     return Finding(
         kind=verdict.kind.value,
         subject=verdict.subject,
@@ -66,7 +69,9 @@ def worded(verdict: Verdict, faults: list[Fault]) -> Finding:
         native=verdict.native,
         accepted=verdict.accepted,
         holders=verdict.holders,
-        frees=verdict.frees and sum(each.frees or 0 for each in sweeps),
+        frees=verdict.frees if pile else verdict.frees and sum(each.frees or 0 for each in sweeps),
+        stays=pile.stays if pile else None,
+        step_bytes=pile.step_bytes if pile else None,
         also=tuple(other.subject for other in verdict.also),
     )
 

@@ -14,7 +14,7 @@ from ..._model.records import Kept
 from ..._model.sizes import format_size
 from ..._verdicts.diagnosis import cured_together, cycle_name
 from ..._verdicts.growth import has_lasting_children
-from ..._verdicts.verdict import Diagnosis, Growth, OverModel, OverRetained, Verdict
+from ..._verdicts.verdict import Diagnosis, Growth, OverModel, OverRetained, PiledUp, Verdict
 from ..text import plural
 from . import devices, remedies
 from .budgets import over
@@ -122,6 +122,8 @@ def holder_without_a_path(verdict: Verdict) -> str | None:
     evidence = verdict.evidence
     if isinstance(evidence, OverModel) and evidence.growth:
         return holder_without_a_path(evidence.growth)
+    if isinstance(evidence, PiledUp) and verdict.cause is Cause.CYCLE:
+        return cycle_name(evidence.diagnosis)
     if not isinstance(evidence, Growth) or verdict.memory != "host":
         return None
     if verdict.cause is Cause.PYTEST:

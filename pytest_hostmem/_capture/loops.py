@@ -1,0 +1,118 @@
+"""The ways into our code from the middle of a test: a slice that is due, and a marked step."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from _thread import allocate_lock
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from .. import _steps
+from .._host import system
+from .._host.process import ProcessProbe
+from .._host.signals import Hold
+from .._host.tracker import Tracker
+from .._leaks.holders.roots import Roots
+from .._leaks.holders.search import BlockSearch
+from .._leaks.live.accumulations import so_far
+from .._leaks.live.loop import Loop
+from .._leaks.live.slices import Slices
+from .._model.accumulation import Accumulation, StepLevel
+from .._native import core
+from .faults import Faults
+from .window import Window
+
+_NO_TRACKER = "steps can be measured only with the tracker"
+
+
+class Loops:
+    def __init__(
+        self, process: ProcessProbe, tracker: Tracker, roots: Roots, search: BlockSearch, faults: Faults
+    ) -> None:
+        self.window: Window | None = None  # the test's, while it runs
+        self.on_piling: Callable[[Sequence[Accumulation]], None] = lambda piles: None
+        self._process = process
+        self._tracker = tracker
+        self._roots = roots
+        self._search = search
+        self._faults = faults
+        self._busy = allocate_lock()  # steps can come from any thread
+        self._pid = system.getpid()
+        _steps.on_step = self._on_step
+        self._tracker.watch_piles(self._on_due)
+
+    def shut_down(self) -> None:
+        _steps.on_step = None
+        self._tracker.watch_piles(None)
+
+    def begin(self, window: Window) -> None:
+        """Also after a pause."""
+        self.window = window if window.request.group else None
+        if window.loop:
+            self._listen(window.loop)
+
+    def _listen(self, loop: Loop) -> None:
+        self._tracker.on_changes = loop.slices.hear
+        gc.callbacks.append(core.note_collection)
+
+    def interrupt(self) -> None:
+        """As a window is paused or ends. Another thread may be in the middle of a step."""
+        window, self.window = self.window, None
+        if window and window.loop:
+            with self._busy:
+                gc.callbacks[:] = [each for each in gc.callbacks if each is not core.note_collection]
+
+    def end(self, window: Window) -> None:
+        if window.request.group:
+            _steps.outermost = None
+        if window.loop:
+            self._tracker.on_changes = None
+
+    def _on_due(self) -> None:
+        __tracebackhide__ = True
+        self._enter(Loop.on_due)
+
+    def _on_step(self, taken: int) -> None:
+        __tracebackhide__ = True
+        if not (window := self.window):
+            return
+        if not self._tracker.is_on:
+            window.unmeasured["step_growth"] = _NO_TRACKER
+            return
+        steps = window.loop and window.loop.steps
+        if not steps or steps.take(taken):
+            level, budget = partial(self._level, window), window.request.step_growth
+            work = partial(Loop.on_step, level=level, budget=budget, is_last=not taken)
+            core.unseen(partial(self._enter, work))
+
+    def _enter(self, work: Callable[[Loop], None]) -> None:
+        __tracebackhide__ = True
+        if (
+            not (window := self.window)
+            or system.getpid() != self._pid
+            or not self._busy.acquire(blocking=False)
+        ):
+            return
+        try:
+            with (
+                Hold(),
+                self._faults.step(window.unmeasured, "step_growth"),
+                contextlib.suppress(RecursionError),
+            ):
+                work(window.loop or self._start(window))
+        finally:
+            self._busy.release()
+
+    def _start(self, window: Window) -> Loop:
+        slices = Slices(self._tracker, self._roots.ownership, window.epoch)
+        window.loop = Loop(slices, self._roots, self._search, self._note)
+        self._listen(window.loop)
+        return window.loop
+
+    def _note(self, loop: Loop) -> None:
+        self.on_piling(so_far(loop.rising(), loop.holders, self._roots.ownership))
+
+    def _level(self, window: Window, step: int) -> StepLevel:
+        reading = self._process.read()
+        return StepLevel(step, reading.host, *window.device.sample(reading.locked))

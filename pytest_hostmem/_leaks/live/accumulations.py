@@ -1,0 +1,186 @@
+"""From a loop's piles to its accumulations: one for each holder, cycle or library."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from ..._host.ownership import Ownership
+from ..._host.stacks import stack_with
+from ..._host.tracker import Tracker
+from ..._model.accumulation import Accumulation, Steps
+from ..._model.allocations import BlockKind
+from ..._model.holder import Holder
+from ..._model.kinds import Cause
+from ..._model.lifetimes import AllocationSite
+from ..._model.place import Site
+from ..._peaks.sites import SiteMaker, allocating
+from ..caches import is_known_cache
+from ..growth import owner_of
+from ..piles import is_a_fault
+from ..thresholds import FINEST_BUDGET, MOST_OF_IT, PACED_BY_OBJECTS, WORTH_SAYING_IN_A_TEST
+from .explain import Explainer
+from .loop import Loop
+from .sites import LiveSite
+from .slices import Pile
+
+_MOST_STACKS = 8  # of a pile, whose sites are asked and whose native functions are named
+_MOST_SITES = 5
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class _Part:
+    """A pile, with what the test's teardown has shown of it."""
+
+    pile: Pile
+    bytes: int
+    stays: int
+    site: AllocationSite
+    was_seen_held: bool
+    is_refilled: bool
+
+
+class Accumulations:
+    """Of one window, whose last slice has been cut."""
+
+    def __init__(self, loop: Loop, tracker: Tracker, explainer: Explainer, sweep: str) -> None:
+        self._loop = loop
+        self._tracker = tracker
+        self._explainer = explainer
+        self._sweep = sweep
+        # What is made anew in each turn can as well follow the turn's size, so it counts only inside a known holder.
+        self._tops = {
+            pile: top for pile, top in loop.tops().items() if loop.holders.get(pile) or not top.is_renewed
+        }
+        self._growth = loop.steps.growth() if loop.steps else {}
+
+    def sites_that_go_on(self) -> set[LiveSite]:
+        """What they keep is no warm-up."""
+        rising = (pile for pile, top in self._tops.items() if not top.is_bounded)
+        return {site for pile in (*rising, *self._growth) for site in self._sites_of(pile, None)}
+
+    def _sites_of(self, pile: Pile, most: int | None) -> collections.Counter[LiveSite]:
+        found = collections.Counter[LiveSite]()
+        for key, size in pile.keys.most_common(most):
+            if site := self._explainer.sites.of(key, pile.kind, self._loop.slices.epoch)[0]:
+                found[site] += size
+        return found
+
+    def findings(self, *, was_stopped: bool) -> tuple[Accumulation, ...]:
+        """`was_stopped`: by the limit or by Ctrl-C, so even the test's own results are worth naming."""
+        if sum(top.bytes for top in self._tops.values()) < MOST_OF_IT * WORTH_SAYING_IN_A_TEST:
+            return ()
+        parts = [self._part(pile, top.bytes) for pile, top in self._tops.items()]
+        parts = [p for p in parts if p.site.cause == Cause.CYCLE or not self._tops[p.pile].is_bounded]
+        found = []
+        for own in _by_owner(_without_paced_garbage(parts)):
+            pile, main = self._joined(own), own[0]
+            if pile.bytes < WORTH_SAYING_IN_A_TEST or any(self._is_activations(each) for each in own):
+                continue
+            is_fault = is_a_fault(pile, was_seen_held=main.was_seen_held, is_refilled=main.is_refilled)
+            if (is_fault or was_stopped) and not is_known_cache(main.site):
+                found.append(self._with_storing_line(pile, own))
+        return tuple(found)
+
+    def steps(self, budget: float | None) -> Steps | None:
+        steps = self._loop.steps.as_record() if self._loop.steps else None
+        if steps is None or budget is None or max(steps.growth.values()) <= max(budget, FINEST_BUDGET):
+            return steps
+        count = steps.count - steps.warmup
+        owners = _by_owner([self._part(pile, round(size * count)) for pile, size in self._growth.items()])
+        kept = (self._with_storing_line(self._joined(own), own) for own in owners[:_MOST_SITES])
+        return replace(steps, kept=tuple(kept))
+
+    def _is_activations(self, part: _Part) -> bool:
+        return self._tops[part.pile].first_death in self._loop.in_backward
+
+    def _part(self, pile: Pile, size: int) -> _Part:
+        epoch, explainer = self._loop.slices.epoch, self._explainer
+        highest, collected, is_refilled = zip(
+            *(self._tracker.pile(key, epoch) for key in pile.keys), strict=True
+        )
+        if (top := self._tops.get(pile)) and not (pile.is_sampled or top.is_renewed):
+            size = max(size, *highest)  # it went on rising after the last slice
+        sites = self._sites_of(pile, _MOST_STACKS)
+        site = next((each.record for each, _ in sites.most_common(1)), AllocationSite(0, 0, 0))
+        stays = min(sum(pile.alive.values()), size)
+        seen = self._loop.holders.get(pile) or self._holder_on_its_line(pile)
+        if seen:
+            lasting = site.holders[0] if site.cause == Cause.LIVE and 2 * stays >= size else None
+            stays *= lasting is not None or seen.owner != "user"
+            site = replace(site, cause=Cause.LIVE.value, holders=(_as_it_lasts(seen, lasting),), cycle=None)
+        elif 2 * sum(collected) >= size:
+            site = replace(site, cause=Cause.CYCLE.value, holders=())
+        elif 2 * stays < size and site.cause != Cause.CYCLE:
+            site = replace(site, cause=Cause.UNKNOWN.value, holders=())
+        stacks = pile.keys.most_common(_MOST_STACKS)
+        charges = [allocating(stack_with(key), own, explainer.attributor) for key, own in stacks]
+        origin = SiteMaker(explainer.symbols, {}).site(charges, size / sum(own for _, own in stacks))
+        site = replace(site, memory=pile.memory, origin=origin)
+        return _Part(pile, size, stays, site, seen is not None, any(is_refilled))
+
+    def _holder_on_its_line(self, pile: Pile) -> Holder | None:
+        """For one that was too small to be looked at, and went with the test."""
+        if pile in self._loop.holders or pile.alive:
+            return None
+        return next(
+            (each for other, each in self._loop.holders.items() if each and other.call == pile.call), None
+        )
+
+    def _joined(self, parts: list[_Part]) -> Accumulation:
+        step_bytes = round(sum(self._growth.get(part.pile, 0) for part in parts))
+        size, stays = sum(part.bytes for part in parts), sum(part.stays for part in parts)
+        return Accumulation(size, tuple(part.site for part in parts[:_MOST_SITES]), stays, step_bytes or None)
+
+    def _with_storing_line(self, pile: Accumulation, parts: list[_Part]) -> Accumulation:
+        """All its sites then have the one holder."""
+        if (holder := pile.holder) is None:
+            return pile
+        stack, stores = parts[0].pile.stack, self._explainer.stores
+        stored_at = holder.stored_at or stores.find(holder, stack.frames + stack.running, self._sweep)
+        holder = replace(holder, stored_at=stored_at, memory=pile.memory, allocated_at=pile.place)
+        return replace(pile, sites=tuple(replace(site, holders=(holder,)) for site in pile.sites))
+
+
+def _as_it_lasts(seen: Holder, lasting: Holder | None) -> Holder:
+    """A local can be another name for something that outlives the test."""
+    if lasting is None or not seen.group.startswith("local "):
+        return seen
+    if lasting.owner != "user":
+        return lasting
+    return replace(seen, note=seen.note or f"it outlives the test as {lasting.group}")
+
+
+def _without_paced_garbage(parts: list[_Part]) -> list[_Part]:
+    garbage = [part for part in parts if part.site.cause == Cause.CYCLE]
+    objects = sum(part.bytes for part in garbage if part.pile.kind == BlockKind.OBJECT)
+    is_paced = sum(part.bytes for part in garbage) - objects <= PACED_BY_OBJECTS * objects
+    return [part for part in parts if not (is_paced and part in garbage)]
+
+
+def _by_owner(parts: Iterable[_Part]) -> list[list[_Part]]:
+    """The largest first, and in each the largest part first."""
+    owners: dict[Hashable, list[_Part]] = collections.defaultdict(list)
+    for part in sorted(parts, key=lambda part: -part.bytes):
+        owners[part.site.memory if part.site.cause == Cause.CYCLE else owner_of(part.site)].append(part)
+    return sorted(owners.values(), key=lambda own: -sum(part.bytes for part in own))
+
+
+def so_far(
+    piles: Iterable[Pile], holders: Mapping[Pile, Holder | None], ownership: Ownership
+) -> list[Accumulation]:
+    """In the middle of a test, in case it is killed. No source is read."""
+    found: dict[Hashable, Accumulation] = {}
+    for pile in sorted(piles, key=lambda pile: -pile.bytes):
+        holder = holders.get(pile)
+        frame = next(each for each in pile.stack.frames + pile.stack.running if ownership.is_users(each.file))
+        line = Site("compute", pile.bytes, ownership.display(frame.file), frame.line, None)
+        cause = Cause.LIVE if holder else Cause.UNKNOWN
+        key = pile.memory, holder.group if holder else pile.call
+        site = AllocationSite(
+            0, 0, 0, pile.memory, line, cause=cause.value, holders=(holder,) if holder else ()
+        )
+        first = found.get(key) or Accumulation(0, (site,))
+        found[key] = replace(first, bytes=first.bytes + pile.bytes)
+    return [each for each in found.values() if each.bytes >= WORTH_SAYING_IN_A_TEST // 2]

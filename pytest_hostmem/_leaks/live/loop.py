@@ -1,0 +1,115 @@
+"""Follows one test while its memory piles up, and looks for the holders while its frames are alive."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+from ..._model.accumulation import StepLevel
+from ..._model.allocations import Block
+from ..._model.holder import Holder
+from ..._native import core
+from ..holders.roots import Roots
+from ..holders.search import BlockSearch
+from ..piles import Top, top_of
+from ..thresholds import FEWEST_SLICES, FINEST_BUDGET, WORTH_SAYING_IN_A_TEST
+from .marked_steps import MarkedSteps
+from .slices import Pile, Slices
+from .turns import position, users_locals
+
+_MOST_SLICES = 2000
+_MOST_PILES = 64  # in one look
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Loop:
+    slices: Slices
+    roots: Roots
+    search: BlockSearch
+    on_look: Callable[[Loop], None]
+    steps: MarkedSteps | None = None
+    holders: dict[Pile, Holder | None] = field(default_factory=dict)  # as the latest look found them
+    in_backward: set[int] = field(default_factory=set)  # the slices that ended in a backward pass
+    _state: Hashable = None
+    _looked_at: int = 0  # bytes
+    _is_waiting: bool = False  # for the user's code to run, to take a look
+    _patience: int = 2000  # allocations
+
+    def on_due(self) -> None:
+        """The tracker has seen a pile rise or fall."""
+        here = position(self.roots.ownership)
+        is_a_turn = here.is_in_users_code or here.state != self._state
+        if self._is_waiting and self._patience and not is_a_turn:
+            self._patience -= 1
+            core.ask_again()
+        self._state = here.state
+        if here.is_in_backward:
+            self.in_backward.add(self.slices.now)
+        if (is_a_turn or here.is_in_backward) and self.slices.count < _MOST_SLICES:
+            self.slices.cut()
+            if not here.is_in_backward:
+                self._look_if_due(is_in_users_code=here.is_in_users_code)
+
+    def on_step(self, level: Callable[[int], StepLevel], budget: float | None, *, is_last: bool) -> None:
+        """`is_last`: the loop is over, or has not begun."""
+        steps = self.steps = self.steps or MarkedSteps(self.slices)
+        self.slices.cut(is_exact=budget is not None)
+        steps.note(level(steps.count))
+        self._look_if_due(is_in_users_code=True)
+        # A `break` would come without warning, so a broken budget cannot wait for the end.
+        if budget is not None and (is_last or len(steps.levels) % FEWEST_SLICES == 0):
+            growth = steps.growth()
+            unseen = sum(size for pile, size in growth.items() if not self.holders.get(pile))
+            if 2 * unseen > sum(growth.values()) > max(budget, FINEST_BUDGET):
+                self._look(list(growth))
+
+    def tops(self) -> dict[Pile, Top]:
+        piles = (pile for pile in self.slices.piles.values() if len(pile.history.born) >= FEWEST_SLICES)
+        return {pile: top for pile in piles if (top := top_of(pile.history))}
+
+    def rising(self) -> list[Pile]:
+        return [pile for pile in self.slices.piles.values() if pile.may_be_rising()]
+
+    def _look_if_due(self, *, is_in_users_code: bool) -> None:
+        """Well before it is worth a finding, since the loop can end at any turn; and whenever it has doubled."""
+        rising = self.rising()
+        size, unseen = (
+            sum(pile.bytes for pile in rising),
+            sum(p.bytes for p in rising if p not in self.holders),
+        )
+        least = WORTH_SAYING_IN_A_TEST // 2
+        if not (self._is_waiting or unseen >= least or size >= max(2 * self._looked_at, least)):
+            return
+        unheld = [pile for pile in rising if not self.holders.get(pile)]
+        # In the middle of a library's call, what it is copying is in its own locals.
+        is_renewed = any(len(pile.alive) < FEWEST_SLICES for pile in unheld)
+        self._is_waiting = is_renewed and not is_in_users_code and self._patience > 0
+        if self._is_waiting:
+            self._patience -= 1
+            core.ask_again()
+        else:
+            self._looked_at = size
+            self._look(unheld)
+            self.on_look(self)
+
+    def _look(self, piles: list[Pile]) -> None:
+        self.holders |= dict.fromkeys(piles)
+        blocks = self.slices.blocks_of(sorted(piles, key=lambda pile: -pile.bytes)[:_MOST_PILES])
+        if not blocks:
+            return
+        self.search.begin_look(self.slices.epoch)
+        self.roots.locals = users_locals(self.roots.ownership)
+        try:
+            found = self.search.near([_as_of_several_turns(own) for own in blocks.values()], is_deep=True)
+        finally:
+            self.roots.locals = []
+        for pile, own in zip(blocks, found, strict=True):
+            if own.holders and 2 * sum(holder.bytes for holder in own.holders) >= pile.bytes:
+                self.holders[pile] = own.holders[0]
+
+
+def _as_of_several_turns(blocks: list[Block]) -> list[Block]:
+    """The container that grows is the one that several turns share, also if the latest has copied all of it."""
+    if len({block.epoch for block in blocks}) >= FEWEST_SLICES:
+        return blocks
+    return [block._replace(epoch=block.epoch - index % 2) for index, block in enumerate(blocks)]

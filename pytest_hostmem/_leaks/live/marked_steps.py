@@ -1,0 +1,72 @@
+"""What each step keeps, where a test marks them."""
+
+from __future__ import annotations
+
+import collections
+
+from ..._model.accumulation import StepLevel, Steps
+from ..piles import top_of
+from ..thresholds import FEWEST_EPOCHS, WARMUP_STEPS
+from .slices import Pile, Slices
+
+_MEASURED_A_DOUBLING = 16
+
+
+class MarkedSteps:
+    def __init__(self, slices: Slices) -> None:
+        self.count = 0  # those that are over
+        self.levels: list[StepLevel] = []
+        self._slices = slices
+        self._first: list[dict[Pile, int]] = []  # the piles' bytes after each step of the warm-up
+        self._latest: dict[Pile, int] = {}
+        self._piling: set[Pile] = set()  # at the latest step
+        self._fell_at: dict[Pile, int] = {}
+
+    def take(self, steps: int) -> bool:
+        """Returns whether to measure now. An hour's steps take a few hundred measurements."""
+        self.count += steps
+        measured = self.levels[-1].step if self.levels else 0
+        return self.count - measured > steps * measured // _MEASURED_A_DOUBLING
+
+    def note(self, level: StepLevel) -> None:
+        """A slice has just been cut."""
+        piles = self._slices.piles.values()
+        self._fell_at |= {pile: self.count for pile, size in self._latest.items() if pile.bytes < size}
+        self._latest = {pile: pile.bytes for pile in piles if pile.bytes}
+        self._piling = {pile for pile in piles if len(pile.alive) >= FEWEST_EPOCHS}
+        self.levels.append(level)
+        if self.count <= WARMUP_STEPS:
+            self._first.append(self._latest)
+
+    @property
+    def _warmup(self) -> int:
+        return min(WARMUP_STEPS, self.levels[-1].step // 2, len(self._first) - 1)
+
+    def growth(self) -> dict[Pile, float]:
+        """In bytes a step, of each pile by itself. A value that is replaced, and a bounded cache, have none."""
+        warmup = self._warmup
+        steps, before = self.levels[-1].step - warmup, self._first[warmup]
+        gains = {pile: size - before.get(pile, 0) for pile, size in self._latest.items()}
+        return {
+            pile: gain / steps for pile, gain in gains.items() if steps and gain > 0 and self._grows(pile)
+        }
+
+    def _grows(self, pile: Pile) -> bool:
+        if pile in self._piling:
+            return not ((top := top_of(pile.history)) and top.is_bounded)
+        return not pile.is_sampled and self._fell_at.get(pile, 0) <= self._warmup
+
+    def as_record(self) -> Steps | None:
+        if not self.levels or self.levels[-1].step < 1:
+            return None
+        growth: dict[str, float] = collections.defaultdict(float, host=0)
+        for pile, size in self.growth().items():
+            growth[pile.memory] += size
+        first, last = self.levels[self._warmup], self.levels[-1]
+        has_gpu_blocks = any(pile.memory == "gpu" for pile in self._slices.piles.values())
+        for memory in ("pinned",) if has_gpu_blocks else ("pinned", "gpu"):
+            rise = (getattr(last, memory) or 0) - (getattr(first, memory) or 0)
+            if rise > 0:
+                growth[memory] = rise // (last.step - first.step)
+        by_memory = {memory: round(size) for memory, size in growth.items()}
+        return Steps(self.count, first.step, by_memory, tuple(self.levels))

@@ -1,0 +1,135 @@
+"""Calls a function in rounds, and notes what each stack has kept after each."""
+
+from __future__ import annotations
+
+import collections
+import gc
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import partial
+
+from ..._host import system
+from ..._host.generations import ObjectMark
+from ..._host.stacks import stack_with
+from ..._host.tracker import Tracker
+from ..._model.allocations import LARGE, Block, Change
+from ..._native import core
+
+_MOST_BLOCKS = 200_000  # a fifth of the tracker's table
+_MOST_SEARCHED = 2000
+
+
+def _repeat(function: Callable[[], object], times: int) -> None:
+    __tracebackhide__ = True
+    for _ in itertools.repeat(None, times):
+        function()
+
+
+def is_of_the_calls(key: int) -> bool:
+    """And not of another thread."""
+    return any(frame.file == __file__ for frame in stack_with(key).frames)
+
+
+class Rounds:
+    """Each round is a slice. To `Cohorts` it stands in for the tracker, with the slices as epochs."""
+
+    is_on = True
+
+    def __init__(self, tracker: Tracker) -> None:
+        self.calls = 0
+        self.size = 0  # of the latest round
+        self.seconds = 0.0  # that it took
+        self.streaks = collections.Counter[int]()  # by stack, in how many rounds in a row it has gained
+        self.gains: dict[int, int] = {}  # by stack, in the latest round
+        self._tracker = tracker
+        self._change = collections.Counter[int]()
+        self._changes: list[Change] = []
+        self._ways: dict[Hashable, int] = {}
+        self._excused: set[int] = set()
+        self._blocks = self.bytes = 0
+        self._free_objects: list[object] = []
+        self._mark = ObjectMark()
+
+    @property
+    def epoch(self) -> int:
+        return 2 * self._tracker.slice
+
+    def way_of(self, key: int) -> int:
+        """The same for all the stacks of another thread that differ only in where the calling thread was."""
+        stack = stack_with(key)
+        return self._ways.setdefault((stack.frames, stack.native), key) if stack.running else key
+
+    def hear(self, changes: list[Change]) -> None:
+        for change in changes:
+            self._change[self.way_of(change.stack)] += change.bytes
+            self._blocks, self.bytes = self._blocks + change.blocks, self.bytes + change.bytes
+            born_in = 2 * change.slice or self.epoch
+            self._changes.append(
+                change._replace(born_in=born_in, at=born_in if change.bytes > 0 else self.epoch)
+            )
+
+    def run(self, function: Callable[[], object], size: int) -> None:
+        __tracebackhide__ = True
+        core.unseen(self._begin)
+        began = system.now()
+        _repeat(function, size)
+        self.calls, self.size, self.seconds = self.calls + size, size, system.now() - began
+        core.unseen(self._end)
+
+    def _begin(self) -> None:
+        self._tracker.sample_every(1 if self._blocks < _MOST_BLOCKS else 8 * self.bytes // _MOST_BLOCKS)
+        if not self.calls:
+            self._measure()
+            self._change.clear()
+            self._changes.clear()
+
+    def _measure(self) -> None:
+        # What waits in Python's free lists would count as kept, and its next user would not be seen.
+        self._free_objects.append(self._tracker.take_free_objects())
+        self._tracker.cut(is_exact=True)
+
+    def _end(self) -> None:
+        self._measure()
+        if any(size > 0 for size in self._change.values()):
+            self._mark.collect()
+            self._mark = ObjectMark()
+            self._measure()
+        change, self._change = self._change, collections.Counter()
+        self._excused |= {key for key, size in change.items() if size < 0}  # it lets go, so it has a bound
+        self.gains = {key: size for key, size in change.items() if size > 0 and key not in self._excused}
+        self.streaks = collections.Counter({key: self.streaks[key] + 1 for key in self.gains})
+
+    def rate(self, rounds: int, of: Callable[[int], bool] = bool) -> float:
+        """In bytes a call, of the stacks that have gained in at least so many rounds in a row."""
+        gains = (size for key, size in self.gains.items() if self.streaks[key] >= rounds and of(key))
+        return sum(gains) / self.size
+
+    def excuse_other_threads(self) -> None:
+        """Those that gain even while no call is made."""
+        system.sleep(self.seconds)
+        core.unseen(partial(self._excuse, lambda key, size: size != 0 and not is_of_the_calls(key)))
+
+    def excuse_garbage(self) -> None:
+        """That which only a full collection finds."""
+        gc.collect()
+        core.unseen(partial(self._excuse, lambda key, size: 2 * size <= -self.gains.get(key, 0) < 0))
+
+    def _excuse(self, is_excused: Callable[[int, int], bool]) -> None:
+        self._measure()
+        self._excused |= {key for key, size in self._change.items() if is_excused(key, size)}
+        self.gains = {key: size for key, size in self.gains.items() if key not in self._excused}
+        self._change.clear()
+
+    def take_changes(self) -> list[Change]:
+        """Of the stacks that still gain."""
+        self._tracker.cut(is_exact=False)
+        changes, self._changes = self._changes, []
+        return [change for change in changes if self.way_of(change.stack) in self.gains]
+
+    def blocks_born_at(self, stacks: Iterable[int]) -> Iterator[tuple[int, int, Block]]:
+        """Of very many small ones, a few stand for the rest."""
+        stride = self._blocks // _MOST_SEARCHED + 1
+        for index, (key, born, block) in enumerate(self._tracker.blocks_born_at(stacks)):
+            if block.size >= LARGE or not hash((index,)) % stride:
+                weight = 1 if block.size >= LARGE else stride
+                yield key, born, block._replace(epoch=2 * born, resident=block.resident * weight)

@@ -1,0 +1,115 @@
+"""The births and deaths inside one window, by line and slice. It runs in the middle of a test, and reads no file."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+from ..._host.ownership import Ownership
+from ..._host.stacks import stack_with
+from ..._host.tracker import Tracker
+from ..._model.allocations import ON_DEVICE, Block, BlockKind, Change
+from ..._model.stack import Stack
+from ..history import History
+from ..thresholds import FEWEST_EPOCHS, FEWEST_SLICES
+
+_SAMPLED = (BlockKind.SAMPLE, BlockKind.OBJECT)
+_MOST_STACKS = 50_000
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Pile:
+    """The large blocks of one Python stack, or the small ones beneath one of the user's calls."""
+
+    stack: Stack  # the first
+    call: Hashable  # the user's frames
+    kind: int
+    history: History = field(default_factory=lambda: History([]))
+    alive: dict[int, int] = field(default_factory=dict)  # bytes, by the slice of their birth
+    bytes: int = 0  # with what older blocks have gained or lost
+    keys: collections.Counter[int] = field(
+        default_factory=collections.Counter
+    )  # of its stacks, by their births
+
+    @property
+    def memory(self) -> str:
+        return "gpu" if self.kind >= ON_DEVICE else "host"
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.kind % ON_DEVICE in _SAMPLED
+
+    def may_be_rising(self) -> bool:
+        """A cheap sign of either shape that `top_of` knows."""
+        born = self.history.born
+        is_renewed = len(born) >= 2 * FEWEST_SLICES and self.bytes >= FEWEST_SLICES * next(
+            iter(born.values())
+        )
+        return is_renewed or len(self.alive) >= FEWEST_SLICES
+
+    def add(self, change: Change, now: int) -> None:
+        history, born = self.history, change.slice
+        self.bytes += change.bytes
+        if change.bytes > 0:
+            self.keys[change.stack] += change.bytes
+        if change.born_in != change.at or (change.bytes < 0 and born not in self.alive):
+            return
+        if change.bytes > 0 or born >= now:
+            history.born[born] = history.born.get(born, 0) + change.bytes
+        else:
+            history.deaths.append((now, born, -change.bytes))
+        if (left := self.alive.pop(born, 0) + change.bytes) > 0:
+            self.alive[born] = left
+        elif not self.alive and len(history.born) < FEWEST_EPOCHS:  # a temporary, which needs no past
+            self.history = History([])
+
+
+class Slices:
+    def __init__(self, tracker: Tracker, ownership: Ownership, epoch: int) -> None:
+        self.epoch = epoch
+        self.piles: dict[Hashable, Pile] = {}
+        self.now = tracker.slice
+        self.count = 0
+        self._tracker = tracker
+        self._ownership = ownership
+        self._by_stack: dict[tuple[int, int], Pile | None] = {}
+
+    def cut(self, *, is_exact: bool = False) -> None:
+        """The tracker hands what has changed to `hear`."""
+        self._tracker.cut(is_exact=is_exact)
+        self.now, self.count = self._tracker.slice, self.count + 1
+
+    def hear(self, changes: list[Change]) -> None:
+        for change in sorted(changes, key=lambda change: change.slice):
+            if (
+                change.at == self.epoch
+                and change.bytes
+                and (pile := self._pile_of(change.stack, change.kind))
+            ):
+                pile.add(change, self.now)
+
+    def _pile_of(self, key: int, kind: int) -> Pile | None:
+        if (key, kind) not in self._by_stack and len(self._by_stack) < _MOST_STACKS:
+            self._by_stack[key, kind] = self._classify(stack_with(key), kind)
+        return self._by_stack.get((key, kind))
+
+    def _classify(self, stack: Stack, kind: int) -> Pile | None:
+        """`None` for an import, and for what no line of the user's has asked for."""
+        is_users = self._ownership.is_users
+        call = tuple(frame[:-1] for frame in stack.frames if is_users(frame.file))
+        if not (call or any(is_users(frame.file) for frame in stack.running)):
+            return None
+        if any(frame.file.startswith("<frozen importlib") for frame in stack.frames):
+            return None
+        # The offsets change as Python specializes its code.
+        way = () if call and kind % ON_DEVICE in _SAMPLED else tuple(frame[:-1] for frame in stack.frames)
+        return self.piles.setdefault((call, way, kind), Pile(stack, call or way, kind))
+
+    def blocks_of(self, piles: Iterable[Pile]) -> dict[Pile, list[Block]]:
+        """With their slices as epochs, the last of which is the window's."""
+        found: dict[Pile, list[Block]] = {pile: [] for pile in piles}
+        for key, born, block in self._tracker.blocks_born_at({key for pile in found for key in pile.keys}):
+            if block.epoch == self.epoch and (pile := self._by_stack.get((key, block.kind))) in found:
+                found[pile].append(block._replace(epoch=self.epoch - (self.now - born)))
+        return found

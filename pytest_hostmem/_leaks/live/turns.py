@@ -1,0 +1,73 @@
+"""Tells the turns of the user's loop from one long call of a library, such as a compile."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import types
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from ..._host.ownership import Ownership
+from ..._native import core
+
+_RUNS_THE_TEST = "_multicall"
+_FORWARD_PASS = "_call_impl"  # of a torch module. All its layers are one turn, whoever wrote them.
+_BACKWARD_PASS = ("_engine_run_backward", "backward", "grad")
+
+
+class Position(NamedTuple):
+    """Where the calling thread is."""
+
+    state: Hashable  # of the user's frames; it is the same throughout one call of a library
+    is_in_users_code: bool
+    is_in_backward: bool
+
+
+def position(ownership: Ownership) -> Position:
+    frames = list(_callers())
+    is_in_backward = any(
+        frame.f_code.co_name in _BACKWARD_PASS and "autograd" in frame.f_code.co_filename for frame in frames
+    )
+    outside = list(itertools.takewhile(lambda frame: frame.f_code.co_name != _FORWARD_PASS, frames[::-1]))
+    places = tuple(frame.f_lasti for frame in outside if ownership.is_users(frame.f_code.co_filename))
+    rows = itertools.takewhile(lambda row: row[1] != _FORWARD_PASS, core.own_locals(_RUNS_THE_TEST)[::-1])
+    values = [value for file, _, _, value in rows if ownership.is_users(file)]
+    values += (
+        value
+        for frame in outside
+        if frame.f_code.co_name == "<module>" and ownership.is_users(frame.f_code.co_filename)
+        for value in list(frame.f_globals.values())
+    )
+    # A counter's new value can have its old one's address.
+    state = places, hash(tuple(value if type(value) is int else id(value) for value in values))
+    is_innermost = bool(frames) and len(outside) == len(frames)
+    return Position(state, is_innermost and ownership.is_users(frames[0].f_code.co_filename), is_in_backward)
+
+
+def _callers() -> Iterator[types.FrameType]:
+    """From the frame that we have interrupted, outwards."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame and str(frame.f_globals.get("__package__")).startswith("pytest_hostmem"):
+        frame = frame.f_back
+    while frame and frame.f_code.co_name != _RUNS_THE_TEST:
+        yield frame
+        frame = frame.f_back
+
+
+def users_locals(ownership: Ownership) -> list[tuple[str, object]]:
+    """As roots of a search, the outermost frame's first."""
+    return [
+        (f"local {name}", value)
+        for file, _, name, own in reversed(core.own_locals(_RUNS_THE_TEST))
+        if name.isidentifier() and ownership.is_users(file)
+        for value in _contents(own)
+    ]
+
+
+def _contents(value: object) -> list[object]:
+    """A variable that a closure shares is kept in a cell."""
+    try:
+        return [value.cell_contents] if type(value) is types.CellType else [value]
+    except ValueError:
+        return []

@@ -1,0 +1,91 @@
+"""The rule for one test, whose epochs are slices: a loop's turns, cut by how much they allocate."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .._model.accumulation import Accumulation
+from .._model.kinds import Cause
+from .history import History
+from .rule import lets_go
+from .thresholds import FEWEST_EPOCHS, FEWEST_SLICES
+
+# A small value that holds much is a fault, however soon it goes.
+_HOLDS_MORE_THAN_IT_SHOWS = ("graph", "view", "graph_cycle", "grad_cycle", "traceback")
+
+
+class Top(NamedTuple):
+    """Of a pile."""
+
+    bytes: int
+    is_bounded: bool  # old blocks died as new ones came
+    first_death: int | None = None  # the slice in which it began to go
+    is_renewed: bool = False  # each turn copies all of it, and adds some
+
+
+def top_of(history: History) -> Top | None:
+    """`None` if nothing piled up. Whatever ends the loop is no release."""
+    levels = dict(_levels(history))
+    piled = [
+        now for now, alive in levels.items() if len(alive) >= FEWEST_SLICES and 2 * max(alive) <= sum(alive)
+    ]
+    if not piled:
+        return _renewed([sum(alive) for now, alive in levels.items() if history.born.get(now)])
+    top = max(piled, key=lambda now: sum(levels[now]))
+    highest = sum(levels[top])
+    end = next((now for now, alive in levels.items() if now > top and 2 * sum(alive) < highest), None)
+    first_death = min((when for when, _, _ in history.deaths if when > top), default=None)
+    return Top(highest, lets_go(_while_it_rose(history, end)), first_death)
+
+
+def _levels(history: History) -> Iterator[tuple[int, list[int]]]:
+    """After each slice, the bytes of each cohort that is alive."""
+    changes: dict[int, list[tuple[int, int]]] = {now: [(now, size)] for now, size in history.born.items()}
+    for when, born, size in history.deaths:
+        changes.setdefault(when, []).append((born, -size))
+    alive: dict[int, int] = {}
+    for now in sorted(changes):
+        for born, size in changes[now]:
+            if (left := alive.pop(born, 0) + size) > 0:
+                alive[born] = left
+        yield now, list(alive.values())
+
+
+def _renewed(sizes: list[int]) -> Top | None:
+    """A slice can be cut while both copies are there, so the lowest of the later levels tell how it grew."""
+    lows = list(itertools.accumulate(reversed(sizes), min))
+    if len(set(lows)) < 2 * FEWEST_SLICES or lows[0] < FEWEST_SLICES * lows[-1]:
+        return None
+    return Top(lows[1], is_bounded=False, is_renewed=True)
+
+
+def _while_it_rose(history: History, end: int | None) -> History:
+    """Without what was only in use as a slice was cut."""
+    births = sorted(each for each in history.born if end is None or each < end)
+    rising = History([], {each: history.born[each] for each in births})
+    for when, born, size in history.deaths:
+        if when >= births[-1]:
+            continue
+        if bisect.bisect_left(births, when) - bisect.bisect_left(births, born) < FEWEST_EPOCHS:
+            rising.born[born] -= size
+        else:
+            rising.deaths.append((when, born, size))
+    rising.born = {each: size for each, size in rising.born.items() if size > 0}
+    return rising
+
+
+def is_a_fault(pile: Accumulation, *, was_seen_held: bool, is_refilled: bool) -> bool:
+    """A test may collect its own results whole. `was_seen_held`: by that holder, while the loop ran."""
+    holder, stays = pile.holder, 2 * pile.stays >= pile.bytes
+    if holder is None:
+        return stays or pile.cause == Cause.CYCLE
+    if holder.mechanism in _HOLDS_MORE_THAN_IT_SHOWS:
+        return True
+    if holder.owner == "pytest" and holder.mechanism is None:
+        return False
+    if holder.owner == "user" and holder.mechanism not in ("cache", "method_cache"):
+        return stays and was_seen_held
+    return stays or not is_refilled

@@ -1,0 +1,58 @@
+"""Memory that piled up inside one test."""
+
+from __future__ import annotations
+
+from dataclasses import field
+
+from .frozen import frozen
+from .holder import Holder
+from .lifetimes import AllocationSite
+from .place import Place
+
+
+@frozen
+class Accumulation:
+    """What one holder, cycle or library kept of a loop's turns."""
+
+    bytes: int  # at its highest
+    sites: tuple[AllocationSite, ...]  # the largest first; the bytes of their origins give their proportions
+    stays: int = 0  # after the test's teardown
+    step_bytes: int | None = None  # a step's share, where steps are marked
+
+    @property
+    def memory(self) -> str:
+        return self.sites[0].memory
+
+    @property
+    def cause(self) -> str:
+        return self.sites[0].cause
+
+    @property
+    def holder(self) -> Holder | None:
+        return next(iter(self.sites[0].holders), None)
+
+    @property
+    def place(self) -> Place | None:
+        """The line that allocated most of it."""
+        return origin.place if (origin := self.sites[0].origin) else None
+
+
+@frozen
+class StepLevel:
+    """The process's memory after a step."""
+
+    step: int
+    host: int
+    pinned: int | None = None
+    gpu: int | None = None
+
+
+@frozen
+class Steps:
+    """Those that a test marked."""
+
+    count: int
+    warmup: int  # so many of the first do not count
+    growth: dict[str, int] = field(default_factory=dict)  # by memory, what a later one kept on average
+    levels: tuple[StepLevel, ...] = ()  # of a long loop, only some
+    kept: tuple[Accumulation, ...] = ()  # who has that growth, where it breaks a budget

@@ -1,0 +1,83 @@
+#include "piles.h"
+
+#include "map.h"
+#include "windows.h"
+
+enum { PILES = 4096, PROBES = 8 };
+/* A value that replaces the one before it makes two blocks, and no pile. */
+enum { FEWEST_BLOCKS = 3, SMALLEST_RISE = 256 * KiB, RISE_DIVISOR = 8 };
+
+atomic_bool piles_are_due, piles_is_collecting;
+
+static Pile piles[PILES];
+static Pile small; /* one loop's small blocks can come by hundreds of stacks */
+static uint32_t slice;
+static void (*wake_python)(void);
+
+void piles_watch(void (*wake)(void)) { wake_python = wake; }
+uint32_t piles_slice(void) { return slice; }
+void piles_cut(void) { slice++; }
+
+/* With `may_add`, it takes an unused place. NULL if there is none. */
+static Pile *pile_of(uint64_t stack, uint32_t epoch, bool may_add) {
+    Pile *unused = NULL;
+    for (uint64_t probe = 0, first = mix(0, stack); probe < PROBES; probe++) {
+        Pile *pile = &piles[(first + probe) % PILES];
+        if (pile->stack == stack && pile->epoch == epoch)
+            return pile;
+        if (unused == NULL && (pile->epoch != epoch || (pile->blocks == 0 && pile->rises == 0)))
+            unused = pile;
+    }
+    if (unused != NULL && may_add)
+        *unused = (Pile){.stack = stack, .epoch = epoch};
+    return may_add ? unused : NULL;
+}
+
+Pile piles_find(uint64_t stack, uint32_t epoch) {
+    const Pile *pile = pile_of(stack, epoch, false);
+    return pile == NULL ? (Pile){0} : *pile;
+}
+
+/* Each returns whether a slice is due. Both steps grow, so an hour's loop takes a few hundred slices. */
+static bool rise(Pile *pile) {
+    pile->highest = MAX(pile->highest, pile->bytes);
+    pile->is_refilled |= pile->was_emptied && 2 * pile->bytes > pile->highest;
+    if (pile->blocks < FEWEST_BLOCKS || pile->bytes < MAX(pile->next_rise, SMALLEST_RISE))
+        return false;
+    pile->next_rise = pile->bytes + MAX(pile->bytes / RISE_DIVISOR, SMALLEST_RISE);
+    pile->rises++;
+    pile->falls = 0;
+    return true;
+}
+
+static bool fall(Pile *pile, const Block *block, int64_t bytes) {
+    pile->collected += piles_is_collecting ? bytes : 0;
+    if (pile->rises < FEWEST_BLOCKS || block->birth.slice == slice)
+        return false;
+    pile->was_emptied |= 4 * pile->bytes < pile->highest;
+    pile->falls++;
+    return (pile->falls & (pile->falls - 1)) == 0;
+}
+
+static bool add(Pile *pile, const Block *block, int blocks, int64_t bytes) {
+    if (pile == NULL)
+        return false;
+    pile->blocks += blocks;
+    pile->bytes += bytes;
+    return bytes < 0 ? fall(pile, block, -bytes) : rise(pile);
+}
+
+void piles_note(const Block *block, int blocks, int64_t bytes) {
+    uint32_t epoch = block->birth.epoch;
+    if (wake_python == NULL || epoch != windows_epoch() || windows_current() == 0 || block->kind == POOL)
+        return;
+    bool is_due = add(pile_of(block->birth.stack, epoch, blocks > 0), block, blocks, bytes);
+    if (block->kind == SAMPLE || block->kind == OBJECT) {
+        small = small.epoch == epoch ? small : (Pile){.epoch = epoch};
+        is_due |= add(&small, block, blocks, bytes);
+    }
+    if (is_due)
+        piles_are_due = true;
+    if (piles_are_due)
+        wake_python();
+}

@@ -1,0 +1,30 @@
+/* Notices when one stack's blocks pile up inside a window, and asks for that window to be cut into slices.
+ *
+ * Only what is allocated decides when, so a fast loop and a slow one are cut in the same places. Hold the
+ * table lock, except for `piles_are_due` and `piles_is_collecting`.
+ */
+#ifndef HOSTMEM_PILES_H
+#define HOSTMEM_PILES_H
+
+#include "blocks.h"
+
+/* The blocks that one stack has made in one epoch. */
+typedef struct {
+    uint64_t stack;
+    int64_t blocks, bytes, highest, next_rise;
+    int64_t collected; /* the bytes that went while Python's collector ran */
+    uint32_t epoch, rises, falls;
+    bool was_emptied, is_refilled;
+} Pile;
+
+extern atomic_bool piles_are_due, piles_is_collecting;
+
+/* `wake` is called while a slice is due. It must not allocate, and may be NULL. */
+void piles_watch(void (*wake)(void));
+void piles_note(const Block *block, int blocks, int64_t bytes);
+Pile piles_find(uint64_t stack, uint32_t epoch); /* all zeros if there is none */
+
+uint32_t piles_slice(void); /* the number of the present one */
+void piles_cut(void);
+
+#endif

@@ -1,0 +1,59 @@
+"""Memory that piled up inside one test, or from step to step."""
+
+from __future__ import annotations
+
+from ..._model.accumulation import Accumulation
+from ..._model.sizes import format_size
+from ..._verdicts.accumulation import diagnosis_of, verdict_on
+from ..._verdicts.verdict import Growth, OverSteps, PiledUp, Verdict
+from ..text import plural
+from . import devices
+from .budgets import over
+from .kept import explanation
+from .words import Words, at, case_name, some_of
+
+_MOST_SWEEPS = 3
+
+
+def accumulation(verdict: Verdict, evidence: PiledUp) -> Words:
+    pile = evidence.pile
+    what = f"{format_size(pile.bytes)} of {devices.NAMES.get(pile.memory, 'memory')}"
+    headline = f"{what} piled up in a loop ({pile.cause})"
+    headline += f", {format_size(pile.step_bytes)} a step" if pile.step_bytes else ""
+    if evidence.test.outcome != "killed":
+        headline += f"; {format_size(pile.stays)} of it stays" if pile.stays else "; none of it stays"
+    lines, remedy = _why(evidence)
+    if (verdict.count or 1) > 1:
+        lines.append(f"  the same happens in {plural((verdict.count or 1) - 1, 'other case')} of this test")
+    if verdict.also:
+        names = some_of([case_name(other.subject) for other in verdict.also], _MOST_SWEEPS)
+        lines.append(f"  the same cause piles up in {names}")
+    return Words([headline, *lines], remedy)
+
+
+def over_step_budget(verdict: Verdict, evidence: OverSteps) -> Words:
+    steps = evidence.test.steps
+    if steps is None:
+        return Words(
+            ["the `step_growth` budget has no steps to judge"],
+            "Mark them: `for batch in pytest_hostmem.steps(loader)`. At least one step must come to its end.",
+        )
+    what = f"{format_size(evidence.check.figure or 0)} of {devices.NAMES.get(verdict.memory, 'memory')}"
+    counted = plural(steps.count - steps.warmup, "step")
+    headline = f"keeps {what} a step, on average over {counted}: {over(evidence.check)}"
+    pile = next((each for each in steps.kept if each.memory == verdict.memory), None)
+    if pile is None:
+        return Words([headline])
+    lines, remedy = _why(PiledUp(evidence.test, pile, diagnosis_of(evidence.test, pile)))
+    others = [_brief(each) for each in steps.kept if each is not pile and 10 * each.bytes >= pile.bytes]
+    return Words([headline, *lines, *others], remedy)
+
+
+def _brief(pile: Accumulation) -> str:
+    where = f"is held by {pile.holder.group}" if pile.holder else "stays"
+    line = f", from {at(pile.place)}" if pile.place else ""
+    return f"  another {format_size(pile.step_bytes or 0)} a step {where}{line}"
+
+
+def _why(evidence: PiledUp) -> Words:
+    return explanation(verdict_on(evidence.test, evidence.pile), Growth(1, 1, evidence.diagnosis))

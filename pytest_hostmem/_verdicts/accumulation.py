@@ -1,0 +1,61 @@
+"""What piled up inside a sweep's cases, or a file's tests."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from .._leaks.thresholds import WORTH_SAYING_UNHELD
+from .._model.accumulation import Accumulation
+from .._model.kinds import Cause, Kind
+from .._model.records import TestRecord
+from .._model.retained import Share
+from .diagnosis import diagnose, located
+from .verdict import Diagnosis, PiledUp, Verdict
+
+
+def accumulation_verdicts(
+    cases: Sequence[TestRecord], growth: Sequence[Verdict], *, strict: bool
+) -> Iterator[Verdict]:
+    """One for each cause, about the case in which it got highest. `growth` has already told some causes."""
+    alike: dict[Hashable, list[Verdict]] = {}
+    for case in cases:
+        told = [*growth, *(verdict_on(case, each) for each in (case.steps.kept if case.steps else ()))]
+        for pile in case.accumulations if case.outcome != "rerun" else ():
+            verdict = verdict_on(case, pile)
+            is_a_leak = pile.stays >= WORTH_SAYING_UNHELD and not {"growth", "step_growth"} & {
+                *case.waived,
+                *case.budgets,
+            }
+            if not any(_is_the_same(verdict, other) for other in told):
+                key = case.sweep, pile.memory, pile.cause, pile.holder.group if pile.holder else verdict.site
+                alike.setdefault(key, []).append(replace(verdict, failed=strict and is_a_leak))
+    for verdicts in alike.values():
+        worst = max(verdicts, key=lambda each: (each.failed, each.bytes))
+        yield replace(worst, count=len(verdicts))
+
+
+def _is_the_same(verdict: Verdict, other: Verdict) -> bool:
+    return verdict.memory == other.memory and verdict.site == other.site and verdict.cause == other.cause
+
+
+def diagnosis_of(case: TestRecord, pile: Accumulation) -> Diagnosis:
+    sizes = [max(site.origin.bytes if site.origin else 0, 1) for site in pile.sites]
+    shares = (
+        Share(site, pile.bytes * size // sum(sizes)) for site, size in zip(pile.sites, sizes, strict=True)
+    )
+    return diagnose(list(shares), [case])
+
+
+def verdict_on(case: TestRecord, pile: Accumulation) -> Verdict:
+    diagnosis = diagnosis_of(case, pile)
+    verdict = Verdict(
+        Kind.ACCUMULATION,
+        case.nodeid,
+        pile.bytes,
+        PiledUp(case, pile, diagnosis),
+        cause=Cause(pile.cause),
+        worker=case.worker,
+        memory=pile.memory,
+    )
+    return located(verdict, diagnosis)

@@ -1,0 +1,67 @@
+"""`hostmem run` on a script whose memory piles up: budgets, the limit, Ctrl-C and a kill."""
+
+import pytest
+
+SCRIPT = """
+    import os, signal, sys
+    import numpy as np
+    from pytest_hostmem import steps
+
+    CACHE = {}
+    for n in steps(range(int(sys.argv[1]))):
+        CACHE[n] = np.ones(1 << 20, np.uint8)
+        if n == 60 and sys.argv[2:]:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            os.kill(os.getpid(), getattr(signal, sys.argv[2]))
+"""
+
+
+@pytest.fixture
+def suite(suite):
+    suite.write(SCRIPT, "train.py")
+    return suite
+
+
+def test_a_global_dict_is_named_and_fails_nothing(suite):
+    result = suite.hostmem("run", "train.py", "30")
+    assert result.code == 0 and "held by __main__.CACHE[" in result.out and "1 MiB a step" in result.out
+
+
+@pytest.mark.parametrize(
+    ("budget", "code"), [("peak=10MiB", 1), ("peak=1GiB", 0), ("step_growth=64KiB", 1), ("retained=1MiB", 1)]
+)
+def test_budgets(suite, budget, code):
+    result = suite.hostmem("run", "--budget", budget, "train.py", "30")
+    assert (result.code, f"`{budget.partition('=')[0]}` budget" in result.out) == (code, bool(code)), (
+        result.out
+    )
+
+
+def test_the_programs_own_exit_code_wins(suite):
+    suite.write("import sys\nKEPT = b'x' * (32 << 20)\nsys.exit(7)", "own.py")
+    assert suite.hostmem("run", "--budget", "peak=1MiB", "own.py").code == 7
+
+
+def test_the_limit_stops_it(suite):
+    result = suite.hostmem("run", "--limit", "200MiB", "train.py", "2000")
+    assert result.code == 1 and "limit (fails)" in result.out and "held by __main__.CACHE[" in result.out
+
+
+def test_after_ctrl_c(suite):
+    result = suite.hostmem("run", "train.py", "100", "SIGINT")
+    assert result.code == 130 and "held by __main__.CACHE[" in result.out
+
+
+def test_after_a_kill(suite):
+    assert suite.hostmem("run", "train.py", "100", "SIGKILL").code == -9
+    report = suite.hostmem("report", "-v").out
+    assert "piled up in a loop" in report and "held by __main__.CACHE[" in report
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [("--budget=peek=1GiB", "peak"), ("--budget=growth=1MiB", "step_growth"), ("--limit=200", "a unit")],
+)
+def test_a_wrong_option_is_refused(suite, option, cause):
+    result = suite.hostmem("run", option, "train.py", "1")
+    assert result.code == 2 and cause in result.out

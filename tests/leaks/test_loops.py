@@ -1,0 +1,323 @@
+"""What piles up inside one test is found with no marker, and what only looks like it is not."""
+
+import shutil
+
+import pytest
+from harness import MiB, Suite, about, mib, needs_tool
+
+LIBRARY = """
+    import numpy as np
+
+    class Metric:
+        def __init__(self):
+            self.seen = []
+        def update(self, batch):
+            self.seen.append(batch * 2)
+        def update_by_copying(self, batch):
+            self.seen = [each.copy() for each in self.seen] + [batch * 2]
+        def reset(self):
+            self.seen = []
+
+    KERNELS = []
+    def compile_all(count):
+        for _ in range(count):
+            KERNELS.append(np.ones(1 << 17).cumsum())
+"""
+
+LOOPS = """
+    import collections, ctypes, functools, gc, itertools
+    import library
+
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    KEPT, TEXTS, RECENT = [], {}, collections.deque(maxlen=50)
+
+    def block(size=MiB):
+        return np.ones(size, np.uint8)
+
+    @functools.cache
+    def table(n): return block()
+
+    @functools.lru_cache(maxsize=40)
+    def recent_table(n): return block()
+
+    class Node:
+        def __init__(self):
+            self.data, self.itself = block(), self
+
+    def test_global():
+        for _ in range(40):
+            KEPT.append(block())
+
+    def test_views():
+        columns = []
+        for _ in range(40):
+            columns.append(block()[:100])
+
+    def test_views_of_each_epoch():
+        for epoch in range(3):
+            heads = []
+            for _ in range(40):
+                heads.append(block()[:100])
+
+    def test_cache():
+        for n in range(40):
+            table(n)
+
+    def test_small_objects():
+        for n in range(300):
+            TEXTS[n] = [str(j) * 4 for j in range(1500)]
+
+    def test_native():
+        for _ in itertools.repeat(None, 40_000):
+            libc.malloc(1000)
+
+    def test_library_object():
+        metric = library.Metric()
+        for _ in range(40):
+            metric.update(block())
+
+    def test_library_object_that_copies():
+        copier = library.Metric()
+        for _ in range(40):
+            copier.update_by_copying(block())
+
+    def test_garbage():
+        gc.collect()
+        for _ in range(40):
+            Node()
+
+    def test_garbage_that_is_collected_at_last():
+        gc.collect()
+        for _ in range(40):
+            Node()
+        gc.collect()
+
+    def test_clean_results():
+        results = []
+        for _ in range(40):
+            results.append(block())
+        by_name = {str(n): block() for n in range(40)}
+        np.stack([block() for _ in range(40)])
+
+    def test_clean_results_beside_an_exception():
+        results = []
+        for _ in range(40):
+            results.append(block())
+        with pytest.raises(ZeroDivisionError) as excinfo:
+            1 / 0
+
+    def test_clean_temporaries():
+        for n in range(1, 60):
+            latest = block(n * MiB // 4) + 1
+
+    def test_clean_deque():
+        for _ in range(60):
+            RECENT.append(block())
+
+    def test_clean_cache():
+        for n in range(100):
+            recent_table(n)
+
+    def test_clean_library_object():
+        metric = library.Metric()
+        for epoch in range(3):
+            for _ in range(20):
+                metric.update(block())
+            metric.reset()
+
+    def test_clean_compile():
+        library.compile_all(40)
+
+    def test_clean_garbage():
+        for _ in range(40):
+            Node()
+            gc.collect(0)
+"""
+
+# The cause, the start of the holder, MiB at its highest, and whether it stays.
+EXPECTED = {
+    "global": ("live", "test_it.KEPT[", 40, True),
+    "views": ("live", "local columns[", 40, False),
+    "views_of_each_epoch": ("live", "local heads[", 40, False),
+    "cache": ("live", "test_it.table", 40, True),
+    "small_objects": ("live", "test_it.TEXTS[", 32, True),
+    "native": ("native", "", 38, True),
+    "library_object": ("live", "local metric", 40, False),
+    "library_object_that_copies": ("live", "local copier", 40, False),
+    "garbage": ("cycle", "a cycle of Node", 40, True),
+}
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    suite = Suite(tmp_path_factory.mktemp("loops"))
+    suite.write(LIBRARY, "site-packages/library.py")
+    suite.write(LOOPS)
+    return suite
+
+
+@pytest.fixture(scope="module")
+def run(project):
+    return project.measure("--hostmem-strict", env={"PYTHONPATH": str(project.path / "site-packages")})
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_the_cause_the_holder_and_the_sizes(run, name):
+    cause, holder, size, stays = EXPECTED[name]
+    (finding,) = run.findings("accumulation", subject=f"test_it.py::test_{name}")
+    assert (finding["cause"], (finding["holder"] or "")[: len(holder)]) == (cause, holder), finding["message"]
+    assert (finding["bytes"], finding["stays"]) == (about(size * MiB), about(size * MiB * stays))
+    assert finding["failed"] == stays
+
+
+def test_garbage_counts_although_the_test_collects_it_in_the_end(run):
+    (pile,) = run.test("test_garbage_that_is_collected_at_last")["accumulations"]
+    assert (pile["sites"][0]["cause"], pile["bytes"], pile["stays"]) == ("cycle", mib(40), 0)
+
+
+def test_the_storing_line_and_the_remedy(project, run):
+    finding = run.finding("accumulation", subject="test_it.py::test_views")
+    assert finding["stored_at"]["line"] == project.line_of("columns.append")
+    assert "Keep a copy" in finding["remedy"]
+
+
+def test_the_clean_twins_are_silent(run):
+    assert [each["nodeid"] for each in run.tests if "clean" in each["nodeid"] and each["accumulations"]] == []
+
+
+def test_what_a_loop_keeps_is_no_warm_up(run):
+    assert run.test("test_native")["retained"] == about(38 * MiB)
+
+
+def test_a_sweep_whose_cases_all_have_it_is_one_finding(suite):
+    suite.write("""
+        KEPT = []
+        pytestmark = pytest.mark.parametrize("n", range(4))
+
+        def test_views(n):
+            columns = []
+            for _ in range(20):
+                columns.append(np.ones(MiB, np.uint8)[:9])
+
+        def test_leak(n):
+            for _ in range(20):
+                KEPT.append(np.ones(MiB, np.uint8))
+    """)
+    found = {
+        (each["kind"], each["subject"].partition("[")[0]): each["count"]
+        for each in suite.measure().findings()
+    }
+    assert found == {("accumulation", "test_it.py::test_views"): 4, ("growth", "test_it.py::test_leak"): 4}
+
+
+@pytest.mark.parametrize("line", ["accumulation test_it.py::test_it", "accumulation test_it.KEPT"])
+def test_it_can_be_accepted(suite, line):
+    suite.write("KEPT = []\ndef test_it():\n    for _ in range(20): KEPT.append(np.ones(MiB, np.uint8))")
+    result = suite.measure("--hostmem-strict", "-o", f"hostmem_accept={line}")
+    assert (result.code, result.finding("accumulation")["accepted"]) == (0, True)
+
+
+def test_graphs_are_found_and_activations_are_not(suite):
+    pytest.importorskip("torch")
+    suite.write("""
+        import torch
+
+        class Deep(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = torch.nn.ModuleList(torch.nn.Linear(32, 32) for _ in range(30))
+            def forward(self, x):
+                for layer in self.layers:
+                    x = layer(x).tanh()
+                return x
+
+        def test_running_loss():
+            net, total = torch.nn.Linear(32, 256), 0
+            for _ in range(60):
+                total += net(torch.randn(512, 32)).tanh().mean()
+
+        def test_running_loss_of_small_batches():
+            net, total = torch.nn.Linear(32, 32), 0
+            for _ in range(1500):
+                total += net(torch.randn(64, 32)).tanh().mean()
+
+        def test_one_forward_pass():
+            output = Deep()(torch.randn(8192, 32))
+
+        def test_unrolled_and_then_backward():
+            cell, state = torch.nn.Linear(256, 256), torch.randn(512, 256)
+            for _ in range(60):
+                state = cell(state).tanh()
+            state.sum().backward()
+
+        def test_model_that_is_built_in_a_loop():
+            layers = torch.nn.ModuleList()
+            for _ in range(30):
+                layers.append(torch.nn.Linear(512, 512))
+    """)
+    result = suite.measure()
+    found = {each["subject"].partition("::")[2]: each["holder"] for each in result.findings("accumulation")}
+    assert found == dict.fromkeys(
+        ["test_running_loss", "test_running_loss_of_small_batches"], "local total.grad_fn"
+    )
+
+
+def test_a_native_library_is_named(suite):
+    suite.write("#include <stdlib.h>\nvoid *lose(void) { return calloc(1, 500); }", "leaky.c")
+    compiler = needs_tool(shutil.which("cc"), "a C compiler")
+    assert suite.command(compiler, "-O0", "-shared", "-fPIC", "leaky.c", "-o", "libleaky.so").code == 0
+    suite.write("""
+        import ctypes
+        def test_it():
+            lose = ctypes.CDLL("./libleaky.so").lose
+            for _ in range(40_000):
+                lose()
+    """)
+    assert suite.measure().finding("accumulation")["native"] == {"library": "libleaky.so", "function": "lose"}
+
+
+def test_the_test_does_not_notice(suite):
+    suite.write("""
+        import gc, signal
+        from unittest import mock
+
+        def pile_up():
+            columns = []
+            for _ in range(40):
+                columns.append(np.ones(MiB, np.uint8)[:9])
+
+        def test_profiler():
+            files = set()
+            sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+            pile_up()
+            sys.setprofile(None)
+            assert not [each for each in files if "pytest_hostmem" in each]
+
+        def test_mocks():
+            with mock.patch("builtins.open") as opened, mock.patch("os.stat") as stat, mock.patch("time.time") as now:
+                pile_up()
+            assert not (opened.called or stat.called or now.called)
+
+        def test_at_the_recursion_limit():
+            def descend():
+                try:
+                    descend()
+                except RecursionError:
+                    pile_up()
+            descend()
+
+        def test_alarm():
+            def ring(*_): raise TimeoutError
+            signal.signal(signal.SIGALRM, ring)
+            for _ in range(20):
+                with pytest.raises(TimeoutError):
+                    signal.setitimer(signal.ITIMER_REAL, 0.01)
+                    for _ in range(1000):
+                        pile_up()
+
+        def test_callbacks_are_as_before():
+            assert gc.callbacks == []
+    """)
+    result = suite.measure()
+    assert (result.counts, result.run["warnings"]) == ({"passed": 5}, []), result.out

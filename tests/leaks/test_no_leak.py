@@ -1,0 +1,133 @@
+"""`assert_no_leak`, in a plain script and under the plugin."""
+
+import json
+import sys
+
+import pytest
+from harness import Suite
+
+from pytest_hostmem import assert_no_leak
+
+FUNCTIONS = """
+    import collections, concurrent.futures, ctypes, functools, gc, itertools, json, re, sys, threading, time
+    import numpy as np
+    from pytest_hostmem import assert_no_leak
+
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    KEPT, RECENT, numbers = [], collections.deque(maxlen=500), itertools.count(1000)
+    pool = concurrent.futures.ThreadPoolExecutor(1)
+
+    @functools.lru_cache(maxsize=2000)
+    def cached(n): return [n] * 20
+
+    def cycle():
+        ring = [bytearray(500)]
+        ring.append(ring)
+
+    def in_c(): libc.malloc(16)
+    def in_python(): KEPT.append(object())
+    def in_a_tuple(): KEPT.append((numbers, numbers))
+    def in_a_worker(): pool.submit(in_python).result()
+
+    FUNCTIONS = {
+        **{each.__name__: each for each in (in_c, in_python, in_a_tuple, in_a_worker)},
+        "clean cache": lambda: cached(next(numbers)),
+        "clean deque": lambda: RECENT.append(np.ones(10)),
+        "clean garbage": cycle,
+        "clean numpy": lambda: np.fft.fft(np.eye(8) @ np.eye(8)),
+        "clean json": lambda: json.loads(json.dumps({"a": [1.5, next(numbers)]})),
+        "clean re": lambda: re.compile(str(next(numbers))),
+        "clean worker": lambda: pool.submit(list).result(),
+    }
+
+    def outcome(function, **options):
+        try:
+            assert_no_leak(function, **options)
+        except AssertionError as error:
+            return str(error)
+
+    def busy(stop, log):
+        while not stop.wait(0.0002):
+            log.append(bytearray(300))
+
+    def outcomes():
+        found = {name: outcome(function) for name, function in FUNCTIONS.items()}
+        found["allowed"] = outcome(in_python, allowed=100)
+        found["not allowed"] = outcome(lambda: KEPT.append(bytearray(500)), allowed=100, calls=50)
+        before = len(KEPT)
+        outcome(in_python, calls=77)
+        found["calls"] = len(KEPT) - before
+        stop = threading.Event()
+        threading.Thread(target=busy, args=(stop, [])).start()
+        found["clean beside a thread"] = next(filter(None, (outcome(cycle) for _ in range(20))), None)
+        stop.set()
+        found["state"] = [gc.isenabled(), gc.callbacks, sys.gettrace(), sys.getprofile()]
+        return found
+"""
+
+
+@pytest.fixture(scope="module", params=["script", "plugin"])
+def outcomes(request, tmp_path_factory):
+    suite = Suite(tmp_path_factory.mktemp("no_leak"))
+    suite.write(FUNCTIONS, "functions.py")
+    saving = "open('found.json', 'w').write(json.dumps(functions.outcomes()))"
+    if request.param == "script":
+        result = suite.command(sys.executable, "-c", f"import json, functions; {saving}")
+    else:
+        suite.write(f"import json, functions\ndef test_it(): {saving}")
+        result = suite.measure()
+    assert result.code == 0, result.out
+    return json.loads((suite.path / "found.json").read_text())
+
+
+def test_sixteen_bytes_in_c(outcomes):
+    assert outcomes["in_c"].startswith("each call keeps 16 bytes") and "libc.malloc(16)" in outcomes["in_c"]
+
+
+@pytest.mark.parametrize("name", ["in_python", "in_a_tuple", "in_a_worker"])
+def test_the_holder_and_the_storing_line(outcomes, name):
+    assert "held by functions.KEPT[" in outcomes[name] and "stored at functions.py:" in outcomes[name]
+
+
+def test_clean_functions_pass(outcomes):
+    assert {name: text for name, text in outcomes.items() if name.startswith("clean") and text} == {}
+
+
+def test_allowed_and_calls(outcomes):
+    assert (outcomes["allowed"], outcomes["calls"]) == (None, 77)
+    assert "over the allowed 100" in outcomes["not allowed"]
+
+
+def test_nothing_stays_changed(outcomes):
+    assert outcomes["state"] == [True, [], None, None]
+
+
+def test_the_functions_exception_passes_through_and_the_next_call_works(suite):
+    suite.write("""
+        from pytest_hostmem import assert_no_leak
+        def test_it():
+            error = KeyError()
+            def broken(): raise error
+            with pytest.raises(KeyError) as caught:
+                assert_no_leak(broken)
+            assert caught.value is error
+            with pytest.raises(RuntimeError, match="another call"):
+                assert_no_leak(lambda: assert_no_leak(list))
+            assert_no_leak(list)
+    """)
+    assert suite.pytest().counts == suite.measure().counts == {"passed": 1}
+
+
+def test_without_the_tracker_it_raises_another_error(suite):
+    suite.write("from pytest_hostmem import assert_no_leak\ndef test_it(): assert_no_leak(list)")
+    assert "RuntimeError: assert_no_leak cannot measure" in suite.measure("--hostmem-trace=off").out
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "error"),
+    [([], {}, TypeError), (list, {"calls": 2}, ValueError), (list, {"allowed": -1}, ValueError)],
+)
+def test_bad_arguments(function, options, error):
+    with pytest.raises(error):
+        assert_no_leak(function, **options)

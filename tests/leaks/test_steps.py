@@ -1,0 +1,139 @@
+"""`steps` and the `step_growth` budget."""
+
+import pytest
+from harness import MiB, Suite, about
+
+from pytest_hostmem import steps
+
+STEPS = """
+    import collections, threading
+    from pytest_hostmem import steps
+
+    pytestmark = pytest.mark.hostmem(step_growth="2 KiB")
+    KEPT = []
+
+    def test_large():
+        results = []
+        for _ in steps(range(30)):
+            results.append(np.ones(MiB // 4, np.uint8))
+
+    def test_small():
+        for n in steps(range(200)):
+            KEPT.append([float(j) for j in range(100)])
+
+    def test_one_value():
+        past = np.zeros(0, np.uint8)
+        for _ in steps(range(50)):
+            past = np.concatenate([past, np.ones(MiB // 8, np.uint8)])
+
+    def test_break():
+        for n in steps(iter(int, 1)):
+            KEPT.append(np.ones(MiB // 8, np.uint8))
+            if len(KEPT) % 100 == 0:
+                break
+
+    def test_nested():
+        for _ in steps(range(20)):
+            for _ in steps(range(4)):
+                KEPT.append(np.ones(MiB // 8, np.uint8))
+
+    def test_thread():
+        def work():
+            for _ in steps(range(20)):
+                KEPT.append(np.ones(MiB // 8, np.uint8))
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+
+    def test_no_steps():
+        pass
+
+    def test_clean_warm_up():
+        state = {}
+        for n in steps(range(50)):
+            state.setdefault(min(n, 2), np.ones(8 * MiB, np.uint8))
+
+    def test_clean_batches_of_any_size():
+        for n in steps(range(50)):
+            batch = np.ones((n * 7 % 10 + 1) * MiB // 4, np.uint8)
+
+    def test_clean_deque():
+        recent = collections.deque(maxlen=20)
+        for _ in steps(range(100)):
+            recent.append(np.ones(MiB // 4, np.uint8))
+
+    def test_clean_numbers():
+        losses = []
+        for n in steps(range(1000)):
+            losses.append(float(np.ones(100).sum()))
+
+    def test_clean_generator_that_raises():
+        def broken():
+            yield from range(10)
+            raise error
+        error = KeyError("its own")
+        with pytest.raises(KeyError) as caught:
+            list(steps(broken()))
+        assert caught.value is error
+"""
+
+KEPT_A_STEP = {
+    "large": MiB // 4,
+    "small": 4100,
+    "one_value": MiB // 8,
+    "break": MiB // 8,
+    "nested": MiB // 2,
+    "thread": MiB // 8,
+}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    suite = Suite(tmp_path_factory.mktemp("steps"))
+    suite.write(STEPS)
+    return suite.measure()
+
+
+@pytest.mark.parametrize("name", KEPT_A_STEP)
+def test_a_broken_budget_is_one_finding_with_its_holder(run, name):
+    (finding,) = run.findings(subject=f"test_it.py::test_{name}")
+    assert (finding["budget"], finding["failed"]) == ("step_growth", True)
+    assert finding["bytes"] == about(KEPT_A_STEP[name])
+    assert finding["holder"].startswith(("test_it.KEPT[", "local results[", "local past")), finding["message"]
+
+
+def test_the_clean_twins_pass(run):
+    assert {each["outcome"] for each in run.tests if "clean" in each["nodeid"]} == {"passed"}, run.out
+
+
+def test_a_budget_without_steps_fails(run):
+    assert run.test("test_no_steps")["outcome"] == "failed" and "has no steps to judge" in run.out
+
+
+def test_a_long_loop_has_few_levels(run):
+    record = run.test("test_clean_numbers")["steps"]
+    assert (record["count"], record["levels"][-1]["step"]) == (1000, 1000) and len(record["levels"]) < 120
+
+
+def test_an_accumulation_has_a_steps_share(suite):
+    suite.write("""
+        from pytest_hostmem import steps
+        def test_it():
+            columns = []
+            for _ in steps(range(40)):
+                columns.append(np.ones(MiB, np.uint8)[:9])
+    """)
+    assert suite.measure().finding("accumulation")["step_bytes"] == about(MiB)
+
+
+def test_without_the_tracker_the_budget_is_not_measured(suite):
+    suite.write(STEPS)
+    result = suite.measure("--hostmem-trace=off", "-k", "clean_numbers")
+    assert result.code == 1 and "only with the tracker" in result.out
+
+
+def test_without_the_plugin_it_only_yields():
+    source = (each for each in range(5))
+    for _ in steps(source):
+        break
+    assert list(steps(source)) == [1, 2, 3, 4]
