@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from .._model.accuracy import PEAK_ACCURACY
 from .._model.budgets import PARAM
 from .._model.records import TestRecord
 from .._model.sizes import MiB, format_size
@@ -67,12 +68,22 @@ def marker(found: SweepFit, cases: Sequence[TestRecord]) -> str:
         expected = f"lambda {', '.join(names)}: {formula}"
     else:
         expected = f'"{format_size(found.predict(cases[0]))}"'
-    # A budget is for the peak, which has the heap's holes too.
-    needed = max(((case.peak or 0) - thresholds.SLACK) / max(found.predict(case), 1) for case in cases)
+    needed = max(
+        (peak - thresholds.SLACK) / max(found.predict(case), 1)
+        for case, peak in zip(cases, _with_the_worst_holes(found, cases), strict=True)
+    )
     tolerance = _TOLERANCE_STEP * math.ceil((needed * (1 + thresholds.FIT_ROUNDING) - 1) / _TOLERANCE_STEP)
     written = f"{tolerance:g}" if tolerance <= 1 else f'"{tolerance:.0%}"'
     wider = f", tolerance={written}" if tolerance > thresholds.TOLERANCE else ""
     return f"@pytest.mark.hostmem(expected={expected}{wider})"
+
+
+def _with_the_worst_holes(found: SweepFit, cases: Sequence[TestRecord]) -> list[int]:
+    """A budget is for the peak, which has the heap's holes too. Where any case has some, any can have many more."""
+    peaks = [(case.peak or 0, found.peak(case)) for case in cases]
+    if all(peak - live < PEAK_ACCURACY for peak, live in peaks):
+        return [peak for peak, _ in peaks]
+    return [max(peak + (peak - live), thresholds.FRAGMENTED_RATIO * live) for peak, live in peaks]
 
 
 def gpu_marker(found: SweepFit, cases: Sequence[TestRecord]) -> str:

@@ -14,9 +14,10 @@ from .._model.records import LearnedModel, TestRecord
 from . import formula, thresholds
 from .blowups import blow_ups
 from .checks import lower_bound
-from .fitting import SweepFit, factors_of, fit_sweep
+from .fitting import SweepFit, factors_of
 from .peaks import inputs_of
 from .products import DTYPE, parameter_of, size_of
+from .sizes import fit_to_sizes
 from .verdict import NoModel, Outlier, Scaling, Verdict
 
 
@@ -72,7 +73,7 @@ def _has_filled_a_pool(case: TestRecord) -> bool:
 def _from_a_fit(
     sweep: str, cases: Sequence[TestRecord], memory: str
 ) -> tuple[LearnedModel | NoModel, list[Verdict]]:
-    found = fit_sweep(cases)
+    found = fit_to_sizes(cases)
     if isinstance(found, NoModel):
         return found, []
     if found.is_ceiling:

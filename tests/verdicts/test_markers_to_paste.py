@@ -40,6 +40,8 @@ def sweep(sites_of, holes=0, **axes):
     run = judged(*tests)
     for model in run.models:
         keys = eval(model.marker.replace("@pytest.mark.hostmem", "dict"), {"nbytes": nbytes})
+        if isinstance(keys.get("tolerance"), str):
+            keys["tolerance"] = float(keys["tolerance"].removesuffix("%")) / 100
         if callable(formula := keys["expected"]):
             for test, params in zip(tests, cases, strict=True):
                 expected = formula(**{name: params[name] for name in formula.__code__.co_varnames})
@@ -169,3 +171,16 @@ def test_verbose_says_why_there_is_no_marker(sizes, reason):
     run = sweep(lambda op: {"f()": ops[op] * MiB}, op=ops)
     (line,) = [line for line in summary(run, verbosity=1) if line.startswith("no marker for test_it.py::t: ")]
     assert reason in line and line not in summary(run)
+
+
+def test_a_number_that_only_picks_a_path_is_no_size():
+    copies = {1: 1, 2: 3, 3: 3, 5: 3, 8: 8}
+    run = sweep(lambda shape, p: {"f(float32)": copies[p] * nbytes(shape, 4)}, shape=SHAPES, p=copies)
+    assert all("shape, p" not in model.marker for model in run.models)
+    counted = sweep(lambda shape, p: {"f(float32)": p * nbytes(shape, 4)}, shape=SHAPES, p=copies)
+    assert formula(counted) == 'p * nbytes(shape, "float32")'
+
+
+def test_a_few_holes_in_one_run_leave_room_for_many_in_the_next():
+    run = sweep(lambda shape: {"f(float32)": 16 * nbytes(shape, 4)}, holes=0.1, shape=SHAPES)
+    assert formula(run).endswith(("tolerance=1", 'tolerance="125%"'))
