@@ -37,7 +37,7 @@ from .reruns import LateTeardown
 from .scopes import ScopeHooks
 from .settings import Settings
 from .verdict_delivery import VerdictDelivery
-from .watch import Watch
+from .watch import OWN_LIMIT, Watch
 
 _ON_WHAT_STAYS = frozenset({"growth", "retained", "step_growth"})
 
@@ -84,10 +84,11 @@ class Runner:
         self._delivery = VerdictDelivery(session.config, self._may_fail, publisher.warn)
         self._late_teardown = LateTeardown(lambda: self._attempt, self._still_running)
         self._has_limit = settings.policy.limit is not None
-        if self._has_limit and self._guard.meter:
+        self._may_stop_tests = self._has_limit or settings.fit is not None
+        if self._may_stop_tests and self._guard.meter:
             with self._guard.step():
                 self._guard.meter.polling.dump  # noqa: B018 (opened now, and not under a test's eyes)
-        if self._has_limit:
+        if self._may_stop_tests:
             session.config.pluginmanager.register(_InterruptibleCalls(lambda: self._attempt))
         self._to_release: int | None = None  # what pytest let go of only after the last test
         self._session = session
@@ -204,9 +205,14 @@ class Runner:
         guard, publisher, (nodeid, sweep, _) = self._guard, self._publisher, attempt.case
         publisher.write(start_line(nodeid, sweep, system.wall_time(system.now())))
         policy = self._settings.policy
-        if policy.limit is not None and guard.meter:
+        limits = (
+            [*filter(None, (policy.limit, attempt.item.stash.get(OWN_LIMIT, None)))]
+            if self._may_stop_tests
+            else ()
+        )
+        if limits and guard.meter:
             attempt.watch = Watch(
-                publisher, guard.ownership, guard.meter, policy.limit, may_interrupt=not policy.report_only
+                publisher, guard.ownership, guard.meter, min(limits), may_interrupt=not policy.report_only
             )
         declared = markers.declared(attempt.item, self._settings.budgets)
         request = attempt.request = request_for(attempt, declared)
@@ -348,7 +354,7 @@ class Runner:
             )
             if self._has_limit and weighs_on_later_tests(record):
                 self._keepers.append(record)
-            fails = attempt.may_be_failed and not settings.policy.report_only
+            fails = attempt.may_be_failed and record.outcome != "skipped" and not settings.policy.report_only
             regression = next((each for each in findings if each.kind == "regression"), None)
             findings = [each for each in findings if not each.accepted]
             if findings and fails and report is not None:
@@ -356,7 +362,7 @@ class Runner:
                 self._delivery.fail(attempt.item, report, message)
                 outcome = "failed" if report.failed else "xfailed"
                 record = dataclasses.replace(record, outcome=outcome, over_budget=True)
-            elif attempt.watch and attempt.watch.interrupted:  # during setup
+            elif attempt.watch and attempt.watch.interrupted and record.outcome != "skipped":  # during setup
                 record = dataclasses.replace(record, over_budget=True)
             if regression:
                 self._publisher.send(

@@ -22,6 +22,7 @@ from .._recording.publisher import Publisher
 from .._recording.rises import RiseNotes
 from .runaways import Doorbell, Runaways
 
+OWN_LIMIT = pytest.StashKey[int]()  # of a case that --hostmem-fit tries out
 _OWN_SHARE = MiB  # a test that has taken less is not the one to stop
 # For a test that catches the exception and goes on. Sooner would cut its `finally` blocks short.
 _STOPPED_AGAIN_AFTER = 64 * MiB

@@ -75,7 +75,7 @@ def _earlier_on_gpu(test: TestRecord, before: Sequence[TestRecord]) -> Earlier:
 
 def over_limit(test: TestRecord, limit: int | None, before: Sequence[TestRecord]) -> Iterator[Verdict]:
     """The test that reaches the limit is often not the one that filled the process."""
-    if limit is None or test.reached is None or test.outcome == "killed":
+    if limit is None or test.reached is None or test.reached < limit or test.outcome == "killed":
         return
     taken, sites = max(
         ((test.peak or 0, test.sites), (test.children_peak or 0, test.child_sites)), key=lambda pair: pair[0]

@@ -241,7 +241,7 @@ def test_the_journal_and_the_baseline_predict_a_case_and_its_fixture(suite):
 
         def test_first(model): hold(50, 0)
         def test_second(model): hold(50, 0)
-        def test_large(): hold(200, 0)
+        def test_large(): hold(200, 1)
         """,
     )
     unknown = suite.measure("--hostmem-fit=280MiB")

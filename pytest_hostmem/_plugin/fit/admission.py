@@ -9,6 +9,7 @@ import re
 import tempfile
 import threading
 from collections.abc import Callable, Generator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +25,15 @@ from ..._host.signals import is_from_handler
 from ..._model.machine import Admission
 from ..._model.records import Policy, TestRecord
 from ..._recording.publisher import Publisher
-from ..._report.wording.fit import below_idle, cannot_fit
+from ..._report.wording.fit import below_idle, cannot_fit, outgrew_its_room
 from ..._storage.entries import from_line, to_line
 from ..cases import case_of
 from ..settings import Settings
 from .predictions import Predictor, earlier_runs
+from .trial import Trial
 
 _INPUT = "hostmem_fit"  # in xdist's `workerinput`
+_EARLIER_RUNS = ("journal", "baseline")
 _USAGE_ERROR = "hostmem_usage_error"  # in its `workeroutput`
 
 
@@ -119,39 +122,64 @@ class Gate:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         if self._is_broken:
             return (yield)
-        prediction = refusal = None
-        try:
-            prediction = self.predictor.predict(item)
-            refusal = self._admit(item, prediction)
-        except Exception as error:
-            self._give_up(error)
-        if refusal:
-            item.config.pluginmanager.register(refusal)
-        try:
-            return (yield)
-        finally:
-            if refusal:
-                item.config.pluginmanager.unregister(refusal)
+        prediction = None
+        with contextlib.ExitStack() as arrangements:
             try:
-                self._release(prediction)
+                prediction = self.predictor.predict(item)
+                self._admit(item, prediction, arrangements)
             except Exception as error:
                 self._give_up(error)
+            try:
+                return (yield)
+            finally:
+                try:
+                    arrangements.close()
+                    self._release(prediction)
+                except Exception as error:
+                    self._give_up(error)
 
-    def _admit(self, item: pytest.Item, prediction: Prediction | None) -> _Refusal | None:
+    def _admit(
+        self, item: pytest.Item, prediction: Prediction | None, arrangements: contextlib.ExitStack
+    ) -> None:
         if prediction is None or prediction.bytes <= HEADROOM:
             self._ledger.mark(State.RUNNING)
-            return None
-        if self._policy.report_only:
+            return
+        policy, plugins = self._policy, item.config.pluginmanager
+        if policy.report_only:
             turn = self._unhindered(prediction.bytes)
         else:
             turn = wait_for_turn(self._ledger, prediction.bytes, self._cap)
         case = Admission(
             case_of(item).nodeid, self._publisher.worker, *prediction, round(turn.waited, 4), turn.room
         )
-        self._publisher.send(case)
-        if turn.room is None or self._policy.report_only:
-            return None
-        return _Refusal(cannot_fit(case, self._cap), fails=self._policy.strict)
+        if turn.room is None or policy.report_only:
+            self._publisher.send(case)
+            return
+        plugin: Trial | _Refusal
+        if prediction.source in _EARLIER_RUNS and (alone := self._with_all_the_room(case)):
+            room, reason = alone.room or 0, outgrew_its_room(alone, self._cap)
+            plugin = trial = Trial(item, room, reason, fails=policy.strict, other_limit=policy.limit)
+            arrangements.callback(
+                lambda: self._publisher.send(alone if trial.was_stopped else replace(alone, room=None))
+            )
+            arrangements.enter_context(trial.capped(prediction.bytes, self._cap - room))
+        else:
+            self._publisher.send(case)
+            plugin = _Refusal(cannot_fit(case, self._cap), fails=policy.strict)
+        plugins.register(plugin)
+        arrangements.callback(plugins.unregister, plugin)
+
+    def _with_all_the_room(self, case: Admission) -> Admission | None:
+        """Waits until it has it. The room shrinks whenever another worker keeps more, so it may take several turns."""
+        while case.room:
+            turn = wait_for_turn(self._ledger, case.room, self._cap)
+            case = replace(case, waited=round(case.waited + turn.waited, 4))
+            if turn.room is None:
+                return case
+            if turn.room >= (case.room or 0):  # a case that will never end has the room
+                break
+            case = replace(case, room=turn.room)
+        return None
 
     def _unhindered(self, need: int) -> Turn:
         with self._ledger.rows() as rows:

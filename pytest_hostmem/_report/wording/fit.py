@@ -42,13 +42,17 @@ def fewer_workers(workers: int, wanted: int, cap: int, held: int, largest: int) 
 
 def cannot_fit(case: Admission, cap: int) -> str:
     """The reason of the skip, or under --hostmem-strict the failure."""
-    text = (
+    return (
         f"hostmem: not started, since it needs {format_size(case.predicted)} by {_SOURCES[case.source]}, and "
         f"--hostmem-fit of {format_size(cap)} leaves {format_size(case.room or 0)} beside the run's processes"
     )
-    if case.source in ("baseline", "journal"):
-        text += ". If it needs less by now, measure it again without --hostmem-fit"
-    return text
+
+
+def outgrew_its_room(case: Admission, cap: int) -> str:
+    return (
+        f"hostmem: stopped, since it needs more than the {format_size(case.room or 0)} that --hostmem-fit of "
+        f"{format_size(cap)} leaves it alone. By {_SOURCES[case.source]} it needs {format_size(case.predicted)}"
+    )
 
 
 def machine_name(peak: MachinePeak, run: Run) -> str | None:

@@ -1,0 +1,68 @@
+"""A case that only an earlier run says cannot fit. It may have shrunk since, so it runs alone, under a limit."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator, Iterator
+
+import pytest
+
+from ..._host import cgroup, neighbours
+from ..exhaustion import exhaustion_of
+from ..watch import OWN_LIMIT, LimitExceeded
+
+
+class Trial:
+    """Registered only while its case runs. If the case outgrows its room, it ends as one that was not started."""
+
+    def __init__(
+        self, item: pytest.Item, room: int, reason: str, *, fails: bool, other_limit: int | None
+    ) -> None:
+        self.was_stopped = False
+        self._reason, self._fails = reason, fails
+        self._limit = item.stash[OWN_LIMIT] = neighbours.own_memory() + room
+        self._is_binding = other_limit is None or self._limit < other_limit
+        self._is_capped = False
+
+    @contextlib.contextmanager
+    def capped(self, need: int, beside: int) -> Iterator[None]:
+        """The limit cannot stop a single allocation. So the kernel must refuse one that would get the run killed.
+
+        `beside` is what the run's processes hold.
+        """
+        import resource
+
+        import psutil
+
+        free = cgroup.memory_ceiling() - beside
+        before = resource.getrlimit(resource.RLIMIT_DATA)
+        mapped = getattr(psutil.Process().memory_info(), "data", None)  # only Linux has it
+        if mapped is None or need <= free or before[0] != resource.RLIM_INFINITY:
+            yield
+            return
+        self._is_capped = True
+        resource.setrlimit(resource.RLIMIT_DATA, (mapped + max(free, 0), before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_DATA, before)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        error = call.excinfo and call.excinfo.value
+        was_refused = self._is_capped and error is not None and exhaustion_of(error) is not None
+        if was_refused or (self._is_binding and isinstance(error, LimitExceeded)):
+            self.was_stopped = True
+            vars(report).pop("wasxfail", None)  # an xfail mark expects another failure
+            if self._fails:
+                report.outcome, report.longrepr = "failed", self._reason
+            else:
+                file, line, _ = item.reportinfo()
+                report.outcome, report.longrepr = (
+                    "skipped",
+                    (str(file), (line or 0) + 1, f"Skipped: {self._reason}"),
+                )
+        return report
