@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from .._leaks.warmup import IMPORTS
 from .._model.accuracy import PEAK_ACCURACY
@@ -40,9 +42,12 @@ def _verdict(outlier: Outlier) -> Verdict:
     )
 
 
-def _need(case: TestRecord) -> int:
-    """Without what it kept: the first case that fills a cache does so for the others too."""
-    return max((steady_peak(case) or case.peak or 0) - (case.retained or 0), 0)
+def _need(case: TestRecord, usually_kept: int = 0) -> int:
+    """Without what it kept: the first case that fills a cache does so for the others too.
+
+    The case that empties that cache keeps nothing, although it has made the same as the others.
+    """
+    return max((steady_peak(case) or case.peak or 0) - max(case.retained or 0, usually_kept), 0)
 
 
 def _sizes(case: TestRecord) -> dict[str, float]:
@@ -50,11 +55,12 @@ def _sizes(case: TestRecord) -> dict[str, float]:
 
 
 def _far_above_the_rest(cases: Cases) -> Iterator[Outlier]:
-    ranked = sorted(cases, key=_need)
+    need = partial(_need, usually_kept=statistics.median_low([case.retained or 0 for case in cases] or [0]))
+    ranked = sorted(cases, key=need)
     fewest = max(BLOW_UP_SIBLINGS, math.ceil((1 - BLOW_UP_SHARE) * len(ranked)))
     for count in range(fewest, len(ranked)):
-        usual = _need(ranked[count - 1])
-        if _need(ranked[count]) >= max(BLOW_UP_RATIO * usual, usual + OUTLIER_BYTES):
+        usual = need(ranked[count - 1])
+        if need(ranked[count]) >= max(BLOW_UP_RATIO * usual, usual + OUTLIER_BYTES):
             siblings = ranked[:count]
             for case in ranked[count:]:
                 is_explained = _is_larger(case, siblings) or _has_larger_inputs(case, siblings)

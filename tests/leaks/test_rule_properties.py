@@ -4,7 +4,7 @@ import collections
 
 import pytest
 from harness import MiB
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from lifetimes import Story, told
 
@@ -60,6 +60,7 @@ def test_each_site_retains_its_own_rise_whatever_the_others_free(sweep):
 
 @seeded
 @given(sweeps, st.floats(0.5, 2).filter(lambda factor: abs(factor - 1) > 0.01))
+@example((15, [("emptied now and then", 4, 56)]), 1.5)
 def test_a_budget_breaks_at_its_own_size(sweep, factor):
     average = sum(play(*sweep)[1].values()) / sweep[0]
     story, leaked, _ = play(*sweep, budgets={"growth": average * factor})
