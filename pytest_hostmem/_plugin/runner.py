@@ -84,11 +84,10 @@ class Runner:
         self._delivery = VerdictDelivery(session.config, self._may_fail, publisher.warn)
         self._late_teardown = LateTeardown(lambda: self._attempt, self._still_running)
         self._has_limit = settings.policy.limit is not None
-        self._may_stop_tests = self._has_limit or settings.fit is not None
-        if self._may_stop_tests and self._guard.meter:
+        if self._has_limit and self._guard.meter:
             with self._guard.step():
                 self._guard.meter.polling.dump  # noqa: B018 (opened now, and not under a test's eyes)
-        if self._may_stop_tests:
+        if self._has_limit or settings.fit is not None:
             session.config.pluginmanager.register(_InterruptibleCalls(lambda: self._attempt))
         self._to_release: int | None = None  # what pytest let go of only after the last test
         self._session = session
@@ -205,11 +204,9 @@ class Runner:
         guard, publisher, (nodeid, sweep, _) = self._guard, self._publisher, attempt.case
         publisher.write(start_line(nodeid, sweep, system.wall_time(system.now())))
         policy = self._settings.policy
-        limits = (
-            [*filter(None, (policy.limit, attempt.item.stash.get(OWN_LIMIT, None)))]
-            if self._may_stop_tests
-            else ()
-        )
+        limits = [
+            each for each in (policy.limit, attempt.item.stash.get(OWN_LIMIT, None)) if each is not None
+        ]
         if limits and guard.meter:
             attempt.watch = Watch(
                 publisher, guard.ownership, guard.meter, min(limits), may_interrupt=not policy.report_only
