@@ -92,7 +92,7 @@ def cycle_of(shares: Sequence[Share]) -> Cycle | None:
 
 
 def blame_of(shares: Sequence[Share]) -> Blame | None:
-    return next((site.blame for site, _ in shares if site.cause == Cause.NATIVE), None)
+    return next((site.blame for site, _ in shares if site.blame), None)
 
 
 def figures_of(retained: RetainedMemory, kept: Kept) -> dict[str, Any]:

@@ -5,14 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
+from .._leaks.known import known_of
 from .._model.kinds import Cause
 from .verdict import Growth, Verdict
-
-# By the mechanism of the part that Python sees: a pattern of "library function" for who allocates the rest.
-_NATIVE_SIDES: dict[str | None, str] = {
-    "autocast": r"_to_copy",
-    "compiled": r"torch::jit|c10::|llvm|xla|mlir",
-}
 
 
 def with_native_sides(verdicts: list[Verdict]) -> list[Verdict]:
@@ -22,7 +17,7 @@ def with_native_sides(verdicts: list[Verdict]) -> list[Verdict]:
     if not (live and native and native.native and isinstance(live.evidence, Growth)):
         return verdicts
     diagnosis = live.evidence.diagnosis
-    side = _NATIVE_SIDES.get(diagnosis.holders[0].mechanism) if diagnosis.holders else None
+    side = known_of(diagnosis.holders[0]).native_side if diagnosis.holders else None
     if not (side and re.search(side, f"{native.native.library} {native.native.function}", re.I)):
         return verdicts
     total = (live.total or 0) + (native.total or 0)

@@ -6,11 +6,10 @@ import builtins
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
+from .._leaks.known import known_of
 from .._model.kinds import Cause
 from .sweeps import Group
 from .verdict import Growth, PiledUp, Verdict
-
-_UNCONTAINED = ("graph_cycle", "grad_cycle", "lost_reference")
 
 
 def merge_same_causes(groups: Mapping[Group, list[Verdict]]) -> dict[Group, list[Verdict]]:
@@ -48,7 +47,7 @@ def _identity(verdict: Verdict) -> Hashable:
         if holder.group.startswith("local "):  # each function has its own
             return holder.group, place or verdict.site
         # A library's registry is cured one callback at a time, and what has no container one line at a time.
-        part = place if holder.mechanism in _UNCONTAINED else holder.callback
+        part = holder.callback if known_of(holder).has_container else place
         return holder.group, file, holder.owner != "user" and part
     if verdict.cause is Cause.CYCLE and diagnosis.cycle and (types := diagnosis.cycle.types):
         is_generic = all(name == "function" or hasattr(builtins, name) for name in types)

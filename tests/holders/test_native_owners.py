@@ -36,6 +36,12 @@ EXTENSION = r"""
         Py_RETURN_NONE;
     }
 
+    static PyObject *lose_list(PyObject *module, PyObject *unused) {
+        PyObject *list = Py_BuildValue("[N]", PyByteArray_FromStringAndSize(NULL, SIZE));
+        memset(PyByteArray_AS_STRING(PyList_GET_ITEM(list, 0)), 1, SIZE);
+        Py_RETURN_NONE;
+    }
+
     /* It has the layout of Rust's HashMap. */
     typedef struct { size_t key; void *data; } Entry;
     typedef struct { unsigned char *control; size_t mask, count; } Table;
@@ -63,7 +69,8 @@ EXTENSION = r"""
 
     static PyMethodDef methods[] = {
         {"cache", cache, METH_NOARGS}, {"cache_in_thread", cache_in_thread, METH_NOARGS}, {"lose", lose, METH_NOARGS},
-        {"lose_array", lose_array, METH_NOARGS}, {"table", table, METH_NOARGS}, {"insert", insert, METH_O}, {0}};
+        {"lose_array", lose_array, METH_NOARGS}, {"table", table, METH_NOARGS}, {"insert", insert, METH_O},
+        {"lose_list", lose_list, METH_NOARGS}, {0}};
     static PyModuleDef module = {PyModuleDef_HEAD_INIT, "engine", NULL, -1, methods};
 
     PyMODINIT_FUNC PyInit_engine(void) {
@@ -79,6 +86,7 @@ TESTS = """
 
     def test_lost(n): engine.lose()
     def test_lost_array(n): engine.lose_array()
+    def test_lost_list(n): engine.lose_list()
     def test_cache(n): engine.cache()
     def test_cache_in_thread(n): engine.cache_in_thread()
     def test_table(n): engine.insert(TABLE)
@@ -115,6 +123,13 @@ def test_what_its_globals_lead_to_is_the_librarys_cache(found, sweep):
     assert (found[sweep]["cause"], found[sweep]["holder"]) == ("native", None)
     assert "in a global cache or table of engine.so" in found[sweep]["message"]
     assert "in fast_engine 1.2" in found[sweep]["message"]
+
+
+def test_a_reference_that_was_never_dropped_names_the_extension(found):
+    finding = found["test_lost_list"]
+    assert finding["holder"] == "a list that only C code refers to"
+    assert "in fast_engine 1.2, through lose_list (engine.so)" in finding["message"]
+    assert finding["remedy"].startswith("This is a fault in fast_engine 1.2,")
 
 
 def test_a_sparse_hash_table_is_followed_from_its_object(found):

@@ -5,7 +5,7 @@ import re
 import pytest
 from records import judged, leak
 
-from pytest_hostmem._report.wording.remedies import _BY_MECHANISM
+from pytest_hostmem._leaks.known import KNOWN
 
 CURES = {
     "thread": "join()",
@@ -67,7 +67,7 @@ def remedy(**held):
     return judged(*leak(held=held)).findings[0].remedy
 
 
-@pytest.mark.parametrize("mechanism", [*_BY_MECHANISM])
+@pytest.mark.parametrize("mechanism", [*KNOWN])
 def test_each_mechanism_has_its_cure_and_none_clears_what_is_not_the_users(mechanism):
     assert CURES[mechanism] in remedy(mechanism=mechanism)
     for owner in ("library", "pytest"):

@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Sequence
 
 from ..._model.allocations import Block
+from ..known import ATEXIT
 from .classes import attributes, newest_entry
 from .describe import Chain, outermost_container
 from .owners import LIBRARY
 from .referrers import from_the_top
-from .roots import ATEXIT, Root
+from .roots import Root
 from .started import Started
 from .walker import LIBRARIES_HOPS, USERS_HOPS, Reached, Tier, Walker, has_most_cohorts
 

@@ -11,6 +11,7 @@ from ..._host import privacy
 from ..._host.ownership import Ownership
 from ..._inspection import is_a, module_of, name_of
 from ..._model.holder import Holder
+from ..known import ATEXIT
 from .buffers import Look, contents, is_autograd_node, look_of, reader_for
 from .classes import CONTAINERS, attributes, is_named, length_of
 from .mechanisms import recognise
@@ -25,7 +26,7 @@ from .owners import (
     users_local_class,
 )
 from .paths import Step, steps_along
-from .roots import ATEXIT, Root, name_in_pieces, target_of
+from .roots import Root, name_in_pieces, target_of
 from .route import NEAR_AN_ENTRY, Route, is_cache, records_calls
 from .started import Started
 

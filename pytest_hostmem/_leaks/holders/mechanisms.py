@@ -1,4 +1,4 @@
-"""The ways in which a chain holds memory. To add one, add a row here and its cure in `_report/wording/remedies.py`."""
+"""Recognises how a chain holds memory, where that takes more than a pattern. Its cure is in `_leaks/known.py`."""
 
 from __future__ import annotations
 
@@ -215,9 +215,8 @@ _ROWS = (
     registered.jitted,
     registered.local_class,
     registered.cache,
+    registered.known_container,
     registered.mock,
-    registered.figure,
-    registered.hook,
     _thread,
     _thread_local,
     _exception,
@@ -231,7 +230,6 @@ _ROWS = (
     _linked,
     _new_root,
     registered.abc_cache,
-    registered.pointer_types,
     registered.compiled,
     registered.message,
     _test_instance,

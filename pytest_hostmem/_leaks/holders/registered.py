@@ -7,38 +7,17 @@ import types
 
 from ..._host import privacy
 from ..._inspection import is_a, module_of
+from ..known import KNOWN, REGISTRIES
 from .classes import attributes, is_named
 from .methods import function_in
 from .owners import LIBRARY, PYTEST, USER
 from .paths import Step
-from .roots import ATEXIT
 from .route import CALLABLES, NEAR_AN_ENTRY, Mechanism, Route, is_cache, records_calls
 
 _COMPILERS = re.compile(
     r"(torch\.(_dynamo|_inductor|fx|jit)|numba|triton|jax\._src\.(pjit|compiler|dispatch|interpreters)|linecache)\b"
 )
 _JITTED = ("numba.Dispatcher", "triton.JITFunction", "jaxlib.PjitFunction")
-_REGISTRIES = {
-    "atexit": re.escape(ATEXIT),
-    "signal": r"^the signal handler",
-    "gc.callbacks": r"^gc\.callbacks",
-    "weakref.finalize": r"\bfinalize\._registry$",
-}
-
-
-# Libraries' own containers with a known cure: a class on the path, and the mechanism.
-_INSIDE = {
-    "asyncio.TimerHandle": "timer",
-    "asyncio.Handle": "idle_loop",
-    "contextlib._BaseExitStack": "exit_stack",
-    "multiprocessing.Queue": "unread_queue",
-    "itertools._tee": "tee",
-    "itertools.cycle": "repeating",
-    "_pickle.Pickler": "pickler",
-    "xml.IterParseIterator": "iterparse",
-    "logging.LogRecord": "log_record",
-    "matplotlib.Artist": "artist",
-}
 
 
 def local_class(route: Route) -> Mechanism | None:
@@ -63,21 +42,17 @@ def cache(route: Route) -> Mechanism | None:
     return Mechanism(name, shown_as=own_name if is_listed else None)
 
 
+def known_container(route: Route) -> Mechanism | None:
+    rows = (
+        (name, row)
+        for name, row in KNOWN.items()
+        if row.container and re.search(row.container, route.container)
+    )
+    return next((Mechanism(name, shown_as=row.label) for name, row in rows), None)
+
+
 def mock(route: Route) -> Mechanism | None:
-    if route.container.endswith("._active_patches"):
-        return Mechanism("patch", shown_as="the patches that were started and never stopped")
     return Mechanism("mock") if any(map(records_calls, route.steps[route.grows :][:2])) else None
-
-
-def figure(route: Route) -> Mechanism | None:
-    if route.container.endswith("Gcf.figs"):
-        return Mechanism("figure", shown_as="pyplot's open figures")
-    is_inside_one = "Gcf.figs" in route.container
-    return Mechanism("artist", shown_as="a figure that pyplot keeps open") if is_inside_one else None
-
-
-def hook(route: Route) -> Mechanism | None:
-    return Mechanism("hook") if re.search(r"\._(global_)?\w*ward\w*_hooks$", route.container) else None
 
 
 def log_handler(route: Route) -> Mechanism | None:
@@ -125,12 +100,21 @@ def inside_a_library(route: Route) -> Mechanism | None:
     if route.owner == USER and any(step.is_entry for step in route.steps[route.grows :]):
         named = (index + 1 for index, step in enumerate(route.steps[: route.grows]) if step.text)
         objects = objects[max(named, default=0) : route.grows + 1]
-    found = (name for kind, name in _INSIDE.items() if any(is_named(value, kind) for value in objects))
+    found = (
+        name
+        for name, row in KNOWN.items()
+        if row.inside and any(is_named(value, row.inside) for value in objects)
+    )
     return next(map(Mechanism, found), None)
 
 
 def callback(route: Route) -> Mechanism | None:
-    registry = next((name for name, path in _REGISTRIES.items() if re.search(path, route.container)), None)
+    rows = (
+        name
+        for name, row in REGISTRIES.items()
+        if row.container and re.search(row.container, route.container)
+    )
+    registry = next(rows, None)
     entry = route.objects[route.grows :][:NEAR_AN_ENTRY]
     name = "bound_callback" if any(is_a(value, types.MethodType) for value in entry) else "callback"
     if registry:
@@ -151,10 +135,6 @@ def callback(route: Route) -> Mechanism | None:
 def abc_cache(route: Route) -> Mechanism | None:
     name = "the caches of abstract classes"
     return Mechanism("abc_cache", shown_as=name) if route.has("_abc._abc_data") else None
-
-
-def pointer_types(route: Route) -> Mechanism | None:
-    return Mechanism("pointer_types") if route.container.endswith("._pointer_type_cache") else None
 
 
 def message(route: Route) -> Mechanism | None:

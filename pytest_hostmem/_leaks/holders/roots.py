@@ -23,7 +23,6 @@ from .owners import LIBRARY, PYTEST, USER, owner_of_code
 
 Named = tuple[str, object]
 
-ATEXIT = "the functions that atexit will call"
 CONTEXT = "the ContextVar"
 MODULES = "sys.modules"
 

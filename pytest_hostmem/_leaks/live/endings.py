@@ -51,7 +51,8 @@ class Endings:
             words = re.findall(r"\w+", (origin and origin.code) or "")
             match fixtures if len(fixtures) == 1 else [name for name in fixtures if name in words]:
                 case [name] if name:
-                    self._sites.update(site, cause=Cause.LIVE.value, holders=(_holder(name, site, size),))
+                    holder = _holder(name, site, size)
+                    self._sites.update(site, cause=Cause.LIVE.value, holders=(holder,), blame=None)
 
 
 def _holder(fixture: str, site: LiveSite, size: int) -> Holder:

@@ -194,7 +194,10 @@ class Explainer:
             )
         is_librarys_table = main.owner == "library" and main.mechanism is None
         library = site.record.library or (first_use_of(main.group) if is_librarys_table else None)
-        self.sites.update(site, cause=Cause.LIVE.value, holders=tuple(placed), library=library)
+        blame = (
+            blame_for(site.stack, self.symbols, Whereabouts()) if main.mechanism == "lost_reference" else None
+        )
+        self.sites.update(site, cause=Cause.LIVE.value, holders=tuple(placed), library=library, blame=blame)
         if len(site.alive) > 1:
             self.watches.want(site, main.group)
 

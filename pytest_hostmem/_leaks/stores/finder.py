@@ -14,6 +14,7 @@ from ..._model.holder import Holder
 from ..._model.place import Place
 from ..._model.stack import Frames
 from ..._peaks.source import source_of
+from ..known import REGISTRIES, known_of, registry_of
 from .actions import Action, actions_at
 from .cycles import closing
 from .outside import leaving
@@ -21,44 +22,6 @@ from .statements import Case, Line, adding_in, doing, is_on_its_files_global, me
 
 _MOST_REMEMBERED = 1024
 _ON_A_CACHE = frozenset({"cache_clear", "cache_info"})  # they name the function, and do not call it
-
-# The calls that register something, by the holder's mechanism or by the last word of its note.
-_REGISTERING = {
-    "thread": r"start|submit",
-    "task": r"create_task|ensure_future",
-    "figure": r"figure|subplots|subplot_mosaic",
-    "hook": r"register_\w*hook",
-    "patch": r"start",
-    "context": r"set",
-    "finalizer": r"addfinalizer",
-    "timer": r"call_later|call_at",
-    "idle_loop": r"run_in_executor|call_soon(_threadsafe)?|wrap_future|run_coroutine_threadsafe",
-    "pointer_types": r"POINTER|pointer",
-    "tee": r"tee",
-    "repeating": r"cycle",
-    "unread_queue": r"put(_nowait)?",
-    "pickler": r"dump",
-    "iterparse": r"iterparse",
-    "exit_stack": r"enter_(async_)?context|(push_async_)?callback|push(_async_exit)?",
-    "addFilter": r"addFilter",
-    "log_record": r"debug|info|warning|error|exception|critical|log",
-    "loggers": r"getLogger|getChild",
-    "autocast": r"autocast",
-    "grad_cycle": r"backward",
-    "graph_cycle": r"saved_tensors_hooks|register_\w*hook|save_for_backward",
-    "add_done_callback": r"add_done_callback",
-    "atexit": r"atexit\.register",
-    "signal": r"signal",
-    "logging": r"addHandler",
-    "weakref.finalize": r"finalize",
-}
-
-# A statement that uses one of these has not stored a value that holds in this way.
-_RULED_OUT_BY = {
-    "view": frozenset({"copy", "clone", "take", "tolist", "tobytes", "item"}),
-    "graph": frozenset({"detach", "item", "float"}),
-    "traceback": frozenset({"str", "repr", "with_traceback"}),
-}
 
 
 class _Question(NamedTuple):
@@ -89,7 +52,7 @@ class StoreFinder:
         attribute = re.search(r"\]\.(\w+)$", holder.path) if holder.mechanism == "filled_in" else None
         question = _Question(
             tuple(_wanted(holder)),
-            _RULED_OUT_BY.get(holder.mechanism or "", frozenset()),
+            frozenset(known_of(holder).avoided_by),
             frozenset(_names_in(holder.group)),
             holder.owner == "user",
             holder.group.partition("[")[0].rpartition(".")[0] in sys.modules,
@@ -175,12 +138,12 @@ def _names_in(path: str) -> list[str]:
 def _wanted(holder: Holder) -> Iterator[tuple[str, str]]:
     """What the statement does, and a pattern for the name. The best evidence comes first."""
     mechanism, names = holder.mechanism or "", _names_in(holder.group)
-    registry = (holder.note or "").rpartition(" ")[2] if mechanism.endswith("callback") else mechanism
+    registry = registry_of(holder)
     variable = re.search(r"`(\w+)`", holder.note or "")  # a closure's, or an argument with a default
     if mechanism == "graph" and (total := re.search(r"\]\.(\w+)\.grad_fn$", holder.path)):
         yield "adds", total[1]  # a running sum in one of the entries
-    if registry in _REGISTERING:
-        yield "calls", _REGISTERING[registry]
+    if calls := (registry or known_of(holder)).calls:
+        yield "calls", calls
         if holder.group.startswith("a pending task"):  # as in `gather(work())`
             yield "calls", names[-1]
     elif mechanism in ("cache", "method_cache"):
@@ -222,5 +185,5 @@ def _wanted(holder: Holder) -> Iterator[tuple[str, str]]:
             yield from (("binds", name) for name in names[:0:-1])
         elif mechanism == "instance":
             yield from (("binds", name) for name in names[2:3])
-    elif registry == "gc.callbacks":
+    elif registry is REGISTRIES["gc.callbacks"]:
         yield "adds", "callbacks"

@@ -176,11 +176,10 @@ def _allocation_lines(verdict: Verdict, diagnosis: Diagnosis) -> list[str]:
     if diagnosis.site:
         lines.append(f"  allocated at {at(diagnosis.site, diagnosis.approximate)}")
     if verdict.native:
-        blame = diagnosis.blame or Blame()
         lines.append(f"  allocated by {native_name(verdict.native)}")
-        if blame.entry and (blame.release or blame.entry != verdict.native):
-            entry = f"through {native_name(blame.entry)}" * (blame.entry != verdict.native)
-            lines.append("  " + ", ".join(filter(None, (blame.release and f"in {blame.release}", entry))))
+    if (blame := diagnosis.blame) and blame.entry and (blame.release or blame.entry != verdict.native):
+        entry = f"through {native_name(blame.entry)}" * (blame.entry != verdict.native)
+        lines.append("  " + ", ".join(filter(None, (blame.release and f"in {blame.release}", entry))))
     return lines
 
 
@@ -194,6 +193,8 @@ def _remedy(cause: Cause, diagnosis: Diagnosis) -> str:
     if main.mechanism == "graph_cycle":  # it is then only a part of that cycle's graph
         main = next((each for each in diagnosis.holders if each.mechanism == "grad_cycle"), main)
     # Where the container is on the way to the holder it gains entries, and they are the leak, whoever allocated them.
+    if main.mechanism == "lost_reference" and (cure := remedies.for_lost_reference(diagnosis.blame)):
+        return cure
     native = diagnosis.native if main.group == main.path else None
     return remedies.for_holder(main, native, cured_together(diagnosis.holders)[1:])
 

@@ -1,210 +1,17 @@
-"""The cures for memory that stays. Add a row for a new one; none may have the user clear what is not theirs."""
+"""The cures for memory that stays. Those of known holders are in `_leaks/known.py`."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from ..._leaks.caches import FFT_PLANS
+from ..._leaks.known import known_of, registry_of
 from ..._model.holder import Blame, Holder, OtherHolder
 from ..._model.kinds import Cause
 from ..._model.place import NativeFunction, Place
 from ..._model.pools import Pool, pool_of
 from ..._model.records import ends_with_its_users
-
-
-class Cure(NamedTuple):
-    """`{container}` is the one that grows."""
-
-    text: str
-    clears: bool = False  # it empties or changes the container, which must then be the user's own
-
-
-# By `Holder.mechanism`.
-_BY_MECHANISM: dict[str | None, Cure] = {
-    None: Cure("Stop adding to {container}, {empty} in teardown, or give it a bound.", clears=True),
-    "filled_in": Cure(
-        "{container} keeps its length, but each case leaves more in one of its entries. "
-        "Work on a copy of the entry, or take out in teardown what the test put there."
-    ),
-    "abc_cache": Cure(
-        "isinstance() and issubclass() with an ABC have each of its subclasses remember the class in question. "
-        "Test `Base in cls.__mro__` instead."
-    ),
-    "thread": Cure(
-        "Each case leaves a thread running. Stop the thread and join() it, or shut its pool down, before the test ends."
-    ),
-    "idle_thread": Cure(
-        "A thread that waits for work keeps its last job in its locals. `del` them before it waits, "
-        "or do each job in a function of its own."
-    ),
-    "pointer_types": Cure(
-        "ctypes.POINTER() keeps every type that it was given, and an array has a type for each length. "
-        "Cast to a pointer to the element, or use string_at() or from_address()."
-    ),
-    "figure": Cure(
-        "pyplot keeps every figure until it is closed: call plt.close(fig) in teardown. "
-        "The next gc.collect() then frees it."
-    ),
-    "bound_callback": Cure(
-        "A registered method keeps its whole object alive. Unregister it when the object is done with, "
-        "or register a function that does not refer to the object."
-    ),
-    "callback": Cure("A registered callback keeps all that it refers to. Unregister it in teardown."),
-    "method_cache": Cure(
-        "A cache on a method keeps every `self` that it was called on. "
-        "Use functools.cached_property, or make the cache in __init__, so that it goes with its object.",
-        clears=True,
-    ),
-    "cache": Cure("Give the cache a small maxsize, or call its cache_clear() in teardown.", clears=True),
-    "view": Cure(
-        "Keep a copy of the slice (`.copy()`, `.clone()`, Arrow's `.take()`), not a view of the whole."
-    ),
-    "graph": Cure(
-        "Keep `.detach()` or `.item()` of the result, not the tensor with its graph; or compute under torch.no_grad()."
-    ),
-    "mock": Cure(
-        "A mock records the arguments of every call. Call its reset_mock() in teardown, "
-        "or patch with a plain function (new=...)."
-    ),
-    "patch": Cure("Use the patch in a `with` block, or call its stop() in teardown."),
-    "hook": Cure("Keep the handle that registering the hook returns, and call its remove() in teardown."),
-    "traceback": Cure(
-        "An exception keeps its traceback, and so every local of its frames. "
-        "Keep str(error), or error.with_traceback(None)."
-    ),
-    "lasting_exception": Cure(
-        "This exception outlives its test, and keeps every local of the frames that each `raise` passed through. "
-        "Raise a new exception each time, and do not keep it."
-    ),
-    "import_error": Cure(
-        "The module keeps that exception, and with it every local of the functions that first imported it. "
-        "Import it at the top of the test file, or in conftest.py."
-    ),
-    "default": Cure(
-        "A default value is made once, and shared by every call. Default to None, and make the value in the function."
-    ),
-    "defaultdict": Cure(
-        "A defaultdict adds every key that is looked up. Read it with get(), or clear it in teardown.",
-        clears=True,
-    ),
-    "weak_keys": Cure(
-        "An entry stays while anything refers to its key, also its own value. "
-        "Have the value refer to the key weakly (weakref.proxy), or delete the entry in teardown."
-    ),
-    "array_cycle": Cure(
-        "The collector cannot see into a NumPy array of objects, so a cycle through one is never freed. "
-        "Make the reference back a weak one, or use a list and call gc.collect() in teardown."
-    ),
-    "grad_cycle": Cure(
-        "backward(create_graph=True) ties a tensor and its .grad in a cycle that is never collected. "
-        "Use torch.autograd.grad(), or set .grad to None when the test ends."
-    ),
-    "graph_cycle": Cure(
-        "torch's C++ keeps it, out of the collector's sight. Look for a graph that holds its own output: "
-        "detach() what a pack hook returns, a view of the output that is saved, or a result that is written in place "
-        "into one of its inputs."
-    ),
-    "autocast": Cure(
-        "autocast keeps each weight that it has cast, and the cast, until its outermost block ends. "
-        "Enter it in each test, or pass cache_enabled=False."
-    ),
-    "linked": Cure(
-        "The newest value keeps all the earlier ones. Do not have it refer to the one before, "
-        "or put the original back in teardown."
-    ),
-    "context": Cure(
-        "The context keeps the value of every ContextVar that was ever set: reset() it with set()'s token."
-    ),
-    "module": Cure(
-        "Each case loads a module under a new name, and sys.modules keeps them all. Load it once, "
-        "or delete its entry in teardown; the next gc.collect() then frees it."
-    ),
-    "timer": Cure(
-        "The loop keeps a timer's callback and arguments until it fires: cancel() its handle in teardown."
-    ),
-    "tee": Cure(
-        "itertools.tee keeps every item until all of its iterators have passed it. "
-        "Drop the one that lags behind, or make them for each case."
-    ),
-    "repeating": Cure(
-        "itertools.cycle saves every item to repeat it. Loop over the source again: `while True: yield from source`."
-    ),
-    "unread_queue": Cure(
-        "Nothing reads this queue, so all that was put() waits in it. get() it, or make a queue for each case."
-    ),
-    "pickler": Cure(
-        "A Pickler remembers all that it has dumped. Call its clear_memo(), or make one for each dump."
-    ),
-    "iterparse": Cure(
-        "iterparse builds the whole tree. Call each element's clear() when you are done with it."
-    ),
-    "exit_stack": Cure(
-        "An ExitStack keeps all that was entered until it closes. Use one that closes with the test."
-    ),
-    "idle_loop": Cure(
-        "Callbacks and their results wait for an event loop that is not running. Await each future in that loop."
-    ),
-    "local_class": Cure(
-        "Each case defines a new class, and a library keeps them all. Define it once, outside the function."
-    ),
-    "log_record": Cure(
-        "A log record keeps its arguments and its exception, and a handler keeps the records. "
-        "Log text instead, or flush() or remove the handler in teardown."
-    ),
-    "loggers": Cure(
-        "logging keeps a logger for each name for ever. Use one name, and put what varies in the message."
-    ),
-    "artist": Cure(
-        "Each plotting call adds an artist to a figure that outlives the test. "
-        "Update one artist with set_data(), or remove() each in teardown."
-    ),
-    "raises": Cure(
-        "A pytest.raises object keeps the exception and every local of its frames. "
-        "Parametrize with the exception's type, and build pytest.raises inside the test."
-    ),
-    "instance": Cure(
-        "pytest keeps every test's `self`: `del` the attribute in teardown_method, or use a fixture."
-    ),
-    "pytest_node": Cure(
-        "pytest keeps its nodes, parameters and config for the whole run: take it off again in teardown."
-    ),
-    "finalizer": Cure(
-        "A finalizer keeps all that it refers to until its scope ends. Add it to the test's own request."
-    ),
-    "generator": Cure(
-        "A suspended generator keeps its locals. Run it to its end, or close() and drop it in teardown."
-    ),
-    "task": Cure("A pending task keeps its coroutine's locals. cancel() and await it before the test ends."),
-    "lost_reference": Cure(
-        "No Python object refers to it: C code keeps a reference, or never dropped one. "
-        "Stop it if it is a timer or a watcher. "
-        "Else look for a missing Py_DECREF in the extension that made or received it."
-    ),
-    "library_object": Cure(
-        "That object outlives the tests. Make a new one for each case, and close the old one if it can be closed."
-    ),
-    "message": Cure(
-        "A protobuf message frees nothing until it is dropped, not even on Clear(). Make a new one for each use."
-    ),
-    "compiled": Cure(
-        "The code is compiled again for each case, and every version stays. "
-        "Compile it once, outside the test, and pass what varies as an argument."
-    ),
-}
-
-# How to leave a registry, by words of `Holder.note`.
-_UNREGISTER = {
-    "atexit": "Call atexit.unregister() with the same function.",
-    "signal": "Put back the handler that signal.signal() returned.",
-    "gc.callbacks": "Call gc.callbacks.remove() with the same function.",
-    "logging": "Call the logger's removeHandler(), and close() the handler.",
-    "addFilter": "Call the logger's removeFilter().",
-    "add_done_callback": "Call the future's remove_done_callback() with the same function.",
-    "finalize": "Call the finalizer's detach(), or give it arguments that do not refer to its object.",
-    "only C code": "If nothing registers it, look for a missing Py_DECREF in the extension that received it.",
-}
 
 # The interpreter does not show these registries, so only the storing line tells which it is.
 _FOR_EVER = (
@@ -371,16 +178,16 @@ def for_holder(
     if holder is None:
         return BY_CAUSE[Cause.LIVE]
     mechanism = holder.mechanism
-    cure = _BY_MECHANISM.get(mechanism, _BY_MECHANISM[None])
+    known = known_of(holder)
     if mechanism in (None, "library_object") and (pool := _known(native)):
         return pool
     container, line = holder.group, (holder.stored_at and holder.stored_at.code) or ""
-    text = cure.text
+    text = known.cure
     if mechanism in ("callback", "bound_callback"):
-        text = _for_callback(cure, holder.note or "", line)
+        text = _for_callback(holder, line)
     elif mechanism == "library_object" and holder.reset:
         text = _OWN_RESET
-    elif cure.clears and holder.owner != "user":
+    elif known.clears and holder.owner != "user":
         text = _NOT_THE_USERS.get(holder.owner, _NOT_THE_USERS["library"])
         if re.search(rf"\.{re.escape(container.rpartition('.')[2])}(\.(append|insert|add)\(|\[.*\] =)", line):
             text = _OWN_ENTRY
@@ -411,10 +218,11 @@ def for_class_setup(name: str) -> str | None:
     )
 
 
-def _for_callback(cure: Cure, note: str, line: str) -> str:
+def _for_callback(holder: Holder, line: str) -> str:
     if special := next((text for call, text in _BY_REGISTERING_CALL.items() if call in line), None):
         return special
-    return " ".join([cure.text, *(how for word, how in _UNREGISTER.items() if word in note)])
+    registry = registry_of(holder)
+    return known_of(holder).cure + (f" {registry.cure}" if registry else "")
 
 
 def for_cycle(types: Sequence[str], library: str | None) -> str:
@@ -438,6 +246,13 @@ def for_cause(cause: Cause, native: NativeFunction | None, blame: Blame | None =
     lost = _LOST_VALUE if blame.entry.library.startswith(_MAKE_VALUES) else _LOST
     text = _IN_GLOBALS if blame.kept_by else lost
     return text.format(library=library) + _REPORT_IT * bool(blame.release)
+
+
+def for_lost_reference(blame: Blame | None) -> str | None:
+    """Where an extension has made the object."""
+    if not (blame and blame.entry) or blame.entry.library.startswith(_MAKE_VALUES):
+        return None
+    return _LOST_VALUE.format(library=blame.release or blame.entry.library) + _REPORT_IT * bool(blame.release)
 
 
 def for_pool(pool: Pool) -> str:

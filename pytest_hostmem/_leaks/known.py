@@ -1,0 +1,294 @@
+"""The known holders, a row each. No cure may have the user clear what is not theirs.
+
+A row with `container` or `inside` needs nothing else. The others are recognised in `holders/mechanisms.py`.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .._model.holder import Holder
+
+ATEXIT = "the functions that atexit will call"
+
+
+class Known(NamedTuple):
+    cure: str  # `{container}` is the one that grows, and `{empty}` how to empty it
+    clears: bool = False  # the cure changes the container, which must then be the user's own
+    container: str | None = None  # a pattern of the path to the container
+    label: str | None = None  # shown in place of a path that matches it
+    inside: str | None = None  # a library's class on the path, with its top-level package only
+    calls: str | None = None  # a pattern of the calls that store into it
+    avoided_by: tuple[str, ...] = ()  # a statement that uses one of these has stored no such value
+    native_side: str | None = None  # a pattern of "library function", for the part that Python does not see
+    has_container: bool = True  # else each storing line is a leak of its own
+
+
+class Registry(NamedTuple):
+    """Where a callback was registered."""
+
+    cure: str
+    container: str | None = None
+    calls: str | None = None
+
+
+# By `Holder.mechanism`. Of the patterns, the first that matches wins.
+KNOWN: dict[str | None, Known] = {
+    None: Known("Stop adding to {container}, {empty} in teardown, or give it a bound.", clears=True),
+    "filled_in": Known(
+        "{container} keeps its length, but each case leaves more in one of its entries. Work on a copy of the "
+        "entry, or take out in teardown what the test put there."
+    ),
+    "abc_cache": Known(
+        "isinstance() and issubclass() with an ABC have each of its subclasses remember the class in question. "
+        "Test `Base in cls.__mro__` instead."
+    ),
+    "thread": Known(
+        "Each case leaves a thread running. Stop the thread and join() it, or shut its pool down, before the test "
+        "ends.",
+        calls=r"start|submit",
+    ),
+    "idle_thread": Known(
+        "A thread that waits for work keeps its last job in its locals. `del` them before it waits, or do each "
+        "job in a function of its own."
+    ),
+    "pointer_types": Known(
+        "ctypes.POINTER() keeps every type that it was given, and an array has a type for each length. Cast to a "
+        "pointer to the element, or use string_at() or from_address().",
+        container=r"\._pointer_type_cache$",
+        calls=r"POINTER|pointer",
+    ),
+    "figure": Known(
+        "pyplot keeps every figure until it is closed: call plt.close(fig) in teardown. The next gc.collect() "
+        "then frees it.",
+        container=r"Gcf\.figs$",
+        label="pyplot's open figures",
+        calls=r"figure|subplots|subplot_mosaic",
+    ),
+    "bound_callback": Known(
+        "A registered method keeps its whole object alive. Unregister it when the object is done with, or "
+        "register a function that does not refer to the object."
+    ),
+    "callback": Known("A registered callback keeps all that it refers to. Unregister it in teardown."),
+    "method_cache": Known(
+        "A cache on a method keeps every `self` that it was called on. Use functools.cached_property, or make the "
+        "cache in __init__, so that it goes with its object.",
+        clears=True,
+    ),
+    "cache": Known("Give the cache a small maxsize, or call its cache_clear() in teardown.", clears=True),
+    "view": Known(
+        "Keep a copy of the slice (`.copy()`, `.clone()`, Arrow's `.take()`), not a view of the whole.",
+        avoided_by=("clone", "copy", "item", "take", "tobytes", "tolist"),
+    ),
+    "graph": Known(
+        "Keep `.detach()` or `.item()` of the result, not the tensor with its graph; or compute under "
+        "torch.no_grad().",
+        avoided_by=("detach", "float", "item"),
+    ),
+    "mock": Known(
+        "A mock records the arguments of every call. Call its reset_mock() in teardown, or patch with a plain "
+        "function (new=...)."
+    ),
+    "patch": Known(
+        "Use the patch in a `with` block, or call its stop() in teardown.",
+        container=r"\._active_patches$",
+        label="the patches that were started and never stopped",
+        calls=r"start",
+    ),
+    "hook": Known(
+        "Keep the handle that registering the hook returns, and call its remove() in teardown.",
+        container=r"\._(global_)?\w*ward\w*_hooks$",
+        calls=r"register_\w*hook",
+    ),
+    "traceback": Known(
+        "An exception keeps its traceback, and so every local of its frames. Keep str(error), or "
+        "error.with_traceback(None).",
+        avoided_by=("repr", "str", "with_traceback"),
+    ),
+    "lasting_exception": Known(
+        "This exception outlives its test, and keeps every local of the frames that each `raise` passed through. "
+        "Raise a new exception each time, and do not keep it."
+    ),
+    "import_error": Known(
+        "The module keeps that exception, and with it every local of the functions that first imported it. Import "
+        "it at the top of the test file, or in conftest.py."
+    ),
+    "default": Known(
+        "A default value is made once, and shared by every call. Default to None, and make the value in the "
+        "function."
+    ),
+    "defaultdict": Known(
+        "A defaultdict adds every key that is looked up. Read it with get(), or clear it in teardown.",
+        clears=True,
+    ),
+    "weak_keys": Known(
+        "An entry stays while anything refers to its key, also its own value. Have the value refer to the key "
+        "weakly (weakref.proxy), or delete the entry in teardown."
+    ),
+    "array_cycle": Known(
+        "The collector cannot see into a NumPy array of objects, so a cycle through one is never freed. Make the "
+        "reference back a weak one, or use a list and call gc.collect() in teardown."
+    ),
+    "grad_cycle": Known(
+        "backward(create_graph=True) ties a tensor and its .grad in a cycle that is never collected. Use "
+        "torch.autograd.grad(), or set .grad to None when the test ends.",
+        calls=r"backward",
+        has_container=False,
+    ),
+    "graph_cycle": Known(
+        "torch's C++ keeps it, out of the collector's sight. Look for a graph that holds its own output: detach() "
+        "what a pack hook returns, a view of the output that is saved, or a result that is written in place into "
+        "one of its inputs.",
+        calls=r"saved_tensors_hooks|register_\w*hook|save_for_backward",
+        has_container=False,
+    ),
+    "autocast": Known(
+        "autocast keeps each weight that it has cast, and the cast, until its outermost block ends. Enter it in "
+        "each test, or pass cache_enabled=False.",
+        calls=r"autocast",
+        native_side=r"_to_copy",
+    ),
+    "linked": Known(
+        "The newest value keeps all the earlier ones. Do not have it refer to the one before, or put the original "
+        "back in teardown."
+    ),
+    "context": Known(
+        "The context keeps the value of every ContextVar that was ever set: reset() it with set()'s token.",
+        calls=r"set",
+    ),
+    "module": Known(
+        "Each case loads a module under a new name, and sys.modules keeps them all. Load it once, or delete its "
+        "entry in teardown; the next gc.collect() then frees it."
+    ),
+    "timer": Known(
+        "The loop keeps a timer's callback and arguments until it fires: cancel() its handle in teardown.",
+        inside="asyncio.TimerHandle",
+        calls=r"call_later|call_at",
+    ),
+    "tee": Known(
+        "itertools.tee keeps every item until all of its iterators have passed it. Drop the one that lags behind, "
+        "or make them for each case.",
+        inside="itertools._tee",
+        calls=r"tee",
+    ),
+    "repeating": Known(
+        "itertools.cycle saves every item to repeat it. Loop over the source again: `while True: yield from "
+        "source`.",
+        inside="itertools.cycle",
+        calls=r"cycle",
+    ),
+    "unread_queue": Known(
+        "Nothing reads this queue, so all that was put() waits in it. get() it, or make a queue for each case.",
+        inside="multiprocessing.Queue",
+        calls=r"put(_nowait)?",
+    ),
+    "pickler": Known(
+        "A Pickler remembers all that it has dumped. Call its clear_memo(), or make one for each dump.",
+        inside="_pickle.Pickler",
+        calls=r"dump",
+    ),
+    "iterparse": Known(
+        "iterparse builds the whole tree. Call each element's clear() when you are done with it.",
+        inside="xml.IterParseIterator",
+        calls=r"iterparse",
+    ),
+    "exit_stack": Known(
+        "An ExitStack keeps all that was entered until it closes. Use one that closes with the test.",
+        inside="contextlib._BaseExitStack",
+        calls=r"enter_(async_)?context|(push_async_)?callback|push(_async_exit)?",
+    ),
+    "idle_loop": Known(
+        "Callbacks and their results wait for an event loop that is not running. Await each future in that loop.",
+        inside="asyncio.Handle",
+        calls=r"run_in_executor|call_soon(_threadsafe)?|wrap_future|run_coroutine_threadsafe",
+    ),
+    "local_class": Known(
+        "Each case defines a new class, and a library keeps them all. Define it once, outside the function."
+    ),
+    "log_record": Known(
+        "A log record keeps its arguments and its exception, and a handler keeps the records. Log text instead, "
+        "or flush() or remove the handler in teardown.",
+        inside="logging.LogRecord",
+        calls=r"debug|info|warning|error|exception|critical|log",
+    ),
+    "loggers": Known(
+        "logging keeps a logger for each name for ever. Use one name, and put what varies in the message.",
+        calls=r"getLogger|getChild",
+    ),
+    "artist": Known(
+        "Each plotting call adds an artist to a figure that outlives the test. Update one artist with set_data(), "
+        "or remove() each in teardown.",
+        container=r"Gcf\.figs",
+        label="a figure that pyplot keeps open",
+        inside="matplotlib.Artist",
+    ),
+    "raises": Known(
+        "A pytest.raises object keeps the exception and every local of its frames. Parametrize with the "
+        "exception's type, and build pytest.raises inside the test."
+    ),
+    "instance": Known(
+        "pytest keeps every test's `self`: `del` the attribute in teardown_method, or use a fixture."
+    ),
+    "pytest_node": Known(
+        "pytest keeps its nodes, parameters and config for the whole run: take it off again in teardown."
+    ),
+    "finalizer": Known(
+        "A finalizer keeps all that it refers to until its scope ends. Add it to the test's own request.",
+        calls=r"addfinalizer",
+    ),
+    "generator": Known(
+        "A suspended generator keeps its locals. Run it to its end, or close() and drop it in teardown."
+    ),
+    "task": Known(
+        "A pending task keeps its coroutine's locals. cancel() and await it before the test ends.",
+        calls=r"create_task|ensure_future",
+    ),
+    "lost_reference": Known(
+        "No Python object refers to it: C code keeps a reference, or never dropped one. Stop it if it is a timer "
+        "or a watcher. Else look for a missing Py_DECREF in the extension that made or received it.",
+        has_container=False,
+    ),
+    "library_object": Known(
+        "That object outlives the tests. Make a new one for each case, and close the old one if it can be closed."
+    ),
+    "message": Known(
+        "A protobuf message frees nothing until it is dropped, not even on Clear(). Make a new one for each use."
+    ),
+    "compiled": Known(
+        "The code is compiled again for each case, and every version stays. Compile it once, outside the test, "
+        "and pass what varies as an argument.",
+        native_side=r"torch::jit|c10::|llvm|xla|mlir",
+    ),
+}
+
+# By the end of `Holder.note`.
+REGISTRIES = {
+    "atexit": Registry("Call atexit.unregister() with the same function.", ATEXIT, r"atexit\.register"),
+    "signal": Registry(
+        "Put back the handler that signal.signal() returned.", r"^the signal handler", r"signal"
+    ),
+    "gc.callbacks": Registry("Call gc.callbacks.remove() with the same function.", r"^gc\.callbacks"),
+    "weakref.finalize": Registry(
+        "Call the finalizer's detach(), or give it arguments that do not refer to its object.",
+        r"\bfinalize\._registry$",
+        r"finalize",
+    ),
+    "logging": Registry("Call the logger's removeHandler(), and close() the handler.", calls=r"addHandler"),
+    "addFilter": Registry("Call the logger's removeFilter().", calls=r"addFilter"),
+    "add_done_callback": Registry(
+        "Call the future's remove_done_callback() with the same function.", calls=r"add_done_callback"
+    ),
+    "only C code refers to it": Registry(
+        "If nothing registers it, look for a missing Py_DECREF in the extension that received it."
+    ),
+}
+
+
+def known_of(holder: Holder) -> Known:
+    """A run that a later release has saved can have other mechanisms."""
+    return KNOWN.get(holder.mechanism, KNOWN[None])
+
+
+def registry_of(holder: Holder) -> Registry | None:
+    note = holder.note if holder.note and holder.mechanism in ("callback", "bound_callback") else ""
+    return next((registry for name, registry in REGISTRIES.items() if note.endswith(name)), None)
