@@ -6,7 +6,7 @@ from collections.abc import Mapping, Set
 
 from .._children.following import Following
 from .._host.children import uses_a_card
-from .._model.children import ChildEvidence, ChildLog, Share
+from .._model.children import CardLevels, CardUse, ChildEvidence, ChildLog, Share
 
 _MOST_REMEMBERED = 1024  # processes
 
@@ -21,6 +21,8 @@ class Sightings:
         self._most_anonymous: dict[int, int] = {}
         self._locked_at_start = self._most_locked = 0
         self._on_a_card: frozenset[int] = frozenset()
+        self._card = CardUse()
+        self._card_levels: Mapping[int, CardLevels | None] = {}  # by pid, when it last resumed
         self._logs: list[ChildLog] = []
         self._largest_dropped = 0
 
@@ -32,6 +34,7 @@ class Sightings:
         self.older = self.older | (running - self._running)
         if self._following:
             self._following.next_turn()
+            self._card_levels = self._following.cards(running)
 
     def note(self, rise: int, shares: Mapping[int, Share], *, looks_for_cards: bool) -> None:
         """Two threads call this, so each table is replaced and not changed."""
@@ -50,18 +53,33 @@ class Sightings:
             logs, dropped = self._following.take(running)
             self._logs += logs
             self._largest_dropped = max(self._largest_dropped, dropped)
+            self._note_cards(self._following.cards(running))
+
+    def _note_cards(self, levels: Mapping[int, CardLevels | None]) -> None:
+        older, change = self._card.older, self._card.change
+        for pid, now in levels.items():
+            before = self._card_levels.get(pid) or CardLevels()
+            if pid in self.older and pid not in self._card.users:
+                older = older.plus(before)
+            if now and pid in self._running:
+                change = change.plus(now).plus(before, -1)
+        whole = {pid for pid, now in levels.items() if now}
+        watched = (self._card.watched - levels.keys()) | whole
+        self._card = CardUse(self._card.users.union(levels), frozenset(watched), older=older, change=change)
 
     def evidence(self) -> ChildEvidence | None:
-        if not (self._logs or self._most_anonymous):
+        if not (self._logs or self._most_anonymous or self._card.users):
             return None
         following = self._following if any(log.is_cut_short for log in self._logs) else None
         return ChildEvidence(
             tuple(self._logs),
             self._at_peak,
             self._most_anonymous,
-            max(self._most_locked - self._locked_at_start, 0),
-            self._on_a_card,
-            self._running,
+            self._card._replace(
+                users=self._card.users | self._on_a_card,
+                running=self._running,
+                locked=max(self._most_locked - self._locked_at_start, 0),
+            ),
             self._largest_dropped,
             following.count_oom_kills() if following else 0,
         )

@@ -1,4 +1,7 @@
-"""Reads what _native/following.c writes: TURN-PID.ledger, and TURN-PID.stacks with the stacks that it names."""
+"""Reads what _native/following.c writes: TURN-PID.ledger, and TURN-PID.stacks with the stacks that it names.
+
+A process that has started CUDA also has 00000000-PID.card, with its present levels.
+"""
 
 from __future__ import annotations
 
@@ -10,20 +13,21 @@ from collections.abc import Container, Iterable
 from .._host import procfs, system
 from .._host.stacks import STACK, frame_from
 from .._host.tracker import log_from
-from .._model.children import ChildLog, Unfilled
+from .._model.children import CardLevels, ChildLog, Unfilled
 from .._model.stack import IMPORT_FUNCTION, NOWHERE, Frame, Stack
 
-LEDGER, STACKS = ".ledger", ".stacks"
+LEDGER, STACKS, CARD = ".ledger", ".stacks", ".card"
 
 _NAME = re.compile(r"([0-9a-f]{8})-([0-9a-f]{8})")
-_HEAD = struct.Struct("4Q2d2I32s5Q")
+_HEAD = struct.Struct("4Q2d2I32s9Q")
+_CARD = struct.Struct("4q")
 _ENTRY = struct.Struct("2Q")
 _UNFILLED = struct.Struct("2Q")
 _START_OF_A_PROCESS = "BaseProcess._bootstrap"  # the frames outside it are those that the parent had
 
 
-def stems(names: Iterable[str]) -> list[str]:
-    return [name.removesuffix(LEDGER) for name in names if name.endswith(LEDGER) and _NAME.match(name)]
+def stems(names: Iterable[str], suffix: str = LEDGER) -> list[str]:
+    return [name.removesuffix(suffix) for name in names if name.endswith(suffix) and _NAME.match(name)]
 
 
 def turn_of(name: str) -> int:
@@ -42,6 +46,19 @@ def most_requested(stem: str) -> int:
         return 0
 
 
+def card_name(pid: int) -> str:
+    return f"{0:08x}-{pid:08x}{CARD}"
+
+
+def card_levels(stem: str) -> CardLevels | None:
+    """`None` if they do not tell all."""
+    try:
+        is_incomplete, *levels = _CARD.unpack(system.read_bytes(stem + CARD))
+    except (OSError, struct.error):
+        return None
+    return None if is_incomplete else CardLevels(*levels)
+
+
 def read(stem: str, running: Container[int]) -> ChildLog | None:
     try:
         content, stacks = system.read_bytes(stem + LEDGER), _Stacks(system.read_bytes(stem + STACKS))
@@ -53,13 +70,19 @@ def read(stem: str, running: Container[int]) -> ChildLog | None:
     parts, start = [], _HEAD.size
     for size in sizes:
         parts.append(content[start : (start := start + size)])
-    rows, moments, device_rows, device_moments, unfilled = parts
+    *ledgers, unfilled = parts
+    host, tensors, driver, pinned = (
+        log_from(rows, moments, b"", dropped, stack_with=stacks.get)
+        for rows, moments in zip(ledgers[::2], ledgers[1::2], strict=True)
+    )
     pid = pid_of(stem)
     return ChildLog(
         pid=pid,
         role=role.rstrip(b"\0").decode(errors="replace"),
-        host=log_from(rows, moments, b"", dropped, stack_with=stacks.get),
-        device=log_from(device_rows, device_moments, b"", stack_with=stacks.get),
+        host=host,
+        tensors=tensors,
+        driver=driver,
+        pinned=pinned,
         unfilled=tuple(
             Unfilled(stacks.get(key), rest)
             for key, rest in _UNFILLED.iter_unpack(b"" if is_finished else unfilled)

@@ -12,7 +12,7 @@ from collections.abc import Container, Iterable
 from pathlib import Path
 
 from .._host import cgroup, procfs, system
-from .._model.children import ChildLog
+from .._model.children import CardLevels, ChildLog
 from .._native import core
 from . import files, inside
 
@@ -95,9 +95,16 @@ class Following:
         names = self._names()
         stems = [f"{self._folder}/{stem}" for stem in files.stems(names) if files.turn_of(stem) == turn]
         logs = [log for stem in stems if (log := files.read(stem, running))]
-        self._remove(name for name in names if files.turn_of(name) <= turn)
+        self._remove(name for name in names if 0 < files.turn_of(name) <= turn)
         dropped, self._largest_dropped = self._largest_dropped, 0
         return logs, dropped
+
+    def cards(self, running: Container[int]) -> dict[int, CardLevels | None]:
+        """By pid, for those that have started CUDA. One that has ended is given once."""
+        stems = files.stems(self._names(), files.CARD)
+        found = {files.pid_of(stem): files.card_levels(f"{self._folder}/{stem}") for stem in stems}
+        self._remove(files.card_name(pid) for pid in found if pid not in running)
+        return found
 
     def prune(self, running: Container[int], slack: int = _MOST_ENDED) -> None:
         """Drops the smallest records, so that any number of short children takes bounded room."""
@@ -106,7 +113,7 @@ class Following:
             sized = sorted((files.most_requested(f"{self._folder}/{stem}"), stem) for stem in ended)
             for size, stem in sized[:-_MOST_ENDED]:
                 self._largest_dropped = max(self._largest_dropped, size)
-                self._remove(stem + suffix for suffix in (files.LEDGER, files.STACKS))
+                self._remove([stem + files.LEDGER, stem + files.STACKS, files.card_name(files.pid_of(stem))])
 
     def _remove(self, names: Iterable[str]) -> None:
         for name in names:

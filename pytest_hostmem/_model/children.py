@@ -33,7 +33,9 @@ class ChildLog(NamedTuple):
     pid: int
     role: str
     host: AllocationLog
-    device: AllocationLog  # of torch's pools
+    tensors: AllocationLog  # in torch's pools on a card
+    driver: AllocationLog  # what it asked the driver for, with those pools
+    pinned: AllocationLog
     unfilled: tuple[Unfilled, ...]
     latest: Stack  # of the last request that it noted
     anonymous_at_start: int
@@ -42,14 +44,36 @@ class ChildLog(NamedTuple):
     is_forked: bool
     is_cut_short: bool  # it is gone, and did not finish its record
 
+    @property
+    def is_running(self) -> bool:
+        return self.ended == float("inf")
+
+
+class CardLevels(NamedTuple):
+    tensors: int = 0  # torch's
+    others: int = 0  # on the card, outside torch's pools
+    pinned: int = 0
+
+    def plus(self, other: CardLevels, times: int = 1) -> CardLevels:
+        return CardLevels(*(own + times * more for own, more in zip(self, other, strict=True)))
+
+
+class CardUse(NamedTuple):
+    """Of all descendants together."""
+
+    users: frozenset[int] = frozenset()  # by pid, those that have started a GPU's driver
+    watched: frozenset[int] = frozenset()  # those of them whose records are complete
+    running: frozenset[int] = frozenset()  # at the end
+    older: CardLevels = CardLevels()  # what they had before
+    change: CardLevels = CardLevels()  # in those that are still running
+    locked: int = 0  # the most that their locked memory rose
+
 
 class ChildEvidence(NamedTuple):
     logs: tuple[ChildLog, ...]
     at_peak: Mapping[int, Share]  # by pid, at the highest poll
     most_anonymous: Mapping[int, int]  # by pid, at any poll
-    locked: int  # the most that their locked memory rose
-    on_a_card: frozenset[int]
-    running: frozenset[int]  # at the end
+    card: CardUse
     largest_dropped: int  # the most that a child asked for whose record there was no room for
     oom_kills: int
 
@@ -62,6 +86,7 @@ class Child:
     peak: int  # the most that its own blocks held at once, without its imports
     sites: tuple[Site, ...] = ()
     kept_sites: tuple[Site, ...] = ()  # what it took during the test and still had, if it outlived the test
-    gpu_peak: int = 0  # of torch's tensors
+    gpu_peak: int = 0  # without its context
+    pinned_peak: int = 0
     cut_short_at: Place | None = None  # its last line that took memory, if a signal or os._exit ended it
     oom_killed: bool = False  # it was cut short, and was the largest when the cgroup counted an OOM kill

@@ -60,6 +60,7 @@ class DeviceUsage:
     pinned_released: int = 0
     gpu_live_peak: int = 0  # of the frameworks' tensors
     gpu_live_retained: int = 0
+    gpu_in_children: int = 0  # the part of `gpu_retained` that child processes have
     gpu_collected: int = 0  # tensors that only the garbage collector freed
     gpu_warmup: int = 0  # the context, kernels, libraries' handles and JAX's preallocation
     gpu_device_wide: int | None = None  # the most that all processes held, where NVML cannot find this one

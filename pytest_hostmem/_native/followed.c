@@ -1,14 +1,19 @@
 /* following.h, for Python. */
 #include "module.h"
 
+#include "cuda/wrappers.h"
 #include "following.h"
+#include "interpose.h"
 
 FUNCTION(follow) {
     const char *folder;
     int is_forked;
     if (!PyArg_ParseTuple(arguments, "yp", &folder, &is_forked))
         return NULL;
-    return PyBool_FromLong(following_start(folder, is_forked));
+    bool is_followed = following_start(folder, is_forked);
+    if (is_followed)
+        interpose_wrap(wrappers_choose);
+    return PyBool_FromLong(is_followed);
 }
 
 FUNCTION(name_role) {

@@ -25,8 +25,8 @@
 /* A record is written again after so many bytes of news, and a long one after more, which bounds the cost. */
 enum { LEAST_NEWS = MiB, NEWS_FOR_A_BYTE = 16, NEWS_IN_A_TOTAL = 32 };
 enum { LONGEST_ROLE = 32, LONGEST_NAME = 48 };
-enum { HOST, DEVICE, MEMORIES };
-enum { ROWS, MOMENTS, DEVICE_ROWS, DEVICE_MOMENTS, UNFILLED, PARTS };
+enum { HOST, TENSORS, DRIVERS, MEMORIES = DRIVERS + SIDES };
+enum { UNFILLED = 2 * MEMORIES, PARTS }; /* after each memory's rows and moments */
 
 /* The next two layouts are read by _children/files.py. The parts follow the head. */
 typedef struct {
@@ -85,10 +85,18 @@ static char *put_hex(char *to, uint32_t number) {
     return to;
 }
 
-static const char *path_of(char *path, const char *suffix) {
-    char *end = put_hex(stpcpy(stpcpy(path, folder), "/"), record.turn);
+static const char *path_in(uint32_t turn, char *path, const char *suffix) {
+    char *end = put_hex(stpcpy(stpcpy(path, folder), "/"), turn);
     strcpy(put_hex(stpcpy(end, "-"), (uint32_t)locks_owner()), suffix);
     return path;
+}
+
+static const char *path_of(char *path, const char *suffix) { return path_in(record.turn, path, suffix); }
+
+/* Passing that limit is a signal. */
+static bool may_write_files(void) {
+    struct rlimit limit;
+    return getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY;
 }
 
 static bool write_file(const char *path, int flags, const Buffer *content) {
@@ -98,6 +106,19 @@ static bool write_file(const char *path, int flags, const Buffer *content) {
     bool is_whole = syscall(SYS_write, file, content->bytes, content->used) == (long)content->used;
     syscall(SYS_close, file);
     return is_whole;
+}
+
+void *following_share(const char *suffix, const void *content, size_t size) {
+    static char path[PATH_MAX];
+    int file = may_write_files() ? open_file(path_in(0, path, suffix), O_RDWR | O_CREAT) : -1;
+    if (file < 0)
+        return NULL;
+    bool is_whole = syscall(SYS_write, file, content, size) == (long)size;
+    long page = is_whole ? syscall(SYS_mmap, NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0L) : -1;
+    syscall(SYS_close, file);
+    if (page == -1)
+        syscall(SYS_unlinkat, AT_FDCWD, path, 0);
+    return page == -1 ? NULL : (void *)page;
 }
 
 /* Appends an entry of the table of stacks, and gives it if it had not been saved yet. */
@@ -137,11 +158,12 @@ static void list_unfilled(Buffer *into) {
 
 static bool export(Buffer *content, Buffer *entries) {
     Buffer parts[PARTS] = {{0}};
-    const Ledger *ledgers[] = {windows_ledger(windows_current()), pool_blocks_ledger(record.pool_window)};
+    const Ledger *ledgers[] = {windows_ledger(windows_current()), pool_blocks_ledger(record.pool_window),
+                               child_card_ledger(ON_THE_CARD), child_card_ledger(PINNED_ON_THE_HOST)};
     bool is_whole = true;
     record.head.dropped = 0;
     for (int memory = HOST; memory < MEMORIES; memory++) {
-        Buffer *rows = &parts[memory == HOST ? ROWS : DEVICE_ROWS];
+        Buffer *rows = &parts[2 * memory];
         if (ledgers[memory] == NULL)
             continue;
         is_whole &= ledger_export(ledgers[memory], rows, rows + 1);
@@ -166,11 +188,8 @@ static bool export(Buffer *content, Buffer *entries) {
 static void write_record(void) {
     static char path[PATH_MAX], draft[PATH_MAX];
     Buffer content = {0}, entries = {0};
-    struct rlimit limit;
     record.news = record.written_total = 0;
-    if (record.turn != *announced) /* its test has ended, and nobody would read it */
-        return;
-    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) /* passing it is a signal */
+    if (record.turn != *announced || !may_write_files()) /* nobody would read that of an ended turn */
         return;
     int mode = record.saved.count == 0 ? O_TRUNC : O_APPEND;
     bool is_whole = export(&content, &entries);
@@ -216,7 +235,7 @@ static bool is_own(const Block *block) {
 void following_note_added(const Block *block) {
     const Ledger *pools = block->is_on_device ? pool_blocks_ledger(record.pool_window) : NULL;
     if (pools != NULL) {
-        note_level(&record.most[DEVICE], pools->total);
+        note_level(&record.most[TENSORS], pools->total);
     } else if (!block->is_on_device && is_own(block)) {
         note_level(&record.head.most_requested, record.requested += block->weight);
         note_size(block->stack, block->size);
@@ -247,7 +266,18 @@ void following_note_fallen(void) {
         write_record();
 }
 
+/* The driver is slow, so even a small block is worth a record if it makes a new height. */
+void following_note_on_card(CardSide side, uint64_t stack) {
+    uint64_t level = child_card_ledger(side)->total, *most = &record.most[DRIVERS + side];
+    if (level > *most + MIN(*most / NEWS_IN_A_TOTAL, LEAST_NEWS)) {
+        *most = level;
+        record.head.latest_stack = stack;
+        write_record();
+    }
+}
+
 void following_forget(bool is_intact) {
+    child_card_forget(is_intact);
     following_is_on = false;
     if (is_intact) {
         map_release(&record.saved);
@@ -272,6 +302,7 @@ static void begin_turn(uint32_t turn) {
     map_clear(&record.largest);
     windows_close(windows_current());
     cohorts_reset(true);
+    child_card_begin_turn(turn);
     upkeep_renew_credit();
     windows_open(false);
     tables_unlock();

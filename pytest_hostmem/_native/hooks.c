@@ -11,6 +11,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "child_card.h"
 #include "interpose.h"
 #include "last_words.h"
 #include "locks.h"
@@ -426,9 +427,10 @@ static void hook_report_to_torch(void *address, int64_t size, size_t allocated, 
     void (*original)(void *, int64_t, size_t, size_t, uint16_t) = hooks[INDEX_OF_report_to_torch].original;
     if (type == CUDA || type == HIP)
         pool_levels_note(index, allocated, reserved);
-    if (type != CPU && size <= 0)
+    bool is_tensor = type != CPU && child_card_note_tensor((uintptr_t)address, size, reserved);
+    if (is_tensor && size <= 0)
         pool_blocks_freed((uintptr_t)address);
-    else if (type != CPU && is_on())
+    else if (is_tensor && is_on())
         pool_blocks_allocated((uintptr_t)address, (size_t)size);
     original(address, size, allocated, reserved, device);
 }

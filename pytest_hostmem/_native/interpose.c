@@ -44,6 +44,8 @@ static void *const volatile *_Atomic canary; /* a slot for malloc in a library t
 static uintptr_t allocator;                  /* an address inside it, unless it is the C library */
 static atomic_bool stays_on_top;
 static _Atomic ChooseLibrary choose_library;
+static _Atomic Wrap wrap;
+static atomic_bool has_unwrapped_libraries; /* those that were patched before there was a `wrap` */
 
 typedef void Visit(const Library *library, Hook *hook, void **slot, const ElfW(Rela) *relocation);
 
@@ -76,15 +78,51 @@ static bool is_in_writable_segment(const Library *library, uintptr_t address) {
     return false;
 }
 
+__attribute__((no_sanitize("address", "thread"))) static bool write_slot(const Library *library, void **slot,
+                                                                         void *old, void *new) {
+    size_t page = (size_t)getpagesize();
+    void *own_page = (void *)((uintptr_t)slot / page * page);
+    bool is_protected = (uintptr_t)slot >= library->relro_start && (uintptr_t)slot < library->relro_end;
+    if (!is_in_writable_segment(library, (uintptr_t)slot) ||
+        (is_protected && mprotect(own_page, page, PROT_READ | PROT_WRITE) != 0))
+        return false;
+    __atomic_compare_exchange_n(slot, &old, new, false, __ATOMIC_RELEASE, __ATOMIC_RELAXED);
+    if (is_protected)
+        mprotect(own_page, page, PROT_READ);
+    return true;
+}
+
+static bool is_unbound_call(const Library *library, const ElfW(Rela) *relocation, void *value) {
+    const ElfW(Sym) *symbol = &library->symbols[ELF64_R_SYM(relocation->r_info)];
+    return ELF64_R_TYPE(relocation->r_info) == JUMP_SLOT && library_contains(library, (uintptr_t)value) &&
+           (uintptr_t)value != library->info->dlpi_addr + symbol->st_value;
+}
+
+/* Python has the loader bind every call at once, so a call that is still unbound is rare. It is left alone.
+ */
+static void wrap_slots(const Library *library) {
+    for (int table = 0; table < 2 && library->symbols != NULL && library->names != NULL; table++) {
+        const ElfW(Rela) *relocation = library->tables[table].first;
+        for (size_t left = library->tables[table].size / sizeof *relocation; left > 0; left--, relocation++) {
+            unsigned type = ELF64_R_TYPE(relocation->r_info);
+            void **slot = (void **)(library->info->dlpi_addr + relocation->r_offset);
+            if ((type != JUMP_SLOT && type != GLOB_DAT) || is_unbound_call(library, relocation, *slot))
+                continue;
+            const char *name = library->names + library->symbols[ELF64_R_SYM(relocation->r_info)].st_name;
+            void *value = *slot, *wrapper = wrap(name, value, library->info->dlpi_name);
+            if (wrapper != value)
+                write_slot(library, slot, value, wrapper);
+        }
+    }
+}
+
 __attribute__((no_sanitize("address", "thread"))) static void
 patch_slot(const Library *library, Hook *hook, void **slot, const ElfW(Rela) *relocation) {
     void *value = *(void *volatile *)slot;
     size_t symbol = ELF64_R_SYM(relocation->r_info);
-    bool is_call = ELF64_R_TYPE(relocation->r_info) == JUMP_SLOT;
     /* Not a variable of the program's. With -fno-plt, as in conda's Python, calls go through GLOB_DAT. */
     bool is_loaders = ELF64_R_TYPE(relocation->r_info) != POINTER;
-    bool is_unbound = is_call && library_contains(library, (uintptr_t)value) &&
-                      (uintptr_t)value != library->info->dlpi_addr + library->symbols[symbol].st_value;
+    bool is_unbound = is_unbound_call(library, relocation, value);
     if (hook->binding == ON_SIGHT && hook->original == NULL && is_loaders && !is_unbound)
         hook->original = value;
     if (hook->hook == NULL || hook->original == NULL)
@@ -92,17 +130,8 @@ patch_slot(const Library *library, Hook *hook, void **slot, const ElfW(Rela) *re
     /* A library that is bound to an allocator of its own, or is yet to be, must keep it. */
     void *target = is_unbound && hook->binding != ON_SIGHT ? loader_choice(library, symbol) : value;
     bool is_ours_to_take = target == hook->original || (hook->own_slot != NULL && target == *hook->own_slot);
-    if (!is_ours_to_take || !is_in_writable_segment(library, (uintptr_t)slot))
-        return;
-    size_t page = (size_t)getpagesize();
-    void *own_page = (void *)((uintptr_t)slot / page * page);
-    bool is_protected = (uintptr_t)slot >= library->relro_start && (uintptr_t)slot < library->relro_end;
-    if (is_protected && mprotect(own_page, page, PROT_READ | PROT_WRITE) != 0)
-        return;
-    __atomic_compare_exchange_n(slot, &value, hook->hook, false, __ATOMIC_RELEASE, __ATOMIC_RELAXED);
-    if (is_protected)
-        mprotect(own_page, page, PROT_READ);
-    if (hook == hooks && is_loaders && canary == NULL)
+    if (is_ours_to_take && write_slot(library, slot, value, hook->hook) && hook == hooks && is_loaders &&
+        canary == NULL)
         canary = slot;
 }
 
@@ -158,6 +187,8 @@ static int patch_library(struct dl_phdr_info *info, size_t size, void *argument)
         each_slot(&library, note_if_it_lists_libraries);
     if (!is_left_alone(&library))
         each_slot(&library, patch_slot);
+    if (wrap != NULL && !is_left_alone(&library))
+        wrap_slots(&library);
     patched.libraries = pass->position;
     return 0;
 }
@@ -169,6 +200,11 @@ bool interpose_has_rival(void) {
 uint32_t interpose_loads(void) { return loads; }
 void interpose_stay_on_top(bool is_wanted) { stays_on_top = is_wanted; }
 void interpose_steer_dlsym(ChooseLibrary choose) { choose_library = choose; }
+
+void interpose_wrap(Wrap chosen) {
+    if (atomic_exchange(&wrap, chosen) == NULL)
+        has_unwrapped_libraries = true;
+}
 
 static bool each_library(int (*visit)(struct dl_phdr_info *, size_t, void *), Pass *pass) {
     if (!loader_lock(pass->may_wait))
@@ -234,7 +270,16 @@ static void *look_up(void *library, const char *name) {
     uint32_t now = loads;
     if (seen != now && interpose_update(false))
         seen = now;
-    return dlsym(choose_library == NULL ? library : choose_library(library, name), name);
+    void *found = dlsym(choose_library == NULL ? library : choose_library(library, name), name);
+    Dl_info asker;
+    if (wrap == NULL || found == NULL || strncmp(name, "cu", 2) != 0 ||
+        !dladdr(__builtin_return_address(0), &asker))
+        return found;
+    if (atomic_exchange(&has_unwrapped_libraries, false)) { /* only now, since few processes come this far */
+        patched.removals = patched.additions = UINT64_MAX;  /* so that the next pass takes them all */
+        interpose_update(false);
+    }
+    return wrap(name, found, asker.dli_fname);
 }
 
 /* Only a JUMP_SLOT holds the real function. In a program that is not position independent, the address that

@@ -36,6 +36,11 @@ void interpose_on_sight(const char *name);
 typedef void *(*ChooseLibrary)(void *library, const char *name);
 void interpose_steer_dlsym(ChooseLibrary choose);
 
+/* From now on, a library that asks dlsym for a function gets what `wrap` gives. So does one that is linked to
+ * it, once it is patched. `asker` is that library's path. */
+typedef void *(*Wrap)(const char *name, void *function, const char *asker);
+void interpose_wrap(Wrap wrap);
+
 uint32_t interpose_loads(void); /* changes when dlopen is called */
 bool interpose_is_intact(void); /* false once another tracker has taken our place */
 bool interpose_has_rival(void); /* another tracker is running now */

@@ -1,4 +1,4 @@
-"""Adds the descendants to a test's record: who held their peak, their categories, and their use of the GPU.
+"""Adds the descendants to a test's record: who held their peak, and their categories.
 
 Each child knows its own peak, and the polls know what they held together. Where the children's peaks add up to more
 than that, they did not come at once, and each is scaled down.
@@ -7,7 +7,7 @@ than that, they did not come at once, and each is scaled down.
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 from .._model.accuracy import PEAK_ACCURACY
@@ -16,16 +16,14 @@ from .._model.place import CATEGORIES, Site
 from .._model.records import TestRecord
 from .._model.sizes import MiB
 from .attributor import Attributor
+from .child_devices import device_use, size_of, with_child_devices
 from .peak import IMPORTS, OWN, Replay
 from .sites import Charge, SiteMaker, charge
-
-DEVICE_FIGURES = ("gpu_peak", "gpu_retained", "pinned", "pinned_allocations", "pageable_readback")
 
 _MOST_SAVED = 8
 _MOST_KEPT_SITES = 3
 _IMPORTS = Site("imports", 0, code="(modules that the children loaded)")
 _COPIED = Site("forked", 0, code="(the parent's pages, copied on a write or by reference counting)")
-_ON_A_CARD = "a child process uses the GPU, and of a child only torch's tensors on the card are measured"
 _DROPPED = "the children made more allocations than their records have room for"
 
 
@@ -37,13 +35,13 @@ class _Child:
         self.imports = replay.highest[IMPORTS].bytes
         self.at_the_end = replay.held_by(OWN, len(log.host.moments))
         self.at_the_end += self._filled_since(most_anonymous - log.anonymous_at_start - self.imports)
-        self.charges = max(replay.at_its_highest(OWN), self.at_the_end, key=_bytes)
-        self.peak = _bytes(self.charges)
-        self.on_device = Replay(log.device, frozenset(), attributor, by_category=False).at_its_highest(OWN)
+        self.charges = max(replay.at_its_highest(OWN), self.at_the_end, key=size_of)
+        self.peak = size_of(self.charges)
+        self.device = device_use(log, attributor)
 
     def _filled_since(self, growth: int) -> list[Charge]:
         """What the polls saw beyond its last record went into the blocks that it had not filled by then."""
-        gap = growth - _bytes(self.at_the_end)
+        gap = growth - size_of(self.at_the_end)
         latest: list[Charge] = []
         others: list[Charge] = []
         for stack, rest in self.log.unfilled if gap >= PEAK_ACCURACY else ():
@@ -52,12 +50,12 @@ class _Child:
                 own.append(charge(self._attributor.of(stack), stack, rest))
         # An older one has had its chance, and is more likely to be a reservation.
         latest = _up_to(gap, latest)
-        left = gap - _bytes(latest)
+        left = gap - size_of(latest)
         return latest + (_up_to(left, others) if left >= PEAK_ACCURACY else [])
 
     def category(self, name: str) -> list[Charge]:
         last = [each for each in self.at_the_end if self._attributor.of(each.stack).category == name]
-        return max(self._replay.at_its_highest(name), last, key=_bytes)
+        return max(self._replay.at_its_highest(name), last, key=size_of)
 
 
 def with_children(
@@ -75,8 +73,8 @@ def with_children(
         together = together if alone in together else [alone]
     room = max([total - sum(child.imports for child in together), *(child.peak for child in together)])
     charges = _up_to(room, [each for child in together for each in child.charges])
-    imports = min(sum(child.imports for child in together), total - _bytes(charges))
-    copied = min(_copied(together, evidence), total - _bytes(charges) - imports)
+    imports = min(sum(child.imports for child in together), total - size_of(charges))
+    copied = min(_copied(together, evidence), total - size_of(charges) - imports)
     sites = maker.sites([*charges, Charge(_IMPORTS, imports), Charge(_COPIED, copied)], total)
     record = replace(
         record,
@@ -88,7 +86,7 @@ def with_children(
     least = min((record.budgets[name] for name in CATEGORIES if name in record.budgets), default=total)
     if evidence.largest_dropped > least or any(log.host.dropped_moments for log in evidence.logs):
         record = replace(record, lower_bounds={"categories": _DROPPED} | record.lower_bounds)
-    return _with_devices(record, children, evidence, maker)
+    return with_child_devices(record, [child.device for child in children], evidence.card, maker)
 
 
 def _with_categories(
@@ -98,41 +96,13 @@ def _with_categories(
     peaks, sites = dict(record.category_peaks), record.category_sites
     for name in CATEGORIES:
         at_once = _up_to(room, [each for child in together for each in child.category(name)])
-        charges = max([at_once, *(child.category(name) for child in children)], key=_bytes)
-        if _bytes(charges) > peaks.get(name, 0):
-            peaks[name] = _bytes(charges)
+        charges = max([at_once, *(child.category(name) for child in children)], key=size_of)
+        if size_of(charges) > peaks.get(name, 0):
+            peaks[name] = size_of(charges)
             if name in record.budgets:
                 others = (site for site in sites if name not in (site.category, site.region))
                 sites = (*others, *maker.sites(charges, peaks[name]))
     return replace(record, category_peaks=peaks, category_sites=sites)
-
-
-def _with_devices(
-    record: TestRecord, children: list[_Child], evidence: ChildEvidence, maker: SiteMaker
-) -> TestRecord:
-    """A pool keeps what it has taken, so the peaks of processes that ran side by side add up."""
-    users = [child for child in children if child.on_device]
-    at_once = (
-        _one_a_process(each for each in users if each.log.started <= child.log.started <= each.log.ended)
-        for child in users
-    )
-    charges = max(
-        ([c for each in group for c in each.on_device] for group in at_once), key=_bytes, default=[]
-    )
-    if charges:
-        sites = (*(record.gpu_sites or ()), *maker.sites(charges, _bytes(charges)))
-        record = replace(
-            record,
-            gpu_peak=(record.gpu_peak or 0) + _bytes(charges),
-            gpu_sites=tuple(sorted(sites, key=lambda site: -site.bytes)),
-        )
-    if evidence.locked and record.pinned_peak is not None:
-        record = replace(record, pinned_peak=record.pinned_peak + evidence.locked)
-    if on_a_card := evidence.on_a_card | {child.log.pid for child in users}:
-        have_ended = on_a_card.isdisjoint(evidence.running)  # and so they retain nothing
-        figures = (name for name in DEVICE_FIGURES if not (have_ended and name == "gpu_retained"))
-        record = replace(record, lower_bounds=dict.fromkeys(figures, _ON_A_CARD) | record.lower_bounds)
-    return record
 
 
 def _saved(
@@ -148,10 +118,11 @@ def _saved(
             role=child.log.role or f"child {numbers[child.log.pid]}",
             peak=child.peak,
             sites=maker.sites(child.charges, child.peak),
-            kept_sites=maker.sites(child.at_the_end, _bytes(child.at_the_end))[:_MOST_KEPT_SITES]
-            if child.log.pid in evidence.running
+            kept_sites=maker.sites(child.at_the_end, size_of(child.at_the_end))[:_MOST_KEPT_SITES]
+            if child.log.is_running
             else (),
-            gpu_peak=_bytes(child.on_device),
+            gpu_peak=size_of(child.device.gpu),
+            pinned_peak=size_of(child.device.pinned),
             cut_short_at=attributor.locate(child.log.latest.frames) if child.log.is_cut_short else None,
             oom_killed=child in victims,
         )
@@ -178,13 +149,9 @@ def _one_a_process(children: Iterable[_Child]) -> list[_Child]:
 
 
 def _weight(child: _Child) -> int:
-    return child.peak + _bytes(child.on_device)
-
-
-def _bytes(charges: Sequence[Charge]) -> int:
-    return sum(each.bytes for each in charges)
+    return child.peak + size_of(child.device.gpu) + size_of(child.device.pinned)
 
 
 def _up_to(most: int, charges: list[Charge]) -> list[Charge]:
-    found = _bytes(charges)
+    found = size_of(charges)
     return charges if found <= most else [each._replace(bytes=each.bytes * most // found) for each in charges]

@@ -19,7 +19,8 @@ from .._model.records import Kept, Regrowth, TestRecord
 from .._model.retained import RetainedMemory
 from .._peaks.attributor import Attributor
 from .._peaks.beneath import SymbolTable
-from .._peaks.children import DEVICE_FIGURES, with_children
+from .._peaks.child_devices import DEVICE_FIGURES
+from .._peaks.children import with_children
 from .._peaks.devices import device_sites, without_evidence
 from .._peaks.live_set import highest_by
 from .._peaks.peak import Peak, find_peak

@@ -96,7 +96,8 @@ def _usage(test: TestRecord) -> DeviceUsage:
 def _pinned(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:
     calls = page_locking(_usage(test).calls)
     rounded = rounding(test, _usage(test), excess=(check.figure or 0) - check.limit)
-    return replace(verdict, evidence=OverBudget(test, check, tuple(calls), rounded), site=first_site(calls))
+    site = first_site(calls) or first_place(test.pinned_sites or ())
+    return replace(verdict, evidence=OverBudget(test, check, tuple(calls), rounded), site=site)
 
 
 def _gpu(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:
@@ -109,6 +110,7 @@ def _gpu_retained(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:
     found = diagnose_records([test], "gpu")
     is_live = found.holders or 2 * usage.gpu_live_retained >= figure
     site = found.site if is_live else first_site(device_allocations(usage.kept_calls))
+    site = site or first_place(usage.kept_sites)
     diagnosis = Diagnosis((test,), found.holders, site=usage.unreleased[0].site if usage.unreleased else site)
     evidence = OverRetained(test, check, Cause.LIVE if is_live else Cause.NATIVE, diagnosis)
     return located(replace(verdict, evidence=evidence), diagnosis)

@@ -32,6 +32,7 @@ _CYCLE_REMEDY = (
     "Only the garbage collector frees these tensors, and a full GPU does not make it run. "
     "Break the reference cycle, or use a weakref."
 )
+_CHILDREN_REMEDY = "Have the child free it when its job is done, or end the child with the test."
 _PINNING_REMEDY = (
     "Pinning is slow and stalls the streams. "
     "Allocate the pinned buffers once, before the loop, and reuse them."
@@ -66,7 +67,10 @@ _MOST_HOLDERS = 3
 def over_pinned(evidence: OverBudget) -> Words:
     usage, check = _usage(evidence.test), evidence.check
     sites = [site for site in evidence.test.pinned_sites or () if site.file]
-    table = _table(evidence.calls, usage) or site_table(sites, check.figure or 0)
+    in_children = any(
+        child.pinned_peak for child in evidence.test.child_processes
+    )  # whose calls are not traced
+    table = (not in_children and _table(evidence.calls, usage)) or site_table(sites, check.figure or 0)
     lines = [f"pinned peak {format_size(check.figure or 0)}, {_over(check)}", *table]
     if evidence.rounding:
         return Words([*lines, f"  {_rounding(evidence.rounding)}"], _ROUNDING_REMEDY)
@@ -102,6 +106,11 @@ def gpu_remedy(sites: Sequence[Site]) -> str:
 def over_retained(evidence: OverRetained) -> Words:
     usage, check, containers = _usage(evidence.test), evidence.check, evidence.diagnosis.holders
     lines = [f"{format_size(check.figure or 0)} of GPU memory stayed after teardown, {_over(check)}"]
+    if 2 * usage.gpu_in_children > (check.figure or 0):
+        lines.append(
+            f"  {format_size(usage.gpu_in_children)} of it is in child processes that outlive the test"
+        )
+        return Words(lines + site_table(usage.kept_sites, check.figure or 0), _CHILDREN_REMEDY)
     for each in containers[:_MOST_HOLDERS]:
         lines += _holder_lines(each, f"{format_size(each.bytes)} held by")
     lines += _allocated_at(evidence.diagnosis) if evidence.cause is Cause.LIVE else []

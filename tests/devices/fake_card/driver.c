@@ -45,3 +45,22 @@ int nvmlDeviceGetComputeRunningProcesses_v3(void *card, unsigned *count, uint64_
     }
     return 0;
 }
+
+/* Its allocations are only addresses. A runtime gets these functions from cuGetProcAddress. */
+static _Atomic uint64_t next_address = 1ull << 45;
+
+int cuInit(unsigned flags) { return 0; }
+int cuMemAlloc_v2(uint64_t *address, uint64_t size) { return !(*address = next_address += 1ull << 32); }
+int cuMemHostAlloc(uint64_t *address, uint64_t size) { return !(*address = next_address += 1ull << 32); }
+int cuMemFree_v2(uint64_t address) { return 0; }
+int cuMemFreeHost(uint64_t address) { return 0; }
+
+int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *status) {
+    *function = !strcmp(name, "cuInit")           ? (void *)cuInit
+                : !strcmp(name, "cuMemAlloc")     ? (void *)cuMemAlloc_v2
+                : !strcmp(name, "cuMemHostAlloc") ? (void *)cuMemHostAlloc
+                : !strcmp(name, "cuMemFree")      ? (void *)cuMemFree_v2
+                : !strcmp(name, "cuMemFreeHost")  ? (void *)cuMemFreeHost
+                                                  : NULL;
+    return 0;
+}
