@@ -8,6 +8,7 @@ import argparse
 import ast
 import importlib.util
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -50,12 +51,15 @@ def pytest_sessionfinish():
 
 
 class Project:
-    def __init__(self, root, tests):
-        self.root, self.tests = root, tests
+    def __init__(self, root, package, tests):
+        self.root, self.package, self.tests = root, package, tests
 
     def python(self, *arguments):
         command = [sys.executable, "-m", *arguments]
-        return subprocess.run(command, cwd=self.root, capture_output=True, text=True, check=False)
+        plugins = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "-p hostmem -p xdist"}
+        return subprocess.run(
+            command, cwd=self.root, env=os.environ | plugins, capture_output=True, text=True, check=False
+        )
 
     def run(self, *options):
         saved = self.root / "run.json"
@@ -73,7 +77,7 @@ class Project:
 def unchanged(project, runs):
     passed = 0
     for seed in range(runs):
-        code, failures = project.gate(f"--randomly-seed={seed}", *["-n2"] * (seed % 2))
+        code, failures = project.gate("-prandomly", f"--randomly-seed={seed}", *["-n2"] * (seed % 2))
         passed += code == 0
         for finding in failures:
             print(f"  seed {seed}: {finding['subject']}: {finding['message']}")
@@ -101,17 +105,18 @@ def plant(file, first_line, size):
 
 def planted(project, peaks, count):
     (project.root / "calls_plugin.py").write_text(CALLS_PLUGIN)
-    project.python("pytest", *project.tests, "-pcalls_plugin", "-pno:randomly")
+    project.python("pytest", *project.tests, "-pcalls_plugin")
     functions = json.loads((project.root / "calls.json").read_text())
     random.Random(0).shuffle(functions)
     tried = found = 0
     for name, first_line, function, calls, tests in functions:
         file = Path(name)
-        if tried == count or calls > MOST_CALLS or "tests" in file.parts or file.parent == project.root:
+        is_the_librarys = file.is_relative_to(project.root / project.package) and "tests" not in file.parts
+        if tried == count or calls > MOST_CALLS or not is_the_librarys:
             continue
         original, size = file.read_bytes(), max(8 * MiB, *(peaks[test] for test in tests))
         if line := plant(file, first_line, size):
-            code, failures = project.gate("-pno:randomly")
+            code, failures = project.gate()
             file.write_bytes(original)
             place = f"{file.relative_to(project.root)}:{line} "
             is_named = code == 1 and any(place in finding["message"] for finding in failures)
@@ -123,7 +128,8 @@ def planted(project, peaks, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--package", default="xarray", help="an installed one that ships its tests")
+    parser.add_argument("--package", default="xarray", help="an installed one")
+    parser.add_argument("--folder", type=Path, help="with its tests, where the package does not ship them")
     parser.add_argument("--runs", type=int, default=20)
     parser.add_argument("--regressions", type=int, default=20)
     parser.add_argument("tests", nargs="*", default=XARRAY)
@@ -132,10 +138,12 @@ def main():
     if spec is None:
         sys.exit(f"{options.package} is not installed")
     with tempfile.TemporaryDirectory() as folder:
-        project = Project(Path(folder).resolve(), options.tests)
+        project = Project(Path(folder).resolve(), options.package, options.tests)
         shutil.copytree(Path(spec.origin).parent, project.root / options.package)
+        if options.folder:
+            shutil.copytree(options.folder, project.root / options.folder.name)
         (project.root / "pytest.ini").write_text("[pytest]\n")
-        code, run = project.run("-pno:randomly")
+        code, run = project.run()
         if code or project.python("pytest_hostmem", "baseline", "run.json", "-o", "baseline.json").returncode:
             sys.exit("the tests do not pass as they are")
         print(f"{len(run['tests'])} tests of {options.package}, and a baseline from one run")

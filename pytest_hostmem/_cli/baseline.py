@@ -46,7 +46,9 @@ def execute(options: argparse.Namespace) -> int:
     with output.writing():
         write_atomically(path, baseline_text(suite))
     if path != STDOUT:
-        print_lines([f"wrote {printable(str(path))}: {_tally(suite, earlier, measured)}", *_warnings(suite)])
+        print_lines(
+            [f"wrote {printable(str(path))}: {_tally(suite, earlier, measured)}", *_warnings(suite, earlier)]
+        )
     return 0
 
 
@@ -54,7 +56,7 @@ def _earlier(path: Path, measured: SavedSuite) -> SavedSuite | None:
     try:
         return load_baseline(path).saved if path != STDOUT and path.is_file() else None
     except UnreadableRun as error:
-        if path.stat().st_size and any(each.without or not each.paths for each in measured.selections):
+        if path.stat().st_size and any(each.is_narrowed for each in measured.selections):
             raise WrongCall(
                 f"{error}; this run left tests out, whose lines would be lost: mend the file, or delete it"
             ) from None
@@ -84,8 +86,10 @@ def _differing(old: Sequence[SavedCase], new: Sequence[SavedCase]) -> list[Saved
     return [cost for cost in (*old, *new) if cost not in old or cost not in new]
 
 
-def _warnings(suite: SavedSuite) -> list[str]:
+def _warnings(suite: SavedSuite, earlier: SavedSuite | None) -> list[str]:
     warnings = [] if suite.finished else ["the run did not finish, so tests may be missing"]
+    if earlier is None and any(each.is_narrowed for each in suite.selections):
+        warnings.append("the run left tests out, and the gate will not judge those until they are saved too")
     if suite.costs is None and suite.selections:
         warnings.append(
             "imports, wide fixtures and warm-up are not covered until a run of the whole suite is saved"

@@ -12,6 +12,11 @@ class Selection:
     paths: tuple[str, ...] = ()
     without: tuple[str, ...] = ()  # those among them of which some tests were left out
 
+    @property
+    def is_narrowed(self) -> bool:
+        """Whether tests were picked or dropped. One that was only given paths may well be the whole suite."""
+        return bool(self.without) or not self.paths
+
     def covers(self, nodeid: str) -> bool:
         parts = nodeid.partition("::")[0].split("/")
         above = {"/".join(parts[:depth]) for depth in range(len(parts) + 1)}

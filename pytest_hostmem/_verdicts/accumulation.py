@@ -28,11 +28,16 @@ def accumulation_verdicts(
                 *case.budgets,
             }
             if not any(_is_the_same(verdict, other) for other in told):
-                key = case.sweep, pile.memory, pile.cause, pile.holder.group if pile.holder else verdict.site
-                alike.setdefault(key, []).append(replace(verdict, failed=strict and is_a_leak))
+                alike.setdefault(cause_key(case, pile), []).append(
+                    replace(verdict, failed=strict and is_a_leak)
+                )
     for verdicts in alike.values():
         worst = max(verdicts, key=lambda each: (each.failed, each.bytes))
         yield replace(worst, count=len(verdicts))
+
+
+def cause_key(case: TestRecord, pile: Accumulation) -> Hashable:
+    return case.sweep, pile.memory, pile.cause, pile.holder.group if pile.holder else pile.place
 
 
 def _is_the_same(verdict: Verdict, other: Verdict) -> bool:

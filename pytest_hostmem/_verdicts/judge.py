@@ -29,7 +29,7 @@ from .savings import Candidate, best_savings
 from .spread import fixture_growth, growth_of_the_run
 from .sweeps import WHOLE_RUN, Group, grouped, judge_group
 from .together import risen_together
-from .verdict import Check, Fault, NoModel, Verdict, isolated
+from .verdict import Check, Fault, NoModel, PiledHigher, Verdict, isolated
 from .whole_run import RunGate, unmatched
 
 
@@ -88,7 +88,7 @@ def judge_groups(
     if baseline:
         with isolated(judged.faults, Kind.REGRESSION, WHOLE_RUN):
             ratchet = Ratchet(baseline, groups, evidence)
-            for group, more in ratchet.regressions().items():
+            for group, more in ratchet.regressions(judged.groups).items():
                 judged.groups.setdefault(group, []).extend(more)
         _add_other_regressions(judged, run, groups, evidence, baseline, is_whole)
     acceptance = Acceptance(
@@ -113,7 +113,9 @@ def _add_other_regressions(
 ) -> None:
     with isolated(judged.faults, Kind.REGRESSION, "the sweeps"):
         for group, verdict in risen_together(baseline, groups):
-            judged.groups.setdefault(group, []).append(replace(verdict, worker=group.lane))
+            own = judged.groups.setdefault(group, [])
+            if not any(isinstance(each.evidence, PiledHigher) for each in own):  # which names the holder too
+                own.append(replace(verdict, worker=group.lane))
     with isolated(judged.faults, Kind.REGRESSION, WHOLE_RUN):
         own, gate = judged.groups.setdefault(Group(WHOLE_RUN, None), []), RunGate(baseline, run, evidence)
         own += [*unmatched(baseline, run, is_whole), *gate.regressions()]

@@ -1,4 +1,4 @@
-"""Growth against a baseline: what it had may stay, and more is a regression.
+"""Growth and accumulations against a baseline: what it had may stay, and more is a regression.
 
 A cache is filled by whichever test comes first in its process. So a test that keeps what another one kept in the
 baseline, where that one now kept nothing or ran elsewhere, has only taken its turn.
@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import bisect
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from .._leaks.growth import Evidence
-from .._leaks.thresholds import FEWEST_EPOCHS, WORTH_SAYING
+from .._leaks.thresholds import FEWEST_EPOCHS, WORTH_SAYING, WORTH_SAYING_UNHELD
+from .._model.accumulation import Accumulation
 from .._model.accuracy import SMALLEST_STEP
 from .._model.baseline import SavedCase
 from .._model.holder import Holder
@@ -20,13 +21,16 @@ from .._model.kinds import Cause, Kind
 from .._model.placeholders import may_be_the_same
 from .._model.records import TestRecord
 from . import thresholds
+from .accumulation import cause_key, verdict_on
 from .baseline import Baseline
 from .checks import allowance
 from .diagnosis import diagnose_records, located
 from .growth import Cases, about_holders, floor_of, growing_holders, growth_verdicts, is_leak, steps_of
+from .peaks import site_key
 from .saved import holders_of, identity, main_holder, ran_to_its_end
 from .sweeps import WHOLE_RUN, Group
-from .verdict import MoreGrowth, MoreKept, Outlier, Verdict
+from .together import clear_move
+from .verdict import MoreGrowth, MoreKept, Outlier, PiledHigher, PiledUp, Verdict
 
 _SUMMED = ("host", "pinned", "gpu", "tmpfs")  # children's memory is sampled
 
@@ -93,9 +97,13 @@ class Ratchet:
     def _has_regressed(self, test: TestRecord, figure: str) -> bool:
         return any((c.figure, c.verdict) == (figure, "regressed") for c in self._baseline.changes(test))
 
-    def regressions(self) -> dict[Group, list[Verdict]]:
-        """Of each sweep that has any, and of the other sweeps together."""
-        found = {group: own for group in self._pairs if (own := list(self._of_sweep(group)))}
+    def regressions(self, verdicts: Mapping[Group, Sequence[Verdict]]) -> dict[Group, list[Verdict]]:
+        """Of each sweep that has any, and of the other sweeps together. `verdicts` have their accumulations."""
+        found = {
+            group: own
+            for group in self._pairs
+            if (own := [*self._of_sweep(group), *self._of_loops(group, verdicts.get(group, ()))])
+        }
         if summed := list(self._summed([group for group in self._pairs if group not in found])):
             found[Group(WHOLE_RUN, None)] = summed
         return found
@@ -142,6 +150,11 @@ class Ratchet:
         if isinstance(verdict.evidence, Outlier):
             changes = self._baseline.changes(verdict.evidence.test)
             return any(change.figure == "peak" and change.verdict != "regressed" for change in changes)
+        if isinstance(verdict.evidence, PiledUp):
+            alike = self._with_the_same_cause(group, verdict.evidence)
+            return any(pair.saved for pair, _ in alike) and not any(
+                self._piled_higher(*each) for each in alike
+            )
         if verdict.kind is Kind.CHURN:
             before = self._baseline.saved.churn.get(verdict.subject)
             budgets = pairs[0].test.budgets if pairs else {}
@@ -166,6 +179,42 @@ class Ratchet:
         is_among_them = any(may_be_the_same(holder.group, name) for name in known | inherited)
         return not known or is_small or is_among_them
 
+    # Loops. The baseline lists no accumulations: a test's own figures tell whether one was there.
+
+    def _of_loops(self, group: Group, verdicts: Iterable[Verdict]) -> Iterator[Verdict]:
+        for piled in (each.evidence for each in verdicts if isinstance(each.evidence, PiledUp)):
+            higher = [
+                verdict
+                for pair, pile in self._with_the_same_cause(group, piled)
+                if not {"growth", "step_growth"} & {*pair.test.budgets, *pair.test.waived}
+                if (verdict := self._piled_higher(pair, pile)) and not self._baseline.regression(pair.test)
+            ]
+            if higher:
+                yield replace(max(higher, key=lambda each: each.bytes or 0), count=len(higher))
+
+    def _with_the_same_cause(self, group: Group, piled: PiledUp) -> list[tuple[_Pair, Accumulation]]:
+        key = cause_key(piled.test, piled.pile)
+        piles = ((pair, pile) for pair in self._pairs.get(group, ()) for pile in pair.test.accumulations)
+        return [(pair, pile) for pair, pile in piles if cause_key(pair.test, pile) == key]
+
+    def _piled_higher(self, pair: _Pair, pile: Accumulation) -> Verdict | None:
+        """The accumulation is the proof that this is no noise, so there is no slack."""
+        if pair.saved is None:
+            return None
+        lines = {site_key(site.origin) for site in pile.sites if site.origin}
+        kept = min(pair.rise(pile.memory), pile.stays)
+        stays = kept >= WORTH_SAYING_UNHELD and _keeps_more(pair, pair.saved, pile, lines)
+        move = clear_move(self._baseline, pair.test)
+        risen = move.sites if move and move.rise > 0 else ()
+        held = sum(site.bytes for site in risen if site_key(site) in lines)
+        if not (stays or held):
+            return None
+        verdict = verdict_on(pair.test, pile)
+        rise = kept if stays else min(held, pile.bytes)
+        return replace(
+            verdict, kind=Kind.REGRESSION, bytes=rise, evidence=PiledHigher(stays, verdict), failed=True
+        )
+
     # The whole run
 
     def _summed(self, groups: Iterable[Group]) -> Iterator[Verdict]:
@@ -186,6 +235,17 @@ class Ratchet:
             by_holder[main_holder(case.holders)] -= round(case.growth.get(memory, 0) * margin)
         own = sum(pair.steps[memory] - pair.before(memory) for pair in process)
         return max(min(own, (+by_holder).total()), 0)
+
+
+def _keeps_more(pair: _Pair, saved: SavedCase, pile: Accumulation, lines: Container[object]) -> bool:
+    """Whether this accumulation is why the test keeps more, and not another beside it."""
+    before, margin = pair.before(pile.memory), 1 + _tolerance([pair])
+    if at_its_lines := sum(site.bytes for site in saved.sites if site_key(site) in lines):
+        return pile.stays > min(at_its_lines, before) * margin
+    if pile.holder and saved.holders:
+        is_known = any(may_be_the_same(pile.holder.group, name) for name in saved.holders)
+        return not is_known or pile.stays > before * margin
+    return before + pair.rise(pile.memory) > before * margin
 
 
 def _is_as_before(pairs: Sequence[_Pair], leak: Verdict) -> bool:

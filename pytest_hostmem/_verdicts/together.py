@@ -34,7 +34,7 @@ def risen_together(
     by_line: dict[object, list[_Move]] = defaultdict(list)
     named = set()
     for group, cases in groups.items():
-        moves = [move for case in cases if (move := _clear_move(baseline, case))]
+        moves = [move for case in cases if (move := clear_move(baseline, case))]
         lines = [(site_key(site), move) for move in moves for site in move.sites[:1] if site.file]
         if not group.is_file and (verdict := _verdict(group.subject, moves, len(cases))):
             named |= {line for line, _ in lines}
@@ -61,7 +61,7 @@ def _verdict(subject: str, moves: Sequence[_Move], cases: int | None = None) -> 
     return Verdict(Kind.REGRESSION, subject, rise, evidence, failed=True, site=first_place(worst.sites))
 
 
-def _clear_move(baseline: Baseline, test: TestRecord) -> _Move | None:
+def clear_move(baseline: Baseline, test: TestRecord) -> _Move | None:
     """Beyond the tolerance, the baseline's noise and what can be measured. What stays is left to growth."""
     change = next((each for each in baseline.changes(test) if each.figure == "peak"), None)
     if change is None or change.verdict == "same" or (saved := baseline.counterpart(test)) is None:

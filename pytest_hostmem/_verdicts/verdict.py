@@ -334,6 +334,14 @@ class MoreGrowth:
 
 
 @frozen
+class PiledHigher:
+    """A loop piles up what it did not in the baseline. The verdict's bytes are the rise."""
+
+    stays: bool  # the rise is in what the test keeps, and not only in its peak
+    accumulation: Verdict
+
+
+@frozen
 class MoreKept:
     """The tests that both runs have keep more between them, although no sweep stands out."""
 

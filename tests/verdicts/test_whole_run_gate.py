@@ -139,6 +139,13 @@ def test_an_update_removes_only_the_lines_of_tests_that_are_gone(suite):
     assert "test_model" not in (text := update("test_first.py")) and "test_parts" in text
 
 
+def test_a_first_baseline_from_some_of_the_tests_says_so(project):
+    gate(project, "-k", "small")
+    assert "the run left tests out" in project.hostmem("baseline", "run.json", "-o", "part.json").out
+    (project.path / "run.json").rename(project.path / "small.json")
+    assert "the baseline's run left tests out" in gate(project, "--hostmem-baseline=small.json").out
+
+
 def test_a_baseline_without_the_runs_costs_judges_tests_and_says_what_it_lacks(project):
     older = json.loads((project.path / "b.json").read_text())
     del older["costs"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from ..._model.baseline import Change, Comparison, SavedSuite
 from ..._model.place import Site
@@ -15,12 +16,14 @@ from ..._verdicts.verdict import (
     MoreGrowth,
     MoreKept,
     NoMatch,
+    PiledHigher,
+    PiledUp,
     Regression,
     RisenTogether,
     Verdict,
 )
 from ..text import plural
-from . import devices, kept
+from . import accumulation, devices, kept
 from .sites import advice
 from .words import Words, at, some_of
 
@@ -111,6 +114,15 @@ def more_growth(verdict: Verdict, evidence: MoreGrowth) -> Words:
     return Words([headline, *lines], f"{cure} {_REMEDY}")
 
 
+def piled_higher(verdict: Verdict, evidence: PiledHigher) -> Words:
+    piled = replace(evidence.accumulation, count=verdict.count)
+    assert isinstance(piled.evidence, PiledUp)
+    (what, *lines), cure = accumulation.accumulation(piled, piled.evidence)
+    verb = "keeps" if evidence.stays else "needs"
+    headline = f"{verb} {format_size(verdict.bytes or 0)} more than in the baseline: {what}"
+    return Words([headline, *lines], f"{cure} {_REMEDY}")
+
+
 def more_kept(verdict: Verdict, evidence: MoreKept) -> Words:
     risen = evidence.risen
     lines = [
@@ -153,6 +165,8 @@ def comparison_warnings(saved: SavedSuite, run: Run, comparison: Comparison) -> 
             + ", children" * all("children_peak" not in case.figures for case in saved.cases)
             + " or the run's peak yet: save it again from a run of the whole suite"
         )
+    if any(each.is_narrowed for each in saved.selections) and comparison.new:
+        yield "the baseline's run left tests out, which now count as new and are not judged"
     if not saved.finished:
         yield "the baseline's run did not finish"
     ran = len({test.nodeid for test in run.tests})

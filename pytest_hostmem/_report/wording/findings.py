@@ -37,6 +37,7 @@ _WORDINGS: dict[type, Callable[[Verdict, Any], Words]] = {
     evidence.CostsMore: baseline.costs_more,
     evidence.NoMatch: baseline.no_match,
     evidence.MoreGrowth: baseline.more_growth,
+    evidence.PiledHigher: baseline.piled_higher,
     evidence.MoreKept: baseline.more_kept,
 }
 
