@@ -24,6 +24,7 @@ PARTS = {
     "report": lambda options: script("report.py"),
     "kills": lambda options: script("kills.py"),
     "fit": lambda options: script("fit.py"),
+    "fit-gpu": lambda options: script("fit_gpu.py"),
     "children": lambda options: script("children.py"),
 }
 

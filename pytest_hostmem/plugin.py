@@ -26,6 +26,7 @@ _VALUES = {
     "captures": ("FOLDER", "trace with memray, and keep each test's capture here for its own reporters"),
     "limit": ("SIZE|N%", "stop a test that takes the process past this much host memory"),
     "fit": ("SIZE|N%", "keep the whole run, every xdist worker together, within this much host memory"),
+    "fit_gpu": ("SIZE|N%", "keep the whole run within this much of each GPU's memory"),
     "baseline": ("PATH", "fail tests that need clearly more than in this baseline or saved run"),
 }
 _BUDGET_HELP = "a default for every test's marker, such as peak=4GiB"
@@ -40,7 +41,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         group.addoption(f"--hostmem-{name.replace('_', '-')}", action="store_true", help=text)
         parser.addini(f"hostmem_{name}", text, type="bool", default=False)
     for name, (metavar, text) in _VALUES.items():
-        group.addoption(f"--hostmem-{name}", metavar=metavar, help=text)
+        group.addoption(f"--hostmem-{name.replace('_', '-')}", metavar=metavar, help=text)
         parser.addini(f"hostmem_{name}", text)
     group.addoption(
         "--hostmem-budget", action="append", metavar="KEY=VALUE", help=f"{_BUDGET_HELP}; repeatable"

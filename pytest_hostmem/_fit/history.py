@@ -14,7 +14,7 @@ from .policy import HEADROOM
 
 class Prediction(NamedTuple):
     bytes: int
-    source: str  # expected, peak, baseline, journal or model
+    source: str  # a marker's key, baseline, journal, ran_out or model
 
 
 def need_of(test: TestRecord) -> int | None:
@@ -100,7 +100,9 @@ def with_fixtures(own: Prediction | None, fixtures: Sequence[Fixture]) -> Predic
 
 
 def _needs(run: Run) -> Iterator[tuple[TestRecord, int]]:
-    refused = {each.nodeid: each for each in run.admissions if each.room is not None}
+    refused = {
+        each.nodeid: each for each in run.admissions if each.room is not None and each.memory == "host"
+    }
     for test in run.tests:
         refusal = None if run.policy.report_only else refused.get(test.nodeid)
         if refusal is None and (need := need_of(test)) is not None:

@@ -11,7 +11,7 @@ import fcntl
 import math
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,29 +25,32 @@ _open = partial(os.open)
 _lock = partial(fcntl.flock)
 _write_at = partial(os.pwrite)
 
-_TURN = struct.Struct("qqdqq")  # state, need, asked, seen, children: all that an ordinary case changes
+_TURN = struct.Struct("qqdqq")  # state, need, asked, seen, unseen: all that an ordinary case changes
 _ROW = struct.Struct(_TURN.format + "qqq")  # and floor, held, pid
 _READ_AT_ONCE = 1 << 16
 _ENDED = 0  # in place of a pid
-_FASTEST_GROWTH = 64 * GiB  # a second: more than the kernel hands out in fresh pages, on all cores together
 
 
 @dataclass(slots=True)
 class Row(Share):
-    children: int = 0  # what its child processes keep between cases, which only it knows
+    unseen: int = 0  # what only it knows of, such as what its child processes keep between cases
     pid: int = _ENDED
 
 
 class Ledger:
+    """Of host memory."""
+
+    fastest_growth: float = 64 * GiB  # a second: more than the kernel hands out in fresh pages, on all cores
+
     def __init__(self, path: Path) -> None:
         """Joins it, as a process that is still starting."""
         self._path = str(path)
         self._notes_path = f"{path}.notes"
         self._notes_read = 0
-        self.children = 0
+        self.unseen = 0
         self.looked = -math.inf  # when this process last read what they all hold
         self._seen_in_all = 0
-        held = neighbours.own_memory()
+        held = self._own_memory()
         self.pid = system.getpid()
         file = self._open_locked(os.O_CREAT)
         try:
@@ -55,6 +58,13 @@ class Ledger:
             _write_at(file, _packed(Row(held, held, State.RUNNING, pid=self.pid)), self._offset)
         finally:
             _unlock_and_close(file)
+
+    def _own_memory(self) -> int:
+        return neighbours.own_memory()
+
+    def _readings(self, rows: Sequence[Row]) -> list[int | None]:
+        """`None` for a process that has ended."""
+        return [neighbours.host_memory(row.pid) for row in rows]
 
     def _open_locked(self, flags: int = 0) -> int:
         file = _open(self._path, os.O_RDWR | os.O_NOFOLLOW | flags, 0o600)
@@ -69,7 +79,7 @@ class Ledger:
         """Changes this process's row without looking at the others: every case does so twice."""
         file = self._open_locked()
         try:
-            _write_at(file, _TURN.pack(state, need, system.now(), 0, self.children), self._offset)
+            _write_at(file, _TURN.pack(state, need, system.now(), 0, self.unseen), self._offset)
         finally:
             _unlock_and_close(file)
 
@@ -79,8 +89,8 @@ class Ledger:
         try:
             now = system.now()
             needs = sum([row[1] + HEADROOM for row in _ROW.iter_unpack(_read_from(file, 0))], need)
-            if is_roomy := self._seen_in_all + (now - self.looked) * _FASTEST_GROWTH + needs <= cap:
-                _write_at(file, _TURN.pack(State.RUNNING, need, now, 0, self.children), self._offset)
+            if is_roomy := self._seen_in_all + (now - self.looked) * self.fastest_growth + needs <= cap:
+                _write_at(file, _TURN.pack(State.RUNNING, need, now, 0, self.unseen), self._offset)
             return is_roomy
         finally:
             _unlock_and_close(file)
@@ -92,8 +102,8 @@ class Ledger:
         try:
             before = _read_from(file, 0)
             rows = [
-                Row(floor, held, State(state), need, asked, seen, children, pid)
-                for state, need, asked, seen, children, floor, held, pid in _ROW.iter_unpack(before)
+                Row(floor, held, State(state), need, asked, seen, unseen, pid)
+                for state, need, asked, seen, unseen, floor, held, pid in _ROW.iter_unpack(before)
             ]
             yield rows
             if (after := b"".join(map(_packed, rows))) != before:
@@ -107,12 +117,12 @@ class Ledger:
     def look_at(self, rows: list[Row]) -> None:
         """Brings the rows up to what the processes really hold. One that has died gives its share back here."""
         self.looked = system.now()
-        for row in living(rows):
-            host = neighbours.host_memory(row.pid)
-            if host is None:
+        alive = living(rows)
+        for row, size in zip(alive, self._readings(alive), strict=True):
+            if size is None:
                 row.pid = _ENDED
                 continue
-            row.seen = host + row.children
+            row.seen = size + row.unseen
             if row.state is not State.RUNNING:
                 row.held = row.seen
         self._seen_in_all = sum([row.seen for row in living(rows)])
@@ -121,7 +131,7 @@ class Ledger:
         """What this process holds now is the least that it ever will."""
         with self.rows() as rows:
             row = self.own(rows)
-            row.floor = row.held = neighbours.own_memory()
+            row.floor = row.held = self._own_memory()
             row.state = state
 
     def leave(self) -> None:
@@ -160,7 +170,7 @@ def living(rows: list[Row]) -> list[Row]:
 
 
 def _packed(row: Row) -> bytes:
-    return _ROW.pack(row.state, row.need, row.asked, row.seen, row.children, row.floor, row.held, row.pid)
+    return _ROW.pack(row.state, row.need, row.asked, row.seen, row.unseen, row.floor, row.held, row.pid)
 
 
 def _read_from(file: int, offset: int) -> bytes:

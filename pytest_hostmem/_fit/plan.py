@@ -157,7 +157,7 @@ def _cases(run: Run) -> tuple[list[Case], list[Case]]:
     for scope in run.scopes:
         if scope.requested_by:
             fixtures[scope.worker, scope.requested_by[-1]].append(scope)
-    admissions = {(each.worker, each.nodeid): each for each in run.admissions}
+    admissions = {(each.worker, each.nodeid): each for each in run.admissions if each.memory == "host"}
 
     seen: dict[str, _Seen] = {}
     for tests in lanes.values():

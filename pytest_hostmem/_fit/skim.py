@@ -13,8 +13,8 @@ from .._storage.entries import Entry, RunBuilder, from_line
 from .._storage.files import UnreadableRun
 from .._storage.journal import entries_with_deaths, read_opening
 
-_SIZES = ("peak", "peak_warmup", "children_peak", "retained", "warmup", "host_start")
-_FIELDS = {"nodeid", "sweep", "outcome", "worker", "started", "params", *_SIZES}
+_SIZES = ("peak", "peak_warmup", "children_peak", "retained", "warmup", "host_start", "gpu_peak")
+_FIELDS = {"nodeid", "sweep", "outcome", "worker", "started", "params", "ran_out_of", "full_card", *_SIZES}
 
 
 def skim_journal(folder: Path) -> Run:
@@ -50,4 +50,7 @@ def _entries(file: Path) -> list[Entry | None]:
 
 def _test(fields: dict[str, object]) -> Entry | None:
     wanted = _FIELDS | {"timeline", "kept"} if fields.get("children_peak") else _FIELDS
-    return decode(TestRecord, {name: value for name, value in fields.items() if name in wanted})
+    kept = {name: value for name, value in fields.items() if name in wanted}
+    if isinstance(device := fields.get("device"), dict):
+        kept["device"] = {"gpu_live_peak": device.get("gpu_live_peak", 0)}
+    return decode(TestRecord, kept)

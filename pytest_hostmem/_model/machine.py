@@ -44,9 +44,10 @@ class Admission:
     nodeid: str
     worker: str | None
     predicted: int
-    source: str  # expected, peak, baseline, journal or model
+    source: str  # expected, peak, gpu, baseline, journal, ran_out or model
     waited: float = 0.0  # seconds
     room: int | None = None  # only for a case that cannot fit: the most that it could have had
+    memory: str = "host"  # or gpu, for --hostmem-fit-gpu
 
 
 @frozen

@@ -56,11 +56,11 @@ class Session:
                 controller.add(Notice(trouble))
 
         member = None
-        if settings.fit is not None:
+        if settings.fit is not None or settings.fit_gpu:
             try:
                 from .fit.admission import Membership
 
-                member = Membership(config, settings, settings.fit)  # before this run has a journal
+                member = Membership(config, settings)  # before this run has a journal
             except (OSError, ImportError) as error:  # Windows has no fcntl
                 trouble = f"--hostmem-fit holds no case back, since it cannot keep its ledger: {error}"
         if controller and trouble:
@@ -74,7 +74,7 @@ class Session:
             config.pluginmanager.register(Runner(session, settings, publisher), "hostmem-runner")
             config.pluginmanager.register(WorkerReport(publisher, settings.fit, self._without_plugin))
             if member:
-                member.open_gate(publisher)
+                member.open_gates(publisher)
             elif trouble and not controller:
                 publisher.warn(trouble)
 

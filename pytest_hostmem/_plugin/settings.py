@@ -36,6 +36,7 @@ class Settings:
     outputs: tuple[Output, ...]
     baseline: Baseline | None
     fit: int | None
+    fit_gpu: str | None  # as it was written, since a percentage is of each card
 
 
 class _Source:
@@ -69,7 +70,7 @@ class _Source:
         return self.folder(name) / os.path.expanduser(os.path.expandvars(str(value))) if value else None
 
     def label(self, name: str) -> str:
-        return f"hostmem_{name}" if self.given(name) is None else f"--hostmem-{name}"
+        return f"hostmem_{name}" if self.given(name) is None else f"--hostmem-{name.replace('_', '-')}"
 
     def error(self, name: str, cause: object) -> pytest.UsageError:
         return pytest.UsageError(f"{self.label(name)}: {cause}")
@@ -103,6 +104,7 @@ def read_settings(config: pytest.Config) -> Settings:
         outputs=() if hasattr(config, "workerinput") else _outputs(config, source, rank, baseline),
         baseline=_baseline(source, baseline),
         fit=fit,
+        fit_gpu=_fit_gpu(source),
     )
 
 
@@ -184,6 +186,14 @@ def _fit(source: _Source) -> int | None:
     if fit is not None and fit < (idle := neighbours.own_memory()):
         raise source.error("fit", below_idle(fit, idle))
     return fit
+
+
+def _fit_gpu(source: _Source) -> str | None:
+    size, text = _memory(source, "fit_gpu"), str(source.value("fit_gpu") or "")
+    if size is not None and size < SMALLEST_LIMIT and not text.endswith("%"):
+        cause = f"{format_size(size)} is less than a CUDA context needs: is a unit or a % missing?"
+        raise source.error("fit_gpu", cause)
+    return text or None
 
 
 def _outputs(

@@ -29,7 +29,7 @@ class Publisher:
         """`gather` is `None` in an xdist worker."""
         self.worker = worker
         self.folder = folder
-        self.on_record: Callable[[TestRecord], None] | None = None
+        self.listeners: list[Callable[[TestRecord], None]] = []
         self._gather = gather
         self._pid = system.getpid()
         self._undelivered: list[str] = []
@@ -62,8 +62,9 @@ class Publisher:
     def send(self, entry: Entry, line: str | None = None) -> None:
         """`line`: the entry's, if the caller has it."""
         self.write(line := line or to_line(entry))
-        if self.on_record and isinstance(entry, TestRecord):
-            self.on_record(entry)
+        if isinstance(entry, TestRecord):
+            for listener in self.listeners:
+                listener(entry)
         if self._gather is None or self.is_forked:
             self._undelivered.append(line)
         else:

@@ -58,7 +58,15 @@ class Baseline:
     def as_run(self) -> Run:
         """The run that was saved. Of the small file, one whose tests have only their peaks."""
         tests = (
-            TestRecord(case.nodeid, case.sweep, "passed", case.rank, _most_needed(case), params=case.params)
+            TestRecord(
+                case.nodeid,
+                case.sweep,
+                "passed",
+                case.rank,
+                _most_needed(case),
+                gpu_peak=case.figures.get("gpu_peak"),
+                params=case.params,
+            )
             for case in self.saved.cases
         )
         return self._run or Run(tests=tuple(tests))

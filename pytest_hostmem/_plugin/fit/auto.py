@@ -12,18 +12,24 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
+from ..._devices.shared_card import SharedCard
+from ..._fit.cap import parse_memory
+from ..._fit.gpu import runs_on_gpu
 from ..._fit.history import History, history_data
 from ..._fit.plan import held_and_kept
 from ..._fit.policy import HEADROOM, workers_that_fit
 from ..._host import neighbours
+from ..._model.records import Run
 from ..._model.sizes import MiB
 from ..._report.wording.fit import fewer_workers
 from ..cases import case_of
-from ..settings import read_settings
+from ..settings import Settings, read_settings
 from .predictions import Predictor, earlier_runs, will_be_skipped
 
 _ANSWER = "HOSTMEM_FIT_ANSWER"  # in the subprocess's environment: the file to write
@@ -31,22 +37,41 @@ _FIRST_TESTS = 8 * MiB  # about what a worker gains in its first tests, as libra
 
 
 def auto_workers(config: pytest.Config, wanted: int) -> int:
-    if (
-        wanted <= 1
-        or config.option.collectonly
-        or not (config.option.hostmem_fit or config.getini("hostmem_fit"))
-    ):
+    names = ("hostmem_fit", "hostmem_fit_gpu")
+    is_asked = any(config.getoption(name) or config.getini(name) for name in names)
+    if wanted <= 1 or config.option.collectonly or not is_asked:
         return wanted
     settings = read_settings(config)
-    if settings.fit is None or settings.policy.report_only:
+    card = _card(settings)
+    if settings.policy.report_only or (settings.fit is None and card is None):
         return wanted
     controller = neighbours.own_memory()
-    held, kept, largest = _collect_aside(config) or (controller, 0, 0)
-    workers = workers_that_fit(settings.fit - kept, controller, held, largest)
+    held, kept, largest, largest_on_gpu = _collect_aside(config) or (controller, 0, 0, 0)
+    limits = []
+    if settings.fit is not None:
+        workers = workers_that_fit(settings.fit - kept, controller, held, largest)
+        limits.append((workers, fewer_workers(workers, wanted, settings.fit, held, largest)))
+    if card and largest_on_gpu > HEADROOM:
+        workers = workers_that_fit(card.cap, 0, card.context, largest_on_gpu)
+        limits.append((workers, fewer_workers(workers, wanted, *card, largest_on_gpu, " of a GPU")))
+    workers, line = min(limits, default=(wanted, ""))
     if workers >= wanted:
         return wanted
-    config.pluginmanager.register(_Header(fewer_workers(workers, wanted, settings.fit, held, largest)))
+    config.pluginmanager.register(_Header(line))
     return workers
+
+
+class _Card(NamedTuple):
+    cap: int
+    context: int
+
+
+def _card(settings: Settings) -> _Card | None:
+    with contextlib.suppress(Exception):  # the workers will say why there is none
+        if settings.fit_gpu:
+            card = SharedCard()
+            return _Card(parse_memory(settings.fit_gpu, card.capacity), card.likely_context)
+    return None
 
 
 class _Header:
@@ -57,7 +82,7 @@ class _Header:
         return self._line
 
 
-def _collect_aside(config: pytest.Config) -> tuple[int, int, int] | None:
+def _collect_aside(config: pytest.Config) -> list[int] | None:
     """`None` where collection fails: the run itself will say why."""
     with contextlib.suppress(OSError, ValueError), tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "answer.json")
@@ -71,8 +96,7 @@ def _collect_aside(config: pytest.Config) -> tuple[int, int, int] | None:
             stderr=subprocess.DEVNULL,
             check=False,
         )
-        held, kept, largest = json.loads(answer.read_bytes())
-        return held, kept, largest
+        return list(json.loads(answer.read_bytes()))
     return None
 
 
@@ -89,10 +113,15 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     runs = earlier_runs(session.config, settings)
     selected = {case_of(item).nodeid for item in session.items}
     held, kept = max([(idle, 0), *(held_and_kept(run, selected) for run in runs.values())], key=sum)
-    predictor = Predictor(History(history_data(runs)), model=lambda sweep, case: None)
+    largest, card = _largest(session, runs, "host", (settings.fit or 0) - idle), _card(settings)
+    on_gpu = _largest(session, runs_on_gpu(runs), "gpu", card.cap - card.context) if card else 0
+    Path(os.environ[_ANSWER]).write_text(json.dumps([max(held, idle), kept, largest, on_gpu]))
+
+
+def _largest(session: pytest.Session, runs: Mapping[str, Run], memory: str, room: int) -> int:
+    """One that cannot fit at all will be skipped, and is no reason to slow the others down."""
+    predictor = Predictor(History(history_data(runs)), lambda sweep, case: None, memory)
     needs = [
         own.bytes for item in session.items if (own := predictor.own_need(item)) and not will_be_skipped(item)
     ]
-    # One that cannot fit at all will be skipped, and is no reason to slow the others down.
-    largest = max((need for need in needs if idle + need + HEADROOM <= (settings.fit or 0)), default=0)
-    Path(os.environ[_ANSWER]).write_text(json.dumps([max(held, idle), kept, largest]))
+    return max((need for need in needs if need + HEADROOM <= room), default=0)

@@ -37,7 +37,8 @@ def earlier_runs(config: pytest.Config, settings: Settings) -> dict[str, Run]:
 class Predictor:
     """A plugin where the history has large fixtures: it must then know which are set up."""
 
-    def __init__(self, history: History, model: Model) -> None:
+    def __init__(self, history: History, model: Model, memory: str = "host") -> None:
+        self._memory = memory
         self._history = history
         self._model = model
         self._set_up: set[str] = set()
@@ -60,7 +61,7 @@ class Predictor:
         return None if prediction and prediction.bytes > HEADROOM and will_be_skipped(item) else prediction
 
     def own_need(self, item: pytest.Item) -> Prediction | None:
-        return _from_marker(item) or self._from_experience(item)
+        return _from_marker(item, self._memory) or self._from_experience(item)
 
     def _from_experience(self, item: pytest.Item) -> Prediction | None:
         nodeid, sweep, parameters = case_of(item)
@@ -78,9 +79,12 @@ class Predictor:
         return None if learned is None else Prediction(learned, "model")
 
 
-def _from_marker(item: pytest.Item) -> Prediction | None:
+def _from_marker(item: pytest.Item, memory: str) -> Prediction | None:
     """Not from --hostmem-budget: a ceiling for every test says nothing about this one."""
     declared = markers.declared(item, {})
+    if memory == "gpu":
+        size = _resolved("gpu", declared, item)
+        return None if size is None else Prediction(size, "gpu")
     for key in ("expected", "peak"):
         if (size := _resolved(key, declared, item)) is not None:
             return Prediction(size + (_resolved("children", declared, item) or 0), key)

@@ -15,14 +15,15 @@ from ..watch import OWN_LIMIT, LimitExceeded
 class Trial:
     """Registered only while its case runs. If the case outgrows its room, it ends as one that was not started."""
 
-    def __init__(
-        self, item: pytest.Item, room: int, reason: str, *, fails: bool, other_limit: int | None
-    ) -> None:
+    def __init__(self, reason: str, *, fails: bool) -> None:
         self.was_stopped = False
+        self.refused_memory: str | None = None  # the one of which a request beyond its room fails
         self._reason, self._fails = reason, fails
-        self._limit = item.stash[OWN_LIMIT] = neighbours.own_memory() + room
-        self._is_binding = other_limit is None or self._limit < other_limit
-        self._is_capped = False
+        self._is_binding = False
+
+    def set_limit(self, item: pytest.Item, room: int, other_limit: int | None) -> None:
+        limit = item.stash[OWN_LIMIT] = neighbours.own_memory() + room
+        self._is_binding = other_limit is None or limit < other_limit
 
     @contextlib.contextmanager
     def capped(self, need: int, beside: int) -> Iterator[None]:
@@ -40,7 +41,7 @@ class Trial:
         if mapped is None or need <= free or before[0] != resource.RLIM_INFINITY:
             yield
             return
-        self._is_capped = True
+        self.refused_memory = "host"
         resource.setrlimit(resource.RLIMIT_DATA, (mapped + max(free, 0), before[1]))
         try:
             yield
@@ -53,7 +54,8 @@ class Trial:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         error = call.excinfo and call.excinfo.value
-        was_refused = self._is_capped and error is not None and exhaustion_of(error) is not None
+        exhaustion = None if error is None else exhaustion_of(error)
+        was_refused = exhaustion and exhaustion.memory == self.refused_memory
         if was_refused or (self._is_binding and isinstance(error, LimitExceeded)):
             self.was_stopped = True
             vars(report).pop("wasxfail", None)  # an xfail mark expects another failure

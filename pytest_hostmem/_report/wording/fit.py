@@ -5,17 +5,20 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from ..._fit.history import need_of
+from ..._fit.history import Prediction, need_of
 from ..._fit.policy import HEADROOM
 from ..._model.machine import Admission, MachinePeak
-from ..._model.records import Run, ScopeRecord
+from ..._model.records import Run, ScopeRecord, TestRecord
 from ..._model.sizes import format_size
 from ..text import plural
 from .words import some_of
 
+OPTIONS = {"host": "--hostmem-fit", "gpu": "--hostmem-fit-gpu"}
 _SOURCES = {
     "expected": "its `expected`",
     "peak": "its `peak` budget",
+    "gpu": "its `gpu` budget",
+    "ran_out": "the run in which it ran out",
     "baseline": "the baseline",
     "journal": "the latest journal",
     "model": "its sweep's earlier cases",
@@ -33,10 +36,11 @@ def below_idle(cap: int, idle: int) -> str:
     return f"{format_size(cap)} is less than the {format_size(idle)} that an idle worker holds"
 
 
-def fewer_workers(workers: int, wanted: int, cap: int, held: int, largest: int) -> str:
+def fewer_workers(workers: int, wanted: int, cap: int, held: int, largest: int, of: str = "") -> str:
     """For pytest's header."""
     taken = plural(workers, "worker") if workers else "a single process"
-    text = f"hostmem: {taken} in place of {wanted} workers, to fit {format_size(cap)}: each holds {format_size(held)}"
+    text = f"hostmem: {taken} in place of {wanted} workers, to fit {format_size(cap)}{of}: "
+    text += f"each holds {format_size(held)}"
     return text + f", and the largest case needs {format_size(largest)}" * (largest > HEADROOM)
 
 
@@ -44,15 +48,28 @@ def cannot_fit(case: Admission, cap: int) -> str:
     """The reason of the skip, or under --hostmem-strict the failure."""
     return (
         f"hostmem: not started, since it needs {format_size(case.predicted)} by {_SOURCES[case.source]}, and "
-        f"--hostmem-fit of {format_size(cap)} leaves {format_size(case.room or 0)} beside the run's processes"
+        f"{OPTIONS[case.memory]} of {format_size(cap)} leaves {format_size(case.room or 0)} beside the run's processes"
     )
 
 
 def outgrew_its_room(case: Admission, cap: int) -> str:
     return (
-        f"hostmem: stopped, since it needs more than the {format_size(case.room or 0)} that --hostmem-fit of "
+        f"hostmem: stopped, since it needs more than the {format_size(case.room or 0)} that {OPTIONS[case.memory]} of "
         f"{format_size(cap)} leaves it alone. By {_SOURCES[case.source]} it needs {format_size(case.predicted)}"
+    ) + " or more" * (case.source == "ran_out")
+
+
+def card_overrun(in_use: int, cap: int, test: TestRecord, prediction: Prediction | None) -> str:
+    return (
+        f"the run held {format_size(in_use)} of a card, over --hostmem-fit-gpu of {format_size(cap)}: "
+        f"{test.nodeid} took {format_size(test.peak or 0)}, and {_foreseen(prediction)}"
     )
+
+
+def _foreseen(prediction: Prediction | None) -> str:
+    if prediction is None:
+        return "had no prediction"
+    return f"{_SOURCES.get(prediction.source, prediction.source)} predicted {format_size(prediction.bytes)}"
 
 
 def machine_name(peak: MachinePeak, run: Run) -> str | None:
@@ -113,7 +130,7 @@ def _refusals(run: Run, most: int | None) -> list[str]:
     lines = [f"{plural(len(refused), 'case')} cannot fit ({fate}):"]
     lines += [
         f"{format_size(case.predicted):>9}  {case.nodeid}, by {_SOURCES.get(case.source, case.source)}; "
-        f"room for {format_size(case.room or 0)}"
+        f"room for {format_size(case.room or 0)}" + " on the GPU" * (case.memory == "gpu")
         for case in refused[:most]
     ]
     if most and refused[most:]:
@@ -122,7 +139,7 @@ def _refusals(run: Run, most: int | None) -> list[str]:
     alone = sum(
         each.cap is not None and each.idle + case.predicted + HEADROOM <= each.cap
         for case in refused
-        if case.worker and (each := workers.get(case.worker))
+        if case.worker and case.memory == "host" and (each := workers.get(case.worker))
     )
     return lines + [f"  {alone} of them would fit with fewer workers: see hostmem plan"] * bool(alone)
 
@@ -130,15 +147,13 @@ def _refusals(run: Run, most: int | None) -> list[str]:
 def overrun(run: Run, peak: MachinePeak) -> list[str]:
     """Which prediction was wrong, the worst first."""
     running = set(zip(peak.workers, peak.running, strict=False))
-    predictions = {(case.worker, case.nodeid): case for case in run.admissions}
+    predictions = {(case.worker, case.nodeid): case for case in run.admissions if case.memory == "host"}
     misses = {}
     for test in run.tests:
         if (test.worker, test.nodeid) not in running:
             continue
         took, case = need_of(test) or 0, predictions.get((test.worker, test.nodeid))
-        said = "had no prediction"
-        if case:
-            said = f"{_SOURCES.get(case.source, case.source)} predicted {format_size(case.predicted)}"
+        said = _foreseen(Prediction(case.predicted, case.source) if case else None)
         if (miss := took - (case.predicted if case else 0)) > HEADROOM:
             misses[f"  {test.nodeid} took {format_size(took)}, and {said}"] = miss
     headline = f"warning: that is {format_size(peak.bytes - (peak.cap or 0))} over --hostmem-fit"
