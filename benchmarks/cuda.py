@@ -105,8 +105,8 @@ def model_sweep(rounds: int) -> None:
     with project(GPT2_SWEEP.read_text(), own_options=["--hostmem-strict"]) as suite:
         if suite.run("--hostmem").code:
             sys.exit("The sweep has a failure or a finding.")
-        seconds = taking_turns(suite, {"plain": rounds, "--hostmem": rounds})
-    plain, ratios = seconds["plain"], ratios_of(seconds, "--hostmem")
+        launches = taking_turns(suite, {"plain": rounds, "--hostmem": rounds})
+    plain, ratios = [launch.seconds for launch in launches["plain"]], ratios_of(launches, "--hostmem")
     ratio = statistics.median(ratios)
     header("A whole run on the GPU", "Suite", "Plain", "--hostmem", "Target", "")
     measured = f"{ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"

@@ -29,17 +29,22 @@ MODES = {
 
 PRELUDE = "import ctypes, mmap, time\nimport pytest\nMiB = 2**20\n"
 CONFTEST = """
+import resource, time
+
 def pytest_unconfigure():
     with open("/proc/self/statm") as statm:
-        print("RSS", int(statm.read().split()[1]) * 4096)
+        rss = int(statm.read().split()[1]) * 4096
+    print("USED", time.process_time(), rss, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
 """
 
 
 @dataclass
 class Launch:
     seconds: float
+    cpu_seconds: float  # of all its threads; other work on the machine changes it far less
     code: int
     rss: int  # at the very end
+    highest_rss: int
 
 
 class Runner:
@@ -78,7 +83,8 @@ class Runner:
         # Any other warning means that something was not measured, and so cost nothing.
         if code not in (0, 1) or re.search(r"warning: (?!.* holds in )", output.partition("= hostmem =")[2]):
             raise RuntimeError(f"{self._command} went wrong:\n{output[-3000:]}")
-        return Launch(self.seconds, code, int(re.findall(r"^RSS (\d+)", output, re.MULTILINE)[-1]))
+        cpu_seconds, rss, highest = re.findall(r"^USED (.*)", output, re.MULTILINE)[-1].split()
+        return Launch(self.seconds, float(cpu_seconds), code, int(rss), int(highest))
 
     def close(self):
         self._output.close()

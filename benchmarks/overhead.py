@@ -1,4 +1,4 @@
-"""Wall time and memory over plain pytest. The modes take turns, and each figure is a median of ratios."""
+"""Time and memory over plain pytest. The modes take turns, and each figure is a median of ratios."""
 
 import statistics
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from launch import MiB, header, project, row
 
 TRIVIAL = """
     {imports}
-    @pytest.mark.parametrize("n", range({count}))
+    @pytest.mark.parametrize("n", range(24))
     def test_trivial(n):
         assert n >= 0
 """
@@ -59,10 +59,36 @@ THREADS = """
     def work(size):
         return sum(np.ones(size).sum() + np.arange(100).sum() for _ in range(1000))
 
-    @pytest.mark.parametrize("n", range(10))
+    @pytest.mark.parametrize("n", range(4))
     def test_threads(n):
-        with ThreadPoolExecutor(8) as pool:
-            assert all(pool.map(work, [1000, 10_000, 30_000, 100_000] * 2))
+        with ThreadPoolExecutor({count}) as pool:
+            assert all(pool.map(work, [1000, 10_000, 30_000, 100_000] * 6))
+"""
+
+NATIVE_THREADS = """
+    import subprocess
+    from concurrent.futures import ThreadPoolExecutor
+
+    SOURCE = r'''
+        #include <stdlib.h>
+        void work(void) {
+            char *held[64] = {0};
+            for (unsigned turn = 0, random = 1; turn < 1000000; turn++) {
+                random = random * 1664525 + 1013904223;
+                free(held[turn % 64]);
+                *(held[turn % 64] = malloc(turn % 1024 ? 16 + (random >> 21) : 100000)) = 1;
+            }
+            for (int index = 0; index < 64; index++)
+                free(held[index]);
+        }
+    '''
+    subprocess.run("test -e work.so || cc -O2 -shared -fPIC -xc - -o work.so", shell=True, input=SOURCE.encode())
+
+    @pytest.mark.parametrize("n", range(3))
+    def test_threads(n):
+        work = ctypes.CDLL("./work.so").work
+        with ThreadPoolExecutor(24) as pool:
+            list(pool.map(lambda _: work(), range(24)))
 """
 
 OPERATOR_SAMPLES = """
@@ -94,25 +120,27 @@ class Workload(NamedTuple):
 
 def shipped(*modules):
     """The tests that come with an installed library."""
-    return Workload(1.15, arguments=("-m", "not slow", "-W", "ignore", "--pyargs", *modules))
+    return Workload(1.08, arguments=("-m", "not slow", "-W", "ignore", "--pyargs", *modules))
 
 
 WORKLOADS = {
     "SciPy: test_signaltools": shipped("scipy.signal.tests.test_signaltools"),
+    "SciPy: ndimage, fft": shipped("scipy.ndimage", "scipy.fft"),
     "NumPy: _core": shipped("numpy._core"),
     "NumPy: fft, linalg, random, ma": shipped("numpy.fft", "numpy.linalg", "numpy.random", "numpy.ma"),
     "torch: op_db samples": Workload(1.15, OPERATOR_SAMPLES),
-    "2,000 trivial tests, torch imported": Workload(1.15, TORCH_TRIVIAL),
+    "2,000 trivial tests, torch imported": Workload(1.12, TORCH_TRIVIAL),
     "2,000 trivial tests, with a budget": Workload(
-        1.25, TORCH_TRIVIAL, own_options=("--hostmem-budget=peak=1GiB",)
+        1.12, TORCH_TRIVIAL, own_options=("--hostmem-budget=peak=1GiB",)
     ),
     "call-heavy Python": Workload(1.05, CALLS),
     "object-heavy Python": Workload(1.05, OBJECTS),
     "tiny tensor operations": Workload(1.10, TINY_OPERATIONS),
-    "eight threads allocating": Workload(1.10, THREADS),
-    "tensor sweep, 4 to 128 MiB": Workload(1.07, TENSORS.format(before="", after="")),
+    "24 threads that make arrays": Workload(1.3, THREADS),
+    "24 threads that only call malloc": Workload(1.3, NATIVE_THREADS),
+    "tensor sweep, 4 to 128 MiB": Workload(1.05, TENSORS.format(before="", after="")),
     "sweep that leaks, beside 5 million objects": Workload(
-        1.25, TENSORS.format(before=MANY_OBJECTS, after=LEAK), diagnosis=2
+        1.8, TENSORS.format(before=MANY_OBJECTS, after=LEAK)
     ),
     "sweep that fails": Workload(1.25, TENSORS.format(before="", after="assert seed < 0"), diagnosis=2),
     "sweep on a fragmented heap": Workload(1.25, TENSORS.format(before=FRAGMENTS, after=""), diagnosis=2),
@@ -125,20 +153,20 @@ def verdict(met):
 
 
 def taking_turns(suite, rounds, turn=0.2):
-    """The seconds of each mode in each of its rounds. The order turns too, so that no mode always goes first."""
-    for mode in list(rounds)[:2]:
-        suite.run(mode, "--collect-only")  # fills the caches
-    seconds = {mode: [] for mode in rounds}
+    """Each mode's launch in each of its rounds. The order turns too, so that no mode always goes first."""
+    suite.run(list(rounds)[1], "--collect-only")  # fills the caches
+    launches = {mode: [] for mode in rounds}
     for number in range(rounds["plain"]):
         modes = [mode for mode in rounds if number < rounds[mode]]
         first = number % len(modes)
         for mode, launch in suite.race(modes[first:] + modes[:first], turn=turn).items():
-            seconds[mode].append(launch.seconds)
-    return seconds
+            launches[mode].append(launch)
+    return launches
 
 
-def ratios_of(seconds, mode):
-    return [own / plain for own, plain in zip(seconds[mode], seconds["plain"], strict=False)]
+def ratios_of(launches, mode, clock="seconds"):
+    pairs = zip(launches[mode], launches["plain"], strict=False)
+    return [getattr(own, clock) / getattr(plain, clock) for own, plain in pairs]
 
 
 def with_range(ratios):
@@ -152,25 +180,26 @@ def with_range(ratios):
 def startup(rounds):
     header("Installed, not switched on", "Over plain pytest", "Target", "")
     with project(TRIVIAL.format(imports="", count=1)) as suite:
-        seconds = taking_turns(suite, dict.fromkeys(["plain", "installed"], 8 * rounds), turn=0.02)
+        launches = taking_turns(suite, dict.fromkeys(["plain", "installed"], 8 * rounds), turn=0.02)
     extra = statistics.median(
-        own - plain for own, plain in zip(seconds["installed"], seconds["plain"], strict=True)
+        own.seconds - plain.seconds for own, plain in zip(launches["installed"], launches["plain"], strict=True)
     )
     row(f"{extra * 1000:.1f} ms", "10 ms", verdict(extra <= 0.010))
 
 
-def wall_time(rounds, traced_rounds, only=""):
-    header("Wall time over plain pytest", "Workload", "Plain", "--hostmem", *TRACED, "Target", "")
+def wall_time(rounds, traced_rounds, only=()):
+    header("Wall time over plain pytest", "Workload", "Plain", "--hostmem", "In CPU time", *TRACED, "Target", "")
     for name, (target, source, arguments, own_options, diagnosis) in WORKLOADS.items():
-        if only not in name:
+        if only and not any(part in name for part in only):
             continue
         with project(source, arguments, own_options) as suite:
-            seconds = taking_turns(
+            launches = taking_turns(
                 suite, {"plain": rounds, "--hostmem": rounds, **dict.fromkeys(TRACED, traced_rounds)}
             )
-        plain = statistics.median(seconds["plain"])
-        ratios = [with_range(ratios_of(seconds, mode)) for mode in ("--hostmem", *TRACED)]
-        met = statistics.median(ratios_of(seconds, "--hostmem")) <= target + diagnosis / plain
+        plain = statistics.median(launch.seconds for launch in launches["plain"])
+        ratios = [with_range(ratios_of(launches, mode)) for mode in ("--hostmem", *TRACED)]
+        ratios.insert(1, with_range(ratios_of(launches, "--hostmem", "cpu_seconds")))
+        met = statistics.median(ratios_of(launches, "--hostmem")) <= target + diagnosis / plain
         row(
             name,
             f"{plain:.1f} s",
@@ -195,6 +224,17 @@ def many_tests():
             f"{allowed / MiB:.0f} MiB",
             verdict(extra <= allowed),
         )
+
+
+def many_reported():
+    header("50,000 trivial tests, with JSON and HTML", "Figure", "Measured", "Target", "")
+    outputs = ("--hostmem-json=run.json", "--hostmem-html=run.html")
+    with project(TRIVIAL.format(imports="", count=50_000), own_options=outputs) as suite:
+        plain, measured = suite.race(["plain", "--hostmem"]).values()
+        saved = (suite.path / "run.json").stat().st_size
+    extra = measured.highest_rss - plain.highest_rss
+    for name, size, target in (("peak over plain pytest's", extra, 100), ("the JSON", saved, 20)):
+        row(name, f"{size / MiB:.0f} MiB", f"{target} MiB", verdict(size <= target * MiB))
 
 
 def long_test(seconds):

@@ -17,6 +17,7 @@ PARTS = {
     "startup": lambda options: overhead.startup(options.rounds),
     "time": lambda options: overhead.wall_time(options.rounds, options.traced_rounds, options.workload),
     "many": lambda options: overhead.many_tests(),
+    "reported": lambda options: overhead.many_reported(),
     "long": lambda options: overhead.long_test(options.long_seconds),
     "faults": lambda options: scorecard.faults(),
     "attribution": lambda options: scorecard.attribution(),
@@ -34,7 +35,7 @@ def main():
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--traced-rounds", type=int, default=1, help="for trace=all and --memray")
-    parser.add_argument("--workload", default="", help="time only the workloads whose name has this")
+    parser.add_argument("--workload", nargs="+", help="time only the workloads whose name has one of these")
     parser.add_argument("--long-seconds", type=int, default=600)
     parser.add_argument("--shuffles", type=int, default=20)
     options = parser.parse_args()
