@@ -5,12 +5,12 @@ TORCH ?= torch==2.13.0
 WORKERS ?= auto
 # The tests of a file share builds and runs, so a file stays with one worker.
 SIDE_BY_SIDE = -n $(WORKERS) --maxprocesses 8 --dist loadfile
-MATRIX ?= $(foreach python,3.11 3.12 3.13 3.14,$(python):8.0 $(python):9) 3.14t:9
 EXAMPLES := $(addprefix examples/,all_gather/test_ccl.py creep cycles program_cache staging training)
+MATRIX ?= $(foreach python,3.11 3.12 3.13 3.14,$(python):8.0 $(python):9) 3.15:9 3.14t:9
 NATIVE := $(shell find pytest_hostmem/_native -name '*.[ch]')
 EXT_SUFFIX = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_config_var("EXT_SUFFIX"))')
 
-.PHONY: demo test test-fast test-gpu lint bench dist matrix clean
+.PHONY: demo test test-fast test-gpu test-aarch64 lint bench dist matrix clean
 
 demo: $(VENV)/.demo
 	@# The examples fail on purpose, so exit code 1 is the expected one.
@@ -31,6 +31,9 @@ test-fast: $(VENV)/.core
 
 test-gpu: $(VENV)/.core
 	$(BIN)/pytest tests/gpu -rs $(ARGS)
+
+test-aarch64: build/aarch64/packages | $(VENV)/.test
+	HOSTMEM_AARCH64=build/aarch64 $(BIN)/pytest -q tests/install/test_aarch64.py
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -89,6 +92,11 @@ $(VENV)/.core: $(NATIVE) setup.py | $(VENV)/.test
 	rm -rf build/core pytest_hostmem/_native/_core$(EXT_SUFFIX)
 	$(BIN)/python setup.py -q build_ext --inplace --build-lib build/core
 	$(BIN)/python -c 'import pytest_hostmem._native._core' && touch $@ || echo "The C extension was not built."
+
+build/aarch64/packages: | $(BIN)/pip
+	micromamba create -q -y -p $(abspath build/aarch64) --platform linux-aarch64 -c conda-forge python=3.13
+	$(BIN)/pip install -q --target $@ --platform manylinux_2_28_aarch64 --python-version 3.13 --only-binary :all: \
+		numpy psutil pytest
 
 $(VENV)/.dist: | $(BIN)/pip
 	$(BIN)/pip install -q 'auditwheel>=6.4' build patchelf

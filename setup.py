@@ -1,10 +1,11 @@
-"""The C extension, the requirements and the start-up file. The rest is in pyproject.toml."""
+"""The C extension, the description and the start-up file. The rest is in pyproject.toml."""
 
 import os
 import platform
+import re
 import sys
-import sysconfig
 from glob import glob
+from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
@@ -42,22 +43,16 @@ def can_build_core() -> bool:
     return sys.platform == "linux" and sys.maxsize > 2**32 and platform.machine() in ("x86_64", "aarch64")
 
 
-def memray_has_wheels() -> bool:
-    """No environment marker tells a free-threaded build or musl. A wheel's tags do, so each has its own answer."""
-    if sys.implementation.name != "cpython" or sysconfig.get_config_var("Py_GIL_DISABLED"):
-        return False
-    if sys.platform == "darwin":
-        return True
-    return can_build_core() and (platform.machine() == "x86_64" or platform.libc_ver()[0] == "glibc")
+def description() -> str:
+    """On a package index a relative link leads nowhere. Such pictures are left out, and such links become text."""
+    readme = Path("README.md").read_text(encoding="utf-8")
+    readme = re.sub(r"!\[[^]]*\]\((?!https://)[^)]*\)\n*", "", readme)
+    return re.sub(r"(?<![\w)\]])\[([^][]*)\]\((?!https://)([^)#]+)[^)]*\)", r"\1 (`\2`)", readme)
 
-
-requirements = ["pytest>=8", "psutil>=5.9", "nvidia-ml-py>=12", "Jinja2>=3.1", "plotly>=5.18"]
-if memray_has_wheels():
-    # For --hostmem-trace=all. Versions before 1.19.2 crash beside pytest-cov.
-    requirements.append("memray>=1.19.2; python_version < '3.16'")
 
 setup(
     ext_modules=[core] if can_build_core() else [],
-    install_requires=requirements,
+    long_description=description(),
+    long_description_content_type="text/markdown",
     cmdclass={"build_py": BuildWithStartupFile},
 )

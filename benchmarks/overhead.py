@@ -182,13 +182,16 @@ def startup(rounds):
     with project(TRIVIAL.format(imports="", count=1)) as suite:
         launches = taking_turns(suite, dict.fromkeys(["plain", "installed"], 8 * rounds), turn=0.02)
     extra = statistics.median(
-        own.seconds - plain.seconds for own, plain in zip(launches["installed"], launches["plain"], strict=True)
+        own.seconds - plain.seconds
+        for own, plain in zip(launches["installed"], launches["plain"], strict=True)
     )
     row(f"{extra * 1000:.1f} ms", "10 ms", verdict(extra <= 0.010))
 
 
 def wall_time(rounds, traced_rounds, only=()):
-    header("Wall time over plain pytest", "Workload", "Plain", "--hostmem", "In CPU time", *TRACED, "Target", "")
+    header(
+        "Wall time over plain pytest", "Workload", "Plain", "--hostmem", "In CPU time", *TRACED, "Target", ""
+    )
     for name, (target, source, arguments, own_options, diagnosis) in WORKLOADS.items():
         if only and not any(part in name for part in only):
             continue

@@ -58,7 +58,7 @@ def obstacle() -> str | None:
         return "Nsight has hooked the loader"
     if IS_FREE_THREADED:
         return "this Python is free-threaded"
-    if sys.version_info >= (3, 15):
+    if sys.version_info >= (3, 16):
         return "the tracker cannot read the frames of this version of Python"
     return None
 

@@ -26,9 +26,10 @@ static bool knows_generations(void) {
 #ifdef Py_GIL_DISABLED
     return false;
 #else
-    /* In 3.13's previews, and from 3.14.0 to 3.14.4, the old objects go round in two lists, in no order. */
+    /* Some previews, and 3.14.0 to 3.14.4, move the old objects between two lists, in no order. */
     return Py_Version < 0x030D0000 || (Py_Version >= 0x030D00F0 && Py_Version < 0x030E0000) ||
-           (Py_Version >= 0x030E05F0 && Py_Version < 0x030F0000);
+           (Py_Version >= 0x030E05F0 && Py_Version < 0x030F0000) ||
+           (Py_Version >= 0x030F00F0 && Py_Version < 0x03100000);
 #endif
 }
 

@@ -68,8 +68,8 @@ size_t heap_glibc_size(HeapReader *reader, uintptr_t start) {
     uintptr_t size = header & ~(uintptr_t)FLAGS;
     if (header & 8 || size < SMALLEST || size > heap->address + heap->size - start + 16)
         return 0;
-    if (header & IS_MAPPED)
-        return (start - 16 + size) % PAGE == 0 ? size - 16 : 0;
+    if (header & IS_MAPPED) /* since glibc 2.43 the size leaves out the mapping's last 16 bytes */
+        return (start + size) % PAGE <= 16 ? size - (start + size) % PAGE : 0;
     bool is_in_use = heap_read(reader, &next, start + size - 8, sizeof next) &&
                      (next & (PREVIOUS_IN_USE | IS_MAPPED | 8)) == PREVIOUS_IN_USE;
     return is_in_use && next >= SMALLEST && !(next >> 40) ? size - 8 : 0;

@@ -5,7 +5,7 @@
 #define Py_BUILD_CORE_MODULE
 #include "module.h"
 
-#if PY_VERSION_HEX < 0x030F0000 && !defined(Py_GIL_DISABLED)
+#if PY_VERSION_HEX < 0x03100000 && !defined(Py_GIL_DISABLED)
 #define KNOWS_FRAMES
 
 #if PY_VERSION_HEX >= 0x030E0000

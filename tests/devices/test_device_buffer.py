@@ -84,7 +84,7 @@ def test_failed_and_unknown_calls_do_not_count(driver):
 
 
 @pytest.mark.skipif(
-    sys.version_info >= (3, 15) or "t" in sys.abiflags, reason="the frames cannot be read there"
+    sys.version_info >= (3, 16) or "t" in sys.abiflags, reason="the frames cannot be read there"
 )
 def test_a_call_has_its_own_threads_line_and_a_loop_takes_one_slot(driver):
     line = sys._getframe().f_lineno + 1

@@ -1,17 +1,19 @@
 """What the sdist holds, and what it requires on each kind of machine."""
 
-import platform
-import runpy
+import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tarfile
+import tomllib
+from email import message_from_string
 
 import pytest
 from harness import ROOT
+from markdown_it import MarkdownIt
+from packaging.requirements import Requirement
 
-setuptools = pytest.importorskip("setuptools", minversion="77")
+pytest.importorskip("setuptools", minversion="77")
 
 ONLY_FOR_THE_REPOSITORY = (".ci/", ".github/", ".gitignore")
 
@@ -34,31 +36,27 @@ def test_the_sdist_holds_every_file_and_nothing_that_was_built(suite):
         held = {name.partition("/")[2] for name in sdist.getnames()}
     assert {name for name in files - held if not name.startswith(ONLY_FOR_THE_REPOSITORY)} == set()
     assert not built & held
-    # Or an installer would take the requirements of the machine that made the sdist.
-    assert "Dynamic: requires-dist" in (suite.path / "pytest_hostmem.egg-info/PKG-INFO").read_text("utf-8")
+
+    metadata = message_from_string((suite.path / "pytest_hostmem.egg-info/PKG-INFO").read_text("utf-8"))
+    assert "requires-dist" not in metadata.get_all("Dynamic")  # or a lock file takes one machine's for all
+    page = MarkdownIt("gfm-like").disable("linkify").render(metadata.get_payload())
+    assert "<h1>pytest-hostmem</h1>" in page
+    assert not re.findall(r'(?:href|src)="(?!https://|#).*?"', page)
 
 
 @pytest.mark.parametrize(
-    ("system", "machine", "libc", "is_free_threaded", "is_required"),
+    ("system", "machine", "implementation", "is_required"),
     [
-        ("linux", "x86_64", "glibc", False, True),
-        ("linux", "aarch64", "glibc", False, True),
-        ("linux", "x86_64", "musl", False, True),
-        ("darwin", "arm64", "", False, True),
-        ("linux", "x86_64", "glibc", True, False),
-        ("linux", "aarch64", "musl", False, False),
-        ("linux", "aarch64", "", False, False),  # musl, before Python 3.14
-        ("linux", "ppc64le", "glibc", False, False),
-        ("win32", "AMD64", "", False, False),
+        ("linux", "x86_64", "cpython", True),
+        ("darwin", "arm64", "cpython", True),
+        ("linux", "x86_64", "pypy", False),
+        ("linux", "aarch64", "cpython", False),  # it may have musl
+        ("linux", "ppc64le", "cpython", False),
+        ("win32", "AMD64", "cpython", False),
     ],
 )
-def test_memray_is_required_only_where_it_has_wheels(system, machine, libc, is_free_threaded, is_required):
-    given = {}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(setuptools, "setup", given.update)
-        patch.setattr(sys, "platform", system)
-        patch.setattr(platform, "machine", lambda: machine)
-        patch.setattr(platform, "libc_ver", lambda: (libc, ""))
-        patch.setattr(sysconfig, "get_config_var", {"Py_GIL_DISABLED": is_free_threaded}.get)
-        runpy.run_path(ROOT / "setup.py")
-    assert any(name.startswith("memray") for name in given["install_requires"]) == is_required
+def test_memray_is_required_only_where_it_has_wheels(system, machine, implementation, is_required):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    (memray,) = [each for each in map(Requirement, project["dependencies"]) if each.name == "memray"]
+    environment = {"sys_platform": system, "platform_machine": machine, "implementation_name": implementation}
+    assert memray.marker.evaluate(environment) == is_required
