@@ -7,7 +7,7 @@ from launch import MiB, header, project, row
 
 TRIVIAL = """
     {imports}
-    @pytest.mark.parametrize("n", range(24))
+    @pytest.mark.parametrize("n", range({count}))
     def test_trivial(n):
         assert n >= 0
 """
@@ -61,7 +61,7 @@ THREADS = """
 
     @pytest.mark.parametrize("n", range(4))
     def test_threads(n):
-        with ThreadPoolExecutor({count}) as pool:
+        with ThreadPoolExecutor(24) as pool:
             assert all(pool.map(work, [1000, 10_000, 30_000, 100_000] * 6))
 """
 
