@@ -89,7 +89,14 @@ def with_lifetimes(run: Run) -> Run:
         )
         for worker in dict.fromkeys(test.worker for test in tests)
     )
-    return replace(run, tests=tuple(tests), scopes=tuple(setups), lifetimes=lifetimes)
+    return replace(run, tests=tuple(map(_unmarked, tests)), scopes=tuple(setups), lifetimes=lifetimes)
+
+
+def _unmarked(test: TestRecord) -> TestRecord:
+    holders = (
+        replace(each, mechanism=None) if each.mechanism == _REPLACED else each for each in test.holders
+    )
+    return replace(test, holders=tuple(holders)) if test.holders else test
 
 
 def _is_repeat(scope: ScopeRecord, run: Run) -> bool:
