@@ -1,7 +1,7 @@
 """Does a baseline pass unchanged code, and fail a regression with its line? On a copy of a library and its own tests.
 
 The library's folder is copied, so that its lines are the user's. A regression is one buffer at the top of a function
-that the tests call: 8 MiB, or as much as the largest of those tests needed. The functions are drawn at random.
+that the tests call, which doubles the peak of each and adds at least 8 MiB. The functions are drawn at random.
 """
 
 import argparse
@@ -114,7 +114,8 @@ def planted(project, peaks, count):
         is_the_librarys = file.is_relative_to(project.root / project.package) and "tests" not in file.parts
         if tried == count or calls > MOST_CALLS or not is_the_librarys:
             continue
-        original, size = file.read_bytes(), max(8 * MiB, *(peaks[test] for test in tests))
+        original, peak = file.read_bytes(), max(peaks[test] for test in tests)
+        size = peak + max(8 * MiB, peak)  # the function may run while the test holds nothing
         if line := plant(file, first_line, size):
             code, failures = project.gate()
             file.write_bytes(original)
@@ -123,6 +124,8 @@ def planted(project, peaks, count):
             tried, found = tried + 1, found + is_named
             result = "named" if is_named else "passed" if code == 0 else "failed without its line"
             print(f"  {result}: {size // MiB} MiB in {function}, which {len(tests)} tests call")
+            for finding in () if is_named else failures[:1]:
+                print(f"    {finding['subject']}: {finding['message']}")
     print(f"{found} of {tried} planted regressions fail with their line")
 
 
@@ -148,7 +151,9 @@ def main():
             sys.exit("the tests do not pass as they are")
         print(f"{len(run['tests'])} tests of {options.package}, and a baseline from one run")
         unchanged(project, options.runs)
-        planted(project, {test["nodeid"]: test["peak"] or 0 for test in run["tests"]}, options.regressions)
+        planted(
+            project, {test["nodeid"]: test["live_peak"] or 0 for test in run["tests"]}, options.regressions
+        )
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from .._model.accuracy import PEAK_ACCURACY
@@ -28,7 +29,7 @@ from .saved import (
     rank_of,
     saved_suite,
 )
-from .thresholds import FRAGMENTED_RATIO, SAME_BYTES
+from .thresholds import FRAGMENTED_RATIO, SAME_BYTES, SLACK, TOLERANCE
 from .verdict import Regression, Verdict
 
 
@@ -139,7 +140,10 @@ class Baseline:
             before, after = saved.figures[saved_name], now[name]
             # Beside a live peak, a resident one has the heap's holes as well.
             usual = before if name == saved_name else FRAGMENTED_RATIO * before
-            allowed = self.allowed(test.budgets, usual) + saved.noise.get(saved_name, 0)
+            allowed = self.allowed(test.budgets, usual)
+            if name == "live_peak":
+                allowed = self._for_new_code(test, saved, after, allowed)
+            allowed += saved.noise.get(saved_name, 0)
             if after > allowed:
                 allowed += self._paid_for_others(test, saved, figure)
             verdict = "regressed" if after > allowed else _movement(before, after)
@@ -154,6 +158,26 @@ class Baseline:
 
     def allowed(self, budgets: Mapping[str, float], before: int) -> int:
         return max(allowance(budgets, before) or 0, before + step_of(before) * self.saved.rounded)
+
+    def _for_new_code(self, test: TestRecord, saved: SavedCase, after: int, allowed: int) -> int:
+        """The slack is for noise, and a line that no test had is none. So it gets half, where it doubles the peak."""
+        before, budgets = saved.figures["live_peak"], test.budgets
+        factor = max(2, 1 + budgets.get("tolerance", TOLERANCE))
+        # One step is for the rounding, and one for the sampling of small blocks.
+        less = round(max(factor * before, before + budgets.get("slack", SLACK) / 2)) - 2 * step_of(before)
+        if self.saved.costs is None or not before + PEAK_ACCURACY < after <= allowed or after <= less:
+            return allowed
+        # In the baseline another test may have paid for a library's first use, at a line of its own.
+        first_uses = set(map(site_key, test.warmup_sites))
+        grown = by_code([site for site in grown_sites(saved.sites, test.sites, after - before) if site.file])
+        new = sum(size for line, size in grown.items() if line not in self._lines and line not in first_uses)
+        return less if new >= (1 - SAME_BYTES) * (after - before) else allowed
+
+    @cached_property
+    def _lines(self) -> set[tuple[str | None, str]]:
+        return {
+            site_key(site) for case in (*self.saved.cases, *(self.saved.costs or ())) for site in case.sites
+        }
 
     def _paid_for_others(self, test: TestRecord, saved: SavedCase, figure: str) -> int:
         """The part of the figure that whichever test comes first must pay. Where two keep it, the run's sum tells."""

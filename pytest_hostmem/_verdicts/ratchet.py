@@ -11,7 +11,8 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from .._leaks.growth import Evidence
+from .._leaks.growth import Evidence, Trend
+from .._leaks.rule import Shape
 from .._leaks.thresholds import FEWEST_EPOCHS, WORTH_SAYING, WORTH_SAYING_UNHELD
 from .._model.accumulation import Accumulation
 from .._model.accuracy import SMALLEST_STEP
@@ -42,7 +43,7 @@ class _Pair:
     test: TestRecord
     saved: SavedCase | None
     steps: Counter[str]
-    inherited: int = 0  # host memory that another test kept in the baseline
+    inherited: int = 0  # host memory that another test kept in the baseline, or would have in this order
 
     def before(self, memory: str) -> int:
         return self.saved.growth.get(memory, 0) if self.saved else 0
@@ -63,6 +64,8 @@ class Ratchet:
             ]
             for group, cases in groups.items()
         }
+        for group, cases in groups.items():
+            _allow_for_order(self._pairs[group], evidence.of_cases(cases))
         self._keepers = [case for case in baseline.saved.cases if case.growth]
         for process in _by_process(pair for pairs in self._pairs.values() for pair in pairs):
             self._pass_on_caches(process)
@@ -233,8 +236,20 @@ class Ratchet:
         margin = 1 + _tolerance(process)
         for case in self._keepers:
             by_holder[main_holder(case.holders)] -= round(case.growth.get(memory, 0) * margin)
-        own = sum(pair.steps[memory] - pair.before(memory) for pair in process)
+        own = sum(pair.rise(memory) for pair in process)
         return max(min(own, (+by_holder).total()), 0)
+
+
+def _allow_for_order(pairs: Sequence[_Pair], trends: Iterable[Trend]) -> None:
+    """A value that each case replaces grows whenever the cases happen to run from the smallest to the largest."""
+    steps = Counter[int]()
+    for trend in trends:
+        if trend.shape is Shape.GROWING_VALUE and trend.site.memory == "host":
+            steps.update({id(trend.row[position]): size for position, size in trend.kept.items()})
+    for pair in pairs if steps else ():
+        if saved := pair.saved:
+            left = saved.figures.get("retained", 0) + saved.noise.get("retained", 0)
+            pair.inherited = max(min(steps[id(pair.test)], left) - pair.before("host"), 0)
 
 
 def _keeps_more(pair: _Pair, saved: SavedCase, pile: Accumulation, lines: Container[object]) -> bool:

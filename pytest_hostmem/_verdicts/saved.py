@@ -7,11 +7,14 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from .._leaks.growth import Evidence
+from .._leaks.history import Process
+from .._leaks.retained import retained_in
 from .._model.accuracy import PEAK_ACCURACY, SMALLEST_STEP
 from .._model.baseline import SavedCase, SavedSuite
-from .._model.kinds import Kind
+from .._model.kinds import RETAINED, Kind
 from .._model.placeholders import unnumbered, without_text
 from .._model.records import Run, TestRecord
+from .._model.retained import RetainedMemory
 from .checks import lower_bound
 from .costs import Cost, fixture_cost, kind_of, loaded, one_time_costs, run_cost
 from .growth import steps_of
@@ -39,7 +42,8 @@ def saved_suite(runs: Sequence[Run]) -> SavedSuite:
     for run in runs:
         evidence = Evidence(run)
         for cases in grouped(run.tests).values():
-            for saved in map(_saved_case, cases, steps_of(cases, evidence)):
+            for case, steps in zip(cases, steps_of(cases, evidence), strict=True):
+                saved = _saved_case(case, steps, evidence.process(case.worker))
                 repeats.setdefault(identity(saved), []).append(saved)
         for cost in _costs(run, evidence, has_every_test=ids <= {test.nodeid for test in run.tests}):
             costs.setdefault(cost.nodeid, []).append(cost)
@@ -79,7 +83,7 @@ def identity(case: SavedCase) -> Hashable:
     return case.nodeid, case.rank, hashable(case.params)
 
 
-def _saved_case(test: TestRecord, steps: Mapping[str, int]) -> SavedCase:
+def _saved_case(test: TestRecord, steps: Mapping[str, int], process: Process) -> SavedCase:
     case = SavedCase(test.nodeid, test.sweep, unnumbered(test.params), rank_of(test))
     if not ran_to_its_end(test):
         return case
@@ -87,11 +91,25 @@ def _saved_case(test: TestRecord, steps: Mapping[str, int]) -> SavedCase:
         case,
         figures=figures_of(test),
         lower_bounds=tuple(figure for figure in FIGURES if is_a_lower_bound(test, figure)),
+        noise={"retained": size} if (size := _replaced_by(test, process)) >= PEAK_ACCURACY else {},
         growth={memory: step for memory, step in steps.items() if step >= SMALLEST_STEP},
         holders=holders_of(test),
         sites=test.sites,
         child_sites=test.child_sites or (),
     )
+
+
+def _replaced_by(test: TestRecord, process: Process) -> int:
+    """What it freed of the value that its own lines had left before. In another order it retains that much more."""
+    cohorts, deaths = process.born_in.get(test.epoch, ()), process.died_in.get(test.epoch, ())
+    own = [death for death in deaths if death.born_in == test.epoch]
+    if not cohorts or len(own) == len(deaths):
+        return 0
+    whole, net = (
+        retained_in(test.epoch, cohorts, each, process.sites, process.warmup, RetainedMemory())
+        for each in (own, deaths)
+    )
+    return whole.on_host(*RETAINED) - net.on_host(*RETAINED)
 
 
 def largest(repeats: Sequence[SavedCase]) -> SavedCase:

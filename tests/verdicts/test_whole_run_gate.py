@@ -152,3 +152,45 @@ def test_a_baseline_without_the_runs_costs_judges_tests_and_says_what_it_lacks(p
     project.write(json.dumps(older), "older.json")
     result = gate(project, "--hostmem-baseline=older.json", more="table model")
     assert result.code == 0 and "the baseline does not cover imports" in result.out
+
+
+def test_a_new_line_that_doubles_a_test_gets_half_the_slack(suite):
+    source = """
+        def work(): {}
+
+        def test_small(): work()
+
+        def test_large():
+            data = np.ones(32 * MiB, np.uint8)
+            work()
+
+        def test_varies(): np.ones(int(os.environ.get("MORE") or 3) * MiB, np.uint8)
+    """
+    suite.write(source.format("pass"))
+    suite.measure()
+    suite.hostmem("baseline", "run.json", "-o", "b.json")
+    suite.write(source.format("scratch = b'x' * (8 * MiB)"))
+    finding = gate(suite, GATE, more="13").finding("regression")
+    assert (finding["subject"], finding["site"]["line"]) == (
+        "test_it.py::test_small",
+        suite.line_of("scratch"),
+    )
+    assert gate(suite, GATE, "--hostmem-budget=slack=32MiB").code == 0
+
+
+def test_a_value_that_each_case_replaces_passes_in_any_order(suite):
+    suite.write("""
+        STATE = {}
+
+        @pytest.mark.parametrize("mib", map(int, os.environ["MORE"].split()))
+        def test_it(mib):
+            STATE["last"] = np.ones(mib * MiB, np.uint8)
+    """)
+    orders = {"rising": "8 12 16 20 24 40", "falling": "40 24 20 16 12 8"}
+    for name, order in orders.items():
+        gate(suite, more=order)
+        (suite.path / "run.json").rename(suite.path / f"{name}.json")
+    for old, new in (("rising", "falling"), ("falling", "rising")):
+        suite.hostmem("baseline", f"{old}.json", "-o", f"{old}-baseline.json")
+        compared = suite.hostmem("compare", f"{old}-baseline.json", f"{new}.json")
+        assert compared.code == 0, compared.out
