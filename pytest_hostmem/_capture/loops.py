@@ -37,7 +37,7 @@ class Loops:
         self._roots = roots
         self._search = search
         self._faults = faults
-        self._busy = allocate_lock()  # steps can come from any thread
+        self._busy = allocate_lock()  # any thread can come in
         self._pid = system.getpid()
         _steps.on_step = self._on_step
         self._tracker.watch_piles(self._on_due)
@@ -59,8 +59,10 @@ class Loops:
     def interrupt(self) -> None:
         """As a window is paused or ends. Another thread may be in the middle of a step."""
         window, self.window = self.window, None
-        if window and window.loop:
-            with self._busy:
+        if not window or system.getpid() != self._pid:
+            return
+        with self._busy:
+            if window.loop:
                 gc.callbacks[:] = [each for each in gc.callbacks if each is not core.note_collection]
 
     def end(self, window: Window) -> None:
@@ -88,19 +90,13 @@ class Loops:
 
     def _enter(self, work: Callable[[Loop], None]) -> None:
         __tracebackhide__ = True
-        if (
-            not (window := self.window)
-            or system.getpid() != self._pid
-            or not self._busy.acquire(blocking=False)
-        ):
+        if not (self.window and system.getpid() == self._pid and self._busy.acquire(blocking=False)):
             return
         try:
-            with (
-                Hold(),
-                self._faults.step(window.unmeasured, "step_growth"),
-                contextlib.suppress(RecursionError),
-            ):
-                work(window.loop or self._start(window))
+            if window := self.window:
+                guard = self._faults.step(window.unmeasured, "step_growth")
+                with Hold(), guard, contextlib.suppress(RecursionError):
+                    work(window.loop or self._start(window))
         finally:
             self._busy.release()
 

@@ -15,6 +15,7 @@ from .thresholds import FEWEST_EPOCHS, FEWEST_SLICES
 
 # A small value that holds much is a fault, however soon it goes.
 _HOLDS_MORE_THAN_IT_SHOWS = ("graph", "view", "graph_cycle", "grad_cycle", "traceback")
+_KEEPS_UNASKED = ("cache", "method_cache", "mock")  # the user's own, but no collection of results
 
 
 class Top(NamedTuple):
@@ -86,6 +87,6 @@ def is_a_fault(pile: Accumulation, *, was_seen_held: bool, is_refilled: bool) ->
         return True
     if holder.owner == "pytest" and holder.mechanism is None:
         return False
-    if holder.owner == "user" and holder.mechanism not in ("cache", "method_cache"):
+    if holder.owner == "user" and holder.mechanism not in _KEEPS_UNASKED:
         return stays and was_seen_held
     return stays or not is_refilled

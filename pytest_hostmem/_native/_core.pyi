@@ -179,6 +179,9 @@ def find_in_globals(
 def own_locals(until: str, /) -> list[tuple[str, str, str, object]]:
     """The file, the function, the name and the value of each, outwards until a function of that name."""
 
+def code_of_unseen_frames() -> list[object]:
+    """Of this thread's running functions, those whose frame nobody has asked for since they were called."""
+
 def locals_of_threads() -> list[tuple[int, str, str, object]]:
     """The thread, the function, the name and the value. The innermost frames come first."""
 

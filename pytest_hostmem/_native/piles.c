@@ -12,9 +12,9 @@ atomic_bool piles_are_due, piles_is_collecting;
 static Pile piles[PILES];
 static Pile small; /* one loop's small blocks can come by hundreds of stacks */
 static uint32_t slice;
-static void (*wake_python)(void);
+static void (*wake_python)(bool is_own);
 
-void piles_watch(void (*wake)(void)) { wake_python = wake; }
+void piles_watch(void (*wake)(bool is_own)) { wake_python = wake; }
 uint32_t piles_slice(void) { return slice; }
 void piles_cut(void) { slice++; }
 
@@ -71,7 +71,7 @@ void piles_note(const Block *block, int blocks, int64_t bytes) {
     uint32_t epoch = block->birth.epoch;
     if (wake_python == NULL || epoch != windows_epoch() || windows_current() == 0 || block->kind == POOL)
         return;
-    bool is_due = add(pile_of(block->birth.stack, epoch, blocks > 0), block, blocks, bytes);
+    bool is_own = add(pile_of(block->birth.stack, epoch, blocks > 0), block, blocks, bytes), is_due = is_own;
     if (block->kind == SAMPLE || block->kind == OBJECT) {
         small = small.epoch == epoch ? small : (Pile){.epoch = epoch};
         is_due |= add(&small, block, blocks, bytes);
@@ -79,5 +79,5 @@ void piles_note(const Block *block, int blocks, int64_t bytes) {
     if (is_due)
         piles_are_due = true;
     if (piles_are_due)
-        wake_python();
+        wake_python(is_own);
 }

@@ -19,8 +19,9 @@ typedef struct {
 
 extern atomic_bool piles_are_due, piles_is_collecting;
 
-/* `wake` is called while a slice is due. It must not allocate, and may be NULL. */
-void piles_watch(void (*wake)(void));
+/* `wake` is called while a slice is due, and told whether the caller's own stack has just made it so. It must
+ * not allocate, and may be NULL. */
+void piles_watch(void (*wake)(bool is_own));
 void piles_note(const Block *block, int blocks, int64_t bytes);
 Pile piles_find(uint64_t stack, uint32_t epoch); /* all zeros if there is none */
 

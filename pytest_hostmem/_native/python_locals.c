@@ -24,8 +24,18 @@ static void copy_locals(Buffer *locals, const PyThreadState *thread, PyObject *u
         }
     }
 }
+
+/* Python makes a frame's object only when somebody asks for it. Appending runs no Python code. */
+static bool add_unseen(PyObject *codes, const PyThreadState *thread) {
+    for (const _PyInterpreterFrame *frame = INNERMOST_OF(thread); frame; frame = frame->previous)
+        if (!IS_SHIM(*frame) && frame->frame_obj == NULL &&
+            PyList_Append(codes, (PyObject *)CODE_OF(*frame)) < 0)
+            return false;
+    return true;
+}
 #else
 #define copy_locals(locals, thread, until) ((void)0)
+#define add_unseen(codes, thread) true
 #endif
 
 /* It releases the buffer. */
@@ -62,4 +72,16 @@ FUNCTION(own_locals) {
     return as_list(&locals, true);
 }
 
-PyMethodDef local_functions[] = {METHOD(locals_of_threads, METH_NOARGS), METHOD(own_locals, METH_O), {0}};
+FUNCTION(code_of_unseen_frames) {
+    PyObject *codes = PyList_New(0);
+    if (codes != NULL && !add_unseen(codes, PyThreadState_Get()))
+        Py_CLEAR(codes);
+    return codes;
+}
+
+PyMethodDef local_functions[] = {
+    METHOD(locals_of_threads, METH_NOARGS),
+    METHOD(own_locals, METH_O),
+    METHOD(code_of_unseen_frames, METH_NOARGS),
+    {0},
+};

@@ -7,9 +7,9 @@
 #include "tracker.h"
 
 static PyObject *on_due;
-/* Requests from other threads, and from the test's. On Python 3.11 only the latter's is noticed at once, and
- * one of the former undoes that. */
-static atomic_bool is_queued[2];
+/* On Python 3.11 only the test's request is noticed at once, and one by another thread undoes that. */
+enum { BY_THE_TEST, BY_ANOTHER_THREAD, FOR_ANY_THREAD, REQUESTS };
+static atomic_bool is_queued[REQUESTS];
 
 /* Nothing that it allocates is recorded, and no trace function or profiler hears of it. */
 static PyObject *call_unseen(PyObject *function) {
@@ -22,14 +22,14 @@ static PyObject *call_unseen(PyObject *function) {
     return result;
 }
 
-static int run_if_due(void *queued) {
-    *(atomic_bool *)queued = false;
-    /* torch.compile would trace our frames as the user's. The next allocation asks again. */
+static bool may_run(void) {
+    /* torch.compile would trace our frames as the user's. */
     bool is_compiling =
         _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault;
-    if (on_due == NULL || !tracker_is_on || is_compiling || piles_is_collecting || tracker_is_aside() ||
-        !atomic_exchange(&piles_are_due, false))
-        return 0;
+    return on_due != NULL && tracker_is_on && !is_compiling && !piles_is_collecting && !tracker_is_aside();
+}
+
+static int run(void) {
     PyObject *function = Py_NewRef(on_due), *result = call_unseen(function);
     Py_DECREF(function);
     Py_XDECREF(result);
@@ -39,11 +39,61 @@ static int run_if_due(void *queued) {
     return PyErr_Occurred() ? -1 : 0; /* the exception of a signal's handler is the test's */
 }
 
-static void wake(void) {
-    atomic_bool *queued = &is_queued[origin_is_test_thread()];
-    if (tracker_is_on && !is_queued[true] && !atomic_exchange(queued, true) &&
+/* If it may not run now, the next allocation asks again. */
+static int run_if_due(void *queued) {
+    *(atomic_bool *)queued = false;
+    return may_run() && atomic_exchange(&piles_are_due, false) ? run() : 0;
+}
+
+#if PY_VERSION_HEX >= 0x030C0000
+/* With 0 for its last argument, whichever thread is running takes the call. */
+extern int _PyEval_AddPendingCall(PyInterpreterState *, int (*)(void *), void *, int) __attribute__((weak));
+
+static int run_on_any_thread(void *Py_UNUSED(nothing)) {
+    is_queued[FOR_ANY_THREAD] = false;
+    return may_run() ? run() : 0;
+}
+
+static void wake_thread(PyThreadState *thread) {
+    if (_PyEval_AddPendingCall != NULL && !atomic_exchange(&is_queued[FOR_ANY_THREAD], true) &&
+        _PyEval_AddPendingCall(thread->interp, run_on_any_thread, NULL, 0) != 0)
+        is_queued[FOR_ANY_THREAD] = false;
+}
+#else
+/* Python 3.11 has no such call, so a trace or profile function that is not in use is borrowed for one event.
+ */
+static int run_once(PyObject *Py_UNUSED(object), PyFrameObject *Py_UNUSED(frame), int Py_UNUSED(event),
+                    PyObject *Py_UNUSED(argument)) {
+    PyThreadState *thread = PyThreadState_Get();
+    if (thread->c_tracefunc == run_once)
+        thread->c_tracefunc = NULL;
+    if (thread->c_profilefunc == run_once)
+        thread->c_profilefunc = NULL;
+    return may_run() ? run() : 0;
+}
+
+static void wake_thread(PyThreadState *thread) {
+    Py_tracefunc *unused = thread->c_tracefunc == NULL ? &thread->c_tracefunc : &thread->c_profilefunc;
+    if (*unused != NULL || thread->c_tracefunc == run_once || thread->tracing)
+        return;
+    PyThreadState_EnterTracing(thread);
+    *unused = run_once;
+    PyThreadState_LeaveTracing(thread); /* this makes the interpreter notice */
+}
+#endif
+
+static void wake(bool is_own) {
+    if (!tracker_is_on)
+        return;
+    bool is_test_thread = origin_is_test_thread();
+    atomic_bool *queued = &is_queued[is_test_thread ? BY_THE_TEST : BY_ANOTHER_THREAD];
+    if (!is_queued[BY_THE_TEST] && !atomic_exchange(queued, true) &&
         Py_AddPendingCall(run_if_due, queued) != 0)
         *queued = false;
+    /* That call runs only on the main thread, which may be waiting for the thread that has the loop. */
+    PyThreadState *thread = is_own && !is_test_thread ? PyGILState_GetThisThreadState() : NULL;
+    if (thread != NULL && thread->interp == PyInterpreterState_Main())
+        wake_thread(thread);
 }
 
 FUNCTION(watch_piles) {
@@ -53,7 +103,9 @@ FUNCTION(watch_piles) {
     tables_unlock();
     PyObject *before = on_due == NULL ? Py_NewRef(Py_None) : on_due;
     on_due = arguments == Py_None ? NULL : Py_NewRef(arguments);
-    piles_is_collecting = is_queued[0] = is_queued[1] = false;
+    piles_is_collecting = false;
+    for (int request = 0; request < REQUESTS; request++)
+        is_queued[request] = false;
     return before;
 }
 

@@ -25,11 +25,13 @@ LIBRARY = """
 """
 
 LOOPS = """
-    import collections, ctypes, functools, gc, itertools
+    import collections, ctypes, functools, gc, itertools, threading, timeit
+    from unittest import mock
     import library
 
     libc = ctypes.CDLL(None)
     libc.malloc.restype = ctypes.c_void_p
+    BY_THREAD, TIMED = [], []
     KEPT, TEXTS, RECENT = [], {}, collections.deque(maxlen=50)
 
     def block(size=MiB):
@@ -81,6 +83,39 @@ LOOPS = """
         copier = library.Metric()
         for _ in range(40):
             copier.update_by_copying(block())
+
+    def in_a_thread(work):
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+
+    def test_thread():
+        def work():
+            for _ in range(40):
+                BY_THREAD.append(block())
+        in_a_thread(work)
+
+    def test_native_in_a_thread():
+        def work():
+            for _ in range(400):
+                ctypes.memset(libc.malloc(100_000), 1, 100_000)
+        in_a_thread(work)
+
+    def test_loop_of_a_library():
+        timeit.timeit(lambda: TIMED.append(block()), number=40)
+
+    def test_mock():
+        send = mock.Mock()
+        for _ in range(40):
+            send(block())
+
+    def test_clean_deque_in_a_thread():
+        recent = collections.deque(maxlen=30)
+        KEPT.append(recent)
+        in_a_thread(lambda: [recent.append(block()) for _ in range(60)])
+
+    def test_clean_compile_in_a_thread():
+        in_a_thread(lambda: library.compile_all(40))
 
     def test_garbage():
         gc.collect()
@@ -145,6 +180,10 @@ EXPECTED = {
     "native": ("native", "", 38, True),
     "library_object": ("live", "local metric", 40, False),
     "library_object_that_copies": ("live", "local copier", 40, False),
+    "thread": ("live", "test_it.BY_THREAD[", 40, True),
+    "native_in_a_thread": ("native", "", 38, True),
+    "loop_of_a_library": ("live", "test_it.TIMED[", 40, True),
+    "mock": ("live", "local send", 40, False),
     "garbage": ("cycle", "a cycle of Node", 40, True),
 }
 
@@ -279,7 +318,7 @@ def test_a_native_library_is_named(suite):
 
 def test_the_test_does_not_notice(suite):
     suite.write("""
-        import gc, signal
+        import gc, signal, threading
         from unittest import mock
 
         def pile_up():
@@ -292,6 +331,20 @@ def test_the_test_does_not_notice(suite):
             sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
             pile_up()
             sys.setprofile(None)
+            assert not [each for each in files if "pytest_hostmem" in each]
+
+        @pytest.mark.parametrize("hook", ["settrace", "setprofile"])
+        def test_hook_of_a_thread(hook):
+            files, after = set(), []
+            def note(frame, *_): files.add(frame.f_code.co_filename)
+            def work():
+                getattr(sys, hook)(note)
+                pile_up()
+                after.extend([sys.gettrace(), sys.getprofile()])
+            thread = threading.Thread(target=work)
+            thread.start()
+            thread.join()
+            assert set(after) == {note, None} and __file__ in files
             assert not [each for each in files if "pytest_hostmem" in each]
 
         def test_mocks():
@@ -320,4 +373,4 @@ def test_the_test_does_not_notice(suite):
             assert gc.callbacks == []
     """)
     result = suite.measure()
-    assert (result.counts, result.run["warnings"]) == ({"passed": 5}, []), result.out
+    assert (result.counts, result.run["warnings"]) == ({"passed": 7}, []), result.out

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
+from ..._host import system
 from ..._model.accumulation import StepLevel
 from ..._model.allocations import Block
 from ..._model.holder import Holder
@@ -30,19 +31,21 @@ class Loop:
     steps: MarkedSteps | None = None
     holders: dict[Pile, Holder | None] = field(default_factory=dict)  # as the latest look found them
     in_backward: set[int] = field(default_factory=set)  # the slices that ended in a backward pass
-    _state: Hashable = None
+    _states: dict[int, Hashable] = field(default_factory=dict)  # by thread
     _looked_at: int = 0  # bytes
     _is_waiting: bool = False  # for the user's code to run, to take a look
     _patience: int = 2000  # allocations
 
     def on_due(self) -> None:
         """The tracker has seen a pile rise or fall."""
-        here = position(self.roots.ownership)
-        is_a_turn = here.is_in_users_code or here.state != self._state
+        if not (here := position(self.roots.ownership)):
+            return
+        thread = system.thread_ident()
+        is_a_turn = here.is_in_users_code or here.is_in_new_call or here.state != self._states.get(thread)
         if self._is_waiting and self._patience and not is_a_turn:
             self._patience -= 1
             core.ask_again()
-        self._state = here.state
+        self._states[thread] = here.state
         if here.is_in_backward:
             self.in_backward.add(self.slices.now)
         if (is_a_turn or here.is_in_backward) and self.slices.count < _MOST_SLICES:

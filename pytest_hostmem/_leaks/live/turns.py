@@ -21,28 +21,37 @@ class Position(NamedTuple):
 
     state: Hashable  # of the user's frames; it is the same throughout one call of a library
     is_in_users_code: bool
+    is_in_new_call: bool  # of a function of the user's, since the last time that we were here
     is_in_backward: bool
 
 
-def position(ownership: Ownership) -> Position:
+def position(ownership: Ownership) -> Position | None:
+    """`None` if it runs no code of the user's."""
+    unseen = set(map(id, core.code_of_unseen_frames()))
     frames = list(_callers())
     is_in_backward = any(
         frame.f_code.co_name in _BACKWARD_PASS and "autograd" in frame.f_code.co_filename for frame in frames
     )
     outside = list(itertools.takewhile(lambda frame: frame.f_code.co_name != _FORWARD_PASS, frames[::-1]))
-    places = tuple(frame.f_lasti for frame in outside if ownership.is_users(frame.f_code.co_filename))
+    users = [frame for frame in outside if ownership.is_users(frame.f_code.co_filename)]
+    if not users:
+        return None
     rows = itertools.takewhile(lambda row: row[1] != _FORWARD_PASS, core.own_locals(_RUNS_THE_TEST)[::-1])
     values = [value for file, _, _, value in rows if ownership.is_users(file)]
     values += (
         value
-        for frame in outside
-        if frame.f_code.co_name == "<module>" and ownership.is_users(frame.f_code.co_filename)
+        for frame in users
+        if frame.f_code.co_name == "<module>"
         for value in list(frame.f_globals.values())
     )
     # A counter's new value can have its old one's address.
-    state = places, hash(tuple(value if type(value) is int else id(value) for value in values))
-    is_innermost = bool(frames) and len(outside) == len(frames)
-    return Position(state, is_innermost and ownership.is_users(frames[0].f_code.co_filename), is_in_backward)
+    identities = hash(tuple(value if type(value) is int else id(value) for value in values))
+    return Position(
+        state=(tuple(frame.f_lasti for frame in users), identities),
+        is_in_users_code=users[-1] is frames[0],
+        is_in_new_call=any(id(frame.f_code) in unseen for frame in users),
+        is_in_backward=is_in_backward,
+    )
 
 
 def _callers() -> Iterator[types.FrameType]:
