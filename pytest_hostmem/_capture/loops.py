@@ -24,6 +24,8 @@ from .faults import Faults
 from .window import Window
 
 _NO_TRACKER = "steps can be measured only with the tracker"
+# A loop would run on unsliced while another thread is in our code. That one may need a lock that this one has.
+_LONGEST_WAIT = 1.0
 
 
 class Loops:
@@ -90,7 +92,7 @@ class Loops:
 
     def _enter(self, work: Callable[[Loop], None]) -> None:
         __tracebackhide__ = True
-        if not (self.window and system.getpid() == self._pid and self._busy.acquire(blocking=False)):
+        if not (self.window and system.getpid() == self._pid and self._busy.acquire(timeout=_LONGEST_WAIT)):
             return
         try:
             if window := self.window:

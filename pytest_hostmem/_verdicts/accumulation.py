@@ -41,7 +41,13 @@ def cause_key(case: TestRecord, pile: Accumulation) -> Hashable:
 
 
 def _is_the_same(verdict: Verdict, other: Verdict) -> bool:
-    return verdict.memory == other.memory and verdict.site == other.site and verdict.cause == other.cause
+    """One helper's line can allocate for several holders."""
+    own, others = (getattr(each.evidence, "diagnosis", None) for each in (verdict, other))
+    if not (own and others) or (verdict.memory, verdict.cause) != (other.memory, other.cause):
+        return False
+    if own.holders and others.holders:
+        return own.holders[0].group in (each.group for each in others.holders)
+    return own.site == others.site and (own.cycle is None or own.cycle == others.cycle)
 
 
 def diagnosis_of(case: TestRecord, pile: Accumulation) -> Diagnosis:
