@@ -60,10 +60,10 @@ class _Document:
     costs: tuple[_Line, ...] | None = None
 
 
-class _UnknownKey(Exception):
-    def __init__(self, key: str, known: Sequence[str], nodeid: str | None) -> None:
+class _Mistyped(Exception):
+    def __init__(self, problem: str, hint: str, key: str, nodeid: str | None) -> None:
         where = f" in the line of {nodeid}" if nodeid else ""
-        super().__init__(f"unknown key {key!r}{where}.{suggest(key, list(known), 'Keys')}")
+        super().__init__(f"{problem}{where}.{hint}")
         self.words = (nodeid, key) if nodeid else (key,)
 
 
@@ -71,7 +71,7 @@ def load_baseline(path: Path) -> Baseline:
     """From the small file or from a saved run. Raises UnreadableRun."""
     try:
         return Baseline(load(path, _as_saved))
-    except _UnknownKey as error:
+    except _Mistyped as error:
         raise UnreadableRun(f"{path}: {_line_number(path, *error.words)}{error}") from None
 
 
@@ -170,11 +170,14 @@ def _sizes(texts: Mapping[str, str | None]) -> dict[str, int]:
 
 
 def _as_saved(data: Any) -> SavedSuite | Run:
-    if not isinstance(data, dict) or BASELINE_KEY not in data:
+    if not isinstance(data, dict) or not {BASELINE_KEY, "measured"} & data.keys():
         return as_run(data)
-    if data[BASELINE_KEY] != _VERSION:
+    version = data.get(BASELINE_KEY)
+    if type(version) is int and version > _VERSION:
         raise ValueError("it is a baseline of a newer release than this one: upgrade pytest-hostmem")
-    _check_keys(data)
+    _check_lines(data)
+    if version != _VERSION:
+        raise ValueError(f'the baseline is damaged: it must have "{BASELINE_KEY}": {_VERSION}')
     try:
         document = decode(_Document, data)
     except Malformed as error:
@@ -185,13 +188,13 @@ def _as_saved(data: Any) -> SavedSuite | Run:
     return SavedSuite(cases, churn, document.machine, document.libraries, document.finished, True, costs)
 
 
-def _check_keys(data: dict[str, Any]) -> None:
+def _check_lines(data: dict[str, Any]) -> None:
     """People edit this file, and a figure under a mistyped key would judge nothing."""
 
     def check(keys: object, known: Sequence[str], nodeid: str | None = None) -> None:
         for key in keys if isinstance(keys, dict | list) else ():
             if isinstance(key, str) and key not in known:
-                raise _UnknownKey(key, known, nodeid)
+                raise _Mistyped(f"unknown key {key!r}", suggest(key, list(known), "Keys"), key, nodeid)
 
     check(data, [BASELINE_KEY, *(each.name for each in fields(_Document))])
     check(data.get("measured"), _FIGURES)
@@ -203,6 +206,9 @@ def _check_keys(data: dict[str, Any]) -> None:
             check(line.get("growth"), _MEMORIES, nodeid)
             for key in ("unmeasured", "at_least", "noise"):
                 check(line.get(key), _FIGURES, nodeid)
+            for key in _FIGURES:
+                if not isinstance(line.get(key, ""), str):
+                    raise _Mistyped(f"{key} is no size", ' Write one in quotes, like "512 MiB".', key, nodeid)
 
 
 def _case(line: _Line, measured: tuple[str, ...]) -> SavedCase:

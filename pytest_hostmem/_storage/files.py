@@ -140,6 +140,10 @@ def _parse(data: bytes) -> Any:
             _foreign("it is a Git LFS pointer, so run git lfs pull first")
         if not text.startswith("{"):
             _foreign("it is not JSON")
+        comma = text.rfind(",", 0, error.pos + 1)
+        if text[comma + 1 :].lstrip().startswith(("]", "}")):  # as after a baseline's last line was deleted
+            line = text.count("\n", 0, comma) + 1
+            raise ValueError(f"broken JSON at line {line}: remove the comma after the last item") from None
         if error.msg == "Extra data":
             _foreign(f"more follows the first JSON value, at line {error.lineno}")
         # A cut falls in a string, between two values, or in a word or number such as `null`.

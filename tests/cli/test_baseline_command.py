@@ -137,7 +137,12 @@ def test_wrong_calls_name_the_cause_and_lose_nothing(hostmem, tmp_path):
 
 @pytest.mark.parametrize(
     ("right", "wrong", "number"),
-    [('"live_peak"', '"live_peek"', 7), ('"sites"', '"site"', 7), ('"retained"', '"retaned"', 5)],
+    [
+        ('"live_peak"', '"live_peek"', 7),
+        ('"sites"', '"site"', 7),
+        ('"retained"', '"retaned"', 5),
+        ('"hostmem_baseline"', '"hostmem_basline"', 2),
+    ],
 )
 def test_a_mistyped_key_is_an_error_that_names_its_line(hostmem, tmp_path, right, wrong, number):
     run, file = run_of(live("a", 8)), tmp_path / "b.json"
@@ -147,6 +152,22 @@ def test_a_mistyped_key_is_an_error_that_names_its_line(hostmem, tmp_path, right
     assert (
         code == 2 and f"line {number}: unknown key '{wrong[1:-1]}'" in out and f"mean '{right[1:-1]}'" in out
     )
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "cause"),
+    [
+        ('"8 MiB"', "8", "line 7: live_peak is no size in the line of test_it.py::a"),
+        ("}\n]", "},\n]", "line 7: remove the comma"),
+        (": 1,", ': "1",', 'it must have "hostmem_baseline": 1'),
+    ],
+)
+def test_other_slips_of_the_hand_are_named(hostmem, tmp_path, right, wrong, cause):
+    run, file = run_of(live("a", 8)), tmp_path / "b.json"
+    hostmem("baseline", run, "-o", "b.json")
+    file.write_text(file.read_text().replace(right, wrong))
+    code, out = hostmem("compare", "b.json", run)
+    assert code == 2 and cause in out
 
 
 def test_a_partial_run_does_not_replace_a_file_that_cannot_be_read(hostmem, tmp_path):
