@@ -6,6 +6,8 @@ A process that has started CUDA also has 00000000-PID.card, with its present lev
 from __future__ import annotations
 
 import array
+import contextlib
+import os
 import re
 import struct
 from collections.abc import Container, Iterable
@@ -17,6 +19,8 @@ from .._model.children import CardLevels, ChildLog, Unfilled
 from .._model.stack import IMPORT_FUNCTION, NOWHERE, Frame, Stack
 
 LEDGER, STACKS, CARD = ".ledger", ".stacks", ".card"
+NOTES = ".notes"
+TURN = struct.Struct("I")  # in the file `turn`
 
 _NAME = re.compile(r"([0-9a-f]{8})-([0-9a-f]{8})")
 _HEAD = struct.Struct("4Q2d2I32s9Q")
@@ -93,7 +97,27 @@ def read(stem: str, running: Container[int]) -> ChildLog | None:
         ended=float("inf") if pid in running else written,
         is_forked=bool(is_forked),
         is_cut_short=not is_finished and pid not in running,
+        notes=_notes(stem),
     )
+
+
+def _notes(stem: str) -> bytes:
+    with contextlib.suppress(OSError):
+        return system.read_bytes(stem + NOTES)
+    return b""
+
+
+def write_notes(folder: str, pid: int, content: bytes) -> None:
+    """In a child. They are replaced in one step, since a kill can come at any time."""
+    (turn,) = TURN.unpack(system.read_bytes(f"{folder}/turn"))
+    path = f"{folder}/{turn:08x}-{pid:08x}{NOTES}"
+    descriptor = system.open_aside(f"{path}.draft", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    try:
+        is_whole = system.write(descriptor, content) == len(content)
+    finally:
+        system.close(descriptor)
+    if is_whole:
+        os.replace(f"{path}.draft", path)
 
 
 class _Stacks:

@@ -13,17 +13,15 @@ from pathlib import Path
 
 from .._host import cgroup, procfs, system
 from .._model.children import CardLevels, ChildLog
-from .._native import core
 from . import files, inside
 
-_TURN = struct.Struct("I")
 _MOST_ENDED = 32  # records that are kept of one turn, besides those of running children
 
 
 @functools.cache
 def _follow_forks() -> None:
     """A hook around forks cannot be taken back. It does nothing while the variable is not set."""
-    inside.Follower(core)
+    inside.Follower()
 
 
 class Following:
@@ -46,7 +44,7 @@ class Following:
         self._owner, self._outer = system.getpid(), os.environ.get(inside.VARIABLE)
         try:
             self._folder = os.path.abspath(tempfile.mkdtemp(prefix="hostmem-children-", dir=self._home))
-            Path(self._folder, "turn").write_bytes(_TURN.pack(1))
+            Path(self._folder, "turn").write_bytes(files.TURN.pack(1))
             Path(self._folder, inside.INTERPRETER).write_bytes(inside.interpreter())
         except OSError:
             return
@@ -70,10 +68,10 @@ class Following:
         """Returns the one that has ended. A test may have removed the folder, and then there is none."""
         with contextlib.suppress(OSError, struct.error):
             if self._folder:
-                (turn,) = _TURN.unpack(system.read_bytes(f"{self._folder}/turn"))
+                (turn,) = files.TURN.unpack(system.read_bytes(f"{self._folder}/turn"))
                 descriptor = system.open_aside(f"{self._folder}/turn", os.O_WRONLY)
                 try:
-                    system.write(descriptor, _TURN.pack(turn + 1))
+                    system.write(descriptor, files.TURN.pack(turn + 1))
                 finally:
                     system.close(descriptor)
                 return int(turn)
@@ -112,6 +110,7 @@ class Following:
         if len(ended) > _MOST_ENDED + slack:
             sized = sorted((files.most_requested(f"{self._folder}/{stem}"), stem) for stem in ended)
             for size, stem in sized[:-_MOST_ENDED]:
+                self._remove([stem + files.NOTES])
                 self._largest_dropped = max(self._largest_dropped, size)
                 self._remove([stem + files.LEDGER, stem + files.STACKS, files.card_name(files.pid_of(stem))])
 

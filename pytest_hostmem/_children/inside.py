@@ -1,10 +1,12 @@
 """What runs in a descendant: it starts the tracker, says which child this is, and finishes its record.
 
 In a new interpreter pytest_hostmem.pth runs this file by its path. It imports only what Python has built in, and
-leaves nothing of ours in `sys.modules`, so the child's own imports go as they would without it.
+leaves nothing of ours in `sys.modules`, so the child's own imports go as they would without it. Only a child in which
+memory piles up imports the code that finds its holder.
 """
 
 import _imp
+import _thread
 import atexit
 import os
 import sys
@@ -12,10 +14,14 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+if __name__ != "__hostmem_child__":
+    from .._native import core
 
 VARIABLE = "PYTEST_HOSTMEM_CHILDREN"  # this file, and then the folder for the records
 INTERPRETER = "interpreter"  # a file in that folder
 
+_LOOPS = "pytest_hostmem._recording.in_child"
+_FIRST_PILE = 3 << 20  # leaves enough slices before a pile is worth a finding
 _CORE = "pytest_hostmem._native._core"
 _HOOKS_INTO_MALLOC = ("LD_PRELOAD", "PYTHONMALLOC", "NV_TPS_LAUNCH_TOKEN", "NSYS_PROFILING_SESSION_ID")
 # By a process's target: the word for it, and the parameter that has its number.
@@ -46,38 +52,94 @@ def _role(process: object) -> str:
     return f"rank {rank}" if rank.isdecimal() else ""
 
 
+def _is_from_a_handler(error: Exception) -> bool:
+    """A signal's handler is given the frame that it interrupts."""
+    trace = error.__traceback__
+    while trace and (inner := trace.tb_next):
+        for value in inner.tb_frame.f_locals.values():
+            if any(each is trace.tb_frame for each in (value if type(value) is tuple else (value,))):
+                return True
+        trace = inner
+    return False
+
+
+def _import_loops() -> "Any":
+    beside_the_script = os.listdir(sys.path[0] or ".") if os.path.isdir(sys.path[0] or ".") else ()
+    names = {name[:-3] for name in beside_the_script if name.endswith(".py")}
+    if (names & sys.stdlib_module_names) - sys.modules.keys():
+        raise ImportError("our imports could run a file of the user's that is named like a standard module")
+    if _thread._count() and "threading" not in sys.modules:
+        raise ImportError("threading would take the thread that imports it for the main one")
+    return __import__(_LOOPS, fromlist=["ChildLoops"]).ChildLoops
+
+
 class Follower:
     """No error of its own may reach the child, whose output is not ours to add to."""
 
-    def __init__(self, core: "Any") -> None:
-        self._core = core
+    def __init__(self) -> None:
+        self._folder, self._is_forked = b"", False
+        self._loops: Any = None
+        self._busy = _thread.allocate_lock()
         os.register_at_fork(after_in_child=self._in_fork)
 
     def start(self) -> None:
-        if self._core.follow(_folder(), False):
-            self._core.mark_arenas()
-            self._core.sample_objects(not os.environ.get("PYTHONMALLOC", "").startswith("malloc"))
-            self._core.name_role(_role(None))
-            atexit.register(self._core.stop)  # no thread may read frames while the interpreter frees them
+        if core.follow(_folder(), False):
+            self._watch_piles(is_forked=False)
+            core.mark_arenas(os.environ.get("PYTHONMALLOC", "").startswith("mimalloc"))
+            core.sample_objects(not os.environ.get("PYTHONMALLOC", "").startswith("malloc"))
+            core.name_role(_role(None))
+            atexit.register(core.stop)  # no thread may read frames while the interpreter frees them
             atexit.register(self.finish)
 
     def _in_fork(self) -> None:
         try:
-            if (folder := _folder()) and self._core.follow(folder, True):
+            if (folder := _folder()) and core.follow(folder, True):
+                self._watch_piles(is_forked=True)
                 caller = sys._getframe(1)
                 is_process = caller.f_code.co_name == "_launch"
-                self._core.name_role(_role(caller.f_locals.get("process_obj") if is_process else None))
+                core.name_role(_role(caller.f_locals.get("process_obj") if is_process else None))
                 # multiprocessing ends a forked child with os._exit, and runs only threading's handlers before.
                 getattr(sys.modules.get("threading"), "_threading_atexits", []).insert(0, self.finish)
                 atexit.register(self.finish)
         except Exception:
             pass
 
+    def _watch_piles(self, *, is_forked: bool) -> None:
+        self._folder, self._is_forked, self._loops = _folder(), is_forked, None
+        self._busy = _thread.allocate_lock()  # a thread of the parent's may have held it
+        core.watch_piles(self._on_due)
+        core.ignore_piles_below(_FIRST_PILE)
+
+    def _on_due(self) -> None:
+        """Runs between two instructions of any thread."""
+        busy = self._busy
+        if not busy.acquire(blocking=False):
+            return
+        try:
+            self._name_role()
+            is_early = self._loops is None and core.ignore_piles_below(_FIRST_PILE)
+            if is_early or sys.modules["_frozen_importlib"]._module_locks:  # a module may be half imported
+                return
+            if self._loops is None:
+                self._loops = _import_loops()(os.fsdecode(self._folder), is_forked=self._is_forked)
+                core.ignore_piles_below(0)
+            self._loops.on_due()
+        except Exception as error:
+            core.watch_piles(None)
+            if _is_from_a_handler(error):
+                raise
+        finally:
+            busy.release()
+
+    def _name_role(self) -> None:
+        """A spawned process learns what it is to run only after its imports."""
+        if role := _role(getattr(sys.modules.get("multiprocessing.process"), "_current_process", None)):
+            core.name_role(role)
+
     def finish(self) -> None:
         try:
-            if role := _role(getattr(sys.modules.get("multiprocessing.process"), "_current_process", None)):
-                self._core.name_role(role)
-            self._core.finish_record()
+            self._name_role()
+            core.finish_record()
         except Exception:
             pass
 
@@ -95,7 +157,8 @@ def _start_in_new_interpreter() -> None:
     with open(os.path.join(_folder(), os.fsencode(INTERPRETER)), "rb") as file:
         is_alike = file.read() == interpreter()
     if is_alike and _CORE not in sys.modules:
-        Follower(_load_core()).start()
+        globals()["core"] = _load_core()
+        Follower().start()
 
 
 if __name__ == "__hostmem_child__":

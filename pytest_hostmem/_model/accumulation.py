@@ -18,6 +18,7 @@ class Accumulation:
     sites: tuple[AllocationSite, ...]  # the largest first; the bytes of their origins give their proportions
     stays: int = 0  # after the test's teardown
     step_bytes: int | None = None  # a step's share, where steps are marked
+    children: tuple[str, ...] = ()  # the role of each child process that it was in; "" for one without
 
     @property
     def memory(self) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from .allocations import AllocationLog
 from .frozen import frozen
+from .holder import Holder
 from .place import Place, Site
 from .stack import Stack
 
@@ -43,6 +44,7 @@ class ChildLog(NamedTuple):
     ended: float
     is_forked: bool
     is_cut_short: bool  # it is gone, and did not finish its record
+    notes: bytes  # its `ChildNotes` as JSON, if it has any
 
     @property
     def is_running(self) -> bool:
@@ -76,6 +78,26 @@ class ChildEvidence(NamedTuple):
     card: CardUse
     largest_dropped: int  # the most that a child asked for whose record there was no room for
     oom_kills: int
+
+
+@frozen
+class ChildPile:
+    """What piled up at one of the user's lines, as the child last saw it."""
+
+    file: str
+    line: int
+    bytes: int
+    memory: str = "host"
+    holder: Holder | None = None
+    is_garbage: bool = False
+    are_objects: bool = False
+    is_refilled: bool = False
+
+
+@frozen
+class ChildNotes:
+    piles: tuple[ChildPile, ...] = ()  # of the present turn
+    older: tuple[ChildPile, ...] = ()  # what it has kept of several earlier ones
 
 
 @frozen

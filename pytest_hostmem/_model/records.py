@@ -155,6 +155,7 @@ class TestRecord:
     gpu_sites: tuple[Site, ...] | None = None  # who held the GPU's peak
     pinned_sites: tuple[Site, ...] | None = None  # who held the pinned peak
     child_sites: tuple[Site, ...] | None = None  # who held the descendants' peak; null where there were none
+    child_holders: tuple[Holder, ...] = ()  # of what those that outlive the test have kept of it
     child_processes: tuple[Child, ...] = ()  # the largest of the descendants that recorded themselves
     collecting: bool = False  # no test, but the file in whose collection the process was killed
     last_request: BlockGroup | None = None  # the allocation under way when a killed test was last recorded

@@ -47,6 +47,8 @@ def take_changes(is_exact: bool, /) -> bytes:
 def blocks_born_at(stacks: bytes, /) -> bytes:
     """Those that are still allocated, on the host or a device. The stacks' keys have 64 bits, and are sorted."""
 
+def ignore_piles_below(size: int, /) -> int: ...
+def epoch() -> int: ...
 def watch_piles(on_due: Callable[[], object] | None, /) -> Callable[[], object] | None:
     """It is called on the main thread, between two instructions, when a slice is due. Returns the one before."""
 

@@ -17,6 +17,7 @@
 #include "interpose.h"
 #include "last_words.h"
 #include "locks.h"
+#include "piles.h"
 #include "pool_blocks.h"
 #include "residency.h"
 #include "tracker.h"
@@ -24,6 +25,7 @@
 
 /* A record is written again after so many bytes of news, and a long one after more, which bounds the cost. */
 enum { LEAST_NEWS = MiB, NEWS_FOR_A_BYTE = 16, NEWS_IN_A_TOTAL = 32 };
+enum { LEAST_KEPT = 256 * KiB };
 enum { LONGEST_ROLE = 32, LONGEST_NAME = 48 };
 enum { HOST, TENSORS, DRIVERS, MEMORIES = DRIVERS + SIDES };
 enum { UNFILLED = 2 * MEMORIES, PARTS }; /* after each memory's rows and moments */
@@ -51,8 +53,9 @@ static struct Record {
     Head head;
     uint32_t turn, pool_window;
     uint64_t requested, most[MEMORIES], news, length, written_total;
-    Map saved;   /* the keys that are in the file of stacks */
-    Map largest; /* by stack, the KiB of its largest block so far */
+    uint32_t keeping_turns; /* those that have left LEAST_KEPT behind */
+    Map saved;              /* the keys that are in the file of stacks */
+    Map largest;            /* by stack, the KiB of its largest block so far */
 } record;
 
 static double now(void) {
@@ -244,6 +247,8 @@ void following_note_added(const Block *block) {
         record.head.latest_stack = block->stack;
         upkeep_measure(AFFORDABLE);
         write_record();
+        if (record.head.role[0] == '\0' && !record.head.is_forked) /* it may have been told its role since */
+            piles_ask();
     }
 }
 
@@ -290,12 +295,19 @@ static void begin_turn(uint32_t turn) {
     uint32_t pool_window = pool_blocks_open();
     if (!tables_lock())
         return;
+    const Ledger *ended = windows_ledger(windows_current());
+    uint32_t keeping_turns = record.keeping_turns + (ended != NULL && ended->total >= LEAST_KEPT);
+    if (keeping_turns > MAX(record.keeping_turns, 1)) { /* so that Python looks for the holder */
+        piles_ignore_below(0);
+        piles_ask();
+    }
     struct Record last = record;
     record = (struct Record){{.anonymous_at_start = anonymous_bytes(), .started = now()},
                              turn,
                              pool_window,
                              .saved = last.saved,
                              .largest = last.largest};
+    record.keeping_turns = keeping_turns;
     record.head.is_forked = last.head.is_forked;
     memcpy(record.head.role, last.head.role, LONGEST_ROLE);
     map_clear(&record.saved);
@@ -351,7 +363,10 @@ bool following_start(const char *path, bool is_forked) {
 
 void following_name_role(const char *role) {
     if (following_is_on && tables_lock()) {
+        bool is_news = record.length > 0 && strcmp(record.head.role, role) != 0;
         strncpy(record.head.role, role, LONGEST_ROLE - 1);
+        if (is_news)
+            write_record();
         tables_unlock();
     }
 }

@@ -6,15 +6,32 @@
 enum { PILES = 4096, PROBES = 8 };
 /* A value that replaces the one before it makes two blocks, and no pile. */
 enum { FEWEST_BLOCKS = 3, SMALLEST_RISE = 256 * KiB, RISE_DIVISOR = 8 };
+enum { FEWEST_TO_BEGIN = 5 }; /* fewer are a few large values */
 
 atomic_bool piles_are_due, piles_is_collecting;
 
 static Pile piles[PILES];
 static Pile small; /* one loop's small blocks can come by hundreds of stacks */
 static uint32_t slice;
+static int64_t least;
 static void (*wake_python)(bool is_own);
 
-void piles_watch(void (*wake)(bool is_own)) { wake_python = wake; }
+void piles_watch(void (*wake)(bool is_own)) {
+    wake_python = wake;
+    least = 0;
+}
+
+int64_t piles_ignore_below(int64_t bytes) {
+    int64_t before = least;
+    least = bytes;
+    return before;
+}
+
+void piles_ask(void) {
+    piles_are_due = wake_python != NULL;
+    if (piles_are_due)
+        wake_python(true);
+}
 uint32_t piles_slice(void) { return slice; }
 void piles_cut(void) { slice++; }
 
@@ -64,7 +81,10 @@ static bool add(Pile *pile, const Block *block, int blocks, int64_t bytes) {
         return false;
     pile->blocks += blocks;
     pile->bytes += bytes;
-    return bytes < 0 ? fall(pile, block, -bytes) : rise(pile);
+    bool is_due = bytes < 0 ? fall(pile, block, -bytes) : rise(pile);
+    if (is_due && pile != &small && pile->bytes >= least && pile->blocks >= FEWEST_TO_BEGIN)
+        least = 0;
+    return is_due && least == 0;
 }
 
 void piles_note(const Block *block, int blocks, int64_t bytes) {

@@ -22,6 +22,9 @@ extern atomic_bool piles_are_due, piles_is_collecting;
 /* `wake` is called while a slice is due, and told whether the caller's own stack has just made it so. It must
  * not allocate, and may be NULL. */
 void piles_watch(void (*wake)(bool is_own));
+/* No slice is due until one stack has piled up so many bytes. That sets it back to 0. Gives the old value. */
+int64_t piles_ignore_below(int64_t bytes);
+void piles_ask(void); /* wakes Python all the same */
 void piles_note(const Block *block, int blocks, int64_t bytes);
 Pile piles_find(uint64_t stack, uint32_t epoch); /* all zeros if there is none */
 

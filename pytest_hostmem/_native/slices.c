@@ -5,6 +5,7 @@
 #include "origin.h"
 #include "piles.h"
 #include "tracker.h"
+#include "windows.h"
 
 static PyObject *on_due;
 /* On Python 3.11 only the test's request is noticed at once, and one by another thread undoes that. */
@@ -103,11 +104,24 @@ FUNCTION(watch_piles) {
     tables_unlock();
     PyObject *before = on_due == NULL ? Py_NewRef(Py_None) : on_due;
     on_due = arguments == Py_None ? NULL : Py_NewRef(arguments);
-    piles_is_collecting = false;
+    piles_is_collecting = piles_are_due = false;
     for (int request = 0; request < REQUESTS; request++)
         is_queued[request] = false;
     return before;
 }
+
+FUNCTION(ignore_piles_below) {
+    long long bytes = PyLong_AsLongLong(arguments);
+    if (PyErr_Occurred())
+        return NULL;
+    if (!tables_lock())
+        return without_tables();
+    bytes = piles_ignore_below(bytes);
+    tables_unlock();
+    return PyLong_FromLongLong(bytes);
+}
+
+FUNCTION(epoch) { return PyLong_FromUnsignedLong(windows_epoch()); }
 
 FUNCTION(ask_again) {
     piles_are_due = true;
@@ -149,6 +163,8 @@ FUNCTION(note_collection) {
 
 PyMethodDef slice_functions[] = {
     METHOD(watch_piles, METH_O),
+    METHOD(ignore_piles_below, METH_O),
+    METHOD(epoch, METH_NOARGS),
     METHOD(ask_again, METH_NOARGS),
     METHOD(unseen, METH_O),
     METHOD(cut_slice, METH_NOARGS),

@@ -24,7 +24,9 @@ from .._model.lifetimes import Lifetimes
 from .._model.records import TestRecord
 from .._peaks.attributor import Attributor
 from .._peaks.rules import Rules
+from .._peaks.sites import SiteMaker
 from .._storage.entries import Facts, Piling
+from .child_piles import ChildPiles
 from .clock import Clock, Step
 from .options import Measuring
 from .publisher import Publisher
@@ -120,6 +122,15 @@ class GuardedMeter:
             with self.step(), _only_our_collections():
                 capture = self.meter.close(window, leftovers)
                 record = analyse(capture, blank, self._attributor, self.meter.symbols, self.step)
+                if capture.outside.evidence and window.request.group:
+                    with self.step():
+                        maker = SiteMaker(self.meter.symbols, {})
+                        piles = ChildPiles(
+                            self._attributor, maker, self.meter.retention.stores, window.request.sweep
+                        )
+                        record = piles.added_to(
+                            record, capture.outside.evidence.logs, was_stopped=leftovers.was_stopped
+                        )
                 self._attributor.begin_case({})
                 self._publish(self.meter.retention.news(self._publisher.worker))
                 return record

@@ -41,9 +41,9 @@ def cause_key(case: TestRecord, pile: Accumulation) -> Hashable:
 
 
 def _is_the_same(verdict: Verdict, other: Verdict) -> bool:
-    """One helper's line can allocate for several holders."""
+    """One helper's line can allocate for several holders. Growth in children has no cause."""
     own, others = (getattr(each.evidence, "diagnosis", None) for each in (verdict, other))
-    if not (own and others) or (verdict.memory, verdict.cause) != (other.memory, other.cause):
+    if not (own and others) or verdict.memory != other.memory or other.cause not in (verdict.cause, None):
         return False
     if own.holders and others.holders:
         return own.holders[0].group in (each.group for each in others.holders)

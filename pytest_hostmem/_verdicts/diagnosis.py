@@ -50,6 +50,10 @@ def diagnose_records(cases: Sequence[TestRecord], memory: str = "host") -> Diagn
             return Diagnosis(tuple(cases), mappers[:1])
         line = _commonest(k.tmpfs_written_at if memory == "tmpfs" else k.children_started_at for k in kept)
         in_child = _commonest(map(_kept_in_a_child, cases)) if memory == "children" else None
+        held = _merged(each for case in cases for each in case.child_holders if memory == "children")
+        if held and held[0].allocated_at == in_child:
+            total = sum(each.children for each in kept)
+            return Diagnosis(tuple(cases), (replace(held[0], bytes=total),), in_child, stored_at=line)
         return Diagnosis(tuple(cases), site=in_child or line, stored_at=line)
     wanted = (memory, "pinned") if memory == "host" else (memory,)
     holders = _merged(holder for case in cases for holder in case.holders if holder.memory in wanted)

@@ -151,7 +151,8 @@ def test_a_killed_child_is_charged_with_what_it_had_filled(result):
     (child,), line = result.test("test_killed")["child_processes"], result.line_of("# killed here")
     assert (at_line(child["sites"], line), child["peak"]) == (mib(64), mib(64))
     assert (child["cut_short_at"]["line"], child["oom_killed"]) == (line, False)
-    assert result.test("test_starts[fork]")["child_processes"][0]["cut_short_at"] is None
+    for method in ("fork", "spawn"):
+        assert result.test(f"test_starts[{method}]")["child_processes"][0]["cut_short_at"] is None
 
 
 def test_pages_that_were_only_read_do_not_count(result):
@@ -213,31 +214,6 @@ def test_the_switch_leaves_the_polled_total(suite):
     assert (test["outcome"], test["child_processes"]) == ("passed", [])
     assert [site["category"] for site in test["child_sites"]] == ["unattributed"]
     assert test["children_peak"] >= 40 * MiB
-
-
-def test_a_growing_worker_is_told_with_its_own_line(suite):
-    suite.write(
-        WORK
-        + """
-    KEPT = []
-
-    def job():
-        KEPT.append(np.ones(16 * MiB, "u1"))  # the leak
-        work(64)
-
-    @pytest.fixture(scope="module")
-    def pool():
-        with multiprocessing.get_context("fork").Pool(1) as pool:
-            yield pool
-
-    @pytest.mark.parametrize("n", range(5))
-    def test_it(pool, n):
-        pool.apply(job)
-    """
-    )
-    finding = suite.measure().finding("growth", memory="children")
-    assert finding["site"]["line"] == suite.line_of("# the leak")
-    assert f"allocated at test_it.py:{suite.line_of('# the leak')}" in finding["message"]
 
 
 def test_a_child_that_the_oom_killer_takes(suite):

@@ -80,6 +80,10 @@ def test_children_of_all_sorts(suite):
         def test_code_between_fork_and_exec():
             assert python("-c", WORK, preexec_fn=lambda: bytearray(b"x") * (8 << 20)) == "done\\n"
 
+        def test_a_file_named_like_a_standard_module(tmp_path):
+            (tmp_path / "token.py").write_text("print('imported')")
+            assert python("-c", "kept = [b'x' * (n << 16) for n in range(40)]", cwd=tmp_path) == ""
+
         def test_never_ends():
             global LEFT
             LEFT = subprocess.Popen([sys.executable, "-c", f"{WORK}; import sys; sys.stdin.read()"], stdin=-1)
@@ -89,7 +93,7 @@ def test_children_of_all_sorts(suite):
             assert python("-c", WORK) == "done\\n"
     """)
     result = suite.measure("test_it.py", env=with_startup_file(suite.path))
-    assert (result.counts, result.run["warnings"]) == ({"passed": 7}, []), result.out
+    assert (result.counts, result.run["warnings"]) == ({"passed": 8}, []), result.out
     assert result.test("[plain]")["child_sites"][0]["file"] == "inner/test_inner.py"
 
 

@@ -7,28 +7,36 @@ from ..._model.sizes import format_size
 from ..._verdicts.accumulation import diagnosis_of, verdict_on
 from ..._verdicts.verdict import Growth, OverSteps, PiledUp, Verdict
 from ..text import plural
-from . import devices
+from . import devices, remedies
 from .budgets import over
 from .kept import explanation
 from .words import Words, at, case_name, some_of
 
 _MOST_SWEEPS = 3
+_MOST_ROLES = 4
 
 
 def accumulation(verdict: Verdict, evidence: PiledUp) -> Words:
     pile = evidence.pile
     what = f"{format_size(pile.bytes)} of {devices.NAMES.get(pile.memory, 'memory')}"
-    headline = f"{what} piled up in a loop ({pile.cause})"
+    headline = f"{what} piled up in a loop{_in_children(pile.children)} ({pile.cause})"
     headline += f", {format_size(pile.step_bytes)} a step" if pile.step_bytes else ""
     if evidence.test.outcome != "killed":
         headline += f"; {format_size(pile.stays)} of it stays" if pile.stays else "; none of it stays"
     lines, remedy = _why(evidence)
+    remedy = remedies.in_a_child(remedy) if remedy and pile.children and pile.holder else remedy
     if (verdict.count or 1) > 1:
         lines.append(f"  the same happens in {plural((verdict.count or 1) - 1, 'other case')} of this test")
     if verdict.also:
         names = some_of([case_name(other.subject) for other in verdict.also], _MOST_SWEEPS)
         lines.append(f"  the same cause piles up in {names}")
     return Words([headline, *lines], remedy)
+
+
+def _in_children(roles: tuple[str, ...]) -> str:
+    if all(roles):
+        return f" in {some_of(roles, _MOST_ROLES)}" if roles else ""
+    return " in a child process" if len(roles) == 1 else f" in {len(roles)} child processes"
 
 
 def over_step_budget(verdict: Verdict, evidence: OverSteps) -> Words:

@@ -156,6 +156,12 @@ def for_children(started_at: Place | None, *, are_the_same: bool) -> str:
     return "Stop each process before its test ends: terminate() and join() it, or close its pool."
 
 
+def in_a_child(cure: str) -> str:
+    return (
+        f"{cure} That must happen in the child: it has its own copy, which the test's process cannot reach."
+    )
+
+
 def for_growing_value(holder: Holder | None) -> str:
     cure = "Drop the old data, or begin afresh in each test."
     if holder and holder.mechanism == "cache":

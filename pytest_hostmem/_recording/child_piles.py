@@ -1,0 +1,133 @@
+"""Adds what piled up in a test's children to its record, from their notes and from how their records end."""
+
+from __future__ import annotations
+
+import collections
+import json
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from .._leaks.caches import is_known_cache
+from .._leaks.piles import is_a_fault
+from .._leaks.stores.finder import StoreFinder
+from .._leaks.thresholds import PACED_BY_OBJECTS, WORTH_SAYING_IN_A_TEST
+from .._model.accumulation import Accumulation
+from .._model.children import ChildLog, ChildNotes, ChildPile
+from .._model.holder import Holder
+from .._model.kinds import Cause
+from .._model.lifetimes import AllocationSite
+from .._model.place import Site
+from .._model.records import TestRecord
+from .._peaks.attributor import Attributor
+from .._peaks.live_set import live_at
+from .._peaks.sites import Charge, SiteMaker, allocating
+from .._storage.codec import decode
+
+_MOST_SITES = 5
+_ONLY_NEAR = "in a child process only your own objects are searched, and none of them has it"
+
+
+class _Line(NamedTuple):
+    """Of one child."""
+
+    origin: Site
+    holder: Holder | None  # with its lines
+    left: int  # at the end of the record
+
+
+class _Part(NamedTuple):
+    log: ChildLog
+    pile: ChildPile
+    line: _Line
+
+
+class ChildPiles:
+    def __init__(self, attributor: Attributor, maker: SiteMaker, stores: StoreFinder, sweep: str) -> None:
+        self._attributor = attributor
+        self._maker = maker
+        self._stores = stores
+        self._sweep = sweep
+
+    def added_to(self, record: TestRecord, logs: Iterable[ChildLog], *, was_stopped: bool) -> TestRecord:
+        owners: dict[Hashable, list[_Part]] = collections.defaultdict(list)
+        holders = []
+        for log in (log for log in logs if log.notes):
+            notes = decode(ChildNotes, json.loads(log.notes))
+            for part in self._parts(log, _by_line(_without_paced_garbage(notes.piles))):
+                pile = part.pile
+                owner = pile.holder.group if pile.holder else pile.is_garbage or (pile.file, pile.line)
+                owners[pile.memory, owner].append(part)
+            kept = (part.line for part in self._parts(log, notes.older if log.is_running else ()))
+            holders += [replace(line.holder, bytes=line.left) for line in kept if line.holder and line.left]
+        found = (_accumulation(parts, was_stopped=was_stopped) for parts in owners.values())
+        return replace(
+            record, accumulations=(*record.accumulations, *filter(None, found)), child_holders=tuple(holders)
+        )
+
+    def _parts(self, log: ChildLog, piles: Iterable[ChildPile]) -> Iterator[_Part]:
+        return (_Part(log, pile, line) for pile in piles if (line := self._line(log, pile)))
+
+    def _line(self, log: ChildLog, pile: ChildPile) -> _Line | None:
+        ledger = log.tensors if pile.memory == "gpu" else log.host
+        left = {row: size for row, _, size in live_at(ledger, len(ledger.moments))}
+        charges: list[Charge] = []
+        for row, (stack, *_) in enumerate(ledger.allocations):
+            step = self._attributor.of(stack).innermost
+            if step and (step.filename, step.line) == (pile.file, pile.line):
+                charges.append(allocating(stack, left.get(row, 0), self._attributor))
+        if not charges:
+            return None
+        main = max(charges, key=lambda each: each.bytes)
+        origin = self._maker.site([main._replace(bytes=pile.bytes)])
+        if holder := pile.holder:
+            stored_at = self._stores.find(holder, main.stack.frames + main.stack.running, self._sweep)
+            holder = replace(holder, stored_at=stored_at, allocated_at=origin.place, memory=pile.memory)
+        return _Line(origin, holder, sum(each.bytes for each in charges))
+
+
+def _accumulation(parts: list[_Part], *, was_stopped: bool) -> Accumulation | None:
+    """To the rule, what lasts as long as its child stays. To the user, that is only what outlives the test."""
+    parts = sorted(parts, key=lambda part: -part.pile.bytes)
+    main, holder = parts[0].pile, parts[0].line.holder
+    size = sum(max(part.pile.bytes, part.line.left) for part in parts)
+    cause = Cause.LIVE if holder else Cause.CYCLE if main.is_garbage else Cause.UNKNOWN
+    site = AllocationSite(
+        0,
+        0,
+        0,
+        "children" if main.memory == "host" else main.memory,
+        cause=cause.value,
+        unknown_because=_ONLY_NEAR if cause is Cause.UNKNOWN else None,
+        holders=(replace(holder, bytes=size),) if holder else (),
+    )
+    sites = tuple(replace(site, origin=part.line.origin) for part in parts[:_MOST_SITES])
+    pile = Accumulation(size, sites, sum(part.line.left for part in parts if _has_outlasted_its_call(part)))
+    is_fault = is_a_fault(pile, was_seen_held=True, is_refilled=main.is_refilled)
+    if size < WORTH_SAYING_IN_A_TEST or not (is_fault or was_stopped) or is_known_cache(sites[0]):
+        return None
+    stays = sum(part.line.left for part in parts if part.log.is_running and _has_outlasted_its_call(part))
+    roles = {part.log.pid: part.log.role for part in parts}
+    return replace(pile, stays=stays, children=tuple(sorted(roles.values())))
+
+
+def _has_outlasted_its_call(part: _Part) -> bool:
+    """A child that is still running, or was cut short, may be in the middle of using what it has collected."""
+    holder = part.pile.holder
+    is_in_use = holder is None or holder.group.startswith("local ")
+    return not (is_in_use and (part.log.is_running or part.log.is_cut_short))
+
+
+def _without_paced_garbage(piles: tuple[ChildPile, ...]) -> Iterator[ChildPile]:
+    objects = sum(pile.bytes for pile in piles if pile.is_garbage and pile.are_objects)
+    buffers = sum(pile.bytes for pile in piles if pile.is_garbage) - objects
+    return (pile for pile in piles if not pile.is_garbage or buffers > PACED_BY_OBJECTS * objects)
+
+
+def _by_line(piles: Iterable[ChildPile]) -> Iterable[ChildPile]:
+    """The largest of each line, with the bytes of all."""
+    found: dict[Hashable, ChildPile] = {}
+    for pile in sorted(piles, key=lambda pile: -pile.bytes):
+        first = found.get(key := (pile.file, pile.line, pile.memory)) or replace(pile, bytes=0)
+        found[key] = replace(first, bytes=first.bytes + pile.bytes)
+    return found.values()

@@ -1,0 +1,143 @@
+"""Follows loops inside a child process, by the rule for a test's own, and finds who holds what piles up.
+
+A child imports this only once some MiB have piled up in it. It can be ended at any moment, so it writes down what
+it knows after each slice, and `child_piles.py` judges that in the test's process.
+"""
+
+from __future__ import annotations
+
+import collections
+import gc
+import json
+import resource
+import sys
+import types
+from collections.abc import Iterator
+
+from .._children import files
+from .._host import privacy, system
+from .._host.allocators import open_heap
+from .._host.ownership import Ownership
+from .._host.signals import Hold
+from .._host.tracker import Tracker
+from .._inspection import file_of, module_of
+from .._leaks.holders.classes import attributes
+from .._leaks.holders.roots import Named, Roots
+from .._leaks.holders.search import BlockSearch
+from .._leaks.holders.started import Started
+from .._leaks.live.loop import Loop
+from .._leaks.live.slices import Slices
+from .._leaks.thresholds import WORTH_SAYING
+from .._model.allocations import Block, BlockKind, Change
+from .._model.children import ChildNotes, ChildPile
+from .._model.stack import IMPORT_FUNCTION, Stack
+from .._native import core
+from .._storage.codec import changed_fields
+
+_TURNS_BACK = 8
+
+
+class _RunningTracker(Tracker):
+    """The one that was started as the child began, and must not be reset."""
+
+    def __init__(self) -> None:
+        self.slice, self.on_changes = core.cut_slice(), None
+        self._turn(None)
+
+    def _keep(self, changes: list[Change]) -> None:
+        """Nobody takes them."""
+
+
+class ChildLoops:
+    def __init__(self, folder: str, *, is_forked: bool) -> None:
+        self._folder = folder
+        self._is_forked = is_forked
+        self._tracker = _RunningTracker()
+        self._ownership = Ownership("")
+        self._roots = Roots(self._ownership, self._arguments, [], ())
+        self._search = BlockSearch(self._roots, Started(), is_glibc=open_heap().name == "glibc")
+        self._loop: Loop | None = None
+        self._older: tuple[ChildPile, ...] = ()
+        self._searched = 0  # the bytes of earlier turns, at the last search for their holders
+        self._written = ChildNotes()
+        gc.callbacks.append(core.note_collection)
+
+    def on_due(self) -> None:
+        with Hold():
+            if self._loop is None or self._loop.slices.epoch != core.epoch():
+                self._loop = self._begin_turn()
+            slices = self._loop.slices.count
+            self._loop.on_due()
+            if self._loop.slices.count != slices or self._older != self._written.older:
+                self._write(ChildNotes(tuple(self._piles(self._loop)), self._older))
+
+    def _begin_turn(self) -> Loop:
+        if not self._is_forked and (users := self._roots.user_files()):
+            privacy.begin_test("", max(users, key=_running_files().__contains__))
+        slices = Slices(self._tracker, self._ownership, core.epoch())
+        self._tracker.on_changes, self._written = slices.hear, ChildNotes()
+        self._look_at_earlier_turns(slices.epoch)
+        return Loop(slices, self._roots, self._search, lambda loop: None)
+
+    def _arguments(self) -> Iterator[Named]:
+        """The user's objects that the process was started with, such as a DataLoader's dataset."""
+        process = attributes(getattr(sys.modules.get("multiprocessing.process"), "_current_process", None))
+        target, values = process.get("_target"), process.get("_args")
+        if type(target) is types.FunctionType and type(values) is tuple:
+            for name, value in zip(target.__code__.co_varnames, values, strict=False):
+                file = file_of(sys.modules.get(module_of(type(value))))
+                if file and self._ownership.is_users(file):
+                    yield name, value
+
+    def _line_of(self, stack: Stack) -> tuple[str, int] | None:
+        frames = stack.frames + stack.running
+        if any(frame.function == IMPORT_FUNCTION for frame in frames):
+            return None
+        return next(((each.file, each.line) for each in frames if self._ownership.is_users(each.file)), None)
+
+    def _piles(self, loop: Loop) -> Iterator[ChildPile]:
+        for pile, top in loop.tops().items():
+            holder, line = loop.holders.get(pile), self._line_of(pile.stack)
+            known = (self._tracker.pile(key, loop.slices.epoch) for key in pile.keys)
+            highest, collected, is_refilled = zip(*known, strict=True)
+            size = top.bytes if pile.is_sampled or top.is_renewed else max(top.bytes, *highest)
+            is_garbage = holder is None and 2 * sum(collected) >= size
+            is_harmless = (top.is_bounded and not is_garbage) or top.first_death in loop.in_backward
+            if line and not is_harmless and (holder or not top.is_renewed):
+                are_objects = pile.kind == BlockKind.OBJECT
+                yield ChildPile(*line, size, pile.memory, holder, is_garbage, are_objects, any(is_refilled))
+
+    def _look_at_earlier_turns(self, epoch: int) -> None:
+        """At the lines that have kept something of several, and again whenever that has doubled."""
+        by_line: dict[tuple[str, int], list[Block]] = collections.defaultdict(list)
+        for window in range(max(epoch // 2 - _TURNS_BACK, 1), epoch // 2):
+            for block in self._tracker.blocks(window):
+                if line := self._line_of(block.stack):
+                    by_line[line].append(block)
+        kept = {line: own for line, own in by_line.items() if len({each.epoch for each in own}) > 1}
+        size = sum(block.resident for own in kept.values() for block in own)
+        if size < max(2 * self._searched, WORTH_SAYING):
+            return
+        self._searched = size
+        self._search.begin_look(epoch - 2)
+        found = zip(kept.items(), self._search.near(list(kept.values())), strict=True)
+        self._older = tuple(
+            ChildPile(*line, own.bytes, holder=own.holders[0])
+            for (line, blocks), own in found
+            if own.holders and 2 * own.bytes >= sum(block.resident for block in blocks)
+        )
+
+    def _write(self, notes: ChildNotes) -> None:
+        may_write = resource.getrlimit(resource.RLIMIT_FSIZE)[0] == resource.RLIM_INFINITY
+        if notes != self._written and may_write:
+            self._written = notes
+            files.write_notes(
+                self._folder, system.getpid(), json.dumps(notes, default=changed_fields).encode()
+            )
+
+
+def _running_files() -> set[str]:
+    frame, found = sys._getframe(), set()
+    while frame := frame.f_back:  # type: ignore[assignment]
+        found.add(frame.f_code.co_filename)
+    return found

@@ -1,0 +1,173 @@
+"""What piles up in a child has its line and its holder. One real run serves all."""
+
+import pytest
+from harness import MiB, Suite, import_extension, mib, with_startup_file
+
+import_extension()
+
+SUITE = """
+    import collections, ctypes, multiprocessing, signal
+
+    KEPT, RECENT = [], collections.deque(maxlen=20)
+
+    def block():
+        return np.ones(MiB // 2, "u1")  # the block
+
+    def run(target, *arguments, method="fork"):
+        process = multiprocessing.get_context(method).Process(target=target, args=arguments)
+        process.start()
+        process.join()
+        return process.exitcode
+
+    class Cache:
+        def __init__(self):
+            self.entries = {}
+
+        def get(self, key):
+            self.entries[key] = block()  # into the cache
+
+    def fill(cache):
+        for key in range(60):
+            cache.get(key)
+
+    @pytest.mark.parametrize("method", ["fork", "spawn"])
+    def test_argument(method):
+        assert run(fill, Cache(), method=method) == 0
+
+    def keep(count):
+        for _ in range(count):
+            KEPT.append(block())  # kept here
+
+    def test_terminated():
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply(keep, (60,))
+
+    def keep_objects():
+        for number in range(300_000):
+            KEPT.append(str(number) * 8)
+
+    def test_objects(): run(keep_objects)
+
+    def lose():
+        malloc = ctypes.CDLL(None).malloc
+        malloc.restype = ctypes.c_void_p
+        for _ in range(60):
+            ctypes.memset(malloc(MiB // 2), 1, MiB // 2)  # lost here
+
+    def test_native(): run(lose)
+
+    def collect(then):
+        results = [block() for _ in range(60)]
+        then()
+
+    def bounded():
+        for _ in range(200):
+            RECENT.append(block())
+
+    def temporaries():
+        for _ in range(200):
+            block()
+
+    CLEAN = {
+        "results": (collect, int),
+        "killed": (collect, lambda: os.kill(os.getpid(), signal.SIGKILL)),
+        "bounded": (bounded,),
+        "temporaries": (temporaries,),
+    }
+
+    @pytest.mark.parametrize("name", CLEAN)
+    def test_clean(name): run(*CLEAN[name])
+
+    def interrupted():
+        def ring(*arguments):
+            raise TimeoutError
+        signal.signal(signal.SIGALRM, ring)
+        keep(5)
+        signal.setitimer(signal.ITIMER_REAL, 0.02)
+        with pytest.raises(TimeoutError):
+            keep(4)
+            time.sleep(20)
+        assert signal.getsignal(signal.SIGALRM) is ring
+
+    def test_a_handler_that_raises_while_we_look():
+        assert run(interrupted, method="spawn") == 0
+
+    JOBS = []
+
+    def job():
+        JOBS.append(np.ones(16 * MiB, "u1"))  # the job's leak
+        np.ones(64 * MiB, "u1")
+
+    @pytest.fixture(scope="module", params=["fork", "spawn"])
+    def pool(request):
+        with multiprocessing.get_context(request.param).Pool(1) as pool:
+            pool.apply(temporaries)
+            yield pool
+
+    @pytest.mark.parametrize("n", range(5))
+    def test_lasting(pool, n):
+        pool.apply(job)
+"""
+
+
+@pytest.fixture(scope="module")
+def result(tmp_path_factory):
+    suite = Suite(tmp_path_factory.mktemp("suite"))
+    suite.write(SUITE)
+    result = suite.measure(env=with_startup_file(suite.path))
+    result.line_of = suite.line_of
+    return result
+
+
+def pile_in(result, name):
+    (pile,) = result.test(name)["accumulations"]
+    return pile, pile["sites"][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "holder", "line"),
+    [
+        ("test_argument[fork]", "cache.entries", "# into the cache"),
+        ("test_argument[spawn]", "cache.entries", "# into the cache"),
+        ("test_terminated", "test_it.KEPT", "# kept here"),
+    ],
+)
+def test_its_holder_and_lines(result, name, holder, line):
+    pile, site = pile_in(result, name)
+    assert (pile["bytes"], pile["stays"]) == (mib(30), 0)
+    assert (site["holders"][0]["group"], site["holders"][0]["stored_at"]["line"]) == (
+        holder,
+        result.line_of(line),
+    )
+    assert site["origin"]["line"] == result.line_of("# the block")
+
+
+def test_the_finding_says_that_it_is_a_childs(result):
+    finding = result.finding("accumulation", subject="test_it.py::test_objects")
+    assert (finding["memory"], finding["cause"], finding["failed"]) == ("children", "live", False)
+    assert "in a child process" in finding["message"]
+
+
+def test_small_objects(result):
+    pile, site = pile_in(result, "test_objects")
+    assert (pile["bytes"] > 20 * MiB, site["holders"][0]["group"]) == (True, "test_it.KEPT")
+
+
+def test_memory_that_no_object_holds(result):
+    _, site = pile_in(result, "test_native")
+    assert (site["cause"], site["origin"]["line"]) == ("unknown", result.line_of("# lost here"))
+
+
+@pytest.mark.parametrize("name", ["results", "killed", "bounded", "temporaries"])
+def test_clean_twins(result, name):
+    assert result.test(f"test_clean[{name}]")["accumulations"] == []
+
+
+def test_no_child_is_harmed(result):
+    assert (set(result.counts), result.run["warnings"]) == ({"passed"}, []), result.out
+
+
+def test_growth_in_a_worker_that_outlives_its_tests(result):
+    finding, line = result.finding("growth", memory="children"), result.line_of("# the job's leak")
+    assert (finding["site"]["line"], finding["stored_at"]["line"]) == (line, line)
+    assert finding["holder"].startswith("test_it.JOBS[")
