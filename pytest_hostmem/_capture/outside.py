@@ -17,6 +17,7 @@ from .._model.children import Share
 from .._model.frozen import EMPTY
 from .._model.records import Segment, ends_with_its_users
 from .child_growth import ChildGrowth, ChildLevel
+from .child_imports import ChildImports
 from .faults import Faults
 from .sightings import Sightings
 from .window import Window
@@ -35,6 +36,7 @@ class OutsideWatch:
         self._faults = faults
         self._children = Children()
         self._growth = ChildGrowth()
+        self._imports = ChildImports(following)
         self._state: Activity | None = None
         self._held = 0
         self._changed_at = 0.0
@@ -59,6 +61,13 @@ class OutsideWatch:
             self._held, self._state = (self._held, None) if held is None else (held, state)
         self.children_now = self._held
         return self._held
+
+    def children_without_imports(self, room: int | None = None) -> int:
+        """Their records are read again if it seems to be more than `room`."""
+        held, running = self.children_now or 0, self._shares()
+        if held and room is not None and held - self._imports.held_by(running) > room:
+            self._imports.read_again(running)
+        return held and max(held - self._imports.held_by(running), 0)
 
     def children_level(self) -> ChildLevel:
         held = self.children_hold()
@@ -151,7 +160,7 @@ class OutsideWatch:
         if window.sightings or self._held or (self._following and self._following.has_records()):
             sightings, rise = self._sightings(window), max(self._held - window.children, 0)
             sightings.note(rise, self._shares(), looks_for_cards=window.request.is_careful)
-            sightings.pause(self._shares().keys())
+            self._imports.end_turn(sightings.pause(self._shares().keys()), self._shares())
 
     def _note_files(self, window: Window) -> None:
         """Other processes make files too, so no more counts than this one can have written or mapped."""

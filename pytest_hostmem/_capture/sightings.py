@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Set
 
 from .._children.following import Following
-from .._host.children import uses_a_card
+from .._host.children import is_forked, uses_a_card
 from .._model.children import CardLevels, CardUse, ChildEvidence, ChildLog, Share
 
 _MOST_REMEMBERED = 1024  # processes
@@ -19,6 +19,8 @@ class Sightings:
         self._highest = -1
         self._at_peak: Mapping[int, Share] = {}
         self._most_anonymous: dict[int, int] = {}
+        self._first: dict[int, Share] = {}  # by pid
+        self._forked: Set[int] = frozenset()  # at the highest poll
         self._locked_at_start = self._most_locked = 0
         self._on_a_card: frozenset[int] = frozenset()
         self._card = CardUse()
@@ -28,6 +30,7 @@ class Sightings:
 
     def begin(self, running: Set[int], shares: Mapping[int, Share]) -> None:
         self._locked_at_start = sum(share.locked for share in shares.values())
+        self._first = dict(shares)
         self.resume(running)
 
     def resume(self, running: Set[int]) -> None:
@@ -40,6 +43,8 @@ class Sightings:
         """Two threads call this, so each table is replaced and not changed."""
         if rise > self._highest:
             self._highest, self._at_peak = rise, shares
+            self._forked = set(filter(is_forked, shares))
+        self._first = dict(list((dict(shares) | self._first).items())[:_MOST_REMEMBERED])
         most = self._most_anonymous
         most = most | {pid: max(share.anonymous, most.get(pid, 0)) for pid, share in shares.items()}
         self._most_anonymous = dict(list(most.items())[-_MOST_REMEMBERED:])
@@ -47,13 +52,16 @@ class Sightings:
         if looks_for_cards:
             self._on_a_card = self._on_a_card.union(filter(uses_a_card, shares.keys() - self._on_a_card))
 
-    def pause(self, running: Set[int]) -> None:
+    def pause(self, running: Set[int]) -> list[ChildLog]:
+        """Gives the records of the turn that this ends."""
         self._running = frozenset(running)
+        logs: list[ChildLog] = []
         if self._following:
             logs, dropped = self._following.take(running)
             self._logs += logs
             self._largest_dropped = max(self._largest_dropped, dropped)
             self._note_cards(self._following.cards(running))
+        return logs
 
     def _note_cards(self, levels: Mapping[int, CardLevels | None]) -> None:
         older, change = self._card.older, self._card.change
@@ -67,6 +75,17 @@ class Sightings:
         watched = (self._card.watched - levels.keys()) | whole
         self._card = CardUse(self._card.users.union(levels), frozenset(watched), older=older, change=change)
 
+    def _copied(self) -> int:
+        """At the highest poll: how far the forked children's private pages had risen, less those that were new."""
+        recorded = {log.pid: log.anonymous_at_start for log in reversed(self._logs)}
+        copied = 0
+        for pid in self._forked & self._at_peak.keys():
+            share = self._at_peak[pid]
+            first = self._first.get(pid, share)  # it leaves no record unless it allocates
+            new = max(share.anonymous - recorded.get(pid, first.anonymous), 0)
+            copied += max(share.private - first.private * (pid in self.older) - new, 0)
+        return copied
+
     def evidence(self) -> ChildEvidence | None:
         if not (self._logs or self._most_anonymous or self._card.users):
             return None
@@ -75,6 +94,7 @@ class Sightings:
             tuple(self._logs),
             self._at_peak,
             self._most_anonymous,
+            self._copied() if self._following and self._following.is_on else 0,
             self._card._replace(
                 users=self._card.users | self._on_a_card,
                 running=self._running,

@@ -11,6 +11,7 @@ import os
 import re
 import struct
 from collections.abc import Container, Iterable
+from functools import partial
 
 from .._host import procfs, system
 from .._host.stacks import STACK, frame_from
@@ -28,6 +29,8 @@ _CARD = struct.Struct("4q")
 _ENTRY = struct.Struct("2Q")
 _UNFILLED = struct.Struct("2Q")
 _START_OF_A_PROCESS = "BaseProcess._bootstrap"  # the frames outside it are those that the parent had
+
+_replace = partial(os.replace)  # out of the reach of a test's mocks
 
 
 def stems(names: Iterable[str], suffix: str = LEDGER) -> list[str]:
@@ -117,7 +120,7 @@ def write_notes(folder: str, pid: int, content: bytes) -> None:
     finally:
         system.close(descriptor)
     if is_whole:
-        os.replace(f"{path}.draft", path)
+        _replace(f"{path}.draft", path)
 
 
 class _Stacks:

@@ -8,7 +8,7 @@ import os
 import shutil
 import struct
 import tempfile
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from .._host import cgroup, procfs, system
@@ -36,6 +36,10 @@ class Following:
         self._oom_counter: str | None = None
         self._oom_kills = 0
         self._largest_dropped = 0
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self._folder)
 
     def start(self) -> None:
         """Without a folder the children keep their polled total."""
@@ -96,6 +100,16 @@ class Following:
         self._remove(name for name in names if 0 < files.turn_of(name) <= turn)
         dropped, self._largest_dropped = self._largest_dropped, 0
         return logs, dropped
+
+    def peek(self, running: Container[int], known: Mapping[int, float]) -> Iterator[tuple[float, ChildLog]]:
+        """The latest record of each running child, with when it was written, unless `known` has that time."""
+        for pid, stem in {files.pid_of(stem): stem for stem in sorted(files.stems(self._names()))}.items():
+            with contextlib.suppress(OSError):
+                written = system.stat(f"{self._folder}/{stem}{files.LEDGER}").st_mtime
+                if pid in running and written != known.get(pid):
+                    yield from (
+                        (written, log) for log in [files.read(f"{self._folder}/{stem}", running)] if log
+                    )
 
     def cards(self, running: Container[int]) -> dict[int, CardLevels | None]:
         """By pid, for those that have started CUDA. One that has ended is given once."""

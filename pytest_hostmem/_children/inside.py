@@ -22,6 +22,7 @@ INTERPRETER = "interpreter"  # a file in that folder
 
 _LOOPS = "pytest_hostmem._recording.in_child"
 _FIRST_PILE = 3 << 20  # leaves enough slices before a pile is worth a finding
+_NOT_THE_USERS = ("<", os.path.dirname(os.__file__) + os.sep)
 _CORE = "pytest_hostmem._native._core"
 _HOOKS_INTO_MALLOC = ("LD_PRELOAD", "PYTHONMALLOC", "NV_TPS_LAUNCH_TOKEN", "NSYS_PROFILING_SESSION_ID")
 # By a process's target: the word for it, and the parameter that has its number.
@@ -63,14 +64,25 @@ def _is_from_a_handler(error: Exception) -> bool:
     return False
 
 
-def _import_loops() -> "Any":
+def _is_in_users_code() -> bool:
+    """Roughly, and without an import. What piles up anywhere else is no finding."""
+    frame = sys._getframe(2)
+    while frame.f_code.co_filename.startswith(_NOT_THE_USERS) or "-packages" in frame.f_code.co_filename:
+        if frame.f_back is None:
+            return False
+        frame = frame.f_back
+    return True
+
+
+def _may_import() -> bool:
+    """In a new interpreter, where that means some MiB of standard modules."""
+    if __import__("_tracemalloc").is_tracing():
+        return False
+    if _thread._count() and "threading" not in sys.modules:  # it takes whoever imports it for the main thread
+        return False
     beside_the_script = os.listdir(sys.path[0] or ".") if os.path.isdir(sys.path[0] or ".") else ()
     names = {name[:-3] for name in beside_the_script if name.endswith(".py")}
-    if (names & sys.stdlib_module_names) - sys.modules.keys():
-        raise ImportError("our imports could run a file of the user's that is named like a standard module")
-    if _thread._count() and "threading" not in sys.modules:
-        raise ImportError("threading would take the thread that imports it for the main one")
-    return __import__(_LOOPS, fromlist=["ChildLoops"]).ChildLoops
+    return (names & sys.stdlib_module_names) <= sys.modules.keys()  # or we could run a file of the user's
 
 
 class Follower:
@@ -121,7 +133,10 @@ class Follower:
             if is_early or sys.modules["_frozen_importlib"]._module_locks:  # a module may be half imported
                 return
             if self._loops is None:
-                self._loops = _import_loops()(os.fsdecode(self._folder), is_forked=self._is_forked)
+                if not (_is_in_users_code() and (self._is_forked or _may_import())):
+                    return
+                loops = __import__(_LOOPS, fromlist=["ChildLoops"]).ChildLoops
+                self._loops = loops(os.fsdecode(self._folder), is_forked=self._is_forked)
                 core.ignore_piles_below(0)
             self._loops.on_due()
         except Exception as error:

@@ -22,6 +22,7 @@ _ROLLUP = re.compile(rb"^(\w+):\s*(\d+) kB", re.MULTILINE)
 _CARD = re.compile(rb"^(\w+-\w+) .*/(?:nvidia-uvm|kfd|dxg)$", re.MULTILINE)  # CUDA, ROCm and WSL
 _STATUS = re.compile(rb"^(RssAnon|RssShmem|VmSwap):\s*(\d+)", re.MULTILINE)
 _HELPERS = (b".resource_tracker import main", b".forkserver import main", b"torch_shm_manager")
+_FORKED_ONLY = 0x40  # PF_FORKNOEXEC
 _PATIENCE = 2.0  # seconds for a killed process to go
 
 _kill, _sleep = partial(os.kill), partial(time.sleep)  # out of the reach of a test's mocks
@@ -135,6 +136,14 @@ def uses_a_card(pid: int) -> bool:
         mapped = set(_CARD.findall(procfs.read_bytes(f"/proc/{pid}/maps")))
         return bool(mapped and mapped.difference(_CARD.findall(procfs.read_bytes("/proc/self/maps"))))
     except OSError:
+        return False
+
+
+def is_forked(pid: int) -> bool:
+    """And has not become another program since."""
+    try:
+        return bool(int(procfs.read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split()[6]) & _FORKED_ONLY)
+    except (OSError, IndexError):
         return False
 
 

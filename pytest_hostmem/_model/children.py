@@ -75,6 +75,7 @@ class ChildEvidence(NamedTuple):
     logs: tuple[ChildLog, ...]
     at_peak: Mapping[int, Share]  # by pid, at the highest poll
     most_anonymous: Mapping[int, int]  # by pid, at any poll
+    copied: int  # of their parents' pages, at the highest poll
     card: CardUse
     largest_dropped: int  # the most that a child asked for whose record there was no room for
     oom_kills: int

@@ -74,7 +74,7 @@ def with_children(
     room = max([total - sum(child.imports for child in together), *(child.peak for child in together)])
     charges = _up_to(room, [each for child in together for each in child.charges])
     imports = min(sum(child.imports for child in together), total - size_of(charges))
-    copied = min(_copied(together, evidence), total - size_of(charges) - imports)
+    copied = min(evidence.copied, total - size_of(charges) - imports)
     sites = maker.sites([*charges, Charge(_IMPORTS, imports), Charge(_COPIED, copied)], total)
     record = replace(
         record,
@@ -127,16 +127,6 @@ def _saved(
             oom_killed=child in victims,
         )
         for child in largest[:_MOST_SAVED]
-    )
-
-
-def _copied(children: Iterable[_Child], evidence: ChildEvidence) -> int:
-    """A forked child's private pages, less those that are new."""
-    shares = ((child.log, evidence.at_peak.get(child.log.pid)) for child in children if child.log.is_forked)
-    return sum(
-        max(share.private - max(share.anonymous - log.anonymous_at_start, 0), 0)
-        for log, share in shares
-        if share
     )
 
 

@@ -65,7 +65,9 @@ class Watch:
     def __init__(
         self, publisher: Publisher, ownership: Ownership, meter: Meter, limit: int, *, may_interrupt: bool
     ) -> None:
-        self.reached: int | None = None  # the most host memory over the limit, with the children's
+        self.reached: int | None = (
+            None  # the most host memory over the limit, with the children's less their imports
+        )
         self.stack: tuple[Place, ...] = ()
         self.interrupted = False
         self._notes = RiseNotes(publisher, ownership)
@@ -99,14 +101,14 @@ class Watch:
         self._runaways.end_the_large()
 
     def next_level(self, floor: int) -> int:
-        children = self._meter.outside.children_now or 0
+        children = self._meter.outside.children_without_imports()
         over_limit = max(max(self._limit + 1, (self.reached or 0) + MiB) - children, floor + _OWN_SHARE)
         return min(self._notes.next_level(floor), over_limit)
 
     def hear(self, host: int, height: int, stack: Stack) -> None:
         self._notes.hear(host, height, stack)
         outside = self._meter.outside
-        total, height = host + (outside.children_now or 0), max(height, 0)
+        total, height = host + outside.children_without_imports(self._limit - host), max(height, 0)
         if total > self._limit and height + outside.children_rise >= _OWN_SHARE:
             self.reached = max(self.reached or 0, total)
             if self._may_interrupt and self._is_armed and total >= self._stop_from:

@@ -35,6 +35,7 @@ from .._native import core
 from .._storage.codec import changed_fields
 
 _TURNS_BACK = 8
+_ENCODER = json.JSONEncoder(default=changed_fields)
 
 
 class _RunningTracker(Tracker):
@@ -131,9 +132,7 @@ class ChildLoops:
         may_write = resource.getrlimit(resource.RLIMIT_FSIZE)[0] == resource.RLIM_INFINITY
         if notes != self._written and may_write:
             self._written = notes
-            files.write_notes(
-                self._folder, system.getpid(), json.dumps(notes, default=changed_fields).encode()
-            )
+            files.write_notes(self._folder, system.getpid(), _ENCODER.encode(notes).encode())
 
 
 def _running_files() -> set[str]:

@@ -40,6 +40,12 @@ SUITE = """
     def test_not_followed():
         subprocess.run([sys.executable, "-S", "-c", "import time; data = b'x' * (300 << 20); time.sleep(100)"])
 
+    def test_imports(tmp_path):
+        (tmp_path / "large.py").write_text("TABLES = [bytearray(1 << 20) for _ in range(120)]")
+        command = [sys.executable, "-c", "import large, time; time.sleep(1)"]
+        processes = [subprocess.Popen(command, cwd=tmp_path) for _ in range(2)]
+        assert [process.wait() for process in processes] == [0, 0]
+
     def test_afterwards(server):
         assert server.poll() is None
         STARTED[0].join(30)
@@ -68,9 +74,14 @@ def test_a_child_that_is_not_followed_counts_too(result):
     assert result.test("test_not_followed")["reached"] > 250 * MiB
 
 
+def test_their_imports_do_not_count(result):
+    test = result.test("test_imports")
+    assert (test["outcome"], test["children_peak"] > 240 * MiB) == ("passed", True)
+
+
 def test_the_run_goes_on_with_the_fixtures_process(result):
     assert result.test("test_afterwards")["outcome"] == "passed", result.out
-    assert result.counts == {"failed": 5, "passed": 1}
+    assert result.counts == {"failed": 5, "passed": 2}
 
 
 def test_report_only_stops_nothing(suite):

@@ -88,7 +88,6 @@ SUITE = """
         run(work)
 
     def count_references(names):
-        work(2)
         for name in names:
             pass
         time.sleep(1)

@@ -53,8 +53,10 @@ def test_children_of_all_sorts(suite):
     suite.write("import numpy\ndef test_it(): numpy.ones(48 << 20, 'u1')", "inner/test_inner.py")
     suite.write("""
         import json, shutil, subprocess
+        from unittest import mock
 
         WORK = "data = bytearray(b'x') * (32 << 20); del data; print('done')"
+        PILE = "kept = [bytearray(1 << 20) for _ in range(40)]"
 
         def python(*arguments, **options):
             done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
@@ -82,7 +84,20 @@ def test_children_of_all_sorts(suite):
 
         def test_a_file_named_like_a_standard_module(tmp_path):
             (tmp_path / "token.py").write_text("print('imported')")
-            assert python("-c", "kept = [b'x' * (n << 16) for n in range(40)]", cwd=tmp_path) == ""
+            (tmp_path / "script.py").write_text(PILE)
+            assert python(tmp_path / "script.py") == ""
+
+        def test_measures_itself(tmp_path):
+            source = f"import tracemalloc as t; t.start(); {PILE}; print(t.get_traced_memory()[1] >> 20)"
+            (tmp_path / "script.py").write_text(source)
+            assert python(tmp_path / "script.py") == "40\\n"
+
+        def test_inherits_mocks():
+            with mock.patch("os.listdir") as first, mock.patch("os.replace") as second:
+                if (pid := os.fork()) == 0:
+                    kept = [bytearray(MiB) for _ in range(40)]
+                    os._exit(first.call_count + second.call_count)
+            assert os.waitpid(pid, 0)[1] == 0
 
         def test_never_ends():
             global LEFT
@@ -93,7 +108,7 @@ def test_children_of_all_sorts(suite):
             assert python("-c", WORK) == "done\\n"
     """)
     result = suite.measure("test_it.py", env=with_startup_file(suite.path))
-    assert (result.counts, result.run["warnings"]) == ({"passed": 8}, []), result.out
+    assert (result.counts, result.run["warnings"]) == ({"passed": 10}, []), result.out
     assert result.test("[plain]")["child_sites"][0]["file"] == "inner/test_inner.py"
 
 

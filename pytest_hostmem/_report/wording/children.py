@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ..._model.children import Child
-from ..._model.place import first_place
+from ..._model.place import Site, first_place
 from ..._model.records import TestRecord
 from ..._model.sizes import format_size
 from .sites import advice, site_table
@@ -15,6 +15,11 @@ _FEWER_WORKERS = (
     "Use fewer workers, or keep shared data in arrays: "
     "a forked worker copies every page of Python objects that it reads."
 )
+_FEWER_PROCESSES = "Start fewer processes at once, or give each less to hold."
+_WITHOUT_A_LINE = {
+    "forked": _FEWER_WORKERS,
+    "imports": "Each new interpreter imports for itself. Start fewer at once, or import less in them.",
+}
 
 
 def children_words(test: TestRecord, headline: str) -> Words:
@@ -22,8 +27,13 @@ def children_words(test: TestRecord, headline: str) -> Words:
     if not any(site.category != "unattributed" for site in sites):
         return Words([headline], _FEWER_WORKERS)
     lines = [headline, *site_table(sites, test.children_peak or 0), *(f"  {row}" for row in shares(test))]
-    largest = sites[0]
-    return Words(lines, advice(largest.category, sites, None) if largest.place else _FEWER_WORKERS)
+    return Words(lines, children_remedy(sites))
+
+
+def children_remedy(sites: Sequence[Site]) -> str:
+    if sites and sites[0].place:
+        return advice(sites[0].category, sites, None)
+    return _WITHOUT_A_LINE.get(sites[0].category if sites else "", _FEWER_PROCESSES)
 
 
 def shares(test: TestRecord) -> list[str]:

@@ -82,7 +82,9 @@ def over_limit(verdict: Verdict, evidence: OverLimit) -> Words:
     if evidence.in_fixture:
         lines, remedy = Words([f"{reached}, in a fixture at {test.stack[0]}"])
     elif (test.children_peak or 0) > (test.peak or 0):
-        took = f"this test's children took {format_size(test.children_peak or 0)} of that"
+        imports = sum(site.bytes for site in test.child_sites or () if site.category == "imports")
+        took = f"this test's children took {format_size((test.children_peak or 0) - imports)} of that"
+        took += ", not counting their imports" * bool(imports)
         lines, remedy = children_words(test, f"{reached.replace('process', 'processes', 1)}; {took}")
     else:
         lines, remedy = peak_words(test, f"{reached}; this test took {format_size(test.peak or 0)} of that")

@@ -1,0 +1,45 @@
+"""What running children hold for their imports. The limit leaves it out, since it is none of the test's doing."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+
+from .._children.following import Following
+from .._model.children import ChildLog
+from .._model.stack import IMPORT_FUNCTION
+from .._peaks.live_set import live_at
+
+
+class ChildImports:
+    """Two threads call this, so each table is replaced and not changed."""
+
+    def __init__(self, following: Following | None) -> None:
+        self._following = following
+        self._earlier: dict[int, int] = {}  # by pid, in the turns that have ended
+        self._present: dict[int, tuple[float, int]] = {}  # by pid, with when its record was written
+
+    def held_by(self, running: Container[int]) -> int:
+        """As far as their records have been read."""
+        present = ((pid, size) for pid, (_, size) in self._present.items())
+        return sum(size for pid, size in (*self._earlier.items(), *present) if pid in running)
+
+    def read_again(self, running: Container[int]) -> None:
+        """It takes a tenth of a second for a child that has imported torch."""
+        if self._following:
+            known = {pid: written for pid, (written, _) in self._present.items()}
+            news = self._following.peek(running, known)
+            self._present = self._present | {log.pid: (written, _imports(log)) for written, log in news}
+
+    def end_turn(self, logs: Iterable[ChildLog], running: Container[int]) -> None:
+        earlier = {pid: size for pid, size in self._earlier.items() if pid in running}
+        for log in (log for log in logs if log.is_running):
+            earlier[log.pid] = earlier.get(log.pid, 0) + _imports(log)
+        self._earlier, self._present = earlier, {}
+
+
+def _imports(log: ChildLog) -> int:
+    """An import's stack ends there."""
+    held = (
+        (log.host.allocations[row].stack, size) for row, _, size in live_at(log.host, len(log.host.moments))
+    )
+    return sum(size for stack, size in held if stack.frames and stack.frames[-1].function == IMPORT_FUNCTION)
