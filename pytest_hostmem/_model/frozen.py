@@ -9,19 +9,42 @@ from typing import Any, TypeVar, dataclass_transform
 T = TypeVar("T")
 
 EMPTY: dict[Any, Any] = {}  # shared by all records, which nobody changes: a run keeps one for each test
+_OF_DATACLASS = ("__init__", "__dataclass_fields__", "__dataclass_params__")
+
+
+class _OnFirstUse:
+    """An attribute that `dataclass` gives a class. Most classes of records are not used in a run without findings."""
+
+    def __init__(self, declared: type, name: str) -> None:
+        self._declared = declared
+        self._name = name
+
+    def __get__(self, record: object, made: type) -> Any:
+        # A copy, since `dataclass` changes its class, and two threads can be here at once.
+        copy = type(made.__name__, (), dict(vars(self._declared), __doc__=made.__doc__))
+        complete: type = dataclasses.dataclass(copy, eq=False, repr=False)
+        for name in _OF_DATACLASS:
+            setattr(made, name, vars(complete)[name])
+        return getattr(made if record is None else record, self._name)
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def frozen(cls: type[T]) -> type[T]:
     """It is mypy that forbids changes: `frozen=True` would call `object.__setattr__` for each field."""
-    cls.__doc__ = cls.__doc__ or cls.__name__  # or dataclass renders the signature
-    made: Any = dataclasses.dataclass(cls, slots=True, eq=False, repr=False)
-    values = operator.attrgetter(*made.__slots__)
-    made.__eq__ = lambda self, other: type(other) is made and values(self) == values(other)
-    made.__ne__ = lambda self, other: type(other) is not made or values(self) != values(other)
-    made.__repr__ = _describe
-    made.__hash__ = lambda self: hash(values(self))
-    return made  # type: ignore[no-any-return]
+    names = tuple(cls.__annotations__)
+    values = operator.attrgetter(*names)
+    body = {key: each for key, each in vars(cls).items() if key not in (*names, "__dict__", "__weakref__")}
+    body |= {name: _OnFirstUse(cls, name) for name in _OF_DATACLASS}
+    body |= {
+        "__slots__": names,
+        "__match_args__": names,
+        "__doc__": cls.__doc__ or cls.__name__,  # or dataclass renders the signature
+        "__eq__": lambda self, other: type(other) is type(self) and values(self) == values(other),
+        "__ne__": lambda self, other: type(other) is not type(self) or values(self) != values(other),
+        "__hash__": lambda self: hash(values(self)),
+        "__repr__": _describe,
+    }
+    return type(cls.__name__, (), body)
 
 
 def _describe(record: Any) -> str:
