@@ -60,15 +60,15 @@ def render_html(run: Run) -> str:
         source=functools.partial(_source, run),
     )
     cards: Any = environment.get_template("cards.html.j2").module
-    plotly = _plotly_script()
+    plotly_licence, plotly = _packed_plotly()
     # Everything that is marked as safe is the package's own or Plotly's, or base64.
     return environment.get_template("report.html.j2").render(
         run=run,
         started=view.started(run),
         styles=Markup(_asset("report.css")),
         scripts=Markup("\n".join(map(_asset, _SCRIPTS))),
-        plotly_licence=plotly.partition("*/")[0].lstrip("/*"),
-        plotly=Markup(packed(plotly)),
+        plotly_licence=plotly_licence,
+        plotly=Markup(plotly),
         data=((name, Markup(block)) for name, block in packed_data(run, cards.card)),
     )
 
@@ -77,14 +77,15 @@ def _asset(name: str) -> str:
     return (_PAGE / name).read_text(encoding="utf-8")
 
 
-def _plotly_script() -> str:
-    """Read as a file, because importing plotly can import NumPy and pandas into the process under test."""
+def _packed_plotly() -> tuple[str, str]:
+    """Its licence and its script. It is read as a file, because importing plotly can import NumPy and pandas."""
     spec = importlib.util.find_spec("plotly")
     if spec is None or spec.origin is None:
         raise FileNotFoundError("the HTML report needs the plotly package: pip install plotly")
-    script = (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+    script = (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_bytes()
     # Under a debugger or automation, the stack trace of this one error has Chromium parse it all three times more.
-    return script.replace(".prototype=new Error,", ".prototype=Object.create(Error.prototype),")
+    script = script.replace(b".prototype=new Error,", b".prototype=Object.create(Error.prototype),")
+    return script[: script.find(b"*/")].decode().lstrip("/*"), packed(script)
 
 
 def _link(**target: str | None) -> str:

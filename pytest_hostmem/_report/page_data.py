@@ -51,12 +51,14 @@ _DETAILS = (
 def packed_data(run: Run, card: Callable[[Finding], str]) -> Iterator[tuple[str, str]]:
     """Each block's name, and its packed JSON."""
     for name, data in _Page(run, card).blocks():
-        yield name, packed(json.dumps(data, default=_fields, separators=(",", ":"), check_circular=False))
+        text = json.dumps(data, default=_fields, separators=(",", ":"), check_circular=False)
+        del data  # or it would stay while the next block is made
+        yield name, packed(text.encode())
 
 
-def packed(text: str) -> str:
+def packed(content: bytes) -> str:
     """Deflated, and in base64, in which nothing can end a script element."""
-    return base64.b64encode(zlib.compress(text.encode(), 5)).decode("ascii")
+    return base64.b64encode(zlib.compress(content, 5)).decode("ascii")
 
 
 class _Page:
@@ -82,6 +84,7 @@ class _Page:
         timeline = Timeline(self._run.tests, urgent, self._run.scopes)
         yield "overview", self._overview(timeline)
         yield "curves", [[curve.packed() for curve in lane] for lane in timeline.lanes.values()]
+        del timeline
         yield "sources", self._run.sources
         for name, names in _in_blocks("sweeps", list(self._sweeps)):
             yield name, [self._sweep_details(each) for each in names]
@@ -100,7 +103,7 @@ class _Page:
                 "laneNumber": [lanes[test.worker] for test in run.tests],
                 "span": timeline.spans,
                 "crests": timeline.crests,
-                "atLeast": [list(_lower_bounds(test)) for test in run.tests],
+                "atLeast": [tuple(_lower_bounds(test)) for test in run.tests],
                 "findings": [_labels(self._findings_of(test)) for test in run.tests],
                 "unchecked": [bool(unchecked(test, {})) for test in run.tests],
             },
@@ -200,8 +203,8 @@ def _in_blocks(kind: str, items: Sequence[Any]) -> Iterator[tuple[str, Sequence[
         yield f"{kind}-{start // length}", items[start : start + length]
 
 
-def _labels(findings: Iterable[Finding]) -> list[dict[str, Any]]:
-    return [_fields(finding, ("kind", "memory", "failed", "accepted")) for finding in findings]
+def _labels(findings: Iterable[Finding]) -> tuple[dict[str, Any], ...]:
+    return tuple(_fields(finding, ("kind", "memory", "failed", "accepted")) for finding in findings)
 
 
 def _lower_bounds(test: TestRecord) -> dict[str, str]:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import operator
+from array import array
 from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from .._fit.curves import during, with_fixtures
 from .._model.records import ScopeRecord, TestRecord
@@ -24,26 +26,29 @@ _OUTLINE_STRETCHES = 600  # about two pixels each, in the widest chart
 
 _Points = list[tuple[float, int]]  # seconds since a test began, and absolute bytes
 _VALUE = operator.itemgetter(1)
+_numbers = partial(array, "q")  # a fifth of a list's memory
 
 
 @dataclass
 class Curve:
     """One memory in one lane."""
 
-    ticks: list[int] = field(default_factory=list)
-    kib: list[int] = field(default_factory=list)
-    tests: list[int] = field(default_factory=list)  # each point's test, by its place in the run
+    ticks: array[int] = field(default_factory=_numbers)
+    kib: array[int] = field(default_factory=_numbers)
+    tests: array[int] = field(default_factory=_numbers)  # each point's test, by its place in the run
 
     def outline(self) -> Curve:
         """Enough to draw the whole run."""
         kept = thin_over_time(self.ticks, self.kib, _OUTLINE_STRETCHES)
-        return Curve(*([column[index] for index in kept] for column in (self.ticks, self.kib, self.tests)))
+        return Curve(
+            *(_numbers(column[index] for index in kept) for column in (self.ticks, self.kib, self.tests))
+        )
 
     def packed(self) -> dict[str, list[int]]:
-        return {"tickSteps": _steps(self.ticks), "kib": self.kib, "testSteps": _steps(self.tests)}
+        return {"tickSteps": _steps(self.ticks), "kib": self.kib.tolist(), "testSteps": _steps(self.tests)}
 
 
-def _steps(values: list[int]) -> list[int]:
+def _steps(values: Sequence[int]) -> list[int]:
     """Differences are small, and so compress well."""
     return list(map(operator.sub, values, itertools.chain([0], values)))
 
@@ -55,7 +60,9 @@ class Timeline:
         """The tests that are named in `detailed` keep more of their samples."""
         self.lanes: dict[str | None, list[Curve]] = {}  # a curve for each of MEMORIES
         self.spans = [(0, 0)] * len(tests)  # each test's first tick in its lane, and how many it lasted
-        self.crests: list[list[int]] = [[]] * len(tests)  # for each memory, the ticks from that to its peak
+        self.crests: list[tuple[int, ...]] = [()] * len(
+            tests
+        )  # for each memory, the ticks from that to its peak
         self.setups: list[dict[str, object]] = []  # of wide fixtures
         lines = sum(1 for test in tests if test.timeline for value in test.timeline[-1][1:] if value)
         stretches = max(1, min(_MOST_STRETCHES, _STRETCHES_IN_ALL // max(1, lines)))
@@ -82,7 +89,7 @@ class Timeline:
             for time, value in points:
                 curve.ticks.append(start + min(_ticks(time), length))
                 curve.kib.append(value // KiB)
-            curve.tests += [order] * len(points)
+            curve.tests.extend([order] * len(points))
 
     def _mark(
         self, order: int, test: TestRecord, lines: Sequence[_Points], fixtures: Sequence[ScopeRecord]
@@ -94,7 +101,7 @@ class Timeline:
             about = {"name": printable(fixture.name), "order": order, "peak": fixture.peak}
             self.setups.append(about | {"from": began, "to": since})
         own = ([point for point in points if point[0] >= since] if since else points for points in lines)
-        self.crests[order] = [_ticks(max(each, key=_VALUE)[0]) if each else 0 for each in own]
+        self.crests[order] = tuple(_ticks(max(each, key=_VALUE)[0]) if each else 0 for each in own)
 
 
 def _ticks(seconds: float) -> int:

@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 from .._model.frozen import EMPTY
 
 T = TypeVar("T")
-_SCALARS = frozenset({int, str, float, bool, type(None)})
 
 
 class Malformed(ValueError):
@@ -24,17 +23,6 @@ class Malformed(ValueError):
 @functools.cache
 def _names(record_type: Any) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(record_type))
-
-
-def encode(value: Any) -> Any:
-    kind: Any = type(value)
-    if kind in _SCALARS:
-        return value
-    if kind is tuple or kind is list:
-        return [encode(item) for item in value]
-    if kind is dict:
-        return {key: encode(item) for key, item in value.items()}
-    return {name: encode(getattr(value, name)) for name in _names(kind)}
 
 
 @functools.cache
@@ -47,6 +35,13 @@ def _layout(record_type: Any) -> tuple[tuple[str, ...], Callable[[Any], Any], tu
 
 def _default_of(field: dataclasses.Field[Any]) -> object:
     return EMPTY if field.default_factory is dict else field.default
+
+
+def all_fields(record: Any) -> dict[str, Any]:
+    """For `json`'s `default`."""
+    kind: Any = type(record)
+    names, values_of, _ = _layout(kind)
+    return dict(zip(names, values_of(record), strict=False))
 
 
 def changed_fields(record: Any) -> dict[str, Any]:

@@ -5,24 +5,53 @@ from __future__ import annotations
 import contextlib
 import errno
 import json
+import operator
 import os
 import re
 import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from .._model.records import FORMAT, Run
+from .._model.accuracy import SMALLEST_STEP
+from .._model.records import CAUSES, FORMAT, Run, TestRecord
 from .._model.sizes import MiB
 from . import limits
-from .codec import Malformed, decode, encode
+from .codec import Malformed, all_fields, changed_fields, decode
 from .upgrade import with_lifetimes, with_present_keys
 
 T = TypeVar("T")
 BASELINE_KEY = "hostmem_baseline"  # the small baseline file has it in place of "format"
 STDOUT = Path("/dev/stdout")  # understood on every platform
 _READ_AT_ONCE = 16 * MiB
+_PUBLIC = (
+    *(
+        "nodeid",
+        "outcome",
+        "worker",
+        "params",
+        "started",
+        "peak",
+        "live_peak",
+        "retained",
+        "expected",
+        "allowed",
+    ),
+    *("warmup", "warmup_parts", "warmup_sites", "sites", "kept_sites", "holders", "attribution", "timeline"),
+    *(
+        "unmeasured",
+        "lower_bounds",
+        "dropped",
+        "memray_file",
+        "children_peak",
+        "child_sites",
+        "child_processes",
+    ),
+    *("pinned_peak", "gpu_peak", "pinned_sites", "gpu_sites", "device"),
+)
+_public_values = operator.attrgetter(*_PUBLIC)
+_dump = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=all_fields).encode
 
 
 class UnreadableRun(Exception):
@@ -30,8 +59,16 @@ class UnreadableRun(Exception):
 
 
 def write_atomically(path: Path, text: str) -> None:
+    write_in_pieces(path, lambda: [text])
+
+
+def write_in_pieces(path: Path, pieces: Callable[[], Iterable[str]]) -> None:
     """A reader sees the old file or the whole new one. Links, devices and pipes stay what they are."""
-    data = text.encode("utf-8", errors="backslashreplace")
+
+    def write(file: Path | int) -> None:
+        with open(file, "wb", closefd=not isinstance(file, int)) as stream:
+            stream.writelines(piece.encode("utf-8", errors="backslashreplace") for piece in pieces())
+
     try:
         existing = path.stat()
     except (FileNotFoundError, NotADirectoryError):
@@ -41,12 +78,11 @@ def write_atomically(path: Path, text: str) -> None:
         # Opening /dev/stdout anew would write over a log that the shell has redirected it to.
         with contextlib.suppress(ValueError, AttributeError):  # a program may have closed or removed it
             sys.stdout.flush()
-        with open(descriptor, "wb", closefd=False) as stream:
-            stream.write(data)
+        write(descriptor)
     elif existing and not stat.S_ISREG(existing.st_mode):
-        path.write_bytes(data)
+        write(path)
     else:
-        _replace(Path(os.path.realpath(path)), data, existing)
+        _replace(Path(os.path.realpath(path)), write, existing)
 
 
 def standard_stream(file: os.stat_result) -> int | None:
@@ -57,12 +93,12 @@ def standard_stream(file: os.stat_result) -> int | None:
     return None
 
 
-def _replace(path: Path, data: bytes, existing: os.stat_result | None) -> None:
+def _replace(path: Path, write: Callable[[Path], None], existing: os.stat_result | None) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     # Not the process id: containers that share a folder often have the same one.
     draft = path.with_name(f".hostmem-{os.urandom(6).hex()}.tmp")
     try:
-        draft.write_bytes(data)
+        write(draft)
         if existing:
             with contextlib.suppress(OSError):  # some network file systems have no modes
                 draft.chmod(stat.S_IMODE(existing.st_mode))
@@ -71,14 +107,35 @@ def _replace(path: Path, data: bytes, existing: os.stat_result | None) -> None:
         # A file mounted into a container, or one in a read-only folder, can be written but not replaced.
         if not existing or error.errno not in (errno.EBUSY, errno.EACCES, errno.EROFS):
             raise
-        path.write_bytes(data)
+        write(path)
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
 
 
 def save_run(run: Run, path: Path) -> None:
-    write_atomically(path, json.dumps({"format": FORMAT, **encode(run)}, separators=(",", ":")) + "\n")
+    write_in_pieces(path, lambda: _pieces_of(run))
+
+
+def _pieces_of(run: Run) -> Iterator[str]:
+    """Test by test, since the whole would take several times the memory of the records."""
+    yield f'{{"format":{FORMAT}'
+    for name, value in all_fields(run).items():
+        if name == "tests":
+            yield ',"tests":['
+            yield from ("," * bool(index) + _dump(_saved_fields(test)) for index, test in enumerate(value))
+            yield "]"
+        else:
+            yield f',"{name}":{_dump(value)}'
+    yield "}\n"
+
+
+def _saved_fields(test: TestRecord) -> dict[str, Any]:
+    """Most tests of a large suite are quiet. They have the public keys, and of the others those that say anything."""
+    if test.budgets or test.retained or test.peak is None or test.peak >= SMALLEST_STEP:
+        return all_fields(test)
+    kept = test.kept and {cause: getattr(test.kept, cause) for cause in CAUSES} | changed_fields(test.kept)
+    return changed_fields(test) | dict(zip(_PUBLIC, _public_values(test), strict=True)) | {"kept": kept}
 
 
 def load_run(path: Path) -> Run:

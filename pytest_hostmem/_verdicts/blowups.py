@@ -23,6 +23,8 @@ Cases = Sequence[TestRecord]
 
 def blow_ups(cases: Cases) -> list[Verdict]:
     """Among all of a sweep's cases, and among those of one size. An operation is told once, at its largest."""
+    if all((case.peak or 0) < OUTLIER_BYTES for case in cases):
+        return []
     by_size: dict[object, list[TestRecord]] = defaultdict(list)
     for case in cases:
         by_size[frozenset(_sizes(case).items())].append(case)
