@@ -83,6 +83,22 @@ FUNCTION(make_young) {
     Py_RETURN_TRUE;
 }
 
+/* What is tracked anew joins the youngest list. */
+FUNCTION(make_newest) {
+    if (!PyList_Check(arguments))
+        return PyErr_Format(PyExc_TypeError, "make_newest takes a list");
+#ifndef Py_GIL_DISABLED /* there every collection looks at all objects */
+    for (Py_ssize_t index = 0; index < PyList_GET_SIZE(arguments); index++) {
+        PyObject *object = PyList_GET_ITEM(arguments, index);
+        if (PyObject_GC_IsTracked(object)) {
+            PyObject_GC_UnTrack(object);
+            PyObject_GC_Track(object);
+        }
+    }
+#endif
+    Py_RETURN_NONE;
+}
+
 /* Like the list of gc.freeze(), which is the user's: whatever these objects refer to stays alive. */
 static Link hidden = {&hidden, (uintptr_t)&hidden};
 
@@ -120,9 +136,6 @@ bool prepend_hidden_objects(PyObject *list) {
 }
 
 PyMethodDef generation_functions[] = {
-    METHOD(mark_objects, METH_NOARGS),
-    METHOD(make_young, METH_O),
-    METHOD(hide_objects, METH_O),
-    METHOD(unhide_objects, METH_NOARGS),
-    {0},
+    METHOD(mark_objects, METH_NOARGS), METHOD(make_young, METH_O),          METHOD(make_newest, METH_O),
+    METHOD(hide_objects, METH_O),      METHOD(unhide_objects, METH_NOARGS), {0},
 };

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from ..._host.ownership import Owner, Ownership, package_of
 from ..._inspection import is_a, module_of, name_of, qualified_name_of
 from ..._model.capture import Link
+from ..._native import core
 from .buffers import contents, reader_for
 from .classes import is_named
 from .methods import function_in
@@ -41,7 +42,7 @@ def find_cycle(
     behind: Callable[[list[object]], list[Reached]],
     ownership: Ownership,
 ) -> FoundCycle:
-    """Costs a collection, which frees nothing.
+    """Costs a collection, which frees nothing. With the extension, a young one then frees all that it has found.
 
     Where nothing weighs `at_least`, the bytes may be an extension's: `behind` gives the blocks that objects lead to.
     """
@@ -56,6 +57,8 @@ def find_cycle(
         heaviest = _heaviest(garbage, at_least) or _before_most_blocks(garbage, behind(garbage))
         return _cycle_above(heaviest, garbage, ownership) if heaviest else NO_CYCLE
     finally:
+        if core:
+            core.make_newest(gc.garbage[already_there:])
         del gc.garbage[already_there:]
 
 

@@ -17,6 +17,7 @@ from ..._model.allocations import Block
 from ..._model.holder import Cycle, Holder, OtherHolder
 from ..._model.kinds import Cause
 from ..._model.stack import Frames
+from ..._native import core
 from ..._peaks.attributor import Attributor
 from ..._peaks.sites import SiteMaker, allocating
 from ..holders.garbage import NO_CYCLE, FoundCycle
@@ -26,10 +27,11 @@ from ..holders.roots import Roots
 from ..holders.search import BlockSearch, Found
 from ..holders.started import Started
 from ..stores.finder import StoreFinder
-from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT
+from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT, WORTH_SAYING
 from .cohorts import BlockSource, Cohorts, Measure, without_measuring
 from .endings import Endings
 from .garbage import Collector
+from .schedule import size_of
 from .sites import LiveSite, Sites, first_use_of, unexplained
 from .storing import Watches
 
@@ -51,6 +53,7 @@ class Explainer:
     symbols: Symbols
     is_tracked: Callable[[], bool]
     endings: Endings = field(init=False)
+    has_run_ended: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
         self.endings = Endings(self.sites)
@@ -146,7 +149,7 @@ class Explainer:
         def name_and_collect() -> int:
             nonlocal cycle
             cycle = self.search.cycle(blocks, how) if unnamed else NO_CYCLE
-            return how()
+            return gc.collect(1) if unnamed and core else how()
 
         for site, size in self.collector.collect(epoch, name_and_collect).items():
             if site.record.cause == Cause.LIVE and site.epochs_seen >= FEWEST_EPOCHS and site not in sites:
@@ -168,13 +171,22 @@ class Explainer:
             if site.collected >= max(site.bytes, 1):
                 continue
             if found and found.holders and 2 * found.bytes >= site.bytes > 0:
-                self._note_holders(site, found.holders)
+                self._note_holders(site, found.holders, with_lines=self._may_be_told(found.holders[0], held))
             elif site.bytes and site.record.cause != Cause.NATIVE and (found or not site.is_explained):
                 site.is_searched &= not site.is_explained  # its holder has been lost
                 reason = site.record.unknown_because or _NOT_SEARCHED
                 self.sites.update(site, cause=Cause.UNKNOWN.value, holders=(), unknown_because=reason)
 
-    def _note_holders(self, site: LiveSite, holders: Sequence[Holder]) -> None:
+    def _may_be_told(self, holder: Holder, held: dict[LiveSite, Found]) -> bool:
+        """A storing line can take a second to find. What one test left, and is little, no finding of the run names."""
+        if not self.has_run_ended:
+            return True
+        own = [
+            site for site, found in held.items() if any(each.group == holder.group for each in found.holders)
+        ]
+        return len({epoch for site in own for epoch in site.alive}) > 1 or size_of(own) >= WORTH_SAYING
+
+    def _note_holders(self, site: LiveSite, holders: Sequence[Holder], *, with_lines: bool) -> None:
         main = holders[0]
         if main.owner == "pytest" and main.mechanism is None:
             self.sites.update(site, cause=Cause.PYTEST.value, holders=())
@@ -185,10 +197,12 @@ class Explainer:
         for holder in holders:
             # What another thread made, it may have stored too.
             seen = None if site.stack.running else self.watches.line_of(site.sweep, holder.group)
-            stored_at = self.stores.find(holder, frames, site.sweep, seen)
+            stored_at = self.stores.find(holder, frames, site.sweep, seen) if with_lines else None
             place = origin.place if origin and not origin.approximate else None
             memory = site.record.memory if site.record.has_blocks else holder.memory
-            also = tuple(self._with_its_line(each, frames, site) for each in holder.also)
+            also = tuple(
+                self._with_its_line(each, frames, site) if with_lines else each for each in holder.also
+            )
             placed.append(
                 dataclasses.replace(holder, also=also, memory=memory, stored_at=stored_at, allocated_at=place)
             )

@@ -126,6 +126,7 @@ class Recorder:
         self.after_test(epoch)
         self._cohorts.update()
         self._last_looks(epoch)
+        self._explainer.has_run_ended = True
         rest = Row()
         rest.add(site for site in self._sites if site.has_news and site.sweep)
         if size_of(rest.sites) >= WORTH_SAYING:
