@@ -109,6 +109,7 @@ class Meter:
         self._watcher.stop()
         self.tracker.shut_down()
         self.polling.close()
+        self._outside.shut_down()
         self._process.close()
 
     def unmeasured(self) -> dict[str, str]:

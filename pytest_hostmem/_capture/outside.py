@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Set
 
 from .._children.following import Following
 from .._host import privacy, system
-from .._host.children import Activity, Children
+from .._host.children import Activity, Children, Pulse
 from .._host.segments import Segments, inodes, mappers
 from .._host.tmpfs import TmpfsFiles
 from .._model.accuracy import SMALLEST_STEP
@@ -40,6 +40,7 @@ class OutsideWatch:
         self._state: Activity | None = None
         self._held = 0
         self._changed_at = 0.0
+        self._pulse: Pulse | None = None  # from before the last window's children were read
         self._segments = Segments()
         self.files = TmpfsFiles(tmpfs_folders)
         self._own_files: set[str] = set()
@@ -49,6 +50,22 @@ class OutsideWatch:
     @property
     def children_are_active(self) -> bool:
         return system.now() - self._changed_at < _IDLE_AFTER
+
+    def shut_down(self) -> None:
+        self._children.close()
+
+    def children_are_idle(self) -> bool:
+        """None has run since the last window read them, and there is no new one."""
+        pulse = self._pulse
+        return pulse is not None and self._children.pulse(pulse[1]) == pulse
+
+    def begin_beside_idle_children(self, window: Window) -> None:
+        """All that `begin` would read is as it was."""
+        window.children = window.most_children = self._held
+        window.child_level = ChildLevel(self._held, self._state)
+        self._sightings(window).begin_idle(
+            self._pulse[1].keys() if self._pulse else set(), self._children.shares
+        )
 
     def children_hold(self) -> int:
         """Read again only if one of them has changed."""
@@ -138,6 +155,7 @@ class OutsideWatch:
         segments: tuple[Segment, ...] = ()
         with self._faults.step(window.unmeasured, "children"):
             if not self.children_unavailable and "children" not in window.unmeasured:
+                pulse = self._children.pulse(self._state) if self._state else None
                 self._note_kept(window)
                 stayed = window.children_kept
                 peak = max(max(window.most_children, window.child_level.held) - window.children, stayed, 0)
@@ -145,6 +163,8 @@ class OutsideWatch:
                     self._state = None
                 count = len(self._children.descendants()) if stayed > 0 else None
                 evidence = window.sightings.evidence() if window.sightings else None
+                is_whole = pulse and self._state and pulse[1].keys() == self._state.keys()
+                self._pulse = pulse if is_whole and not (evidence and evidence.card.users) else None
         with self._faults.step():
             segments = self._segments_left(window)
             self._note_files(window)

@@ -35,16 +35,22 @@ class FastPath:
     def open(self, request: Request, resting: Reading) -> Window | None:
         """`resting`: where the last window ended."""
         watcher, process = self.watcher, self.process
-        if watcher.has_children or watcher.death or self.outside.children_now:
+        has_children = bool(watcher.has_children or self.outside.children_now)
+        # For a verdict, even an idle child is asked whether it has a GPU.
+        if watcher.death or (has_children and (request.is_careful or not self.outside.children_are_idle())):
             return None
         if (device := self.device.open_unused(resting.locked, request.device)) is None:
             return None
         wakes_at = request.listener.next_level(resting.host) if request.listener else NEVER
         with watcher.lock:
-            opened = core.open_quietly(process.statm, process.status, resting, _FAR, wakes_at)
+            opened = core.open_quietly(
+                process.status, resting.host, resting.locked, _FAR, wakes_at, has_children
+            )
             if opened is None:
                 return None
             window = Window(request, opened[0], 2 * opened[0], device, len(sys.modules))
+            if has_children:
+                self.outside.begin_beside_idle_children(window)
             window.packed, watcher.window = opened[1], window
         return window
 
@@ -52,8 +58,12 @@ class FastPath:
         ended, watcher = system.now(), self.watcher
         if self.outside.files.have_changed() or (device := window.device.figures_if_unused()) is None:
             return None
+        if (has_children := window.sightings is not None) and not self.outside.children_are_idle():
+            return None
         with watcher.lock:  # the watcher can unpack it at any moment
-            closed = window.packed and core.close_if_quiet(window.number, window.packed, SMALLEST_STEP)
+            closed = window.packed and core.close_if_quiet(
+                window.number, window.packed, SMALLEST_STEP, has_children
+            )
             if not closed:
                 return None
             watcher.window = None

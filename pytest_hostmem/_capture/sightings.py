@@ -29,9 +29,14 @@ class Sightings:
         self._largest_dropped = 0
 
     def begin(self, running: Set[int], shares: Mapping[int, Share]) -> None:
+        self.begin_idle(running, shares)
+        self.resume(running)
+
+    def begin_idle(self, running: Set[int], shares: Mapping[int, Share]) -> None:
+        """They have recorded nothing since their last turn ended, and none uses a card."""
         self._locked_at_start = sum(share.locked for share in shares.values())
         self._first = dict(shares)
-        self.resume(running)
+        self.older = frozenset(running)
 
     def resume(self, running: Set[int]) -> None:
         self.older = self.older | (running - self._running)

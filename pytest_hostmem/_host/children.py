@@ -10,13 +10,13 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from functools import partial
 from typing import NamedTuple
 
 from .._model.children import Share
 from .._native import core
-from . import procfs, system
+from . import descriptors, procfs, system
 
 _ROLLUP = re.compile(rb"^(\w+):\s*(\d+) kB", re.MULTILINE)
 _CARD = re.compile(rb"^(\w+-\w+) .*/(?:nvidia-uvm|kfd|dxg)$", re.MULTILINE)  # CUDA, ROCm and WSL
@@ -25,7 +25,10 @@ _HELPERS = (b".resource_tracker import main", b".forkserver import main", b"torc
 _FORKED_ONLY = 0x40  # PF_FORKNOEXEC
 _PATIENCE = 2.0  # seconds for a killed process to go
 
+_NEWEST_PID = "/proc/sys/kernel/ns_last_pid"
+
 _kill, _sleep = partial(os.kill), partial(time.sleep)  # out of the reach of a test's mocks
+_read_clock = partial(getattr(time, "clock_gettime_ns", int))  # Windows has none, and no children here
 
 
 class Pages(NamedTuple):
@@ -36,12 +39,14 @@ class Pages(NamedTuple):
 
 
 Activity = Mapping[int, Pages]  # by pid
+Pulse = tuple[bytes, Mapping[int, int]]  # the newest pid, and each process's CPU time
 
 
 class Children:
     def __init__(self) -> None:
         self.unavailable: str | None = None
         self.shares: Mapping[int, Share] = {}  # by pid, as `held` last found them
+        self._newest_pid = -1  # a descriptor
         if sys.platform != "linux":
             self.unavailable = f"{sys.platform} does not say how pages are shared between processes"
             return
@@ -55,6 +60,18 @@ class Children:
             self.unavailable = "this kernel has no /proc/PID/smaps_rollup"
         elif b"Pss_Anon" not in procfs.read_bytes("/proc/self/smaps_rollup"):
             self.unavailable = "kernels before Linux 5.3 do not tell a child's memory from its files' pages"
+        with contextlib.suppress(OSError):
+            self._newest_pid = descriptors.keep_open(_NEWEST_PID, os.O_RDONLY)
+
+    def close(self) -> None:
+        descriptors.close(self._newest_pid)
+
+    def pulse(self, pids: Iterable[int]) -> Pulse | None:
+        """It stays the same while none of them runs, and no process starts. It takes a few microseconds."""
+        try:
+            return system.pread(self._newest_pid, 16, 0), {pid: _read_clock(_cpu_clock(pid)) for pid in pids}
+        except OSError:
+            return None
 
     def exist(self) -> bool:
         """Takes a microsecond, and reaps nobody."""
@@ -128,6 +145,11 @@ class Children:
         sizes = {pid: procfs.read_bytes(f"/proc/{pid}/statm") for pid in self.descendants()}
         ours = procfs.read_bytes("/proc/self/statm")
         return [pid for pid, size in sizes.items() if size != ours and not size.startswith(b"0 ")]
+
+
+def _cpu_clock(pid: int) -> int:
+    """As `clock_getcpuclockid` gives it, which Python lacks."""
+    return ~pid << 3 | 2
 
 
 def uses_a_card(pid: int) -> bool:

@@ -16,6 +16,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+from .._native import core
 from . import system
 
 # A step that takes this many seconds is stuck, as in a finalizer of the user's, and may be interrupted again.
@@ -24,7 +25,7 @@ LONGEST_HOLD = 120.0
 Handler = Callable[[int, FrameType | None], object]
 
 # Tests mock the `signal` module, whose functions also hash a handler and ask for its repr.
-_get_handler: Callable[[int], Any] = partial(_signal.getsignal)
+_get_handler: Callable[[int], Any] = _signal.getsignal
 _set_handler = partial(_signal.signal)
 _NUMBERS = sorted(_signal.valid_signals())
 
@@ -40,15 +41,17 @@ def handler_of(number: int) -> object:
 
 def _replace_handler(number: int, handler: Handler) -> None:
     """Python would also overwrite what `siginterrupt`, `faulthandler` or a native library has told the kernel."""
-    if _sigaction is None:
+    if core:
+        core.keeping_action(_set_handler, number, handler)
+    elif _sigaction:
+        action = _Action()
+        _sigaction(number, None, action)
+        try:
+            _set_handler(number, handler)
+        finally:
+            _sigaction(number, action, None)
+    else:
         _set_handler(number, handler)
-        return
-    action = _Action()
-    _sigaction(number, None, action)
-    try:
-        _set_handler(number, handler)
-    finally:
-        _sigaction(number, action, None)
 
 
 class _StandIn:

@@ -71,12 +71,17 @@ def sample_every(interval: int, /) -> None:
     """Of the bytes in small blocks and objects."""
 
 def open_quietly(
-    statm: int, status: int, resting: tuple[int, ...], far: int, wakes_at: int, /
+    status: int, host: int, locked: int, far: int, wakes_at: int, has_idle_children: bool, /
 ) -> tuple[int, bytes] | None:
-    """The window's number and its start, unless host memory has moved `far` from `resting`. Sampling begins."""
+    """The window's number and its start, unless host memory has moved `far` from `host`. Sampling begins."""
 
-def close_if_quiet(window: int, opening: bytes, step: int, /) -> tuple[int, int, tuple[int, ...]] | None:
+def close_if_quiet(
+    window: int, opening: bytes, step: int, has_idle_children: bool, /
+) -> tuple[int, int, tuple[int, ...]] | None:
     """Host memory and RSS at its start, and the last reading; if blocks and RSS moved less than `step`."""
+
+def keeping_action(set_handler: Callable[[int, Any], object], number: int, handler: object, /) -> object:
+    """Calls `set_handler`, and then gives the kernel back its earlier action for that signal."""
 
 # The frameworks' pools of device memory
 
@@ -141,6 +146,9 @@ def read_unseen(path: bytes, is_folder: bool, /) -> bytes:
     """Reads through the poller's own table of descriptors."""
 
 # Python's collector
+
+def make_newest(objects: list[Any], /) -> None:
+    """Moves them to the youngest generation."""
 
 def hide_objects(first: object, /) -> bool: ...
 def unhide_objects() -> None: ...

@@ -169,11 +169,11 @@ void poller_before_a_fall(void) {
     errno = error;
 }
 
-void poller_begin(Reading reading, int64_t floor) {
+void poller_begin(Reading reading, int64_t floor, bool is_fresh) {
     if (!lock())
         return;
     /* The caller's reading can be older than a spike that is not this window's. */
-    if (!status_read(poller.files.status, text, &poller.polled))
+    if (is_fresh || !status_read(poller.files.status, text, &poller.polled))
         poller.polled = reading;
     take_spike(&poller.polled);
     take_faulted();

@@ -28,7 +28,7 @@ int poller_start(PollerFiles files); /* 0, or an error number */
 void poller_stop(void);
 
 /* Samples are kept between these two. */
-void poller_begin(Reading reading, int64_t floor);
+void poller_begin(Reading reading, int64_t floor, bool is_fresh);
 bool poller_end(Reading *reading);
 /* Only if no sample was kept, and host memory is within `step` of the floor. Otherwise sampling goes on. */
 bool poller_end_if_within(int64_t step, Reading *reading);

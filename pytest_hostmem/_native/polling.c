@@ -41,7 +41,7 @@ FUNCTION(begin_sampling) {
     long long floor;
     if (!PyArg_ParseTuple(arguments, "(" READING ")L", FIELDS_OF(&reading.), &floor))
         return NULL;
-    poller_begin(reading, floor);
+    poller_begin(reading, floor, false);
     Py_RETURN_NONE;
 }
 

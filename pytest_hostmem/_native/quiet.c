@@ -4,6 +4,8 @@
  */
 #include "module.h"
 
+#include <signal.h>
+
 #include "interpose.h"
 #include "poller.h"
 #include "tracker.h"
@@ -14,34 +16,29 @@ typedef struct {
     Totals totals;
 } Opening;
 
-static bool is_all_in_sight(void) {
-    return tracker_is_on && interpose_is_intact() && !poller_sees_children();
+/* `has_idle_children`: the caller has seen to them. */
+static bool is_all_in_sight(bool has_idle_children) {
+    return tracker_is_on && interpose_is_intact() && (has_idle_children || !poller_sees_children());
 }
 
 static int64_t held(Totals totals) { return totals.in_table + totals.small; }
 
 FUNCTION(open_quietly) {
     Opening opening;
-    int statm, status;
-    long long far, wakes_at;
-    if (!PyArg_ParseTuple(arguments, "ii(" READING ")LL", &statm, &status, FIELDS_OF(&opening.reading.), &far,
-                          &wakes_at))
+    char text[STATUS_SIZE];
+    int status, has_idle_children;
+    long long host, locked, far, wakes_at;
+    if (!PyArg_ParseTuple(arguments, "iLLLLp", &status, &host, &locked, &far, &wakes_at, &has_idle_children))
         return NULL;
-    if (!is_all_in_sight())
+    if (!is_all_in_sight(has_idle_children) || !status_read(status, text, &opening.reading) ||
+        opening.reading.locked != locked || llabs(opening.reading.host - host) >= far)
         Py_RETURN_NONE;
-    if (status_has_moved(statm, opening.reading.rss)) {
-        char text[STATUS_SIZE];
-        Reading resting = opening.reading;
-        if (!status_read(status, text, &opening.reading) || opening.reading.locked != resting.locked ||
-            llabs(opening.reading.host - resting.host) >= far)
-            Py_RETURN_NONE;
-    }
     opening.totals = tracker_totals(OPEN_WINDOWS);
     uint32_t window = open_tracked_window(false);
     if (window == 0)
         Py_RETURN_NONE;
-    poller_begin(opening.reading, opening.reading.host);
-    poller_wake_at(wakes_at, true, false);
+    poller_begin(opening.reading, opening.reading.host, true);
+    poller_wake_at(wakes_at, !has_idle_children, false);
     return Py_BuildValue("Iy#", window, &opening, (Py_ssize_t)sizeof opening);
 }
 
@@ -52,12 +49,13 @@ FUNCTION(close_if_quiet) {
     Py_ssize_t size;
     unsigned window;
     long long step;
-    if (!PyArg_ParseTuple(arguments, "Iy#L", &window, &bytes, &size, &step))
+    int has_idle_children;
+    if (!PyArg_ParseTuple(arguments, "Iy#Lp", &window, &bytes, &size, &step, &has_idle_children))
         return NULL;
     if (size != sizeof opening)
         return PyErr_Format(PyExc_ValueError, "that is not from open_quietly");
     memcpy(&opening, bytes, sizeof opening);
-    if (!is_all_in_sight())
+    if (!is_all_in_sight(has_idle_children))
         Py_RETURN_NONE;
     Totals now = tracker_totals(OPEN_WINDOWS);
     if (now.own_peak > LARGE || llabs(held(now) - held(opening.totals)) >= step ||
@@ -67,7 +65,22 @@ FUNCTION(close_if_quiet) {
     return Py_BuildValue("LL(" READING ")", opening.reading.host, opening.reading.rss, FIELDS_OF(last.));
 }
 
+/* Each test takes four of these, and ctypes would be most of their cost. */
+FUNCTION(keeping_action) {
+    PyObject *set_handler, *handler;
+    int number;
+    struct sigaction action;
+    if (!PyArg_ParseTuple(arguments, "OiO", &set_handler, &number, &handler))
+        return NULL;
+    bool is_known = sigaction(number, NULL, &action) == 0;
+    PyObject *result = PyObject_CallFunction(set_handler, "iO", number, handler);
+    if (is_known)
+        sigaction(number, &action, NULL);
+    return result;
+}
+
 PyMethodDef quiet_functions[] = {
+    METHOD(keeping_action, METH_VARARGS),
     METHOD(open_quietly, METH_VARARGS),
     METHOD(close_if_quiet, METH_VARARGS),
     {0},

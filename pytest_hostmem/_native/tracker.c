@@ -110,6 +110,7 @@ static bool enter_with_stack(CallSite site, size_t size, bool is_exact, uint64_t
         return false;
     if (!is_exact && site.caller != 0 && python_frames_are_loading()) /* its native callers tell nothing */
         site = (CallSite){0};
+    size = is_exact ? size : 0; /* a sample's is a matter of chance, and tells no caller from another */
     const NativeStack *known = site.caller == 0 ? NULL : native_frames_recall(site, size);
     NativeStack unwound;
     if (known == NULL && site.caller != 0) {

@@ -21,7 +21,7 @@ void start_tracking(void) {
     CHECK(interpose_start() == NULL);
     tracker_is_on = true;
     CHECK(poller_start((PollerFiles){status, statm, pagemap, -1}) == 0);
-    poller_begin((Reading){0}, 0);
+    poller_begin((Reading){0}, 0, false);
     window = tracker_open(false);
 }
 

@@ -1,6 +1,7 @@
 """Most tests take the short way, which gives the same record and hides nothing."""
 
 import dataclasses
+import json
 import os
 import sys
 from pathlib import Path
@@ -11,10 +12,13 @@ from harness import KiB, MiB, Suite, about
 
 from pytest_hostmem._model.allocations import AllocationLog
 from pytest_hostmem._model.capture import Capture, DeviceFigures, QuietCapture
+from pytest_hostmem._model.lifetimes import Lifetimes
 from pytest_hostmem._model.readings import Reading
+from pytest_hostmem._model.records import Run
 from pytest_hostmem._model.retained import RetainedMemory
 from pytest_hostmem._peaks.quiet import quiet_record
 from pytest_hostmem._storage.entries import Start, from_line, quiet_line, start_line
+from pytest_hostmem._storage.files import load_run, save_run
 
 FIRST = Reading.of(100 * MiB, 2 * MiB, 30 * MiB, MiB, 132 * MiB, 0, 0, 1)
 AWKWARD = 'test_é.py::test_it["a\\b"-\n-\udcff-{}]'
@@ -120,3 +124,41 @@ def test_what_happens_after_quiet_windows_is_measured(result, act, figure, size)
 
 def test_a_file_on_a_tmpfs_is_seen_after_quiet_windows(result):
     assert result.test("[tmpfs]")["kept"]["tmpfs"] == about(8 * MiB)
+
+
+@pytest.mark.alone  # another process that starts meanwhile sends a window the long way
+def test_windows_beside_an_idle_child_are_quiet_until_it_works(suite):
+    suite.write(COUNTING, "conftest.py")
+    suite.write(r"""
+        import subprocess
+        WORKER = "kept = []\nwhile True: kept.append(b'x' * (int(input()) << 20)); print(flush=True)"
+        CHILD = subprocess.Popen([sys.executable, "-c", WORKER], stdin=-1, stdout=-1, stderr=-3, bufsize=0)
+
+        def ask(size):
+            CHILD.stdin.write(b"%d\n" % size), CHILD.stdout.readline()
+
+        def old(): ask(16)
+        def new(): subprocess.run([sys.executable, "-c", "import time; x = b'x' * (64 << 20); time.sleep(0.5)"])
+
+        @pytest.mark.parametrize("act", [*[None] * 100, old, *[None] * 100, new])
+        def test_it(act):
+            act and act()
+
+        ask(0)
+    """)
+    result = suite.measure()
+    assert int(result.out.partition("quiet windows:")[2].split()[0]) > 0
+    assert [test["nodeid"][-5:] for test in result.tests if test["children_peak"] > MiB] == ["[old]", "[new]"]
+    assert (
+        result.test("[old]")["children_peak"] == result.test("[old]")["kept"]["children"] == about(16 * MiB)
+    )
+    assert result.test("[new]")["child_sites"][0]["bytes"] == about(64 * MiB)
+
+
+def test_a_quiet_test_is_saved_with_its_public_keys_and_reads_back_whole(tmp_path):
+    record = quiet_record(quiet(0, None), {"nodeid": "t.py::t", "sweep": "t.py::t", "outcome": "passed"})
+    save_run(Run(tests=(record,), lifetimes=(Lifetimes(None),)), tmp_path / "run.json")
+    (saved,) = json.loads((tmp_path / "run.json").read_bytes())["tests"]
+    assert (saved["sites"], saved["gpu_peak"], saved["kept"]["live"]) == ([], None, 0)
+    assert "live_blocks" not in saved
+    assert load_run(tmp_path / "run.json").tests == (record,)
