@@ -25,6 +25,7 @@ T = TypeVar("T")
 BASELINE_KEY = "hostmem_baseline"  # the small baseline file has it in place of "format"
 STDOUT = Path("/dev/stdout")  # understood on every platform
 _READ_AT_ONCE = 16 * MiB
+LARGE_RUN = 10_000  # tests, whose every key takes 15 MiB
 _PUBLIC = (
     *(
         "nodeid",
@@ -119,19 +120,20 @@ def save_run(run: Run, path: Path) -> None:
 
 def _pieces_of(run: Run) -> Iterator[str]:
     """Test by test, since the whole would take several times the memory of the records."""
+    fields_of = _fewer_fields if len(run.tests) > LARGE_RUN else all_fields
     yield f'{{"format":{FORMAT}'
     for name, value in all_fields(run).items():
         if name == "tests":
             yield ',"tests":['
-            yield from ("," * bool(index) + _dump(_saved_fields(test)) for index, test in enumerate(value))
+            yield from ("," * bool(index) + _dump(fields_of(test)) for index, test in enumerate(value))
             yield "]"
         else:
             yield f',"{name}":{_dump(value)}'
     yield "}\n"
 
 
-def _saved_fields(test: TestRecord) -> dict[str, Any]:
-    """Most tests of a large suite are quiet. They have the public keys, and of the others those that say anything."""
+def _fewer_fields(test: TestRecord) -> dict[str, Any]:
+    """Most tests of a large run are quiet. They have the public keys, and of the others those that say anything."""
     if test.budgets or test.retained or test.peak is None or test.peak >= SMALLEST_STEP:
         return all_fields(test)
     kept = test.kept and {cause: getattr(test.kept, cause) for cause in CAUSES} | changed_fields(test.kept)

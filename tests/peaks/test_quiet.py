@@ -155,7 +155,8 @@ def test_windows_beside_an_idle_child_are_quiet_until_it_works(suite):
     assert result.test("[new]")["child_sites"][0]["bytes"] == about(64 * MiB)
 
 
-def test_a_quiet_test_is_saved_with_its_public_keys_and_reads_back_whole(tmp_path):
+def test_a_quiet_test_of_a_large_run_has_its_public_keys_and_reads_back_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("pytest_hostmem._storage.files.LARGE_RUN", 0)
     record = quiet_record(quiet(0, None), {"nodeid": "t.py::t", "sweep": "t.py::t", "outcome": "passed"})
     save_run(Run(tests=(record,), lifetimes=(Lifetimes(None),)), tmp_path / "run.json")
     (saved,) = json.loads((tmp_path / "run.json").read_bytes())["tests"]
