@@ -176,6 +176,7 @@ class _Page:
             "kept": test.kept and changed_fields(test.kept),
             "params": [[name, str(value)] for name, value in test.params.items()],
             "checks": checks(test),
+            "steps": test.steps and _fields(test.steps, ("count", "warmup", "growth", "levels")),
             "children": [
                 _fields(child, ("role", "peak", "gpu_peak", "cut_short_at")) for child in test.child_processes
             ],

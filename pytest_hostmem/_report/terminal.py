@@ -29,7 +29,7 @@ from .wording.words import at
 _SCREEN = 22
 _FINDING_ROWS = 13
 _TEST_ROWS = 3  # kept for the largest test: a header, its figures and a site
-_SAVING_ROWS = 4  # kept beyond a row for each saving: a header, and the first one's line and cure
+_SAVING_ROWS = 2  # kept for each saving, and as many again for their header and the first one's line
 _LINE_ROWS = 3  # for one line
 _WORTH_A_LINE = 16 * MiB  # of what is still held at the end, without -v
 
@@ -150,16 +150,25 @@ def _headline(run: Run) -> str:
 
 
 def _savings(run: Run, screen: _Screen) -> list[str]:
-    """Where the findings leave too little room, the later ones are cut to two rows, and then to one."""
+    """Where the findings leave too little room, they are cut to two rows each, from the last."""
     if not run.savings:
         return []
     blocks = [_saving_rows(each, screen) for each in run.savings]
     note = screen.laid_out(filter(None, [peak_note(run)]))
-    for rows, block in itertools.product((2, 1), blocks[:0:-1]):
+    for index in reversed(range(len(blocks))):
         if not screen.fits(itertools.chain(*blocks, note), screen.room - _TEST_ROWS - 1):
-            del block[rows:]
+            blocks[index] = _brief_saving_rows(run.savings[index], screen)
     header = f"{'saves':>9}  what to change first, and how far that alone lowers the run's peak"
     return screen.take([screen.in_one_row(header), *itertools.chain(*blocks), *note])
+
+
+def _brief_saving_rows(saving: Saving, screen: _Screen) -> list[str]:
+    size, memory = size_cell(saving.bytes), "on the GPU, " * (saving.memory == "gpu")
+    rows = (
+        f"{size}  {memory}{saving.site or saving.subject}: {saving.message}",
+        f"{' ' * len(size)}  {saving.remedy}",
+    )
+    return list(map(screen.in_one_row, rows))
 
 
 def _saving_rows(saving: Saving, screen: _Screen) -> list[str]:
@@ -177,7 +186,7 @@ def _saving_rows(saving: Saving, screen: _Screen) -> list[str]:
 
 def _findings(run: Run, screen: _Screen, shown_above: bool) -> list[str]:
     lines: list[str] = []
-    for_savings = len(run.savings) and _SAVING_ROWS + len(run.savings)
+    for_savings = len(run.savings) and _SAVING_ROWS * (len(run.savings) + 1)
     everything, most = screen.everything, min(_FINDING_ROWS, screen.room - _TEST_ROWS - for_savings)
     sweeps = {test.nodeid: test.sweep for test in run.tests} if run.findings else {}
     alike: dict[object, list[Finding]] = collections.defaultdict(list)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,7 +28,9 @@ class Stage:
     rise: int  # how much higher they got
     need: int  # its own peak, which is more than the rise where older memory made room for it
     sites: Sequence[Site] = ()  # who held that
-    idle_heap: int = 0  # the part of `start` that is free heap which it cannot use
+    from_heap: int = 0  # the part of `need` that free heap could serve
+    trimmed: int = 0  # the free heap that we gave back after it
+    heap_fall: int = 0  # how far the free heap shrank
 
 
 @dataclass
@@ -36,6 +39,7 @@ class Relief:
 
     steps: Counter[int] = field(default_factory=Counter)  # from that stage's start onwards
     own: Counter[int] = field(default_factory=Counter)  # out of that stage's own peak
+    trims: bool = False  # no free heap is left to later stages
 
     def add(self, first: int, stop: int, size: int) -> None:
         if first < stop:
@@ -70,7 +74,7 @@ class Ledger:
         else:
             self.stages = list(_on_host(windows))
             self._put_back_garbage()
-            self._put_back_free_heap()
+            self._note_free_heap()
 
     def position(self, epoch: int) -> int:
         """Of the stage that this epoch is, or follows. It is -1 before the first."""
@@ -106,14 +110,11 @@ class Ledger:
         for stage, size in zip(self.stages, collected.before_each(self._count), strict=True):
             stage.start += size
 
-    def _put_back_free_heap(self) -> None:
-        """What we trimmed would have stayed resident, and later tests would have used what they could of it."""
-        free = 0
+    def _note_free_heap(self) -> None:
         for stage in self.stages:
-            stage.idle_heap = max(free - (stage.need - _in_mapped_blocks(stage.sites)), 0) if free else 0
-            stage.start += stage.idle_heap
+            stage.from_heap = stage.need - _in_mapped_blocks(stage.sites)
             if isinstance(stage.record, TestRecord) and (kept := stage.record.kept):
-                free = max(free + min(kept.allocator, kept.trimmed), kept.trimmed)
+                stage.trimmed, stage.heap_fall = kept.trimmed, max(-kept.allocator, 0)
 
 
 def _in_mapped_blocks(sites: Iterable[Site]) -> int:
@@ -191,7 +192,9 @@ class Replay:
     def fall(self, reliefs: Mapping[Ledger, Relief], least: float) -> int:
         """How far the peak falls, or 0 if that is less than `least`."""
         at_peak = (
-            relief.before(position) + relief.own[position]
+            relief.before(position)
+            + relief.own[position]
+            + _most_of_free_heap(ledger.stages, position, relief)
             for ledger, position in zip(self.ledgers, self._at_peak, strict=True)
             if (relief := reliefs.get(ledger))
         )
@@ -211,11 +214,26 @@ class Replay:
         return round(most) + self._others, at_most
 
 
+def _most_of_free_heap(stages: Sequence[Stage], position: int, relief: Relief) -> float:
+    """The most that the relief can take off the free heap which that stage starts with."""
+    earlier = ((stages[at], size) for at, size in relief.own.items() if at < position)
+    return math.inf if relief.trims else sum(min(size, stage.trimmed) for stage, size in earlier)
+
+
 def _relieved(stages: Sequence[Stage], relief: Relief) -> Iterator[tuple[int, int]]:
-    """Each stage's start and top."""
+    """Each stage's start and top.
+
+    What we trimmed would have stayed resident, and later stages would have used what they could of it. A stage
+    that needs less also uses less of that, and leaves less.
+    """
+    free = 0
     for position, (stage, before) in enumerate(zip(stages, relief.before_each(len(stages)), strict=True)):
+        need = max(stage.need - relief.own.get(position, 0), 0)
+        share = need / stage.need if stage.need else 1
+        idle = 0 if relief.trims else max(free - round(share * stage.from_heap), 0)
         start = max(stage.start - before, 0)
-        yield start, min(stage.start + stage.rise, start + max(stage.need - relief.own.get(position, 0), 0))
+        yield start + idle, min(stage.start + stage.rise, start + need) + idle
+        free = max(free - stage.heap_fall, idle + round(share * stage.trimmed) if stage.trimmed else 0)
 
 
 def _shape(stage: Stage, memory: str) -> list[tuple[float, float]]:

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from .._leaks.growth import Evidence, Window, owner_of
-from .._leaks.thresholds import FELT
+from .._leaks.thresholds import FELT, MOST_OF_IT
 from .._leaks.warmup import IMPORTS
+from .._model.accumulation import Accumulation
 from .._model.lifetimes import AllocationSite, Cohort
 from .._model.place import Site
 from .._model.records import Run, ScopeRecord, TestRecord
@@ -21,7 +22,7 @@ from .thresholds import MOST_SAVINGS, SMALLEST_SAVING
 class Source(Enum):
     """Where a candidate's memory comes from. Of two that give back the same, the earlier is the better cure."""
 
-    LEFTOVERS = auto()  # of tests: leaks, caches and garbage
+    LEFTOVERS = auto()  # of tests: leaks, caches and garbage, also where they pile up inside one
     FIXTURE = auto()
     COLLECTION = auto()
     IMPORT = auto()
@@ -42,6 +43,8 @@ class Candidate:
     windows: list[tuple[int, Window]] = field(default_factory=list)  # where it comes from, and how much
     shares: list[Share] = field(default_factory=list)  # of its cohorts
     sites: list[Site] = field(default_factory=list)  # or of its peaks
+    piles: list[tuple[TestRecord, Accumulation]] = field(default_factory=list)
+    is_replaced: bool = False  # each test's value takes the place of the one before
     fall: int = 0  # of the run's peak
     peak: int = 0
 
@@ -87,7 +90,9 @@ def _worthwhile(replay: Replay, memory: str) -> Iterator[Candidate]:
     for ledger in replay.ledgers:
         _add_cohorts(ledger, named, least / len(replay.ledgers))
         for position, stage in enumerate(ledger.stages):
-            _add_temporaries(ledger, position, stage, named)
+            piled = _add_accumulations(ledger, position, stage, named)
+            _add_temporaries(ledger, position, stage, named, piled)
+            _add_children(ledger, position, stage, named)
         if memory == "host":
             _add_free_heap(ledger, named(Source.FREE_HEAP, None))
             _add_series(ledger, named)
@@ -121,6 +126,8 @@ def _add_cohorts(ledger: Ledger, named: _Named, least: float) -> None:
         candidate = named(source, name)
         candidate.reliefs[ledger] = relief = ledger.holding(cohorts)
         candidate.shares += shares
+        most_at_once = max(relief.before_each(len(ledger.stages) + 1))
+        candidate.is_replaced = len(births) > 1 and most_at_once <= max(births.values())
         candidate.windows += [(size, ledger.stages[position].record) for position, size in births.items()]
         if source in (Source.IMPORT, Source.COLLECTION):
             relief.own = Counter({at: _at_its_peak(ledger.stages[at], size) for at, size in births.items()})
@@ -210,43 +217,87 @@ def _add_series(ledger: Ledger, named: _Named) -> None:
 
 def _add_free_heap(ledger: Ledger, candidate: Candidate) -> None:
     relief = candidate.reliefs[ledger]
+    relief.trims = True
     for position, stage in enumerate(ledger.stages):
-        if stage.idle_heap:
-            relief.add(position, position + 1, stage.idle_heap)
-        kept = stage.record.kept if isinstance(stage.record, TestRecord) else None
-        at_peak = sum(site.bytes for site in stage.sites if site.category == "allocator")
-        if size := max(at_peak, kept.trimmed if kept else 0):
-            relief.own[position] = at_peak
+        if size := max(_holes(stage), stage.trimmed):
+            relief.own[position] = _holes(stage)
             candidate.windows.append((size, stage.record))
+
+
+def _holes(stage: Stage) -> int:
+    return sum(site.bytes for site in stage.sites if site.category == "allocator")
 
 
 # What comes and goes inside a window
 
 
-def _add_temporaries(ledger: Ledger, position: int, stage: Stage, named: _Named) -> None:
+def _line_of(site: Site) -> Hashable:
+    return site.file, site.line
+
+
+def _add_accumulations(ledger: Ledger, position: int, stage: Stage, named: _Named) -> set[Hashable]:
+    """The cure of what stays ends them too. Returns their lines."""
+    piled, test = set[Hashable](), stage.record
+    if not isinstance(test, TestRecord):
+        return piled
+    for pile in (*test.accumulations, *(test.steps.kept if test.steps else ())):
+        origins = [site.origin for site in pile.sites if site.origin and _line_of(site.origin) not in piled]
+        lines = set(map(_line_of, origins))
+        sites = [site for site in stage.sites if _line_of(site) in lines]
+        if pile.memory != ledger.memory or not sites:  # or the test has its peak at another time
+            continue
+        at_peak = min(sum(site.bytes for site in sites) / max(sum(each.bytes for each in origins), 1), 1)
+        floor = _floor(test if ledger.memory == "host" else None, sites)
+        # The holes between its blocks go with them.
+        with_holes = stage.need / max(stage.need - _holes(stage), 1)
+        size = min(round(at_peak * pile.bytes * with_holes), stage.need - floor)
+        candidate = named(*_cure_of(pile.sites[0], test))
+        candidate.reliefs[ledger].own[position] += size
+        candidate.windows.append((size, test))
+        candidate.piles.append((test, pile))
+        piled |= lines
+    return piled
+
+
+def _add_children(ledger: Ledger, position: int, stage: Stage, named: _Named) -> None:
+    """Each of their lines, and all that has none, such as their imports."""
+    test = stage.record
+    if not (isinstance(test, TestRecord) and ledger.memory == "host" and test.children_peak):
+        return
+    most = min(test.children_peak, max(stage.rise - (test.peak or 0), 0))
+    for site in test.child_sites or [Site("unattributed", test.children_peak)]:
+        candidate = named(Source.CHILDREN, _line_of(site) if site.place else test.sweep)
+        own = candidate.reliefs[ledger].own
+        own[position] = min(own[position] + site.bytes, most)
+        candidate.windows.append((own[position], test))
+        candidate.sites.append(site)
+
+
+def _add_temporaries(
+    ledger: Ledger, position: int, stage: Stage, named: _Named, piled: set[Hashable]
+) -> None:
     """A line is cured in every test that runs it, as a helper's is."""
     record = stage.record
     test = record if isinstance(record, TestRecord) and ledger.memory == "host" else None
-    if test and test.children_peak:
-        candidate = named(Source.CHILDREN, test.sweep)
-        size = min(test.children_peak, max(stage.rise - (test.peak or 0), 0))
-        candidate.reliefs[ledger].own[position] = size
-        candidate.windows.append((size, test))
     if stage.need < FELT:
         return
     lines: dict[Hashable, list[Site]] = defaultdict(list)
     for site in stage.sites:
         if site.place:
-            lines[site.file, site.line].append(site)
-    staying = Counter[Hashable]()
+            lines[_line_of(site)].append(site)
+    staying: dict[Hashable, list[Cohort]] = defaultdict(list)
     for cohort in ledger.process.born_in.get(record.epoch, ()):
         if (kept := ledger.process.sites[cohort.site]).origin and kept.memory == ledger.memory:
-            staying[kept.origin.file, kept.origin.line] += cohort.bytes
+            staying[_line_of(kept.origin)].append(cohort)
     for line, sites in lines.items():
-        size = min(sum(site.bytes for site in sites) - staying[line], stage.need - _floor(test, sites))
+        size = sum(site.bytes for site in sites)
+        if line in piled or sum(cohort.bytes for cohort in staying[line]) >= MOST_OF_IT * size:
+            continue  # its holder is the thing to cure
+        size = min(size, stage.need - _floor(test, sites))
         if size > 0:
             candidate = named(Source.TEMPORARY, line)
             candidate.reliefs[ledger].own[position] = size
+            candidate.reliefs[ledger].steps.update(ledger.holding(staying[line]).steps)
             candidate.windows.append((size, record))
             candidate.sites += sites
 
@@ -256,5 +307,5 @@ def _floor(test: TestRecord | None, sites: Sequence[Site]) -> int:
     if test is None:
         return 0
     own = {site.category for site in sites}
-    others = (size for category, size in test.category_peaks.items() if category not in own)
+    others = (size for category, size in test.category_peaks.items() if category not in own | {"allocator"})
     return max(test.children_peak or 0, max(others, default=0))

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 import pytest
-from browsing import PHONE, names, plot, traces, words
+from browsing import PHONE, in_mib, names, plot, traces, words
 from harness import MiB, Suite
 from playwright.sync_api import expect
 from records import case, judged, leak, run_of
 
+from pytest_hostmem._model.accumulation import StepLevel, Steps
 from pytest_hostmem._model.baseline import Change, Comparison
 from pytest_hostmem._model.place import Place, Site
 from pytest_hostmem._model.sizes import format_size
@@ -173,6 +174,22 @@ def test_a_phone_shows_the_sweeps_name_and_the_sorted_column(show):
     for shown in (page.locator("th[aria-sort]"), page.locator("#sweep > .name", has_text=name)):
         box = shown.bounding_box()
         assert 0 < box["x"] < box["x"] + box["width"] < 360
+
+
+def test_memory_is_drawn_against_the_marked_steps(show):
+    levels = tuple(
+        StepLevel(step, (100 + 2 * step) * MiB, gpu=500 * MiB + step * MiB) for step in (0, 5, 9, 25)
+    )
+    steps = Steps(25, 5, {"host": 2 * MiB, "gpu": MiB}, levels)
+    test = case("t", 50, steps=steps, budgets={"step_growth": MiB // 2}, gpu_peak=25 * MiB)
+    page = show(run_of(test), "#test=test_it.py::t")
+    drawn = traces(page, "Memory after each step")
+    assert {name: (each["x"], in_mib(each["y"])) for name, each in drawn.items()} == {
+        "host": ([0, 5, 9, 25], [-10, 0, 8, 40]),
+        "GPU": ([0, 5, 9, 25], [-5, 0, 4, 20]),
+        "budget": ([5, 25], [0, 10]),
+    }
+    expect(page.locator("dialog")).to_contain_text("keeps 2 MiB of host memory and 1 MiB of GPU memory")
 
 
 def test_collection_has_a_name_outside_the_root(suite, tmp_path_factory):

@@ -86,6 +86,54 @@ FREE_HEAP = """
     def test_large():
         np.ones(110 * MiB, "u1")
 """
+ACCUMULATION = """
+    def test_loop():
+        firsts = []
+        for _ in range(50):
+            block = np.ones(2 * MiB, "u1")  # here
+            firsts.append(block[:8].copy() if CURED else block[:8])
+
+    def test_next():
+        np.ones(20 * MiB, "u1")
+"""
+LASTING_ACCUMULATION = """
+    KEPT = []
+
+    def test_loop():
+        for _ in range(50):
+            KEPT.append(np.ones(2 * MiB, "u1"))  # here
+            if CURED:
+                KEPT.clear()
+"""
+REPLACED = """
+    SLOT = {}
+
+    @pytest.mark.parametrize("n", range(6))
+    def test_replaces(n):
+        SLOT["x"] = np.ones(70 * MiB, "u1")  # here
+        if CURED:
+            SLOT.clear()
+"""
+
+
+def test_a_childs_line_is_a_saving_by_itself(suite):
+    suite.write("""
+        import multiprocessing
+
+        def work():
+            x = np.ones(20 * MiB, "u1")
+            y = x if "CURED" in os.environ else np.multiply(x, 2.0)
+            time.sleep(0.5)
+
+        def test_it():
+            child = multiprocessing.get_context("fork").Process(target=work)
+            child.start()
+            child.join()
+    """)
+    result = suite.measure()
+    saving = result.run["savings"][0]
+    assert (saving["site"]["line"], "child" in saving["message"]) == (suite.line_of("np.multiply"), True)
+    assert saving["bytes"] == about(result.run["peak"] - suite.measure(env={"CURED": "1"}).run["peak"])
 
 
 def plain_peak(suite, **env):
@@ -102,6 +150,9 @@ def plain_peak(suite, **env):
         pytest.param(IMPORT, "heavy", "without the import", id="import"),
         pytest.param(TEMPORARY, "test_it.py::test_largest", "in pieces", id="temporary"),
         pytest.param(FREE_HEAP, "test_it.py::test_holes", "MALLOC_MMAP_THRESHOLD_=131072", id="free heap"),
+        pytest.param(ACCUMULATION, "test_it.py::test_loop", ".copy()", id="accumulation"),
+        pytest.param(LASTING_ACCUMULATION, "test_it.py::test_loop", "KEPT", id="lasting accumulation"),
+        pytest.param(REPLACED, "test_it.py::test_replaces", "Let go of test_it.SLOT", id="replaced"),
     ],
 )
 def test_a_saving_is_what_its_cure_gives_back(suite, source, subject, cure):
@@ -112,6 +163,7 @@ def test_a_saving_is_what_its_cure_gives_back(suite, source, subject, cure):
     saving = next((each for each in result.run["savings"] if cure in each["remedy"]), None)
     assert saving, result.out
     assert (saving["subject"], saving["site"]["line"]) == (subject, suite.line_of("# here"))
+    assert saving["site"]["code"]
     assert f"{subject}: {saving['message']}" in result.out
 
     change = {"MALLOC_MMAP_THRESHOLD_": "131072"} if "MALLOC" in cure else {"CURED": "1"}

@@ -104,6 +104,28 @@ function ownLine(test, memory) {
   };
 }
 
+function lineChart(title, lines, xaxis, opening = () => "") {
+  return chart(title, () => ({
+    legend: lines,
+    traces: lines.map(({ name, x, y, ...style }) => ({
+      type: "scatter",
+      mode: "lines",
+      name,
+      x,
+      y,
+      line: lineStyle(style),
+      hoverinfo: "text",
+      hovertext: y.map((bytes, index) => `${opening(x[index])}${name} ${size(bytes)}`),
+    })),
+    layout: {
+      height: 220,
+      hovermode: "x",
+      xaxis: axis({ showgrid: false, zeroline: false, ...xaxis }),
+      yaxis: sizeAxis(highest(lines.map((line) => highest(line.y.map(Math.abs)))), 4),
+    },
+  }));
+}
+
 function testTimeline(test) {
   const curves = memories
     .map((memory) => ownLine(test, memory))
@@ -118,31 +140,55 @@ function testTimeline(test) {
       limit(`${name} budget`, test.budgets[budget], colour, "longdash"),
     ),
   ].filter(Boolean);
-  const plot = chart("Memory above the start of the test", () => ({
-    legend: lines,
-    traces: lines.map(({ name, x, y, ...style }) => ({
-      type: "scatter",
-      mode: "lines",
-      name,
-      x,
-      y,
-      line: lineStyle(style),
-      hoverinfo: "text",
-      hovertext: y.map((bytes) => `${name} ${size(bytes)}`),
-    })),
-    layout: {
-      height: 220,
-      hovermode: "x",
-      xaxis: axis({ ticksuffix: " s", showgrid: false, zeroline: false, exponentformat: "none" }),
-      yaxis: sizeAxis(highest(lines.map((line) => highest(line.y))), 4),
-    },
-  }));
+  const plot = lineChart("Memory above the start of the test", lines, {
+    ticksuffix: " s",
+    exponentformat: "none",
+  });
   const isBeyondPeak = (line) =>
     peakOf(test, line) != null && highest(line.y) > 1.05 * peakOf(test, line) + MiB;
   return [
     plot,
     curves.some(isBeyondPeak) && note("A line includes warm-up and wider fixtures. A peak leaves them out."),
     !test.sampled && note("The test has no samples, so only its start, its peak and its end are known."),
+  ];
+}
+
+/** Each memory after each marked step, counted from the end of the warm-up. */
+function stepChart({ steps, budgets }) {
+  if (!steps) return false;
+  const { levels, warmup, count, growth } = steps;
+  const start = levels.find((level) => level.step === warmup);
+  const curves = memories
+    .filter(({ key }) => start[key] != null)
+    .map((memory) => ({
+      ...memory,
+      x: levels.map((level) => level.step),
+      y: levels.map((level) => level[memory.key] - start[memory.key]),
+    }))
+    .filter((line) => line.key === HOST.key || line.y.some(Boolean));
+  const allowed = budgets.step_growth != null && {
+    name: "budget",
+    colour: "text",
+    dash: "longdash",
+    x: [warmup, count],
+    y: [0, budgets.step_growth * (count - warmup)],
+  };
+  const plot = lineChart(
+    "Memory after each step",
+    [...curves, allowed].filter(Boolean),
+    { title: { text: "step" }, tickformat: ",d", ...(count < 10 && { dtick: 1 }) },
+    (step) => `after step ${step}: `,
+  );
+  const kept = memories
+    .filter(({ key }) => growth[key] > 0)
+    .map(({ key }) => `${size(growth[key])} of ${memoryName(key)} memory`);
+  return [
+    plot,
+    note(
+      `${counted(count, "step")}. Zero is where the warm-up ended, after step ${warmup}. `,
+      `A later step keeps ${kept.length ? `${kept.join(" and ")} on average` : "nothing"}. `,
+      "The lines also include values that are replaced, caches and free heap.",
+    ),
   ];
 }
 
@@ -282,6 +328,7 @@ function showTest(test) {
       "Where it was stopped",
       test.stack.slice(0, SITES_WITH_SOURCE).map((frame) => sourceAround(frame, test.sources)),
     ),
+    part("Memory after each step", stepChart(test)),
     part("Memory above the start", testTimeline(test)),
     peakParts(test),
     childParts(test),

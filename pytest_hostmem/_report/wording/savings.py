@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..._model.kinds import Cause, Kind
-from ..._model.place import Place, first_place
+from ..._model.place import Place, Site, first_place
 from ..._model.records import Run, ScopeRecord, TestRecord
 from ..._model.saving import Saving
 from ..._model.sizes import format_size
+from ..._verdicts.accumulation import diagnosis_of, verdict_on
 from ..._verdicts.diagnosis import cycle_name, diagnose, diagnose_records, located
 from ..._verdicts.savings import Candidate, Source, has_parameters, module_of
 from ..._verdicts.sweeps import WHOLE_RUN, subject_of
@@ -64,7 +65,18 @@ def _cure_for_growth(diagnosis: Diagnosis, cause: Cause | None, memory: str) -> 
     return kept.explanation(verdict, evidence).remedy or ""
 
 
+def _accumulation(candidate: Candidate) -> _Told:
+    test, pile = max(candidate.piles, key=lambda pair: pair[1].bytes)
+    verdict = verdict_on(test, pile)
+    remedy = kept.explanation(verdict, Growth(1, 1, diagnosis_of(test, pile))).remedy or ""
+    what = "garbage that" if pile.cause == Cause.CYCLE else "what"
+    message = f"{what} piles up in a loop" + (f", in {pile.holder.group}" if pile.holder else "")
+    return _Told(_subject(candidate), pile.place, message, remedy)
+
+
 def _leftovers(candidate: Candidate) -> _Told:
+    if candidate.piles:
+        return _accumulation(candidate)
     tests, cause = _tests(candidate), Cause(candidate.shares[0].site.cause)
     diagnosis = diagnose(candidate.shares, tests)
     who = f"{plural(len(tests), 'test')} {'leaves' if len(tests) == 1 else 'leave'}"
@@ -73,6 +85,10 @@ def _leftovers(candidate: Candidate) -> _Told:
     else:
         message = f"what {who} " + (f"in {diagnosis.holders[0].group}" if diagnosis.holders else "behind")
     remedy = _cure_for_growth(diagnosis, cause, candidate.memory)
+    if candidate.is_replaced and cause is Cause.LIVE and diagnosis.holders:
+        remedy = (
+            f"Let go of {diagnosis.holders[0].group} in teardown, so that the next test starts without it."
+        )
     caveat = " It saves nothing if the later tests need it." * (len(tests) == 1 and cause is not Cause.CYCLE)
     return _Told(_subject(candidate), diagnosis.site, message, remedy + caveat)
 
@@ -119,7 +135,7 @@ def _import(candidate: Candidate) -> _Told:
 
 def _children_left(candidate: Candidate) -> _Told:
     diagnosis = diagnose_records(_tests(candidate), "children")
-    remedy = _cure_for_growth(diagnosis, None, "children")
+    remedy = "End them with the test: shut down the pool or the executor, or join each process."
     return _Told(_subject(candidate), diagnosis.site, "child processes that outlive their tests", remedy)
 
 
@@ -138,19 +154,29 @@ def _free_heap(candidate: Candidate) -> _Told:
 
 
 def _children(candidate: Candidate) -> _Told:
-    remedy = "Start fewer processes at once, or give each less to hold."
-    return _Told(_subject(candidate), None, "what its child processes hold", remedy)
+    site = max(candidate.sites, key=lambda site: site.bytes)
+    if site.place:
+        message = "what one line holds in its child processes"
+        return _Told(_subject(candidate), site.place, message, _cure_for_line(site, candidate.memory))
+    what = {"imports": "import", "forked": "copy from their parent"}.get(site.category, "hold")
+    remedy = (
+        "Do the work in the test's own process or in threads. With half as many processes, half of this goes."
+    )
+    return _Told(_subject(candidate), None, f"what its child processes {what}", remedy)
 
 
 def _temporary(candidate: Candidate) -> _Told:
     site, window = max(candidate.sites, key=lambda site: site.bytes), candidate.largest
-    remedy = gpu_remedy([site]) if candidate.memory == "gpu" else advice(site.category, [site], None)
-    if site.category == "input":
-        remedy = "Make this input smaller, or make it one piece at a time."
-    elif remedy == advice("compute", (), None):
-        remedy = "Work in pieces or in place (out=...)."
     whose = "test's" if isinstance(window, TestRecord) else "setup's"
-    return _Told(_subject(candidate), site.place, f"what one line holds at the {whose} peak", remedy)
+    message = f"what one line holds at the {whose} peak"
+    return _Told(_subject(candidate), site.place, message, _cure_for_line(site, candidate.memory))
+
+
+def _cure_for_line(site: Site, memory: str) -> str:
+    if site.category == "input":
+        return "Make this input smaller, or make it one piece at a time."
+    remedy = gpu_remedy([site]) if memory == "gpu" else advice(site.category, [site], None)
+    return "Work in pieces or in place (out=...)." if remedy == advice("compute", (), None) else remedy
 
 
 _WORDINGS: dict[Source, Callable[[Candidate], _Told]] = {
