@@ -22,6 +22,7 @@ core = Extension(
         "-fplt",
         "-fno-lto",
         "-fasynchronous-unwind-tables",
+        "-fexceptions",  # those of C++ pass through the wrappers of allocators
     ],
     extra_link_args=["-Wl,-z,now", "-Wl,-z,nodelete"],
     libraries=["dl", "pthread"],

@@ -64,12 +64,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """A conftest.py can end the run before it has a journal, and the run before would then pass for the latest."""
+    """A conftest.py can start CUDA, or end the run before it has a journal and so let the last pass for the latest."""
     home, options = early_config.rootpath / ".hostmem", early_config.known_args_namespace
-    if os.path.isdir(home) and not (options.collectonly or options.version):
-        with contextlib.suppress(OSError, TypeError, ValueError, pytest.UsageError):  # these are told later
-            if _is_switched_on(early_config, options) and early_config.getini("hostmem_journal"):
-                (home / "starting").touch()
+    with contextlib.suppress(OSError, TypeError, ValueError, pytest.UsageError):  # these are told later
+        if options.collectonly or options.version or not _is_switched_on(early_config, options):
+            return
+        from ._devices.early import hook_early
+
+        hook_early()
+        if os.path.isdir(home) and early_config.getini("hostmem_journal"):
+            (home / "starting").touch()
 
 
 def pytest_configure(config: pytest.Config) -> None:

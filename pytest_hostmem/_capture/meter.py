@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from .. import _regions
 from .._children.following import Following
-from .._devices.backend import DeviceWindow
+from .._devices.backend import NOTHING_RETAINED, DeviceWindow
 from .._devices.meter import DeviceMeter
 from .._host import system
 from .._host.allocators import HAS_MIMALLOC, open_heap
@@ -19,7 +19,7 @@ from .._host.symbols import Symbols
 from .._host.tracker import Tracker
 from .._leaks.holders.roots import Roots
 from .._leaks.holders.search import BlockSearch
-from .._leaks.warmup import IMPORTS
+from .._leaks.warmup import IMPORTS, STARTING_CUDA
 from .._model.accuracy import PEAK_ACCURACY, SMALLEST_STEP
 from .._model.allocations import LARGE, Block
 from .._model.capture import Capture, DeviceFigures, Outside, QuietCapture
@@ -152,7 +152,7 @@ class Meter:
         children = ChildLevel()
         with self._faults.step(unmeasured, "children"):
             children = self._outside.children_level()
-        if (request.group or request.ignored_below) and (self.device.is_in_use or not self.tracker.is_on):
+        if (request.group or request.ignored_below) and not self.tracker.is_on:
             with self._faults.step():
                 self.retention.census.prepare()
         memray = self._logs.start_memray(request, unmeasured) if request.group else None
@@ -291,8 +291,10 @@ class Meter:
         tracked = self.tracker.totals() if start.tracked else None
         wants_log = tracked and (tracked.own_peak > LARGE or window.memray)
         retained = device = settled = None
+        with self._faults.step(window.unmeasured, "pinned", "gpu"):
+            window.device.settle()
         if self._is_still(window, tracked, leftovers) and (
-            device := window.device.finish_if_idle(last.locked)
+            device := window.device.finish_if_idle(last.locked, self._attributor.locate)
         ):
             retained, self._resting = (
                 RetainedMemory(pytest=max(curve.height, 0)),
@@ -310,18 +312,20 @@ class Meter:
                     window, settled, leftovers, first_use=self._first_use(window, settled)
                 )
         source, log = self._logs.read(window, is_wanted=bool(wants_log), faults=self._faults)
-        if device is None:
-            with self._faults.step(window.unmeasured, "pinned", "gpu"):
-                device = window.device.finish(last.locked, self._attributor.locate)
-        if device is None or "gpu" in window.unmeasured:
-            device = DeviceFigures()
         if settled and retained:
             rest, retained = retained, None
             with self._faults.step(window.unmeasured, "retained"):
-                retained = self.retention.retained(window, rest, device.evidence)
+                retained = self.retention.retained(window, rest)
                 held = retained.on_host(*RETAINED) - retained.on_host("cycle") + retained.warmup_bytes
                 window.timeline.end(ended, start.reading.host + held + retained.output - retained.freed)
                 self._resting = settled.level.reading
+        if device is None:
+            with self._faults.step(window.unmeasured, "pinned", "gpu"):
+                device = window.device.finish(
+                    last.locked, self._attributor.locate, retained or NOTHING_RETAINED
+                )
+        if device is None or "gpu" in window.unmeasured:
+            device = DeviceFigures()
         self._note_lower_bounds(window, settled)
         outside = self._with_lines(window, self._outside.close(window))
         return Capture(
@@ -364,7 +368,7 @@ class Meter:
         if self._outside.has_read_older_pages(window):
             return "reading files that were in RAM"
         if window.device.started_runtime():
-            return "starting CUDA"
+            return STARTING_CUDA
         if window.has_imported() and last.shared - first.shared < SMALLEST_STEP:
             return IMPORTS
         # A library's globals are read in, and relocated, with the code that uses them.

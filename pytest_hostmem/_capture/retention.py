@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 
 from .._host.symbols import Symbols
 from .._leaks.holders.roots import Roots
@@ -13,11 +12,9 @@ from .._leaks.live.cohorts import LEVEL
 from .._leaks.live.explain import Explainer
 from .._leaks.live.recorder import Epoch, Recorder
 from .._leaks.thresholds import FINEST_BUDGET
-from .._leaks.warmup import IMPORTS
+from .._leaks.warmup import IMPORTS, STARTING_CUDA
 from .._model.accuracy import SMALLEST_STEP
 from .._model.allocations import LARGE, BlockKind
-from .._model.capture import DeviceEvidence
-from .._model.holder import Holder
 from .._model.lifetimes import Lifetimes, Release
 from .._model.retained import RetainedMemory
 from .._model.stack import NOWHERE
@@ -114,8 +111,7 @@ class Retention:
             window, settled.without_blocks - leftovers.output * (not self._tracker.is_on), first_use
         )
         self._take_changes(window, leftovers)
-        on_device = self._holders_on_device(window)
-        in_pinned_pool = self._leave_out_free_pinned(window, on_device)
+        in_pinned_pool = self._leave_out_free_pinned(window)
         piles = window.loop and Accumulations(
             window.loop, self._tracker, self._explainer, window.request.sweep
         )
@@ -129,7 +125,6 @@ class Retention:
             allocator=settled.free_heap + in_pinned_pool + in_pools,
             pool=pool if 2 * in_pools > settled.free_heap + in_pinned_pool + in_pools else None,
             trimmed=settled.trimmed,
-            device_holders=tuple(on_device),
         )
 
     def _take_changes(self, window: Window, leftovers: Leftovers) -> None:
@@ -157,53 +152,23 @@ class Retention:
     def _add_level(self, window: Window, change: int, first_use: str | None) -> None:
         cohorts, epoch = self._cohorts, window.epoch
         if change >= SMALLEST_STEP:
-            identity = LEVEL, window.request.row or epoch, first_use == IMPORTS
+            identity = LEVEL, window.request.row or epoch, first_use == IMPORTS, first_use == STARTING_CUDA
             site = self._sites.without_blocks(identity, cohorts.running, library=first_use)
             cohorts.rise(LEVEL, site, epoch, change, is_first=first_use is not None)
         for dying in cohorts.fall(LEVEL, -change) if change <= -SMALLEST_STEP else ():
             cohorts.note_death(dying, epoch, Release.PROGRAM)
 
-    def _holders_on_device(self, window: Window) -> list[Holder]:
-        """Of what is there without blocks: pinned tensors, and those of a framework that does not report its own."""
-        births = self._cohorts.births.get(window.epoch, {})
-        in_blocks = sum(own.bytes for site, own in births.items() if site.record.memory == "gpu")
-        # Small blocks are sampled, so only pinned memory is sure to be more than they are.
-        if (window.device.pinned_cache() if in_blocks else window.device.may_be_held()) < SMALLEST_STEP:
-            return []
-        if self._collector and not in_blocks:
-            self._collector.collect(window.epoch, self._collector.young)
-        if window.device.stayed_in_pools() < SMALLEST_STEP:
-            return []
-        wanted = ("pinned",) if in_blocks else ("pinned", "gpu")
-        holders = [each for each in self.census.grown_nearby(window.epoch) or () if each.memory in wanted]
-        sweep = window.request.sweep
-        return [dataclasses.replace(each, stored_at=self.stores.find(each, (), sweep)) for each in holders]
-
-    def _leave_out_free_pinned(self, window: Window, on_device: Sequence[Holder]) -> int:
+    def _leave_out_free_pinned(self, window: Window) -> int:
         """A framework's pinned pool keeps what is freed, as an allocator does. Returns those bytes."""
-        pinned = window.device.pinned_cache() - sum(
-            each.bytes for each in on_device if each.memory == "pinned"
-        )
-        free = 0
+        pinned, free = window.device.pinned_cache(), 0
         for site in list(self._cohorts.births.get(window.epoch, ())):
             if pinned > 0 and site.record.memory == "host" and site.kind in _PINNED:
                 size = self._cohorts.leave_out(site, window.epoch, pinned)
                 free, pinned = free + size, pinned - size
         return free
 
-    def retained(
-        self, window: Window, rest: RetainedMemory, on_device: DeviceEvidence | None
-    ) -> RetainedMemory:
+    def retained(self, window: Window, rest: RetainedMemory) -> RetainedMemory:
         """`rest` is from `explain`."""
-        if on_device and on_device.workspaces:
-            sites = [
-                site for site in self._cohorts.births.get(window.epoch, ()) if site.record.memory == "gpu"
-            ]
-            for site, blocks in self._cohorts.blocks_of(sites).items():
-                in_workspaces = sum(
-                    block.resident for block in blocks if block.address in on_device.workspaces
-                )
-                self._cohorts.leave_out(site, window.epoch, in_workspaces)
         return self._recorder.retained(window.epoch, rest)
 
     # Publishing

@@ -14,6 +14,7 @@ from collections.abc import Container, Iterable
 from functools import partial
 
 from .._host import procfs, system
+from .._host.device_levels import levels_from
 from .._host.stacks import STACK, frame_from
 from .._host.tracker import log_from
 from .._model.children import CardLevels, ChildLog, Unfilled
@@ -24,8 +25,7 @@ NOTES = ".notes"
 TURN = struct.Struct("I")  # in the file `turn`
 
 _NAME = re.compile(r"([0-9a-f]{8})-([0-9a-f]{8})")
-_HEAD = struct.Struct("4Q2d2I32s9Q")
-_CARD = struct.Struct("4q")
+_HEAD = struct.Struct("4Q2d2I32s7Q")
 _ENTRY = struct.Struct("2Q")
 _UNFILLED = struct.Struct("2Q")
 _START_OF_A_PROCESS = "BaseProcess._bootstrap"  # the frames outside it are those that the parent had
@@ -60,10 +60,11 @@ def card_name(pid: int) -> str:
 def card_levels(stem: str) -> CardLevels | None:
     """`None` if they do not tell all."""
     try:
-        is_incomplete, *levels = _CARD.unpack(system.read_bytes(stem + CARD))
+        levels = levels_from(system.read_bytes(stem + CARD))
     except (OSError, struct.error):
         return None
-    return None if is_incomplete else CardLevels(*levels)
+    gpu = levels.gpu
+    return None if levels.has_unseen_pool else CardLevels(gpu.pooled, gpu.in_use - gpu.pooled)
 
 
 def read(stem: str, running: Container[int]) -> ChildLog | None:
@@ -78,7 +79,7 @@ def read(stem: str, running: Container[int]) -> ChildLog | None:
     for size in sizes:
         parts.append(content[start : (start := start + size)])
     *ledgers, unfilled = parts
-    host, tensors, driver, pinned = (
+    host, gpu, pinned = (
         log_from(rows, moments, b"", dropped, stack_with=stacks.get)
         for rows, moments in zip(ledgers[::2], ledgers[1::2], strict=True)
     )
@@ -87,8 +88,7 @@ def read(stem: str, running: Container[int]) -> ChildLog | None:
         pid=pid,
         role=role.rstrip(b"\0").decode(errors="replace"),
         host=host,
-        tensors=tensors,
-        driver=driver,
+        gpu=gpu,
         pinned=pinned,
         unfilled=tuple(
             Unfilled(stacks.get(key), rest)

@@ -10,9 +10,11 @@ from .._host.system import read_bytes
 from .._model.capture import DeviceFigures
 from .._model.device import DeviceUsage
 from .._model.place import Place
+from .._model.retained import RetainedMemory
 from .._model.stack import Frames
 
 DeviceLevels = tuple[int | None, int | None]  # absolute pinned and GPU bytes
+Locate = Callable[[Frames], Place | None]
 
 HAS_LOCKED = sys.platform == "linux"
 
@@ -23,13 +25,12 @@ class Unavailable(Exception):
 
 class DeviceNeeds(NamedTuple):
     calls: bool = False  # a budget counts the driver's calls
-    pinned: bool = False  # a `pinned` budget, which no cached or registered block may slip past
-    retained: bool = False  # a `gpu_retained` budget, which memory that is freed but not released must break
-    gpu: bool = False  # a `gpu` budget, whose failure should name the lines of any library
+    levels: bool = False  # one is on GPU or pinned memory, which no call may slip past
 
 
 _NOTHING_LOCKED = DeviceFigures(pinned_peak=0)
 UNTOUCHED = DeviceFigures(pinned_peak=0, gpu_peak=0)
+NOTHING_RETAINED = RetainedMemory()
 
 
 def _locked_now() -> int:
@@ -69,34 +70,25 @@ class DeviceWindow:
         """If the device has not been used so far. It says nothing of `mlock`, and leaves the window open."""
         return _NOTHING_LOCKED
 
-    def finish_if_idle(self, locked: int) -> DeviceFigures | None:
+    def finish_if_idle(self, locked: int, locate: Locate) -> DeviceFigures | None:
         """The short way for a window in which no host memory moved. `None` leaves it open."""
         return (
             _NOTHING_LOCKED if HAS_LOCKED and not self._locked_peak and locked == self._locked_base else None
         )
 
-    def stayed(self) -> int:
-        """Pinned and device bytes above the start, so that the meter knows whether to collect garbage."""
-        return 0
-
-    def may_be_held(self) -> int:
-        """The part of `stayed` that is no sign of a first use, and so may be garbage's."""
-        return self.stayed()
-
-    def stayed_in_pools(self) -> int:
-        """The part of `stayed` that a census of tensors can explain."""
-        return self.stayed()
+    def settle(self) -> None:
+        """Called after teardown, before anybody asks what has stayed."""
 
     def started_runtime(self) -> bool:
-        """By the time of `stayed`. Host memory that stays from that is warm-up."""
+        """Host memory that stays from that is warm-up."""
         return False
 
     def pinned_cache(self) -> int:
-        """How much the frameworks' pinned pools had grown at `stayed`. They are host memory too."""
+        """How much the free cache of the pinned pools has grown. It is host memory too."""
         return 0
 
-    def finish(self, locked: int, locate: Callable[[Frames], Place | None]) -> DeviceFigures:
-        """Called after teardown and settling."""
+    def finish(self, locked: int, locate: Locate, retained: RetainedMemory) -> DeviceFigures:
+        """`retained` is what the cohorts say of the window, for every kind of memory."""
         if not HAS_LOCKED:
             return DeviceFigures()
         change = locked - self._locked_base
@@ -120,7 +112,7 @@ class DeviceBackend(Protocol):
         """For snapshots, with or without an open window."""
 
     def open(self, locked: int, needs: DeviceNeeds) -> DeviceWindow:
-        """The window reads the levels. If it also has events, it gives them as its figures' `evidence`."""
+        """A `LedgerWindow`, if the device's blocks reach the ledger."""
 
     def unmeasured(self) -> dict[str, str]:
         """Reasons that hold for the whole run: under "pinned" and "gpu", and under "cuda" for the driver's events."""

@@ -6,20 +6,28 @@ from collections.abc import Iterator
 
 from .._host.generations import hidden_from_collector
 from .._model.device import NO_DRIVER, NOT_LINUX
-from .backend import HAS_LOCKED, DeviceBackend, DeviceLevels, DeviceNeeds, DeviceWindow, Unavailable
-from .cuda.nvml import has_driver
+from .backend import (
+    HAS_LOCKED,
+    NOTHING_RETAINED,
+    DeviceBackend,
+    DeviceLevels,
+    DeviceNeeds,
+    DeviceWindow,
+    Unavailable,
+)
+from .early import has_driver
 
 
 def _backends() -> Iterator[type[DeviceBackend]]:
     """The first that does not refuse is used."""
     if has_driver():  # spares other machines the imports
         with hidden_from_collector():
-            from .cuda.window import Cuda
+            from .cuda.backend import Cuda
 
         yield Cuda
-    from .torch_backend import TorchBackend
+    from .rocm import Rocm
 
-    yield TorchBackend
+    yield Rocm
 
 
 class DeviceMeter:
@@ -47,8 +55,7 @@ class DeviceMeter:
     def open(self, locked: int, needs: DeviceNeeds) -> DeviceWindow:
         if self._unused:
             (window, base, _), self._unused = self._unused, None
-            if window.finish_if_idle(base) is None:  # something has started the device between two tests
-                window.finish(base, lambda frames: None)
+            window.finish(base, lambda frames: None, NOTHING_RETAINED)
         self._wants_events |= needs.calls
         return self.backend.open(locked, needs) if self.backend else DeviceWindow(locked)
 

@@ -11,8 +11,9 @@ from .._host.system import getpid
 from .._model.device import NO_DRIVER
 from .._model.sizes import MiB
 from .backend import Unavailable
-from .cuda.nvml import Nvml, has_driver
-from .torch_pool import imported
+from .cuda.nvml import Nvml
+from .early import has_driver
+from .frameworks import imported
 
 # A context with its first kernels and cuBLAS's handle takes more on a larger card: about 700 MiB on an H100.
 _LARGEST_CONTEXT = 768 * MiB
@@ -26,7 +27,8 @@ class SharedCard(Nvml):
         if not has_driver():
             raise Unavailable(NO_DRIVER)
         super().__init__()
-        self.start()
+        if not self.start():
+            raise Unavailable("NVML, which tells what each process holds, cannot be used")
         self.name = ""
         self.choose()
 

@@ -46,7 +46,7 @@ _SANITIZERS = {
 _RIVAL = "memray is tracing, and a process has room for one tracker"
 
 
-def obstacle() -> str | None:
+def obstacle_to_hooks() -> str | None:
     """Why nothing can be interposed in this process."""
     if core is None:
         return MISSING
@@ -56,6 +56,13 @@ def obstacle() -> str | None:
         return f"{tool or 'Valgrind'} has replaced malloc"
     if "NV_TPS_LAUNCH_TOKEN" in os.environ or "NSYS_PROFILING_SESSION_ID" in os.environ:
         return "Nsight has hooked the loader"
+    return None
+
+
+def obstacle() -> str | None:
+    """Why the tracker cannot run in this process."""
+    if reason := obstacle_to_hooks():
+        return reason
     if IS_FREE_THREADED:
         return "this Python is free-threaded"
     if sys.version_info >= (3, 16):
@@ -89,7 +96,7 @@ class Tracker:
             self.pagemap = descriptors.keep_open("/proc/self/pagemap", os.O_RDONLY)
         self.is_residency_exact = core.reset(self.pagemap)
         self.slice = core.cut_slice()
-        if self.off_because is None and not _reads_frames_rightly():
+        if self.off_because is None and not reads_frames_rightly():
             self._turn("this Python's frames are not as its headers say")
             self._is_off_for_good = True
         if self.off_because is None:
@@ -255,7 +262,7 @@ def blocks_from(table: bytes) -> list[Block]:
     return [Block._make((*fields[:-1], stack_with(fields[-1]))) for fields in _BLOCK.iter_unpack(table)]
 
 
-def _reads_frames_rightly() -> bool:
+def reads_frames_rightly() -> bool:
     """The extension may have been built for another patch release. The kernel does this reading, so it cannot crash."""
     frames, line = stack_with(core.stack_of_test()).frames, sys._getframe().f_lineno
-    return not core.can_peek() or [frame[1:3] for frame in frames[:1]] == [("_reads_frames_rightly", line)]
+    return not core.can_peek() or [frame[1:3] for frame in frames[:1]] == [("reads_frames_rightly", line)]

@@ -10,9 +10,12 @@ import re
 from .._model.lifetimes import AllocationSite
 from .._model.place import native_function
 from .._model.pools import ARROWS, pool_of
+from .warmup import STARTING_CUDA
 
 BLAS = r"openblas|libblis|libmkl|\bmkl_"
 CUDA_COMPILERS = r"libcudnn|libcublasLt|libnvrtc|libnvJitLink|libnvidia-"
+CUDA_LIBRARIES = r"lib(cublas|cudnn|cufft|cusolver|cusparse|curand|cutensor|nccl|nvinfer)"
+CUDA_ITSELF = r"libcuda\.so|libcupti"
 FFT_PLANS = r"pocketfft|duccfft|ducc0"  # SciPy keeps those of its last few lengths
 
 # Patterns of "library function" for who allocated, and of the path for a library's holder.
@@ -21,12 +24,22 @@ _BY_ALLOCATOR = re.compile(
         (
             BLAS,
             CUDA_COMPILERS,
+            "libcupti",
             r"\bcu(Library|Kernel|Module|LaunchKernel)|cudnn_frontend::|run_cudnn_SDP_|cublasLtMatmul",
             FFT_PLANS,
         )
     )
 )
+_RUNTIMES = re.compile("|".join((BLAS, CUDA_ITSELF, CUDA_COMPILERS, CUDA_LIBRARIES)))
 _BY_HOLDER = re.compile(r"(linecache|re|encodings|mimetypes|sysconfig|typing)\.")
+
+
+def is_a_runtimes_own(site: AllocationSite) -> bool:
+    """Whether no object of Python's can hold it. Each of CUDA's objects leads to the context, and so seems to."""
+    native = native_function(filter(None, [site.origin]))
+    return site.library == STARTING_CUDA or bool(
+        native and site.memory == "host" and _RUNTIMES.search(f"{native.library} {native.function}")
+    )
 
 
 def is_known_cache(site: AllocationSite) -> bool:

@@ -137,7 +137,7 @@ class Evidence:
     def __init__(self, run: Run) -> None:
         self.processes = {each.worker: Process(each) for each in run.lifetimes}
         self._trends: dict[tuple[int, ...], tuple[Sequence[TestRecord], list[Trend]]] = {}
-        self._with_gpu_blocks = {worker: _with_gpu_blocks(own) for worker, own in self.processes.items()}
+        self._with_blocks = {worker: _with_blocks(own) for worker, own in self.processes.items()}
 
     def process(self, worker: str | None) -> Process:
         return self.processes.get(worker) or Process(Lifetimes(worker))
@@ -168,7 +168,7 @@ class Evidence:
             row = [
                 case for case in own if case.outcome != "skipped" or (case.kept and case.kept.pytest > LARGE)
             ]
-            trends += _trends(row, plain_histories(row, self._with_gpu_blocks.get(worker, ())))
+            trends += _trends(row, plain_histories(row, self._with_blocks.get(worker, ())))
         return _with_windows(trends, judged)
 
     def of_setups(self, setups: Iterable[ScopeRecord]) -> list[Trend]:
@@ -188,11 +188,11 @@ def _with_windows(trends: list[Trend], windows: int) -> list[Trend]:
     return trends
 
 
-def _with_gpu_blocks(process: Process) -> set[int]:
-    on_gpu = {site.id for site in process.sites.values() if site.memory == "gpu"}
+def _with_blocks(process: Process) -> set[tuple[str, int]]:
+    memories = {site.id: site.memory for site in process.sites.values() if site.memory != "host"}
     lifetimes = process.lifetimes
-    born = {cohort.born_in for cohort in lifetimes.cohorts if cohort.site in on_gpu}
-    return born | {death.died_in for death in lifetimes.deaths if death.site in on_gpu}
+    born = {(memories[each.site], each.born_in) for each in lifetimes.cohorts if each.site in memories}
+    return born | {(memories[each.site], each.died_in) for each in lifetimes.deaths if each.site in memories}
 
 
 def still_rising(trends: Iterable[Trend]) -> list[Trend]:

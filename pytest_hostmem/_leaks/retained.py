@@ -47,11 +47,12 @@ def retained_in(
         older[site.memory, site.call] -= replaced
         if size > replaced and not site.is_in_flight:
             shares.append(Share(site, size - replaced))
-    warm_shares = (Share(sites[number], size) for number, size in warm.most_common() if size > 0)
+    warm_shares = [Share(sites[number], size) for number, size in warm.most_common() if size > 0]
     return replace(
         rest,
         shares=tuple(sorted(shares, key=lambda share: -share.bytes)),
         warmup=tuple(share for share in warm_shares if share.site.memory == "host"),
+        device_warmup=tuple(share for share in warm_shares if share.site.memory != "host"),
         frames=frames,
         freed=sum(size for (memory, _), size in older.items() if memory == "host"),
     )

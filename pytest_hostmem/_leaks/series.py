@@ -1,4 +1,4 @@
-"""Memory of which a record has only the change in its level: on a tmpfs, in children, and much of a device's.
+"""Memory of which a record has only the change in its level: on a tmpfs, in children, and a GPU's remainder.
 
 It has no lifetimes, so each rise counts as a cohort, and each fall takes back the latest ones.
 """
@@ -54,26 +54,31 @@ _STEPS: dict[tuple[str, str], Step] = {
     ("tmpfs", ""): _beside_segments,
     ("children", ""): lambda _, kept, __: kept.children,
     ("gpu", Cause.NATIVE): _gpu_native,
+}
+# Only where no cohorts tell of that memory: for mlock, without the C extension, and in older runs.
+_WITHOUT_BLOCKS: dict[tuple[str, str], Step] = {
     ("pinned", Cause.LIVE): _pinned_live,
     ("pinned", Cause.NATIVE): _pinned_native,
-}
-# For frameworks that do not report their blocks.
-_GPU_TENSORS: dict[tuple[str, str], Step] = {
     ("gpu", Cause.LIVE): lambda _, __, usage: usage.gpu_live_retained or -usage.gpu_released,
     # A failure's traceback is a cycle too.
     ("gpu", Cause.CYCLE): lambda case, _, usage: usage.gpu_collected * (case.outcome == "passed"),
 }
 
 
-def plain_histories(cases: Sequence[TestRecord], with_gpu_blocks: Container[int | None]) -> list[History]:
-    """The cases are one process's. `with_gpu_blocks`: the epochs in which cohorts tell of the GPU's tensors."""
+def plain_histories(
+    cases: Sequence[TestRecord], with_blocks: Container[tuple[str, int | None]]
+) -> list[History]:
+    """The cases are one process's. `with_blocks`: each device's memory, with the epochs in which cohorts tell of it."""
     histories: dict[tuple[str, str], History] = {}
     for position, case in enumerate(cases):
         kept, usage = case.kept or Kept(), case.device or _NO_DEVICE
         moved = max(kept.pytest, abs(kept.allocator), abs(kept.tmpfs), abs(kept.children))
         if moved < SMALLEST_STEP and case.device is None:
             continue
-        for key, step_of in (_STEPS if case.epoch in with_gpu_blocks else _STEPS | _GPU_TENSORS).items():
+        untold = {
+            key: step for key, step in _WITHOUT_BLOCKS.items() if (key[0], case.epoch) not in with_blocks
+        }
+        for key, step_of in (_STEPS | untold).items():
             step = step_of(case, kept, usage)
             if step >= SMALLEST_STEP and key not in histories:
                 site = AllocationSite(-1, -1, -1, key[0], has_blocks=False, cause=key[1])

@@ -9,6 +9,7 @@ from .._model.lifetimes import AllocationSite, Cohort
 from .thresholds import FEWEST_EPOCHS
 
 IMPORTS = "imports"
+STARTING_CUDA = "starting CUDA"
 
 
 @dataclass(slots=True)

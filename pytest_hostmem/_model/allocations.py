@@ -9,7 +9,8 @@ from .sizes import KiB
 from .stack import Stack
 
 LARGE = 64 * KiB  # the tracker knows each block from this size on, and samples the smaller ones
-ON_DEVICE = 8  # added to the kind of a block that a framework has handed out of its pool
+MEMORIES = ("host", "gpu", "pinned")
+KINDS_A_MEMORY = 8  # the kind of a live block or of a change tells its memory too
 
 
 class BlockKind(IntEnum):
@@ -23,6 +24,10 @@ class BlockKind(IntEnum):
     # The tracker has none of these two. They are rises in resident memory, charged to the running line.
     EXPLAINED_RISE = auto()  # blocks account for it
     RISE = auto()
+
+
+def memory_of(kind: int) -> str:
+    return MEMORIES[kind // KINDS_A_MEMORY]
 
 
 class Allocation(NamedTuple):
@@ -71,6 +76,10 @@ class Block(NamedTuple):
     thread: int
     epoch: int  # of its birth; for a device's peak, its pool's window
     stack: Stack
+
+    @property
+    def memory(self) -> str:
+        return memory_of(self.kind)
 
 
 class Change(NamedTuple):

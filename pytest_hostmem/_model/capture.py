@@ -48,12 +48,14 @@ NOTHING_OUTSIDE = Outside()
 class DeviceEvidence:
     """Who took GPU and pinned memory."""
 
-    log: AllocationLog | None = None  # of the blocks that frameworks handed out of their pools
+    gpu: AllocationLog | None = None  # of the blocks in use, as is the next
+    pinned: AllocationLog | None = None
     left: tuple[Block, ...] = ()  # those that stayed
-    workspaces: frozenset[int] = frozenset()  # the addresses of those that are warm-up
-    cache: int = 0  # how far the pools grew
-    outside: tuple[tuple[Stack, int], ...] = ()  # GPU memory that no pool reported, at its highest
-    pinned: tuple[tuple[Stack, int], ...] = ()
+    warmup: frozenset[Stack] = frozenset()
+    cache: int = 0  # the part of the GPU's peak that was the pools' free cache
+
+    def left_for_good(self) -> list[Block]:
+        return [block for block in self.left if block.stack not in self.warmup]
 
 
 @frozen

@@ -34,8 +34,7 @@ class ChildLog(NamedTuple):
     pid: int
     role: str
     host: AllocationLog
-    tensors: AllocationLog  # in torch's pools on a card
-    driver: AllocationLog  # what it asked the driver for, with those pools
+    gpu: AllocationLog
     pinned: AllocationLog
     unfilled: tuple[Unfilled, ...]
     latest: Stack  # of the last request that it noted
@@ -52,9 +51,8 @@ class ChildLog(NamedTuple):
 
 
 class CardLevels(NamedTuple):
-    tensors: int = 0  # torch's
-    others: int = 0  # on the card, outside torch's pools
-    pinned: int = 0
+    tensors: int = 0  # the blocks of the frameworks' pools
+    others: int = 0  # on the card, outside those
 
     def plus(self, other: CardLevels, times: int = 1) -> CardLevels:
         return CardLevels(*(own + times * more for own, more in zip(self, other, strict=True)))

@@ -40,12 +40,12 @@ class Unreleased:
 
 @frozen
 class Card:
-    """One GPU's share of a test's figures. The first use of CUDA is left out only of the frameworks' tensors."""
+    """One GPU's share of a test's figures."""
 
     index: int  # among the visible devices
-    live_peak: int  # of the frameworks' tensors
+    live_peak: int  # of the blocks in use
     live_retained: int = 0
-    rise: int | None = None  # the most that the driver's figure for this process rose, where it gives one
+    rise: int | None = None  # the most that its blocks from the driver rose, with the pools' cache
 
 
 @frozen
@@ -58,14 +58,15 @@ class DeviceUsage:
 
     gpu_released: int = 0  # how far below its start the test ended
     pinned_released: int = 0
-    gpu_live_peak: int = 0  # of the frameworks' tensors
+    gpu_live_peak: int = 0  # of the blocks in use: a pool's without its cache, and any other library's
     gpu_live_retained: int = 0
     gpu_in_children: int = 0  # the part of `gpu_retained` that child processes have
     gpu_collected: int = 0  # tensors that only the garbage collector freed
     gpu_warmup: int = 0  # the context, kernels, libraries' handles and JAX's preallocation
-    gpu_device_wide: int | None = None  # the most that all processes held, where NVML cannot find this one
-    pinned_cached: int = 0  # how much the frameworks' pinned pools grew
-    pinned_rounded: int = 0  # the part of the peak in torch's pool, whose blocks are powers of two
+    gpu_remainder: int | None = None  # how far the driver's figure moved beyond its blocks, with warm-up
+    gpu_device_wide: int | None = None  # in older runs: the most that all processes held
+    pinned_cached: int = 0  # how much the free cache of the frameworks' pinned pools grew
+    pinned_rounded: int = 0  # the part of the peak in those pools, whose blocks are powers of two
     pinned_asked: int | None = None  # what was asked for to get `pinned_rounded`
     kept_calls: tuple[DriverCalls, ...] = ()  # allocations outside the frameworks' pools that stayed
     unreleased: tuple[Unreleased, ...] = ()

@@ -25,13 +25,14 @@ class RetainedMemory:
     frames: int = 0  # what went with the frames of a test that raised
     freed: int = 0  # older host memory that went, and that its own line did not replace
 
+    device_warmup: tuple[Share, ...] = ()  # `warmup` is the host's
     warmup_stacks: frozenset[Stack] = frozenset()
     pytest: int = 0  # from its own stacks
     output: int = 0  # the part of that which is captured output
     allocator: int = 0  # how far the free heap grew, or would have without trimming; negative if it shrank
     pool: str | None = None  # the library's own allocator that has most of that
     trimmed: int = 0
-    device_holders: tuple[Holder, ...] = ()  # of the tensors that have no blocks
+    device_holders: tuple[Holder, ...] = ()  # in a saved run, of the tensors that had no blocks
     accumulations: tuple[Accumulation, ...] = ()
     steps: Steps | None = None
 

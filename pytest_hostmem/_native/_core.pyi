@@ -1,7 +1,6 @@
 """The C extension. Tables come as bytes, whose layouts the C headers give."""
 
 from collections.abc import Callable
-from typing import Any
 
 # The tracker
 
@@ -37,7 +36,7 @@ def switch_window(window: int, /) -> None: ...
 def close_window(window: int, /) -> None: ...
 def set_region(region: int, /) -> None: ...
 def totals(measures_everything: bool, /) -> tuple[int, ...]: ...
-def read_ledger(window: int, of_pools: bool = False, /) -> tuple[bytes, bytes, bytes, int, int, int]:
+def read_ledger(window: int, memory: int = 0, /) -> tuple[bytes, bytes, bytes, int, int, int]:
     """Rows, moments and events; then how many moments, events and stacks were dropped."""
 
 def live_blocks(window: int, /) -> bytes: ...
@@ -83,26 +82,23 @@ def close_if_quiet(
 def keeping_action(set_handler: Callable[[int, Any], object], number: int, handler: object, /) -> object:
     """Calls `set_handler`, and then gives the kernel back its earlier action for that signal."""
 
-# The frameworks' pools of device memory
+# GPU and pinned memory
 
 def open_pool_window() -> int: ...
 def pool_windows_so_far() -> int: ...
 def switch_pool_window(window: int, /) -> None: ...
 def close_pool_window(window: int, /) -> None: ...
-def note_pool_block(address: int, size: int, /) -> None:
-    """A size of 0 frees it."""
-
 def live_pool_blocks() -> bytes: ...
-def hook_torchs_pools() -> None:
-    """Has torch report its totals also where the tracker is off."""
+def hook_devices() -> str | None:
+    """Has the driver and the frameworks tell the ledger of their blocks, or says why not. It needs no tracker."""
 
-def take_pool_level(device: int, /) -> tuple[int, int, int] | None:
-    """torch's live and reserved bytes, and the most that was live since the last call. None if no block moved."""
+def read_device_stacks(is_wanted: bool, /) -> None: ...
+def device_levels(restarts: bool, /) -> bytes: ...
+def pools_of_driver() -> bytes | None:
+    """The handles of those on cards. None if no block was ever asked of a pool or a graph."""
 
-def ask_main_thread(
-    functions: tuple[Callable[[], object], ...], answers: list[tuple[int, list[Any]]], /
-) -> None:
-    """When it next runs Python, it calls these native functions, and appends the test's stack and their results."""
+def note_reserved(owner: int, segment: int, size: int, /) -> None:
+    """Free bytes of a pool that cannot go back while the object at `owner` lives. A size of 0 ends that."""
 
 # In a descendant of the test's process
 
@@ -197,9 +193,7 @@ def locals_of_threads() -> list[tuple[int, str, str, object]]:
 
 # CUDA
 
-def driver_callback_for(pointer_query: int, /) -> int:
-    """Takes the address of cuPointerGetAttributes, and gives that of the CUPTI callback."""
-
+def driver_callback_address() -> int: ...
 def hold_subscription(library: int, subscriber: int, /) -> None:
     """Takes CUPTI's handle from dlopen. The subscription ends as soon as anybody else needs CUPTI."""
 
@@ -211,10 +205,3 @@ def subscription_taker() -> int:
 def driver_callback_ids() -> tuple[int, ...]: ...
 def drain_driver_calls() -> tuple[bytes, int]:
     """The events, and how many calls found the buffer full and are only in totals."""
-
-def driver_blocks(pointer_query: int, start: int, end: int, alignment: int, stride: int, /) -> bytes:
-    """Each one's type of memory, whether it is managed, its start and its size."""
-
-def wait_for_driver(function: int, period: float, /) -> None: ...
-def wait_for_cards(status: int, list_processes: int, cards: bytes, period: float, polls: int, /) -> None: ...
-def interrupt_wait_for_cards() -> None: ...

@@ -30,7 +30,7 @@ typedef enum {
     QUEUES,
 } Queue;
 
-enum { ON_DEVICE = 8 }; /* added to the kind, for Python */
+typedef enum { HOST_MEMORY, GPU_MEMORY, PINNED_MEMORY, MEMORIES } Memory;
 
 /* A block keeps it through realloc. */
 typedef struct {
@@ -47,10 +47,13 @@ typedef struct {
     Birth birth;
     uint32_t window, row, thread;
     uint32_t position; /* in its queue; in an unused entry, the next unused one */
-    uint8_t kind, queue;
-    bool is_measured, is_logged, is_reused, is_on_device;
+    uint8_t kind, memory, queue;
+    bool is_measured, is_logged, is_reused;
     bool is_successor; /* it goes on where a block of the same birth was resized or cut */
 } Block;
+
+/* With its memory, as `memory_of` in _model/allocations.py reads it. */
+static inline uint32_t whole_kind(const Block *block) { return block->kind + 8u * block->memory; }
 
 static inline bool is_mapping(const Block *block) { return block->kind >= MAPPING; }
 

@@ -34,12 +34,9 @@ static void note(const Block *block, uint32_t at, int blocks, int64_t bytes) {
     if (block->kind == ARENA) /* the objects in it are sampled */
         return;
     piles_note(block, blocks, bytes);
-    Change new = {block->birth.stack,
-                  block->birth.epoch,
-                  at,
-                  at == block->birth.epoch ? block->birth.slice : 0,
-                  block->kind | (block->is_on_device ? ON_DEVICE : 0),
-                  .made = 0};
+    Change new = {
+        block->birth.stack, block->birth.epoch, at, at == block->birth.epoch ? block->birth.slice : 0,
+        whole_kind(block),  .made = 0};
     size_t count = COUNT(table.changes, Change);
     uint32_t position = map_get(&table.positions, key_of(&new));
     if (position == 0 && count < MOST_CHANGES &&

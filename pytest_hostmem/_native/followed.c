@@ -3,7 +3,6 @@
 
 #include "cuda/wrappers.h"
 #include "following.h"
-#include "interpose.h"
 
 FUNCTION(follow) {
     const char *folder;
@@ -12,7 +11,7 @@ FUNCTION(follow) {
         return NULL;
     bool is_followed = following_start(folder, is_forked);
     if (is_followed)
-        interpose_wrap(wrappers_choose);
+        wrappers_start();
     return PyBool_FromLong(is_followed);
 }
 

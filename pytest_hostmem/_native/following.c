@@ -27,7 +27,6 @@
 enum { LEAST_NEWS = MiB, NEWS_FOR_A_BYTE = 16, NEWS_IN_A_TOTAL = 32 };
 enum { LEAST_KEPT = 256 * KiB };
 enum { LONGEST_ROLE = 32, LONGEST_NAME = 48 };
-enum { HOST, TENSORS, DRIVERS, MEMORIES = DRIVERS + SIDES };
 enum { UNFILLED = 2 * MEMORIES, PARTS }; /* after each memory's rows and moments */
 
 /* The next two layouts are read by _children/files.py. The parts follow the head. */
@@ -161,11 +160,12 @@ static void list_unfilled(Buffer *into) {
 
 static bool export(Buffer *content, Buffer *entries) {
     Buffer parts[PARTS] = {{0}};
-    const Ledger *ledgers[] = {windows_ledger(windows_current()), pool_blocks_ledger(record.pool_window),
-                               child_card_ledger(ON_THE_CARD), child_card_ledger(PINNED_ON_THE_HOST)};
+    const Ledger *ledgers[] = {windows_ledger(windows_current()),
+                               pool_blocks_ledger(record.pool_window, GPU_MEMORY),
+                               pool_blocks_ledger(record.pool_window, PINNED_MEMORY)};
     bool is_whole = true;
     record.head.dropped = 0;
-    for (int memory = HOST; memory < MEMORIES; memory++) {
+    for (int memory = HOST_MEMORY; memory < MEMORIES; memory++) {
         Buffer *rows = &parts[2 * memory];
         if (ledgers[memory] == NULL)
             continue;
@@ -227,7 +227,7 @@ static void note_size(uint64_t key, uint64_t size) {
 }
 
 static bool is_due(void) {
-    uint64_t share = MIN(record.most[HOST] / NEWS_IN_A_TOTAL, NOTABLE_REQUEST);
+    uint64_t share = MIN(record.most[HOST_MEMORY] / NEWS_IN_A_TOTAL, NOTABLE_REQUEST);
     return record.news >= MAX(MAX(share, LEAST_NEWS), NEWS_FOR_A_BYTE * record.length);
 }
 
@@ -236,10 +236,11 @@ static bool is_own(const Block *block) {
 }
 
 void following_note_added(const Block *block) {
-    const Ledger *pools = block->is_on_device ? pool_blocks_ledger(record.pool_window) : NULL;
+    bool is_on_host = block->memory == HOST_MEMORY;
+    const Ledger *pools = is_on_host ? NULL : pool_blocks_ledger(record.pool_window, block->memory);
     if (pools != NULL) {
-        note_level(&record.most[TENSORS], pools->total);
-    } else if (!block->is_on_device && is_own(block)) {
+        note_level(&record.most[block->memory], pools->total);
+    } else if (is_on_host && is_own(block)) {
         note_level(&record.head.most_requested, record.requested += block->weight);
         note_size(block->stack, block->size);
     }
@@ -257,7 +258,7 @@ void following_note_falling(const Block *block) {
     if (ledger == NULL || !is_own(block))
         return;
     record.requested -= MIN(block->weight, record.requested);
-    note_level(&record.most[HOST], ledger->total);
+    note_level(&record.most[HOST_MEMORY], ledger->total);
     note_size(~block->stack, block->resident); /* a key of its own, since only now is it known to be filled */
     if (is_due())
         write_record();
@@ -271,18 +272,7 @@ void following_note_fallen(void) {
         write_record();
 }
 
-/* The driver is slow, so even a small block is worth a record if it makes a new height. */
-void following_note_on_card(CardSide side, uint64_t stack) {
-    uint64_t level = child_card_ledger(side)->total, *most = &record.most[DRIVERS + side];
-    if (level > *most + MIN(*most / NEWS_IN_A_TOTAL, LEAST_NEWS)) {
-        *most = level;
-        record.head.latest_stack = stack;
-        write_record();
-    }
-}
-
 void following_forget(bool is_intact) {
-    child_card_forget(is_intact);
     following_is_on = false;
     if (is_intact) {
         map_release(&record.saved);
@@ -314,7 +304,6 @@ static void begin_turn(uint32_t turn) {
     map_clear(&record.largest);
     windows_close(windows_current());
     cohorts_reset(true);
-    child_card_begin_turn(turn);
     upkeep_renew_credit();
     windows_open(false);
     tables_unlock();

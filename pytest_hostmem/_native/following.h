@@ -6,7 +6,7 @@
 #ifndef HOSTMEM_FOLLOWING_H
 #define HOSTMEM_FOLLOWING_H
 
-#include "child_card.h"
+#include "blocks.h"
 
 extern atomic_bool following_is_on;
 
@@ -23,7 +23,6 @@ void following_keep_up(void);
 void following_note_added(const Block *block);
 void following_note_falling(const Block *block); /* once it is measured, and before it is taken out */
 void following_note_fallen(void);
-void following_note_on_card(CardSide side, uint64_t stack); /* a block from the driver */
 /* A file that outlives turns, mapped for writing. NULL if there can be none. */
 void *following_share(const char *suffix, const void *content, size_t size);
 void following_forget(bool is_intact);

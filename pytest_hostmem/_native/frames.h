@@ -17,6 +17,7 @@ typedef struct {
     uintptr_t caller; /* the hook's return address */
     uintptr_t frame;  /* the hook's own place on the stack */
 } CallSite;
+#define HERE ((CallSite){(uintptr_t)__builtin_return_address(0), (uintptr_t)__builtin_frame_address(0)})
 
 typedef struct {
     size_t count;

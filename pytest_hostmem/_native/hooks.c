@@ -11,16 +11,13 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "child_card.h"
+#include "devices.h"
 #include "interpose.h"
 #include "last_words.h"
 #include "locks.h"
 #include "poller.h"
-#include "pool_blocks.h"
-#include "pool_levels.h"
 #include "tracker.h"
 
-#define HERE ((CallSite){(uintptr_t)__builtin_return_address(0), (uintptr_t)__builtin_frame_address(0)})
 #define INLINE static inline __attribute__((always_inline))
 
 /* The interval doubles as a thread takes many samples in one window, so that a loop of temporaries costs
@@ -422,16 +419,14 @@ static void hook_ffi_call(void *signature, void *function, void *result, void **
 /* torch's device allocators call this for every block, with a negative size for a free. */
 static void hook_report_to_torch(void *address, int64_t size, size_t allocated, size_t reserved,
                                  uint16_t device) {
-    enum { CPU = 0, CUDA = 1, HIP = 6 };
+    enum { CUDA = 1, HIP = 6 };
     uint8_t type = (uint8_t)device, index = device >> 8;
     void (*original)(void *, int64_t, size_t, size_t, uint16_t) = hooks[INDEX_OF_report_to_torch].original;
-    if (type == CUDA || type == HIP)
-        pool_levels_note(index, allocated, reserved);
-    bool is_tensor = type != CPU && child_card_note_tensor((uintptr_t)address, size, reserved);
-    if (is_tensor && size <= 0)
-        pool_blocks_freed((uintptr_t)address);
-    else if (is_tensor && is_on())
-        pool_blocks_allocated((uintptr_t)address, (size_t)size);
+    if ((type == CUDA || type == HIP) && size <= 0)
+        devices_taken_back((uintptr_t)address);
+    else if (type == CUDA || type == HIP)
+        devices_handed_out((DeviceBlock){(uintptr_t)address, (uintptr_t)address, (uint64_t)size,
+                                         .memory = GPU_MEMORY, .card = index});
     original(address, size, allocated, reserved, device);
 }
 

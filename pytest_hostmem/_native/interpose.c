@@ -45,6 +45,8 @@ static uintptr_t allocator;                  /* an address inside it, unless it 
 static atomic_bool stays_on_top;
 static _Atomic ChooseLibrary choose_library;
 static _Atomic Wrap wrap;
+static _Atomic OnFound on_found;
+static atomic_bool hooks_allocators;        /* else only the loader and the devices are hooked */
 static atomic_bool has_unwrapped_libraries; /* those that were patched before there was a `wrap` */
 
 typedef void Visit(const Library *library, Hook *hook, void **slot, const ElfW(Rela) *relocation);
@@ -98,19 +100,22 @@ static bool is_unbound_call(const Library *library, const ElfW(Rela) *relocation
            (uintptr_t)value != library->info->dlpi_addr + symbol->st_value;
 }
 
-/* Python has the loader bind every call at once, so a call that is still unbound is rare. It is left alone.
- */
 static void wrap_slots(const Library *library) {
     for (int table = 0; table < 2 && library->symbols != NULL && library->names != NULL; table++) {
         const ElfW(Rela) *relocation = library->tables[table].first;
         for (size_t left = library->tables[table].size / sizeof *relocation; left > 0; left--, relocation++) {
             unsigned type = ELF64_R_TYPE(relocation->r_info);
             void **slot = (void **)(library->info->dlpi_addr + relocation->r_offset);
-            if ((type != JUMP_SLOT && type != GLOB_DAT) || is_unbound_call(library, relocation, *slot))
+            size_t symbol = ELF64_R_SYM(relocation->r_info);
+            const char *name = library->names + library->symbols[symbol].st_name;
+            if ((type != JUMP_SLOT && type != GLOB_DAT) ||
+                (strncmp(name, "cu", 2) != 0 && strncmp(name, "_ZN2at4cuda2", 12) != 0))
                 continue;
-            const char *name = library->names + library->symbols[ELF64_R_SYM(relocation->r_info)].st_name;
-            void *value = *slot, *wrapper = wrap(name, value, library->info->dlpi_name);
-            if (wrapper != value)
+            void *value = *slot;
+            void *target =
+                is_unbound_call(library, relocation, value) ? loader_choice(library, symbol) : value;
+            void *wrapper = wrap(name, target, library->info->dlpi_name);
+            if (wrapper != target)
                 write_slot(library, slot, value, wrapper);
         }
     }
@@ -125,7 +130,8 @@ patch_slot(const Library *library, Hook *hook, void **slot, const ElfW(Rela) *re
     bool is_unbound = is_unbound_call(library, relocation, value);
     if (hook->binding == ON_SIGHT && hook->original == NULL && is_loaders && !is_unbound)
         hook->original = value;
-    if (hook->hook == NULL || hook->original == NULL)
+    bool is_for_devices = hook->binding == ON_SIGHT || hook->hook == hook_dlopen || hook->hook == hook_dlsym;
+    if (hook->hook == NULL || hook->original == NULL || !(hooks_allocators || is_for_devices))
         return;
     /* A library that is bound to an allocator of its own, or is yet to be, must keep it. */
     void *target = is_unbound && hook->binding != ON_SIGHT ? loader_choice(library, symbol) : value;
@@ -201,7 +207,8 @@ uint32_t interpose_loads(void) { return loads; }
 void interpose_stay_on_top(bool is_wanted) { stays_on_top = is_wanted; }
 void interpose_steer_dlsym(ChooseLibrary choose) { choose_library = choose; }
 
-void interpose_wrap(Wrap chosen) {
+void interpose_wrap(Wrap chosen, OnFound listener) {
+    on_found = listener;
     if (atomic_exchange(&wrap, chosen) == NULL)
         has_unwrapped_libraries = true;
 }
@@ -242,25 +249,35 @@ bool interpose_update(bool is_forced) {
     return !pass.is_outdated;
 }
 
-static void patch_if_on_sight(const Library *library, Hook *hook, void **slot, const ElfW(Rela) *relocation) {
-    if (hook->binding == ON_SIGHT)
-        patch_slot(library, hook, slot, relocation);
-}
+typedef struct {
+    uintptr_t inside;
+    void *from, *to;
+    bool was_found;
+} Replacement;
 
-static int patch_if_named(struct dl_phdr_info *info, size_t size, void *name) {
+__attribute__((no_sanitize("address", "thread"))) static int replace_in(struct dl_phdr_info *info,
+                                                                        size_t size, void *argument) {
     (void)size;
-    if (strstr(info->dlpi_name, name) != NULL) {
-        Library library = library_describe(info);
-        each_slot(&library, patch_if_on_sight);
+    Replacement *job = argument;
+    Library library = library_describe(info);
+    if (!library_contains(&library, job->inside))
+        return 0;
+    for (const ElfW(Phdr) *header = info->dlpi_phdr; header < info->dlpi_phdr + info->dlpi_phnum; header++) {
+        void **slot = (void **)(info->dlpi_addr + header->p_vaddr);
+        for (size_t left = header->p_type == PT_GNU_RELRO ? header->p_memsz / sizeof *slot : 0; left > 0;
+             left--, slot++)
+            job->was_found |= *slot == job->from && write_slot(&library, slot, job->from, job->to);
     }
-    return 0;
+    return 1;
 }
 
-void interpose_on_sight(const char *name) {
-    if (gate_enter()) {
-        dl_iterate_phdr(patch_if_named, (void *)name);
+bool interpose_virtual(const void *inside, void *function, void *hook) {
+    Replacement job = {(uintptr_t)inside, function, hook, false};
+    if (function != NULL && gate_enter()) {
+        dl_iterate_phdr(replace_in, &job);
         gate_leave();
     }
+    return job.was_found;
 }
 
 /* Whoever loads a library asks for a function of it next, as Python does for an extension's. The caller
@@ -272,6 +289,8 @@ static void *look_up(void *library, const char *name) {
         seen = now;
     void *found = dlsym(choose_library == NULL ? library : choose_library(library, name), name);
     Dl_info asker;
+    if (on_found != NULL && found != NULL)
+        on_found(name, found);
     if (wrap == NULL || found == NULL || strncmp(name, "cu", 2) != 0 ||
         !dladdr(__builtin_return_address(0), &asker))
         return found;
@@ -305,10 +324,11 @@ static void *library_of(const void *function) {
     return function != NULL && dladdr(function, &found) ? found.dli_fbase : NULL;
 }
 
-const char *interpose_start(void) {
+static const char *find_originals(void) {
     if (!loader_start())
         return "this C library's loader is not laid out as glibc's";
-    if (canary == NULL) {
+    static atomic_bool are_found;
+    if (!are_found) {
         dl_iterate_phdr(find_own_slots, NULL);
         void *home = library_of(hooks[0].original);
         void *libc = library_of(dlsym(RTLD_DEFAULT, "gnu_get_libc_version"));
@@ -326,6 +346,21 @@ const char *interpose_start(void) {
         }
         dlerror(); /* what was not found is no error of the next caller's */
     }
+    are_found = true;
+    return NULL;
+}
+
+const char *interpose_start_for_devices(void) {
+    const char *obstacle = find_originals();
+    has_unwrapped_libraries = false;
+    return obstacle != NULL ? obstacle : interpose_update(true) ? NULL : "libraries were being loaded";
+}
+
+const char *interpose_start(void) {
+    const char *obstacle = find_originals();
+    if (obstacle != NULL)
+        return obstacle;
+    hooks_allocators = true;
     interpose_update(true);
     return interpose_is_intact() ? NULL : "no library's calls to malloc could be redirected";
 }

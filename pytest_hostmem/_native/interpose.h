@@ -29,17 +29,22 @@ const char *interpose_start(void); /* NULL, or why nothing can be hooked */
 bool interpose_update(bool is_forced);
 void interpose_stay_on_top(bool is_wanted);
 
-/* Patches only the ON_SIGHT slots of the loaded libraries with `name` in their path. It needs no tracker. */
-void interpose_on_sight(const char *name);
+/* As `interpose_start`, for the loader's functions, the ON_SIGHT hooks and `interpose_wrap` alone. */
+const char *interpose_start_for_devices(void);
+
+/* Puts `hook` in the place of a C++ method, in the tables of the library that has the address `inside`.
+ * Returns whether there was such a place. */
+bool interpose_virtual(const void *inside, void *function, void *hook);
 
 /* From now on, dlsym looks in the library that `choose` gives for the one that its caller named. */
 typedef void *(*ChooseLibrary)(void *library, const char *name);
 void interpose_steer_dlsym(ChooseLibrary choose);
 
 /* From now on, a library that asks dlsym for a function gets what `wrap` gives. So does one that is linked to
- * it, once it is patched. `asker` is that library's path. */
+ * it, once it is patched. `asker` is that library's path. `on_found` hears of all that dlsym finds. */
 typedef void *(*Wrap)(const char *name, void *function, const char *asker);
-void interpose_wrap(Wrap wrap);
+typedef void (*OnFound)(const char *name, void *found);
+void interpose_wrap(Wrap wrap, OnFound on_found);
 
 uint32_t interpose_loads(void); /* changes when dlopen is called */
 bool interpose_is_intact(void); /* false once another tracker has taken our place */

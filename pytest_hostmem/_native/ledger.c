@@ -136,6 +136,10 @@ void ledger_set_resident(Ledger *ledger, const Block *block, uint64_t resident) 
 void ledger_remove(Ledger *ledger, const Block *block) {
     if (block->resident > 0)
         note_moment(ledger, block);
+    ledger_retract(ledger, block);
+}
+
+void ledger_retract(Ledger *ledger, const Block *block) {
     change_row(ledger, block->row, -1, -(int64_t)own_share(block, block->resident));
     if (block->is_logged)
         log_event(ledger, FREED, block, block->size);

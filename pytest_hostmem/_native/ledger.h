@@ -43,6 +43,7 @@ void ledger_open(Ledger *ledger, uint32_t number, bool logs_every_block);
 bool ledger_add(Ledger *ledger, Block *block, bool is_resized); /* with nothing resident yet */
 void ledger_set_resident(Ledger *ledger, const Block *block, uint64_t resident);
 void ledger_remove(Ledger *ledger, const Block *block);
+void ledger_retract(Ledger *ledger, const Block *block); /* as if it had never been there */
 void ledger_note_older_freed(Ledger *ledger, const Block *block);
 
 /* Appends the rows' keys to one buffer and the moments to the other. The last moment is the present. */

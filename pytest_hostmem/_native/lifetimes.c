@@ -27,7 +27,7 @@ static int compare_keys(const void *left, const void *right) {
 }
 
 static bool add_if_wanted(Buffer *found, const Block *block, const char *stacks, size_t count) {
-    uint64_t kind = block->kind | (block->is_on_device ? ON_DEVICE : 0);
+    uint64_t kind = whole_kind(block);
     uint64_t fields[] = {block->address, block->size,        block->resident,    kind,
                          block->thread,  block->birth.epoch, block->birth.slice, block->birth.stack};
     bool is_wanted = block->resident > 0 && block->kind != ARENA &&

@@ -98,12 +98,13 @@ FUNCTION(read_ledger) {
     unsigned window;
     Buffer keys = {0}, moments = {0}, events = {0};
     Ledger copy = {0};
-    int of_pools = false;
-    if (!PyArg_ParseTuple(arguments, "I|p", &window, &of_pools))
+    int memory = HOST_MEMORY;
+    if (!PyArg_ParseTuple(arguments, "I|i", &window, &memory))
         return NULL;
     if (!tables_lock())
         return without_tables();
-    const Ledger *ledger = of_pools ? pool_blocks_ledger(window) : windows_ledger(window);
+    const Ledger *ledger =
+        memory == HOST_MEMORY ? windows_ledger(window) : pool_blocks_ledger(window, (Memory)memory);
     bool is_whole = true;
     if (ledger != NULL) {
         copy = *ledger;
@@ -134,23 +135,12 @@ FUNCTION(live_blocks) {
     return as_bytes(&found, is_whole);
 }
 
-/* The frameworks' pools */
+/* The blocks of GPU and pinned memory */
 
 FUNCTION(open_pool_window) { return PyLong_FromUnsignedLong(pool_blocks_open()); }
 FUNCTION(pool_windows_so_far) { return PyLong_FromUnsignedLong(pool_blocks_windows_so_far()); }
 FUNCTION(switch_pool_window) { return with_number(pool_blocks_switch, arguments); }
 FUNCTION(close_pool_window) { return with_number(pool_blocks_close, arguments); }
-
-FUNCTION(note_pool_block) {
-    unsigned long long address, size;
-    if (!PyArg_ParseTuple(arguments, "KK", &address, &size))
-        return NULL;
-    if (size > 0)
-        pool_blocks_allocated(address, size);
-    else
-        pool_blocks_freed(address);
-    Py_RETURN_NONE;
-}
 
 FUNCTION(live_pool_blocks) {
     Buffer found = {0};
@@ -159,7 +149,7 @@ FUNCTION(live_pool_blocks) {
     if (!tables_lock())
         return without_tables();
     for (const Block *block = pool_blocks_all(&count); count > 0; count--, block++) {
-        uint64_t fields[] = {block->address, block->size, block->resident, block->kind, 0,
+        uint64_t fields[] = {block->address, block->size, block->resident, whole_kind(block), 0,
                              block->window,  block->stack};
         is_whole &= buffer_append(&found, fields, sizeof fields);
     }
@@ -252,7 +242,6 @@ static PyMethodDef functions[] = {
     METHOD(pool_windows_so_far, METH_NOARGS),
     METHOD(switch_pool_window, METH_O),
     METHOD(close_pool_window, METH_O),
-    METHOD(note_pool_block, METH_VARARGS),
     METHOD(live_pool_blocks, METH_NOARGS),
     METHOD(can_peek, METH_NOARGS),
     METHOD(interned, METH_O),
@@ -267,11 +256,10 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_core"
                                         .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__core(void) {
-    PyMethodDef *parts[] = {object_functions,    walk_functions,         global_functions,
-                            local_functions,     event_functions,        card_functions,
-                            quiet_functions,     generation_functions,   polling_functions,
-                            framework_functions, subscription_functions, lifetime_functions,
-                            following_functions, slice_functions};
+    PyMethodDef *parts[] = {
+        object_functions,   walk_functions,       global_functions,  local_functions,  event_functions,
+        quiet_functions,    generation_functions, polling_functions, device_functions, subscription_functions,
+        lifetime_functions, following_functions,  slice_functions};
     PyObject *module = PyModule_Create(&definition);
     for (size_t index = 0; module != NULL && index < Py_ARRAY_LENGTH(parts); index++)
         if (PyModule_AddFunctions(module, parts[index]) < 0)

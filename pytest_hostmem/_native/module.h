@@ -16,9 +16,8 @@
     of anonymous, of shared, of file, of swapped, of high, of locked, of mapped, of threads, of host, of rss
 
 extern PyMethodDef object_functions[], walk_functions[], global_functions[], event_functions[],
-    card_functions[], local_functions[], quiet_functions[], generation_functions[], polling_functions[],
-    framework_functions[], subscription_functions[], lifetime_functions[], following_functions[],
-    slice_functions[];
+    local_functions[], quiet_functions[], generation_functions[], polling_functions[], device_functions[],
+    subscription_functions[], lifetime_functions[], following_functions[], slice_functions[];
 
 /* Returns its number, or 0 if there is no room. It gives up the GIL if a library has to be patched. */
 uint32_t open_tracked_window(bool logs_every_block);

@@ -96,3 +96,47 @@ bool symbols_name(const char *path, const uint64_t *offsets, size_t count, Buffe
     buffer_release(&chunk);
     return is_whole;
 }
+
+/* 0 if the table of names does not have it. */
+static uint32_t start_of(int file, const ElfW(Shdr) *strings, const char *name, Buffer *chunk) {
+    size_t length = strlen(name) + 1, step = chunk->used - length;
+    for (uint64_t done = 0; done < strings->sh_size; done += step) {
+        size_t some = strings->sh_size - done < chunk->used ? strings->sh_size - done : chunk->used;
+        if (!read_at(file, chunk->bytes, some, strings->sh_offset + done))
+            break;
+        const char *found = memmem(chunk->bytes, some, name, length);
+        if (found != NULL)
+            return (uint32_t)(done + (uint64_t)(found - chunk->bytes));
+    }
+    return 0;
+}
+
+static uint64_t offset_of(int file, const ElfW(Shdr) *table, uint32_t name, ElfW(Sym) *chunk) {
+    for (size_t done = 0, total = table->sh_size / sizeof *chunk; name != 0 && done < total; done += CHUNK) {
+        size_t some = total - done < CHUNK ? total - done : CHUNK;
+        if (!read_at(file, chunk, some * sizeof *chunk, table->sh_offset + done * sizeof *chunk))
+            break;
+        for (const ElfW(Sym) *symbol = chunk; symbol < chunk + some; symbol++)
+            if (symbol->st_name == name && ELF64_ST_TYPE(symbol->st_info) == STT_FUNC)
+                return symbol->st_value;
+    }
+    return 0;
+}
+
+void symbols_find(const void *inside, const char *const *names, void **functions, size_t count) {
+    LoadedLibrary library;
+    Buffer chunk = {0};
+    ElfW(Shdr) table, strings;
+    int file =
+        symbols_library_at((uintptr_t)inside, &library) ? open(library.path, O_RDONLY | O_CLOEXEC) : -1;
+    bool is_readable =
+        file >= 0 && find_table(file, &table, &strings) && buffer_extend(&chunk, CHUNK * sizeof(ElfW(Sym)));
+    for (size_t index = 0; index < count; index++) {
+        uint32_t name = is_readable ? start_of(file, &strings, names[index], &chunk) : 0;
+        uint64_t offset = offset_of(file, &table, name, ITEMS(chunk, ElfW(Sym)));
+        functions[index] = offset == 0 ? NULL : (void *)(library.base + offset);
+    }
+    if (file >= 0)
+        close(file);
+    buffer_release(&chunk);
+}

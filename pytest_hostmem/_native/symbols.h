@@ -16,4 +16,8 @@ bool symbols_library_at(uintptr_t address, LoadedLibrary *library);
  * of a large table. */
 bool symbols_name(const char *path, const uint64_t *offsets, size_t count, Buffer *names);
 
+/* Where the functions with these names are, in the library that has the address `inside`. NULL for one that
+ * its file does not list. It reads the names of all its symbols. */
+void symbols_find(const void *inside, const char *const *names, void **functions, size_t count);
+
 #endif

@@ -4,6 +4,7 @@
 #include <sys/param.h>
 
 #include "cohorts.h"
+#include "devices.h"
 #include "following.h"
 #include "hooks.h"
 #include "last_words.h"
@@ -347,6 +348,7 @@ bool tracker_reset(int pagemap) {
     if (is_child) {
         stacks_forget_all();
         pool_blocks_forget();
+        devices_forget();
     }
     windows_reset(!is_child);
     upkeep_reset();

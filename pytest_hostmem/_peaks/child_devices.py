@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._model.accuracy import PEAK_ACCURACY
 from .._model.allocations import AllocationLog
 from .._model.children import CardUse, ChildLog
 from .._model.device import DeviceUsage
@@ -19,7 +18,7 @@ from .sites import Charge, SiteMaker
 DEVICE_FIGURES = ("gpu_peak", "gpu_retained", "pinned", "pinned_allocations", "pageable_readback")
 
 _MOST_KEPT_SITES = 3
-_UNSEEN = "a child process uses the GPU, and is not followed or has a pool that tells nothing, as JAX does"
+_UNSEEN = "a child process uses the GPU, and is not followed or has a pool that tells nothing"
 _NOT_TRACED = "a child process uses the GPU, and only the test's own calls of the driver are traced"
 _ONLY_CHILDREN = "only the children's GPU memory is known"
 _OLDER_CACHE = "a child process that is older than the test may have reused its cache"
@@ -31,20 +30,16 @@ class DeviceUse(NamedTuple):
     log: ChildLog
     gpu: list[Charge]
     pinned: list[Charge]
-    tensors_left: list[Charge]
-    others_left: list[Charge]
+    left: list[Charge]  # on the GPU
 
 
 def device_use(log: ChildLog, attributor: Attributor) -> DeviceUse:
-    """As in the test's own process, the peak is that of the tensors or of the driver, whichever is higher."""
-
     def replayed(own: AllocationLog) -> tuple[list[Charge], list[Charge]]:
         replay = Replay(own, frozenset(), attributor, by_category=False)
         return replay.at_its_highest(OWN), replay.held_by(OWN, len(own.moments))
 
-    (tensors, tensors_left), (driver, driver_left) = replayed(log.tensors), replayed(log.driver)
-    gpu = driver if size_of(driver) > size_of(tensors) + PEAK_ACCURACY else tensors or driver
-    return DeviceUse(log, gpu, replayed(log.pinned)[0], tensors_left, driver_left)
+    gpu, left = replayed(log.gpu)
+    return DeviceUse(log, gpu, replayed(log.pinned)[0], left)
 
 
 def with_child_devices(
@@ -60,12 +55,10 @@ def with_child_devices(
     if (size := size_of(pinned) + card.locked) and record.pinned_peak is not None:
         sites = _merged(record.pinned_sites, maker.sites(pinned, size))
         record = replace(record, pinned_peak=record.pinned_peak + size, pinned_sites=sites)
-    for key, figure, peak, cache in (
-        ("gpu", "gpu_peak", record.gpu_peak, card.older.others),
-        ("pinned", "pinned", record.pinned_peak, card.older.pinned),
+    if card.older.others and (record.gpu_peak or 0) + card.older.others > record.budgets.get(
+        "gpu", float("inf")
     ):
-        if cache and (peak or 0) + cache > record.budgets.get(key, float("inf")):
-            bounds.setdefault(figure, _OLDER_CACHE)
+        bounds.setdefault("gpu_peak", _OLDER_CACHE)
     record = _with_retained(record, [use for use in uses if use.log.is_running], card, maker)
     return replace(record, lower_bounds=bounds | record.lower_bounds) if bounds else record
 
@@ -77,7 +70,7 @@ def _with_retained(
     usage = record.device or DeviceUsage(gpu_retained=None if record.gpu_peak is None else 0)
     if not (tensors or others):
         return record
-    left = [each for use in running for each in (use.tensors_left if tensors >= others else use.others_left)]
+    left = [each for use in running for each in use.left]
     sites = tuple(site for site in maker.sites(left, size_of(left)) if site.file)
     usage = replace(
         usage,

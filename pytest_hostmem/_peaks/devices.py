@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._model.allocations import Block
+from .._model.allocations import AllocationLog, Block
 from .._model.capture import DeviceEvidence, DeviceFigures
 from .._model.holder import Holder
 from .._model.place import Place, Site
@@ -46,46 +46,29 @@ def without_evidence(device: DeviceFigures) -> DeviceSites:
 def device_sites(
     device: DeviceFigures, evidence: DeviceEvidence, attributor: Attributor, maker: SiteMaker
 ) -> DeviceSites:
-    pinned = _charges(evidence.pinned, attributor)
-    kept = block_charges(
-        (block for block in evidence.left if block.address not in evidence.workspaces), attributor
-    )
+    kept = block_charges((block for block in evidence.left_for_good() if block.memory == "gpu"), attributor)
     kept_sites = maker.sites(kept, sum(each.bytes for each in kept))
+
+    def sites(log: AllocationLog | None, peak: int | None, cache: int) -> tuple[Site, ...] | None:
+        charges = _at_peak(log, evidence.warmup, attributor) if log else []
+        return None if peak is None else maker.sites([*charges, Charge(Site("allocator", 0), cache)], peak)
+
     return DeviceSites(
-        None
-        if device.gpu_peak is None
-        else maker.sites(_at_gpu_peak(device.gpu_peak, evidence, attributor), device.gpu_peak),
-        None if device.pinned_peak is None else maker.sites(pinned, device.pinned_peak),
+        sites(evidence.gpu, device.gpu_peak, evidence.cache),
+        sites(evidence.pinned, device.pinned_peak, 0),
         tuple(site for site in kept_sites if site.file)[:_MOST_KEPT_SITES],
     )
 
 
-def _at_gpu_peak(peak: int, evidence: DeviceEvidence, attributor: Attributor) -> list[Charge]:
-    """The pools' blocks, then what was taken outside the pools, and the rest is the pools' free cache."""
-    charges, log = [], evidence.log
-    if log:
-        warm = collections.Counter(
-            (b.stack, b.size) for b in evidence.left if b.address in evidence.workspaces
-        )
-        moment = highest_by(log, [("all",)] * len(log.allocations))["all"].moment
-        for row, count, held in live_at(log, moment):
-            stack, size, _ = log.allocations[row]
-            own = max(count - warm[stack, size], 0)
-            charges.append(charge(attributor.of(stack), stack, own * size if size else held, [(size, own)]))
-    gap = peak - sum(each.bytes for each in charges)
-    # A pool's own growth comes from the driver on the lines that its blocks are charged to.
-    in_pools = {allocation.stack.frames for allocation in log.allocations} if log else set()
-    outside = [
-        (stack, size) for stack, size in evidence.outside if not (stack.frames and stack.frames in in_pools)
-    ]
-    found = sum(size for _, size in outside)
-    taken = max(min(found, gap - evidence.cache if log else gap), 0)
-    charges += _charges(((stack, size * taken // found) for stack, size in outside), attributor)
-    return [*charges, Charge(Site("allocator", 0), min(gap - taken, evidence.cache))]
-
-
-def _charges(holdings: Iterable[tuple[Stack, int]], attributor: Attributor) -> list[Charge]:
-    return [charge(attributor.of(stack), stack, size) for stack, size in holdings]
+def _at_peak(log: AllocationLog, warmup: frozenset[Stack], attributor: Attributor) -> list[Charge]:
+    is_own = [row.stack not in warmup for row in log.allocations]
+    highest = highest_by(log, [("own",) * each for each in is_own]).get("own")
+    charges = []
+    for row, count, held in live_at(log, highest.moment) if highest else ():
+        stack, size, _ = log.allocations[row]
+        if is_own[row]:
+            charges.append(charge(attributor.of(stack), stack, held, [(size, count)]))
+    return charges
 
 
 def block_charges(blocks: Iterable[Block], attributor: Attributor) -> list[Charge]:

@@ -165,9 +165,7 @@ def device_needs(path: Path, keys: frozenset[str], from_body: bool) -> DeviceNee
         keys = keys | _traced_keys_in(path)
     return DeviceNeeds(
         calls=not keys.isdisjoint(_DRIVER_KEYS),
-        pinned="pinned" in keys,
-        retained="gpu_retained" in keys,
-        gpu="gpu" in keys,
+        levels=not keys.isdisjoint(("pinned", "gpu", "gpu_retained")),
     )
 
 

@@ -69,7 +69,7 @@ class ChildPiles:
         return (_Part(log, pile, line) for pile in piles if (line := self._line(log, pile)))
 
     def _line(self, log: ChildLog, pile: ChildPile) -> _Line | None:
-        ledger = log.tensors if pile.memory == "gpu" else log.host
+        ledger = {"host": log.host, "gpu": log.gpu, "pinned": log.pinned}[pile.memory]
         left = {row: size for row, _, size in live_at(ledger, len(ledger.moments))}
         charges: list[Charge] = []
         for row, (stack, *_) in enumerate(ledger.allocations):

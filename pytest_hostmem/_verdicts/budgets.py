@@ -108,7 +108,8 @@ def _gpu(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:
 def _gpu_retained(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:
     usage, figure = _usage(test), check.figure or 0
     found = diagnose_records([test], "gpu")
-    is_live = found.holders or 2 * usage.gpu_live_retained >= figure
+    from_driver = sum(line.bytes for line in device_allocations(usage.kept_calls))
+    is_live = found.holders or 2 * from_driver < figure <= 2 * usage.gpu_live_retained
     site = found.site if is_live else first_site(device_allocations(usage.kept_calls))
     site = site or first_place(usage.kept_sites)
     diagnosis = Diagnosis((test,), found.holders, site=usage.unreleased[0].site if usage.unreleased else site)

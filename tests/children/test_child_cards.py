@@ -56,8 +56,9 @@ SUITE = """
         call("libcudart.so", "pin", 64 * MiB)  # pinned here
 
     def with_jax():
-        call("xla_cuda_plugin.so", "allocate", 8192 * MiB)
-        tensor(MiB)
+        ctypes.CDLL("xla_cuda_plugin.so").GetPjrtApi
+        ctypes.CDLL("libcuda.so.1").cuInit(0)
+        call("xla_cuda_plugin.so", "take", 20 * MiB)
 
     def killed():
         call("libcudart.so", "allocate", 200 * MiB)
@@ -113,9 +114,6 @@ SUITE = """
     @pytest.mark.hostmem(gpu=0, gpu_retained=0)
     def test_idle(worker): pass
 
-    @pytest.mark.hostmem(pinned="1 MiB")
-    def test_older_cache(worker): pass
-
     @pytest.mark.hostmem(gpu_retained="1 MiB")
     @pytest.mark.parametrize("job", [with_tensors, with_a_library])
     def test_keeps(worker, job): worker(job)
@@ -135,10 +133,12 @@ def result(tmp_path_factory):
     build(FAKE_CARD / "c10.c", "libc10_cuda.so", "-DALLOCATOR", "-lc10")
     build(RUNTIME, "liblinked.so", "-DLINKED", "-l:libcuda.so.1")
     build(RUNTIME, "libcudart.so", "-ldl")
-    for name in ("libcublas.so", "xla_cuda_plugin.so"):
-        shutil.copy(suite.path / "libcudart.so", suite.path / name)
+    build(
+        FAKE_CARD / "pools.cpp", "xla_cuda_plugin.so", "-DXLA", "-Wl,-z,relro", "-l:libcuda.so.1", "-lstdc++"
+    )
+    shutil.copy(suite.path / "libcudart.so", suite.path / "libcublas.so")
     (suite.path / "libnvidia-ml.so.1").symlink_to("libcuda.so.1")
-    has_a_driver = "from pytest_hostmem._devices.cuda import nvml\nnvml._SIGNS_OF_A_DRIVER = (__file__,)\n"
+    has_a_driver = "from pytest_hostmem._devices import early\nearly._SIGNS_OF_A_DRIVER = (__file__,)\n"
     suite.write(has_a_driver, "conftest.py")
     suite.write(SUITE)
     result = suite.measure(env=with_startup_file(suite.path) | {"LD_LIBRARY_PATH": str(suite.path)})
@@ -172,19 +172,17 @@ def test_pinned_memory(result):
 
 
 @pytest.mark.parametrize(
-    ("name", "peak"), [("first_uses", 16), ("killed_in_turns", 200), ("clean_job", 48), ("idle", 0)]
+    ("name", "peak"),
+    [("first_uses", 16), ("killed_in_turns", 200), ("clean_job", 48), ("idle", 0), ("jax", 40)],
 )
 def test_budgets_that_hold(result, name, peak):
     test = result.test(f"test_{name}")
     assert (test["outcome"], test["gpu_peak"]) == ("passed", peak * MiB), result.out
 
 
-@pytest.mark.parametrize(
-    ("name", "why"), [("jax", "JAX"), ("unseen", "not followed"), ("older_cache", "its cache")]
-)
-def test_what_cannot_be_seen_is_not_measured(result, name, why):
-    assert result.test(f"test_{name}")["outcome"] == "failed"
-    assert why in finding_of(result, name)["message"]
+def test_what_cannot_be_seen_is_not_measured(result):
+    assert result.test("test_unseen")["outcome"] == "failed"
+    assert "not followed" in finding_of(result, "unseen")["message"]
 
 
 @pytest.mark.parametrize(("job", "size"), [("with_tensors", 512), ("with_a_library", 256)])

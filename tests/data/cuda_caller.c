@@ -4,9 +4,9 @@
 
 void (*callback)(void *user_data, int domain, uint32_t id, const void *data);
 
-/* Stands for cuPointerGetAttributes. An address's upper half is its memory type plus one, its lower the size.
+/* An address's upper half is its memory type plus one, its lower the size.
  */
-int pointer_query(unsigned count, int *attributes, void **answers, uint64_t address) {
+int cuPointerGetAttributes(unsigned count, int *attributes, void **answers, uint64_t address) {
     for (unsigned index = 0; index < count; index++) {
         if (attributes[index] == 2)
             *(unsigned *)answers[index] = (unsigned)(address >> 32) - 1;

@@ -12,10 +12,13 @@ from harness import ROOT, import_extension
 
 from pytest_hostmem._devices.cuda.cupti import drain as drained
 from pytest_hostmem._devices.cuda.events import CallKind
+from pytest_hostmem._devices.early import has_driver
 
 core = import_extension()
+pytestmark = pytest.mark.skipif(has_driver(), reason="its stand-in for the driver must be the only one")
 CAPACITY = 32768
 
+WITH_ATTRIBUTES, BATCH_3D, ONE_3D = 837, 798, 839
 HOST_ALLOC, COPY, COPY_TO_HOST, COPY_BATCH, FREE = 39, 306, 279, 796, 245
 PAGEABLE, PINNED, DEVICE = 1 << 32, 2 << 32, 3 << 32  # how cuda_caller.c tells addresses apart
 
@@ -24,15 +27,16 @@ PAGEABLE, PINNED, DEVICE = 1 << 32, 2 << 32, 3 << 32  # how cuda_caller.c tells 
 def built(tmp_path_factory):
     path = tmp_path_factory.mktemp("caller") / "caller.so"
     source = ROOT / "tests" / "data" / "cuda_caller.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-pthread", source, "-o", path], check=True)
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-pthread", source, "-o", path, "-Wl,-soname,libcuda.so.1"], check=True
+    )
     return str(path)
 
 
 class Caller:
     def __init__(self, library):
         self.library = library
-        query = ctypes.cast(library.pointer_query, ctypes.c_void_p).value
-        ctypes.c_void_p.in_dll(library, "callback").value = core.driver_callback_for(query)
+        ctypes.c_void_p.in_dll(library, "callback").value = core.driver_callback_address()
         core.reset(-1)  # this thread is the test's
         drained()
 
@@ -68,6 +72,18 @@ def test_a_batch_counts_each_copy(driver):
     assert [(event.kind, event.bytes) for event in drained()[0]] == [
         (CallKind.DEVICE_TO_HOST, 5),
         (CallKind.HOST_TO_DEVICE, 7),
+    ]
+
+
+def test_the_newest_kinds_of_copy(driver):
+    operand = [1, 0, 0, 0, 0]
+    operation = (ctypes.c_uint64 * 14)(*operand, *operand, 2, 3, 5)
+    operation[1], operation[6] = DEVICE, PAGEABLE
+    driver.call(WITH_ATTRIBUTES, PAGEABLE, DEVICE, 1000)
+    driver.call(BATCH_3D, 1, ctypes.addressof(operation))
+    driver.call(ONE_3D, ctypes.addressof(operation))
+    assert [(event.kind, event.bytes) for event in drained()[0]] == [
+        (CallKind.DEVICE_TO_HOST, size) for size in (1000, 30, 30)
     ]
 
 

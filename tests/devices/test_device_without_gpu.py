@@ -1,16 +1,12 @@
 """Pinned memory through real mlock, and what is said where there is no GPU."""
 
-import ctypes
 import os
 import shutil
 import sys
 import zipfile
 
 import pytest
-from harness import ROOT, KiB, MiB, import_extension
-
-from pytest_hostmem._devices.cuda.address_space import _blocks
-from pytest_hostmem._devices.cuda.driver import DEVICE, Driver, DriverBlock
+from harness import ROOT, KiB, MiB
 
 resource = pytest.importorskip("resource")
 
@@ -93,7 +89,7 @@ def test_without_a_driver_gpu_budgets_warn_and_nothing_fails(suite):
 @no_driver
 def test_a_driver_whose_library_cannot_be_used_is_one_line(suite):
     suite.write(
-        "from pytest_hostmem._devices.cuda import nvml\nnvml._SIGNS_OF_A_DRIVER = (__file__,)", "conftest.py"
+        "from pytest_hostmem._devices import early\nearly._SIGNS_OF_A_DRIVER = (__file__,)", "conftest.py"
     )
     suite.write("def test_it(): pass")
     result = suite.measure("--hostmem-cuda")
@@ -103,7 +99,7 @@ def test_a_driver_whose_library_cannot_be_used_is_one_line(suite):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the extension is built on Linux only")
 def test_the_package_builds_without_a_compiler(suite):
-    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE", "pytest_hostmem.pth"):
         shutil.copy(ROOT / name, suite.path)
     unbuilt = shutil.ignore_patterns("*.so", "__pycache__")
     shutil.copytree(ROOT / "pytest_hostmem", suite.path / "pytest_hostmem", ignore=unbuilt)
@@ -114,28 +110,3 @@ def test_the_package_builds_without_a_compiler(suite):
     names = zipfile.ZipFile(next((suite.path / "dist").iterdir())).namelist()
     assert "pytest_hostmem/_devices/cuda/cupti.py" in names
     assert not [name for name in names if name.endswith(".so")]
-
-
-class DriverWith(Driver):
-    def __init__(self, blocks):
-        def query(count, attributes, answers, address):
-            for index, value in enumerate(self.block_at(address) or ()):
-                answers[index][0] = value
-            return 0
-
-        self.block_at = lambda address: next((b for b in blocks if 0 <= address - b.start < b.size), None)
-        slots = ctypes.POINTER(ctypes.POINTER(ctypes.c_uint64))
-        self._query = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint, ctypes.c_void_p, slots, ctypes.c_uint64)(
-            query
-        )
-
-
-@pytest.mark.parametrize("has_extension", [True, False])
-def test_the_drivers_blocks_are_found_packed_and_at_both_ends_of_a_pools_range(monkeypatch, has_extension):
-    monkeypatch.setattr(
-        "pytest_hostmem._devices.cuda.driver.core", import_extension() if has_extension else None
-    )
-    start, end, page = 1 << 40, (1 << 40) + (500 << 30), 2 << 20
-    places = [(start, 512), (start + 512, 1000), (start + 7 * page, 3 * page), (end - 9 * page, page)]
-    blocks = [DriverBlock(DEVICE, index == 2, *place) for index, place in enumerate(places)]
-    assert list(_blocks(DriverWith(blocks), start, end, page)) == blocks

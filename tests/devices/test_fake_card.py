@@ -6,16 +6,16 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from harness import MiB, Suite, import_extension
+from harness import ROOT, MiB, Suite, import_extension
 
 import_extension()
 SOURCES = Path(__file__).with_name("fake_card")
 
-HAS_A_DRIVER = "from pytest_hostmem._devices.cuda import nvml\nnvml._SIGNS_OF_A_DRIVER = (__file__,)\n"
-WITHOUT_NVML = """
-from pytest_hostmem._devices import meter, torch_backend
+HAS_A_DRIVER = "from pytest_hostmem._devices import early\nearly._SIGNS_OF_A_DRIVER = (__file__,)\n"
+ON_ROCM = """
+from pytest_hostmem._devices import meter, rocm
 meter.has_driver = lambda: False
-torch_backend._SIGNS_OF_A_CARD = (__file__,)
+rocm._SIGNS_OF_A_CARD = (__file__,)
 """
 WITHOUT_THE_EXTENSION = "import sys\nsys.modules['pytest_hostmem._native._core'] = None\n" + HAS_A_DRIVER
 
@@ -25,27 +25,45 @@ def libraries(tmp_path_factory):
     folder = tmp_path_factory.mktemp("libraries")
 
     def build(source, name, *options):
-        command = ["cc", "-shared", "-fPIC", SOURCES / source, "-o", name, "-L.", *options]
+        command = [
+            "c++" if source.endswith(".cpp") else "cc",
+            "-shared",
+            "-fPIC",
+            SOURCES / source,
+            "-o",
+            name,
+            "-L.",
+            *options,
+        ]
         subprocess.run(command, cwd=folder, check=True)
 
-    build("driver.c", "libcuda.so.1")
+    build("driver.c", "libcuda.so.1", "-Wl,-Bsymbolic")
     (folder / "libnvidia-ml.so.1").symlink_to("libcuda.so.1")
     for version, copy in enumerate(("libolder.so", "libcupti.so.13", "libnewer.so"), start=12):
         build("cupti.c", copy, f"-DVERSION={version}", "-Wl,-Bsymbolic", "-l:libcuda.so.1")
     build("c10.c", "libc10.so")
     build("c10.c", "libc10_cuda.so", "-DALLOCATOR", "-lc10")
-    shutil.copy(SOURCES / "frameworks.py", folder)
+    build(str(ROOT / "tests/children/runtime.c"), "libcublas.so", "-ldl")
+    for name, *options in (
+        ("libtorch_cuda.so",),
+        ("libtorch_older.so", "-DBEFORE_2_8", "-Wl,-soname,libtorch_cuda.so"),
+        ("xla_cuda_plugin.so", "-DXLA"),
+        ("stripped_cuda_plugin.so", "-DXLA", "-s"),
+    ):
+        build("pools.cpp", name, "-std=c++17", "-Wl,-z,relro", "-l:libcuda.so.1", *options)
+    (folder / "site-packages").mkdir()  # so that their lines are not the user's
+    shutil.copy(SOURCES / "frameworks.py", folder / "site-packages")
     return folder
 
 
 @pytest.fixture(scope="module")
 def measure(libraries, tmp_path_factory):
-    def measure(source, *options, conftest=HAS_A_DRIVER):
+    def measure(source, *options, conftest=HAS_A_DRIVER, env=()):
         suite = Suite(tmp_path_factory.mktemp("suite"))
         suite.write(conftest + "import ctypes\nctypes.CDLL('libcupti.so.13')\n", "conftest.py")
         suite.write("import ctypes, frameworks\n" + textwrap.dedent(source))
-        env = dict.fromkeys(("LD_LIBRARY_PATH", "PYTHONPATH"), str(libraries))
-        result = suite.measure(*options, env=env | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
+        paths = {"LD_LIBRARY_PATH": str(libraries), "PYTHONPATH": str(libraries / "site-packages")}
+        result = suite.measure(*options, env=paths | dict(env))
         result.line_of = suite.line_of
         return result
 
@@ -84,8 +102,8 @@ SPIKES_IN_TORCHS_CACHE = """
 
 @pytest.mark.parametrize(
     ("conftest", "trace"),
-    [(HAS_A_DRIVER, "auto"), (HAS_A_DRIVER, "off"), (WITHOUT_NVML, "auto")],
-    ids=["tracker", "no_tracker", "no_nvml"],
+    [(HAS_A_DRIVER, "auto"), (HAS_A_DRIVER, "off"), (ON_ROCM, "auto")],
+    ids=["tracker", "no_tracker", "rocm"],
 )
 def test_peaks_are_exact_and_torchs_own_is_the_tests(measure, conftest, trace):
     result = measure(SPIKES_IN_TORCHS_CACHE, f"--hostmem-trace={trace}", conftest=conftest)
@@ -95,103 +113,48 @@ def test_peaks_are_exact_and_torchs_own_is_the_tests(measure, conftest, trace):
     assert not any("gpu_peak" in test["lower_bounds"] for test in result.tests)
 
 
-def test_a_peak_that_torch_did_not_report_is_a_lower_bound(measure):
+def test_without_the_extension_torchs_counts_break_a_budget_and_hold_none(measure):
     result = measure(SPIKES_IN_TORCHS_CACHE, conftest=WITHOUT_THE_EXTENSION)
-    assert ["gpu_peak" in test["lower_bounds"] for test in result.tests] == [False, True, False, True]
-    assert "torch did not report its blocks" in result.out
+    assert [test["gpu_peak"] for test in result.tests] == [512 * MiB, 0, 0, 0]
+    assert list(outcomes(result).values()) == ["passed", "failed", "failed", "failed"]
+    assert "only torch's own counts are seen" in result.out
 
 
-@pytest.fixture(scope="module")
-def beside_the_poller(measure):
-    return measure("""
+def test_where_cuda_was_started_first_an_untraced_peak_is_a_lower_bound(measure):
+    result = measure(
+        SPIKES_IN_TORCHS_CACHE, conftest=HAS_A_DRIVER + "import frameworks\nframeworks.start_cuda()\n"
+    )
+    assert [test["gpu_peak"] for test in result.tests] == [512 * MiB, 128 * MiB, 0, 256 * MiB]
+    assert ["gpu_peak" in test["lower_bounds"] for test in result.tests] == [True, False, False, False]
+
+
+def test_no_thread_of_ours_calls_a_framework_and_no_mock_gets_a_call(measure):
+    result = measure("""
         import threading
         from unittest import mock
 
-        pools = {name: getattr(frameworks, f"start_{name}")() for name in ("torch", "cupy", "jax")}
+        pool = frameworks.start_torch()
 
-        def test_fills_the_caches():
-            for pool in pools.values():
-                pool.spike(512 * MiB)
-
-        @pytest.mark.parametrize("name", pools)
-        def test_inside_the_cache(name):
-            with pools[name].holding(*[MiB // 4] * 400):
-                time.sleep(0.5)
-
-        def test_one_after_the_other():
-            for pool in reversed(pools.values()):
-                with pool.holding(100 * MiB):
-                    time.sleep(0.3)
-
-        def test_a_debugger_sees_nothing():
-            seen = []
-            sys.setprofile(lambda frame, event, argument: seen.append(frame.f_code.co_filename))
-            time.sleep(0.2)
-            sys.setprofile(None)
-            assert set(seen) == {__file__}
-
-        @pytest.fixture(scope="class")
+        @pytest.fixture(scope="module")
         def mocks():
             import pynvml
             names = [name for name in vars(pynvml) if name.startswith(("nvml", "_nvml"))]
             with mock.patch.multiple(pynvml, **dict.fromkeys(names, mock.DEFAULT)) as mocks:
-                yield mocks
+                yield [*mocks.values()]
 
-        class TestMocks:
-            @pytest.mark.parametrize("again", range(2))
-            def test_of_nvml(self, mocks, again):
-                with pools["torch"].holding((600 + again) * MiB):
+        @pytest.mark.parametrize("again", range(2))
+        def test_it(mocks, again):
+            with mock.patch("ctypes.CDLL") as load, mock.patch("ctypes.byref") as byref:
+                with pool.holding((600 + 2 * again) * MiB):
                     time.sleep(0.2)
-                assert [name for name, each in mocks.items() if each.called] == []
-
-            def test_of_ctypes(self):
-                with mock.patch("ctypes.CDLL") as load, mock.patch("ctypes.byref") as byref:
-                    time.sleep(0.2)
-                assert not load.called and not byref.called
-
-        @pytest.fixture(scope="module")
-        def mocked_statistics():
-            pools["jax"].device.memory_stats = mock.Mock(wraps=pools["jax"].device.memory_stats)
-            return pools["jax"].device.memory_stats
-
-        def test_a_mock_of_jax(mocked_statistics):
-            mocked_statistics.reset_mock()
-            time.sleep(0.2)
-            assert not mocked_statistics.called
-
-        def test_only_this_thread_has_called():
-            assert frameworks.callers == {threading.get_ident()}
+            assert not any(each.called for each in (*mocks, load, byref))
+            assert frameworks.callers <= {threading.get_ident()}
     """)
-
-
-def test_no_thread_of_ours_calls_a_framework_or_a_mock(beside_the_poller):
-    assert set(outcomes(beside_the_poller).values()) == {"passed"}, beside_the_poller.out
-    assert "gpu" not in beside_the_poller.run["unmeasured"]
-    assert beside_the_poller.test("test_of_nvml[0]")["gpu_peak"] == 600 * MiB
-
-
-@pytest.mark.parametrize("name", ["[torch]", "[cupy]", "[jax]", "test_one_after_the_other"])
-def test_peaks_inside_a_cache_are_seen_all_the_same(beside_the_poller, name):
-    assert beside_the_poller.test(name)["gpu_peak"] == 100 * MiB
-
-
-def test_jaxs_arrays_have_an_approximate_line(beside_the_poller):
-    site = beside_the_poller.test("[jax]")["gpu_sites"][0]
-    assert site["approximate"]
-    assert site["line"] - beside_the_poller.line_of("* 400") in (0, 1)
-
-
-def test_a_block_from_torchs_pinned_cache_is_not_lost_among_later_small_ones(measure):
-    result = measure("""
-        take = frameworks.start_torchs_pinned_pool(cached=512 * MiB)
-
-        def test_it():
-            take(256 * MiB)
-            for _ in range(100):
-                time.sleep(0.01)
-            take(8000, requests=1000)
-    """)
-    assert result.tests[0]["pinned_peak"] == 256 * MiB
+    assert result.counts == {"passed": 2}, result.out
+    assert [(test["gpu_peak"] // MiB, test["device"]["gpu_remainder"]) for test in result.tests] == [
+        (600, 0),
+        (602, 0),
+    ]
 
 
 PROFILERS = """

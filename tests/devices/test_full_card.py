@@ -44,12 +44,9 @@ SUITE = """
 @pytest.fixture(scope="module")
 def result(measure, libraries):  # noqa: F811
     pytest.importorskip("torch")
-    (installed := libraries / "site-packages").mkdir()  # so that their lines are not the user's
-    for name in ("frameworks.py", "segments.py"):
-        shutil.copy(SOURCES / name, installed)
+    shutil.copy(SOURCES / "segments.py", libraries / "site-packages")
     (libraries / "libc10.so").unlink()  # torch brings the real one
-    conftest = f"import sys, torch\nsys.path.insert(0, {str(installed)!r})\n"
-    return measure(SUITE, conftest=conftest + HAS_A_DRIVER)
+    return measure(SUITE, conftest="import torch\n" + HAS_A_DRIVER)
 
 
 def finding(result, name):

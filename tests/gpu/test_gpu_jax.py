@@ -15,7 +15,9 @@ def test_first():
 
 def test_inside_the_pool():
     array = jnp.ones(100 * MiB, jnp.uint8).block_until_ready()
-    time.sleep(0.2)
+
+def test_temporaries():
+    jax.jit(lambda x: jnp.sort(x * 2)[::1024].sum())(jnp.ones(16 * MiB)).block_until_ready()
 
 @pytest.mark.hostmem(pageable_readback=0)
 def test_readback():
@@ -45,7 +47,33 @@ def result(request, tmp_path_factory):
 def test_the_preallocated_pool_is_not_the_first_tests(result):
     first = result.test("::test_first")
     assert (first["gpu_peak"], retained(first)) == (gpu_mib(512), gpu_mib(0))
+    assert first["retained"] < 8 * MiB
     assert result.test("test_inside_the_pool")["gpu_peak"] == gpu_mib(100)
+
+
+def test_all_of_a_peak_has_its_line_also_inside_a_compiled_function(result):
+    test = result.test("test_temporaries")
+    on_the_line = [site["bytes"] for site in test["gpu_sites"] if site["line"] == result.line_of("jax.jit")]
+    assert sum(on_the_line) == pytest.approx(test["gpu_peak"], rel=0.02)
+    assert test["gpu_peak"] >= 128 * MiB
+
+
+@pytest.mark.parametrize("allocator", ["cuda_async", "platform"])
+def test_other_allocators(suite, allocator):
+    suite.write("""
+        import jax.numpy as jnp
+        KEPT = []
+
+        @pytest.mark.hostmem(gpu="64 MiB", gpu_retained="8 MiB")
+        def test_first(): jnp.ones(1024).block_until_ready()
+
+        @pytest.mark.hostmem(gpu_retained="16 MiB")
+        def test_leaks(): KEPT.append(jnp.ones(32 * MiB).block_until_ready())
+    """)
+    env = {"XLA_PYTHON_CLIENT_ALLOCATOR": allocator, "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.02"}
+    finding = run(suite, env=env).finding("budget")
+    assert (finding["subject"], finding["bytes"]) == ("test_it.py::test_leaks", gpu_mib(128))
+    assert "KEPT" in finding["holder"]
 
 
 def test_a_copy_on_jaxs_own_thread_gets_the_users_line(result):
@@ -57,7 +85,7 @@ def test_a_copy_on_jaxs_own_thread_gets_the_users_line(result):
 
 
 def test_only_the_leak_grows_on_the_device(result):
-    (growth,) = [finding for finding in result.findings("growth") if finding["memory"] != "host"]
+    (growth,) = [finding for finding in result.findings("growth") if finding["cause"] != "allocator"]
     assert (growth["subject"], growth["cause"]) == ("test_it.py::test_leak", "live")
     assert growth["bytes"] == gpu_mib(24)
     assert "CACHE" in growth["holder"]

@@ -103,14 +103,15 @@ def test_jax_profiler_keeps_its_events(suite):
 def test_nsight_compute_keeps_its_kernels(suite):
     suite.write(READBACK.format(name="it"))
     ncu = ["ncu", "--clock-control=none", "--metrics=launch__grid_size"]
-    result = suite.command(*ncu, sys.executable, "-m", "pytest", "-p", "hostmem", "--hostmem-cuda")
+    options = ("-p", "hostmem", "--hostmem-cuda", "-o", "hostmem_unmeasured=warn")
+    result = suite.command(*ncu, sys.executable, "-m", "pytest", *options)
     assert result.code == 0, result.out
     assert "launch__grid_size" in result.out
     assert "Nsight Compute needs CUPTI" in result.out
 
 
 @needs("torch")
-def test_the_device_wide_figure_is_labelled_and_fails_nothing(suite):
+def test_only_the_remainder_is_missing_where_nvml_cannot_find_the_process(suite):
     # In a container, NVML lists the host's process ids.
     suite.write("from pytest_hostmem._devices.cuda import nvml\nnvml.getpid = lambda: -1", "conftest.py")
     suite.write("""
@@ -123,17 +124,20 @@ def test_the_device_wide_figure_is_labelled_and_fails_nothing(suite):
     """)
     result = run(suite)
     small = result.test("[10]")
-    assert (small["outcome"], small["gpu_peak"]) == ("passed", None)
-    assert small["device"]["gpu_device_wide"] > 100 * MiB
-    assert "device-wide" in small["unmeasured"]["gpu"]
-    assert result.finding("budget")["bytes"] == gpu_mib(200)  # its own tensors are enough to tell
+    assert (small["outcome"], small["gpu_peak"], small["device"]["gpu_remainder"]) == (
+        "passed",
+        gpu_mib(10),
+        None,
+    )
+    assert "NVML" in small["unmeasured"]["gpu_remainder"]
+    assert result.finding("budget")["bytes"] == gpu_mib(200)
 
 
 @needs("torch")
-def test_without_the_extension_levels_are_still_measured(suite):
-    suite.write("import sys\nsys.modules['pytest_hostmem._native._core'] = None", "conftest.py")
+def test_without_the_extension_torchs_own_counts_are_left(suite):
+    suite.write("import sys\nsys.modules['pytest_hostmem._native._core'] = None", "unbuilt.py")
     suite.write(READBACK.format(name="it"))
-    result = run(suite, "--hostmem-cuda")
+    result = run(suite, "--hostmem-cuda", "-p", "unbuilt")
     assert result.code == 0, result.out
     assert result.test("test_it")["gpu_peak"] == gpu_mib(1)
     assert "without its C extension" in result.run["unmeasured"]["cuda"]
@@ -169,29 +173,17 @@ def test_snapshots_are_real_with_the_plugin_off(suite):
     assert result.code == 0, result.out
 
 
-@needs("cupy")
-def test_reading_another_devices_pool_restores_the_current_context(suite):
+@needs("torch")
+def test_a_conftest_may_start_cuda(suite):
+    suite.write("import torch\nKEPT = torch.ones(8, device='cuda')", "conftest.py")
     suite.write("""
-        import ctypes, threading
-        import cupy as cp
-        from pytest_hostmem._devices.cuda.driver import Driver
+        import torch
 
         def test_it():
-            array, seen = cp.empty(8 * MiB, cp.uint8), []
-
-            def read():
-                with Driver().current(0):
-                    seen.append(cp.get_default_memory_pool().used_bytes())
-                seen.append(cp.cuda.driver.ctxGetCurrent())
-
-            thread = threading.Thread(target=read)
-            thread.start()
-            thread.join()
-            assert seen == [8 * MiB, 0]
-            assert array.fill(1) is None and int(array[0]) == 1
+            torch.empty(64 * MiB, dtype=torch.uint8, pin_memory=True).cuda()
     """)
-    result = suite.pytest()
-    assert result.code == 0, result.out
+    (test,) = run(suite).tests
+    assert (test["gpu_peak"], test["pinned_peak"], test["lower_bounds"]) == (gpu_mib(64), 64 * MiB, {})
 
 
 def test_the_pollers_thread_is_not_noticed(suite):

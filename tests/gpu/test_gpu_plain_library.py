@@ -13,12 +13,10 @@ KEPT = []
 def test_first():
     KEPT.append(lib.device_alloc(64 * MiB))
     block = lib.device_alloc(192 * MiB)
-    time.sleep(0.2)
     lib.device_free(block)
 
 def test_pinned():
     blocks = [lib.pinned_alloc(size) for size in (129 * MiB, 3 * MiB + 5, MiB)]
-    time.sleep(0.2)
     for block in blocks:
         lib.pinned_free(block)
 
@@ -103,7 +101,7 @@ def measured(tmp_path_factory, library, *options):
 
 
 @pytest.fixture(scope="module")
-def polled(tmp_path_factory, plain_library):
+def wrapped(tmp_path_factory, plain_library):
     return measured(tmp_path_factory, plain_library)
 
 
@@ -112,7 +110,7 @@ def traced(tmp_path_factory, plain_library):
     return measured(tmp_path_factory, plain_library, "--hostmem-cuda")
 
 
-@pytest.fixture(params=["polled", "traced"])
+@pytest.fixture(params=["wrapped", "traced"])
 def either(request):
     return request.getfixturevalue(request.param)
 
@@ -150,12 +148,12 @@ def test_leaks_are_native_growth(either):
     assert either.finding("growth", memory="pinned", cause="native")["bytes"] == 8 * MiB
 
 
-def test_tracing_gives_a_leak_its_line(traced):
-    assert traced.finding("growth", memory="gpu")["site"]["line"] == traced.line_of("alloc(16 * MiB)")
+def test_a_leak_has_its_line(either):
+    assert either.finding("growth", memory="gpu")["site"]["line"] == either.line_of("alloc(16 * MiB)")
 
 
-def test_tracing_misses_no_spike(traced):
-    assert traced.test("test_spike")["gpu_peak"] == gpu_mib(512)
+def test_no_spike_is_missed(either):
+    assert either.test("test_spike")["gpu_peak"] == gpu_mib(512)
 
 
 def test_registration_pins_and_makes_a_copy_not_pageable(traced):

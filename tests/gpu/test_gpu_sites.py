@@ -105,7 +105,7 @@ def test_failures_and_leaks_name_their_lines(suite):
         shutil.copy(suite.path / "run.json", Path(folder, "gpu-run.json"))
 
 
-@pytest.mark.parametrize("marker", ["", "@pytest.mark.hostmem(gpu='1 GiB')"], ids=["polled", "traced"])
+@pytest.mark.parametrize("marker", ["", "@pytest.mark.hostmem(gpu='1 GiB')"], ids=["wrapped", "traced"])
 def test_a_plain_librarys_line(suite, plain_library, marker):
     suite.write(plain_library, "plain.py")
     suite.write(f"""
@@ -114,38 +114,20 @@ def test_a_plain_librarys_line(suite, plain_library, marker):
 
         {marker}
         def test_it():
-            block = lib.device_alloc(256 * MiB); time.sleep(0.3)
+            block = lib.device_alloc(256 * MiB)
             lib.device_free(block)
     """)
     site = run(suite).tests[1]["gpu_sites"][0]
-    assert (site["line"], site["bytes"], site["approximate"]) == (
-        suite.line_of("block ="),
-        gpu_mib(256),
-        not marker,
-    )
-
-
-@needs("jax")
-def test_jax_gives_approximate_lines_and_says_so(suite):
-    suite.write("""
-        import jax.numpy as jnp
-        def test_starts(): jnp.ones(8).block_until_ready()
-        def test_it():
-            held = jnp.ones(64 * MiB).block_until_ready(); time.sleep(0.3)
-    """)
-    test = run(suite, env={"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.02"}).tests[1]
-    site = test["gpu_sites"][0]
-    assert (site["line"], site["approximate"]) == (suite.line_of("held ="), True)
-    assert "JAX" in test["unmeasured"]["exact_gpu_sites"]
+    assert (site["line"], site["bytes"], site["approximate"]) == (suite.line_of("block ="), 256 * MiB, False)
 
 
 @needs("torch")
-def test_torchs_pool_alone_as_on_a_card_without_nvml(suite):
+def test_torchs_pool_alone_as_on_an_amd_card(suite):
     suite.write(
         """
-        from pytest_hostmem._devices import meter, torch_backend
+        from pytest_hostmem._devices import meter, rocm
         meter.has_driver = lambda: False
-        torch_backend._SIGNS_OF_A_CARD = (__file__,)
+        rocm._SIGNS_OF_A_CARD = (__file__,)
         """,
         "conftest.py",
     )
@@ -165,7 +147,7 @@ def test_torchs_pool_alone_as_on_a_card_without_nvml(suite):
         "test_it.KEPT[3]",
         [],
     )
-    assert json.dumps(result.run["unmeasured"]).count("only torch's tensors") == 1
+    assert json.dumps(result.run["unmeasured"]).count("only the blocks of torch") == 1
 
 
 def test_outliers_scaling_and_a_marker_from_gpu_peaks(suite):

@@ -43,9 +43,6 @@ def test_rounded():
 
 def test_pinned_from_the_cache():
     torch.empty(200 * MiB, dtype=torch.uint8, pin_memory=True)
-    time.sleep(0.5)
-    for _ in range(100):  # each takes a few pinned bytes, and so lowers the mean request
-        device(1)[0].item()
 
 def test_snapshots(hostmem):
     torch.cuda.empty_cache()
@@ -133,19 +130,7 @@ def test_a_kept_tensor_is_named(result):
 
 def test_rounding_is_named_as_the_cause(result):
     message = result.finding("budget", budget="pinned")["message"]
-    assert "256 MiB pinned can come from asking for just over 128 MiB" in message
-
-
-def test_rounding_has_the_size_of_a_tensor_that_is_left(suite):
-    suite.write("""
-        import torch
-        KEPT = []
-
-        @pytest.mark.hostmem(pinned="200 MiB")
-        def test_it():
-            KEPT.append(torch.empty(129 * MiB, dtype=torch.uint8, pin_memory=True))
-    """)
-    assert "129 MiB asked, 256 MiB pinned" in run(suite).finding("budget")["message"]
+    assert "129 MiB asked, 256 MiB pinned" in message
 
 
 def test_a_budget_switches_tracing_on(result):

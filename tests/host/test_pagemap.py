@@ -4,8 +4,8 @@ import sys
 from contextlib import ExitStack, closing
 
 import pytest
-
 from pytest_hostmem._devices.cuda.address_space import read_maps, vendor_code
+
 from pytest_hostmem._host.pagemap import PageMap
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")

@@ -8,7 +8,7 @@ from harness import ROOT, MiB
 
 from pytest_hostmem._devices.cuda.account import Account, Origin
 from pytest_hostmem._devices.cuda.events import CallKind, Event
-from pytest_hostmem._devices.cuda.ledger import HandleLedger
+from pytest_hostmem._devices.cuda.handles import HandleLedger
 from pytest_hostmem._model.device import DeviceUsage, DriverCalls
 from pytest_hostmem._model.holder import Holder
 from pytest_hostmem._model.place import Place
@@ -52,7 +52,7 @@ def replayed(events, **budgets):
         calls=account.calls(locate),
         unreleased=account.unreleased_by_line(locate),
     )
-    return record(usage, pinned_peak=account.pinned.peak, gpu_peak=account.device.peak, budgets=budgets)
+    return record(usage, pinned_peak=0, gpu_peak=0, budgets=budgets)
 
 
 def record(usage, name="case", **fields):

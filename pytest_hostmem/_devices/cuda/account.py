@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from ..._model.allocations import Block
 from ..._model.device import DriverCalls, Unreleased
 from ..._model.place import Place
-from ..._model.stack import Frames, Stack
-from ..rises import HighestHoldings
+from ..._model.stack import Frames
+from ..backend import Locate
 from .events import Event
-
-Locate = Callable[[Frames], Place | None]
 
 _MOST_LINES = 40
 _REUSED = 4
@@ -60,39 +59,14 @@ _Key = tuple[str, bool | None, Origin]  # kind, pageable
 
 
 @dataclass(slots=True)
-class RunningTotal:
-    now: int = 0
-    peak: int = 0
-
-    def add(self, size: int) -> None:
-        self.now += size
-        self.peak = max(self.peak, self.now)
-
-
-@dataclass(slots=True)
 class Account:
     totals: dict[_Key, _Total] = field(default_factory=dict)
-    pinned: RunningTotal = field(default_factory=RunningTotal)
-    device: RunningTotal = field(default_factory=RunningTotal)
-    kept: dict[int, tuple[str, int, Origin]] = field(default_factory=dict)  # by address
     unreleased: list[Handle] = field(default_factory=list)
-    on_device: HighestHoldings = field(default_factory=HighestHoldings)
-    page_locked: HighestHoldings = field(default_factory=HighestHoldings)
     gap: str | None = None  # why some or all of the window was not traced
     dropped: int = 0
     scalar_slots: int = 0
     transfers: int = 0  # copies to or from the host so far
     transfers_at_pinning: int = 0
-
-    def keep(self, address: int, kind: str, size: int, origin: Origin) -> None:
-        self.kept[address] = (kind, size, origin)
-        holdings = self.on_device if kind == "device_allocation" else self.page_locked
-        holdings.add(address, Stack(origin.own, running=origin.running), size)
-
-    def let_go(self, address: int) -> None:
-        self.kept.pop(address, None)
-        self.on_device.remove(address)
-        self.page_locked.remove(address)
 
     def count(self, kind: str, event: Event, origin: Origin, *, pageable: bool | None = None) -> _Total:
         total = self.totals.setdefault((kind, pageable, origin), _Total())
@@ -124,10 +98,6 @@ class Account:
         is_setup = self.transfers >= _REUSED * self.transfers_at_pinning
         return tuple(replace(line, after_copies=0) for line in lines) if is_setup else lines
 
-    def kept_calls(self, locate: Locate) -> tuple[DriverCalls, ...]:
-        kept = (((kind, None, origin), _Total(1, size)) for kind, size, origin in self.kept.values())
-        return _by_line(kept, locate)
-
     def unreleased_by_line(self, locate: Locate) -> tuple[Unreleased, ...]:
         groups: dict[tuple[str, Place | None, Place | None, bool], list[int]] = {}
         for handle in self.unreleased:
@@ -137,6 +107,16 @@ class Account:
             groups.setdefault(key, []).append(handle.bytes)
         found = [Unreleased(key[0], len(sizes), sum(sizes), *key[1:]) for key, sizes in groups.items()]
         return tuple(sorted(found, key=lambda group: -group.bytes))
+
+
+def kept_calls(blocks: Iterable[Block], locate: Locate) -> tuple[DriverCalls, ...]:
+    """The driver's blocks that have stayed, as the calls that made them."""
+    kinds = {"gpu": "device_allocation", "pinned": "pinned_allocation"}
+    keys = (
+        ((kinds[b.memory], None, Origin(b.stack.frames, b.stack.running)), _Total(1, b.resident))
+        for b in blocks
+    )
+    return _by_line(keys, locate)
 
 
 def _by_line(totals: Iterable[tuple[_Key, _Total]], locate: Locate) -> tuple[DriverCalls, ...]:

@@ -16,9 +16,8 @@ from collections.abc import Iterator
 from ..._host.libraries import NativeLibrary
 from ..._host.stacks import stack_with
 from ..._host.system import read_bytes
-from ..._native import MISSING, core
+from ..._native import core
 from ..backend import Unavailable
-from .driver import Driver
 from .events import Event
 
 _DRIVER_DOMAIN = 1
@@ -35,17 +34,19 @@ _LAUNCHERS = {
 }
 
 
+def launcher_with_cupti() -> str | None:
+    tools = (tool for variable, tool in _LAUNCHERS.items() if os.environ.get(variable))
+    return next((f"{tool} needs CUPTI, which takes one subscriber" for tool in tools), None)
+
+
 class Cupti:
     """Raises Unavailable where tracing cannot work."""
 
     def __init__(self) -> None:
-        if core is None:
-            raise Unavailable(MISSING)
-        for variable, tool in _LAUNCHERS.items():
-            if os.environ.get(variable):
-                raise Unavailable(f"{tool} needs CUPTI, which takes one subscriber")
+        if reason := launcher_with_cupti():
+            raise Unavailable(reason)
         self._library = _load_library()
-        self._callback = ctypes.c_void_p(core.driver_callback_for(Driver().pointer_query_address))
+        self._callback = ctypes.c_void_p(core.driver_callback_address())
 
     def subscribe(self) -> None:
         subscriber = ctypes.c_void_p()

@@ -13,7 +13,6 @@ class CallKind(IntEnum):
 
     PINNED_ALLOCATION = 0
     PINNED_REGISTRATION = auto()
-    PINNED_FREE = auto()
     DEVICE_ALLOCATION = auto()
     DEVICE_FREE = auto()
     HOST_HANDLE_CREATE = auto()

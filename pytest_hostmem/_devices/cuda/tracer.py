@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from ..._host.system import getpid, new_lock
 from ..backend import Unavailable
-from .account import Account, Origin, RunningTotal
-from .cupti import Cupti, drain
-from .ledger import HandleLedger
-from .span import Traced
+from .account import Account, Origin
+from .cupti import Cupti, drain, launcher_with_cupti
+from .handles import HandleLedger
 
 
 class Tracer:
     def __init__(self, *, whole_run: bool) -> None:
         self.reason: str | None = None  # why a window was not traced, the first time
-        self._whole_run = whole_run
+        self.is_for_whole_run = whole_run
         self._cupti: Cupti | None = None
         self._refusal: str | None = None  # why none can be
         self._ledger = HandleLedger()
@@ -32,8 +31,12 @@ class Tracer:
             return
         with self._lock:
             self._drain()  # what happened between windows belongs to none
-            account.pinned, account.device = RunningTotal(), RunningTotal()
             self._account = account
+
+    def refuse(self, reason: str, *, is_wanted: bool) -> None:
+        """For a window that cannot be traced."""
+        if is_wanted or self.is_for_whole_run:
+            self.reason = self.reason or launcher_with_cupti() or reason
 
     def _subscribe(self) -> None:
         """A profiler may have given CUPTI back since the last window."""
@@ -68,31 +71,19 @@ class Tracer:
         for event in events:
             self._ledger.enter(event, Origin(event.stack, event.running), account)
 
-    def registered(self) -> int:
-        with self._lock:
-            self._drain()
-            return self._ledger.registered
-
-    def end(self) -> Traced | None:
-        """What happened since `begin`; None if tracing did not last."""
+    def end(self) -> None:
         with self._lock:
             self._drain()
             account, self._account = self._account, None
             unreleased = self._ledger.newly_unreleased()
         if account and self._cupti and not self._cupti.is_subscribed:
             self._note_gap(account, self._cupti.why_given_up())
-        if account is None or account.gap:
-            return None
-        if account.dropped:  # the sums are right, but not the order of allocations and frees
-            return Traced(account.device.now, account.pinned.now, account.pinned.now, 0, 0)
-        account.unreleased += unreleased
-        retained = sum(handle.bytes for handle in unreleased if handle.retained_by)
-        exported = sum(handle.bytes for handle in unreleased) - retained
-        return Traced(account.device.peak, account.pinned.peak, account.pinned.now, retained, exported)
+        if account and not (account.gap or account.dropped):  # else the order of the calls is not known
+            account.unreleased += unreleased
 
     def rest(self) -> None:
         """After a test that was traced for its own budget."""
-        if not self._whole_run:
+        if not self.is_for_whole_run:
             self.close()
 
     def close(self) -> None:

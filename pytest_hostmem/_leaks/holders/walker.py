@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from ..._devices.frameworks import jax_arrays
 from ..._host import system
 from ..._model.allocations import Block
 from ..._native import core
@@ -54,9 +55,14 @@ class Walker(NamedTuple):
         also_unrooted: bool = False,
         blocked: Sequence[object] = (),
     ) -> tuple[list[Reached], bool]:
-        """And whether it finished. The blocks are sorted. `also_unrooted`: last of all, from every object."""
+        """And whether it finished. `also_unrooted`: last of all, from every object."""
+        if not blocks:
+            return [], True
+        # A JAX array is many pointers away from its block, and fewer from all of its client's.
+        arrays = jax_arrays() if any(block.memory == "gpu" for block in blocks) else {}
+        targets = sorted((arrays.get(block.address, block[:2]), index) for index, block in enumerate(blocks))
         paths, is_finished = core.find_holders(
-            _packed(block[:2] for block in blocks),
+            _packed(target for target, _ in targets),
             _heaps(),
             self.is_glibc,
             [([root.value for root in tier.roots], *tier[1:]) for tier in tiers],
@@ -67,7 +73,7 @@ class Walker(NamedTuple):
             work,
         )
         roots = {id(root.value): root for tier in reversed(tiers) for root in reversed(tier.roots)}
-        found = zip(blocks, paths, strict=True)
+        found = zip((blocks[index] for _, index in targets), paths, strict=True)
         return [
             Reached(block, roots.get(id(path[0][0])), *path) for block, path in found if path
         ], is_finished

@@ -53,6 +53,10 @@ class Accumulations:
         self._tops = {
             pile: top for pile, top in loop.tops().items() if loop.holders.get(pile) or not top.is_renewed
         }
+        # Pinned memory is host memory too, and its pool keeps the pages.
+        pinning = {pile.call for pile in self._tops if pile.memory == "pinned"}
+        for twin in [pile for pile in self._tops if pile.kind == BlockKind.SHARED and pile.call in pinning]:
+            del self._tops[twin]
         self._growth = loop.steps.growth() if loop.steps else {}
 
     def sites_that_go_on(self) -> set[LiveSite]:

@@ -20,6 +20,7 @@ from ..._model.stack import Frames
 from ..._native import core
 from ..._peaks.attributor import Attributor
 from ..._peaks.sites import SiteMaker, allocating
+from ..caches import is_a_runtimes_own
 from ..holders.garbage import NO_CYCLE, FoundCycle
 from ..holders.growth import CensusSearch
 from ..holders.native import Whereabouts, blame_for, whereabouts
@@ -91,12 +92,22 @@ class Explainer:
         for site in chosen:
             site.has_news, site.epochs_seen = False, max(site.epochs_seen, len(site.alive))
             self._describe(site)
+        runtimes = [
+            site
+            for site in chosen
+            if is_a_runtimes_own(site.record) and not self.sites.pins(site.stack, site.kind)
+        ]
+        self._call_native(runtimes)
+        if not (chosen := [site for site in chosen if site not in runtimes]):
+            return
         self.search.begin_look(epoch)
         held = self._search(chosen, epoch, self.search.near)
         held |= self._take_census(chosen, lambda sweep: self.census.grown_nearby(epoch))
         if self.collector and self._has_unheld_bytes(chosen, held):
             self._collect(chosen, held, epoch, self.collector.young)
         self._decide(chosen, held)
+        # The handles of NVIDIA's libraries are mostly in the C code of a framework, which keeps them for good.
+        self._call_native(s for s in unexplained(chosen) if s.is_a_vendors)
         if not (rest := unexplained(chosen)) or not goes_on():
             return
         if self.collector:
@@ -105,6 +116,13 @@ class Explainer:
             self._decide(rest, held)
         if (rest := unexplained(rest)) and goes_on():
             self._look_everywhere(rest, epoch)
+
+    def _call_native(self, sites: Iterable[LiveSite]) -> None:
+        """Without a search."""
+        for site in (site for site in sites if not site.is_explained):
+            site.is_searched = True
+            blame = blame_for(site.stack, self.symbols, Whereabouts())
+            self.sites.update(site, cause=Cause.NATIVE.value, unknown_because=None, blame=blame)
 
     def _has_unheld_bytes(self, sites: Sequence[LiveSite], held: dict[LiveSite, Found]) -> bool:
         open_sites = (site for site in sites if site.record.cause != Cause.NATIVE)

@@ -63,8 +63,8 @@ class MarkedSteps:
         for pile, size in self.growth().items():
             growth[pile.memory] += size
         first, last = self.levels[self._warmup], self.levels[-1]
-        has_gpu_blocks = any(pile.memory == "gpu" for pile in self._slices.piles.values())
-        for memory in ("pinned",) if has_gpu_blocks else ("pinned", "gpu"):
+        with_blocks = {pile.memory for pile in self._slices.piles.values()}
+        for memory in sorted({"pinned", "gpu"} - with_blocks):
             rise = (getattr(last, memory) or 0) - (getattr(first, memory) or 0)
             if rise > 0:
                 growth[memory] = rise // (last.step - first.step)

@@ -141,7 +141,7 @@ class Recorder:
         numbers = {each.site for records in (cohorts, deaths) for each in records}
         sites = {number: self._sites.by_id[number].record for number in numbers}
         retained = retained_in(epoch, cohorts, deaths, sites, self._warmup, rest)
-        warm = [self._sites.by_id[site.id] for site, _ in retained.warmup]
+        warm = [self._sites.by_id[site.id] for site, _ in retained.warmup + retained.device_warmup]
         stacks = {stack_with(key) for site in warm for key in births[site].keys}
         stacks |= {site.stack for site in warm if not site.record.has_blocks and any(site.stack)}
         return dataclasses.replace(retained, warmup_stacks=frozenset(stacks)) if stacks else retained

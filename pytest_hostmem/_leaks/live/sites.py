@@ -14,20 +14,21 @@ from typing import Any
 from ..._host.ownership import Owner, installed_package, package_of
 from ..._host.stacks import stack_with
 from ..._host.symbols import Library, Symbols
-from ..._model.allocations import ON_DEVICE, BlockKind
+from ..._model.allocations import KINDS_A_MEMORY, BlockKind, memory_of
 from ..._model.kinds import Cause
 from ..._model.lifetimes import AllocationSite
 from ..._model.place import Site
 from ..._model.stack import Frames, Stack
 from ..._peaks.attributor import Attributor
 from ..._peaks.beneath import beyond_the_allocator, native_function
-from ..caches import BLAS, CUDA_COMPILERS
+from ..caches import BLAS, CUDA_COMPILERS, CUDA_ITSELF, CUDA_LIBRARIES
 from ..warmup import IMPORTS
 
 _MOST_STACKS = 50_000  # some 20 MiB with their sites
 _MOST_NUMBERS = 1 << 48  # of calls and paths: too many to collide, and exact in any JSON reader
 _SAMPLED = (BlockKind.SAMPLE, BlockKind.OBJECT)
 _MAKES_TENSORS = ("input", "copy", "readback")
+_PINNING = r"libcuda\.so\S* (None|cuMemHostAlloc|cuMemAllocHost)"  # they may leave no frame of their own
 _SYSTEMS = tuple(
     os.path.join(folder, "") for folder in (sys.prefix, sys.base_prefix, "/usr", "/lib", "/lib64")
 )
@@ -55,6 +56,11 @@ class LiveSite:
     @property
     def is_explained(self) -> bool:
         return self.record.cause != Cause.UNKNOWN
+
+    @property
+    def is_a_vendors(self) -> bool:
+        """What one of NVIDIA's libraries has taken from the driver."""
+        return self.record.memory != "host" and bool(re.search(CUDA_LIBRARIES, self.record.library or ""))
 
     @property
     def is_import(self) -> bool:
@@ -118,6 +124,10 @@ class Sites:
         native = native_function(stack.native, self.symbols)
         return bool(native and re.search(pattern, f"{native.library} {native.function}"))
 
+    def pins(self, stack: Stack, kind: int) -> bool:
+        """Whether it is the host's side of pinned memory, which does have a holder."""
+        return kind == BlockKind.SHARED and self.is_made_by(_PINNING, stack)
+
     def _classify(self, key: int, kind: int, *, is_between: bool) -> tuple[LiveSite | None, int]:
         stack, is_users = stack_with(key), self._ownership.is_users
         native = beyond_the_allocator(stack.native, self.symbols)
@@ -130,11 +140,16 @@ class Sites:
         beneath = tuple(frame[:-1] for frame in stack.frames[:depth])
         addresses = tuple(address for address, _ in native)
         whole_way = (beneath, addresses) if beneath or addresses else call
-        memory, own_kind = ("gpu", kind - ON_DEVICE) if kind >= ON_DEVICE else ("host", kind)
+        memory, own_kind = memory_of(kind), kind % KINDS_A_MEMORY
         path: Hashable
+        cause = Cause.UNKNOWN
         if self._attributor.is_import(stack):
             library: str | None = IMPORTS
             call, path = call[:1], (call[:1], self._imported(stack.frames[:depth]))
+        elif memory != "host" and stack.native:
+            library, path = _vendor_among(each for _, each in native), whole_way
+        elif own_kind not in _SAMPLED and self._is_xlas_index(native):
+            library, path, cause = first_use_of("jax"), whole_way, Cause.ALLOCATOR
         else:
             self._end_samples_in_compilers(stack, native)
             library = self._library(stack, stack.frames[:depth], [each for _, each in native], own_kind)
@@ -142,9 +157,16 @@ class Sites:
             path = (beneath[:1], addresses[:1]) if own_kind in _SAMPLED and whole_way != call else whole_way
         numbers = {"call": self._number(call), "path": self._number(path)}
         identity = *numbers.values(), memory, own_kind in _SAMPLED, own_kind == BlockKind.POOL
-        return self._site(identity, stack, own_kind, memory=memory, library=library, **numbers), hash(
-            whole_way
+        site = self._site(
+            identity, stack, own_kind, memory=memory, library=library, cause=cause.value, **numbers
         )
+        return site, hash(whole_way)
+
+    def _is_xlas_index(self, native: Sequence[tuple[int, Library]]) -> bool:
+        """Of a pool on the card, or a pinned one. It takes a byte of the host's for 32 of the pool's."""
+        addresses = [address for address, library in native[:3] if library.name == "xla_cuda_plugin.so"]
+        self.symbols.load(addresses)
+        return any("BFCAllocator" in (self.symbols.function(address) or "") for address in addresses)
 
     def _end_samples_in_compilers(self, stack: Stack, native: Sequence[tuple[int, Library]]) -> None:
         """A compiler of kernels has thousands of stacks to unwind, and its callers tell nothing."""
@@ -195,6 +217,8 @@ class Sites:
 
     def _library(self, stack: Stack, beneath: Frames, native: list[Library], kind: int) -> str | None:
         """Whose state it may be. The user's own code has none, and a call that makes a tensor makes the user's."""
+        if native and re.match(CUDA_ITSELF, native[0].name) and not self.pins(stack, kind):
+            return first_use_of(native[0].name)  # it starts, and loads kernels, in whichever call comes first
         if kind not in _SAMPLED and self._attributor.of(stack).category in _MAKES_TENSORS:
             return None
         if native:
@@ -215,6 +239,11 @@ def unexplained(sites: Iterable[LiveSite]) -> list[LiveSite]:
 
 def first_use_of(library: str) -> str:
     return f"a first call of {library.partition('.')[0]}"
+
+
+def _vendor_among(libraries: Iterable[Library]) -> str | None:
+    """Of a block from a GPU's driver. Any other library asks for those on its caller's behalf."""
+    return next((first_use_of(each.name) for each in libraries if re.match(CUDA_LIBRARIES, each.name)), None)
 
 
 def _project_of(file: str) -> str:

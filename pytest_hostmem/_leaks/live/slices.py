@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from ..._host.ownership import Ownership
 from ..._host.stacks import stack_with
 from ..._host.tracker import Tracker
-from ..._model.allocations import ON_DEVICE, Block, BlockKind, Change
+from ..._model.allocations import KINDS_A_MEMORY, Block, BlockKind, Change, memory_of
 from ..._model.stack import Stack
 from ..history import History
 from ..thresholds import FEWEST_EPOCHS, FEWEST_SLICES
@@ -34,11 +34,11 @@ class Pile:
 
     @property
     def memory(self) -> str:
-        return "gpu" if self.kind >= ON_DEVICE else "host"
+        return memory_of(self.kind)
 
     @property
     def is_sampled(self) -> bool:
-        return self.kind % ON_DEVICE in _SAMPLED
+        return self.kind % KINDS_A_MEMORY in _SAMPLED
 
     def may_be_rising(self) -> bool:
         """A cheap sign of either shape that `top_of` knows."""
@@ -103,7 +103,9 @@ class Slices:
         if any(frame.file.startswith("<frozen importlib") for frame in stack.frames):
             return None
         # The offsets change as Python specializes its code.
-        way = () if call and kind % ON_DEVICE in _SAMPLED else tuple(frame[:-1] for frame in stack.frames)
+        way = (
+            () if call and kind % KINDS_A_MEMORY in _SAMPLED else tuple(frame[:-1] for frame in stack.frames)
+        )
         return self.piles.setdefault((call, way, kind), Pile(stack, call or way, kind))
 
     def blocks_of(self, piles: Iterable[Pile]) -> dict[Pile, list[Block]]:

@@ -1,17 +1,14 @@
-/* Turns CUPTI's callbacks on the CUDA driver into events.
+/* Turns CUPTI's callbacks on the CUDA driver into events: the copies, and the calls of driver.h.
  *
- * The ids and layouts here are the driver's stable ABI, declared by hand so that building needs no
- * CUDA toolkit. Nothing here touches Python: a callback that waits for the GIL deadlocks when an
- * extension holds it while its worker thread copies.
+ * It also tells the ledger of a call that has passed no wrapper.
  */
+#include "driver.h"
 #include "events.h"
-#include "pointer_query.h"
-
-#include <stddef.h>
+#include "wrappers.h"
 
 enum { DRIVER_DOMAIN = 1, ON_ENTER = 0 };
 enum { MEMORY_HOST = 1, MEMORY_DEVICE = 2, MEMORY_ARRAY = 3 };
-enum { LOCATION_DEVICE = 1, EXPORT_AS_DESCRIPTOR = 1 };
+enum { OPERAND_ARRAY = 2, EXPORT_AS_DESCRIPTOR = 1 };
 
 typedef struct {
     int site;
@@ -49,24 +46,19 @@ typedef struct {
 } Copy3D;
 
 typedef struct {
-    int type, handle_types, location;
-} HandleProperties;
+    int type;
+    uint64_t address, layout[3];
+} Operand;
+
+typedef struct {
+    Operand from, to;
+    size_t width, height, depth;
+    int order, flags;
+} Operation;
 
 /* Driver functions that take the same arguments and mean the same. */
 typedef enum {
-    IGNORED,
-    ALLOC_HOST,
-    REGISTER_HOST,
-    FREE_HOST,
-    ALLOC_DEVICE,
-    ALLOC_PITCHED,
-    FREE_DEVICE,
-    CREATE,
-    RETAIN,
-    RELEASE,
-    EXPORT,
-    MAP,
-    UNMAP,
+    NO_COPY,
     COPY,
     COPY_TO_HOST,
     COPY_TO_DEVICE,
@@ -77,113 +69,52 @@ typedef enum {
     COPY_2D,
     COPY_3D,
     COPY_BATCH,
-} Shape;
+    COPY_3D_BATCH,
+    COPY_3D_OPERATION,
+} CopyShape;
 
-/* By CUPTI's callback id. Copies have four: plain and async, each also for per-thread streams. */
-static const unsigned char SHAPES[] = {
-    [39] = ALLOC_HOST,
-    [294] = ALLOC_HOST, /* cuMemHostAlloc, cuMemAllocHost */
-    [301] = REGISTER_HOST,
-    [379] = REGISTER_HOST, /* cuMemHostRegister */
-    [38] = FREE_HOST,
-    [302] = FREE_HOST, /* cuMemFreeHost, cuMemHostUnregister */
-    [243] = ALLOC_DEVICE,
-    [244] = ALLOC_PITCHED, /* cuMemAlloc, cuMemAllocPitch */
-    [598] = ALLOC_DEVICE,
-    [599] = ALLOC_DEVICE, /* cuMemAllocAsync */
-    [611] = ALLOC_DEVICE,
-    [612] = ALLOC_DEVICE, /* cuMemAllocFromPoolAsync */
-    [245] = FREE_DEVICE,  /* cuMemFree */
-    [600] = FREE_DEVICE,
-    [601] = FREE_DEVICE, /* cuMemFreeAsync */
-    [549] = CREATE,
-    [550] = RELEASE, /* cuMemCreate, cuMemRelease */
-    [551] = MAP,
-    [552] = UNMAP,  /* cuMemMap, cuMemUnmap */
-    [554] = EXPORT, /* cuMemExportToShareableHandle */
-    [565] = RETAIN, /* cuMemRetainAllocationHandle */
-
-    [305] = COPY,
-    [306] = COPY,
-    [408] = COPY,
-    [418] = COPY,
-    [278] = COPY_TO_HOST,
-    [279] = COPY_TO_HOST,
-    [398] = COPY_TO_HOST,
-    [422] = COPY_TO_HOST,
-    [276] = COPY_TO_DEVICE,
-    [277] = COPY_TO_DEVICE,
-    [397] = COPY_TO_DEVICE,
-    [421] = COPY_TO_DEVICE,
-    [280] = COPY_ON_DEVICE,
-    [281] = COPY_ON_DEVICE,
-    [399] = COPY_ON_DEVICE,
-    [423] = COPY_ON_DEVICE,
-    [318] = COPY_PEER,
-    [319] = COPY_PEER,
-    [409] = COPY_PEER,
-    [426] = COPY_PEER,
-    [282] = COPY_FROM_ARRAY,
-    [283] = COPY_FROM_ARRAY,
-    [403] = COPY_FROM_ARRAY,
-    [420] = COPY_FROM_ARRAY,
-    [292] = COPY_TO_ARRAY,
-    [293] = COPY_TO_ARRAY,
-    [402] = COPY_TO_ARRAY,
-    [419] = COPY_TO_ARRAY,
-    [287] = COPY_2D,
-    [289] = COPY_2D,
-    [405] = COPY_2D,
-    [424] = COPY_2D,
-    [288] = COPY_2D,
-    [406] = COPY_2D, /* unaligned */
-    [290] = COPY_3D,
-    [291] = COPY_3D,
-    [407] = COPY_3D,
-    [425] = COPY_3D,
-    [320] = COPY_3D,
-    [321] = COPY_3D,
-    [410] = COPY_3D,
-    [427] = COPY_3D, /* peer */
-    [776] = COPY_BATCH,
-    [777] = COPY_BATCH,
-    [796] = COPY_BATCH,
-    [797] = COPY_BATCH,
+/* By CUPTI's callback id. Most have four: plain and async, each also for per-thread streams. */
+/* clang-format off */
+static const unsigned char COPIES[] = {
+    [305] = COPY,              [306] = COPY,              [408] = COPY,            [418] = COPY,
+    [837] = COPY,              [838] = COPY,              /* with attributes */
+    [278] = COPY_TO_HOST,      [279] = COPY_TO_HOST,      [398] = COPY_TO_HOST,    [422] = COPY_TO_HOST,
+    [276] = COPY_TO_DEVICE,    [277] = COPY_TO_DEVICE,    [397] = COPY_TO_DEVICE,  [421] = COPY_TO_DEVICE,
+    [280] = COPY_ON_DEVICE,    [281] = COPY_ON_DEVICE,    [399] = COPY_ON_DEVICE,  [423] = COPY_ON_DEVICE,
+    [318] = COPY_PEER,         [319] = COPY_PEER,         [409] = COPY_PEER,       [426] = COPY_PEER,
+    [282] = COPY_FROM_ARRAY,   [283] = COPY_FROM_ARRAY,   [403] = COPY_FROM_ARRAY, [420] = COPY_FROM_ARRAY,
+    [292] = COPY_TO_ARRAY,     [293] = COPY_TO_ARRAY,     [402] = COPY_TO_ARRAY,   [419] = COPY_TO_ARRAY,
+    [287] = COPY_2D,           [289] = COPY_2D,           [405] = COPY_2D,         [424] = COPY_2D,
+    [288] = COPY_2D,           [406] = COPY_2D,           /* unaligned */
+    [290] = COPY_3D,           [291] = COPY_3D,           [407] = COPY_3D,         [425] = COPY_3D,
+    [320] = COPY_3D,           [321] = COPY_3D,           [410] = COPY_3D,         [427] = COPY_3D, /* peer */
+    [776] = COPY_BATCH,        [777] = COPY_BATCH,        [796] = COPY_BATCH,      [797] = COPY_BATCH,
+    [778] = COPY_3D_BATCH,     [779] = COPY_3D_BATCH,     [798] = COPY_3D_BATCH,   [799] = COPY_3D_BATCH,
+    [839] = COPY_3D_OPERATION, [840] = COPY_3D_OPERATION,
 };
+/* clang-format on */
 
-uint32_t driver_callback_id(unsigned index) {
-    for (uint32_t id = 0; id < sizeof SHAPES; id++)
-        if (SHAPES[id] != IGNORED && index-- == 0)
-            return id;
-    return 0;
+static const DriverFunction *function_with(uint32_t id) {
+    for (const DriverFunction *function = driver_functions; id != 0 && function->name != NULL; function++)
+        if (function->id == id)
+            return function;
+    return NULL;
 }
 
-static PointerQuery pointer_query;
-
-void driver_set_pointer_query(void *function) { pointer_query = (PointerQuery)function; }
-
-typedef struct {
-    unsigned type, managed;
-    size_t size;
-} Block;
-
-/* All zero for memory that the driver does not know, which is pageable host memory. */
-static Block block_at(uint64_t address) {
-    Block block = {0};
-    int attributes[] = {ATTRIBUTE_MEMORY_TYPE, ATTRIBUTE_IS_MANAGED, ATTRIBUTE_RANGE_SIZE};
-    void *answers[] = {&block.type, &block.managed, &block.size};
-    if (pointer_query == NULL || pointer_query(3, attributes, answers, address) != 0)
-        return (Block){0};
-    return block;
+uint32_t driver_callback_id(unsigned index) {
+    for (uint32_t id = 0; id < sizeof COPIES; id++) /* no other function has a higher one */
+        if ((COPIES[id] != NO_COPY || function_with(id) != NULL) && index-- == 0)
+            return id;
+    return 0;
 }
 
 typedef enum { PAGEABLE, PINNED, DEVICE } Side;
 
 static Side side_of(uint64_t address) {
-    Block block = block_at(address);
-    if (block.managed || block.type == MEMORY_DEVICE)
+    Pointer found = driver_pointer(address);
+    if (found.is_managed || found.type == DEVICE_POINTER)
         return DEVICE;
-    return block.type == MEMORY_HOST ? PINNED : PAGEABLE;
+    return found.type == HOST_POINTER ? PINNED : PAGEABLE;
 }
 
 static Side side_of_end(int type, uint64_t host, uint64_t device) {
@@ -199,7 +130,18 @@ static void record_copy(Side to, Side from, uint64_t bytes) {
     events_record((Call){.kind = kind, .pageable = to == PAGEABLE || from == PAGEABLE, .bytes = bytes});
 }
 
-static void record_copies(Shape shape, const uint64_t *argument) {
+static Side side_of_operand(const Operand *operand) {
+    return operand->type == OPERAND_ARRAY ? DEVICE : side_of(operand->address);
+}
+
+/* With an array at one end the extents count elements of a size that is not given, so that is the least. */
+static void record_operations(const Operation *operation, uint64_t count) {
+    for (; count > 0; count--, operation++)
+        record_copy(side_of_operand(&operation->to), side_of_operand(&operation->from),
+                    operation->width * operation->height * operation->depth);
+}
+
+static void record_copies(CopyShape shape, const uint64_t *argument) {
     switch (shape) {
     case COPY: record_copy(side_of(argument[0]), side_of(argument[1]), argument[2]); break;
     case COPY_TO_HOST: record_copy(side_of(argument[0]), DEVICE, argument[2]); break;
@@ -229,60 +171,75 @@ static void record_copies(Shape shape, const uint64_t *argument) {
             record_copy(side_of(to[index]), side_of(from[index]), sizes[index]);
         break;
     }
+    case COPY_3D_BATCH: record_operations((const Operation *)argument[1], argument[0]); break;
+    case COPY_3D_OPERATION: record_operations((const Operation *)argument[0], 1); break;
     default: break;
     }
 }
-
-static uint64_t written_to(uint64_t out_parameter) { return *(const uint64_t *)out_parameter; }
 
 static void record_block(Kind kind, uint64_t address, uint64_t bytes, int64_t detail) {
     if (address != 0)
         events_record((Call){.kind = kind, .address = address, .bytes = bytes, .detail = detail});
 }
 
+static void record_allocation(Shape shape, DeviceBlock block) {
+    Kind on_host = shape == CREATE_HANDLE ? HOST_HANDLE_CREATE
+                   : shape == REGISTER    ? PINNED_REGISTRATION
+                                          : PINNED_ALLOCATION;
+    Kind on_card = shape == CREATE_HANDLE ? HANDLE_CREATE : DEVICE_ALLOCATION;
+    record_block(block.memory == GPU_MEMORY ? on_card : on_host, block.key, block.size, 0);
+}
+
 static void record_call(Shape shape, const uint64_t *argument, uint64_t freed) {
     switch (shape) {
-    case ALLOC_HOST: record_block(PINNED_ALLOCATION, written_to(argument[0]), argument[1], 0); break;
-    case REGISTER_HOST: record_block(PINNED_REGISTRATION, argument[0], argument[1], 0); break;
-    case FREE_HOST: record_block(PINNED_FREE, argument[0], freed, 0); break;
-    case ALLOC_DEVICE: record_block(DEVICE_ALLOCATION, written_to(argument[0]), argument[1], 0); break;
-    case ALLOC_PITCHED:
-        record_block(DEVICE_ALLOCATION, written_to(argument[0]), written_to(argument[1]) * argument[3], 0);
+    case FREE:
+        if (freed > 0)
+            record_block(DEVICE_FREE, argument[0], freed, 0);
         break;
-    case FREE_DEVICE: record_block(DEVICE_FREE, argument[0], freed, 0); break;
-    case CREATE: {
-        bool on_device = ((const HandleProperties *)argument[2])->location == LOCATION_DEVICE;
-        record_block(on_device ? HANDLE_CREATE : HOST_HANDLE_CREATE, written_to(argument[0]), argument[1], 0);
-        break;
-    }
-    case RETAIN: record_block(HANDLE_RETAIN, written_to(argument[0]), 0, 0); break;
-    case RELEASE: record_block(HANDLE_RELEASE, argument[0], 0, 0); break;
-    case EXPORT:
+    case RETAIN_HANDLE: record_block(HANDLE_RETAIN, *(const uint64_t *)argument[0], 0, 0); break;
+    case RELEASE_HANDLE: record_block(HANDLE_RELEASE, argument[0], 0, 0); break;
+    case EXPORT_HANDLE:
         if (*(const int *)&argument[2] == EXPORT_AS_DESCRIPTOR)
             record_block(HANDLE_EXPORT, argument[1], 0, *(const int *)argument[0]);
         break;
     case MAP: record_block(HANDLE_MAP, argument[3], argument[1], (int64_t)argument[0]); break;
     case UNMAP: record_block(HANDLE_UNMAP, argument[0], argument[1], 0); break;
-    default: record_copies(shape, argument);
+    default:
+        if (driver_allocates(shape))
+            record_allocation(shape, driver_block(shape, argument));
     }
+}
+
+static void on_memory_call(Shape shape, const CallbackData *call, CallSite site) {
+    if (call->site == ON_ENTER) {
+        /* Afterwards the driver no longer knows the size. */
+        Pointer freed = shape == FREE ? driver_pointer(call->arguments[0]) : (Pointer){0};
+        *call->scratch = freed.type == DEVICE_POINTER || freed.is_managed ? freed.size : 0;
+        if (!wrappers_are_running())
+            driver_before(shape, call->arguments);
+    } else if (*call->result == 0) {
+        record_call(shape, call->arguments, *call->scratch);
+        if (!wrappers_are_running())
+            driver_after(shape, call->arguments, site);
+    }
+}
+
+static void on_copy(CopyShape shape, const CallbackData *call) {
+    const uint64_t *argument = call->arguments;
+    if (call->site != ON_ENTER && *call->result == 0)
+        record_copies(shape, argument);
+    else if (call->site == ON_ENTER &&
+             (shape == COPY_TO_HOST || (shape == COPY && side_of(argument[1]) == DEVICE)))
+        events_note_destination(argument[0], argument[2]);
 }
 
 void driver_callback(void *user_data, int domain, uint32_t id, const void *data) {
     (void)user_data;
-    if (domain != DRIVER_DOMAIN || id >= sizeof SHAPES || SHAPES[id] == IGNORED)
+    const DriverFunction *function;
+    if (domain != DRIVER_DOMAIN || id >= sizeof COPIES)
         return;
-    const CallbackData *call = data;
-    Shape shape = SHAPES[id];
-    bool frees = shape == FREE_HOST || shape == FREE_DEVICE;
-    if (call->site == ON_ENTER) {
-        if (frees) { /* afterwards the driver no longer knows the size */
-            Block block = block_at(call->arguments[0]);
-            *call->scratch = block.managed ? 0 : block.size;
-        } else if (shape == COPY_TO_HOST || (shape == COPY && side_of(call->arguments[1]) == DEVICE)) {
-            events_note_destination(call->arguments[0], call->arguments[2]);
-        }
-        return;
-    }
-    if (*call->result == 0)
-        record_call(shape, call->arguments, frees ? *call->scratch : 0);
+    if (COPIES[id] != NO_COPY)
+        on_copy(COPIES[id], data);
+    else if ((function = function_with(id)) != NULL)
+        on_memory_call(function->shape, data, HERE);
 }

@@ -5,6 +5,7 @@
 #include "../origin.h"
 #include "../poller.h"
 #include "../tracker.h"
+#include "driver.h"
 #include "events.h"
 
 enum { MOST_EVENTS = 32768, MERGE_REACH = 16, DRAIN_AT = 128 };
@@ -79,11 +80,8 @@ FUNCTION(drain_driver_calls) {
     return Py_BuildValue("NK", as_bytes(&taken, is_whole), lost);
 }
 
-FUNCTION(driver_callback_for) {
-    void *pointer_query = PyLong_AsVoidPtr(arguments);
-    if (PyErr_Occurred())
-        return NULL;
-    driver_set_pointer_query(pointer_query);
+FUNCTION(driver_callback_address) {
+    driver_find();
     return PyLong_FromVoidPtr((void *)driver_callback);
 }
 
@@ -101,7 +99,7 @@ FUNCTION(driver_callback_ids) {
 
 PyMethodDef event_functions[] = {
     METHOD(drain_driver_calls, METH_NOARGS),
-    METHOD(driver_callback_for, METH_O),
+    METHOD(driver_callback_address, METH_NOARGS),
     METHOD(driver_callback_ids, METH_NOARGS),
     {0},
 };

@@ -9,7 +9,6 @@
 typedef enum {
     PINNED_ALLOCATION,
     PINNED_REGISTRATION,
-    PINNED_FREE,
     DEVICE_ALLOCATION,
     DEVICE_FREE,
     HOST_HANDLE_CREATE,
@@ -38,7 +37,6 @@ void events_note_destination(uint64_t address, uint64_t bytes); /* before a copy
 
 /* driver_calls.c */
 void driver_callback(void *user_data, int domain, uint32_t id, const void *data);
-void driver_set_pointer_query(void *function);
 uint32_t driver_callback_id(unsigned index); /* 0 after the last */
 
 #endif

@@ -1,13 +1,14 @@
-/* Stands between the libraries of a followed process and the few functions with which they get CUDA memory.
+/* Stands between the libraries and the functions of driver.h, as the hooks stand before malloc.
  *
- * The test's own process uses CUPTI for this. A child must not: CUPTI takes one subscriber, and a child
- * starts CUDA before anybody knows whether a budget will need it. A context's memory passes none of these
- * functions.
+ * CUPTI could tell of the same calls, but it takes one subscriber and slows every launch. A context's memory
+ * passes none of these functions.
  */
 #ifndef HOSTMEM_WRAPPERS_H
 #define HOSTMEM_WRAPPERS_H
 
-/* For `interpose_wrap`. */
-void *wrappers_choose(const char *name, void *function, const char *asker);
+#include <stdbool.h>
+
+void wrappers_start(void);       /* for the libraries that ask for those functions from now on */
+bool wrappers_are_running(void); /* in this thread, so that the ledger hears of the present call */
 
 #endif

@@ -74,8 +74,7 @@ def over_pinned(evidence: OverBudget) -> Words:
     lines = [f"pinned peak {format_size(check.figure or 0)}, {_over(check)}", *table]
     if evidence.rounding:
         return Words([*lines, f"  {_rounding(evidence.rounding)}"], _ROUNDING_REMEDY)
-    hint = _hint(usage, "the lines that pinned memory")
-    return Words(lines, f"Pin one staging buffer and reuse it for each transfer.{hint}")
+    return Words(lines, "Pin one staging buffer and reuse it for each transfer.")
 
 
 def over_gpu(evidence: OverBudget) -> Words:
@@ -83,7 +82,7 @@ def over_gpu(evidence: OverBudget) -> Words:
     lines = [f"GPU peak {format_size(figure)}, {_over(evidence.check)}"]
     if 0 < usage.gpu_live_peak < MOSTLY_TENSORS * figure:
         tensors = format_size(usage.gpu_live_peak)
-        lines.append(f"  tensors held at most {tensors}; the rest is a pool's cache or another library's")
+        lines.append(f"  tensors held at most {tensors}; the rest is a pool's cache or the driver's own")
     if len(usage.cards) > 1:
         cards = ", ".join(
             f"{format_size(card.rise or card.live_peak)} on card {card.index}" for card in usage.cards
@@ -91,8 +90,7 @@ def over_gpu(evidence: OverBudget) -> Words:
         lines.append(f"  at most {cards}")
     if first_place(sites := evidence.test.gpu_sites or ()):
         return Words(lines + site_table(sites, figure), gpu_remedy(sites))
-    hint = _hint(usage, "the lines that took memory from the driver")
-    return Words(lines + _table(evidence.calls, usage), gpu_remedy(()) + hint)
+    return Words(lines + _table(evidence.calls, usage), gpu_remedy(()))
 
 
 def gpu_remedy(sites: Sequence[Site]) -> str:
@@ -118,7 +116,7 @@ def over_retained(evidence: OverRetained) -> Words:
         return Words(lines + _unreleased_lines(usage.unreleased), _unreleased_remedy(usage.unreleased))
     if evidence.cause is Cause.LIVE:
         return Words(lines, _live_remedy(evidence.diagnosis))
-    return Words(lines + _table(device_allocations(usage.kept_calls), usage), _native_remedy("gpu", usage))
+    return Words(lines + _table(device_allocations(usage.kept_calls), usage), _native_remedy("gpu"))
 
 
 def over_pinned_allocations(evidence: OverBudget) -> Words:
@@ -141,7 +139,7 @@ def growth(memory: str, cause: Cause, diagnosis: Diagnosis) -> Words:
         lines = [line for container in diagnosis.holders[:1] for line in _holder_lines(container, "held by")]
         lines += _allocated_at(diagnosis)
         return Words(lines, _live_remedy(diagnosis))
-    return Words(_allocated_at(diagnosis), _native_remedy(memory, _usage(diagnosis.cases[0])))
+    return Words(_allocated_at(diagnosis), _native_remedy(memory))
 
 
 def _holder_lines(holder: Holder, opening: str) -> list[str]:
@@ -181,10 +179,6 @@ def _usage(test: TestRecord) -> DeviceUsage:
 
 def _over(check: Check) -> str:
     return f"over the budget of {format_size(check.limit)}"
-
-
-def _hint(usage: DeviceUsage, what: str) -> str:
-    return f" --hostmem-cuda shows {what}." if usage.pinned_allocations is None else ""
 
 
 def _rounding(rounding: Rounding) -> str:
@@ -250,7 +244,6 @@ def _live_remedy(diagnosis: Diagnosis) -> str:
     return f"Clear {main.group} in teardown, or keep numbers in it and not tensors."
 
 
-def _native_remedy(memory: str, usage: DeviceUsage) -> str:
+def _native_remedy(memory: str) -> str:
     call = "cudaFree" if memory == "gpu" else "cudaFreeHost, cudaHostUnregister or munlock"
-    hint = _hint(usage, "the line")
-    return f"No tensor holds it: look for a missing {call}, or a library's cache of plans or buffers.{hint}"
+    return f"No tensor holds it: look for a missing {call}, or a library's cache of plans or buffers."

@@ -14,4 +14,5 @@ void moved(void *block, int64_t size, size_t allocated, size_t reserved) {
 }
 #else
 void report(void *block, int64_t size, size_t allocated, size_t reserved, uint16_t device) {}
+void PyInit_another(void) {}
 #endif

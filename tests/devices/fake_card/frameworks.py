@@ -5,16 +5,34 @@ import ctypes
 import itertools
 import sys
 import threading
+from ctypes import byref, c_size_t, c_uint64
 from types import ModuleType, SimpleNamespace
 
 MiB = 1 << 20
 callers = set()
 
-_charge = ctypes.CDLL("libcuda.so.1").charge
-_charge.argtypes = (ctypes.c_int64,)
+driver = ctypes.CDLL("libcuda.so.1")
 _report = ctypes.CDLL("libc10_cuda.so").moved
 _report.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_size_t, ctypes.c_size_t)
 _addresses = itertools.count(1 << 44, 1 << 32)
+
+
+def on_charge(size):
+    """Hears of each change in what the card holds."""
+
+
+def made(name, *arguments):
+    """Calls a function of the driver that writes an address or a handle."""
+    result = c_uint64()
+    assert getattr(driver, name)(byref(result), *arguments) == 0
+    return result.value
+
+
+def start_cuda():
+    if driver.cuDeviceGetCount(byref(c_uint64())):
+        on_charge(100 * MiB)
+    driver.cuInit(0)
+    made("cuDevicePrimaryCtxRetain", 0)
 
 
 def noting_its_caller(function):
@@ -30,21 +48,34 @@ class Pool:
 
     def __init__(self, on_move):
         self.live = self.peak = self.reserved = self.handed_out = 0
+        self.segments = {}
         self._on_move = on_move
 
     def _move(self, address, size):
         self.live += size
         self.handed_out += max(size, 0)
         self.peak = max(self.peak, self.live)
-        _charge(max(self.live - self.reserved, 0))
-        self.reserved = max(self.reserved, self.live)
         self._on_move(address, size)
+
+    def take(self, size):
+        address, missing = next(_addresses), self.live + size - self.reserved
+        if missing > 0:
+            address = made("cuMemAlloc_v2", c_size_t(missing))
+            self.segments[address], self.reserved = missing, self.reserved + missing
+            on_charge(missing)
+        self._move(address, size)
+        return address
+
+    def empty_cache(self):
+        while self.segments and not self.live:
+            address, size = self.segments.popitem()
+            driver.cuMemFree_v2(c_uint64(address))
+            self.reserved -= size
+            on_charge(-size)
 
     @contextlib.contextmanager
     def holding(self, *sizes):
-        blocks = {next(_addresses): size for size in sizes}
-        for address, size in blocks.items():
-            self._move(address, size)
+        blocks = {self.take(size): size for size in sizes}
         yield
         for address, size in blocks.items():
             self._move(address, -size)
@@ -58,7 +89,7 @@ class Pool:
 
 
 def _install(name, **members):
-    _charge(100 * MiB)  # the context
+    start_cuda()
     vars(sys.modules.setdefault(name, ModuleType(name))).update(members)
 
 
@@ -75,56 +106,75 @@ def start_torch():
         _cuda_getDeviceCount=noting_its_caller(lambda: 1),
         _cuda_getAllocatorBackend=noting_its_caller(lambda: "native"),
     )
-    _install("torch", _C=native, cuda=SimpleNamespace(_initialized=True))
+    cuda = SimpleNamespace(
+        _initialized=True, memory_snapshot=noting_its_caller(_snapshot), CUDAGraph=CUDAGraph
+    )
+    _install("torch", _C=native, cuda=cuda)
+    CUDAGraph.shared_pool = pool
     return pool
 
 
-def start_torchs_pinned_pool(cached):
-    """Returns a function that takes a block from its cache. As in torch, that leaves `torch.cuda` uninitialised."""
-    statistics = {"allocated_bytes": {"current": cached}}
+class Tensor:
+    """The holder search finds its block through a pointer in native memory, as it does a real one's."""
 
-    def take(size, requests=1):
-        for name, more in (("active_bytes", size), ("active_requests", requests)):
-            statistics[name] = {"allocated": statistics.get(name, {"allocated": 0})["allocated"] + more}
+    def __init__(self, pool, size):
+        self._pool, self._size, self._pointer = pool, size, ctypes.c_void_p(pool.take(size))
 
-    take(0, requests=0)
-    native = SimpleNamespace(_cuda_hostMemoryStats=statistics.copy)
-    _install("torch", _C=native, cuda=SimpleNamespace(_initialized=False))
-    return take
+    def __del__(self):
+        self._pool._move(self._pointer.value, -self._size)
+
+
+class CUDAGraph:
+    """Its capture has a temporary of that size."""
+
+    pools = {}  # noqa: RUF012
+
+    def __init__(self, size):
+        self._id = (len(self.pools) + 1, 0)
+        self.pools[self._id] = Pool(self.shared_pool._on_move)
+        self.pools[self._id].spike(size)
+
+    def pool(self):
+        return self._id
+
+
+def _snapshot():
+    return [
+        {"segment_pool_id": key, "address": address, "total_size": size, "allocated_size": 0}
+        for key, pool in CUDAGraph.pools.items()
+        for address, size in pool.segments.items()
+    ]
+
+
+def load(name, entrance):
+    """As Python loads an extension, and JAX its plugin."""
+    getattr(library := ctypes.CDLL(name), entrance)
+    library.take.argtypes, library.take.restype = (c_size_t,), ctypes.c_void_p
+    library.give_back.argtypes = (ctypes.c_void_p,)
+    return library
 
 
 def start_cupy():
-    hooks = []
+    """Returns a function that makes a pool, whose `malloc` gives a pointer object."""
 
-    class MemoryHook:
-        def __enter__(self):
-            hooks.append(self)
+    class PooledMemory:
+        def __init__(self, pool, size):
+            self.pool, self.ptr, self.size, self.device_id = pool, pool.take(size), size, 0
 
-        def __exit__(self, *error):
-            hooks.remove(self)
+        def __del__(self):
+            self.pool._move(self.ptr, -self.size)
 
-    def tell_hooks(address, size):
-        for hook in hooks:
-            tell = hook.malloc_postprocess if size > 0 else hook.free_postprocess
-            tell(device_id=0, mem_size=abs(size), mem_ptr=address, pmem_id=0)
+    class MemoryPointer:
+        def __init__(self, memory):
+            self.mem = memory
 
-    pool = Pool(tell_hooks)
-    pool.used_bytes = noting_its_caller(lambda: pool.live)
-    pool.total_bytes = noting_its_caller(lambda: pool.reserved)
-    cuda = SimpleNamespace(MemoryHook=MemoryHook, runtime=SimpleNamespace(getDevice=noting_its_caller(int)))
-    _install("cupy", cuda=cuda, get_default_memory_pool=noting_its_caller(lambda: pool))
-    return pool
+    class MemoryPool(Pool):
+        def __init__(self):
+            super().__init__(lambda address, size: None)
 
+        def malloc(self, size):
+            return MemoryPointer(PooledMemory(self, size))
 
-def start_jax():
-    statistics = {}
-
-    def update(address=0, size=0):
-        statistics.update(bytes_in_use=pool.live, peak_bytes_in_use=pool.peak, pool_bytes=pool.reserved)
-
-    pool = Pool(update)
-    update()
-    pool.device = SimpleNamespace(id=0, memory_stats=statistics.copy)  # native, as JAX's is
-    client = SimpleNamespace(local_devices=noting_its_caller(lambda: [pool.device]))
-    _install("jax._src.xla_bridge", _backends={"cuda": client})
-    return pool
+    _install("cupy.cuda.memory", PooledMemory=PooledMemory, MemoryPointer=MemoryPointer)
+    ctypes.CDLL("libc10.so").PyInit_another  # noqa: B018
+    return MemoryPool

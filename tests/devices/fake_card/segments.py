@@ -60,7 +60,7 @@ def empty(size):
     return tensor
 
 
-frameworks._charge(100 * MiB)
+frameworks.start_cuda()
 torch.cuda.memory_snapshot, torch.cuda._initialized = _snapshot, True
 vars(torch._C).update(
     _cuda_memoryStats=_statistics, _cuda_getDeviceCount=lambda: 1, _cuda_getAllocatorBackend=lambda: "native"

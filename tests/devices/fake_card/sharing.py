@@ -1,5 +1,6 @@
 """One fake card of 8 GiB for several processes. Each keeps what it holds in a file, and notes the highest total."""
 
+import fcntl
 import os
 import sys
 import time
@@ -22,8 +23,7 @@ def _holdings():
     return {pid: size * MiB for pid, size in sizes.items() if Path(f"/proc/{pid}").exists()}
 
 
-def _charge(size, charge=frameworks._charge):
-    charge(size)
+def _charge(size):
     with open(CARD / str(os.getpid()), "ab") as file:
         file.truncate(file.tell() + size // MiB)
     with open("totals", "a") as file:
@@ -33,12 +33,6 @@ def _charge(size, charge=frameworks._charge):
 def _processes(card):
     offset = 10**7 * ("HIDES_PIDS" in os.environ)
     return [SimpleNamespace(pid=pid + offset, usedGpuMemory=size) for pid, size in _holdings().items()]
-
-
-def _empty_cache():
-    _charge(_pool.live - _pool.reserved)
-    _pool.reserved = _pool.live
-    _pool._on_move(0, 0)
 
 
 def _set_fraction(fraction, device):
@@ -51,19 +45,22 @@ def work(mib, seconds=0.2):
     if _pool is None:
         _pool = frameworks.start_torch()
         torch = sys.modules["torch"]
-        vars(torch._C).update(_cuda_emptyCache=_empty_cache, _cuda_setMemoryFraction=_set_fraction)
+        vars(torch._C).update(_cuda_emptyCache=_pool.empty_cache, _cuda_setMemoryFraction=_set_fraction)
         vars(torch.cuda).update(
             current_device=int,
             memory_reserved=lambda device=0: _pool.reserved,
             _lazy_call=lambda call: call(),
         )
-    if mib * MiB > min(_fraction * CAPACITY, CAPACITY - sum(_holdings().values()) + _pool.reserved):
-        raise type("OutOfMemoryError", (RuntimeError,), {})()
-    with _pool.holding(mib * MiB):
-        time.sleep(seconds)
+    with open("lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if mib * MiB > min(_fraction * CAPACITY, CAPACITY - sum(_holdings().values()) + _pool.reserved):
+            raise type("OutOfMemoryError", (RuntimeError,), {})()
+        address = _pool.take(mib * MiB)
+    time.sleep(seconds)
+    _pool._move(address, -mib * MiB)
 
 
-frameworks._charge = _charge
+frameworks.on_charge = _charge
 vars(nvml._own_pynvml()).update(
     nvmlDeviceGetComputeRunningProcesses=_processes,
     nvmlDeviceGetMemoryInfo=lambda card: SimpleNamespace(total=CAPACITY, used=sum(_holdings().values())),

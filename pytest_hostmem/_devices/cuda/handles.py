@@ -1,4 +1,4 @@
-"""Follows the driver's events: exact levels, and what was freed but not released."""
+"""Enters the driver's events in an account, and follows its handles for what was freed but not released."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import os
 from functools import partial
 
 from .account import Account, Handle, Origin
-from .address_space import SCALAR
 from .events import CallKind, Event
+from .pinned_blocks import SCALAR
 
 _readlink = partial(os.readlink)
 _SCALAR_SLOTS = 8  # torch, cuDNN and XLA each pin a few bytes at first use
@@ -32,13 +32,7 @@ class HandleLedger:
         self._handles: dict[int, Handle] = {}
         self._mappings: dict[int, int] = {}  # an address, and the handle there
         self._exported: list[Handle] = []  # freed, but a descriptor may still be open
-        self._registered: dict[int, int] = {}
         self._just_retained: tuple[int, Origin] | None = None
-
-    @property
-    def registered(self) -> int:
-        """Page-locked by cudaHostRegister, which shows nowhere else."""
-        return sum(self._registered.values())
 
     def enter(self, event: Event, origin: Origin, account: Account) -> None:
         kind = CallKind(event.kind)
@@ -48,16 +42,8 @@ class HandleLedger:
             account.transfers += 0 if on_device else event.calls
         elif kind in (CallKind.PINNED_ALLOCATION, CallKind.PINNED_REGISTRATION):
             self._pin(kind.name.lower(), event, origin, account)
-            if kind is CallKind.PINNED_REGISTRATION and event.address:
-                self._registered[event.address] = event.bytes
-        elif kind is CallKind.PINNED_FREE:
-            self._registered.pop(event.address, None)
-            account.let_go(event.address)
-            account.pinned.add(-event.bytes if event.bytes > SCALAR else 0)
-        elif kind is CallKind.DEVICE_ALLOCATION:
-            self._allocate(event, origin, account)
-        elif kind is CallKind.DEVICE_FREE:
-            self._free(event, origin, account)
+        elif kind in (CallKind.DEVICE_ALLOCATION, CallKind.DEVICE_FREE):
+            account.count(kind.name.lower(), event, origin)
         else:
             self._enter_handle(kind, event, origin, account)
 
@@ -67,23 +53,6 @@ class HandleLedger:
             return
         account.count(kind, event, origin).after_copies += account.transfers > account.transfers_at_pinning
         account.transfers_at_pinning = account.transfers
-        if event.bytes > SCALAR:
-            account.pinned.add(event.bytes)
-            if event.address:
-                account.keep(event.address, kind, event.bytes, origin)
-
-    def _allocate(self, event: Event, origin: Origin, account: Account) -> None:
-        account.count("device_allocation", event, origin)
-        account.device.add(event.bytes)
-        if event.address:
-            account.keep(event.address, "device_allocation", event.bytes, origin)
-
-    def _free(self, event: Event, origin: Origin, account: Account) -> None:
-        account.count("device_free", event, origin)
-        # The driver does not know the size of a block that a graph's capture has only planned.
-        _, size, _ = account.kept.get(event.address, (None, event.bytes, None))
-        account.device.add(-size)
-        account.let_go(event.address)
 
     def _enter_handle(self, kind: CallKind, event: Event, origin: Origin, account: Account) -> None:
         just_retained, self._just_retained = self._just_retained, None
@@ -121,7 +90,7 @@ class HandleLedger:
         if on_host:
             self._pin("pinned_allocation", event, origin, account)
         else:
-            self._allocate(event, origin, account)
+            account.count("device_allocation", event, origin)
         if event.address:
             self._handles[event.address] = Handle(event.bytes, on_host, origin)
 
@@ -131,10 +100,8 @@ class HandleLedger:
             return
         del self._handles[number]  # the driver reuses the number, even while a descriptor keeps the memory
         if handle.on_host:
-            account.pinned.add(-handle.bytes)
-            account.let_go(number)
             return
-        self._free(Event(CallKind.DEVICE_FREE, 1, handle.bytes, False, number, 0), origin, account)
+        account.count("device_free", Event(CallKind.DEVICE_FREE, 1, handle.bytes, False, number, 0), origin)
         if handle.descriptors:
             self._exported.append(handle)
 

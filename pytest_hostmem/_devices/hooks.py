@@ -1,0 +1,23 @@
+"""Puts the ledger's hooks in place. A library keeps the functions that it has got, so this cannot be too early."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+
+from .._host.tracker import obstacle_to_hooks, reads_frames_rightly
+from .._native import core
+
+
+@functools.cache
+def hook_devices() -> str | None:
+    """Returns why it could not."""
+    if reason := obstacle_to_hooks():
+        return reason
+    if not core.is_on():
+        core.reset(-1)  # the tables become this process's
+    core.read_device_stacks(reads_frames_rightly())
+    atexit.register(
+        core.read_device_stacks, False
+    )  # no thread may read frames while the interpreter frees them
+    return core.hook_devices()
