@@ -17,10 +17,14 @@ from launch import header, project, row
 from overhead import ratios_of, taking_turns
 
 MODES = {"plain": [], "--hostmem": ["--hostmem"], "--hostmem-cuda": ["--hostmem-cuda"]}
-TARGETS = {"small torch kernel launches": 1.05, "torch .item()": 1.25}  # for --hostmem-cuda
+TARGETS = {
+    "small torch kernel launches": ("--hostmem-cuda", 1.05),
+    "torch .item()": ("--hostmem-cuda", 1.25),
+    "small CuPy allocations": ("--hostmem", 1.15),
+}
 TURNS = 15
 GPT2_SWEEP = Path(__file__).with_name("gpt2_sweep.py")
-SWEEP_TARGET = 1.15
+SWEEP_TARGET = 1.08
 
 LOOPS = """
 import os, sys, time
@@ -120,22 +124,24 @@ def model_sweep(rounds: int) -> None:
     )
 
 
-def main(rounds: int) -> None:
+def loops(rounds: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         (Path(name) / "test_loops.py").write_text(LOOPS)
         results = [one_round(Path(name)) for _ in range(rounds)]
-    header("A loop on the GPU", "Loop", "Plain", "--hostmem", "--hostmem-cuda", "Target for tracing", "")
+    header("A loop on the GPU", "Loop", "Plain", "--hostmem", "--hostmem-cuda", "Target", "")
     for loop in results[0]:
         cells = [f"{statistics.median(result[loop]['plain'] for result in results) * 1e6:.1f} µs"]
+        verdict = ("", "")
         for mode in ("--hostmem", "--hostmem-cuda"):
             ratios = [result[loop][mode] / result[loop]["plain"] for result in results]
             ratio = statistics.median(ratios)
             cells.append(f"{ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
-        target = TARGETS.get(loop)
-        verdict = (f"{target:.2f}x", "met" if ratio <= target else "MISSED") if target else ("", "")
+            if (target := TARGETS.get(loop)) and target[0] == mode:
+                verdict = (f"{target[1]:.2f}x with {mode}", "met" if ratio <= target[1] else "MISSED")
         row(loop, *cells, *verdict)
-    model_sweep(min(rounds, 3))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 7)
+    rounds = int(sys.argv[1]) if len(sys.argv) > 1 else 7
+    loops(rounds)
+    model_sweep(min(rounds, 3))

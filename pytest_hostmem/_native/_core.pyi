@@ -1,6 +1,7 @@
 """The C extension. Tables come as bytes, whose layouts the C headers give."""
 
 from collections.abc import Callable
+from typing import Any
 
 # The tracker
 

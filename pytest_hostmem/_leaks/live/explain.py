@@ -28,7 +28,7 @@ from ..holders.roots import Roots
 from ..holders.search import BlockSearch, Found
 from ..holders.started import Started
 from ..stores.finder import StoreFinder
-from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT, WORTH_SAYING
+from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT, WORTH_SAYING, WORTH_SAYING
 from .cohorts import BlockSource, Cohorts, Measure, without_measuring
 from .endings import Endings
 from .garbage import Collector
@@ -90,15 +90,15 @@ class Explainer:
         """`goes_on` says whether the rest is worth a full search."""
         chosen = sorted((site for site in sites if site.bytes), key=lambda site: -site.bytes)[:_MOST_SITES]
         for site in chosen:
-            site.has_news, site.epochs_seen = False, max(site.epochs_seen, len(site.alive))
             self._describe(site)
-        runtimes = [
-            site
-            for site in chosen
-            if is_a_runtimes_own(site.record) and not self.sites.pins(site.stack, site.kind)
-        ]
+        runtimes = [s for s in chosen if is_a_runtimes_own(s.record) and not self.sites.pins(s.stack, s.kind)]
+        chosen = [site for site in chosen if site not in runtimes]
         self._call_native(runtimes)
-        if not (chosen := [site for site in chosen if site not in runtimes]):
+        if runtimes and sum(site.bytes for site in chosen) < WORTH_SAYING and not goes_on():
+            chosen = []  # only the runtimes' memory has made it seem worth a look
+        for site in (*runtimes, *chosen):
+            site.has_news, site.epochs_seen = False, max(site.epochs_seen, len(site.alive))
+        if not chosen:
             return
         self.search.begin_look(epoch)
         held = self._search(chosen, epoch, self.search.near)
