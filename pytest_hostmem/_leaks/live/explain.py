@@ -28,7 +28,7 @@ from ..holders.roots import Roots
 from ..holders.search import BlockSearch, Found
 from ..holders.started import Started
 from ..stores.finder import StoreFinder
-from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT, WORTH_SAYING, WORTH_SAYING
+from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT, WORTH_SAYING
 from .cohorts import BlockSource, Cohorts, Measure, without_measuring
 from .endings import Endings
 from .garbage import Collector
