@@ -27,7 +27,7 @@ from .._storage.entries import Notice, RunBuilder, from_line
 from .._storage.files import save_run
 from .._storage.journal import entries_with_deaths, forget_death, journal_path
 from .._storage.outputs import BadOutput, Form, Output
-from .._storage.sources import with_sources
+from .._storage.sources import with_code_of_savings, with_sources
 from .._verdicts.sweeps import WHOLE_RUN, Group, group_of
 from .fit.peak import ControllerSampler
 from .selection import is_whole_suite
@@ -163,8 +163,7 @@ class Controller:
             self._judged = judge(
                 self._judged, settings.baseline, is_whole=lambda: is_whole_suite(session.config)
             )
-            if settings.outputs:
-                self._judged = with_sources(self._judged)
+            self._judged = (with_sources if settings.outputs else with_code_of_savings)(self._judged)
         for output in settings.outputs:
             self._write(output)
 

@@ -29,13 +29,18 @@ def with_sources(run: Run) -> Run:
         shown = {str(n): lines[n - 1][:_LONGEST_LINE] for n in sorted(numbers) if 0 < n <= len(lines)}
         if shown:
             sources[file] = shown
+    return dataclasses.replace(with_code_of_savings(run), sources=sources)
+
+
+def with_code_of_savings(run: Run) -> Run:
+    """The code of a line that only left something behind, such as an import, is not read while the tests run."""
     savings = (
         dataclasses.replace(each, site=with_code(each.site, run.root))
         if each.site and not each.site.code
         else each
         for each in run.savings
     )
-    return dataclasses.replace(run, sources=sources, savings=tuple(savings))
+    return dataclasses.replace(run, savings=tuple(savings))
 
 
 def with_code(place: Place, root: str | None) -> Place:

@@ -133,6 +133,9 @@ def _add_cohorts(ledger: Ledger, named: _Named, least: float) -> None:
             relief.own = Counter({at: _at_its_peak(ledger.stages[at], size) for at, size in births.items()})
         if source in (Source.FIXTURE, Source.COLLECTION):
             _leave_what_is_used(ledger, relief, first, cohorts)
+        elif source is Source.LEFTOVERS:
+            for position, size in births.items():
+                relief.add(position + 1, _end_of_use(ledger.stages, position), -size)
 
 
 def _cure_of(site: AllocationSite, window: Window) -> tuple[Source, Hashable]:
@@ -140,7 +143,7 @@ def _cure_of(site: AllocationSite, window: Window) -> tuple[Source, Hashable]:
     line = site.origin and (site.origin.file, site.origin.line)
     if site.library == IMPORTS:
         return Source.IMPORT, line
-    if isinstance(window, ScopeRecord):
+    if isinstance(window, ScopeRecord) and not window.outlived:
         return Source.COLLECTION if _is_collection(window) else Source.FIXTURE, window.name
     return Source.LEFTOVERS, (owner_of(site), site.cycle or (None if site.holders else line))
 
@@ -185,6 +188,20 @@ def _leave_what_is_used(ledger: Ledger, relief: Relief, scope: Window, cohorts: 
         if isinstance(record, TestRecord) and has_parameters(scope):
             needs = min(max(block, needs // cases[record.sweep]), needs) if record.params else 0
         relief.add(at, at + 1, -needs)
+
+
+def _end_of_use(stages: Sequence[Stage], position: int) -> int:
+    """Of what that stage made. A wide fixture's value is needed up to the last test before its next setup."""
+    scope, end = stages[position].record, position + 1
+    if isinstance(scope, TestRecord):
+        return end
+    for at in range(end, len(stages)):
+        record = stages[at].record
+        if isinstance(record, ScopeRecord) and record.name == scope.name:
+            break
+        if isinstance(record, TestRecord) and scope.name in record.fixtures:
+            end = at + 1
+    return end
 
 
 def has_parameters(scope: ScopeRecord) -> bool:

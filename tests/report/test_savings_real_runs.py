@@ -105,6 +105,19 @@ LASTING_ACCUMULATION = """
             if CURED:
                 KEPT.clear()
 """
+LEAKING_FIXTURE = """
+    KEPT = []
+
+    @pytest.fixture(scope="module", params=range(4))
+    def model():
+        KEPT.append(np.ones(40 * MiB, "u1"))  # here
+        yield
+        if CURED:
+            KEPT.clear()
+
+    def test_it(model):
+        np.ones(10 * MiB, "u1")
+"""
 REPLACED = """
     SLOT = {}
 
@@ -153,6 +166,7 @@ def plain_peak(suite, **env):
         pytest.param(ACCUMULATION, "test_it.py::test_loop", ".copy()", id="accumulation"),
         pytest.param(LASTING_ACCUMULATION, "test_it.py::test_loop", "KEPT", id="lasting accumulation"),
         pytest.param(REPLACED, "test_it.py::test_replaces", "Let go of test_it.SLOT", id="replaced"),
+        pytest.param(LEAKING_FIXTURE, "model", "KEPT", id="leaking fixture"),
     ],
 )
 def test_a_saving_is_what_its_cure_gives_back(suite, source, subject, cure):

@@ -80,6 +80,7 @@ def _leftovers(candidate: Candidate) -> _Told:
     tests, cause = _tests(candidate), Cause(candidate.shares[0].site.cause)
     diagnosis = diagnose(candidate.shares, tests)
     who = f"{plural(len(tests), 'test')} {'leaves' if len(tests) == 1 else 'leave'}"
+    who = who if tests else "this fixture leaves"
     if cause is Cause.CYCLE:
         message = f"garbage that {who} in {cycle_name(diagnosis) or 'a cycle'}"
     else:
@@ -168,7 +169,7 @@ def _children(candidate: Candidate) -> _Told:
 def _temporary(candidate: Candidate) -> _Told:
     site, window = max(candidate.sites, key=lambda site: site.bytes), candidate.largest
     whose = "test's" if isinstance(window, TestRecord) else "setup's"
-    message = f"what one line holds at the {whose} peak"
+    message = f"what {site.function or 'one line'} holds at the {whose} peak"
     return _Told(_subject(candidate), site.place, message, _cure_for_line(site, candidate.memory))
 
 
