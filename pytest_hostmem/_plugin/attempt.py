@@ -23,7 +23,6 @@ from .._verdicts.checks import allowance
 from .._verdicts.sweeps import subject_of
 from .cases import Case
 from .compat import is_strict_xpass
-from .describer import Describer
 from .exhaustion import Exhaustion, exhaustion_of
 from .watch import Watch
 
@@ -38,6 +37,7 @@ class Attempt:
     item: pytest.Item
     case: Case
     sections: int  # the captured output that earlier attempts left
+    described: tuple[dict[str, Any], dict[str, float]] = (EMPTY, EMPTY)  # its parameters and their factors
     request: Request | None = None
     watch: Watch | None = None
     window: Window | None = None
@@ -97,10 +97,9 @@ class Attempt:
             listener=own.listener,
         )
 
-    def about(self, worker: str | None, describer: Describer) -> dict[str, Any]:
+    def about(self, worker: str | None) -> dict[str, Any]:
         """The fields of its record that are no figures. Most of those at their default are left out."""
-        nodeid, sweep, parameters = self.case
-        params, factors = describer.describe(self.item, self.case) if parameters else (EMPTY, EMPTY)
+        (nodeid, sweep, _), (params, factors) = self.case, self.described
         about: dict[str, Any] = {
             "nodeid": nodeid,
             "sweep": sweep,

@@ -22,16 +22,7 @@ class Describer:
         self._known: dict[tuple[str, int], tuple[object, Any, dict[str, float]]] = {}  # by name and identity
         self._items: dict[str, list[pytest.Item]] = collections.defaultdict(list)  # by sweep
         self._numbers: dict[str, dict[int, int]] = {}  # by sweep, then by the hash of a private text
-
-    def rehearse(self, item: pytest.Item, case: Case) -> bool:
-        """Reading source and numbering a sweep's texts must not add to the test's peak. Says whether it did either."""
-        if all(
-            type(value) is int or (name, id(value)) in self._known for name, value in case.parameters.items()
-        ):
-            return False
-        before = files_read(), len(self._numbers)
-        self.describe(item, case)
-        return before != (files_read(), len(self._numbers))
+        self.readings = 0  # how often it has read source or numbered a sweep's texts, which takes memory
 
     def describe(self, item: pytest.Item, case: Case) -> tuple[dict[str, Any], dict[str, float]]:
         """Each parameter's plain value, and all their factors."""
@@ -45,7 +36,9 @@ class Describer:
             known = self._known.get((name, id(value))) if is_shared else None
             if known is None:
                 public = PublicText(case.nodeid, item.path, functools.partial(self._number, item, case.sweep))
+                before = files_read(), len(self._numbers)
                 known = value, plain(value, public), factors({name: value}, public)
+                self.readings += before != (files_read(), len(self._numbers))
                 if is_shared and is_constant(value):
                     if len(self._known) >= _MOST_KNOWN:
                         self._known.clear()

@@ -218,8 +218,11 @@ class Runner:
         # Each forked child overwrites what the poller has noted for the last one.
         if request.rival or publisher.is_forked or not (guard.meter and guard.meter.polling.notes_rises):
             request.listener = attempt.watch or RiseNotes(publisher, guard.ownership)
-        if attempt.case.parameters and self._describer.rehearse(attempt.item, attempt.case):
-            guard.start_afresh()
+        if attempt.case.parameters:  # before the window, so that it adds nothing to the test's peak
+            describer, readings = self._describer, self._describer.readings
+            attempt.described = describer.describe(attempt.item, attempt.case)
+            if describer.readings > readings:
+                guard.start_afresh()
         attempt.window = guard.begin(request)
 
     def _may_fail(self, report: pytest.TestReport) -> bool:
@@ -264,7 +267,7 @@ class Runner:
         guard.roots.drop_own_values(attempt.item)
         leftovers = self._leftovers(attempt)
         quiet = window and excinfo is None and guard.end_if_quiet(window, leftovers)
-        about = attempt.about(publisher.worker, self._describer)
+        about = attempt.about(publisher.worker)
         if attempt.budgets.get("growth") is not None or self._scopes.has_large_fixture:
             about["fixtures"] = guard.roots.wide_fixtures_of(attempt.item)
         if quiet:
