@@ -22,7 +22,7 @@ from .faults import Faults
 from .sightings import Sightings
 from .window import Window
 
-_CHILDREN_PERIOD = 0.005
+CHILDREN_PERIOD = 0.005
 _REST = 20  # times as long as a poll took that found no change
 _IDLE_AFTER = 2.0  # seconds without a page fault, as in multiprocessing's resource tracker
 
@@ -128,10 +128,8 @@ class OutsideWatch:
             self._following.prune(self._children.descendants())
         if self._state is None:  # mostly a process came or went meanwhile, and then much is about to happen
             window.failed_polls += 1
-            return max(_CHILDREN_PERIOD, took * min(window.failed_polls / 2, _REST))
-        return (
-            max(_CHILDREN_PERIOD, _REST * took) if state == self._state else max(_CHILDREN_PERIOD, took) / 2
-        )
+            return max(CHILDREN_PERIOD, took * min(window.failed_polls / 2, _REST))
+        return max(CHILDREN_PERIOD, _REST * took) if state == self._state else max(CHILDREN_PERIOD, took) / 2
 
     def _shares(self) -> Mapping[int, Share]:
         return self._children.shares if self._held else EMPTY

@@ -11,7 +11,7 @@ from .._model.readings import Poll
 from .._model.stack import NOWHERE
 from .blind_spots import SpikeCheck
 from .faults import Faults
-from .outside import OutsideWatch
+from .outside import CHILDREN_PERIOD, OutsideWatch
 from .window import Window
 
 _UNTIL_WOKEN = 3600.0
@@ -99,6 +99,7 @@ class Watcher:
         if window and (self.has_children or self._outside.children_now):
             with self._faults.step(window.lower_bounds, "children"):
                 waits.append(self._outside.poll_children_if_due(window))
+        for_children = len(waits)
         with self.lock:
             if window := self.window:
                 window.unpack()
@@ -113,4 +114,7 @@ class Watcher:
                 self._ask_to_be_woken(window)
                 if window.request.listener and (wait := window.request.listener.seconds_to_wait()):
                     waits.append(wait)
-        self._poller.sleep(min(waits))
+        # A step would send the open window the long way, so idle children get none.
+        wait, is_for_children = min(waits), len(waits) == for_children
+        while self._poller.sleep(wait) and is_for_children and self._outside.children_are_idle():
+            wait = max(wait, CHILDREN_PERIOD)

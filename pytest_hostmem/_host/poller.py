@@ -31,8 +31,8 @@ class Poller(Protocol):
 
     def take(self) -> list[Poll]: ...
 
-    def sleep(self, seconds: float) -> None:
-        """For the watcher. It ends early for what `wake_at` asked for, and when polls pile up."""
+    def sleep(self, seconds: float) -> bool:
+        """For the watcher. It ends early for what `wake_at` asked for, and when polls pile up. True if it did not."""
 
     def wake(self) -> None: ...
 
@@ -87,8 +87,8 @@ class NativePoller:
             for time, still, touched, stack, spike, faulted, *reading in _SAMPLE.iter_unpack(samples)
         ]
 
-    def sleep(self, seconds: float) -> None:
-        core.sleep_until_woken(seconds)
+    def sleep(self, seconds: float) -> bool:
+        return not core.sleep_until_woken(seconds)
 
     def wake(self) -> None:
         core.wake()
@@ -161,10 +161,11 @@ class PythonPoller:
             polls, self._polls = self._polls, []
         return polls
 
-    def sleep(self, seconds: float) -> None:
+    def sleep(self, seconds: float) -> bool:
         period = _PERIOD_IN_A_CLIMB if system.now() - self._climbed_at < _PERIOD else _PERIOD
         if not self._sleeper.sleep(min(seconds, period)):
             self.poll_now()
+        return False
 
     def wake(self) -> None:
         self._sleeper.wake()

@@ -218,13 +218,15 @@ void poller_take_samples(Buffer *into) {
     unlock();
 }
 
-void poller_wait(double seconds) {
+bool poller_wait(double seconds) {
     if (!lock())
-        return;
+        return true;
     for (double deadline = now() + seconds; !poller.is_woken && wait_until(&poller.for_python, deadline);) {
     }
+    bool is_woken = poller.is_woken;
     poller.is_woken = false;
     unlock();
+    return is_woken;
 }
 
 void poller_wake(void) {

@@ -40,7 +40,7 @@ void poller_take_samples(Buffer *into);
 
 /* For the thread that runs our Python. It is woken when host memory reaches `level`, when samples pile up, by
  * `poller_wake`, and if it asks for that, by a child process or by a spike that no poll saw. */
-void poller_wait(double seconds);
+bool poller_wait(double seconds); /* whether it was woken */
 void poller_wake(void);
 void poller_wake_at(int64_t level, bool for_children, bool for_spikes);
 bool poller_sees_children(void);

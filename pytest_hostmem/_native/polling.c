@@ -65,10 +65,11 @@ FUNCTION(sleep_until_woken) {
     double seconds = PyFloat_AsDouble(arguments);
     if (PyErr_Occurred())
         return NULL;
+    bool is_woken;
     Py_BEGIN_ALLOW_THREADS
-    poller_wait(seconds);
+    is_woken = poller_wait(seconds);
     Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
+    return PyBool_FromLong(is_woken);
 }
 
 FUNCTION(wake) {
