@@ -27,6 +27,7 @@ PARTS = {
     "fit": lambda options: script("fit.py"),
     "fit-gpu": lambda options: script("fit_gpu.py"),
     "gate": lambda options: script("gate.py"),
+    "calls": lambda options: script("calls.py"),
     "children": lambda options: script("children.py"),
 }
 

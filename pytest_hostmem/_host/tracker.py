@@ -32,6 +32,7 @@ _ROW = struct.Struct("3Q")
 _CHANGE = struct.Struct("2IQ")
 _EVENT = struct.Struct("4Q")
 _BLOCK = struct.Struct("7Q")
+_SIZE = Block._fields.index("size")
 _BORN = struct.Struct("8Q")
 _COHORT = struct.Struct("Q4I3q")
 _OPENING = struct.Struct("10q2q5Q")
@@ -199,14 +200,16 @@ class Tracker:
             if any(sums[born_in == at :]):  # that an older block was resized is news by itself
                 self._taken[key] = _new(Change, (stack, born_in, at, 0, kind, *sums))
 
-    def blocks_born_at(self, stacks: Iterable[int]) -> Iterator[tuple[int, int, Block]]:
-        """Those that are still allocated, each after its stack's key and its slice."""
+    def blocks_born_at(self, stacks: Iterable[int], one_in: int = 1) -> Iterator[tuple[int, int, Block]]:
+        """Those that are still allocated, each after its stack's key and its slice. `one_in`: of the small ones."""
         table = core.blocks_born_at(array.array("Q", sorted(stacks)).tobytes()) if core else b""
-        for *fields, born, key in _BORN.iter_unpack(table):
-            yield key, born, _new(Block, (*fields, stack_with(key)))
+        for row in _BORN.iter_unpack(table):
+            if one_in == 1 or row[_SIZE] >= LARGE or not hash(row) % one_in:
+                *fields, born, key = row
+                yield key, born, _new(Block, (*fields, stack_with(key)))
 
     def watch_piles(self, on_due: Callable[[], object] | None) -> Callable[[], object] | None:
-        """It is called in the middle of the main thread's work, when a slice is due. Returns the one before."""
+        """It is called in the middle of a thread's work, when a slice is due. Returns the one before."""
         return core.watch_piles(on_due) if core else None
 
     def pile(self, stack: int, epoch: int) -> tuple[int, int, bool]:

@@ -129,7 +129,6 @@ class Rounds:
     def blocks_born_at(self, stacks: Iterable[int]) -> Iterator[tuple[int, int, Block]]:
         """Of very many small ones, a few stand for the rest."""
         stride = self._blocks // _MOST_SEARCHED + 1
-        for index, (key, born, block) in enumerate(self._tracker.blocks_born_at(stacks)):
-            if block.size >= LARGE or not hash((index,)) % stride:
-                weight = 1 if block.size >= LARGE else stride
-                yield key, born, block._replace(epoch=2 * born, resident=block.resident * weight)
+        for key, born, block in self._tracker.blocks_born_at(stacks, one_in=stride):
+            weight = 1 if block.size >= LARGE else stride
+            yield key, born, block._replace(epoch=2 * born, resident=block.resident * weight)
