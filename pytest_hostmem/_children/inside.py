@@ -30,6 +30,8 @@ _ROLES = {
     ("torch.multiprocessing.spawn", "_wrap"): ("rank", "i"),
     ("torch.utils.data._utils.worker", "_worker_loop"): ("worker", "worker_id"),
 }
+_BATCH = ("_worker_loop", "idx")  # the function and the local with its number
+_FEWEST_BATCHES = 3
 
 
 def interpreter() -> bytes:
@@ -91,6 +93,7 @@ class Follower:
     def __init__(self) -> None:
         self._folder, self._is_forked = b"", False
         self._loops: Any = None
+        self._batches: set[object] = set()  # those in which a pile has risen
         self._busy = _thread.allocate_lock()
         os.register_at_fork(after_in_child=self._in_fork)
 
@@ -118,6 +121,7 @@ class Follower:
 
     def _watch_piles(self, *, is_forked: bool) -> None:
         self._folder, self._is_forked, self._loops = _folder(), is_forked, None
+        self._batches = set()
         self._busy = _thread.allocate_lock()  # a thread of the parent's may have held it
         core.watch_piles(self._on_due)
         core.ignore_piles_below(_FIRST_PILE)
@@ -133,7 +137,7 @@ class Follower:
             if is_early or sys.modules["_frozen_importlib"]._module_locks:  # a module may be half imported
                 return
             if self._loops is None:
-                if not (_is_in_users_code() and (self._is_forked or _may_import())):
+                if self._may_be_a_batch() or not (_is_in_users_code() and (self._is_forked or _may_import())):
                     return
                 loops = __import__(_LOOPS, fromlist=["ChildLoops"]).ChildLoops
                 self._loops = loops(os.fsdecode(self._folder), is_forked=self._is_forked)
@@ -145,6 +149,12 @@ class Follower:
                 raise
         finally:
             busy.release()
+
+    def _may_be_a_batch(self) -> bool:
+        """A DataLoader's batch is a pile too. Only a leak goes on to new heights in batch after batch."""
+        rows = core.own_locals("")
+        self._batches.update(value for _, function, name, value in rows if (function, name) == _BATCH)
+        return 0 < len(self._batches) < _FEWEST_BATCHES
 
     def _name_role(self) -> None:
         """A spawned process learns what it is to run only after its imports."""

@@ -237,7 +237,7 @@ def test_a_child_that_the_oom_killer_takes(suite):
     assert f"test_it.py:{suite.line_of('# too much')}" in warning
 
 
-def test_workers_have_their_numbers(suite):
+def test_a_dataloaders_workers(suite):
     pytest.importorskip("torch")
     suite.write("""
         import torch
@@ -248,8 +248,26 @@ def test_workers_have_their_numbers(suite):
 
         def test_it():
             list(torch.utils.data.DataLoader(Large(), num_workers=2))
+
+        class Samples(torch.utils.data.Dataset):
+            def __init__(self, keeps): self.keeps, self.cache = keeps, {}
+            def __len__(self): return 48
+            def __getitem__(self, index):
+                sample = torch.ones(MiB // 4)
+                self.cache[index * self.keeps] = sample
+                return sample, any(name.endswith(".in_child") for name in sys.modules)
+
+        @pytest.mark.parametrize("keeps", [False, True])
+        def test_batches(keeps):
+            *_, (_, has_searched) = torch.utils.data.DataLoader(Samples(keeps), batch_size=6, num_workers=1)
+            assert has_searched.all() == keeps
     """)
-    children = suite.measure().tests[0]["child_processes"]
+    result = suite.measure()
+    assert result.counts == {"passed": 3}, result.out
+    finding = result.finding("accumulation", subject="test_it.py::test_batches[True]")
+    assert (finding["bytes"], finding["holder"].partition("[")[0]) == (mib(48), "dataset.cache")
+    assert "in worker 0" in finding["message"]
+    children = result.tests[0]["child_processes"]
     assert [(child["role"], child["peak"]) for child in children] == [
         ("worker 1", mib(40)),
         ("worker 0", mib(20)),

@@ -7,7 +7,7 @@ from ..._model.sizes import MiB, format_size
 from ..._verdicts.verdict import Earlier, Killed, LargeScope, LeftSegments, OutOfMemory, OverLimit, Verdict
 from ..text import plural
 from .budgets import peak_words
-from .children import children_words
+from .children import children_remedy, children_words
 from .full_card import ASK_FOR_LESS, because, card_evidence, card_remedy
 from .remedies import for_holder
 from .sites import site_table
@@ -85,7 +85,8 @@ def over_limit(verdict: Verdict, evidence: OverLimit) -> Words:
         imports = sum(site.bytes for site in test.child_sites or () if site.category == "imports")
         took = f"this test's children took {format_size((test.children_peak or 0) - imports)} of that"
         took += ", not counting their imports" * bool(imports)
-        lines, remedy = children_words(test, f"{reached.replace('process', 'processes', 1)}; {took}")
+        lines, _ = children_words(test, f"{reached.replace('process', 'processes', 1)}; {took}")
+        remedy = children_remedy([site for site in test.child_sites or () if site.category != "imports"])
     else:
         lines, remedy = peak_words(test, f"{reached}; this test took {format_size(test.peak or 0)} of that")
     if earlier.outweighs:
