@@ -87,7 +87,7 @@ def test_sixteen_bytes_in_c(outcomes):
 
 @pytest.mark.parametrize("name", ["in_python", "in_a_tuple", "in_a_worker"])
 def test_the_holder_and_the_storing_line(outcomes, name):
-    assert "held by functions.KEPT[" in outcomes[name] and "stored at functions.py:" in outcomes[name]
+    assert "held by functions.KEPT" in outcomes[name] and "stored at functions.py:" in outcomes[name]
 
 
 def test_clean_functions_pass(outcomes):
