@@ -10,7 +10,7 @@ MATRIX ?= $(foreach python,3.11 3.12 3.13 3.14,$(python):8.0 $(python):9) 3.15:9
 NATIVE := $(shell find pytest_hostmem/_native -name '*.[ch]')
 EXT_SUFFIX = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_config_var("EXT_SUFFIX"))')
 
-.PHONY: demo test test-fast test-gpu test-aarch64 lint bench dist matrix clean
+.PHONY: demo test test-fast test-gpu test-aarch64 lint bench corpus corpus-real dist matrix clean
 
 demo: $(VENV)/.demo
 	@# The examples fail on purpose, so exit code 1 is the expected one.
@@ -44,6 +44,13 @@ lint: $(VENV)/.test
 
 bench: $(VENV)/.core
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+corpus: $(VENV)/.core
+	$(BIN)/python benchmarks/corpus/score.py $(ARGS)
+
+# It also installs the releases that have real faults, into build/corpus.
+corpus-real: $(VENV)/.core
+	$(BIN)/python benchmarks/corpus/score.py --real $(ARGS)
 
 # The wheel is built from the sdist. The sdist's own tests then try it in a new environment.
 dist: $(VENV)/.dist

@@ -26,6 +26,7 @@ PARTS = {
     "kills": lambda options: script("kills.py"),
     "fit": lambda options: script("fit.py"),
     "fit-gpu": lambda options: script("fit_gpu.py"),
+    "search": lambda options: script("search.py"),
     "gate": lambda options: script("gate.py"),
     "calls": lambda options: script("calls.py"),
     "children": lambda options: script("children.py"),

@@ -328,6 +328,7 @@ class Meter:
             device = DeviceFigures()
         self._note_lower_bounds(window, settled)
         outside = self._with_lines(window, self._outside.close(window))
+        touched = tracked.touched - start.tracked.touched if tracked and start.tracked else 0
         return Capture(
             first=window.first,
             last=last,
@@ -341,7 +342,7 @@ class Meter:
             source=source,
             log=log,
             memray_file=window.memray.path if window.memray and window.memray.is_kept else None,
-            reusable=tracked.touched - start.tracked.touched if tracked and start.tracked else 0,
+            reusable=None if self.retention.has_used_a_pool(window) else touched,
             is_residency_exact=self.tracker.is_residency_exact and tracked is not None,
             dropped=tracked.dropped - start.tracked.dropped if tracked and start.tracked else 0,
             epoch=window.epoch,

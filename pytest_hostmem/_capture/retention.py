@@ -91,6 +91,9 @@ class Retention:
             window.epoch, window.request.row, leftovers.is_last_case
         )
 
+    def has_used_a_pool(self, window: Window) -> bool:
+        return self._cohorts.pool_used_in == window.epoch
+
     # What stayed
 
     def before_teardown(self, window: Window | None, leftovers: Leftovers) -> None:

@@ -95,7 +95,9 @@ class Capture:
     source: str = "tracker"  # of `log`: "tracker" or "memray", or "sampler" where there is none
     log: AllocationLog | None = None
     memray_file: str | None = None  # where its capture is kept
-    reusable: int = 0  # what the window's blocks made resident in all, and so the most that can be free heap
+    # What the window's blocks made resident in all, and so the most that can be free heap. `None` where a library's
+    # own allocator was at work: blocks that come and go beside it would seem to explain its pages.
+    reusable: int | None = 0
     is_residency_exact: bool = True
     dropped: int = 0  # blocks that the table had no room for
     epoch: int = 0

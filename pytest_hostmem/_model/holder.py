@@ -44,7 +44,9 @@ class Blame:
     """Who answers for memory that no Python object holds."""
 
     entry: NativeFunction | None = None  # the outermost native function, which Python called
-    release: str | None = None  # the distribution that has installed it, with its version
+    release: str | None = (
+        None  # the distribution that has installed it; or else the only one that can be to blame
+    )
     kept_by: str | None = None  # the library whose globals lead to the memory
     is_lost: bool = False  # a finished search found no pointer to it
 

@@ -47,3 +47,7 @@ POOLS = (
 def pool_of(native: NativeFunction | None) -> Pool | None:
     name = f"{native.library} {native.function}" if native else ""
     return next((pool for pool in POOLS if re.search(pool.pattern, name)), None)
+
+
+def pool_named(name: str | None) -> Pool | None:
+    return next((pool for pool in POOLS if pool.name == name), None)

@@ -94,13 +94,13 @@ def find_peak(capture: Capture, budgeted: Container[str], attributor: Attributor
     charges = blocks.at_its_highest(OWN)
     categories = blocks.categories()
     if capture.log:
-        unexplained = rises.at_its_highest(OWN, BlockKind.RISE)
+        unexplained = rises.at_its_highest(OWN, None if capture.reusable is None else BlockKind.RISE)
         with_blocks = (
             {attributor.of(stack).site.place for stack in blocks.own_large()} if unexplained else set()
         )
-        rest = _rest(
-            peak - blocks.highest[OWN].bytes, unexplained, capture.reusable - (live or 0), with_blocks
-        )
+        trimmed = capture.retained.trimmed if capture.retained else 0
+        holes = trimmed if capture.reusable is None else capture.reusable - (live or 0)
+        rest = _rest(peak - blocks.highest[OWN].bytes, unexplained, holes, with_blocks)
         charges += rest
         at_peak: collections.Counter[str] = collections.Counter()
         for each in charges:

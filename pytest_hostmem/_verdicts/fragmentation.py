@@ -1,9 +1,10 @@
-"""A peak that is mostly free heap: resident holes between blocks that live on."""
+"""A peak that is mostly free heap: resident holes between blocks that live on, or a pool's freed pages."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from .._leaks.thresholds import LARGE_POOL
 from .._model.kinds import Kind
 from .._model.place import first_place
 from .._model.records import TestRecord
@@ -26,6 +27,15 @@ def fragmentation_verdicts(subject: str, cases: Sequence[TestRecord]) -> Iterato
         worker=worst.worker,
         count=len(fragmented),
     )
+
+
+def pool_verdicts(cases: Sequence[TestRecord]) -> Iterator[Verdict]:
+    """Freed pages that one test has left in a library's own allocator, as a loop does."""
+    left = ((case.kept.allocator, case) for case in cases if case.kept and case.kept.pool)
+    size, worst = max(left, key=lambda each: each[0], default=(0, None))
+    if worst and size >= LARGE_POOL:
+        evidence, site = Fragmentation(worst, is_in_a_pool=True), first_place(worst.sites)
+        yield Verdict(Kind.FRAGMENTATION, worst.nodeid, size, evidence, site=site, worker=worst.worker)
 
 
 def _free(case: TestRecord) -> int:

@@ -17,7 +17,7 @@ from .budgets import not_measured
 from .checks import failing_gaps
 from .churn import churn_verdicts
 from .device_patterns import costly_patterns
-from .fragmentation import fragmentation_verdicts
+from .fragmentation import fragmentation_verdicts, pool_verdicts
 from .growth import Cases, against_budget, fails_a_strict_run, growth_verdicts, is_leak, over_model
 from .learned import learn, learn_for_gpu
 from .verdict import Check, Fault, Gap, NoModel, Verdict, described, isolated
@@ -90,6 +90,8 @@ def judge_group(
         if fragmentation := list(fragmentation_verdicts(subject, cases)):
             others += fragmentation
             growth = [verdict for verdict in growth if verdict.cause is not Cause.ALLOCATOR]  # the same holes
+        elif not any(verdict.cause is Cause.ALLOCATOR for verdict in growth):
+            others += pool_verdicts(cases)
     if not group.is_file:
         with isolated(faults, Kind.OUTLIER, subject):
             judged.model, learned = (

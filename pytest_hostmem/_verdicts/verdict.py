@@ -179,6 +179,7 @@ class Churn:
 @frozen
 class Fragmentation:
     test: TestRecord  # the worst
+    is_in_a_pool: bool = False  # and not in malloc's heap
 
 
 class NoModel(Enum):

@@ -42,6 +42,8 @@ EXTENSION = r"""
         Py_RETURN_NONE;
     }
 
+    static PyObject *lose_argument(PyObject *module, PyObject *value) { Py_INCREF(value); Py_RETURN_NONE; }
+
     /* It has the layout of Rust's HashMap. */
     typedef struct { size_t key; void *data; } Entry;
     typedef struct { unsigned char *control; size_t mask, count; } Table;
@@ -70,7 +72,7 @@ EXTENSION = r"""
     static PyMethodDef methods[] = {
         {"cache", cache, METH_NOARGS}, {"cache_in_thread", cache_in_thread, METH_NOARGS}, {"lose", lose, METH_NOARGS},
         {"lose_array", lose_array, METH_NOARGS}, {"table", table, METH_NOARGS}, {"insert", insert, METH_O},
-        {"lose_list", lose_list, METH_NOARGS}, {0}};
+        {"lose_list", lose_list, METH_NOARGS}, {"lose_argument", lose_argument, METH_O}, {0}};
     static PyModuleDef module = {PyModuleDef_HEAD_INIT, "engine", NULL, -1, methods};
 
     PyMODINIT_FUNC PyInit_engine(void) {
@@ -87,6 +89,7 @@ TESTS = """
     def test_lost(n): engine.lose()
     def test_lost_array(n): engine.lose_array()
     def test_lost_list(n): engine.lose_list()
+    def test_lost_argument(n): engine.lose_argument([b"x" * (2 * MiB + n)])
     def test_cache(n): engine.cache()
     def test_cache_in_thread(n): engine.cache_in_thread()
     def test_table(n): engine.insert(TABLE)
@@ -130,6 +133,10 @@ def test_a_reference_that_was_never_dropped_names_the_extension(found):
     assert finding["holder"] == "a list that only C code refers to"
     assert "in fast_engine 1.2, through lose_list (engine.so)" in finding["message"]
     assert finding["remedy"].startswith("This is a fault in fast_engine 1.2,")
+
+
+def test_an_argument_that_was_lost_names_the_only_extension_of_its_file(found):
+    assert "a fault in fast_engine 1.2, the only extension" in found["test_lost_argument"]["remedy"]
 
 
 def test_a_sparse_hash_table_is_followed_from_its_object(found):

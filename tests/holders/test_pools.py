@@ -54,6 +54,18 @@ TESTS = """
         FRAMES.drop(4 * MiB)
 """
 
+LOOP = """
+    import ctypes
+    FRAMES = ctypes.CDLL("./libframes.so")
+
+    def test_loop():
+        for _ in range(20):
+            FRAMES.take(5 * MiB)
+            for _ in range(40):
+                np.ones(MiB // 4, np.uint8)
+            FRAMES.drop(5 * MiB)
+"""
+
 
 @pytest.fixture(scope="module")
 def result(tmp_path_factory):
@@ -64,14 +76,22 @@ def result(tmp_path_factory):
     )
     assert built.code == 0, built.out
     suite.write(TESTS)
+    suite.write(LOOP, "test_loop.py")
     return suite.measure()
 
 
 def test_free_pages_break_no_budget_and_get_the_allocators_setting(result):
-    assert result.counts == {"passed": 12}, result.out
+    assert result.counts == {"passed": 13}, result.out
     finding = result.finding("growth", subject="test_it.py::test_freed")
     assert (finding["cause"], finding["bytes"]) == ("allocator", about(16 * MiB))
     assert finding["remedy"].startswith("Set _RJEM_MALLOC_CONF=dirty_decay_ms:0")
+
+
+def test_what_one_loop_leaves_free_is_the_pools_and_not_holes_in_the_heap(result):
+    finding = result.finding("fragmentation")
+    assert (finding["subject"], finding["bytes"]) == ("test_loop.py::test_loop", about(100 * MiB))
+    assert finding["remedy"].startswith("Set _RJEM_MALLOC_CONF=")
+    assert result.test("test_loop")["sites"][0]["category"] != "allocator"
 
 
 def test_the_case_that_fills_a_pool_is_no_outlier():
@@ -99,7 +119,8 @@ def test_what_polars_has_freed_is_not_retained(suite):
     """)
     tests = suite.measure().tests
     assert max(test["peak"] for test in tests) > 24 * MiB
-    assert max(test["retained"] for test in tests) < 8 * MiB
+    # Each of its threads caches a few MiB, which count as in use.
+    assert max(test["retained"] for test in tests) < max(test["peak"] for test in tests) / 2
 
 
 @pytest.mark.parametrize(

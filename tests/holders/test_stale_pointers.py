@@ -1,7 +1,7 @@
 """Native memory has no types, so a pointer that was left behind looks like any other."""
 
 import pytest
-from harness import MiB
+from harness import MiB, Suite
 
 
 def test_a_container_that_kept_its_length_gives_way_to_another_holder(suite):
@@ -31,3 +31,58 @@ def test_a_container_that_kept_its_length_gives_way_to_another_holder(suite):
     """)
     finding = suite.measure().finding("growth")
     assert (finding["holder"], finding["bytes"]) == ("fixture store", pytest.approx(2 * MiB, rel=0.2))
+
+
+@pytest.fixture(scope="module")
+def in_loops(tmp_path_factory):
+    suite = Suite(tmp_path_factory.mktemp("stale"))
+    suite.write("""
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        libc.calloc.restype = libc.malloc.restype = ctypes.c_void_p
+
+        def pointers(*addresses):
+            block = libc.calloc(16, 8)
+            (ctypes.c_void_p * len(addresses)).from_address(block)[:] = addresses
+            return block
+
+        def block():
+            return ctypes.memset(libc.calloc(MiB, 1), 1, MiB)
+
+        CHAINS = []
+
+        def test_chain():
+            total, latest, links = ctypes.c_void_p(), ctypes.c_void_p(), [None]
+            for n in range(40):
+                links.append(pointers(links[-1], block()))
+                total.value, latest.value = links[-1], pointers(links[max(n - 1, 0)])
+            CHAINS.append(total)
+
+        def test_handle_that_frees_nothing():
+            handle = ctypes.c_void_p()
+            for n in range(40):
+                handle.value = pointers(handle.value, ctypes.memset(libc.malloc(MiB), 1, MiB))
+
+        UNRELATED = ctypes.c_void_p()
+
+        def test_a_few_of_many():
+            for n in range(40):
+                address = block()
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object([ctypes.c_void_p(address)]))
+                if n < 3:
+                    UNRELATED.value = pointers(UNRELATED.value, address)
+    """)
+    return suite.measure().by_sweep()
+
+
+def test_a_pointer_into_the_middle_of_a_chain_gives_way_to_its_head(in_loops):
+    assert in_loops["test_chain"]["holder"] == "local total"
+
+
+def test_what_outlives_its_handle_is_native(in_loops):
+    assert in_loops["test_handle_that_frees_nothing"]["cause"] == "native"
+
+
+def test_pointers_to_a_few_blocks_of_one_test_name_no_holder_for_all(in_loops):
+    assert in_loops["test_a_few_of_many"]["holder"] == "a list that only C code refers to"

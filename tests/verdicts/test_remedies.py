@@ -6,6 +6,7 @@ import pytest
 from records import judged, leak
 
 from pytest_hostmem._leaks.known import KNOWN
+from pytest_hostmem._report.wording.remedies import in_a_loop
 
 CURES = {
     "thread": "join()",
@@ -72,6 +73,11 @@ def test_each_mechanism_has_its_cure_and_none_clears_what_is_not_the_users(mecha
     assert CURES[mechanism] in remedy(mechanism=mechanism)
     for owner in ("library", "pytest"):
         assert not re.search(r"clear it|cache_clear", remedy(mechanism=mechanism, owner=owner))
+
+
+@pytest.mark.parametrize("mechanism", [*KNOWN])
+def test_a_loops_cure_does_not_wait_for_the_end_of_the_test(mechanism):
+    assert not re.search(r"teardown|[Ee]ach (case|test)|test ends", in_a_loop(remedy(mechanism=mechanism)))
 
 
 def test_a_callbacks_cure_names_its_registry_and_a_later_mechanism_gets_the_plain_one():

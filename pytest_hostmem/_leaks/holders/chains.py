@@ -13,7 +13,7 @@ from .owners import LIBRARY
 from .referrers import from_the_top
 from .roots import Root
 from .started import Started
-from .walker import LIBRARIES_HOPS, USERS_HOPS, Reached, Tier, Walker, has_most_cohorts
+from .walker import LIBRARIES_HOPS, USERS_HOPS, Reached, Tier, Walker, is_most_of
 
 
 class Chains:
@@ -48,8 +48,8 @@ class Chains:
             if found.root and found.objects[-1] is not objects[0]:
                 return found.root, found.objects + objects
         # atexit shows only how many functions it has, so most of the line's cohorts must have come with one.
-        registered = (each for each in siblings if self._started.has_registered_at_exit(each.epoch))
-        is_at_exit = has_most_cohorts(registered, siblings) and (
+        registered = [each for each in siblings if self._started.has_registered_at_exit(each.epoch)]
+        is_at_exit = is_most_of(registered, siblings) and (
             callable(objects[0]) or any(type(objects[0]) is kind for kind in (tuple, dict, list))
         )
         return Root(ATEXIT if is_at_exit else "", objects[0], LIBRARY), objects

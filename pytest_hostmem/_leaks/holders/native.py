@@ -4,34 +4,66 @@ from __future__ import annotations
 
 import array
 import collections
+import sys
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+from ..._host.ownership import Ownership
 from ..._host.releases import release_of
 from ..._host.symbols import Library, Symbols
+from ..._inspection import file_of, is_a, module_of
 from ..._model.allocations import Block
 from ..._model.holder import Blame
 from ..._model.stack import Stack
 from ..._native import core
 from ..._peaks.beneath import beyond_the_allocator, entry_point, is_a_bystander
-from .walker import Walker, by_address, has_most_cohorts
+from .roots import globals_of, modules
+from .walker import Walker, by_address, is_most_of
 
 Key = TypeVar("Key")
+
+_MAKE_VALUES = {"numpy", "torch"}  # for the others, in nearly every file
 
 
 class Whereabouts(NamedTuple):
     kept_by: Library | None = None  # whose globals lead to most of it
     is_lost: bool = False
+    is_referred_to: bool = False  # it is a Python object's, whose count of references is too high
 
 
-def blame_for(stack: Stack, symbols: Symbols, where: Whereabouts) -> Blame:
+def blame_for(stack: Stack, symbols: Symbols, where: Whereabouts, ownership: Ownership) -> Blame:
     entry, library = entry_point(stack.native, symbols) or (None, None)
-    return Blame(
-        entry,
-        release_of(library.path) if library else None,
-        where.kept_by.name if where.kept_by else None,
-        where.is_lost,
+    release = release_of(library.path) if library else None
+    if not entry and (where.is_referred_to or not stack.native) and where.is_lost:
+        users = (frame.file for frame in stack.frames if ownership.is_users(frame.file))
+        release = _only_extension_of(next(users, ""))
+    return Blame(entry, release, where.kept_by.name if where.kept_by else None, where.is_lost)
+
+
+def _only_extension_of(file: str) -> str | None:
+    """Python's own objects have no native stack, and whoever was given one may have lost it."""
+    loaded = {name: (module, file_of(module) or "") for name, module in modules().items()}
+    values = (
+        each for module, own in loaded.values() if own == file for each in list(globals_of(module).values())
     )
+    imported = (
+        {_home_of(value).partition(".")[0] for value in values} - sys.stdlib_module_names - _MAKE_VALUES
+    )
+    extensions = {
+        package: own
+        for name, (_, own) in loaded.items()
+        if own.endswith(".so") and (package := name.partition(".")[0]) in imported
+    }
+    return release_of(*extensions.values()) if len(extensions) == 1 else None
+
+
+def _home_of(value: object) -> str:
+    if is_a(value, types.ModuleType):
+        return str(globals_of(value).get("__name__"))
+    if is_a(value, types.FunctionType | types.BuiltinFunctionType):
+        return value.__module__ if type(value.__module__) is str else ""
+    return module_of(value if is_a(value, type) else type(value))
 
 
 def whereabouts(
@@ -58,15 +90,11 @@ def _of_site(
     for block in blocks:
         groups[keepers[block.address]].append(block)
     for library, own in groups.items():
-        if 2 * _size(own) > _size(blocks) and has_most_cohorts(own, blocks):
+        if is_most_of(own, blocks):
             # The stacks and the thread-local data of other threads are not searched.
             is_certain = is_finished and not any(block.stack.running for block in own)
             return Whereabouts(library, is_lost=library is None and is_certain)
     return Whereabouts()
-
-
-def _size(blocks: Sequence[Block]) -> int:
-    return sum(block.resident for block in blocks)
 
 
 def _globals(symbols: Symbols) -> Iterator[tuple[Library, int, int]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -32,12 +33,12 @@ from .walker import (
     Tier,
     Walker,
     by_address,
-    has_most_cohorts,
+    is_most_of,
+    size_of,
 )
 
-_MOST_HOLDERS = (
-    3  # of one site; also of those that no root leads to, each of which takes passes over every object
-)
+# Of one site. Also of those that no root leads to, each of which takes passes over every object.
+_MOST_HOLDERS = 3
 _MOST_HINTS = 8
 
 
@@ -53,6 +54,7 @@ class Found(NamedTuple):
 
 class BlockSearch:
     def __init__(self, roots: Roots, started: Started, *, is_glibc: bool) -> None:
+        self.ownership = roots.ownership
         self._roots = roots
         self._started = started
         self.walker = Walker(roots.stops, is_glibc)
@@ -76,8 +78,26 @@ class BlockSearch:
         tiers.append(Tier(self._roots.of_reports()))
         if is_deep:
             tiers[0] = tiers[0]._replace(most_hops=NEAR_WORK)
-        reached, is_finished = self.walker.walk(blocks, tiers, 10 * NEAR_WORK if is_deep else NEAR_WORK)
+        work = 10 * NEAR_WORK if is_deep else NEAR_WORK
+        reached, is_finished = self.walker.walk(blocks, tiers, work)
+        reached = self._without_shortcuts(blocks, reached, tiers[0], work)
         return _Paths(self, reached, tiers).found(sites, _obstacle(is_finished))
+
+    def _without_shortcuts(
+        self, blocks: list[Block], ways: list[Reached], tier: Tier, work: int
+    ) -> list[Reached]:
+        """A stale pointer into a long native chain reaches its older part first. The owner alone reaches more."""
+        ends = _grouped((each for each in ways if each.hops), lambda each: id(each.objects[-1]))
+        rivals = sorted(ends.values(), key=_size, reverse=True)[:_MOST_HOLDERS]
+        if len(rivals) < 2 or _epochs(rivals[0]) < 2:
+            return ways
+
+        def alone(way: Reached) -> list[Reached]:
+            own = self.walker.walk(blocks, [tier._replace(roots=[Root("", way.objects[-1], "")])], work)[0]
+            return [way._replace(block=each.block, hops=each.hops) for each in own if len(each.objects) == 1]
+
+        best = {each.block: each for each in max((alone(own[0]) for own in rivals), key=_size)}
+        return [best.get(each.block, each) if each.hops else each for each in ways]
 
     def everywhere(self, sites: Sequence[Sequence[Block]], *, is_collected: bool) -> list[Found]:
         roots, blocks = self._roots, by_address(sites)
@@ -90,11 +110,12 @@ class BlockSearch:
             Tier(roots.of_pytest, LIBRARIES_HOPS, heeds_stops=False),
         ]
         reached, is_finished = self.walker.walk(blocks, tiers, FULL_WORK, also_unrooted=is_collected)
-        reached += self._behind_the_unrooted(blocks, reached)
-        sure = [each for each in reached if not _is_unconfirmed(each)]  # the user's own objects come first
+        # A library's native pointer may be stale, so these two have a better claim.
+        sure = [each for each in reached if not _is_unconfirmed(each)]
+        sure += self._behind_the_unrooted(blocks, sure)
         if is_collected and (rest := _unreached(blocks, sure)):
-            handed_over = self._behind_what_was_handed_over(rest, tiers)
-            reached = list({each.block.address: each for each in (*reached, *handed_over)}.values())
+            sure += self._behind_what_was_handed_over(rest, tiers)
+        reached = list({each.block.address: each for each in (*reached, *sure)}.values())
         obstacle = (
             _obstacle(is_finished) if is_collected else "settling is switched off, so it may be garbage"
         )
@@ -269,41 +290,60 @@ class _Paths:
         return Found(tuple(holders.values()), size * bool(ways), in_threads, is_guessed)
 
     def _holder_of(self, key: int, ways: list[Reached]) -> Holder:
-        if key in self._holders:
-            return self._holders[key]
-        if ways[0].root is None and len(self._unrooted) >= _MOST_HOLDERS:
-            return self._unrooted[-1]
+        if key not in self._holders:
+            self._holders[key] = self._rooted(ways) if ways[0].root else self._without_a_root(key)
+        return self._holders[key]
+
+    def _rooted(self, ways: list[Reached]) -> Holder:
         described = self._search.describe(ways, self)
-        holder = described.holder
-        if ways[0].root is None:
-            self._unrooted.append(holder)
-        elif described.keeper is not None and len(self._holders) < _MOST_HOLDERS:
-            holder = dataclasses.replace(holder, also=tuple(self._search.others(ways, self, described)))
-        self._holders[key] = holder
-        return holder
+        if described.keeper is None or len(self._holders) >= _MOST_HOLDERS:
+            return described.holder
+        return dataclasses.replace(described.holder, also=tuple(self._search.others(ways, self, described)))
+
+    def _without_a_root(self, key: int) -> Holder:
+        """Those of a few lines are tried, since one may show what keeps them all."""
+        if len(self._unrooted) >= _MOST_HOLDERS:
+            return self._unrooted[0]
+        lines = _grouped(_by_container(self.all)[key], lambda each: hash(each.block.stack.frames)).values()
+        largest = sorted(lines, key=_size, reverse=True)[:_MOST_HOLDERS]
+        tried = (self._search.describe(ways, self).holder for ways in largest)
+        first = next(tried)
+        telling = (each for each in itertools.chain([first], tried) if each.mechanism != "lost_reference")
+        self._unrooted.append(next(telling, first))
+        return self._unrooted[-1]
 
 
 def _credible(ways: list[Reached], blocks: Sequence[Block]) -> list[Reached]:
-    """Pointers in untyped memory count only if one kind of owner has them for most of the site's cohorts."""
+    """Pointers in untyped memory count only if one kind of owner has them for most of the site."""
     typed = [each for each in ways if not each.hops]
     rest = _unreached(list(blocks), typed)
-    kinds: dict[int | None, list[Reached]] = collections.defaultdict(list)
-    for each in ways:
-        if each.hops:
-            kinds[None if each.root and each.root.owner == USER else id(type(each.objects[-1]))].append(each)
-    believed = (own for own in kinds.values() if has_most_cohorts((each.block for each in own), rest))
+    kinds = _grouped(
+        (each for each in ways if each.hops),
+        lambda each: 0 if each.root and each.root.owner == USER else id(type(each.objects[-1])),
+    )
+    believed = (own for own in kinds.values() if is_most_of([each.block for each in own], rest))
     return [*typed, *(each for own in believed for each in own)]
 
 
 def _by_container(ways: Iterable[Reached]) -> dict[int, list[Reached]]:
+    """Objects that no root leads to are taken together by their type."""
+    return _grouped(
+        ways,
+        lambda each: (
+            outermost_container(each.root, each.objects) if each.root else id(type(each.objects[-1]))
+        ),
+    )
+
+
+def _grouped(ways: Iterable[Reached], key: Callable[[Reached], int]) -> dict[int, list[Reached]]:
     groups: dict[int, list[Reached]] = collections.defaultdict(list)
     for each in ways:
-        groups[outermost_container(each.root, each.objects)].append(each)
+        groups[key(each)].append(each)
     return groups
 
 
 def _size(ways: Iterable[Reached]) -> int:
-    return sum(each.block.resident for each in ways)
+    return size_of(each.block for each in ways)
 
 
 def _epochs(ways: Iterable[Reached]) -> int:

@@ -105,9 +105,14 @@ def by_address(sites: Iterable[Sequence[Block]]) -> list[Block]:
     return sorted(blocks[:MOST_BLOCKS], key=lambda block: block.address)
 
 
-def has_most_cohorts(some: Iterable[Block], blocks: Iterable[Block]) -> bool:
-    """A stale pointer hits a block here and there. An owner has those of nearly every epoch."""
-    return 2 * len({block.epoch for block in some}) > len({block.epoch for block in blocks})
+def is_most_of(some: Sequence[Block], blocks: Sequence[Block]) -> bool:
+    """A stale pointer hits a block here and there. An owner has most of the bytes, and of the epochs."""
+    has_most_epochs = 2 * len({block.epoch for block in some}) > len({block.epoch for block in blocks})
+    return has_most_epochs and 2 * size_of(some) > size_of(blocks)
+
+
+def size_of(blocks: Iterable[Block]) -> int:
+    return sum(block.resident for block in blocks)
 
 
 def _packed(ranges: Iterable[tuple[int, int]]) -> bytes:

@@ -110,6 +110,8 @@ class Accumulations:
         site = next((each.record for each, _ in sites.most_common(1)), AllocationSite(0, 0, 0))
         stays = min(sum(pile.alive.values()), size)
         seen = self._loop.holders.get(pile) or self._holder_on_its_line(pile)
+        if site.cause == Cause.NATIVE and 2 * stays >= size:
+            seen = None  # what pointed to it has gone, and has not freed it
         if seen:
             lasting = site.holders[0] if site.cause == Cause.LIVE and 2 * stays >= size else None
             stays *= lasting is not None or seen.owner != "user"

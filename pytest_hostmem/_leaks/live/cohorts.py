@@ -71,6 +71,7 @@ class Cohorts:
         self.teardowns: set[int] = set()  # the epochs between windows in which wide fixtures ended
         self.dropped = 0
         self.pools = Pools(sites.symbols)
+        self.pool_used_in: int | None = None  # the latest epoch in which any pool took or returned pages
         self.sweep = ""  # the running one, and where it was as memory without blocks came
         self.running = Stack()
         self._tracker = tracker
@@ -111,6 +112,7 @@ class Cohorts:
                 self.pytests_in[change.born_in] += change.bytes
             return []
         if change.kind == BlockKind.POOL:
+            self.pool_used_in = change.at
             is_new = self._first_seen.get(way, change.at) == change.at
             if self.pools.take(site, change.bytes, is_first=is_new):
                 self._first_seen.setdefault(way, change.at)

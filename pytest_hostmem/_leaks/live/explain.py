@@ -14,7 +14,7 @@ from ..._host.allocators import open_heap
 from ..._host.stacks import stack_with
 from ..._host.symbols import Symbols
 from ..._model.allocations import Block
-from ..._model.holder import Cycle, Holder, OtherHolder
+from ..._model.holder import Blame, Cycle, Holder, OtherHolder
 from ..._model.kinds import Cause
 from ..._model.stack import Frames
 from ..._native import core
@@ -121,7 +121,7 @@ class Explainer:
         """Without a search."""
         for site in (site for site in sites if not site.is_explained):
             site.is_searched = True
-            blame = blame_for(site.stack, self.symbols, Whereabouts())
+            blame = self._blame(site, Whereabouts())
             self.sites.update(site, cause=Cause.NATIVE.value, unknown_because=None, blame=blame)
 
     def _has_unheld_bytes(self, sites: Sequence[LiveSite], held: dict[LiveSite, Found]) -> bool:
@@ -226,9 +226,8 @@ class Explainer:
             )
         is_librarys_table = main.owner == "library" and main.mechanism is None
         library = site.record.library or (first_use_of(main.group) if is_librarys_table else None)
-        blame = (
-            blame_for(site.stack, self.symbols, Whereabouts()) if main.mechanism == "lost_reference" else None
-        )
+        is_lost = main.mechanism == "lost_reference"
+        blame = self._blame(site, Whereabouts(is_lost=True, is_referred_to=True)) if is_lost else None
         self.sites.update(site, cause=Cause.LIVE.value, holders=tuple(placed), library=library, blame=blame)
         if len(site.alive) > 1:
             self.watches.want(site, main.group)
@@ -256,8 +255,11 @@ class Explainer:
             if not site.is_explained:
                 obstacle = held[site].obstacle if site.record.has_blocks else self._why_no_census()
                 cause = Cause.UNKNOWN if obstacle else Cause.NATIVE
-                blame = blame_for(site.stack, self.symbols, where.get(site, Whereabouts()))
+                blame = self._blame(site, where.get(site, Whereabouts()))
                 self.sites.update(site, cause=cause.value, unknown_because=obstacle, blame=blame)
+
+    def _blame(self, site: LiveSite, where: Whereabouts) -> Blame:
+        return blame_for(site.stack, self.symbols, where, self.search.ownership)
 
     def _why_no_census(self) -> str | None:
         if self.is_tracked():

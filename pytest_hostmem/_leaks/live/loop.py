@@ -84,9 +84,9 @@ class Loop:
         if not (self._is_waiting or unseen >= least or size >= max(2 * self._looked_at, least)):
             return
         unheld = [pile for pile in rising if not self.holders.get(pile)]
-        # In the middle of a library's call, what it is copying is in its own locals.
+        # In the middle of a library's call, what it is copying is in its own locals. The next turn is early enough.
         is_renewed = any(len(pile.alive) < FEWEST_SLICES for pile in unheld)
-        self._is_waiting = is_renewed and not is_in_users_code and self._patience > 0
+        self._is_waiting = is_renewed and not (is_in_users_code or self._is_waiting) and self._patience > 0
         if self._is_waiting:
             self._patience -= 1
             core.ask_again()

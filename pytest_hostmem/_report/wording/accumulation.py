@@ -64,4 +64,5 @@ def _brief(pile: Accumulation) -> str:
 
 
 def _why(evidence: PiledUp) -> Words:
-    return explanation(verdict_on(evidence.test, evidence.pile), Growth(1, 1, evidence.diagnosis))
+    lines, remedy = explanation(verdict_on(evidence.test, evidence.pile), Growth(1, 1, evidence.diagnosis))
+    return Words(lines, remedy and remedies.in_a_loop(remedy))

@@ -116,8 +116,18 @@ _LOST = (
 _LOST_VALUE = (
     "This is a fault in {library}, or in an extension that was given the value: a Py_DECREF is missing."
 )
+_LOST_BY_A_CALLEE = (
+    "C code has not let go of these Python objects. Unless it is meant to keep them, this is a fault in {library}, "
+    "the only extension that the file imports beside NumPy and torch: a Py_DECREF is missing."
+)
 _MAKE_VALUES = ("_multiarray_umath", "libtorch")
 _REPORT_IT = " Try its latest release, or report it with the line, the functions and the sizes above."
+
+_IN_A_LOOP = {
+    r"in teardown|(before|when) the test ends": "at the end of each turn",
+    r"\b([Ee]ach|every|one) (case|test)\b": r"\1 turn",
+    r"(outlives?|outside) (the|its) tests?\b": r"\1 the loop's turns",
+}
 
 BY_CAUSE = {
     Cause.LIVE: "Stop adding to the holder, clear it in teardown, or give it a bound.",
@@ -206,7 +216,9 @@ def for_holder(
 
 def _emptying(holder: Holder, beside: Sequence[Holder]) -> str:
     if holder.reset:
-        return f"call {holder.inside}.{holder.reset}()".replace("call fixture ", "call ")
+        return f"call {holder.inside}.{holder.reset}()".replace("call fixture ", "call ").replace(
+            "call local ", "call "
+        )
     return " and ".join(["clear it", *(each.group for each in beside if each.owner == "user")])
 
 
@@ -246,6 +258,8 @@ def for_cause(cause: Cause, native: NativeFunction | None, blame: Blame | None =
             if pool.is_counted
             else f"It may be no leak: {pool.name} keeps freed pages. {for_pool(pool)}"
         )
+    if cause is Cause.NATIVE and blame and blame.release and not blame.entry:
+        return _LOST_BY_A_CALLEE.format(library=blame.release) + _REPORT_IT
     if cause is not Cause.NATIVE or not (blame and blame.entry and (blame.is_lost or blame.kept_by)):
         return BY_CAUSE[cause]
     library = blame.release or blame.entry.library
@@ -255,10 +269,19 @@ def for_cause(cause: Cause, native: NativeFunction | None, blame: Blame | None =
 
 
 def for_lost_reference(blame: Blame | None) -> str | None:
-    """Where an extension has made the object."""
+    """Where an extension has made the object, or only one can have been given it."""
+    if blame and blame.release and not blame.entry:
+        return _LOST_BY_A_CALLEE.format(library=blame.release) + _REPORT_IT
     if not (blame and blame.entry) or blame.entry.library.startswith(_MAKE_VALUES):
         return None
     return _LOST_VALUE.format(library=blame.release or blame.entry.library) + _REPORT_IT * bool(blame.release)
+
+
+def in_a_loop(remedy: str) -> str:
+    """The same cure for turns in place of tests: a teardown comes too late for them."""
+    for of_tests, of_turns in _IN_A_LOOP.items():
+        remedy = re.sub(of_tests, of_turns, remedy)
+    return remedy
 
 
 def for_pool(pool: Pool) -> str:

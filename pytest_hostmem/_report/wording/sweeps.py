@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..._model.place import first_place
+from ..._model.pools import pool_named
 from ..._model.records import TestRecord
 from ..._model.sizes import format_size
 from ..._verdicts.peaks import inputs_of
@@ -10,6 +11,7 @@ from ..._verdicts.thresholds import FIT_FEWEST_CASES, OUTLIER_RATIO
 from ..._verdicts.verdict import Churn, Fragmentation, NoModel, Outlier, RankOutlier, Scaling, Verdict
 from ..text import plural
 from .devices import gpu_remedy
+from .remedies import for_pool
 from .sites import FRAGMENTATION_REMEDY, advice, site_table
 from .words import Words, at, case_name
 
@@ -32,6 +34,11 @@ def churn(verdict: Verdict, evidence: Churn) -> Words:
 
 def fragmentation(verdict: Verdict, evidence: Fragmentation) -> Words:
     test, cases = evidence.test, verdict.count or 1
+    if evidence.is_in_a_pool and test.kept and (pool := pool_named(test.kept.pool)):
+        lines = [
+            f"no leak: {format_size(verdict.bytes or 0)} of freed pages stay resident, kept by {pool.name}"
+        ]
+        return Words(lines + ([f"  filled at {at(verdict.site)}"] if verdict.site else []), for_pool(pool))
     lines = [
         f"host peak {format_size(test.peak or 0)}, with at most {format_size(test.live_peak or 0)} live: "
         f"{format_size(verdict.bytes or 0)} was free heap that stayed resident"
