@@ -8,9 +8,11 @@
 #include "locks.h"
 
 enum { REMEMBERED = 128, MOST_OWN_FRAMES = 8, FARTHEST_SLOT = 512, MOST_ROLES = 32 };
+enum { ANY_SIZE = 1 }; /* of a large block; a sample has 0, since its stack may end early */
 
 static struct {
     CallSite site;
+    bool is_sample;
     NativeStack stack;
 } remembered[REMEMBERED];
 
@@ -115,14 +117,29 @@ __attribute__((no_sanitize("address", "thread"))) static bool is_current(const N
     return stack->count > 0;
 }
 
-const NativeStack *native_frames_recall(CallSite site, size_t size) {
+static const NativeStack *recall(CallSite site, size_t size) {
     size_t index = index_of(site, size);
-    bool is_same_site =
-        remembered[index].site.caller == site.caller && remembered[index].site.frame == site.frame;
+    bool is_same_site = remembered[index].site.caller == site.caller &&
+                        remembered[index].site.frame == site.frame &&
+                        remembered[index].is_sample == (size == 0);
     return is_same_site && is_current(&remembered[index].stack) ? &remembered[index].stack : NULL;
 }
 
-void native_frames_remember(CallSite site, size_t size, const NativeStack *stack) {
+static void remember(CallSite site, size_t size, const NativeStack *stack) {
     remembered[index_of(site, size)].site = site;
+    remembered[index_of(site, size)].is_sample = size == 0;
     remembered[index_of(site, size)].stack = *stack;
+}
+
+/* The size tells callers apart that take turns. Where it changes each time, the latest stack is the best
+ * guess. */
+const NativeStack *native_frames_recall(CallSite site, size_t size) {
+    const NativeStack *known = recall(site, size);
+    return known != NULL || size == 0 ? known : recall(site, ANY_SIZE);
+}
+
+void native_frames_remember(CallSite site, size_t size, const NativeStack *stack) {
+    remember(site, size, stack);
+    if (size != 0)
+        remember(site, ANY_SIZE, stack);
 }
