@@ -172,3 +172,18 @@ def test_stale_pointers_to_a_few_cohorts_name_no_holder(suite):
     """)
     finding = suite.measure(env={"PYTHONPATH": str(suite.path / "site-packages")}).finding("growth")
     assert (finding["cause"], finding["holder"]) == ("native", None)
+
+
+def test_pointers_are_followed_through_a_block_that_malloc_has_mapped(suite):
+    suite.write("""
+        import ctypes
+        calloc = ctypes.CDLL(None).calloc
+        calloc.restype = ctypes.c_void_p
+        TABLE = ctypes.c_void_p(calloc(64, MiB))
+
+        @pytest.mark.parametrize("n", range(6))
+        def test_it(n):
+            block = ctypes.memset(calloc(2, MiB), 1, 2 * MiB)
+            ctypes.memmove(TABLE.value + 1024 + 8 * n, block.to_bytes(8, sys.byteorder), 8)
+    """)
+    assert suite.measure().finding("growth")["holder"] == "test_it.TABLE"
