@@ -107,15 +107,15 @@ static bool is_left_out(const DeviceBlock *block) {
 
 /* 0 if it gets no stack. Reading one for each small block would slow a loop of small kernels. */
 static uint64_t weight_of(uint64_t size) {
-    static THREAD_LOCAL int64_t until_sample;
-    static THREAD_LOCAL uint64_t samples;
+    static _Atomic uint64_t small_bytes; /* of all threads, or each one's first block would be a sample */
     if (!tracker_is_on && !reads_stacks)
         return 0;
     if (size >= LARGE)
         return size;
-    uint64_t weight = 0;
-    for (until_sample -= (int64_t)size; until_sample < 0; weight += LARGE) /* out of step with a loop */
-        until_sample += LARGE / 2 + (int64_t)(mix(1, ++samples) % LARGE);
+    uint64_t start = atomic_fetch_add(&small_bytes, size), weight = 0;
+    /* One byte of each stretch is chosen, out of step with a loop. */
+    for (uint64_t stretch = start / LARGE; stretch * LARGE < start + size; stretch++)
+        weight += stretch * LARGE + mix(mix(1, stretch), 1) % LARGE - start < size ? LARGE : 0;
     return weight;
 }
 

@@ -129,6 +129,12 @@ SUITE = """
         for address in held:
             torch._move(address, -4096)
 
+    @budget(gpu_retained="1 MiB")
+    def test_a_scalar_from_each_thread():
+        for _ in range(200):
+            (thread := threading.Thread(target=lambda: KEPT.append(Tensor(torch, 512)))).start()
+            thread.join()
+
     @budget(gpu="300 MiB")
     def test_resets():
         for _ in range(3):
