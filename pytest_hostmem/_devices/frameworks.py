@@ -31,7 +31,8 @@ def imported(name: str) -> Any:
 
 def is_starting_jax(stack: Stack) -> bool:
     """With the allocator `cuda_async`, it fills the driver's pool then by taking most of the card for a moment."""
-    return any(frame.file.endswith("/jax/_src/xla_bridge.py") for frame in stack.frames or stack.running)
+    frames = (stack.frames or stack.running) if stack.native else ()
+    return any(frame.file.endswith("/jax/_src/xla_bridge.py") for frame in frames)
 
 
 def jax_arrays() -> dict[int, tuple[int, int]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +12,6 @@ from .._model.capture import DeviceFigures
 from .._model.device import Card, DeviceUsage
 from .._model.kinds import Cause
 from .._model.retained import RetainedMemory
-from .._model.stack import Stack
 from .backend import NOTHING_RETAINED, UNTOUCHED, DeviceLevels, DeviceWindow, Locate
 from .frameworks import PrivatePools, is_starting_jax, wait_for_queued_frees
 from .pool_blocks import PoolWindow
@@ -109,11 +107,8 @@ class LedgerWindow(DeviceWindow):
         if self._gpu == self._pinned == Rise() and not (locked_change or self._locked_peak):
             return UNTOUCHED
 
-        def is_warmup(stack: Stack) -> bool:
-            return stack in retained.warmup_stacks or bool(stack.native and is_starting_jax(stack))
-
-        gpu = _figures("gpu", self._gpu, evidence.gpu, retained, is_warmup)
-        pinned = _figures("pinned", self._pinned, evidence.pinned, retained, is_warmup)
+        gpu = _figures("gpu", self._gpu, evidence.gpu, retained)
+        pinned = _figures("pinned", self._pinned, evidence.pinned, retained)
         pool, pinned_change = self._pinned, pinned.retained - pinned.released + locked_change
         usage = DeviceUsage(
             gpu_retained=gpu.retained,
@@ -138,32 +133,29 @@ class LedgerWindow(DeviceWindow):
                 if rise.in_use or rise.held
             ),
         )
-        warm = (row.stack for log in (evidence.gpu, evidence.pinned) if log for row in log.allocations)
+        stacks = (row.stack for log in (evidence.gpu, evidence.pinned) if log for row in log.allocations)
+        warm = frozenset(each for each in stacks if each in retained.warmup_stacks or is_starting_jax(each))
         figures = DeviceFigures(
             pinned_peak=max(pinned.peak, self._locked_peak, self._both_peak, pinned_change),
             gpu_peak=gpu.peak,
             usage=usage,
-            evidence=replace(
-                evidence, warmup=frozenset(filter(is_warmup, warm)), cache=gpu.peak - gpu.in_use
-            ),
+            evidence=replace(evidence, warmup=warm, cache=gpu.peak - gpu.in_use),
         )
         return _without_a_pool(figures, usage) if levels.has_unseen_pool else figures
 
 
-def _figures(
-    memory: str,
-    rise: Rise,
-    log: AllocationLog | None,
-    retained: RetainedMemory,
-    is_warmup: Callable[[Stack], bool],
-) -> _Figures:
+def _figures(memory: str, rise: Rise, log: AllocationLog | None, retained: RetainedMemory) -> _Figures:
     """The levels are exact, but what a test frees of older blocks takes off them. The cohorts sample small blocks."""
-    warm = [is_warmup(row.stack) for row in log.allocations] if log else []
-    in_use, held = rise.in_use, rise.held
-    if log and any(warm):  # the peak may have come before the warm-up, or with it
-        most_warm, most_own = _highest(log, warm), _highest(log, [not each for each in warm])
-        in_use, held = max(in_use - most_warm, min(in_use, most_own)), held - most_warm
     warmup = sum(size for site, size in retained.device_warmup if site.memory == memory)
+    in_use, held = rise.in_use, rise.held
+    starting = [is_starting_jax(row.stack) for row in log.allocations] if log else []
+    if log and (warmup or any(starting)):  # the peak may have come before the warm-up, or with it
+        own = [
+            not (each or row.stack in retained.warmup_stacks)
+            for each, row in zip(starting, log.allocations, strict=True)
+        ]
+        aside = warmup + _highest(log, starting)
+        in_use, held = max(in_use - aside, min(in_use, _highest(log, own))), held - aside
     kept = sum(
         size
         for site, size in retained.shares

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 
+from .._model.kinds import Cause
 from .._model.lifetimes import AllocationSite
 from .._model.place import native_function
 from .._model.pools import ARROWS, pool_of
@@ -30,16 +31,16 @@ _BY_ALLOCATOR = re.compile(
         )
     )
 )
-_RUNTIMES = re.compile("|".join((BLAS, CUDA_ITSELF, CUDA_COMPILERS, CUDA_LIBRARIES)))
+_RUNTIMES = re.compile("|".join((BLAS, CUDA_ITSELF, CUDA_COMPILERS, CUDA_LIBRARIES, "cudnn_frontend::")))
 _BY_HOLDER = re.compile(r"(linecache|re|encodings|mimetypes|sysconfig|typing)\.")
 
 
 def is_a_runtimes_own(site: AllocationSite) -> bool:
     """Whether no object of Python's can hold it. Each of CUDA's objects leads to the context, and so seems to."""
+    if site.library == STARTING_CUDA or site.cause == Cause.ALLOCATOR:
+        return True
     native = native_function(filter(None, [site.origin]))
-    return site.library == STARTING_CUDA or bool(
-        native and site.memory == "host" and _RUNTIMES.search(f"{native.library} {native.function}")
-    )
+    return bool(native and site.memory == "host" and _RUNTIMES.search(f"{native.library} {native.function}"))
 
 
 def is_known_cache(site: AllocationSite) -> bool:

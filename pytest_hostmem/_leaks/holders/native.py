@@ -69,7 +69,8 @@ def _home_of(value: object) -> str:
 def whereabouts(
     sites: Mapping[Key, Sequence[Block]], walker: Walker, symbols: Symbols
 ) -> dict[Key, Whereabouts]:
-    blocks = by_address(sites.values())
+    if not (blocks := by_address(sites.values())):
+        return dict.fromkeys(sites, Whereabouts())
     stacks = {block.stack.native for block in blocks}
     allocating = {library for native in stacks for _, library in beyond_the_allocator(native, symbols)}
     # Whoever comes first gets the block, and one library's globals often lead into another's.

@@ -19,6 +19,7 @@ from ..._model.kinds import Cause
 from ..._model.stack import Frames
 from ..._native import core
 from ..._peaks.attributor import Attributor
+from ..._peaks.beneath import beyond_the_allocator
 from ..._peaks.sites import SiteMaker, allocating
 from ..caches import is_a_runtimes_own
 from ..holders.garbage import NO_CYCLE, FoundCycle
@@ -89,12 +90,11 @@ class Explainer:
     def look(self, sites: Iterable[LiveSite], epoch: int, goes_on: Callable[[], bool]) -> None:
         """`goes_on` says whether the rest is worth a full search."""
         chosen = sorted((site for site in sites if site.bytes), key=lambda site: -site.bytes)[:_MOST_SITES]
-        for site in chosen:
-            self._describe(site)
+        self._describe(*chosen)
         runtimes = [s for s in chosen if is_a_runtimes_own(s.record) and not self.sites.pins(s.stack, s.kind)]
         chosen = [site for site in chosen if site not in runtimes]
         self._call_native(runtimes)
-        if runtimes and sum(site.bytes for site in chosen) < WORTH_SAYING and not goes_on():
+        if runtimes and sum(site.bytes for site in chosen if site.has_news) < WORTH_SAYING and not goes_on():
             chosen = []  # only the runtimes' memory has made it seem worth a look
         for site in (*runtimes, *chosen):
             site.has_news, site.epochs_seen = False, max(site.epochs_seen, len(site.alive))
@@ -268,14 +268,21 @@ class Explainer:
             return "the search for a holder ran out of work, and there was no tracker to start from"
         return None
 
-    def _describe(self, site: LiveSite) -> None:
-        """With its source and its native functions."""
-        if site.record.origin and site.record.origin.bytes:
-            return
-        stacks = [(stack_with(key), size) for key, size in site.keys.most_common(_MOST_STACKS)]
-        stacks = stacks or [(site.stack, max(site.bytes, site.collected))]
-        charges = [allocating(stack, size, self.attributor) for stack, size in stacks]
-        self.sites.update(site, origin=SiteMaker(self.symbols, {}).site(charges))
+    def _describe(self, *sites: LiveSite) -> None:
+        """With their source and their native functions."""
+        stacks = {
+            site: [(stack_with(key), size) for key, size in site.keys.most_common(_MOST_STACKS)]
+            or [(site.stack, max(site.bytes, site.collected))]
+            for site in sites
+            if not (site.record.origin and site.record.origin.bytes)
+        }
+        natives = (
+            beyond_the_allocator(stack.native, self.symbols) for own in stacks.values() for stack, _ in own
+        )
+        self.symbols.load(address for frames in natives for address, _ in frames)
+        for site, own in stacks.items():
+            charges = [allocating(stack, size, self.attributor) for stack, size in own]
+            self.sites.update(site, origin=SiteMaker(self.symbols, {}).site(charges))
 
 
 def _is_proven(found: Found, site: LiveSite) -> bool:

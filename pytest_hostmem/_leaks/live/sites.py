@@ -28,6 +28,7 @@ _MOST_STACKS = 50_000  # some 20 MiB with their sites
 _MOST_NUMBERS = 1 << 48  # of calls and paths: too many to collide, and exact in any JSON reader
 _SAMPLED = (BlockKind.SAMPLE, BlockKind.OBJECT)
 _MAKES_TENSORS = ("input", "copy", "readback")
+_XLA = "xla_cuda_plugin.so"
 _PINNING = r"libcuda\.so\S* (None|cuMemHostAlloc|cuMemAllocHost)"  # they may leave no frame of their own
 _SYSTEMS = tuple(
     os.path.join(folder, "") for folder in (sys.prefix, sys.base_prefix, "/usr", "/lib", "/lib64")
@@ -146,10 +147,10 @@ class Sites:
         if self._attributor.is_import(stack):
             library: str | None = IMPORTS
             call, path = call[:1], (call[:1], self._imported(stack.frames[:depth]))
-        elif memory != "host" and stack.native:
+        elif memory != "host":
             library, path = _vendor_among(each for _, each in native), whole_way
         elif own_kind not in _SAMPLED and self._is_xlas_index(native):
-            library, path, cause = first_use_of("jax"), whole_way, Cause.ALLOCATOR
+            library, path, cause = first_use_of(_XLA), whole_way, Cause.ALLOCATOR
         else:
             self._end_samples_in_compilers(stack, native)
             library = self._library(stack, stack.frames[:depth], [each for _, each in native], own_kind)
@@ -164,7 +165,7 @@ class Sites:
 
     def _is_xlas_index(self, native: Sequence[tuple[int, Library]]) -> bool:
         """Of a pool on the card, or a pinned one. It takes a byte of the host's for 32 of the pool's."""
-        addresses = [address for address, library in native[:3] if library.name == "xla_cuda_plugin.so"]
+        addresses = [address for address, library in native[:3] if library.name == _XLA]
         self.symbols.load(addresses)
         return any("BFCAllocator" in (self.symbols.function(address) or "") for address in addresses)
 
@@ -217,8 +218,8 @@ class Sites:
 
     def _library(self, stack: Stack, beneath: Frames, native: list[Library], kind: int) -> str | None:
         """Whose state it may be. The user's own code has none, and a call that makes a tensor makes the user's."""
-        if native and re.match(CUDA_ITSELF, native[0].name) and not self.pins(stack, kind):
-            return first_use_of(native[0].name)  # it starts, and loads kernels, in whichever call comes first
+        if native and re.match(f"{CUDA_ITSELF}|{_XLA}", native[0].name) and not self.pins(stack, kind):
+            return first_use_of(native[0].name)  # they start, and load kernels, in whichever call comes first
         if kind not in _SAMPLED and self._attributor.of(stack).category in _MAKES_TENSORS:
             return None
         if native:
@@ -242,7 +243,7 @@ def first_use_of(library: str) -> str:
 
 
 def _vendor_among(libraries: Iterable[Library]) -> str | None:
-    """Of a block from a GPU's driver. Any other library asks for those on its caller's behalf."""
+    """Of GPU or pinned memory. Any other library takes those on its caller's behalf."""
     return next((first_use_of(each.name) for each in libraries if re.match(CUDA_LIBRARIES, each.name)), None)
 
 
