@@ -23,10 +23,8 @@ def hidden_from_collector() -> Iterator[None]:
             core.hide_objects(first)
 
 
-def _collections() -> tuple[int, int]:
-    """Of the middle generation, and full ones."""
-    _, middle, oldest = gc.get_stats()
-    return middle["collections"], oldest["collections"]
+def _full_collections() -> int:
+    return int(gc.get_stats()[-1]["collections"])
 
 
 class ObjectMark:
@@ -36,14 +34,10 @@ class ObjectMark:
 
     def __init__(self) -> None:
         self._mark = core and core.mark_objects()
-        self._collections = _collections()
+        self._collections = _full_collections()
 
     def has_had_a_full_collection(self) -> bool:
-        return _collections()[1] > self._collections[1]
-
-    def have_objects_aged(self) -> bool:
-        """Whether some of the newer ones may now wait for a full collection."""
-        return _collections() != self._collections
+        return _full_collections() > self._collections
 
     def make_young(self) -> bool:
         """Returns whether the next young collection will see every newer object."""

@@ -13,8 +13,9 @@ from .verdict import Fragmentation, Verdict
 
 
 def fragmentation_verdicts(subject: str, cases: Sequence[TestRecord]) -> Iterator[Verdict]:
-    """One for the whole sweep, about its worst case."""
-    fragmented = [case for case in cases if _is_fragmented(case)]
+    """One for the whole sweep, about its worst case. The holes between what piled up go with that finding."""
+    without_piles = (case for case in cases if all(pile.memory != "host" for pile in case.accumulations))
+    fragmented = list(filter(_is_fragmented, without_piles))
     if not fragmented:
         return
     worst = max(fragmented, key=_free)

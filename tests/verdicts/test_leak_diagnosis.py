@@ -6,7 +6,9 @@ import pytest
 from harness import MiB
 from records import case, failing, holder, judged, keeper, leak, sweep
 
+from pytest_hostmem._model.accumulation import Accumulation
 from pytest_hostmem._model.holder import Cycle, Holder
+from pytest_hostmem._model.lifetimes import AllocationSite
 from pytest_hostmem._model.place import NativeFunction, Part, Site
 from pytest_hostmem._model.records import Kept, Policy
 from pytest_hostmem._report.judging import judge_test
@@ -166,6 +168,12 @@ def test_the_holes_of_a_fragmented_heap_are_not_growth_as_well():
     cases = [replace(with_heap(f"t[{n}]", 3, 100), kept=Kept(allocator=50 * MiB)) for n in range(6)]
     assert [finding.kind for finding in judged(*cases).findings] == ["fragmentation"]
     assert causes(replace(each, sites=()) for each in cases) == {"allocator": 50}
+
+
+def test_the_holes_between_what_piled_up_are_no_finding_of_their_own():
+    pile = Accumulation(40 * MiB, (AllocationSite(0, 0, 0, cause="native"),), stays=40 * MiB)
+    case = replace(with_heap("t", 40, 160), accumulations=(pile,))
+    assert [finding.kind for finding in judged(case).findings] == ["accumulation"]
 
 
 def test_some_holes_in_a_large_heap_and_a_private_pool_are_no_fragmentation():
