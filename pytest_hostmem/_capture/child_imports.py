@@ -42,4 +42,7 @@ def _imports(log: ChildLog) -> int:
     held = (
         (log.host.allocations[row].stack, size) for row, _, size in live_at(log.host, len(log.host.moments))
     )
-    return sum(size for stack, size in held if stack.frames and stack.frames[-1].function == IMPORT_FUNCTION)
+    in_blocks = sum(
+        size for stack, size in held if stack.frames and stack.frames[-1].function == IMPORT_FUNCTION
+    )
+    return max(in_blocks + log.beside_imports, 0)

@@ -25,7 +25,7 @@ NOTES = ".notes"
 TURN = struct.Struct("I")  # in the file `turn`
 
 _NAME = re.compile(r"([0-9a-f]{8})-([0-9a-f]{8})")
-_HEAD = struct.Struct("4Q2d2I32s7Q")
+_HEAD = struct.Struct("4Qq2d2I32s7Q")
 _ENTRY = struct.Struct("2Q")
 _UNFILLED = struct.Struct("2Q")
 _START_OF_A_PROCESS = "BaseProcess._bootstrap"  # the frames outside it are those that the parent had
@@ -72,9 +72,8 @@ def read(stem: str, running: Container[int]) -> ChildLog | None:
         content, stacks = system.read_bytes(stem + LEDGER), _Stacks(system.read_bytes(stem + STACKS))
     except OSError:
         return None
-    _, anonymous, latest, dropped, started, written, is_forked, is_finished, role, *sizes = _HEAD.unpack_from(
-        content
-    )
+    _, anonymous, latest, dropped, beside_imports, *rest = _HEAD.unpack_from(content)
+    started, written, _, is_finished, role, *sizes = rest
     parts, start = [], _HEAD.size
     for size in sizes:
         parts.append(content[start : (start := start + size)])
@@ -98,7 +97,7 @@ def read(stem: str, running: Container[int]) -> ChildLog | None:
         anonymous_at_start=anonymous,
         started=started,
         ended=float("inf") if pid in running else written,
-        is_forked=bool(is_forked),
+        beside_imports=beside_imports,
         is_cut_short=not is_finished and pid not in running,
         notes=_notes(stem),
     )

@@ -41,7 +41,7 @@ class ChildLog(NamedTuple):
     anonymous_at_start: int
     started: float
     ended: float
-    is_forked: bool
+    beside_imports: int  # what they took without a block, and a new interpreter itself
     is_cut_short: bool  # it is gone, and did not finish its record
     notes: bytes  # its `ChildNotes` as JSON, if it has any
 

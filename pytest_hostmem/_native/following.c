@@ -32,6 +32,8 @@ enum { UNFILLED = 2 * MEMORIES, PARTS }; /* after each memory's rows and moments
 /* The next two layouts are read by _children/files.py. The parts follow the head. */
 typedef struct {
     uint64_t most_requested, anonymous_at_start, latest_stack, dropped;
+    int64_t
+        beside_imports; /* what they took without a block, as for libraries' globals; and the interpreter */
     double started, written;
     uint32_t is_forked, is_finished;
     char role[LONGEST_ROLE];
@@ -53,6 +55,7 @@ static struct Record {
     uint32_t turn, pool_window;
     uint64_t requested, most[MEMORIES], news, length, written_total;
     uint32_t keeping_turns; /* those that have left LEAST_KEPT behind */
+    int64_t untracked;      /* at the latest news, if that was an import's; or else 0 */
     Map saved;              /* the keys that are in the file of stacks */
     Map largest;            /* by stack, the KiB of its largest block so far */
 } record;
@@ -235,6 +238,24 @@ static bool is_own(const Block *block) {
     return block->window == windows_current() && block->kind != POOL && block->kind != ARENA;
 }
 
+static bool is_an_import(uint64_t key) {
+    const Stack *stack = stacks_stack(key, NULL);
+    for (size_t index = 0; stack != NULL && index < stack->python; index++) {
+        const Frame *frame = stacks_frame(ENTRIES_OF(stack)[index], NULL);
+        if (frame != NULL && strcmp(strchr(frame->text, '\0') + 1, "_find_and_load") == 0)
+            return true;
+    }
+    return false;
+}
+
+static void note_if_importing(uint64_t key) {
+    const Ledger *ledger = windows_ledger(windows_current());
+    int64_t before = record.untracked;
+    record.untracked = ledger != NULL && is_an_import(key) ? (int64_t)(anonymous_bytes() - ledger->total) : 0;
+    if (before != 0 && record.untracked != 0)
+        record.head.beside_imports += record.untracked - before;
+}
+
 void following_note_added(const Block *block) {
     bool is_on_host = block->memory == HOST_MEMORY;
     const Ledger *pools = is_on_host ? NULL : pool_blocks_ledger(record.pool_window, block->memory);
@@ -247,6 +268,7 @@ void following_note_added(const Block *block) {
     if (is_due()) {
         record.head.latest_stack = block->stack;
         upkeep_measure(AFFORDABLE);
+        note_if_importing(block->stack);
         write_record();
         if (record.head.role[0] == '\0' && !record.head.is_forked) /* it may have been told its role since */
             piles_ask();
@@ -346,6 +368,7 @@ bool following_start(const char *path, bool is_forked) {
     hooks_sample_every(LARGE);
     record.head.is_forked = is_forked;
     begin_turn(claimed = *announced);
+    record.head.beside_imports = is_forked ? 0 : (int64_t)record.head.anonymous_at_start;
     tracker_is_on = following_is_on = true;
     return true;
 }

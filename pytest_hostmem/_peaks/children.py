@@ -22,7 +22,7 @@ from .sites import Charge, SiteMaker, charge
 
 _MOST_SAVED = 8
 _MOST_KEPT_SITES = 3
-_IMPORTS = Site("imports", 0, code="(modules that the children loaded)")
+_IMPORTS = Site("imports", 0, code="(the children's interpreters and modules)")
 _COPIED = Site("forked", 0, code="(the parent's pages, copied on a write or by reference counting)")
 _DROPPED = "the children made more allocations than their records have room for"
 
@@ -32,7 +32,7 @@ class _Child:
         self.log = log
         self._attributor = attributor
         self._replay = replay = Replay(log.host, frozenset(), attributor, by_category=True)
-        self.imports = replay.highest[IMPORTS].bytes
+        self.imports = max(replay.highest[IMPORTS].bytes + log.beside_imports, 0)
         self.at_the_end = replay.held_by(OWN, len(log.host.moments))
         self.at_the_end += self._filled_since(most_anonymous - log.anonymous_at_start - self.imports)
         self.charges = max(replay.at_its_highest(OWN), self.at_the_end, key=size_of)

@@ -178,7 +178,8 @@ class _Page:
             "checks": checks(test),
             "steps": test.steps and _fields(test.steps, ("count", "warmup", "growth", "levels")),
             "children": [
-                _fields(child, ("role", "peak", "gpu_peak", "cut_short_at")) for child in test.child_processes
+                _fields(child, ("role", "peak", "gpu_peak", "pinned_peak", "cut_short_at"))
+                for child in test.child_processes
             ],
             "sampled": bool(test.timeline),
             "lowerBounds": _lower_bounds(test),

@@ -143,7 +143,7 @@ def test_its_holder_and_lines(result, name, holder, line):
 
 
 def test_the_finding_says_that_it_is_a_childs(result):
-    finding = result.finding("accumulation", subject="test_it.py::test_objects")
+    (finding,) = (each for each in result.findings("accumulation") if "test_argument" in each["subject"])
     assert (finding["memory"], finding["cause"], finding["failed"]) == ("children", "live", False)
     assert "in a child process" in finding["message"]
 

@@ -221,3 +221,20 @@ def test_a_killed_test_lasted_at_least_until_its_last_record(suite, show):
     page = show(address="#test=test_it.py::test_dies")
     expect(plot(page, "Memory above the start")).to_be_visible()
     assert words(page.locator("dialog .links").first).startswith("killed after at least ")
+
+
+def test_each_child_has_its_share_and_its_flame_graph(suite, show):
+    suite.write("""
+        def test_it():
+            for size in (24, 48):
+                if (pid := os.fork()) == 0:
+                    np.ones(size * MiB, np.uint8)
+                    os._exit(0)
+                os.waitpid(pid, 0)
+    """)
+    suite.measure()
+    page = show(load_run(suite.path / "run.json"))
+    names(page).first.click()
+    expect(page.get_by_role("row", name="child 2 48 MiB")).to_be_visible()
+    for child in ("child 1", "child 2"):
+        expect(page.get_by_label(f"Who held the peak of {child}").last).to_contain_text("np.ones")

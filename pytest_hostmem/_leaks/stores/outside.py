@@ -13,7 +13,7 @@ from .statements import Case, only
 _DEEPEST = 3  # the test, a helper or a fixture, and what that calls
 _UNNAMED = ("__init__", "__call__", "__enter__", "__iter__")
 _CALLS = {
-    "children": r"start|Popen|Pool|ProcessPoolExecutor|Manager|fork|spawn|create_subprocess_\w+",
+    "children": r"start|Popen|Pool|ProcessPoolExecutor|Parallel|Manager|fork|spawn|create_subprocess_\w+",
     "tmpfs": (
         r"save\w*|dump|write\w*|tofile|to_(csv|feather|hdf|netcdf|parquet|pickle|zarr)|(open_)?memmap"
         r"|copy(2|file|tree)|posix_fallocate|share_memory_"

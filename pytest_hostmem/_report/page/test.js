@@ -238,11 +238,12 @@ function childParts(test) {
     part(
       "Child processes",
       grid(
-        ["Child", "Own peak#", "GPU tensors#", "Cut short after"],
+        ["Child", "Own peak#", "GPU#", "Pinned#", "Cut short after"],
         test.children.map((child) => [
           child.role,
           size(child.peak),
           child.gpu_peak > 0 && size(child.gpu_peak),
+          child.pinned_peak > 0 && size(child.pinned_peak),
           child.cut_short_at && place(child.cut_short_at),
         ]),
       ),
