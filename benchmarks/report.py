@@ -16,6 +16,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
+from pytest_hostmem._leaks.growth import Evidence
 from pytest_hostmem._model.place import CATEGORIES, Blocks, NativeFunction, Part, Place, Site
 from pytest_hostmem._model.records import Finding, Kept, Resident, Run, TestRecord
 from pytest_hostmem._report.html import write_html
@@ -101,7 +102,7 @@ def made_up_run(count):
             where = {"site": test.sites[0].place, "worker": test.worker}
             findings.append(Finding("budget", test.nodeid, test.peak, message, "Use less.", True, **where))
     run = Run(tests=tuple(tests), findings=tuple(findings), sources=sources, started=1.8e9)
-    return replace(run, balances=tuple(balances(run)))  # as judging leaves it
+    return replace(run, balances=tuple(balances(run, Evidence(run))))  # as judging leaves it
 
 
 def seconds_to_open(report):

@@ -16,7 +16,7 @@ from .._model.place import Site
 from .._model.records import ScopeRecord, TestRecord
 from .._model.sizes import MiB
 
-_ALWAYS_MAPPED = 32 * MiB  # glibc maps a block of this size afresh, however much free heap it has
+_ALWAYS_MAPPED = 32 * MiB  # glibc never grows the heap for a block of this size, and few holes hold one
 
 
 @dataclass(slots=True)
@@ -115,6 +115,7 @@ class Ledger:
             stage.from_heap = stage.need - _in_mapped_blocks(stage.sites)
             if isinstance(stage.record, TestRecord) and (kept := stage.record.kept):
                 stage.trimmed, stage.heap_fall = kept.trimmed, max(-kept.allocator, 0)
+                stage.from_heap = max(stage.from_heap, min(kept.trimmed, stage.need))  # that was in the heap
 
 
 def _in_mapped_blocks(sites: Iterable[Site]) -> int:

@@ -176,6 +176,8 @@ def _temporary(candidate: Candidate) -> _Told:
 def _cure_for_line(site: Site, memory: str) -> str:
     if site.category == "input":
         return "Make this input smaller, or make it one piece at a time."
+    if (site.function or "").endswith(".backward"):
+        return "Test with a smaller model or batch: backward() makes a gradient for every parameter."
     remedy = gpu_remedy([site]) if memory == "gpu" else advice(site.category, [site], None)
     return "Work in pieces or in place (out=...)." if remedy == advice("compute", (), None) else remedy
 
