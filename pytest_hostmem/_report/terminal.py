@@ -7,6 +7,7 @@ import heapq
 import itertools
 import math
 import sys
+import textwrap
 from collections.abc import Callable, Iterable
 
 from .._model.balance import Balance, Holding
@@ -164,9 +165,10 @@ def _savings(run: Run, screen: _Screen) -> list[str]:
 
 def _brief_saving_rows(saving: Saving, screen: _Screen) -> list[str]:
     size, memory = size_cell(saving.bytes), "on the GPU, " * (saving.memory == "gpu")
+    indent = " " * (len(size) + 2)
     rows = (
         f"{size}  {memory}{saving.site or saving.subject}: {saving.message}",
-        f"{' ' * len(size)}  {saving.remedy}",
+        indent + textwrap.shorten(saving.remedy, screen.width - len(indent), placeholder=" ..."),
     )
     return list(map(screen.in_one_row, rows))
 
