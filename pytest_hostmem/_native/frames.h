@@ -31,6 +31,7 @@ typedef struct {
 /* Beyond a greenlet's first frame lies whatever others have written since, and the unwinder would crash on
  * it. */
 void native_frames_note_greenlet(uintptr_t start, uintptr_t end); /* its library; needs no lock */
+bool native_frames_know_greenlet(void);
 
 /* A stack that may end early does so at a library that tells all, if only allocators lie beneath it. */
 typedef enum { ORDINARY, ALLOCATES_FOR_OTHERS, TELLS_ALL } LibraryRole;

@@ -26,6 +26,8 @@ void native_frames_note_greenlet(uintptr_t start, uintptr_t end) {
     greenlet_end = end;
 }
 
+bool native_frames_know_greenlet(void) { return greenlet_end != 0; }
+
 /* Only added to, so that unwinding can read it without the lock. */
 static struct {
     uintptr_t start, end;

@@ -74,8 +74,13 @@ static int run_once(PyObject *Py_UNUSED(object), PyFrameObject *Py_UNUSED(frame)
 }
 
 static void wake_thread(PyThreadState *thread) {
-    Py_tracefunc *unused = thread->c_tracefunc == NULL ? &thread->c_tracefunc : &thread->c_profilefunc;
-    if (*unused != NULL || thread->c_tracefunc == run_once || thread->tracing)
+    /* greenlet frees a stack's copy in the middle of a switch. The flag that is written here lies on the
+     * stack, in a place that is then another greenlet's. */
+    if (thread->tracing || (tracker_is_freeing() && native_frames_know_greenlet()))
+        return;
+    bool is_traced = thread->c_tracefunc != NULL && thread->c_tracefunc != run_once;
+    Py_tracefunc *unused = is_traced ? &thread->c_profilefunc : &thread->c_tracefunc;
+    if (*unused != NULL && *unused != run_once) /* a switch can also undo our last request */
         return;
     PyThreadState_EnterTracing(thread);
     *unused = run_once;

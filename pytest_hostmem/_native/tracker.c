@@ -22,8 +22,9 @@ static uint64_t missed_frees, dropped;
 static bool was_on_at_fork;
 static THREAD_LOCAL uintptr_t youngest; /* this thread's latest sample */
 
-static THREAD_LOCAL bool is_aside;
+static THREAD_LOCAL bool is_aside, is_freeing;
 
+bool tracker_is_freeing(void) { return is_freeing; }
 bool tracker_is_aside(void) { return is_aside; }
 
 bool tracker_stand_aside(bool is_wanted) {
@@ -167,11 +168,13 @@ bool tracker_remove(uintptr_t address, bool is_object, Block *removed) {
     Block *block = blocks_find(address);
     bool is_tracked = block != NULL && (block->kind == OBJECT) == is_object;
     if (is_tracked) {
+        is_freeing = true;
         upkeep_before_a_fall(block);
         *removed = *block;
         if (block->window == windows_current())
             reuse_note_freed(block);
         take_out(block);
+        is_freeing = false;
     }
     tables_unlock();
     return is_tracked;

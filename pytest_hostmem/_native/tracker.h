@@ -24,6 +24,7 @@ bool tracker_is_aside(void);
 bool tracker_remove(uintptr_t address, bool is_object, Block *removed);
 bool tracker_unmap(uintptr_t start, size_t size, Block *removed); /* false if no tracked mapping is there */
 void tracker_restore(Block removed);                              /* if that has failed */
+bool tracker_is_freeing(void);                                    /* this thread is in `tracker_remove` */
 
 /* Around a call that drops pages. The first is false if no tracked mapping is there. */
 bool tracker_begin_discard(uintptr_t start, size_t size);

@@ -34,6 +34,17 @@ LIBRARY = """
         }
         return failures;
     }
+
+    int count_overwritten(void (*pause)()) {
+        volatile char marks[100000];
+        int count = 0;
+        for (auto &mark : marks)
+            mark = 7;
+        pause();
+        for (auto &mark : marks)
+            count += mark != 7;
+        return count;
+    }
     }
 """
 
@@ -84,6 +95,24 @@ NEIGHBOURS = """
                 at(depth, lambda: sorted([1], key=lambda _: child.switch(100_000 + depth)))
                 at(depth, lambda: child.switch(200_000 + depth))
             assert child.switch(None) == 200_007
+
+    def test_greenlets_in_a_traced_thread():
+        greenlet, counts = pytest.importorskip("greenlet"), []
+
+        def at(depth, work):
+            return list(map(at, [depth - 1], [work]))[0] if depth else work()
+
+        def pile_up_stacks():
+            sys.settrace(lambda *event: None)
+            pause = ctypes.PYFUNCTYPE(None)(greenlet.getcurrent().switch)
+            paused = [greenlet.greenlet(ctypes.PyDLL("./libturns.so").count_overwritten) for _ in range(100)]
+            for each in paused:
+                each.switch(pause)
+            counts.extend(at(20, each.switch) for each in paused)
+
+        (thread := threading.Thread(target=pile_up_stacks)).start()
+        thread.join()
+        assert counts == [0] * 100
 
     def test_fork():
         is_over = threading.Event()
