@@ -1,5 +1,6 @@
 #include "piles.h"
 
+#include "locks.h"
 #include "map.h"
 #include "windows.h"
 
@@ -91,7 +92,12 @@ void piles_note(const Block *block, int blocks, int64_t bytes) {
     uint32_t epoch = block->birth.epoch;
     if (wake_python == NULL || epoch != windows_epoch() || windows_current() == 0 || block->kind == POOL)
         return;
-    bool is_own = add(pile_of(block->birth.stack, epoch, blocks > 0), block, blocks, bytes), is_due = is_own;
+    Pile *pile = pile_of(block->birth.stack, epoch, blocks > 0);
+    bool is_own = add(pile, block, blocks, bytes), is_due = is_own;
+    if (is_own && bytes >= 0 && block->memory == HOST_MEMORY && block->thread != locks_holder()) {
+        pile->is_unheard = true; /* in a slow loop, the poller measures every block */
+        is_own = false;
+    }
     if (block->kind == SAMPLE || block->kind == OBJECT) {
         small = small.epoch == epoch ? small : (Pile){.epoch = epoch};
         is_due |= add(&small, block, blocks, bytes);
@@ -100,4 +106,12 @@ void piles_note(const Block *block, int blocks, int64_t bytes) {
         piles_are_due = true;
     if (piles_are_due)
         wake_python(is_own);
+}
+
+void piles_note_new(const Block *block) {
+    Pile *pile = wake_python == NULL ? NULL : pile_of(block->stack, windows_epoch(), false);
+    if (pile != NULL && pile->is_unheard) {
+        pile->is_unheard = false;
+        wake_python(true);
+    }
 }

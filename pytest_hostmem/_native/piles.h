@@ -15,6 +15,7 @@ typedef struct {
     int64_t collected; /* the bytes that went while Python's collector ran */
     uint32_t epoch, rises, falls;
     bool was_emptied, is_refilled;
+    bool is_unheard; /* a slice became due while another thread measured its block */
 } Pile;
 
 extern atomic_bool piles_are_due, piles_is_collecting;
@@ -26,6 +27,7 @@ void piles_watch(void (*wake)(bool is_own));
 int64_t piles_ignore_below(int64_t bytes);
 void piles_ask(void); /* wakes Python all the same */
 void piles_note(const Block *block, int blocks, int64_t bytes);
+void piles_note_new(const Block *block);         /* by the thread that has made it, before it is measured */
 Pile piles_find(uint64_t stack, uint32_t epoch); /* all zeros if there is none */
 
 uint32_t piles_slice(void); /* the number of the present one */

@@ -155,6 +155,7 @@ bool tracker_add(Block block, CallSite site, const Block *resized) {
     dropped += block.stack == 0;
     if (block.kind == ARENA)
         last_words_note_arena(&block);
+    piles_note_new(&block);
     bool is_added = put_in(block, resized != NULL);
     if (is_added && following_is_on)
         following_note_added(&block);

@@ -31,7 +31,7 @@ LOOPS = """
 
     libc = ctypes.CDLL(None)
     libc.malloc.restype = ctypes.c_void_p
-    BY_THREAD, TIMED = [], []
+    BY_THREAD, BY_SLOW_THREAD, TIMED = [], [], []
     KEPT, TEXTS, RECENT = [], {}, collections.deque(maxlen=50)
 
     def block(size=MiB):
@@ -93,6 +93,13 @@ LOOPS = """
         def work():
             for _ in range(40):
                 BY_THREAD.append(block())
+        in_a_thread(work)
+
+    def test_slow_thread():
+        def work():
+            for _ in range(40):
+                BY_SLOW_THREAD.append(block())
+                time.sleep(0.01)
         in_a_thread(work)
 
     def test_native_in_a_thread():
@@ -181,6 +188,7 @@ EXPECTED = {
     "library_object": ("live", "local metric", 40, False),
     "library_object_that_copies": ("live", "local copier", 40, False),
     "thread": ("live", "test_it.BY_THREAD[", 40, True),
+    "slow_thread": ("live", "test_it.BY_SLOW_THREAD[", 40, True),
     "native_in_a_thread": ("native", "", 38, True),
     "loop_of_a_library": ("live", "test_it.TIMED[", 40, True),
     "mock": ("live", "local send", 40, False),
