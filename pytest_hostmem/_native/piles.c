@@ -36,19 +36,25 @@ void piles_ask(void) {
 uint32_t piles_slice(void) { return slice; }
 void piles_cut(void) { slice++; }
 
-/* With `may_add`, it takes an unused place. NULL if there is none. */
+/* How much would be lost with it. */
+static int64_t worth(const Pile *pile, uint32_t epoch) {
+    return pile->epoch != epoch ? INT64_MIN : pile->rises > 0 ? INT64_MAX : pile->bytes + pile->blocks;
+}
+
+/* With `may_add`, it takes the place that is worth the least, since one compile can fill them all. NULL if
+ * there is none. */
 static Pile *pile_of(uint64_t stack, uint32_t epoch, bool may_add) {
-    Pile *unused = NULL;
+    Pile *least_worth = NULL;
     for (uint64_t probe = 0, first = mix(0, stack); probe < PROBES; probe++) {
         Pile *pile = &piles[(first + probe) % PILES];
         if (pile->stack == stack && pile->epoch == epoch)
             return pile;
-        if (unused == NULL && (pile->epoch != epoch || (pile->blocks == 0 && pile->rises == 0)))
-            unused = pile;
+        if (may_add && worth(pile, epoch) < (least_worth == NULL ? INT64_MAX : worth(least_worth, epoch)))
+            least_worth = pile;
     }
-    if (unused != NULL && may_add)
-        *unused = (Pile){.stack = stack, .epoch = epoch};
-    return may_add ? unused : NULL;
+    if (least_worth != NULL)
+        *least_worth = (Pile){.stack = stack, .epoch = epoch};
+    return least_worth;
 }
 
 Pile piles_find(uint64_t stack, uint32_t epoch) {

@@ -31,7 +31,7 @@ LOOPS = """
 
     libc = ctypes.CDLL(None)
     libc.malloc.restype = ctypes.c_void_p
-    BY_THREAD, BY_SLOW_THREAD, TIMED = [], [], []
+    BY_THREAD, BY_SLOW_THREAD, LATE, TIMED = [], [], [], []
     KEPT, TEXTS, RECENT = [], {}, collections.deque(maxlen=50)
 
     def block(size=MiB):
@@ -107,6 +107,11 @@ LOOPS = """
             for _ in range(400):
                 ctypes.memset(libc.malloc(100_000), 1, 100_000)
         in_a_thread(work)
+
+    def test_after_many_stacks():
+        untouched = [eval("\\n" * line + "np.empty(1 << 17, np.uint8)") for line in range(6000)]
+        for _ in range(40):
+            LATE.append(block())
 
     def test_loop_of_a_library():
         timeit.timeit(lambda: TIMED.append(block()), number=40)
@@ -189,6 +194,7 @@ EXPECTED = {
     "library_object_that_copies": ("live", "local copier", 40, False),
     "thread": ("live", "test_it.BY_THREAD[", 40, True),
     "slow_thread": ("live", "test_it.BY_SLOW_THREAD[", 40, True),
+    "after_many_stacks": ("live", "test_it.LATE[", 40, True),
     "native_in_a_thread": ("native", "", 38, True),
     "loop_of_a_library": ("live", "test_it.TIMED[", 40, True),
     "mock": ("live", "local send", 40, False),
