@@ -125,7 +125,7 @@ REAL = {
         """,
         "live",
         (r"state\.",),
-        "call state.reset()",
+        "state.reset()",
         "import torch, torchmetrics",
         "torchmetrics.AveragePrecision(task='multilabel', num_labels=8)",
         pins="torchmetrics==1.8.2 lightning-utilities==0.15.2",

@@ -27,12 +27,12 @@ from harness import MiB, Suite  # noqa: E402
 FORMS = {
     "sweep": """
 @pytest.fixture(scope="module")
-def state_of_{name}():
+def {name}_state():
     return {state}
 
 @pytest.mark.parametrize("n", range({turns}))
-def test_{name}(n, state_of_{name}):
-    state = state_of_{name}
+def test_{name}(n, {name}_state):
+    state = {name}_state
 {turn}
 """,
     "loop": """
@@ -137,7 +137,8 @@ def score(runs, cases, count):
     results = [runs.findings(cured=False) for _ in range(count)]
     for name, case in cases.items():
         has_a_twin = "CURED" in case.turn + case.setup
-        freed = leaking[name] - cured[name] if has_a_twin else None
+        # The ruler collects garbage, and so cannot see a cycle's.
+        freed = leaking[name] - cured[name] if has_a_twin and case.cause != "cycle" else None
         faults = [fault_in(found.get(name, []), case, freed) for found in results]
         of_twin = "its cured twin has a finding" if has_a_twin and name in twins else None
         yield name, faults.count(None), freed, [*dict.fromkeys(filter(None, [*faults, of_twin]))]

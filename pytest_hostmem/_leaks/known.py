@@ -19,9 +19,13 @@ class Known(NamedTuple):
     label: str | None = None  # shown in place of a path that matches it
     inside: str | None = None  # a library's class on the path, with its top-level package only
     calls: str | None = None  # a pattern of the calls that store into it
+    # Other statements that store, the likeliest first: a verb of `stores/actions.py`, and a pattern of the name.
+    stored_by: tuple[tuple[str, str], ...] = ()  # `{name}` is the container's
     avoided_by: tuple[str, ...] = ()  # a statement that uses one of these has stored no such value
     native_side: str | None = None  # a pattern of "library function", for the part that Python does not see
     has_container: bool = True  # else each storing line is a leak of its own
+    holds_more_than_it_shows: bool = False  # so it is a fault in a loop, however soon it goes
+    keeps_unasked: bool = False  # the user's own, but no collection of a loop's results
 
 
 class Registry(NamedTuple):
@@ -31,6 +35,8 @@ class Registry(NamedTuple):
     container: str | None = None
     calls: str | None = None
 
+
+_ON_USE = (("calls", "{name}"), ("reads", "{name}"))  # a cached function may be a property
 
 # By `Holder.mechanism`. Of the patterns, the first that matches wins.
 KNOWN: dict[str | None, Known] = {
@@ -50,7 +56,8 @@ KNOWN: dict[str | None, Known] = {
     ),
     "idle_thread": Known(
         "A thread that waits for work keeps its last job in its locals. `del` them before it waits, or do each "
-        "job in a function of its own."
+        "job in a function of its own.",
+        stored_by=(("assigns", "{name}"),),
     ),
     "pointer_types": Known(
         "ctypes.POINTER() keeps every type that it was given, and an array has a type for each length. Cast to a "
@@ -74,20 +81,31 @@ KNOWN: dict[str | None, Known] = {
         "A cache on a method keeps every `self` that it was called on. Use functools.cached_property, or make the "
         "cache in __init__, so that it goes with its object.",
         clears=True,
+        stored_by=_ON_USE,
+        keeps_unasked=True,
     ),
-    "cache": Known("Give the cache a small maxsize, or call its cache_clear() in teardown.", clears=True),
+    "cache": Known(
+        "Give the cache a small maxsize, or call its cache_clear() in teardown.",
+        clears=True,
+        stored_by=_ON_USE,
+        keeps_unasked=True,
+    ),
     "view": Known(
         "Keep a copy of the slice (`.copy()`, `.clone()`, Arrow's `.take()`), not a view of the whole.",
         avoided_by=("clone", "copy", "item", "take", "tobytes", "tolist"),
+        holds_more_than_it_shows=True,
     ),
     "graph": Known(
         "Keep `.detach()` or `.item()` of the result, not the tensor with its graph; or compute under "
         "torch.no_grad().",
         avoided_by=("detach", "float", "item"),
+        holds_more_than_it_shows=True,
     ),
     "mock": Known(
         "A mock records the arguments of every call. Call its reset_mock() in teardown, or patch with a plain "
-        "function (new=...)."
+        "function (new=...).",
+        stored_by=(("calls", r"{name}(\.(?!reset_mock|assert_)\w+)*"),),
+        keeps_unasked=True,
     ),
     "patch": Known(
         "Use the patch in a `with` block, or call its stop() in teardown.",
@@ -104,10 +122,12 @@ KNOWN: dict[str | None, Known] = {
         "An exception keeps its traceback, and so every local of its frames. Keep str(error), or "
         "error.with_traceback(None).",
         avoided_by=("repr", "str", "with_traceback"),
+        holds_more_than_it_shows=True,
     ),
     "lasting_exception": Known(
         "This exception outlives its test, and keeps every local of the frames that each `raise` passed through. "
-        "Raise a new exception each time, and do not keep it."
+        "Raise a new exception each time, and do not keep it.",
+        stored_by=(("raises", "{name}"), ("raises", r"\w+")),
     ),
     "import_error": Known(
         "The module keeps that exception, and with it every local of the functions that first imported it. Import "
@@ -120,6 +140,7 @@ KNOWN: dict[str | None, Known] = {
     "defaultdict": Known(
         "A defaultdict adds every key that is looked up. Read it with get(), or clear it in teardown.",
         clears=True,
+        stored_by=(("adds", "{name}"), ("indexes", "{name}")),
     ),
     "weak_keys": Known(
         "An entry stays while anything refers to its key, also its own value. Have the value refer to the key "
@@ -127,13 +148,15 @@ KNOWN: dict[str | None, Known] = {
     ),
     "array_cycle": Known(
         "The collector cannot see into a NumPy array of objects, so a cycle through one is never freed. Make the "
-        "reference back a weak one, or use a list and call gc.collect() in teardown."
+        "reference back a weak one, or use a list and call gc.collect() in teardown.",
+        stored_by=(("adds", "{name}"), ("adds", "i?loc|i?at")),
     ),
     "grad_cycle": Known(
         "backward(create_graph=True) ties a tensor and its .grad in a cycle that is never collected. Use "
         "torch.autograd.grad(), or set .grad to None when the test ends.",
         calls=r"backward",
         has_container=False,
+        holds_more_than_it_shows=True,
     ),
     "graph_cycle": Known(
         "torch's C++ keeps it, out of the collector's sight. Look for a graph that holds its own output: detach() "
@@ -141,6 +164,7 @@ KNOWN: dict[str | None, Known] = {
         "one of its inputs.",
         calls=r"saved_tensors_hooks|register_\w*hook|save_for_backward",
         has_container=False,
+        holds_more_than_it_shows=True,
     ),
     "autocast": Known(
         "autocast keeps each weight that it has cast, and the cast, until its outermost block ends. Enter it in "
@@ -158,7 +182,8 @@ KNOWN: dict[str | None, Known] = {
     ),
     "module": Known(
         "Each case loads a module under a new name, and sys.modules keeps them all. Load it once, or delete its "
-        "entry in teardown; the next gc.collect() then frees it."
+        "entry in teardown; the next gc.collect() then frees it.",
+        stored_by=(("adds", "modules"),),
     ),
     "timer": Known(
         "The loop keeps a timer's callback and arguments until it fires: cancel() its handle in teardown.",
@@ -224,7 +249,8 @@ KNOWN: dict[str | None, Known] = {
     ),
     "raises": Known(
         "A pytest.raises object keeps the exception and every local of its frames. Parametrize with the "
-        "exception's type, and build pytest.raises inside the test."
+        "exception's type, and build pytest.raises inside the test.",
+        stored_by=(("defines", "{name}"), ("enters", r"\w+")),
     ),
     "instance": Known(
         "pytest keeps every test's `self`: `del` the attribute in teardown_method, or use a fixture."
@@ -242,6 +268,7 @@ KNOWN: dict[str | None, Known] = {
     "task": Known(
         "A pending task keeps its coroutine's locals. cancel() and await it before the test ends.",
         calls=r"create_task|ensure_future",
+        stored_by=(("calls", "{name}"),),
     ),
     "lost_reference": Known(
         "No Python object refers to it: C code keeps a reference, or never dropped one. Stop it if it is a timer "
@@ -267,7 +294,9 @@ REGISTRIES = {
     "signal": Registry(
         "Put back the handler that signal.signal() returned.", r"^the signal handler", r"signal"
     ),
-    "gc.callbacks": Registry("Call gc.callbacks.remove() with the same function.", r"^gc\.callbacks"),
+    "gc.callbacks": Registry(
+        "Call gc.callbacks.remove() with the same function.", r"^gc\.callbacks", r"callbacks\.(append|insert)"
+    ),
     "weakref.finalize": Registry(
         "Call the finalizer's detach(), or give it arguments that do not refer to its object.",
         r"\bfinalize\._registry$",

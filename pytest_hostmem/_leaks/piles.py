@@ -10,12 +10,9 @@ from typing import NamedTuple
 from .._model.accumulation import Accumulation
 from .._model.kinds import Cause
 from .history import History
+from .known import known_of
 from .rule import lets_go
 from .thresholds import FEWEST_EPOCHS, FEWEST_SLICES
-
-# A small value that holds much is a fault, however soon it goes.
-_HOLDS_MORE_THAN_IT_SHOWS = ("graph", "view", "graph_cycle", "grad_cycle", "traceback")
-_KEEPS_UNASKED = ("cache", "method_cache", "mock")  # the user's own, but no collection of results
 
 
 class Top(NamedTuple):
@@ -83,10 +80,10 @@ def is_a_fault(pile: Accumulation, *, was_seen_held: bool, is_refilled: bool) ->
     holder, stays = pile.holder, 2 * pile.stays >= pile.bytes
     if holder is None:
         return stays or pile.cause == Cause.CYCLE
-    if holder.mechanism in _HOLDS_MORE_THAN_IT_SHOWS:
+    if known_of(holder).holds_more_than_it_shows:
         return True
     if holder.owner == "pytest" and holder.mechanism is None:
         return False
-    if holder.owner == "user" and holder.mechanism not in _KEEPS_UNASKED:
+    if holder.owner == "user" and not known_of(holder).keeps_unasked:
         return stays and was_seen_held
     return stays or not is_refilled

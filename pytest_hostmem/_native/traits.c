@@ -1,5 +1,7 @@
 #include "traits.h"
 
+#include <frameobject.h>
+
 #include "ndarray.h"
 
 static bool is_among(PyTypeObject *type, PyTypeObject *const *bases, size_t count) {
@@ -41,4 +43,21 @@ uint32_t traits_of_type(PyTypeObject *type, PyObject *stops) {
     else if (!is_among(type, with_storage, Py_ARRAY_LENGTH(with_storage)) && !holds_only_data(type))
         traits |= IS_EXTENSION | (is_ndarray_type(type) ? IS_NDARRAY : 0);
     return traits;
+}
+
+/* A traceback's frames lead up to pytest's own, and from there everywhere. */
+bool is_runners_frame(PyObject *object) {
+    if (!PyFrame_Check(object))
+        return false;
+    PyCodeObject *code = PyFrame_GetCode((PyFrameObject *)object);
+    const char *file = PyUnicode_IS_ASCII(code->co_filename) ? PyUnicode_DATA(code->co_filename) : "";
+    Py_DECREF(code);
+    return strstr(file, "/_pytest/") != NULL || strstr(file, "/pluggy/") != NULL;
+}
+
+/* Any other class is found by its name in a module, which is the better path. */
+bool is_local_class(PyTypeObject *type) {
+    PyObject *name =
+        PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) ? ((PyHeapTypeObject *)type)->ht_qualname : NULL;
+    return name != NULL && PyUnicode_IS_ASCII(name) && strchr(PyUnicode_DATA(name), '<') != NULL;
 }

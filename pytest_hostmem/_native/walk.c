@@ -4,8 +4,6 @@
  */
 #include "module.h"
 
-#include <frameobject.h>
-
 #include "ndarray.h"
 #include "targets.h"
 #include "traits.h"
@@ -42,16 +40,6 @@ typedef struct {
 } Walk;
 
 static Node *node(Walk *walk, uint32_t number) { return &ITEMS(walk->nodes, Node)[number - 1]; }
-
-/* A traceback's frames lead up to pytest's own, and from there everywhere. */
-static bool is_runners_frame(PyObject *object) {
-    if (!PyFrame_Check(object))
-        return false;
-    PyCodeObject *code = PyFrame_GetCode((PyFrameObject *)object);
-    const char *file = PyUnicode_IS_ASCII(code->co_filename) ? PyUnicode_DATA(code->co_filename) : "";
-    Py_DECREF(code);
-    return strstr(file, "/_pytest/") != NULL || strstr(file, "/pluggy/") != NULL;
-}
 
 static uint32_t traits_of(Walk *walk, PyTypeObject *type) {
     uint32_t traits = map_get(&walk->types, (uintptr_t)type);
@@ -160,13 +148,6 @@ static bool has_one_path(Walk *walk, PyObject *object) {
 /* The collector does not look into code, and only a full search can afford to. */
 static bool is_code_to_enter(Walk *walk, PyObject *object) {
     return walk->everything != NULL && PyCode_Check(object);
-}
-
-/* Any other class is found by its name in a module, which is the better path. */
-static bool is_local_class(PyTypeObject *type) {
-    PyObject *name =
-        PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) ? ((PyHeapTypeObject *)type)->ht_qualname : NULL;
-    return name != NULL && PyUnicode_IS_ASCII(name) && strchr(PyUnicode_DATA(name), '<') != NULL;
 }
 
 static int visit(PyObject *child, void *argument) {

@@ -14,7 +14,7 @@ from ..._model.holder import Holder
 from ..._model.place import Place
 from ..._model.stack import Frames
 from ..._peaks.source import source_of
-from ..known import REGISTRIES, known_of, registry_of
+from ..known import known_of, registry_of
 from .actions import Action, actions_at
 from .cycles import closing
 from .outside import leaving
@@ -138,41 +138,25 @@ def _names_in(path: str) -> list[str]:
 def _wanted(holder: Holder) -> Iterator[tuple[str, str]]:
     """What the statement does, and a pattern for the name. The best evidence comes first."""
     mechanism, names = holder.mechanism or "", _names_in(holder.group)
-    registry = registry_of(holder)
+    known = known_of(holder)
     variable = re.search(r"`(\w+)`", holder.note or "")  # a closure's, or an argument with a default
     if mechanism == "graph" and (total := re.search(r"\]\.(\w+)\.grad_fn$", holder.path)):
         yield "adds", total[1]  # a running sum in one of the entries
-    if calls := (registry or known_of(holder)).calls:
-        yield "calls", calls
-        if holder.group.startswith("a pending task"):  # as in `gather(work())`
-            yield "calls", names[-1]
-    elif mechanism in ("cache", "method_cache"):
-        yield from ((verb, names[-1]) for verb in ("calls", "reads"))  # it may be a property
-    elif mechanism == "mock":
-        yield "calls", rf"{names[-1]}(\.(?!reset_mock|assert_)\w+)*"
-    elif mechanism == "lasting_exception":
-        yield "raises", r"\w+" if "(its parameters)" in holder.group else names[-1]
+    calls = (registry_of(holder) or known).calls
+    if calls or known.stored_by:
+        yield from [("calls", calls)] if calls else ()
+        yield from ((verb, pattern.format(name=names[-1])) for verb, pattern in known.stored_by)
     elif mechanism == "linked":
         if variable and "__closure__" not in holder.path:
             yield "binds", variable[1]
         if holder.group.startswith("the ContextVar"):
             yield "calls", r"set|push|__enter__"
         yield from ((verb, name) for name in names[:0:-1] for verb in ("adds", "binds", "assigns"))
-    elif mechanism == "defaultdict":
-        yield from ((verb, names[-1]) for verb in ("adds", "indexes"))
     elif variable and holder.group.endswith((".cell_contents", "]")) and "__" in holder.group:
         yield "adds", f"_?{variable[1]}"
         yield "calls", _names_in(holder.group.partition(".__")[0])[-1]  # a library's decorator may add
-    elif mechanism == "module":
-        yield "adds", "modules"
-    elif mechanism == "array_cycle":
-        yield from (("adds", name) for name in (names[-1], "i?loc|i?at"))
     elif mechanism in ("instance", "pytest_node") and len(holder.steps) == 1:  # a new object in each case
         yield "binds", names[-1]
-    elif mechanism == "raises":
-        yield from (("defines", names[-1]), ("enters", r"\w+"))
-    elif mechanism == "idle_thread":
-        yield from (("assigns", local) for local in re.findall(r"`(\w+)`", holder.group))
     elif names and (holder.owner == "user" or mechanism in ("library_object", "pytest_node")):
         if not holder.group.startswith("the thread"):
             # What comes before an entry's attribute is an outer container, which did not grow.
@@ -185,5 +169,3 @@ def _wanted(holder: Holder) -> Iterator[tuple[str, str]]:
             yield from (("binds", name) for name in names[:0:-1])
         elif mechanism == "instance":
             yield from (("binds", name) for name in names[2:3])
-    elif registry is REGISTRIES["gc.callbacks"]:
-        yield "adds", "callbacks"
