@@ -114,11 +114,12 @@ class Retention:
             window, settled.without_blocks - leftovers.output * (not self._tracker.is_on), first_use
         )
         self._take_changes(window, leftovers)
-        in_pinned_pool = self._leave_out_free_pinned(window)
+        in_pinned_pool = self._leave_out_free_pinned(window, 0)
         piles = window.loop and Accumulations(
             window.loop, self._tracker, self._explainer, window.request.sweep
         )
         self._recorder.explain(self._epoch(window, leftovers), piles.sites_that_go_on() if piles else ())
+        in_pinned_pool += self._leave_out_free_pinned(window, in_pinned_pool)  # garbage has been collected
         in_pools, pool = cohorts.pools.gain_in_free_bytes()
         return RetainedMemory(
             accumulations=piles.findings(was_stopped=leftovers.was_stopped) if piles else (),
@@ -161,9 +162,9 @@ class Retention:
         for dying in cohorts.fall(LEVEL, -change) if change <= -SMALLEST_STEP else ():
             cohorts.note_death(dying, epoch, Release.PROGRAM)
 
-    def _leave_out_free_pinned(self, window: Window) -> int:
+    def _leave_out_free_pinned(self, window: Window, already: int) -> int:
         """A framework's pinned pool keeps what is freed, as an allocator does. Returns those bytes."""
-        pinned, free = window.device.pinned_cache(), 0
+        pinned, free = window.device.pinned_cache() - already, 0
         for site in list(self._cohorts.births.get(window.epoch, ())):
             if pinned > 0 and site.record.memory == "host" and site.kind in _PINNED:
                 size = self._cohorts.leave_out(site, window.epoch, pinned)

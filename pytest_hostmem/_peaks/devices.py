@@ -17,6 +17,7 @@ from .live_set import highest_by, live_at
 from .sites import Charge, SiteMaker, charge
 
 _MOST_KEPT_SITES = 3
+_FREE_CACHE = Site("allocator", 0, code="(the pools' free cache)")
 
 
 class DeviceSites(NamedTuple):
@@ -51,7 +52,7 @@ def device_sites(
 
     def sites(log: AllocationLog | None, peak: int | None, cache: int) -> tuple[Site, ...] | None:
         charges = _at_peak(log, evidence.warmup, attributor) if log else []
-        return None if peak is None else maker.sites([*charges, Charge(Site("allocator", 0), cache)], peak)
+        return None if peak is None else maker.sites([*charges, Charge(_FREE_CACHE, cache)], peak)
 
     return DeviceSites(
         sites(evidence.gpu, device.gpu_peak, evidence.cache),

@@ -58,9 +58,7 @@ class Cuda:
         return self.nvml.machine()
 
     def read(self) -> CardReading:
-        self.latest = read_card(self.driver, self.nvml, read_levels())
-        if self.latest.contexts and not self.sees_the_driver:  # the pools' caches would pass for a remainder
-            self.latest = self.latest._replace(remainder=None)
+        self.latest = read_card(self.driver, self.nvml, read_levels(), sees_the_driver=self.sees_the_driver)
         return self.latest
 
     def open(self, locked: int, needs: DeviceNeeds) -> DeviceWindow:

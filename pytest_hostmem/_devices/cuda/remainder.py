@@ -32,12 +32,13 @@ class CardReading(NamedTuple):
 BEFORE_CUDA = CardReading()
 
 
-def read_card(driver: Driver, nvml: Nvml, levels: Levels) -> CardReading:
+def read_card(driver: Driver, nvml: Nvml, levels: Levels, *, sees_the_driver: bool) -> CardReading:
+    """Unless we see the driver's calls, caches would pass for a remainder, and a pool that we know may be gone."""
     if not (count := driver.device_count()):
         return BEFORE_CUDA
     devices = driver.active_devices()
     total = nvml.process_bytes(list(map(driver.uuid, range(count))))
-    if total is None:
+    if total is None or not sees_the_driver:
         return CardReading(True, len(devices), None if devices else 0)
     pools = core.pools_of_driver()
     in_pools = 0 if pools is None else driver.in_pools(array.array("Q", pools), devices)

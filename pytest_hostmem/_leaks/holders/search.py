@@ -16,8 +16,9 @@ from ..._model.holder import Holder, OtherHolder
 from ..._model.stack import Stack
 from ..._native import core
 from ..thresholds import MOST_OF_IT
+from .buffers import contents, reader_for
 from .chains import Chains
-from .classes import newest_entry
+from .classes import is_named, newest_entry
 from .describe import Described, Describer, outermost_container
 from .garbage import FoundCycle, find_cycle
 from .owners import LIBRARY, PYTEST, USER
@@ -40,6 +41,7 @@ from .walker import (
 # Of one site. Also of those that no root leads to, each of which takes passes over every object.
 _MOST_HOLDERS = 3
 _MOST_HINTS = 8
+_HOPS_TO_DATA = 2  # of a torch tensor
 
 
 class Found(NamedTuple):
@@ -80,6 +82,9 @@ class BlockSearch:
             tiers[0] = tiers[0]._replace(most_hops=NEAR_WORK)
         work = 10 * NEAR_WORK if is_deep else NEAR_WORK
         reached, is_finished = self.walker.walk(blocks, tiers, work)
+        if stale := {each.block: each.objects[-1] for each in reached if _is_beyond_its_tensor(each)}:
+            reached = [each for each in reached if each.block not in stale]
+            reached += self.walker.walk(list(stale), tiers, work, blocked=list(stale.values()))[0]
         reached = self._without_shortcuts(blocks, reached, tiers[0], work)
         return _Paths(self, reached, tiers).found(sites, _obstacle(is_finished))
 
@@ -366,6 +371,17 @@ def _may_be_shared(ways: list[Reached], container: object) -> bool:
 
 def _obstacle(is_finished: bool) -> str | None:
     return None if is_finished else "there are too many objects to search them all"
+
+
+def _is_beyond_its_tensor(way: Reached) -> bool:
+    """One without a graph or a gradient has a single block on a device. Only a stale pointer leads to another."""
+    block, last = way.block, way.objects[-1]
+    if block.memory == "host" or way.hops <= _HOPS_TO_DATA or not is_named(last, "torch.Tensor"):
+        return False
+    own, beside = contents(last, reader) if (reader := reader_for(type(last))) else (None, [])
+    if own is None or any(each is not None for each in beside):
+        return False
+    return not 0 <= own.address - block.address < block.size
 
 
 def _is_unconfirmed(way: Reached) -> bool:
