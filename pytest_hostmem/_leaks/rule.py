@@ -43,22 +43,33 @@ def lets_go(history: History) -> bool:
     return min(born, default=None) not in alive or sum(alive.values()) < MOST_OF_IT * sum(born.values())
 
 
+def _outgrows_its_deaths(history: History, heights: list[Level]) -> bool:
+    """It ends at a new high, or at the latest of several since blocks began to die, as a slow leak may."""
+    first_death = min((when for when, _, _ in history.deaths), default=0)
+    top, highs = Level(0, 0), []
+    for epoch, level in zip(sorted(history.born), heights, strict=True):
+        if level.bytes > top.bytes and level.epochs > top.epochs:
+            highs.append(epoch)
+        top = Level(max(top.bytes, level.bytes), max(top.epochs, level.epochs))
+    has_gone_on = sum(epoch >= first_death for epoch in highs) >= FEWEST_EPOCHS
+    return heights[-1] == top and (has_gone_on or max(history.born) in highs)
+
+
 def shape_of(history: History) -> Shape:
-    alive, (*earlier, last) = history.alive(), levels(history)
+    alive, heights = history.alive(), levels(history)
     if not any(history.blocks.values()) and all(site.has_blocks for site in history.sites):
         return Shape.FILLING
     if not lets_go(history):
         return Shape.PILING_UP
-    is_highest = all(last.bytes > each.bytes and last.epochs > each.epochs for each in earlier)
     is_one_value = (
         all(site.has_blocks for site in history.sites)
         and sum(bool(history.blocks.get(e)) for e in alive) == 1
     )
     if any(site.is_in_flight for site in history.sites):
         return Shape.BOUNDED
-    if is_highest and not is_one_value:
+    if _outgrows_its_deaths(history, heights) and not is_one_value:
         return Shape.PILING_UP
-    steps = [after.bytes - before.bytes for before, after in itertools.pairwise([*earlier, last])]
+    steps = [after.bytes - before.bytes for before, after in itertools.pairwise(heights)]
     only_rises = min(steps, default=0) >= 0 and sum(map(bool, steps)) >= FEWEST_EPOCHS
     return Shape.GROWING_VALUE if is_one_value and only_rises else Shape.BOUNDED
 

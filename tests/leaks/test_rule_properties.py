@@ -15,9 +15,7 @@ LEAKS = {"all": lambda n, k: n + 1, "every other": lambda n, k: n // 2 + 2}
 BOUNDED = {"the latest few": lambda n, k: k, "emptied now and then": lambda n, k: n % k + 1}
 
 holders = st.tuples(st.sampled_from([*LEAKS, *BOUNDED]), st.integers(1, 5), st.integers(1, 32))
-sweeps = st.tuples(
-    st.integers(7, 20).map(lambda half: 2 * half + 1), st.lists(holders, min_size=1, max_size=4)
-)
+sweeps = st.tuples(st.integers(15, 41), st.lists(holders, min_size=1, max_size=4))
 
 
 def play(count, kinds, **fields):
