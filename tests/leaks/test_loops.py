@@ -158,6 +158,10 @@ LOOPS = """
         for n in range(1, 60):
             latest = block(n * MiB // 4) + 1
 
+    def test_clean_latest_of_a_rising_size():
+        for n in range(1, 40):
+            TEXTS["latest"] = [block() for _ in range(n)]
+
     def test_clean_deque():
         for _ in range(60):
             RECENT.append(block())

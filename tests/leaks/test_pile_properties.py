@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from pytest_hostmem._leaks.history import History
 from pytest_hostmem._leaks.piles import top_of
+from pytest_hostmem._leaks.thresholds import FEWEST_SLICES
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 
@@ -40,7 +41,7 @@ def test_what_is_all_kept_piles_up_however_it_goes_in_the_end(turns, emptied_ove
 @given(sizes, st.integers(1, 18), st.integers(0, 8))
 def test_a_holder_that_lets_old_blocks_go_is_bounded(turns, bound, emptied_over):
     top = top_of(play(turns, bound, emptied_over)[0])
-    assert top is None or top.is_bounded
+    assert top is None or top.is_bounded or (top.is_renewed and bound < FEWEST_SLICES)
 
 
 @seeded

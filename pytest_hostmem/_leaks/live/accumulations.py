@@ -49,9 +49,10 @@ class Accumulations:
         self._tracker = tracker
         self._explainer = explainer
         self._sweep = sweep
-        # What is made anew in each turn can as well follow the turn's size, so it counts only inside a known holder.
+        # What is made anew in each turn may just follow the turn's size, unless a library's object keeps it.
+        in_libraries = {pile for pile, holder in loop.holders.items() if holder and holder.owner == "library"}
         self._tops = {
-            pile: top for pile, top in loop.tops().items() if loop.holders.get(pile) or not top.is_renewed
+            pile: top for pile, top in loop.tops().items() if pile in in_libraries or not top.is_renewed
         }
         # Pinned memory is host memory too, and its pool keeps the pages.
         pinning = {pile.call for pile in self._tops if pile.memory == "pinned"}
