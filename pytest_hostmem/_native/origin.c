@@ -32,6 +32,13 @@ void origin_adopt_thread(void) {
     python_frames_forget();
 }
 
+/* Each of our own lines would give another thread's blocks a new stack, and hide that they pile up. */
+static atomic_bool is_test_interrupted;
+
+bool origin_interrupt_test(bool is_interrupted) {
+    return origin_is_test_thread() && atomic_exchange(&is_test_interrupted, is_interrupted);
+}
+
 void origin_set_region(uint32_t region) {
     own_region = region;
     if (origin_is_test_thread())
@@ -44,13 +51,16 @@ uint64_t origin_of_test(void) {
     return running = stacks_add(head, frames, NULL);
 }
 
+static bool is_running_stale(bool is_exact) {
+    if (is_test_interrupted && running_at != 0)
+        return false;
+    return (is_exact && fresh_reads++ < MOST_FRESH_READS) || nanoseconds() - running_at > REUSED_FOR_NS;
+}
+
 uint64_t origin_of_caller(const NativeStack *native, bool is_exact) {
     Stack head = {.region = own_region != 0 ? own_region : test_region};
     if (!origin_is_test_thread())
-        head.running =
-            (is_exact && fresh_reads++ < MOST_FRESH_READS) || nanoseconds() - running_at > REUSED_FOR_NS
-                ? origin_of_test()
-                : running;
+        head.running = is_running_stale(is_exact) ? origin_of_test() : running;
     head.python = (uint16_t)python_frames_own(frames);
     head.native = native == NULL ? 0 : (uint16_t)native->count;
     return stacks_add(head, frames, native == NULL ? NULL : native->functions);

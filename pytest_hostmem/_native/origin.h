@@ -7,6 +7,9 @@
 /* The calling thread runs the tests. */
 void origin_adopt_thread(void);
 bool origin_is_test_thread(void);
+/* While it runs our code, the test stays at its line. Returns what was so before. Other threads change
+ * nothing. */
+bool origin_interrupt_test(bool is_interrupted);
 void origin_set_region(uint32_t region);
 
 /* `native` may be NULL. With `is_exact`, the test's running line is read anew, and not reused for a

@@ -15,10 +15,11 @@ static atomic_bool is_queued[REQUESTS];
 /* Nothing that it allocates is recorded, and no trace function or profiler hears of it. */
 static PyObject *call_unseen(PyObject *function) {
     PyThreadState *thread = PyThreadState_Get();
-    bool was_aside = tracker_stand_aside(true);
+    bool was_aside = tracker_stand_aside(true), was_interrupted = origin_interrupt_test(true);
     PyThreadState_EnterTracing(thread);
     PyObject *result = PyObject_CallNoArgs(function);
     PyThreadState_LeaveTracing(thread);
+    origin_interrupt_test(was_interrupted);
     tracker_stand_aside(was_aside);
     return result;
 }
