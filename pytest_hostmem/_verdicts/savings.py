@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from .._leaks.growth import Evidence, Window, owner_of
-from .._leaks.thresholds import FELT, MOST_OF_IT
+from .._leaks.thresholds import FELT
 from .._leaks.warmup import IMPORTS
 from .._model.accumulation import Accumulation
 from .._model.lifetimes import AllocationSite, Cohort
@@ -300,21 +300,17 @@ def _add_temporaries(
         return
     lines: dict[Hashable, list[Site]] = defaultdict(list)
     for site in stage.sites:
-        if site.place:
+        if site.place and _line_of(site) not in piled:
             lines[_line_of(site)].append(site)
-    staying: dict[Hashable, list[Cohort]] = defaultdict(list)
+    staying = Counter[Hashable]()  # only its holder's cure ends that
     for cohort in ledger.process.born_in.get(record.epoch, ()):
         if (kept := ledger.process.sites[cohort.site]).origin and kept.memory == ledger.memory:
-            staying[_line_of(kept.origin)].append(cohort)
+            staying[_line_of(kept.origin)] += cohort.bytes
     for line, sites in lines.items():
-        size = sum(site.bytes for site in sites)
-        if line in piled or sum(cohort.bytes for cohort in staying[line]) >= MOST_OF_IT * size:
-            continue  # its holder is the thing to cure
-        size = min(size, stage.need - _floor(test, sites))
+        size = min(sum(site.bytes for site in sites) - staying[line], stage.need - _floor(test, sites))
         if size > 0:
             candidate = named(Source.TEMPORARY, line)
             candidate.reliefs[ledger].own[position] = size
-            candidate.reliefs[ledger].steps.update(ledger.holding(staying[line]).steps)
             candidate.windows.append((size, record))
             candidate.sites += sites
 

@@ -175,7 +175,7 @@ def _temporary(candidate: Candidate) -> _Told:
 
 def _cure_for_line(site: Site, memory: str) -> str:
     if site.category == "input":
-        return "Make this input smaller, or make it one piece at a time."
+        return "Make this input smaller, or one piece at a time. That saves more if copies of it shrink too."
     if (site.function or "").endswith(".backward"):
         return "Test with a smaller model or batch: backward() makes a gradient for every parameter."
     remedy = gpu_remedy([site]) if memory == "gpu" else advice(site.category, [site], None)
