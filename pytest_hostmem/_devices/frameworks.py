@@ -106,6 +106,8 @@ class PrivatePools:
             ]
         except Exception:  # another allocator than its own has no snapshot
             segments = []
+        # Inductor frees cuBLAS's workspace after a capture, and its segment stays in the pool.
+        segments = [each for each in segments if not core.is_set_aside(each["address"])]
         free, newest, seen = collections.Counter[PoolId](), {}, self._seen
         self._seen = {(each["segment_pool_id"], each["address"] + each["total_size"]) for each in segments}
         for each in sorted(segments, key=lambda each: each["total_size"]):

@@ -98,6 +98,7 @@ def device_levels(restarts: bool, /) -> bytes: ...
 def pools_of_driver() -> bytes | None:
     """The handles of those on cards. None if no block was ever asked of a pool or a graph."""
 
+def is_set_aside(segment: int, /) -> bool: ...
 def note_reserved(owner: int, segment: int, size: int, /) -> None:
     """Free bytes of a pool that cannot go back while the object at `owner` lives. A size of 0 ends that."""
 

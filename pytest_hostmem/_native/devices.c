@@ -69,7 +69,7 @@ static void take_out(Table *table, DeviceBlock *block) {
     if (block == NULL)
         return;
     move_levels(table, block, ENDED);
-    if (block->stack != 0 && !block->is_segment && !block->is_aside)
+    if (block->stack != 0 && !block->is_segment)
         pool_blocks_remove(pointer_to(table, block), true);
     map_remove(&table->by_key, block->key);
     table->blocks.used -= sizeof *block;
@@ -91,7 +91,7 @@ static void put_in(Table *table, DeviceBlock block, uint64_t weight) {
         return;
     }
     move_levels(table, &block, ADDED);
-    if (block.stack != 0 && !block.is_aside)
+    if (block.stack != 0)
         pool_blocks_add((Block){.address = pointer_to(table, &block),
                                 .size = block.address != 0 ? block.size : sizeof(void *),
                                 .weight = weight,
@@ -123,7 +123,7 @@ void devices_allocated(DeviceBlock block, CallSite site) {
     following_keep_up();
     if (is_left_out(&block))
         return;
-    uint64_t weight = weight_of(block.size);
+    uint64_t weight = is_aside ? 0 : weight_of(block.size);
     NativeStack native = {0};
     if (weight > 0 && !following_is_on) /* the test's process could not name a child's functions */
         native_frames_unwind(site, false, &native);
@@ -260,13 +260,13 @@ void devices_taken_back(uint64_t key) {
     }
 }
 
-uint64_t devices_size_at(uint64_t address) {
+DeviceBlock devices_block_at(uint64_t address) {
     if (!tables_lock())
-        return 0;
-    const DeviceBlock *block = find(&drivers, address);
-    uint64_t size = block == NULL ? 0 : block->size;
+        return (DeviceBlock){0};
+    const DeviceBlock *found = find(&drivers, address);
+    DeviceBlock block = found == NULL ? (DeviceBlock){0} : *found;
     tables_unlock();
-    return size;
+    return block;
 }
 
 bool devices_set_aside(bool is_wanted) {

@@ -53,7 +53,7 @@ void devices_taken_back(uint64_t key);
 /* Free bytes of a pool that cannot go back while the object at `key` lives. They get the stack of the segment
  * at `within`. */
 void devices_reserved_by(uint64_t key, uint64_t within, uint64_t size);
-uint64_t devices_size_at(uint64_t address); /* of the driver's block that starts there, or 0 */
+DeviceBlock devices_block_at(uint64_t address); /* the driver's that starts there, or all zeros */
 
 /* Meanwhile this thread takes a library's scratch space, or a pool's reserve. Returns the state before. */
 bool devices_set_aside(bool is_wanted);

@@ -102,6 +102,7 @@ SUITE = """
     def test_graphs(n):
         GRAPHS[n] = CUDAGraph(24 * MiB)
 
+    @budget(gpu_retained=0)
     def test_graph_with_a_workspace():
         pinned.multiply(ctypes.CFUNCTYPE(None)(lambda: GRAPHS.update(last=CUDAGraph(32 * MiB))))
 
@@ -182,11 +183,6 @@ def test_small_blocks_count_exactly_and_are_sampled_out_of_step_with_a_loop(resu
     test = result.test("test_small_blocks")
     assert test["gpu_peak"] == 16 * MiB
     assert [site["bytes"] for site in test["gpu_sites"][:2]] == [pytest.approx(8 * MiB, rel=0.25)] * 2
-
-
-def test_a_graphs_pool_has_a_line_also_where_a_workspace_made_it_grow(result):
-    (site,) = result.test("test_graph_with_a_workspace")["device"]["kept_sites"]
-    assert (site["bytes"], site["line"]) == (32 * MiB, result.line_of("last=CUDAGraph"))
 
 
 def test_the_remainder_is_a_figure_of_its_own(result):

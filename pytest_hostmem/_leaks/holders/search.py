@@ -41,6 +41,7 @@ from .walker import (
 # Of one site. Also of those that no root leads to, each of which takes passes over every object.
 _MOST_HOLDERS = 3
 _MOST_HINTS = 8
+_MOST_DETOURS = 8
 _HOPS_TO_DATA = 2  # of a torch tensor
 
 
@@ -82,11 +83,20 @@ class BlockSearch:
             tiers[0] = tiers[0]._replace(most_hops=NEAR_WORK)
         work = 10 * NEAR_WORK if is_deep else NEAR_WORK
         reached, is_finished = self.walker.walk(blocks, tiers, work)
-        if stale := {each.block: each.objects[-1] for each in reached if _is_beyond_its_tensor(each)}:
-            reached = [each for each in reached if each.block not in stale]
-            reached += self.walker.walk(list(stale), tiers, work, blocked=list(stale.values()))[0]
+        reached = self._around_leaf_tensors(reached, tiers, work)
         reached = self._without_shortcuts(blocks, reached, tiers[0], work)
         return _Paths(self, reached, tiers).found(sites, _obstacle(is_finished))
+
+    def _around_leaf_tensors(self, ways: list[Reached], tiers: list[Tier], work: int) -> list[Reached]:
+        """An input or a parameter can have a stale pointer into the graph that uses it."""
+        blocked: list[object] = []
+        for _ in range(_MOST_DETOURS):
+            if not (stale := {each.block: each.objects[-1] for each in ways if _is_beyond_its_tensor(each)}):
+                break
+            blocked += stale.values()
+            ways = [each for each in ways if each.block not in stale]
+            ways += self.walker.walk(list(stale), tiers, work, blocked=blocked)[0]
+        return ways
 
     def _without_shortcuts(
         self, blocks: list[Block], ways: list[Reached], tier: Tier, work: int
@@ -374,14 +384,17 @@ def _obstacle(is_finished: bool) -> str | None:
 
 
 def _is_beyond_its_tensor(way: Reached) -> bool:
-    """One without a graph or a gradient has a single block on a device. Only a stale pointer leads to another."""
-    block, last = way.block, way.objects[-1]
-    if block.memory == "host" or way.hops <= _HOPS_TO_DATA or not is_named(last, "torch.Tensor"):
+    """On a device, one without a graph has only its own block and its gradient's."""
+    block, tensor = way.block, way.objects[-1]
+    if block.memory == "host" or way.hops <= _HOPS_TO_DATA:
         return False
-    own, beside = contents(last, reader) if (reader := reader_for(type(last))) else (None, [])
-    if own is None or any(each is not None for each in beside):
-        return False
-    return not 0 <= own.address - block.address < block.size
+    while is_named(tensor, "torch.Tensor") and (reader := reader_for(type(tensor))):
+        own, beside = contents(tensor, reader)
+        if own is None or 0 <= own.address - block.address < block.size:
+            return False
+        if (tensor := beside[0]) is None:
+            return True
+    return False
 
 
 def _is_unconfirmed(way: Reached) -> bool:

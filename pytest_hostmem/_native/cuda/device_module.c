@@ -38,6 +38,11 @@ FUNCTION(pools_of_driver) {
                      : PyBytes_FromStringAndSize((const char *)pools, count * (Py_ssize_t)sizeof *pools);
 }
 
+FUNCTION(is_set_aside) {
+    unsigned long long address = PyLong_AsUnsignedLongLong(arguments);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(devices_block_at(address).is_aside);
+}
+
 FUNCTION(note_reserved) {
     unsigned long long key, within, size;
     if (!PyArg_ParseTuple(arguments, "KKK", &key, &within, &size))
@@ -50,6 +55,11 @@ FUNCTION(note_reserved) {
 }
 
 PyMethodDef device_functions[] = {
-    METHOD(hook_devices, METH_NOARGS),    METHOD(read_device_stacks, METH_O),  METHOD(device_levels, METH_O),
-    METHOD(pools_of_driver, METH_NOARGS), METHOD(note_reserved, METH_VARARGS), {0},
+    METHOD(hook_devices, METH_NOARGS),
+    METHOD(read_device_stacks, METH_O),
+    METHOD(device_levels, METH_O),
+    METHOD(pools_of_driver, METH_NOARGS),
+    METHOD(note_reserved, METH_VARARGS),
+    METHOD(is_set_aside, METH_O),
+    {0},
 };

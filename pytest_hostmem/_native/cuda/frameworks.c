@@ -38,7 +38,7 @@ static DataPointer hook_allocate_pinned(void *allocator, size_t size) {
     delete_pinned = made.deleter;
     made.deleter = hook_delete_pinned;
     uint64_t power = 2ull << (63 - __builtin_clzll(size - 1)),
-             segment = devices_size_at((uintptr_t)made.data);
+             segment = devices_block_at((uintptr_t)made.data).size;
     uint64_t whole = segment >= size ? MIN(segment, power) : power;
     devices_handed_out((DeviceBlock){(uintptr_t)made.context, (uintptr_t)made.data, whole, whole - size,
                                      .memory = PINNED_MEMORY});
