@@ -29,7 +29,8 @@ static void *map_arena(void *context, size_t size) {
 }
 
 FUNCTION(mark_arenas) {
-    largest_object = arguments == Py_True ? PY_SSIZE_T_MAX : LARGEST_OBJECT;
+    const size_t address_space = 1ull << 48; /* a larger request fails, and would overflow the sampler */
+    largest_object = arguments == Py_True ? address_space : LARGEST_OBJECT;
     if (arenas.alloc == NULL) {
         PyObject_GetArenaAllocator(&arenas);
         PyObject_SetArenaAllocator(&(PyObjectArenaAllocator){arenas.ctx, map_arena, arenas.free});

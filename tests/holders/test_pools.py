@@ -147,6 +147,7 @@ def test_under_pythons_mimalloc_freed_objects_pass_and_kept_ones_leak(suite):
         @pytest.mark.parametrize("n", range(1, 7))
         def test_clean(n):
             assert len([b"x" * MiB for _ in range(8 * n)] + [str(each) for each in range(100_000 * n)])
+            pytest.raises(MemoryError, bytes, 1 << 62)
 
         @pytest.mark.parametrize("n", range(6))
         def test_leak(n):
