@@ -144,13 +144,16 @@ static uint64_t weight_of(Sampler *sampler, int64_t size) {
 __attribute__((noinline)) static void sample(Sampler *sampler, void *address, size_t size, CallSite site) {
     if (!self.is_known)
         meet_thread();
-    if (self.restart != restarts) {
+    bool has_restarted = self.restart != restarts;
+    if (has_restarted) {
         self.restart = restarts;
         self.samples = 0;
     } else if (self.samples < SAMPLES_AN_INTERVAL * MOST_DOUBLINGS) {
         self.samples++;
     }
     Block block = {.address = (uintptr_t)address, .size = size, .weight = weight_of(sampler, (int64_t)size)};
+    if (has_restarted) /* after the finest interval every block is certain, and none would end it */
+        begin_anywhere(&self.blocks);
     block.kind = sampler == &hooks_objects ? OBJECT : SAMPLE;
     if (address != NULL && block.weight > 0 && size > 0)
         tracker_add(block, site, NULL);

@@ -144,6 +144,20 @@ NEIGHBOURS = """
         thread.join()
         assert results == [0] * 3
 
+    def test_a_thread_after_exact_sampling():
+        from concurrent.futures import ThreadPoolExecutor
+        from pytest_hostmem._native import core
+
+        def tracked_of(count):
+            before, kept = len(core.live_blocks(core.epoch() // 2)), [bytes(1000) for _ in range(count)]
+            return (len(core.live_blocks(core.epoch() // 2)) - before) // 56
+
+        with ThreadPoolExecutor(1) as pool:
+            core.sample_every(1)  # as assert_no_leak does
+            assert pool.submit(tracked_of, 500).result() > 400
+            core.sample_every(64 * 1024)
+            assert pool.submit(tracked_of, 500).result() < 50
+
     def test_malloc_through_ctypes():
         libc = ctypes.CDLL("libc.so.6")
         libc.malloc.restype = ctypes.c_void_p
