@@ -82,7 +82,7 @@ class Runner:
         code, output = self._process.wait(), self._output.read()
         # Any other warning means that something was not measured, and so cost nothing.
         if code not in (0, 1) or re.search(r"warning: (?!.* holds in )", output.partition("= hostmem =")[2]):
-            raise RuntimeError(f"{self._command} went wrong:\n{output[-3000:]}")
+            raise RuntimeError(f"{self._command} ended with {code}:\n{output[-3000:]}")
         cpu_seconds, rss, highest = re.findall(r"^USED (.*)", output, re.MULTILINE)[-1].split()
         return Launch(self.seconds, float(cpu_seconds), code, int(rss), int(highest))
 
