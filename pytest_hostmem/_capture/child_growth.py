@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import mmap
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from .._host.child_heap import free_heap
 from .._host.children import Activity, Pages
 from .._model.accuracy import SMALLEST_STEP
+from .._model.children import ChildLog
 from .._model.frozen import EMPTY
+from .._peaks.live_set import live_at
 
 
 class ChildLevel(NamedTuple):
@@ -24,7 +27,8 @@ class ChildGrowth:
     def __init__(self) -> None:
         self._free_heaps: dict[int, int] = {}  # by pid, as last read
 
-    def between(self, start: ChildLevel, end: ChildLevel) -> int:
+    def between(self, start: ChildLevel, end: ChildLevel, logs: Iterable[ChildLog]) -> int:
+        """`logs` are their own records of that time."""
         rise = end.held - start.held
         if rise <= 0 or start.activity is None or end.activity is None:
             return rise
@@ -32,15 +36,17 @@ class ChildGrowth:
         self._free_heaps = {pid: size for pid, size in self._free_heaps.items() if pid in taken}
         if rise >= SMALLEST_STEP:
             lasting = (pid for pid in start.activity if taken.get(pid, 0) >= SMALLEST_STEP)
-            rise -= sum(map(self._new_free_heap, lasting))
+            left = {log.pid: live_at(log.host, len(log.host.moments)) for log in logs if log.is_running}
+            for pid in lasting:
+                rise -= self._new_free_heap(pid, rise - sum(each.bytes for each in left.get(pid, ())))
         return max(min(rise, sum(taken.values())), 0)
 
-    def _new_free_heap(self, pid: int) -> int:
-        """A reading is costly, so the first comes only once the child has grown, and excuses nothing."""
+    def _new_free_heap(self, pid: int, unexplained: int) -> int:
+        """A reading is costly, so the first comes only once the child has grown. It excuses none of its blocks."""
         size = free_heap(pid)
         if size is None:
             return 0
-        before, self._free_heaps[pid] = self._free_heaps.get(pid, size), size
+        before, self._free_heaps[pid] = self._free_heaps.get(pid, max(size - unexplained, 0)), size
         return max(size - before, 0)
 
 

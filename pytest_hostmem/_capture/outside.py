@@ -173,12 +173,14 @@ class OutsideWatch:
 
     def _note_kept(self, window: Window) -> None:
         start, window.child_level = window.child_level, self.children_level()
-        window.children_kept += self._growth.between(start, window.child_level)
+        logs = []
         self.children_rise, self._polled = 0, None
         if window.sightings or self._held or (self._following and self._following.has_records()):
             sightings, rise = self._sightings(window), max(self._held - window.children, 0)
             sightings.note(rise, self._shares(), looks_for_cards=window.request.is_careful)
-            self._imports.end_turn(sightings.pause(self._shares().keys()), self._shares())
+            logs = sightings.pause(self._shares().keys())
+            self._imports.end_turn(logs, self._shares())
+        window.children_kept += self._growth.between(start, window.child_level, logs)
 
     def _note_files(self, window: Window) -> None:
         """Other processes make files too, so no more counts than this one can have written or mapped."""

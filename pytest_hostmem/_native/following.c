@@ -54,7 +54,7 @@ static struct Record {
     Head head;
     uint32_t turn, pool_window;
     uint64_t requested, most[MEMORIES], news, length, written_total;
-    uint32_t keeping_turns; /* those that have left LEAST_KEPT behind */
+    uint32_t keeping_turns; /* those that have left LEAST_KEPT behind, and imported nothing */
     int64_t untracked;      /* at the latest news, if that was an import's; or else 0 */
     Map saved;              /* the keys that are in the file of stacks */
     Map largest;            /* by stack, the KiB of its largest block so far */
@@ -308,7 +308,8 @@ static void begin_turn(uint32_t turn) {
     if (!tables_lock())
         return;
     const Ledger *ended = windows_ledger(windows_current());
-    uint32_t keeping_turns = record.keeping_turns + (ended != NULL && ended->total >= LEAST_KEPT);
+    bool has_kept = ended != NULL && ended->total >= LEAST_KEPT && record.head.beside_imports == 0;
+    uint32_t keeping_turns = record.keeping_turns + has_kept;
     if (keeping_turns > MAX(record.keeping_turns, 1)) { /* so that Python looks for the holder */
         piles_ignore_below(0);
         piles_ask();

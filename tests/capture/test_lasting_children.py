@@ -93,6 +93,7 @@ def test_pages_that_the_parent_stops_sharing_are_not_the_workers_growth(run, swe
 def test_inherited_free_chunks_that_the_worker_uses_in_turn_are_no_growth(run):
     assert run.test("test_worker_frees[2]")["children_peak"] == mib(16)
     assert max(kept(run, "test_worker_frees")[1:]) < MiB
+    assert kept(run, "test_worker_frees")[0] < 8 * MiB  # its first job also copies pages of Python's
     assert "test_worker_frees" not in run.by_sweep()
 
 
