@@ -31,6 +31,7 @@ class Stage:
     from_heap: int = 0  # the part of `need` that free heap could serve
     trimmed: int = 0  # the free heap that we gave back after it
     heap_fall: int = 0  # how far the free heap shrank
+    kept_in_heap: int = 0  # what it retained, which would have filled free heap
 
 
 @dataclass
@@ -116,6 +117,7 @@ class Ledger:
             if isinstance(stage.record, TestRecord) and (kept := stage.record.kept):
                 stage.trimmed, stage.heap_fall = kept.trimmed, max(-kept.allocator, 0)
                 stage.from_heap = max(stage.from_heap, min(kept.trimmed, stage.need))  # that was in the heap
+                stage.kept_in_heap = min(stage.record.retained or 0, stage.from_heap)
 
 
 def _in_mapped_blocks(sites: Iterable[Site]) -> int:
@@ -234,7 +236,8 @@ def _relieved(stages: Sequence[Stage], relief: Relief) -> Iterator[tuple[int, in
         idle = 0 if relief.trims else max(free - round(share * stage.from_heap), 0)
         start = max(stage.start - before, 0)
         yield start + idle, min(stage.start + stage.rise, start + need) + idle
-        free = max(free - stage.heap_fall, idle + round(share * stage.trimmed) if stage.trimmed else 0)
+        filled = max(stage.heap_fall, stage.kept_in_heap - max(relief.steps.get(position + 1, 0), 0))
+        free = max(free - filled, idle + round(share * stage.trimmed) if stage.trimmed else 0)
 
 
 def _shape(stage: Stage, memory: str) -> list[tuple[float, float]]:

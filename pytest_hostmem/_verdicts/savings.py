@@ -261,7 +261,7 @@ def _add_accumulations(ledger: Ledger, position: int, stage: Stage, named: _Name
         origins = [site.origin for site in pile.sites if site.origin and _line_of(site.origin) not in piled]
         lines = set(map(_line_of, origins))
         sites = [site for site in stage.sites if _line_of(site) in lines]
-        if pile.memory != ledger.memory or not sites:  # or the test has its peak at another time
+        if pile.children or pile.memory != ledger.memory or not sites:  # or it is gone at the test's peak
             continue
         at_peak = min(sum(site.bytes for site in sites) / max(sum(each.bytes for each in origins), 1), 1)
         floor = _floor(test if ledger.memory == "host" else None, sites)
@@ -288,6 +288,8 @@ def _add_children(ledger: Ledger, position: int, stage: Stage, named: _Named) ->
         own[position] = min(own[position] + site.bytes, most)
         candidate.windows.append((own[position], test))
         candidate.sites.append(site)
+        in_children = (pile for pile in test.accumulations if pile.children and pile.place)
+        candidate.piles += [(test, pile) for pile in in_children if str(pile.place) == str(site.place)]
 
 
 def _add_temporaries(

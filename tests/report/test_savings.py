@@ -5,7 +5,7 @@ import dataclasses
 from harness import MiB
 from records import case, judged, keeper, leak
 
-from pytest_hostmem._model.place import Site
+from pytest_hostmem._model.place import Blocks, Part, Site
 from pytest_hostmem._model.records import Kept
 from pytest_hostmem._report.markdown import render_markdown
 from pytest_hostmem._report.terminal import summary
@@ -94,3 +94,15 @@ def test_they_lead_the_terminal_and_the_markdown():
     first_section = render_markdown(run).split("### ")[1]
     assert first_section.startswith("What to change first")
     assert "| 436 MiB | `test_it.py::a`" in first_section
+
+
+def test_what_a_test_keeps_fills_the_free_heap_that_an_earlier_one_left():
+    def remedies(kept_mib):
+        frees = case("frees", 150, kept=Kept(trimmed=150 * MiB, allocator=150 * MiB), started=0)
+        keeps = case("keeps", 150, retained=kept_mib * MiB, kept=Kept(live=kept_mib * MiB), started=1)
+        blocks = (Part(200 * MiB, blocks=(Blocks(1, 200 * MiB),)),)
+        large = case("large", 200, sites=(Site("compute", 200 * MiB, beneath=blocks),), started=2)
+        return " ".join(saving.remedy for saving in judged(frees, keeps, large).savings)
+
+    assert "MALLOC_MMAP_THRESHOLD_" in remedies(0)
+    assert "MALLOC_MMAP_THRESHOLD_" not in remedies(150)

@@ -164,7 +164,12 @@ def plain_peak(suite, **env):
         pytest.param(TEMPORARY, "test_it.py::test_largest", "in pieces", id="temporary"),
         pytest.param(FREE_HEAP, "test_it.py::test_holes", "MALLOC_MMAP_THRESHOLD_=131072", id="free heap"),
         pytest.param(ACCUMULATION, "test_it.py::test_loop", ".copy()", id="accumulation"),
-        pytest.param(LASTING_ACCUMULATION, "test_it.py::test_loop", "KEPT", id="lasting accumulation"),
+        pytest.param(
+            LASTING_ACCUMULATION,
+            "test_it.py::test_loop",
+            "at the end of each turn",
+            id="lasting accumulation",
+        ),
         pytest.param(REPLACED, "test_it.py::test_replaces", "Let go of test_it.SLOT", id="replaced"),
         pytest.param(LEAKING_FIXTURE, "model", "KEPT", id="leaking fixture"),
     ],

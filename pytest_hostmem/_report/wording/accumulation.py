@@ -23,8 +23,7 @@ def accumulation(verdict: Verdict, evidence: PiledUp) -> Words:
     headline += f", {format_size(pile.step_bytes)} a step" if pile.step_bytes else ""
     if evidence.test.outcome != "killed":
         headline += f"; {format_size(pile.stays)} of it stays" if pile.stays else "; none of it stays"
-    lines, remedy = _why(evidence)
-    remedy = remedies.in_a_child(remedy) if remedy and pile.children and pile.holder else remedy
+    lines, remedy = why_it_piles_up(evidence)
     if (verdict.count or 1) > 1:
         lines.append(f"  the same happens in {plural((verdict.count or 1) - 1, 'other case')} of this test")
     if verdict.also:
@@ -52,7 +51,7 @@ def over_step_budget(verdict: Verdict, evidence: OverSteps) -> Words:
     pile = next((each for each in steps.kept if each.memory == verdict.memory), None)
     if pile is None:
         return Words([headline])
-    lines, remedy = _why(PiledUp(evidence.test, pile, diagnosis_of(evidence.test, pile)))
+    lines, remedy = why_it_piles_up(PiledUp(evidence.test, pile, diagnosis_of(evidence.test, pile)))
     others = [_brief(each) for each in steps.kept if each is not pile and 10 * each.bytes >= pile.bytes]
     return Words([headline, *lines, *others], remedy)
 
@@ -63,6 +62,8 @@ def _brief(pile: Accumulation) -> str:
     return f"  another {format_size(pile.step_bytes or 0)} a step {where}{line}"
 
 
-def _why(evidence: PiledUp) -> Words:
+def why_it_piles_up(evidence: PiledUp) -> Words:
     lines, remedy = explanation(verdict_on(evidence.test, evidence.pile), Growth(1, 1, evidence.diagnosis))
-    return Words(lines, remedy and remedies.in_a_loop(remedy))
+    remedy = remedy and remedies.in_a_loop(remedy)
+    is_out_of_reach = evidence.pile.children and evidence.pile.holder
+    return Words(lines, remedies.in_a_child(remedy) if remedy and is_out_of_reach else remedy)

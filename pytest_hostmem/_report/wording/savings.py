@@ -10,14 +10,15 @@ from ..._model.place import Place, Site, first_place
 from ..._model.records import Run, ScopeRecord, TestRecord
 from ..._model.saving import Saving
 from ..._model.sizes import format_size
-from ..._verdicts.accumulation import diagnosis_of, verdict_on
+from ..._verdicts.accumulation import diagnosis_of
 from ..._verdicts.diagnosis import cycle_name, diagnose, diagnose_records, located
 from ..._verdicts.savings import Candidate, Source, has_parameters, module_of
 from ..._verdicts.sweeps import WHOLE_RUN, subject_of
 from ..._verdicts.thresholds import SMALLEST_SAVING
-from ..._verdicts.verdict import Diagnosis, Growth, Verdict
+from ..._verdicts.verdict import Diagnosis, Growth, PiledUp, Verdict
 from ..text import plural
 from . import kept
+from .accumulation import why_it_piles_up
 from .devices import gpu_remedy
 from .sites import advice
 
@@ -67,8 +68,7 @@ def _cure_for_growth(diagnosis: Diagnosis, cause: Cause | None, memory: str) -> 
 
 def _accumulation(candidate: Candidate) -> _Told:
     test, pile = max(candidate.piles, key=lambda pair: pair[1].bytes)
-    verdict = verdict_on(test, pile)
-    remedy = kept.explanation(verdict, Growth(1, 1, diagnosis_of(test, pile))).remedy or ""
+    remedy = why_it_piles_up(PiledUp(test, pile, diagnosis_of(test, pile))).remedy or ""
     what = "garbage that" if pile.cause == Cause.CYCLE else "what"
     message = f"{what} piles up in a loop" + (f", in {pile.holder.group}" if pile.holder else "")
     return _Told(_subject(candidate), pile.place, message, remedy)
@@ -155,6 +155,8 @@ def _free_heap(candidate: Candidate) -> _Told:
 
 
 def _children(candidate: Candidate) -> _Told:
+    if candidate.piles:
+        return _accumulation(candidate)
     site = max(candidate.sites, key=lambda site: site.bytes)
     if site.place:
         message = "what one line holds in its child processes"
