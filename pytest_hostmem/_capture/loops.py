@@ -66,6 +66,7 @@ class Loops:
         with self._busy:
             if window.loop:
                 gc.callbacks[:] = [each for each in gc.callbacks if each is not core.note_collection]
+                core.note_collection("stop", None)  # another thread may be in the middle of one
 
     def end(self, window: Window) -> None:
         if window.request.group:

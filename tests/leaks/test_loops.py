@@ -32,6 +32,7 @@ LOOPS = """
     libc = ctypes.CDLL(None)
     libc.malloc.restype = ctypes.c_void_p
     BY_THREAD, BY_SLOW_THREAD, LATE, TIMED = [], [], [], []
+    COLLECTOR, LATER, MAY_END = [], [], threading.Event()
     KEPT, TEXTS, RECENT = [], {}, collections.deque(maxlen=50)
 
     def block(size=MiB):
@@ -112,6 +113,26 @@ LOOPS = """
         untouched = [eval("\\n" * line + "np.empty(1 << 17, np.uint8)") for line in range(6000)]
         for _ in range(40):
             LATE.append(block())
+
+    def test_ends_while_a_thread_collects():
+        class Slow:
+            def __del__(self):
+                has_begun.set()
+                MAY_END.wait()
+        def collect():
+            (cycle := [Slow()]).append(cycle)
+            del cycle
+            gc.collect()
+        results, has_begun = [block() for _ in range(10)], threading.Event()
+        COLLECTOR.append(threading.Thread(target=collect))
+        COLLECTOR[0].start()
+        has_begun.wait()
+
+    def test_after_that_collection():
+        MAY_END.set()
+        COLLECTOR[0].join()
+        for _ in range(40):
+            LATER.append(block())
 
     def test_loop_of_a_library():
         timeit.timeit(lambda: TIMED.append(block()), number=40)
@@ -199,6 +220,7 @@ EXPECTED = {
     "thread": ("live", "test_it.BY_THREAD[", 40, True),
     "slow_thread": ("live", "test_it.BY_SLOW_THREAD[", 40, True),
     "after_many_stacks": ("live", "test_it.LATE[", 40, True),
+    "after_that_collection": ("live", "test_it.LATER[", 40, True),
     "native_in_a_thread": ("native", "", 38, True),
     "loop_of_a_library": ("live", "test_it.TIMED[", 40, True),
     "mock": ("live", "local send", 40, False),
