@@ -1,6 +1,8 @@
 /* Runs our Python code in the middle of a test, where a signal's handler could run, to cut a slice. */
 #include "module.h"
 
+#include <pthread.h>
+
 #include "locks.h"
 #include "origin.h"
 #include "piles.h"
@@ -24,11 +26,24 @@ static PyObject *call_unseen(PyObject *function) {
     return result;
 }
 
+/* A thread may have been given no more stack than its own work needs. */
+static bool has_ample_stack(void) {
+    enum { AMPLE = 128 * KiB };
+    static THREAD_LOCAL size_t size;
+    pthread_attr_t attributes;
+    if (size == 0 && pthread_getattr_np(pthread_self(), &attributes) == 0) {
+        pthread_attr_getstacksize(&attributes, &size);
+        pthread_attr_destroy(&attributes);
+    }
+    return size == 0 || size >= AMPLE;
+}
+
 static bool may_run(void) {
     /* torch.compile would trace our frames as the user's. */
     bool is_compiling =
         _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault;
-    return on_due != NULL && tracker_is_on && !is_compiling && !piles_is_collecting && !tracker_is_aside();
+    return on_due != NULL && tracker_is_on && !is_compiling && !piles_is_collecting && !tracker_is_aside() &&
+           has_ample_stack();
 }
 
 static int run(void) {

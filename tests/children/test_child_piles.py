@@ -6,7 +6,7 @@ from harness import MiB, Suite, import_extension, mib, with_startup_file
 import_extension()
 
 SUITE = """
-    import collections, ctypes, multiprocessing, signal
+    import collections, ctypes, multiprocessing, signal, subprocess
 
     KEPT, RECENT = [], collections.deque(maxlen=20)
 
@@ -91,6 +91,14 @@ SUITE = """
 
     def test_a_handler_that_raises_while_we_look():
         assert run(interrupted, method="spawn") == 0
+
+    def test_a_thread_with_the_smallest_stack(tmp_path):
+        (script := tmp_path / "script.py").write_text(f'''if True:
+            import threading
+            threading.stack_size({32768 if sys.version_info < (3, 14) else 65536})
+            threading.Thread(target=lambda: [bytearray(b"1") * (1 << 20) for _ in range(60)]).start()
+        ''')
+        subprocess.run([sys.executable, script], check=True)
 
     JOBS = []
 
