@@ -8,9 +8,9 @@
 /* Found at a fixed offset: the general model can call malloc at a thread's first access. */
 #define THREAD_LOCAL __thread __attribute__((tls_model("initial-exec")))
 
-/* The table lock covers the blocks, the windows and the stacks. Its holder calls neither malloc, the loader
- * nor Python, and cannot be cancelled. Locking fails where it could deadlock: in a signal handler that
- * interrupted the holder, and in a forked child. `errno` is restored on unlocking. */
+/* The table lock covers the blocks, the windows and the stacks. Its holder calls neither malloc nor the
+ * loader, runs no Python, and cannot be cancelled. Locking fails where it could deadlock: in a signal handler
+ * that interrupted the holder, and in a forked child. `errno` is restored on unlocking. */
 bool tables_lock(void);
 void tables_unlock(void);
 uint32_t locks_holder(void); /* the caller's thread id */
