@@ -39,7 +39,7 @@ class Retention:
             tracker, roots, attributor, symbols, self.started, levels.moved_by if levels.may_trim else None
         )
         self.stores, self.census, self._watches = explainer.stores, explainer.census, explainer.watches
-        self._sites, self._cohorts, self._collector = explainer.sites, explainer.cohorts, explainer.collector
+        self._sites, self._cohorts = explainer.sites, explainer.cohorts
         self._recorder = Recorder(explainer)
         self._free_at_first: int | None = None
         self._latest = 0  # epoch

@@ -23,21 +23,13 @@ def hidden_from_collector() -> Iterator[None]:
             core.hide_objects(first)
 
 
-def _full_collections() -> int:
-    return int(gc.get_stats()[-1]["collections"])
-
-
 class ObjectMark:
     """Collects the garbage among the objects that are newer than it, at the cost of those alone."""
 
-    __slots__ = ("_collections", "_mark")
+    __slots__ = ("_mark",)
 
     def __init__(self) -> None:
         self._mark = core and core.mark_objects()
-        self._collections = _full_collections()
-
-    def has_had_a_full_collection(self) -> bool:
-        return _full_collections() > self._collections
 
     def make_young(self) -> bool:
         """Returns whether the next young collection will see every newer object."""

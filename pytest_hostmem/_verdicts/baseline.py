@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 from .._model.accuracy import PEAK_ACCURACY
 from .._model.baseline import Change, Comparison, SavedCase, SavedSuite
@@ -50,11 +49,6 @@ class Baseline:
 
     def knows(self, test: TestRecord) -> bool:
         return bool(self._index.find(test.nodeid, test.sweep, test.params))
-
-    def saved_peak(self, nodeid: str, sweep: str, params: Mapping[str, Any]) -> int | None:
-        """The host memory that this case needed, on the rank where that was most. `params` as in a record."""
-        peaks = map(_most_needed, self._index.find(nodeid, sweep, params))
-        return max((peak for peak in peaks if peak is not None), default=None)
 
     def as_run(self) -> Run:
         """The run that was saved. Of the small file, one whose tests have only their peaks."""

@@ -7,12 +7,13 @@ from harness import MiB
 from records import case, run_of
 
 from pytest_hostmem._verdicts.baseline import Baseline
+from pytest_hostmem._verdicts.matching import CaseIndex
 
 
 def met(saved, test):
     """The saved peak in MiB."""
-    peak = Baseline(run_of(*saved)).saved_peak(test.nodeid, test.sweep, test.params)
-    return peak and peak // MiB
+    found = CaseIndex(Baseline(run_of(*saved)).saved.cases).find(test.nodeid, test.sweep, test.params)
+    return max((each.figures["peak"] // MiB for each in found), default=None)
 
 
 def shapes(*rows, name="t[shape{}]", **more):
