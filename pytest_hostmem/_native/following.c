@@ -238,20 +238,11 @@ static bool is_own(const Block *block) {
     return block->window == windows_current() && block->kind != POOL && block->kind != ARENA;
 }
 
-static bool is_an_import(uint64_t key) {
-    const Stack *stack = stacks_stack(key, NULL);
-    for (size_t index = 0; stack != NULL && index < stack->python; index++) {
-        const Frame *frame = stacks_frame(ENTRIES_OF(stack)[index], NULL);
-        if (frame != NULL && strcmp(strchr(frame->text, '\0') + 1, "_find_and_load") == 0)
-            return true;
-    }
-    return false;
-}
-
 static void note_if_importing(uint64_t key) {
     const Ledger *ledger = windows_ledger(windows_current());
     int64_t before = record.untracked;
-    record.untracked = ledger != NULL && is_an_import(key) ? (int64_t)(anonymous_bytes() - ledger->total) : 0;
+    record.untracked =
+        ledger != NULL && stacks_is_import(key) ? (int64_t)(anonymous_bytes() - ledger->total) : 0;
     if (before != 0 && record.untracked != 0)
         record.head.beside_imports += record.untracked - before;
 }

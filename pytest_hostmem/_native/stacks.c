@@ -43,6 +43,16 @@ const Frame *stacks_frame(uint64_t key, size_t *size) { return find(&table, key,
 const Stack *stacks_stack(uint64_t key, size_t *size) { return find(&table, key, size); }
 bool stacks_add_frame(uint64_t key, const Frame *frame, size_t size) { return add_copy(key, frame, size); }
 
+bool stacks_is_import(uint64_t key) {
+    const Stack *stack = stacks_stack(key, NULL);
+    for (size_t index = 0; stack != NULL && index < stack->python; index++) {
+        const Frame *frame = stacks_frame(ENTRIES_OF(stack)[index], NULL);
+        if (frame != NULL && strcmp(strchr(frame->text, '\0') + 1, "_find_and_load") == 0)
+            return true;
+    }
+    return false;
+}
+
 uint64_t stacks_add(Stack head, const uint64_t *python, const uint64_t *native) {
     uint64_t key = mix(mix(head.running, head.region), head.python + 1u);
     for (size_t index = 0; index < head.python; index++)

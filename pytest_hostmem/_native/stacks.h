@@ -30,6 +30,8 @@ typedef struct {
 const Frame *stacks_frame(uint64_t key, size_t *size);
 const Stack *stacks_stack(uint64_t key, size_t *size);
 
+bool stacks_is_import(uint64_t key);
+
 bool stacks_add_frame(uint64_t key, const Frame *frame, size_t size);
 uint64_t stacks_add(Stack head, const uint64_t *python,
                     const uint64_t *native); /* 0 when the table is full */
