@@ -1,4 +1,4 @@
-"""The commands of docs/gate.md, in its order, on a suite with a known leak."""
+"""The merge gate of docs/ci.md: its commands, in its order, on a suite with a known leak."""
 
 import os
 import re
@@ -31,7 +31,7 @@ SOURCE = """
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="the page's commands are for a shell")
 def test_the_page_leads_to_a_gate(suite):
-    page = (ROOT / "docs/gate.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/ci.md").read_text(encoding="utf-8")
     look, save, switch_on, update = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
     steps = re.findall(r"^ {8}run: \|?(.*\n(?: {10}.*\n)*)", page, re.MULTILINE)
     _install, test, summarize, comment = map(textwrap.dedent, steps)

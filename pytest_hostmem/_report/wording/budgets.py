@@ -41,7 +41,9 @@ def peak_words(test: TestRecord, headline: str, model: int | None = None) -> Wor
         return Words(lines)
     ((worst, size),) = totals.most_common(1)
     needs = (
-        f"needs {size / model:.1f}x the model" if model else f"holds {size / max(peak, 1):.0%} of the peak"
+        f"needs {size / model:.1f}x the expected size"
+        if model
+        else f"holds {size / max(peak, 1):.0%} of the peak"
     )
     name = "unattributed part" if worst == "unattributed" else worst
     return Words(lines, f"The {name} {needs}. {advice(worst, test.sites, test.attribution)}")
