@@ -84,7 +84,7 @@ def anchors_of(page):
 def test_every_link_leads_somewhere():
     broken = []
     for page in PAGES:
-        for token in (child for token in tokens_of(page) for child in token.children or ()):
+        for token in (child for block in tokens_of(page) for child in block.children or ()):
             link = token.attrs.get("href") or token.attrs.get("src")
             if not link or link.startswith("https://"):
                 continue
