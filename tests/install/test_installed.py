@@ -81,4 +81,4 @@ def test_objects_that_free_threaded_python_has_freed_are_not_retained(suite):
     result = suite.measure("-o", "hostmem_unmeasured=warn")
     assert (result.counts, result.findings()) == ({"passed": 6}, []), result.out
     assert "`retained` budget was not checked in 6 tests" in result.out
-    assert "free-threaded" in result.run["unmeasured"]["retained_objects"]
+    assert "mimalloc" in result.run["unmeasured"]["retained_objects"]
