@@ -119,7 +119,7 @@ REAL = {
     ),
     "torchmetrics_states": Case(
         """
-        state(torch.rand(16_384, 8), torch.randint(0, 2, (16_384, 8)))
+        state(torch.rand(8192, 8), torch.randint(0, 2, (8192, 8)))
         if CURED:
             state.reset()
         """,
@@ -128,6 +128,7 @@ REAL = {
         "state.reset()",
         "import torch, torchmetrics",
         "torchmetrics.AveragePrecision(task='multilabel', num_labels=8)",
+        turns=40,
         pins="torchmetrics==1.8.2 lightning-utilities==0.15.2",
     ),
     "tokenizers_cache": Case(

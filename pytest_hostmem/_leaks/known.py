@@ -276,7 +276,8 @@ KNOWN: dict[str | None, Known] = {
         has_container=False,
     ),
     "library_object": Known(
-        "That object outlives the tests. Make a new one for each case, and close the old one if it can be closed."
+        "That object outlives the tests. Make a new one for each case, and close the old one if it can be closed.",
+        keeps_unasked=True,
     ),
     "message": Known(
         "A protobuf message frees nothing until it is dropped, not even on Clear(). Make a new one for each use."

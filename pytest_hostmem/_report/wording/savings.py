@@ -20,6 +20,7 @@ from ..text import plural
 from . import kept
 from .accumulation import why_it_piles_up
 from .devices import gpu_remedy
+from .remedies import in_a_loop
 from .sites import advice
 
 
@@ -71,7 +72,7 @@ def _accumulation(candidate: Candidate) -> _Told:
     remedy = why_it_piles_up(PiledUp(test, pile, diagnosis_of(test, pile))).remedy or ""
     what = "garbage that" if pile.cause == Cause.CYCLE else "what"
     message = f"{what} piles up in a loop" + (f", in {pile.holder.group}" if pile.holder else "")
-    return _Told(_subject(candidate), pile.place, message, remedy)
+    return _Told(_subject(candidate), pile.place, message, in_a_loop(remedy))
 
 
 def _leftovers(candidate: Candidate) -> _Told:
