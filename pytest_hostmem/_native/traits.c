@@ -61,3 +61,20 @@ bool is_local_class(PyTypeObject *type) {
         PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) ? ((PyHeapTypeObject *)type)->ht_qualname : NULL;
     return name != NULL && PyUnicode_IS_ASCII(name) && strchr(PyUnicode_DATA(name), '<') != NULL;
 }
+
+bool is_long_container(PyObject *object) {
+    enum { LONG = 10000 };
+    if (PyList_Check(object) || PyTuple_Check(object))
+        return Py_SIZE(object) > LONG;
+    return PyDict_Check(object) ? PyDict_GET_SIZE(object) > LONG
+                                : PyAnySet_Check(object) && PySet_GET_SIZE(object) > LONG;
+}
+
+/* gc.freeze() takes all objects of its time off the collector's lists, and so this one too. */
+bool has_the_oldest(PyObject *objects) {
+    PyObject *modules = PyImport_GetModuleDict();
+    for (Py_ssize_t index = 0; index < PyList_GET_SIZE(objects); index++)
+        if (PyList_GET_ITEM(objects, index) == modules)
+            return true;
+    return false;
+}

@@ -1,4 +1,4 @@
-/* Finds the Python objects that hold given blocks, and the shortest path to each.
+/* Finds the Python objects that hold given blocks, and a short path to each.
  *
  * No Python runs during a walk, so no object moves or goes, and none of the user's code is called.
  */
@@ -29,6 +29,7 @@ typedef struct __attribute__((packed, aligned(4))) {
 typedef struct {
     Targets targets;
     Buffer nodes, tiers;
+    Buffer long_containers; /* their nodes, entered last so that a data set does not use up all the work */
     Map seen, types;
     PyObject *stops;      /* a tuple of types, whose instances are entered only as roots */
     PyObject *everything; /* NULL, or the list of all tracked objects, which is one more reference to each */
@@ -185,13 +186,20 @@ static void visit_keys(Walk *walk, PyObject *dict) {
 }
 
 static void enter_nodes_from(Walk *walk, uint32_t first) {
-    for (walk->current = first; walk->current <= COUNT(walk->nodes, Node); walk->current++) {
+    Buffer *waiting = &walk->long_containers;
+    waiting->used = 0;
+    for (uint32_t next = first; next < next_number(walk) || waiting->used > 0;) {
+        bool has_waited = next == next_number(walk);
+        waiting->used -= has_waited * sizeof next;
+        walk->current = has_waited ? ITEMS(*waiting, uint32_t)[COUNT(*waiting, uint32_t)] : next++;
         PyObject *object = node(walk, walk->current)->object;
         uint32_t traits = traits_of(walk, Py_TYPE(object));
         node(walk, walk->current)->is_extension = (traits & IS_EXTENSION) != 0;
         claim_for(walk, walk->current, traits);
         if (walk->targets.unclaimed == 0 || walk->targets.work_left < 0 || walk->has_failed)
             return;
+        if (!has_waited && is_long_container(object) && buffer_append(waiting, &walk->current, sizeof next))
+            continue;
         if (PyObject_IS_GC(object) && !(traits & IS_CLOSED) && Py_TYPE(object)->tp_traverse != NULL)
             Py_TYPE(object)->tp_traverse(object, visit, walk);
         if (PyDict_Check(object))
@@ -326,15 +334,6 @@ static void follow_tiers(Walk *walk, unsigned few_hops) {
     renew_work(walk);
 }
 
-/* gc.freeze() takes all objects of its time off the collector's lists, and so this one too. */
-static bool has_the_oldest(PyObject *objects) {
-    PyObject *modules = PyImport_GetModuleDict();
-    for (Py_ssize_t index = 0; index < PyList_GET_SIZE(objects); index++)
-        if (PyList_GET_ITEM(objects, index) == modules)
-            return true;
-    return false;
-}
-
 FUNCTION(find_holders) {
     const char *ranges, *heaps;
     Py_ssize_t ranges_size, heaps_size;
@@ -385,6 +384,7 @@ FUNCTION(find_holders) {
     targets_release(targets);
     buffer_release(&walk->nodes);
     buffer_release(&walk->tiers);
+    buffer_release(&walk->long_containers);
     map_release(&walk->seen);
     map_release(&walk->types);
     buffer_release(&room);

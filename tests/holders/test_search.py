@@ -93,8 +93,15 @@ def test_beside_five_million_objects(suite):
 
         def test_native(n):
             ctypes.memset(libc.malloc(MiB), 1, MiB)
+
+        def test_loop(n):
+            heads = {"of": {"each": []}}
+            for _ in range(20):
+                heads["of"]["each"].append(np.ones(MiB, np.uint8)[:1])
     """)
-    found = {f["cause"]: f for f in suite.measure().findings("growth")}
+    result = suite.measure()
+    assert result.finding("accumulation")["holder"].startswith("local heads['of']['each'][")
+    found = {f["cause"]: f for f in result.findings("growth")}
     assert {cause: f["bytes"] for cause, f in found.items()} == {"live": about(MiB), "native": about(MiB)}
     assert found["live"]["holder"].startswith("test_it.STATE['a']['b'][")
 
