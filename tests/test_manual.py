@@ -16,6 +16,7 @@ from pytest_hostmem._model.kinds import Kind
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")]
 FOR_CONTRIBUTORS = ("architecture.md", "rules.md")
 MANUAL = [ROOT / "README.md", *(page for page in ROOT.glob("docs/*.md") if page.name not in FOR_CONTRIBUTORS)]
+COMMAND = re.compile(r"^\$ (.*)\n", re.MULTILINE)
 FIGURE = re.compile(r"([\d.]+)(?= [KMG]iB|%|x )")
 
 
@@ -59,14 +60,15 @@ def test_the_examples_print_what_is_shown(suite, page):
     shutil.copy(ROOT / "examples/findings/test_findings.py", suite.path)
     file = result = None
     for block in (token for token in tokens_of(page) if token.type == "fence"):
-        first, _, rest = block.content.partition("\n")
         if block.info == "python":
-            file = suite.write(block.content, first.removeprefix("# "), prelude="")
+            file = suite.write(block.content, block.content.split()[1], prelude="")
         elif block.info == "diff":
             apply(block.content, file)
         elif block.info == "console":
-            result = suite.pytest(*shlex.split(first.removeprefix("$ pytest")))
-            assert_shows(rest, result.out)
+            for command in COMMAND.findall(block.content):
+                program, *arguments = shlex.split(command)
+                result = {"pytest": suite.pytest, "hostmem": suite.hostmem}[program](*arguments)
+            assert_shows(COMMAND.sub("", block.content), result.out)
         elif block.info == "text":
             assert_shows(block.content, result.out)
         elif block.info == "toml":

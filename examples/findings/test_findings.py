@@ -1,6 +1,7 @@
 """One small test for each finding that docs/findings.md shows. Run `pytest --hostmem -v examples/findings`."""
 
 import ctypes
+from multiprocessing.shared_memory import SharedMemory
 
 import numpy as np
 import pytest
@@ -82,3 +83,9 @@ def test_resident(table):
 def test_out_of_memory():
     data = np.ones(4 * MiB)
     np.outer(data, data)
+
+
+def test_shared_memory():
+    segment = SharedMemory(create=True, size=8 * MiB)
+    np.frombuffer(segment.buf, np.uint8).fill(1)
+    segment.close()
