@@ -190,8 +190,8 @@ def own_locals(until: str, /) -> list[tuple[str, str, str, object]]:
 def code_of_unseen_frames() -> list[object]:
     """Of this thread's running functions, those whose frame nobody has asked for since they were called."""
 
-def locals_of_threads() -> list[tuple[int, str, str, object]]:
-    """The thread, the function, the name and the value. The innermost frames come first."""
+def locals_of_threads() -> list[tuple[int, tuple[str, str, str, object]]]:
+    """The thread, and a row as from `own_locals`. The innermost frames come first."""
 
 # CUDA
 

@@ -39,16 +39,16 @@ static bool add_unseen(PyObject *codes, const PyThreadState *thread) {
 #endif
 
 /* It releases the buffer. */
-static PyObject *as_list(Buffer *locals, bool with_file) {
+static PyObject *as_list(Buffer *locals, bool with_thread) {
     PyObject *list = PyList_New(0);
     for (Local *local = ITEMS(*locals, Local); local < ITEMS(*locals, Local) + COUNT(*locals, Local);
          local++) {
-        PyObject *first = with_file ? Py_NewRef(local->file) : PyLong_FromUnsignedLong(local->thread);
-        PyObject *row = Py_BuildValue("NNNN", first, local->function, local->name, local->value);
+        PyObject *row = Py_BuildValue("NNNN", local->file, local->function, local->name, local->value);
+        if (with_thread)
+            row = Py_BuildValue("kN", local->thread, row);
         if (list != NULL && (row == NULL || PyList_Append(list, row) < 0))
             Py_CLEAR(list);
         Py_XDECREF(row);
-        Py_DECREF(local->file);
     }
     buffer_release(locals);
     return list;
@@ -61,7 +61,7 @@ FUNCTION(locals_of_threads) {
          thread = PyThreadState_Next(thread))
         if (thread != own)
             copy_locals(&locals, thread, NULL);
-    return as_list(&locals, false);
+    return as_list(&locals, true);
 }
 
 FUNCTION(own_locals) {
@@ -69,7 +69,7 @@ FUNCTION(own_locals) {
     if (!PyUnicode_Check(arguments))
         return PyErr_Format(PyExc_TypeError, "own_locals takes a function's name");
     copy_locals(&locals, PyThreadState_Get(), arguments);
-    return as_list(&locals, true);
+    return as_list(&locals, false);
 }
 
 FUNCTION(code_of_unseen_frames) {

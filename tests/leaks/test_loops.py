@@ -147,6 +147,18 @@ LOOPS = """
         KEPT.append(recent)
         in_a_thread(lambda: [recent.append(block()) for _ in range(60)])
 
+    def test_clean_results_in_a_pool():
+        from concurrent.futures import ThreadPoolExecutor
+        turns = threading.Barrier(3)
+        def collect(_=None):
+            results = []
+            for _ in range(20):
+                results.append(block())
+                turns.wait()
+        with ThreadPoolExecutor(2) as pool:
+            pool.map(collect, range(2))
+            collect()
+
     def test_clean_compile_in_a_thread():
         in_a_thread(lambda: library.compile_all(40))
 

@@ -92,11 +92,15 @@ class Roots:
             return []
         threads = {attributes(thread).get("_ident"): thread for thread in threading.enumerate()}
         owners = {key: owner_of_code(_work_of(each), self.ownership) for key, each in threads.items()}
-        return [
-            Root(f"`{name}` in {function}", value, owners[key] or LIBRARY, thread=threads[key])
-            for key, function, name, value in reversed(core.locals_of_threads())
-            if key in threads and owners[key] != PYTEST
-        ]
+        roots = []
+        for key, (file, function, name, value) in reversed(core.locals_of_threads()):
+            if key in threads and owners[key] != PYTEST:
+                if self.ownership.is_users(file):  # from here inwards it does the user's work, as in a pool
+                    owners[key] = USER
+                roots.append(
+                    Root(f"`{name}` in {function}", value, owners[key] or LIBRARY, thread=threads[key])
+                )
+        return roots
 
     def instances_from(self, files: Set[str]) -> list[object]:
         """Of the classes in those of the files that are the user's."""
