@@ -119,8 +119,8 @@ def planted(project, peaks, count):
         if line := plant(file, first_line, size):
             code, failures = project.gate()
             file.write_bytes(original)
-            place = f"{file.relative_to(project.root)}:{line} "
-            is_named = code == 1 and any(place in finding["message"] for finding in failures)
+            place = f"{file.relative_to(project.root)}:{line}"
+            is_named = code == 1 and any(place in finding["message"].split() for finding in failures)
             tried, found = tried + 1, found + is_named
             result = "named" if is_named else "passed" if code == 0 else "failed without its line"
             print(f"  {result}: {size // MiB} MiB in {function}, which {len(tests)} tests call")

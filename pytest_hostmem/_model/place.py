@@ -42,7 +42,8 @@ class Part:
     """Those of a site's bytes that were taken by one path through the libraries beneath it."""
 
     bytes: int
-    frames: tuple[str, ...] = ()  # the library functions that tell something, the outermost first
+    # The library functions that tell something, the outermost first. Before them, the user's last line in a helper.
+    frames: tuple[str, ...] = ()
     native: NativeFunction | None = None
     blocks: tuple[Blocks, ...] = ()  # the largest share first; empty where it is all small blocks
     callers: tuple[Place, ...] | None = None  # where they are not the site's

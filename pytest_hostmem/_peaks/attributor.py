@@ -157,7 +157,10 @@ class Attributor:
             approximate=is_approximate,
         )
         innermost = steps[written.index(in_files[-1])] if in_files else steps[-1]
-        return Attribution(site, category, innermost, tuple(frame.function for frame in telling))
+        names = [frame.function for frame in telling]
+        if in_files and (deepest := self.place(innermost)) != here:  # a helper's name has decided the site
+            names.insert(0, f"{frames[in_files[-1]].name} at {deepest}")
+        return Attribution(site, category, innermost, tuple(names))
 
     def _see_through_checks(self, steps: list[Step], frames: list[_Frame]) -> None:
         """A helper's name does not recolour a copy or an input that the helper makes."""

@@ -194,3 +194,17 @@ def test_a_value_that_each_case_replaces_passes_in_any_order(suite):
         suite.hostmem("baseline", f"{old}.json", "-o", f"{old}-baseline.json")
         compared = suite.hostmem("compare", f"{old}-baseline.json", f"{new}.json")
         assert compared.code == 0, compared.out
+
+
+def test_a_rise_inside_a_helper_with_a_copys_name_has_its_own_line(suite):
+    suite.write("""
+        def clone():
+            return b"x" * (int(os.environ["MORE"]) * MiB)
+
+        def test_it():
+            clone()
+    """)
+    gate(suite, more="1")
+    suite.hostmem("baseline", "run.json", "-o", "b.json")
+    message = gate(suite, GATE, more="40").finding("regression")["message"]
+    assert f"in  clone at test_it.py:{suite.line_of('return b')}" in message

@@ -24,7 +24,7 @@ from ..._verdicts.verdict import (
 )
 from ..text import plural
 from . import accumulation, devices, kept
-from .sites import advice
+from .sites import advice, first_beneath
 from .words import Words, at, some_of
 
 FIGURES = {
@@ -145,6 +145,8 @@ def _grown_lines(sites: Iterable[Site]) -> Iterator[str]:
     for site in sites:
         parts = [f"{site.category:<12}{'+' + format_size(site.bytes):>10}", site.place, site.code]
         yield "  " + "  ".join(str(part) for part in parts if part)
+        if inside := first_beneath(site):
+            yield f"{'in':>24}  {inside}"
         yield from (f"{'called from':>24}  {at(caller)}" for caller in site.callers)
 
 

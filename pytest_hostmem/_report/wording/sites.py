@@ -68,6 +68,12 @@ def site_table(sites: Sequence[Site], total: int) -> list[str]:
     return rows
 
 
+def first_beneath(site: Site) -> str | None:
+    """Where most of it was taken, if that says more than the site's own row."""
+    frames = site.beneath[0].frames if site.beneath else ()
+    return frames[0] if frames and not f".{site.function}".endswith(f".{frames[0]}") else None
+
+
 def top_sites(sites: Sequence[Site], most: int) -> list[Site]:
     least = _SMALLEST_TOP_SITE * sum(site.bytes for site in sites)
     return [*sites[:1], *(site for site in sites[1:most] if site.bytes >= least)]
