@@ -149,9 +149,8 @@ def test_windows_beside_an_idle_child_are_quiet_until_it_works(suite):
     result = suite.measure()
     assert int(result.out.partition("quiet windows:")[2].split()[0]) > 0
     assert [test["nodeid"][-5:] for test in result.tests if test["children_peak"] > MiB] == ["[old]", "[new]"]
-    assert (
-        result.test("[old]")["children_peak"] == result.test("[old]")["kept"]["children"] == about(16 * MiB)
-    )
+    old = result.test("[old]")
+    assert [old["children_peak"], old["kept"]["children"]] == [about(16 * MiB)] * 2
     assert result.test("[new]")["child_sites"][0]["bytes"] == about(64 * MiB)
 
 
