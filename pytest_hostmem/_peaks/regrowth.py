@@ -64,7 +64,8 @@ def regrowths(events: Sequence[BlockEvent], attributor: Attributor) -> tuple[Reg
                 line.freed, line.waiting = smaller[1:], 0 if smaller else size
                 line.total, line.largest, line.is_resized = line.total + size, size, kind == EventKind.RESIZED
     for line, size in owners.values():
-        line.outlives_the_test |= size == line.largest
+        # The test's end finds another thread in the middle of its work.
+        line.outlives_the_test |= size == line.largest and not line.stack.running
     found: dict[object, Regrowth] = {}
     for line in sorted(lines.values(), key=lambda line: (-line.count, -line.total)):
         if not line.count:

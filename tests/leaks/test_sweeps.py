@@ -125,6 +125,23 @@ def test_other_threads_neither_hide_a_leak_nor_make_one(suite):
     assert [test["retained"] > MiB for test in tests] == [True] * 15 + [False] * 15
 
 
+def test_what_another_thread_is_working_on_is_no_regrown_buffer(suite):
+    suite.write("""
+        import threading
+
+        def test_it():
+            at_the_largest = threading.Event()
+            def work():
+                for size in range(4, 12):
+                    batch = np.ones(size * MiB, np.uint8)
+                at_the_largest.set()
+                threading.Event().wait()
+            threading.Thread(target=work, daemon=True).start()
+            at_the_largest.wait()
+    """)
+    assert suite.measure().findings("churn") == []
+
+
 def test_a_leak_across_many_small_files_is_one_finding(suite):
     suite.write("RESULTS = []", "registry.py")
     for n in range(12):
