@@ -3,7 +3,7 @@
 import pytest
 from harness import Suite
 
-GATE = ("--hostmem-baseline=b.json", "--hostmem-strict")
+GATE = ("--hostmem-baseline=b.json", "--hostmem-budget=slack=48MiB")
 LOOPS = """
     OLD, NEW = [], []
 
@@ -35,12 +35,12 @@ def project(tmp_path_factory):
 
 
 def test_one_that_the_baseline_had_is_accepted(project):
-    result = project.measure(*GATE, env={"CHANGED": "case"})
+    result = project.measure(*GATE, "--hostmem-strict", env={"CHANGED": "case"})
     assert result.code == 0 and result.finding("accumulation")["accepted"], result.out
 
 
 def test_a_larger_one_and_a_new_one_that_does_not_stay_fail_without_strict(project):
-    result = project.measure(GATE[0], env={"CHANGED": "old views"})
+    result = project.measure(*GATE, env={"CHANGED": "old views"})
     larger, new = sorted(result.findings("regression", failed=True), key=lambda each: each["subject"])
     assert larger["message"].startswith("keeps 12 MiB more") and "test_it.OLD" in larger["holder"]
     assert new["message"].startswith("needs 1") and "2 other cases" in new["message"]
@@ -49,7 +49,7 @@ def test_a_larger_one_and_a_new_one_that_does_not_stay_fail_without_strict(proje
 
 
 def test_the_old_one_stays_accepted_beside_a_new_one(project):
-    result = project.measure(*GATE, env={"CHANGED": "new"})
+    result = project.measure(*GATE, "--hostmem-strict", env={"CHANGED": "new"})
     assert "test_it.NEW" in result.finding("regression")["holder"]
     assert "test_it.OLD" in result.finding("accumulation", accepted=True)["holder"]
     assert "test_it.NEW" in result.finding("accumulation", failed=True)["holder"]
