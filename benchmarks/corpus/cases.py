@@ -138,7 +138,7 @@ REAL = {
             encoder.encode(f"{text} " * 4000)
         """,
         "live",
-        ("state",),
+        ("state|encoder",),  # two names of one object
         "Make a new one",
         """
         from tokenizers import Tokenizer, models

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 OUTPUT = os.environ.get("RULER")
-_readings = {}
+_readings, _scales = {}, {}
 _name = None
 
 
@@ -24,16 +24,18 @@ def read():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """Wide fixtures are there at both readings."""
+    """A sweep is read after its first case and its last, so the one value that a cure leaves in use cancels out."""
     global _name
     own = [each for each in item.session.items if each.originalname == item.originalname]
     _name = item.originalname
-    if item is own[0]:
+    _scales[_name] = len(own) / max(len(own) - 1, 1)
+    if len(own) == 1:
         read()
     yield
-    if item is own[-1]:
+    if item in (own[0], own[-1]):
         read()
 
 
 def pytest_unconfigure():
-    Path(OUTPUT).write_text(json.dumps({name: max(own[1:]) - own[0] for name, own in _readings.items()}))
+    kept = {name: (max(own[1:]) - own[0]) * _scales[name] for name, own in _readings.items()}
+    Path(OUTPUT).write_text(json.dumps(kept))

@@ -106,6 +106,7 @@ class Runs:
     def kept(self, *, cured):
         output = self._suite.path / "ruler.json"
         environment = self._environment | {"CURED": str(int(cured)), "RULER": str(output)}
+        environment["MALLOC_MMAP_THRESHOLD_"] = "131072"  # or what other threads have freed stays resident
         result = self._suite.command(
             sys.executable, "-m", "pytest", "-p", "ruler", env=environment, timeout=600
         )
