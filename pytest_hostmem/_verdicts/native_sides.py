@@ -25,5 +25,6 @@ def with_native_sides(verdicts: list[Verdict]) -> list[Verdict]:
         live,
         bytes=round(total / live.evidence.cases),
         total=total,
+        frees=None,  # whether the native part goes with the holder is not known
     )
     return [both if verdict is live else verdict for verdict in verdicts if verdict is not native]
