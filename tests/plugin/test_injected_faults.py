@@ -11,6 +11,7 @@ VITAL = [
     "_capture.levels:Levels.count",
     "_capture.meter:Meter.pause",
     "_capture.meter:Meter.resume",
+    "_host.symbols:Symbols.load",
     "_host.tracker:Tracker.log",
 ]
 OPTIONAL = """
@@ -19,12 +20,12 @@ OPTIONAL = """
     _capture.outside:OutsideWatch.pause _capture.outside:OutsideWatch.resume
     _host.segments:Segments.new _host.tmpfs:TmpfsFiles.changes
     _devices.meter:DeviceMeter.open _devices.meter:DeviceWindow.pause _devices.meter:DeviceWindow.resume
-    _devices.meter:DeviceWindow.stayed _devices.meter:DeviceWindow.finish
+    _devices.meter:DeviceWindow.settle _devices.meter:DeviceWindow.finish
     _capture.settling:Settler.settle _capture.retention:Retention.explain
     _capture.retention:Retention.retained
     _leaks.live.explain:Explainer.look _leaks.holders.search:BlockSearch.near
     _leaks.live.explain:Explainer._take_census
-    _host.tracker:Tracker.blocks_born_at _host.symbols:Symbols.load
+    _host.tracker:Tracker.blocks_born_at
     _recording.record:find_peak _recording.record:regrowths
 """.split()  # noqa: SIM905
 STEPS = OPTIONAL + VITAL  # the full search is first, since it runs only once for a stack
