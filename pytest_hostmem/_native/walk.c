@@ -8,7 +8,7 @@
 #include "targets.h"
 #include "traits.h"
 
-enum { LONGEST_BODY = 4 * KiB };
+enum { LONGEST_BODY = 4 * KiB, HALF_A_PATH = 100 };
 
 /* What is known of an object. A module's globals are fenced: they are entered only as a root. */
 enum { MET = 1, FENCED = 2 };
@@ -280,7 +280,25 @@ static PyObject *path_to(Walk *walk, Claim claim) {
     return path == NULL || PyList_Reverse(path) < 0 ? NULL : Py_BuildValue("NII", path, claim.hops, sole);
 }
 
+/* Each block of a linked list would have a path as long as the list. So a long path keeps only its two ends.
+ */
+static bool shorten_paths(Walk *walk) {
+    Buffer room = {0};
+    uint8_t *lengths = buffer_extend(&room, next_number(walk));
+    for (uint32_t number = 1; lengths != NULL && number < next_number(walk); number++) {
+        Node *own = node(walk, number);
+        if (own->parent != 0 && lengths[own->parent] == 2 * HALF_A_PATH)
+            while (lengths[own->parent] > HALF_A_PATH)
+                own->parent = node(walk, own->parent)->parent;
+        lengths[number] = own->parent == 0 ? 1 : lengths[own->parent] + 1;
+    }
+    buffer_release(&room);
+    return lengths != NULL;
+}
+
 static PyObject *all_paths(Walk *walk) {
+    if (!shorten_paths(walk))
+        return PyErr_NoMemory();
     hold_paths(walk, Py_IncRef); /* making the lists can start the collector */
     PyObject *paths = PyList_New((Py_ssize_t)walk->targets.count);
     for (size_t index = 0; paths != NULL && index < walk->targets.count; index++) {
