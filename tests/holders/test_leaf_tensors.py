@@ -21,3 +21,4 @@ def test_a_leaf_has_only_its_own_block_and_its_gradients():
     assert [is_stale(weight, each) for each in (weight, weight.grad, other)] == [False, False, True]
     assert is_stale(other, weight)
     assert not is_stale(weight * other, other)  # its graph has saved that
+    assert is_stale(torch.Generator(), other)

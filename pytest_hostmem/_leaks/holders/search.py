@@ -42,6 +42,8 @@ from .walker import (
 _MOST_HOLDERS = 3
 _MOST_HINTS = 8
 _MOST_DETOURS = 8
+# These point to torch's allocators, which list every block.
+_HANDLES = ("torch.CUDAGraph", "torch.MemPool", "torch.Stream", "torch.Event", "torch.Generator")
 _HOPS_TO_DATA = 2  # of a torch tensor
 
 
@@ -88,7 +90,7 @@ class BlockSearch:
         return _Paths(self, reached, tiers).found(sites, _obstacle(is_finished))
 
     def _around_leaf_tensors(self, ways: list[Reached], tiers: list[Tier], work: int) -> list[Reached]:
-        """An input or a parameter can have a stale pointer into the graph that uses it."""
+        """An input or a parameter can have a stale pointer into the graph that uses it, and a handle too."""
         blocked: list[object] = []
         for _ in range(_MOST_DETOURS):
             if not (stale := {each.block: each.objects[-1] for each in ways if _is_beyond_its_tensor(each)}):
@@ -384,10 +386,12 @@ def _obstacle(is_finished: bool) -> str | None:
 
 
 def _is_beyond_its_tensor(way: Reached) -> bool:
-    """On a device, one without a graph has only its own block and its gradient's."""
+    """On a device, one without a graph has only its own block and its gradient's. A handle has none."""
     block, tensor = way.block, way.objects[-1]
     if block.memory == "host" or way.hops <= _HOPS_TO_DATA:
         return False
+    if is_named(tensor, *_HANDLES):
+        return True
     while is_named(tensor, "torch.Tensor") and (reader := reader_for(type(tensor))):
         own, beside = contents(tensor, reader)
         if own is None or 0 <= own.address - block.address < block.size:
