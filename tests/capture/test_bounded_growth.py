@@ -364,6 +364,7 @@ def test_replaced_garbage_is_not_taken_off_a_leak_of_small_objects(suite):
 )
 @pytest.mark.parametrize(("every", "size"), [(3, 200_000), (12, 4 * MiB)])
 def test_occasional_garbage_adds_up_only_where_it_has_aged(suite, ageing, causes, every, size):
+    """Tests as small as these set off a collection only every 40 cases or so, and by then young garbage is a pile."""
     suite.write(f"""
         import gc
 
@@ -373,5 +374,7 @@ def test_occasional_garbage_adds_up_only_where_it_has_aged(suite, ageing, causes
                 ring = [np.ones({size}, np.uint8)]
                 ring.append(ring)
                 {ageing}
+            elif gc.isenabled():
+                gc.collect(0)
     """)
     assert [finding["cause"] for finding in suite.measure().findings()] == causes
