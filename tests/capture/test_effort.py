@@ -140,15 +140,16 @@ def test_a_new_block_in_an_old_cycle_is_garbage(suite):
 
 
 def test_objects_kept_late_in_a_long_sweep_count_in_full(suite):
+    """They make some 200 samples. A few dozen could be off by a quarter."""
     suite.write("""
         KEPT = []
 
         @pytest.mark.parametrize("n", range(700))
         def test_it(n):
-            for number in range(15_000 * (n == 690)):
+            for number in range(150_000 * (n == 690)):
                 KEPT[:] = [(*KEPT, number + 1000)]
     """)
-    assert sum(test["retained"] for test in suite.measure().tests[600:]) == about(15_000 * 96)
+    assert sum(test["retained"] for test in suite.measure().tests[600:]) == about(150_000 * 96)
 
 
 def test_the_search_finishes_among_frozen_objects(suite):
