@@ -12,7 +12,7 @@ from .._model.kinds import Cause
 from .history import History
 from .known import known_of
 from .rule import lets_go
-from .thresholds import FEWEST_EPOCHS, FEWEST_SLICES
+from .thresholds import FEWEST_EPOCHS, FEWEST_SLICES, PACED_BY_OBJECTS
 
 
 class Top(NamedTuple):
@@ -73,6 +73,11 @@ def _while_it_rose(history: History, end: int | None) -> History:
             rising.deaths.append((when, born, size))
     rising.born = {each: size for each, size in rising.born.items() if size > 0}
     return rising
+
+
+def is_paced(garbage: int, objects: int) -> bool:
+    """Whether Python's collector keeps up with so many bytes of garbage, of which `objects` are small objects."""
+    return garbage - objects <= PACED_BY_OBJECTS * objects
 
 
 def is_a_fault(pile: Accumulation, *, was_seen_held: bool, is_refilled: bool) -> bool:

@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .._leaks.caches import is_known_cache
-from .._leaks.piles import is_a_fault
+from .._leaks.piles import is_a_fault, is_paced
 from .._leaks.stores.finder import StoreFinder
-from .._leaks.thresholds import PACED_BY_OBJECTS, WORTH_SAYING_IN_A_TEST
+from .._leaks.thresholds import WORTH_SAYING_IN_A_TEST
 from .._model.accumulation import Accumulation
 from .._model.children import ChildLog, ChildNotes, ChildPile
 from .._model.holder import Holder
@@ -120,8 +120,8 @@ def _has_outlasted_its_call(part: _Part) -> bool:
 
 def _without_paced_garbage(piles: tuple[ChildPile, ...]) -> Iterator[ChildPile]:
     objects = sum(pile.bytes for pile in piles if pile.is_garbage and pile.are_objects)
-    buffers = sum(pile.bytes for pile in piles if pile.is_garbage) - objects
-    return (pile for pile in piles if not pile.is_garbage or buffers > PACED_BY_OBJECTS * objects)
+    garbage = sum(pile.bytes for pile in piles if pile.is_garbage)
+    return (pile for pile in piles if not (pile.is_garbage and is_paced(garbage, objects)))
 
 
 def _by_line(piles: Iterable[ChildPile]) -> Iterable[ChildPile]:

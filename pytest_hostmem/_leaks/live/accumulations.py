@@ -18,8 +18,8 @@ from ..._model.place import Site
 from ..._peaks.sites import SiteMaker, allocating
 from ..caches import is_known_cache
 from ..growth import owner_of
-from ..piles import is_a_fault
-from ..thresholds import FINEST_BUDGET, MOST_OF_IT, PACED_BY_OBJECTS, WORTH_SAYING_IN_A_TEST
+from ..piles import is_a_fault, is_paced
+from ..thresholds import FINEST_BUDGET, MOST_OF_IT, WORTH_SAYING_IN_A_TEST
 from .explain import Explainer
 from .loop import Loop
 from .sites import LiveSite
@@ -162,8 +162,8 @@ def _as_it_lasts(seen: Holder, lasting: Holder | None) -> Holder:
 def _without_paced_garbage(parts: list[_Part]) -> list[_Part]:
     garbage = [part for part in parts if part.site.cause == Cause.CYCLE]
     objects = sum(part.bytes for part in garbage if part.pile.kind == BlockKind.OBJECT)
-    is_paced = sum(part.bytes for part in garbage) - objects <= PACED_BY_OBJECTS * objects
-    return [part for part in parts if not (is_paced and part in garbage)]
+    paced = garbage if is_paced(sum(part.bytes for part in garbage), objects) else []
+    return [part for part in parts if part not in paced]
 
 
 def _by_owner(parts: Iterable[_Part]) -> list[list[_Part]]:
