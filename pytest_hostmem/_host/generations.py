@@ -23,6 +23,18 @@ def hidden_from_collector() -> Iterator[None]:
             core.hide_objects(first)
 
 
+@contextlib.contextmanager
+def uncounted_by_collector() -> Iterator[None]:
+    """Our objects would bring Python's collections forward, and so hide garbage that piles up in a plain run."""
+    with collector_paused():
+        count = gc.get_count()[0]
+        try:
+            yield
+        finally:
+            if core:
+                core.lower_young_count(count)
+
+
 class ObjectMark:
     """Collects the garbage among the objects that are newer than it, at the cost of those alone."""
 

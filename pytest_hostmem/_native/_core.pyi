@@ -145,6 +145,7 @@ def read_unseen(path: bytes, is_folder: bool, /) -> bytes:
 
 # Python's collector
 
+def lower_young_count(most: int, /) -> None: ...
 def make_newest(objects: list[Any], /) -> None:
     """Moves them to the youngest generation."""
 

@@ -99,6 +99,22 @@ FUNCTION(make_newest) {
     Py_RETURN_NONE;
 }
 
+/* Of the containers made since the last collection, which decides when the next one comes. */
+FUNCTION(lower_young_count) {
+    long most = PyLong_AsLong(arguments);
+    if (most == -1 && PyErr_Occurred())
+        return NULL;
+    if (!knows_generations())
+        Py_RETURN_NONE;
+    PyObject *newest = PyList_New(0);
+    if (newest == NULL)
+        return NULL;
+    Generation *youngest = (Generation *)link_of(newest)->next;
+    youngest->count = (int)Py_MIN(youngest->count, most);
+    Py_DECREF(newest);
+    Py_RETURN_NONE;
+}
+
 /* Like the list of gc.freeze(), which is the user's: whatever these objects refer to stays alive. */
 static Link hidden = {&hidden, (uintptr_t)&hidden};
 
@@ -136,6 +152,11 @@ bool prepend_hidden_objects(PyObject *list) {
 }
 
 PyMethodDef generation_functions[] = {
-    METHOD(mark_objects, METH_NOARGS), METHOD(make_young, METH_O),          METHOD(make_newest, METH_O),
-    METHOD(hide_objects, METH_O),      METHOD(unhide_objects, METH_NOARGS), {0},
+    METHOD(mark_objects, METH_NOARGS),
+    METHOD(make_young, METH_O),
+    METHOD(make_newest, METH_O),
+    METHOD(lower_young_count, METH_O),
+    METHOD(hide_objects, METH_O),
+    METHOD(unhide_objects, METH_NOARGS),
+    {0},
 };

@@ -17,6 +17,7 @@ from .._capture.window import Window
 from .._children.following import Following
 from .._devices.meter import DeviceMeter
 from .._host import machine, system
+from .._host.generations import uncounted_by_collector
 from .._host.tmpfs import tmpfs_folders
 from .._leaks.holders.roots import Roots
 from .._model.capture import QuietCapture
@@ -38,7 +39,7 @@ def _only_our_collections() -> contextlib.AbstractContextManager[None]:
 
     Not beside another thread, which may fork: its child's collector would stay off.
     """
-    return system.collector_paused() if threading.active_count() == 1 else contextlib.nullcontext()
+    return uncounted_by_collector() if threading.active_count() == 1 else contextlib.nullcontext()
 
 
 class GuardedMeter:

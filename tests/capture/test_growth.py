@@ -103,11 +103,13 @@ def test_garbage_is_growth_only_where_pythons_collector_falls_behind(suite):
             root = Node(None, [float(index) for index in range(300_000)])
             root.parent = root
     """)
-    finding = suite.measure().finding("growth")
+    result = suite.measure()
+    finding = result.finding("growth")
     assert (finding["subject"], finding["cause"]) == (
         "test_it.py::test_numbers_which_it_does_not_count",
         "cycle",
     )
+    assert not result.findings("accumulation")
 
 
 def test_classes_and_code_in_new_modules_are_not_native(suite):

@@ -17,10 +17,11 @@ CASES = """
         with contextlib.nullcontext() if would_show else subprocess.Popen(["cat"], stdin=subprocess.PIPE):
             yield
 
+    HELD = []  # past the test's end, since without the tracker only the last reading is sure to be taken
+
     def moments():
-        held = []
         for _ in range(24):
-            held.append(np.ones(4 * MiB, np.uint8))
+            HELD.append(np.ones(4 * MiB, np.uint8))
             until = time.monotonic() + 0.004
             while time.monotonic() < until:
                 yield

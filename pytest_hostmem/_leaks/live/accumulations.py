@@ -110,6 +110,10 @@ class Accumulations:
         sites = self._sites_of(pile, _MOST_STACKS)
         site = next((each.record for each, _ in sites.most_common(1)), AllocationSite(0, 0, 0))
         stays = min(sum(pile.alive.values()), size)
+        if (
+            site.cause == Cause.UNKNOWN
+        ):  # we may have collected it since, as garbage that Python keeps up with
+            stays = min(stays, sum(each.alive.get(epoch, 0) for each in self._sites_of(pile, None)))
         seen = self._loop.holders.get(pile) or self._holder_on_its_line(pile)
         if site.cause == Cause.NATIVE and 2 * stays >= size:
             seen = None  # what pointed to it has gone, and has not freed it

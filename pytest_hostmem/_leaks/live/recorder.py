@@ -83,7 +83,9 @@ class Recorder:
         if own and epoch.row:
             self._unchecked[epoch.row] = row
         is_last = bool(row.sites or row.allowed) and epoch.is_last()
-        unseen = [site for site in own if not site.epochs_seen]
+        # An earlier look says nothing about a loop's pile if it found only garbage that Python keeps up with.
+        in_loops = unexplained(site for site in own if site in going_on)
+        unseen = [site for site in own if not site.epochs_seen or site in in_loops]
         is_new = sum(site.alive[epoch.number] for site in unseen) >= max(WORTH_SAYING, epoch.ignored_below)
 
         def is_over() -> bool:
