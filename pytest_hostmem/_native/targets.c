@@ -57,7 +57,10 @@ void targets_claim(Targets *targets, Claim *claim, uint32_t owner, uint32_t hops
     targets->unclaimed--;
 }
 
-static void queue(Targets *targets, uint64_t key, Pending pending) {
+static uint64_t key_of(Pending pending) { return pending.pointer | (pending.buckets != 0); }
+
+static void queue(Targets *targets, Pending pending) {
+    uint64_t key = key_of(pending);
     if (pending.pointer % sizeof pending.pointer != 0 || !heap_has(&targets->heap, pending.pointer) ||
         map_get(&targets->followed, key) != 0)
         return;
@@ -66,14 +69,14 @@ static void queue(Targets *targets, uint64_t key, Pending pending) {
 }
 
 void targets_queue_pointer(Targets *targets, uintptr_t pointer, uint32_t owner, uint32_t hops) {
-    queue(targets, pointer, (Pending){pointer, owner, hops, 0});
+    queue(targets, (Pending){pointer, owner, hops, 0});
 }
 
 /* A table is its pointer and its buckets less one, in the order that Rust's compiler chose. */
 void targets_queue_table(Targets *targets, const uintptr_t pair[2], uint32_t owner, uint32_t hops) {
     uintptr_t mask = pair[0] < pair[1] ? pair[0] : pair[1], control = pair[0] ^ pair[1] ^ mask;
     if (targets->is_glibc && mask >= 15 && mask < 1 << 28 && (mask & (mask + 1)) == 0)
-        queue(targets, control | 1, (Pending){control, owner, hops, (uint32_t)mask + 1});
+        queue(targets, (Pending){control, owner, hops, (uint32_t)mask + 1});
 }
 
 static size_t size_behind(Targets *targets, uintptr_t pointer, bool is_close) {
@@ -175,6 +178,8 @@ bool targets_follow_pointers(Targets *targets, uint32_t most_hops) {
         (from.buckets != 0 ? follow_table : follow_block)(targets, from, most_hops);
     }
     bool is_finished = next == COUNT(targets->pending, Pending) && targets->work_left > 0;
+    for (; next < COUNT(targets->pending, Pending); next++) /* so that a later tier may follow them */
+        map_remove(&targets->followed, key_of(ITEMS(targets->pending, Pending)[next]));
     targets->pending.used = 0;
     return is_finished;
 }
