@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from _thread import allocate_lock
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -39,7 +38,7 @@ class Loops:
         self._roots = roots
         self._search = search
         self._faults = faults
-        self._busy = allocate_lock()  # any thread can come in
+        self._busy = system.new_lock()  # any thread can come in
         self._pid = system.getpid()
         _steps.on_step = self._on_step
         self._tracker.watch_piles(self._on_due)

@@ -3,10 +3,9 @@
 import pytest
 from cures import Cures
 
-SOURCE = """
+# These have a process of their own: a stale pointer in one of the user's graphs can seem to lead to them.
+UNROOTED = """
     import torch
-
-    # What no Python object holds comes first: a stale pointer in an older graph can seem to lead to it.
 
     @pytest.fixture(scope="class")
     def mixed_precision():
@@ -44,6 +43,10 @@ SOURCE = """
 
     def test_saved_view(n):
         Repeat.apply(torch.ones(1, 1024, requires_grad=True))
+"""
+
+SOURCE = """
+    import torch
 
     def remember(layer, args, output):
         layer.inputs.append(args[0].detach())  # layer
@@ -97,12 +100,21 @@ EXPECTED = {
     "hook": ("test_it.SHARED._forward_hooks[", "remove()"),
     "graph": ("test_it.LOSSES[4].grad_fn", ".detach()"),
     "tensor_view": ("test_it.ROWS[4]", "Keep a copy"),
+}
+
+EXPECTED_UNROOTED = {
     "create_graph": ("a tensor whose .grad has a graph", "set .grad to None", 6),
     "grad_and_output": ("a tensor ", "set .grad to None", 8),
     "pack_hook": ("a tensor that only an autograd graph refers to", "what a pack hook returns", 4),
     "saved_view": ("a tensor that only an autograd graph refers to", "a view of the output"),
     "autocast": ("the cache of an autocast block", "cache_enabled=False", 6),
 }
+
+
+class TestWhatNoPythonObjectHolds(Cures):
+    source = UNROOTED
+    expected = EXPECTED_UNROOTED
+    needs = ("torch",)
 
 
 class TestTorch(Cures):
