@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..._leaks.thresholds import MOST_OF_IT
 from ..._model.kinds import Cause, Kind
 from ..._model.place import Place, Site, first_place
 from ..._model.records import Run, ScopeRecord, TestRecord
@@ -51,13 +53,16 @@ def _tests(candidate: Candidate) -> list[TestRecord]:
 
 
 def _subject(candidate: Candidate) -> str:
-    """The window that has the most of it, or its sweep if other cases have some too."""
+    """The window that has the most of it, or its sweep if the other cases have more than crumbs."""
     largest = candidate.largest
     if isinstance(largest, ScopeRecord):
         return largest.name
     group = subject_of(largest.nodeid, largest.sweep)
-    alike = {each.nodeid for each in _tests(candidate) if subject_of(each.nodeid, each.sweep) == group}
-    return group if len(alike) > 1 else largest.nodeid
+    alike = Counter[str]()
+    for size, each in candidate.windows:
+        if isinstance(each, TestRecord) and subject_of(each.nodeid, each.sweep) == group:
+            alike[each.nodeid] += size
+    return largest.nodeid if alike[largest.nodeid] >= MOST_OF_IT * alike.total() else group
 
 
 def _cure_for_growth(diagnosis: Diagnosis, cause: Cause | None, memory: str) -> str:
