@@ -6,7 +6,6 @@ import collections
 import contextlib
 import os
 import sys
-from _thread import allocate_lock
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -23,6 +22,7 @@ from ._leaks.live.rounds import Rounds, is_of_the_calls
 from ._leaks.live.sites import LiveSite
 from ._leaks.live.turns import users_locals
 from ._leaks.thresholds import FEWEST_EPOCHS, MOST_OF_IT
+from ._model.edges import Edge, Via
 from ._model.kinds import Cause, Kind
 from ._model.retained import Share
 from ._model.sizes import GiB, format_size, parse_size
@@ -41,7 +41,7 @@ _MOST_KEPT = GiB  # by default
 
 _LARGER_CACHE = "If this is a cache with a larger bound, allow more `calls`."
 
-_running = allocate_lock()
+_running = system.new_lock()
 
 
 def assert_no_leak(
@@ -134,7 +134,7 @@ def _leaks(rounds: Rounds, function: Callable[[], object], calls: int | None, al
 def _message(rounds: Rounds, function: Callable[[], object], caller: str, allowed: float) -> str:
     ownership = Ownership(os.getcwd())
     ownership.adopt(caller)
-    named = [*users_locals(ownership), ("function", function)]
+    named = [*users_locals(ownership), (Edge(Via.ARGUMENT, "function"), function)]
     roots, attributor = Roots(ownership, partial(list, named), [], ()), Attributor(ownership, Rules({}))
     explainer = Explainer.of(rounds, roots, attributor, Symbols(), Started(), without_measuring)
     gains = collections.Counter[LiveSite]()

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from harness import MiB
 
+from pytest_hostmem._model.edges import Edge, Via
 from pytest_hostmem._model.holder import Holder
 from pytest_hostmem._model.place import Place, Site
 from pytest_hostmem._model.records import Finding, Kept, Policy, Run, TestRecord
@@ -50,7 +51,11 @@ def sweep(kept, name="t", **fields):
 
 def holder(*steps, mib=8, **fields):
     """Its group is the root, which is all that one case may be able to tell."""
-    return Holder("".join(steps), fields.pop("group", steps[0]), round(mib * MiB), steps=steps, **fields)
+    root, *names = steps[0].split(".")
+    start = Edge(Via.FIXTURE, root.removeprefix("fixture ")) if " " in root else Edge(Via.MODULE, root)
+    edges = (start, *(Edge(Via.ATTRIBUTE, name) for name in names))
+    beyond = tuple(Edge(Via.ITEM) for _ in steps[1:])
+    return Holder("".join(steps), steps[0], round(mib * MiB), edges=edges, beyond=beyond, **fields)
 
 
 def leak(name="test_x", root="m.CACHE", cases=6, mib=8, held=None, **fields):

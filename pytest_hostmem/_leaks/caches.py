@@ -19,7 +19,7 @@ CUDA_LIBRARIES = r"lib(cublas|cudnn|cufft|cusolver|cusparse|curand|cutensor|nccl
 CUDA_ITSELF = r"libcuda\.so|libcupti"
 FFT_PLANS = r"pocketfft|duccfft|ducc0"  # SciPy keeps those of its last few lengths
 
-# Patterns of "library function" for who allocated, and of the path for a library's holder.
+# Patterns of "library function" for who allocated.
 _BY_ALLOCATOR = re.compile(
     "|".join(
         (
@@ -32,7 +32,7 @@ _BY_ALLOCATOR = re.compile(
     )
 )
 _RUNTIMES = re.compile("|".join((BLAS, CUDA_ITSELF, CUDA_COMPILERS, CUDA_LIBRARIES, "cudnn_frontend::")))
-_BY_HOLDER = re.compile(r"(linecache|re|encodings|mimetypes|sysconfig|typing)\.")
+_BY_PACKAGE = ("linecache", "re", "encodings", "mimetypes", "sysconfig", "typing")  # that holds it
 
 
 def is_a_runtimes_own(site: AllocationSite) -> bool:
@@ -46,7 +46,8 @@ def is_a_runtimes_own(site: AllocationSite) -> bool:
 def is_known_cache(site: AllocationSite) -> bool:
     if site.holders:
         main = site.holders[0]
-        return main.owner == "library" and main.mechanism is None and bool(_BY_HOLDER.match(main.group))
+        package = main.module.partition(".")[0]
+        return main.owner == "library" and main.mechanism is None and package in _BY_PACKAGE
     native = native_function(filter(None, [site.origin]))
     if pool_of(native) not in (None, ARROWS):
         return True  # what its threads keep for reuse counts as used, and only Arrow counts exactly

@@ -289,7 +289,7 @@ KNOWN: dict[str | None, Known] = {
     ),
 }
 
-# By the end of `Holder.note`.
+# By `Holder.registry`.
 REGISTRIES = {
     "atexit": Registry("Call atexit.unregister() with the same function.", ATEXIT, r"atexit\.register"),
     "signal": Registry(
@@ -308,7 +308,7 @@ REGISTRIES = {
     "add_done_callback": Registry(
         "Call the future's remove_done_callback() with the same function.", calls=r"add_done_callback"
     ),
-    "only C code refers to it": Registry(
+    "C code": Registry(
         "If nothing registers it, look for a missing Py_DECREF in the extension that received it."
     ),
 }
@@ -320,5 +320,4 @@ def known_of(holder: Holder) -> Known:
 
 
 def registry_of(holder: Holder) -> Registry | None:
-    note = holder.note if holder.note and holder.mechanism in ("callback", "bound_callback") else ""
-    return next((registry for name, registry in REGISTRIES.items() if note.endswith(name)), None)
+    return REGISTRIES.get(holder.registry or "")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .edges import ENTRIES, Edge, Via
 from .frozen import frozen
 from .place import NativeFunction, Place
 
@@ -27,16 +28,33 @@ class Holder:
     bytes: int
     memory: str = "host"  # host, pinned or gpu
     note: str | None = None  # how a small object holds much: a view, an autograd graph
-    steps: tuple[str, ...] = ()  # `path` in pieces, cut before each container's entry
+    edges: tuple[Edge, ...] = ()  # from the root to the container
+    beyond: tuple[Edge, ...] = ()  # from there to the value
     owner: str = "user"  # whose container it is: user, library or pytest
     mechanism: str | None = None  # how it holds, which decides the remedy
     stored_at: Place | None = None  # the line that put the value there
     allocated_at: Place | None = None
     contents: str | None = None  # the shape and dtype of what it holds
     callback: str | None = None  # the user's function or class that was handed over, and refers to the value
-    inside: str | None = None  # the path to the object that has the container among its attributes
+    registry: str | None = None  # where that was registered: a key of `REGISTRIES`
+    inside: str | None = None  # an expression for the object that has the container among its attributes
     reset: str | None = None  # that object's own method which empties the container
     also: tuple[OtherHolder, ...] = ()  # the others that have the same values, and must let go too
+
+    @property
+    def root(self) -> Edge:
+        return self.edges[0] if self.edges else Edge(Via.GLOBAL)
+
+    @property
+    def module(self) -> str:
+        """In whose globals the path starts; empty where it starts elsewhere."""
+        root = self.root
+        return root.name if root.via == Via.MODULE else root.within if root.via == Via.GLOBAL else ""
+
+    @property
+    def is_plain_attribute(self) -> bool:
+        """No container is on the path, so the attribute itself is what stays."""
+        return bool(self.edges) and not any(each.via in ENTRIES for each in self.edges + self.beyond)
 
 
 @frozen

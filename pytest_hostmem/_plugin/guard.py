@@ -7,7 +7,8 @@ import os
 import pytest
 
 from .._host.ownership import Ownership
-from .._leaks.holders.roots import Roots
+from .._leaks.holders.roots import Named, Roots
+from .._model.edges import Edge, Via
 from .._native import core
 from .._recording.guard import GuardedMeter
 from .._recording.publisher import Publisher
@@ -30,7 +31,10 @@ class SessionMeter(GuardedMeter):
     def __init__(self, session: pytest.Session, settings: Settings, publisher: Publisher) -> None:
         config = session.config
         self.roots = TestRoots(config)
-        of_pytest = [("request.session", session), ("request.config", config)]
+        of_pytest: list[Named] = [
+            (Edge(Via.REQUEST, "session", "request"), session),
+            (Edge(Via.REQUEST, "config", "request"), config),
+        ]
         roots = Roots(
             Ownership(str(config.rootpath)), self.roots, of_pytest, _PYTESTS_OWN, self.roots.of_reports
         )

@@ -19,6 +19,7 @@ from .._leaks.holders.roots import Named, Roots
 from .._leaks.holders.search import BlockSearch
 from .._leaks.holders.started import Started
 from .._model.allocations import Block, BlockKind
+from .._model.edges import Edge, Via
 from .._model.full_card import FullCard, LiveBlocks
 from .._model.holder import Holder
 from .._model.place import Place
@@ -148,4 +149,4 @@ def _locals(error: BaseException, ownership: Ownership) -> Iterator[Named]:
         if ownership.is_users(frame.f_code.co_filename) and frame.f_locals is not frame.f_globals:
             for name, value in frame.f_locals.items():
                 if name.isidentifier():  # pytest's rewritten asserts have others
-                    yield f"{frame.f_code.co_name}'s local {name}", value
+                    yield Edge(Via.LOCAL, name, frame.f_code.co_name), value

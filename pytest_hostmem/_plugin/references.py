@@ -12,6 +12,7 @@ from typing import Any
 
 import pytest
 
+from .._model.edges import Edge, Via
 from .compat import (
     added_attributes,
     earlier_warnings,
@@ -55,7 +56,7 @@ class TestRoots:
         self.teardown_error: object = None  # pytest is not done with it yet
         self._config = config
         self.current: pytest.Item | None = None
-        self.extra: Callable[[], list[tuple[str, object]]] = list
+        self.extra: Callable[[], list[tuple[Edge, object]]] = list
         self._fixtures: dict[pytest.FixtureDef[Any], None] = {}
         self._wide_names = {"request"}
         self._ever_wide: set[str] = set()
@@ -87,16 +88,18 @@ class TestRoots:
     def of_reports(self) -> list[object]:
         return [recorded_warnings(), earlier_warnings(self._config), self.teardown_error]
 
-    def __call__(self) -> Iterator[tuple[str, object]]:
+    def __call__(self) -> Iterator[tuple[Edge, object]]:
         yield from self.extra()
         for fixture in self._fixtures:
             if result := fixture_result(fixture):
-                yield f"fixture {fixture.argname}", result.value
+                yield Edge(Via.FIXTURE, fixture.argname), result.value
             elif fixture.argname in (values := getattr(self.current, "funcargs", None) or {}):
-                yield f"fixture {fixture.argname}", values[fixture.argname]  # it ended with this test
+                yield Edge(Via.FIXTURE, fixture.argname), values[fixture.argname]  # it ended with this test
         for item in (*self._keepers, *filter(None, [self.current])):
             if (instance := instance_of(item)) is not None:
-                yield f"{type(instance).__name__} instance ", instance
+                yield Edge(Via.INSTANCE, type(instance).__name__), instance
             if item.user_properties:
-                yield "record_property", item.user_properties
-            yield from ((f"request.node.{name}", value) for name, value in added_attributes(item))
+                yield Edge(Via.REPORTS, "record_property"), item.user_properties
+            yield from (
+                (Edge(Via.REQUEST, name, "request.node"), value) for name, value in added_attributes(item)
+            )

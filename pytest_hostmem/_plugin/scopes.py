@@ -14,6 +14,7 @@ from .._capture.window import Window
 from .._host import system
 from .._leaks.holders.owners import USER, owner_of_code
 from .._leaks.thresholds import FELT
+from .._model.edges import Edge, Via
 from .._model.records import ScopeRecord, TestRecord
 from .._model.sizes import KiB, MiB
 from .._recording.publisher import Publisher
@@ -141,11 +142,11 @@ def _scope_record(
     )
 
 
-def _parameter_roots(collected: list[Any]) -> list[tuple[str, object]]:
-    values: dict[str, list[object]] = collections.defaultdict(list)
+def _parameter_roots(collected: list[Any]) -> list[tuple[Edge, object]]:
+    values: dict[Edge, list[object]] = collections.defaultdict(list)
     for item in collected:
         if parameters := parameters_of(item):
-            values[f"the parametrize values of {item.originalname}"] += parameters.values()
+            values[Edge(Via.PARAMETERS, within=item.originalname)] += parameters.values()
     return list(values.items())
 
 

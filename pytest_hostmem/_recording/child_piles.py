@@ -14,6 +14,7 @@ from .._leaks.stores.finder import StoreFinder
 from .._leaks.thresholds import WORTH_SAYING_IN_A_TEST
 from .._model.accumulation import Accumulation
 from .._model.children import ChildLog, ChildNotes, ChildPile
+from .._model.edges import Via
 from .._model.holder import Holder
 from .._model.kinds import Cause
 from .._model.lifetimes import AllocationSite
@@ -114,7 +115,7 @@ def _accumulation(parts: list[_Part], *, was_stopped: bool) -> Accumulation | No
 def _has_outlasted_its_call(part: _Part) -> bool:
     """A child that is still running, or was cut short, may be in the middle of using what it has collected."""
     holder = part.pile.holder
-    is_in_use = holder is None or holder.group.startswith("local ")
+    is_in_use = holder is None or holder.root.via == Via.LOCAL
     return not (is_in_use and (part.log.is_running or part.log.is_cut_short))
 
 

@@ -30,6 +30,7 @@ from .._leaks.live.slices import Slices
 from .._leaks.thresholds import WORTH_SAYING
 from .._model.allocations import Block, BlockKind, Change
 from .._model.children import ChildNotes, ChildPile
+from .._model.edges import Edge, Via
 from .._model.stack import IMPORT_FUNCTION, Stack
 from .._native import core
 from .._storage.codec import changed_fields
@@ -88,7 +89,7 @@ class ChildLoops:
             for name, value in zip(target.__code__.co_varnames, values, strict=False):
                 file = file_of(sys.modules.get(module_of(type(value))))
                 if file and self._ownership.is_users(file):
-                    yield name, value
+                    yield Edge(Via.ARGUMENT, name), value
 
     def _line_of(self, stack: Stack) -> tuple[str, int] | None:
         frames = stack.frames + stack.running

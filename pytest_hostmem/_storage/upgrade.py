@@ -6,10 +6,13 @@ They have no lifetimes, only what each test kept on balance. Each such rise beco
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from .._leaks.known import REGISTRIES
+from .._model.edges import Via
 from .._model.holder import Holder
 from .._model.kinds import Cause
 from .._model.lifetimes import AllocationSite, Cohort, Death, Lifetimes, Release
@@ -46,6 +49,7 @@ def with_present_keys(test: Any) -> Any:
 def _holder(holder: Any) -> Any:
     if not isinstance(holder, dict):
         return holder
+    holder = holder | _edges(holder)
     if any(map(holder.get, ("regrown_to", "is_made_anew", "emptied"))):
         return holder | {"mechanism": _REPLACED}
     # The first release's have no steps and no mechanism, only a path and a note.
@@ -61,6 +65,23 @@ def _holder(holder: Any) -> Any:
         None if holder.get("steps") else next((name for name, sign in signs.items() if sign in text), None)
     )
     return holder | {"mechanism": holder.get("mechanism") or mechanism}
+
+
+def _edges(holder: dict[str, Any]) -> dict[str, Any]:
+    """They were text. Only the root, the container's name and the way into it still decide anything."""
+    group, path, note = (str(holder.get(key)) for key in ("group", "path", "note"))
+    root, name = group.partition(".")[0], re.search(r"\.(\w+)$", group)
+    edges = [{"via": Via.LABEL.value} if " " in root else {"via": Via.MODULE.value, "name": root}]
+    edges += [{"via": Via.ATTRIBUTE.value, "name": name[1]}] if name else []
+    beyond = (
+        [Via.KEY, Via.ATTRIBUTE] if path.startswith(f"{group} (a key).") else [Via.MEMBER] * (path != group)
+    )
+    registries = (key for key in REGISTRIES if note.endswith(key) or note.startswith(f"only {key}"))
+    return {
+        "edges": edges,
+        "beyond": [{"via": via.value} for via in beyond],
+        "registry": next(registries, None),
+    }
 
 
 def with_lifetimes(run: Run) -> Run:

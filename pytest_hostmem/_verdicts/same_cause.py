@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 from .._leaks.known import known_of
+from .._model.edges import Via
 from .._model.kinds import Cause
 from .sweeps import Group
 from .verdict import Growth, PiledUp, Verdict
@@ -42,9 +43,9 @@ def _identity(verdict: Verdict) -> Hashable:
     if verdict.cause is Cause.LIVE and diagnosis.holders:
         holder = diagnosis.holders[0]
         # Each file can have a fixture or a class of that name, so only a module's name is its own.
-        is_local, place = " " in holder.group.partition(".")[0], holder.stored_at
+        is_local, place = holder.root.via not in (Via.MODULE, Via.GLOBAL, Via.REQUEST), holder.stored_at
         file = is_local and (place.file if place else verdict.subject.partition("::")[0])
-        if holder.group.startswith("local "):  # each function has its own
+        if holder.root.via == Via.LOCAL:  # each function has its own
             return holder.group, place or verdict.site
         # A library's registry is cured one callback at a time, and what has no container one line at a time.
         part = holder.callback if known_of(holder).has_container else place

@@ -220,7 +220,7 @@ SOURCE = """
         if CURED: del NETS[n][0].output
 
     class Base(abc.ABC): pass
-    KINDS = [type("Kind", (Base,), {}) for _ in range(200)]
+    KINDS = [type("Kind", (Base,), {}) for _ in range(800)]  # enough for their samples to be steady
     OTHERS = [[type("Other", (), {}) for _ in range(60)] for _ in range(5)]
 
     def test_abc(n):
@@ -262,7 +262,7 @@ EXPECTED = {
     "under_another_name": ("test_it.CALLBACKS[0].args[0][4]", "Stop adding to test_it.CALLBACKS[0].args[0],"),
     "filled_in": ("test_it.OPTIONS[4]['model']", "test_it.OPTIONS keeps its length"),
     "set_on_an_entry": ("test_it.NETS[4][0].output", "take out in teardown"),
-    "abc": ("the caches of abstract classes", "__mro__"),
+    "abc": ("the caches of abstract classes", "__mro__", 8.4),
     "numbered": ("test_it.Results.run_4", "Stop adding to test_it.Results.run_*,"),
 }
 

@@ -3,10 +3,10 @@
 import textwrap
 
 import pytest
+import records
 
 from pytest_hostmem._host.ownership import Ownership
 from pytest_hostmem._leaks.stores.finder import StoreFinder
-from pytest_hostmem._model.records import Holder
 from pytest_hostmem._model.stack import Frame
 
 # `made` marks the allocating line, if it is known, and `stored` the answer.
@@ -73,7 +73,7 @@ def test_among_several_lines(tmp_path, name):
         if "made" in marked
         else ()
     )
-    holder = Holder("test_a.KEPT[3]", "test_a.KEPT", 0, steps=("test_a.KEPT", "[3]"))
+    holder = records.holder("test_a.KEPT", "[3]")
     finder = StoreFinder(Ownership(str(tmp_path)), lambda: [str(file)])
     place = finder.find(holder, frames, "test_a.py::test_it")
     assert (place and place.line) == marked.get("stored")
@@ -82,7 +82,7 @@ def test_among_several_lines(tmp_path, name):
 def test_another_files_global_is_not_an_attribute_of_the_same_name(tmp_path):
     other = tmp_path / "timing.py"
     other.write_text("rows = []\ndef note(seconds): rows.append(seconds)")
-    holder = Holder("fixture log.rows[3]", "fixture log.rows", 0, steps=("fixture log.rows", "[3]"))
+    holder = records.holder("fixture log.rows", "[3]")
     finder = StoreFinder(Ownership(str(tmp_path)), lambda: [str(other)])
     assert finder.find(holder, (), "test_a.py::test_it") is None
 

@@ -81,7 +81,7 @@ def test_a_loops_cure_does_not_wait_for_the_end_of_the_test(mechanism):
 
 
 def test_a_callbacks_cure_names_its_registry_and_a_later_mechanism_gets_the_plain_one():
-    assert remedy(mechanism="bound_callback", note="atexit").endswith(
+    assert remedy(mechanism="bound_callback", registry="atexit").endswith(
         "atexit.unregister() with the same function."
     )
     assert remedy(mechanism="from a later release") == remedy()

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from records import run_of
 
 from pytest_hostmem._host.privacy import PublicText
+from pytest_hostmem._model.edges import Edge, Via
 from pytest_hostmem._model.holder import Holder
 from pytest_hostmem._model.place import CATEGORIES, Site
 from pytest_hostmem._model.records import Kept, Policy, Run, TestRecord
@@ -111,7 +112,7 @@ records = st.builds(
             st.just("m.X[1]"),
             st.just("m.X"),
             sizes,
-            steps=st.sampled_from([(), ("m.X",), ("m.X", "[1]"), ("m.X", "[2]"), ("fixture f", "[1]", ".a")]),
+            edges=st.lists(st.builds(Edge, st.sampled_from(Via), st.just("X")), max_size=2).map(tuple),
         ),
         max_size=2,
     ).map(tuple),

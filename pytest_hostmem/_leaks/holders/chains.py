@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from ..._model.allocations import Block
-from ..known import ATEXIT
+from ..._model.edges import Edge, Via
 from .classes import attributes, newest_entry
 from .describe import Chain, outermost_container
 from .owners import LIBRARY
@@ -52,7 +52,7 @@ class Chains:
         is_at_exit = is_most_of(registered, siblings) and (
             callable(objects[0]) or any(type(objects[0]) is kind for kind in (tuple, dict, list))
         )
-        return Root(ATEXIT if is_at_exit else "", objects[0], LIBRARY), objects
+        return Root(Edge(Via.ATEXIT if is_at_exit else Via.C_CODE), objects[0], LIBRARY), objects
 
     def _through_the_newest_entry(
         self, root: Root, objects: list[object], block: Block

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import types
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
-from ..._host import privacy
 from ..._host.ownership import Ownership
 from ..._inspection import is_a, module_of, name_of
+from ..._model.edges import Edge, Via
 from ..._model.holder import Holder
-from ..known import ATEXIT
 from .buffers import Look, contents, is_autograd_node, look_of, reader_for
 from .classes import CONTAINERS, attributes, is_named, length_of
 from .mechanisms import recognise
@@ -25,9 +23,9 @@ from .owners import (
     users_callback,
     users_local_class,
 )
-from .paths import Step, steps_along
-from .roots import Root, name_in_pieces, target_of
-from .route import NEAR_AN_ENTRY, Route, is_cache, records_calls
+from .paths import Step, member, steps_along
+from .roots import Root, registry_with, target_of, without_private_text
+from .route import NEAR_AN_ENTRY, Mechanism, Route, is_cache, records_calls
 from .started import Started
 
 _MOST_REMEMBERED = 4096
@@ -97,7 +95,7 @@ class Describer:
         root, objects = chain.root, chain.objects
         if len(objects) > 2 * _LONGEST_CHAIN:
             objects = objects[:_LONGEST_CHAIN] + objects[-_LONGEST_CHAIN:]
-        *registry, name = name_in_pieces(root)
+        start, name = without_private_text(root)
         name = name or f"a {name_of(type(objects[0]))} that only C code refers to"
         if root.thread:
             name = f"the thread that runs {target_of(root.thread)}, in its local {root.name}"
@@ -105,9 +103,7 @@ class Describer:
             root = root._replace(is_lasting=is_lasting, holds_anew=not chain.shared)
         steps = steps_along(objects, starts_with_globals=root.is_module)
         written = _as_written(objects, steps)
-        paths = list(
-            itertools.accumulate((step.text for step in written), initial="".join([*registry, name]))
-        )
+        paths = list(itertools.accumulate((step.text for step in written), initial=name))
         owners = self._owners(root, objects, steps)
         places = _places_that_can_grow(root, objects, written, owners)
         before = {index: self._seen_before(paths[index], objects[index], chain.epoch) for index in places}
@@ -122,7 +118,7 @@ class Describer:
             # The object is the same, so it grew inside.
             grows = max(grows, min(owners.index(LIBRARY), len(written)))
         look, is_graph = _end_of(chain, objects, steps)
-        link, gain = _link_name(chain.link), _gain(before.get(grows), objects[grows])
+        link, gain = _link(chain.link), _gain(before.get(grows), objects[grows])
         classes = (users_local_class(each, self._ownership) for each in objects[grows + 1 :][:NEAR_AN_ENTRY])
         local_class = next(filter(None, classes), None)
         mechanism = recognise(
@@ -147,30 +143,33 @@ class Describer:
             # Which of its parts happens to point to the memory says nothing.
             is_listed = grows in seen and is_a(objects[grows], CONTAINERS)
             written = written[: max(owners.index(LIBRARY) - 1, grows * is_listed)]
-        group, pieces = paths[min(grows, len(written))], [*registry, *_pieces(name, written)]
+        group, path = paths[min(grows, len(written))], name + _text(written)
+        edges, beyond = (start, *_edges(written[:grows])), (link,) if link else _edges(written[grows:])
         if is_graph and len(written) == len(steps):
-            pieces[-1] += ".grad_fn"
-        if mechanism.shown_as or mechanism.name == "lost_reference" or root.name == ATEXIT:
-            group = mechanism.shown_as or name
-            pieces = [group]
+            path += ".grad_fn"
+        if mechanism.shown_as or mechanism.name == "lost_reference" or start.via == Via.ATEXIT:
+            group = path = mechanism.shown_as or name
+            edges, beyond = (Edge(Via.LABEL, mechanism.subject) if mechanism.shown_as else start,), ()
         elif mechanism.name in ("module", "context"):  # however many of them one case adds
-            group = registry[0]
-        variable = _closure_variable(objects)
+            group = registry_with(root) or group
         entry = (chain.link or objects[grows:])[:NEAR_AN_ENTRY]
         callbacks = (users_callback(each, self._ownership) for each in entry)
         at = None if root.thread else _object_around(objects, steps, owners, grows)
         around = steps[at] if at is not None and at < len(written) else Step()
+        variable = start.name if start.via in (Via.FIXTURE, Via.LOCAL) else name
         holder = Holder(
-            "".join(pieces),
+            path,
             group,
             0,
-            note=mechanism.note or (variable and f"the closure's variable `{variable}`"),
-            steps=tuple(pieces),
+            note=_note(mechanism, steps),
+            edges=edges,
+            beyond=beyond,
             owner=owners[grows],
             mechanism=mechanism.name,
             contents=look.text if look and not is_graph else None,
             callback=next(filter(None, callbacks), local_class),
-            inside=paths[at] if at is not None and around.attribute else None,
+            registry=mechanism.registry,
+            inside=variable + _text(written[:at]) if around.attribute else None,
             reset=around.attribute and emptying_method(type(around.of), around.attribute),
         )
         is_old_entry = any(
@@ -212,10 +211,10 @@ def _as_written(objects: list[object], steps: list[Step]) -> list[Step]:
     steps = _with_parameters_named(steps)
     for index, (value, step) in enumerate(zip(objects, steps, strict=False)):
         if is_cache(value):
-            return [*steps[:index], Step(" (its lru_cache)", is_entry=True)]
+            return [*steps[:index], member("its lru_cache")]
         if records_calls(step):
             at = next(n for n in range(index, -1, -1) if objects[n] is step.of)
-            return [*steps[:at], Step(" (its recorded calls)", is_entry=True)]
+            return [*steps[:at], member("its recorded calls")]
         if is_named(value, "_io._IOBase") and step.attribute is None:
             return steps[:index]
         if is_named(value, "_pytest.AbstractRaises", "_pytest.RaisesContext"):
@@ -247,8 +246,7 @@ def _places_that_can_grow(
     if not places or not (is_cut_short or reader_for(type(end)) or is_a(end, str | bytes | bytearray)):
         places.add(len(steps))
     # These roots are themselves what is added to, or what there is one more of.
-    is_registry = root.name in ("", ATEXIT) or root.name.startswith("the signal handler")
-    return [0] if is_registry else sorted(places)
+    return [0] if root.start.via in (Via.C_CODE, Via.ATEXIT, Via.SIGNAL) else sorted(places)
 
 
 def _ends_in_a_librarys_extension(end: object, owners: list[str]) -> bool:
@@ -256,17 +254,22 @@ def _ends_in_a_librarys_extension(end: object, owners: list[str]) -> bool:
     return owners[0] == USER and owners[-1] == LIBRARY and not is_data
 
 
-def _pieces(name: str, steps: list[Step]) -> list[str]:
-    """Cut before each container's entry."""
-    steps = [step for step in steps if step.text]
-    if len(steps) > _MOST_STEPS:
-        steps = [*steps[: _MOST_STEPS // 2], Step(" ... "), *steps[-(_MOST_STEPS // 4) :]]
-    pieces = [name]
-    for step in steps:
-        if step.is_entry:
-            pieces.append("")
-        pieces[-1] += step.text
-    return pieces
+def _text(steps: list[Step]) -> str:
+    texts = [step.text for step in steps if step.text]
+    if len(texts) > _MOST_STEPS:
+        texts = [*texts[: _MOST_STEPS // 2], " ... ", *texts[-(_MOST_STEPS // 4) :]]
+    return "".join(texts)
+
+
+def _edges(steps: list[Step]) -> tuple[Edge, ...]:
+    return tuple(step.edge for step in steps if step.text)[-_MOST_STEPS:]
+
+
+def _note(mechanism: Mechanism, steps: list[Step]) -> str | None:
+    if mechanism.note or mechanism.registry:
+        return mechanism.note or f"it is registered with {mechanism.registry}"
+    cells = (step.edge.name for step in steps if step.edge.via == Via.VARIABLE and step.attribute)
+    return next((f"the closure's variable `{name}`" for name in cells), None)
 
 
 def _end_of(chain: Chain, objects: list[object], steps: list[Step]) -> tuple[Look | None, bool]:
@@ -281,17 +284,8 @@ def _end_of(chain: Chain, objects: list[object], steps: list[Step]) -> tuple[Loo
     return None, False
 
 
-def _link_name(link: Sequence[object]) -> str | None:
-    if not link:
-        return None
-    names = (privacy.shown(step.attribute, link) for step in steps_along(list(link)) if step.attribute)
-    return _closure_variable(link) or next(names, "")
-
-
-def _closure_variable(objects: Sequence[object]) -> str | None:
-    for function, _, cell in zip(objects, objects[1:], objects[2:], strict=False):
-        if is_a(function, types.FunctionType):
-            for name, own in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-                if own is cell:
-                    return name
-    return None
+def _link(objects: Sequence[object]) -> Edge | None:
+    """A closure's variable says more than the attribute that has the closure."""
+    edges = [step.edge for step in steps_along(list(objects)) if step.edge.name]
+    unnamed = Edge(Via.PART) if objects else None
+    return min(edges, key=lambda edge: edge.via != Via.VARIABLE, default=unnamed)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..._inspection import is_a, module_of
+from ..._model.edges import Edge, Via
 from ..._model.holder import Holder
 from ..._model.sizes import KiB
 from .buffers import Buffer
@@ -16,7 +17,6 @@ from .owners import PYTEST
 from .roots import Root, Roots, globals_of, modules
 from .started import Started
 
-_REQUEST = "request."  # begins the places that are reached through pytest's objects
 _SMALLEST_HOLDER = 16 * KiB
 _MOST_HOLDERS = 5
 
@@ -102,7 +102,7 @@ class CensusSearch:
 
     def _holder(self, rise: _Rise, walk: Walk, epoch: int) -> Holder:
         tally, memory, grown, new = rise
-        if tally.name.startswith(_REQUEST):
+        if walk.roots[id(_objects_of(tally.trail)[0])].start.via == Via.REQUEST:
             # An array there is the user's doing.
             new = [entry for entry in new if type(entry[1][0]) is not str]
             if not new:
@@ -144,7 +144,7 @@ def _variables(roots: Iterable[Root]) -> Iterator[Root]:
         assert isinstance(root.value, dict)
         for variable, value in list(root.value.items()):
             if type(variable) is str and not variable.startswith(("__", "@")):
-                yield Root(f"{root.name}.{variable}", value, root.owner)
+                yield Root(Edge(Via.GLOBAL, variable, root.start.name), value, root.owner)
 
 
 def _defined_in(code: object) -> object:

@@ -8,6 +8,7 @@ import threading
 import types
 
 from ..._inspection import is_a, module_of, name_of
+from ..._model.edges import Via
 from ..._model.sizes import format_size
 from . import registered
 from .buffers import is_autograd_node, reader_for
@@ -16,7 +17,7 @@ from .methods import function_in
 from .owners import LIBRARY, PYTEST, USER, is_code
 from .paths import steps_along
 from .referrers import cycle_through_an_array
-from .roots import CONTEXT, MODULES, name_in_pieces, target_of
+from .roots import CONTEXT, MODULES, registry_with, target_of
 from .route import CALLABLES, Mechanism, Route
 
 # What has not ended
@@ -46,7 +47,7 @@ def _idle_thread(route: Route) -> Mechanism | None:
 
 
 def _new_root(route: Route) -> Mechanism | None:
-    name = {CONTEXT: "context", MODULES: "module"}.get(name_in_pieces(route.root)[0])
+    name = {CONTEXT: "context", MODULES: "module"}.get(registry_with(route.root) or "")
     return Mechanism(name) if name and route.is_new else None
 
 
@@ -54,7 +55,7 @@ def _suspended(route: Route) -> Mechanism | None:
     for value in route.objects[route.grows :]:
         if is_a(value, types.CoroutineType):
             shown_as = None if route.lists(value) else f"a pending task that runs {value.__qualname__}"
-            return Mechanism("task", shown_as=shown_as)
+            return Mechanism("task", shown_as=shown_as, subject=value.__name__)
         if is_a(value, types.GeneratorType | types.AsyncGeneratorType):
             return Mechanism("generator")
     return None
@@ -84,18 +85,15 @@ def _was_caught_in_an_import(objects: list[object]) -> bool:
 
 
 def _default_argument(route: Route) -> Mechanism | None:
-    for index, step in enumerate(route.steps[: route.grows]):
-        if step.attribute == "__defaults__" and is_a(step.of, types.FunctionType) and route.owner == USER:
-            code, defaults = step.of.__code__, step.of.__defaults__ or ()
-            names = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
-            by_value = dict(zip(map(id, defaults), names, strict=False))
-            return Mechanism("default", f"the default of `{by_value.get(id(route.objects[index + 2]))}`")
+    for step, value in zip(route.steps[: route.grows], route.steps[1:], strict=False):
+        if step.attribute == "__defaults__" and value.edge.via == Via.VARIABLE and route.owner == USER:
+            return Mechanism("default", f"the default of `{value.edge.name}`")
     return None
 
 
 def _default_dict(route: Route) -> Mechanism | None:
     """Only where the keys or the table itself are what stays."""
-    has_values = any(step.text.startswith("[") for step in route.steps[route.grows :][:1])
+    has_values = any(step.edge.via == Via.ITEM for step in route.steps[route.grows :][:1])
     is_one = is_a(route.objects[route.grows], collections.defaultdict) and route.owner == USER
     return Mechanism("defaultdict") if is_one and not has_values else None
 
@@ -109,7 +107,7 @@ def _linked(route: Route) -> Mechanism | None:
     if route.link is None or route.is_graph:
         return None
     return Mechanism(
-        "linked", "each new one holds the one before it" + f", as `{route.link}`" * bool(route.link)
+        "linked", "each new one holds the one before it" + f", as `{route.link.name}`" * bool(route.link.name)
     )
 
 
@@ -121,7 +119,9 @@ def _array_cycle(route: Route) -> Mechanism | None:
         (each for each in steps if not module_of(type(each.of)).startswith(("numpy", "pandas"))), None
     )
     name = f"{name_of(type(last.of))}{last.text}" if last else name_of(type(cycle[0]))
-    return Mechanism("array_cycle", shown_as=f"a cycle through the array {name}")
+    return Mechanism(
+        "array_cycle", shown_as=f"a cycle through the array {name}", subject=last.edge.name if last else ""
+    )
 
 
 def _graph_cycle(route: Route) -> Mechanism | None:
@@ -145,7 +145,7 @@ def _autocast_caches() -> bool:
 
 
 def _test_instance(route: Route) -> Mechanism | None:
-    return Mechanism("instance") if route.root.name.endswith(" instance ") else None
+    return Mechanism("instance") if route.root.start.via == Via.INSTANCE else None
 
 
 def _finalizer(route: Route) -> Mechanism | None:
@@ -163,9 +163,9 @@ def _finalizer(route: Route) -> Mechanism | None:
 
 def _pytest_node(route: Route) -> Mechanism | None:
     """An array on one of pytest's objects is the user's doing. Text there is pytest's own."""
-    is_added = route.root.name.startswith("request.") and route.root.owner == USER
+    is_on_request = route.root.start.via == Via.REQUEST
     is_parameter = any(is_named(value, "_pytest.Mark") for value in route.objects)
-    is_users = is_added or is_parameter or (route.root.name.startswith("request.") and route.look is not None)
+    is_users = is_parameter or (is_on_request and (route.root.owner == USER or route.look is not None))
     is_on_fixture = route.root.owner == USER and route.owner == PYTEST and route.look is not None
     return Mechanism("pytest_node") if is_users or is_on_fixture else None
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ..._host import privacy
 from ..._inspection import bases, is_a, name_of, namespace
+from ..._model.edges import ENTRIES, Edge, Via
 from ..._model.placeholders import has_placeholder
 from .buffers import has_objects, is_autograd_node, reader_for
 from .classes import SEQUENCES, attributes, is_named, slots
@@ -36,9 +37,17 @@ class Step(NamedTuple):
     """From one object to the next. It has no text where a person would not write one."""
 
     text: str = ""
-    is_entry: bool = False  # of a container that can grow
-    attribute: str | None = None  # as it is: only `text` may be shown
+    edge: Edge = Edge(Via.PART)
+    attribute: str | None = None  # as it is: only `text` and `edge` may be shown
     of: object = None  # whose attribute it is; `None` for a module's global
+
+    @property
+    def is_entry(self) -> bool:
+        return self.edge.via in ENTRIES
+
+
+def member(words: str) -> Step:
+    return Step(f" ({words})", Edge(Via.MEMBER))
 
 
 def steps_along(objects: list[object], *, starts_with_globals: bool = False) -> list[Step]:
@@ -56,9 +65,25 @@ def steps_along(objects: list[object], *, starts_with_globals: bool = False) -> 
         elif steps and is_a(parent, dict) and _is_table_of_names(steps[-1]):
             steps[-1], step = Step(), _child_by_name(steps[-1].of, parent, child, objects)
             steps.append(step)
+        elif name := _variable(objects[max(index - 2, 0) : index + 2]):
+            steps.append(_step(parent, child, objects)._replace(edge=Edge(Via.VARIABLE, name)))
         else:
             steps.append(_step(parent, child, objects))
     return steps
+
+
+def _variable(objects: list[object]) -> str | None:
+    """The closure's variable, or the argument with a default, whose value is the last of the objects."""
+    match objects:
+        case [*_, function, values, value] if is_a(function, types.FunctionType):
+            code, defaults = function.__code__, function.__defaults__ or ()
+            names = reversed(code.co_varnames[: code.co_argcount])
+            pairs = zip(names, reversed(defaults) if values is defaults else (), strict=False)
+        case [function, _, value, _] if is_a(function, types.FunctionType):
+            pairs = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        case _:
+            return None
+    return next((name for name, own in pairs if own is value), None)
 
 
 def _thread_local_above(objects: list[object], index: int) -> object:
@@ -86,15 +111,16 @@ def _child_by_name(owner: object, table: Any, child: object, path: list[object])
     if not step.attribute or step.attribute.isidentifier():
         return step
     is_index = step.attribute.isdecimal() and int(step.attribute) <= dict.__len__(table)
-    return step._replace(text=f"[{step.attribute if is_index else privacy.quoted(step.attribute, path)}]")
+    key = step.attribute if is_index else privacy.quoted(step.attribute, path)
+    return step._replace(text=f"[{key}]", edge=Edge(Via.PART))
 
 
 def _step(parent: Any, child: object, path: list[object]) -> Step:
     if is_a(parent, dict) and (key := _key_of(parent, child)):
-        return Step(f"[{_short(key[0], path)}]", is_entry=True)
+        return Step(f"[{_short(key[0], path)}]", Edge(Via.ITEM))
     for sequence in SEQUENCES:
         if is_a(parent, sequence) and (index := _position(sequence.__iter__(parent), child)) is not None:
-            return Step(f"[{index}]", is_entry=sequence is not tuple)
+            return Step(f"[{index}]", Edge(Via.PART if sequence is tuple else Via.ITEM))
     if child is attributes(parent):
         return Step()
     if child is type(parent):
@@ -108,13 +134,13 @@ def _step(parent: Any, child: object, path: list[object]) -> Step:
     if (step := _attribute(parent, named, child, path)).text:
         return step
     if is_a(parent, dict | set):
-        return Step(" (a key)" if is_a(parent, dict) else " (a member)", is_entry=True)
+        return Step(" (a key)", Edge(Via.KEY)) if is_a(parent, dict) else member("a member")
     if code := code_of(parent):
         return Step(f" (a local of {code.co_name})")
     if is_named(parent, "numpy.ndarray"):
-        return Step(" (an element)", is_entry=True) if has_objects(parent) else Step()
+        return member("an element") if has_objects(parent) else Step()
     is_hidden = reader_for(type(parent)) is None and _position(gc.get_referents(parent), child) is None
-    return Step(" (in its native memory)", is_entry=True) if is_hidden else Step()
+    return member("in its native memory") if is_hidden else Step()
 
 
 def code_of(value: object) -> types.CodeType | None:
@@ -126,15 +152,14 @@ def _attribute(owner: object, space: Any, child: object, path: list[object]) -> 
     key = _key_of(space, child)
     if not key or type(name := key[0]) is not str:
         return Step()
-    return Step(
-        f".{name if _is_declared(name, owner, space) else privacy.shown(name, path)}", False, name, owner
-    )
+    if name.startswith("__") and name.endswith("__"):  # the interpreter's, which no line stores into
+        return Step(f".{name}", Edge(Via.PART), name, owner)
+    hidden = None if _is_declared(name, owner, space) else privacy.stand_in(name, path)
+    return Step(f".{hidden or name}", Edge(Via.ATTRIBUTE, "" if hidden else name), name, owner)
 
 
 def _is_declared(name: str, owner: object, space: Any) -> bool:
-    """By the interpreter, by a class, or by a module that has no source to look in."""
-    if name.startswith("__") and name.endswith("__"):
-        return True
+    """By a class, or by a module that has no source to look in."""
     if owner is None:
         return not str(space.get("__file__")).endswith(".py")
     return any(name in namespace(base) for base in bases(type(owner)))

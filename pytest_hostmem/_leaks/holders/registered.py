@@ -39,7 +39,7 @@ def cache(route: Route) -> Mechanism | None:
     # A library may list its caches, and that is the shortest way to them.
     is_listed = route.owner == LIBRARY and any(step.is_entry for step in route.steps[: route.grows])
     own_name = f"{function.__module__}.{function.__qualname__} (its lru_cache)"
-    return Mechanism(name, shown_as=own_name if is_listed else None)
+    return Mechanism(name, shown_as=own_name if is_listed else None, subject=function.__name__)
 
 
 def known_container(route: Route) -> Mechanism | None:
@@ -64,7 +64,7 @@ def log_handler(route: Route) -> Mechanism | None:
     registry = "logging" if step.attribute == "handlers" else "addFilter"
     logger = privacy.quoted(str(attributes(step.of).get("name")), route.objects)
     name = f"the {step.attribute} of the logger {logger}"
-    return Mechanism("callback", f"it is registered with {registry}", name)
+    return Mechanism("callback", shown_as=name, registry=registry)
 
 
 def loggers(route: Route) -> Mechanism | None:
@@ -89,7 +89,7 @@ def done_callback(route: Route) -> Mechanism | None:
     if route.grows > index + 2 or not any(is_called):
         return None
     future = route.container.removesuffix("._done_callbacks").removesuffix("._callbacks")
-    return Mechanism("callback", "it is registered with add_done_callback", f"{future} (its done callbacks)")
+    return Mechanism("callback", shown_as=f"{future} (its done callbacks)", registry="add_done_callback")
 
 
 def inside_a_library(route: Route) -> Mechanism | None:
@@ -118,7 +118,7 @@ def callback(route: Route) -> Mechanism | None:
     entry = route.objects[route.grows :][:NEAR_AN_ENTRY]
     name = "bound_callback" if any(is_a(value, types.MethodType) for value in entry) else "callback"
     if registry:
-        return Mechanism(name, f"it is registered with {registry}")
+        return Mechanism(name, registry=registry)
     is_listed = any(step.is_entry for step in route.steps[route.grows :][:1])
     # A registry often keeps a callback in a tuple, beside its key or its arguments.
     listed = [each for each in entry[1:] if not is_a(each, tuple)]
@@ -127,9 +127,8 @@ def callback(route: Route) -> Mechanism | None:
         return None
     if route.root.name:
         return Mechanism(name)
-    return Mechanism(
-        name, "only C code refers to it", "a callback that the interpreter or an extension keeps"
-    )
+    label = "a callback that the interpreter or an extension keeps"
+    return Mechanism(name, "only C code refers to it", label, registry="C code")
 
 
 def abc_cache(route: Route) -> Mechanism | None:

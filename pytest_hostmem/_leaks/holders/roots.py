@@ -16,15 +16,32 @@ from ..._host import privacy
 from ..._host.ownership import Ownership
 from ..._host.signals import handler_of
 from ..._inspection import file_of, is_a, module_of, name_of, namespace
+from ..._model.edges import Edge, Via
 from ..._native import core
+from ..known import ATEXIT
 from .classes import attributes
 from .methods import function_in
 from .owners import LIBRARY, PYTEST, USER, owner_of_code
 
-Named = tuple[str, object]
+Named = tuple[Edge, object]
 
 CONTEXT = "the ContextVar"
 MODULES = "sys.modules"
+FROM_C = Edge(Via.C_CODE)
+
+# The others are called by their name alone.
+_WORDS: dict[str, str] = {
+    Via.GLOBAL: "{within}.{name}",
+    Via.FIXTURE: "fixture {name}",
+    Via.INSTANCE: "{name} instance ",
+    Via.PARAMETERS: "the parametrize values of {within}",
+    Via.LOCAL: "local {name}",
+    Via.THREAD: "`{name}` in {within}",
+    Via.CONTEXT: f"{CONTEXT} {{name}}",
+    Via.SIGNAL: "the signal handler for {name}",
+    Via.ATEXIT: ATEXIT,
+    Via.REQUEST: "{within}.{name}",
+}
 
 # Libraries keep here what the user gave them. Any other library's globals wait for a full search.
 _REGISTRIES = (
@@ -36,13 +53,22 @@ _REGISTRIES = (
 
 
 class Root(NamedTuple):
-    name: str  # empty for an object that only C code refers to
+    start: Edge
     value: object
     owner: str
-    is_module: bool = False  # `value` is its globals
     thread: threading.Thread | None = None  # `value` is one of its locals
     is_lasting: bool = False  # that thread is not one that the same case has started
     holds_anew: bool = False  # it held nothing of an earlier case
+
+    @property
+    def name(self) -> str:
+        """Empty for an object that only C code refers to."""
+        return worded(self.start)
+
+    @property
+    def is_module(self) -> bool:
+        """Whether `value` is its globals."""
+        return self.start.via == Via.MODULE
 
 
 class Roots:
@@ -56,7 +82,7 @@ class Roots:
     ) -> None:
         """`stops`: pytest's own kinds of object, through which everything is within reach."""
         self.ownership = ownership
-        self.of_pytest = [Root(name, value, PYTEST) for name, value in of_pytest]
+        self.of_pytest = [Root(start, value, PYTEST) for start, value in of_pytest]
         self.stops = stops
         self.locals: list[Named] = []  # of the running test, during a look in the middle of it
         self._of_tests = of_tests
@@ -71,17 +97,18 @@ class Roots:
 
     def of_tests(self) -> list[Root]:
         """Fixtures' values, test instances and the context."""
-        context = ((f"{CONTEXT} {key.name}", value) for key, value in contextvars.copy_context().items())
-        return [Root(name, value, USER) for name, value in (*self._of_tests(), *self.locals, *context)]
+        context = ((Edge(Via.CONTEXT, key.name), value) for key, value in contextvars.copy_context().items())
+        return [Root(start, value, USER) for start, value in (*self._of_tests(), *self.locals, *context)]
 
     def of_reports(self) -> list[Root]:
         """What pytest has recorded of the tests, such as their warnings."""
-        return [Root("its reports", each, PYTEST) for each in self._of_reports() if each is not None]
+        start = Edge(Via.REPORTS, "its reports")
+        return [Root(start, each, PYTEST) for each in self._of_reports() if each is not None]
 
     def of_modules(self, names: Iterable[str]) -> list[Root]:
         users = set(self.user_modules())
         return [
-            Root(name, globals_of(module), USER if name in users else LIBRARY, is_module=True)
+            Root(Edge(Via.MODULE, name), globals_of(module), USER if name in users else LIBRARY)
             for name in names
             if is_a(module := sys.modules.get(name), types.ModuleType)
         ]
@@ -98,7 +125,7 @@ class Roots:
                 if self.ownership.is_users(file):  # from here inwards it does the user's work, as in a pool
                     owners[key] = USER
                 roots.append(
-                    Root(f"`{name}` in {function}", value, owners[key] or LIBRARY, thread=threads[key])
+                    Root(Edge(Via.THREAD, name, function), value, owners[key] or LIBRARY, thread=threads[key])
                 )
         return roots
 
@@ -135,24 +162,31 @@ class Roots:
         ]
 
 
-def name_in_pieces(root: Root) -> list[str]:
-    """Two where each case may add a root of its own: the registry, and the root's name there."""
-    if root.name.startswith(f"{CONTEXT} "):
-        return [CONTEXT, f" {privacy.shown(root.name.removeprefix(f'{CONTEXT} '), _users_of(root))}"]
-    if root.is_module and _is_made_up(root.name):
-        return [MODULES, f"[{privacy.quoted(root.name)}]"]
-    return [root.name if root.is_module else _without_private_text(root)]
+def worded(start: Edge) -> str:
+    words = _WORDS.get(start.via, "{name}").format(name=start.name, within=start.within)
+    return f"{start.within}'s {words}" if start.via == Via.LOCAL and start.within else words
 
 
-def _without_private_text(root: Root) -> str:
-    """A census starts at each global of a module, and a program can make up the names of both."""
-    space, _, variable = root.name.rpartition(".")
-    if space != "request.node" and space not in sys.modules:
-        return root.name
-    if root.owner == USER:
-        variable = privacy.shown(variable, [sys.modules.get(space)])
-    hidden = space in sys.modules and _is_made_up(space) and privacy.stand_in(space)
-    return f"{MODULES}[{hidden}].{variable}" if hidden else f"{space}.{variable}"
+def registry_with(root: Root) -> str | None:
+    """Where each case may add a root of its own."""
+    if root.is_module and _is_made_up(root.start.name):
+        return MODULES
+    return CONTEXT if root.start.via == Via.CONTEXT else None
+
+
+def without_private_text(root: Root) -> tuple[Edge, str]:
+    """The root's edge, and what it is called. A program can make up the names of modules and variables."""
+    via, name, within = root.start.via, root.start.name, root.start.within
+    if root.is_module and _is_made_up(name):
+        return Edge(via), f"{MODULES}[{privacy.quoted(name)}]"
+    hidden = None
+    if via == Via.CONTEXT:
+        hidden = privacy.stand_in(name, _users_of(root))
+    elif via in (Via.GLOBAL, Via.REQUEST) and root.owner == USER:
+        hidden = privacy.stand_in(name, [sys.modules.get(within)])
+    if via == Via.GLOBAL and _is_made_up(within) and (module := privacy.stand_in(within)):
+        return Edge(via, "" if hidden else name), f"{MODULES}[{module}].{hidden or name}"
+    return Edge(via, "" if hidden else name, within), worded(Edge(via, hidden or name, within))
 
 
 def _users_of(context: Root) -> Iterator[object]:
@@ -190,10 +224,10 @@ def registries() -> Iterator[Root]:
         for name in path.split("."):
             value = (namespace(value) if is_a(value, type) else attributes(value)).get(name)
         if value is not None:
-            yield Root(f"{module}.{path}", value, LIBRARY)
+            yield Root(Edge(Via.GLOBAL, path, module), value, LIBRARY)
     for number in signal.Signals:
         if callable(handler := handler_of(number)):
-            yield Root(f"the signal handler for {number.name}", handler, LIBRARY)
+            yield Root(Edge(Via.SIGNAL, number.name), handler, LIBRARY)
 
 
 def _work_of(thread: threading.Thread) -> object:

@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..._model.edges import Edge
 from .buffers import Look
 from .classes import attributes, is_named
 from .owners import USER
@@ -30,7 +31,7 @@ class Route(NamedTuple):
     block: int  # the size of the largest block behind that
     is_graph: bool
     is_new: bool  # no earlier case added to a container on it
-    link: str | None  # the name by which the new value holds the one whose place it took; it may have none
+    link: Edge | None  # by which the new value holds the one whose place it took
     local_class: str | None  # in the container: one that a function of the user's defines
     gain: int | None  # the container's, in entries, since an earlier case
     is_librarys_class: bool  # the container's
@@ -50,6 +51,8 @@ class Mechanism(NamedTuple):
     name: str | None
     note: str | None = None
     shown_as: str | None = None  # for the whole path, where that runs through a library's insides
+    subject: str = ""  # the function or attribute of which that text speaks
+    registry: str | None = None  # of a callback
 
 
 def is_cache(value: object) -> bool:

@@ -22,7 +22,7 @@ from .classes import is_named, newest_entry
 from .describe import Described, Describer, outermost_container
 from .garbage import FoundCycle, find_cycle
 from .owners import LIBRARY, PYTEST, USER
-from .roots import Root, Roots, registries
+from .roots import FROM_C, Root, Roots, registries
 from .started import Started
 from .walker import (
     FULL_WORK,
@@ -110,7 +110,9 @@ class BlockSearch:
             return ways
 
         def alone(way: Reached) -> list[Reached]:
-            own = self.walker.walk(blocks, [tier._replace(roots=[Root("", way.objects[-1], "")])], work)[0]
+            own = self.walker.walk(blocks, [tier._replace(roots=[Root(FROM_C, way.objects[-1], "")])], work)[
+                0
+            ]
             return [way._replace(block=each.block, hops=each.hops) for each in own if len(each.objects) == 1]
 
         best = {each.block: each for each in max((alone(own[0]) for own in rivals), key=_size)}
@@ -162,9 +164,9 @@ class BlockSearch:
             return False
         is_users = self._roots.ownership.is_users
         outermost = next((each for each in reversed(stack.frames) if is_users(each.file)), stack.frames[0])
-        ending = f" in {outermost.function.rpartition('.')[2]}"
+        function = outermost.function.rpartition(".")[2]
         return any(
-            root.thread and root.name.endswith(ending) and self._started.is_older(root.thread, epoch)
+            root.thread and root.start.within == function and self._started.is_older(root.thread, epoch)
             for root in self._roots.of_threads()
         )
 

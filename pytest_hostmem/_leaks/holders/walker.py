@@ -12,7 +12,7 @@ from ..._devices.frameworks import jax_arrays
 from ..._host import system
 from ..._model.allocations import Block
 from ..._native import core
-from .roots import Root
+from .roots import FROM_C, Root
 
 # References followed. The first takes a few milliseconds, and the second is enough for any heap.
 NEAR_WORK = 200_000
@@ -81,7 +81,7 @@ class Walker(NamedTuple):
     def from_objects(
         self, blocks: Sequence[Block], objects: Sequence[object], most_hops: int
     ) -> list[Reached]:
-        tier = Tier([Root("", each, "") for each in objects], most_hops)
+        tier = Tier([Root(FROM_C, each, "") for each in objects], most_hops)
         return [each._replace(root=None) for each in self.walk(blocks, [tier])[0]]
 
     def from_globals(

@@ -11,6 +11,7 @@ from ..._host.stacks import stack_with
 from ..._host.tracker import Tracker
 from ..._model.accumulation import Accumulation, Steps
 from ..._model.allocations import BlockKind
+from ..._model.edges import Via
 from ..._model.holder import Holder
 from ..._model.kinds import Cause
 from ..._model.lifetimes import AllocationSite
@@ -156,7 +157,7 @@ class Accumulations:
 
 def _as_it_lasts(seen: Holder, lasting: Holder | None) -> Holder:
     """A local can be another name for something that outlives the test."""
-    if lasting is None or not seen.group.startswith("local "):
+    if lasting is None or seen.root.via != Via.LOCAL:
         return seen
     if lasting.owner != "user":
         return lasting

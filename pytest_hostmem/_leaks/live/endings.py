@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from ..._model.edges import Edge, Via
 from ..._model.holder import Holder
 from ..._model.kinds import Cause
 from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT
@@ -63,6 +64,6 @@ def _holder(fixture: str, site: LiveSite, size: int) -> Holder:
         size,
         site.record.memory,
         "it was freed as that fixture ended",
-        (name,),
+        (Edge(Via.FIXTURE, fixture),),
         mechanism="library_object",
     )

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from ..._host.ownership import Ownership
+from ..._model.edges import Edge, Via
 from ..._native import core
 
 _RUNS_THE_TEST = "_multicall"
@@ -64,10 +65,10 @@ def _callers() -> Iterator[types.FrameType]:
         frame = frame.f_back
 
 
-def users_locals(ownership: Ownership) -> list[tuple[str, object]]:
+def users_locals(ownership: Ownership) -> list[tuple[Edge, object]]:
     """As roots of a search, the outermost frame's first."""
     return [
-        (f"local {name}", value)
+        (Edge(Via.LOCAL, name), value)
         for file, _, name, own in reversed(core.own_locals(_RUNS_THE_TEST))
         if name.isidentifier() and ownership.is_users(file)
         for value in _contents(own)

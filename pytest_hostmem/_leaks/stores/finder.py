@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import re
-import sys
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..._host.ownership import Ownership, package_of
 from ..._model.capture import Link
+from ..._model.edges import ENTRIES, Via, names_of
 from ..._model.holder import Holder
 from ..._model.place import Place
 from ..._model.stack import Frames
@@ -49,18 +49,17 @@ class StoreFinder:
         """`frames` allocated the value, if that is known. `sweep` is the test's id without its parameters."""
         users = self._of_user(frames)
         beneath = frames[: frames.index(users[0])] if users else ()
-        attribute = re.search(r"\]\.(\w+)$", holder.path) if holder.mechanism == "filled_in" else None
         question = _Question(
-            tuple(_wanted(holder)),
+            tuple((verb, pattern) for verb, pattern in _wanted(holder) if pattern),
             frozenset(known_of(holder).avoided_by),
-            frozenset(_names_in(holder.group)),
+            frozenset([*holder.module.split("."), *(each.name for each in holder.edges)]) - {""},
             holder.owner == "user",
-            holder.group.partition("[")[0].rpartition(".")[0] in sys.modules,
+            _is_global(holder),
             holder.callback,
             holder.mechanism == "local_class",
             any(package_of(frame.file) != "numpy" for frame in beneath),
             seen,
-            attribute[1] if attribute else None,
+            _attribute_of_an_entry(holder) if holder.mechanism == "filled_in" else None,
         )
         return self._answer(_storing, question, users, sweep)
 
@@ -131,41 +130,52 @@ def _actions_on(line: Line | None) -> list[Action]:
     return [each for each in actions_at(file, [number]) if each.line == number] if line else []
 
 
-def _names_in(path: str) -> list[str]:
-    return re.findall(r"\w+", re.sub(r"\[[^]]*\]|\(.*\)|` in \w+|\.__traceback__", "", path))
+def _is_global(holder: Holder) -> bool:
+    """Whether the outermost container is one."""
+    outside = itertools.takewhile(lambda edge: edge.via not in ENTRIES, holder.edges)
+    return bool(holder.module) and len(names_of(outside)) == 1
+
+
+def _attribute_of_an_entry(holder: Holder) -> str | None:
+    """The value's name, where it is that."""
+    last = (holder.edges + holder.beyond)[-2:]
+    return last[-1].name if [each.via for each in last] == [Via.ITEM, Via.ATTRIBUTE] else None
 
 
 def _wanted(holder: Holder) -> Iterator[tuple[str, str]]:
     """What the statement does, and a pattern for the name. The best evidence comes first."""
-    mechanism, names = holder.mechanism or "", _names_in(holder.group)
-    known = known_of(holder)
-    variable = re.search(r"`(\w+)`", holder.note or "")  # a closure's, or an argument with a default
-    if mechanism == "graph" and (total := re.search(r"\]\.(\w+)\.grad_fn$", holder.path)):
-        yield "adds", total[1]  # a running sum in one of the entries
+    mechanism, known, names = holder.mechanism, known_of(holder), names_of(holder.edges)
+    innermost = next((each for each in reversed(holder.edges) if each.name), holder.root)
+    if mechanism == "graph" and (total := _attribute_of_an_entry(holder)):
+        yield "adds", total  # a running sum
     calls = (registry_of(holder) or known).calls
     if calls or known.stored_by:
         yield from [("calls", calls)] if calls else ()
-        yield from ((verb, pattern.format(name=names[-1])) for verb, pattern in known.stored_by)
+        yield from ((verb, pattern.format(name=innermost.name)) for verb, pattern in known.stored_by)
     elif mechanism == "linked":
-        if variable and "__closure__" not in holder.path:
-            yield "binds", variable[1]
-        if holder.group.startswith("the ContextVar"):
+        yield from (("binds", each.name) for each in holder.beyond if each.via == Via.ATTRIBUTE)
+        if holder.root.via == Via.CONTEXT:
             yield "calls", r"set|push|__enter__"
-        yield from ((verb, name) for name in names[:0:-1] for verb in ("adds", "binds", "assigns"))
-    elif variable and holder.group.endswith((".cell_contents", "]")) and "__" in holder.group:
-        yield "adds", f"_?{variable[1]}"
-        yield "calls", _names_in(holder.group.partition(".__")[0])[-1]  # a library's decorator may add
-    elif mechanism in ("instance", "pytest_node") and len(holder.steps) == 1:  # a new object in each case
-        yield "binds", names[-1]
-    elif names and (holder.owner == "user" or mechanism in ("library_object", "pytest_node")):
-        if not holder.group.startswith("the thread"):
-            # What comes before an entry's attribute is an outer container, which did not grow.
-            outer = len(_names_in(holder.group[: holder.group.rfind("].") + 1]))
-            yield from (("adds", name) for name in reversed(names[max(outer, 1) :]))
-        else:
-            yield "adds", names[-1]
-        # No container: the attribute itself is what stays.
-        if len(holder.steps) == 1 and mechanism != "message":
-            yield from (("binds", name) for name in names[:0:-1])
+        outside = names_of(edge for edge in holder.edges if edge.via != Via.VARIABLE)
+        yield from ((verb, name) for name in reversed(outside) for verb in ("adds", "binds", "assigns"))
+    elif innermost.via == Via.VARIABLE:
+        yield "adds", f"_?{innermost.name}"
+        outside = itertools.takewhile(lambda edge: edge.via != Via.VARIABLE, holder.edges)
+        yield from (("calls", name) for name in names_of(outside)[-1:])  # a library's decorator may add
+    elif mechanism in ("instance", "pytest_node") and holder.is_plain_attribute:  # a new object in each case
+        yield "binds", innermost.name
+    elif holder.owner == "user" or mechanism in ("library_object", "pytest_node"):
+        yield from (("adds", name) for name in reversed(_names_since_the_last_entry(holder)))
+        if holder.is_plain_attribute and mechanism != "message":
+            yield from (("binds", name) for name in reversed(names))
         elif mechanism == "instance":
-            yield from (("binds", name) for name in names[2:3])
+            yield from (("binds", name) for name in names[:1])
+
+
+def _names_since_the_last_entry(holder: Holder) -> list[str]:
+    """What comes before an entry's attribute is an outer container, which did not grow."""
+    edges = holder.edges
+    starts = (
+        at for at in range(1, len(edges)) if (edges[at - 1].via, edges[at].via) == (Via.ITEM, Via.ATTRIBUTE)
+    )
+    return names_of(edges[max(starts, default=0) :])

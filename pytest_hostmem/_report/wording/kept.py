@@ -58,7 +58,7 @@ def growth(verdict: Verdict, evidence: Growth) -> Words:
     if evidence.fixture:
         what = f"one setup of the wide fixture `{evidence.fixture}`, whose memory stays after its teardown"
         lines.insert(0, f"  a case here is {what}")
-        if all(len(each.steps) == 1 for each in evidence.diagnosis.holders):  # each class has its own
+        if all(each.is_plain_attribute for each in evidence.diagnosis.holders):  # each class has its own
             remedy = remedies.for_class_setup(evidence.fixture) or remedy
     if verdict.also:
         more = format_size(sum(other.total or 0 for other in verdict.also))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ..._leaks.caches import FFT_PLANS
 from ..._leaks.known import known_of, registry_of
+from ..._model.edges import Via, names_of
 from ..._model.holder import Blame, Holder, OtherHolder
 from ..._model.kinds import Cause
 from ..._model.place import NativeFunction, Place
@@ -205,9 +206,15 @@ def for_holder(
         text = _OWN_RESET
     elif known.clears and holder.owner != "user":
         text = _NOT_THE_USERS.get(holder.owner, _NOT_THE_USERS["library"])
-        if re.search(rf"\.{re.escape(container.rpartition('.')[2])}(\.(append|insert|add)\(|\[.*\] =)", line):
+        adding = (
+            rf"\.{re.escape(name)}(\.(append|insert|add)\(|\[.*\] =)" for name in names_of(holder.edges[-1:])
+        )
+        if any(re.search(pattern, line) for pattern in adding):
             text = _OWN_ENTRY
-        elif holder.owner == "library" and holder.path.startswith(f"{container} (a key)."):
+        elif holder.owner == "library" and [each.via for each in holder.beyond[:2]] == [
+            Via.KEY,
+            Via.ATTRIBUTE,
+        ]:
             text = _LIBRARYS_KEYS
     return text.format(container=container, empty=_emptying(holder, beside)) + "".join(
         map(_for_other_holder, holder.also)
@@ -216,9 +223,7 @@ def for_holder(
 
 def _emptying(holder: Holder, beside: Sequence[Holder]) -> str:
     if holder.reset:
-        return f"call {holder.inside}.{holder.reset}()".replace("call fixture ", "call ").replace(
-            "call local ", "call "
-        )
+        return f"call {holder.inside}.{holder.reset}()"
     return " and ".join(["clear it", *(each.group for each in beside if each.owner == "user")])
 
 
