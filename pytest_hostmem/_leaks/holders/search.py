@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import itertools
 import re
@@ -16,13 +15,12 @@ from ..._model.holder import Holder, OtherHolder
 from ..._model.stack import Stack
 from ..._native import core
 from ..thresholds import MOST_OF_IT
-from .buffers import contents, reader_for
 from .chains import Chains
-from .classes import is_named, newest_entry
-from .describe import Described, Describer, outermost_container
+from .classes import newest_entry
+from .describe import Described, Describer
 from .garbage import FoundCycle, find_cycle
-from .owners import LIBRARY, PYTEST, USER
-from .roots import FROM_C, Root, Roots, registries
+from .roots import Root, Roots, registries
+from .stale import around_leaf_tensors, credible, is_as_sure, is_unconfirmed, without_shortcuts
 from .started import Started
 from .walker import (
     FULL_WORK,
@@ -34,17 +32,12 @@ from .walker import (
     Tier,
     Walker,
     by_address,
-    is_most_of,
-    size_of,
 )
+from .ways import by_container, bytes_of, epochs_of, grouped, unreached
 
 # Of one site. Also of those that no root leads to, each of which takes passes over every object.
 _MOST_HOLDERS = 3
 _MOST_HINTS = 8
-_MOST_DETOURS = 8
-# These point to torch's allocators, which list every block.
-_HANDLES = ("torch.CUDAGraph", "torch.MemPool", "torch.Stream", "torch.Event", "torch.Generator")
-_HOPS_TO_DATA = 2  # of a torch tensor
 
 
 class Found(NamedTuple):
@@ -85,38 +78,9 @@ class BlockSearch:
             tiers[0] = tiers[0]._replace(most_hops=NEAR_WORK)
         work = 10 * NEAR_WORK if is_deep else NEAR_WORK
         reached, is_finished = self.walker.walk(blocks, tiers, work)
-        reached = self._around_leaf_tensors(reached, tiers, work)
-        reached = self._without_shortcuts(blocks, reached, tiers[0], work)
+        reached = around_leaf_tensors(self.walker, reached, tiers, work)
+        reached = without_shortcuts(self.walker, blocks, reached, tiers[0], work)
         return _Paths(self, reached, tiers).found(sites, _obstacle(is_finished))
-
-    def _around_leaf_tensors(self, ways: list[Reached], tiers: list[Tier], work: int) -> list[Reached]:
-        """An input or a parameter can have a stale pointer into the graph that uses it, and a handle too."""
-        blocked: list[object] = []
-        for _ in range(_MOST_DETOURS):
-            if not (stale := {each.block: each.objects[-1] for each in ways if _is_beyond_its_tensor(each)}):
-                break
-            blocked += stale.values()
-            ways = [each for each in ways if each.block not in stale]
-            ways += self.walker.walk(list(stale), tiers, work, blocked=blocked)[0]
-        return ways
-
-    def _without_shortcuts(
-        self, blocks: list[Block], ways: list[Reached], tier: Tier, work: int
-    ) -> list[Reached]:
-        """A stale pointer into a long native chain reaches its older part first. The owner alone reaches more."""
-        ends = _grouped((each for each in ways if each.hops), lambda each: id(each.objects[-1]))
-        rivals = sorted(ends.values(), key=_size, reverse=True)[:_MOST_HOLDERS]
-        if len(rivals) < 2 or _epochs(rivals[0]) < 2:
-            return ways
-
-        def alone(way: Reached) -> list[Reached]:
-            own = self.walker.walk(blocks, [tier._replace(roots=[Root(FROM_C, way.objects[-1], "")])], work)[
-                0
-            ]
-            return [way._replace(block=each.block, hops=each.hops) for each in own if len(each.objects) == 1]
-
-        best = {each.block: each for each in max((alone(own[0]) for own in rivals), key=_size)}
-        return [best.get(each.block, each) if each.hops else each for each in ways]
 
     def everywhere(self, sites: Sequence[Sequence[Block]], *, is_collected: bool) -> list[Found]:
         roots, blocks = self._roots, by_address(sites)
@@ -130,9 +94,9 @@ class BlockSearch:
         ]
         reached, is_finished = self.walker.walk(blocks, tiers, FULL_WORK, also_unrooted=is_collected)
         # A library's native pointer may be stale, so these two have a better claim.
-        sure = [each for each in reached if not _is_unconfirmed(each)]
+        sure = [each for each in reached if not is_unconfirmed(each)]
         sure += self._behind_the_unrooted(blocks, sure)
-        if is_collected and (rest := _unreached(blocks, sure)):
+        if is_collected and (rest := unreached(blocks, sure)):
             sure += self._behind_what_was_handed_over(rest, tiers)
         reached = list({each.block.address: each for each in (*reached, *sure)}.values())
         obstacle = (
@@ -238,10 +202,12 @@ class BlockSearch:
         """The ways through the container that has most of them, if that would spoil the cure."""
         first = {each.block: each for each in ways}
         reached = self.walker.walk(sorted(first), tiers, work, blocked=blocked)[0]
-        sure = (each for each in reached if _is_as_sure(each, first[each.block]))
-        again = max(_by_container(sure).values(), key=_size, default=[])
+        sure = (each for each in reached if is_as_sure(each, first[each.block]))
+        again = max(by_container(sure).values(), key=bytes_of, default=[])
         # A variable with the latest value alone keeps nothing from piling up.
-        is_enough = _size(again) > (1 - MOST_OF_IT) * _size(ways) and _epochs(again) >= min(_epochs(ways), 2)
+        is_enough = bytes_of(again) > (1 - MOST_OF_IT) * bytes_of(ways) and epochs_of(again) >= min(
+            epochs_of(ways), 2
+        )
         return again if is_enough else []
 
     def _libraries_tiers(self) -> list[Tier]:
@@ -251,7 +217,7 @@ class BlockSearch:
     def _behind_the_unrooted(self, blocks: list[Block], reached: list[Reached]) -> list[Reached]:
         """They are the leak, so all that they lead to is theirs, such as a tensor's graph."""
         ends = {id(each.objects[-1]): each.objects[-1] for each in reached if each.root is None}
-        rest = _unreached(blocks, reached)
+        rest = unreached(blocks, reached)
         return self.walker.from_objects(rest, list(ends.values()), USERS_HOPS) if ends and rest else []
 
     def _behind_what_was_handed_over(self, blocks: list[Block], tiers: list[Tier]) -> list[Reached]:
@@ -287,25 +253,25 @@ class _Paths:
         return [self._of_site(blocks)._replace(obstacle=obstacle) for blocks in sites]
 
     def _of_site(self, blocks: Sequence[Block]) -> Found:
-        ways = _credible([way for block in blocks if (way := self._by_address.get(block.address))], blocks)
-        groups = _by_container(ways)
+        ways = credible([way for block in blocks if (way := self._by_address.get(block.address))], blocks)
+        groups = by_container(ways)
         # A container with the blocks of several epochs is what grows. Where each has its own, the newest will do.
         chosen = [key for key, own in groups.items() if len({each.block.epoch for each in own}) > 1]
-        if has_one_each := 2 * sum(_size(groups[key]) for key in chosen) < _size(ways):
+        if has_one_each := 2 * sum(bytes_of(groups[key]) for key in chosen) < bytes_of(ways):
             newest = max(each.block.epoch for each in ways)
             chosen = [key for key, own in groups.items() if any(each.block.epoch == newest for each in own)]
         holders: dict[str, Holder] = {}
-        for key in sorted(chosen, key=lambda key: -_size(groups[key]))[:_MOST_HOLDERS]:
+        for key in sorted(chosen, key=lambda key: -bytes_of(groups[key]))[:_MOST_HOLDERS]:
             holder = self._holder_of(key, groups[key])
             if has_one_each and len(groups) > len(chosen):  # as `Results.run_3` stands beside `Results.run_4`
                 holder = dataclasses.replace(holder, group=re.sub(r"(?<=[a-zA-Z_])\d+$", "*", holder.group))
             first = holders.get(holder.group, holder)
-            holders[holder.group] = dataclasses.replace(first, bytes=first.bytes + _size(groups[key]))
-        in_threads = _size(each for each in ways if each.root and each.root.thread)
-        is_guessed = 2 * _size(filter(_is_unconfirmed, ways)) > _size(ways)
+            holders[holder.group] = dataclasses.replace(first, bytes=first.bytes + bytes_of(groups[key]))
+        in_threads = bytes_of(each for each in ways if each.root and each.root.thread)
+        is_guessed = 2 * bytes_of(filter(is_unconfirmed, ways)) > bytes_of(ways)
         # The walk was given only so many of the blocks, and those speak for the rest.
         whole = sum(block.resident for block in blocks)
-        size = whole if len(blocks) > len(ways) and len(self.all) >= MOST_BLOCKS // 2 else _size(ways)
+        size = whole if len(blocks) > len(ways) and len(self.all) >= MOST_BLOCKS // 2 else bytes_of(ways)
         return Found(tuple(holders.values()), size * bool(ways), in_threads, is_guessed)
 
     def _holder_of(self, key: int, ways: list[Reached]) -> Holder:
@@ -323,8 +289,8 @@ class _Paths:
         """Those of a few lines are tried, since one may show what keeps them all."""
         if len(self._unrooted) >= _MOST_HOLDERS:
             return self._unrooted[0]
-        lines = _grouped(_by_container(self.all)[key], lambda each: hash(each.block.stack.frames)).values()
-        largest = sorted(lines, key=_size, reverse=True)[:_MOST_HOLDERS]
+        lines = grouped(by_container(self.all)[key], lambda each: hash(each.block.stack.frames)).values()
+        largest = sorted(lines, key=bytes_of, reverse=True)[:_MOST_HOLDERS]
         tried = (self._search.describe(ways, self).holder for ways in largest)
         first = next(tried)
         telling = (each for each in itertools.chain([first], tried) if each.mechanism != "lost_reference")
@@ -332,82 +298,11 @@ class _Paths:
         return self._unrooted[-1]
 
 
-def _credible(ways: list[Reached], blocks: Sequence[Block]) -> list[Reached]:
-    """Pointers in untyped memory count only if one kind of owner has them for most of the site."""
-    typed = [each for each in ways if not each.hops]
-    rest = _unreached(list(blocks), typed)
-    kinds = _grouped(
-        (each for each in ways if each.hops),
-        lambda each: 0 if each.root and each.root.owner == USER else id(type(each.objects[-1])),
-    )
-    believed = (own for own in kinds.values() if is_most_of([each.block for each in own], rest))
-    return [*typed, *(each for own in believed for each in own)]
-
-
-def _by_container(ways: Iterable[Reached]) -> dict[int, list[Reached]]:
-    """Objects that no root leads to are taken together by their type."""
-    return _grouped(
-        ways,
-        lambda each: (
-            outermost_container(each.root, each.objects) if each.root else id(type(each.objects[-1]))
-        ),
-    )
-
-
-def _grouped(ways: Iterable[Reached], key: Callable[[Reached], int]) -> dict[int, list[Reached]]:
-    groups: dict[int, list[Reached]] = collections.defaultdict(list)
-    for each in ways:
-        groups[key(each)].append(each)
-    return groups
-
-
-def _size(ways: Iterable[Reached]) -> int:
-    return size_of(each.block for each in ways)
-
-
-def _epochs(ways: Iterable[Reached]) -> int:
-    return len({each.block.epoch for each in ways})
-
-
-def _is_as_sure(second: Reached, first: Reached) -> bool:
-    """A native pointer that the first way did not need may be stale. pytest lets go by itself."""
-    if second.root is None or second.root.owner == PYTEST:
-        return False
-    is_direct = second.root.owner == USER and second.hops <= first.hops
-    return is_direct or second.objects[-1] is first.objects[-1]
-
-
 def _may_be_shared(ways: list[Reached], container: object) -> bool:
     """Whether several epochs have, somewhere behind the container, an object with a second reference."""
     shared = (each for each in ways if id(container) in map(id, each.objects[: -each.sole - 1]))
-    return _epochs(shared) > 1
+    return epochs_of(shared) > 1
 
 
 def _obstacle(is_finished: bool) -> str | None:
     return None if is_finished else "there are too many objects to search them all"
-
-
-def _is_beyond_its_tensor(way: Reached) -> bool:
-    """On a device, one without a graph has only its own block and its gradient's. A handle has none."""
-    block, tensor = way.block, way.objects[-1]
-    if block.memory == "host" or way.hops <= _HOPS_TO_DATA:
-        return False
-    if is_named(tensor, *_HANDLES):
-        return True
-    while is_named(tensor, "torch.Tensor") and (reader := reader_for(type(tensor))):
-        own, beside = contents(tensor, reader)
-        if own is None or 0 <= own.address - block.address < block.size:
-            return False
-        if (tensor := beside[0]) is None:
-            return True
-    return False
-
-
-def _is_unconfirmed(way: Reached) -> bool:
-    """A native pointer from a library's object may be stale."""
-    return bool(way.hops and way.root and way.root.owner == LIBRARY)
-
-
-def _unreached(blocks: list[Block], reached: list[Reached]) -> list[Block]:
-    found = {each.block.address for each in reached}
-    return [block for block in blocks if block.address not in found]

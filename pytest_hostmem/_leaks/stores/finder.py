@@ -156,8 +156,8 @@ def _wanted(holder: Holder) -> Iterator[tuple[str, str]]:
         yield from (("binds", each.name) for each in holder.beyond if each.via == Via.ATTRIBUTE)
         if holder.root.via == Via.CONTEXT:
             yield "calls", r"set|push|__enter__"
-        outside = names_of(edge for edge in holder.edges if edge.via != Via.VARIABLE)
-        yield from ((verb, name) for name in reversed(outside) for verb in ("adds", "binds", "assigns"))
+        stored = names_of(edge for edge in holder.edges if edge.via != Via.VARIABLE)
+        yield from ((verb, name) for name in reversed(stored) for verb in ("adds", "binds", "assigns"))
     elif innermost.via == Via.VARIABLE:
         yield "adds", f"_?{innermost.name}"
         outside = itertools.takewhile(lambda edge: edge.via != Via.VARIABLE, holder.edges)

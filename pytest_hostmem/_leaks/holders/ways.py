@@ -1,0 +1,40 @@
+"""Sums and groups of the ways that a walk has found, each from a root to a block."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable
+
+from ..._model.allocations import Block
+from .describe import outermost_container
+from .walker import Reached, size_of
+
+
+def by_container(ways: Iterable[Reached]) -> dict[int, list[Reached]]:
+    """Objects that no root leads to are taken together by their type."""
+    return grouped(
+        ways,
+        lambda each: (
+            outermost_container(each.root, each.objects) if each.root else id(type(each.objects[-1]))
+        ),
+    )
+
+
+def grouped(ways: Iterable[Reached], key: Callable[[Reached], int]) -> dict[int, list[Reached]]:
+    groups: dict[int, list[Reached]] = collections.defaultdict(list)
+    for each in ways:
+        groups[key(each)].append(each)
+    return groups
+
+
+def bytes_of(ways: Iterable[Reached]) -> int:
+    return size_of(each.block for each in ways)
+
+
+def epochs_of(ways: Iterable[Reached]) -> int:
+    return len({each.block.epoch for each in ways})
+
+
+def unreached(blocks: list[Block], reached: list[Reached]) -> list[Block]:
+    found = {each.block.address for each in reached}
+    return [block for block in blocks if block.address not in found]
