@@ -16,6 +16,8 @@ static THREAD_LOCAL uint32_t own_region;
 static uint64_t frames[MOST_PYTHON_FRAMES];
 static uint64_t running;
 static int64_t running_at, fresh_reads;
+/* Each of our own lines would give another thread's blocks a new stack, and hide that they pile up. */
+static atomic_bool is_test_interrupted;
 
 static int64_t nanoseconds(void) {
     struct timespec time;
@@ -29,11 +31,9 @@ void origin_adopt_thread(void) {
     test_thread = python_thread_state();
     test_region = own_region;
     running_at = fresh_reads = 0;
+    is_test_interrupted = false; /* a forked child may have inherited it from another thread */
     python_frames_forget();
 }
-
-/* Each of our own lines would give another thread's blocks a new stack, and hide that they pile up. */
-static atomic_bool is_test_interrupted;
 
 bool origin_interrupt_test(bool is_interrupted) {
     return origin_is_test_thread() && atomic_exchange(&is_test_interrupted, is_interrupted);
@@ -45,14 +45,20 @@ void origin_set_region(uint32_t region) {
         test_region = region;
 }
 
+static bool is_running_held(void) { return is_test_interrupted && running_at != 0; }
+
 uint64_t origin_of_test(void) {
     Stack head = {.region = test_region, .python = (uint16_t)python_frames_of(test_thread, frames)};
-    running_at = nanoseconds();
-    return running = stacks_add(head, frames, NULL);
+    uint64_t stack = stacks_add(head, frames, NULL);
+    if (!is_running_held()) {
+        running = stack;
+        running_at = nanoseconds();
+    }
+    return stack;
 }
 
 static bool is_running_stale(bool is_exact) {
-    if (is_test_interrupted && running_at != 0)
+    if (is_running_held())
         return false;
     return (is_exact && fresh_reads++ < MOST_FRESH_READS) || nanoseconds() - running_at > REUSED_FOR_NS;
 }

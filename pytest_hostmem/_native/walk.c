@@ -5,10 +5,11 @@
 #include "module.h"
 
 #include "ndarray.h"
+#include "paths.h"
 #include "targets.h"
 #include "traits.h"
 
-enum { LONGEST_BODY = 4 * KiB, HALF_A_PATH = 100 };
+enum { LONGEST_BODY = 4 * KiB };
 
 /* What is known of an object. A module's globals are fenced: they are entered only as a root. */
 enum { MET = 1, FENCED = 2 };
@@ -18,13 +19,6 @@ typedef struct {
     uint32_t first, end; /* their nodes, and those that they lead to */
     unsigned most_hops;
 } Tier;
-
-typedef struct __attribute__((packed, aligned(4))) {
-    PyObject *object;
-    uint32_t parent : 30; /* nodes are numbered from 1; 0 for a root */
-    uint32_t is_extension : 1;
-    uint32_t has_one_path : 1;
-} Node;
 
 typedef struct {
     Targets targets;
@@ -185,10 +179,22 @@ static void visit_keys(Walk *walk, PyObject *dict) {
             visit(key, walk);
 }
 
+static void renew_work(Walk *walk) {
+    walk->ran_out |= walk->targets.work_left <= 0;
+    walk->targets.work_left = walk->work;
+}
+
 static void enter_nodes_from(Walk *walk, uint32_t first) {
     Buffer *waiting = &walk->long_containers;
     waiting->used = 0;
+    bool may_renew = !walk->is_flat;
     for (uint32_t next = first; next < next_number(walk) || waiting->used > 0;) {
+        /* The short containers have used up the work, and the long ones get one round of their own. */
+        if (may_renew && waiting->used > 0 && walk->targets.work_left < 0) {
+            may_renew = false;
+            renew_work(walk);
+            next = next_number(walk);
+        }
         bool has_waited = next == next_number(walk);
         waiting->used -= has_waited * sizeof next;
         walk->current = has_waited ? ITEMS(*waiting, uint32_t)[COUNT(*waiting, uint32_t)] : next++;
@@ -210,11 +216,6 @@ static void enter_nodes_from(Walk *walk, uint32_t first) {
             visit(((PyCodeObject *)object)->co_linetable, walk);
         }
     }
-}
-
-static void renew_work(Walk *walk) {
-    walk->ran_out |= walk->targets.work_left <= 0;
-    walk->targets.work_left = walk->work;
 }
 
 static void walk_from(Walk *walk, PyObject *roots, unsigned most_hops) {
@@ -258,58 +259,6 @@ static void fence_modules(Walk *walk) {
     for (Py_ssize_t position = 0; PyDict_Check(modules) && PyDict_Next(modules, &position, NULL, &module);)
         if (PyModule_Check(module) && PyModule_GetDict(module) != NULL)
             map_put(&walk->seen, (uintptr_t)PyModule_GetDict(module), FENCED);
-}
-
-static void hold_paths(Walk *walk, void (*change)(PyObject *)) {
-    for (size_t index = 0; index < walk->targets.count; index++)
-        for (uint32_t number = ITEMS(walk->targets.claims, Claim)[index].owner; number != 0;
-             number = node(walk, number)->parent)
-            change(node(walk, number)->object);
-}
-
-static PyObject *path_to(Walk *walk, Claim claim) {
-    if (claim.owner == 0)
-        Py_RETURN_NONE;
-    unsigned sole = 0;
-    for (uint32_t number = claim.owner; node(walk, number)->has_one_path; number = node(walk, number)->parent)
-        sole++;
-    PyObject *path = PyList_New(0);
-    for (uint32_t number = claim.owner; path != NULL && number != 0; number = node(walk, number)->parent)
-        if (PyList_Append(path, node(walk, number)->object) < 0)
-            Py_CLEAR(path);
-    return path == NULL || PyList_Reverse(path) < 0 ? NULL : Py_BuildValue("NII", path, claim.hops, sole);
-}
-
-/* Each block of a linked list would have a path as long as the list. So a long path keeps only its two ends.
- */
-static bool shorten_paths(Walk *walk) {
-    Buffer room = {0};
-    uint8_t *lengths = buffer_extend(&room, next_number(walk));
-    for (uint32_t number = 1; lengths != NULL && number < next_number(walk); number++) {
-        Node *own = node(walk, number);
-        if (own->parent != 0 && lengths[own->parent] == 2 * HALF_A_PATH)
-            while (lengths[own->parent] > HALF_A_PATH)
-                own->parent = node(walk, own->parent)->parent;
-        lengths[number] = own->parent == 0 ? 1 : lengths[own->parent] + 1;
-    }
-    buffer_release(&room);
-    return lengths != NULL;
-}
-
-static PyObject *all_paths(Walk *walk) {
-    if (!shorten_paths(walk))
-        return PyErr_NoMemory();
-    hold_paths(walk, Py_IncRef); /* making the lists can start the collector */
-    PyObject *paths = PyList_New((Py_ssize_t)walk->targets.count);
-    for (size_t index = 0; paths != NULL && index < walk->targets.count; index++) {
-        PyObject *path = path_to(walk, ITEMS(walk->targets.claims, Claim)[index]);
-        if (path == NULL)
-            Py_CLEAR(paths);
-        else
-            PyList_SET_ITEM(paths, (Py_ssize_t)index, path);
-    }
-    hold_paths(walk, Py_DecRef);
-    return paths;
 }
 
 /* A native pointer may be stale, so Python's references of every tier come first. */
@@ -396,7 +345,7 @@ FUNCTION(find_holders) {
         follow_tiers(walk, most_hops);
         Py_CLEAR(objects); /* each has another owner still */
         bool is_finished = targets->unclaimed == 0 || !(walk->ran_out || walk->has_failed);
-        result = Py_BuildValue("NN", all_paths(walk), PyBool_FromLong(is_finished));
+        result = Py_BuildValue("NN", paths_to_claims(&walk->nodes, targets), PyBool_FromLong(is_finished));
     }
     Py_XDECREF(objects);
     targets_release(targets);

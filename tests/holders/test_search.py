@@ -210,3 +210,39 @@ def test_a_librarys_stale_pointer_does_not_speak_for_later_cases(suite):
     result = suite.measure(env={"PYTHONPATH": str(suite.path / "site-packages")})
     finding = result.finding("growth")
     assert (finding["cause"], finding["total"]) == ("native", about(48 * MiB))
+
+
+def test_a_long_holder_beside_many_short_containers(suite):
+    suite.write("""
+        KEPT = [None] * 11_000
+        ROWS = [[0.5] * 1000 for _ in range(2500)]
+
+        def test_loop():
+            for _ in range(30):
+                KEPT.append(np.ones(MiB, np.uint8))
+    """)
+    assert suite.measure().finding("accumulation")["holder"].startswith("test_it.KEPT[")
+
+
+@pytest.mark.parametrize("length", [197, 198, 450])
+def test_a_very_long_path_keeps_its_far_end(suite, length):
+    suite.write(f"""
+        class Node:
+            __slots__ = ("next", "cache")
+
+        def last():
+            node = HEAD
+            while hasattr(node, "next"):
+                node = node.next
+            return node
+
+        HEAD = Node()
+        for _ in range({length}):
+            last().next = Node()
+        last().cache = []
+
+        @pytest.mark.parametrize("n", range(6))
+        def test_it(n):
+            last().cache.append(np.ones(MiB, np.uint8))
+    """)
+    assert suite.measure().finding("growth")["holder"].endswith(" ... .next.cache[5]")
