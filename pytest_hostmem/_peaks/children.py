@@ -7,6 +7,7 @@ than that, they did not come at once, and each is scaled down.
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -24,6 +25,7 @@ _MOST_SAVED = 8
 _MOST_KEPT_SITES = 3
 _IMPORTS = Site("imports", 0, code="(the children's interpreters and modules)")
 _COPIED = Site("forked", 0, code="(the parent's pages, copied on a write or by reference counting)")
+_MAYBE_AT_ONCE = "the test and its children break the budget together, if they held theirs at the same time"
 _DROPPED = "the children made more allocations than their records have room for"
 
 
@@ -92,17 +94,20 @@ def with_children(
 def _with_categories(
     record: TestRecord, children: list[_Child], together: list[_Child], room: int, maker: SiteMaker
 ) -> TestRecord:
-    """A category's figure is the test's own or its children's, whichever is higher."""
-    peaks, sites = dict(record.category_peaks), record.category_sites
+    """A category's figure is the test's own or its children's, whichever is higher. Their sum is the most."""
+    peaks, sites, bounds = dict(record.category_peaks), record.category_sites, record.lower_bounds
     for name in CATEGORIES:
         at_once = _up_to(room, [each for child in together for each in child.category(name)])
         charges = max([at_once, *(child.category(name) for child in children)], key=size_of)
-        if size_of(charges) > peaks.get(name, 0):
-            peaks[name] = size_of(charges)
+        own, theirs = peaks.get(name, 0), size_of(charges)
+        if max(own, theirs) <= record.budgets.get(name, math.inf) < own + theirs:
+            bounds = {"categories": _MAYBE_AT_ONCE} | bounds
+        if theirs > own:
+            peaks[name] = theirs
             if name in record.budgets:
                 others = (site for site in sites if name not in (site.category, site.region))
                 sites = (*others, *maker.sites(charges, peaks[name]))
-    return replace(record, category_peaks=peaks, category_sites=sites)
+    return replace(record, category_peaks=peaks, category_sites=sites, lower_bounds=bounds)
 
 
 def _saved(

@@ -74,6 +74,12 @@ SUITE = """
         for _ in range(3):
             run(compare_after_the_peak)
 
+    @pytest.mark.hostmem(copy="36 MiB")
+    def test_category_on_both_sides():
+        copy = region("copy")(work)
+        run(copy, 24)
+        copy(24)
+
     def read_back():
         with region("readback"):
             work()
@@ -167,6 +173,11 @@ def test_a_category_below_the_peak_of_a_terminated_worker(result):
 def test_children_that_take_turns_do_not_add_up(result):
     test = result.test("test_category_in_turns")
     assert (test["outcome"], test["category_peaks"]["comparison"]) == ("passed", mib(24))
+
+
+def test_a_budget_that_the_test_and_its_child_may_break_together_does_not_hold(result):
+    bounds = result.test("test_category_on_both_sides")["lower_bounds"]
+    assert "break the budget together" in bounds["categories"]
 
 
 def test_a_region_in_a_child(result):
