@@ -10,9 +10,10 @@ from .._model.readings import Poll
 from .._model.sizes import GiB
 from .levels import Level
 
-_FASTEST_ZEROING = 40 * GiB  # a second of one core
+_FASTEST_ZEROING = 40 * GiB  # bytes a second, on one core
 _STALE = 0.1  # seconds, after which the machine's count of freed pages says little about us
-_WAIT_FOR_EACH_SECOND = 60  # of counting the heap, so that it takes under 2% of the time
+# The pause is this many times as long as counting the heap took, so counting costs under 2%.
+_WAIT_FOR_EACH_SECOND = 60
 
 
 class SpikeCheck:
@@ -48,9 +49,9 @@ class SpikeCheck:
 
 
 class Reuse:
-    """How much a test has filled of the free memory that trimming cannot release, so that RSS does not show it.
+    """Counts how much a test has reused of the free memory that trimming cannot release. RSS does not show this.
 
-    That is Python's pools for small objects, and the top of other threads' arenas.
+    That memory is Python's pools for small objects, and the top of other threads' arenas.
     """
 
     def __init__(self, start: Level, stuck: int, heap: Heap) -> None:

@@ -20,15 +20,17 @@ class ChildLevel(NamedTuple):
 
 
 class ChildGrowth:
-    """A forked child keeps the old copy of each page that its parent changes or frees. It also inherits the parent's
-    free chunks, and malloc can hand it a different one for each job. Neither is a leak.
+    """Measures children's growth, less two rises that are not leaks.
+
+    A forked child keeps the old copy of each page that its parent changes or frees. It also inherits the parent's
+    free chunks, and malloc can hand it a different one for each job.
     """
 
     def __init__(self) -> None:
         self._free_heaps: dict[int, int] = {}  # by pid, as last read
 
     def between(self, start: ChildLevel, end: ChildLevel, logs: Iterable[ChildLog]) -> int:
-        """`logs` are their own records of that time."""
+        """The bytes that the children kept between two levels. `logs` are their own records of that time."""
         rise = end.held - start.held
         if rise <= 0 or start.activity is None or end.activity is None:
             return rise
@@ -42,7 +44,11 @@ class ChildGrowth:
         return max(min(rise, sum(taken.values())), 0)
 
     def _new_free_heap(self, pid: int, unexplained: int) -> int:
-        """A reading is costly, so the first comes only once the child has grown. It excuses none of its blocks."""
+        """How far the child's free heap has grown.
+
+        Reading it is costly, so the first reading waits until the child has grown. That one counts for at most
+        `unexplained`, so that it never hides the child's live blocks.
+        """
         size = free_heap(pid)
         if size is None:
             return 0
@@ -51,6 +57,6 @@ class ChildGrowth:
 
 
 def _most_taken(before: Pages | None, now: Pages) -> int:
-    """Its new pages, and a copy of a shared page for each fault."""
+    """The most that a child can have taken: its new pages, plus a copy of a shared page for each fault."""
     resident, faults = before or (0, 0)
     return (max(now.resident - resident, 0) + now.faults - faults) * mmap.PAGESIZE

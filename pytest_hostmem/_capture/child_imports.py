@@ -19,12 +19,12 @@ class ChildImports:
         self._present: dict[int, tuple[float, int]] = {}  # by pid, with when its record was written
 
     def held_by(self, running: Container[int]) -> int:
-        """As far as their records have been read."""
+        """The import memory of the running children, as far as their records have been read."""
         present = ((pid, size) for pid, (_, size) in self._present.items())
         return sum(size for pid, size in (*self._earlier.items(), *present) if pid in running)
 
     def read_again(self, running: Container[int]) -> None:
-        """It takes a tenth of a second for a child that has imported torch."""
+        """Rereads the children's records, which takes a tenth of a second for one that has imported torch."""
         if self._following:
             known = {pid: written for pid, (written, _) in self._present.items()}
             news = self._following.peek(running, known)
@@ -38,7 +38,7 @@ class ChildImports:
 
 
 def _imports(log: ChildLog) -> int:
-    """An import's stack ends there."""
+    """What a child's imports hold. The stack of a block from an import ends at `IMPORT_FUNCTION`."""
     held = (
         (log.host.allocations[row].stack, size) for row, _, size in live_at(log.host, len(log.host.moments))
     )

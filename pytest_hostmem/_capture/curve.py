@@ -17,13 +17,13 @@ from .._model.stack import NOWHERE, Stack
 _MOST_STACKS = 2000
 _MOST_MOMENTS = 2000
 
-# Takes the bytes of a spike that only the kernel's mark saw, and the polls around it. Says whether it was host memory.
+# Says whether a spike that only the kernel's high-water mark saw was host memory, given its bytes and its poll.
 SpikeJudge = Callable[[int, Poll], bool]
 
 
 class Curve:
     def __init__(self, start: Reading, touched: int | None) -> None:
-        """`touched`: the tracker's total, or `None` without one."""
+        """`touched` is the tracker's total, or `None` without the tracker."""
         self.last = start
         self.floor = start.host  # moves with whatever happens while the window is paused
         self.height = self.highest = self.lowest = 0
@@ -42,7 +42,7 @@ class Curve:
         self.last, self.floor, self._touched = reading, self.floor + moved, touched
 
     def add(self, poll: Poll, is_memory: SpikeJudge | None) -> int:
-        """Returns the most host memory since the poll before."""
+        """Adds a poll, and returns the highest host memory since the previous one."""
         reading, last = poll.reading, self.last
         top = reading.host
         unseen = reading.host + poll.spike - max(reading.host, last.host)

@@ -1,4 +1,4 @@
-"""An error of ours costs the step in which it happened, and nothing else."""
+"""Contains our own errors: each loses the step in which it happened, and nothing else."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Faults:
         self._plain = OptionalStep(self, {}, ())
 
     def note(self, error: Exception) -> str:
-        """Warns about the first. Returns the reason to give for a missing figure."""
+        """Warns if this is the first error. Returns the reason to give for a missing figure."""
         is_first, self.latest = (
             self.latest is None,
             f"an error in pytest-hostmem: {privacy.error_text(error)}",
@@ -32,7 +32,7 @@ class Faults:
         return self.latest
 
     def step(self, reasons: dict[str, str] | None = None, *figures: str) -> OptionalStep:
-        """For a `with` block. If it fails, each of the figures gets the reason."""
+        """Guards a `with` block. If it fails, the reason is entered in `reasons` for each of the figures."""
         return self._plain if reasons is None else OptionalStep(self, reasons, figures)
 
 

@@ -21,7 +21,7 @@ Counts = TypeVar("Counts", Reading, HeapUse, Tracked)
 class Level(NamedTuple):
     reading: Reading
     tracked: Tracked | None = None
-    # These two only without the tracker, which counts blocks and objects itself.
+    # These two are needed only without the tracker, which counts blocks and objects itself.
     objects: HeapUse = HeapUse(0, 0)
     heap: HeapUse | None = None
 
@@ -57,7 +57,10 @@ def change(before: Level, after: Level) -> HeldChange:
 
 
 def _counted_change(before: Level, after: Level) -> int:
-    """The allocator counts what was asked for and RSS what was touched, free heap included. Each caps the other."""
+    """The change in held bytes, without the tracker.
+
+    The allocator counts what was requested, and RSS what was touched, free heap included. Each caps the other.
+    """
     resident = after.reading.host - before.reading.host
     if before.heap is None or after.heap is None:
         return 0 if HAS_MIMALLOC else resident
@@ -83,7 +86,10 @@ def _counted_change(before: Level, after: Level) -> int:
 
 
 class Levels:
-    """Counting Python's objects takes 0.1 ms or more. Trimming takes microseconds, or 200 ms on a fragmented heap."""
+    """Reads levels and trims the heap.
+
+    Counting Python's objects takes 0.1 ms or more. Trimming takes microseconds, or 200 ms on a fragmented heap.
+    """
 
     def __init__(self, process: ProcessProbe, heap: Heap, tracker: Tracker, *, may_trim: bool) -> None:
         self.process = process
@@ -100,7 +106,7 @@ class Levels:
     def count(self) -> Level:
         if self.tracker.is_on:
             return Level(self.process.read(), self.tracker.totals())
-        self.trim()  # or free heap would pass for memory that is held
+        self.trim()  # Trim first, or free heap is counted as held.
         return Level(self.process.read(), None, self.objects.use(), self.heap.use())
 
     def moved_by(self, action: Callable[[], object]) -> HeldChange:
@@ -109,6 +115,6 @@ class Levels:
         return change(before, self.count())
 
     def free_bytes(self) -> int:
-        """That the allocators own, and have not handed out."""
+        """The bytes that the allocators own and have not handed out."""
         heap = self.heap.use()
         return self.objects.use().free + (heap.free if heap else 0)

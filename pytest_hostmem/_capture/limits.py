@@ -33,7 +33,7 @@ def standing_limits(
 
 
 def note_limits_of_rss(window: Window, freed: int, *, may_trim: bool) -> None:
-    """For a window of which only RSS was seen. `freed` is the older memory that it is known to have freed."""
+    """Notes the lower bounds of a window measured by RSS alone. `freed` is older memory known to have been freed."""
     bounds = window.lower_bounds
     if HAS_MIMALLOC:
         bounds["retained"] = HIDDEN_OBJECTS

@@ -51,7 +51,7 @@ class Logs:
             self._warn(f"memray does not trace: {failure}")
 
     def read(self, window: Window, *, is_wanted: bool, faults: Faults) -> tuple[str, AllocationLog | None]:
-        """And its source."""
+        """Returns the name of the log's source, and the log."""
         log = None
         if window.start.tracked and not is_wanted:
             log = _NO_BLOCKS
@@ -59,7 +59,7 @@ class Logs:
             with faults.step(window.lower_bounds, "peak"):
                 log = self._tracker.log(window.number)
         if window.memray:
-            window.memray.is_kept = self._keeps  # also one that is too long to replay
+            window.memray.is_kept = self._keeps  # even if it turns out too long to replay
             with faults.step(window.unmeasured, "trace"):
                 try:
                     return "memray", replay(window.memray.events(), log)
@@ -73,7 +73,11 @@ class Logs:
 
 
 def replay(events: Iterable[BlockEvent], tracked: AllocationLog | None) -> AllocationLog:
-    """memray knows every small block, and the tracker the large ones' columns and residency. They meet at each free."""
+    """Merges memray's events with the tracker's into one log.
+
+    memray knows every small block, and the tracker knows the large ones' columns and residency. The two sequences
+    are aligned at each free.
+    """
     ledger = Ledger()
     pending = collections.deque(tracked.events if tracked and not tracked.dropped_events else ())
     to_come = collections.Counter((event.kind, event.address) for event in pending)
@@ -93,7 +97,7 @@ def replay(events: Iterable[BlockEvent], tracked: AllocationLog | None) -> Alloc
 
 
 class Ledger:
-    """As _native/ledger.c, for events that are all known."""
+    """The Python twin of _native/ledger.c, for replaying a complete list of events."""
 
     def __init__(self) -> None:
         self._rows: dict[Allocation, int] = {}

@@ -1,4 +1,4 @@
-"""The ways into our code from the middle of a test: a slice that is due, and a marked step."""
+"""Runs our code in the middle of a test, when a slice is due or a step is marked."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ from .faults import Faults
 from .window import Window
 
 _NO_TRACKER = "steps can be measured only with the tracker"
-# A loop would run on unsliced while another thread is in our code. That one may need a lock that this one has.
+# Seconds to wait while another thread is in our code. Without waiting, a loop would run on unsliced. The wait is
+# bounded because the other thread may need a lock that this one holds.
 _LONGEST_WAIT = 1.0
 
 
@@ -48,7 +49,7 @@ class Loops:
         self._tracker.watch_piles(None)
 
     def begin(self, window: Window) -> None:
-        """Also after a pause."""
+        """Starts following the window, when it opens and again after each pause."""
         self.window = window if window.request.group else None
         if window.loop:
             self._listen(window.loop)
@@ -58,14 +59,14 @@ class Loops:
         gc.callbacks.append(core.note_collection)
 
     def interrupt(self) -> None:
-        """As a window is paused or ends. Another thread may be in the middle of a step."""
+        """Stops following as a window pauses or ends, and waits for any thread that is in the middle of a step."""
         window, self.window = self.window, None
         if not window or system.getpid() != self._pid:
             return
         with self._busy:
             if window.loop:
                 gc.callbacks[:] = [each for each in gc.callbacks if each is not core.note_collection]
-                core.note_collection("stop", None)  # another thread may be in the middle of one
+                core.note_collection("stop", None)  # another thread may be in the middle of a collection
 
     def end(self, window: Window) -> None:
         if window.request.group:

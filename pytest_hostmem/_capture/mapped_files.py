@@ -17,7 +17,7 @@ _MOST_REMEMBERED = 1024
 
 class MappingHolders:
     def __init__(self, search: BlockSearch, stores: StoreFinder) -> None:
-        """The search must be its own, since each compares a case with the one before."""
+        """`search` must not be shared, since a search compares each case with the one before."""
         self._search = search
         self._stores = stores
         self._earlier: dict[str, str] = {}  # by a holder's group, a file that it mapped in its last case
@@ -25,7 +25,10 @@ class MappingHolders:
     def find(
         self, grown: Mapping[str, int], mappings: Mapping[str, Sequence[range]], sweep: str, epoch: int
     ) -> Holder | None:
-        """The one with the most of `grown`. A variable that has let go of its earlier file is no leak."""
+        """The holder that maps the most of `grown`.
+
+        One that has dropped its earlier file is no leak, and is left out.
+        """
         files = {addresses: path for path in grown for addresses in mappings.get(path, ())}
         held = self._by_holder(files, epoch) if files else {}
         keeping = [holder for holder in held if self._earlier.get(holder.group) in mappings]
@@ -38,7 +41,7 @@ class MappingHolders:
         return dataclasses.replace(most, bytes=sizes[most], stored_at=self._stores.find(most, (), sweep))
 
     def _by_holder(self, files: Mapping[range, str], epoch: int) -> dict[Holder, set[str]]:
-        """The tracker knows no mapping of a file, so these blocks have no stack."""
+        """The paths that each holder maps. The tracker does not see file mappings, so these blocks have no stack."""
         paths = {
             Block(each.start, len(each), len(each), BlockKind.SHARED, 0, epoch, NOWHERE): path
             for each, path in files.items()

@@ -23,7 +23,7 @@ from .sightings import Sightings
 from .window import Window
 
 CHILDREN_PERIOD = 0.005
-_REST = 20  # times as long as a poll took that found no change
+_REST = 20  # the pause after a poll that found no change, as a multiple of the time that the poll took
 _IDLE_AFTER = 2.0  # seconds without a page fault, as in multiprocessing's resource tracker
 
 
@@ -55,12 +55,12 @@ class OutsideWatch:
         self._children.close()
 
     def children_are_idle(self) -> bool:
-        """None has run since the last window read them, and there is no new one."""
+        """Whether no child has run or started since the last window read them."""
         pulse = self._pulse
         return pulse is not None and self._children.pulse(pulse[1]) == pulse
 
     def begin_beside_idle_children(self, window: Window) -> None:
-        """All that `begin` would read is as it was."""
+        """Like `begin`, but reuses the last readings, which idle children cannot have changed."""
         window.children = window.most_children = self._held
         window.child_level = ChildLevel(self._held, self._state)
         self._sightings(window).begin_idle(
@@ -68,7 +68,7 @@ class OutsideWatch:
         )
 
     def children_hold(self) -> int:
-        """Read again only if one of them has changed."""
+        """The children's memory. It is read again only if one of them has changed."""
         if not self._children.exist():
             self.children_now, self._held, self._state = self.children_now and 0, 0, None
             return 0
@@ -80,7 +80,7 @@ class OutsideWatch:
         return self._held
 
     def children_without_imports(self, room: int | None = None) -> int:
-        """Their records are read again if it seems to be more than `room`."""
+        """The children's memory less their imports. If that seems over `room`, their records are reread first."""
         held, running = self.children_now or 0, self._shares()
         if held and room is not None and held - self._imports.held_by(running) > room:
             self._imports.read_again(running)
@@ -102,7 +102,7 @@ class OutsideWatch:
         return window.sightings
 
     def started_children(self) -> dict[int, int]:
-        """Those that the open window has started and that still run, by pid, with what each holds."""
+        """By pid, the memory of each child that the open window started and that still runs."""
         polled, shares = self._polled, self._children.shares
         started = self._children.started_since(polled.older) if polled else ()
         return {pid: shares[pid].proportional if pid in shares else 0 for pid in started}
@@ -111,7 +111,7 @@ class OutsideWatch:
         self._children.end(pids)
 
     def poll_children_if_due(self, window: Window) -> float:
-        """Returns the seconds until the next time."""
+        """Returns the seconds until the next poll is due."""
         if window.children_due <= system.now():
             window.children_due = self._poll_children(window) + system.now()
         return max(window.children_due - system.now(), 0)
@@ -126,7 +126,8 @@ class OutsideWatch:
         took = system.now() - began
         if self._following and not (state and self._state and state.keys() == self._state.keys()):
             self._following.prune(self._children.descendants())
-        if self._state is None:  # mostly a process came or went meanwhile, and then much is about to happen
+        # Usually a process came or went during the poll, so more changes are likely soon.
+        if self._state is None:
             window.failed_polls += 1
             return max(CHILDREN_PERIOD, took * min(window.failed_polls / 2, _REST))
         return max(CHILDREN_PERIOD, _REST * took) if state == self._state else max(CHILDREN_PERIOD, took) / 2
@@ -139,7 +140,7 @@ class OutsideWatch:
         self._note_files(window)
 
     def resume(self, window: Window) -> None:
-        """What changed meanwhile is not the window's."""
+        """Moves the window's baselines, so that it is not charged for what changed during the pause."""
         at_pause, window.child_level = window.child_level, self.children_level()
         held = window.child_level.held
         window.children += held - at_pause.held
@@ -183,14 +184,17 @@ class OutsideWatch:
         window.children_kept += self._growth.between(start, window.child_level, logs)
 
     def _note_files(self, window: Window) -> None:
-        """Other processes make files too, so no more counts than this one can have written or mapped."""
+        """Adds the change in tmpfs files.
+
+        Other processes make files too, so it is capped at what this one can have written or mapped.
+        """
         changes, written = self.files.changes()
         if not changes:
             return
         mapped = window.curve.most_shared - window.first.shared + window.most_children - window.children
         grown = {path: size for path, size in changes.items() if size > 0}
         kept = {path: grown[path] for path in self._kept_by_us(grown)}
-        # The others of their kind are on their way from a worker.
+        # A transient file that we do not map is still in transit from a worker, so it is left out.
         grown = {path: size for path, size in grown.items() if path in kept or not ends_with_its_users(path)}
         own = min(sum(grown.values()), written + max(mapped, window.curve.highest) + sum(kept.values()))
         if 2 * own < sum(grown.values()):
@@ -203,14 +207,17 @@ class OutsideWatch:
         window.kept_files = {**window.kept_files, **kept}
 
     def _kept_by_us(self, paths: Iterable[str]) -> set[str]:
-        """Those that would be gone but for this process. One without a name is listed only for that reason."""
+        """The files that only this process keeps alive.
+
+        An unlinked one is listed only if it does, so it needs no check.
+        """
         transient = set(filter(ends_with_its_users, paths))
         named = {path for path in transient if not path.endswith(" (deleted)")}
         unmapped = named - self.files.mappings().keys() if named else set()
         return transient - unmapped
 
     def has_read_older_pages(self, window: Window) -> bool:
-        """Reading a mapped file on a tmpfs raises RSS, though its pages were in RAM already."""
+        """Whether RSS rose from reading a mapped file on a tmpfs, whose pages were in RAM already."""
         rise = window.curve.last.shared - window.start.reading.shared
         if rise < SMALLEST_STEP or window.tmpfs_file or self.files.have_changed():
             return False
@@ -226,7 +233,7 @@ class OutsideWatch:
             filled_here = (
                 max(window.curve.most_shared - window.first.shared, window.most_children) >= size / 2
             )
-            # Too quick for the poller, but seen as a spike.
+            # A segment filled too quickly for the poller still shows as a spike.
             filled_here |= window.curve.highest >= size / 2 and "multiprocessing.shared_memory" in sys.modules
             if users <= family and (users or filled_here):
                 left.append(Segment(privacy.shown_path(path), size, inodes().get(path)))

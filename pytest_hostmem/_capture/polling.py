@@ -27,7 +27,10 @@ class Polling:
 
     @property
     def notes_rises(self) -> bool:
-        """For a kill's record. No Python has to run for it, whose objects would pin the test's new arenas."""
+        """Whether the C poller records rises in case of a kill.
+
+        That needs no Python code, whose objects would pin the test's new arenas.
+        """
         return self._last_words >= 0 and self._tracker.is_on and isinstance(self.poller, NativePoller)
 
     def _open_poller(self, process: ProcessProbe) -> Poller:

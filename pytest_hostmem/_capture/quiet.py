@@ -1,7 +1,7 @@
-"""The short way through a window in which nothing happens, as in most tests of a large suite.
+"""The fast path for a window in which nothing happens, as in most tests of a large suite.
 
-Between two tests our code runs with cold caches, at microseconds a line. So such a window opens and closes in one call
-into C each, and its start stays packed. At the first sign of anything it is unpacked, and goes the long way.
+Between two tests our code runs with cold caches, at microseconds a line. So such a window opens and closes in one
+call into C each, and its start stays packed. At the first sign of activity it is unpacked, and measured in full.
 """
 
 from __future__ import annotations
@@ -33,10 +33,10 @@ class FastPath:
     device: DeviceMeter
 
     def open(self, request: Request, resting: Reading) -> Window | None:
-        """`resting`: where the last window ended."""
+        """Opens a quiet window, or returns `None` if it cannot. `resting` is where the last window ended."""
         watcher, process = self.watcher, self.process
         has_children = bool(watcher.has_children or self.outside.children_now)
-        # For a verdict, even an idle child is asked whether it has a GPU.
+        # When a verdict depends on the figures, even an idle child must be checked for GPU use.
         if watcher.death or (has_children and (request.is_careful or not self.outside.children_are_idle())):
             return None
         if (device := self.device.open_unused(resting.locked, request.device)) is None:

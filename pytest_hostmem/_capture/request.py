@@ -14,27 +14,28 @@ class Listener(Protocol):
     """Called on the watcher's thread while a window is open, and once more on the test's as it closes."""
 
     def hear(self, host: int, height: int, stack: Stack) -> None:
-        """The process's host memory has risen, to `height` above the window's start, or it has children."""
+        """Called when host memory has risen, to `height` above the window's start, and while there are children."""
 
     def next_level(self, floor: int) -> int:
-        """The host memory at which it must hear at once."""
+        """The level of host memory at which `hear` must be called at once."""
 
     def seconds_to_wait(self) -> float | None:
-        """If it has to be asked again soon, whatever memory does."""
+        """How soon to be asked again even if memory does not move; `None` for no deadline."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Request:
-    """Known before the window opens."""
+    """What is known of a window before it opens."""
 
     group: str | None = None  # the cases that are judged together; None outside tests
     name: str = ""  # the test's
     budgets: Set[str] = frozenset()  # the keys that are known by now
     is_careful: bool = False  # a verdict depends on the figures, so no step is skipped to save time
-    growth: float | None = None  # its budgets on what stays, as far as they are known by now
+    # This and the next two are its budgets on what stays, as far as they are known by now.
+    growth: float | None = None
     retained: float | None = None
     step_growth: float | None = None
-    fixture: str | None = None  # the wide one that it sets up
+    fixture: str | None = None  # the wide fixture that it sets up
     ignored_below: int = 0  # less than this is not worth a search
     device: DeviceNeeds = DeviceNeeds()  # noqa: RUF009 (a named tuple)
     rival: str | None = None  # why the tracker must stand aside
@@ -43,7 +44,10 @@ class Request:
 
     @property
     def row(self) -> str | None:
-        """The windows with which it is judged. Those of `setUpClass` are one row, whatever their class."""
+        """The name of the row in which the window is judged.
+
+        All windows of `setUpClass` share one, whatever their class.
+        """
         return self.group or (self.fixture and f"fixture {self.fixture.rpartition('.')[2]}")
 
     @property
@@ -52,7 +56,7 @@ class Request:
 
     @property
     def finest_budget(self) -> float | None:
-        """On what stays."""
+        """The smallest budget on what stays."""
         if self.growth is None and self.retained is None:
             return self.step_growth
         return min(each for each in (self.growth, self.retained, self.step_growth) if each is not None)
@@ -60,11 +64,11 @@ class Request:
 
 @dataclass(slots=True, eq=False, repr=False)
 class Leftovers:
-    """Known as it closes: pytest's own share of what stayed."""
+    """What is known of a window as it closes, such as pytest's own share of what stayed."""
 
     drop_frames: Callable[[], None] | None = None  # for a test that raised
     output: int = 0
-    retained_budget: float | None = None  # the smallest, of any memory
+    retained_budget: float | None = None  # the smallest, whichever memory it is for
     was_stopped: bool = False  # by the limit or by Ctrl-C
     is_last_case: Callable[[], bool] = bool  # of its sweep or its file
     ending: str = ""  # the wide fixture whose teardown is next, if the user wrote it

@@ -47,7 +47,7 @@ class Retention:
     # Around a window
 
     def prepare(self, request: Request) -> None:
-        """Before it opens, so that nothing of this is the window's."""
+        """Catches up before a window opens, so that the window is not charged for this work."""
         self.started.note(self._latest | 1)
         self._recorder.after_test(self._latest | 1)
         if request.group and self._free_at_first is None:
@@ -57,7 +57,7 @@ class Retention:
             self._watches.start(request.group)
 
     def begin(self, window: Window) -> None:
-        """Also after a pause."""
+        """Starts following the window, when it opens and again after each pause."""
         if self._cohorts.teardowns:
             self._cohorts.count_pools(self._latest | 1)
         self._latest, self._cohorts.sweep = window.epoch, window.request.sweep
@@ -66,7 +66,7 @@ class Retention:
             self.sample_for(window, window.request.finest_budget)
 
     def sample_for(self, window: Window, budget: float) -> None:
-        """Small blocks are sampled as finely as that budget on what stays needs."""
+        """Samples small blocks finely enough to check this budget on what stays."""
         self._tracker.sample_every(
             min(int(max(budget, FINEST_BUDGET) / _SAMPLES_A_BUDGET), self._tracker.interval)
         )
@@ -74,7 +74,7 @@ class Retention:
             window.lower_bounds["retained"] = "so little can be told from pytest's own only with the tracker"
 
     def interrupt(self) -> None:
-        """As a window is paused or ends."""
+        """Stops following as a window pauses or ends."""
         self._watches.stop()
         self._tracker.sample_every(LARGE)
 
@@ -105,7 +105,10 @@ class Retention:
     def explain(
         self, window: Window, settled: Settled, leftovers: Leftovers, *, first_use: str | None
     ) -> RetainedMemory:
-        """Returns what cohorts do not tell. `first_use`: of what, if that explains the memory without blocks."""
+        """Finds the causes of what stayed, and returns the figures that do not come from cohorts.
+
+        `first_use` names the first use that explains the memory without blocks, if one does.
+        """
         epoch, cohorts = window.epoch, self._cohorts
         rises = window.curve.unexplained_now()
         cohorts.running = max(rises, key=rises.__getitem__, default=NOWHERE)
@@ -163,7 +166,7 @@ class Retention:
             cohorts.note_death(dying, epoch, Release.PROGRAM)
 
     def _leave_out_free_pinned(self, window: Window, already: int) -> int:
-        """A framework's pinned pool keeps what is freed, as an allocator does. Returns those bytes."""
+        """Takes a pinned pool's free cache out of the cohorts, since it is like free heap. Returns those bytes."""
         pinned, free = window.device.pinned_cache() - already, 0
         for site in list(self._cohorts.births.get(window.epoch, ())):
             if pinned > 0 and site.record.memory == "host" and site.kind in _PINNED:
@@ -172,7 +175,7 @@ class Retention:
         return free
 
     def retained(self, window: Window, rest: RetainedMemory) -> RetainedMemory:
-        """`rest` is from `explain`."""
+        """Adds the cohorts' figures to `rest`, which `explain` returned."""
         return self._recorder.retained(window.epoch, rest)
 
     # Publishing

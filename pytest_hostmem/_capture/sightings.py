@@ -1,4 +1,4 @@
-"""What the polls and their own records tell of one window's descendants."""
+"""What is known of one window's descendants, from our polls and from their own records."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MOST_REMEMBERED = 1024  # processes
 
 class Sightings:
     def __init__(self, following: Following | None) -> None:
-        self.older: Set[int] = frozenset()  # those that the window has not started
+        self.older: Set[int] = frozenset()  # the processes that this window did not start
         self._following = following
         self._running: frozenset[int] = frozenset()  # when it last paused
         self._highest = -1
@@ -33,7 +33,7 @@ class Sightings:
         self.resume(running)
 
     def begin_idle(self, running: Set[int], shares: Mapping[int, Share]) -> None:
-        """They have recorded nothing since their last turn ended, and none uses a card."""
+        """Begins beside children that have recorded nothing since their last turn ended, and use no GPU."""
         self._locked_at_start = sum(share.locked for share in shares.values())
         self._first = dict(shares)
         self.older = frozenset(running)
@@ -58,7 +58,7 @@ class Sightings:
             self._on_a_card = self._on_a_card.union(filter(uses_a_card, shares.keys() - self._on_a_card))
 
     def pause(self, running: Set[int]) -> list[ChildLog]:
-        """Gives the records of the turn that this ends."""
+        """Ends the children's turn, and returns their records of it."""
         self._running = frozenset(running)
         logs: list[ChildLog] = []
         if self._following:
@@ -81,7 +81,10 @@ class Sightings:
         self._card = CardUse(self._card.users.union(levels), frozenset(watched), older=older, change=change)
 
     def _copied(self) -> int:
-        """At the highest poll: how far the forked children's private pages had risen, less those that were new."""
+        """The bytes that forked children had copied on write, at the highest poll.
+
+        That is the rise in their private pages, less the pages that were new.
+        """
         recorded = {log.pid: log.anonymous_at_start for log in reversed(self._logs)}
         copied = 0
         for pid in self._forked & self._at_peak.keys():

@@ -36,7 +36,7 @@ class Timeline:
             self._samples = _thin(self._samples, _WORKING_LENGTH // 16)
 
     def end(self, time: float, host: int) -> None:
-        """Where settling left the process."""
+        """Adds a last sample, at the level where settling left the process."""
         _, device, children = self._latest
         if self._samples and device:
             self.add(time, time, host, device, children)

@@ -15,7 +15,8 @@ from .outside import CHILDREN_PERIOD, OutsideWatch
 from .window import Window
 
 _UNTIL_WOKEN = 3600.0
-_NEW_WINDOW_NOTICED_IN = 0.02  # beside idle children, where a wake-up for each would slow short tests
+# The interval in seconds beside idle children. Waking for each new window would slow short tests.
+_NEW_WINDOW_NOTICED_IN = 0.02
 
 
 class Watcher:
@@ -51,7 +52,7 @@ class Watcher:
             self._poller.wake()
 
     def detach(self, window: Window) -> None:
-        """Takes a last reading."""
+        """Takes a last reading, and stops watching the window."""
         with self.lock:
             self.window = None
             window.unpack()
@@ -114,7 +115,7 @@ class Watcher:
                 self._ask_to_be_woken(window)
                 if window.request.listener and (wait := window.request.listener.seconds_to_wait()):
                     waits.append(wait)
-        # A step would send the open window the long way, so idle children get none.
+        # Another step would take the open window off the fast path, so sleep on while the children are idle.
         wait, is_for_children = min(waits), len(waits) == for_children
         while self._poller.sleep(wait) and is_for_children and self._outside.children_are_idle():
             wait = max(wait, CHILDREN_PERIOD)

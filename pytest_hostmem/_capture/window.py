@@ -24,19 +24,19 @@ if TYPE_CHECKING:
 
 
 class Window:
-    """What follows `began` is there only after `start_at` or `unpack`."""
+    """`start`, `first`, `curve` and `timeline` exist only after `start_at` or `unpack`."""
 
     packed: bytes | None = None  # its start, while it is quiet
-    children = 0  # what they held at the start
+    children = 0  # what the children held at the start
     most_children = 0
     child_level = ChildLevel()  # when the window last opened, paused or resumed
-    children_kept = 0  # until then
-    sightings: Sightings | None = None  # of them
-    children_due = 0.0  # the time of their next poll
-    failed_polls = 0  # of them
+    children_kept = 0  # what they had kept by then
+    sightings: Sightings | None = None
+    children_due = 0.0  # when the children are next polled
+    failed_polls = 0  # polls of the children that gave no consistent reading
     tmpfs = 0
     tmpfs_file: str | None = None
-    kept_files: Mapping[str, int] = EMPTY  # how far those grew that would be gone but for this process
+    kept_files: Mapping[str, int] = EMPTY  # the growth of each file that only this process keeps alive
     paused_at: Level | None = None
     reuse: Reuse | None = None
     memray: MemrayTrace | None = None
@@ -59,7 +59,7 @@ class Window:
         self.timeline = Timeline(self.began, self.first.host)
 
     def has_imported(self) -> bool:
-        """`modules` counts those that were there, or that came while it was paused."""
+        """Whether it imported a module. `modules` counts those loaded before it opened or while it was paused."""
         return (0 if self.paused_at else len(sys.modules)) > self.modules
 
     def unpack(self) -> None:

@@ -12,7 +12,7 @@ from .place import Place
 
 @frozen
 class Accumulation:
-    """What one holder, cycle or library kept of a loop's turns."""
+    """The memory that one holder, cycle or library gathered over a loop's iterations."""
 
     bytes: int  # at its highest
     sites: tuple[AllocationSite, ...]  # the largest first; the bytes of their origins give their proportions
@@ -50,10 +50,11 @@ class StepLevel:
 
 @frozen
 class Steps:
-    """Those that a test marked."""
+    """The steps that a test marked with `steps()`, and what each kept."""
 
     count: int
-    warmup: int  # so many of the first do not count
-    growth: dict[str, int] = field(default_factory=dict)  # by memory, what a later one kept on average
-    levels: tuple[StepLevel, ...] = ()  # of a long loop, only some
-    kept: tuple[Accumulation, ...] = ()  # who has that growth, where it breaks a budget
+    warmup: int  # how many of the first steps are left out
+    # By memory, the average bytes kept by a step after the warm-up.
+    growth: dict[str, int] = field(default_factory=dict)
+    levels: tuple[StepLevel, ...] = ()  # thinned, for a long loop
+    kept: tuple[Accumulation, ...] = ()  # the holders of that growth, if it breaks a budget

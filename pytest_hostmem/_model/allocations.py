@@ -10,7 +10,7 @@ from .stack import Stack
 
 LARGE = 64 * KiB  # the tracker knows each block from this size on, and samples the smaller ones
 MEMORIES = ("host", "gpu", "pinned")
-KINDS_A_MEMORY = 8  # the kind of a live block or of a change tells its memory too
+KINDS_A_MEMORY = 8  # the tracker's `kind` is a BlockKind plus this times the index in MEMORIES
 
 
 class BlockKind(IntEnum):
@@ -19,9 +19,9 @@ class BlockKind(IntEnum):
     OBJECT = auto()  # small Python objects
     MAPPING = auto()
     SHARED = auto()
-    ARENA = auto()  # Python's pools for small objects; the samples of those stand for it
+    ARENA = auto()  # Python's pools for small objects, which are counted through the OBJECT samples
     POOL = auto()  # a mapping from which a library's own allocator carves blocks
-    # The tracker has none of these two. They are rises in resident memory, charged to the running line.
+    # The last two do not come from the tracker. They are rises in resident memory, charged to the running line.
     EXPLAINED_RISE = auto()  # blocks account for it
     RISE = auto()
 
@@ -59,15 +59,15 @@ class BlockEvent(NamedTuple):
 
 class AllocationLog(NamedTuple):
     allocations: tuple[Allocation, ...] = ()
-    moments: tuple[Moment, ...] = ()  # each just before a fall; the last is the window's end
+    moments: tuple[Moment, ...] = ()  # one just before each fall; the last is the window's end
     events: tuple[BlockEvent, ...] = ()  # of the blocks that were their stack's largest so far
-    dropped_moments: int = 0  # never the highest
+    dropped_moments: int = 0  # the highest moment is never dropped
     dropped_events: int = 0
     dropped_stacks: int = 0  # blocks that count without a stack
 
 
 class Block(NamedTuple):
-    """One that is still allocated."""
+    """An allocation or mapping that is still live."""
 
     address: int
     size: int
@@ -85,11 +85,11 @@ class Block(NamedTuple):
 class Change(NamedTuple):
     """What happened in the epoch `at` to the blocks that one stack made in the epoch `born_in`."""
 
-    stack: int  # its key
+    stack: int  # the stack's key in the tracker
     born_in: int
     at: int
-    slice: int  # of their birth, while that epoch lasts
+    slice: int  # the slice in which they were born, known while that epoch lasts
     kind: int
     made: int  # how many were allocated or resized
-    blocks: int  # less those that were freed
+    blocks: int  # that count, less the blocks that were freed
     bytes: int

@@ -1,4 +1,4 @@
-"""What is kept of an earlier run, and a run set beside it."""
+"""A baseline as it is saved, and a run's comparison with it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .place import Site
 
 @frozen
 class SavedCase:
-    """What a baseline knows of one test. Of repeats, it has the largest figures."""
+    """What a baseline knows of one test. For a repeated test, the figures are the largest."""
 
     nodeid: str
     sweep: str
@@ -34,7 +34,8 @@ class SavedSuite:
     machine: dict[str, str] = field(default_factory=dict)
     libraries: dict[str, str] = field(default_factory=dict)
     finished: bool = True
-    rounded: bool = False  # it is the small file's: sizes are rounded, and sites have no lines or stacks
+    # Read from the small baseline file: sizes are rounded, and sites have no lines or stacks.
+    rounded: bool = False
     costs: tuple[SavedCase, ...] | None = None  # of the whole run; earlier releases did not save them
     selections: tuple[Selection, ...] = ()  # of its runs; the small file does not keep them
 

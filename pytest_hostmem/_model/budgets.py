@@ -11,7 +11,7 @@ from .records import TestRecord
 
 Reader = Callable[[TestRecord], int | None]
 
-PARAM = "_param"  # after a fixture's name, a model asks for its `request.param`
+PARAM = "_param"  # a model's argument `<fixture>_param` gets that fixture's `request.param`
 
 
 class Unit(Enum):
@@ -25,11 +25,11 @@ class Budget:
     unit: Unit = Unit.BYTES
     read: Reader | None = None  # the test's figure; None where the key is no budget on a single test
     figure: str = ""  # that figure's name in `TestRecord.lower_bounds`
-    at_least: Reader | None = None  # what is known of the figure where it is missing
-    warmup: Reader | None = None  # how much lower it is for the warm-up that was set aside
+    at_least: Reader | None = None  # reads a lower bound, for when the figure is missing
+    warmup: Reader | None = None  # reads how much warm-up was left out of the figure
     needs: tuple[str, ...] = ()  # the other names under which `unmeasured` may say why it is missing
     memory: str = "host"
-    kind: Kind = Kind.BUDGET  # of the finding when it is broken
+    kind: Kind = Kind.BUDGET  # the kind of finding that a breach gives
 
 
 def _category(name: str) -> Budget:
@@ -71,7 +71,7 @@ BUDGETS = {
     "copy": _category("copy"),
     "readback": _category("readback"),
     "comparison": _category("comparison"),
-    "growth": Budget(),  # the sweep's
+    "growth": Budget(),  # judged over the whole sweep
     "step_growth": Budget(read=lambda t: max(t.steps.growth.values()) if t.steps else None),
     "reallocations": Budget(Unit.COUNT, _reallocations, "reallocations", _exact_regrowths, kind=Kind.CHURN),
     "children": Budget(read=lambda t: t.children_peak, figure="children"),

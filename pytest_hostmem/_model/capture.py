@@ -1,4 +1,4 @@
-"""All the evidence about one window. `_capture` gathers it, and `_analysis` turns it into a record."""
+"""All the evidence about one window. `_capture` gathers it, and `_recording` turns it into a record."""
 
 from __future__ import annotations
 
@@ -48,9 +48,10 @@ NOTHING_OUTSIDE = Outside()
 class DeviceEvidence:
     """Who took GPU and pinned memory."""
 
-    gpu: AllocationLog | None = None  # of the blocks in use, as is the next
+    # This log and the next cover only blocks in use, without the pools' cache.
+    gpu: AllocationLog | None = None
     pinned: AllocationLog | None = None
-    left: tuple[Block, ...] = ()  # those that stayed
+    left: tuple[Block, ...] = ()  # the blocks that outlived the window
     warmup: frozenset[Stack] = frozenset()
     cache: int = 0  # the part of the GPU's peak that was the pools' free cache
 
@@ -70,7 +71,7 @@ class DeviceFigures:
 
 
 class QuietCapture(NamedTuple):
-    """Of a window in which nothing happened: no block, no rise that a poll would keep, and nothing on a device."""
+    """The capture of a quiet window: no block, no rise that a poll would keep, and nothing on a device."""
 
     started: float
     duration: float
@@ -95,13 +96,13 @@ class Capture:
     source: str = "tracker"  # of `log`: "tracker" or "memray", or "sampler" where there is none
     log: AllocationLog | None = None
     memray_file: str | None = None  # where its capture is kept
-    # What the window's blocks made resident in all, and so the most that can be free heap. `None` where a library's
-    # own allocator was at work: blocks that come and go beside it would seem to explain its pages.
+    # The total that the window's blocks made resident, and so the most that can be free heap. It is `None` if a
+    # library's own allocator was at work, since short-lived blocks beside it would seem to explain its pages.
     reusable: int | None = 0
     is_residency_exact: bool = True
     dropped: int = 0  # blocks that the table had no room for
     epoch: int = 0
-    retained: RetainedMemory | None = None  # None where an error of ours has cost it
+    retained: RetainedMemory | None = None  # None if an error of ours lost it
     outside: Outside = NOTHING_OUTSIDE
     device: DeviceFigures = field(default_factory=DeviceFigures)
     possible_rise: int = 0  # without the tracker: what page faults could have reached between two polls

@@ -37,11 +37,11 @@ class ChildLog(NamedTuple):
     gpu: AllocationLog
     pinned: AllocationLog
     unfilled: tuple[Unfilled, ...]
-    latest: Stack  # of the last request that it noted
+    latest: Stack  # the stack of the last allocation that it recorded
     anonymous_at_start: int
     started: float
     ended: float
-    beside_imports: int  # what they took without a block, and a new interpreter itself
+    beside_imports: int  # what its imports took outside any block, plus a new interpreter's own memory
     is_cut_short: bool  # it is gone, and did not finish its record
     notes: bytes  # its `ChildNotes` as JSON, if it has any
 
@@ -59,7 +59,7 @@ class CardLevels(NamedTuple):
 
 
 class CardUse(NamedTuple):
-    """Of all descendants together."""
+    """The GPU use of all descendants together."""
 
     users: frozenset[int] = frozenset()  # by pid, those that have started a GPU's driver
     watched: frozenset[int] = frozenset()  # those of them whose records are complete
@@ -75,7 +75,7 @@ class ChildEvidence(NamedTuple):
     most_anonymous: Mapping[int, int]  # by pid, at any poll
     copied: int  # of their parents' pages, at the highest poll
     card: CardUse
-    largest_dropped: int  # the most that a child asked for whose record there was no room for
+    largest_dropped: int  # the largest allocation by a child for whose record there was no room
     oom_kills: int
 
 
@@ -95,8 +95,8 @@ class ChildPile:
 
 @frozen
 class ChildNotes:
-    piles: tuple[ChildPile, ...] = ()  # of the present turn
-    older: tuple[ChildPile, ...] = ()  # what it has kept of several earlier ones
+    piles: tuple[ChildPile, ...] = ()  # in the current turn, which is a child's part of one window
+    older: tuple[ChildPile, ...] = ()  # what it has kept from several earlier turns
 
 
 @frozen

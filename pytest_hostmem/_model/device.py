@@ -56,7 +56,7 @@ class DeviceUsage:
     pageable_readback: int | None = None
     calls: tuple[DriverCalls, ...] = ()
 
-    gpu_released: int = 0  # how far below its start the test ended
+    gpu_released: int = 0  # how far GPU memory ended below its level at the start
     pinned_released: int = 0
     gpu_live_peak: int = 0  # of the blocks in use: a pool's without its cache, and any other library's
     gpu_live_retained: int = 0
@@ -67,7 +67,7 @@ class DeviceUsage:
     gpu_device_wide: int | None = None  # in older runs: the most that all processes held
     pinned_cached: int = 0  # how much the free cache of the frameworks' pinned pools grew
     pinned_rounded: int = 0  # the part of the peak in those pools, whose blocks are powers of two
-    pinned_asked: int | None = None  # what was asked for to get `pinned_rounded`
+    pinned_asked: int | None = None  # the bytes requested, before rounding made them `pinned_rounded`
     kept_calls: tuple[DriverCalls, ...] = ()  # allocations outside the frameworks' pools that stayed
     unreleased: tuple[Unreleased, ...] = ()
     dropped_calls: int = 0  # counted, but without a line: the buffer was full

@@ -24,7 +24,7 @@ class Via(StrEnum):
     REQUEST = auto()  # at one of pytest's objects, or at an attribute that the user has put on one
     REPORTS = auto()  # at what pytest has recorded of the tests
     C_CODE = auto()  # at an object that nothing else refers to
-    LABEL = auto()  # at a description, which stands for a way through a library's insides
+    LABEL = auto()  # at a description that replaces a path through a library's internals
 
     # How it goes on.
     ATTRIBUTE = auto()
@@ -46,5 +46,5 @@ class Edge:
 
 
 def names_of(edges: Iterable[Edge]) -> list[str]:
-    """Of the variables and attributes."""
+    """The names of the variables and attributes along the edges."""
     return [each.name for each in edges if each.name and each.via not in (Via.MODULE, Via.INSTANCE)]

@@ -8,12 +8,13 @@ from typing import Any, TypeVar, dataclass_transform
 
 T = TypeVar("T")
 
-EMPTY: dict[Any, Any] = {}  # shared by all records, which nobody changes: a run keeps one for each test
+# One dict for all records, since a run keeps a record for each test. It must never be changed.
+EMPTY: dict[Any, Any] = {}
 _OF_DATACLASS = ("__init__", "__dataclass_fields__", "__dataclass_params__")
 
 
 class _OnFirstUse:
-    """An attribute that `dataclass` gives a class. Most classes of records are not used in a run without findings."""
+    """Builds an attribute of `dataclass` on first use, since a run without findings uses few record classes."""
 
     def __init__(self, declared: type, name: str) -> None:
         self._declared = declared
@@ -30,7 +31,7 @@ class _OnFirstUse:
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def frozen(cls: type[T]) -> type[T]:
-    """It is mypy that forbids changes: `frozen=True` would call `object.__setattr__` for each field."""
+    """Only mypy forbids changes, because `frozen=True` would call `object.__setattr__` for each field."""
     names = tuple(cls.__annotations__)
     values = operator.attrgetter(*names)
     body = {key: each for key, each in vars(cls).items() if key not in (*names, "__dict__", "__weakref__")}
@@ -38,7 +39,7 @@ def frozen(cls: type[T]) -> type[T]:
     body |= {
         "__slots__": names,
         "__match_args__": names,
-        "__doc__": cls.__doc__ or cls.__name__,  # or dataclass renders the signature
+        "__doc__": cls.__doc__ or cls.__name__,  # without one, dataclass spends time rendering the signature
         "__eq__": lambda self, other: type(other) is type(self) and values(self) == values(other),
         "__ne__": lambda self, other: type(other) is not type(self) or values(self) != values(other),
         "__hash__": lambda self: hash(values(self)),

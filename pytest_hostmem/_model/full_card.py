@@ -21,7 +21,7 @@ class Refusal:
 
 @frozen
 class LiveBlocks:
-    """Those that one line made, either in the test that ran out or before it."""
+    """The live blocks that one line made, either in the test that ran out or before it."""
 
     bytes: int
     count: int
@@ -37,7 +37,7 @@ class LiveBlocks:
 
 @frozen
 class FullCard:
-    refusal: Refusal | None = None  # only torch's own allocator tells it
+    refusal: Refusal | None = None  # only torch's own allocator reports this
     own: int = 0  # the live blocks of this test, and of the fixtures that it set up
     earlier: int = 0
     largest: tuple[LiveBlocks, ...] = ()

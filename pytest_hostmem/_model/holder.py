@@ -39,7 +39,7 @@ class Holder:
     registry: str | None = None  # where that was registered: a key of `REGISTRIES`
     inside: str | None = None  # an expression for the object that has the container among its attributes
     reset: str | None = None  # that object's own method which empties the container
-    also: tuple[OtherHolder, ...] = ()  # the others that have the same values, and must let go too
+    also: tuple[OtherHolder, ...] = ()  # other holders of the same values, which must let go too
 
     @property
     def root(self) -> Edge:
@@ -47,7 +47,7 @@ class Holder:
 
     @property
     def module(self) -> str:
-        """In whose globals the path starts; empty where it starts elsewhere."""
+        """The module in whose globals the path starts; empty if it starts elsewhere."""
         root = self.root
         return root.name if root.via == Via.MODULE else root.within if root.via == Via.GLOBAL else ""
 
@@ -59,7 +59,7 @@ class Holder:
 
 @frozen
 class Blame:
-    """Who answers for memory that no Python object holds."""
+    """The library that is responsible for memory that no Python object holds."""
 
     entry: NativeFunction | None = None  # the outermost native function, which Python called
     release: str | None = (

@@ -14,7 +14,7 @@ from .place import Site
 
 
 class Release(StrEnum):
-    """What ended some blocks' lives. Only the first shows that the program lets them go."""
+    """What freed some blocks. Only PROGRAM shows that the program lets go of them by itself."""
 
     PROGRAM = auto()
     TEARDOWN = auto()  # of a wide fixture
@@ -24,15 +24,15 @@ class Release(StrEnum):
 
 @frozen
 class AllocationSite:
-    """A way through the code on which memory was allocated, and what is known of who keeps it."""
+    """A code path that allocated memory, and what is known of who keeps it."""
 
     id: int
     call: int  # the same for the sites beneath one chain of the user's calls
-    path: int  # the same for one way through a library, whoever called it
+    path: int  # the same for one path through a library, whoever called it
     memory: str = "host"
     origin: Site | None = None  # the user's line, and the functions beneath it
-    library: str | None = None  # what its first use is called, if that can be warm-up
-    has_blocks: bool = True  # else only its level is known, as of a pool
+    library: str | None = None  # the label of its first use, if that can count as warm-up
+    has_blocks: bool = True  # if not, only its level is known, as for a pool
     cause: str = Cause.UNKNOWN.value
     unknown_because: str | None = None
     holders: tuple[Holder, ...] = ()  # the largest first; their bytes give only their proportions
@@ -42,7 +42,7 @@ class AllocationSite:
 
     @property
     def is_a_series(self) -> bool:
-        """It stands for a figure of the tests' records, and is in no `Lifetimes`."""
+        """Whether it is a stand-in for a figure of the tests' records. Such a site is in no `Lifetimes`."""
         return self.id < 0
 
 
@@ -75,5 +75,5 @@ class Lifetimes:
     cohorts: tuple[Cohort, ...] = ()
     deaths: tuple[Death, ...] = ()
     pytests: int = 0  # what the stacks of pytest and of this plugin have kept since the first test
-    free_heap: int = 0  # how far the allocators' free bytes have risen since then
+    free_heap: int = 0  # how far the allocators' free bytes have risen since the first test
     dropped: int = 0  # cohorts for which there was no room, and whose bytes count without their site

@@ -7,14 +7,14 @@ from .frozen import frozen
 
 @frozen
 class Selection:
-    """The files and folders of which a run had every test. They are written as in ids, and the root is empty."""
+    """The files and folders whose tests a run had in full. They are written as in node ids; the root is ""."""
 
     paths: tuple[str, ...] = ()
     without: tuple[str, ...] = ()  # those among them of which some tests were left out
 
     @property
     def is_narrowed(self) -> bool:
-        """Whether tests were picked or dropped. One that was only given paths may well be the whole suite."""
+        """Whether tests were selected or deselected. A run that was only given paths may be the whole suite."""
         return bool(self.without) or not self.paths
 
     def covers(self, nodeid: str) -> bool:
@@ -31,7 +31,7 @@ class WorkerRecord:
     host: str  # its machine's name
     started: float  # seconds since the epoch
     startup: int  # its host memory before collection, which is about what xdist's controller holds
-    idle: int  # and after
+    idle: int  # its host memory after collection
     cap: int | None = None  # --hostmem-fit on its machine
     selection: Selection | None = None  # earlier releases did not save it
     plugin: int = 0  # the part of `startup` that is this plugin's, with the baseline that it read

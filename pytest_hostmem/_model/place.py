@@ -39,10 +39,10 @@ class Blocks:
 
 @frozen
 class Part:
-    """Those of a site's bytes that were taken by one path through the libraries beneath it."""
+    """The part of a site's bytes that one path through the libraries beneath it allocated."""
 
     bytes: int
-    # The library functions that tell something, the outermost first. Before them, the user's last line in a helper.
+    # The informative library functions, the outermost first. The user's last line in a helper comes before them.
     frames: tuple[str, ...] = ()
     native: NativeFunction | None = None
     blocks: tuple[Blocks, ...] = ()  # the largest share first; empty where it is all small blocks
@@ -74,7 +74,7 @@ def first_place(sites: Iterable[Site]) -> Place | None:
 
 
 def native_function(sites: Iterable[Site]) -> NativeFunction | None:
-    """The one that took the most beneath them."""
+    """The native function that allocated the most beneath these sites."""
     sizes: Counter[NativeFunction] = Counter()
     for site in sites:
         for part in site.beneath:

@@ -17,12 +17,12 @@ def placeholder(kind: str = "str", number: int | None = None) -> str:
 
 
 def key_placeholder(index: int) -> str:
-    """For a private key of a dict among the parameters. Its place in the dict is the same in every run."""
+    """Stands for a private key of a dict among the parameters. Its position is the same in every run."""
     return f"<key {index}>"
 
 
 def has_placeholder(value: Any) -> bool:
-    """In a text, or anywhere in a parameter's plain value."""
+    """Whether a text, or any part of a parameter's plain value, has a placeholder."""
     if isinstance(value, str):
         return "<" in value and (_PLACEHOLDER.search(value) or _KEY.fullmatch(value)) is not None
     items = (*value, *value.values()) if isinstance(value, dict) else value if isinstance(value, list) else ()
@@ -30,7 +30,7 @@ def has_placeholder(value: Any) -> bool:
 
 
 def unnumbered(value: Any) -> Any:
-    """A run numbers the texts as it meets them, so the numbers mean nothing to another run."""
+    """Drops the placeholders' numbers. A run numbers texts as it meets them, so another run's numbers differ."""
     if isinstance(value, str):
         return _PLACEHOLDER.sub(r"<\1>", value)
     if isinstance(value, dict):
@@ -39,7 +39,7 @@ def unnumbered(value: Any) -> Any:
 
 
 def without_text(path: str) -> str:
-    """With nothing left of the keys that have text, whether they show it or not."""
+    """Empties every key in the path that is text, whether it is shown or hidden."""
     return _KEY_WITH_TEXT.sub("[]", path)
 
 

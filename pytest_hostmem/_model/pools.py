@@ -10,7 +10,7 @@ from .place import NativeFunction
 
 class Pool(NamedTuple):
     name: str
-    pattern: str  # of "library function", for who maps its pages
+    pattern: str  # matches "library function" of the code that maps its pages
     setting: str  # how to have it return free pages at once
     mallctl: str | None = None  # the name of jemalloc's function for its counters
 

@@ -32,7 +32,7 @@ class Poll(NamedTuple):
     time: float
     still_until: float  # when the one before last held
     reading: Reading
-    touched: int = 0  # for a rise: all that tracked blocks have ever made resident
+    touched: int = 0  # for a rise: the total that tracked blocks have ever made resident
     stack: Stack | None = None  # for a rise: where the test was
     spike: int = 0  # how much higher host memory has been since the poll before
     faulted: int = 0  # without the tracker: the least that page faults have brought in since then
@@ -44,10 +44,10 @@ class HeapUse(NamedTuple):
 
 
 class HeldChange(NamedTuple):
-    """In what is still allocated."""
+    """A change in the bytes that are still allocated."""
 
     bytes: int
-    objects: int  # Python's small ones among them
+    objects: int  # the part in Python's small objects
 
 
 class Tracked(NamedTuple):

@@ -58,7 +58,7 @@ class Kept:
 
 
 def ends_with_its_users(tmpfs_file: str | None) -> bool:
-    """It lives as long as something maps it or keeps it open: it has no name, or torch counts its users."""
+    """Whether the file lives only while it is mapped or open: it is unlinked, or torch counts its users."""
     name = tmpfs_file or ""
     return name.endswith(" (deleted)") or re.fullmatch(r"/dev/shm/torch(_\d+){2,3}", name) is not None
 
@@ -150,12 +150,12 @@ class TestRecord:
     # The figures that may be higher than measured, and why. One that is None is in `unmeasured`; the rest are exact.
     lower_bounds: dict[str, str] = field(default_factory=dict)
     warmup_parts: dict[str, int] = field(default_factory=dict)  # `warmup`, by what it was the first use of
-    peak_warmup: int = 0  # how much lower the peak is for the warm-up that was set aside
+    peak_warmup: int = 0  # how much warm-up was left out of the peak
     dropped: int = 0  # blocks and events for which the tracker had no room
     gpu_sites: tuple[Site, ...] | None = None  # who held the GPU's peak
     pinned_sites: tuple[Site, ...] | None = None  # who held the pinned peak
     child_sites: tuple[Site, ...] | None = None  # who held the descendants' peak; null where there were none
-    child_holders: tuple[Holder, ...] = ()  # of what those that outlive the test have kept of it
+    child_holders: tuple[Holder, ...] = ()  # the holders of what children that outlive the test have kept
     child_processes: tuple[Child, ...] = ()  # the largest of the descendants that recorded themselves
     collecting: bool = False  # no test, but the file in whose collection the process was killed
     last_request: BlockGroup | None = None  # the allocation under way when a killed test was last recorded
@@ -163,8 +163,8 @@ class TestRecord:
     memray_file: str | None = None  # memray's capture, under --hostmem-captures
     waived: tuple[str, ...] = ()  # the marker's keys that were stated as None
     accepts: tuple[str, ...] = ()  # the kinds of finding that its marker accepts
-    indirect: tuple[str, ...] = ()  # the parameters of which a fixture of the same name makes another value
-    epoch: int = 0  # of its cohorts, among its process's lifetimes
+    indirect: tuple[str, ...] = ()  # the parameters that pass through a fixture of the same name
+    epoch: int = 0  # the epoch of its cohorts in its process's lifetimes
     warmup_sites: tuple[Site, ...] = ()  # the lines whose first use `warmup` was
     fixtures: tuple[str, ...] = ()  # the wide ones that it uses, under a `growth` budget or once one is large
     ran_out_of: str | None = None  # host or gpu, if it failed for want of that memory
@@ -243,7 +243,8 @@ class Policy:
     limit: int | None = None
     accept: tuple[str, ...] = ()  # the lines of `hostmem_accept`
     baseline: str | None = None  # its file
-    fails_unmeasured: bool = False  # a budget that is not measured fails, as it always does under `strict`
+    # Whether a budget that is not measured fails; under `strict` it always does.
+    fails_unmeasured: bool = False
 
 
 @frozen

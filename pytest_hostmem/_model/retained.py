@@ -18,7 +18,7 @@ class Share(NamedTuple):
 
 @frozen
 class RetainedMemory:
-    """The first four come from its cohorts, and can be worked out again from a saved run."""
+    """The first four fields come from the window's cohorts, so they can be recomputed from a saved run."""
 
     shares: tuple[Share, ...] = ()  # the largest first, on the host and on devices
     warmup: tuple[Share, ...] = ()
@@ -27,12 +27,12 @@ class RetainedMemory:
 
     device_warmup: tuple[Share, ...] = ()  # `warmup` is the host's
     warmup_stacks: frozenset[Stack] = frozenset()
-    pytest: int = 0  # from its own stacks
+    pytest: int = 0  # what pytest's own stacks allocated
     output: int = 0  # the part of that which is captured output
     allocator: int = 0  # how far the free heap grew, or would have without trimming; negative if it shrank
     pool: str | None = None  # the library's own allocator that has most of that
     trimmed: int = 0
-    device_holders: tuple[Holder, ...] = ()  # in a saved run, of the tensors that had no blocks
+    device_holders: tuple[Holder, ...] = ()  # in a saved run, the holders of tensors that had no blocks
     accumulations: tuple[Accumulation, ...] = ()
     steps: Steps | None = None
 

@@ -16,4 +16,4 @@ class Saving:
     site: Place | None = None
     message: str = ""  # what the memory is
     memory: str = "host"  # host or gpu
-    peak: int | None = None  # the run's, with what the plugin's collecting and trimming took off put back
+    peak: int | None = None  # the run's peak, as it would be without the plugin's collecting and trimming

@@ -32,5 +32,8 @@ NOWHERE = Stack()
 
 
 def python_identity(stack: Stack) -> int:
-    """A key for all but its native part, for as long as the stack lives. Hashing a deep one takes microseconds."""
+    """A cheap key for the stack without its native part, valid while it lives.
+
+    Hashing a deep one takes microseconds.
+    """
     return id(stack if stack.running or stack.regions else stack.frames)

@@ -30,11 +30,11 @@ _ONLY_NEAR = "in a child process only your own objects are searched, and none of
 
 
 class _Line(NamedTuple):
-    """Of one child."""
+    """What one of the user's lines allocated in one child."""
 
     origin: Site
-    holder: Holder | None  # with its lines
-    left: int  # at the end of the record
+    holder: Holder | None  # with the storing and the allocating line
+    left: int  # the bytes still live at the end of the record
 
 
 class _Part(NamedTuple):
@@ -88,7 +88,11 @@ class ChildPiles:
 
 
 def _accumulation(parts: list[_Part], *, was_stopped: bool) -> Accumulation | None:
-    """To the rule, what lasts as long as its child stays. To the user, that is only what outlives the test."""
+    """One owner's parts as an accumulation, or `None` if it is not worth reporting.
+
+    For deciding whether it is a fault, memory stays if it lasts as long as its child. In the report, it stays only
+    if it outlives the test.
+    """
     parts = sorted(parts, key=lambda part: -part.pile.bytes)
     main, holder = parts[0].pile, parts[0].line.holder
     size = sum(max(part.pile.bytes, part.line.left) for part in parts)
@@ -126,7 +130,7 @@ def _without_paced_garbage(piles: tuple[ChildPile, ...]) -> Iterator[ChildPile]:
 
 
 def _by_line(piles: Iterable[ChildPile]) -> Iterable[ChildPile]:
-    """The largest of each line, with the bytes of all."""
+    """Merges the piles of each line into the largest of them."""
     found: dict[Hashable, ChildPile] = {}
     for pile in sorted(piles, key=lambda pile: -pile.bytes):
         first = found.get(key := (pile.file, pile.line, pile.memory)) or replace(pile, bytes=0)

@@ -20,10 +20,13 @@ if sys.platform != "win32":
 
 class Timer(Protocol):
     def put_off(self) -> None:
-        """By `LONGEST_HOLD`, and not for ever: a collection of ours can run a finalizer that hangs."""
+        """Delays the timer by `LONGEST_HOLD`.
+
+        It must still fire, since our collections can run a finalizer that hangs.
+        """
 
     def resume(self) -> None:
-        """With the time that it had left."""
+        """Restarts the timer with the time that it had left."""
 
 
 class _Alarm:
@@ -37,7 +40,7 @@ class _Alarm:
             _set_alarm(self._left + LONGEST_HOLD, self._interval)
 
     def resume(self) -> None:
-        if self._left and _get_alarm()[0]:  # or it has rung or been cancelled meanwhile
+        if self._left and _get_alarm()[0]:  # unless it has rung or been cancelled meanwhile
             _set_alarm(self._left, self._interval)
 
 
@@ -46,11 +49,11 @@ class Clock:
 
     def __init__(self) -> None:
         self.timers: list[Timer] = [] if sys.platform == "win32" else [_Alarm()]
-        # It is offered the exception of a handler that had to wait, and says whether it will raise it later.
+        # Is offered any exception from a delayed signal handler, and returns whether it will raise it later.
         self.keep_exception: Callable[[BaseException], bool] = lambda error: False
         self._depth = 0
         self._hold = Hold()
-        # The seconds that it has stood still, and since when it does now. Other threads read them as one.
+        # The seconds spent stopped, and when the current stop began. One tuple, so other threads read both at once.
         self._stops: tuple[float, float | None] = (0.0, None)
 
     def now(self) -> float:

@@ -35,16 +35,16 @@ from .record import analyse
 
 
 def _only_our_collections() -> contextlib.AbstractContextManager[None]:
-    """Garbage that went by itself after it was counted would read as unknown.
+    """Holds off automatic collections, or garbage that goes after it was counted is reported as unknown.
 
-    Not beside another thread, which may fork: its child's collector would stay off.
+    This is skipped beside another thread, which may fork: its child's collector would stay off.
     """
     return uncounted_by_collector() if threading.active_count() == 1 else contextlib.nullcontext()
 
 
 class GuardedMeter:
     def __init__(self, measuring: Measuring, roots: Roots, publisher: Publisher, scratch: Path | str) -> None:
-        """`scratch`: where the user's code writes its files, besides the system's temporary folders."""
+        """`scratch` is where the user's code writes its files, besides the system's temporary folders."""
         self.ownership = roots.ownership
         self.faults = Faults(publisher.warn)
         self.clock = Clock()
@@ -69,7 +69,7 @@ class GuardedMeter:
         return self._plain_step if reasons is None else Step(self.clock, self.faults.step(reasons, *figures))
 
     def ensure_started(self) -> None:
-        """A forked child, as under pytest-forked, needs a meter of its own."""
+        """Starts a meter unless this process has one. A forked child, as under pytest-forked, needs its own."""
         if self._pid == system.getpid():
             return
         self._pid, self.meter = system.getpid(), None
@@ -94,7 +94,7 @@ class GuardedMeter:
             self.meter.loops.on_piling = lambda piles: publisher.note(Piling(tuple(piles)))
 
     def begin(self, request: Request) -> Window | None:
-        """Windows nest: the one that is open waits for the new one."""
+        """Opens a window. Windows nest, so the one that is open is paused until the new one ends."""
         with self.step():
             if self.meter:
                 self.pause()
@@ -103,7 +103,7 @@ class GuardedMeter:
         return None
 
     def end_if_quiet(self, window: Window, leftovers: Leftovers) -> QuietCapture | None:
-        """`None` leaves it for `end`."""
+        """Closes the window if it was quiet. After `None` the caller must call `end`."""
         with self.step():
             if self.meter and (capture := self.meter.close_if_quiet(window, leftovers)):
                 self._open.remove(window)
@@ -140,7 +140,7 @@ class GuardedMeter:
         )
 
     def before_teardown(self, leftovers: Leftovers) -> None:
-        """Of a wide fixture. The window stays paused."""
+        """Looks for holders before a wide fixture's teardown frees them. The open window stays paused."""
         self.pause()
         if self.meter:
             with self.step(), _only_our_collections():
@@ -176,7 +176,7 @@ class GuardedMeter:
                 self.meter.abandon(self._open.pop())
 
     def publish_facts(self, *, always: bool = False) -> None:
-        """They change with imports, if at all."""
+        """Publishes the facts about the machine and the libraries. Only an import can change them."""
         if not always and len(sys.modules) == self._modules:
             return
         self._modules = len(sys.modules)

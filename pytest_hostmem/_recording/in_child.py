@@ -40,14 +40,14 @@ _ENCODER = json.JSONEncoder(default=changed_fields)
 
 
 class _RunningTracker(Tracker):
-    """The one that was started as the child began, and must not be reset."""
+    """A handle on the tracker that has run since the child began, and must not be reset."""
 
     def __init__(self) -> None:
         self.slice, self.on_changes = core.cut_slice(), None
         self._turn(None)
 
     def _keep(self, changes: list[Change]) -> None:
-        """Nobody takes them."""
+        """Drops the changes, since nothing in a child reads them later."""
 
 
 class ChildLoops:
@@ -110,7 +110,7 @@ class ChildLoops:
                 yield ChildPile(*line, size, pile.memory, holder, is_garbage, are_objects, any(is_refilled))
 
     def _look_at_earlier_turns(self, epoch: int) -> None:
-        """At the lines that have kept something of several, and again whenever that has doubled."""
+        """Finds the holders of lines that kept blocks of several earlier turns, and again at each doubling."""
         by_line: dict[tuple[str, int], list[Block]] = collections.defaultdict(list)
         for window in range(max(epoch // 2 - _TURNS_BACK, 1), epoch // 2):
             for block in self._tracker.blocks(window):

@@ -16,7 +16,7 @@ ATTRIBUTE = "hostmem_entries"  # on a report, or in a worker's output
 
 
 def run_name(rank: str | None) -> str:
-    """Of the journal's folder. The ranks of one launch share it."""
+    """The name of the journal's folder. The ranks of one launch share it."""
     if rank:
         return f"run-{launcher.launch_id()}"
     return f"run-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
@@ -49,7 +49,7 @@ class Publisher:
         return system.getpid() != self._pid
 
     def note(self, entry: Entry) -> None:
-        """For the journal alone."""
+        """Writes the entry to the journal without delivering it."""
         self.write(to_line(entry))
 
     def write(self, line: str) -> None:
@@ -60,7 +60,7 @@ class Publisher:
                 self._lose_journal(error)
 
     def send(self, entry: Entry, line: str | None = None) -> None:
-        """`line`: the entry's, if the caller has it."""
+        """Journals and delivers the entry. `line` is its JSON, if the caller already has that."""
         self.write(line := line or to_line(entry))
         if isinstance(entry, TestRecord):
             for listener in self.listeners:

@@ -1,4 +1,4 @@
-"""A capture as a test's record."""
+"""Turns a capture into a test's record."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from .._peaks.quiet import resident
 from .._peaks.regrowth import regrowths
 from .._peaks.sites import SiteMaker
 
-# For a `with` block whose failure costs only the named figures, and gives each a reason.
+# Makes the guard for a `with` block whose failure loses only the named figures, and gives each a reason.
 OptionalStep = Callable[..., AbstractContextManager[None]]
 
 _BETWEEN_POLLS = "memory came and went between two polls, and only the tracker can tell how much at once"
@@ -74,7 +74,8 @@ def analyse(
     dropped = capture.dropped + (log.dropped_moments + log.dropped_events + log.dropped_stacks if log else 0)
     if dropped:
         bounds |= _for_lack_of_room(capture)
-    # A budget that holds even the possible rise is held, so that a late poll cannot unsettle it.
+    # A budget that covers even the possible rise is held, so the figure is not marked: a late poll must not flip
+    # it.
     if capture.possible_rise > max(capture.rise + PEAK_ACCURACY, budgets.get("peak", 0)):
         bounds.setdefault("peak", _BETWEEN_POLLS)
     if "peak" in bounds:
@@ -143,7 +144,7 @@ def _retained_figures(retained: RetainedMemory, outside: Outside) -> dict[str, A
 
 
 def _unattributed_peak(capture: Capture, warmup: int) -> Peak:
-    """For a window in which next to nothing happened, and for one whose attribution fails."""
+    """A peak without sites, for a window in which almost nothing happened or whose attribution failed."""
     log, live = capture.log, None
     if log and capture.is_residency_exact:
         totals = highest_by(log, [("all",)] * len(log.allocations)) if log.allocations else {}

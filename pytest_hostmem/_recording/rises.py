@@ -11,7 +11,7 @@ from .._storage.entries import RISE_NOTED_EACH, Rise
 from .publisher import Publisher
 
 _DEEPEST = 8
-_LEAST_RISE = 8 * MiB  # that the journal hears of
+_LEAST_RISE = 8 * MiB  # the smallest that is written to the journal
 
 
 class RiseNotes:
