@@ -1,6 +1,6 @@
 """Caches that lifetimes cannot tell from a leak until they are full, and that are known to have a bound.
 
-Their growth is told once it is felt, and counts against a budget. It does not fail a strict run.
+Their growth is reported only once it is large, and counts against a budget. It does not fail a strict run.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ BLAS = r"openblas|libblis|libmkl|\bmkl_"
 CUDA_COMPILERS = r"libcudnn|libcublasLt|libnvrtc|libnvJitLink|libnvidia-"
 CUDA_LIBRARIES = r"lib(cublas|cudnn|cufft|cusolver|cusparse|curand|cutensor|nccl|nvinfer)"
 CUDA_ITSELF = r"libcuda\.so|libcupti"
-FFT_PLANS = r"pocketfft|duccfft|ducc0"  # SciPy keeps those of its last few lengths
+FFT_PLANS = r"pocketfft|duccfft|ducc0"  # SciPy caches the plans for its last few lengths
 
-# Patterns of "library function" for who allocated.
+# Patterns that match "library function" of the code that allocated.
 _BY_ALLOCATOR = re.compile(
     "|".join(
         (
@@ -32,11 +32,15 @@ _BY_ALLOCATOR = re.compile(
     )
 )
 _RUNTIMES = re.compile("|".join((BLAS, CUDA_ITSELF, CUDA_COMPILERS, CUDA_LIBRARIES, "cudnn_frontend::")))
-_BY_PACKAGE = ("linecache", "re", "encodings", "mimetypes", "sysconfig", "typing")  # that holds it
+# The package that holds the cache.
+_BY_PACKAGE = ("linecache", "re", "encodings", "mimetypes", "sysconfig", "typing")
 
 
 def is_a_runtimes_own(site: AllocationSite) -> bool:
-    """Whether no object of Python's can hold it. Each of CUDA's objects leads to the context, and so seems to."""
+    """Whether the memory is a runtime's own, which no Python object can hold.
+
+    A search would mislead: every CUDA object leads to the context, and so seems to hold it.
+    """
     if site.library == STARTING_CUDA or site.cause == Cause.ALLOCATOR:
         return True
     native = native_function(filter(None, [site.origin]))
@@ -50,5 +54,5 @@ def is_known_cache(site: AllocationSite) -> bool:
         return main.owner == "library" and main.mechanism is None and package in _BY_PACKAGE
     native = native_function(filter(None, [site.origin]))
     if pool_of(native) not in (None, ARROWS):
-        return True  # what its threads keep for reuse counts as used, and only Arrow counts exactly
+        return True  # Its threads' caches count as in use. Only Arrow counts exactly.
     return bool(native and _BY_ALLOCATOR.search(f"{native.library} {native.function}"))

@@ -24,7 +24,7 @@ def with_final_figures(run: Run) -> Run:
 
 
 def _test(test: TestRecord, process: Process | None) -> TestRecord:
-    """One that has failed for its figures keeps them."""
+    """The record with its final figures. A test that failed on its figures keeps those."""
     if not (process and test.kept and test.epoch in process.born_in) or test.over_budget:
         return test
     with_blocks = {process.sites[each.site].memory for each in process.born_in[test.epoch]}

@@ -66,7 +66,10 @@ class Trend:
         return [Share(part.sites[0], sum(self._kept_of(part).values())) for part in self.parts]
 
     def regrown_sizes(self) -> list[int]:
-        """Of a single block that is only ever replaced by a larger one; or none."""
+        """The successive sizes, if this is a single block that is only ever replaced by a larger one.
+
+        Otherwise empty.
+        """
         history = self.history
         sizes = [level.bytes for level in levels(history)]
         is_single = self.site.has_blocks and max(history.blocks.values(), default=0) == 1 == len(
@@ -79,7 +82,7 @@ class Trend:
         )
 
     def has_stopped(self) -> bool:
-        """As a cache does that has filled: nothing came in the second half."""
+        """Whether nothing was kept in the second half of the row, as with a cache that has filled."""
         sizes = [size for _, size in sorted(self.kept.items())]
         quiet = len(self.row) - 1 - max(self.kept)
         if quiet < max(FEWEST_EPOCHS, len(self.row) / 2):
@@ -88,18 +91,24 @@ class Trend:
         return not (fades or self.is_a_pool() or self._follows_a_value())
 
     def is_a_pool(self) -> bool:
-        """It takes a larger region whenever the old ones are too small, so its steps are few, and soon level off."""
+        """Whether it grows like a pool, which takes a larger region whenever the old ones are too small.
+
+        Such steps are few, and soon level off.
+        """
         sizes = [size for _, size in sorted(self.kept.items())]
         is_one_object = all(holder.path == holder.group for holder in self.site.holders)
         return is_one_object and sum(sizes) >= 2 * LARGE_POOL and max(sizes) >= 2 * MOST_OF_IT * sizes[0]
 
     def _values(self) -> Iterator[list[str]]:
-        """Of each parameter, case by case."""
+        """Each parameter's values, case by case."""
         params = [each.params if isinstance(each, TestRecord) else {} for each in self.row]
         return ([repr(own.get(name)) for own in params] for name in params[0])
 
     def _follows_a_value(self) -> bool:
-        """A leak in one dtype stops too, if that dtype runs first."""
+        """Whether the growth goes with one value of a parameter.
+
+        A leak in one dtype also stops, if that dtype runs first.
+        """
         for values in self._values():
             sharing = {position for position, value in enumerate(values) if value == values[max(self.kept)]}
             if len(sharing & self.kept.keys()) >= MOST_OF_IT * max(len(sharing), len(self.kept)) > 1:
@@ -107,7 +116,7 @@ class Trend:
         return False
 
     def is_once_for_each_value(self) -> bool:
-        """As code is compiled for each dtype: the cases that come back to a value keep nothing."""
+        """Whether only the first case with each value of a parameter keeps memory, as in compiling per dtype."""
         for values in self._values():
             firsts = set(map(values.index, set(values)))
             if 2 * len(firsts) <= len(values) and self.kept.keys() <= firsts:
@@ -116,7 +125,7 @@ class Trend:
 
 
 def owner_of(site: AllocationSite) -> Hashable:
-    """Sites that share it are taken together, as those of a file's tests are that each add to one list."""
+    """A key for sites that are judged together, such as those of a file's tests that all add to one list."""
     native = None if site.holders else native_function(filter(None, [site.origin]))
     return site.memory, site.cause, site.holders[0].group if site.holders else native and native.library
 
@@ -143,7 +152,7 @@ class Evidence:
         return self.processes.get(worker) or Process(Lifetimes(worker))
 
     def of_cases(self, cases: Sequence[TestRecord]) -> list[Trend]:
-        """Each process is followed in its own order. Several verdicts ask about the same cases."""
+        """The cases' trends, with each process in its own order. They are cached, since several verdicts ask."""
         if (key := tuple(map(id, cases))) not in self._trends:
             self._trends[key] = (
                 list(cases),
@@ -196,7 +205,10 @@ def _with_blocks(process: Process) -> set[tuple[str, int]]:
 
 
 def still_rising(trends: Iterable[Trend]) -> list[Trend]:
-    """Those whose owner has the blocks of many epochs, and gets more. A process's first one may fill a cache."""
+    """The trends whose owner holds blocks of many epochs and still gains.
+
+    Each process's first epoch does not count, since it may only fill a cache.
+    """
     owners: dict[Hashable, list[Trend]] = collections.defaultdict(list)
     for trend in trends:
         if not trend.kept:

@@ -15,18 +15,19 @@ from .warmup import WarmUp
 
 @dataclass(slots=True)
 class History:
-    """Of one site, or of several with one owner. Epochs are positions in the row."""
+    """The births and deaths of one site, or of several with one owner. Epochs are positions in the row."""
 
     sites: list[AllocationSite]
     born: dict[int, int] = field(default_factory=dict)  # the bytes of each epoch that left any
     deaths: list[tuple[int, int, int]] = field(default_factory=list)  # when, of which epoch, and how much
-    collected: list[tuple[int, int, int]] = field(default_factory=list)  # by us, so they count as alive
+    # These were freed by our collections, so they still count as alive.
+    collected: list[tuple[int, int, int]] = field(default_factory=list)
     blocks: dict[int, int] = field(
         default_factory=dict
     )  # how many it allocated; none where it only wrote pages
 
     def alive(self) -> dict[int, int]:
-        """By epoch, after the last."""
+        """The bytes still alive after the last epoch, by the epoch of their birth."""
         left = dict(self.born)
         for _, epoch, size in self.deaths:
             left[epoch] -= size
@@ -69,7 +70,7 @@ class Process:
             self.deaths_of.setdefault((death.site, death.born_in), []).append(death)
 
     def histories(self, epochs: Sequence[int], *, of_setups: bool = False) -> list[History]:
-        """Of each site, without warm-up. The epochs ascend.
+        """The history of each site over these ascending epochs, without warm-up.
 
         Cases are followed to the end of the last one. A fixture's setups are followed to the end of the run, since
         their memory is meant to last until their teardown.
@@ -89,7 +90,7 @@ class Process:
         return [history for history in histories.values() if history.born]
 
     def _left_by(self, epoch: int) -> Iterable[Cohort]:
-        """With what the user's own hooks and threads keep between that window and the next."""
+        """The epoch's cohorts, plus what the user's hooks and threads kept between that window and the next."""
         after = (each for each in self.born_in.get(epoch + 1, ()) if _is_the_users(self.sites[each.site]))
         cohorts = (*self.born_in.get(epoch, ()), *after)
         return (each for each in cohorts if not self.warmup.covers(self.sites[each.site], each))
@@ -106,7 +107,7 @@ def _add_deaths(
     for born, death in deaths:
         if death.by == Release.TEARDOWN:
             ended[death.died_in].add(born)
-    # What nobody has looked at may have been garbage, which only its later end can show.
+    # A site that was never searched may have been garbage. Only its later deaths can show that, so they all count.
     (site,) = history.sites
     is_unseen = site.cause == Cause.UNKNOWN and site.unknown_because is None
     for born, death in deaths:
@@ -124,5 +125,5 @@ def _add_deaths(
 
 
 def _had_piled_up(death: Death, ended: Mapping[int, set[int]]) -> bool:
-    """What many cases have added to a wide fixture had grown all the same, though it goes with the fixture."""
+    """Whether a wide fixture's teardown freed what many cases had added to it. That still counts as growth."""
     return death.by == Release.TEARDOWN and len(ended[death.died_in]) >= FEWEST_EPOCHS

@@ -1,4 +1,4 @@
-"""The known holders, a row each. No cure may have the user clear what is not theirs.
+"""The table of known holders and their cures. A cure must never tell the user to clear what is not theirs.
 
 A row with `container` or `inside` needs nothing else. The others are recognised in `holders/mechanisms.py`.
 """
@@ -23,9 +23,10 @@ class Known(NamedTuple):
     stored_by: tuple[tuple[str, str], ...] = ()  # `{name}` is the container's
     avoided_by: tuple[str, ...] = ()  # a statement that uses one of these has stored no such value
     native_side: str | None = None  # a pattern of "library function", for the part that Python does not see
-    has_container: bool = True  # else each storing line is a leak of its own
+    has_container: bool = True  # if not, each storing line is a leak of its own
     holds_more_than_it_shows: bool = False  # so it is a fault in a loop, however soon it goes
-    keeps_unasked: bool = False  # the user's own, but no collection of a loop's results
+    # It is the user's own, but it is not a deliberate collection of a loop's results.
+    keeps_unasked: bool = False
 
 
 class Registry(NamedTuple):
@@ -315,7 +316,7 @@ REGISTRIES = {
 
 
 def known_of(holder: Holder) -> Known:
-    """A run that a later release has saved can have other mechanisms."""
+    """The holder's row. A run saved by a later release can have unknown mechanisms, which get the general one."""
     return KNOWN.get(holder.mechanism, KNOWN[None])
 
 

@@ -16,7 +16,7 @@ from .thresholds import FEWEST_EPOCHS, FEWEST_SLICES, PACED_BY_OBJECTS
 
 
 class Top(NamedTuple):
-    """Of a pile."""
+    """The highest point of a pile, and how it got there."""
 
     bytes: int
     is_bounded: bool  # old blocks died as new ones came
@@ -25,7 +25,7 @@ class Top(NamedTuple):
 
 
 def top_of(history: History) -> Top | None:
-    """`None` if nothing piled up. Whatever ends the loop is no release."""
+    """The pile's top, or `None` if nothing piled up. What is freed as the loop ends does not make it bounded."""
     levels = dict(_levels(history))
     piled = [
         now for now, alive in levels.items() if len(alive) >= FEWEST_SLICES and 2 * max(alive) <= sum(alive)
@@ -53,7 +53,10 @@ def _levels(history: History) -> Iterator[tuple[int, list[int]]]:
 
 
 def _renewed(sizes: list[int]) -> Top | None:
-    """A slice can be cut while both copies are there, so the lowest of the later levels tell how it grew."""
+    """The top of a value that each iteration copies and extends.
+
+    A slice can be cut while both copies are live, so its growth is read from the lowest of the later levels.
+    """
     lows = list(itertools.accumulate(reversed(sizes), min))
     if len(set(lows)) < 2 * FEWEST_SLICES or lows[0] < FEWEST_SLICES * lows[-1]:
         return None
@@ -61,7 +64,7 @@ def _renewed(sizes: list[int]) -> Top | None:
 
 
 def _while_it_rose(history: History, end: int | None) -> History:
-    """Without what was only in use as a slice was cut."""
+    """The history before `end`, without the temporaries that happened to be live when a slice was cut."""
     births = sorted(each for each in history.born if end is None or each < end)
     rising = History([], {each: history.born[each] for each in births})
     for when, born, size in history.deaths:
@@ -81,7 +84,10 @@ def is_paced(garbage: int, objects: int) -> bool:
 
 
 def is_a_fault(pile: Accumulation, *, was_seen_held: bool, is_refilled: bool) -> bool:
-    """A test may collect its own results whole. `was_seen_held`: by that holder, while the loop ran."""
+    """Whether the pile is worth reporting: a test may well collect its own results.
+
+    `was_seen_held` says that the holder was found while the loop ran.
+    """
     holder, stays = pile.holder, 2 * pile.stays >= pile.bytes
     if holder is None:
         return stays or pile.cause == Cause.CYCLE

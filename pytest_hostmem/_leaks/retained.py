@@ -27,7 +27,7 @@ def retained_in(
     warmup: WarmUp,
     rest: RetainedMemory,
 ) -> RetainedMemory:
-    """`cohorts` were born in that epoch, and `deaths` happened in it. `rest` has what these do not tell."""
+    """The window's figures from the cohorts born and the deaths in its epoch. `rest` has all the other figures."""
     born, warm = collections.Counter[int](), collections.Counter[int]()
     for cohort in cohorts:
         (warm if warmup.covers(sites[cohort.site], cohort) else born)[cohort.site] += cohort.bytes
@@ -97,7 +97,7 @@ def blame_of(shares: Sequence[Share]) -> Blame | None:
 
 
 def figures_of(retained: RetainedMemory, kept: Kept) -> dict[str, Any]:
-    """The fields of a test's record that its cohorts decide. `kept` has those that they do not."""
+    """The fields of a test's record that come from its cohorts. `kept` has the others."""
     on_host = [share for share in retained.shares if share.site.memory == "host"]
     reasons = (site.unknown_because for site, _ in on_host if site.cause == Cause.UNKNOWN)
     parts = collections.Counter[str]()

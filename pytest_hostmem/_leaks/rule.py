@@ -24,7 +24,7 @@ class Level(NamedTuple):
 
 
 def levels(history: History, *, to_the_end: bool = True) -> list[Level]:
-    """After each epoch that left something, and the last of them at the very end."""
+    """What was alive after each epoch that left something. With `to_the_end`, the last includes all later deaths."""
     births = sorted(history.born)
     deaths = sorted(history.deaths, reverse=True)
     size, worth, found = 0, 0.0, []
@@ -44,7 +44,7 @@ def lets_go(history: History) -> bool:
 
 
 def _outgrows_its_deaths(history: History, heights: list[Level]) -> bool:
-    """It ends at a new high, or at the latest of several since blocks began to die, as a slow leak may."""
+    """Whether it ends at a new high, or at the latest of several since blocks began to die, as a slow leak may."""
     first_death = min((when for when, _, _ in history.deaths), default=0)
     top, highs = Level(0, 0), []
     for epoch, level in zip(sorted(history.born), heights, strict=True):
@@ -75,7 +75,7 @@ def shape_of(history: History) -> Shape:
 
 
 def shape_of_garbage(history: History) -> Shape:
-    """Python's collector takes all of it now and then, so what counts is how high it gets in between."""
+    """Python's collector frees all garbage now and then, so the shape depends on how high it gets in between."""
     # Without us, what we collected would have waited for Python's next collection.
     pythons = sorted(when for when, _, _ in history.deaths)
     ours = [

@@ -20,7 +20,7 @@ _NO_DEVICE = DeviceUsage()
 
 
 def _beside_segments(case: TestRecord, kept: Kept, usage: DeviceUsage) -> int:
-    """A segment of shared memory is a file on a tmpfs too, and `shared_memory` tells of those."""
+    """The change on a tmpfs without shared-memory segments, which are such files too but have their own finding."""
     return max(kept.tmpfs - sum(segment.bytes for segment in case.segments), min(kept.tmpfs, 0))
 
 
@@ -36,7 +36,7 @@ def _pinned_tensors(case: TestRecord) -> int:
 
 
 def _pinned_live(case: TestRecord, kept: Kept, usage: DeviceUsage) -> int:
-    """Tensors in a slot that each case overwrites take turns in the pool, which then does not grow."""
+    """The change in pinned tensors, capped by the pool's: tensors that replace each other do not make it grow."""
     in_pools = usage.pinned_cached + (usage.pinned_retained or 0)
     return min(_pinned_tensors(case), in_pools) or -usage.pinned_released
 
@@ -46,7 +46,7 @@ def _pinned_native(case: TestRecord, kept: Kept, usage: DeviceUsage) -> int:
     return max((usage.pinned_retained or 0) - held_outside_pools, 0) or -usage.pinned_released
 
 
-# By the memory and the cause. What is outside the process has none.
+# How to read each level's change, by memory and cause. Memory outside the process has no cause.
 _STEPS: dict[tuple[str, str], Step] = {
     # The frames of a test that the limit stopped are our doing.
     ("host", Cause.PYTEST): lambda case, kept, _: 0 if case.stack else kept.pytest,
@@ -55,7 +55,7 @@ _STEPS: dict[tuple[str, str], Step] = {
     ("children", ""): lambda _, kept, __: kept.children,
     ("gpu", Cause.NATIVE): _gpu_native,
 }
-# Only where no cohorts tell of that memory: for mlock, without the C extension, and in older runs.
+# These apply only where no cohorts cover that memory: for mlock, without the C extension, and in older runs.
 _WITHOUT_BLOCKS: dict[tuple[str, str], Step] = {
     ("pinned", Cause.LIVE): _pinned_live,
     ("pinned", Cause.NATIVE): _pinned_native,
@@ -68,7 +68,10 @@ _WITHOUT_BLOCKS: dict[tuple[str, str], Step] = {
 def plain_histories(
     cases: Sequence[TestRecord], with_blocks: Container[tuple[str, int | None]]
 ) -> list[History]:
-    """The cases are one process's. `with_blocks`: each device's memory, with the epochs in which cohorts tell of it."""
+    """The histories of the levels over one process's cases.
+
+    `with_blocks` are the (memory, epoch) pairs that cohorts cover.
+    """
     histories: dict[tuple[str, str], History] = {}
     for position, case in enumerate(cases):
         kept, usage = case.kept or Kept(), case.device or _NO_DEVICE

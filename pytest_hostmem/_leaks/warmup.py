@@ -14,20 +14,20 @@ STARTING_CUDA = "starting CUDA"
 
 @dataclass(slots=True)
 class _Uses:
-    """Of one way through a library."""
+    """What one path through a library has kept, at its first use and later."""
 
     first: int = 0  # the bytes from stacks that had kept nothing before
     again: int = 0
-    epochs: set[int] = field(default_factory=set)  # the first few with `again`
+    epochs: set[int] = field(default_factory=set)  # the first few epochs that added to `again`
 
     @property
     def goes_on(self) -> bool:
-        """A few stray samples after a large first use do not make it a leak."""
+        """Whether it keeps allocating. A few stray samples after a large first use do not make it a leak."""
         return len(self.epochs) >= FEWEST_EPOCHS - 1 and 2 * self.again >= self.first
 
 
 class WarmUp:
-    """While a run goes on it answers from what it has seen so far, and a later epoch can change that answer."""
+    """Decides which cohorts are warm-up from what it has seen so far. A later epoch can change the answer."""
 
     def __init__(self) -> None:
         self._uses: dict[int, _Uses] = {}
@@ -47,7 +47,10 @@ class WarmUp:
 
 
 def may_warm_up(site: AllocationSite) -> bool:
-    """What the user's objects hold, or hand to a library to keep, never does. Nor does garbage."""
+    """Whether the site can be warm-up.
+
+    Garbage cannot, nor can what the user's objects hold or gave a library to keep.
+    """
     if site.library is None or site.cause in (Cause.CYCLE, Cause.PYTEST):
         return False
     return not any(holder.owner == "user" or holder.mechanism for holder in site.holders[:1])

@@ -37,12 +37,12 @@ class Buffer(NamedTuple):
         )
 
 
-# An object's own storage, if it has any, and what else it keeps alive out of the collector's sight.
+# An object's own storage, if it has any, and the objects that it keeps alive without the collector seeing them.
 Contents = tuple[Buffer | None, list[object]]
 
 
 class Look(NamedTuple):
-    """What a person sees of an array."""
+    """What is shown of an array or a tensor, and what decides how it holds its memory."""
 
     text: str  # its dtype and shape
     shown: int | None  # the bytes of its own elements
@@ -72,14 +72,14 @@ def _look_of_ndarray(array: Any) -> Look:
 
 @contextlib.contextmanager
 def _unseen_by_torch() -> Iterator[tuple[Any, Any]]:
-    """Gives torch and its base class of tensors. Nothing that is done meanwhile reaches a subclass or a mode."""
+    """Yields torch and its base class of tensors, with subclasses' overrides and modes switched off."""
     torch = sys.modules["torch"]
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield torch, torch._C.TensorBase if hasattr(torch._C, "TensorBase") else torch._C._TensorBase
 
 
 def _is_python_tensor(torch: Any, tensor: Any) -> bool:
-    """A fake one, or a wrapper of other tensors. Even its shape may be Python code."""
+    """Whether it is a fake tensor or a wrapper of others. Even reading its shape may run Python code."""
     return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
 
 
@@ -98,7 +98,7 @@ def _look_of_tensor(tensor: Any) -> Look | None:
 
 
 def _tensor(tensor: Any) -> Contents:
-    """It must not ask for the data of a lazy clone, which would end the copy-on-write."""
+    """Reads a tensor's storage. It never asks for a lazy clone's data, which would force the copy."""
 
     def read(name: str) -> Any:
         return getattr(base, name).__get__(tensor)
@@ -153,7 +153,7 @@ def _look_of_device_array(array: Any) -> Look:
 
 
 def _arrow_class(value: object) -> Any:
-    """Arrow's own, since a subclass may be the user's."""
+    """The nearest of Arrow's own classes, since a subclass may run the user's code."""
     return next(base for base in bases(type(value)) if short_name(base) in _ARROW)
 
 
@@ -165,7 +165,7 @@ def _arrow_type(value: Any) -> str:
 
 
 def _arrow_data(value: Any) -> Contents:
-    """A slice has the whole of its parent's buffers."""
+    """Reads Arrow data down to its buffers, since a slice keeps the whole of its parent's."""
     own = _arrow_class(value)
     if "extension<" in (kind := _arrow_type(value)) or "dictionary<" in kind:
         # Unwrapping the first would call the user's class, and the second does not list its dictionary's buffers.
@@ -194,12 +194,12 @@ def _look_of_arrow(value: Any) -> Look:
 
 
 def _without_fields(arrow_type: Any) -> str:
-    """The fields of a nested type are named by the data: `struct`, not `struct<name: string>`."""
+    """The type's name alone, `struct` for `struct<name: string>`, since field names come from the user's data."""
     return str(sys.modules["pyarrow.lib"].DataType.__str__(arrow_type)).partition("<")[0]
 
 
 def _polars_data(value: Any) -> Contents:
-    """From the Rust object, since a subclass may be the user's."""
+    """Asks the Rust object for its size, since a subclass may run the user's code."""
     own = attributes(value)
     data = own["_df"] if "_df" in own else own["_s"]
     return Buffer(id(data), data.estimated_size()), []

@@ -56,9 +56,10 @@ class Walk:
     """One breadth-first pass, so that each object is reached by its shortest path."""
 
     def __init__(self, *, is_followed: Callable[[object], bool], fences: Iterable[int], work: int) -> None:
-        """`is_followed` says which classes and functions to enter. `fences` are the ids of modules' dicts.
+        """Prepares a census.
 
-        `work`: how many objects it may enter.
+        `is_followed` says which classes and functions to enter. `fences` are the ids of modules' dicts. `work` is
+        the most objects to enter.
         """
         self.tallies: dict[str, Tally] = {}
         self.roots: dict[int, Root] = {}  # by the id of the value
@@ -67,7 +68,8 @@ class Walk:
         self._work_left = work
         self._seen = set(fences)
         self._storages: set[int] = set()
-        self._wrappers: list[object] = []  # made on demand, and kept so that their ids stay theirs
+        # Objects made on demand are kept alive here, so that their ids are not reused.
+        self._wrappers: list[object] = []
         self._kinds: dict[int, _Kind] = {}  # by id: a class need not be hashable
         self._queue: collections.deque[tuple[Trail, Tally | str, float, int]] = collections.deque()
 

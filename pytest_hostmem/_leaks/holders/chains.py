@@ -22,7 +22,7 @@ class Chains:
         self._started = started
 
     def of(self, ways: Sequence[Reached], users: Tier, every: Sequence[Reached]) -> Chain:
-        """The one to the largest of the newest blocks. `every`: all that the walk found."""
+        """The chain to the largest of the newest blocks. `every` is all that the walk found."""
         block, root, objects, hops, _ = max(ways, key=lambda each: (each.block.epoch, each.block.size))
         behind = sum(each.block.resident for each in every if each.objects[-1] is objects[-1])
         if root is None:
@@ -42,12 +42,13 @@ class Chains:
     def _above(
         self, objects: list[object], block: Block, users: Tier, siblings: Sequence[Block]
     ) -> tuple[Root, list[object]]:
-        """No Python object refers to the first of them. One of the user's may, through native memory."""
+        """Finds a root for objects that no Python object refers to. One of the user's may, through native memory."""
         top = block._replace(address=id(objects[0]), size=1)
         for found in self._walker.walk([top], [users._replace(most_hops=LIBRARIES_HOPS)])[0]:
             if found.root and found.objects[-1] is not objects[0]:
                 return found.root, found.objects + objects
-        # atexit shows only how many functions it has, so most of the line's cohorts must have come with one.
+        # atexit reveals only a count of its functions. So blame it only if that rose with most of the line's
+        # cohorts.
         registered = [each for each in siblings if self._started.has_registered_at_exit(each.epoch)]
         is_at_exit = is_most_of(registered, siblings) and (
             callable(objects[0]) or any(type(objects[0]) is kind for kind in (tuple, dict, list))
@@ -57,7 +58,10 @@ class Chains:
     def _through_the_newest_entry(
         self, root: Root, objects: list[object], block: Block
     ) -> list[object] | None:
-        """An older entry's stale pointer can be the shorter way to a new block."""
+        """The path through the container's newest entry.
+
+        An older entry may have a stale pointer that makes a shorter path.
+        """
         container = outermost_container(root, objects)
         for index, (value, entry) in enumerate(itertools.pairwise(objects)):
             if id(value) == container and id(newest := newest_entry(value)) not in (id(entry), container):
@@ -82,7 +86,7 @@ def _link(newest: list[object], oldest: list[object]) -> Sequence[object]:
 
 
 def _without_own_dicts(objects: list[object]) -> list[object]:
-    """An instance gets its dict when it is first looked at, which makes its chain longer than its siblings'."""
+    """Drops instances' dicts. One is created when first looked at, which makes a chain longer than its siblings'."""
     return [
         objects[0],
         *(each for above, each in itertools.pairwise(objects) if attributes(above) is not each),

@@ -1,4 +1,7 @@
-"""Reads classes and instances past `__getattribute__`, a metaclass's too. A class is never hashed or compared."""
+"""Reads classes and instances without running `__getattribute__`, even a metaclass's.
+
+No class is hashed or compared.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +15,14 @@ from ..._inspection import bases, is_a, module_of, name_of, namespace, type_fiel
 CONTAINERS: tuple[Any, ...] = (dict, list, set, collections.deque)
 SEQUENCES: tuple[Any, ...] = (list, collections.deque, tuple)
 
-# An object's own `__dict__` descriptor will not do: a proxy's loads what the proxy stands for.
+# An object's own `__dict__` descriptor is not safe: a proxy's would load the object behind the proxy.
 _generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
     ("PyObject_GenericGetDict", ctypes.pythonapi)
 )
 
 
 def short_name(cls: type) -> str:
-    """With its top-level package only, since libraries move their classes about: `torch.Module`."""
+    """The class's name under its top-level package, as in `torch.Module`, since libraries move their classes about."""
     return f"{module_of(cls).partition('.')[0]}.{name_of(cls)}"
 
 
@@ -37,7 +40,7 @@ def attributes(value: object) -> dict[str, Any]:
 
 
 def newest_entry(value: Any) -> object:
-    """A container's last. Anything else stands for itself."""
+    """A container's last entry. Any other value is returned as it is."""
     if is_a(value, dict):
         return next(reversed(dict.values(value)), None)
     for sequence in SEQUENCES:
@@ -51,7 +54,7 @@ def length_of(value: Any) -> int | None:
 
 
 def slots(value: object) -> dict[str, Any]:
-    """Also the members of types written in C, such as a method's `__self__`."""
+    """An object's slots, and the members of types written in C, such as a method's `__self__`."""
     found = {}
     for base in bases(type(value)):
         for name, member in list(namespace(base).items()):

@@ -30,7 +30,7 @@ from .started import Started
 
 _MOST_REMEMBERED = 4096
 _LONGEST_CHAIN = 40  # a linked list is followed this far from each end
-_MOST_STEPS = 14  # written out
+_MOST_STEPS = 14  # the most that are written out in a path
 
 
 class Chain(NamedTuple):
@@ -47,8 +47,8 @@ class Described(NamedTuple):
     holder: Holder
     container: object  # the one that grows
     keeper: object  # what must let go: that, or the library's object around it; `None` for the value itself
-    is_shared: bool  # by several epochs
-    is_old_entry: bool  # so is the container's entry through which the path leads
+    is_shared: bool  # whether several epochs have added to the container
+    is_old_entry: bool  # whether the entry on the path is shared by several epochs too
 
 
 class _Sighting(NamedTuple):
@@ -58,7 +58,7 @@ class _Sighting(NamedTuple):
 
 
 def outermost_container(root: Root | None, objects: list[object]) -> int:
-    """The same number for the chains that one description will do for."""
+    """A key that is the same for all chains that can share one description."""
     if root and root.thread:
         return id(root.thread)
     for index in range(bool(root and root.is_module), len(objects) - 1):
@@ -70,7 +70,10 @@ def outermost_container(root: Root | None, objects: list[object]) -> int:
 
 
 class Describer:
-    """The container that grows is the innermost one on the path that an earlier epoch added to as well."""
+    """Describes chains.
+
+    The container that grows is the innermost on the path that an earlier epoch added to as well.
+    """
 
     def __init__(self, ownership: Ownership, started: Started) -> None:
         self._ownership = ownership
@@ -86,7 +89,7 @@ class Describer:
         self._now, self._epoch = {}, epoch
 
     def _seen_before(self, path: str, value: object, epoch: int) -> _Sighting | None:
-        """At a look from before that epoch."""
+        """Notes the container, and returns how it was at a look before that epoch, if it is the same object."""
         self._now[path] = _Sighting(id(value), length_of(value), self._epoch)
         earlier = self._earlier.get(path)
         return earlier if earlier and earlier.identity == id(value) and earlier.epoch < epoch else None
@@ -140,7 +143,7 @@ class Describer:
             )
         )
         if mechanism.name in (None, "library_object") and is_opaque:
-            # Which of its parts happens to point to the memory says nothing.
+            # Cut the path short: which of the object's parts points to the memory is of no use to the reader.
             is_listed = grows in seen and is_a(objects[grows], CONTAINERS)
             written = written[: max(owners.index(LIBRARY) - 1, grows * is_listed)]
         group, path = paths[min(grows, len(written))], name + _text(written)
@@ -180,7 +183,7 @@ class Describer:
         return Described(holder, objects[grows], keeper if has_keeper else None, grows in seen, is_old_entry)
 
     def _owners(self, root: Root, objects: list[object], steps: list[Step]) -> list[str]:
-        """Of each object."""
+        """The owner of each object on the chain."""
         owners = [root.owner]
         for step in steps:
             owners.append(owner_of_attribute(step, self._ownership) or owners[-1])
@@ -191,7 +194,10 @@ class Describer:
 
 
 def _object_around(objects: list[object], steps: list[Step], owners: list[str], grows: int) -> int | None:
-    """The step from an instance toward what grows in it: from the outermost of a library's, or from the user's own."""
+    """The index of the step that leads from an instance toward what grows in it.
+
+    The instance is the outermost of a library's, or else the user's own.
+    """
     if owners[0] != USER:
         return None
     at = owners.index(LIBRARY) - 1 if LIBRARY in owners else -1
@@ -201,13 +207,13 @@ def _object_around(objects: list[object], steps: list[Step], owners: list[str], 
 
 
 def _gain(earlier: _Sighting | None, container: object) -> int | None:
-    """In entries."""
+    """How many entries the container has gained."""
     length = length_of(container)
     return None if earlier is None or earlier.length is None or length is None else length - earlier.length
 
 
 def _as_written(objects: list[object], steps: list[Step]) -> list[Step]:
-    """The path ends where a person would stop following it."""
+    """The steps, cut off where a person would stop following the path."""
     steps = _with_parameters_named(steps)
     for index, (value, step) in enumerate(zip(objects, steps, strict=False)):
         if is_cache(value):
@@ -225,7 +231,7 @@ def _as_written(objects: list[object], steps: list[Step]) -> list[Step]:
 
 
 def _with_parameters_named(steps: list[Step]) -> list[Step]:
-    """For `.pytestmark[0].args[1]`."""
+    """Replaces `.pytestmark[0].args[1]` by "(its parameters)"."""
     start = next((index for index, step in enumerate(steps) if step.attribute == "pytestmark"), None)
     end = next((index + 2 for index, step in enumerate(steps) if step.attribute == "args"), 0)
     if start is None or not start < end <= len(steps) or not is_named(steps[end - 2].of, "_pytest.Mark"):
@@ -285,7 +291,7 @@ def _end_of(chain: Chain, objects: list[object], steps: list[Step]) -> tuple[Loo
 
 
 def _link(objects: Sequence[object]) -> Edge | None:
-    """A closure's variable says more than the attribute that has the closure."""
+    """The edge that best names a link. A closure's variable says more than the attribute that has the closure."""
     edges = [step.edge for step in steps_along(list(objects)) if step.edge.name]
     unnamed = Edge(Via.PART) if objects else None
     return min(edges, key=lambda edge: edge.via != Via.VARIABLE, default=unnamed)

@@ -42,7 +42,10 @@ def find_cycle(
     behind: Callable[[list[object]], list[Reached]],
     ownership: Ownership,
 ) -> FoundCycle:
-    """Costs a collection, which frees nothing. With the extension, a young one then frees all that it has found.
+    """Finds the cycle that holds the most garbage.
+
+    It costs a collection that frees nothing. With the extension, a young one then frees all that it found. If no
+    value weighs `at_least`, the bytes may be an extension's: `behind` gives the blocks that objects lead to.
 
     Where nothing weighs `at_least`, the bytes may be an extension's: `behind` gives the blocks that objects lead to.
     """
@@ -78,7 +81,7 @@ def _before_most_blocks(garbage: list[object], reached: list[Reached]) -> int | 
     ids = set(map(id, garbage))
     sizes: collections.Counter[int] = collections.Counter()
     for each in reached:
-        # An extension's object may be unknown to the collector. A longer way has left the garbage.
+        # The last object may be an extension's, unknown to the collector. A path with more has left the garbage.
         if own := [id(value) for value in each.objects[-2:] if id(value) in ids]:
             sizes[own[-1]] += each.block.resident
     return max(sizes, key=sizes.__getitem__, default=None)
@@ -109,7 +112,10 @@ def _cycle_above(heaviest: int, garbage: list[object], ownership: Ownership) -> 
 
 
 def _library_of(ring: list[object], ownership: Ownership) -> str | None:
-    """Only its closure tells for certain: the user may well have tied a library's objects together."""
+    """The library whose closure is on the cycle.
+
+    Only a closure is proof, since the user may have linked its objects.
+    """
     closures = (each for each in ring if is_a(each, types.FunctionType) and each.__closure__)
     files = [each.__code__.co_filename for each in closures]
     return (
@@ -118,7 +124,7 @@ def _library_of(ring: list[object], ownership: Ownership) -> str | None:
 
 
 def _links(ring: list[Any], ownership: Ownership) -> Iterator[Link]:
-    """`ring` ends where it begins."""
+    """The links on the cycle that the user's code may have made. `ring` ends where it begins."""
     for value, following in itertools.pairwise(ring):
         if name := users_callback(value, ownership):
             function = function_in(value) if name.endswith("<lambda>") else None
@@ -139,7 +145,7 @@ def _links(ring: list[Any], ownership: Ownership) -> Iterator[Link]:
 
 
 def _children(value: object) -> list[object]:
-    """The collector does not list a tuple or dict of arrays, so what is in one counts as its holder's."""
+    """The value's referents. The collector does not track a tuple or dict of arrays, so their items are added too."""
     children = gc.get_referents(value)
     unlisted = (
         each for each in children if (type(each) is tuple or type(each) is dict) and not gc.is_tracked(each)
@@ -148,7 +154,7 @@ def _children(value: object) -> list[object]:
 
 
 def _ancestors(key: int, referrers: dict[int, list[int]]) -> dict[int, int]:
-    """The nearest first, each with the next object on its way to `key`."""
+    """The objects that lead to `key`, the nearest first, each mapped to the next one on its path there."""
     found: dict[int, int] = {}
     queue = collections.deque([key])
     while queue and len(found) < 10_000:
@@ -160,7 +166,7 @@ def _ancestors(key: int, referrers: dict[int, list[int]]) -> dict[int, int]:
 
 
 def _scale(kind: type) -> Callable[[object], int]:
-    """What weighs the objects of that type."""
+    """A function that gives the size of objects of that type."""
     if any(kind is each for each in (bytes, bytearray, str, list, dict)):
         return sys.getsizeof
     reader = None if module_of(kind) == "builtins" else reader_for(kind)

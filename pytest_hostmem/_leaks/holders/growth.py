@@ -20,7 +20,8 @@ from .started import Started
 _SMALLEST_HOLDER = 16 * KiB
 _MOST_HOLDERS = 5
 
-# Objects entered. The first takes a tenth of a second at most, and the second is enough beside torch.
+# The most objects that a census enters. The first takes a tenth of a second at most, and the second is enough
+# beside torch.
 _NEAR_WORK = 60_000
 _FULL_WORK = 1_500_000
 
@@ -31,7 +32,7 @@ class _Count(NamedTuple):
 
 
 class Census(NamedTuple):
-    """Holds none of the user's objects."""
+    """The bytes under each place at one moment. It holds none of the user's objects."""
 
     places: dict[str, _Count]
     modules: frozenset[str]
@@ -39,7 +40,7 @@ class Census(NamedTuple):
 
 
 class _Rise(NamedTuple):
-    """Of one place, in one kind of memory."""
+    """The growth of one place, in one kind of memory."""
 
     tally: Tally
     memory: str
@@ -52,7 +53,7 @@ _NOTHING = _Count({}, frozenset())
 
 class CensusSearch:
     def __init__(self, roots: Roots, started: Started) -> None:
-        self.is_complete = False  # the last two of every module
+        self.is_complete = False  # whether the last two censuses of all modules both finished
         self._roots = roots
         self._describer = Describer(roots.ownership, started)
         self._near: Census | None = None
@@ -61,14 +62,17 @@ class CensusSearch:
         self._suspects: set[str] = set()  # library modules that were found to hold something
 
     def forget(self) -> None:
-        """Something has changed without a census, so the next one has nothing to be compared with."""
+        """Drops the last census: something has changed unobserved, so the next one must not be compared with it."""
         self._near = None
 
     def prepare(self) -> None:
         self._near = self._near or self._take(everywhere=False)[0]
 
     def grown_nearby(self, epoch: int) -> list[Holder] | None:
-        """Since the last census. `None` where there was none, unless the device has something, which is then new."""
+        """The holders that grew since the last census.
+
+        Without an earlier census it returns `None`, unless something is held on a device, which must then be new.
+        """
         if self._latest[0] != epoch:
             census, walk = self._take(everywhere=False)
             earlier, self._near = self._near, census
@@ -78,7 +82,7 @@ class CensusSearch:
         return self._latest[1]
 
     def grown_anywhere(self, epoch: int, sweep: str) -> list[Holder] | None:
-        """`None` for a sweep's first census."""
+        """The holders that grew in any module, or `None` for a sweep's first census."""
         census, walk = self._take(everywhere=True)
         earlier, self._full = (
             self._full[1] if self._full and self._full[0] == sweep else None,

@@ -40,7 +40,7 @@ def _thread_local(route: Route) -> Mechanism | None:
 
 
 def _idle_thread(route: Route) -> Mechanism | None:
-    """One of a pool, which keeps a value and not a growing container."""
+    """A pool's thread that keeps its last value, and not a growing container."""
     is_container = is_a(route.objects[route.grows], list | dict | set | collections.deque)
     is_idle = route.root.is_lasting and route.root.holds_anew and route.owner == USER and not is_container
     return Mechanism("idle_thread") if is_idle else None
@@ -76,7 +76,7 @@ def _exception(route: Route) -> Mechanism | None:
 
 
 def _was_caught_in_an_import(objects: list[object]) -> bool:
-    """The way from its traceback leads through the import system's frames, to those that asked for the module."""
+    """Whether the path from the traceback leads through the import system's frames, to those that imported."""
     frames = (each for each in objects if is_a(each, types.FrameType))
     return any(frame.f_code.co_filename.startswith("<frozen importlib") for frame in frames)
 
@@ -92,7 +92,7 @@ def _default_argument(route: Route) -> Mechanism | None:
 
 
 def _default_dict(route: Route) -> Mechanism | None:
-    """Only where the keys or the table itself are what stays."""
+    """Applies only where the keys or the table itself stay, and not the values."""
     has_values = any(step.edge.via == Via.ITEM for step in route.steps[route.grows :][:1])
     is_one = is_a(route.objects[route.grows], collections.defaultdict) and route.owner == USER
     return Mechanism("defaultdict") if is_one and not has_values else None
@@ -125,7 +125,7 @@ def _array_cycle(route: Route) -> Mechanism | None:
 
 
 def _graph_cycle(route: Route) -> Mechanism | None:
-    """The collector cannot see into a graph either."""
+    """A cycle through an autograd graph, which the collector cannot see into."""
     look, is_node = route.look, is_autograd_node(route.objects[0])
     if route.root.name or not (is_node or (look and look.requires_grad)):
         return None
@@ -192,7 +192,7 @@ def _lost_reference(route: Route) -> Mechanism | None:
 
 
 def _library_object(route: Route) -> Mechanism | None:
-    """The container is one, or is an attribute of one."""
+    """The container is a library's object, or an attribute of one."""
     container = route.objects[route.grows]
     holders = [step.of for step in route.steps[: route.grows] if step.of is not None]
     if route.root.owner != USER:
@@ -205,7 +205,7 @@ def _library_object(route: Route) -> Mechanism | None:
 
 
 def _filled_in(route: Route) -> Mechanism | None:
-    """Such as a table of parameters, which the tests need."""
+    """A container whose entries grow while its length does not, such as a table of parameters that the tests need."""
     is_inside = any(step.is_entry for step in route.steps[route.grows :][:1])
     return Mechanism("filled_in") if route.gain == 0 and route.owner == USER and is_inside else None
 

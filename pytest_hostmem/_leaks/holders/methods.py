@@ -25,7 +25,10 @@ def function_in(value: object) -> types.FunctionType | None:
 
 
 def uses(cls: type, attribute: str) -> bool:
-    """Without its bases. A constructor may also set the attribute by its name, as a torch module's does."""
+    """Whether the class itself, without its bases, uses the attribute.
+
+    A constructor may also set it by name, as a torch module's does.
+    """
     return attribute in namespace(cls) or any(
         _uses_of(code, attribute) or (name == "__init__" and attribute in _texts_in(code))
         for name, code in _methods(cls)
@@ -33,7 +36,7 @@ def uses(cls: type, attribute: str) -> bool:
 
 
 def emptying_method(cls: type, attribute: str) -> str | None:
-    """A public one that needs no arguments, and that rebinds or clears the attribute. The plainest name wins."""
+    """A public method without arguments that rebinds or clears the attribute. The shortest name wins."""
     methods = [method for base in bases(cls) for method in _methods(base)]
     is_a_mapping = any(name == "__delitem__" for name, _ in methods)
     found = [

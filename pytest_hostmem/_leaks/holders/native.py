@@ -23,13 +23,14 @@ from .walker import Walker, by_address, is_most_of
 
 Key = TypeVar("Key")
 
-_MAKE_VALUES = {"numpy", "torch"}  # for the others, in nearly every file
+# Nearly every file imports these to make values for other libraries, so they are not suspects.
+_MAKE_VALUES = {"numpy", "torch"}
 
 
 class Whereabouts(NamedTuple):
     kept_by: Library | None = None  # whose globals lead to most of it
     is_lost: bool = False
-    is_referred_to: bool = False  # it is a Python object's, whose count of references is too high
+    is_referred_to: bool = False  # it belongs to a Python object whose reference count is too high
 
 
 def blame_for(stack: Stack, symbols: Symbols, where: Whereabouts, ownership: Ownership) -> Blame:
@@ -42,7 +43,10 @@ def blame_for(stack: Stack, symbols: Symbols, where: Whereabouts, ownership: Own
 
 
 def _only_extension_of(file: str) -> str | None:
-    """Python's own objects have no native stack, and whoever was given one may have lost it."""
+    """The release of the one extension that the file imports, if there is just one.
+
+    Python's own objects have no native stack, so any extension that was given one may have leaked it.
+    """
     loaded = {name: (module, file_of(module) or "") for name, module in modules().items()}
     values = (
         each for module, own in loaded.values() if own == file for each in list(globals_of(module).values())
@@ -73,7 +77,8 @@ def whereabouts(
         return dict.fromkeys(sites, Whereabouts())
     stacks = {block.stack.native for block in blocks}
     allocating = {library for native in stacks for _, library in beyond_the_allocator(native, symbols)}
-    # Whoever comes first gets the block, and one library's globals often lead into another's.
+    # The first root to reach a block gets it, and one library's globals often lead into another's. So the libraries
+    # that allocated go first.
     roots = sorted(_globals(symbols), key=lambda root: root[0] not in allocating)
     owners, is_finished = walker.from_globals(blocks, [(start, size) for _, start, size in roots])
     keepers = {
@@ -99,7 +104,11 @@ def _of_site(
 
 
 def _globals(symbols: Symbols) -> Iterator[tuple[Library, int, int]]:
-    """Those of the interpreter lead to every object, and those of malloc to every free block."""
+    """The libraries' globals.
+
+    The interpreter's are left out, since they lead to every object, and so are malloc's, which lead to every free
+    block.
+    """
     numbers = array.array("Q", core.globals_of_libraries())
     for inside, start, size in zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True):
         if (library := symbols.library(inside)) and not is_a_bystander(library):

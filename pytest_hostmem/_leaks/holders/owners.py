@@ -1,4 +1,4 @@
-"""Whose a container is. Only the user's own may be cleared."""
+"""Decides whose a container is, since a cure may clear only the user's own."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _WRAPPERS = (
 
 
 def owner_of_code(value: object, ownership: Ownership) -> str | None:
-    """Of a class or a function."""
+    """The owner of a class or a function."""
     if is_a(value, type):
         module = module_of(value)
         file = None if module in _WRAPPERS else file_of(sys.modules.get(module))
@@ -48,13 +48,13 @@ def users_callback(value: object, ownership: Ownership) -> str | None:
 
 
 def users_local_class(value: object, ownership: Ownership) -> str | None:
-    """The qualified name of one that is made anew by each call of a function."""
+    """The qualified name of a user's class that each call of a function defines anew."""
     name = qualified_name_of(value) if is_a(value, type) else ""
     return name if "<locals>" in name and owner_of_code(value, ownership) == USER else None
 
 
 def owner_of_attribute(step: Step, ownership: Ownership) -> str | None:
-    """Whoever's class uses it first. `None` for one that was put on the object from outside."""
+    """The owner of the first base class that uses the attribute, or `None` if it was set from outside."""
     if step.attribute is None or step.of is None:
         return None
     if is_code(step.of):

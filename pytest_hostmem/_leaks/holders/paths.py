@@ -38,7 +38,7 @@ class Step(NamedTuple):
 
     text: str = ""
     edge: Edge = Edge(Via.PART)
-    attribute: str | None = None  # as it is: only `text` and `edge` may be shown
+    attribute: str | None = None  # the real name, which may be private: only `text` and `edge` may be shown
     of: object = None  # whose attribute it is; `None` for a module's global
 
     @property
@@ -87,7 +87,7 @@ def _variable(objects: list[object]) -> str | None:
 
 
 def _thread_local_above(objects: list[object], index: int) -> object:
-    """It has a dict of dicts, one for each thread, whose entries are its attributes."""
+    """The `threading.local` that owns this dict, if any. It keeps its attributes in a dict for each thread."""
     is_inner = index >= 2 and type(objects[index - 1]) is dict
     above = objects[index - 2] if is_inner else objects[index - 1] if index else None
     return above if is_named(above, "_thread._local") else None
@@ -100,7 +100,7 @@ def _is_dict_of(owner: object, space: dict[Any, Any], child: object) -> bool:
 
 
 def _is_table_of_names(step: Step) -> bool:
-    """Its entries are written as attributes: `model.head`, not `model._modules['head']`."""
+    """Whether the dict's entries are written as attributes: `model.head`, not `model._modules['head']`."""
     if step.attribute in _TORCH_TABLES:
         return is_named(step.of, "torch.Module")
     return step.attribute == "_mock_children"
@@ -144,7 +144,7 @@ def _step(parent: Any, child: object, path: list[object]) -> Step:
 
 
 def code_of(value: object) -> types.CodeType | None:
-    """Of a frame, or of what can be suspended in one."""
+    """The code of a frame, a generator or a coroutine."""
     return next((getattr(value, name) for kind, name in _FRAMES.items() if type(value) is kind), None)
 
 
@@ -159,14 +159,14 @@ def _attribute(owner: object, space: Any, child: object, path: list[object]) -> 
 
 
 def _is_declared(name: str, owner: object, space: Any) -> bool:
-    """By a class, or by a module that has no source to look in."""
+    """Whether a class declares the name, or a module that has no source to look in."""
     if owner is None:
         return not str(space.get("__file__")).endswith(".py")
     return any(name in namespace(base) for base in bases(type(owner)))
 
 
 def _position(values: Iterable[object], child: object) -> int | None:
-    """It all runs in C, so no other thread can change the container meanwhile."""
+    """The child's index, by identity. The loop runs in C, so no other thread can change the container meanwhile."""
     try:
         return operator.indexOf(map(id, values), id(child))
     except (ValueError, RuntimeError):
@@ -174,14 +174,14 @@ def _position(values: Iterable[object], child: object) -> int | None:
 
 
 def _key_of(mapping: Mapping[Any, Any], child: object) -> tuple[Any, ...]:
-    """Empty if it is not among the values."""
+    """The child's key as a tuple of one, or an empty tuple if it is not among the values."""
     plain: Any = dict
     index = _position(plain.values(mapping), child)
     return () if index is None else tuple(itertools.islice(plain.keys(mapping), index, index + 1))
 
 
 def _is_plain(key: object) -> bool:
-    """Whether its `repr` is short and none of the user's."""
+    """Whether the key's `repr` is short and runs none of the user's code."""
     if type(key) is tuple:
         return len(key) <= 8 and all(map(_is_plain, key))
     if type(key) is int:
@@ -196,7 +196,7 @@ def _short(key: object, path: list[object]) -> str:
 
 
 def _literal(key: Any, path: list[object]) -> str:
-    """As `repr`, without private text."""
+    """The key's `repr`, with private text hidden."""
     if type(key) is tuple:
         return f"({', '.join(_literal(item, path) for item in key)}{',' * (len(key) == 1)})"
     if is_named(key, "numpy.dtype") and key.names:

@@ -19,10 +19,11 @@ _LEAD_EVERYWHERE = (type, types.ModuleType, types.FunctionType, types.FrameType)
 
 
 def from_the_top(objects: list[object], *, ours: Set[int]) -> list[object]:
-    """The chain, lengthened at its start. `ours`: the ids of the search's own lists, which refer to it too."""
+    """Extends the chain upwards through its referrers. `ours` are the ids of the search's own lists, to be ignored."""
     level = [objects]
     seen = {id(objects), *ours, *map(id, objects)}
-    held_by_c = None  # on a cycle every object has a referrer, but one has a reference more
+    # On a cycle every object has a referrer, but the one that C holds has an extra reference.
+    held_by_c = None
     for _ in range(_MOST_LEVELS):
         seen.update(map(id, level))
         heads = tuple(chain[0] for chain in level)
@@ -46,7 +47,7 @@ def from_the_top(objects: list[object], *, ours: Set[int]) -> list[object]:
 
 
 def cycle_through_an_array(start: object) -> list[object]:
-    """From the object to the array of objects that refers back to it. The collector cannot see into those."""
+    """The path to an array of objects that refers back to `start`. The collector cannot see into such arrays."""
     seen, queue = {id(start)}, collections.deque([[start]])
     while queue and len(seen) < _MOST_ON_A_CYCLE:
         path = queue.popleft()

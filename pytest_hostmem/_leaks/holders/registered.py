@@ -70,7 +70,7 @@ def log_handler(route: Route) -> Mechanism | None:
 def loggers(route: Route) -> Mechanism | None:
     if not (route.container.endswith(".loggerDict") and route.has("logging.Manager")):
         return None
-    if added := log_handler(route):  # with one name for all, these would pile up just the same
+    if added := log_handler(route):  # these would pile up even if the loggers shared one name
         return added._replace(shown_as=f"{(added.shown_as or '').partition(' of ')[0]} of logging's loggers")
     return Mechanism("loggers", shown_as="logging's loggers")
 
@@ -93,7 +93,11 @@ def done_callback(route: Route) -> Mechanism | None:
 
 
 def inside_a_library(route: Route) -> Mechanism | None:
-    """Not where the user's own container gains such objects, or they lead to a task: then that is the leak."""
+    """Matches a known class of a library on the path.
+
+    It does not apply if the user's own container gains such objects, or if they lead to a task: then that is the
+    leak.
+    """
     objects = route.objects
     if route.owner == PYTEST or any(is_a(value, types.CoroutineType) for value in objects[route.grows :]):
         return None
@@ -145,7 +149,7 @@ def message(route: Route) -> Mechanism | None:
 
 
 def jitted(route: Route) -> Mechanism | None:
-    """The function is the user's, and nothing inside its compiled form is."""
+    """Memory inside a jitted function. The function is the user's, but nothing in its compiled form is."""
     is_inside = any(is_named(value, *_JITTED) for value in route.objects[: route.grows + 1])
     return Mechanism("compiled") if is_inside else None
 

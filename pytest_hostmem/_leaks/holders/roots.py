@@ -29,7 +29,7 @@ CONTEXT = "the ContextVar"
 MODULES = "sys.modules"
 FROM_C = Edge(Via.C_CODE)
 
-# The others are called by their name alone.
+# How each kind of root is shown. Any other kind is shown by its name alone.
 _WORDS: dict[str, str] = {
     Via.GLOBAL: "{within}.{name}",
     Via.FIXTURE: "fixture {name}",
@@ -57,17 +57,17 @@ class Root(NamedTuple):
     value: object
     owner: str
     thread: threading.Thread | None = None  # `value` is one of its locals
-    is_lasting: bool = False  # that thread is not one that the same case has started
+    is_lasting: bool = False  # that thread was not started by the same case
     holds_anew: bool = False  # it held nothing of an earlier case
 
     @property
     def name(self) -> str:
-        """Empty for an object that only C code refers to."""
+        """The root as it is shown; empty for an object that only C code refers to."""
         return worded(self.start)
 
     @property
     def is_module(self) -> bool:
-        """Whether `value` is its globals."""
+        """Whether `value` is a module's globals."""
         return self.start.via == Via.MODULE
 
 
@@ -80,7 +80,7 @@ class Roots:
         stops: tuple[type, ...],
         of_reports: Callable[[], Iterable[object]] = tuple,
     ) -> None:
-        """`stops`: pytest's own kinds of object, through which everything is within reach."""
+        """`stops` are pytest's own types. A search does not enter them, since they lead to everything."""
         self.ownership = ownership
         self.of_pytest = [Root(start, value, PYTEST) for start, value in of_pytest]
         self.stops = stops
@@ -114,7 +114,7 @@ class Roots:
         ]
 
     def of_threads(self) -> list[Root]:
-        """The outermost frames first. Our own threads are not among `threading`'s."""
+        """The locals of other threads, the outermost frames first. Our own threads are not among `threading`'s."""
         if threading.active_count() == 1:
             return []
         threads = {attributes(thread).get("_ident"): thread for thread in threading.enumerate()}
@@ -130,7 +130,7 @@ class Roots:
         return roots
 
     def instances_from(self, files: Set[str]) -> list[object]:
-        """Of the classes in those of the files that are the user's."""
+        """The instances of the classes that these files define, where the file is the user's."""
         classes = {
             id(value): value
             for name in self.user_modules()
@@ -153,7 +153,7 @@ class Roots:
         return [file for file in files if file and file.endswith(".py")]
 
     def library_modules(self) -> list[str]:
-        """The latest first."""
+        """The names of the libraries' modules, the last imported first."""
         users = set(self.user_modules())
         return [
             name
@@ -168,14 +168,14 @@ def worded(start: Edge) -> str:
 
 
 def registry_with(root: Root) -> str | None:
-    """Where each case may add a root of its own."""
+    """The registry in which this root is one entry, if each case may add a root of its own there."""
     if root.is_module and _is_made_up(root.start.name):
         return MODULES
     return CONTEXT if root.start.via == Via.CONTEXT else None
 
 
 def without_private_text(root: Root) -> tuple[Edge, str]:
-    """The root's edge, and what it is called. A program can make up the names of modules and variables."""
+    """The root's edge and name, with private text hidden. A program can make up names of modules and variables."""
     via, name, within = root.start.via, root.start.name, root.start.within
     if root.is_module and _is_made_up(name):
         return Edge(via), f"{MODULES}[{privacy.quoted(name)}]"
@@ -198,7 +198,7 @@ def _users_of(context: Root) -> Iterator[object]:
 
 
 def _is_made_up(name: str) -> bool:
-    """No import would find the module under that name."""
+    """Whether the module is registered under a name by which no import would find it."""
     module = sys.modules.get(name)
     if (file := file_of(module)) is None:
         return attributes(module).get("__spec__") is None and name != "__main__"

@@ -1,4 +1,4 @@
-"""What a row of the table of mechanisms is given, and what it answers."""
+"""The input and the result of the functions that recognise a mechanism."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from .owners import USER
 from .paths import Step
 from .roots import Root
 
-NEAR_AN_ENTRY = 4  # objects from a container on: itself, a record, a wrapper, and what was put there
+# How many objects to look at from a container on: itself, a record, a wrapper, and the value.
+NEAR_AN_ENTRY = 4
 CALLABLES = (types.MethodType, types.FunctionType, functools.partial)
 
 
@@ -30,17 +31,17 @@ class Route(NamedTuple):
     look: Look | None  # of the array or tensor at its end
     block: int  # the size of the largest block behind that
     is_graph: bool
-    is_new: bool  # no earlier case added to a container on it
+    is_new: bool  # no earlier case added to a container on the chain
     link: Edge | None  # by which the new value holds the one whose place it took
-    local_class: str | None  # in the container: one that a function of the user's defines
-    gain: int | None  # the container's, in entries, since an earlier case
-    is_librarys_class: bool  # the container's
+    local_class: str | None  # a class in the container that a function of the user's defines
+    gain: int | None  # the entries that the container has gained since an earlier case
+    is_librarys_class: bool  # the container is an instance of a library's class
 
     def first(self, test: Callable[[object], bool]) -> int | None:
         return next((index for index, value in enumerate(self.objects) if test(value)), None)
 
     def lists(self, value: object) -> bool:
-        """Whether the user's own container has it, or what wraps it, as an entry."""
+        """Whether the value, or a wrapper of it, is an entry of the user's own container."""
         return self.owner == USER and any(each is value for each in self.objects[self.grows :][:3])
 
     def has(self, *classes: str) -> bool:
@@ -50,8 +51,8 @@ class Route(NamedTuple):
 class Mechanism(NamedTuple):
     name: str | None
     note: str | None = None
-    shown_as: str | None = None  # for the whole path, where that runs through a library's insides
-    subject: str = ""  # the function or attribute of which that text speaks
+    shown_as: str | None = None  # replaces the whole path, where that runs through a library's internals
+    subject: str = ""  # the function or attribute that `shown_as` names
     registry: str | None = None  # of a callback
 
 

@@ -20,7 +20,7 @@ class Started:
         self.note(0)
 
     def note(self, epoch: int) -> None:
-        """What is new since the last time is that epoch's."""
+        """Credits this epoch with the threads and atexit functions that are new since the last call."""
         if len(self._threads) != 1 or threading.active_count() > 1:
             self._threads = {
                 key: self._threads.get(key, epoch) for key in map(_identity, threading.enumerate())
@@ -33,7 +33,7 @@ class Started:
                 del self._registering[next(iter(self._registering))]
 
     def is_older(self, thread: threading.Thread, epoch: int) -> bool:
-        """Whether it is not one that this epoch has started. A fixture's comes after that of the test that needs it."""
+        """Whether another epoch started the thread. Order does not tell: a fixture's epoch comes after its test's."""
         return self._threads.get(_identity(thread), epoch) != epoch
 
     def has_registered_at_exit(self, epoch: int) -> bool:

@@ -14,12 +14,14 @@ from ..._model.allocations import Block
 from ..._native import core
 from .roots import FROM_C, Root
 
-# References followed. The first takes a few milliseconds, and the second is enough for any heap.
+# The most references that a walk follows. The first takes a few milliseconds, and the second is enough for any
+# heap.
 NEAR_WORK = 200_000
 FULL_WORK = 200_000_000
 
-# Native pointers followed from an extension's object. A tensor's data is three away, and a graph's any number. What a
-# library's object leads to by a long way is mostly the library's shared state, and says nothing about that object.
+# The most native pointers followed from an extension's object. A tensor's data is three away, and a graph's any
+# number. A library's object gets few, since a long path from it mostly ends in the library's shared state, which
+# that object does not own.
 USERS_HOPS = 64
 LIBRARIES_HOPS = 4
 
@@ -31,6 +33,7 @@ _ANONYMOUS = re.compile(rb" rw-p \w+ 00:00 0 *(?:\[heap\]|\[anon:.*\])?\n")
 class Tier(NamedTuple):
     roots: list[Root]
     most_hops: int = USERS_HOPS
+    # The extension reads this field by its position.
     heeds_stops: bool = True
 
 
@@ -55,10 +58,14 @@ class Walker(NamedTuple):
         also_unrooted: bool = False,
         blocked: Sequence[object] = (),
     ) -> tuple[list[Reached], bool]:
-        """And whether it finished. `also_unrooted`: last of all, from every object."""
+        """Returns the paths found, and whether the walk finished.
+
+        `also_unrooted` adds a last walk from every object.
+        """
         if not blocks:
             return [], True
-        # A JAX array is many pointers away from its block, and fewer from all of its client's.
+        # A JAX array is more pointers away from its own block than from all of its client's, so aim at the array
+        # itself.
         arrays = jax_arrays() if any(block.memory == "gpu" for block in blocks) else {}
         targets = sorted((arrays.get(block.address, block[:2]), index) for index, block in enumerate(blocks))
         paths, is_finished = core.find_holders(
@@ -98,7 +105,10 @@ class Walker(NamedTuple):
 
 
 def by_address(sites: Iterable[Sequence[Block]]) -> list[Block]:
-    """As a walk needs them. Of too many, the largest and then the newest."""
+    """The sites' blocks in the order that a walk needs.
+
+    If there are too many, the largest and then the newest are kept.
+    """
     blocks = sorted(
         (block for own in sites for block in own), key=lambda block: (-block.resident, -block.epoch)
     )
@@ -106,7 +116,10 @@ def by_address(sites: Iterable[Sequence[Block]]) -> list[Block]:
 
 
 def is_most_of(some: Sequence[Block], blocks: Sequence[Block]) -> bool:
-    """A stale pointer hits a block here and there. An owner has most of the bytes, and of the epochs."""
+    """Whether `some` have most of the bytes and of the epochs, as an owner does.
+
+    A stale pointer hits only a few blocks.
+    """
     has_most_epochs = 2 * len({block.epoch for block in some}) > len({block.epoch for block in blocks})
     return has_most_epochs and 2 * size_of(some) > size_of(blocks)
 
@@ -120,7 +133,7 @@ def _packed(ranges: Iterable[tuple[int, int]]) -> bytes:
 
 
 def _heaps() -> bytes:
-    """Private anonymous memory. A pointer to anything else leads to code, to a file or to a library's globals."""
+    """The ranges of private anonymous memory. Any other pointer leads to code, a file or a library's globals."""
     ranges = array.array("Q")
     try:
         maps = system.read_bytes("/proc/self/maps")

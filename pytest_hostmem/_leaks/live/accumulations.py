@@ -26,7 +26,7 @@ from .loop import Loop
 from .sites import LiveSite
 from .slices import Pile
 
-_MOST_STACKS = 8  # of a pile, whose sites are asked and whose native functions are named
+_MOST_STACKS = 8  # the largest stacks of a pile, which give its sites and its native functions
 _MOST_SITES = 5
 
 
@@ -43,26 +43,27 @@ class _Part:
 
 
 class Accumulations:
-    """Of one window, whose last slice has been cut."""
+    """The accumulations of one window, after its last slice has been cut."""
 
     def __init__(self, loop: Loop, tracker: Tracker, explainer: Explainer, sweep: str) -> None:
         self._loop = loop
         self._tracker = tracker
         self._explainer = explainer
         self._sweep = sweep
-        # What is made anew in each turn may just follow the turn's size, unless a library's object keeps it.
+        # A value that is rebuilt in each iteration may only follow that iteration's size, so it is ignored unless a
+        # library's object keeps it.
         in_libraries = {pile for pile, holder in loop.holders.items() if holder and holder.owner == "library"}
         self._tops = {
             pile: top for pile, top in loop.tops().items() if pile in in_libraries or not top.is_renewed
         }
-        # Pinned memory is host memory too, and its pool keeps the pages.
+        # Pinned memory also shows as a shared mapping on the host, whose pages the pool keeps. Count it once.
         pinning = {pile.call for pile in self._tops if pile.memory == "pinned"}
         for twin in [pile for pile in self._tops if pile.kind == BlockKind.SHARED and pile.call in pinning]:
             del self._tops[twin]
         self._growth = loop.steps.growth() if loop.steps else {}
 
     def sites_that_go_on(self) -> set[LiveSite]:
-        """What they keep is no warm-up."""
+        """The sites that kept growing in the loop, so that what they keep cannot be warm-up."""
         rising = (pile for pile, top in self._tops.items() if not top.is_bounded)
         return {site for pile in (*rising, *self._growth) for site in self._sites_of(pile, None)}
 
@@ -74,7 +75,10 @@ class Accumulations:
         return found
 
     def findings(self, *, was_stopped: bool) -> tuple[Accumulation, ...]:
-        """`was_stopped`: by the limit or by Ctrl-C, so even the test's own results are worth naming."""
+        """The accumulations to report.
+
+        If the limit or Ctrl-C stopped the test, even its own results are among them.
+        """
         if sum(top.bytes for top in self._tops.values()) < MOST_OF_IT * WORTH_SAYING_IN_A_TEST:
             return ()
         parts = [self._part(pile, top.bytes) for pile, top in self._tops.items()]
@@ -111,9 +115,8 @@ class Accumulations:
         sites = self._sites_of(pile, _MOST_STACKS)
         site = next((each.record for each, _ in sites.most_common(1)), AllocationSite(0, 0, 0))
         stays = min(sum(pile.alive.values()), size)
-        if (
-            site.cause == Cause.UNKNOWN
-        ):  # we may have collected it since, as garbage that Python keeps up with
+        if site.cause == Cause.UNKNOWN:
+            # We may have collected it since, as garbage that Python keeps up with.
             stays = min(stays, sum(each.alive.get(epoch, 0) for each in self._sites_of(pile, None)))
         seen = self._loop.holders.get(pile) or self._holder_on_its_line(pile)
         if site.cause == Cause.NATIVE and 2 * stays >= size:
@@ -133,7 +136,7 @@ class Accumulations:
         return _Part(pile, size, stays, site, seen is not None, any(is_refilled))
 
     def _holder_on_its_line(self, pile: Pile) -> Holder | None:
-        """For one that was too small to be looked at, and went with the test."""
+        """A neighbour's holder, for a pile that was too small to be searched and was freed with the test."""
         if pile in self._loop.holders or pile.alive:
             return None
         return next(
@@ -146,7 +149,7 @@ class Accumulations:
         return Accumulation(size, tuple(part.site for part in parts[:_MOST_SITES]), stays, step_bytes or None)
 
     def _with_storing_line(self, pile: Accumulation, parts: list[_Part]) -> Accumulation:
-        """All its sites then have the one holder."""
+        """Finds the holder's storing line, and gives all the sites that one holder."""
         if (holder := pile.holder) is None:
             return pile
         stack, stores = parts[0].pile.stack, self._explainer.stores
@@ -156,7 +159,7 @@ class Accumulations:
 
 
 def _as_it_lasts(seen: Holder, lasting: Holder | None) -> Holder:
-    """A local can be another name for something that outlives the test."""
+    """The holder to report. A local can be another name for something that outlives the test."""
     if lasting is None or seen.root.via != Via.LOCAL:
         return seen
     if lasting.owner != "user":
@@ -172,7 +175,7 @@ def _without_paced_garbage(parts: list[_Part]) -> list[_Part]:
 
 
 def _by_owner(parts: Iterable[_Part]) -> list[list[_Part]]:
-    """The largest first, and in each the largest part first."""
+    """Groups the parts by owner, with the largest group first, and the largest part first in each."""
     owners: dict[Hashable, list[_Part]] = collections.defaultdict(list)
     for part in sorted(parts, key=lambda part: -part.bytes):
         owners[part.site.memory if part.site.cause == Cause.CYCLE else owner_of(part.site)].append(part)
@@ -182,7 +185,7 @@ def _by_owner(parts: Iterable[_Part]) -> list[list[_Part]]:
 def so_far(
     piles: Iterable[Pile], holders: Mapping[Pile, Holder | None], ownership: Ownership
 ) -> list[Accumulation]:
-    """In the middle of a test, in case it is killed. No source is read."""
+    """A rough list of accumulations in the middle of a test, in case it is killed. It reads no source."""
     found: dict[Hashable, Accumulation] = {}
     for pile in sorted(piles, key=lambda pile: -pile.bytes):
         holder = holders.get(pile)

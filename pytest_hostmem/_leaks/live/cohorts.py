@@ -19,7 +19,7 @@ from .sites import LiveSite, Sites
 Action = Callable[[], object]
 Measure = Callable[[Action], HeldChange]  # does something, and says how the allocators' counts moved
 
-LEVEL = "level"  # the pile of all that no block explains
+LEVEL = "level"  # the key under which rises that no block explains are kept
 MOST_COHORTS = 200_000  # some 30 MiB with their deaths; after them only large ones are kept
 
 
@@ -44,7 +44,7 @@ class Births:
 
     bytes: int = 0
     blocks: int = 0
-    first_use: int = 0  # of all that came, the part from new stacks
+    first_use: int = 0  # the part of `allocated` that came from new stacks
     came: int = 0
     keys: set[int] = field(default_factory=set)
 
@@ -62,7 +62,7 @@ class Dying:
 
 class Cohorts:
     def __init__(self, tracker: BlockSource, sites: Sites, measure: Measure) -> None:
-        """`measure` serves without the tracker."""
+        """`measure` is used only without the tracker."""
         self._measure = measure
         self.births: dict[int, dict[LiveSite, Births]] = {}  # by epoch
         self.deaths: list[Death] = []
@@ -72,7 +72,7 @@ class Cohorts:
         self.dropped = 0
         self.pools = Pools(sites.symbols)
         self.pool_used_in: int | None = None  # the latest epoch in which any pool took or returned pages
-        self.sweep = ""  # the running one, and where it was as memory without blocks came
+        self.sweep = ""  # The running sweep, and where its test was when memory without blocks rose.
         self.running = Stack()
         self._tracker = tracker
         self._sites = sites
@@ -85,14 +85,14 @@ class Cohorts:
         ] = {}  # cohorts that older blocks have grown by
 
     def update(self, *, died_in: int | None = None) -> None:
-        """`died_in`: for what goes during our own work, which is in no window."""
+        """Takes in the tracker's changes. `died_in` dates what is freed during our own work, which is in no window."""
         for change in self._tracker.take_changes():
             by = Release.TEARDOWN if change.at in self.teardowns and not died_in else Release.PROGRAM
             for dying in self._apply(change):
                 self.note_death(dying, died_in or change.at, by)
 
     def dying_in(self, epoch: int, action: Action) -> list[Dying]:
-        """What goes as we do that. The caller notes how it died."""
+        """Runs the action, and returns what it freed. The caller notes the cause of death."""
         self.update(died_in=epoch)
         without_blocks: list[Dying] = []
         if self._tracker.is_on:
@@ -132,7 +132,10 @@ class Cohorts:
         return []
 
     def count_pools(self, epoch: int) -> None:
-        """What they have handed out since the last time was born in that epoch, and what they got back died in it."""
+        """Reads the pools' counters.
+
+        What they handed out since last time is born in this epoch, and what came back dies.
+        """
         if self.pools:
             self.update()
             for dying in self._counted(epoch):
@@ -149,7 +152,7 @@ class Cohorts:
         return dying
 
     def _pool_site(self, pool: LiveSite) -> LiveSite:
-        """Whoever mapped a pool is not who fills it, so each sweep has a site of its own in it."""
+        """The running sweep's own site in the pool, since the line that mapped a pool is not the one that fills it."""
         stack = Stack(native=pool.stack.native, running=self.running.running or pool.stack.frames)
         identity = pool.record.path, self.sweep
         return self._sites.without_blocks(identity, stack, path=pool.record.path, library=pool.record.library)
@@ -157,7 +160,7 @@ class Cohorts:
     def rise(
         self, pile: Hashable, site: LiveSite, epoch: int, size: int, blocks: int = 0, *, is_first: bool
     ) -> None:
-        """Of a level, or of an older block. A fall of the same pile takes back the latest rises."""
+        """Notes a rise of a level, or of an older block. A `fall` with the same key takes back the latest rises."""
         if size > 0:
             self._add(site, epoch, size, blocks, is_first=is_first)
             own = self._piles.setdefault(pile, [])
@@ -207,13 +210,16 @@ class Cohorts:
             self.deaths.append(Death(dying.site.record.id, dying.born_in, died_in, dying.bytes, by.value))
 
     def leave_out(self, site: LiveSite, epoch: int, most: int) -> int:
-        """Of a cohort whose epoch is not over, what is only free in a pool. Returns how much that was."""
+        """Removes up to `most` bytes from an open cohort, because they are only a pool's free cache.
+
+        Returns how many.
+        """
         dying = self._take(site, epoch, most)
         self.note_death(dying, epoch, Release.PROGRAM)
         return dying.bytes
 
     def forget_all(self, epoch: int) -> None:
-        """The tracker has been off, so what became of the host's blocks is not known."""
+        """Ends every host cohort. The tracker has been off, so the fate of their blocks is unknown."""
         for site in self._sites:
             for born_in, size in list(site.alive.items()) if site.record.memory == "host" else ():
                 self.note_death(self._take(site, born_in, size), epoch, Release.TEARDOWN)
@@ -223,7 +229,7 @@ class Cohorts:
         return [each.as_cohort(site, epoch) for site, each in births.items() if each.bytes or each.blocks]
 
     def finish(self, open_epochs: Container[int]) -> tuple[list[Cohort], list[Death]]:
-        """Those of the epochs that are over, for publishing."""
+        """Removes the cohorts and deaths of the epochs that are over, and returns them for publishing."""
         cohorts = []
         for epoch in [epoch for epoch in self.births if epoch not in open_epochs]:
             for cohort in self.of_epoch(epoch):

@@ -1,4 +1,4 @@
-"""What goes when a wide fixture ends was that fixture's, also where no search could follow the pointers."""
+"""Names a wide fixture as the holder of what its teardown frees, even where no search could follow the pointers."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Endings:
         self._unheld.add(site)
 
     def begin(self, fixture: str) -> None:
-        """Its teardown is next. The name is empty where the fixture is not the user's."""
+        """Called before the fixture's teardown. The name is empty if the fixture is not the user's."""
         self.after_teardown()
         self._unheld = {site for site in self._unheld if site.bytes and site.record.cause != Cause.LIVE}
         piled = {site: site.bytes for site in self._unheld if len(site.alive) >= FEWEST_EPOCHS}
@@ -35,11 +35,11 @@ class Endings:
             self._ended.append(fixture)
 
     def after_teardown(self) -> None:
-        """What has gone by now, the latest fixture has closed or dropped."""
+        """Blames the latest fixture for what has been freed so far."""
         self._blame(self._ended[-1:])
 
     def after_test(self) -> None:
-        """pytest drops the values of a test's fixtures all at once, and only now."""
+        """Blames the fixtures for the rest. pytest drops the values of a test's fixtures all at once, and only now."""
         self._blame(list(filter(None, self._ended)))
         self._before, self._ended = {}, []
 

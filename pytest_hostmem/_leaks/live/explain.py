@@ -1,4 +1,4 @@
-"""Why some sites' memory is still there. The cheap steps come first.
+"""Finds why some sites' memory is still there, with the cheap steps first.
 
 No step depends on the clock, so the same run gives the same causes.
 """
@@ -38,7 +38,7 @@ from .sites import LiveSite, Sites, first_use_of, unexplained
 from .storing import Watches
 
 _MOST_SITES = 256  # in one look
-_MOST_STACKS = 8  # of a site, whose native functions are named
+_MOST_STACKS = 8  # the largest stacks of a site, whose native functions are named
 _NOT_SEARCHED = "no holder is within reach of the tests, and it was too little for a wider search"
 
 
@@ -70,7 +70,7 @@ class Explainer:
         started: Started,
         measure: Measure | None,
     ) -> Explainer:
-        """Without `measure`, no garbage is collected."""
+        """Builds an explainer with all its parts. Without `measure`, it collects no garbage."""
         sites = Sites(attributor, symbols)
         cohorts = Cohorts(tracker, sites, measure or without_measuring)
         search = BlockSearch(roots, started, is_glibc=open_heap().name == "glibc")
@@ -88,7 +88,11 @@ class Explainer:
         )
 
     def look(self, sites: Iterable[LiveSite], epoch: int, goes_on: Callable[[], bool]) -> None:
-        """`goes_on` says whether the rest is worth a full search."""
+        """Finds the sites' causes.
+
+        It tries a near search, then a collection, and then a full search for the sites that `wants_full_search`
+        accepts.
+        """
         chosen = sorted((site for site in sites if site.bytes), key=lambda site: -site.bytes)[:_MOST_SITES]
         self._describe(*chosen)
         runtimes = [s for s in chosen if is_a_runtimes_own(s.record) and not self.sites.pins(s.stack, s.kind)]
@@ -118,7 +122,7 @@ class Explainer:
             self._look_everywhere(rest, epoch)
 
     def _call_native(self, sites: Iterable[LiveSite]) -> None:
-        """Without a search."""
+        """Gives the sites the cause `native` without a search."""
         for site in (site for site in sites if not site.is_explained):
             site.is_searched = True
             blame = self._blame(site, Whereabouts())
@@ -142,7 +146,7 @@ class Explainer:
     def _take_census(
         self, sites: Sequence[LiveSite], how: Callable[[str], list[Holder] | None]
     ) -> dict[LiveSite, Found]:
-        """For memory without blocks: a pool's, and all of it without the tracker."""
+        """Finds the holders of memory without blocks: a pool's, and all memory without the tracker."""
         levels = [site for site in sites if site.bytes and not site.record.has_blocks]
         holders = how(levels[0].sweep) if levels else None
         if holders is None:
@@ -183,7 +187,7 @@ class Explainer:
         return Cycle(cycle.types, closed_at, None if closed_at else cycle.library) if cycle.types else None
 
     def _decide(self, sites: Sequence[LiveSite], held: dict[LiveSite, Found]) -> None:
-        """A holder counts if it has half of what is alive, so that one stale pointer names none."""
+        """Sets each site's cause. A holder needs half of the live bytes, so that one stale pointer cannot name it."""
         for site in sites:
             found = held.get(site)
             if site.collected >= max(site.bytes, 1):
@@ -196,7 +200,10 @@ class Explainer:
                 self.sites.update(site, cause=Cause.UNKNOWN.value, holders=(), unknown_because=reason)
 
     def _may_be_told(self, holder: Holder, held: dict[LiveSite, Found]) -> bool:
-        """A storing line can take a second to find. What one test left, and is little, no finding of the run names."""
+        """Whether a finding can name this holder, and so needs its storing line, which can take a second to find.
+
+        At the end of the run, a small amount that a single test left gets no finding.
+        """
         if not self.has_run_ended:
             return True
         own = [
@@ -213,7 +220,8 @@ class Explainer:
         frames, origin = site.stack.frames or site.stack.running, site.record.origin
         placed = []
         for holder in holders:
-            # What another thread made, it may have stored too.
+            # If another thread allocated it, that thread may have stored it too, so the watched line proves
+            # nothing.
             seen = None if site.stack.running else self.watches.line_of(site.sweep, holder.group)
             stored_at = self.stores.find(holder, frames, site.sweep, seen) if with_lines else None
             place = origin.place if origin and not origin.approximate else None
@@ -269,7 +277,7 @@ class Explainer:
         return None
 
     def _describe(self, *sites: LiveSite) -> None:
-        """With their source and their native functions."""
+        """Gives the sites their source text and their native functions."""
         stacks = {
             site: [(stack_with(key), size) for key, size in site.keys.most_common(_MOST_STACKS)]
             or [(site.stack, max(site.bytes, site.collected))]
@@ -286,7 +294,7 @@ class Explainer:
 
 
 def _is_proven(found: Found, site: LiveSite) -> bool:
-    """A library's own table may have only a handle on what its C code keeps."""
+    """Whether the holder is certain. A library's own table may have only a handle on what its C code keeps."""
     if not found.holders or 2 * found.bytes < site.bytes:
         return False
     return not found.is_guessed or found.holders[0].mechanism is not None

@@ -24,11 +24,11 @@ class Collector:
         self._mark = ObjectMark()
 
     def young(self) -> int:
-        """Among the objects that are newer than our last collection. A full one takes 100 to 600 ms beside torch."""
+        """Collects only objects newer than our last collection, since a full one takes 100 to 600 ms beside torch."""
         return gc.collect(1) if self._mark.make_young() else gc.collect()
 
     def collect(self, epoch: int, how: Callable[[], int]) -> collections.Counter[LiveSite]:
-        """Returns the bytes of each site that Python's collector would not have hurried for."""
+        """Collects, and returns by site the freed bytes that Python's own collector would not have kept up with."""
         counts: list[int] = []
         dying = self._cohorts.dying_in(epoch, lambda: counts.append(how()))
         self.start_from_here()
@@ -36,7 +36,7 @@ class Collector:
         for each in dying:
             by_epoch[each.born_in].append(each)
         piled_up = collections.Counter[LiveSite]()
-        # It counts containers, and not the numbers or the text in them.
+        # The collector's count is of containers, without the numbers or the text in them.
         objects = sum(each.bytes for each in dying if each.is_objects)
         counted = min(counts[0] * _LARGEST_OBJECT / max(objects, 1), 1)
         for born_in, own in by_epoch.items():

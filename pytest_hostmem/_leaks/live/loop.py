@@ -32,12 +32,12 @@ class Loop:
     holders: dict[Pile, Holder | None] = field(default_factory=dict)  # as the latest look found them
     in_backward: set[int] = field(default_factory=set)  # the slices that ended in a backward pass
     _states: dict[int, Hashable] = field(default_factory=dict)  # by thread
-    _looked_at: int = 0  # bytes
-    _is_waiting: bool = False  # for the user's code to run, to take a look
-    _patience: int = 2000  # allocations
+    _looked_at: int = 0  # the piles' bytes at the latest look
+    _is_waiting: bool = False  # a look is put off until the user's code runs
+    _patience: int = 2000  # how many more allocations a look may be put off for
 
     def on_due(self) -> None:
-        """The tracker has seen a pile rise or fall."""
+        """Called when the tracker has seen a pile rise or fall."""
         if not (here := position(self.roots.ownership)):
             return
         thread = system.thread_ident()
@@ -54,7 +54,7 @@ class Loop:
                 self._look_if_due(is_in_users_code=here.is_in_users_code)
 
     def on_step(self, level: Callable[[int], StepLevel], budget: float | None, *, is_last: bool) -> None:
-        """`is_last`: the loop is over, or has not begun."""
+        """Cuts a slice at a marked step. `is_last` says that the loop is over, or has not begun."""
         steps = self.steps = self.steps or MarkedSteps(self.slices)
         self.slices.cut(is_exact=budget is not None)
         steps.note(level(steps.count))
@@ -74,7 +74,10 @@ class Loop:
         return [pile for pile in self.slices.piles.values() if pile.may_be_rising()]
 
     def _look_if_due(self, *, is_in_users_code: bool) -> None:
-        """Well before it is worth a finding, since the loop can end at any turn; and whenever it has doubled."""
+        """Looks for holders well before a finding is due, and again at each doubling.
+
+        The loop can end at any time, and its locals go with it.
+        """
         rising = self.rising()
         size, unseen = (
             sum(pile.bytes for pile in rising),
@@ -84,7 +87,8 @@ class Loop:
         if not (self._is_waiting or unseen >= least or size >= max(2 * self._looked_at, least)):
             return
         unheld = [pile for pile in rising if not self.holders.get(pile)]
-        # In the middle of a library's call, what it is copying is in its own locals. The next turn is early enough.
+        # During a library's call, the value that it is copying is in its own locals. So wait for the next
+        # iteration.
         is_renewed = any(len(pile.alive) < FEWEST_SLICES for pile in unheld)
         self._is_waiting = is_renewed and not (is_in_users_code or self._is_waiting) and self._patience > 0
         if self._is_waiting:
@@ -112,7 +116,10 @@ class Loop:
 
 
 def _as_of_several_turns(blocks: list[Block]) -> list[Block]:
-    """The container that grows is the one that several turns share, also if the latest has copied all of it."""
+    """Spreads the blocks over two epochs if the latest iteration has copied them all.
+
+    The search takes the container that several epochs share as the one that grows.
+    """
     if len({block.epoch for block in blocks}) >= FEWEST_SLICES:
         return blocks
     return [block._replace(epoch=block.epoch - index % 2) for index, block in enumerate(blocks)]

@@ -14,7 +14,7 @@ _MEASURED_A_DOUBLING = 16
 
 class MarkedSteps:
     def __init__(self, slices: Slices) -> None:
-        self.count = 0  # those that are over
+        self.count = 0  # the steps that are over
         self.levels: list[StepLevel] = []
         self._slices = slices
         self._first: list[dict[Pile, int]] = []  # the piles' bytes after each step of the warm-up
@@ -23,13 +23,13 @@ class MarkedSteps:
         self._fell_at: dict[Pile, int] = {}
 
     def take(self, steps: int) -> bool:
-        """Returns whether to measure now. An hour's steps take a few hundred measurements."""
+        """Counts steps, and returns whether to measure now. An hour of steps takes only a few hundred measurements."""
         self.count += steps
         measured = self.levels[-1].step if self.levels else 0
         return self.count - measured > steps * measured // _MEASURED_A_DOUBLING
 
     def note(self, level: StepLevel) -> None:
-        """A slice has just been cut."""
+        """Notes the piles' sizes, just after a slice was cut."""
         piles = self._slices.piles.values()
         self._fell_at |= {pile: self.count for pile, size in self._latest.items() if pile.bytes < size}
         self._latest = {pile: pile.bytes for pile in piles if pile.bytes}
@@ -43,7 +43,7 @@ class MarkedSteps:
         return min(WARMUP_STEPS, self.levels[-1].step // 2, len(self._first) - 1)
 
     def growth(self) -> dict[Pile, float]:
-        """In bytes a step, of each pile by itself. A value that is replaced, and a bounded cache, have none."""
+        """Each pile's growth in bytes a step. A value that is replaced has none, nor has a bounded cache."""
         warmup = self._warmup
         steps, before = self.levels[-1].step - warmup, self._first[warmup]
         gains = {pile: size - before.get(pile, 0) for pile, size in self._latest.items()}

@@ -18,10 +18,10 @@ class CountedPool:
     name: str
     in_use: Counter
     site: LiveSite  # of the mapping that has grown last
-    is_first: bool = True  # so was that growth
+    is_first: bool = True  # that growth was a first use
     resident: int = 0
     used: int = 0  # the part of that which cohorts stand for
-    free: int = 0  # the rest, as it was last told
+    free: int = 0  # the rest, as last reported
 
 
 class Pools:
@@ -34,7 +34,7 @@ class Pools:
         return bool(self._by_library)
 
     def take(self, site: LiveSite, change: int, *, is_first: bool) -> bool:
-        """A change in a mapping's resident bytes. Returns whether it is one of a pool that counts."""
+        """Takes a change in a mapping's resident bytes, and returns whether it belongs to a pool with counters."""
         if site.stack.native not in self._by_stack:
             self._by_stack[site.stack.native] = self._find(site)
         if (pool := self._by_stack[site.stack.native]) is None:
@@ -53,7 +53,10 @@ class Pools:
         return self._by_library.get(library)
 
     def steps(self) -> Iterator[tuple[CountedPool, int]]:
-        """How far each one's used bytes have moved. Pages that were never written are no memory."""
+        """How far each pool's used bytes have moved.
+
+        They are capped at its resident bytes, since pages that were never written take no memory.
+        """
         for pool in self._by_library.values():
             in_use = pool.in_use()
             step = (pool.resident if in_use is None else min(in_use, pool.resident)) - pool.used
@@ -63,7 +66,7 @@ class Pools:
                 pool.is_first = False
 
     def gain_in_free_bytes(self) -> tuple[int, str | None]:
-        """Since the last time, with the name of the pool that gained most."""
+        """How far the pools' free bytes have grown since the last call, and the name of the pool that gained most."""
         gains = {}
         for pool in self._by_library.values():
             before, pool.free = pool.free, max(pool.resident - pool.used, 0)

@@ -1,4 +1,4 @@
-"""Follows a process's cohorts from window to window, and has those explained that qualify."""
+"""Follows a process's cohorts from window to window, and starts a look at the sites that have kept enough."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ class Epoch:
     ignored_below: int = (
         0  # what it leaves is not looked at unless it is this much, or qualifies with its row
     )
-    retained: float | None = None  # its budgets; the smallest where there is one for each memory
+    retained: float | None = None  # its budget on what stays; the smallest, if there is one for each memory
     has_imported: bool = False
-    is_last: Callable[[], bool] = bool  # of its row
+    is_last: Callable[[], bool] = bool  # whether it is the last window of its row
 
 
 class Recorder:
@@ -48,7 +48,7 @@ class Recorder:
             self._explainer.collector.start_from_here()
 
     def allow(self, name: str | None, growth: float) -> None:
-        """One more window of that row has this budget."""
+        """Adds one window's `growth` budget to what its row may keep."""
         row = self._rows.setdefault(name, Row())
         row.allowed = (row.allowed or 0) + max(growth, FINEST_BUDGET)
 
@@ -69,7 +69,10 @@ class Recorder:
         self._unchecked.pop(name, None)
 
     def explain(self, epoch: Epoch, going_on: Collection[LiveSite] = ()) -> None:
-        """What it has left so far, and its row's earlier cohorts, where they qualify. `going_on`: in a loop of it."""
+        """Looks at what the window and its row have left, if that is due.
+
+        `going_on` are the sites growing in its loops.
+        """
         self._explainer.endings.after_teardown()
         births = self._cohorts.births.get(epoch.number, {})
         for site, cohort in births.items():
@@ -89,7 +92,7 @@ class Recorder:
         is_new = sum(site.alive[epoch.number] for site in unseen) >= max(WORTH_SAYING, epoch.ignored_below)
 
         def is_over() -> bool:
-            """Warm-up counts until a search has shown that the user does not hold it."""
+            """Whether the budget is broken. Warm-up counts until a search has shown that the user does not hold it."""
             left = (site.alive.get(epoch.number, 0) for site in own if not site.record.is_in_flight)
             return epoch.retained is not None and sum(left) > max(epoch.retained, FINEST_BUDGET)
 
@@ -105,13 +108,13 @@ class Recorder:
             self._end_row(epoch.row)
 
     def before_teardown(self, epoch: int, fixture: str) -> None:
-        """A wide fixture is about to end, and its value may be a holder."""
+        """Takes the last looks before a wide fixture ends, since its value may be a holder."""
         self._last_looks(epoch)
         self._cohorts.teardowns.add(epoch | 1)
         self._explainer.endings.begin(fixture)
 
     def after_test(self, epoch: int) -> None:
-        """pytest has dropped the values of the fixtures that ended with it."""
+        """Called once pytest has dropped the values of the fixtures that ended with the test."""
         self._cohorts.count_pools(epoch)
         if self._explainer.endings.is_waiting:
             self._cohorts.update()
@@ -124,7 +127,10 @@ class Recorder:
                 self._explainer.look(row.with_news(), epoch, row.needs_a_last_search)
 
     def end_run(self, epoch: int) -> None:
-        """What no row has had looked at can add up to a leak of the whole run, and the balance names its holders."""
+        """Looks at what was too small for any row.
+
+        It can add up to a leak of the run, and the balance names its holders.
+        """
         self.after_test(epoch)
         self._cohorts.update()
         self._last_looks(epoch)
@@ -135,7 +141,7 @@ class Recorder:
             self._explainer.look(rest.sites, epoch, lambda: rest.needs_a_full_search(FELT))
 
     def retained(self, epoch: int, rest: RetainedMemory) -> RetainedMemory:
-        """As far as can be told now. A later epoch can show that what looks like warm-up goes on."""
+        """The window's figures as far as they are known now. A later epoch can show that its warm-up was a leak."""
         cohorts, births = self._cohorts.of_epoch(epoch), self._cohorts.births.get(epoch, {})
         deaths = [death for death in self._cohorts.deaths if death.died_in == epoch]
         if not (cohorts or deaths):
@@ -149,7 +155,7 @@ class Recorder:
         return dataclasses.replace(retained, warmup_stacks=frozenset(stacks)) if stacks else retained
 
     def news(self, worker: str | None, open_epochs: Collection[int], free_heap: int = 0) -> Lifetimes | None:
-        """What has not been published, except of the windows that are open."""
+        """The lifetimes that have not been published yet, except those of open windows."""
         cohorts, deaths = self._cohorts.finish(open_epochs)
         for cohort in cohorts:
             self._warmup.add(self._sites.by_id[cohort.site].record, cohort)

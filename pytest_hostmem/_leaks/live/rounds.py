@@ -26,7 +26,7 @@ def _repeat(function: Callable[[], object], times: int) -> None:
 
 
 def is_of_the_calls(key: int) -> bool:
-    """And not of another thread."""
+    """Whether the stack is from the calls under test, and not from another thread."""
     return any(frame.file == __file__ for frame in stack_with(key).frames)
 
 
@@ -37,8 +37,8 @@ class Rounds:
 
     def __init__(self, tracker: Tracker) -> None:
         self.calls = 0
-        self.size = 0  # of the latest round
-        self.seconds = 0.0  # that it took
+        self.size = 0  # the calls in the latest round
+        self.seconds = 0.0  # how long that round took
         self.streaks = collections.Counter[int]()  # by stack, in how many rounds in a row it has gained
         self.gains: dict[int, int] = {}  # by stack, in the latest round
         self._tracker = tracker
@@ -55,7 +55,7 @@ class Rounds:
         return 2 * self._tracker.slice
 
     def way_of(self, key: int) -> int:
-        """The same for all the stacks of another thread that differ only in where the calling thread was."""
+        """One key for all stacks of another thread that differ only in where the calling thread was."""
         stack = stack_with(key)
         return self._ways.setdefault((stack.frames, stack.native), key) if stack.running else key
 
@@ -84,7 +84,7 @@ class Rounds:
             self._changes.clear()
 
     def _measure(self) -> None:
-        # What waits in Python's free lists would count as kept, and its next user would not be seen.
+        # Empty Python's free lists, or their objects count as kept and their next user goes unseen.
         self._free_objects.append(self._tracker.take_free_objects())
         self._tracker.cut(is_exact=True)
 
@@ -95,22 +95,22 @@ class Rounds:
             self._mark = ObjectMark()
             self._measure()
         change, self._change = self._change, collections.Counter()
-        self._excused |= {key for key, size in change.items() if size < 0}  # it lets go, so it has a bound
+        self._excused |= {key for key, size in change.items() if size < 0}  # a stack that frees has a bound
         self.gains = {key: size for key, size in change.items() if size > 0 and key not in self._excused}
         self.streaks = collections.Counter({key: self.streaks[key] + 1 for key in self.gains})
 
     def rate(self, rounds: int, of: Callable[[int], bool] = bool) -> float:
-        """In bytes a call, of the stacks that have gained in at least so many rounds in a row."""
+        """The bytes kept per call, over the stacks that have gained in at least `rounds` rounds in a row."""
         gains = (size for key, size in self.gains.items() if self.streaks[key] >= rounds and of(key))
         return sum(gains) / self.size
 
     def excuse_other_threads(self) -> None:
-        """Those that gain even while no call is made."""
+        """Excuses the stacks of other threads that change even while no call is made."""
         system.sleep(self.seconds)
         core.unseen(partial(self._excuse, lambda key, size: size != 0 and not is_of_the_calls(key)))
 
     def excuse_garbage(self) -> None:
-        """That which only a full collection finds."""
+        """Excuses the stacks whose gain is garbage that only a full collection finds."""
         gc.collect()
         core.unseen(partial(self._excuse, lambda key, size: 2 * size <= -self.gains.get(key, 0) < 0))
 
@@ -121,13 +121,13 @@ class Rounds:
         self._change.clear()
 
     def take_changes(self) -> list[Change]:
-        """Of the stacks that still gain."""
+        """The changes of the stacks that still gain."""
         self._tracker.cut(is_exact=False)
         changes, self._changes = self._changes, []
         return [change for change in changes if self.way_of(change.stack) in self.gains]
 
     def blocks_born_at(self, stacks: Iterable[int]) -> Iterator[tuple[int, int, Block]]:
-        """Of very many small ones, a few stand for the rest."""
+        """The stacks' live blocks. If the small ones are very many, a sample is weighted to stand for them."""
         stride = self._blocks // _MOST_SEARCHED + 1
         for key, born, block in self._tracker.blocks_born_at(stacks, one_in=stride):
             weight = 1 if block.size >= LARGE else stride

@@ -15,10 +15,10 @@ from .sites import LiveSite, unexplained
 
 @dataclass(slots=True, eq=False, repr=False)
 class Row:
-    """A sweep's cases, a file's other tests, or a fixture's setups, as far as they have left anything."""
+    """The sites that have kept something in a row: a sweep's cases, a file's other tests, or a fixture's setups."""
 
     sites: dict[LiveSite, None] = field(default_factory=dict)
-    allowed: float | None = None  # by its `growth` budget, for the windows so far
+    allowed: float | None = None  # what its `growth` budget allows the windows so far
 
     def add(self, sites: Iterable[LiveSite]) -> None:
         self.sites = {site: None for site in (*self.sites, *sites) if site.bytes and not site.is_import}
@@ -39,7 +39,10 @@ class Row:
         return any(site.has_news for site in self.sites) and size_of(self.sites) >= least
 
     def needs_a_last_search(self) -> bool:
-        """Also for less than would be told by itself, if it is part of a native leak or of a broken budget."""
+        """Whether to search everywhere.
+
+        A small amount is enough if it is part of a native leak or of a broken budget.
+        """
         rest, whole = _beyond_first_use(unexplained(self.sites)), _beyond_first_use(self.sites)
         is_a_finding = _piles_up(list(self.sites), WORTH_SAYING) or (
             self.allowed is not None and whole > self.allowed
@@ -56,7 +59,7 @@ def size_of(sites: Iterable[LiveSite]) -> int:
 
 
 def _beyond_first_use(sites: Iterable[LiveSite]) -> int:
-    """A site's first use counts as soon as it has kept as much again."""
+    """The sites' bytes without warm-up. A first use counts in full once the site has kept as much again."""
     return sum(
         min(2 * (site.bytes - site.first_use), site.bytes) if may_warm_up(site.record) else site.bytes
         for site in sites
@@ -72,6 +75,6 @@ def _piles_up(sites: list[LiveSite], least: int) -> bool:
 
 
 def is_too_large_to_leave_open(sites: Iterable[LiveSite]) -> bool:
-    """For what one window has left. If it is the user's after all, it must not pass for warm-up."""
+    """Whether one window left so much that a full search must show that it is warm-up, and not the user's."""
     rest = [site for site in unexplained(sites) if not is_known_cache(site.record)]
     return _beyond_first_use(rest) >= PEAK_ACCURACY or size_of(rest) >= FELT

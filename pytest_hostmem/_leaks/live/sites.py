@@ -1,4 +1,4 @@
-"""From the tracker's stacks to sites. Stacks that differ only in what tells nothing are one site."""
+"""Maps the tracker's stacks to sites. Stacks that differ only in irrelevant detail are one site."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class LiveSite:
     """A site, and what is alive of it. It holds none of the user's objects."""
 
     record: AllocationSite
-    stack: Stack  # the first
+    stack: Stack  # the first stack that was seen
     kind: int
     keys: collections.Counter[int] = field(
         default_factory=collections.Counter
@@ -50,8 +50,8 @@ class LiveSite:
     first_use: int = 0  # the bytes that came from new stacks
     sweep: str = ""  # of the test that last added to it
     has_news: bool = False  # it has gained since it was last looked at
-    epochs_seen: int = 0  # the most that were alive at a look
-    is_searched: bool = False  # everywhere
+    epochs_seen: int = 0  # the most epochs that were alive at any look
+    is_searched: bool = False  # a full search has been made
     collected: int = 0  # the bytes that our collections have freed
 
     @property
@@ -60,7 +60,7 @@ class LiveSite:
 
     @property
     def is_a_vendors(self) -> bool:
-        """What one of NVIDIA's libraries has taken from the driver."""
+        """Whether one of NVIDIA's libraries took this memory from the driver."""
         return self.record.memory != "host" and bool(re.search(CUDA_LIBRARIES, self.record.library or ""))
 
     @property
@@ -72,7 +72,7 @@ class Sites:
     def __init__(self, attributor: Attributor, symbols: Symbols) -> None:
         self.by_id: dict[int, LiveSite] = {}
         self._published: set[int] = set()
-        self._changed: set[int] = set()  # those of them that have been described anew
+        self._changed: set[int] = set()  # the published sites whose record has changed since
         self._ids = itertools.count()
         self._room = _MOST_STACKS // 2
         self.dropped = 0
@@ -86,7 +86,7 @@ class Sites:
         return iter(self.by_id.values())
 
     def of(self, key: int, kind: int, born_in: int) -> tuple[LiveSite | None, int]:
-        """`None` for pytest's own. The number stands for the stack's whole way through libraries."""
+        """The stack's site, or `None` if it is pytest's own, and a hash of its whole path through libraries."""
         known = self._by_stack.get(name := (key, kind, born_in % 2 == 1))
         if known is None and len(self._by_stack) >= _MOST_STACKS:
             self.dropped += 1
@@ -105,7 +105,7 @@ class Sites:
             self._changed |= {record.id} & self._published
 
     def take_changed(self, needed: set[int]) -> tuple[AllocationSite, ...]:
-        """With those that are needed and have never been published."""
+        """The records to publish: those that have changed, and those in `needed` that were never published."""
         numbers, self._changed = self._changed | (needed - self._published), set()
         self._published |= needed
         return tuple(self.by_id[number].record for number in sorted(numbers))
@@ -136,7 +136,8 @@ class Sites:
             return None, 0
         depth = next((n for n, frame in enumerate(stack.frames) if is_users(frame.file)), len(stack.frames))
         users = [frame for frame in stack.frames[depth:] or stack.running if is_users(frame.file)]
-        # The offsets change as Python specializes its code. Another thread's work does not depend on the test's line.
+        # Drop the offsets, which change as Python specializes its code. Another thread's work does not depend on
+        # the test's line.
         call = tuple(frame[:-1] for frame in (users if stack.frames[depth:] else stack.frames or users))
         beneath = tuple(frame[:-1] for frame in stack.frames[:depth])
         addresses = tuple(address for address, _ in native)
@@ -154,7 +155,7 @@ class Sites:
         else:
             self._end_samples_in_compilers(stack, native)
             library = self._library(stack, stack.frames[:depth], [each for _, each in native], own_kind)
-            # One loop's small blocks come by hundreds of ways, and only together do they show a trend.
+            # One loop's small blocks come by hundreds of paths, and only together do they show a trend.
             path = (beneath[:1], addresses[:1]) if own_kind in _SAMPLED and whole_way != call else whole_way
         numbers = {"call": self._number(call), "path": self._number(path)}
         identity = *numbers.values(), memory, own_kind in _SAMPLED, own_kind == BlockKind.POOL
@@ -164,13 +165,16 @@ class Sites:
         return site, hash(whole_way)
 
     def _is_xlas_index(self, native: Sequence[tuple[int, Library]]) -> bool:
-        """Of a pool on the card, or a pinned one. It takes a byte of the host's for 32 of the pool's."""
+        """Whether XLA allocated it to index a GPU or pinned pool, which takes one host byte for 32 of the pool's."""
         addresses = [address for address, library in native[:3] if library.name == _XLA]
         self.symbols.load(addresses)
         return any("BFCAllocator" in (self.symbols.function(address) or "") for address in addresses)
 
     def _end_samples_in_compilers(self, stack: Stack, native: Sequence[tuple[int, Library]]) -> None:
-        """A compiler of kernels has thousands of stacks to unwind, and its callers tell nothing."""
+        """Stops unwinding samples at a kernel compiler.
+
+        It has thousands of stacks, and its callers are of no interest.
+        """
         if len(native) > 1 and re.search(f"{BLAS}|{CUDA_COMPILERS}", native[0][1].name):
             self.symbols.end_samples_at(stack.native[: stack.native.index(native[0][0]) + 1])
 
@@ -184,7 +188,7 @@ class Sites:
         return hash(identity) % _MOST_NUMBERS
 
     def _line_of(self, stack: Stack) -> Site | None:
-        """Without reading the source, which waits until the site matters."""
+        """The user's line, without its source text, which is read only once the site matters."""
         own = self._attributor.user_frame(stack.frames)
         if (frame := own or self._attributor.user_frame(stack.running)) is None:
             return None
@@ -195,7 +199,11 @@ class Sites:
         )
 
     def _is_pytests(self, stack: Stack, *, is_bookkeeping: bool) -> bool:
-        """`is_bookkeeping`: it is small, or from between windows, so that their helpers may have made it for them.
+        """Whether pytest or a plugin made the allocation for itself.
+
+        `is_bookkeeping` says that it is small or from between windows, so a helper such as the standard library may
+        have made it for them. A stack ends where pluggy's caller begins, so one that ends in a library is a
+        plugin's hook.
 
         A stack ends where pluggy's caller begins. One that ends in a library is therefore a plugin's hook.
         """
@@ -217,7 +225,10 @@ class Sites:
         return next(packages, None)
 
     def _library(self, stack: Stack, beneath: Frames, native: list[Library], kind: int) -> str | None:
-        """Whose state it may be. The user's own code has none, and a call that makes a tensor makes the user's."""
+        """The label for a first use of the library whose state this may be.
+
+        The user's own code gets none, nor does a call that makes a tensor, since the tensor is the user's.
+        """
         if native and re.match(f"{CUDA_ITSELF}|{_XLA}", native[0].name) and not self.pins(stack, kind):
             return first_use_of(native[0].name)  # they start, and load kernels, in whichever call comes first
         if kind not in _SAMPLED and self._attributor.of(stack).category in _MAKES_TENSORS:
@@ -234,7 +245,7 @@ class Sites:
 
 
 def unexplained(sites: Iterable[LiveSite]) -> list[LiveSite]:
-    """Those about which a full search may still tell something."""
+    """The sites that a full search may still explain."""
     return [s for s in sites if s.bytes and not (s.is_explained or s.is_searched or s.record.is_in_flight)]
 
 
@@ -243,7 +254,7 @@ def first_use_of(library: str) -> str:
 
 
 def _vendor_among(libraries: Iterable[Library]) -> str | None:
-    """Of GPU or pinned memory. Any other library takes those on its caller's behalf."""
+    """The NVIDIA library that took some GPU or pinned memory. Any other library takes it on its caller's behalf."""
     return next((first_use_of(each.name) for each in libraries if re.match(CUDA_LIBRARIES, each.name)), None)
 
 

@@ -22,7 +22,7 @@ _MOST_STACKS = 50_000
 class Pile:
     """The large blocks of one Python stack, or the small ones beneath one of the user's calls."""
 
-    stack: Stack  # the first
+    stack: Stack  # the first stack that was seen
     call: Hashable  # the user's frames
     kind: int
     history: History = field(default_factory=lambda: History([]))
@@ -41,7 +41,7 @@ class Pile:
         return self.kind % KINDS_A_MEMORY in _SAMPLED
 
     def may_be_rising(self) -> bool:
-        """A cheap sign of either shape that `top_of` knows."""
+        """A cheap test for either shape of growth that `top_of` recognises."""
         born = self.history.born
         is_renewed = len(born) >= 2 * FEWEST_SLICES and self.bytes >= FEWEST_SLICES * next(
             iter(born.values())
@@ -61,7 +61,7 @@ class Pile:
             history.deaths.append((now, born, -change.bytes))
         if (left := self.alive.pop(born, 0) + change.bytes) > 0:
             self.alive[born] = left
-        elif not self.alive and len(history.born) < FEWEST_EPOCHS:  # a temporary, which needs no past
+        elif not self.alive and len(history.born) < FEWEST_EPOCHS:  # a temporary needs no history
             self.history = History([])
 
 
@@ -76,7 +76,7 @@ class Slices:
         self._by_stack: dict[tuple[int, int], Pile | None] = {}
 
     def cut(self, *, is_exact: bool = False) -> None:
-        """The tracker hands what has changed to `hear`."""
+        """Starts a new slice. The tracker passes the changes of the old one to `hear`."""
         self._tracker.cut(is_exact=is_exact)
         self.now, self.count = self._tracker.slice, self.count + 1
 
@@ -95,21 +95,24 @@ class Slices:
         return self._by_stack.get((key, kind))
 
     def _classify(self, stack: Stack, kind: int) -> Pile | None:
-        """`None` for an import, and for what no line of the user's has asked for."""
+        """The stack's pile, or `None` for an import and for what no line of the user's asked for."""
         is_users = self._ownership.is_users
         call = tuple(frame[:-1] for frame in stack.frames if is_users(frame.file))
         if not (call or any(is_users(frame.file) for frame in stack.running)):
             return None
         if any(frame.file.startswith("<frozen importlib") for frame in stack.frames):
             return None
-        # The offsets change as Python specializes its code.
+        # Drop the offsets, which change as Python specializes its code.
         way = (
             () if call and kind % KINDS_A_MEMORY in _SAMPLED else tuple(frame[:-1] for frame in stack.frames)
         )
         return self.piles.setdefault((call, way, kind), Pile(stack, call or way, kind))
 
     def blocks_of(self, piles: Iterable[Pile]) -> dict[Pile, list[Block]]:
-        """With their slices as epochs, the last of which is the window's."""
+        """The piles' live blocks.
+
+        Each one's epoch is set to its slice, numbered so that the last is the window's epoch.
+        """
         found: dict[Pile, list[Block]] = {pile: [] for pile in piles}
         for key, born, block in self._tracker.blocks_born_at({key for pile in found for key in pile.keys}):
             if block.epoch == self.epoch and (pile := self._by_stack.get((key, block.kind))) in found:

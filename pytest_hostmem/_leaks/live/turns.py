@@ -27,7 +27,7 @@ class Position(NamedTuple):
 
 
 def position(ownership: Ownership) -> Position | None:
-    """`None` if it runs no code of the user's."""
+    """The calling thread's position, or `None` if it is running no code of the user's."""
     unseen = set(map(id, core.code_of_unseen_frames()))
     frames = list(_callers())
     is_in_backward = any(
@@ -56,7 +56,7 @@ def position(ownership: Ownership) -> Position | None:
 
 
 def _callers() -> Iterator[types.FrameType]:
-    """From the frame that we have interrupted, outwards."""
+    """The frames from the one that we interrupted outwards, as far as the test."""
     frame: types.FrameType | None = sys._getframe()
     while frame and str(frame.f_globals.get("__package__")).startswith("pytest_hostmem"):
         frame = frame.f_back
@@ -66,7 +66,7 @@ def _callers() -> Iterator[types.FrameType]:
 
 
 def users_locals(ownership: Ownership) -> list[tuple[Edge, object]]:
-    """As roots of a search, the outermost frame's first."""
+    """The locals of the user's frames as roots for a search, the outermost frame's first."""
     return [
         (Edge(Via.LOCAL, name), value)
         for file, _, name, own in reversed(core.own_locals(_RUNS_THE_TEST))
@@ -76,7 +76,7 @@ def users_locals(ownership: Ownership) -> list[tuple[Edge, object]]:
 
 
 def _contents(value: object) -> list[object]:
-    """A variable that a closure shares is kept in a cell."""
+    """Unwraps a variable that a closure shares, which is kept in a cell."""
     try:
         return [value.cell_contents] if type(value) is types.CellType else [value]
     except ValueError:

@@ -28,7 +28,7 @@ class Action(NamedTuple):
     function_span: range
     mentions: frozenset[str]  # the names that the statement reads, and the keywords that it passes
     statement: type[ast.stmt]
-    is_attribute: bool  # `name` is one
+    is_attribute: bool  # whether `name` is an attribute
 
 
 def lines_matching(file: str, pattern: str) -> list[int]:
@@ -37,7 +37,7 @@ def lines_matching(file: str, pattern: str) -> list[int]:
 
 
 def actions_at(file: str, lines: Iterable[int], *, whole_functions: bool = False) -> list[Action]:
-    """Of the statements that touch these lines, or of all in the functions that do."""
+    """The actions of the statements that touch these lines, or of all statements in the functions that do."""
     source, lines = source_of(file), sorted(lines)
     spots = filter(None, map(source.statement_on, lines)) if source else ()
     outermost = dict.fromkeys(spot.function or spot.statement for spot in spots)
@@ -81,7 +81,7 @@ def _effects(
 ) -> Iterator[tuple[str, str | None, int]]:
     if isinstance(statement, ast.Raise) and statement.exc:
         yield "raises", _name_of(statement.exc), statement.lineno
-    if isinstance(statement, ast.With):  # what was made elsewhere
+    if isinstance(statement, ast.With):  # `with name:` enters an object that was made elsewhere
         yield from (("enters", _name_of(item.context_expr), statement.lineno) for item in statement.items)
     if isinstance(statement, Function) and is_local:
         yield "assigns", statement.name, statement.lineno
@@ -112,7 +112,7 @@ def _effects(
 
 
 def _values_in(node: ast.AST) -> list[ast.expr]:
-    """Those that it takes as they are, and may keep."""
+    """The values that the node takes unchanged, and so may keep."""
     if isinstance(node, ast.Call):
         return [*node.args, *(keyword.value for keyword in node.keywords)]
     if isinstance(node, ast.Assign | ast.AnnAssign):
@@ -127,7 +127,7 @@ def _values_in(node: ast.AST) -> list[ast.expr]:
 
 
 def _own_expressions(statement: ast.stmt) -> list[ast.AST]:
-    """Without those of the statements in its body."""
+    """The statement's expressions, without those of the statements in its body."""
     kinds = ast.expr | ast.withitem | ast.arguments
     return [part for part in ast.iter_child_nodes(statement) if isinstance(part, kinds)]
 

@@ -38,7 +38,10 @@ def _call(name: str, case: Case) -> Action | None:
 
 
 def _reference_back(attributes: set[str], case: Case) -> Action | None:
-    """An owner lists what it owns, and is referred to by a plain attribute."""
+    """The statement that set the back reference.
+
+    An owner usually lists its parts, which refer to it by an attribute.
+    """
     pattern = "|".join(map(re.escape, sorted(attributes)))
     for files in case.files_with(pattern) if attributes else ():
         actions = [

@@ -25,18 +25,23 @@ _ON_A_CACHE = frozenset({"cache_clear", "cache_info"})  # they name the function
 
 
 class _Question(NamedTuple):
-    """Holds none of the user's objects, and is the same for most cases of a sweep."""
+    """A cache key for finding a storing line.
+
+    It holds none of the user's objects, and most cases of a sweep share it.
+    """
 
     wanted: tuple[tuple[str, str], ...]
     cures: frozenset[str]
     names: frozenset[str]  # on the way to the container
-    is_users: bool  # the container
-    is_global: bool  # of a module
+    is_users: bool  # the container is the user's
+    is_global: bool  # the container is a module's global
     callback: str | None
-    is_class: bool  # the callback, which its base class may register
-    is_made_by_a_library: bool  # by one that may also have kept it
-    seen: Line | None  # it was running when the container grew, though another thread may have added
-    attribute: str | None  # which the value is, on an entry of a container that did not grow
+    is_class: bool  # the callback is a class, which its base class may register
+    is_made_by_a_library: bool  # a library made the value, and so may also have kept it
+    # The line that was running when the container grew, though another thread may have added to it.
+    seen: Line | None
+    # The value's name, if it is an attribute of an entry in a container that did not grow.
+    attribute: str | None
 
 
 class StoreFinder:
@@ -46,7 +51,10 @@ class StoreFinder:
         self._answer = functools.lru_cache(_MOST_REMEMBERED)(self._ask)
 
     def find(self, holder: Holder, frames: Frames, sweep: str, seen: Line | None = None) -> Place | None:
-        """`frames` allocated the value, if that is known. `sweep` is the test's id without its parameters."""
+        """The storing line.
+
+        `frames` allocated the value, if that is known. `sweep` is the test's id without parameters.
+        """
         users = self._of_user(frames)
         beneath = frames[: frames.index(users[0])] if users else ()
         question = _Question(
@@ -67,7 +75,7 @@ class StoreFinder:
         return self._answer(closing, links, self._of_user(frames), sweep)
 
     def leaving(self, memory: str, sweep: str) -> Place | None:
-        """`memory` is children or tmpfs."""
+        """The line that left a process or a file behind. `memory` is "children" or "tmpfs"."""
         return self._answer(leaving, memory, (), sweep)
 
     def _of_user(self, frames: Frames) -> Frames:
@@ -118,7 +126,7 @@ def _storing(question: _Question, case: Case) -> Action | None:
 
 
 def _setting(attribute: str, case: Case) -> Action | None:
-    """Not a constructor's: there the whole object is new, and another line has stored it."""
+    """The line that sets the attribute. A constructor is skipped: its object is new, and another line stored that."""
     actions = (each for file in case.near for each in doing("binds", attribute, file))
     return case.likeliest(
         [each for each in actions if case.may_have_run(each) and each.function != "__init__"]
@@ -131,19 +139,19 @@ def _actions_on(line: Line | None) -> list[Action]:
 
 
 def _is_global(holder: Holder) -> bool:
-    """Whether the outermost container is one."""
+    """Whether the outermost container is a module's global."""
     outside = itertools.takewhile(lambda edge: edge.via not in ENTRIES, holder.edges)
     return bool(holder.module) and len(names_of(outside)) == 1
 
 
 def _attribute_of_an_entry(holder: Holder) -> str | None:
-    """The value's name, where it is that."""
+    """The value's name, if it is an attribute of a container's entry."""
     last = (holder.edges + holder.beyond)[-2:]
     return last[-1].name if [each.via for each in last] == [Via.ITEM, Via.ATTRIBUTE] else None
 
 
 def _wanted(holder: Holder) -> Iterator[tuple[str, str]]:
-    """What the statement does, and a pattern for the name. The best evidence comes first."""
+    """The statements to look for, each as a verb and a pattern for the name. The best evidence comes first."""
     mechanism, known, names = holder.mechanism, known_of(holder), names_of(holder.edges)
     innermost = next((each for each in reversed(holder.edges) if each.name), holder.root)
     if mechanism == "graph" and (total := _attribute_of_an_entry(holder)):
@@ -173,7 +181,7 @@ def _wanted(holder: Holder) -> Iterator[tuple[str, str]]:
 
 
 def _names_since_the_last_entry(holder: Holder) -> list[str]:
-    """What comes before an entry's attribute is an outer container, which did not grow."""
+    """The names from the last entry's attribute on. Earlier ones belong to an outer container, which did not grow."""
     edges = holder.edges
     starts = (
         at for at in range(1, len(edges)) if (edges[at - 1].via, edges[at].via) == (Via.ITEM, Via.ATTRIBUTE)

@@ -12,10 +12,10 @@ from ..._host import system, threads
 
 class Listener(Protocol):
     def on_event(self, frame: FrameType, *, is_return: bool) -> bool:
-        """For a call, a line or a return. It says whether the function's lines are wanted."""
+        """Called for a call, a line or a return. Returns whether the function's lines are wanted."""
 
     def may_go_on(self, frame: FrameType) -> bool:
-        """It is asked before every event, also before those of other threads."""
+        """Whether to keep following. It is asked before every event, also before those of other threads."""
 
 
 if sys.version_info >= (3, 12):
@@ -27,7 +27,7 @@ if sys.version_info >= (3, 12):
     _BACK = (_events.PY_RETURN, _events.PY_YIELD, _events.PY_UNWIND)
 
     class LineEvents:
-        """By `sys.monitoring`, which leaves `sys.gettrace()` as it is."""
+        """Gets the events from `sys.monitoring`, which leaves `sys.gettrace()` as it is."""
 
         def __init__(self, listener: Listener) -> None:
             self._listener = listener
@@ -82,7 +82,7 @@ if sys.version_info >= (3, 12):
 else:
 
     class LineEvents:
-        """By a trace function, since this Python has no other way."""
+        """Gets the events from a trace function, since this Python has no other way."""
 
         def __init__(self, listener: Listener) -> None:
             self._listener = listener

@@ -28,7 +28,7 @@ def leaving(memory: str, case: Case) -> Action | None:
 
 
 def _nearest(is_wanted: Callable[[Action], bool], case: Case) -> list[Action]:
-    """Such calls in the test, or else in the functions that it leads to."""
+    """The wanted calls in the test, or else in the nearest functions that it leads to."""
     names = {case.test}
     for _ in range(_DEEPEST):
         functions = _functions(names, case)
@@ -52,7 +52,7 @@ def _is_a_loader_with_workers(call: Action) -> bool:
 
 
 def _functions(names: set[str], case: Case) -> list[tuple[str, Function]]:
-    """Of each name, those in the nearest files."""
+    """The functions with these names, each from the nearest files that define it."""
     found: list[tuple[str, str, Function]] = []
     for files in case.files_with(_definitions_of(names)):
         wanted = names - {name for name, _, _ in found}
@@ -65,7 +65,7 @@ def _definitions_of(names: set[str]) -> str:
 
 
 def _defined_in(file: str, names: set[str]) -> Iterator[tuple[str, Function]]:
-    """For a class, the methods that run without being named."""
+    """The file's functions with these names. For a class, it yields the methods that run without being named."""
     source = source_of(file)
     spots = map(source.statement_on, lines_matching(file, _definitions_of(names))) if source else ()
     for spot in filter(None, spots):

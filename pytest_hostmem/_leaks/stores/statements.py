@@ -24,14 +24,14 @@ class Case:
     """What is known to have run in one test."""
 
     def __init__(self, frames: Frames, test: str, test_files: Iterable[str], files: tuple[str, ...]) -> None:
-        """`frames`: the user's, among those that allocated. `files`: all the user's."""
+        """`frames` are the user's frames that allocated the value. `files` are all the user's files."""
         self.test = test
         self.near = {*test_files, *(frame.file for frame in frames)}
         self.files = files
         self._frames = frames
 
     def files_with(self, pattern: str) -> Iterator[Iterable[str]]:
-        """The near ones, and then the others."""
+        """Yields the near files, and then the others that mention the pattern."""
         yield self.near
         yield [file for file in mentioning(pattern, self.files) if file not in self.near]
 
@@ -66,7 +66,7 @@ class Case:
 
     @functools.cached_property
     def _derived(self) -> set[str]:
-        """Those, and the ones that are made from them."""
+        """The locals in `_made`, and those that are computed from them."""
         names = set(self._made)
         for action in self._ran:
             if action.verb == "assigns" and action.mentions & names:
@@ -75,7 +75,7 @@ class Case:
 
     def likeliest(self, actions: list[Action]) -> Action | None:
         def is_the_same_container(action: Action) -> bool:
-            """Another file's global of the same name is not."""
+            """Rules out another file's global of the same name."""
             return action.file in self.near or not is_on_its_files_global(action)
 
         def is_in_a_called_function(action: Action) -> bool:
@@ -96,7 +96,7 @@ class Case:
         )
 
     def handing_over(self, names: frozenset[str], *, is_made_by_a_library: bool) -> Action | None:
-        """No line names the container. The value went there by an alias, or in a call."""
+        """The statement that passed the value on by an alias or in a call, for when no line names the container."""
         assigning = {(each.file, each.span) for each in self._ran if each.verb in ("assigns", "binds")}
         adding = {(each.file, each.span) for each in self._ran if each.verb == "adds"}
         entered = {frame.function.rpartition(".")[2] for frame in self._frames}
@@ -109,7 +109,7 @@ class Case:
         }
 
         def has_it_made(action: Action) -> bool:
-            """By a function that it hands over, as to a pool of threads."""
+            """Whether the statement hands over the function that allocated, as to a pool of threads."""
             return (action.file, action.span) in handing
 
         def passes_it_on(action: Action) -> bool:
@@ -125,7 +125,7 @@ class Case:
                 return False
             if not self.made_it(action):
                 return bool(action.mentions & self._derived)
-            # The user's function, whose own lines are among these.
+            # It calls a function of the user's, whose own lines are already candidates.
             if action.name.rpartition(".")[2] in entered:
                 return False
             stays_here = (action.file, action.span) in assigning or action.statement is ast.Return
@@ -158,7 +158,7 @@ def adding_in(function: str, case: Case) -> Action | None:
 
 
 def naming(verb: str, qualified: str, case: Case, line: int | None = None) -> Action | None:
-    """The statement that does so to a function, a method or a local, by its qualified name."""
+    """The statement that applies the verb to a function, a method or a local, given by its qualified name."""
     *outer, name = qualified.replace("<lambda>", "lambda").split(".")
     within = outer[-2] if outer[-1:] == ["<locals>"] else None
     for files in case.files_with(re.escape(name)):
@@ -175,7 +175,7 @@ def naming(verb: str, qualified: str, case: Case, line: int | None = None) -> Ac
 
 
 def only(actions: list[Action], *evidence: Callable[[Action], bool]) -> Action | None:
-    """The one statement that is left, when each piece of evidence has ruled out the others that it can."""
+    """The one statement left after each piece of evidence has narrowed the candidates, or `None` if several remain."""
     for speaks_for in evidence:
         if len(actions) > 1:
             actions = list(filter(speaks_for, actions)) or actions
@@ -185,8 +185,8 @@ def only(actions: list[Action], *evidence: Callable[[Action], bool]) -> Action |
 
 @functools.lru_cache(maxsize=64)
 def mentioning(pattern: str, files: tuple[str, ...]) -> tuple[str, ...]:
-    """None where there are too many."""
-    # The first is many times quicker, and rules out most files.
+    """The files that mention the pattern as a word, or none if there are too many."""
+    # The pattern without word boundaries is many times quicker, and rules out most files.
     quick, exact = re.compile(pattern).search, re.compile(rf"\b(?:{pattern})\b").search
     texts = ((file, read_text(file) or "") for file in files)
     found = tuple(

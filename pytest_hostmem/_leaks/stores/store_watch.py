@@ -18,13 +18,13 @@ _ENTERS_THE_COMPILER = (f"{_ITS_CONTEXT}.__call__", f"{_ITS_CONTEXT}.__enter__")
 
 
 def may_watch() -> bool:
-    """A debugger or a coverage tool keeps its place."""
+    """Whether lines can be followed without displacing a debugger or a coverage tool, or entering torch's compiler."""
     compiler = sys.modules.get(_COMPILER)
     return LineEvents.is_free() and (compiler is None or hasattr(compiler, _ITS_CONTEXT))
 
 
 class StoreWatch:
-    """It ends early, and tells what it has seen until then."""
+    """Watches one container's length, line by line. It may end early, and then reports what it has seen so far."""
 
     def __init__(self, container: object, files: Set[str]) -> None:
         self._container = container
@@ -40,7 +40,7 @@ class StoreWatch:
         self._events.start()
 
     def stop(self) -> Line | None:
-        """The line, if one alone has added."""
+        """Ends the watch, and returns the line that added to the container, if only one did."""
         events, self._events, self._container = self._events, None, None
         if events:
             events.stop()
@@ -49,7 +49,7 @@ class StoreWatch:
 
     def may_go_on(self, frame: FrameType) -> bool:
         self._events_left -= 1
-        # The container must go when the user drops it.
+        # Our reference must not keep the container alive once the user has dropped it.
         is_dropped = sys.getrefcount(self._container) <= 2
         if is_dropped or self._events_left < 0 or frame.f_code.co_qualname.startswith(_ENTERS_THE_COMPILER):
             self._container = None
