@@ -14,7 +14,7 @@ from .rules import INPUT_FRAMES, READBACK_FRAMES, Rules
 from .steps import Step, StepReader
 
 _MOST_KNOWN = 2048
-_WRITTEN = (Owner.USER, Owner.GENERATED)  # by the user
+_WRITTEN = (Owner.USER, Owner.GENERATED)  # code that the user wrote, in a file or in a string
 
 
 class Attribution(NamedTuple):
@@ -34,9 +34,9 @@ class _Frame(NamedTuple):
 
 
 class _Callee(NamedTuple):
-    """What a function's name tells."""
+    """What a function's name says about its category."""
 
-    named: str | None  # the category
+    named: str | None  # the category that the name gives
     configured: str | None  # the same, from the user's own globs alone
     is_readback: bool
     is_a_test: bool
@@ -64,19 +64,19 @@ class Attributor:
         self._imports: dict[int, tuple[Stack, bool]] = {}
 
     def begin_case(self, parameters: Mapping[str, object]) -> None:
-        """Call it with no parameters after the case, so that they are not kept."""
+        """Starts a case. Call it again with no parameters afterwards, so that they are not kept alive."""
         self._reader.begin_case(parameters)
         self._readbacks, self._known_in_case, self._imports = set(), {}, {}
         if len(self._known) > _MOST_KNOWN:
             self._known.clear()
 
     def add_readbacks(self, stacks: Iterable[Frames]) -> None:
-        """Where the driver really copied from the device, whatever the call is named."""
+        """Marks the lines at which the driver really copied from the device, whatever the call is named."""
         if readbacks := set(map(self.user_frame, stacks)) - {None}:
             self._readbacks, self._known_in_case = readbacks, {}
 
     def user_frame(self, frames: Frames) -> Frame | None:
-        """The innermost."""
+        """The innermost of the user's frames."""
         return next((frame for frame in frames if self.ownership.is_users(frame.file)), None)
 
     def locate(self, frames: Frames) -> Place | None:
@@ -103,7 +103,7 @@ class Attributor:
         return False
 
     def of(self, stack: Stack) -> Attribution:
-        """A stack without a line of the user's goes to the line that the test was running."""
+        """The stack's site. A stack without a line of the user's goes to the line that the test was running."""
         key = python_identity(stack)
         known = self._known_in_case.get(key) or (None if self._readbacks else self._known.get(key))
         if known is None:
@@ -117,7 +117,7 @@ class Attributor:
         if not stack.running or self.user_frame(stack.frames):
             return self._attribute(stack.frames, stack.regions, is_approximate=False)
         found = self._attribute(stack.running, stack.regions, is_approximate=True)
-        # A worker's own frames say more than those in which the test waited.
+        # A worker thread's own frames say more than those in which the test waited.
         own = tuple(
             frame for frame in stack.frames if package_of(frame.file) not in ("threading", "concurrent")
         )
@@ -163,7 +163,7 @@ class Attributor:
         return Attribution(site, category, innermost, tuple(names))
 
     def _see_through_checks(self, steps: list[Step], frames: list[_Frame]) -> None:
-        """A helper's name does not recolour a copy or an input that the helper makes."""
+        """Stops a helper such as `check_*` from turning the copies and inputs that it makes into comparisons."""
         named = max((n for n, step in enumerate(steps) if step.category in ("copy", "input")), default=0)
         for index, helper in enumerate(frames[1 : named + 1]):
             if (
@@ -173,7 +173,7 @@ class Attributor:
                 steps[index] = steps[index]._replace(category=None)
 
     def _with_steps(self, stack: Frames) -> list[_Frame]:
-        """The outermost first."""
+        """The frames, the outermost first, with a step for each that the user wrote."""
         frames, beneath = [], None
         for frame in stack:
             is_written = self.ownership.of(frame.file) in _WRITTEN
@@ -184,7 +184,7 @@ class Attributor:
         return frames[::-1]
 
     def _step_with_callees(self, frames: list[_Frame], index: int) -> Step:
-        """The names of the functions that really ran see through any alias."""
+        """The step with a category from the functions that really ran, whose names no alias can hide."""
         step = frames[index].step
         assert step is not None
         category = step.category
@@ -203,7 +203,7 @@ class Attributor:
 
 
 def _decide(steps: list[Step]) -> tuple[str, int]:
-    """The category, and which step gave it."""
+    """The stack's category, and the index of the step that gave it."""
     categories = [step.category for step in steps]
     for enclosing in ("readback", "comparison"):
         if enclosing in categories:
@@ -225,7 +225,7 @@ def _within_regions(category: str, regions: tuple[str, ...]) -> str:
 
 
 def _library_function(step: Step, beneath: Frames) -> str | None:
-    """`beneath` has the outermost first."""
+    """The name of the library function that the step called. `beneath` has the outermost frame first."""
     package = package_of(beneath[0].file) if beneath else None
     if package is None:
         return step.callee.removeprefix("builtins.") if step.callee and "." in step.callee else None
@@ -236,7 +236,7 @@ def _library_function(step: Step, beneath: Frames) -> str | None:
 
 
 def _behind_a_wrapper(step: Step, beneath: Frames) -> Frame:
-    """A closure's name tells nothing. The function that the line names does, or else the innermost public one."""
+    """A frame to name in place of a closure: the function that the line names, or else the innermost public one."""
     names = {frame: frame.function.rpartition(".")[2] for frame in beneath if package_of(frame.file)}
     named = (frame for frame, name in names.items() if f"{name}(" in (step.code or ""))
     public = (frame for frame in reversed(names) if "<" not in frame.function and names[frame][0] != "_")

@@ -1,4 +1,4 @@
-"""What lies beneath the user's line: the library's frames and the native function that tell something."""
+"""Picks the library frames and the native function that are worth showing beneath the user's line."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _NOBODY = (sys.executable, core and core.__file__)
 
 
 def globs(text: str) -> Callable[[str | None], bool]:
-    """Whether a name matches any of them. Compiling takes milliseconds, so it waits for the first name."""
+    """A test of whether a name matches any of the globs. Compiling takes milliseconds, so it waits for first use."""
 
     @functools.cache
     def pattern() -> re.Pattern[str]:
@@ -57,7 +57,7 @@ _is_a_binding = globs("__Pyx_* pyo3::* *pyo3..* *::trampoline*")
 
 
 def telling_frames(frames: Frames, ownership: Ownership) -> Frames:
-    """The outermost first. Of a deep stack, the first and the innermost few."""
+    """The frames worth showing, the outermost first. A deep stack keeps its first frame and its innermost few."""
     telling: list[Frame] = []
     for frame in reversed(frames):
         is_repeat = telling and telling[-1].function == frame.function
@@ -74,7 +74,7 @@ class SymbolTable(Protocol):
 
 
 def is_a_bystander(library: Library) -> bool:
-    """The interpreter, this plugin, or one that only allocates."""
+    """Whether the library is the interpreter, this plugin, or one that only allocates for its caller."""
     return library.path in _NOBODY or _is_allocators_library(library.name)
 
 
@@ -94,19 +94,19 @@ def _answerable(native: tuple[int, ...], symbols: SymbolTable) -> Sequence[tuple
 
 @functools.lru_cache(maxsize=_MOST_KNOWN)
 def native_function(native: tuple[int, ...], symbols: SymbolTable) -> NativeFunction | None:
-    """Who asked for the block. `None` for Python's own objects."""
+    """The native function that asked for the block, or `None` for Python's own objects."""
     frames = _answerable(native, symbols)
     for address, library in frames:
         name = symbols.function(address)
         if name and not _is_allocator(name):
             return NativeFunction(library.name, name)
         if name is None and library is not frames[0][1]:
-            break  # a stripped library took it for a caller in another one, who is not to blame
+            break  # A stripped library allocated it. Its caller in another library is not to blame.
     return NativeFunction(frames[0][1].name) if frames else None
 
 
 def entry_point(native: tuple[int, ...], symbols: SymbolTable) -> tuple[NativeFunction, Library] | None:
-    """The outermost function that is more than a binding. Its library answers for what those beneath it do."""
+    """The outermost function that is more than a binding. Its library is responsible for those beneath it."""
     named = [(symbols.function(address), library) for address, library in _answerable(native, symbols)]
     own = [each for each in named if not (_is_allocator(each[0]) or _is_a_binding(each[0]))] or named
     if not own:

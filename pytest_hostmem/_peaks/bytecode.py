@@ -1,4 +1,4 @@
-"""What a call is, where the source cannot say: it is missing, or an assert was rewritten without positions."""
+"""Identifies a call from bytecode, where the source is missing or an assert was rewritten without positions."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _NAMED_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FA
 
 
 def callee_name(frame: Frame) -> str | None:
-    """The last name loaded from where the call's own text begins."""
+    """The called function's name: the last name loaded at the position where the call's text begins."""
     instructions = _instructions_up_to(frame)
     if not instructions or instructions[-1].opname not in _CALLS:
         return None
@@ -30,7 +30,10 @@ def callee_name(frame: Frame) -> str | None:
 
 
 def number_of_call(frame: Frame) -> int | None:
-    """Among those that share its position, as all do in an assert that pytest 8.0 rewrote. `None` if it is no call."""
+    """The call's index among those that share its position, or `None` if it is no call.
+
+    All calls share one in an assert that pytest 8.0 rewrote.
+    """
     instructions = _instructions_up_to(frame)
     if not instructions or instructions[-1].opname not in _CALLS:
         return None
@@ -49,7 +52,10 @@ def _instructions_up_to(frame: Frame) -> list[dis.Instruction]:
 
 @functools.lru_cache(maxsize=16)
 def _functions_in(file: str) -> dict[tuple[str, int], types.CodeType]:
-    """Every function refers to the builtins. Unlike gc.get_objects, this is safe beside other threads."""
+    """Finds the file's code through the builtins, which every function refers to.
+
+    Unlike gc.get_objects, this is safe beside other threads.
+    """
     functions = [found for found in gc.get_referrers(vars(builtins)) if type(found) is types.FunctionType]
     codes = (code for f in functions if f.__code__.co_filename == file for code in _with_inner(f.__code__))
     return {(code.co_qualname, code.co_firstlineno): code for code in codes}

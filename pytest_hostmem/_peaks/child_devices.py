@@ -25,7 +25,7 @@ _OLDER_CACHE = "a child process that is older than the test may have reused its 
 
 
 class DeviceUse(NamedTuple):
-    """One child's, at its peaks and at the end."""
+    """One child's device memory, at its peaks and at the end."""
 
     log: ChildLog
     gpu: list[Charge]
@@ -87,13 +87,13 @@ def _lower_bounds(card: CardUse, with_tensors: set[int]) -> dict[str, str]:
     bounds = dict.fromkeys(("pinned_allocations", "pageable_readback"), _NOT_TRACED)
     if unseen:
         bounds |= dict.fromkeys(("gpu_peak", "pinned"), _UNSEEN)
-    if unseen & card.running:  # the others retain nothing
+    if unseen & card.running:  # children that have ended retain nothing
         bounds["gpu_retained"] = _UNSEEN
     return bounds if card.users or with_tensors else {}
 
 
 def _at_once(peaks: list[tuple[ChildLog, list[Charge]]]) -> list[Charge]:
-    """A pool keeps what it has taken, so the peaks of processes that ran side by side add up."""
+    """The largest sum of peaks of processes that ran side by side. They add up, since a pool keeps what it took."""
     peaks = sorted((each for each in peaks if each[1]), key=lambda each: size_of(each[1]))
     groups = (
         {log.pid: charges for log, charges in peaks if log.started <= latest.started <= log.ended}

@@ -42,7 +42,7 @@ class _Child:
         self.device = device_use(log, attributor)
 
     def _filled_since(self, growth: int) -> list[Charge]:
-        """What the polls saw beyond its last record went into the blocks that it had not filled by then."""
+        """Charges the growth that polls saw after the child's last record to the blocks it had not yet filled."""
         gap = growth - size_of(self.at_the_end)
         latest: list[Charge] = []
         others: list[Charge] = []
@@ -50,7 +50,7 @@ class _Child:
             if not self._attributor.is_import(stack):
                 own = latest if stack is self.log.latest else others
                 own.append(charge(self._attributor.of(stack), stack, rest))
-        # An older one has had its chance, and is more likely to be a reservation.
+        # The latest block comes first. An older one that is still unfilled is more likely a reservation.
         latest = _up_to(gap, latest)
         left = gap - size_of(latest)
         return latest + (_up_to(left, others) if left >= PEAK_ACCURACY else [])
@@ -136,7 +136,7 @@ def _saved(
 
 
 def _one_a_process(children: Iterable[_Child]) -> list[_Child]:
-    """A process has a record for each stretch between two pauses of the window. The largest stands for it."""
+    """The largest record of each process, which has one for each stretch between two pauses of the window."""
     by_pid: dict[int, list[_Child]] = collections.defaultdict(list)
     for child in children:
         by_pid[child.log.pid].append(child)

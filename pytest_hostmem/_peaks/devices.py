@@ -26,7 +26,7 @@ class DeviceSites(NamedTuple):
     gpu_kept: tuple[Site, ...] = ()
 
     def located(self, holders: tuple[Holder, ...]) -> tuple[Holder, ...]:
-        """Each holder of GPU tensors with the line that allocated about as much."""
+        """Gives each holder of GPU tensors the line that allocated about as much as it holds."""
 
         def place(holder: Holder) -> Place | None:
             return min(self.gpu_kept, key=lambda site: abs(site.bytes - holder.bytes)).place

@@ -1,4 +1,4 @@
-"""Replays a log's moments, for the highest that a set of its allocations held."""
+"""Replays a log's moments, to find the most that a set of its allocations held."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Held(NamedTuple):
 
 
 def highest_by(log: AllocationLog, keys: Sequence[Sequence[Key]]) -> dict[Key, Highest]:
-    """`keys`: for each allocation, the sets that it belongs to."""
+    """The highest total of each set. `keys` gives, for each allocation, the sets that it belongs to."""
     held = [0] * len(keys)
     totals: dict[Key, int] = collections.defaultdict(int)
     highest: dict[Key, int] = collections.defaultdict(lambda: -1)

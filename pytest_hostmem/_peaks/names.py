@@ -17,7 +17,7 @@ _ROUTINES = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescript
 
 
 def _module_and_name(value: object) -> tuple[str, str]:
-    """Empty for what is neither a class nor a function."""
+    """The module and name of a class or a function; empty for any other value."""
     if is_a(value, type):
         return module_of(value), name_of(value)
     if is_a(value, _ROUTINES) or name_of(type(value)) in ("ufunc", "_ArrayFunctionDispatcher"):
@@ -26,12 +26,12 @@ def _module_and_name(value: object) -> tuple[str, str]:
 
 
 class Namespace:
-    """A function's single assignments and imports, then the test's parameters, then the module's globals."""
+    """Looks a name up in a function's single assignments and imports, the test's parameters, and then the globals."""
 
     def __init__(self, filename: str, function: Function | None, parameters: Mapping[str, object]) -> None:
         self._function = function
         self._parameters = parameters
-        self.used_parameters = False  # so the answers hold for this case alone
+        self.used_parameters = False  # if so, the answers hold for this case alone
         module = _module_at(filename)
         self._globals = vars(module) if module else {}
 

@@ -16,8 +16,8 @@ from .attributor import Attributor
 from .live_set import Highest, highest_by, live_at
 from .sites import Charge, SiteMaker, charge
 
-OWN, WITH_WARMUP, IMPORTS = range(3)  # sets of allocations, beside the categories
-_LEAST_UNEXPLAINED = PEAK_ACCURACY // 4  # less is Python's pools and threads' stacks being touched
+OWN, WITH_WARMUP, IMPORTS = range(3)  # keys for sets of allocations, used beside the categories' names
+_LEAST_UNEXPLAINED = PEAK_ACCURACY // 4  # a smaller rise is Python's pools and threads' stacks being touched
 
 
 @frozen
@@ -83,9 +83,10 @@ def find_peak(capture: Capture, budgeted: Container[str], attributor: Attributor
         else (frozenset(), 0)
     )
     rises = Replay(capture.rises, warm, attributor, by_category=not capture.log)
-    # The rest of the warm-up is taken off wherever the peak lay. Blocks are exact, and put right what that overdoes.
+    # Warm-up with no place among the rises is subtracted wherever the peak lay. If that is too much, the exact
+    # blocks correct it.
     unplaced = max(warmup - rises.warmup_at_the_end(), 0) if warmup else 0
-    # What the test freed of older memory before it rose is in the rises, and not in the height.
+    # Older memory that the test freed before it rose is part of the rises, but not of the curve's height.
     freed_first = rises.highest[WITH_WARMUP].bytes - capture.rise
     resident = min(max(rises.highest[OWN].bytes - max(freed_first, 0) - unplaced, 0), capture.rise)
     blocks = Replay(capture.log, warm, attributor, by_category=True) if capture.log else rises
@@ -118,7 +119,7 @@ def find_peak(capture: Capture, budgeted: Container[str], attributor: Attributor
 
 
 def _rest(gap: int, unexplained: list[Charge], holes: int, with_blocks: Container[object]) -> list[Charge]:
-    """What was resident beyond the blocks: rises that none of them explains, and heap that they had left.
+    """Charges what was resident beyond the blocks to unexplained rises, and to the holes that blocks left in the heap.
 
     A rise at a line that allocates large blocks may be the rest of a huge page, so the heap's holes come before it.
     """

@@ -16,7 +16,7 @@ resident = lru_cache(maxsize=1)(Resident)
 
 
 def quiet_record(capture: QuietCapture, about: Mapping[str, Any]) -> TestRecord:
-    """`about`: the fields that are no figures."""
+    """A quiet window's record. `about` has the fields that are not figures."""
     started, duration, host_start, rss_start, last, rise, gpu_peak, epoch = capture
     return TestRecord(
         **about,

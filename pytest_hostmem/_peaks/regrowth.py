@@ -22,7 +22,7 @@ class _Line:
     largest: int = 0
     is_resized: bool = False
     outlives_the_test: bool = False
-    waiting: int = 0  # a record size whose forerunner still lives
+    waiting: int = 0  # a new largest size whose predecessor has not been freed yet
     freed: list[int] = dataclasses.field(default_factory=list)  # sizes freed since the last allocation here
 
 
@@ -32,13 +32,16 @@ def _line_of(stack: Stack, attributor: Attributor) -> tuple[str, int] | None:
 
 
 def _call_of(stack: Stack, attributor: Attributor) -> tuple[object, ...]:
-    """Its frames up to the user's. Not by offset, which changes once Python 3.11 has specialised the call."""
+    """The frames up to the user's, without offsets: those change once Python 3.11 has specialised the call."""
     frame = None if attributor.is_import(stack) else attributor.user_frame(stack.frames)
     return tuple([each[:-1] for each in stack.frames[: stack.frames.index(frame) + 1]]) if frame else ()
 
 
 def regrowths(events: Sequence[BlockEvent], attributor: Attributor) -> tuple[Regrowth, ...]:
-    """A record size counts when a smaller buffer of the same call is freed just before or after it."""
+    """Finds the regrown buffers.
+
+    A new largest size counts if a smaller one of that call is freed just before or after.
+    """
     lines: dict[object, _Line] = {}
     by_stack: dict[int, _Line | None] = {}
     owners: dict[int, tuple[_Line, int]] = {}
@@ -64,7 +67,7 @@ def regrowths(events: Sequence[BlockEvent], attributor: Attributor) -> tuple[Reg
                 line.freed, line.waiting = smaller[1:], 0 if smaller else size
                 line.total, line.largest, line.is_resized = line.total + size, size, kind == EventKind.RESIZED
     for line, size in owners.values():
-        # The test's end finds another thread in the middle of its work.
+        # Another thread's buffer proves nothing: that thread may be in the middle of its work as the test ends.
         line.outlives_the_test |= size == line.largest and not line.stack.running
     found: dict[object, Regrowth] = {}
     for line in sorted(lines.values(), key=lambda line: (-line.count, -line.total)):
@@ -81,6 +84,6 @@ def regrowths(events: Sequence[BlockEvent], attributor: Attributor) -> tuple[Reg
 
 
 def _is_temporary(attribution: Attribution) -> bool:
-    """The line works on its data and keeps no buffer. A bare call may well regrow one in native code."""
+    """Whether the line only works on its data, and keeps no buffer. A bare call may well regrow one in native code."""
     step = attribution.innermost
     return step is not None and step.destination is None and attribution.category != "compute"

@@ -1,4 +1,4 @@
-"""The names that decide a category. They match whoever defines them."""
+"""The function names that decide a category. A name matches whichever library defines it."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ ARITHMETIC = frozenset(
 
 class Rules:
     def __init__(self, extra: Mapping[str, Sequence[str]]) -> None:
-        """`extra`: the user's globs by category, which win over the built-in ones."""
+        """`extra` has the user's globs by category, which win over the built-in ones."""
         self._extra = {category: _compile(globs) for category, globs in extra.items() if globs}
         self.category = functools.lru_cache(maxsize=4096)(self._category)
 

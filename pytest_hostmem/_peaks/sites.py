@@ -33,7 +33,7 @@ class Charge(NamedTuple):
     bytes: int
     stack: Stack = Stack()
     frames: tuple[str, ...] = ()
-    sizes: tuple[tuple[int, int], ...] = ()  # of large blocks, each with its count
+    sizes: tuple[tuple[int, int], ...] = ()  # the sizes of its large blocks, each with a count
 
 
 def charge(found: Attribution, stack: Stack, size: int, sizes: Iterable[tuple[int, int]] = ()) -> Charge:
@@ -41,7 +41,10 @@ def charge(found: Attribution, stack: Stack, size: int, sizes: Iterable[tuple[in
 
 
 def allocating(stack: Stack, size: int, attributor: Attributor) -> Charge:
-    """A peak's site is the line that decides its category. What stayed goes to the innermost of the user's."""
+    """Charges the bytes to the user's innermost line.
+
+    That is the site for memory that stayed. A peak's site is instead the line that decides its category.
+    """
     found = attributor.of(stack)
     if found.innermost is not None:
         place = attributor.place(found.innermost)
@@ -59,7 +62,7 @@ class SiteMaker:
         self._factors = factors
 
     def sites(self, charges: Iterable[Charge], total: int) -> tuple[Site, ...]:
-        """One for each expression, the largest first. They sum to `total`, with any remainder `unattributed`."""
+        """One site for each expression, the largest first. They sum to `total`, with any remainder `unattributed`."""
         groups: dict[object, list[Charge]] = collections.defaultdict(list)
         for each in sorted(charges, key=lambda each: -each.bytes):
             site = each.site
@@ -83,7 +86,7 @@ class SiteMaker:
         return tuple(sorted((site for site in sites if site.bytes > 0), key=lambda site: -site.bytes))
 
     def site(self, group: list[Charge], scale: float = 1) -> Site:
-        """The largest comes first."""
+        """One site for a group of charges, which has the largest first."""
         paths: dict[_Path, list[Charge]] = collections.defaultdict(list)
         for rank, each in enumerate(group):
             is_named = rank < _MOST_STACKS and (each.bytes >= LARGE // 2 or len(group) == 1)
@@ -120,7 +123,7 @@ def _bytes(charges: Iterable[Charge]) -> int:
 
 
 def explain_size(size: int, factors: Mapping[str, float], code: str = "") -> str | None:
-    """As an element's size times the fewest of the case's parameters, where that is exact.
+    """Writes the size as an element's size times the fewest of the case's parameters, where that is exact.
 
     Powers of two have many such products by chance, so a parameter is squared only if the site's code repeats it.
     """

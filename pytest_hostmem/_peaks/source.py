@@ -45,7 +45,7 @@ class SourceFile:
             is_indented = self.lines[part.start][:1].isspace()
             before = "\n" * (part.start - is_indented) + "if True:\n" * is_indented
             self._parts[part] = _parsed(before + "\n".join(self.lines[part.start : part.stop]))
-        # Indentation misleads within a string or brackets, and then the part is no Python.
+        # Indentation misleads inside a string or brackets. The part then fails to parse, so the whole file is used.
         return self._parts.get(part) or self._whole
 
     def _around(self, line: int) -> Iterator[Spot]:
@@ -66,7 +66,10 @@ class SourceFile:
             pending += [(child, statement, function) for child in ast.iter_child_nodes(node)]
 
     def at(self, frame: Frame) -> Spot | None:
-        """Matches by the end first: Python moves the start of a method call that spans lines."""
+        """The node at a frame's position.
+
+        It matches the end first: Python moves the start of a multi-line method call.
+        """
         end = (frame.end_line, frame.end_column)
         around = self._around(frame.end_line)
         ending = [spot for spot in around if (spot.node.end_lineno, spot.node.end_col_offset) == end]
@@ -82,7 +85,7 @@ class SourceFile:
         return [spot for spot in self._around(line) if _call_line(spot.node) == line]
 
     def text(self, node: ast.expr | ast.stmt) -> str:
-        """A step in a chain of calls is shown without the calls before it, as in `.bfloat16()`."""
+        """The node's source. A step in a chain of calls is shown without the calls before it, as in `.bfloat16()`."""
         start = (node.lineno, node.col_offset)
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
             receiver = node.func.value
@@ -113,7 +116,7 @@ def _parsed(text: str) -> ast.Module | None:
 
 
 def _part_around(lines: list[str], index: int) -> range:
-    """By indentation: the innermost function with that line, or else the module's statement."""
+    """The lines of the innermost function around that line, or else of the top-level statement, by indentation."""
     if not 0 <= index < len(lines):
         return range(0)
     depth = sys.maxsize
@@ -143,7 +146,7 @@ def _call_line(node: ast.AST) -> int | None:
 
 
 def calls_in_order(node: ast.AST) -> list[ast.Call]:
-    """In the order in which Python makes them."""
+    """The calls in the node, in the order in which Python makes them."""
     inner = [call for child in ast.iter_child_nodes(node) for call in calls_in_order(child)]
     return [*inner, node] if isinstance(node, ast.Call) else inner
 

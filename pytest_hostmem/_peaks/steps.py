@@ -25,7 +25,7 @@ class Step(NamedTuple):
     in_assert: bool = False  # arithmetic in an assert
     is_predicate: bool = False  # the call is all that the assert tests
     in_verdict: bool = False  # arithmetic in a comparison that the function returns
-    destination: str | None = None  # of the statement's value: "variable", "stored" or "returned"
+    destination: str | None = None  # where the statement's value goes: "variable", "stored" or "returned"
 
 
 class StepReader:
@@ -38,13 +38,13 @@ class StepReader:
         self._steps_of_case: dict[tuple[Frame, str | None], Step] = {}
 
     def begin_case(self, parameters: Mapping[str, object]) -> None:
-        """They help to see through aliases."""
+        """Starts a case, whose parameters help to resolve aliases."""
         self._parameters, self._steps_of_case = parameters, {}
         if len(self._steps) > _MOST_REMEMBERED:
             self._steps.clear()
 
     def read(self, frame: Frame, beneath: Frame | None = None) -> Step:
-        """`beneath` is the function that it called, which helps where the columns are not known."""
+        """The frame's step. `beneath` is the function that it called, which helps where the columns are not known."""
         key = frame, beneath.function.rpartition(".")[2] if beneath and frame.column < 0 else None
         step = self._steps.get(key) or self._steps_of_case.get(key)
         if step is None:

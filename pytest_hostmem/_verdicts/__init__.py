@@ -1,1 +1,1 @@
-"""Records to verdicts, as data. Pure, so that a live run and `hostmem report` agree. `_report.wording` words them."""
+"""Turns records into verdicts, which `_report.wording` then words. It is pure, so a live run and a saved one agree."""

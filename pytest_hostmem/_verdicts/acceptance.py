@@ -1,4 +1,4 @@
-"""Findings that are known: by a test's marker, a line of `hostmem_accept`, or the baseline."""
+"""Accepts the findings that a test's marker, a line of `hostmem_accept` or the baseline says are known."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _STRICT = (Kind.GROWTH, Kind.ACCUMULATION, Kind.OUTLIER, Kind.CHURN)
 
 
 def parse_kind(word: object) -> Kind:
-    """Raises ValueError with the nearest valid one."""
+    """The kind of finding with that name. Raises ValueError, with the nearest valid one."""
     if not isinstance(word, str):
         raise ValueError(
             f"needs a kind of finding such as 'growth', or a list of them, not {repr(word)[:60]}"
@@ -70,7 +70,7 @@ class Acceptance:
         self._used = set() if used is None else used
 
     def applied(self, verdict: Verdict, cases: Cases, group: Group | None = None) -> Verdict:
-        """`cases` are the tests that it is about, or their whole sweep."""
+        """The verdict with acceptance applied. `cases` are the tests that it is about, or their whole sweep."""
         if verdict.budget or verdict.kind in NEVER_ACCEPTED:
             return verdict
         named = [case for case in cases if case.nodeid == verdict.subject]
@@ -105,7 +105,7 @@ def accepted(verdict: Verdict) -> Verdict:
 
 
 def _names(verdict: Verdict) -> list[str | None]:
-    """Those that stand for the whole finding. A container stands only for its own part."""
+    """The names by which the whole finding can be accepted. A growing container accepts only its own part."""
     names: list[str | None] = [verdict.subject]
     if verdict.native:
         names += [verdict.native.library, verdict.native.function]
@@ -129,13 +129,13 @@ def _of_unmarked_cases(verdict: Verdict, cases: Cases, evidence: Evidence | None
 
 
 def _by_holders(verdict: Verdict, is_known: Callable[[Holder], bool]) -> Verdict:
-    """Accepted if every holder is known, and otherwise about those that are not."""
+    """The verdict as accepted if every holder is known, and otherwise narrowed to the unknown holders."""
     unknown = [holder for holder in growing_holders(verdict) if not is_known(holder)]
     return about_holders(verdict, unknown) if unknown else accepted(verdict)
 
 
 def with_lines_to_accept(verdict: Verdict) -> Verdict:
-    """For one that fails only under strict: the narrowest globs that stay the same from run to run."""
+    """Adds the lines that would accept a strict failure: the narrowest globs that stay the same from run to run."""
     if not verdict.failed or verdict.budget or verdict.kind not in _STRICT:
         return verdict
     globs: list[str] = []

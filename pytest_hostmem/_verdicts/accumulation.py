@@ -17,7 +17,7 @@ from .verdict import Diagnosis, PiledUp, Verdict
 def accumulation_verdicts(
     cases: Sequence[TestRecord], growth: Sequence[Verdict], *, strict: bool
 ) -> Iterator[Verdict]:
-    """One for each cause, about the case in which it got highest. `growth` has already told some causes."""
+    """One verdict for each cause, about its worst case. Causes that `growth` already reports are left out."""
     alike: dict[Hashable, list[Verdict]] = {}
     for case in cases:
         told = [*growth, *(verdict_on(case, each) for each in (case.steps.kept if case.steps else ()))]
@@ -41,7 +41,10 @@ def cause_key(case: TestRecord, pile: Accumulation) -> Hashable:
 
 
 def _is_the_same(verdict: Verdict, other: Verdict) -> bool:
-    """One helper's line can allocate for several holders. Growth in children has no cause."""
+    """Whether two verdicts have one cause.
+
+    Holders decide before lines, since one helper's line can allocate for several. Growth in children has no cause.
+    """
     own, others = (getattr(each.evidence, "diagnosis", None) for each in (verdict, other))
     if not (own and others) or verdict.memory != other.memory or other.cause not in (verdict.cause, None):
         return False

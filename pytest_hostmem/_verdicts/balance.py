@@ -20,7 +20,7 @@ from .thresholds import MOST_HOLDINGS, SMALLEST_HOLDING
 
 Window = TestRecord | ScopeRecord
 
-_MOST_SITES = 12  # of one holding
+_MOST_SITES = 12  # the most that are saved for one holding
 
 
 class _Owner(NamedTuple):
@@ -64,7 +64,10 @@ def _balance(tests: Sequence[TestRecord], setups: Sequence[ScopeRecord], process
     replaced = {each.epoch for each in setups} - set({each.name: each.epoch for each in setups}.values())
 
     def is_before_the_end(death: Death) -> bool:
-        """The last test's teardown ends every wide fixture. Its setup may have ended an earlier value of one."""
+        """Whether the death counts. Those from the last test's teardown do not, since that ends every wide fixture.
+
+        That test's setup may have ended an earlier value of a fixture, which does count.
+        """
         return death.died_in <= last.epoch or death.died_in == death.born_in or death.born_in in replaced
 
     on_host = {site.id for site in process.sites.values() if site.memory == "host"}
@@ -84,7 +87,7 @@ def _balance(tests: Sequence[TestRecord], setups: Sequence[ScopeRecord], process
         elif size:
             _add(owners, process, cohort, size, windows.get(cohort.born_in & ~1, last))
 
-    # The kernel's figure is from the last test's start, and its cohorts tell the rest.
+    # The kernel's last figure is from the start of the last test, so that test's cohorts supply the rest.
     rise = (last.host_start or 0) - (first.host_start or 0) + (last.kept.output if last.kept else 0)
     rise += sum(cohort.bytes for cohort in cohorts if cohort.born_in >= last.epoch)
     rise -= sum(death.bytes for death in deaths if death.died_in >= last.epoch)

@@ -37,7 +37,7 @@ class Baseline:
         self.saved = saved_suite([saved]) if isinstance(saved, Run) else saved
         self._run = saved if isinstance(saved, Run) else None
         self._index = CaseIndex(self.saved.cases)
-        # By their main holder, if one is known, and each with what it kept.
+        # The cases that kept memory, each with its bytes, by their main holder if one is known.
         self._keepers: dict[tuple[str, ...], list[tuple[int, SavedCase]]] = {}
         keepers = [(case.growth.get("host", 0), case) for case in self.saved.cases]
         keepers += (
@@ -51,7 +51,7 @@ class Baseline:
         return bool(self._index.find(test.nodeid, test.sweep, test.params))
 
     def as_run(self) -> Run:
-        """The run that was saved. Of the small file, one whose tests have only their peaks."""
+        """The run that was saved. From the small file, it is one whose tests have only their peaks."""
         tests = (
             TestRecord(
                 case.nodeid,
@@ -67,7 +67,7 @@ class Baseline:
         return self._run or Run(tests=tuple(tests))
 
     def counterpart(self, test: TestRecord) -> SavedCase | None:
-        """`None` for a new test, and for one that stopped early in the baseline."""
+        """The test's saved case, or `None` if it is new or stopped early in the baseline."""
         cases = self._index.find(test.nodeid, test.sweep, test.params)
         if rank := rank_of(test):
             cases = [case for case in cases if case.rank == rank] or cases
@@ -107,7 +107,7 @@ class Baseline:
         return [change for change, _ in self._changes(test, saved)] if saved else []
 
     def compare(self, run: Run) -> Comparison:
-        """Without its warnings, which are the wording's."""
+        """Compares the run with the baseline. The warnings are added later, with the wording."""
         found = {test.nodeid: self._index.find(test.nodeid, test.sweep, test.params) for test in run.tests}
         met = {case.nodeid for cases in found.values() for case in cases}
         changes = [change for test in run.tests for change in self.changes(test)]
@@ -121,7 +121,7 @@ class Baseline:
         )
 
     def _changes(self, test: TestRecord, saved: SavedCase) -> Iterator[tuple[Change, int]]:
-        """Each with what was allowed."""
+        """The change in each of the test's figures, with the most that was allowed."""
         # A test that was killed or stopped needs at least what it had reached, so it can only have grown.
         cut_off = test.outcome == "killed" or test.reached is not None
         if not (cut_off or ran_to_its_end(test)):
@@ -132,7 +132,7 @@ class Baseline:
             if name not in now or saved_name not in saved.figures:
                 continue
             before, after = saved.figures[saved_name], now[name]
-            # Beside a live peak, a resident one has the heap's holes as well.
+            # A resident peak that is compared with a live one also has the heap's holes.
             usual = before if name == saved_name else FRAGMENTED_RATIO * before
             allowed = self.allowed(test.budgets, usual)
             if name == "live_peak":
@@ -154,7 +154,10 @@ class Baseline:
         return max(allowance(budgets, before) or 0, before + step_of(before) * self.saved.rounded)
 
     def _for_new_code(self, test: TestRecord, saved: SavedCase, after: int, allowed: int) -> int:
-        """The slack is for noise, and a line that no test had is none. So it gets half, where it doubles the peak."""
+        """Halves the slack where lines that no saved test had double the peak.
+
+        The slack is meant for noise, and new lines are not noise.
+        """
         before, budgets = saved.figures["live_peak"], test.budgets
         factor = max(2, 1 + budgets.get("tolerance", TOLERANCE))
         # One step is for the rounding, and one for the sampling of small blocks.
@@ -174,7 +177,10 @@ class Baseline:
         }
 
     def _paid_for_others(self, test: TestRecord, saved: SavedCase, figure: str) -> int:
-        """The part of the figure that whichever test comes first must pay. Where two keep it, the run's sum tells."""
+        """The part of the figure that whichever test comes first must pay.
+
+        If two tests keep it, the run's sum shows that.
+        """
         if figure == "children_peak":
             started = test.kept.children if test.kept and "children" not in saved.growth else 0
             return max(min(started, max(case.growth.get("children", 0) for case in self.saved.cases)), 0)
@@ -183,7 +189,7 @@ class Baseline:
         return {"peak": cache, "retained": min(cache, kept)}.get(figure, 0)
 
     def cache_filled(self, saved: SavedCase, holders: Sequence[str], kept: int, sites: Sequence[Site]) -> int:
-        """What it took of a peak to fill a cache that another test or fixture filled in the baseline.
+        """The part of a peak that went into filling a cache which another test or fixture filled in the baseline.
 
         That is what stays, or else what the lines hold that only ever ran while the cache was filled.
         """
@@ -214,7 +220,7 @@ def _is_about(size: int, other: int) -> bool:
 
 
 def _compared(figure: str, now: Mapping[str, int], saved: Mapping[str, int]) -> tuple[str, str]:
-    """Its names in this run and in the baseline. The live peak does not depend on which tests ran before."""
+    """The figure's name in this run and in the baseline. The live peak is preferred: test order does not move it."""
     if figure != "peak" or "live_peak" not in saved:
         return figure, figure
     if "live_peak" in now:

@@ -1,4 +1,4 @@
-"""A case that needs many times what any of its siblings does. This takes no model, so a few siblings are enough."""
+"""Finds a case that needs many times what its siblings do. That takes no model, so a few siblings are enough."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Cases = Sequence[TestRecord]
 
 
 def blow_ups(cases: Cases) -> list[Verdict]:
-    """Among all of a sweep's cases, and among those of one size. An operation is told once, at its largest."""
+    """The outliers among all cases, and among those of one size. Each operation is reported once, at its largest."""
     if all((case.peak or 0) < OUTLIER_BYTES for case in cases):
         return []
     by_size: dict[object, list[TestRecord]] = defaultdict(list)
@@ -45,7 +45,7 @@ def _verdict(outlier: Outlier) -> Verdict:
 
 
 def _need(case: TestRecord, usually_kept: int = 0) -> int:
-    """Without what it kept: the first case that fills a cache does so for the others too.
+    """The case's peak without what it kept, since the first case that fills a cache does so for the others too.
 
     The case that empties that cache keeps nothing, although it has made the same as the others.
     """
@@ -72,7 +72,7 @@ def _far_above_the_rest(cases: Cases) -> Iterator[Outlier]:
 
 
 def _is_larger(case: TestRecord, siblings: Cases) -> bool:
-    """In one of its sizes, or in all of them together, as rows and columns may be."""
+    """Whether the case is larger than its siblings in one size, or in a product such as rows × columns."""
     sizes = _sizes(case)
     extents = [name for name, value in sizes.items() if value > 1 and not name.endswith("]")]
     for names in [*([name] for name in sizes), extents]:
@@ -83,7 +83,10 @@ def _is_larger(case: TestRecord, siblings: Cases) -> bool:
 
 
 def _has_larger_inputs(case: TestRecord, siblings: Cases) -> bool:
-    """A name can stand for a size. Inputs from a line at which the siblings make none are no such size."""
+    """Whether larger inputs explain the case, since a parameter's name can stand for a size.
+
+    Inputs from a line at which the siblings make none do not count.
+    """
     lines = {site_key(site) for each in siblings for site in each.sites if site.category == "input"}
     if lines and not any(site_key(site) in lines for site in case.sites):
         return False
@@ -94,5 +97,5 @@ def _has_larger_inputs(case: TestRecord, siblings: Cases) -> bool:
 
 
 def _is_a_first_use(case: TestRecord) -> bool:
-    """Compiling a kernel takes far more for a moment than the warm-up that it leaves."""
+    """Whether warm-up explains the case. Compiling a kernel briefly takes far more than the warm-up that it leaves."""
     return sum(size for name, size in case.warmup_parts.items() if name != IMPORTS) >= PEAK_ACCURACY

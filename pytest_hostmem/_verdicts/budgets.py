@@ -22,7 +22,7 @@ from .verdict import Check, Diagnosis, Fault, OverBudget, OverRetained, OverStep
 def budget_verdicts(
     test: TestRecord, policy: Policy, unmeasured: Mapping[str, str], faults: list[Fault]
 ) -> tuple[list[Verdict], list[Check]]:
-    """Whether a verdict fails the test depends on the test's own outcome as well."""
+    """The test's verdicts and checks. Whether a verdict fails the test also depends on the test's own outcome."""
     results = checks(test, unmeasured)
     verdicts = [_breach(test, check, faults) for check in results if check.broken]
     verdicts += map(not_measured, failing_gaps(results, policy))

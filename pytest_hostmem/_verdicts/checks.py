@@ -1,4 +1,4 @@
-"""Is each budget of one test held, broken or not measured."""
+"""Checks whether each budget of one test is held, broken or not measured."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def allowance(budgets: Mapping[str, float], figure: float | None = None) -> int 
 
 
 def checks(test: TestRecord, unmeasured: Mapping[str, str]) -> list[Check]:
-    """`unmeasured` is the run's. The `growth` budget is left out: it belongs to the sweep."""
+    """Checks the test's budgets, except `growth`, which belongs to the sweep. `unmeasured` is the run's."""
     if not test.budgets or test.outcome in ("skipped", "killed"):
         return []
     found = []
@@ -47,14 +47,17 @@ def unchecked(test: TestRecord, unmeasured: Mapping[str, str]) -> list[Check]:
 
 
 def failing_gaps(results: Iterable[Check], policy: Policy) -> list[Check]:
-    """A budget that is not measured fails, unless there was nothing to measure."""
+    """The unmeasured budgets that fail under this policy. One with nothing to measure never does."""
     if not (policy.fails_unmeasured or policy.strict):
         return []
     return [check for check in results if check.gap not in (None, Gap.ONE_CASE, Gap.NO_DEVICE)]
 
 
 def with_possible_reuse(test: TestRecord, left: int) -> TestRecord:
-    """Without the tracker, a test can replace the `left` bytes of earlier tests, and RSS does not move."""
+    """Marks doubtful peaks as lower bounds.
+
+    Without the tracker, a test can replace the `left` bytes of earlier tests while RSS does not move.
+    """
     if test.peak is None or test.attribution in _EXACT or left < PEAK_ACCURACY:
         return test
     reason = f"without the tracker it may have replaced {format_size(left)} that earlier tests left"
@@ -99,7 +102,7 @@ def _judged(check: Check, budget: Budget, test: TestRecord, unmeasured: Mapping[
 
 
 def with_warmup(check: Check, warmup: int, tests: list[TestRecord]) -> Check:
-    """For a budget that held thanks to warm-up. Up to the slack, that is what every test is granted."""
+    """Notes that a budget held only because warm-up was left out, unless every test's slack covers that."""
     if warmup <= max(test.budgets.get("slack", SLACK) for test in tests):
         return check
     return replace(check, set_aside=warmup, warmup_parts=_largest_first(test.warmup_parts for test in tests))
@@ -117,7 +120,10 @@ def _attribution_error(test: TestRecord) -> float:
 
 
 def _unattributed(test: TestRecord) -> int:
-    """Less than a peak's accuracy is pages of stacks and pools, and no array."""
+    """The peak's unattributed bytes.
+
+    Less than a peak's accuracy is only pages of stacks and pools, and counts as 0.
+    """
     size = sum(site.bytes for site in test.sites if site.category == "unattributed")
     size = size if test.sites or test.category_peaks else test.peak or 0
     return size if size > PEAK_ACCURACY else 0

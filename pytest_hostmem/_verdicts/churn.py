@@ -12,13 +12,14 @@ from .thresholds import THRASHING_COUNT, THRASHING_RATIO, THRASHING_TOTAL
 from .verdict import Churn, Verdict
 
 _ARITHMETIC = re.compile(r"[\w.]+ *(\*\*?|[/@-]) *[\w.]+")
-_MAKES_ROOM = ("empty", "empty_like", "new_empty", "zeros", "zeros_like", "new_zeros")  # and no value
+# Functions that make room, and not a value.
+_MAKES_ROOM = ("empty", "empty_like", "new_empty", "zeros", "zeros_like", "new_zeros")
 
 
 def churn_verdict(
     subject: str, regrowth: Regrowth, limit: float | None, holder: str | None = None
 ) -> Verdict:
-    """`limit`: of the budget that it broke."""
+    """`limit` is that of the budget that it broke, if any."""
     return Verdict(
         Kind.CHURN,
         subject,
@@ -34,7 +35,10 @@ def churn_verdict(
 
 
 def is_a_buffer(trend: Trend) -> bool:
-    """Lifetimes cannot tell a regrown buffer from a value that grows. But a buffer is made empty, or is C's own."""
+    """Whether it is a regrown buffer and not a growing value.
+
+    Their lifetimes look the same, but a buffer is made empty, or is C's own.
+    """
     origin, holders = trend.site.origin, trend.site.holders
     if not (sizes := trend.regrown_sizes()):
         return False
@@ -53,7 +57,7 @@ def _regrowth(trend: Trend, sizes: Sequence[int]) -> Regrowth:
 def churn_verdicts(
     subject: str, cases: Sequence[TestRecord], trends: Sequence[Trend] = ()
 ) -> Iterator[Verdict]:
-    """Within a case where no budget has spoken, and from one case to the next."""
+    """The churn within the cases that have no `reallocations` budget, and from one case to the next."""
     within = [
         regrowth
         for case in cases

@@ -50,7 +50,7 @@ def _cost(kind: Cost, name: str, figures: dict[str, int], sites: Iterable[Site] 
 def one_time_costs(
     worker: WorkerRecord, run: Run, process: Process, *, generous: bool, without: Container[int] = ()
 ) -> dict[str, SavedCase]:
-    """Loading and warm-up, `without` what those epochs paid.
+    """The costs of loading and warm-up, except those paid in the epochs in `without`.
 
     Whether a library's memory is warm-up depends on the tests that follow. `generous` counts all that could be.
     """
@@ -99,7 +99,10 @@ def _most_alive(cohorts: Sequence[Cohort], process: Process) -> int:
 
 
 def _at_collections_peaks(scopes: Iterable[ScopeRecord]) -> Iterator[SavedCase]:
-    """A helper module is charged for its own lines, whichever file imported it first."""
+    """Each module's peak during collection.
+
+    A helper is charged for its own lines, whichever file imported it first.
+    """
     for scope in scopes:
         for file in dict.fromkeys(site.file for site in scope.sites if site.file):
             own = [site for site in scope.sites if site.file == file]
@@ -112,7 +115,7 @@ def loaded(costs: Iterable[SavedCase]) -> SavedCase:
 
 
 def fixture_cost(scope: ScopeRecord) -> SavedCase:
-    """Of one setup. Two files may each have a fixture of one name."""
+    """The cost of one setup. A narrower fixture's name includes its file, since two files may use the same name."""
     is_local = scope.scope in ("module", "class") and scope.requested_by
     where = f" in {scope.requested_by[-1].partition('::')[0]}" if is_local else ""
     holes = sum(site.bytes for site in scope.sites if site.category == "allocator")
@@ -151,7 +154,10 @@ def run_cost(run: Run) -> SavedCase | None:
 
 
 def plugins_share(run: Run) -> int:
-    """Of the run's peak. A large baseline takes room in every process, xdist's controller too."""
+    """The plugin's own part of the run's peak.
+
+    A large baseline takes room in every process, xdist's controller too.
+    """
     shares = [worker.plugin for worker in run.workers]
     return sum(shares) + max(shares, default=0) * bool(run.peaks and run.peaks[0].controller)
 

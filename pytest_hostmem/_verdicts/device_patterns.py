@@ -1,4 +1,4 @@
-"""Uses of the driver that are worth a word without a budget. One finding a kind for a whole sweep."""
+"""Costly uses of the driver that are reported without a budget. A sweep gets one finding of each kind."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .._model.records import TestRecord
 from . import thresholds
 from .verdict import DriverHabit, RepeatedHabit, Verdict
 
-# Every test fetches its results, so a line that says so must do it far more often to be a fault.
+# Every test fetches its results, so a line that openly fetches must do so far more often to be a fault.
 _SAYS_READBACK = re.compile(
     r"cpu|numpy|host|asarray|tolist|\.get\(|assert|close|pcc|from_device|to_torch"
     r"|save|dump|state_dict|\.to\("  # one call, and a copy for each of a model's tensors
@@ -56,14 +56,17 @@ def costly_patterns(subject: str, cases: Sequence[TestRecord]) -> Iterator[Verdi
 
 
 def _budget_speaks(case: TestRecord, usage: DeviceUsage, budget: str) -> bool:
-    """A budget on the pattern itself either allows it or has failed the test with the same evidence."""
+    """Whether a budget covers this pattern.
+
+    It then either allows it, or has failed the test with the same evidence.
+    """
     if budget == "gpu_retained":
         return (usage.gpu_retained or 0) > case.budgets.get(budget, float("inf"))
     return budget in case.budgets
 
 
 def _pinning_on_the_fly(case: TestRecord, usage: DeviceUsage) -> Verdict | None:
-    """Many buffers pinned up front are the cure. The fault is pinning between one transfer and the next."""
+    """Finds pinning between one transfer and the next. Pinning many buffers up front is the cure, and no fault."""
     calls = [
         line
         for line in page_locking(usage.calls)

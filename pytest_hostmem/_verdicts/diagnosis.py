@@ -16,7 +16,7 @@ from .verdict import Diagnosis, Verdict
 
 
 def diagnose(shares: Sequence[Share], cases: Sequence[TestRecord]) -> Diagnosis:
-    """From the sites that hold it."""
+    """The diagnosis from the sites that hold the memory."""
     shares = sorted(shares, key=lambda share: -share.bytes)
     holders, origins, cycle = holders_of(shares), origins_of(shares), cycle_of(shares)
     held_at = holders[0].allocated_at if holders else None
@@ -42,7 +42,7 @@ def _kept_in_a_child(case: TestRecord) -> Place | None:
 
 
 def diagnose_records(cases: Sequence[TestRecord], memory: str = "host") -> Diagnosis:
-    """From what the records themselves say of it. Pinned memory is host memory too."""
+    """The diagnosis from the tests' records, where there are no cohorts. Host memory includes pinned memory."""
     kept = [case.kept for case in cases if case.kept]
     if memory in ("tmpfs", "children"):
         mappers = _merged(each.tmpfs_holder for each in kept if each.tmpfs_holder and memory == "tmpfs")
@@ -80,7 +80,7 @@ def diagnose_records(cases: Sequence[TestRecord], memory: str = "host") -> Diagn
 
 
 def _merged(holders: Iterable[Holder]) -> tuple[Holder, ...]:
-    """The latest of each container, with the bytes of all. The largest comes first."""
+    """The latest holder of each container, with the bytes of all. The largest comes first."""
     found: dict[str, Holder] = {}
     for holder in holders:
         earlier = found.get(holder.group) or replace(holder, bytes=0)
@@ -96,7 +96,7 @@ def _commonest(places: Iterable[Place | None]) -> Place | None:
 
 
 def cycle_name(diagnosis: Diagnosis) -> str | None:
-    """It stands for a cycle's holder, in findings and so in `hostmem_accept`."""
+    """The name that stands for a cycle's holder, in findings and so in `hostmem_accept`."""
     return (
         f"a cycle of {', '.join(diagnosis.cycle.types)}"
         if diagnosis.cycle and diagnosis.cycle.types
@@ -105,13 +105,16 @@ def cycle_name(diagnosis: Diagnosis) -> str | None:
 
 
 def cured_together(holders: Sequence[Holder]) -> list[Holder]:
-    """The main one, and the other containers of its object. A metric's two lists must keep the same length."""
+    """The main holder and the other containers of its object, since a metric's two lists must keep the same length."""
     main, *others = holders
     return [main, *(each for each in others if main.inside and each.inside == main.inside)]
 
 
 def located(verdict: Verdict, diagnosis: Diagnosis, cause: Cause | None = None) -> Verdict:
-    """The verdict with the diagnosis in its fields. Beneath an object that Python holds, C is of no interest."""
+    """The verdict with the diagnosis in its fields.
+
+    The native function is left out if a Python object is the holder.
+    """
     cause = cause or verdict.cause
     holder = diagnosis.holders[0] if diagnosis.holders and verdict.cause in (None, Cause.LIVE) else None
     together = cured_together(diagnosis.holders) if holder else []

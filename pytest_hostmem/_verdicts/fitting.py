@@ -48,13 +48,13 @@ class SweepFit:
 
 
 def factors_of(case: TestRecord) -> Mapping[str, float]:
-    """With its flags, which are 1 where they are set."""
+    """The case's factors, plus a factor of 1 for the value of each of its flags."""
     flags = {name if on else f"(not {name})": 1 for name, on in case.params.items() if type(on) is bool}
     return case.factors | flags if flags else case.factors
 
 
 def fit_sweep(cases: Sequence[TestRecord], *, closely: bool = False) -> SweepFit | NoModel:
-    """`closely`: only a fit that follows the cases will do, and no floor or ceiling."""
+    """Fits the sweep. With `closely`, only a fit that follows the cases will do, and not a floor or a ceiling."""
     if len(cases) < thresholds.FIT_FEWEST_CASES:
         return NoModel.FEW_CASES
     is_live = all(case.live_peak is not None for case in cases)
@@ -92,7 +92,10 @@ def _sample(cases: Sequence[TestRecord], blank: SweepFit) -> list[TestRecord]:
 
 
 def _on_one_path(cases: Sequence[TestRecord], options: Mapping[str, list[Term]]) -> list[TestRecord]:
-    """The most cases that differ in their sizes alone, and not in a flag or a name. Empty if that tells nothing."""
+    """The largest set of cases that differ only in their sizes.
+
+    It is empty if that is too few cases, or all of them.
+    """
     sizes = set(map(parameter_of, options))
     paths: dict[str, list[TestRecord]] = {}
     for case in cases:
@@ -106,7 +109,7 @@ def _on_one_path(cases: Sequence[TestRecord], options: Mapping[str, list[Term]])
 def _of_sites(
     cases: Sequence[TestRecord], options: Mapping[str, list[Term]], accuracy: int
 ) -> Iterator[Terms]:
-    """One line's tensors are one product, even where the peak is not."""
+    """Fits each large site by itself, since one line's tensors are one product even where the peak is not."""
     sizes = [by_code([site for site in case.sites if site.file]) for case in cases]
     for key, _ in sum(sizes, Counter()).most_common(thresholds.FIT_MOST_SITES):
         points = [Point(case.factors, own[key]) for case, own in zip(cases, sizes, strict=True) if own[key]]
@@ -163,7 +166,7 @@ def _is_good(found: SweepFit, cases: Sequence[TestRecord]) -> bool:
 
 
 def _flat(blank: SweepFit, cases: Sequence[TestRecord]) -> SweepFit | None:
-    """Many cases that need next to nothing, beside a few that stand out."""
+    """A constant model for many cases that need almost nothing, beside a few that stand out."""
     small = [peak for peak in map(blank.peak, cases) if peak < PEAK_ACCURACY]
     if len(small) < max(thresholds.FLAT_FEWEST_CASES, thresholds.FLAT_SHARE * len(cases)):
         return None
@@ -172,7 +175,7 @@ def _flat(blank: SweepFit, cases: Sequence[TestRecord]) -> SweepFit | None:
 
 
 def _ceiling(nearest: SweepFit, cases: Sequence[TestRecord]) -> SweepFit | None:
-    """For cases that take different paths through the code, but follow their size all the same."""
+    """An upper bound for cases that take different paths through the code, but still follow their size."""
     ratios = sorted(nearest.peak(case) / max(nearest.predict(case), 1) for case in _telling(nearest, cases))
     if len(ratios) < thresholds.FIT_FEWEST_CASES:
         return None

@@ -22,7 +22,7 @@ def has_a_square_input(verdict: Verdict, scopes: Sequence[ScopeRecord]) -> bool:
 
 
 def _latest_setups(case: TestRecord, scopes: Sequence[ScopeRecord], memory: str) -> dict[str, int]:
-    """What each fixture took. A case's own setups come after its start."""
+    """The size of each fixture's latest setup before the case. Those that the case itself asked for count too."""
     sizes: dict[str, int] = {}
     for scope in scopes:
         is_set_up = scope.requested_by[-1:] == (case.nodeid,) or (scope.started or 0) < (case.started or 0)

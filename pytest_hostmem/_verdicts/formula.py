@@ -19,7 +19,7 @@ from .products import DTYPE, Product, Term, parameter_of
 _ITEM_SIZES = (2, 4, 8, 16)
 _DTYPE_NAME = re.compile(r"\b(?:b?float|u?int|complex)\d+\b")
 _SHAPE = re.compile(r"nbytes\((?!1,)(.*), 1\)")
-_COPIES = range(1, 65)  # more of one tensor are a constant extent, and say nothing of its dtype
+_COPIES = range(1, 65)  # a larger multiple of one tensor is a constant extent, and says nothing of its dtype
 _TOLERANCE_STEP = 0.25
 
 
@@ -37,7 +37,7 @@ def _term(term: Term) -> str:
 
 
 def expression(found: SweepFit, cases: Sequence[TestRecord]) -> tuple[str, list[str]]:
-    """In bytes, and the parameters that it needs."""
+    """The model as an expression in bytes, and the parameters that it needs."""
     largest = max(cases, key=found.predict)
     constants = {
         name: value
@@ -53,7 +53,7 @@ def expression(found: SweepFit, cases: Sequence[TestRecord]) -> tuple[str, list[
 
 
 def _as_a_model_asks(found: SweepFit, cases: Sequence[TestRecord]) -> tuple[str, list[str]]:
-    """By its own name a fixture gives its value, and the fit was to its parameter."""
+    """The expression with `_param` after each indirect parameter: the fit used that, and not the fixture's value."""
     formula, names = expression(found, cases)
     indirect = {name for case in cases for name in case.indirect}.intersection(names)
     for name in indirect:
@@ -62,7 +62,7 @@ def _as_a_model_asks(found: SweepFit, cases: Sequence[TestRecord]) -> tuple[str,
 
 
 def marker(found: SweepFit, cases: Sequence[TestRecord]) -> str:
-    """It holds for every one of these cases when it is pasted."""
+    """A marker to paste, which holds for every one of these cases."""
     if found.fit.terms:
         formula, names = _as_a_model_asks(found, cases)
         expected = f"lambda {', '.join(names)}: {formula}"
@@ -79,7 +79,7 @@ def marker(found: SweepFit, cases: Sequence[TestRecord]) -> str:
 
 
 def _with_the_worst_holes(found: SweepFit, cases: Sequence[TestRecord]) -> list[int]:
-    """A budget is for the peak, which has the heap's holes too. Where any case has some, any can have many more."""
+    """The peaks that a budget must allow, with the heap's holes. If any case has holes, any can have many more."""
     peaks = [(case.peak or 0, found.peak(case)) for case in cases]
     if all(peak - live < PEAK_ACCURACY for peak, live in peaks):
         return [peak for peak, _ in peaks]
@@ -87,7 +87,7 @@ def _with_the_worst_holes(found: SweepFit, cases: Sequence[TestRecord]) -> list[
 
 
 def gpu_marker(found: SweepFit, cases: Sequence[TestRecord]) -> str:
-    """The `gpu` budget has neither tolerance nor slack, so both are written out."""
+    """A marker for the GPU. The `gpu` budget has neither tolerance nor slack, so both are written out."""
     factor = 1 + thresholds.TOLERANCE
     beyond = max((case.peak or 0) - factor * found.predict(case) for case in cases)
     slack = math.ceil((max(beyond, 0) + thresholds.GPU_POOL_SEGMENT) / MiB)
@@ -98,7 +98,7 @@ def gpu_marker(found: SweepFit, cases: Sequence[TestRecord]) -> str:
 
 
 def _with_constants(product: Product, constants: dict[str, float], case: TestRecord) -> Product:
-    """A dtype or an extent that all cases share is part of the fitted slope, but it has a name."""
+    """Moves a dtype or an extent that all cases share out of the fitted slope, and into a term with its name."""
     slope, terms = product
     code = " ".join(site.code or "" for site in case.sites)
     for name, value in sorted(constants.items(), key=lambda pair: -pair[1]):
@@ -151,7 +151,7 @@ def _is_extent(term: Term, case: TestRecord) -> bool:
 
 
 def _dtype_in_sites(product: Product, extents: Sequence[Term], case: TestRecord) -> tuple[str, float] | None:
-    """How to write the dtype of this product's tensors, and its size: by their blocks, or else by their code."""
+    """How to write the dtype of this product's tensors, and its size, as their blocks or their code show it."""
     elements = Product(1, tuple(extents)).at(case.factors)
     seen: Counter[tuple[str, float]] = Counter()
     for site in case.sites:

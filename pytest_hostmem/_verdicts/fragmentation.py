@@ -13,7 +13,7 @@ from .verdict import Fragmentation, Verdict
 
 
 def fragmentation_verdicts(subject: str, cases: Sequence[TestRecord]) -> Iterator[Verdict]:
-    """One for the whole sweep, about its worst case. The holes between what piled up go with that finding."""
+    """One verdict for the sweep, about its worst case. A case with an accumulation is left to that finding."""
     without_piles = (case for case in cases if all(pile.memory != "host" for pile in case.accumulations))
     fragmented = list(filter(_is_fragmented, without_piles))
     if not fragmented:
@@ -31,7 +31,7 @@ def fragmentation_verdicts(subject: str, cases: Sequence[TestRecord]) -> Iterato
 
 
 def pool_verdicts(cases: Sequence[TestRecord]) -> Iterator[Verdict]:
-    """Freed pages that one test has left in a library's own allocator, as a loop does."""
+    """A verdict on the freed pages that one test has left in a library's own allocator, as a loop does."""
     left = ((case.kept.allocator, case) for case in cases if case.kept and case.kept.pool)
     size, worst = max(left, key=lambda each: each[0], default=(0, None))
     if worst and size >= LARGE_POOL:
@@ -44,7 +44,7 @@ def _free(case: TestRecord) -> int:
 
 
 def _is_fragmented(case: TestRecord) -> bool:
-    """A private pool's bytes are outside the live peak too, but they are in use."""
+    """Only free heap counts: a private pool's bytes are outside the live peak too, but they are in use."""
     if case.peak is None or case.live_peak is None:
         return False
     return _free(case) >= FRAGMENTED_BYTES and case.peak >= FRAGMENTED_RATIO * max(

@@ -11,7 +11,7 @@ from .thresholds import GROWN_SITE_SHARE, MOST_GROWN_SITES, UNCHANGED_WITHIN
 
 
 def grown_sites(before: Sequence[Site], now: Sequence[Site], rise: int) -> list[Site]:
-    """Each with its rise as `bytes`, and with its callers only if the baseline had others."""
+    """The sites that grew, each with its rise as `bytes`, and with its callers only if the baseline had others."""
     then, rises = by_code(before), by_code(now)
     gone = [size for key, size in then.items() if key not in rises]
     for key, size in rises.items():

@@ -1,4 +1,4 @@
-"""Is a sweep creeping, and does it keep within its `growth` budget."""
+"""Decides whether a sweep keeps growing, and whether it stays within its `growth` budget."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def fails_a_strict_run(verdict: Verdict) -> bool:
 
 
 def growing_holders(verdict: Verdict) -> list[Holder]:
-    """The main one, and each other one that would be a finding by itself."""
+    """The main holder, and each other one that would be a finding by itself."""
     if not isinstance(verdict.evidence, Growth) or not verdict.holder:
         return []
     main, *others = verdict.evidence.diagnosis.holders
@@ -44,7 +44,7 @@ def growing_holders(verdict: Verdict) -> list[Holder]:
 
 
 def about_holders(verdict: Verdict, holders: Sequence[Holder]) -> Verdict:
-    """The same growth, told of these holders alone."""
+    """The same growth, narrowed to these holders."""
     if not isinstance(verdict.evidence, Growth) or len(holders) in (0, len(growing_holders(verdict))):
         return verdict
     diagnosis = replace(verdict.evidence.diagnosis, holders=tuple(holders), site=holders[0].allocated_at)
@@ -61,12 +61,12 @@ def steps_of(cases: Cases, evidence: Evidence) -> list[Counter[str]]:
 
 
 def growth_verdicts(subject: str, trends: Iterable[Trend], least: int = 0) -> list[Verdict]:
-    """What keeps growing, and is worth a word unasked. `least` is a higher floor for all but the user's holders."""
+    """The growth that is reported without a budget. `least` raises the floor for all but the user's holders."""
     verdicts = []
     for own in _by_cause(trend for trend in still_rising(trends) if not is_a_buffer(trend)):
         leaks = [trend for trend in own if not _may_be_bounded(trend)]
         others = [[each for each in own if each.shape is shape and each not in leaks] for shape in Shape]
-        # Beside a leak, what may be none would only distract.
+        # Beside a real leak, growth that may be bounded would only distract.
         if told := next((each for each in (leaks, *others) if each and _is_worth_saying(each, least)), None):
             verdicts.append(verdict_of(subject, told))
     return _without_pinned_twins(with_native_sides(verdicts))
@@ -75,7 +75,7 @@ def growth_verdicts(subject: str, trends: Iterable[Trend], least: int = 0) -> li
 def against_budget(
     subject: str, cases: Cases, trends: Iterable[Trend], limit: float
 ) -> tuple[list[Verdict], Check]:
-    """The causes that broke it, if any did. Each memory is judged on its average over all the cases."""
+    """Checks the budget, with a verdict for each cause that broke it. Each memory is averaged over all the cases."""
     judged = [case for case in cases if case.kept and case.outcome != "skipped"]
     check = Check(subject, "growth", limit)
     if len(judged) < 2:
@@ -97,7 +97,7 @@ def against_budget(
 def over_budget(
     subject: str, trends: Iterable[Trend], limit: float, windows: int
 ) -> tuple[list[Verdict], Counter[str]]:
-    """And by memory, what a window kept on average."""
+    """The verdicts on the causes over the limit, and by memory what a window kept on average."""
     causes = _by_cause(trend for trend in trends if trend.kept and trend.site.cause not in NO_LEAK)
     together = Counter[str]()
     for own in causes:
@@ -131,7 +131,7 @@ def _keepers(trends: Iterable[Trend]) -> list[object]:
 
 
 def _may_be_bounded(trend: Trend) -> bool:
-    """By the sizes of the cases, of an array that the process has already, of a small cache, or of a child's heap."""
+    """Whether something may bound it: the cases' sizes, an existing array, a small cache, or a child's heap."""
     if trend.site.memory == "children":
         return has_lasting_children([case for case in _keepers([trend]) if isinstance(case, TestRecord)])
     return trend.shape is not Shape.PILING_UP or is_known_cache(trend.site)
@@ -160,7 +160,7 @@ def _is_worth_saying(trends: Sequence[Trend], least: int) -> bool:
 
 
 def floor_of(memory: str, cause: str | None, *, is_the_users: bool = True) -> int:
-    """The least that a sweep must keep in all before it is worth a word."""
+    """The least that a sweep must keep in all to be reported without a budget."""
     if memory in _DEVICES:
         return 0
     if not cause or cause == Cause.PYTEST:
@@ -173,7 +173,7 @@ def floor_of(memory: str, cause: str | None, *, is_the_users: bool = True) -> in
 def verdict_of(
     subject: str, trends: Sequence[Trend], windows: int = 0, limit: float | None = None, together: int = 0
 ) -> Verdict:
-    """The trends have one cause, and the largest comes first."""
+    """One verdict for trends that have one cause, with the largest first."""
     site, keepers, total = trends[0].site, _keepers(trends), _total(trends)
     cause, windows = Cause(site.cause) if site.cause else None, windows or _windows(trends)
     cases = [each for each in keepers if isinstance(each, TestRecord)]
@@ -217,7 +217,7 @@ def _driver_site(cases: Cases, kind: str) -> tuple[Place | None, bool]:
 
 
 def _without_pinned_twins(verdicts: list[Verdict]) -> list[Verdict]:
-    """Pinned memory is host memory too, so its leak would be told twice."""
+    """Drops the host's verdict on a pinned leak. Pinned memory is host memory too, so it would be reported twice."""
     pinned = sum(verdict.bytes or 0 for verdict in verdicts if verdict.memory == "pinned")
     return [
         verdict
@@ -228,7 +228,7 @@ def _without_pinned_twins(verdicts: list[Verdict]) -> list[Verdict]:
 
 
 def over_model(subject: str, cases: Cases, growth: Verdict | None) -> Iterator[Verdict]:
-    """One process's cases that each fit the model, but keep their tensors. `growth` says who holds them."""
+    """A verdict on one process's cases that each fit the model, but keep their tensors. `growth` names the holder."""
     allowed = max((case.allowed or 0 for case in cases if case.outcome != "skipped"), default=0)
     holder = next((holder for case in cases for holder in case.holders), None)
     earlier, needed, worst = 0, allowed, None

@@ -51,7 +51,7 @@ class Judgement:
 def judge_test(
     test: TestRecord, policy: Policy, unmeasured: Mapping[str, str], earlier: Sequence[TestRecord]
 ) -> Judgement:
-    """Its budgets and the limit. `earlier`: its process's tests, or at least those that weigh on later ones."""
+    """Judges a test's budgets and the limit. `earlier` are its process's tests, or those that weigh on later ones."""
     judged = Judgement()
     if test.reached is not None:
         with isolated(judged.faults, Kind.LIMIT, test.nodeid):
@@ -114,7 +114,8 @@ def _add_other_regressions(
     with isolated(judged.faults, Kind.REGRESSION, "the sweeps"):
         for group, verdict in risen_together(baseline, groups):
             own = judged.groups.setdefault(group, [])
-            if not any(isinstance(each.evidence, PiledHigher) for each in own):  # which names the holder too
+            # That verdict is the better one, since it names the holder too.
+            if not any(isinstance(each.evidence, PiledHigher) for each in own):
                 own.append(replace(verdict, worker=group.lane))
     with isolated(judged.faults, Kind.REGRESSION, WHOLE_RUN):
         own, gate = judged.groups.setdefault(Group(WHOLE_RUN, None), []), RunGate(baseline, run, evidence)
@@ -127,7 +128,7 @@ def _add_other_regressions(
 
 
 def judge_run(run: Run, baseline: Baseline | None = None, is_whole: Callable[[], bool] = bool) -> Judgement:
-    """Without the regressions of single tests, which are judged as each one ends."""
+    """Judges the whole run, except the regressions of single tests, which are judged as each one ends."""
     evidence = Evidence(run)
     judged = judge_groups(run, evidence, baseline, is_whole)
     with isolated(judged.faults, Kind.KILLED, WHOLE_RUN):

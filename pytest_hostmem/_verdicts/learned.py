@@ -22,7 +22,7 @@ from .verdict import NoModel, Outlier, Scaling, Verdict
 
 
 def learn_for_gpu(sweep: str, cases: Sequence[TestRecord]) -> tuple[LearnedModel | None, list[Verdict]]:
-    """The same, from what the cases needed on the GPU. Most sweeps need none, so no model needs no reason."""
+    """Like `learn`, for the GPU. A missing model gets no reason, since most sweeps use no GPU."""
     on_gpu = [_as_on_gpu(case) for case in cases if case.gpu_peak and not lower_bound(case, "gpu_peak")]
     if not on_gpu or any("gpu" in case.budgets for case in cases):
         return None, []
@@ -31,7 +31,10 @@ def learn_for_gpu(sweep: str, cases: Sequence[TestRecord]) -> tuple[LearnedModel
 
 
 def _as_on_gpu(case: TestRecord) -> TestRecord:
-    """The tensors are fitted, as on the host: what a pool takes for them depends on the cases before."""
+    """The case with its GPU figures in place of the host's.
+
+    As on the host, the live tensors are fitted, since what a pool takes for them depends on the cases before.
+    """
     return replace(
         case,
         peak=case.gpu_peak,
@@ -50,7 +53,7 @@ def _as_on_gpu(case: TestRecord) -> TestRecord:
 def learn(
     sweep: str, all_cases: Sequence[TestRecord], memory: str = "host"
 ) -> tuple[LearnedModel | NoModel | None, list[Verdict]]:
-    """Neither a model nor a reason where the sweep has one of its own."""
+    """Learns a model or says why there is none, with its verdicts. A sweep with its own `expected` gets neither."""
     if any(case.expected is not None for case in all_cases):
         return None, []
     cases = [
@@ -60,13 +63,13 @@ def learn(
         if case.outcome in ("passed", "xpassed") or case.over_budget
     ]
     model, verdicts = _from_a_fit(sweep, cases, memory)
-    # A steep curve, or a model's outliers, are the better account of the same cases.
+    # A steep curve or a model's outliers describe the same cases better than blow-ups do.
     filled = {case.nodeid for case in cases if _has_filled_a_pool(case)}
     return model, [each for each in verdicts or blow_ups(cases) if each.subject not in filled]
 
 
 def _has_filled_a_pool(case: TestRecord) -> bool:
-    """Its siblings may need as much, and find it free in that library's allocator."""
+    """Whether the case filled a library's allocator. Its siblings may need as much, and find it free there."""
     return bool(case.kept and case.kept.pool and 2 * case.kept.allocator >= (case.peak or 0))
 
 
@@ -111,7 +114,10 @@ def _model(
 
 
 def _is_far_above(case: TestRecord, found: SweepFit) -> bool:
-    """A first use, such as compiling a kernel, takes more for a moment than the warm-up that it leaves."""
+    """Whether the case is far above the model, less its first uses.
+
+    A first use, such as compiling a kernel, briefly takes more than the warm-up that it leaves.
+    """
     predicted = found.predict(case)
     first_use = sum(size for name, size in case.warmup_parts.items() if name != IMPORTS)
     return found.peak(case) - first_use >= max(
@@ -120,7 +126,7 @@ def _is_far_above(case: TestRecord, found: SweepFit) -> bool:
 
 
 def _is_normal(case: TestRecord, found: SweepFit) -> bool:
-    """At the small end of a slope, a case agrees with anything."""
+    """Whether the case confirms the model. One at the small end of a slope does not, since it agrees with anything."""
     return found.agrees_with(case) and (not found.fit.terms or found.predict(case) >= found.accuracy / 2)
 
 
@@ -159,7 +165,7 @@ def _shares(other: TestRecord, case: TestRecord, names: Sequence[str]) -> bool:
 
 
 def _all_differ(name: str, cases: Sequence[TestRecord]) -> bool:
-    """A short list of different things to try, none of which predicts another."""
+    """Whether the parameter is a short list of different things to try, none of which predicts another."""
     values = [case.params.get(name) for case in cases]
     if len(values) >= thresholds.MANY_SIBLINGS or all(isinstance(value, int) for value in values):
         return False

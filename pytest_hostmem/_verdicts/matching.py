@@ -1,4 +1,4 @@
-"""Which saved case is this test: by its parameters' values, and then by its id.
+"""Matches a test to its saved case: by its parameters' values, and then by its id.
 
 An id such as `shape0` or `test_add_0` is only a place in a list, and names another case once the list is edited.
 A placeholder for private text matches any text, since earlier releases saved the text itself.
@@ -30,7 +30,7 @@ class CaseIndex:
                 self._by_outline[_outline_key(case.nodeid, case.sweep, case.params)].append(case)
 
     def find(self, nodeid: str, sweep: str, params: Mapping[str, Any]) -> list[SavedCase]:
-        """Several where ranks ran it, or where cases have the same values."""
+        """The saved cases that match. There are several if ranks ran the test, or if cases have the same values."""
         if has_placeholder(params) and (alike := self._alike_but_for_text(nodeid, sweep, params)):
             return alike
         alike = self._by_values.get(_key(nodeid, sweep, params), []) if params else []
@@ -59,7 +59,7 @@ def hashable(value: Any) -> Hashable:
 
 
 def _key(nodeid: str, sweep: str, params: Mapping[str, Any]) -> Hashable:
-    """Where the values do not tell everything, the id tells the rest."""
+    """A lookup key from the values. If some are opaque, the id is added to tell the cases apart."""
     if not _is_opaque(params):
         return sweep, hashable(params)
     told = [name for name, value in params.items() if not _is_opaque(value)]
@@ -72,7 +72,7 @@ def _outline_key(nodeid: str, sweep: str, params: Mapping[str, Any]) -> Hashable
 
 
 def _outline(value: Any) -> Hashable:
-    """All but its text."""
+    """The value with all its text blanked out."""
     items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else None
     return tuple(map(_outline, items)) if items is not None else "" if isinstance(value, str) else value
 
@@ -85,7 +85,10 @@ def _is_opaque(value: Any) -> bool:
 
 
 def _without_places(suffix: str, names: Iterable[str]) -> str:
-    """`suffix` is what an id adds to its sweep's name. A generated method's may begin with its number."""
+    """Removes list positions from `suffix`, which an id adds to its sweep's name.
+
+    A generated method's suffix may begin with one.
+    """
     for name in names:
         suffix = re.sub(rf"(?<![^\W_]){re.escape(name)}\d+", name, suffix)
     return re.sub(r"^_?\d+", "", suffix)
@@ -98,13 +101,13 @@ def _has_moved(case: SavedCase, params: Mapping[str, Any]) -> bool:
 
 
 def may_be_equal(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Whether only private text can set two cases' parameters apart."""
+    """Whether two cases' parameters are equal, or differ at most in private text."""
     is_hidden = has_placeholder(before) or has_placeholder(now)
     return before == now or (is_hidden and before.keys() == now.keys() and not _differ(before, now))
 
 
 def _differ(before: Any, now: Any) -> bool:
-    """A config that has gained or lost a field is still that config."""
+    """Whether two values differ. A config that has gained or lost a field is still the same config."""
     if isinstance(before, Mapping) and isinstance(now, Mapping):
         if any(map(has_placeholder, (*before, *now))) and _outline(before) != _outline(now):
             return True
@@ -113,5 +116,5 @@ def _differ(before: Any, now: Any) -> bool:
         return bool(before != now)
     if _outline(before) != _outline(now):
         return True
-    # The items of a set were sorted by their text, so their places tell nothing.
+    # A set's items were sorted by their text, so their positions cannot be compared.
     return isinstance(now, list) and any(all(_differ(old, item) for old in before) for item in now)

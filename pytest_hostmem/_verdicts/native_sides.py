@@ -11,7 +11,7 @@ from .verdict import Growth, Verdict
 
 
 def with_native_sides(verdicts: list[Verdict]) -> list[Verdict]:
-    """Of one sweep."""
+    """Merges one sweep's `native` growth into its `live` growth, where a known holder explains both."""
     on_host = {verdict.cause: verdict for verdict in verdicts if verdict.memory == "host"}
     live, native = on_host.get(Cause.LIVE), on_host.get(Cause.NATIVE)
     if not (live and native and native.native and isinstance(live.evidence, Growth)):

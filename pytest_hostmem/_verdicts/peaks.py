@@ -20,7 +20,7 @@ def steady_peak(test: TestRecord) -> int | None:
 
 
 def inputs_of(test: TestRecord) -> int:
-    """They may be gone by the peak, as weights are once they have been converted."""
+    """The most that the inputs held. They may be gone by the peak, as weights are once they have been converted."""
     at_peak = sum(site.bytes for site in test.sites if site.category == "input")
     return max(at_peak, test.category_peaks.get("input", 0))
 

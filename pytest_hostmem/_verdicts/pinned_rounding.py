@@ -8,7 +8,7 @@ from .verdict import Rounding
 
 
 def rounding(test: TestRecord, usage: DeviceUsage, *, excess: float) -> Rounding | None:
-    """Only if it can account for the `excess` over the budget."""
+    """The pool's rounding, if it can account for the `excess` over the budget."""
     if known := _asked_and_pinned(test, usage):
         asked, pinned = known
         return Rounding(pinned, asked) if pinned - asked >= excess else None

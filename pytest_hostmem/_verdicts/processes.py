@@ -74,7 +74,7 @@ def _earlier_on_gpu(test: TestRecord, before: Sequence[TestRecord]) -> Earlier:
 
 
 def over_limit(test: TestRecord, limit: int | None, before: Sequence[TestRecord]) -> Iterator[Verdict]:
-    """The test that reaches the limit is often not the one that filled the process."""
+    """The verdict on a test that reached the limit. That is often not the test that filled the process."""
     if limit is None or test.reached is None or test.reached < limit or test.outcome == "killed":
         return
     taken, sites = max(
@@ -116,7 +116,7 @@ def _still_held(case: TestRecord) -> int:
 
 
 def rank_verdicts(tests: Sequence[TestRecord]) -> Iterator[Verdict]:
-    """One for each sweep and rank: its worst case."""
+    """One verdict for each sweep and rank that is out of line, about its worst case."""
     by_test: dict[str, dict[str, TestRecord]] = {}
     for test in tests:
         rank = test.worker and re.search(r"rank\d+", test.worker)

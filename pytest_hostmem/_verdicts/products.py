@@ -12,7 +12,7 @@ from typing import NamedTuple
 from .._model.frozen import frozen
 from . import thresholds
 
-DTYPE = "nbytes(1,"  # how the factor begins that is an element's size
+DTYPE = "nbytes(1,"  # the prefix of a factor that is an element's size
 
 
 class Point(NamedTuple):
@@ -29,7 +29,7 @@ class Term(NamedTuple):
 
     @property
     def is_label(self) -> bool:
-        """Such as (op == 'sort'), which a case has as a factor only where it is true."""
+        """Whether it is a label such as (op == 'sort'), which a case has as a factor only where it is true."""
         return self.factor.startswith("(")
 
     @property
@@ -63,7 +63,7 @@ class Fit:
 
     @property
     def score(self) -> float:
-        """The lower the better: a longer formula must be clearly more exact."""
+        """Lower is better. A longer formula must be clearly more exact to win."""
         complexity = sum(term.complexity for term in self.terms) + len(self.products) - 1
         cost = math.pow(thresholds.FIT_TERM_COST, complexity + 0.5 * bool(self.intercept))
         return (self.error + thresholds.FIT_ERROR_FLOOR) * cost
@@ -91,7 +91,7 @@ def options_for(points: Sequence[Point]) -> dict[str, list[Term]]:
 
 
 def best_product(points: Sequence[Point], options: Mapping[str, list[Term]], accuracy: int) -> Fit:
-    """Climbs from the constant, one changed term at a time. Seeds and axes never help, so they stay out."""
+    """Hill-climbs from the constant, one changed term at a time. Seeds and axes never help, so they stay out."""
     best, tried = _line((), points, accuracy), {frozenset[Term]()}
     while True:
         rivals = [best]
@@ -105,7 +105,7 @@ def best_product(points: Sequence[Point], options: Mapping[str, list[Term]], acc
 
 
 def overlap(terms: Terms) -> bool:
-    """A shape's size times one of its own extents would hide a square."""
+    """Whether the terms multiply a shape's size by one of its own extents, which would hide a square."""
     wholes = {term.factor for term in terms}
     return any(_whole_of(term) in wholes for term in terms)
 
@@ -129,7 +129,7 @@ def _neighbours(terms: Terms, options: Mapping[str, list[Term]]) -> Iterator[Ter
 
 
 def _line(terms: Terms, cases: Sequence[Point], accuracy: int) -> Fit:
-    """Medians throughout, so that an outlier cannot pull the line towards itself."""
+    """Fits a line with medians throughout, so that an outlier cannot pull it towards itself."""
     points = sorted((size_of(terms, case.factors), case.bytes) for case in cases)
     visible = [point for point in points if point[1] >= accuracy] or points
     lines = [(statistics.median_low(peak / size for size, peak in visible), 0.0)]

@@ -38,7 +38,7 @@ _SUMMED = ("host", "pinned", "gpu", "tmpfs")  # children's memory is sampled
 
 @dataclass(slots=True)
 class _Pair:
-    """A test, and itself in the baseline."""
+    """A test, and its counterpart in the baseline."""
 
     test: TestRecord
     saved: SavedCase | None
@@ -89,7 +89,10 @@ class Ratchet:
                     pair.inherited = step
 
     def _judged(self, pairs: Iterable[_Pair]) -> list[_Pair]:
-        """Not new tests, nor those with a word of their own on growth, nor those that have failed for it already."""
+        """The pairs to judge.
+
+        It leaves out new tests, those whose marker sets `growth`, and those that have already failed for it.
+        """
         return [
             pair
             for pair in pairs
@@ -101,7 +104,7 @@ class Ratchet:
         return any((c.figure, c.verdict) == (figure, "regressed") for c in self._baseline.changes(test))
 
     def regressions(self, verdicts: Mapping[Group, Sequence[Verdict]]) -> dict[Group, list[Verdict]]:
-        """Of each sweep that has any, and of the other sweeps together. `verdicts` have their accumulations."""
+        """The regressions of each sweep, and of the remaining sweeps together. `verdicts` supply the accumulations."""
         found = {
             group: own
             for group in self._pairs
@@ -141,7 +144,10 @@ class Ratchet:
                 )
 
     def _suspect(self, group: Group, leaks: Sequence[Verdict], rise: int) -> tuple[Verdict, list[Holder]]:
-        """The leak with holders that the baseline did not have, and those. Or else the one as large as the rise."""
+        """The leak with holders that the baseline lacked, and those holders.
+
+        Otherwise, the leak nearest to the rise.
+        """
         for leak in leaks:
             if new := [each for each in growing_holders(leak) if not self.knows_holder(group, each)]:
                 return about_holders(leak, new), new
@@ -201,7 +207,7 @@ class Ratchet:
         return [(pair, pile) for pair, pile in piles if cause_key(pair.test, pile) == key]
 
     def _piled_higher(self, pair: _Pair, pile: Accumulation) -> Verdict | None:
-        """The accumulation is the proof that this is no noise, so there is no slack."""
+        """A regression if the pile is higher than in the baseline. It gets no slack, since a pile is not noise."""
         if pair.saved is None:
             return None
         lines = {site_key(site.origin) for site in pile.sites if site.origin}
@@ -241,7 +247,7 @@ class Ratchet:
 
 
 def _allow_for_order(pairs: Sequence[_Pair], trends: Iterable[Trend]) -> None:
-    """A value that each case replaces grows whenever the cases happen to run from the smallest to the largest."""
+    """Excuses a value that each case replaces, which grows whenever the cases happen to run from small to large."""
     steps = Counter[int]()
     for trend in trends:
         if trend.shape is Shape.GROWING_VALUE and trend.site.memory == "host":
@@ -274,7 +280,10 @@ def _is_as_before(pairs: Sequence[_Pair], leak: Verdict) -> bool:
 
 
 def _has_grown(pairs: Sequence[_Pair], leak: Verdict, granted: int = 0) -> bool:
-    """Small steps here and there are the sampling of small blocks, and caches that another order fills elsewhere."""
+    """Whether the leak has clearly grown.
+
+    Scattered small steps do not count: they are sampling noise, or caches that another order fills elsewhere.
+    """
     excess, least = _excess(pairs, leak.memory, granted), _worth_saying(leak)
     risen = sum(pair.rise(leak.memory) >= SMALLEST_STEP for pair in pairs)
     if excess < least or risen < FEWEST_EPOCHS:

@@ -27,7 +27,7 @@ class Stage:
     start: int  # what the process and its children held as it began
     rise: int  # how much higher they got
     need: int  # its own peak, which is more than the rise where older memory made room for it
-    sites: Sequence[Site] = ()  # who held that
+    sites: Sequence[Site] = ()  # the sites that held `need`
     from_heap: int = 0  # the part of `need` that free heap could serve
     trimmed: int = 0  # the free heap that we gave back after it
     heap_fall: int = 0  # how far the free heap shrank
@@ -78,12 +78,12 @@ class Ledger:
             self._note_free_heap()
 
     def position(self, epoch: int) -> int:
-        """Of the stage that this epoch is, or follows. It is -1 before the first."""
+        """The position of the stage that this epoch is or follows, or -1 before the first."""
         index = bisect.bisect_right(self._epochs, epoch) - 1
         return self._positions[self._epochs[index]] if index >= 0 else -1
 
     def holding(self, cohorts: Iterable[Cohort]) -> Relief:
-        """What is alive of them as each stage begins."""
+        """The bytes of these cohorts that are alive as each stage begins."""
         relief = Relief()
         for cohort in cohorts:
             first, left = self.position(cohort.born_in) + 1, cohort.bytes
@@ -97,7 +97,7 @@ class Ledger:
         return relief
 
     def _next_collection(self, site: int, epoch: int) -> int:
-        """Without us, garbage would have lasted until Python next collected some from the same site."""
+        """The stage up to which garbage would have lasted without us: Python's next collection from the same site."""
         epochs = self._collections.get(site, ())
         index = bisect.bisect_right(epochs, epoch)
         return self.position(epochs[index]) + 1 if index < len(epochs) else self._count
@@ -129,7 +129,10 @@ def _in_mapped_blocks(sites: Iterable[Site]) -> int:
 
 
 def _in_order(tests: Sequence[TestRecord], scopes: Sequence[ScopeRecord]) -> Iterator[Window]:
-    """A wide fixture is set up inside the window of its first test, but before that test's own work."""
+    """The windows in order.
+
+    A wide fixture is set up inside its first test's window, but before that test's own work.
+    """
     waiting = deque(sorted(scopes, key=lambda scope: scope.started))
     for test in tests:
         while waiting and waiting[0].started <= test.started + test.duration:
@@ -155,7 +158,10 @@ def _on_host(windows: Iterable[Window]) -> Iterator[Stage]:
 
 
 def _rise_of(test: TestRecord, level: int, children: int) -> int:
-    """A rise can fall between two samples. A live peak may be no rise at all."""
+    """How far the test raised its process and children.
+
+    The samples can miss a rise between two of them, and a live peak may be no rise at all.
+    """
     own = (test.peak or 0) + test.peak_warmup
     if not test.timeline:
         return own + (test.children_peak or 0)
@@ -164,7 +170,7 @@ def _rise_of(test: TestRecord, level: int, children: int) -> int:
 
 
 def _on_gpu(windows: Iterable[Window], in_blocks: Iterable[int]) -> Iterator[Stage]:
-    """Some frameworks report no blocks, and then only the tests' own figures tell what has stayed."""
+    """The stages on the GPU. Some frameworks report no blocks, and then only the tests' figures show what stayed."""
     warmup = retained = 0
     for window, alive in zip(windows, in_blocks, strict=True):
         usage, sites = (window.device, window.gpu_sites) if isinstance(window, TestRecord) else (None, ())
@@ -205,7 +211,7 @@ class Replay:
         return fall if fall >= least else 0
 
     def _highest(self, reliefs: Mapping[Ledger, Relief]) -> tuple[int, list[int]]:
-        """And the stage that each process is in then."""
+        """The highest total with these reliefs, and the stage that each process is in then."""
         bounds = [list(_relieved(each.stages, reliefs.get(each) or Relief())) for each in self.ledgers]
         levels, positions = [float(own[0][0]) for own in bounds], [0] * len(bounds)
         most, at_most = 0.0, positions.copy()
@@ -241,7 +247,7 @@ def _relieved(stages: Sequence[Stage], relief: Relief) -> Iterator[tuple[int, in
 
 
 def _shape(stage: Stage, memory: str) -> list[tuple[float, float]]:
-    """When it reaches which share of its rise. Without samples it is taken to be at its top throughout."""
+    """The times at which the stage reaches each share of its rise. Without samples it is at its top throughout."""
     record = stage.record
     samples = record.timeline if isinstance(record, TestRecord) else ()
     levels = [(gpu or 0) if memory == "gpu" else host + (theirs or 0) for _, host, _, gpu, theirs in samples]

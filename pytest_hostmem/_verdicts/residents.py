@@ -12,7 +12,7 @@ from .verdict import LargeScope, LeftSegments, Verdict
 
 
 def resident_verdicts(scopes: Sequence[ScopeRecord]) -> Iterator[Verdict]:
-    """A file's classes are collected one by one and add up. A fixture's setups take each other's place."""
+    """Verdicts on large scopes. A file's classes are collected one by one and add up; a fixture's setups do not."""
     held: dict[tuple[str, str, str | None], tuple[int, ScopeRecord]] = {}
     for scope in scopes:
         key = (scope.name, scope.scope, scope.worker)

@@ -38,7 +38,7 @@ def _rounded(size: int, least: int = MiB, bits: int = _FIGURE_BITS) -> int:
 
 
 def rounded(suite: SavedSuite, earlier: SavedSuite | None = None) -> SavedSuite:
-    """Whatever has not really changed since `earlier` stays as it is there."""
+    """The suite with rounded figures. Whatever has not really changed since `earlier` stays as it is there."""
     keepers = Counter((_group(case), memory) for case in suite.cases for memory in case.growth)
     sizes = Counter(_group(case) for case in suite.cases if case.figures)
     old = {identity(case): case for case in earlier.cases} if earlier else {}
@@ -91,7 +91,7 @@ def _is_covered(nodeid: str, suite: SavedSuite) -> bool:
 def _costs(
     suite: SavedSuite, earlier: SavedSuite | None, *, is_partial: bool
 ) -> tuple[SavedCase, ...] | None:
-    """A part of the suite pays only some of them, so it can raise a cost and never lower one."""
+    """The costs to save. A part of the suite pays only some of them, so it can raise a cost but never lower one."""
     if suite.costs is None or (earlier and earlier.costs is None and is_partial):
         return earlier.costs if earlier else None
     old = {cost.nodeid: cost for cost in (earlier.costs if earlier else None) or ()}
@@ -127,7 +127,7 @@ def _cost_holds(before: SavedCase, now: SavedCase) -> bool:
 
 
 def _rounded_cost(cost: SavedCase) -> SavedCase | None:
-    """A small one needs no line: the slack has room for it."""
+    """The cost rounded, or `None` if it is so small that the slack covers it."""
     if max(cost.figures.values(), default=0) < PEAK_ACCURACY:
         return None
     coarse = _rounded_case(cost)
@@ -137,7 +137,7 @@ def _rounded_cost(cost: SavedCase) -> SavedCase | None:
 
 
 def _earlier_line(case: SavedCase, index: CaseIndex) -> SavedCase | None:
-    """The one with the same id and values. Either may hide text that the other shows."""
+    """The earlier case with the same id and values. Either may hide text that the other shows."""
     for each in index.find(case.nodeid, case.sweep, case.params):
         if (each.nodeid, each.rank) == (case.nodeid, case.rank) and may_be_equal(each.params, case.params):
             return each

@@ -36,13 +36,13 @@ def merge_same_causes(groups: Mapping[Group, list[Verdict]]) -> dict[Group, list
 
 
 def _identity(verdict: Verdict) -> Hashable:
-    """None where too little is known to say that two sweeps have the same cause."""
+    """A key for the verdict's cause, or `None` if too little is known to say that two sweeps share it."""
     if not isinstance(verdict.evidence, Growth | PiledUp):
         return None
     diagnosis = verdict.evidence.diagnosis
     if verdict.cause is Cause.LIVE and diagnosis.holders:
         holder = diagnosis.holders[0]
-        # Each file can have a fixture or a class of that name, so only a module's name is its own.
+        # Each file can have a fixture or a class of the same name. Only a module's name is unique.
         is_local, place = holder.root.via not in (Via.MODULE, Via.GLOBAL, Via.REQUEST), holder.stored_at
         file = is_local and (place.file if place else verdict.subject.partition("::")[0])
         if holder.root.via == Via.LOCAL:  # each function has its own

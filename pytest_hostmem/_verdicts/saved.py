@@ -23,7 +23,7 @@ from .peaks import steady_peak
 from .sweeps import grouped
 from .thresholds import UNCHANGED_WITHIN
 
-# Each with its memory.
+# The figures that a baseline compares, each with its memory.
 FIGURES = {
     "peak": "host",
     "retained": "host",
@@ -34,7 +34,7 @@ FIGURES = {
 
 
 def saved_suite(runs: Sequence[Run]) -> SavedSuite:
-    """The runs may be repeats of one suite, its shards, or both."""
+    """One baseline from several runs, which may be repeats of one suite, its shards, or both."""
     repeats: dict[Hashable, list[SavedCase]] = {}
     churn: Counter[str] = Counter()
     costs: dict[str, list[SavedCase]] = {}
@@ -63,7 +63,7 @@ def saved_suite(runs: Sequence[Run]) -> SavedSuite:
 
 
 def _largest_cost(repeats: Sequence[SavedCase]) -> SavedCase:
-    """It differs by who paid, by the worker and by a fixture's parameters. None of that is noise."""
+    """The largest of a cost's repeats. They differ by payer, worker and a fixture's parameters, which is not noise."""
     return replace(largest(repeats), noise={})
 
 
@@ -100,7 +100,7 @@ def _saved_case(test: TestRecord, steps: Mapping[str, int], process: Process) ->
 
 
 def _replaced_by(test: TestRecord, process: Process) -> int:
-    """What it freed of the value that its own lines had left before. In another order it retains that much more."""
+    """What the test freed of values that its own lines had left before. In another order it retains that much more."""
     cohorts, deaths = process.born_in.get(test.epoch, ()), process.died_in.get(test.epoch, ())
     own = [death for death in deaths if death.born_in == test.epoch]
     if not cohorts or len(own) == len(deaths):
@@ -144,12 +144,18 @@ def is_same(before: int, after: int) -> bool:
 
 
 def ran_to_its_end(test: TestRecord) -> bool:
-    """A test that skipped or failed on its own did other work than one that passes."""
+    """Whether the test did all its work.
+
+    One that skipped or failed on its own is not comparable with one that passed.
+    """
     return (test.outcome in ("passed", "xpassed") or test.over_budget) and test.reached is None
 
 
 def rank_of(test: TestRecord) -> str | None:
-    """Ranks do different work, so each meets its own figures. xdist deals tests out anew in every run."""
+    """The test's rank.
+
+    Ranks do different work, so each has its own baseline; xdist's workers get new tests each run.
+    """
     return next((part for part in (test.worker or "").split("/") if part.startswith("rank")), None)
 
 
@@ -166,5 +172,5 @@ def holders_of(test: TestRecord) -> tuple[str, ...]:
 
 
 def main_holder(holders: Sequence[str]) -> tuple[str, ...]:
-    """A key to look the largest up by. It has no text, which one run may show and another hide."""
+    """A lookup key for the largest holder. It has no text, which one run may show and another hide."""
     return tuple(map(without_text, holders[:1]))

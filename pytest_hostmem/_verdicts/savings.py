@@ -40,9 +40,10 @@ class Candidate:
     source: Source
     memory: str
     reliefs: dict[Ledger, Relief] = field(default_factory=lambda: defaultdict(Relief))
-    windows: list[tuple[int, Window]] = field(default_factory=list)  # where it comes from, and how much
-    shares: list[Share] = field(default_factory=list)  # of its cohorts
-    sites: list[Site] = field(default_factory=list)  # or of its peaks
+    # The windows that it comes from, with their bytes.
+    windows: list[tuple[int, Window]] = field(default_factory=list)
+    shares: list[Share] = field(default_factory=list)  # where it has cohorts
+    sites: list[Site] = field(default_factory=list)  # where it is part of peaks
     piles: list[tuple[TestRecord, Accumulation]] = field(default_factory=list)
     is_replaced: bool = False  # each test's value takes the place of the one before
     fall: int = 0  # of the run's peak
@@ -57,14 +58,14 @@ _Named = Callable[[Source, Hashable], Candidate]  # gives the one candidate of t
 
 
 def best_savings(run: Run, evidence: Evidence) -> list[Candidate]:
-    """The largest first."""
+    """The most useful changes, the largest first."""
     memories = ["host", "gpu"] if any(test.gpu_peak for test in run.tests) else ["host"]
     found = [each for memory in memories for each in _worthwhile(_replay_of(run, evidence, memory), memory)]
     return sorted(found, key=lambda each: (-each.fall, each.source.value))[:MOST_SAVINGS]
 
 
 def _replay_of(run: Run, evidence: Evidence, memory: str) -> Replay:
-    """Of the fullest machine."""
+    """The replay of the fullest machine."""
     tests: dict[str | None, list[TestRecord]] = defaultdict(list)
     for test in run.tests:
         if test.host_start is not None:
@@ -139,7 +140,7 @@ def _add_cohorts(ledger: Ledger, named: _Named, least: float) -> None:
 
 
 def _cure_of(site: AllocationSite, window: Window) -> tuple[Source, Hashable]:
-    """Cohorts that one change would end have the same."""
+    """A key that is the same for the cohorts that one change would end."""
     line = site.origin and (site.origin.file, site.origin.line)
     if site.library == IMPORTS:
         return Source.IMPORT, line
@@ -153,7 +154,7 @@ def _is_collection(window: Window) -> bool:
 
 
 def module_of(shares: Sequence[Share]) -> str | None:
-    """The one whose import took the most."""
+    """The module whose import took the most."""
     sizes = Counter[str]()
     for site, size in shares:
         if site.origin and site.origin.function:
@@ -162,18 +163,18 @@ def module_of(shares: Sequence[Share]) -> str | None:
 
 
 def _libraries_in_use(stages: Sequence[Stage]) -> set[str]:
-    """A test file cannot do without a library in which the tests allocate."""
+    """The libraries in which the tests allocate. A test file cannot do without those."""
     sites = (site for stage in stages if not _is_collection(stage.record) for site in stage.sites)
     return {site.function.partition(".")[0] for site in sites if site.function}
 
 
 def _at_its_peak(stage: Stage, size: int) -> int:
-    """A test may have had its peak before the import."""
+    """How much of an import was in the stage's peak. A test may have had its peak before the import."""
     return min(size, stage.record.peak_warmup) if isinstance(stage.record, TestRecord) else size
 
 
 def _leave_what_is_used(ledger: Ledger, relief: Relief, scope: Window, cohorts: Sequence[Cohort]) -> None:
-    """The tests that need the memory would make it for themselves."""
+    """Cancels the relief in the tests that need the memory, since they would make it for themselves."""
     assert isinstance(scope, ScopeRecord)
     users = [at for at, stage in enumerate(ledger.stages) if _uses(stage.record, scope)]
     if not (scope.autouse or any(isinstance(ledger.stages[at].record, TestRecord) for at in users)):
@@ -191,7 +192,10 @@ def _leave_what_is_used(ledger: Ledger, relief: Relief, scope: Window, cohorts: 
 
 
 def _end_of_use(stages: Sequence[Stage], position: int) -> int:
-    """Of what that stage made. A wide fixture's value is needed up to the last test before its next setup."""
+    """The stage from which this one's memory is no longer needed.
+
+    A wide fixture's value is needed up to the last test that uses it before its next setup.
+    """
     scope, end = stages[position].record, position + 1
     if isinstance(scope, TestRecord):
         return end
@@ -209,7 +213,7 @@ def has_parameters(scope: ScopeRecord) -> bool:
 
 
 def _uses(window: Window, scope: ScopeRecord) -> bool:
-    """Every test gets an autouse fixture, whether or not it needs it."""
+    """Whether the window needs the scope. An autouse fixture does not count: every test gets it, needed or not."""
     if isinstance(window, ScopeRecord):
         return not _is_collection(scope) and window.name in (scope.name, *scope.requested_by)
     if _is_collection(scope):
@@ -218,7 +222,7 @@ def _uses(window: Window, scope: ScopeRecord) -> bool:
 
 
 def _add_series(ledger: Ledger, named: _Named) -> None:
-    """Memory that has no cohorts."""
+    """Adds the memory that has no cohorts: children that were left running, and captured output."""
     children, output, end = named(Source.CHILDREN_LEFT, None), named(Source.OUTPUT, None), len(ledger.stages)
     running = 0
     for position, stage in enumerate(ledger.stages):
@@ -253,7 +257,7 @@ def _line_of(site: Site) -> Hashable:
 
 
 def _add_accumulations(ledger: Ledger, position: int, stage: Stage, named: _Named) -> set[Hashable]:
-    """The cure of what stays ends them too. Returns their lines."""
+    """Adds the stage's accumulations to the cures of their holders, which end them too. Returns their lines."""
     piled, test = set[Hashable](), stage.record
     if not isinstance(test, TestRecord):
         return piled
@@ -261,7 +265,8 @@ def _add_accumulations(ledger: Ledger, position: int, stage: Stage, named: _Name
         origins = [site.origin for site in pile.sites if site.origin and _line_of(site.origin) not in piled]
         lines = set(map(_line_of, origins))
         sites = [site for site in stage.sites if _line_of(site) in lines]
-        if pile.children or pile.memory != ledger.memory or not sites:  # or it is gone at the test's peak
+        # Without sites, the pile was gone by the test's peak.
+        if pile.children or pile.memory != ledger.memory or not sites:
             continue
         at_peak = min(sum(site.bytes for site in sites) / max(sum(each.bytes for each in origins), 1), 1)
         floor = _floor(test if ledger.memory == "host" else None, sites)
@@ -277,7 +282,7 @@ def _add_accumulations(ledger: Ledger, position: int, stage: Stage, named: _Name
 
 
 def _add_children(ledger: Ledger, position: int, stage: Stage, named: _Named) -> None:
-    """Each of their lines, and all that has none, such as their imports."""
+    """Adds a candidate for each of the children's lines, and one for what has no line, such as their imports."""
     test = stage.record
     if not (isinstance(test, TestRecord) and ledger.memory == "host" and test.children_peak):
         return
@@ -295,7 +300,7 @@ def _add_children(ledger: Ledger, position: int, stage: Stage, named: _Named) ->
 def _add_temporaries(
     ledger: Ledger, position: int, stage: Stage, named: _Named, piled: set[Hashable]
 ) -> None:
-    """A line is cured in every test that runs it, as a helper's is."""
+    """Adds a candidate for each line's temporaries. Curing a line helps every test that runs it, as with a helper."""
     record = stage.record
     test = record if isinstance(record, TestRecord) and ledger.memory == "host" else None
     if stage.need < FELT:
@@ -304,7 +309,7 @@ def _add_temporaries(
     for site in stage.sites:
         if site.place and _line_of(site) not in piled:
             lines[_line_of(site)].append(site)
-    staying = Counter[Hashable]()  # only its holder's cure ends that
+    staying = Counter[Hashable]()  # what stays is left to its holder's cure
     for cohort in ledger.process.born_in.get(record.epoch, ()):
         if (kept := ledger.process.sites[cohort.site]).origin and kept.memory == ledger.memory:
             staying[_line_of(kept.origin)] += cohort.bytes
@@ -318,7 +323,7 @@ def _add_temporaries(
 
 
 def _floor(test: TestRecord | None, sites: Sequence[Site]) -> int:
-    """Without these sites its peak may lie at another moment, but no lower than any other category's."""
+    """The lowest that the peak can fall without these sites: it may move, but not below any other category's peak."""
     if test is None:
         return 0
     own = {site.category for site in sites}

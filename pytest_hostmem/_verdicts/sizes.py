@@ -15,7 +15,7 @@ from .verdict import NoModel
 
 
 def fit_to_sizes(cases: Sequence[TestRecord]) -> SweepFit | NoModel:
-    """A parameter that the fit uses, and that turns out to be no size, is left out of the next."""
+    """Fits the sweep, and fits again without any parameter that the fit used and that turned out not to be a size."""
     while isinstance(found := fit_sweep(cases), SweepFit):
         plain = {term.factor for term in found.fit.terms if not term.is_label and "(" not in term.factor}
         if not (others := {name for name in plain if not _is_a_size(name, found, cases)}):
@@ -28,7 +28,7 @@ def fit_to_sizes(cases: Sequence[TestRecord]) -> SweepFit | NoModel:
 
 
 def _is_a_size(name: str, found: SweepFit, cases: Sequence[TestRecord]) -> bool:
-    """Between cases that differ in nothing else, the peak follows a size at every step."""
+    """Whether the peak follows this parameter at every step, between cases that differ in nothing else."""
     values = [case.factors.get(name, 0) for case in cases]
     if "[" in name or set(values) <= {0, 1} or max(values) > thresholds.FIT_LARGEST_COUNT:
         return True

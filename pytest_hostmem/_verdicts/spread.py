@@ -17,7 +17,10 @@ from .verdict import Growth, Verdict
 def fixture_growth(
     scopes: Iterable[ScopeRecord], groups: Mapping[Group, Cases], evidence: Evidence, *, strict: bool
 ) -> Iterator[tuple[Group, Verdict]]:
-    """Each with the group that fails for it. Those of `setUpClass` and its kin, whatever their class, are one row."""
+    """The growth over each wide fixture's setups, with the group that fails for it.
+
+    The setups of `setUpClass` and its kin are one row, whatever their class.
+    """
     rows: dict[tuple[str, str | None], list[ScopeRecord]] = {}
     for scope in scopes:
         if scope.scope != "collection":
@@ -63,7 +66,7 @@ def _of_fixture(verdict: Verdict, name: str) -> Verdict:
 def growth_of_the_run(
     groups: Mapping[Group, Cases], evidence: Evidence, *, strict: bool
 ) -> Iterator[tuple[Group, Verdict]]:
-    """Of the owners that many small sweeps or files each add a little to."""
+    """The growth of the owners to which many small sweeps or files each add a little."""
     lanes: dict[str | None, list[Cases]] = {}
     for group, cases in groups.items():
         lanes.setdefault(group.lane, []).append(cases)
@@ -91,7 +94,7 @@ def _worth_telling(trends: Sequence[Trend]) -> list[Trend]:
 
 
 def _widespread(trends: Sequence[Trend]) -> list[Trend]:
-    """A cache gains here and there, as something new is used. A leak gains in most sweeps or files of its time."""
+    """The trends that gain in most sweeps or files, as a leak does. A cache gains only when something new is used."""
     owners: dict[object, list[Trend]] = {}
     for trend in trends:
         owners.setdefault((owner_of(trend.site), trend.row[0].worker), []).append(trend)

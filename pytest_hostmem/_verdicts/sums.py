@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from .products import Fit, Point, Product, Terms, error_of, miss, size_of, spared
 from .thresholds import FIT_MOST_PRODUCTS
 
-_COLLINEAR = 1e-6  # of a column's square: where the others explain all but this, it adds only rounding
+_COLLINEAR = 1e-6  # a column adds only rounding if the others explain all but this share of its square
 
 
 def best_sum(points: Sequence[Point], candidates: Sequence[Terms], accuracy: int) -> Fit | None:
@@ -36,7 +36,7 @@ def _best(
             slopes = _solve([[gram[row][column] for column in (*chosen, -1)] for row in chosen])
             if slopes and min(slopes) > 0:
                 explained = sum(slope * gram[row][-1] for slope, row in zip(slopes, chosen, strict=True))
-                # Of sums that are as exact, the one whose products were proposed first.
+                # Among equally exact sums, prefer the one whose products were proposed first.
                 solved.append((round(explained / len(fitted), 5), -sum(chosen), slopes, chosen))
         if solved:
             *_, slopes, chosen = max(solved)

@@ -122,7 +122,7 @@ def judge_group(
 
 @contextlib.contextmanager
 def _for_budget(key: str, subject: str, cases: Cases, checks: list[Check]) -> Iterator[None]:
-    """Around a step that judges that budget where it is stated: a fault then leaves the budget not measured."""
+    """Guards a step that judges this budget, so that an error of ours leaves the budget not measured."""
     try:
         yield
     except Exception as error:
@@ -166,7 +166,10 @@ def _growth(
 
 
 def _has_regrown(cases: Cases, trends: Iterable[Trend]) -> bool:
-    """A library's buffer is part of the peak only in the cases that replace it, so no model would fit."""
+    """Whether a library regrew a buffer.
+
+    It is in the peak only of the cases that replace it, so no model would fit.
+    """
     sizes = (max(trend.regrown_sizes()[1:], default=0) for trend in trends if not trend.site.holders)
     return max(sizes, default=0) >= 2 * PEAK_ACCURACY and all(case.expected is None for case in cases)
 
@@ -181,7 +184,7 @@ def _churn(group: Group, cases: Cases, trends: list[Trend]) -> Iterator[Verdict]
 
 
 def _once(verdicts: Iterable[Verdict]) -> list[Verdict]:
-    """Workers that share a sweep find the same things: the worst of each stands for all."""
+    """The worst of each set of equal verdicts, since workers that share a sweep find the same things."""
     worst: dict[tuple[object, ...], Verdict] = {}
     for verdict in sorted(verdicts, key=lambda verdict: (not verdict.failed, -(verdict.bytes or 0))):
         place = None if verdict.kind is Kind.BUDGET else verdict.site

@@ -7,7 +7,7 @@ from .._model.sizes import KiB, MiB
 # Budgets and baselines
 
 TOLERANCE = 0.25  # a model counts the tensors, and not the scratch space that scales with them
-SLACK = 16 * MiB  # nor what any test needs, whatever its size
+SLACK = 16 * MiB  # nor does it count what any test needs, whatever its size
 # Without a tracker, a sample at the edge between two calls can put this share of the peak on the wrong one.
 SAMPLING_ERROR = 0.025
 SAMPLING_ERROR_RANGE = (2 * MiB, 16 * MiB)  # from one huge page to what can be filled between two samples
@@ -15,17 +15,17 @@ UNCHANGED_WITHIN = 0.05  # two runs of one test differ by this much
 GROWN_SITE_SHARE = 0.1  # of a regression: sites that grew less are not where to look
 MOST_GROWN_SITES = 3
 UNTRACKED_FROM = 8 * MiB  # a smaller rise that no block explains is Python's pools and threads' stacks
-RISEN_SHARE = 0.5  # of a sweep's cases: a leak, however small each step is
-# Smaller ones are a few samples of small blocks, or what a library sets up at first use.
+RISEN_SHARE = 0.5  # if this share of a sweep's cases rise, it is a leak, however small each step is
+# Smaller steps are a few samples of small blocks, or what a library sets up at first use.
 CLEAR_STEP = 384 * KiB
-# The small file saves steps from half of each, so that none which it left out can count against it.
+# The small file saves steps from half of both thresholds, so that no step that it left out can count against it.
 SAVED_SHARE = RISEN_SHARE / 2
 SAVED_STEP = CLEAR_STEP // 2
 SAVED_SITE_SHARE = 0.06  # of a peak: if a smaller site grows into a regression, it is nearly all new
 SAVED_SITE = 2 * MiB  # smaller ones come and go with the sampling of small blocks
 OWN_PEAK = MiB  # a test that reached the limit with less was still in a wide fixture
 
-# Growth, whose rule has its own in `_leaks.thresholds`
+# Growth. The thresholds of its rule are in `_leaks.thresholds`.
 
 BLAMED_SHARE = 0.1  # of the growth that broke a budget: a smaller cause is not what to mend
 SAME_BYTES = 0.2  # two figures this close, taken in different ways, are one thing seen twice
@@ -46,12 +46,12 @@ FRAGMENTED_BYTES = 32 * MiB  # glibc keeps this much at the top of a sound heap
 FIT_TOLERANCE = 0.15  # well inside TOLERANCE, so that the marker holds when it is pasted
 FIT_AGREEMENT = 0.8  # of the cases, which leaves room for outliers
 FIT_FEWEST_CASES = 4  # a line goes through any two, and nearly any three
-FEWEST_TELLING = 3  # of the cases or sizes that are to show anything: two always agree with a line
+FEWEST_TELLING = 3  # the fewest cases or sizes that show anything: two always agree with a line
 FIT_LIVE_ACCURACY = 512 * KiB  # large blocks are exact, and a few samples of small ones come to this
 FIT_SMALLEST_PEAK = 3  # times the accuracy: a sweep whose largest case has less shows no slope
 FIT_SMALLEST_CASE = MiB  # below it a peak is pytest's own
 FIT_RANGE = 1.8  # predictions must nearly double, or a constant would do as well
-FIT_MOST_CASES = 48  # the search looks at this many, to stay quick; the verdict at all
+FIT_MOST_CASES = 48  # the search looks at only this many, to stay quick; the verdict looks at all
 FIT_MOST_FACTORS = 10  # likewise
 FIT_MOST_SITES = 4  # likewise
 FIT_MOST_CANDIDATES = 20  # products to choose a sum from, likewise
@@ -63,14 +63,14 @@ FIT_ROUNDING = 0.03  # a slope this near to a whole number or a power of two is 
 CEILING_SPREAD = 3  # a ceiling further above most cases would guard none of them
 FLAT_FEWEST_CASES = 20  # fewer small cases may be only the small end of a list of sizes
 FLAT_SHARE = 0.95  # of the cases: where more are large, they are a part of the sweep's design
-MANY_SIBLINGS = 100  # so many that agree predict another, even if each tries something else
+MANY_SIBLINGS = 100  # this many agreeing cases predict another, even if each tries something else
 SCALING_SMALLEST_PEAK = 12 * MiB  # below it, a square hurts nobody yet
 OUTLIER_RATIO = 2.0  # one more copy of everything
 OUTLIER_BYTES = 24 * MiB  # over SLACK, so that the marker fails what is called an outlier
 BLOW_UP_RATIO = 8  # to the largest sibling: different operations on one input differ by a few copies of it
 BLOW_UP_SIBLINGS = 5  # fewer do not show what is usual
 BLOW_UP_SHARE = 0.25  # of the cases: where more are large, they are a part of the sweep's design
-RANK_RATIO = 1.5  # ranks run the same case, so less tells
+RANK_RATIO = 1.5  # ranks run the same case, so a smaller ratio is already suspect
 UNMODELLED_RATIO = 1.5  # a parameter this far above every sibling's explains a peak by itself
 SCALING_EXPONENT = 1.25  # of the peak against the input's size: nearer to 1 is linear
 SCALING_INPUT_SHARE = 1 / 12  # of the peak: such an input is itself n by n
@@ -79,7 +79,7 @@ SCALING_INPUT_SHARE = 1 / 12  # of the peak: such an input is itself n by n
 
 RESIDENT = 62 * MiB  # 64 MiB, as it reads when some of it fills free heap
 WORTH_NAMING = 4 * MiB  # among what filled a process that was killed or stopped
-SMALLEST_HOLDING = MiB  # at the end of the run; smaller ones are told together
+SMALLEST_HOLDING = MiB  # at the end of the run; smaller ones are reported as one
 MOST_HOLDINGS = 50  # keeps the saved run small
 
 # Savings
@@ -96,5 +96,5 @@ READBACK_BYTES = 256 * MiB  # likewise
 READBACK_COPY = MiB  # smaller copies are bound by latency, which pinning does not mend
 READBACK_COUNT = 3  # one or two are a test that fetches its results
 NAMED_READBACK_COUNT = 16  # for a line that says that it fetches
-NAMED_READBACK_COPY = 64 * MiB  # smaller ones are chunks of one
+NAMED_READBACK_COPY = 64 * MiB  # smaller copies are chunks of a single fetch
 GPU_POOL_SEGMENT = 20 * MiB  # what torch takes from the driver for a tensor of 1 to 10 MiB

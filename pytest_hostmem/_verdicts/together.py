@@ -30,7 +30,10 @@ class _Move(NamedTuple):
 def risen_together(
     baseline: Baseline, groups: Mapping[Group, Sequence[TestRecord]]
 ) -> Iterator[tuple[Group, Verdict]]:
-    """Nothing is said twice: not where one of the tests fails by itself, nor of a line that a sweep has named."""
+    """Verdicts on tests that rose together.
+
+    It skips a test that fails by itself, and a line that a sweep has named.
+    """
     by_line: dict[object, list[_Move]] = defaultdict(list)
     named = set()
     for group, cases in groups.items():
@@ -62,7 +65,7 @@ def _verdict(subject: str, moves: Sequence[_Move], cases: int | None = None) -> 
 
 
 def clear_move(baseline: Baseline, test: TestRecord) -> _Move | None:
-    """Beyond the tolerance, the baseline's noise and what can be measured. What stays is left to growth."""
+    """The peak's move, if it is beyond the tolerance, the noise and the accuracy. What stays is left to growth."""
     change = next((each for each in baseline.changes(test) if each.figure == "peak"), None)
     if change is None or change.verdict == "same" or (saved := baseline.counterpart(test)) is None:
         return None

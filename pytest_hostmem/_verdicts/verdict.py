@@ -145,7 +145,7 @@ class OverModel:
     earlier: int
     allowed: int
     growth: Verdict | None  # which says who holds them
-    holder: Holder | None  # for want of that
+    holder: Holder | None  # used if there is no such verdict
 
 
 # Sweeps
@@ -157,7 +157,7 @@ class Growth:
     cases: int
     diagnosis: Diagnosis
     limit: float | None = None  # of the budget that it broke
-    together: int = 0  # a case, with the other causes
+    together: int = 0  # the bytes a case, with the other causes included
     shape: Shape = Shape.PILING_UP
     may_be_bounded: bool = False
     fixture: str | None = None  # each case is then a setup of this wide fixture
@@ -183,7 +183,7 @@ class Fragmentation:
 
 
 class NoModel(Enum):
-    """Why none was learned for a sweep."""
+    """Why no model was learned for a sweep."""
 
     FEW_CASES = auto()
     SMALL_PEAKS = auto()
@@ -298,7 +298,7 @@ class RisenTogether:
     before: int
     after: int
     risen: int
-    cases: int | None  # of the sweep, where they are one's
+    cases: int | None  # how many the sweep has, if they are all of one sweep
     test: TestRecord  # the one that rose most
     grown: tuple[Site, ...]
 
@@ -318,7 +318,7 @@ class CostsMore:
 
 @frozen
 class NoMatch:
-    """No test of the run is in the baseline. These are an id of each."""
+    """No test of the run is in the baseline. It has an example id from each."""
 
     now: str
     saved: str | None

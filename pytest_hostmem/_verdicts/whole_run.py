@@ -27,7 +27,7 @@ from .verdict import CostsMore, NoMatch, Verdict
 
 
 def unmatched(baseline: Baseline, run: Run, is_whole: Callable[[], bool]) -> Iterator[Verdict]:
-    """A gate that has compared nothing must not pass, unless only new tests were asked for."""
+    """Fails a run that matched nothing in the baseline, unless only new tests were asked for."""
     if not run.tests or any(map(baseline.knows, run.tests)):
         return
     selections = [worker.selection for worker in run.workers if worker.selection]
@@ -52,7 +52,7 @@ class RunGate:
         }
 
     def regressions(self) -> list[Verdict]:
-        """Each worker pays for itself, and the one that paid most stands for all."""
+        """The costs that rose. Each worker pays its own, and the one that paid most stands for all."""
         if self._baseline.saved.costs is None:
             return []
         found = [verdict for worker in self._run.workers for verdict in self._of_process(worker)]
@@ -98,7 +98,10 @@ class RunGate:
     def _beyond_what_moved(
         self, over: Sequence[Verdict], costs: Mapping[str, SavedCase], worker: WorkerRecord
     ) -> Iterator[Verdict]:
-        """The first import to need a package pays for it. So one may rise by as much as the others have fallen."""
+        """The loading costs that rose by more than the others fell.
+
+        The first import to need a package pays for it, so a cost can move without growing.
+        """
         process = self._evidence.process(worker.worker)
         paid = one_time_costs(worker, self._run, process, generous=False)
         names = {verdict.subject for verdict in over}
@@ -144,7 +147,10 @@ class RunGate:
     # The peak
 
     def peak_regression(self) -> Verdict | None:
-        """For rises that are each too small to fail. A part of the suite needs no more than the whole."""
+        """Catches rises that are each too small to fail.
+
+        A part of the suite can be judged too: it needs no more than all.
+        """
         run, cost = self._run, run_cost(self._run)
         saved = cost and self._saved.get(cost.nodeid)
         if not saved or any(self._tests[nodeid].outcome != "skipped" for nodeid in self._new):
