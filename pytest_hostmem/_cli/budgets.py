@@ -60,7 +60,7 @@ class Budgets:
         return about | of_budgets(tuple(self._stated.items()), ())
 
     def judged(self, record: TestRecord, unmeasured: Mapping[str, str]) -> TestRecord:
-        """The program's own failure wins."""
+        """The record, failed if it broke a budget. The program's own failure wins."""
         if self._watch:
             record = replace(record, reached=self._watch.reached)
         may_fail = record.outcome == "passed" or bool(self._watch and self._watch.interrupted)

@@ -53,7 +53,7 @@ def read_run(paths: Sequence[Path]) -> Run:
 
 
 def _its_baseline(run: Run) -> Baseline | None:
-    """A journal has no verdicts on sweeps, and they depend on the baseline, if that is still as it was."""
+    """The run's baseline, if it has not changed since. A journal's sweeps are not judged yet, and depend on it."""
     if run.policy.baseline and not any(map(rank_of, run.tests)):  # each rank may have had its own
         path = Path(run.policy.baseline)
         with contextlib.suppress(OSError, UnreadableRun):
@@ -62,7 +62,7 @@ def _its_baseline(run: Run) -> Baseline | None:
 
 
 def _with_its_peak(run: Run) -> Run:
-    """A journal has none yet, nor have merged ranks. A run of the first release stays as it was saved."""
+    """Adds the peak, which a journal and merged ranks lack. A run of the first release stays as it was saved."""
     return with_peak(run) if run.workers and not run.peaks else run
 
 

@@ -62,7 +62,8 @@ def _investigate(
     if alone.died:
         return ["the process dies with this case alone:", f"  {shlex.join(trials.command([]))}"]
     full = attempt(earlier) if earlier else alone
-    # Its own peak if that grows; else the whole process, which earlier cases fill with what they keep.
+    # Use the case's own peak if that grows, or else the whole process, which earlier cases fill with what they
+    # keep.
     figure = next((f for f in (_peak, _process) if _is_clearly_larger(f(full), f(alone))), None)
     if figure is None:
         return [
@@ -96,7 +97,7 @@ def _is_clearly_larger(figure: float, alone: float) -> bool:
 
 
 def _fewest(earlier: list[str], reproduces: Callable[[list[str]], bool]) -> list[str]:
-    """The shortest start of the order that reproduces it ends in a culprit. Keep that one, and search again."""
+    """Bisects for the culprits. The shortest prefix that reproduces it ends in one: keep that, and search again."""
     culprits: list[str] = []
     while earlier and len(culprits) < _MOST_CULPRITS:
         low, high = 0, len(earlier)

@@ -40,7 +40,7 @@ def named_output(option: str, form: Form, name: str, rank: str | None = None) ->
 def chosen_outputs(
     options: argparse.Namespace, inputs: Mapping[Path, str], rank: str | None = None
 ) -> list[Output]:
-    """They are checked, and their folders are made."""
+    """The outputs that the options name. They are checked, and their folders are made."""
     names = {form: getattr(options, form.name.lower()) for form in _WRITERS}
     outputs = [
         named_output(f"--{form.name.lower()}", form, name, rank)

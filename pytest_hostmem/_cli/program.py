@@ -47,7 +47,7 @@ class Program:
 
     @property
     def file(self) -> str | None:
-        """A module's is known once it has started."""
+        """The program's file. A module's is known only once it has started."""
         return vars(self._main).get("__file__")
 
     @property

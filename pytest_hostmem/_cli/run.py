@@ -148,7 +148,10 @@ class _Measurement:
         return code
 
     def finish(self) -> Run | None:
-        """`None` for a module that was not found, and in a forked child, which inherits the exit handler."""
+        """The judged run.
+
+        It is `None` if the module was not found, and in a forked child, which inherits the exit handler.
+        """
         publisher, guard = self._publisher, self._guard
         if publisher.is_forked:
             return None
@@ -167,14 +170,14 @@ class _Measurement:
         return with_sources(judge(with_peak(run))) if self._program.has_started else None
 
     def _adopt_main_file(self) -> None:
-        """It is the user's, also where a library ships it."""
+        """Counts the program's file as the user's, even if a library ships it."""
         if self._program.file:
             self._ownership.adopt(self._program.file)
         privacy.begin_test(self._name, self._program.file)
 
 
 def _deliver(run: Run, outputs: list[Output], verbosity: int) -> list[str]:
-    """Returns why outputs could not be written. The program may have closed or replaced its streams."""
+    """Prints the summary, and returns why outputs could not be written. The program may have closed its streams."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
     width = shutil.get_terminal_size((100, 24)).columns

@@ -113,7 +113,7 @@ def _reusable(arguments: Sequence[str]) -> Iterator[str]:
 
 
 def _without_private_values(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """The options that were saved whole, and the names of the others. That of an `-o` is its key."""
+    """The options that were saved whole, and the names of the others. An `-o` is named by its key."""
     options: list[list[str]] = []
     for word in arguments:
         if word.startswith(("-", "@")) or not options:

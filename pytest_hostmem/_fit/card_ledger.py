@@ -34,7 +34,7 @@ class CardLedger(Ledger):
         return sizes[::-1]
 
     def note_use(self, in_pools: int) -> None:
-        """After a case that has used the card. Where NVML does not list this process, it speaks for itself."""
+        """Notes that a case has used the card. If NVML does not list this process, it reports an estimate itself."""
         listed = self._own_memory()
         self.unseen = 0 if listed else self._card.likely_context + in_pools
         if not self._is_used:
@@ -48,7 +48,7 @@ class CardLedger(Ledger):
             return sum(filter(None, self._readings(living(rows))))
 
     def room_at_best(self, cap: int) -> int:
-        """If the other workers that have no context never make one."""
+        """The room that there is if the other workers without a context never make one."""
         with self.rows() as rows:
             others = (row for row in living(rows) if row is not self.own(rows) and not row.floor)
             return room_between_cases(living(rows), cap) + sum(row.unseen for row in others)

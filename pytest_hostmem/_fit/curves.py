@@ -17,7 +17,10 @@ _FLAT = 256 * KiB  # a test that stays this near the last point adds none: most 
 def curve_of(
     worker: WorkerRecord | None, tests: Sequence[TestRecord], scopes: Sequence[ScopeRecord]
 ) -> list[Point]:
-    """It stays at its last point to the end of the run, since xdist keeps a finished worker's process."""
+    """A worker's curve.
+
+    It keeps its last level to the end of the run, since xdist keeps a finished worker's process.
+    """
     points = _before_tests(worker, scopes) if worker else []
     children = 0
     for test, set_up in with_fixtures(tests, scopes):
@@ -60,7 +63,7 @@ def _before_tests(worker: WorkerRecord, scopes: Sequence[ScopeRecord]) -> list[P
 
 
 def during(test: TestRecord, start: int, children: int, fixtures: Sequence[ScopeRecord]) -> list[Point]:
-    """The wide fixtures that it set up are in none of its samples. Each one's peak is put in its middle."""
+    """A test's points. The wide fixtures that it set up are in none of its samples, so each peaks in its middle."""
     points, level, since = [(test.started, start + children)], start, test.started
     for fixture in fixtures:
         level = fixture.host_start or level

@@ -12,13 +12,13 @@ RAN_OUT = "ran_out"  # the source of a prediction that is only a lower bound
 
 
 def on_gpu(test: TestRecord) -> TestRecord:
-    """With its GPU's peak as its peak. Where NVML cannot find the process, its tensors' peak is all there is."""
+    """The test with its GPU's peak as its peak. If NVML cannot find the process, only its tensors' peak is known."""
     peak = max(test.gpu_peak or 0, test.device.gpu_live_peak if test.device else 0)
     return replace(test, peak=peak, peak_warmup=0, children_peak=None, expected=None)
 
 
 def runs_on_gpu(runs: Mapping[str, Run]) -> dict[str, Run]:
-    """The tests that ran out are a source of their own, since nobody knows how much more they would have taken."""
+    """The runs in the GPU's terms. Tests that ran out are a separate source, since their full need is unknown."""
     ran_out = {
         test.nodeid: replace(own, peak=(own.peak or 0) + max(_refused(test), 2 * HEADROOM))
         for run in runs.values()

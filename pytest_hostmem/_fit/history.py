@@ -18,7 +18,7 @@ class Prediction(NamedTuple):
 
 
 def need_of(test: TestRecord) -> int | None:
-    """The most that it added to its machine: warm-up too, and its children's memory."""
+    """The most that the test added to its machine, including warm-up and its children's memory."""
     if test.peak is None or test.outcome == "skipped" or test.collecting:
         return None
     own, children = test.peak + test.peak_warmup, test.children_peak or 0
@@ -35,7 +35,10 @@ class Fixture(NamedTuple):
 
 
 class History:
-    """Made of plain data, which xdist's controller gathers once and sends to every worker."""
+    """What earlier runs needed.
+
+    It is built from plain data, which xdist's controller gathers once for every worker.
+    """
 
     def __init__(self, data: Mapping[str, Any]) -> None:
         self._cases: dict[str, dict[str, list[Any]]] = data["cases"]  # by sweep, then by source
@@ -72,7 +75,10 @@ class History:
 
 
 def history_data(runs: Mapping[str, Run]) -> dict[str, Any]:
-    """`runs` are by source, the one that counts most last. Sweeps with only small cases are left out."""
+    """The data for a `History`.
+
+    `runs` are by source, the most trusted last. Sweeps with only small cases are left out.
+    """
     needs = {source: list(_needs(run)) for source, run in runs.items()}
     large = {test.sweep for pairs in needs.values() for test, need in pairs if need > HEADROOM}
     cases: dict[str, dict[str, list[Any]]] = {}
@@ -91,7 +97,10 @@ def history_data(runs: Mapping[str, Run]) -> dict[str, Any]:
 
 
 def with_fixtures(own: Prediction | None, fixtures: Sequence[Fixture]) -> Prediction | None:
-    """What they keep adds up, and what each needs only for its setup does not. The source is the largest part's."""
+    """Adds the fixtures to a prediction, whose source is then that of its largest part.
+
+    What they keep adds up, and what each needs only for its setup does not.
+    """
     if not fixtures:
         return own
     passing = max(own.bytes if own else 0, *(each.peak - each.stays for each in fixtures))
@@ -112,6 +121,6 @@ def _needs(run: Run) -> Iterator[tuple[TestRecord, int]]:
 
 
 def _reach(scope: ScopeRecord) -> str:
-    """Two files may each have a fixture of one name. Empty for one that serves every file."""
+    """The file that a fixture serves, since two files may use the same name. It is empty if it serves every file."""
     is_local = scope.scope in ("module", "class") and scope.requested_by
     return scope.requested_by[-1].partition("::")[0] if is_local else ""

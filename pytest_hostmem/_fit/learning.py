@@ -9,7 +9,8 @@ from .._model.records import TestRecord
 from .._verdicts.fitting import SweepFit, fit_sweep
 from .history import need_of
 
-_REFIT_AFTER = 1.25  # times as many cases as at the last search for a model, which is far slower than a test
+# Refit once there are this many times as many cases, since fitting is far slower than a test.
+_REFIT_AFTER = 1.25
 
 
 def lesson(test: TestRecord) -> TestRecord | None:
@@ -44,7 +45,7 @@ class Learner:
         return sweep in self._sweeps
 
     def predict(self, case: TestRecord) -> int | None:
-        """`case` has no figures yet."""
+        """The need of a case that has no figures yet."""
         sweep = self._sweeps[case.sweep]
         if sweep.is_doubtful and len(sweep.cases) >= max(_REFIT_AFTER * sweep.fitted_on, 1):
             found = fit_sweep(sweep.cases, closely=True)

@@ -38,12 +38,13 @@ class Row(Share):
 
 
 class Ledger:
-    """Of host memory."""
+    """The shares of a machine's host memory."""
 
-    fastest_growth: float = 64 * GiB  # a second: more than the kernel hands out in fresh pages, on all cores
+    # In bytes a second. It is more than the kernel hands out in fresh pages, on all cores.
+    fastest_growth: float = 64 * GiB
 
     def __init__(self, path: Path) -> None:
-        """Joins it, as a process that is still starting."""
+        """Joins the ledger, as a process that is still starting."""
         self._path = str(path)
         self._notes_path = f"{path}.notes"
         self._notes_read = 0
@@ -63,7 +64,7 @@ class Ledger:
         return neighbours.own_memory()
 
     def _readings(self, rows: Sequence[Row]) -> list[int | None]:
-        """`None` for a process that has ended."""
+        """Each row's memory, or `None` for a process that has ended."""
         return [neighbours.host_memory(row.pid) for row in rows]
 
     def _open_locked(self, flags: int = 0) -> int:
@@ -84,7 +85,7 @@ class Ledger:
             _unlock_and_close(file)
 
     def start_if_roomy(self, need: int, cap: int) -> bool:
-        """Spares the readings where all cases could start, whatever has been taken since the last."""
+        """Starts the case without new readings, if every case would fit whatever was taken since the last ones."""
         file = self._open_locked()
         try:
             now = system.now()
@@ -128,14 +129,14 @@ class Ledger:
         self._seen_in_all = sum([row.seen for row in living(rows)])
 
     def settle_in(self, state: State = State.IDLE) -> None:
-        """What this process holds now is the least that it ever will."""
+        """Records what this process holds now as the least that it ever will."""
         with self.rows() as rows:
             row = self.own(rows)
             row.floor = row.held = self._own_memory()
             row.state = state
 
     def leave(self) -> None:
-        """The last to leave removes the files."""
+        """Marks this process as finished. The last to leave removes the files."""
         with self.rows() as rows:
             self.own(rows).state = State.FINISHED
             self.look_at(rows)
@@ -181,6 +182,6 @@ def _read_from(file: int, offset: int) -> bytes:
 
 
 def _unlock_and_close(file: int) -> None:
-    """Closing alone would leave the lock with a child that another thread has forked meanwhile."""
+    """Unlocks before closing, or a child that another thread has forked meanwhile would keep the lock."""
     _lock(file, fcntl.LOCK_UN)
     system.close(file)

@@ -30,7 +30,7 @@ def _is_xdist_worker(worker: str | None) -> bool:
 
 
 def with_peak(run: Run, samples: Sequence[ControllerSample] = (), host: str | None = None) -> Run:
-    """`samples` are those of xdist's controller, on `host`. A journal has none, and its size is then estimated."""
+    """The run with its peak. `samples` are from xdist's controller, on `host`; without them, its size is estimated."""
     tests: dict[str | None, list[TestRecord]] = defaultdict(list)
     scopes: dict[str | None, list[ScopeRecord]] = defaultdict(list)
     for test in run.tests:
@@ -71,7 +71,7 @@ def with_peak(run: Run, samples: Sequence[ControllerSample] = (), host: str | No
 
 
 def _is_alive(curve: Sequence[Point], at: float) -> bool:
-    """A worker that crashed ends at nothing, and the one that took its place begins later."""
+    """Whether the worker ran then. One that crashed ends at zero, and the one that took its place begins later."""
     return bool(curve) and curve[0][0] <= at and (curve[-1][1] > 0 or at <= curve[-1][0])
 
 
@@ -92,7 +92,7 @@ def _of_controller(samples: Sequence[ControllerSample]) -> list[Point]:
 
 
 def _summed(curves: Iterable[Sequence[Point]]) -> list[Point]:
-    """A sum of straight lines bends only where one of them does, so one pass over the bends finds it all."""
+    """The sum of the curves. It bends only where one of them does, so one pass over the bends finds it all."""
     bends: list[tuple[float, float, float]] = []  # when, the jump, and the change of slope
     for curve in filter(None, curves):
         since, level = curve[0]
@@ -123,7 +123,7 @@ def _running(tests: Sequence[TestRecord], at: float) -> str | None:
 
 
 def _thinned(points: list[Point]) -> tuple[Point, ...]:
-    """Each stretch of time keeps its lowest and its highest point."""
+    """The points thinned, so that each stretch of time keeps its lowest and its highest."""
     width = (points[-1][0] - points[0][0]) / _STRETCHES or 1.0
     kept: list[Point] = []
     for _, group in itertools.groupby(points, key=lambda point: int((point[0] - points[0][0]) / width)):

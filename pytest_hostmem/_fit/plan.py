@@ -40,7 +40,7 @@ class Plan(NamedTuple):
     tests: int
     controller: int
     idle: int  # the least that a worker holds between cases
-    held: int  # and the most
+    held: int  # the most that a worker holds between cases
     kept: int  # what the cases leave behind, over all workers
     plain: Option  # pytest alone, which does not trim between tests
     measured: Option  # --hostmem
@@ -79,11 +79,11 @@ class _Suite:
 
 
 def make_plan(run: Run, memory: int, cores: int) -> Plan | None:
-    """`None` for a run in which no test was measured."""
+    """The plan, or `None` for a run in which no test was measured."""
     trimmed, untrimmed = _cases(run)
     if not trimmed:
         return None
-    # A run of the first release did not record it, and a worker before its first test is the nearest.
+    # The first release did not record the controller's size. A worker before its first test is the nearest to it.
     controller = max((each.startup for each in run.workers), default=min(case.level for case in trimmed))
     first_test = min(test.started for test in run.tests)
     startup = max(first_test - run.started, 0) if run.started else 0
@@ -132,7 +132,10 @@ def _one_more_fitted(suite: _Suite, workers: int, memory: int) -> Shrinking | No
 
 
 def _shrinking(suite: _Suite, workers: int, height: int) -> Shrinking | None:
-    """`None` where smaller cases would not help: there are too few, or the workers themselves fill the memory."""
+    """The cases that must shrink to this height.
+
+    It is `None` if smaller cases would not help: there are too few, or the workers themselves fill the memory.
+    """
     above = [case for case in suite.cases if case.level + case.need - case.kept > height]
     to = min((height - case.level for case in above), default=0)
     if workers > len(suite.cases) or to <= HEADROOM:
@@ -147,7 +150,7 @@ class _Seen(NamedTuple):
 
 
 def _cases(run: Run) -> tuple[list[Case], list[Case]]:
-    """As they ran here, and as they would in plain pytest. Of a test that ran twice, the larger counts."""
+    """The cases as they ran here, and as they would in plain pytest. Of a test that ran twice, the larger counts."""
     lanes: dict[str | None, list[TestRecord]] = defaultdict(list)
     sweeps: dict[str, float] = {}
     for test in sorted(run.tests, key=lambda test: test.started):
@@ -191,7 +194,7 @@ def _cases(run: Run) -> tuple[list[Case], list[Case]]:
 def _seconds(
     test: TestRecord, following: TestRecord | None, admissions: Mapping[tuple[str | None, str], Admission]
 ) -> float:
-    """Up to the next test, so that pytest's own time counts, but without that one's wait for memory."""
+    """The time up to the next test, so that pytest's own counts too, but without that test's wait for memory."""
     if following is None:
         return test.duration
     admission = admissions.get((following.worker, following.nodeid))

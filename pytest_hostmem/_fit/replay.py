@@ -28,7 +28,7 @@ class Replayed(NamedTuple):
 def replay(
     cases: Sequence[Case], workers: int, controller: int = 0, cap: int | None = None, *, batches: bool = True
 ) -> Replayed:
-    """Without a `cap` nothing waits. Without `batches`, whoever is free takes the next case."""
+    """Replays the cases. Without a `cap` nothing waits. Without `batches`, whoever is free takes the next case."""
     idle = min((case.level for case in cases), default=0)
     shares = [Share(idle, idle) for _ in range(workers)]
     return _Replay(_Dealer(cases, workers, batches), shares, controller, cap).run()

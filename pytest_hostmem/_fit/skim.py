@@ -1,4 +1,4 @@
-"""Reads a journal for its sizes alone. No worker starts before that, and sites are nine tenths of the work."""
+"""Reads a journal for its sizes alone. The workers wait for that, and reading sites is nine tenths of the work."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _entries(file: Path) -> list[Entry | None]:
                     entries.append(from_line(line))
     if not unfinished:
         return entries
-    # A test died, and what it had reached takes the full reader.
+    # A test died, and only the full reader can tell what it had reached.
     whole = entries_with_deaths(file, is_dead=True)
     return [entry for entry in whole if isinstance(entry, TestRecord | ScopeRecord | Admission)]
 

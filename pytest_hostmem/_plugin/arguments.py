@@ -13,7 +13,7 @@ from .._host.privacy import PublicText
 from .._inspection import file_of
 from .._model.placeholders import placeholder
 
-# Their values say which tests ran and how, whatever the project.
+# The values of these options are never private: they say only which tests ran, and how.
 _PLAIN_OPTION = re.compile(
     r"-[ckmnpr]|--(hostmem-.*|deselect|ignore|ignore-glob|doctest-glob|config-file|rootdir|confcutdir"
     r"|import-mode|assert|capture|tb|color|dist|numprocesses|randomly-seed|last-failed-no-failures|lfnf)"

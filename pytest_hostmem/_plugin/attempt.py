@@ -36,7 +36,7 @@ _OWN_TRACING = re.compile(r"\b(import|from)\b.*\b(memray|tracemalloc|cProfile)\b
 class Attempt:
     item: pytest.Item
     case: Case
-    sections: int  # the captured output that earlier attempts left
+    sections: int  # how many sections of captured output earlier attempts left
     described: tuple[dict[str, Any], dict[str, float]] = (EMPTY, EMPTY)  # its parameters and their factors
     request: Request | None = None
     watch: Watch | None = None
@@ -50,10 +50,11 @@ class Attempt:
     raised: bool = False
     exhaustion: Exhaustion | None = None
     tracebacks: list[TracebackType] = field(default_factory=list)
-    ended_fixtures: list[int] = field(default_factory=list)  # what each wide one that ended here had retained
+    # What each wide fixture that ended here had retained.
+    ended_fixtures: list[int] = field(default_factory=list)
 
     def note(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
-        """Subtests bring more `call` reports; the test's own is the last."""
+        """Takes in a phase's report. Subtests bring more `call` reports, and the test's own is the last."""
         if report.when == "call":
             self.call_report = report
         if (
@@ -80,13 +81,13 @@ class Attempt:
 
     @property
     def may_be_failed(self) -> bool:
-        """The test's own failure always wins."""
+        """Whether a verdict may fail the test. Its own failure always wins."""
         if self.call_report is None:
             return False
         return self.outcome in ("passed", "xpassed") or bool(self.watch and self.watch.interrupted)
 
     def request_for_fixture(self, name: str) -> Request:
-        """For a wider fixture that is set up on the way."""
+        """The request for a wide fixture that is set up for this test."""
         own = self.request or Request()
         return Request(
             name=own.name,
@@ -98,7 +99,7 @@ class Attempt:
         )
 
     def about(self, worker: str | None) -> dict[str, Any]:
-        """The fields of its record that are no figures. Most of those at their default are left out."""
+        """The fields of its record that are not figures. Most of those at their default are left out."""
         (nodeid, sweep, _), (params, factors) = self.case, self.described
         about: dict[str, Any] = {
             "nodeid": nodeid,
@@ -145,7 +146,7 @@ def request_for(attempt: Attempt, declared: Mapping[str, object]) -> Request:
 
 
 def _at_first(stated: object) -> float | None:
-    """A budget as it is known before the fixtures. A formula has to wait for them."""
+    """A budget's size before the fixtures are set up, or `None` for a formula, which has to wait for them."""
     try:
         return parse_size(stated)
     except ValueError:
@@ -153,7 +154,7 @@ def _at_first(stated: object) -> float | None:
 
 
 def note_other_tracers(request: Request, item: pytest.Item) -> None:
-    """Only needed where memray may run: ours, or pytest-memray's."""
+    """Notes what else traces this test. It is needed only where memray may run: ours, or pytest-memray's."""
     request.rival = _rival(item)
     request.memray_obstacle = functools.partial(_memray_obstacle, item)
 
@@ -174,7 +175,7 @@ def _traced_keys_in(path: Path) -> frozenset[str]:
 
 
 def _rival(item: pytest.Item) -> str | None:
-    """A process has room for one tracker."""
+    """Why our tracker must stand aside, if pytest-memray traces this test. A process has room for only one."""
     config = item.config
     if not config.pluginmanager.has_plugin("memray"):
         return None

@@ -50,14 +50,17 @@ def case_of(item: pytest.Item) -> Case:
 
 
 def file_of(collector: pytest.Collector, *, is_imported: bool) -> str:
-    """As in its tests' ids. Asking a file for its module would import it."""
+    """The collector's file, as in its tests' ids.
+
+    Its module is used only once imported, since asking would import it.
+    """
     file = collector.nodeid.partition("::")[0]
     return file or (_module_path(collector) if is_imported else collector.path.name)
 
 
 @functools.lru_cache(maxsize=1)
 def _module_path(node: Any) -> str:
-    """For a file outside the root, as under --pyargs, pytest's ids have none."""
+    """A path made from the module's name. pytest's ids have none for a file outside the root, as under --pyargs."""
     module = getattr(node, "module", None)
     return str(module.__name__.replace(".", "/") + ".py" if module else node.path.name)
 
@@ -95,13 +98,13 @@ def _of_absl(method: FunctionType) -> _Generated:
 
 
 def _of_torch(method: FunctionType) -> _Generated:
-    """Every test of a device's class is generated, and those with no argument but the device stand alone."""
+    """Every test of a device's class is generated, so one whose only argument is the device is not a sweep."""
     (kwargs,) = method.__defaults__ or ()
     return _Generated(method, kwargs=kwargs, is_sweep=bool(kwargs.keys() - {"device", "devices"}))
 
 
 _GENERATING_MODULES = ("parameterized", "absl.testing.parameterized", "torch.testing._internal.common_utils")
-# By the name that a package gives the code of each method.
+# The key is the name that the package gives to the code of each generated method.
 _GENERATORS: dict[str, tuple[str, Callable[[FunctionType], _Generated]]] = {
     "standalone_func": ("parameterized", _of_parameterized),
     "bound_param_test": ("absl", _of_absl),
@@ -110,7 +113,7 @@ _GENERATORS: dict[str, tuple[str, Callable[[FunctionType], _Generated]]] = {
 
 
 def _arguments(made: _Generated, *, is_method: bool) -> dict[str, object]:
-    """By name, with the defaults of those that this case leaves out."""
+    """The case's arguments by name, with the defaults of those that it leaves out."""
     signature = inspect.signature(made.function).parameters.values()
     wanted = list(signature)[is_method:]
     found = {each.name: each.default for each in wanted if each.default is not each.empty}

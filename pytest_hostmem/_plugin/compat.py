@@ -40,24 +40,24 @@ def captured_output(item: pytest.Item, first: int = 0) -> list[str]:
 
 
 def instance_of(item: pytest.Item) -> object:
-    """Of a test's class, while pytest has one. `item.instance` would make a new one where it has dropped it."""
+    """The test class's instance, while pytest has one. `item.instance` would make a new one after it was dropped."""
     return getattr(vars(item).get("_obj"), "__self__", vars(item).get("_instance"))
 
 
 def added_attributes(item: pytest.Item) -> Iterator[tuple[str, object]]:
-    """Those that pytest did not set."""
+    """The item's attributes that pytest did not set."""
     return (
         (name, value) for name, value in vars(item).items() if name[0] != "_" and name not in _NODE_ATTRIBUTES
     )
 
 
 def is_marked_to_skip(item: pytest.Item) -> bool:
-    """It raises what the test's setup would, if a condition is wrong."""
+    """Whether a mark skips the test. If a condition is wrong, it raises what the test's setup would."""
     return evaluate_skip_marks(item) is not None
 
 
 def earlier_warnings(config: pytest.Config) -> object:
-    """pluggy keeps the arguments of each call of that hook, for plugins that are registered later."""
+    """The warnings so far. pluggy keeps the arguments of each call of that hook, for plugins that register later."""
     return config.hook.pytest_warning_recorded._call_history
 
 
@@ -70,7 +70,7 @@ def recorded_warnings() -> object:
 
 
 def fixture_values(item: pytest.Item) -> dict[str, object]:
-    """pytest's own dict, which it drops just after the teardown's report."""
+    """The test's fixture values. This is pytest's own dict, which it drops just after the teardown's report."""
     return getattr(item, "funcargs", None) or {}
 
 
@@ -80,7 +80,7 @@ class FixtureResult(NamedTuple):
 
 
 def fixture_result(fixture: pytest.FixtureDef[Any]) -> FixtureResult | None:
-    """`None` before its setup and after its teardown."""
+    """The fixture's cached result, or `None` before its setup and after its teardown."""
     cached = fixture.cached_result
     return None if cached is None else FixtureResult(cached[0], cached[2] is not None)
 
@@ -103,7 +103,7 @@ def fixture_graph(item: pytest.Item) -> FixtureGraph:
 
 
 def fixture_name(name: str) -> str:
-    """pytest wraps setUpClass and its kin in fixtures with made-up names."""
+    """The name to show for a fixture. pytest wraps setUpClass and its kin in fixtures with made-up names."""
     return re.sub(r"^_(?:unittest|xunit)_(\w+?)_fixture_(.+)", r"\2.\1", name)
 
 
@@ -114,12 +114,12 @@ OpenScopes = dict[Any, tuple[list[Callable[[], object]], Any]]
 
 
 def open_scopes(item: pytest.Item) -> OpenScopes:
-    """pytest's own dict."""
+    """The scopes that are set up. This is pytest's own dict, and not a copy."""
     return item.session._setupstate.stack
 
 
 def add_last_finalizer(item: pytest.Item, finalizer: Callable[[], object]) -> None:
-    """It runs after the test's own fixtures have ended, and before any wider one does."""
+    """Adds a finalizer that runs after the test's own fixtures have ended, and before any wider one does."""
     if item in (scopes := open_scopes(item)):
         scopes[item][0].insert(0, finalizer)
 
@@ -138,7 +138,7 @@ def tear_down(item: pytest.Item, next_item: pytest.Item | None) -> None:
 
 @contextlib.contextmanager
 def teardown_resumed(item: pytest.Item, report: pytest.TestReport) -> Iterator[None]:
-    """For more of a teardown that has its report already. Output and logs are captured and added to that."""
+    """Continues a teardown that already has its report. Output and logs are captured, and added to that report."""
     plugins, first = item.config.pluginmanager, sections_of(item)
     with contextlib.ExitStack() as stack:
         os.environ["PYTEST_CURRENT_TEST"] = f"{item.nodeid} (teardown)".replace("\0", "(null)")

@@ -187,7 +187,7 @@ class Controller:
             )
 
     def _fail_output(self, cause: str) -> None:
-        """A later step would otherwise go on with the file of an earlier run."""
+        """Fails the run, or a later step of the user's would go on with the file of an earlier run."""
         session, line = self._session, f"error: {printable(cause)}"
         session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR
         if session.config.getoption("no_summary", True):  # the default is for a run without a terminal
@@ -214,7 +214,10 @@ class Controller:
 
 
 def _without_removed_segments(test: TestRecord) -> TestRecord:
-    """A wider fixture may clean up later. An xdist worker's are gone by now either way, so they stand."""
+    """Drops the segments that a wider fixture has removed since.
+
+    An xdist worker's are gone either way, so they stay.
+    """
     if not test.segments or "gw" in (test.worker or ""):
         return test
     existing = segments.inodes().values()

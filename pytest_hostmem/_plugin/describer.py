@@ -48,7 +48,7 @@ class Describer:
         return shown, shown if found == shown else found  # a run keeps both for each test
 
     def _number(self, item: pytest.Item, sweep: str, text: str) -> int:
-        """In the order of collection, so that xdist's workers agree on which cases share a private text."""
+        """Numbers a private text in the order of collection, so that xdist's workers agree on which cases share it."""
         if not self._items:
             for each in item.session.items:
                 self._items[case_of(each).sweep].append(each)

@@ -36,7 +36,7 @@ class Exhaustion(NamedTuple):
 
 
 def message_of(error: BaseException) -> str:
-    """Without running any code of its class."""
+    """The exception's message, read without running any code of its class."""
     return next((each for each in BaseException.__dict__["args"].__get__(error) if type(each) is str), "")
 
 

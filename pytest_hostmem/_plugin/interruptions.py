@@ -29,7 +29,10 @@ class Interruptions:
     def add_to(
         self, report: pytest.TestReport | pytest.CollectReport, node: pytest.Item | pytest.Collector
     ) -> None:
-        """A report that has an error of its own leaves it for the next."""
+        """Fails the report with a kept exception.
+
+        If the report has an error of its own, the exception waits for the next.
+        """
         if self._kept and report.passed:
             call = pytest.CallInfo.from_call(self.raise_kept, "teardown")
             assert call.excinfo is not None

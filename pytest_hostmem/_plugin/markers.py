@@ -23,13 +23,13 @@ class BadBudget(ValueError):
     """The message names the key and the cause."""
 
     def __init__(self, message: str, saved: str | None = None) -> None:
-        """`saved`: the message for a report, where the whole one has text from the user's model."""
+        """`saved` is the message for a report, if the full one has text from the user's model."""
         super().__init__(message)
         self.saved = saved or message
 
 
 def declared(item: pytest.Item, defaults: Mapping[str, object]) -> Mapping[str, object]:
-    """Later markers win: the module's over the defaults, and so on down to the case's."""
+    """The test's marker keys. Nearer markers win: the module's over the defaults, and so on down to the case's."""
     merged = defaults
     for node in item.listchain():
         for mark in node.own_markers:
@@ -142,6 +142,6 @@ def parameters_of(item: pytest.Item) -> Mapping[str, object]:
 
 
 def indirect(item: pytest.Item, parameters: Mapping[str, object]) -> tuple[str, ...]:
-    """Those of which a fixture of the same name makes another value."""
+    """The parameters from which a fixture of the same name makes another value."""
     values = fixture_values(item)
     return tuple([name for name, value in parameters.items() if values.get(name, value) is not value])

@@ -69,7 +69,7 @@ class OutOfMemoryReports:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, Any, Any]:
         report = yield
-        # torch's and CuPy's.
+        # Both torch and CuPy call their exception this.
         if call.excinfo is not None and call.excinfo.type.__name__ == "OutOfMemoryError":
             with self._faults.step():
                 card = self._full_card(call.excinfo.value)
@@ -107,7 +107,7 @@ class OutOfMemoryReports:
         return list(groups.values())
 
     def _holders(self, groups: list[_Group], error: BaseException) -> dict[_Group, Holder | None]:
-        """A search of its own, since the failed frames are roots to no other."""
+        """Finds the holders with a search of its own, since no other search has the failed frames as roots."""
         roots = self._roots.with_more(list(_locals(error, self._roots.ownership)))
         search = BlockSearch(roots, Started(), is_glibc=open_heap().name == "glibc")
         found = search.near([group.blocks for group in groups]) if groups else []
@@ -134,7 +134,10 @@ class OutOfMemoryReports:
 
 
 def _blocks(segments: Sequence[Segment]) -> Iterator[tuple[Block, Segment | None]]:
-    """The segments have every block of the card. We have the stacks, but of the small blocks only a sample."""
+    """The card's live blocks.
+
+    The segments list them all; we have their stacks, but only a sample of the small ones.
+    """
     tracked = {block.address: block for block in live_blocks()}
     if not segments:
         yield from ((block, None) for block in tracked.values())

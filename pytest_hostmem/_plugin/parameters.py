@@ -32,7 +32,7 @@ LARGEST_NUMBER = 2**53
 
 
 def plain(value: object, public: PublicText, depth: int = 0) -> Any:
-    """JSON where that is short, and otherwise text. It never prints anything large."""
+    """The value as JSON data if that is short, and otherwise as text. It never prints anything large."""
     if value is None or type(value) is bool:
         return value
     if type(value) is int:
@@ -55,7 +55,7 @@ def plain(value: object, public: PublicText, depth: int = 0) -> Any:
             if (count := base.__len__(value)) > _MOST_ENTRIES or depth >= _DEEPEST:
                 return f"<{name} of {count}>"
             items = [plain(item, public, depth + 1) for item in base.__iter__(value)]
-            # A set's order is each run's own.
+            # A set's order differs from run to run.
             return items if base in (list, tuple) else sorted(items, key=repr)
         return _short(_text(value, name, public))
     except Exception:  # a library's object in a state that it cannot describe
@@ -67,7 +67,7 @@ def _shown(text: str, public: PublicText) -> str:
 
 
 def _name(name: object, owner: object, public: PublicText) -> str:
-    """Of a member or a function, which a program can make up too."""
+    """The name of a member or a function, hidden if it is private, since a program can make these up too."""
     if type(name) is not str:
         return placeholder()
     return name if all(public.has(part, [owner]) for part in name.split("|")) else _shown(name, public)
@@ -81,7 +81,7 @@ def _key_text(value: object, key: object, index: int, public: PublicText) -> str
 
 
 def _is_public_key(value: object, key: str, public: PublicText) -> bool:
-    """A record's fields are declared by its class."""
+    """Whether the key may be shown. A record's fields always may, since its class declares them."""
     return not is_a(value, (dict, types.SimpleNamespace)) or public.has(key, [value])
 
 
@@ -125,7 +125,7 @@ def _short(text: str) -> str:
 
 
 def _base(value: object, *builtins: type) -> Any:
-    """Which of these the value is. A member of an enum is only that, whatever type it mixes in."""
+    """Which of these types the value has. A member of an enum has none, whatever type it mixes in."""
     kind = type(value)
     for builtin in builtins:
         if issubclass(kind, builtin):
@@ -164,7 +164,7 @@ def _fields(value: Any) -> tuple[int, Iterable[tuple[object, object]]] | None:
 
 
 def is_constant(value: Any) -> bool:
-    """It cannot change, and is small enough to keep."""
+    """Whether the value cannot change, and is small enough to keep."""
     kind = type(value)
     if kind is tuple:
         return len(value) <= _MOST_ENTRIES and all(type(item) is int for item in value)
@@ -236,7 +236,7 @@ def _factors(expression: str, value: Any, public: PublicText, depth: int) -> Ite
 
 
 def _item_size(dtype: Any) -> float | None:
-    """`item_size` asks its argument questions, so it gets only names and trusted objects."""
+    """A dtype's size. `item_size` calls into its argument, so it gets only names and trusted objects."""
     kind = type(dtype)
     if is_a(dtype, enum.Enum):
         return _item_size(stored(dtype, "_name_"))

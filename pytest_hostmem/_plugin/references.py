@@ -23,7 +23,7 @@ from .compat import (
     recorded_warnings,
 )
 
-_MOST_KEEPERS = 2048  # of the tests that left something: their instances and nodes are roots
+_MOST_KEEPERS = 2048  # the most tests that left something whose instances and nodes are kept as roots
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -72,7 +72,10 @@ class TestRoots:
         self._wide_names = {"request", *(fixture.argname for fixture in self._fixtures)}
 
     def drop_own_values(self, item: pytest.Item) -> None:
-        """pytest does so a moment later. Those of wide fixtures stay until then: they are not this test's."""
+        """Drops the test's fixture values, a moment before pytest would.
+
+        Those of wide fixtures are not its own, and stay.
+        """
         values = fixture_values(item)
         for name in values:
             if name not in self._wide_names:

@@ -46,7 +46,7 @@ class LateTeardown:
         self._put_off: _PutOff | None = None
 
     def prepare(self, item: pytest.Item) -> None:
-        """Called for each test that could fail. The later wrapper is the outer one, so ours follows the verdict."""
+        """Called for each test that could fail. It registers last, so that its wrapper is outside the verdict's."""
         plugins = item.config.pluginmanager
         if compat.may_be_rerun(item) and not plugins.is_registered(self):
             plugins.register(self)
@@ -66,7 +66,7 @@ class LateTeardown:
                 compat.open_scopes(item).update(self._put_off.scopes)
 
     def _hide_scopes(self, attempt: Attempt, next_item: pytest.Item | None) -> None:
-        """pytest then finds nothing more to tear down."""
+        """Takes the open scopes away from pytest, which then finds nothing more to tear down."""
         if compat.ends_wide_fixtures(attempt.item, next_item):
             scopes = compat.open_scopes(attempt.item)
             self._put_off = _PutOff(attempt, next_item, scopes.copy())

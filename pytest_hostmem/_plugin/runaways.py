@@ -13,11 +13,14 @@ from .._capture.outside import OutsideWatch
 from .._host import forks, system
 
 _GRACE = 0.5  # seconds in which the stopped test can end them in its own way
-_LARGE_SHARE = 4  # a process is among the large ones down to a quarter of the largest
+_LARGE_SHARE = 4  # a process counts as large down to a quarter of the largest
 
 
 class Runaways:
-    """Killing comes last: a pool whose idle worker was killed hangs as it shuts down."""
+    """The processes of a stopped test.
+
+    Killing is the last resort: a pool whose idle worker was killed hangs at exit.
+    """
 
     def __init__(self, outside: OutsideWatch) -> None:
         self._outside = outside
@@ -29,7 +32,7 @@ class Runaways:
         self._deadline = self._deadline or system.now() + _GRACE
 
     def end_all_if_due(self, *, at_once: bool) -> bool:
-        """While the test's call goes on. Returns whether they are still waited for."""
+        """Kills them all once the grace is over, during the test's call. Returns whether it is still waiting."""
         if self._deadline and (at_once or system.now() >= self._deadline):
             self.note()
             self._deadline = None
@@ -37,7 +40,7 @@ class Runaways:
         return self._deadline is not None
 
     def end_the_large(self) -> None:
-        """After the teardown, so that they are no burden to the next test."""
+        """Kills the large ones after the teardown, so that they do not burden the next test."""
         if self._started:
             self.note()
             least = max(self._started.values()) // _LARGE_SHARE
@@ -45,7 +48,7 @@ class Runaways:
 
 
 class Doorbell:
-    """A main thread that waits for a child runs no Python, and only a signal's handler can get it out.
+    """Wakes a main thread that waits for a child. That runs no Python, so only a signal's handler can get it out.
 
     The signal is one that is ignored by default, so a late one does nothing.
     """

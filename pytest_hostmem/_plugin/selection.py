@@ -73,7 +73,7 @@ def _file_of(nodeid: str) -> str:
 
 
 def _as_in_ids(config: pytest.Config, arguments: Iterable[str]) -> list[str]:
-    """Without tests' ids, modules' names and what lies outside the root."""
+    """The paths as ids write them. Tests' ids, modules' names and paths outside the root are left out."""
     paths = (Path(os.path.abspath(config.invocation_params.dir / each)) for each in arguments)
     inside = (path for path in paths if os.path.exists(path) and path.is_relative_to(config.rootpath))
     return ["/".join(path.relative_to(config.rootpath).parts) for path in inside]

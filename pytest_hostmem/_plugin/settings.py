@@ -40,7 +40,7 @@ class Settings:
 
 
 class _Source:
-    """The command line, else the ini file."""
+    """Reads a setting from the command line, or else from the ini file."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -61,7 +61,7 @@ class _Source:
         return _unquoted(value) if isinstance(value, str) else value
 
     def folder(self, name: str) -> Path:
-        """The one that a path is relative to."""
+        """The folder that the setting's path is relative to."""
         ini = self._config.inipath
         return ini.parent if ini and not self.given(name) else self._config.invocation_params.dir
 
@@ -77,7 +77,7 @@ class _Source:
 
 
 def _unquoted(text: str) -> str:
-    """Ini files keep the quotes and trailing comments that people write out of habit."""
+    """Strips the quotes and trailing comments that people write out of habit, and that ini files keep."""
     text = re.sub(r"\s+[#;]\s.*", "", text).strip()
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
 
@@ -116,7 +116,8 @@ def _fails_unmeasured(source: _Source) -> bool:
 
 
 def _measuring(source: _Source) -> Measuring:
-    # On the command line it asks for memray. As an ini key it only says where, for the runs that use it.
+    # On the command line, `captures` asks for memray. As an ini key it only names the folder, for the runs that use
+    # memray.
     is_implied = source.given("captures") and source.given("trace") is None
     trace = "all" if is_implied else str(source.value("trace") or "auto").lower()
     if trace not in TRACE_MODES:

@@ -36,13 +36,16 @@ _module_of: Callable[[type], object] = vars(type)["__module__"].__get__
 
 
 def is_trusted(kind: type) -> bool:
-    """A user's subclass of a trusted class is not, and neither is a class in that package's own tests."""
+    """Whether the class is a trusted package's own.
+
+    A user's subclass is not, nor is a class in that package's tests.
+    """
     module = _module_of(kind)
     return type(module) is str and module.partition(".")[0] in _TRUSTED and ".test" not in module
 
 
 def class_attribute(kind: type, name: str) -> Any:
-    """As it stands in the class or a base: a property is not called."""
+    """The attribute as it stands in the class or a base. A property is not called."""
     for base in bases(kind):
         if (found := namespace(base).get(name, MISSING)) is not MISSING:
             return found
@@ -74,7 +77,7 @@ def _own_dict(value: object) -> Any:
 
 
 def shape_and_dtype(value: Any) -> tuple[Any, Any] | None:
-    """`None` for what is no array, or cannot tell without running the user's code."""
+    """An array's shape and dtype, or `None` if it is not one, or if reading them would run the user's code."""
     kind = type(value)
     if class_attribute(kind, "shape") is MISSING or class_attribute(kind, "dtype") is MISSING:
         return None
@@ -95,7 +98,7 @@ def _of_tensor(tensor: Any, torch: Any) -> tuple[Any, Any] | None:
 
 
 def _inherited_or_stored(value: object, name: str) -> Any:
-    """A subclass of NumPy's or CuPy's array has the native accessor beneath whatever overrides it."""
+    """Reads the attribute through a trusted base's native accessor, as of NumPy's array, past any override."""
     for base in bases(type(value)):
         accessor = namespace(base).get(name)
         if type(accessor) is GetSetDescriptorType and is_trusted(base):

@@ -59,7 +59,7 @@ def log_failure(
         _report(nodeid, "teardown"),
     ]
     was_stopping = bool(session.shouldstop)
-    session.testscollected += 1  # or the progress would pass 100%
+    session.testscollected += 1  # without this, the progress would pass 100%
     hooks.pytest_runtest_logstart(nodeid=nodeid, location=reports[0].location)
     for report in reports:
         hooks.pytest_runtest_logreport(report=report)
@@ -81,7 +81,7 @@ def log_failure(
 
 
 def _tell_allure(nodeid: str, message: str) -> None:
-    """Allure listens to items, and a sweep is none."""
+    """Reports the failure to Allure directly, since it listens only to items, and a sweep is not one."""
     from allure_commons import model2, plugin_manager
 
     file, *_, name = nodeid.split("::")

@@ -23,12 +23,13 @@ from .._recording.rises import RiseNotes
 from .runaways import Doorbell, Runaways
 
 OWN_LIMIT = pytest.StashKey[int]()  # of a case that --hostmem-fit tries out
-_OWN_SHARE = MiB  # a test that has taken less is not the one to stop
-# For a test that catches the exception and goes on. Sooner would cut its `finally` blocks short.
+_OWN_SHARE = MiB  # a test that has taken less than this is not the one to stop
+# A test that catches the exception is stopped again after this much more. Sooner would cut its `finally` blocks
+# short.
 _STOPPED_AGAIN_AFTER = 64 * MiB
 _RETRY = 0.002  # seconds
 
-# By index, since an attribute is shared with any library that sets its `argtypes`.
+# Look these up by index, since an attribute is shared with any library that sets its `argtypes`.
 _set_async_exception = ctypes.pythonapi["PyThreadState_SetAsyncExc"]
 _add_pending_call = ctypes.pythonapi["Py_AddPendingCall"]
 _is_true = ctypes.pythonapi["PyObject_IsTrue"]
@@ -44,7 +45,7 @@ class LimitExceeded(pytest.fail.Exception):  # type: ignore[misc,name-defined]
 
 
 class _PendingStop:
-    """Python's main thread asks for its truth between two instructions, and so is given the exception there."""
+    """Raises the stop from `__bool__`, which the main thread runs as a pending call between two instructions."""
 
     watch: Watch | None = None
 
@@ -60,7 +61,7 @@ _pending = _PendingStop()
 
 
 class Watch:
-    """One test's, under a limit."""
+    """Watches one test under the limit."""
 
     def __init__(
         self, publisher: Publisher, ownership: Ownership, meter: Meter, limit: int, *, may_interrupt: bool
@@ -79,7 +80,7 @@ class Watch:
             {thread.ident for thread in threading.enumerate()} if self._may_interrupt else set()
         )
         self._is_armed = False
-        self._stop_from = 0  # host memory
+        self._stop_from = 0  # the host memory from which the test may be stopped again
         self._over: tuple[int, Stack] | None = None  # while a stop is wanted and has not been made
         self._has_signalled = False
         self._runaways = Runaways(meter.outside)
@@ -97,7 +98,7 @@ class Watch:
         self._doorbell.remove()
 
     def end_children(self) -> None:
-        """After the teardown."""
+        """Kills the large children of a stopped test, after its teardown."""
         self._runaways.end_the_large()
 
     def next_level(self, floor: int) -> int:
@@ -148,7 +149,7 @@ class Watch:
                     self._note_stop()
 
     def _allocating_threads(self) -> set[int]:
-        """The one whose blocks hold the most. Without the tracker, those that this test has started."""
+        """The thread whose blocks hold the most. Without the tracker, all those that this test has started."""
         idents = {thread.native_id: thread.ident or 0 for thread in threading.enumerate()}
         if not self._meter.tracker.is_on:
             return set(idents.values()) - self._older_threads
@@ -182,7 +183,7 @@ class Watch:
             )
 
     def _is_users_call(self, files: Iterable[str]) -> bool:
-        """An exception inside pytest's own code would end the run."""
+        """Whether the user's code is running, and not pytest's, in which an exception would end the run."""
         owners = (owner for owner in map(self._ownership.of, files) if owner in (Owner.USER, Owner.RUNNER))
         return self._is_armed and next(owners, None) is Owner.USER
 
@@ -192,8 +193,11 @@ class _Withdrawn(Exception):
 
 
 def _withdraw_signal() -> None:
-    """Python 3.11 has one flag for all threads' exceptions. While it is set for a thread that is blocked, any traced
-    thread spins for ever. Taking an exception clears it, and it is set again when the other thread next runs."""
+    """Clears the flag for pending exceptions, of which Python 3.11 has one for all threads.
+
+    While it is set for a blocked thread, any traced thread spins for ever. Taking an exception clears it, and it is
+    set again when the other thread next runs.
+    """
     if threads.is_ours():
         with contextlib.suppress(_Withdrawn):
             _set_async_exception(ctypes.c_ulong(system.thread_ident()), ctypes.py_object(_Withdrawn))

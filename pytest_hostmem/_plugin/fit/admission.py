@@ -59,7 +59,7 @@ class Membership:
                 self._shared["gpu"] = history_data(runs_on_gpu(runs))
 
     def open_gates(self, publisher: Publisher) -> None:
-        """For a process that runs tests. All pass their gates in one order, so no two wait for each other."""
+        """Registers the gates of a process that runs tests. All use one order, so that no two wait for each other."""
         settings, gates = self._settings, []
         if settings.fit is not None:
             history = History(self._shared["host"])

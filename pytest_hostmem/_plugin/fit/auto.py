@@ -83,7 +83,7 @@ class _Header:
 
 
 def _collect_aside(config: pytest.Config) -> list[int] | None:
-    """`None` where collection fails: the run itself will say why."""
+    """Collects in a subprocess, and returns its answer. If that fails it returns `None`, and the run will say why."""
     with contextlib.suppress(OSError, ValueError), tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "answer.json")
         options = ["-p", __name__, "--collect-only", "--hostmem"]
@@ -119,7 +119,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 def _largest(session: pytest.Session, runs: Mapping[str, Run], memory: str, room: int) -> int:
-    """One that cannot fit at all will be skipped, and is no reason to slow the others down."""
+    """The largest need that fits. A case that cannot fit will be skipped, and is no reason to slow the others down."""
     predictor = Predictor(History(history_data(runs)), lambda sweep, case: None, memory)
     needs = [
         own.bytes for item in session.items if (own := predictor.own_need(item)) and not will_be_skipped(item)

@@ -1,4 +1,4 @@
-"""--hostmem-fit-gpu: the gate of --hostmem-fit, before a card."""
+"""The gate for --hostmem-fit-gpu, which does for a GPU what --hostmem-fit does for the host."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class CardGate(Gate):
         return parse_memory(self._size, card.capacity), CardLedger(path, card)
 
     def _follow_the_card(self) -> None:
-        """A conftest.py or a fixture may give each worker its own."""
+        """Switches to the card that this worker uses now, since a conftest.py or a fixture may give each its own."""
         self._card.choose()
         if self._card.name != self._ledger.name:
             self._ledger.leave()
@@ -68,7 +68,7 @@ class CardGate(Gate):
         return turn
 
     def _may_need_less(self, prediction: Prediction) -> bool:
-        """A prediction is for all the cards that the case uses."""
+        """A prediction covers all the cards that the case uses, so with several this card may need less."""
         return super()._may_need_less(prediction) or prediction.source == RAN_OUT or self._card.has_siblings
 
     @contextlib.contextmanager
@@ -81,7 +81,7 @@ class CardGate(Gate):
         return on_gpu(test)
 
     def _after(self, records: list[TestRecord], prediction: Prediction | None) -> None:
-        """The cache goes back now, since a worker that waits for xdist's next case cannot be asked for it."""
+        """Gives the cache back now, since a worker that waits for xdist's next case cannot be asked for it."""
         if not (used := [test for test in records if _has_used_a_card(test)]):
             return
         in_use, taken = self._ledger.in_use(), on_gpu(used[-1])

@@ -28,7 +28,7 @@ USAGE_ERROR = "hostmem_usage_error"  # in xdist's `workeroutput`
 
 
 class Gate:
-    """The host's."""
+    """The gate for host memory."""
 
     memory = "host"
 
@@ -57,7 +57,7 @@ class Gate:
         except OSError as error:
             self._give_up(error)
 
-    # The outermost wrapper, so that no timeout has started yet, and no duration.
+    # This is the outermost wrapper, so the wait counts toward no timeout and no duration.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         if self._is_broken:
@@ -120,7 +120,10 @@ class Gate:
         return trial.capped(need, self._cap - room)
 
     def _with_all_the_room(self, case: Admission) -> Admission | None:
-        """Waits until it has it. The room shrinks whenever another worker keeps more, so it may take several turns."""
+        """Waits until the case has all the room.
+
+        That shrinks when another worker keeps more, so it may take several turns.
+        """
         while case.room:
             turn = wait_for_turn(self._ledger, case.room, self._cap)
             case = replace(case, waited=round(case.waited + turn.waited, 4))
@@ -188,7 +191,7 @@ class _Refusal:
         self._fails = fails
 
     def pytest_runtest_setup(self) -> None:
-        """Comes before pytest's own, which sets up the fixtures."""
+        """Runs before pytest's own hook, which sets up the fixtures."""
         if self._fails:
             pytest.fail(self._message, pytrace=False)
         raise pytest.skip.Exception(self._message, _use_item_location=True)
@@ -199,5 +202,6 @@ class _Refusal:
         was_expected = self._fails and vars(report).pop("wasxfail", None) is not None
         # An xfail mark expects another failure.
         if report.when == "setup" and (report.failed or was_expected):
-            report.when, report.outcome = "call", "failed"  # of the test, and no error in a fixture
+            # Report it as a failure of the test, and not as an error in a fixture.
+            report.when, report.outcome = "call", "failed"
         return report

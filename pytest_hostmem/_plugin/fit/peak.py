@@ -20,7 +20,7 @@ from ..selection import SelectionReport
 
 _INTERVAL = 0.05  # seconds between the controller's samples
 _LAG = _INTERVAL / 2  # a worker's own samples can show a change this much before or after it happened
-_BUSY_SHARE = 0.05  # of its time at most, since asking about shared pages can be slow
+_BUSY_SHARE = 0.05  # the most of its time that it may spend, since asking about shared pages can be slow
 
 
 class WorkerReport(SelectionReport):
@@ -52,7 +52,7 @@ class WorkerReport(SelectionReport):
 
 
 class ControllerSampler:
-    """xdist's controller runs no tests, so a thread disturbs nothing there."""
+    """Samples the memory of xdist's controller. That runs no tests, so a thread disturbs nothing there."""
 
     def __init__(self) -> None:
         self.samples: list[ControllerSample] = []

@@ -24,7 +24,7 @@ Model = Callable[
 
 
 def earlier_runs(config: pytest.Config, settings: Settings) -> dict[str, Run]:
-    """By source, the one that counts most last. Call it before this run has a journal of its own."""
+    """The earlier runs by source, the most trusted last. Call it before this run has a journal of its own."""
     runs = {}
     journal = latest_journal(config.rootpath)
     if journal and journal.is_relative_to(config.rootpath):  # one further up is another project's
@@ -35,7 +35,7 @@ def earlier_runs(config: pytest.Config, settings: Settings) -> dict[str, Run]:
 
 
 class Predictor:
-    """A plugin where the history has large fixtures: it must then know which are set up."""
+    """Predicts needs. If the history has large fixtures, it is registered as a plugin, to know which are set up."""
 
     def __init__(self, history: History, model: Model, memory: str = "host") -> None:
         self._memory = memory
@@ -51,7 +51,7 @@ class Predictor:
         self._set_up.discard(fixturedef.argname)
 
     def predict(self, item: pytest.Item) -> Prediction | None:
-        """With the wide fixtures that it will be the first to ask for."""
+        """The case's need, including the wide fixtures that it will be the first to ask for."""
         prediction = self.own_need(item)
         if self.watches_fixtures:
             file = item.nodeid.partition("::")[0]
@@ -80,7 +80,7 @@ class Predictor:
 
 
 def _from_marker(item: pytest.Item, memory: str) -> Prediction | None:
-    """Not from --hostmem-budget: a ceiling for every test says nothing about this one."""
+    """The need that the marker states. --hostmem-budget is ignored: a ceiling for all tests says nothing about one."""
     declared = markers.declared(item, {})
     if memory == "gpu":
         size = _resolved("gpu", declared, item)

@@ -1,4 +1,4 @@
-"""A case that only an earlier run says cannot fit. It may have shrunk since, so it runs alone, under a limit."""
+"""Tries a case that only an earlier run says cannot fit. It may have shrunk since, so it runs alone, under a limit."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Trial:
 
     def __init__(self, reason: str, *, fails: bool) -> None:
         self.was_stopped = False
-        self.refused_memory: str | None = None  # the one of which a request beyond its room fails
+        self.refused_memory: str | None = None  # the memory in which a request beyond the room is refused
         self._reason, self._fails = reason, fails
         self._is_binding = False
 
@@ -27,7 +27,7 @@ class Trial:
 
     @contextlib.contextmanager
     def capped(self, need: int, beside: int) -> Iterator[None]:
-        """The limit cannot stop a single allocation. So the kernel must refuse one that would get the run killed.
+        """Has the kernel refuse an allocation that would get the run killed, since the limit cannot stop a single one.
 
         `beside` is what the run's processes hold.
         """
