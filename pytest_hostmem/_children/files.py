@@ -58,7 +58,7 @@ def card_name(pid: int) -> str:
 
 
 def card_levels(stem: str) -> CardLevels | None:
-    """`None` if they do not tell all."""
+    """A child's levels on the GPU, or `None` if they are missing or incomplete."""
     try:
         levels = levels_from(system.read_bytes(stem + CARD))
     except (OSError, struct.error):
@@ -110,7 +110,7 @@ def _notes(stem: str) -> bytes:
 
 
 def write_notes(folder: str, pid: int, content: bytes) -> None:
-    """In a child. They are replaced in one step, since a kill can come at any time."""
+    """Writes a child's notes. They are replaced in one step, since a kill can come at any time."""
     (turn,) = TURN.unpack(system.read_bytes(f"{folder}/turn"))
     path = f"{folder}/{turn:08x}-{pid:08x}{NOTES}"
     descriptor = system.open_aside(f"{path}.draft", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
@@ -146,7 +146,7 @@ class _Stacks:
         return self._frames[key]
 
     def _decode(self, entry: bytes) -> Stack:
-        """An import's stack ends there: the rest tells nothing, and is most of a spawned child's record."""
+        """Decodes a stack. It is cut at an import: the rest is of no use, and is most of a spawned child's record."""
         running, region, count, _ = STACK.unpack_from(entry)
         frames: list[Frame] = []
         for frame in map(self._frame, array.array("Q", entry[STACK.size : STACK.size + 8 * count])):

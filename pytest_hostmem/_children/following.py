@@ -20,7 +20,7 @@ _MOST_ENDED = 32  # records that are kept of one turn, besides those of running 
 
 @functools.cache
 def _follow_forks() -> None:
-    """A hook around forks cannot be taken back. It does nothing while the variable is not set."""
+    """Registers the hook only once, since it cannot be taken back. It does nothing while the variable is not set."""
     inside.Follower()
 
 
@@ -28,7 +28,7 @@ class Following:
     """Time is cut into turns, one for each stretch of a window. A child starts a new record in each."""
 
     def __init__(self, home: Path | None) -> None:
-        """`home`: the journal's folder, which is cleared away after a killed run too."""
+        """`home` is the journal's folder, which is cleared away after a killed run too."""
         self._home = home
         self._folder = ""
         self._owner = 0
@@ -42,7 +42,7 @@ class Following:
         return bool(self._folder)
 
     def start(self) -> None:
-        """Without a folder the children keep their polled total."""
+        """Makes the folder, and tells descendants of it. If that fails, they have only their polled total."""
         if self._owner:  # as under pytest-forked, where each test's process takes over the folder
             return
         self._owner, self._outer = system.getpid(), os.environ.get(inside.VARIABLE)
@@ -69,7 +69,7 @@ class Following:
             os.environ[inside.VARIABLE] = self._outer
 
     def next_turn(self) -> int:
-        """Returns the one that has ended. A test may have removed the folder, and then there is none."""
+        """Starts a turn, and returns the one that has ended, or 0 if a test has removed the folder."""
         with contextlib.suppress(OSError, struct.error):
             if self._folder:
                 (turn,) = files.TURN.unpack(system.read_bytes(f"{self._folder}/turn"))
@@ -91,7 +91,7 @@ class Following:
         return bool(self._names())
 
     def take(self, running: Container[int]) -> tuple[list[ChildLog], int]:
-        """Ends the turn. Gives its records, and the most that a child asked for whose record was dropped."""
+        """Ends the turn. Returns its records, and the largest allocation of any child whose record was dropped."""
         turn = self.next_turn()
         self.prune(running, slack=0)
         names = self._names()
@@ -112,7 +112,7 @@ class Following:
                     )
 
     def cards(self, running: Container[int]) -> dict[int, CardLevels | None]:
-        """By pid, for those that have started CUDA. One that has ended is given once."""
+        """The levels of the children that have started CUDA, by pid. One that has ended is given only once."""
         stems = files.stems(self._names(), files.CARD)
         found = {files.pid_of(stem): files.card_levels(f"{self._folder}/{stem}") for stem in stems}
         self._remove(files.card_name(pid) for pid in found if pid not in running)
@@ -134,7 +134,7 @@ class Following:
                 system.unlink(f"{self._folder}/{name}")
 
     def count_oom_kills(self) -> int:
-        """In our cgroup, since the last time."""
+        """The OOM kills in our cgroup since the last call."""
         before = self._oom_kills
         self._oom_kills = (self._oom_counter and cgroup.oom_kills(self._oom_counter)) or before
         return self._oom_kills - before

@@ -35,7 +35,10 @@ _FEWEST_BATCHES = 3
 
 
 def interpreter() -> bytes:
-    """The test's process has checked that the tracker can run, which holds for any process with the same answer."""
+    """A fingerprint of the interpreter.
+
+    The tracker can run in any child that has the same one as the test's process.
+    """
     return os.fsencode(ascii([sys.version, sys.prefix, *map(os.environ.get, _HOOKS_INTO_MALLOC)]))
 
 
@@ -44,7 +47,10 @@ def _folder() -> bytes:
 
 
 def _role(process: object) -> str:
-    """Of a `multiprocessing.Process`, if there is one. Its name could be private, so that is not used."""
+    """The role of a `multiprocessing.Process`, or else the rank.
+
+    A process's name could be private, so it is not used.
+    """
     fields = getattr(process, "__dict__", {})
     target, arguments = fields.get("_target"), fields.get("_args", ())
     if type(target) is type(_role) and (known := _ROLES.get((target.__module__, target.__name__))):
@@ -56,7 +62,7 @@ def _role(process: object) -> str:
 
 
 def _is_from_a_handler(error: Exception) -> bool:
-    """A signal's handler is given the frame that it interrupts."""
+    """Whether a signal handler raised it. This repeats `signals.is_from_handler`, which a child must not import."""
     trace = error.__traceback__
     while trace and (inner := trace.tb_next):
         for value in inner.tb_frame.f_locals.values():
@@ -67,7 +73,7 @@ def _is_from_a_handler(error: Exception) -> bool:
 
 
 def _is_in_users_code() -> bool:
-    """Roughly, and without an import. What piles up anywhere else is no finding."""
+    """A rough test that needs no import. What piles up outside the user's code is never a finding."""
     frame = sys._getframe(2)
     while frame.f_code.co_filename.startswith(_NOT_THE_USERS) or "-packages" in frame.f_code.co_filename:
         if frame.f_back is None:
@@ -77,10 +83,11 @@ def _is_in_users_code() -> bool:
 
 
 def _may_import() -> bool:
-    """In a new interpreter, where that means some MiB of standard modules."""
+    """Whether a new interpreter can safely import our code, which brings some MiB of standard modules."""
     if __import__("_tracemalloc").is_tracing():
         return False
-    if _thread._count() and "threading" not in sys.modules:  # it takes whoever imports it for the main thread
+    # `threading` takes whichever thread imports it for the main one.
+    if _thread._count() and "threading" not in sys.modules:
         return False
     beside_the_script = os.listdir(sys.path[0] or ".") if os.path.isdir(sys.path[0] or ".") else ()
     names = {name[:-3] for name in beside_the_script if name.endswith(".py")}
@@ -88,7 +95,7 @@ def _may_import() -> bool:
 
 
 class Follower:
-    """No error of its own may reach the child, whose output is not ours to add to."""
+    """Follows one child. It must raise no error of its own, since the child's output is not ours to add to."""
 
     def __init__(self) -> None:
         self._folder, self._is_forked = b"", False
@@ -151,13 +158,13 @@ class Follower:
             busy.release()
 
     def _may_be_a_batch(self) -> bool:
-        """A DataLoader's batch is a pile too. Only a leak goes on to new heights in batch after batch."""
+        """Whether the pile may be only a DataLoader's batch. A leak reaches new heights in batch after batch."""
         rows = core.own_locals("")
         self._batches.update(value for _, function, name, value in rows if (function, name) == _BATCH)
         return 0 < len(self._batches) < _FEWEST_BATCHES
 
     def _name_role(self) -> None:
-        """A spawned process learns what it is to run only after its imports."""
+        """Names the role again, since a spawned process learns what it is to run only after its imports."""
         if role := _role(getattr(sys.modules.get("multiprocessing.process"), "_current_process", None)):
             core.name_role(role)
 

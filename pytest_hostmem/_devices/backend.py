@@ -25,7 +25,7 @@ class Unavailable(Exception):
 
 class DeviceNeeds(NamedTuple):
     calls: bool = False  # a budget counts the driver's calls
-    levels: bool = False  # one is on GPU or pinned memory, which no call may slip past
+    levels: bool = False  # a budget is on GPU or pinned memory, so no call may be missed
 
 
 _NOTHING_LOCKED = DeviceFigures(pinned_peak=0)
@@ -56,7 +56,7 @@ class DeviceWindow:
         return (locked if HAS_LOCKED else None), None
 
     def pause(self) -> None:
-        """What happens until `resume` is not this window's."""
+        """Stops counting. What happens until `resume` is not this window's."""
         self._paused_at = _locked_now()
         self._locked_peak = max(self._locked_peak, self._paused_at - self._locked_base)
 
@@ -67,11 +67,11 @@ class DeviceWindow:
             self._paused_at = None
 
     def figures_if_unused(self) -> DeviceFigures | None:
-        """If the device has not been used so far. It says nothing of `mlock`, and leaves the window open."""
+        """The figures if the device has not been used so far. This ignores `mlock`, and leaves the window open."""
         return _NOTHING_LOCKED
 
     def finish_if_idle(self, locked: int, locate: Locate) -> DeviceFigures | None:
-        """The short way for a window in which no host memory moved. `None` leaves it open."""
+        """Finishes a window in which no host memory moved. After `None` the window is still open."""
         return (
             _NOTHING_LOCKED if HAS_LOCKED and not self._locked_peak and locked == self._locked_base else None
         )
@@ -80,7 +80,7 @@ class DeviceWindow:
         """Called after teardown, before anybody asks what has stayed."""
 
     def started_runtime(self) -> bool:
-        """Host memory that stays from that is warm-up."""
+        """Whether the window started the device's runtime, whose host memory is warm-up."""
         return False
 
     def pinned_cache(self) -> int:

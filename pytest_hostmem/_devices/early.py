@@ -15,7 +15,7 @@ def has_driver() -> bool:
 
 
 def hook_early() -> None:
-    """Before any of the user's code can start CUDA. What goes wrong here is told by the back end."""
+    """Hooks the driver before any of the user's code can start CUDA. The back end reports what goes wrong here."""
     if has_driver():
         from .._host.generations import hidden_from_collector
 

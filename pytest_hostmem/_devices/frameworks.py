@@ -30,7 +30,10 @@ def imported(name: str) -> Any:
 
 
 def is_starting_jax(stack: Stack) -> bool:
-    """With the allocator `cuda_async`, it fills the driver's pool then by taking most of the card for a moment."""
+    """Whether the stack is JAX starting.
+
+    With `cuda_async`, it fills the driver's pool by briefly taking most of the card.
+    """
     frames = (stack.frames or stack.running) if stack.native else ()
     return any(frame.file.endswith("/jax/_src/xla_bridge.py") for frame in frames)
 
@@ -51,7 +54,7 @@ def jax_arrays() -> dict[int, tuple[int, int]]:
 def wait_for_queued_frees(stayed: Callable[[], tuple[bool, bool]]) -> None:
     """JAX frees an array, and CuPy an upload's buffer, only once the work that was queued on it is done.
 
-    `stayed` says whether GPU memory has, and whether pinned memory has.
+    `stayed` says whether GPU memory has stayed, and whether pinned memory has.
     """
     jax, cupy = imported("jax"), imported("cupy")
     for wait in _WAITS if jax or cupy else ():
@@ -79,7 +82,7 @@ class PrivatePools:
         self._seen: set[tuple[PoolId, int]] = set()  # segments, by their addresses
 
     def update(self) -> None:
-        """Enters those bytes in the ledger, as a block that lives as long as the pool's owner."""
+        """Enters each pool's free bytes in the ledger, as a block that lives as long as the pool's owner."""
         torch = imported("torch")
         if torch is None or not torch.cuda._initialized:
             return
@@ -99,7 +102,7 @@ class PrivatePools:
                 self._abandoned.add(pool)
 
     def _free_bytes(self, torch: Any) -> tuple[collections.Counter[PoolId], dict[PoolId, int]]:
-        """By pool; and for those that have grown, the address of a new segment."""
+        """The free bytes of each pool, and the address of a new segment in each that has grown."""
         try:
             segments = [
                 each for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] != _SHARED_POOL
@@ -129,7 +132,7 @@ class PrivatePools:
 
 
 def _owners(torch: Any) -> Iterator[tuple[PoolId, object]]:
-    """Unlike gc.get_objects, this is safe beside a thread that is building a tuple."""
+    """The pools' owners. Unlike gc.get_objects, this search is safe beside a thread that is building a tuple."""
     graph, mem_pool = torch.cuda.CUDAGraph, getattr(torch.cuda, "MemPool", torch.cuda.CUDAGraph)
     kinds = (graph, mem_pool, *graph.__subclasses__())
     for found in gc.get_referrers(*kinds):

@@ -11,7 +11,7 @@ from .._native import core
 
 @functools.cache
 def hook_devices() -> str | None:
-    """Returns why it could not."""
+    """Installs the hooks, and returns the reason if it could not."""
     if reason := obstacle_to_hooks():
         return reason
     if not core.is_on():

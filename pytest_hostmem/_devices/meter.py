@@ -19,7 +19,7 @@ from .early import has_driver
 
 
 def _backends() -> Iterator[type[DeviceBackend]]:
-    """The first that does not refuse is used."""
+    """The back ends to try. The first that does not refuse is used."""
     if has_driver():  # spares other machines the imports
         with hidden_from_collector():
             from .cuda.backend import Cuda
@@ -68,7 +68,7 @@ class DeviceMeter:
         return self._unused[0]
 
     def give_away(self, window: DeviceWindow) -> None:
-        """Its test will pause or finish it."""
+        """Stops sharing this window between tests, since its test is about to pause or finish it."""
         if self._unused and self._unused[0] is window:
             self._unused = None
 

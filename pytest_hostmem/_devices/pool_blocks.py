@@ -39,5 +39,5 @@ def _blocks() -> list[Block]:
 
 
 def live_blocks() -> list[Block]:
-    """On the GPU. Earlier tests' too."""
+    """The blocks in use on the GPU, including those of earlier tests."""
     return [block for block in _blocks() if block.memory == "gpu"]

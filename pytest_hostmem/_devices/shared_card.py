@@ -21,7 +21,7 @@ _CONTEXTS_A_CARD = 32
 
 
 class SharedCard(Nvml):
-    """The one that this process uses most, or would use first. No context is made to find out."""
+    """The card that this process uses most, or would use first. No context is made to find out."""
 
     def __init__(self) -> None:
         if not has_driver():
@@ -45,7 +45,10 @@ class SharedCard(Nvml):
         self.likely_context = min(self.capacity // _CONTEXTS_A_CARD, _LARGEST_CONTEXT)
 
     def holdings(self) -> dict[int, int]:
-        """By process. In a container with process ids of its own, none of them is the run's."""
+        """The memory of each process on the card.
+
+        In a container with its own process ids, none of them matches the run's.
+        """
         return self._holdings(self.name)
 
     def _holdings(self, name: str) -> dict[int, int]:
@@ -59,7 +62,7 @@ class SharedCard(Nvml):
         return self._devices.get(name) or self._api.nvmlDeviceGetHandleByUUID(name)  # a MIG slice's
 
     def _visible(self) -> list[str]:
-        """As CUDA reads the variable: up to the first entry that names no card."""
+        """The visible cards. Like CUDA, it reads the variable up to the first entry that names no card."""
         names, listed = list(self._devices), os.environ.get("CUDA_VISIBLE_DEVICES")
         if listed is None:
             return names
@@ -78,7 +81,7 @@ class SharedCard(Nvml):
 
     @contextlib.contextmanager
     def capped(self, room: int) -> Iterator[None]:
-        """torch refuses to take more than that much on top of what it has. Other libraries cannot be told so."""
+        """Has torch refuse more than `room` on top of what it has. Other libraries have no such setting."""
         torch, before, is_over = imported("torch"), {}, False
 
         def cap() -> None:
@@ -100,7 +103,7 @@ class SharedCard(Nvml):
 
 
 def give_cache_back() -> int:
-    """Returns what the frameworks' pools still hold. JAX's cannot give anything back."""
+    """Empties the frameworks' caches, and returns what their pools still hold. JAX's cannot give anything back."""
     held = 0
     if torch := _started_torch():
         torch._C._cuda_emptyCache()

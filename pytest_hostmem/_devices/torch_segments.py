@@ -31,7 +31,7 @@ class Segment(NamedTuple):
 
 
 def refusal_in(message: str) -> tuple[int, Refusal] | None:
-    """With the device's number."""
+    """The device's number and the allocator's figures, from torch's error message."""
     if not (match := _MESSAGE.search(message)):
         return None
     texts = (match[group] or match[3] for group in (1, 3, 4, 5, 6, 7))
@@ -44,7 +44,7 @@ def refusal_in(message: str) -> tuple[int, Refusal] | None:
 
 
 def segments_on(device: int) -> list[Segment]:
-    """Those with a live block. The snapshot leaves torch's statistics and its history as they are."""
+    """The segments with a live block. The snapshot leaves torch's statistics and its history as they are."""
     segments = (
         Segment(
             each["total_size"],

@@ -13,7 +13,7 @@ from .frameworks import imported
 
 
 class Counts(NamedTuple):
-    """Of all cards together."""
+    """torch's counts for all cards together."""
 
     live: int = 0
     peak: int = 0
@@ -30,7 +30,10 @@ def read_counts() -> Counts:
 
 
 class StatisticsWindow(DeviceWindow):
-    """Its figures can break a budget, and cannot hold one."""
+    """A window on torch's counts alone.
+
+    They are lower bounds, so they can break a budget but never prove that it held.
+    """
 
     def __init__(self, locked: int, reason: str) -> None:
         super().__init__(locked)

@@ -20,7 +20,7 @@ _UNSEEN_POOL = "the pool of this version of a framework does not tell its blocks
 
 
 class _Figures(NamedTuple):
-    """Of one kind of memory, without warm-up."""
+    """A window's figures for one kind of memory, without warm-up."""
 
     in_use: int  # at its highest
     peak: int  # the same, or with the pools' growth if that is more
@@ -53,7 +53,7 @@ class LedgerWindow(DeviceWindow):
         return end
 
     def _changes(self) -> tuple[Level, Level]:
-        """Of GPU and of pinned memory, so far."""
+        """The change in GPU and in pinned memory so far."""
         if self._start is not None:
             self._end()
             self._start = read_levels(restart=True)
@@ -145,7 +145,10 @@ class LedgerWindow(DeviceWindow):
 
 
 def _figures(memory: str, rise: Rise, log: AllocationLog | None, retained: RetainedMemory) -> _Figures:
-    """The levels are exact, but what a test frees of older blocks takes off them. The cohorts sample small blocks."""
+    """Combines the levels with the cohorts.
+
+    The levels are exact, but what a test frees of older blocks lowers them. The cohorts only sample small blocks.
+    """
     warmup = sum(size for site, size in retained.device_warmup if site.memory == memory)
     in_use, held = rise.in_use, rise.held
     starting = [is_starting_jax(row.stack) for row in log.allocations] if log else []
@@ -177,7 +180,7 @@ def _highest(log: AllocationLog, is_counted: list[bool]) -> int:
 
 
 def _without_a_pool(figures: DeviceFigures, usage: DeviceUsage) -> DeviceFigures:
-    """Its cache then looks like blocks in use, and hides what is taken from it."""
+    """The figures where a pool is unseen. Its cache then looks like blocks in use, and hides what is taken from it."""
     return replace(
         figures,
         usage=replace(usage, gpu_retained=None, gpu_live_retained=0, pinned_retained=None),

@@ -18,7 +18,8 @@ from .libraries import NativeLibrary
 _PYTHONMALLOC = "" if sys.flags.ignore_environment else os.environ.get("PYTHONMALLOC", "")
 
 IS_FREE_THREADED = "t" in getattr(sys, "abiflags", "")
-# It then has objects of every size. It gives freed pages back later, and nobody can ask it.
+# mimalloc then holds Python's objects of every size. It gives freed pages back later, and cannot be asked about
+# them.
 HAS_MIMALLOC = IS_FREE_THREADED or _PYTHONMALLOC.startswith("mimalloc")
 
 
@@ -127,13 +128,14 @@ class UnknownHeap:
     can_trim = False
 
     def trim(self) -> None:
-        """This allocator offers no way to."""
+        """Does nothing, since this allocator offers no way to trim."""
 
     def use(self) -> HeapUse | None:
         return None
 
 
-# By a function that only it has. glibc has malloc_trim whoever does the allocating, so malloc's library decides.
+# Each allocator is known by a function that only it has. glibc has malloc_trim whoever allocates, so the library
+# that has malloc decides.
 _HEAPS: dict[str, Callable[[NativeLibrary], Heap]] = {
     "mallctl": Jemalloc,
     "MallocExtension_ReleaseFreeMemory": Tcmalloc,
@@ -145,7 +147,7 @@ _HEAPS: dict[str, Callable[[NativeLibrary], Heap]] = {
 def open_heap() -> Heap:
     if sys.platform == "linux":
         everything = NativeLibrary()
-        # A program that is not position independent has a stub for malloc, but hardly for this.
+        # A program that is not position independent has its own stub for malloc, but hardly one for this.
         home = _library_with(everything, "posix_memalign")
         for function, heap in _HEAPS.items():
             if home and _library_with(everything, function) == home:

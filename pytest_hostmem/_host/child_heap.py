@@ -47,7 +47,7 @@ def _opened(path: str) -> Iterator[int]:
 
 
 def _free_chunks(memory: int, start: int, end: int) -> list[tuple[int, int]] | None:
-    """Where those of a page or more begin and end. Each chunk says whether the one before it is in use."""
+    """The ranges of the free chunks of a page or more. Each chunk says whether the one before it is in use."""
     free, previous, chunk = [], start, start
     words, first, last = memoryview(b"").cast("Q"), 0, 0
     for _ in range(_MOST_CHUNKS):

@@ -67,14 +67,14 @@ class Children:
         descriptors.close(self._newest_pid)
 
     def pulse(self, pids: Iterable[int]) -> Pulse | None:
-        """It stays the same while none of them runs, and no process starts. It takes a few microseconds."""
+        """A value that stays the same while none of them runs and no process starts. It takes a few microseconds."""
         try:
             return system.pread(self._newest_pid, 16, 0), {pid: _read_clock(_cpu_clock(pid)) for pid in pids}
         except OSError:
             return None
 
     def exist(self) -> bool:
-        """Takes a microsecond, and reaps nobody."""
+        """Whether there is any child. It takes a microsecond, and reaps none."""
         return not self.unavailable and (core.has_children() if core else self._peek() == 0)
 
     def descendants(self) -> list[int]:
@@ -88,7 +88,10 @@ class Children:
         return sorted(found)
 
     def activity(self) -> Activity | None:
-        """Changes when a descendant comes, goes, takes a page or frees one. Far cheaper than `held`."""
+        """A value that changes when a descendant comes, goes, takes a page or frees one.
+
+        It is far cheaper than `held`.
+        """
         try:
             stats = [(pid, procfs.read_bytes(f"/proc/{pid}/stat")) for pid in self.descendants()]
         except OSError:
@@ -118,7 +121,10 @@ class Children:
         return max(added + sum(share.proportional for share in shares.values()), 0)
 
     def started_since(self, older: Set[int]) -> list[int]:
-        """Leaves out what an older child has started, and multiprocessing's helpers, which serve the whole run."""
+        """The new descendants.
+
+        It leaves out those of an older child, and multiprocessing's helpers, which serve the whole run.
+        """
         by_parent = None if self._lists_children else _all_by_parent()
         found, parents = [], [(system.getpid(), False)]
         while parents:
@@ -141,14 +147,14 @@ class Children:
             _sleep(0.002)
 
     def _with_own_memory(self) -> list[int]:
-        """Leaves out zombies, and vfork children, which borrow our memory until they exec."""
+        """The descendants without zombies, and without vfork children, which borrow our memory until they exec."""
         sizes = {pid: procfs.read_bytes(f"/proc/{pid}/statm") for pid in self.descendants()}
         ours = procfs.read_bytes("/proc/self/statm")
         return [pid for pid, size in sizes.items() if size != ours and not size.startswith(b"0 ")]
 
 
 def _cpu_clock(pid: int) -> int:
-    """As `clock_getcpuclockid` gives it, which Python lacks."""
+    """The process's CPU clock, as `clock_getcpuclockid` gives it, which Python lacks."""
     return ~pid << 3 | 2
 
 
@@ -162,7 +168,7 @@ def uses_a_card(pid: int) -> bool:
 
 
 def is_forked(pid: int) -> bool:
-    """And has not become another program since."""
+    """Whether the process was forked, and has not run exec since."""
     try:
         return bool(int(procfs.read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split()[6]) & _FORKED_ONLY)
     except (OSError, IndexError):
@@ -188,7 +194,10 @@ def _has_memory(pid: int) -> bool:
 
 
 def _is_helper(pid: int, parent: int) -> bool:
-    """A process that a helper has forked has the same command line, and is none."""
+    """Whether it is one of multiprocessing's helpers.
+
+    A process that a helper forked has the same command line, but is not.
+    """
     try:
         own, parents = (procfs.read_bytes(f"/proc/{each}/cmdline") for each in (pid, parent))
     except OSError:

@@ -12,7 +12,10 @@ _PATIENCE = 0.05  # seconds; one of the test's own threads may never sleep
 
 
 def drop_deferred_references() -> None:
-    """Any collection does so through this callback, and they would then pass for garbage."""
+    """Has JAX drop them now.
+
+    Any collection would do so through this callback, and they would then count as garbage.
+    """
     jax = sys.modules.get("jax._src.lib")
     if jax is not None and (drop := vars(jax).get("_xla_gc_callback")):
         deadline = system.now() + _PATIENCE

@@ -19,7 +19,7 @@ _open = functools.partial(os.open)
 
 
 def file_behind(number: int) -> tuple[int, int] | None:
-    """Its device and inode, or `None` if it is closed."""
+    """The file's device and inode, or `None` if the descriptor is closed."""
     try:
         about = _fstat(number)
     except OSError:
@@ -38,14 +38,14 @@ _kept: dict[int, _Kept] = {}
 
 
 def keep_open(path: str, flags: int, after_reopening: Callable[[int], object] | None = None) -> int:
-    """`restore` brings it back under the same number, which the C extension may know."""
+    """Opens a descriptor that `restore` brings back under the same number, which the C extension may know."""
     number = system.open_aside(path, flags)
     _kept[number] = _Kept(os.path.abspath(path), flags, file_behind(number), after_reopening)
     return number
 
 
 def close(number: int) -> None:
-    """Unless a test has done so."""
+    """Closes the descriptor, unless a test has done so."""
     kept = _kept.pop(number, None)
     if kept and file_behind(number) == kept.file:
         system.close(number)
@@ -77,7 +77,7 @@ def write(number: int, data: bytes) -> int:
 
 
 def _reopen(number: int, kept: _Kept) -> bool:
-    """Fails if a file of the test's has the number."""
+    """Reopens the file under its old number. That fails if a file of the test's has taken the number."""
     try:
         opened = _open(kept.path, kept.flags, 0o644)
     except FileNotFoundError:  # the number must be ours all the same, since its owner goes on writing

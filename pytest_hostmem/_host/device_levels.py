@@ -13,13 +13,13 @@ _HEAD, _LEVEL = struct.Struct("4q"), struct.Struct("9q")
 
 
 class Level(NamedTuple):
-    """Of one kind of memory, or of one card."""
+    """The counters of one kind of memory, or of one card."""
 
     in_use: int = 0  # the pools' blocks, and those of the driver's that are no pool's segments
     pooled: int = 0  # the part of that which is the pools'
     rounding: int = 0  # the part of that which nobody asked for
     held: int = 0  # all that the driver has given, with the pools' free cache
-    aside: int = 0  # besides: libraries' scratch space, and what JAX takes ahead of any use
+    aside: int = 0  # not part of `held`: libraries' scratch space, and what JAX takes ahead of any use
     most_in_use: int = 0
     most_held: int = 0
     most_pooled: int = 0

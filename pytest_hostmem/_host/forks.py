@@ -36,7 +36,7 @@ def _before() -> None:
 
 
 def _hold_if_alone() -> bool:
-    """With other threads about, Python warns with or without us."""
+    """Holds signals if this is the only thread. With other threads, Python warns with or without us."""
     if threading.active_count() > 1:
         return False
     _holds.append(hold := Hold())

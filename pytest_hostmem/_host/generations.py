@@ -15,7 +15,10 @@ if core:
 
 @contextlib.contextmanager
 def hidden_from_collector() -> Iterator[None]:
-    """For importing our modules. They last, and would add 10 ms to each of the tests' full collections."""
+    """Hides the objects of our modules as they are imported.
+
+    They last, and would add 10 ms to each full collection.
+    """
     with collector_paused():
         first: list[object] = []
         yield
@@ -25,7 +28,10 @@ def hidden_from_collector() -> Iterator[None]:
 
 @contextlib.contextmanager
 def uncounted_by_collector() -> Iterator[None]:
-    """Our objects would bring Python's collections forward, and so hide garbage that piles up in a plain run."""
+    """Keeps our objects out of the collector's count.
+
+    They would bring its collections forward, and so hide garbage that piles up in a plain run.
+    """
     with collector_paused():
         count = gc.get_count()[0]
         try:

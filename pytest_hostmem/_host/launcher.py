@@ -45,7 +45,7 @@ def _number(variable: str) -> int | None:
 
 
 def _is_slurm_shell() -> bool:
-    """What is typed into the shell of `salloc` or `srun --pty` runs once, however many tasks there are."""
+    """Whether this is the shell of `salloc` or `srun --pty`, which runs a command once for all tasks."""
     has_terminal = "SLURM_PTY_PORT" in os.environ and _number("SLURM_PROCID") == 0
     return has_terminal or (_number("SLURM_STEP_ID") or 0) > _LAST_ORDINARY_STEP
 

@@ -13,7 +13,7 @@ _SHARED = {"nfs4": "local_lock=none", "lustre": "flock", "ceph": "rw"}
 
 
 def hold(descriptor: int, path: Path) -> bool:
-    """Whether everyone who shares the file can now see a lock, until the descriptor is closed."""
+    """Locks the file until the descriptor is closed. Returns whether everyone who shares the file can see the lock."""
     try:
         return _locks_are_shared(path) and _try_lock(descriptor, exclusive=True)
     except OSError:
@@ -21,7 +21,7 @@ def hold(descriptor: int, path: Path) -> bool:
 
 
 def is_held(path: Path) -> bool | None:
-    """`None` where another node's lock would not show."""
+    """Whether the file is locked, or `None` if another node's lock would not show."""
     try:
         with path.open("rb") as file:
             return not _try_lock(file.fileno(), exclusive=False) if _locks_are_shared(path) else None

@@ -77,7 +77,7 @@ class MemrayTrace:
             self._stay_on_top(False)
 
     def stop_for_fork(self) -> None:
-        """memray has a thread of its own, and Python 3.12 warns about a fork in a process with threads."""
+        """Ends the trace, since memray has a thread, and Python 3.12 warns about a fork in a process with threads."""
         with contextlib.suppress(OSError):
             count, deadline = len(system.listdir("/proc/self/task")), system.now() + 0.05
             self._is_cut_short = True
@@ -92,7 +92,7 @@ class MemrayTrace:
                 system.unlink(self.path)
 
     def events(self) -> Iterator[BlockEvent]:
-        """Of malloc's blocks. memray's mappings include files and devices, so they are left out."""
+        """The events of malloc's blocks. memray's mappings include files and devices, so they are left out."""
         import memray
 
         if self._is_cut_short:

@@ -18,7 +18,7 @@ class Mount(NamedTuple):
 
 
 def mount_of(path: str) -> Mount | None:
-    """`None` where the system does not say."""
+    """The path's mount, or `None` if the system does not say."""
     try:
         lines = system.read_bytes("/proc/self/mounts").splitlines()
     except OSError:

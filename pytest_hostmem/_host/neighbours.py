@@ -14,7 +14,7 @@ _SHARED = re.compile(rb"\n(?:RssShmem|Pss_Shmem):\s*(\d+)")
 
 
 def host_memory(pid: int) -> int | None:
-    """`None` once the process has ended, reaped or not."""
+    """The process's host memory, or `None` once it has ended, reaped or not."""
     if sys.platform == "linux" and (size := _total(f"/proc/{pid}/status", _HOST)):
         return size
     import psutil

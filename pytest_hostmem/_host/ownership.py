@@ -19,7 +19,7 @@ class Owner(enum.Enum):
     GENERATED = enum.auto()  # compiled from a string
 
 
-_USER = Owner.USER  # asked for each frame of each stack, and a member is slow to look up
+_USER = Owner.USER  # compared for each frame of each stack, and an enum's member is slow to look up
 _INSTALLED = {"site-packages", "dist-packages"}
 _RUNNERS = {"_pytest", "pytest", "pluggy", "xdist", "execnet", "runpy"}
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -38,7 +38,7 @@ class Ownership:
         self._owners[filename] = Owner.USER
 
     def disown(self, filename: str) -> None:
-        """For the script that started this process, wherever it was installed."""
+        """Counts the file as the test runner's. This is for the script that started this process, wherever it is."""
         self._owners[filename] = Owner.RUNNER
 
     def of(self, filename: str) -> Owner:

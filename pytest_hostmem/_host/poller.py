@@ -32,7 +32,10 @@ class Poller(Protocol):
     def take(self) -> list[Poll]: ...
 
     def sleep(self, seconds: float) -> bool:
-        """For the watcher. It ends early for what `wake_at` asked for, and when polls pile up. True if it did not."""
+        """Puts the watcher to sleep, and returns whether it slept to the end.
+
+        It wakes early for what `wake_at` asked for, and when polls pile up.
+        """
 
     def wake(self) -> None: ...
 
@@ -149,7 +152,7 @@ class PythonPoller:
     def _read(self) -> Poll:
         reading, faulted, spike = self._process.read(), self._process.faulted(), 0
         if reading.high > self._mark:
-            # The mark includes file pages. They are taken to have been at their most since the poll before.
+            # The mark includes file pages. Assume that they were at their highest since the previous poll.
             spike = max(reading.high - reading.rss - max(self._polled.file - reading.file, 0), 0)
             self._mark = reading.high
         poll = Poll(system.now(), self._polled_at, reading, spike=spike, faulted=faulted - self._faulted)
@@ -171,7 +174,7 @@ class PythonPoller:
         self._sleeper.wake()
 
     def wake_at(self, host: int, *, for_children: bool, for_spikes: bool) -> None:
-        """The watcher looks after every poll."""
+        """Does nothing, since the watcher looks after every poll."""
 
     def stop(self) -> None:
-        """It has no thread of its own."""
+        """Does nothing, since it has no thread of its own."""

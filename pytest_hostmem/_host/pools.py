@@ -35,7 +35,7 @@ def counter_for(pool: Pool, library: Library) -> Counter | None:
 
 
 def empty_arrows_pool() -> None:
-    """What it keeps free would hide the next test's peak."""
+    """Releases the pool's free pages, which would hide the next test's peak."""
     if default_pool := _of_arrow("default_memory_pool"):
         default_pool().release_unused()
 
@@ -51,7 +51,7 @@ def _of_arrow(name: str) -> Callable[[], Any] | None:
 
 
 def _in_jemalloc(mallctl: Callable[..., int]) -> int | None:
-    """It counts its active pages also where it was built without statistics."""
+    """The bytes in jemalloc's active pages, which it counts even if it was built without statistics."""
     epoch, pages, page = ctypes.c_uint64(1), ctypes.c_size_t(), ctypes.c_size_t()
     size = ctypes.byref(ctypes.c_size_t(ctypes.sizeof(pages)))
     has_failed = (
@@ -63,7 +63,10 @@ def _in_jemalloc(mallctl: Callable[..., int]) -> int | None:
 
 
 def _function_in(library: Library, name: str) -> int | None:
-    """Also one that is not exported. A file that was replaced after it was loaded would give a wrong address."""
+    """The function's address, even if it is not exported.
+
+    A file that was replaced after it was loaded is refused, since it would give a wrong address.
+    """
     with contextlib.suppress(OSError, struct.error):
         if b"%b (deleted)" % os.fsencode(os.path.realpath(library.path)) in system.read_bytes(
             "/proc/self/maps"
@@ -94,7 +97,7 @@ def _addresses(file: int, name: bytes) -> Iterator[int]:
 
 
 def _find(file: int, wanted: bytes, offset: int, size: int) -> Iterator[int]:
-    """Piece by piece, since Polars' table of names has tens of megabytes."""
+    """The offsets of `wanted`. It reads piece by piece, since Polars' table of names has tens of megabytes."""
     for done in range(0, size, MiB):
         piece = os.pread(file, min(MiB + len(wanted) - 1, size - done), offset + done)
         at = -1

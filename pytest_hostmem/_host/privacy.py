@@ -70,7 +70,10 @@ class PublicText:
         return placeholder(type(text).__name__, self._number(start) if self._number else None)
 
     def has(self, text: str, near: Iterable[object] = ()) -> bool:
-        """`near` are objects whose own source counts too, such as the one that has the text as an attribute."""
+        """Whether the text is public.
+
+        The source of the objects in `near` counts too, such as one that has it as an attribute.
+        """
         if text in self._nodeid or text.encode("unicode_escape").decode() in self._nodeid:
             return True
         # `layer_3` stands in the source as f"layer_{n}".
@@ -115,7 +118,10 @@ def quoted(text: str | bytes, near: Iterable[object] = ()) -> str:
 
 
 def shown_path(path: str) -> str:
-    """Of a file that the test made. Programs often put their process's number into such a name."""
+    """The path of a file that the test made, with private parts hidden.
+
+    Programs often put their pid into such a name.
+    """
 
     def is_public(text: str) -> bool:
         return stand_in(text.replace(str(system.getpid()), "0")) is None
@@ -129,7 +135,7 @@ def shown_path(path: str) -> str:
 
 
 def error_text(error: BaseException) -> str:
-    """Its class, and its message if the code that raised it has that as it is.
+    """The error's class, and its message if that stands verbatim in the code that raised it.
 
     A message that comes from our own code has the program's text only in quotes, so the rest of it is shown.
     """
@@ -149,7 +155,7 @@ def is_dtype_name(text: str) -> bool:
 
 
 def dtype_text(dtype: Any, public: PublicText | None = None) -> str:
-    """The fields of a record type may be named by a data file's header."""
+    """The dtype as text. A record type's fields are hidden if private, since a data file's header may name them."""
     is_public = all(map((public or _running).has, _field_names(dtype)))
     return str(dtype) if is_public else f"{dtype.name}[{placeholder()}]"
 
@@ -175,7 +181,7 @@ def _is_importable(name: str) -> bool:
 
 
 def _files_of(value: object) -> Iterator[str]:
-    """Those that define it. A module's globals stand for the module."""
+    """The files that define the value. A module's globals stand for the module."""
     if type(value) is dict:
         files = [value.get("__file__")]
     elif is_a(value, types.ModuleType):
@@ -208,7 +214,7 @@ def _words_around(file: str) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=32)
 def _words_in(file: str) -> frozenset[str]:
-    """Its names and its whole string literals. A part of a literal, or a word of a comment, is none of them."""
+    """The file's names and whole string literals. A part of a literal, or a word of a comment, does not count."""
     try:
         source = system.read_bytes(file).decode(errors="replace")
     except (OSError, ValueError):

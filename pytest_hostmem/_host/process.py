@@ -24,7 +24,7 @@ class ProcessProbe(Protocol):
     def read(self) -> Reading: ...
 
     def has_moved(self, since: Reading) -> bool:
-        """Far cheaper than `read`."""
+        """Whether RSS has changed. This is far cheaper than `read`."""
 
     def faulted(self) -> int:
         """The least that page faults have brought in so far: a fault can also bring a huge page."""

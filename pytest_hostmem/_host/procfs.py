@@ -13,7 +13,7 @@ _ENTRY = struct.Struct("16xHx")  # getdents64's: its length, and then its name
 
 
 def _unseen(path: str, *, is_folder: bool) -> bytes | None:
-    """`None` on the test's own thread, and where there is no poller to read it."""
+    """Has the poller read the file. Returns `None` on the test's own thread, and if there is no poller."""
     if core is None or not threads.is_ours():
         return None
     try:

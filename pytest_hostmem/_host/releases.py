@@ -12,7 +12,10 @@ from . import system
 
 @functools.lru_cache(maxsize=256)
 def release_of(path: str) -> str | None:
-    """Such as `numpy 2.4.0`. `importlib.metadata` would import modules, and run the finders of others."""
+    """The release, such as `numpy 2.4.0`.
+
+    `importlib.metadata` would import modules, and run other packages' finders.
+    """
     path = os.path.realpath(path)  # a bundled library is loaded as `h5py/../h5py.libs/libhdf5.so`
     folders = {os.path.join(os.path.realpath(each), "") for each in sys.path if isinstance(each, str)}
     for folder in filter(path.startswith, sorted(folders, key=len, reverse=True)):

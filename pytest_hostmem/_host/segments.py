@@ -41,7 +41,7 @@ class Segments:
 
 
 def inodes() -> dict[str, int]:
-    """Of the segments that exist now, by path."""
+    """The inodes of the segments that exist now, by path."""
     with contextlib.suppress(OSError), system.scandir(_FOLDER) as entries:
         return {entry.path: entry.inode() for entry in entries}
     return {}

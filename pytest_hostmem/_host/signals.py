@@ -34,13 +34,13 @@ _Action = ctypes.c_char * 256  # room for any system's `struct sigaction`
 
 
 def handler_of(number: int) -> object:
-    """The user's, also during a hold."""
+    """The user's handler for the signal, also during a hold."""
     handler = _get_handler(number)
     return handler.original if type(handler) is _StandIn else handler
 
 
 def _replace_handler(number: int, handler: Handler) -> None:
-    """Python would also overwrite what `siginterrupt`, `faulthandler` or a native library has told the kernel."""
+    """Swaps only Python's handler. `signal` would also undo what `siginterrupt`, `faulthandler` or a library set."""
     if core:
         core.keeping_action(_set_handler, number, handler)
     elif _sigaction:
@@ -106,7 +106,7 @@ class Hold:
             return
         try:
             for number in self._replaced:
-                if type(handler := _get_handler(number)) is _StandIn:  # or a finalizer has set another
+                if type(handler := _get_handler(number)) is _StandIn:  # unless a finalizer has set another
                     _replace_handler(number, handler.original)
         finally:
             Hold.outermost, self._until = None, 0.0
@@ -114,7 +114,7 @@ class Hold:
                 self._run_handlers()
 
     def _run_handlers(self) -> None:
-        """Each runs even if an earlier one raises. A forked child leaves out its parent's."""
+        """Runs the waiting handlers, each even if an earlier one raises. A forked child leaves out its parent's."""
         __tracebackhide__ = True
         process, number = key = next(iter(self._waiting))
         handler = self._waiting.pop(key)
@@ -127,7 +127,10 @@ class Hold:
 
 
 def is_from_handler(error: BaseException) -> bool:
-    """For code that cannot hold signals, as while it waits. A handler is given the frame that it interrupts."""
+    """Whether a signal handler raised the error, for code that cannot hold signals, as while it waits.
+
+    A handler is recognised by its argument, which is the frame that it interrupted.
+    """
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for interrupted, called in itertools.pairwise(frames):
         for value in called.f_locals.values():

@@ -24,7 +24,7 @@ _regions: list[tuple[str, ...]] = [()]
 
 
 def set_regions(names: tuple[str, ...]) -> None:
-    """For the calling thread's blocks from now on."""
+    """Sets the regions of the calling thread's blocks from now on."""
     if names not in _region_numbers:
         _regions.append(names)
         _region_numbers[names] = _regions.index(names)
@@ -46,7 +46,7 @@ def frame_from(data: bytes) -> Frame:
 
 @functools.lru_cache(maxsize=2048)
 def _frames(keys: bytes) -> Frames:
-    """One line can have hundreds of native stacks beneath it. They share this tuple, and so their attribution."""
+    """Cached, so that the hundreds of native stacks beneath one line share this tuple, and so their attribution."""
     return tuple(map(_frame, array.array("Q", keys)))
 
 
@@ -70,7 +70,10 @@ def as_running_line(stack: Stack) -> Stack:
 
 
 class ThreadDump:
-    """`sys._current_frames` would keep the test's locals alive, and can deadlock Python 3.11's collector."""
+    """Reads other threads' stacks through `faulthandler`.
+
+    `sys._current_frames` would keep the test's locals alive, and can deadlock Python 3.11's collector.
+    """
 
     def __init__(self) -> None:
         self._open()
@@ -85,7 +88,7 @@ class ThreadDump:
         self._file = file_behind(self._descriptor)
 
     def stacks(self) -> dict[int, Frames]:
-        """By thread. They have lines but no columns."""
+        """The frames of each thread. They have lines but no columns."""
         with self._lock:
             if file_behind(self._descriptor) != self._file:
                 self._open()

@@ -48,7 +48,7 @@ class Symbols:
                 core.note_role(start, end, library is last)
 
     def load(self, addresses: Iterable[int]) -> None:
-        """One pass over a library's table takes as long for many names as for one."""
+        """Looks up many addresses at once, since one pass over a library's table takes as long for many as for one."""
         wanted: dict[Library, list[int]] = collections.defaultdict(list)
         for address in sorted({address for address in addresses if address not in self._names}):
             self._names[address] = None
@@ -74,8 +74,9 @@ def _readable(symbol: bytes) -> str:
 
 @functools.cache
 def _demangler() -> tuple[Any, Any]:
-    """And `free`. Raises OSError, which is not cached, until the tests have loaded the library."""
-    library = NativeLibrary("libstdc++.so.6", os.RTLD_NOLOAD, keeps_gil=True)  # ours could displace theirs
+    """The C++ demangler and `free`. Raises OSError, which is not cached, until the tests have loaded the library."""
+    # Loading our own copy could displace theirs.
+    library = NativeLibrary("libstdc++.so.6", os.RTLD_NOLOAD, keeps_gil=True)
     demangle = library.__cxa_demangle
     demangle.restype = ctypes.c_void_p
     return demangle, NativeLibrary(keeps_gil=True).free
@@ -93,7 +94,7 @@ def _demangled(symbol: bytes) -> str:
 
 
 def plain_name(signature: str) -> str:
-    """Without its return type, template arguments and parameters, which can fill a screen."""
+    """The function's name without its return type, template arguments and parameters, which can fill a screen."""
     signature = signature.replace("(anonymous namespace)::", "").replace("[abi:cxx11]", "")
     head, operator, symbol = signature.rpartition("operator")
     is_operator = operator and head[-1:] in ("", ":", " ") and not symbol[:1].isalnum() and symbol[:1] != "_"

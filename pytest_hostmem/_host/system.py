@@ -41,7 +41,10 @@ _HIGH_DESCRIPTOR = 200
 
 
 def _real_threads() -> types.ModuleType:
-    """gevent and eventlet turn threads into greenlets, which would sleep on the test's own thread."""
+    """The unpatched `_thread`.
+
+    gevent and eventlet turn threads into greenlets, which would sleep on the test's thread.
+    """
     spec = importlib.machinery.BuiltinImporter.find_spec("_thread")
     if spec is None or isinstance(_thread.start_new_thread, types.BuiltinFunctionType):
         return _thread
@@ -69,7 +72,10 @@ def is_patched() -> bool:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """For a burst of our own objects, which could set off a full collection: tenths of a second beside torch."""
+    """Pauses the collector while we make many objects.
+
+    A full collection takes tenths of a second beside torch.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -50,7 +50,10 @@ class Sleeper:
 
 @contextlib.contextmanager
 def all_signals_blocked() -> Iterator[None]:
-    """A new thread inherits the mask. Otherwise it would take the signals that a test has blocked."""
+    """Blocks signals while a thread starts.
+
+    It inherits the mask, and would otherwise take those that a test blocked.
+    """
     if sys.platform == "win32":
         yield
         return

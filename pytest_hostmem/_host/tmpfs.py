@@ -12,7 +12,7 @@ from .._model.accuracy import SMALLEST_STEP
 from . import system
 from .mounts import mount_of
 
-_MOST_ENTRIES = 20_000  # of a folder that others fill too
+_MOST_ENTRIES = 20_000  # the most that are listed, since other programs fill these folders too
 _SHARED = re.compile(rb"^(\w+)-(\w+) ...s (\w+) (\w+):(\w+) (\d+) +(/.*)$", re.MULTILINE)
 _OTHER_SHARED_MEMORY = re.compile(rb" (/dev/(?!shm/)|/memfd:|/SYSV|\[anon_shmem:)")
 
@@ -67,7 +67,7 @@ class TmpfsFiles:
         return found
 
     def explain_shared_pages(self, size: int) -> bool:
-        """Whether so much is mapped of the files as they were last listed, and no shared memory of another kind.
+        """Whether files that were already listed explain this rise, and no other kind of shared memory is mapped.
 
         The use of the whole tmpfs cannot tell that a file is old: another process may have freed as much.
         """
@@ -92,7 +92,10 @@ class TmpfsFiles:
                             yield entry.path, entry.stat(follow_symlinks=False).st_blocks * 512
 
     def _unlinked(self) -> Iterator[tuple[str, int]]:
-        """All of a file without a name lives as long as one view or descriptor does, as torch's shared tensors do."""
+        """The unlinked files, such as torch's shared tensors.
+
+        Each lives in full as long as one view or descriptor does.
+        """
         for device, folder in self._devices.items():
             with contextlib.suppress(OSError):
                 sizes = _mapped_and_unlinked(device) | _open_and_unlinked(device)
@@ -122,7 +125,7 @@ def _views(maps: bytes, device: int) -> Iterator[_View]:
 
 
 def _mapped_and_unlinked(device: int) -> dict[int, int]:
-    """By inode."""
+    """The sizes of the unlinked files that this process maps, by inode."""
     sizes: dict[int, int] = {}
     for _, inode, offset, addresses in (view for view in _views(_read_maps(), device) if view.path is None):
         try:

@@ -72,13 +72,16 @@ def obstacle() -> str | None:
 
 
 class Tracker:
-    """Its windows and stacks work also while it is off, for the poller and for CUDA's events."""
+    """The tracker's Python side.
+
+    Its windows and stacks work also while it is off, for the poller and CUDA's events.
+    """
 
     _latest: Tracker | None = None
 
     @classmethod
     def of_this_process(cls) -> Tracker | None:
-        """The one that has not been shut down. A forked child has none."""
+        """The tracker that has not been shut down. A forked child has none."""
         return cls._latest if cls._latest and cls._latest._pid == system.getpid() else None
 
     def __init__(self, *, off_because: str | None) -> None:
@@ -127,7 +130,7 @@ class Tracker:
         core.sample_objects(self.is_on and has_own_objects())
 
     def check(self) -> bool:
-        """Whether it has seen everything since the last time. memray takes the hooks, and does not give them back."""
+        """Whether it has seen everything since the last check. memray takes the hooks, and does not give them back."""
         if self.is_on and not core.is_intact():
             self.suspend(_RIVAL)
         elif self.is_on and not core.is_on():
@@ -135,7 +138,7 @@ class Tracker:
         return self.is_on
 
     def stay_on_top(self, is_wanted: bool) -> None:
-        """Of memray, when we have started it ourselves: both then see every allocation."""
+        """Keeps our hooks on top of a memray that we started ourselves, so that both see every allocation."""
         if self.is_on:
             core.stay_on_top(is_wanted)
 
@@ -151,7 +154,7 @@ class Tracker:
             core.close_window(window)
 
     def sample_every(self, interval: int) -> None:
-        """Of the bytes in small blocks."""
+        """Sets how many bytes of small blocks there are to one sample."""
         if core and interval != self.interval:
             self.interval = interval
             core.sample_every(interval)
@@ -167,11 +170,11 @@ class Tracker:
         return log_from(*core.read_ledger(window))
 
     def blocks(self, window: int) -> list[Block]:
-        """The window's that are still allocated."""
+        """The window's blocks that are still allocated."""
         return blocks_from(core.live_blocks(window))
 
     def take_changes(self) -> list[Change]:
-        """Since the last time, whatever their slice. A device's blocks have them also while it is off."""
+        """The changes since the last call, summed over slices. A device's blocks have changes also while it is off."""
         changes = self._new_changes(is_exact=True)
         if not (self._taken or self.on_changes):
             return changes
@@ -180,7 +183,7 @@ class Tracker:
         return list(taken.values())
 
     def cut(self, *, is_exact: bool) -> None:
-        """Begins a new slice. `is_exact`: every block is measured first, however old."""
+        """Begins a new slice. With `is_exact`, every block is measured first, however old."""
         if is_exact:
             core.totals(True)
         self._keep(self._new_changes(is_exact=False))
@@ -197,11 +200,14 @@ class Tracker:
         for stack, born_in, at, _, kind, *sums in changes:
             if earlier := self._taken.pop(key := (stack, born_in, at, kind), None):
                 sums = [own + more for own, more in zip(sums, earlier[-3:], strict=True)]
-            if any(sums[born_in == at :]):  # that an older block was resized is news by itself
+            if any(sums[born_in == at :]):  # for an older block, even a resize alone is worth keeping
                 self._taken[key] = _new(Change, (stack, born_in, at, 0, kind, *sums))
 
     def blocks_born_at(self, stacks: Iterable[int], one_in: int = 1) -> Iterator[tuple[int, int, Block]]:
-        """Those that are still allocated, each after its stack's key and its slice. `one_in`: of the small ones."""
+        """The stacks' live blocks, each after its stack's key and its slice.
+
+        Of the small ones, only `one_in` is given.
+        """
         table = core.blocks_born_at(array.array("Q", sorted(stacks)).tobytes()) if core else b""
         for row in _BORN.iter_unpack(table):
             if one_in == 1 or row[_SIZE] >= LARGE or not hash(row) % one_in:
@@ -209,11 +215,11 @@ class Tracker:
                 yield key, born, _new(Block, (*fields, stack_with(key)))
 
     def watch_piles(self, on_due: Callable[[], object] | None) -> Callable[[], object] | None:
-        """It is called in the middle of a thread's work, when a slice is due. Returns the one before."""
+        """Has `on_due` called in the middle of a thread's work when a slice is due. Returns the previous callback."""
         return core.watch_piles(on_due) if core else None
 
     def pile(self, stack: int, epoch: int) -> tuple[int, int, bool]:
-        """Its bytes at their highest, those that the collector freed, and whether it was emptied and filled again."""
+        """A stack's highest bytes, the bytes that the collector freed, and whether it was emptied and filled again."""
         return core.pile(stack, epoch)
 
     def shut_down(self) -> None:
@@ -266,6 +272,9 @@ def blocks_from(table: bytes) -> list[Block]:
 
 
 def reads_frames_rightly() -> bool:
-    """The extension may have been built for another patch release. The kernel does this reading, so it cannot crash."""
+    """Checks that the extension reads frames correctly, since it may have been built for another patch release.
+
+    The kernel does this reading, so it cannot crash.
+    """
     frames, line = stack_with(core.stack_of_test()).frames, sys._getframe().f_lineno
     return not core.can_peek() or [frame[1:3] for frame in frames[:1]] == [("reads_frames_rightly", line)]

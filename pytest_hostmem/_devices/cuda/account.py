@@ -83,7 +83,10 @@ class Account:
         return sum(total.bytes for key, total in self.totals.items() if key[:2] == ("device_to_host", True))
 
     def readbacks(self) -> frozenset[Frames]:
-        """A scalar fetched on the way, as by `allclose` or `nonzero`, does not make a call a readback."""
+        """The stacks that read data back.
+
+        Fetching a scalar on the way, as `allclose` or `nonzero` does, is not enough.
+        """
         return frozenset(
             stack
             for (kind, _, origin), total in self.totals.items()
@@ -93,7 +96,10 @@ class Account:
         )
 
     def calls(self, locate: Locate) -> tuple[DriverCalls, ...]:
-        """Buffers that were each filled as they were made, and then used for most of the test, are setup."""
+        """The calls by line.
+
+        Buffers that were filled as they were made, and then used for most of the test, count as setup.
+        """
         lines = _by_line(self.totals.items(), locate)
         is_setup = self.transfers >= _REUSED * self.transfers_at_pinning
         return tuple(replace(line, after_copies=0) for line in lines) if is_setup else lines
@@ -120,7 +126,7 @@ def kept_calls(blocks: Iterable[Block], locate: Locate) -> tuple[DriverCalls, ..
 
 
 def _by_line(totals: Iterable[tuple[_Key, _Total]], locate: Locate) -> tuple[DriverCalls, ...]:
-    """Largest first. Past a limit for each kind, the smallest lines are merged, so that sums stay exact."""
+    """The calls by line, the largest first. Past a limit for each kind the smallest are merged, so sums stay exact."""
     places: dict[Origin, tuple[Place | None, bool]] = {}
     groups: dict[tuple[str, bool | None], dict[tuple[Place | None, bool], list[_Total]]] = {}
     for (kind, pageable, origin), total in totals:

@@ -30,7 +30,7 @@ _NOT_LISTED = "NVML does not tell this process's memory, as in some containers a
 
 @functools.cache
 def hook_the_driver() -> bool:
-    """Returns whether that was in time."""
+    """Hooks the driver, and returns whether that was done before anybody started it."""
     return not Driver().device_count() and not hook_devices()
 
 
@@ -90,7 +90,7 @@ class Cuda:
 
 
 class CudaWindow(LedgerWindow):
-    """NVML is asked only as a stretch ends. The next one begins with that reading."""
+    """A window on an NVIDIA card. NVML is asked only as a stretch ends, and the next begins with that reading."""
 
     def __init__(self, cuda: Cuda, locked: int, *, trace: bool) -> None:
         super().__init__(cuda.private_pools, locked)
@@ -130,7 +130,7 @@ class CudaWindow(LedgerWindow):
             self._begin_on_card()
 
     def figures_if_unused(self) -> DeviceFigures | None:
-        """Until somebody starts the driver, that takes one call."""
+        """The figures of an unused card. Until somebody starts the driver, finding that out takes one call."""
         start = self._card
         if self._account is not None or start is None or start.contexts or self._remainder.has_started:
             return None
@@ -139,7 +139,10 @@ class CudaWindow(LedgerWindow):
         return UNTOUCHED if is_unused and (not start.is_initialised or super().figures_if_unused()) else None
 
     def started_runtime(self) -> bool:
-        """JAX does most of its starting at its first array, which may come long after its context."""
+        """Whether CUDA was started.
+
+        JAX does most of its starting at its first array, which may come long after its context.
+        """
         start, driver = self._card or self._cuda.latest, self._cuda.driver
         has_context = len(driver.active_devices()) > start.contexts
         is_initialised = not start.is_initialised and driver.device_count() > 0
@@ -187,7 +190,7 @@ class CudaWindow(LedgerWindow):
 def _with_calls(figures: DeviceFigures, account: Account, locate: Locate) -> DeviceFigures:
     if account.gap or (usage := figures.usage) is None:
         return replace(figures, unmeasured=figures.unmeasured | {"cuda": account.gap or ""})
-    # Those of before a pause, such as a failure's, may have been released in teardown.
+    # Handles that were noted before a pause, such as a failure's, may have been released in teardown since.
     account.unreleased[:] = filter(is_still_kept, account.unreleased)
     # A retained handle is in the ledger, but may be a pool's segment there. An exported one has left this process.
     retained = sum(handle.bytes for handle in account.unreleased if handle.retained_by)

@@ -25,7 +25,8 @@ _ALREADY_SUBSCRIBED = 39
 _EVENT = struct.Struct("5QqQ")
 _NO_CUPTI = "libcupti was not found: install nvidia-cuda-cupti for your CUDA version, or set CUDA_HOME"
 
-# These start the process, and attach to the driver when it is initialised. They never ask CUPTI, so we cannot yield.
+# These tools start the process, and attach to the driver as it is initialised. They never ask CUPTI, so we cannot
+# make way for them later.
 _LAUNCHERS = {
     "NSYS_PROFILING_SESSION_ID": "Nsight Systems",
     "NV_COMPUTE_PROFILER_PERFWORKS_DIR": "Nsight Compute",
@@ -107,7 +108,10 @@ def _load_library() -> NativeLibrary:
 
 
 def _candidates() -> Iterator[str]:
-    """The frameworks' copy comes first: one that is imported later binds to whichever is loaded."""
+    """The copies of CUPTI to try.
+
+    The frameworks' comes first, since one imported later binds to whichever is loaded.
+    """
     yield from re.findall(r"/\S*/libcupti[^/\s]*\.so\S*", os.fsdecode(read_bytes("/proc/self/maps")))
     for folder in sys.path:
         yield from _newest_first(folder, "nvidia/*/lib")

@@ -37,7 +37,7 @@ class Driver:
         return count.value if self._library.cuDeviceGetCount(byref(count)) == 0 else 0
 
     def active_devices(self) -> list[int]:
-        """Those with a primary context, which is the one that the CUDA runtime uses."""
+        """The devices with a primary context, which is the one that the CUDA runtime uses."""
         return [device for device in range(self.device_count()) if self._is_active(device)]
 
     def _is_active(self, device: int) -> bool:
@@ -46,13 +46,13 @@ class Driver:
         return bool(active.value)
 
     def uuid(self, device: int) -> str:
-        """As NVML spells it after its prefix. For a MIG slice, only the second version gives the slice's own."""
+        """The UUID as NVML spells it after its prefix. For a MIG slice, only the `_v2` call gives the slice's own."""
         raw = create_string_buffer(16)
         getattr(self._library, "cuDeviceGetUuid_v2", self._library.cuDeviceGetUuid)(raw, device)
         return "-".join(part.hex() for part in _UUID.unpack(raw.raw))
 
     def pinned_size_at(self, address: int) -> int:
-        """Of the block that starts there, or 0."""
+        """The size of the pinned block that starts there, or 0."""
         answers = (c_uint64 * 3)()
         slots = (c_void_p * 3)(*(addressof(answers) + 8 * index for index in range(3)))
         attributes = (c_int * 3)(_MEMORY_TYPE, _RANGE_START, _RANGE_SIZE)

@@ -23,7 +23,7 @@ _LIBRARY = "libnvidia-ml.so.1"
 
 
 def _looks_usable() -> bool:
-    """A card may be opened, and NVML's library is of the kernel module's version."""
+    """Whether a card may be opened, and NVML's library has the kernel module's version."""
     try:
         NativeLibrary(_LIBRARY)
         module = read_bytes("/proc/driver/nvidia/version").split()
@@ -36,7 +36,7 @@ def _looks_usable() -> bool:
 
 @functools.cache
 def _own_pynvml() -> Any:
-    """A second copy of the module. Its functions call each other by name, so a mock of any would get our calls."""
+    """A private copy of pynvml. Its functions call each other by name, so a test's mock of any would get our calls."""
     path = importlib.metadata.distribution("nvidia-ml-py").locate_file("pynvml.py")
     spec = importlib.util.spec_from_file_location(f"{__package__}._pynvml", str(path))
     assert spec and spec.loader
@@ -47,7 +47,10 @@ def _own_pynvml() -> Any:
 
 
 class Nvml:
-    """It may be missing or tell nothing, as on an integrated GPU. Raises Unavailable if it knows of no card."""
+    """NVML, which may be missing or tell nothing, as on an integrated GPU.
+
+    Raises Unavailable if it knows of no card.
+    """
 
     def __init__(self) -> None:
         self._api: Any = None
@@ -57,7 +60,10 @@ class Nvml:
             raise Unavailable(NO_CARD)
 
     def start(self) -> bool:
-        """It leaves a thread for good, and so a warning at each fork. That can wait until CUDA has done the same."""
+        """Starts NVML.
+
+        This waits until CUDA has started, since either leaves a thread for good, and so a warning at each fork.
+        """
         if not self._is_started:
             self._is_started = True
             with contextlib.suppress(Exception):
@@ -71,7 +77,10 @@ class Nvml:
         return self._api is not None
 
     def process_bytes(self, uuids: Iterable[str]) -> int | None:
-        """None if NVML does not list this process, as in a container with process ids of its own."""
+        """This process's GPU memory.
+
+        It is `None` if NVML does not list the process, as in a container with its own process ids.
+        """
         if not self.start():
             return None
         pid = getpid()
@@ -87,7 +96,10 @@ class Nvml:
         return None if not charged or None in charged else sum(charged)
 
     def _device(self, uuid: str) -> object:
-        """A MIG slice has a handle of its own, and its card lists the processes only to a privileged caller."""
+        """The device's handle.
+
+        A MIG slice needs its own, since its card lists processes only to a privileged caller.
+        """
         return self._devices.get(f"GPU-{uuid}") or self._api.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
 
     def machine(self) -> dict[str, str]:

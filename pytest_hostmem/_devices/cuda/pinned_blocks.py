@@ -16,7 +16,7 @@ _ALIGNMENT, _STRIDE = 512, 64 * KiB  # of a block that follows another, and of o
 
 
 def pinned_bytes(driver: Driver) -> int:
-    """It looks like any shared mapping, so the driver is asked about each."""
+    """The bytes from cudaHostAlloc. They look like any shared mapping, so the driver is asked about each."""
     total = 0
     for low, high in _SHARED_ZERO.findall(read_bytes("/proc/self/maps")):
         address, end = int(low, 16), int(high, 16)

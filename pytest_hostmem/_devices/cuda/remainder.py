@@ -33,7 +33,10 @@ BEFORE_CUDA = CardReading()
 
 
 def read_card(driver: Driver, nvml: Nvml, levels: Levels, *, sees_the_driver: bool) -> CardReading:
-    """Unless we see the driver's calls, caches would pass for a remainder, and a pool that we know may be gone."""
+    """Reads the card.
+
+    A remainder needs the driver's calls: else caches would count in it, and a known pool may be gone.
+    """
     if not (count := driver.device_count()):
         return BEFORE_CUDA
     devices = driver.active_devices()
@@ -55,7 +58,7 @@ def _code() -> int:
 
 @dataclass(slots=True)
 class Remainder:
-    """How it has moved over the stretches of a window."""
+    """How the remainder has moved over the stretches of a window."""
 
     change: int | None = 0
     warmup: int = 0  # the part of that which came with a context, or with new code
@@ -74,5 +77,5 @@ class Remainder:
 
     @property
     def kept(self) -> int:
-        """Negative if it has fallen."""
+        """The change without warm-up; negative if it has fallen."""
         return 0 if self.change is None else self.change - self.warmup

@@ -14,7 +14,7 @@ class Tracer:
         self.reason: str | None = None  # why a window was not traced, the first time
         self.is_for_whole_run = whole_run
         self._cupti: Cupti | None = None
-        self._refusal: str | None = None  # why none can be
+        self._refusal: str | None = None  # why no window can be traced
         self._ledger = HandleLedger()
         self._account: Account | None = None
         self._lock = new_lock()
@@ -34,12 +34,12 @@ class Tracer:
             self._account = account
 
     def refuse(self, reason: str, *, is_wanted: bool) -> None:
-        """For a window that cannot be traced."""
+        """Notes why a window cannot be traced, if tracing was wanted."""
         if is_wanted or self.is_for_whole_run:
             self.reason = self.reason or launcher_with_cupti() or reason
 
     def _subscribe(self) -> None:
-        """A profiler may have given CUPTI back since the last window."""
+        """Subscribes if need be. A profiler may have given CUPTI back since the last window."""
         if self._cupti is None and self._refusal is None:
             try:
                 self._cupti = Cupti()
@@ -55,7 +55,7 @@ class Tracer:
         account.gap, self.reason = account.gap or reason, self.reason or reason
 
     def drain(self) -> None:
-        """For the watcher, which the buffer wakes as it fills up."""
+        """Empties the buffer unless another thread is at it. The watcher calls this, woken as the buffer fills up."""
         if self._lock.acquire(blocking=False):
             try:
                 self._drain()
@@ -82,7 +82,7 @@ class Tracer:
             account.unreleased += unreleased
 
     def rest(self) -> None:
-        """After a test that was traced for its own budget."""
+        """Gives CUPTI up after a test that was traced only for its own budget."""
         if not self.is_for_whole_run:
             self.close()
 
