@@ -91,7 +91,7 @@ def position(index: Index, shape: tuple[int, ...], offset: int) -> tuple[int, ..
 
 
 def _computable(tensor: Any) -> Any:
-    """Quantized and 8-bit floating types have almost no arithmetic of their own."""
+    """Widens quantized and 8-bit floating types, which have almost no arithmetic of their own."""
     if tensor.is_quantized:
         return tensor.dequantize()
     return tensor.float() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor

@@ -39,7 +39,7 @@ class HostMem:
         self._budget = budget
 
     def snapshot(self) -> Snapshot:
-        """Real with or without --hostmem."""
+        """The memory in use now. It is measured with or without --hostmem."""
         return self._snapshot()
 
     def budget(self, **keys: Any) -> None:
@@ -65,7 +65,7 @@ def _idle_device() -> DeviceMeter:
 def take_snapshot(device: DeviceMeter | None = None) -> Snapshot:
     from ._host.signals import Hold
 
-    with Hold():  # a handler's TimeoutError is an OSError too
+    with Hold():  # or a TimeoutError from a signal handler would be caught below as an OSError
         device = device or _idle_device()
         try:
             reading = _process_of(system.getpid()).read()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 else:
 
     def is_a(value, kinds):
-        """`isinstance` asks for `__class__`, which makes a lazy proxy load what it stands for."""
+        """Like `isinstance`, but never asks for `__class__`, which makes a lazy proxy load its target."""
         return issubclass(type(value), kinds)
 
 
@@ -26,7 +26,7 @@ def file_of(module: object) -> str | None:
 
 
 def type_field(cls: object, name: str) -> Any:
-    """Past the `__getattribute__` of a metaclass."""
+    """Reads an attribute of a class without running its metaclass's `__getattribute__`."""
     return vars(type)[name].__get__(cls)
 
 

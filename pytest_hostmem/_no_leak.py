@@ -34,10 +34,10 @@ from ._verdicts.diagnosis import diagnose, located
 from ._verdicts.verdict import Growth, Verdict
 
 _FEWEST_CALLS = FEWEST_EPOCHS + 1  # the first may fill a cache
-# Pairs of calls and seconds: reaching both of any pair is enough.
+# Each pair is (calls, seconds), and reaching both of any pair is enough. Failing takes longer: a cache may yet fill.
 _ENOUGH_TO_PASS = ((1000, 0.0), (_FEWEST_CALLS, 0.5))
-_ENOUGH_TO_FAIL = ((100_000, 0.0), (6000, 0.6), (300, 10.0), (_FEWEST_CALLS, 60.0))  # a cache may yet fill
-_MOST_KEPT = GiB  # by default
+_ENOUGH_TO_FAIL = ((100_000, 0.0), (6000, 0.6), (300, 10.0), (_FEWEST_CALLS, 60.0))
+_MOST_KEPT = GiB  # the calls stop here, unless `calls` is given
 
 _LARGER_CACHE = "If this is a cache with a larger bound, allow more `calls`."
 
@@ -75,7 +75,7 @@ def assert_no_leak(
 
 @contextlib.contextmanager
 def _tracker(caller: str) -> Iterator[Tracker]:
-    """The plugin's, or else one of our own."""
+    """The plugin's tracker, or else one of our own for the duration of the call."""
     with contextlib.ExitStack() as cleanup:
         if not _running.acquire(blocking=False):
             raise RuntimeError("assert_no_leak cannot measure: another call of it is still running")

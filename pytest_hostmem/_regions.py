@@ -22,7 +22,7 @@ on_edge: Callable[[tuple[str, ...]], None] | None = None
 
 
 def _in_a_child() -> None:
-    """One that is followed has a tracker and no poller."""
+    """Sends regions straight to the tracker, since a child that we follow has no poller."""
     global on_edge
     on_edge = None
     if VARIABLE in os.environ and core:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# Set while the plugin is on. It is told of each step that is over with 1, and of a loop's start and end with 0.
+# Set while the plugin is on. It is called with 1 after each step, and with 0 as a loop starts and ends.
 on_step: Callable[[int], None] | None = None
 outermost: object | None = None  # stands for the loop whose steps count
 

@@ -74,7 +74,7 @@ def pcc(a: Any, b: Any) -> float:
 
 @dataclass(frozen=True)
 class Stats:
-    """The first three are over the places where both arrays are finite."""
+    """How two arrays differ. The first three fields cover the places where both are finite."""
 
     pcc: float  # NaN where it is undefined
     max_abs: float  # of |actual - expected|

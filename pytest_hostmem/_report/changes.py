@@ -39,7 +39,7 @@ def regressions(findings: Sequence[Finding]) -> list[Finding]:
 
 
 def tally(comparison: Comparison, findings: Sequence[Finding]) -> str:
-    """These belong to no single test, and every test may be unchanged beside them."""
+    """The tally, with the regressions that belong to no single test. Every test may be unchanged beside those."""
     tests = {change.nodeid for change in comparison.changes}
     shared = [finding for finding in regressions(findings) if finding.subject not in tests]
     growing = sum(finding.total is not None for finding in shared)

@@ -78,7 +78,7 @@ def _asset(name: str) -> str:
 
 
 def _packed_plotly() -> tuple[str, str]:
-    """Its licence and its script. It is read as a file, because importing plotly can import NumPy and pandas."""
+    """Plotly's licence and script. They are read as a file, because importing plotly can import NumPy and pandas."""
     spec = importlib.util.find_spec("plotly")
     if spec is None or spec.origin is None:
         raise FileNotFoundError("the HTML report needs the plotly package: pip install plotly")

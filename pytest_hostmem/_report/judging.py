@@ -1,4 +1,4 @@
-"""The ways in to the verdicts: each judges records, and words what it finds."""
+"""The entry points to the verdicts. Each judges records, and words what it finds."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def judge(run: Run, baseline: Baseline | None = None, *, is_whole: Callable[[], 
 
 
 def _findings(run: Run, judged: verdicts.Judgement) -> list[Finding]:
-    """The most urgent first."""
+    """All the run's findings, the most urgent first."""
     known = {_topic(f, subject) for f in run.findings if f.accepted for subject in (f.subject, *f.also)}
     findings = [finding for finding in run.findings if finding.kind == Kind.REGRESSION]
     for verdict in itertools.chain(judged.verdicts, *judged.groups.values()):
@@ -88,7 +88,7 @@ def judge_test(
 def failed_sweeps(
     run: Run, baseline: Baseline | None = None, *, is_whole: Callable[[], bool] = bool
 ) -> dict[Group, list[Finding]]:
-    """Those among the run's tests that fail, each with the findings that fail it."""
+    """The sweeps that fail, each with the findings that fail it."""
     judged = verdicts.judge_groups(run, Evidence(run), baseline, is_whole)
     failures = {group: [each for each in found if each.failed] for group, found in judged.groups.items()}
     return {
@@ -99,7 +99,8 @@ def failed_sweeps(
 def compare(baseline: Baseline, run: Run) -> Comparison:
     comparison = baseline.compare(run)
     faults: list[Fault] = []
-    _regressions(baseline, run.tests, run.policy, faults)  # for the errors that judging each test passed over
+    # Run this only for its faults, which judging each test passed over.
+    _regressions(baseline, run.tests, run.policy, faults)
     warnings = (*comparison_warnings(baseline.saved, run, comparison), *fault_warnings(faults))
     return replace(comparison, warnings=warnings)
 

@@ -34,7 +34,7 @@ class Labels:
         return siblings
 
     def brief(self, nodeid: str, *, tersely: bool = False) -> str:
-        """Without its folders, and without the parameters that its whole sweep shares."""
+        """The id without its folders, and without the parameters that its whole sweep shares."""
         function, parameters = _split(nodeid)
         if nodeid not in self._parameters and nodeid in (cases := self._siblings.get(function, ())):
             labels = short_ids(cases)
@@ -45,7 +45,10 @@ class Labels:
         return printable(file.rpartition("/")[2] + separator + name + parameters)
 
     def fitted(self, nodeid: str, room: int, beside: Sequence[str] = ()) -> str:
-        """Whole if it fits. What tells it from its siblings goes last, above all from those that it is `beside`."""
+        """The id, shortened to fit.
+
+        What tells it from its siblings is cut last, above all from those it is `beside`.
+        """
         if len(whole := printable(nodeid)) <= room:
             return whole
         if len(brief := self.brief(nodeid)) <= room:
@@ -61,7 +64,10 @@ class Labels:
         return name + shortened(parameters, room - len(name))
 
     def narrowed(self, lines: list[str], width: int) -> list[str]:
-        """If one is too long, all lose their files' folders, and that one as much of its ids as it must."""
+        """Fits the lines.
+
+        If one is too long, all lose their files' folders, and that one as much of its ids as it must.
+        """
         if any(len(line) > width and _FOLDERS.search(line) for line in lines):
             lines = [_FOLDERS.sub("", line) for line in lines]
         return [self._with_short_ids(line, width) for line in lines]
@@ -78,7 +84,7 @@ class Labels:
 
 
 def wrapped(line: str, width: int) -> list[str]:
-    """With a hanging indent. An id, a path or a size is never broken."""
+    """Wraps the line with a hanging indent. An id, a path or a size is never broken."""
     if len(line) <= width:
         return [line]
     indent = " " * (len(line) - len(line.lstrip()) + 2)

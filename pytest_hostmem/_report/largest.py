@@ -64,7 +64,7 @@ def is_small(run: Run) -> bool:
 
 
 def highest_tests(run: Run, count: int) -> list[TestRecord]:
-    """In whichever memory."""
+    """The tests with the highest peaks, in whichever memory."""
     return heapq.nlargest(count, run.tests, _highest_peak)
 
 
@@ -100,7 +100,7 @@ def tests_table(run: Run, rows: int, labels: Labels, width: int, verbosity: int)
 
 
 def peak_sites(test: TestRecord) -> list[tuple[Memory, Sequence[Site]]]:
-    """For each peak that is worth explaining beside the test's highest, the highest first."""
+    """The sites of each peak that is worth explaining beside the test's highest, the highest first."""
     if test.outcome == "killed":  # it has no sites, and its finding names the line
         return []
     least = max(_highest_peak(test) // 10, MiB)

@@ -140,7 +140,7 @@ class _Page:
         }
 
     def _change_rows(self) -> list[tuple[object, ...]]:
-        """Those that moved come first, the most urgent leading."""
+        """The changes against the baseline. Those that moved come first, the most urgent leading."""
         assert self._run.baseline
         orders = {(test.nodeid, test.worker): order for order, test in enumerate(self._run.tests)}
         same = [change for change in self._run.baseline.changes if change.verdict == "same"]
@@ -151,7 +151,7 @@ class _Page:
         ]
 
     def _findings_of(self, test: TestRecord) -> list[Finding]:
-        """A finding's worker can be a shard, such as "unit", whose tests ran on "unit/gw0" and "unit/gw1"."""
+        """The test's findings. A finding's worker can be a shard, such as "unit", whose tests ran on "unit/gw0"."""
         about = () if test.outcome == "rerun" else self._findings.get(test.nodeid, ())
         return [f for f in about if f.worker is None or f"{test.worker}/".startswith(f"{f.worker}/")]
 
@@ -210,14 +210,17 @@ def _labels(findings: Iterable[Finding]) -> tuple[dict[str, Any], ...]:
 
 
 def _lower_bounds(test: TestRecord) -> dict[str, str]:
-    """The reasons, with a peak's under the name of its field."""
+    """The reasons for the test's lower bounds, with a peak's under the name of its field."""
     fields = {memory.budget: memory.peak_field for memory in MEMORIES}
     reasons = {"peak": test.lower_bound} if test.lower_bound else {}
     return reasons | {fields.get(figure, figure): reason for figure, reason in test.lower_bounds.items()}
 
 
 def _site(site: Site, frames: FrameTable) -> tuple[object, ...]:
-    """The largest part of a report, so it has no keys, and its frames stand for its line and its callers."""
+    """A site as a bare row, since sites are the largest part of a report.
+
+    Its frames stand for its line and callers.
+    """
     parts = [
         (
             part.bytes,

@@ -12,7 +12,10 @@ _MOST_CHARTS = 4  # the fullest machines, of a run that merges many shards
 
 
 def machine_charts(run: Run) -> list[dict[str, Any]]:
-    """None for one process without a cap or children that peaks in a test: its lane shows the same."""
+    """A chart for each machine.
+
+    A lone process with no cap or children that peaks in a test gets none, since its lane shows the same.
+    """
     charts, has_children = [], any(test.children_peak for test in run.tests)
     for peak in run.peaks[:_MOST_CHARTS]:
         is_in_a_lane = len(peak.workers) == 1 and any(peak.running) and not (peak.controller or has_children)

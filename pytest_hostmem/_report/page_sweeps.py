@@ -22,7 +22,7 @@ _LONGEST_LABEL = 20  # that a chart has room for on a phone
 def sweep_charts(
     cases: Sequence[TestRecord], evidence: Evidence, model: LearnedModel | None
 ) -> dict[str, Any]:
-    """Each list has an entry for each case."""
+    """The data for one sweep's charts. Each list has an entry for each case."""
     shown = [memory for memory in MEMORIES if memory is HOST or any(map(memory.peak, cases))]
     return {
         "peaks": {memory.key: _peaks(cases, memory) for memory in shown},

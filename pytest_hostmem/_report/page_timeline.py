@@ -38,7 +38,7 @@ class Curve:
     tests: array[int] = field(default_factory=_numbers)  # each point's test, by its place in the run
 
     def outline(self) -> Curve:
-        """Enough to draw the whole run."""
+        """The curve thinned to just enough points to draw the whole run."""
         kept = thin_over_time(self.ticks, self.kib, _OUTLINE_STRETCHES)
         return Curve(
             *(_numbers(column[index] for index in kept) for column in (self.ticks, self.kib, self.tests))
@@ -49,7 +49,7 @@ class Curve:
 
 
 def _steps(values: Sequence[int]) -> list[int]:
-    """Differences are small, and so compress well."""
+    """The values as differences, which are small, and so compress well."""
     return list(map(operator.sub, values, itertools.chain([0], values)))
 
 
@@ -111,14 +111,14 @@ def _ticks(seconds: float) -> int:
 def _lines(
     memory: Memory, tests: Sequence[TestRecord], fixtures: Sequence[Sequence[ScopeRecord]]
 ) -> Iterator[_Points]:
-    """Of each of one worker's tests."""
+    """The points of each of one worker's tests."""
     if memory is HOST:
         return map(_on_host, tests, fixtures)
     return _of_children(tests, memory) if memory.key == "children" else _in_a_pool(tests, memory)
 
 
 def _on_host(test: TestRecord, fixtures: Sequence[ScopeRecord]) -> _Points:
-    """The curve from which the run's peak is taken, but for the children, who have a line of their own."""
+    """The curve from which the run's peak is taken, without the children, who have a line of their own."""
     if (start := test.host_start) is None:
         return _samples(test, HOST)
     if test.children_peak or (test.kept and test.kept.children) or any(each[4] for each in test.timeline):
@@ -145,7 +145,10 @@ def _of_children(tests: Sequence[TestRecord], memory: Memory) -> Iterator[_Point
 
 
 def _in_a_pool(tests: Sequence[TestRecord], memory: Memory) -> Iterator[_Points]:
-    """Samples show a pool, which keeps what tests free. So between two of them the line rises only towards the next."""
+    """The points for a device.
+
+    Its pool keeps what tests free, so between two samples the line rises only to the next.
+    """
     samples = [_samples(test, memory) for test in tests]
     following: deque[int | None] = deque()  # the next level that is known
     for own in reversed(samples):
@@ -167,7 +170,7 @@ def _in_a_pool(tests: Sequence[TestRecord], memory: Memory) -> Iterator[_Points]
 
 
 def _reaching(samples: _Points, test: TestRecord, start: int, top: int, end: int) -> _Points:
-    """A peak can fall between two samples. It is drawn at the highest, or half-way through a test with none."""
+    """The samples with the peak added, which can fall between two. It is drawn at the highest, or else half-way."""
     if not samples:
         return [(0, start), (test.duration / 2, top), (test.duration, end)]
     highest = max(samples, key=_VALUE)

@@ -22,7 +22,7 @@ def short_ids(nodeids: Sequence[str]) -> list[str]:
 
 
 def terse(labels: Sequence[str]) -> list[str]:
-    """Without the names before words, unless it is those that tell two labels apart."""
+    """The labels without `name=` before words, unless those names are what tells two labels apart."""
     shorter = [_NAME_OF_A_WORD.sub("", label) for label in labels]
     return shorter if len(set(shorter)) == len(set(labels)) else list(labels)
 
@@ -49,5 +49,5 @@ def _without_shared_parameters(names: list[str]) -> list[str]:
 
 
 def _balanced(piece: str) -> str:
-    """The last field of a repr comes with its closing parenthesis."""
+    """Drops the closing parenthesis that the last field of a repr comes with."""
     return piece.removesuffix(")") if piece.count(")") > piece.count("(") else piece

@@ -50,7 +50,7 @@ class FrameTable:
 
 
 def stacks_of(sites: Iterable[Site]) -> list[CallPath]:
-    """Their bytes add up to those of the sites."""
+    """The sites as stacks, whose bytes add up to those of the sites."""
     return [CallPath(*stack) for site in sites for stack in _stacks_of_one(site)]
 
 
@@ -65,7 +65,7 @@ def frames_to(site: Site, part: Part | None = None) -> tuple[Frame, ...]:
 
 
 def parts_of(site: Site) -> tuple[Part, ...]:
-    """The first release knew only one function beneath a line."""
+    """The site's parts. One is made up for a run of the first release, which knew only one function beneath a line."""
     return site.beneath or ((Part(site.bytes, (site.function,)),) if site.function else ())
 
 
@@ -101,7 +101,7 @@ def _fitted(sizes: list[int], room: int) -> tuple[list[int], int]:
 
 
 def scaled(sizes: list[int], total: int) -> list[int]:
-    """In the same proportions, adding up to `total`."""
+    """The sizes scaled to add up to `total`."""
     whole = sum(sizes)
     rest = [size * total // whole for size in sizes[1:]]
     return [total - sum(rest), *rest]
@@ -127,7 +127,10 @@ def _blocks_frame(blocks: Blocks) -> Frame:
 
 
 def restored(before: Sequence[Site], now: Sequence[Site], peak: int) -> Sequence[Site]:
-    """A small baseline has only the code and the rounded size of its larger sites. This run's give them the rest."""
+    """Fills in a small baseline's sites from this run's.
+
+    It has only the code and the rounded size of the larger ones.
+    """
     if any(site.line for site in before):
         return before
     sizes, sites = by_code(before), []

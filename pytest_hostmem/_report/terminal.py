@@ -62,7 +62,7 @@ class _Screen:
         return rows
 
     def in_one_row(self, line: str) -> str:
-        """For a table, which would lose the end of a wrapped line when it is cut."""
+        """Fits the line into one row, since a table that is cut would lose the end of a wrapped line."""
         if self.everything:
             return line
         (narrow,) = self._labels.narrowed([line], self.width)
@@ -80,7 +80,10 @@ class _Screen:
         return self.take(rows if self.fits(rows, self.room) else [])
 
     def take_table(self, table_of: Callable[[int], Table], rows: int, most: int = _SCREEN) -> list[str]:
-        """Its header and as many rows as fit, or nothing. Rows that are left out get no column of their own."""
+        """The table's header and as many rows as fit, or nothing.
+
+        Rows that are left out get no column of their own.
+        """
         table = table_of(rows)
         shown = self._cut(table, most)
         if 1 < len(shown) < len(table):
@@ -106,7 +109,7 @@ class _Screen:
 
 
 def summary(run: Run, *, verbosity: int = 0, width: int = 100, shown_above: bool = False) -> list[str]:
-    """`shown_above`: pytest has just printed the failures in full."""
+    """The summary's lines. `shown_above` says that pytest has just printed the failures in full."""
     width, everything, labels = max(width, 60), verbosity > 0, Labels(run)
     screen = _Screen(labels, width, everything=everything)
     many = sys.maxsize if verbosity > 1 else 20
@@ -151,7 +154,7 @@ def _headline(run: Run) -> str:
 
 
 def _savings(run: Run, screen: _Screen) -> list[str]:
-    """Where the findings leave too little room, they are cut to two rows each, from the last."""
+    """The savings' rows. If the findings leave too little room, they are cut to two rows each, from the last."""
     if not run.savings:
         return []
     blocks = [_saving_rows(each, screen) for each in run.savings]

@@ -11,7 +11,7 @@ def printable(text: str) -> str:
 
 
 def shortened(text: str, width: int) -> str:
-    """Keeps both ends, since a test's file and its parameters are there."""
+    """Cuts the middle out of the text, since a test's file and its parameters are at the ends."""
     if len(text) <= width:
         return text
     head = (width - 3) // 2

@@ -70,7 +70,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def topics(run: Run) -> list[Topic]:
-    """The most urgent first."""
+    """The findings grouped into topics, the most urgent first."""
     sweeps = {test.nodeid: test.sweep for test in run.tests}
     groups: dict[tuple[object, ...], list[Finding]] = defaultdict(list)
     for finding in sorted(run.findings, key=_urgency):
@@ -81,12 +81,12 @@ def topics(run: Run) -> list[Topic]:
 
 
 def failures(run: Run) -> list[Finding]:
-    """The most urgent first."""
+    """The findings that fail the run, the most urgent first."""
     return sorted((finding for finding in run.findings if finding.failed), key=_urgency)
 
 
 def wider_regressions(run: Run) -> list[Finding]:
-    """Those of a sweep or of the whole run, which the changes of single tests do not show."""
+    """The regressions of a sweep or of the whole run, which the changes of single tests do not show."""
     tests = {test.nodeid for test in run.tests}
     return [
         f for f in run.findings if f.kind == Kind.REGRESSION and not f.accepted and f.subject not in tests
@@ -103,7 +103,7 @@ def _urgency(finding: Finding) -> tuple[bool, bool, bool, int]:
 
 
 def verdict(run: Run) -> str:
-    """One or two sentences. They never sound like a pass where something went unchecked."""
+    """The run's verdict in one or two sentences, which never sound like a pass if something went unchecked."""
     failed = sum(finding.failed for finding in run.findings)
     accepted = sum(finding.accepted and not finding.failed for finding in run.findings)
     noted = len(run.findings) - failed - accepted
@@ -153,7 +153,10 @@ def started(run: Run) -> str | None:
 
 
 def outcomes(run: Run) -> str:
-    """As on pytest's last line, where a rerun is not another test and a failed sweep is one more failure."""
+    """The outcomes as on pytest's last line.
+
+    A rerun is not another test there, and a failed sweep is one more failure.
+    """
     counts = Counter(test.outcome for test in run.tests)
     listed = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.most_common())
     text = counted(len(run.tests) - counts["rerun"], "test") + (f": {listed}" if listed else "")
@@ -162,7 +165,7 @@ def outcomes(run: Run) -> str:
 
 
 def _failed_sweeps(run: Run) -> int:
-    """Outliers and regrown buffers name a case, but it is the sweep that fails for them."""
+    """Counts the failed sweeps. Outliers and regrown buffers name a case, but it is the sweep that fails for them."""
     failures = [finding for finding in run.findings if finding.failed]
     sweeps = {test.nodeid: group_of(test).subject for test in run.tests} if failures else {}
     named = {finding.subject for finding in failures} & set(sweeps.values())
@@ -188,7 +191,7 @@ def largest_scopes(run: Run, count: int) -> list[ScopeRecord]:
 
 
 def moved(comparison: Comparison) -> list[Change]:
-    """Regressions first, then by the size of the change."""
+    """The changes that are not "same": regressions first, then by the size of the change."""
     changes = (change for change in comparison.changes if change.verdict != "same")
     return sorted(
         changes, key=lambda change: (change.verdict != "regressed", -abs(change.after - change.before))

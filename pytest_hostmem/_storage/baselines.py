@@ -27,7 +27,7 @@ _BEFORE_CODE = ": "
 
 @frozen
 class _Line:
-    """A test with no peak stopped early."""
+    """One test's line of the file. A test with no peak stopped early."""
 
     id: str
     live_peak: str | None = None
@@ -76,7 +76,7 @@ def load_baseline(path: Path) -> Baseline:
 
 
 def _line_number(path: Path, *words: str) -> str:
-    """Of the last word, where it follows the others. Empty if the file is written in a way that hides it."""
+    """The line of the last word, where it follows the others. It is empty if the file's layout hides it."""
     try:
         text, at = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else "", 0
         for word in words:
@@ -189,7 +189,7 @@ def _as_saved(data: Any) -> SavedSuite | Run:
 
 
 def _check_lines(data: dict[str, Any]) -> None:
-    """People edit this file, and a figure under a mistyped key would judge nothing."""
+    """Rejects unknown keys. People edit this file, and a figure under a mistyped key would judge nothing."""
 
     def check(keys: object, known: Sequence[str], nodeid: str | None = None) -> None:
         for key in keys if isinstance(keys, dict | list) else ():

@@ -22,7 +22,7 @@ from .._model.sizes import MiB
 BLOCKS = ".blocks"
 _MOST_READ = 4 * MiB  # the largest blocks come first, and a record takes a few KiB
 
-# By the path alone, since the run may have used another Python on another machine.
+# Libraries are known by their path alone, since the run may have used another Python on another machine.
 _LIBRARY_FILE = re.compile(
     r"^<|/(site|dist)-packages/|/lib(64)?/python\d\.\d+t?/|/pytest_hostmem/|/bin/py\.?test$|\.pyx$"
 )
@@ -40,7 +40,7 @@ class LiveSet:
 
 
 def read_live_set(journal: Path, root: str | None) -> LiveSet | None:
-    """What can be read of it: the kill may have come in the middle of a write."""
+    """Reads as much of the file as is whole, since the kill may have come in the middle of a write."""
     try:
         with journal.with_suffix(BLOCKS).open("rb") as file:
             fields = iter(file.read(_MOST_READ).decode(errors="replace").split("\0")[:-1])

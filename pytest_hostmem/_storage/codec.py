@@ -38,7 +38,7 @@ def _default_of(field: dataclasses.Field[Any]) -> object:
 
 
 def all_fields(record: Any) -> dict[str, Any]:
-    """For `json`'s `default`."""
+    """A record's fields as a dict, for `json`'s `default`."""
     kind: Any = type(record)
     names, values_of, _ = _layout(kind)
     return dict(zip(names, values_of(record), strict=False))

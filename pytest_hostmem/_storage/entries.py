@@ -146,7 +146,10 @@ _NAMES = {entry_type: name for name, entry_type in _TYPES.items()}
 
 
 def _make_dump() -> Callable[[object], str]:
-    """`JSONEncoder.encode` makes its C encoder anew for each value, and every test writes a line."""
+    """Builds the encoder once.
+
+    `JSONEncoder.encode` makes its C encoder anew for each value, and every test writes a line.
+    """
     try:
         from json.encoder import c_make_encoder  # type: ignore[attr-defined]
 
@@ -191,7 +194,10 @@ def _quiet_figures(rise: int, gpu_peak: int | None) -> str:
 
 
 def from_line(line: str | bytes) -> Entry | None:
-    """`None` for a kind of entry that a later release added. Raises ValueError for anything else that is no entry."""
+    """Parses an entry.
+
+    A kind that a later release added gives `None`. Anything else that is not an entry raises ValueError.
+    """
     try:
         data = parse_json(line if isinstance(line, str) else line.decode("utf-8-sig"))
     except json.JSONDecodeError as error:

@@ -25,7 +25,7 @@ T = TypeVar("T")
 BASELINE_KEY = "hostmem_baseline"  # the small baseline file has it in place of "format"
 STDOUT = Path("/dev/stdout")  # understood on every platform
 _READ_AT_ONCE = 16 * MiB
-LARGE_RUN = 10_000  # tests, whose every key takes 15 MiB
+LARGE_RUN = 10_000  # tests; writing every key of that many takes 15 MiB
 _PUBLIC = (
     *(
         "nodeid",
@@ -119,7 +119,7 @@ def save_run(run: Run, path: Path) -> None:
 
 
 def _pieces_of(run: Run) -> Iterator[str]:
-    """Test by test, since the whole would take several times the memory of the records."""
+    """The JSON test by test, since the whole text would take several times the memory of the records."""
     fields_of = _fewer_fields if len(run.tests) > LARGE_RUN else all_fields
     yield f'{{"format":{FORMAT}'
     for name, value in all_fields(run).items():
@@ -133,7 +133,10 @@ def _pieces_of(run: Run) -> Iterator[str]:
 
 
 def _fewer_fields(test: TestRecord) -> dict[str, Any]:
-    """Most tests of a large run are quiet. They have the public keys, and of the others those that say anything."""
+    """A test's fields in a large run.
+
+    A quiet test, as most are, has the public keys and those not at their default.
+    """
     if test.budgets or test.retained or test.peak is None or test.peak >= SMALLEST_STEP:
         return all_fields(test)
     kept = test.kept and {cause: getattr(test.kept, cause) for cause in CAUSES} | changed_fields(test.kept)
@@ -162,7 +165,7 @@ def load(path: Path, build: Callable[[Any], T]) -> T:
 
 
 def _read(path: Path) -> bytes:
-    """Piece by piece, since a pipe tells no size and may have no end."""
+    """Reads piece by piece, since a pipe tells no size and may have no end."""
     pieces, size, needed = [], 0, 0
     with path.open("rb") as file:
         limits.check_size(os.fstat(file.fileno()).st_size)

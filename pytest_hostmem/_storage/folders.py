@@ -33,14 +33,17 @@ def make_run_folder(root: Path, name: str, rank: str | None = None) -> Path:
 
 
 def _is_starting(folder: Path) -> bool:
-    """Another run has made it, and has yet to open its journal."""
+    """Whether another run has made the folder, and has yet to open its journal."""
     with contextlib.suppress(OSError):
         return not any(folder.glob("*.jsonl")) and time.time() - folder.stat().st_mtime < _LOCK_RECOVERY
     return False
 
 
 def _claim_next_folder(home: Path, name: str, rank: str) -> Path:
-    """A launched script may run pytest several times. Each rank's nth run goes to the nth folder."""
+    """Claims a rank's next folder.
+
+    A launched script may run pytest several times, and its nth run gets the nth folder.
+    """
     claim = journal_path(home, rank).with_suffix(".claimed").name
     earlier = (re.fullmatch(r".*\.(\d+)", file.parent.name) for file in home.glob(f"{name}.*/{claim}"))
     number = max((int(match[1]) for match in earlier if match), default=0)
@@ -85,7 +88,7 @@ def take_deaths(root: Path) -> list[tuple[Path, str | None]]:
 
 
 def _has_died(file: Path) -> bool:
-    """Files are deleted on this verdict, so it waits until there is no doubt."""
+    """Whether the journal's process has died beyond doubt, since files are deleted on this answer."""
     try:
         opening = read_opening(file)
     except UnreadableRun:
@@ -100,7 +103,7 @@ def _unfinished(folder: Path) -> list[Path]:
 
 
 def _run_folders(home: Path) -> list[Path]:
-    """The oldest first. Other runs may be pruning them at the same time."""
+    """The runs' folders, the oldest first. Other runs may be pruning them at the same time."""
     dated = []
     with contextlib.suppress(OSError):
         for folder in home.glob("run-*"):

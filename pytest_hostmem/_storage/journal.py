@@ -76,7 +76,8 @@ class Journal:
             with contextlib.suppress(OSError):
                 system.unlink(file)
         with contextlib.suppress(OSError):
-            descriptors.close(self._descriptor)  # last: a flag without the lock means death
+            # This comes last, since a flag without the lock means that the process died.
+            descriptors.close(self._descriptor)
 
 
 def forget_death(file: Path) -> None:

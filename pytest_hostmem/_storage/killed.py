@@ -20,7 +20,7 @@ _MOST_GROUPS = 16  # of live blocks; the smaller ones killed nothing
 def killed_record(
     journal: Path, opening: Opening, begun: Start | Collecting, rise: Rise | None, until: float
 ) -> TestRecord:
-    """`until`: when the journal went on, as it does after the death of a forked child."""
+    """The killed test's record. `until` is when the journal went on, as it does after the death of a forked child."""
     root = opening.run.root
     record = TestRecord(
         begun.subject,
@@ -72,7 +72,10 @@ def _group_with_code(group: BlockGroup, root: str | None) -> BlockGroup:
 
 
 def _rising_stack(live_set: LiveSet, rise: Rise | None) -> tuple[Place, ...]:
-    """A poll can come a line late, and a request is exact, but it must be large enough to have made the last rise.
+    """The stack at which memory last rose.
+
+    A request is exact, where a poll can come a line late, but it counts only if it is large enough to have made the
+    rise.
 
     The largest live blocks are the last resort, since they may be an earlier test's.
     """

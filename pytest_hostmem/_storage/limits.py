@@ -35,7 +35,7 @@ def memory_to_parse(data: bytes) -> int:
 
 
 def check_memory(needed: int) -> None:
-    """Under a cgroup's limit there is no MemoryError to catch: the kernel kills."""
+    """Refuses a file that would not fit. Under a cgroup's limit there is no MemoryError to catch: the kernel kills."""
     if needed > _ALWAYS_AFFORDABLE and needed > (ceiling := cgroup.memory_ceiling()):
         raise OverLimit(f"it is too large to read in the {format_size(ceiling)} of memory here")
 

@@ -12,7 +12,10 @@ from .._model.records import Policy, Run
 
 
 def merge(files: Mapping[Path, Run]) -> Run:
-    """Every process keeps a worker name of its own, so that its sweeps are judged apart. Judge the result."""
+    """The runs as one, not yet judged.
+
+    Every process keeps its own worker name, so that its sweeps are judged apart.
+    """
     uses = Counter(worker for run in files.values() for worker in _workers(run))
     runs = [
         _renamed(run, _lanes(label, _workers(run), uses))
@@ -58,7 +61,7 @@ def merge(files: Mapping[Path, Run]) -> Run:
 
 
 def _labels(paths: Sequence[Path]) -> list[str]:
-    """CI jobs either give their files different names, or put the same name in different folders."""
+    """A name for each file. CI jobs either name their files differently, or put the same name in different folders."""
     stems = [path.stem for path in paths]
     folders = [path.absolute().parent.name for path in paths]
     for labels in (stems, folders):

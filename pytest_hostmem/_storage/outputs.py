@@ -71,7 +71,7 @@ class Output(NamedTuple):
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """The file is looked at again, since the run may have put something else there."""
+        """Guards the write, and checks the file again first, since the run may have put something else there."""
         with self.errors():
             self.refuse_other_content()
             yield
@@ -103,7 +103,7 @@ def check_outputs(outputs: Sequence[Output], inputs: Mapping[Path, str]) -> None
 
 
 def _is_stream(path: Path) -> bool:
-    """A terminal, a pipe, or whatever standard output leads to: writing there replaces nothing."""
+    """Whether it is a terminal, a pipe or standard output, where writing replaces nothing."""
     if path == STDOUT:
         return True
     try:

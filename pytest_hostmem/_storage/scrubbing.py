@@ -37,7 +37,7 @@ def scrubbed_run(run: Run) -> Run:
 
 
 def scrubbed_suite(suite: SavedSuite, root: str | None, current: SavedSuite) -> SavedSuite:
-    """A holder that `current` has too is public, whichever file tells so."""
+    """Scrubs a baseline. A holder that `current` has too is public, whichever file shows that."""
     known = {holder for case in current.cases for holder in case.holders}
     return replace(suite, cases=tuple(_case(case, root, known) for case in suite.cases))
 
@@ -49,7 +49,10 @@ def _case(case: SavedCase, root: str | None, known: Set[str]) -> SavedCase:
 
 
 def _public_text(nodeid: str, root: str | None) -> PublicText:
-    """The run may have been saved on another machine, with the project in another folder."""
+    """The test's public text.
+
+    Its file is looked for here first, since the run may come from another machine or folder.
+    """
     files = (os.path.join(folder, nodeid.partition("::")[0]) for folder in (os.getcwd(), root) if folder)
     return PublicText(
         nodeid, next((file for file in files if file.endswith(".py") and os.path.isfile(file)), None)

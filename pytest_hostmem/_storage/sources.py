@@ -33,7 +33,10 @@ def with_sources(run: Run) -> Run:
 
 
 def with_code_of_savings(run: Run) -> Run:
-    """The code of a line that only left something behind, such as an import, is not read while the tests run."""
+    """Adds the code to the savings' lines.
+
+    That of a line which only left something behind is not read during the tests.
+    """
     savings = (
         dataclasses.replace(each, site=with_code(each.site, run.root))
         if each.site and not each.site.code

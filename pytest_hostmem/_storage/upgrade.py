@@ -25,7 +25,7 @@ _SAME = 1.2  # two sizes within this factor are one thing
 
 
 def with_present_keys(test: Any) -> Any:
-    """A test's JSON, before it is decoded. What is damaged is left for the decoder to complain of."""
+    """Upgrades a test's JSON before it is decoded. What is damaged is left for the decoder to report."""
     if not isinstance(test, dict) or "epoch" in test or not isinstance(kept := test.get("kept"), dict):
         return test
     sizes = {key: value for key, value in kept.items() if type(value) is int}
@@ -68,7 +68,10 @@ def _holder(holder: Any) -> Any:
 
 
 def _edges(holder: dict[str, Any]) -> dict[str, Any]:
-    """They were text. Only the root, the container's name and the way into it still decide anything."""
+    """Edges from an old holder's text.
+
+    Only the root, the container's name and the way into it still decide anything.
+    """
     group, path, note = (str(holder.get(key)) for key in ("group", "path", "note"))
     root, name = group.partition(".")[0], re.search(r"\.(\w+)$", group)
     edges = [{"via": Via.LABEL.value} if " " in root else {"via": Via.MODULE.value, "name": root}]
@@ -212,7 +215,10 @@ class _Process:
         self._add(("warm-up",), setup.epoch, setup.warmup or 0, library="warm-up")
 
     def _free(self, sweep: str, epoch: int, size: int) -> None:
-        """A record does not say whose it was: its own sweep's if that had so much, or else a holder's of that size."""
+        """Frees older memory.
+
+        A record does not say whose: its own sweep's if that had enough, else a holder's of that size.
+        """
         held = {key: sum(own.values()) for key, own in self._alive.items()} if size else {}
         own = [key for key in held if isinstance(key, tuple) and key[0] == sweep and "::" in sweep]
         alike = [key for key in held if size / _SAME <= held[key] <= size * _SAME]
@@ -223,7 +229,7 @@ class _Process:
             self._kill(("older",), epoch, size)
 
     def _kill(self, key: Hashable, epoch: int, most: int, by: Release = Release.PROGRAM) -> int:
-        """The oldest first. Returns how much there was."""
+        """Ends up to `most` bytes, the oldest first. Returns how many there were."""
         alive, left = self._alive.get(key, {}), most
         for born_in, size in _up_to(alive, most):
             self._deaths.append(Death(self._sites[key].id, born_in, epoch, size, by.value))

@@ -47,7 +47,7 @@ def _moved(change: int) -> str:
 
 
 def is_routine(holding: Holding) -> bool:
-    """What pytest keeps of any test, so that no one of them is to blame."""
+    """Whether it is only what pytest keeps of any test, so that no one test is to blame."""
     return holding.cause == Cause.PYTEST and holding.bytes < SLOWEST_CREEP * holding.tests
 
 

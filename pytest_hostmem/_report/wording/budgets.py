@@ -139,12 +139,12 @@ def budget_warnings(of_tests: Sequence[Check], of_sweeps: Sequence[Check]) -> It
 
 
 def is_budget_warning(warning: str) -> bool:
-    """Those of a saved run give way to new ones when it is judged again, perhaps merged with others."""
+    """Whether it is a budget's warning. A saved run's give way to new ones when it is judged again, perhaps merged."""
     return _UNCHECKED in warning or _THANKS_TO_WARMUP in warning
 
 
 def _alike(checks: Sequence[Check]) -> list[list[Check]]:
-    """The reasons for lower bounds and errors name sizes and values, so the first stands for all."""
+    """Groups the checks. Reasons for lower bounds and errors name sizes and values, so the first stands for all."""
     groups: dict[tuple[object, ...], list[Check]] = {}
     for check in checks:
         groups.setdefault((check.key, check.gap, check.gap is Gap.MISSING and check.reason), []).append(check)

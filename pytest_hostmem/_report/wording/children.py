@@ -37,7 +37,7 @@ def children_remedy(sites: Sequence[Site]) -> str:
 
 
 def shares(test: TestRecord) -> list[str]:
-    """One line, if any child has recorded itself."""
+    """A line with each child's own peak, if any child has recorded itself."""
     return [f"each at its own peak: {', '.join(map(_share, test.child_processes))}"] * bool(
         test.child_processes
     )

@@ -43,7 +43,7 @@ _WORDINGS: dict[type, Callable[[Verdict, Any], Words]] = {
 
 
 def worded(verdict: Verdict, faults: list[Fault]) -> Finding:
-    """An error in the wording leaves the finding its figures, so that what must fail still fails."""
+    """The verdict as a finding. An error in the wording leaves it its figures, so that what must fail still fails."""
     words, holder = None, verdict.holder
     with isolated(faults, verdict.kind, verdict.subject):
         words = _WORDINGS[type(verdict.evidence)](verdict, verdict.evidence)

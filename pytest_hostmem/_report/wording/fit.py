@@ -37,7 +37,7 @@ def below_idle(cap: int, idle: int) -> str:
 
 
 def fewer_workers(workers: int, wanted: int, cap: int, held: int, largest: int, of: str = "") -> str:
-    """For pytest's header."""
+    """The line for pytest's header."""
     taken = plural(workers, "worker") if workers else "a single process"
     text = f"hostmem: {taken} in place of {wanted} workers, to fit {format_size(cap)}{of}: "
     text += f"each holds {format_size(held)}"
@@ -73,7 +73,7 @@ def _foreseen(prediction: Prediction | None) -> str:
 
 
 def machine_name(peak: MachinePeak, run: Run) -> str | None:
-    """Merged shards go by their own names where they ran on machines of one name."""
+    """The machine's name. Merged shards go by their own names if they ran on machines of one name."""
     if sum(other.host == peak.host for other in run.peaks) > 1 and peak.workers and peak.workers[0]:
         return peak.workers[0].partition("/")[0]
     return peak.host
@@ -96,7 +96,7 @@ def peak_sentence(peak: MachinePeak, machine: str | None, scopes: Sequence[Scope
 
 
 def run_lines(run: Run, everything: bool) -> list[str]:
-    """For the summary and the page."""
+    """The lines on the run as a whole, for the summary and the page."""
     most = None if everything else _MOST_ROWS
     over = [peak for peak in run.peaks if peak.cap and peak.bytes > peak.cap]
     lines = []
@@ -110,14 +110,14 @@ def run_lines(run: Run, everything: bool) -> list[str]:
 
 
 def fit_troubles(run: Run) -> list[str]:
-    """For a report's first line, which must not sound calm where cases never ran."""
+    """What went wrong, for a report's first line, which must not sound calm if cases never ran."""
     refused, excess = _refused(run), max((peak.bytes - peak.cap for peak in run.peaks if peak.cap), default=0)
     troubles = [f"{plural(len(refused), 'case')} cannot fit"] * bool(refused)
     return troubles + [f"the run went {format_size(excess)} over --hostmem-fit"] * (excess > 0)
 
 
 def _refused(run: Run) -> list[Admission]:
-    """The largest first."""
+    """The cases that could not fit, the largest first."""
     cases = {case.nodeid: case for case in run.admissions if case.room is not None}
     return sorted(cases.values(), key=lambda case: -case.predicted)
 

@@ -149,7 +149,7 @@ def _why_unknown(diagnosis: Diagnosis) -> str:
 
 
 def holder_lines(diagnosis: Diagnosis, total: int, cases: int) -> list[str]:
-    """`total`: what they and any others hold."""
+    """The lines that name the holders. `total` is what they and any others hold."""
     if not diagnosis.holders:
         return []
     holder, *others = diagnosis.holders
@@ -192,7 +192,7 @@ def _remedy(cause: Cause, diagnosis: Diagnosis) -> str:
     main = diagnosis.holders[0]
     if main.mechanism == "graph_cycle":  # it is then only a part of that cycle's graph
         main = next((each for each in diagnosis.holders if each.mechanism == "grad_cycle"), main)
-    # Where the container is on the way to the holder it gains entries, and they are the leak, whoever allocated them.
+    # If the path goes on past the container, that gains entries, and they are the leak, whoever allocated them.
     if main.mechanism == "lost_reference" and (cure := remedies.for_lost_reference(diagnosis.blame)):
         return cure
     native = diagnosis.native if main.group == main.path else None

@@ -188,8 +188,9 @@ def for_growing_value(holder: Holder | None) -> str:
 def for_holder(
     holder: Holder | None, native: NativeFunction | None = None, beside: Sequence[Holder] = ()
 ) -> str:
-    """`native` allocated the bytes: an extension object that stays the same may have a known pool behind it.
+    """The cure for a holder.
 
+    `native` allocated the bytes: an extension's object that stays the same may have a known pool behind it.
     `beside` are the other containers that grow in the same object.
     """
     if holder is None:
@@ -249,7 +250,7 @@ def _for_callback(holder: Holder, line: str) -> str:
 
 
 def for_cycle(types: Sequence[str], library: str | None) -> str:
-    """`library` made it."""
+    """The cure for a cycle. `library` made it, if the user did not."""
     known = (cure for kind, cure in _BY_TYPE_ON_A_CYCLE.items() if re.search(kind, ",".join(types)))
     return next(known, _LIBRARYS_CYCLE.format(library=library) if library else BY_CAUSE[Cause.CYCLE])
 
@@ -274,7 +275,7 @@ def for_cause(cause: Cause, native: NativeFunction | None, blame: Blame | None =
 
 
 def for_lost_reference(blame: Blame | None) -> str | None:
-    """Where an extension has made the object, or only one can have been given it."""
+    """The cure if an extension has made the object, or only one can have been given it."""
     if blame and blame.release and not blame.entry:
         return _LOST_BY_A_CALLEE.format(library=blame.release) + _REPORT_IT
     if not (blame and blame.entry) or blame.entry.library.startswith(_MAKE_VALUES):

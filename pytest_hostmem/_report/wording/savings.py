@@ -39,7 +39,7 @@ def worded_saving(candidate: Candidate) -> Saving:
 
 
 def peak_note(run: Run) -> str | None:
-    """Where the savings are taken from a higher peak than the one that was measured."""
+    """A note for when the savings are taken from a higher peak than the one that was measured."""
     plain = next((each.peak for each in run.savings if each.memory == "host"), None)
     if not (plain and run.peak) or plain - run.peak < SMALLEST_SAVING * plain:
         return None
@@ -53,7 +53,7 @@ def _tests(candidate: Candidate) -> list[TestRecord]:
 
 
 def _subject(candidate: Candidate) -> str:
-    """The window that has the most of it, or its sweep if the other cases have more than crumbs."""
+    """The window that has the most of it, or its sweep if the other cases have a real share."""
     largest = candidate.largest
     if isinstance(largest, ScopeRecord):
         return largest.name
@@ -66,7 +66,7 @@ def _subject(candidate: Candidate) -> str:
 
 
 def _cure_for_growth(diagnosis: Diagnosis, cause: Cause | None, memory: str) -> str:
-    """The same as in the finding, where there is one."""
+    """The same cure as in the finding, if there is one."""
     evidence = Growth(len(diagnosis.cases), len(diagnosis.cases), diagnosis)
     verdict = located(Verdict(Kind.GROWTH, WHOLE_RUN, 0, evidence, cause=cause, memory=memory), diagnosis)
     return kept.explanation(verdict, evidence).remedy or ""
@@ -101,7 +101,10 @@ def _leftovers(candidate: Candidate) -> _Told:
 
 
 def _line_of_cohorts(candidate: Candidate) -> Place | None:
-    """A cohort's source is read only once it is searched for, so a peak's site on the same line stands in for it."""
+    """The cohorts' line.
+
+    A peak's site on it supplies the code, since a cohort's is read only once it is searched for.
+    """
     place = diagnose(candidate.shares, ()).site
     known = (site.place for site in candidate.largest.sites)
     return next((each for each in known if each and str(each) == str(place)), place)

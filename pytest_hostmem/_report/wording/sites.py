@@ -69,7 +69,7 @@ def site_table(sites: Sequence[Site], total: int) -> list[str]:
 
 
 def first_beneath(site: Site) -> str | None:
-    """Where most of it was taken, if that says more than the site's own row."""
+    """The function in which most of the site was allocated, if that says more than the site's own row."""
     frames = site.beneath[0].frames if site.beneath else ()
     return frames[0] if frames and not f".{site.function}".endswith(f".{frames[0]}") else None
 
@@ -100,7 +100,7 @@ def _already_named(site: Site) -> bool:
 
 
 def _as_told(site: Site) -> list[Part]:
-    """Its parts without what the site's own row says. Those that then read alike are one."""
+    """The site's parts without what its own row says. Parts that then read alike are merged."""
     alike = collections.defaultdict(list)
     for part in site.beneath:
         alike[tuple(_telling_frames(site, part)), _telling_native(site, part)].append(part)
@@ -120,7 +120,7 @@ def _blocks_together(parts: Sequence[Part]) -> tuple[Blocks, ...]:
 
 
 def _blocks_tell(site: Site, blocks: Sequence[Blocks]) -> bool:
-    """One block of the site's own size does not."""
+    """Whether the blocks add anything to the row. One block of the site's own size does not."""
     return [_blocks(each) for each in blocks] not in ([], [f"1 × {format_size(site.bytes)}"])
 
 
@@ -136,7 +136,7 @@ def _beneath(part: Part) -> str:
 
 
 def _telling_frames(site: Site, part: Part) -> list[str]:
-    """Without the function that the site's own row names, and without `relu` beneath `ReLU.forward`."""
+    """The part's frames, without the function that the site's row names, and without `relu` beneath `ReLU.forward`."""
     return [
         frame
         for above, frame in zip(("", *part.frames), part.frames, strict=False)
