@@ -102,9 +102,8 @@ class Ledger:
     def __init__(self) -> None:
         self._rows: dict[Allocation, int] = {}
         self._held: dict[int, tuple[int, int]] = collections.defaultdict(lambda: (0, 0))
-        self._live: dict[
-            int, tuple[int, int, int]
-        ] = {}  # by address: the row, the size and the resident bytes
+        # By address, each live block's row, size and resident bytes.
+        self._live: dict[int, tuple[int, int, int]] = {}
         self._changed: set[int] = set()
         self._moments: list[Moment] = []
         self._events: list[BlockEvent] = []

@@ -67,9 +67,8 @@ def execute(options: argparse.Namespace) -> int:
     number = launcher.rank()
     rank = None if number is None else f"rank{number}"
     chosen = chosen_outputs(options, {} if options.is_module else {Path(target): "the program"}, rank)
-    outputs = [
-        each._replace(path=each.path.absolute()) for each in chosen
-    ]  # the program may change the directory
+    # Make the paths absolute now, since the program may change the directory.
+    outputs = [each._replace(path=each.path.absolute()) for each in chosen]
     measuring = _measuring(options)
     budgets = Budgets(options.budget, options.limit)
     program = Program(target, arguments, is_module=options.is_module)

@@ -40,9 +40,8 @@ def is_starting_jax(stack: Stack) -> bool:
 
 def jax_arrays() -> dict[int, tuple[int, int]]:
     """By the address of its block on a card, the address and the length of each array's object."""
-    client = getattr(imported("jax._src.xla_bridge"), "_backends", {}).get(
-        "cuda"
-    )  # jax.live_arrays would start it
+    # `jax.live_arrays` would start the CUDA client, so look it up without that.
+    client = getattr(imported("jax._src.xla_bridge"), "_backends", {}).get("cuda")
     found = {}
     for array in client.live_arrays() if client else ():
         with contextlib.suppress(Exception):  # it is sharded, deleted or has failed

@@ -17,7 +17,6 @@ def hook_devices() -> str | None:
     if not core.is_on():
         core.reset(-1)  # the tables become this process's
     core.read_device_stacks(reads_frames_rightly())
-    atexit.register(
-        core.read_device_stacks, False
-    )  # no thread may read frames while the interpreter frees them
+    # No thread may read frames while the interpreter frees them.
+    atexit.register(core.read_device_stacks, False)
     return core.hook_devices()

@@ -154,10 +154,8 @@ class Evidence:
     def of_cases(self, cases: Sequence[TestRecord]) -> list[Trend]:
         """The cases' trends, with each process in its own order. They are cached, since several verdicts ask."""
         if (key := tuple(map(id, cases))) not in self._trends:
-            self._trends[key] = (
-                list(cases),
-                self._of_cases(cases),
-            )  # the cases are kept, so that their ids stay theirs
+            # The cases are kept too, or other objects could get their ids.
+            self._trends[key] = (list(cases), self._of_cases(cases))
         return self._trends[key][1]
 
     def _of_cases(self, cases: Iterable[TestRecord]) -> list[Trend]:

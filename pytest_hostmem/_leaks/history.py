@@ -22,9 +22,8 @@ class History:
     deaths: list[tuple[int, int, int]] = field(default_factory=list)  # when, of which epoch, and how much
     # These were freed by our collections, so they still count as alive.
     collected: list[tuple[int, int, int]] = field(default_factory=list)
-    blocks: dict[int, int] = field(
-        default_factory=dict
-    )  # how many it allocated; none where it only wrote pages
+    # How many blocks each epoch allocated. It is 0 for one that only wrote pages of older blocks.
+    blocks: dict[int, int] = field(default_factory=dict)
 
     def alive(self) -> dict[int, int]:
         """The bytes still alive after the last epoch, by the epoch of their birth."""

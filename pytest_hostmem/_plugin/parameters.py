@@ -224,9 +224,8 @@ def _factors(expression: str, value: Any, public: PublicText, depth: int) -> Ite
             yield f"nbytes({expression})", math.ceil(math.prod(array[0]) * size)
     elif size := _item_size(value):
         yield f"nbytes(1, {expression})", size
-    elif not depth and not is_a(
-        value, (type, enum.Enum, types.ModuleType)
-    ):  # such as a model's configuration
+    elif not depth and not is_a(value, (type, enum.Enum, types.ModuleType)):
+        # An object such as a model's configuration can have sizes among its attributes.
         sizes = (
             (name, item)
             for name, item in own_attributes(value)

@@ -60,9 +60,8 @@ class Timeline:
         """The tests that are named in `detailed` keep more of their samples."""
         self.lanes: dict[str | None, list[Curve]] = {}  # a curve for each of MEMORIES
         self.spans = [(0, 0)] * len(tests)  # each test's first tick in its lane, and how many it lasted
-        self.crests: list[tuple[int, ...]] = [()] * len(
-            tests
-        )  # for each memory, the ticks from that to its peak
+        # For each test and memory, the ticks from its first tick to its peak.
+        self.crests: list[tuple[int, ...]] = [()] * len(tests)
         self.setups: list[dict[str, object]] = []  # of wide fixtures
         lines = sum(1 for test in tests if test.timeline for value in test.timeline[-1][1:] if value)
         stretches = max(1, min(_MOST_STRETCHES, _STRETCHES_IN_ALL // max(1, lines)))

@@ -220,9 +220,8 @@ def _findings(run: Run, screen: _Screen, shown_above: bool) -> list[str]:
         more = [f"... and {plural(left, 'more finding')}: -v shows all"]
         spare = more if left > 1 + len(others) else []
         block = next((form for form in forms if screen.fits(itertools.chain(lines, form, spare), most)), None)
-        if not lines and (
-            block is None or block is forms[-1]
-        ):  # the first is never left without its evidence
+        # The first finding is never shown without its evidence.
+        if not lines and (block is None or block is forms[-1]):
             block = forms[:2][-1]
         if block is None:
             return lines + more

@@ -77,9 +77,8 @@ def take_deaths(root: Path) -> list[tuple[Path, str | None]]:
     for folder in _run_folders(root / FOLDER):
         for file in filter(_has_died, _unfinished(folder)):
             with contextlib.suppress(OSError, UnreadableRun):
-                file.with_suffix(
-                    RUNNING
-                ).unlink()  # fails if it has just ended in order, or another run saw it
+                # This fails if the run has just ended in order, or if another run saw the death first.
+                file.with_suffix(RUNNING).unlink()
                 deaths.setdefault(folder, None)
                 for entry in entries_with_deaths(file, is_dead=True):
                     if isinstance(entry, TestRecord) and entry.outcome == "killed":

@@ -172,9 +172,8 @@ class _Process:
             Cause.CYCLE: kept.cycle,
         }
         holders = [each for each in test.holders if each.memory != "gpu"]
-        if (
-            searched and searched.kept and kept.unknown_because is None
-        ):  # it had waited for that case's search
+        # A case without a reason for its unknown bytes had waited for a later case's search.
+        if searched and searched.kept and kept.unknown_because is None:
             causes[Cause.NATIVE if searched.kept.native else Cause.LIVE] += causes.pop(Cause.UNKNOWN)
             holders = holders or [each for each in searched.holders if each.memory != "gpu"]
         places = {each.allocated_at for each in holders}

@@ -108,9 +108,8 @@ def judge_group(
     with isolated(faults, Kind.ACCUMULATION, subject):
         if piles := list(accumulation_verdicts(cases, growth, strict=policy.strict)):
             others += piles
-            growth = [
-                verdict for verdict in growth if verdict.cause is not Cause.ALLOCATOR
-            ]  # the holes they leave
+            # The free heap is only the holes that these accumulations leave.
+            growth = [verdict for verdict in growth if verdict.cause is not Cause.ALLOCATOR]
 
     worker = cases[0].worker if len(processes) == 1 else group.lane
     judged.verdicts = [

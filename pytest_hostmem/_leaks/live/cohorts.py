@@ -72,17 +72,15 @@ class Cohorts:
         self.dropped = 0
         self.pools = Pools(sites.symbols)
         self.pool_used_in: int | None = None  # the latest epoch in which any pool took or returned pages
-        self.sweep = ""  # The running sweep, and where its test was when memory without blocks rose.
-        self.running = Stack()
+        self.sweep = ""  # the running sweep
+        self.running = Stack()  # where its test was when memory without blocks rose
         self._tracker = tracker
         self._sites = sites
         self._count = 0
-        self._first_seen: dict[
-            int, int
-        ] = {}  # the epoch in which each way through a library first kept something
-        self._piles: dict[
-            Hashable, list[tuple[LiveSite, int]]
-        ] = {}  # cohorts that older blocks have grown by
+        # The epoch in which each path through a library first kept something.
+        self._first_seen: dict[int, int] = {}
+        # For each level or site, the cohorts that its rises went into, the latest last.
+        self._piles: dict[Hashable, list[tuple[LiveSite, int]]] = {}
 
     def update(self, *, died_in: int | None = None) -> None:
         """Takes in the tracker's changes. `died_in` dates what is freed during our own work, which is in no window."""

@@ -42,9 +42,8 @@ class LiveSite:
     record: AllocationSite
     stack: Stack  # the first stack that was seen
     kind: int
-    keys: collections.Counter[int] = field(
-        default_factory=collections.Counter
-    )  # of its stacks, with their bytes
+    # The keys of its stacks, with the bytes that each allocated.
+    keys: collections.Counter[int] = field(default_factory=collections.Counter)
     alive: dict[int, int] = field(default_factory=dict)  # bytes, by the epoch of their birth
     bytes: int = 0
     first_use: int = 0  # the bytes that came from new stacks

@@ -28,9 +28,8 @@ class Pile:
     history: History = field(default_factory=lambda: History([]))
     alive: dict[int, int] = field(default_factory=dict)  # bytes, by the slice of their birth
     bytes: int = 0  # with what older blocks have gained or lost
-    keys: collections.Counter[int] = field(
-        default_factory=collections.Counter
-    )  # of its stacks, by their births
+    # The keys of its stacks, with the bytes that each allocated.
+    keys: collections.Counter[int] = field(default_factory=collections.Counter)
 
     @property
     def memory(self) -> str:

@@ -67,9 +67,8 @@ _MOST_HOLDERS = 3
 def over_pinned(evidence: OverBudget) -> Words:
     usage, check = _usage(evidence.test), evidence.check
     sites = [site for site in evidence.test.pinned_sites or () if site.file]
-    in_children = any(
-        child.pinned_peak for child in evidence.test.child_processes
-    )  # whose calls are not traced
+    # Children's calls are not traced, so the table of calls would leave theirs out.
+    in_children = any(child.pinned_peak for child in evidence.test.child_processes)
     table = (not in_children and _table(evidence.calls, usage)) or site_table(sites, check.figure or 0)
     lines = [f"pinned peak {format_size(check.figure or 0)}, {_over(check)}", *table]
     if evidence.rounding:
