@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -29,7 +29,6 @@ class Request:
 
     group: str | None = None  # the cases that are judged together; None outside tests
     name: str = ""  # the test's
-    budgets: Set[str] = frozenset()  # the keys that are known by now
     is_careful: bool = False  # a verdict depends on the figures, so no step is skipped to save time
     # This and the next two are its budgets on what stays, as far as they are known by now.
     growth: float | None = None

@@ -39,7 +39,7 @@ class Budgets:
         return self._watch
 
     def request(self, name: str, listener: Listener) -> Request:
-        request = Request(name, name, self._stated.keys(), is_careful=True, listener=listener)
+        request = Request(name, name, is_careful=True, listener=listener)
         if self._stated:
             from .._plugin.attempt import device_needs
 

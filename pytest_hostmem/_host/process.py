@@ -23,9 +23,6 @@ class ProcessProbe(Protocol):
 
     def read(self) -> Reading: ...
 
-    def has_moved(self, since: Reading) -> bool:
-        """Whether RSS has changed. This is far cheaper than `read`."""
-
     def faulted(self) -> int:
         """The least that page faults have brought in so far: a fault can also bring a huge page."""
 
@@ -82,9 +79,6 @@ class LinuxProcess:
         sizes = (size << 10 for size in (anonymous, shared, file, swapped, high, locked, mapped))
         return Reading.of(*(*sizes, threads))
 
-    def has_moved(self, since: Reading) -> bool:
-        return core is None or core.has_moved(self.statm, since.rss)
-
     def faulted(self) -> int:
         return getrusage(RUSAGE_SELF).ru_minflt * mmap.PAGESIZE
 
@@ -115,9 +109,6 @@ class PortableProcess:
         memory = self._process.memory_info()
         file = getattr(memory, "shared", 0)
         return Reading.of(memory.rss - file, 0, file, 0, memory.rss, 0, memory.vms, 0)
-
-    def has_moved(self, since: Reading) -> bool:
-        return True
 
     def faulted(self) -> int:
         return 0

@@ -136,7 +136,7 @@ def request_for(attempt: Attempt, declared: Mapping[str, object]) -> Request:
     from_body = "hostmem" in getattr(item, "fixturenames", ())
     keys = {key for key, value in declared.items() if value is not None} if declared else set()
     if keys or from_body:
-        request.budgets, request.is_careful = keys, True
+        request.is_careful = True
         request.growth, request.retained = (
             _at_first(declared.get("growth")),
             _at_first(declared.get("retained")),

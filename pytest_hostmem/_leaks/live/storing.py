@@ -27,9 +27,6 @@ class Watches:
         if (site.sweep, container) not in self._lines and len(self._lines) < _MOST_REMEMBERED:
             self._wanted.setdefault(site.sweep, container)
 
-    def is_wanted(self, sweep: str) -> bool:
-        return sweep in self._wanted
-
     def line_of(self, sweep: str, container: str) -> Line | None:
         return self._lines.get((sweep, container))
 
