@@ -13,7 +13,7 @@ from .levels import Level
 _FASTEST_ZEROING = 40 * GiB  # bytes a second, on one core
 _STALE = 0.1  # seconds, after which the machine's count of freed pages says little about us
 # The pause is this many times as long as counting the heap took, so counting costs under 2%.
-_WAIT_FOR_EACH_SECOND = 60
+_PAUSE_FACTOR = 60
 
 
 class SpikeCheck:
@@ -80,6 +80,6 @@ class Reuse:
             filled = max(min(self._stuck, before.free - use.free, use.used - before.used - risen), 0)
             self.bytes += filled
             self.in_arenas |= filled >= PEAK_ACCURACY
-        self.pause = _WAIT_FOR_EACH_SECOND * (system.now() - began)
+        self.pause = _PAUSE_FACTOR * (system.now() - began)
         self._due = began + self.pause
         return self.bytes - earlier

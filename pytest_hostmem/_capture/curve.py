@@ -33,7 +33,7 @@ class Curve:
         self._touched = touched
         self._rows: dict[Allocation, int] = {}
         self._held: list[int] = []
-        self._pile: list[list[int]] = []  # a row and its bytes, the latest last
+        self._rises: list[list[int]] = []  # a row and its bytes, the latest last
         self._changed: set[int] = set()
         self._moments: list[Moment] = []
         self._has_risen = False
@@ -65,14 +65,14 @@ class Curve:
             explained = size if size - explained < STEP else explained
             self._touched = max(poll.touched, self._touched)
         stack = poll.stack or NOWHERE
-        self._pile_up(stack, BlockKind.EXPLAINED_RISE, explained)
-        self._pile_up(stack, BlockKind.RISE, size - explained)
+        self._note_rise(stack, BlockKind.EXPLAINED_RISE, explained)
+        self._note_rise(stack, BlockKind.RISE, size - explained)
         self.unexplained += size - explained
         self.height += size
         self.highest = max(self.highest, self.height)
         self._has_risen = True
 
-    def _pile_up(self, stack: Stack, kind: BlockKind, size: int) -> None:
+    def _note_rise(self, stack: Stack, kind: BlockKind, size: int) -> None:
         if size <= 0:
             return
         allocation = Allocation(stack, 0, kind)
@@ -81,9 +81,9 @@ class Curve:
         row = self._rows.setdefault(allocation, len(self._rows))
         if row == len(self._held):
             self._held.append(0)
-        if not self._pile or self._pile[-1][0] != row:
-            self._pile.append([row, 0])
-        self._pile[-1][1] += size
+        if not self._rises or self._rises[-1][0] != row:
+            self._rises.append([row, 0])
+        self._rises[-1][1] += size
         self._held[row] += size
         self._changed.add(row)
 
@@ -94,15 +94,15 @@ class Curve:
         self._has_risen = False
         self.height -= size
         self.lowest = min(self.lowest, self.height)
-        while size and self._pile:
-            row, held = self._pile[-1]
+        while size and self._rises:
+            row, held = self._rises[-1]
             taken = min(held, size)
             size -= taken
             self._held[row] -= taken
             self._changed.add(row)
-            self._pile[-1][1] -= taken
+            self._rises[-1][1] -= taken
             if taken == held:
-                self._pile.pop()
+                self._rises.pop()
 
     def _changes(self) -> Moment:
         return tuple([(row, 0, self._held[row]) for row in sorted(self._changed)])

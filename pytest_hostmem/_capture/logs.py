@@ -78,7 +78,7 @@ def replay(events: Iterable[BlockEvent], tracked: AllocationLog | None) -> Alloc
     memray knows every small block, and the tracker knows the large ones' columns and residency. The two sequences
     are aligned at each free.
     """
-    ledger = Ledger()
+    ledger = _LedgerReplay()
     pending = collections.deque(tracked.events if tracked and not tracked.dropped_events else ())
     to_come = collections.Counter((event.kind, event.address) for event in pending)
     for event in events:
@@ -96,7 +96,7 @@ def replay(events: Iterable[BlockEvent], tracked: AllocationLog | None) -> Alloc
     return ledger.log()
 
 
-class Ledger:
+class _LedgerReplay:
     """The Python twin of _native/ledger.c, for replaying a complete list of events."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from .._host.tmpfs import TmpfsFiles
 from .._model.accuracy import SMALLEST_STEP
 from .._model.allocations import LARGE
 from .._model.capture import NOTHING_OUTSIDE, Outside
-from .._model.children import Share
+from .._model.children import ProcessMemory
 from .._model.frozen import EMPTY
 from .._model.records import Segment, ends_with_its_users
 from .child_growth import ChildGrowth, ChildLevel
@@ -23,7 +23,9 @@ from .sightings import Sightings
 from .window import Window
 
 CHILDREN_PERIOD = 0.005
-_REST = 20  # the pause after a poll that found no change, as a multiple of the time that the poll took
+_PAUSE_FACTOR = (
+    20  # the pause after a poll that found no change, as a multiple of the time that the poll took
+)
 _IDLE_AFTER = 2.0  # seconds without a page fault, as in multiprocessing's resource tracker
 
 
@@ -129,10 +131,14 @@ class OutsideWatch:
         # Usually a process came or went during the poll, so more changes are likely soon.
         if self._state is None:
             window.failed_polls += 1
-            return max(CHILDREN_PERIOD, took * min(window.failed_polls / 2, _REST))
-        return max(CHILDREN_PERIOD, _REST * took) if state == self._state else max(CHILDREN_PERIOD, took) / 2
+            return max(CHILDREN_PERIOD, took * min(window.failed_polls / 2, _PAUSE_FACTOR))
+        return (
+            max(CHILDREN_PERIOD, _PAUSE_FACTOR * took)
+            if state == self._state
+            else max(CHILDREN_PERIOD, took) / 2
+        )
 
-    def _shares(self) -> Mapping[int, Share]:
+    def _shares(self) -> Mapping[int, ProcessMemory]:
         return self._children.shares if self._held else EMPTY
 
     def pause(self, window: Window) -> None:

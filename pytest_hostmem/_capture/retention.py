@@ -10,7 +10,7 @@ from .._leaks.holders.started import Started
 from .._leaks.live.accumulations import Accumulations
 from .._leaks.live.cohorts import LEVEL
 from .._leaks.live.explain import Explainer
-from .._leaks.live.recorder import Epoch, Recorder
+from .._leaks.live.recorder import Recorder, WindowFacts
 from .._leaks.thresholds import FINEST_BUDGET
 from .._leaks.warmup import IMPORTS, STARTING_CUDA
 from .._model.accuracy import SMALLEST_STEP
@@ -99,7 +99,7 @@ class Retention:
     def before_teardown(self, window: Window | None, leftovers: Leftovers) -> None:
         if window:
             self._take_changes(window, leftovers)
-            self._recorder.explain(dataclasses.replace(self._epoch(window, leftovers), is_last=bool))
+            self._recorder.explain(dataclasses.replace(self._facts(window, leftovers), is_last=bool))
         self._recorder.before_teardown(self._latest, leftovers.ending)
 
     def explain(
@@ -121,7 +121,7 @@ class Retention:
         piles = window.loop and Accumulations(
             window.loop, self._tracker, self._explainer, window.request.sweep
         )
-        self._recorder.explain(self._epoch(window, leftovers), piles.sites_that_go_on() if piles else ())
+        self._recorder.explain(self._facts(window, leftovers), piles.sites_that_go_on() if piles else ())
         in_pinned_pool += self._leave_out_free_pinned(window, in_pinned_pool)  # garbage has been collected
         in_pools, pool = cohorts.pools.gain_in_free_bytes()
         return RetainedMemory(
@@ -145,9 +145,9 @@ class Retention:
             self._tracker.take_free_objects()
             self._cohorts.update(died_in=window.epoch)
 
-    def _epoch(self, window: Window, leftovers: Leftovers) -> Epoch:
+    def _facts(self, window: Window, leftovers: Leftovers) -> WindowFacts:
         request = window.request
-        return Epoch(
+        return WindowFacts(
             window.epoch,
             request.row,
             request.ignored_below,
@@ -180,12 +180,12 @@ class Retention:
 
     # Publishing
 
-    def news(self, worker: str | None) -> Lifetimes | None:
-        return self._recorder.news(worker, self._cohorts.pytests_in)
+    def take_lifetimes(self, worker: str | None) -> Lifetimes | None:
+        return self._recorder.take_lifetimes(worker, self._cohorts.pytests_in)
 
     def end_run(self, worker: str | None) -> Lifetimes | None:
         if self._free_at_first is None:
             return None
         free_heap = self._levels.free_bytes() - self._free_at_first
         self._recorder.end_run(self._latest | 1)
-        return self._recorder.news(worker, (), max(free_heap, 1))
+        return self._recorder.take_lifetimes(worker, (), max(free_heap, 1))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Set
 
 from .._children.following import Following
 from .._host.children import is_forked, uses_a_card
-from .._model.children import CardLevels, CardUse, ChildEvidence, ChildLog, Share
+from .._model.children import CardLevels, CardUse, ChildEvidence, ChildLog, ProcessMemory
 
 _MOST_REMEMBERED = 1024  # processes
 
@@ -17,9 +17,9 @@ class Sightings:
         self._following = following
         self._running: frozenset[int] = frozenset()  # when it last paused
         self._highest = -1
-        self._at_peak: Mapping[int, Share] = {}
+        self._at_peak: Mapping[int, ProcessMemory] = {}
         self._most_anonymous: dict[int, int] = {}
-        self._first: dict[int, Share] = {}  # by pid
+        self._first: dict[int, ProcessMemory] = {}  # by pid
         self._forked: Set[int] = frozenset()  # at the highest poll
         self._locked_at_start = self._most_locked = 0
         self._on_a_card: frozenset[int] = frozenset()
@@ -28,11 +28,11 @@ class Sightings:
         self._logs: list[ChildLog] = []
         self._largest_dropped = 0
 
-    def begin(self, running: Set[int], shares: Mapping[int, Share]) -> None:
+    def begin(self, running: Set[int], shares: Mapping[int, ProcessMemory]) -> None:
         self.begin_idle(running, shares)
         self.resume(running)
 
-    def begin_idle(self, running: Set[int], shares: Mapping[int, Share]) -> None:
+    def begin_idle(self, running: Set[int], shares: Mapping[int, ProcessMemory]) -> None:
         """Begins beside children that have recorded nothing since their last turn ended, and use no GPU."""
         self._locked_at_start = sum(share.locked for share in shares.values())
         self._first = dict(shares)
@@ -44,7 +44,7 @@ class Sightings:
             self._following.next_turn()
             self._card_levels = self._following.cards(running)
 
-    def note(self, rise: int, shares: Mapping[int, Share], *, looks_for_cards: bool) -> None:
+    def note(self, rise: int, shares: Mapping[int, ProcessMemory], *, looks_for_cards: bool) -> None:
         """Two threads call this, so each table is replaced and not changed."""
         if rise > self._highest:
             self._highest, self._at_peak = rise, shares

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping, Set
 from functools import partial
 from typing import NamedTuple
 
-from .._model.children import Share
+from .._model.children import ProcessMemory
 from .._native import core
 from . import descriptors, procfs, system
 
@@ -45,7 +45,7 @@ Pulse = tuple[bytes, Mapping[int, int]]  # the newest pid, and each process's CP
 class Children:
     def __init__(self) -> None:
         self.unavailable: str | None = None
-        self.shares: Mapping[int, Share] = {}  # by pid, as `held` last found them
+        self.shares: Mapping[int, ProcessMemory] = {}  # by pid, as `held` last found them
         self._newest_pid = -1  # a descriptor
         if sys.platform != "linux":
             self.unavailable = f"{sys.platform} does not say how pages are shared between processes"
@@ -175,10 +175,10 @@ def is_forked(pid: int) -> bool:
         return False
 
 
-def _share(pid: int | str) -> Share:
+def _share(pid: int | str) -> ProcessMemory:
     rollup = _ROLLUP.findall(procfs.read_bytes(f"/proc/{pid}/smaps_rollup"))
     sizes = collections.Counter({name: int(size) << 10 for name, size in rollup})
-    return Share(
+    return ProcessMemory(
         proportional=sizes[b"Pss_Anon"] + sizes[b"Pss_Shmem"] + sizes[b"SwapPss"],
         anonymous=sizes[b"Anonymous"],
         private=max(sizes[b"Private_Dirty"] - sizes[b"Pss_Shmem"], 0),

@@ -18,12 +18,12 @@ class Shape(Enum):
     FILLING = auto()  # the pages of an older block are written one after the other
 
 
-class Level(NamedTuple):
+class Alive(NamedTuple):
     bytes: int
     epochs: float  # how many epochs' worth is alive: each counts by the share of it that is left
 
 
-def levels(history: History, *, to_the_end: bool = True) -> list[Level]:
+def levels(history: History, *, to_the_end: bool = True) -> list[Alive]:
     """What was alive after each epoch that left something. With `to_the_end`, the last includes all later deaths."""
     births = sorted(history.born)
     deaths = sorted(history.deaths, reverse=True)
@@ -33,7 +33,7 @@ def levels(history: History, *, to_the_end: bool = True) -> list[Level]:
         while deaths and (deaths[-1][0] <= epoch or (to_the_end and epoch == births[-1])):
             _, born, died = deaths.pop()
             size, worth = size - died, worth - died / history.born[born]
-        found.append(Level(size, round(worth, 6)))
+        found.append(Alive(size, round(worth, 6)))
     return found
 
 
@@ -43,14 +43,14 @@ def lets_go(history: History) -> bool:
     return min(born, default=None) not in alive or sum(alive.values()) < MOST_OF_IT * sum(born.values())
 
 
-def _outgrows_its_deaths(history: History, heights: list[Level]) -> bool:
+def _outgrows_its_deaths(history: History, heights: list[Alive]) -> bool:
     """Whether it ends at a new high, or at the latest of several since blocks began to die, as a slow leak may."""
     first_death = min((when for when, _, _ in history.deaths), default=0)
-    top, highs = Level(0, 0), []
+    top, highs = Alive(0, 0), []
     for epoch, level in zip(sorted(history.born), heights, strict=True):
         if level.bytes > top.bytes and level.epochs > top.epochs:
             highs.append(epoch)
-        top = Level(max(top.bytes, level.bytes), max(top.epochs, level.epochs))
+        top = Alive(max(top.bytes, level.bytes), max(top.epochs, level.epochs))
     has_gone_on = sum(epoch >= first_death for epoch in highs) >= FEWEST_EPOCHS
     return heights[-1] == top and (has_gone_on or max(history.born) in highs)
 

@@ -14,7 +14,7 @@ from .._model.lifetimes import AllocationSite
 from .._model.records import Kept, TestRecord
 from .history import History
 
-Step = Callable[[TestRecord, Kept, DeviceUsage], int]
+ChangeReader = Callable[[TestRecord, Kept, DeviceUsage], int]
 
 _NO_DEVICE = DeviceUsage()
 
@@ -47,7 +47,7 @@ def _pinned_native(case: TestRecord, kept: Kept, usage: DeviceUsage) -> int:
 
 
 # How to read each level's change, by memory and cause. Memory outside the process has no cause.
-_STEPS: dict[tuple[str, str], Step] = {
+_STEPS: dict[tuple[str, str], ChangeReader] = {
     # The frames of a test that the limit stopped are our doing.
     ("host", Cause.PYTEST): lambda case, kept, _: 0 if case.stack else kept.pytest,
     ("host", Cause.ALLOCATOR): lambda _, kept, __: kept.allocator,
@@ -56,7 +56,7 @@ _STEPS: dict[tuple[str, str], Step] = {
     ("gpu", Cause.NATIVE): _gpu_native,
 }
 # These apply only where no cohorts cover that memory: for mlock, without the C extension, and in older runs.
-_WITHOUT_BLOCKS: dict[tuple[str, str], Step] = {
+_WITHOUT_BLOCKS: dict[tuple[str, str], ChangeReader] = {
     ("pinned", Cause.LIVE): _pinned_live,
     ("pinned", Cause.NATIVE): _pinned_native,
     ("gpu", Cause.LIVE): lambda _, __, usage: usage.gpu_live_retained or -usage.gpu_released,

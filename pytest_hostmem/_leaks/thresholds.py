@@ -17,6 +17,6 @@ PACED_BY_OBJECTS = 4
 WORTH_SAYING = 768 * KiB  # three small tensors, where a holder in the user's code is proof
 WORTH_SAYING_UNHELD = 2 * MiB  # libraries' small caches fill up to about this
 WORTH_SAYING_IN_A_TEST = 8 * MiB  # a smaller pile that stays still shows as growth of the sweep
-FELT = 16 * MiB  # slow growth, and growth that is not a leak, is reported only from this size on
+NOTICEABLE = 16 * MiB  # slow growth, and growth that is not a leak, is reported only from this size on
 SLOWEST_CREEP = 16 * KiB  # bytes a case, below which a leak counts as slow
 LARGE_POOL = 64 * MiB  # one of glibc's arenas, and more than any cache that fills in passing

@@ -12,7 +12,7 @@ from .place import Place, Site
 from .stack import Stack
 
 
-class Share(NamedTuple):
+class ProcessMemory(NamedTuple):
     """One process's memory, as the kernel counts it."""
 
     proportional: int  # a shared page is divided among its users
@@ -71,7 +71,7 @@ class CardUse(NamedTuple):
 
 class ChildEvidence(NamedTuple):
     logs: tuple[ChildLog, ...]
-    at_peak: Mapping[int, Share]  # by pid, at the highest poll
+    at_peak: Mapping[int, ProcessMemory]  # by pid, at the highest poll
     most_anonymous: Mapping[int, int]  # by pid, at any poll
     copied: int  # of their parents' pages, at the highest poll
     card: CardUse

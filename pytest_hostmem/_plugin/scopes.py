@@ -13,7 +13,7 @@ from .._capture.request import Leftovers, Request
 from .._capture.window import Window
 from .._host import system
 from .._leaks.holders.owners import USER, owner_of_code
-from .._leaks.thresholds import FELT
+from .._leaks.thresholds import NOTICEABLE
 from .._model.edges import Edge, Via
 from .._model.records import ScopeRecord, TestRecord
 from .._model.sizes import KiB, MiB
@@ -98,7 +98,7 @@ class ScopeHooks:
                 )
                 if record and (result := fixture_result(fixturedef)) and not result.has_raised:
                     self._publisher.send(record)
-                    self.has_large_fixture |= max(record.retained or 0, record.gpu_peak or 0) >= FELT
+                    self.has_large_fixture |= max(record.retained or 0, record.gpu_peak or 0) >= NOTICEABLE
                 if figures.retained or figures.warmup or figures.gpu_peak:
                     guard.start_afresh()
                 is_users = owner_of_code(fixturedef.func, guard.ownership) == USER

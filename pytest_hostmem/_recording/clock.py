@@ -85,7 +85,7 @@ class Clock:
                 raise
 
 
-class Step:
+class GuardedStep:
     """An optional step, for which the clock is stopped."""
 
     def __init__(self, clock: Clock, optional: OptionalStep) -> None:

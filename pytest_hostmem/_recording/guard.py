@@ -28,7 +28,7 @@ from .._peaks.rules import Rules
 from .._peaks.sites import SiteMaker
 from .._storage.entries import Facts, Piling
 from .child_piles import ChildPiles
-from .clock import Clock, Step
+from .clock import Clock, GuardedStep
 from .options import Measuring
 from .publisher import Publisher
 from .record import analyse
@@ -48,7 +48,7 @@ class GuardedMeter:
         self.ownership = roots.ownership
         self.faults = Faults(publisher.warn)
         self.clock = Clock()
-        self._plain_step = Step(self.clock, self.faults.step())
+        self._plain_step = GuardedStep(self.clock, self.faults.step())
         self.meter: Meter | None = None
         self.unmeasured: dict[str, str] = {}
         self._measuring = measuring
@@ -64,9 +64,13 @@ class GuardedMeter:
         self._machine = machine.describe_machine()
         self.ensure_started()
 
-    def step(self, reasons: dict[str, str] | None = None, *figures: str) -> Step:
+    def step(self, reasons: dict[str, str] | None = None, *figures: str) -> GuardedStep:
         """A `with` block for any work of ours. It is off the test's clock, and an error costs only the figures."""
-        return self._plain_step if reasons is None else Step(self.clock, self.faults.step(reasons, *figures))
+        return (
+            self._plain_step
+            if reasons is None
+            else GuardedStep(self.clock, self.faults.step(reasons, *figures))
+        )
 
     def ensure_started(self) -> None:
         """Starts a meter unless this process has one. A forked child, as under pytest-forked, needs its own."""
@@ -133,7 +137,7 @@ class GuardedMeter:
                             record, capture.outside.evidence.logs, was_stopped=leftovers.was_stopped
                         )
                 self._attributor.begin_case({})
-                self._publish(self.meter.retention.news(self._publisher.worker))
+                self._publish(self.meter.retention.take_lifetimes(self._publisher.worker))
                 return record
         return blank(
             unmeasured=dict.fromkeys(("peak", "retained"), self.faults.latest or "there is no meter")

@@ -29,7 +29,7 @@ from .._peaks.regrowth import regrowths
 from .._peaks.sites import SiteMaker
 
 # Makes the guard for a `with` block whose failure loses only the named figures, and gives each a reason.
-OptionalStep = Callable[..., AbstractContextManager[None]]
+StepGuard = Callable[..., AbstractContextManager[None]]
 
 _BETWEEN_POLLS = "memory came and went between two polls, and only the tracker can tell how much at once"
 
@@ -45,7 +45,7 @@ def analyse(
     blank: partial[TestRecord],
     attributor: Attributor,
     symbols: SymbolTable,
-    optional: OptionalStep,
+    optional: StepGuard,
 ) -> TestRecord:
     """`blank` is the record without its figures."""
     log, retained = capture.log, capture.retained

@@ -153,7 +153,7 @@ def _is_worth_saying(trends: Sequence[Trend], least: int) -> bool:
     # A library's own table is as likely to be a cache that fills up as its native memory is.
     is_the_users = any(each.owner != "library" or each.mechanism for each in site.holders[:1])
     if is_slow or is_known_cache(site):
-        least = thresholds.FELT
+        least = thresholds.NOTICEABLE
     elif is_the_users:
         least = 0
     return total >= max(least, floor_of(site.memory, site.cause, is_the_users=is_the_users))
@@ -164,7 +164,7 @@ def floor_of(memory: str, cause: str | None, *, is_the_users: bool = True) -> in
     if memory in _DEVICES:
         return 0
     if not cause or cause == Cause.PYTEST:
-        return thresholds.FELT
+        return thresholds.NOTICEABLE
     if cause == Cause.ALLOCATOR:
         return thresholds.LARGE_POOL
     return thresholds.WORTH_SAYING if cause == Cause.LIVE and is_the_users else thresholds.WORTH_SAYING_UNHELD

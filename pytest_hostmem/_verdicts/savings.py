@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from .._leaks.growth import Evidence, Window, owner_of
-from .._leaks.thresholds import FELT
+from .._leaks.thresholds import NOTICEABLE
 from .._leaks.warmup import IMPORTS
 from .._model.accumulation import Accumulation
 from .._model.lifetimes import AllocationSite, Cohort
@@ -87,7 +87,7 @@ def _worthwhile(replay: Replay, memory: str) -> Iterator[Candidate]:
             candidates[source, name] = Candidate(source, memory, peak=replay.peak)
         return candidates[source, name]
 
-    least = max(SMALLEST_SAVING * replay.peak, FELT)
+    least = max(SMALLEST_SAVING * replay.peak, NOTICEABLE)
     for ledger in replay.ledgers:
         _add_cohorts(ledger, named, least / len(replay.ledgers))
         for position, stage in enumerate(ledger.stages):
@@ -303,7 +303,7 @@ def _add_temporaries(
     """Adds a candidate for each line's temporaries. Curing a line helps every test that runs it, as with a helper."""
     record = stage.record
     test = record if isinstance(record, TestRecord) and ledger.memory == "host" else None
-    if stage.need < FELT:
+    if stage.need < NOTICEABLE:
         return
     lines: dict[Hashable, list[Site]] = defaultdict(list)
     for site in stage.sites:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from .._leaks.growth import NO_LEAK, Evidence, Trend, owner_of, still_rising
 from .._leaks.rule import Shape
-from .._leaks.thresholds import FELT, FEWEST_EPOCHS
+from .._leaks.thresholds import FEWEST_EPOCHS, NOTICEABLE
 from .._model.records import ScopeRecord, TestRecord
 from .growth import Cases, fails_a_strict_run, growth_verdicts, over_budget
 from .sweeps import WHOLE_RUN, Group, group_of, lane_of
@@ -82,7 +82,7 @@ def growth_of_the_run(
             if each.kept and owner_of(each.site) not in told and each.shape is Shape.PILING_UP
         ]
         is_budgeted = all("growth" in case.budgets for case in tests if case.outcome != "skipped")
-        for verdict in growth_verdicts(WHOLE_RUN, _widespread(spread), FELT):
+        for verdict in growth_verdicts(WHOLE_RUN, _widespread(spread), NOTICEABLE):
             if fails_a_strict_run(verdict):
                 yield Group(WHOLE_RUN, lane), replace(verdict, failed=strict and not is_budgeted, worker=lane)
 

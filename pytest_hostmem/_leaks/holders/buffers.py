@@ -41,7 +41,7 @@ class Buffer(NamedTuple):
 Contents = tuple[Buffer | None, list[object]]
 
 
-class Look(NamedTuple):
+class ArrayInfo(NamedTuple):
     """What is shown of an array or a tensor, and what decides how it holds its memory."""
 
     text: str  # its dtype and shape
@@ -64,10 +64,10 @@ def _ndarray(array: Any) -> Contents:
     return Buffer(address, size, is_addressable=True), elements
 
 
-def _look_of_ndarray(array: Any) -> Look:
+def _info_of_ndarray(array: Any) -> ArrayInfo:
     ndarray = sys.modules["numpy"].ndarray
     dtype, shape, size = (getattr(ndarray, name).__get__(array) for name in ("dtype", "shape", "nbytes"))
-    return Look(f"{privacy.dtype_text(dtype)} {shape}", None if dtype.hasobject else size)
+    return ArrayInfo(f"{privacy.dtype_text(dtype)} {shape}", None if dtype.hasobject else size)
 
 
 @contextlib.contextmanager
@@ -83,7 +83,7 @@ def _is_python_tensor(torch: Any, tensor: Any) -> bool:
     return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
 
 
-def _look_of_tensor(tensor: Any) -> Look | None:
+def _info_of_tensor(tensor: Any) -> ArrayInfo | None:
     with _unseen_by_torch() as (torch, base):
         if _is_python_tensor(torch, tensor):
             return None
@@ -94,7 +94,7 @@ def _look_of_tensor(tensor: Any) -> Look | None:
         grad = base.grad.__get__(tensor) if is_leaf else None
         grad_has_graph = grad is not None and not base.is_leaf.__get__(grad)
         shown = base.numel(tensor) * base.element_size(tensor) if layout is torch.strided else None
-        return Look(f"{dtype} {tuple(shape)}", shown, not is_leaf, requires_grad, grad_has_graph)
+        return ArrayInfo(f"{dtype} {tuple(shape)}", shown, not is_leaf, requires_grad, grad_has_graph)
 
 
 def _tensor(tensor: Any) -> Contents:
@@ -148,8 +148,8 @@ def _cupy_array(array: Any) -> Contents:
     return Buffer(memory.ptr, memory.size, "gpu"), []
 
 
-def _look_of_device_array(array: Any) -> Look:
-    return Look(f"{array.dtype} {array.shape}", array.nbytes)
+def _info_of_device_array(array: Any) -> ArrayInfo:
+    return ArrayInfo(f"{array.dtype} {array.shape}", array.nbytes)
 
 
 def _arrow_class(value: object) -> Any:
@@ -181,7 +181,7 @@ def _arrow_buffer(buffer: Any) -> Contents:
     return Buffer(buffer.address, buffer.size, "host" if buffer.is_cpu else "gpu"), []
 
 
-def _look_of_arrow(value: Any) -> Look:
+def _info_of_arrow(value: Any) -> ArrayInfo:
     own = _arrow_class(value)
     if hasattr(own, "schema"):
         columns = itertools.islice(own.schema.__get__(value), _MOST_COLUMNS)
@@ -190,7 +190,9 @@ def _look_of_arrow(value: Any) -> Look:
         )
     else:
         kind = _without_fields(own.type.__get__(value))
-    return Look(f"an Arrow {name_of(own)} of {own.__len__(value):,} rows ({kind})", own.nbytes.__get__(value))
+    return ArrayInfo(
+        f"an Arrow {name_of(own)} of {own.__len__(value):,} rows ({kind})", own.nbytes.__get__(value)
+    )
 
 
 def _without_fields(arrow_type: Any) -> str:
@@ -205,8 +207,8 @@ def _polars_data(value: Any) -> Contents:
     return Buffer(id(data), data.estimated_size()), []
 
 
-def _look_of_memoryview(view: memoryview) -> Look:
-    return Look(f"a memoryview of shape {view.shape}", view.nbytes)
+def _info_of_memoryview(view: memoryview) -> ArrayInfo:
+    return ArrayInfo(f"a memoryview of shape {view.shape}", view.nbytes)
 
 
 def _mapping(mapping: mmap.mmap) -> Contents:
@@ -231,13 +233,13 @@ _READERS: dict[str, Callable[[Any], Contents]] = {
     "pyarrow.Buffer": _arrow_buffer,
     **dict.fromkeys(_ARROW, _arrow_data),
 }
-_LOOKS: dict[str, Callable[[Any], Look | None]] = {
-    "numpy.ndarray": _look_of_ndarray,
-    "torch.Tensor": _look_of_tensor,
-    "jaxlib.ArrayImpl": _look_of_device_array,
-    "cupy.ndarray": _look_of_device_array,
-    "builtins.memoryview": _look_of_memoryview,
-    **dict.fromkeys(_ARROW, _look_of_arrow),
+_INFO_READERS: dict[str, Callable[[Any], ArrayInfo | None]] = {
+    "numpy.ndarray": _info_of_ndarray,
+    "torch.Tensor": _info_of_tensor,
+    "jaxlib.ArrayImpl": _info_of_device_array,
+    "cupy.ndarray": _info_of_device_array,
+    "builtins.memoryview": _info_of_memoryview,
+    **dict.fromkeys(_ARROW, _info_of_arrow),
 }
 
 
@@ -250,10 +252,10 @@ def reader_for(kind: type) -> Callable[[Any], Contents] | None:
     return None
 
 
-def look_of(value: object) -> Look | None:
-    name = next((name for name in _LOOKS if is_named(value, name)), None)
+def info_of(value: object) -> ArrayInfo | None:
+    name = next((name for name in _INFO_READERS if is_named(value, name)), None)
     try:
-        return _LOOKS[name](value) if name else None
+        return _INFO_READERS[name](value) if name else None
     except Exception:  # nested, released or deleted: it has no shape to tell
         return None
 

@@ -10,7 +10,7 @@ from ..._host.ownership import Ownership
 from ..._inspection import is_a, module_of, name_of
 from ..._model.edges import Edge, Via
 from ..._model.holder import Holder
-from .buffers import Look, contents, is_autograd_node, look_of, reader_for
+from .buffers import ArrayInfo, contents, info_of, is_autograd_node, reader_for
 from .classes import CONTAINERS, attributes, is_named, length_of
 from .mechanisms import recognise
 from .methods import emptying_method
@@ -51,7 +51,7 @@ class Described(NamedTuple):
     is_old_entry: bool  # whether the entry on the path is shared by several epochs too
 
 
-class _Sighting(NamedTuple):
+class _ContainerState(NamedTuple):
     identity: int
     length: int | None
     epoch: int
@@ -79,8 +79,8 @@ class Describer:
         self._ownership = ownership
         self._started = started
         self._epoch = 0
-        self._earlier: dict[str, _Sighting] = {}  # of each container, by its path
-        self._now: dict[str, _Sighting] = {}
+        self._earlier: dict[str, _ContainerState] = {}  # of each container, by its path
+        self._now: dict[str, _ContainerState] = {}
 
     def begin_look(self, epoch: int) -> None:
         if len(self._earlier) > _MOST_REMEMBERED:
@@ -88,9 +88,9 @@ class Describer:
         self._earlier |= self._now
         self._now, self._epoch = {}, epoch
 
-    def _seen_before(self, path: str, value: object, epoch: int) -> _Sighting | None:
+    def _seen_before(self, path: str, value: object, epoch: int) -> _ContainerState | None:
         """Notes the container, and returns how it was at a look before that epoch, if it is the same object."""
-        self._now[path] = _Sighting(id(value), length_of(value), self._epoch)
+        self._now[path] = _ContainerState(id(value), length_of(value), self._epoch)
         earlier = self._earlier.get(path)
         return earlier if earlier and earlier.identity == id(value) and earlier.epoch < epoch else None
 
@@ -120,7 +120,7 @@ class Describer:
         ):
             # The object is the same, so it grew inside.
             grows = max(grows, min(owners.index(LIBRARY), len(written)))
-        look, is_graph = _end_of(chain, objects, steps)
+        array, is_graph = _end_of(chain, objects, steps)
         link, gain = _link(chain.link), _gain(before.get(grows), objects[grows])
         classes = (users_local_class(each, self._ownership) for each in objects[grows + 1 :][:NEAR_AN_ENTRY])
         local_class = next(filter(None, classes), None)
@@ -132,7 +132,7 @@ class Describer:
                 grows,
                 paths[grows],
                 owners[grows],
-                look,
+                array,
                 chain.block,
                 is_graph,
                 not seen,
@@ -169,7 +169,7 @@ class Describer:
             beyond=beyond,
             owner=owners[grows],
             mechanism=mechanism.name,
-            contents=look.text if look and not is_graph else None,
+            contents=array.text if array and not is_graph else None,
             callback=next(filter(None, callbacks), local_class),
             registry=mechanism.registry,
             inside=variable + _text(written[:at]) if around.attribute else None,
@@ -206,7 +206,7 @@ def _object_around(objects: list[object], steps: list[Step], owners: list[str], 
     return at if at >= 0 and steps[at].of is not None and not is_code(steps[at].of) else None
 
 
-def _gain(earlier: _Sighting | None, container: object) -> int | None:
+def _gain(earlier: _ContainerState | None, container: object) -> int | None:
     """How many entries the container has gained."""
     length = length_of(container)
     return None if earlier is None or earlier.length is None or length is None else length - earlier.length
@@ -278,15 +278,15 @@ def _note(mechanism: Mechanism, steps: list[Step]) -> str | None:
     return next((f"the closure's variable `{name}`" for name in cells), None)
 
 
-def _end_of(chain: Chain, objects: list[object], steps: list[Step]) -> tuple[Look | None, bool]:
+def _end_of(chain: Chain, objects: list[object], steps: list[Step]) -> tuple[ArrayInfo | None, bool]:
     """The array at which the path ends, and whether most of the memory is in its autograd graph."""
     last = max((index + 1 for index, step in enumerate(steps) if step.text), default=0)
     for value in objects[last:]:
-        if look := look_of(value):
-            reader = reader_for(type(value)) if look.has_graph else None
+        if array := info_of(value):
+            reader = reader_for(type(value)) if array.has_graph else None
             own = contents(value, reader)[0] if reader else None
             is_more = own is not None and chain.bytes >= 1.5 * own.size
-            return look, is_more or any(map(is_autograd_node, objects))
+            return array, is_more or any(map(is_autograd_node, objects))
     return None, False
 
 

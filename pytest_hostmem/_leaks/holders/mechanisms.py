@@ -126,12 +126,12 @@ def _array_cycle(route: Route) -> Mechanism | None:
 
 def _graph_cycle(route: Route) -> Mechanism | None:
     """A cycle through an autograd graph, which the collector cannot see into."""
-    look, is_node = route.look, is_autograd_node(route.objects[0])
-    if route.root.name or not (is_node or (look and look.requires_grad)):
+    array, is_node = route.array, is_autograd_node(route.objects[0])
+    if route.root.name or not (is_node or (array and array.requires_grad)):
         return None
-    if look and not look.has_graph and _autocast_caches():
+    if array and not array.has_graph and _autocast_caches():
         return Mechanism("autocast", shown_as="the cache of an autocast block that is still open")
-    if look and look.grad_has_graph:
+    if array and array.grad_has_graph:
         return Mechanism("grad_cycle", shown_as="a tensor whose .grad has a graph that leads back to it")
     return Mechanism("graph_cycle", shown_as="a tensor that only an autograd graph refers to")
 
@@ -156,7 +156,7 @@ def _finalizer(route: Route) -> Mechanism | None:
     is_users = function is not None and "_pytest" not in function.__code__.co_filename
     return (
         Mechanism("finalizer", shown_as="the finalizers of a wider scope")
-        if is_users and route.look
+        if is_users and route.array
         else None
     )
 
@@ -165,8 +165,8 @@ def _pytest_node(route: Route) -> Mechanism | None:
     """An array on one of pytest's objects is the user's doing. Text there is pytest's own."""
     is_on_request = route.root.start.via == Via.REQUEST
     is_parameter = any(is_named(value, "_pytest.Mark") for value in route.objects)
-    is_users = is_parameter or (is_on_request and (route.root.owner == USER or route.look is not None))
-    is_on_fixture = route.root.owner == USER and route.owner == PYTEST and route.look is not None
+    is_users = is_parameter or (is_on_request and (route.root.owner == USER or route.array is not None))
+    is_on_fixture = route.root.owner == USER and route.owner == PYTEST and route.array is not None
     return Mechanism("pytest_node") if is_users or is_on_fixture else None
 
 
@@ -178,9 +178,9 @@ def _graph(route: Route) -> Mechanism | None:
 
 
 def _view(route: Route) -> Mechanism | None:
-    if route.look is None or route.look.shown is None or 2 * route.look.shown > route.block:
+    if route.array is None or route.array.shown is None or 2 * route.array.shown > route.block:
         return None
-    note = f"a view of {format_size(route.look.shown)} keeps all {format_size(route.block)} alive"
+    note = f"a view of {format_size(route.array.shown)} keeps all {format_size(route.block)} alive"
     return Mechanism("view", note) if route.owner == USER else None
 
 

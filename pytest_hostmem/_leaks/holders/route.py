@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..._model.edges import Edge
-from .buffers import Look
+from .buffers import ArrayInfo
 from .classes import attributes, is_named
 from .owners import USER
 from .paths import Step
@@ -28,7 +28,7 @@ class Route(NamedTuple):
     grows: int  # the index of the container that grows
     container: str  # the path to it
     owner: str
-    look: Look | None  # of the array or tensor at its end
+    array: ArrayInfo | None  # of the array or tensor at its end
     block: int  # the size of the largest block behind that
     is_graph: bool
     is_new: bool  # no earlier case added to a container on the chain

@@ -45,11 +45,11 @@ class Births:
     bytes: int = 0
     blocks: int = 0
     first_use: int = 0  # the part of `allocated` that came from new stacks
-    came: int = 0
+    allocated: int = 0  # with what has been freed since
     keys: set[int] = field(default_factory=set)
 
     def as_cohort(self, site: LiveSite, epoch: int) -> Cohort:
-        return Cohort(site.record.id, epoch, self.bytes, self.blocks, 2 * self.first_use > self.came)
+        return Cohort(site.record.id, epoch, self.bytes, self.blocks, 2 * self.first_use > self.allocated)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -80,7 +80,7 @@ class Cohorts:
         # The epoch in which each path through a library first kept something.
         self._first_seen: dict[int, int] = {}
         # For each level or site, the cohorts that its rises went into, the latest last.
-        self._piles: dict[Hashable, list[tuple[LiveSite, int]]] = {}
+        self._rises: dict[Hashable, list[tuple[LiveSite, int]]] = {}
 
     def update(self, *, died_in: int | None = None) -> None:
         """Takes in the tracker's changes. `died_in` dates what is freed during our own work, which is in no window."""
@@ -156,16 +156,16 @@ class Cohorts:
         return self._sites.without_blocks(identity, stack, path=pool.record.path, library=pool.record.library)
 
     def rise(
-        self, pile: Hashable, site: LiveSite, epoch: int, size: int, blocks: int = 0, *, is_first: bool
+        self, key: Hashable, site: LiveSite, epoch: int, size: int, blocks: int = 0, *, is_first: bool
     ) -> None:
         """Notes a rise of a level, or of an older block. A `fall` with the same key takes back the latest rises."""
         if size > 0:
             self._add(site, epoch, size, blocks, is_first=is_first)
-            own = self._piles.setdefault(pile, [])
+            own = self._rises.setdefault(key, [])
             own += [(site, epoch)] * (own[-1:] != [(site, epoch)])
 
-    def fall(self, pile: Hashable, size: int) -> list[Dying]:
-        dying, own = [], self._piles.get(pile, [])
+    def fall(self, key: Hashable, size: int) -> list[Dying]:
+        dying, own = [], self._rises.get(key, [])
         while own and size > 0:
             site, epoch = own[-1]
             dying.append(self._take(site, epoch, size))
@@ -178,13 +178,13 @@ class Cohorts:
         births = self.births.setdefault(epoch, {}).setdefault(site, Births())
         births.bytes += size
         births.blocks += max(blocks, 0)
-        births.came += size
+        births.allocated += size
         births.first_use += size * is_first
         if size:
             site.alive[epoch] = site.alive.get(epoch, 0) + size
             site.bytes += size
             site.first_use += size * is_first
-            site.has_news, site.sweep = True, self.sweep
+            site.has_grown, site.sweep = True, self.sweep
         return births
 
     def _take_off(self, site: LiveSite, born_in: int, size: int, is_objects: bool) -> list[Dying]:

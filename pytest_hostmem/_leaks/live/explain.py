@@ -87,7 +87,7 @@ class Explainer:
             lambda: tracker.is_on,
         )
 
-    def look(self, sites: Iterable[LiveSite], epoch: int, goes_on: Callable[[], bool]) -> None:
+    def look(self, sites: Iterable[LiveSite], epoch: int, wants_full_search: Callable[[], bool]) -> None:
         """Finds the sites' causes.
 
         It tries a near search, then a collection, and then a full search for the sites that `wants_full_search`
@@ -97,11 +97,15 @@ class Explainer:
         self._describe(*chosen)
         runtimes = [s for s in chosen if is_a_runtimes_own(s.record) and not self.sites.pins(s.stack, s.kind)]
         chosen = [site for site in chosen if site not in runtimes]
-        self._call_native(runtimes)
-        if runtimes and sum(site.bytes for site in chosen if site.has_news) < WORTH_SAYING and not goes_on():
+        self._mark_as_native(runtimes)
+        if (
+            runtimes
+            and sum(site.bytes for site in chosen if site.has_grown) < WORTH_SAYING
+            and not wants_full_search()
+        ):
             chosen = []  # only the runtimes' memory has made it seem worth a look
         for site in (*runtimes, *chosen):
-            site.has_news, site.epochs_seen = False, max(site.epochs_seen, len(site.alive))
+            site.has_grown, site.epochs_seen = False, max(site.epochs_seen, len(site.alive))
         if not chosen:
             return
         self.search.begin_look(epoch)
@@ -111,17 +115,17 @@ class Explainer:
             self._collect(chosen, held, epoch, self.collector.young)
         self._decide(chosen, held)
         # The handles of NVIDIA's libraries are mostly in the C code of a framework, which keeps them for good.
-        self._call_native(s for s in unexplained(chosen) if s.is_a_vendors)
-        if not (rest := unexplained(chosen)) or not goes_on():
+        self._mark_as_native(s for s in unexplained(chosen) if s.is_a_vendors)
+        if not (rest := unexplained(chosen)) or not wants_full_search():
             return
         if self.collector:
             # Collect first, or blocks held by garbage are reported as native.
             self._collect(rest, held, epoch, gc.collect)
             self._decide(rest, held)
-        if (rest := unexplained(rest)) and goes_on():
+        if (rest := unexplained(rest)) and wants_full_search():
             self._look_everywhere(rest, epoch)
 
-    def _call_native(self, sites: Iterable[LiveSite]) -> None:
+    def _mark_as_native(self, sites: Iterable[LiveSite]) -> None:
         """Gives the sites the cause `native` without a search."""
         for site in (site for site in sites if not site.is_explained):
             site.is_searched = True
@@ -179,10 +183,10 @@ class Explainer:
             site.collected += size
             if site.collected >= site.bytes:
                 self._describe(site)
-                named = site.record.cycle or (self._placed(cycle, site) if site in sites else None)
+                named = site.record.cycle or (self._locate_cycle(cycle, site) if site in sites else None)
                 self.sites.update(site, cause=Cause.CYCLE.value, cycle=named, holders=())
 
-    def _placed(self, cycle: FoundCycle, site: LiveSite) -> Cycle | None:
+    def _locate_cycle(self, cycle: FoundCycle, site: LiveSite) -> Cycle | None:
         closed_at = self.stores.closing(cycle.links, site.stack.frames, site.sweep) if cycle.links else None
         return Cycle(cycle.types, closed_at, None if closed_at else cycle.library) if cycle.types else None
 
@@ -193,13 +197,15 @@ class Explainer:
             if site.collected >= max(site.bytes, 1):
                 continue
             if found and found.holders and 2 * found.bytes >= site.bytes > 0:
-                self._note_holders(site, found.holders, with_lines=self._may_be_told(found.holders[0], held))
+                self._note_holders(
+                    site, found.holders, with_lines=self._may_be_reported(found.holders[0], held)
+                )
             elif site.bytes and site.record.cause != Cause.NATIVE and (found or not site.is_explained):
                 site.is_searched &= not site.is_explained  # its holder has been lost
                 reason = site.record.unknown_because or _NOT_SEARCHED
                 self.sites.update(site, cause=Cause.UNKNOWN.value, holders=(), unknown_because=reason)
 
-    def _may_be_told(self, holder: Holder, held: dict[LiveSite, Found]) -> bool:
+    def _may_be_reported(self, holder: Holder, held: dict[LiveSite, Found]) -> bool:
         """Whether a finding can name this holder, and so needs its storing line, which can take a second to find.
 
         At the end of the run, a small amount that a single test left gets no finding.

@@ -11,7 +11,7 @@ from ..._model.lifetimes import Lifetimes, Release
 from ..._model.retained import RetainedMemory
 from ..caches import is_known_cache
 from ..retained import retained_in
-from ..thresholds import FELT, FINEST_BUDGET, WORTH_SAYING
+from ..thresholds import FINEST_BUDGET, NOTICEABLE, WORTH_SAYING
 from ..warmup import WarmUp
 from .explain import Explainer
 from .schedule import Row, is_too_large_to_leave_open, size_of
@@ -19,7 +19,7 @@ from .sites import LiveSite, unexplained
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Epoch:
+class WindowFacts:
     """What the recorder must know of a window."""
 
     number: int
@@ -68,44 +68,44 @@ class Recorder:
         self._rows.pop(name, None)
         self._unchecked.pop(name, None)
 
-    def explain(self, epoch: Epoch, going_on: Collection[LiveSite] = ()) -> None:
+    def explain(self, window: WindowFacts, going_on: Collection[LiveSite] = ()) -> None:
         """Looks at what the window and its row have left, if that is due.
 
         `going_on` are the sites growing in its loops.
         """
         self._explainer.endings.after_teardown()
-        births = self._cohorts.births.get(epoch.number, {})
+        births = self._cohorts.births.get(window.number, {})
         for site, cohort in births.items():
             if site.is_import:  # a module that is loaded again is no first use
-                cohort.first_use = cohort.came * epoch.has_imported
+                cohort.first_use = cohort.allocated * window.has_imported
             elif site in going_on:
                 cohort.first_use = site.first_use = 0
-        own = [site for site in births if epoch.number in site.alive and not site.is_import]
-        row = self._rows.setdefault(epoch.row, Row()) if epoch.row else Row()
+        own = [site for site in births if window.number in site.alive and not site.is_import]
+        row = self._rows.setdefault(window.row, Row()) if window.row else Row()
         row.add(own)
-        if own and epoch.row:
-            self._unchecked[epoch.row] = row
-        is_last = bool(row.sites or row.allowed) and epoch.is_last()
+        if own and window.row:
+            self._unchecked[window.row] = row
+        is_last = bool(row.sites or row.allowed) and window.is_last()
         # An earlier look says nothing about a loop's pile if it found only garbage that Python keeps up with.
         in_loops = unexplained(site for site in own if site in going_on)
         unseen = [site for site in own if not site.epochs_seen or site in in_loops]
-        is_new = sum(site.alive[epoch.number] for site in unseen) >= max(WORTH_SAYING, epoch.ignored_below)
+        is_new = sum(site.alive[window.number] for site in unseen) >= max(WORTH_SAYING, window.ignored_below)
 
         def is_over() -> bool:
             """Whether the budget is broken. Warm-up counts until a search has shown that the user does not hold it."""
-            left = (site.alive.get(epoch.number, 0) for site in own if not site.record.is_in_flight)
-            return epoch.retained is not None and sum(left) > max(epoch.retained, FINEST_BUDGET)
+            left = (site.alive.get(window.number, 0) for site in own if not site.record.is_in_flight)
+            return window.retained is not None and sum(left) > max(window.retained, FINEST_BUDGET)
 
-        def goes_on() -> bool:
+        def wants_full_search() -> bool:
             is_open = is_over() and not all(is_known_cache(site.record) for site in unexplained(own))
             is_large = is_new and is_too_large_to_leave_open(unseen)
             return is_open or is_large or row.needs_a_full_search() or (is_last and row.needs_a_last_search())
 
         is_due = own and (is_new or is_over() or row.has_just_qualified() or row.needs_a_full_search())
         if is_due or (is_last and row.needs_a_last_look()):
-            self._explainer.look(row.with_news(), epoch.number, goes_on)
+            self._explainer.look(row.grown_sites(), window.number, wants_full_search)
         if is_last or not (row.sites or row.allowed):
-            self._end_row(epoch.row)
+            self._end_row(window.row)
 
     def before_teardown(self, epoch: int, fixture: str) -> None:
         """Takes the last looks before a wide fixture ends, since its value may be a holder."""
@@ -124,7 +124,7 @@ class Recorder:
         rows, self._unchecked = self._unchecked, {}
         for row in rows.values():
             if row.needs_a_last_look():
-                self._explainer.look(row.with_news(), epoch, row.needs_a_last_search)
+                self._explainer.look(row.grown_sites(), epoch, row.needs_a_last_search)
 
     def end_run(self, epoch: int) -> None:
         """Looks at what was too small for any row.
@@ -136,9 +136,9 @@ class Recorder:
         self._last_looks(epoch)
         self._explainer.has_run_ended = True
         rest = Row()
-        rest.add(site for site in self._sites if site.has_news and site.sweep)
+        rest.add(site for site in self._sites if site.has_grown and site.sweep)
         if size_of(rest.sites) >= WORTH_SAYING:
-            self._explainer.look(rest.sites, epoch, lambda: rest.needs_a_full_search(FELT))
+            self._explainer.look(rest.sites, epoch, lambda: rest.needs_a_full_search(NOTICEABLE))
 
     def retained(self, epoch: int, rest: RetainedMemory) -> RetainedMemory:
         """The window's figures as far as they are known now. A later epoch can show that its warm-up was a leak."""
@@ -154,7 +154,9 @@ class Recorder:
         stacks |= {site.stack for site in warm if not site.record.has_blocks and any(site.stack)}
         return dataclasses.replace(retained, warmup_stacks=frozenset(stacks)) if stacks else retained
 
-    def news(self, worker: str | None, open_epochs: Collection[int], free_heap: int = 0) -> Lifetimes | None:
+    def take_lifetimes(
+        self, worker: str | None, open_epochs: Collection[int], free_heap: int = 0
+    ) -> Lifetimes | None:
         """The lifetimes that have not been published yet, except those of open windows."""
         cohorts, deaths = self._cohorts.finish(open_epochs)
         for cohort in cohorts:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..._model.accuracy import PEAK_ACCURACY
 from ..._model.kinds import Cause
 from ..caches import is_known_cache
-from ..thresholds import FELT, FEWEST_EPOCHS, MOST_OF_IT, WORTH_SAYING, WORTH_SAYING_UNHELD
+from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT, NOTICEABLE, WORTH_SAYING, WORTH_SAYING_UNHELD
 from ..warmup import may_warm_up
 from .sites import LiveSite, unexplained
 
@@ -23,8 +23,8 @@ class Row:
     def add(self, sites: Iterable[LiveSite]) -> None:
         self.sites = {site: None for site in (*self.sites, *sites) if site.bytes and not site.is_import}
 
-    def with_news(self) -> list[LiveSite]:
-        return [site for site in self.sites if site.has_news or not (site.is_explained or site.is_searched)]
+    def grown_sites(self) -> list[LiveSite]:
+        return [site for site in self.sites if site.has_grown or not (site.is_explained or site.is_searched)]
 
     def has_just_qualified(self) -> bool:
         unseen = [site for site in self.sites if not site.epochs_seen]
@@ -36,7 +36,7 @@ class Row:
 
     def needs_a_last_look(self) -> bool:
         least = WORTH_SAYING if self.allowed is None else min(self.allowed, WORTH_SAYING)
-        return any(site.has_news for site in self.sites) and size_of(self.sites) >= least
+        return any(site.has_grown for site in self.sites) and size_of(self.sites) >= least
 
     def needs_a_last_search(self) -> bool:
         """Whether to search everywhere.
@@ -77,4 +77,4 @@ def _piles_up(sites: list[LiveSite], least: int) -> bool:
 def is_too_large_to_leave_open(sites: Iterable[LiveSite]) -> bool:
     """Whether one window left so much that a full search must show that it is warm-up, and not the user's."""
     rest = [site for site in unexplained(sites) if not is_known_cache(site.record)]
-    return _beyond_first_use(rest) >= PEAK_ACCURACY or size_of(rest) >= FELT
+    return _beyond_first_use(rest) >= PEAK_ACCURACY or size_of(rest) >= NOTICEABLE

@@ -48,7 +48,7 @@ class LiveSite:
     bytes: int = 0
     first_use: int = 0  # the bytes that came from new stacks
     sweep: str = ""  # of the test that last added to it
-    has_news: bool = False  # it has gained since it was last looked at
+    has_grown: bool = False  # it has gained since it was last looked at
     epochs_seen: int = 0  # the most epochs that were alive at any look
     is_searched: bool = False  # a full search has been made
     collected: int = 0  # the bytes that our collections have freed

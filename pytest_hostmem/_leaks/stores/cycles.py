@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ..._model.capture import Link
 from .actions import Action, actions_at, lines_matching
-from .statements import Case, doing, naming, only
+from .statements import Case, action_on, actions_in, single_out
 
 # The rarest kind of link comes first: it is the one that was not meant to hold anything.
 _VERBS = {"function": ("passes", "declares"), "local": ("declares", "adds", "assigns")}
@@ -19,7 +19,7 @@ def closing(links: Sequence[Link], case: Case) -> Action | None:
             # A method's own `def` holds nothing.
             is_local = link.name.rpartition(".")[0].endswith("<locals>")
             found = (
-                naming(verb, link.name, case, link.line) for verb in verbs if is_local or verb == "passes"
+                action_on(verb, link.name, case, link.line) for verb in verbs if is_local or verb == "passes"
             )
             if action := next(filter(None, found), None):
                 return action
@@ -31,7 +31,7 @@ def closing(links: Sequence[Link], case: Case) -> Action | None:
 def _call(name: str, case: Case) -> Action | None:
     for files in case.files_with(name):
         if calls := [
-            each for file in files for each in doing("calls", name, file) if case.may_have_run(each)
+            each for file in files for each in actions_in("calls", name, file) if case.may_have_run(each)
         ]:
             return case.likeliest(calls)
     return None
@@ -73,7 +73,7 @@ def _likeliest(storing: list[Action], passing_self: set[tuple[str, range]], case
         )
         return action.line == max(each.line for each in beside)
 
-    return only(
+    return single_out(
         storing,
         lambda action: action.verb == "binds",
         lambda action: (action.file, action.span) in passing_self,

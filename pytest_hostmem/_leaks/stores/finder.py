@@ -18,7 +18,7 @@ from ..known import known_of, registry_of
 from .actions import Action, actions_at
 from .cycles import closing
 from .outside import leaving
-from .statements import Case, Line, adding_in, doing, is_on_its_files_global, mentioning, naming
+from .statements import Case, Line, action_on, actions_in, adding_in, files_mentioning, is_on_its_files_global
 
 _MOST_REMEMBERED = 1024
 _ON_A_CACHE = frozenset({"cache_clear", "cache_info"})  # they name the function, and do not call it
@@ -97,11 +97,11 @@ class StoreFinder:
 def _storing(question: _Question, case: Case) -> Action | None:
     cures, seen = question.cures, _actions_on(question.seen)
     for verb, pattern in question.wanted:
-        actions = [action for file in case.near for action in doing(verb, pattern, file)]
+        actions = [action for file in case.near for action in actions_in(verb, pattern, file)]
         # Nothing in another file can be likelier than what is known to have run.
         if not any(case.has_run(action) and not action.mentions & cures for action in actions):
-            others = (file for file in mentioning(pattern, case.files) if file not in case.near)
-            found = (each for file in others for each in doing(verb, pattern, file) if each.function)
+            others = (file for file in files_mentioning(pattern, case.files) if file not in case.near)
+            found = (each for file in others for each in actions_in(verb, pattern, file) if each.function)
             actions += [each for each in found if question.is_global or not is_on_its_files_global(each)]
         if witnessed := [each for each in actions if each in seen]:
             return witnessed[0]
@@ -114,7 +114,7 @@ def _storing(question: _Question, case: Case) -> Action | None:
     if seen:
         return seen[0]
     for verb in ("passes", "declares") if question.is_class else ("passes",):
-        if question.callback and (action := naming(verb, question.callback, case)):
+        if question.callback and (action := action_on(verb, question.callback, case)):
             return action
     call = case.handing_over(question.names, is_made_by_a_library=question.is_made_by_a_library)
     stores_itself = call and (call.verb == "adds" or call.name == "setattr")
@@ -127,7 +127,7 @@ def _storing(question: _Question, case: Case) -> Action | None:
 
 def _setting(attribute: str, case: Case) -> Action | None:
     """The line that sets the attribute. A constructor is skipped: its object is new, and another line stored that."""
-    actions = (each for file in case.near for each in doing("binds", attribute, file))
+    actions = (each for file in case.near for each in actions_in("binds", attribute, file))
     return case.likeliest(
         [each for each in actions if case.may_have_run(each) and each.function != "__init__"]
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from ..._peaks.source import Function, source_of
 from .actions import Action, actions_at, lines_matching
-from .statements import Case, only
+from .statements import Case, single_out
 
 _DEEPEST = 3  # the test, a helper or a fixture, and what that calls
 _UNNAMED = ("__init__", "__call__", "__enter__", "__iter__")
@@ -24,7 +24,7 @@ _CALLS = {
 def leaving(memory: str, case: Case) -> Action | None:
     pattern = re.compile(rf"(.*\.)?({_CALLS[memory]})")
     found = _nearest(lambda call: pattern.fullmatch(call.name) is not None, case)
-    return only(found or (_nearest(_is_a_loader_with_workers, case) if memory == "children" else []))
+    return single_out(found or (_nearest(_is_a_loader_with_workers, case) if memory == "children" else []))
 
 
 def _nearest(is_wanted: Callable[[Action], bool], case: Case) -> list[Action]:

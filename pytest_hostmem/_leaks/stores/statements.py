@@ -33,7 +33,7 @@ class Case:
     def files_with(self, pattern: str) -> Iterator[Iterable[str]]:
         """Yields the near files, and then the others that mention the pattern."""
         yield self.near
-        yield [file for file in mentioning(pattern, self.files) if file not in self.near]
+        yield [file for file in files_mentioning(pattern, self.files) if file not in self.near]
 
     def _has_frame(self, action: Action, span: range) -> bool:
         return any(frame.file == action.file and frame.line in span for frame in self._frames)
@@ -83,7 +83,7 @@ class Case:
                 each.verb == "calls" and each.name.rpartition(".")[2] == action.function for each in self._ran
             )
 
-        return only(
+        return single_out(
             actions,
             is_the_same_container,
             self.made_it,
@@ -131,7 +131,7 @@ class Case:
             stays_here = (action.file, action.span) in assigning or action.statement is ast.Return
             return not stays_here or is_made_by_a_library or bool(action.mentions & names)
 
-        return only(
+        return single_out(
             list(filter(passes_it_on, self._ran)),
             lambda action: bool(action.mentions & names),
             lambda action: (action.file, action.span) in adding,
@@ -144,7 +144,7 @@ class Case:
 
 def is_on_its_files_global(action: Action) -> bool:
     is_variable = action.verb == "adds" and not action.is_attribute
-    return is_variable and bool(doing("defines", re.escape(action.name), action.file))
+    return is_variable and bool(actions_in("defines", re.escape(action.name), action.file))
 
 
 def adding_in(function: str, case: Case) -> Action | None:
@@ -153,11 +153,11 @@ def adding_in(function: str, case: Case) -> Action | None:
     for files in case.files_with(pattern):
         if lines := [(file, line) for file in files for line in lines_matching(file, rf"{pattern}\b")]:
             actions = actions_at(lines[0][0], [lines[0][1]], whole_functions=True) if len(lines) == 1 else []
-            return only([action for action in actions if action.verb == "adds"])
+            return single_out([action for action in actions if action.verb == "adds"])
     return None
 
 
-def naming(verb: str, qualified: str, case: Case, line: int | None = None) -> Action | None:
+def action_on(verb: str, qualified: str, case: Case, line: int | None = None) -> Action | None:
     """The statement that applies the verb to a function, a method or a local, given by its qualified name."""
     *outer, name = qualified.replace("<lambda>", "lambda").split(".")
     within = outer[-2] if outer[-1:] == ["<locals>"] else None
@@ -165,7 +165,7 @@ def naming(verb: str, qualified: str, case: Case, line: int | None = None) -> Ac
         actions = [
             action
             for file in files
-            for action in doing(verb, re.escape(name), file)
+            for action in actions_in(verb, re.escape(name), file)
             if (action.function in (within, None) if within else case.may_have_run(action))
             and (action.line == line if line else not any(map(_UNDOING.match, action.mentions - {name})))
         ]
@@ -174,7 +174,7 @@ def naming(verb: str, qualified: str, case: Case, line: int | None = None) -> Ac
     return None
 
 
-def only(actions: list[Action], *evidence: Callable[[Action], bool]) -> Action | None:
+def single_out(actions: list[Action], *evidence: Callable[[Action], bool]) -> Action | None:
     """The one statement left after each piece of evidence has narrowed the candidates, or `None` if several remain."""
     for speaks_for in evidence:
         if len(actions) > 1:
@@ -184,7 +184,7 @@ def only(actions: list[Action], *evidence: Callable[[Action], bool]) -> Action |
 
 
 @functools.lru_cache(maxsize=64)
-def mentioning(pattern: str, files: tuple[str, ...]) -> tuple[str, ...]:
+def files_mentioning(pattern: str, files: tuple[str, ...]) -> tuple[str, ...]:
     """The files that mention the pattern as a word, or none if there are too many."""
     # The pattern without word boundaries is many times quicker, and rules out most files.
     quick, exact = re.compile(pattern).search, re.compile(rf"\b(?:{pattern})\b").search
@@ -196,7 +196,7 @@ def mentioning(pattern: str, files: tuple[str, ...]) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=256)
-def doing(verb: str, pattern: str, file: str) -> tuple[Action, ...]:
+def actions_in(verb: str, pattern: str, file: str) -> tuple[Action, ...]:
     lines = lines_matching(file, rf"\b(?:{pattern})\b")
     decorators = [line - 1 for line in lines if verb == "passes"]
     actions = actions_at(file, lines + decorators)
