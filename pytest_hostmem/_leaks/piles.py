@@ -4,15 +4,34 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 from .._model.accumulation import Accumulation
 from .._model.kinds import Cause
+from .caches import is_known_cache
 from .history import History
 from .known import known_of
 from .rule import lets_go
-from .thresholds import FEWEST_EPOCHS, FEWEST_SLICES, PACED_BY_OBJECTS
+from .thresholds import FEWEST_EPOCHS, FEWEST_SLICES, PACED_BY_OBJECTS, WORTH_SAYING_IN_A_TEST
+
+MOST_SITES = 5  # of one accumulation
+
+
+class Piled(Protocol):
+    """What piled up at one line, in the test's process or in a child."""
+
+    @property
+    def bytes(self) -> int: ...
+
+    @property
+    def is_garbage(self) -> bool: ...
+
+    @property
+    def are_objects(self) -> bool: ...
+
+
+P = TypeVar("P", bound=Piled)
 
 
 class Top(NamedTuple):
@@ -78,16 +97,34 @@ def _while_it_rose(history: History, end: int | None) -> History:
     return rising
 
 
-def is_paced(garbage: int, objects: int) -> bool:
+def is_paced(garbage: float, objects: float) -> bool:
     """Whether Python's collector keeps up with so many bytes of garbage, of which `objects` are small objects."""
     return garbage - objects <= PACED_BY_OBJECTS * objects
 
 
-def is_a_fault(pile: Accumulation, *, was_seen_held: bool, is_refilled: bool) -> bool:
-    """Whether the pile is worth reporting: a test may well collect its own results.
+def without_paced_garbage(piles: Sequence[P]) -> list[P]:
+    """Leaves out all the garbage if Python's collector keeps up with it."""
+    garbage = [pile for pile in piles if pile.is_garbage]
+    objects = sum(pile.bytes for pile in garbage if pile.are_objects)
+    if is_paced(sum(pile.bytes for pile in garbage), objects):
+        return [pile for pile in piles if not pile.is_garbage]
+    return list(piles)
+
+
+def is_worth_reporting(
+    pile: Accumulation, *, was_seen_held: bool, is_refilled: bool, was_stopped: bool
+) -> bool:
+    """Whether to report the pile. If the limit or Ctrl-C stopped the test, even its own results are reported.
 
     `was_seen_held` says that the holder was found while the loop ran.
     """
+    if pile.bytes < WORTH_SAYING_IN_A_TEST or is_known_cache(pile.sites[0]):
+        return False
+    return was_stopped or _is_a_fault(pile, was_seen_held=was_seen_held, is_refilled=is_refilled)
+
+
+def _is_a_fault(pile: Accumulation, *, was_seen_held: bool, is_refilled: bool) -> bool:
+    """Tells a leak from a test that collects its own results on purpose."""
     holder, stays = pile.holder, 2 * pile.stays >= pile.bytes
     if holder is None:
         return stays or pile.cause == Cause.CYCLE

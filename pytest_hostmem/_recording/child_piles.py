@@ -8,10 +8,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._leaks.caches import is_known_cache
-from .._leaks.piles import is_a_fault, is_paced
+from .._leaks.piles import MOST_SITES, is_worth_reporting, without_paced_garbage
 from .._leaks.stores.finder import StoreFinder
-from .._leaks.thresholds import WORTH_SAYING_IN_A_TEST
 from .._model.accumulation import Accumulation
 from .._model.children import ChildLog, ChildNotes, ChildPile
 from .._model.edges import Via
@@ -25,7 +23,6 @@ from .._peaks.live_set import live_at
 from .._peaks.sites import Charge, SiteMaker, allocating
 from .._storage.codec import decode
 
-_MOST_SITES = 5
 _ONLY_NEAR = "in a child process only your own objects are searched, and none of them has it"
 
 
@@ -55,7 +52,7 @@ class ChildPiles:
         holders = []
         for log in (log for log in logs if log.notes):
             notes = decode(ChildNotes, json.loads(log.notes))
-            for part in self._parts(log, _by_line(_without_paced_garbage(notes.piles))):
+            for part in self._parts(log, _by_line(without_paced_garbage(notes.piles))):
                 pile = part.pile
                 owner = pile.holder.group if pile.holder else pile.is_garbage or (pile.file, pile.line)
                 owners[pile.memory, owner].append(part)
@@ -106,10 +103,11 @@ def _accumulation(parts: list[_Part], *, was_stopped: bool) -> Accumulation | No
         unknown_because=_ONLY_NEAR if cause is Cause.UNKNOWN else None,
         holders=(replace(holder, bytes=size),) if holder else (),
     )
-    sites = tuple(replace(site, origin=part.line.origin) for part in parts[:_MOST_SITES])
+    sites = tuple(replace(site, origin=part.line.origin) for part in parts[:MOST_SITES])
     pile = Accumulation(size, sites, sum(part.line.left for part in parts if _has_outlasted_its_call(part)))
-    is_fault = is_a_fault(pile, was_seen_held=True, is_refilled=main.is_refilled)
-    if size < WORTH_SAYING_IN_A_TEST or not (is_fault or was_stopped) or is_known_cache(sites[0]):
+    if not is_worth_reporting(
+        pile, was_seen_held=True, is_refilled=main.is_refilled, was_stopped=was_stopped
+    ):
         return None
     stays = sum(part.line.left for part in parts if part.log.is_running and _has_outlasted_its_call(part))
     roles = {part.log.pid: part.log.role for part in parts}
@@ -121,12 +119,6 @@ def _has_outlasted_its_call(part: _Part) -> bool:
     holder = part.pile.holder
     is_in_use = holder is None or holder.root.via == Via.LOCAL
     return not (is_in_use and (part.log.is_running or part.log.is_cut_short))
-
-
-def _without_paced_garbage(piles: tuple[ChildPile, ...]) -> Iterator[ChildPile]:
-    objects = sum(pile.bytes for pile in piles if pile.is_garbage and pile.are_objects)
-    garbage = sum(pile.bytes for pile in piles if pile.is_garbage)
-    return (pile for pile in piles if not (pile.is_garbage and is_paced(garbage, objects)))
 
 
 def _by_line(piles: Iterable[ChildPile]) -> Iterable[ChildPile]:

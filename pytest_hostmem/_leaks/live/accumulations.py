@@ -17,9 +17,8 @@ from ..._model.kinds import Cause
 from ..._model.lifetimes import AllocationSite
 from ..._model.place import Site
 from ..._peaks.sites import SiteMaker, allocating
-from ..caches import is_known_cache
 from ..growth import owner_of
-from ..piles import is_a_fault, is_paced
+from ..piles import MOST_SITES, is_worth_reporting, without_paced_garbage
 from ..thresholds import FINEST_BUDGET, MOST_OF_IT, WORTH_SAYING_IN_A_TEST
 from .explain import Explainer
 from .loop import Loop
@@ -27,7 +26,6 @@ from .sites import LiveSite
 from .slices import Pile
 
 _MOST_STACKS = 8  # the largest stacks of a pile, which give its sites and its native functions
-_MOST_SITES = 5
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -40,6 +38,14 @@ class _Part:
     site: AllocationSite
     was_seen_held: bool
     is_refilled: bool
+
+    @property
+    def is_garbage(self) -> bool:
+        return self.site.cause == Cause.CYCLE
+
+    @property
+    def are_objects(self) -> bool:
+        return self.pile.kind == BlockKind.OBJECT
 
 
 class Accumulations:
@@ -75,21 +81,18 @@ class Accumulations:
         return found
 
     def findings(self, *, was_stopped: bool) -> tuple[Accumulation, ...]:
-        """The accumulations to report.
-
-        If the limit or Ctrl-C stopped the test, even its own results are among them.
-        """
         if sum(top.bytes for top in self._tops.values()) < MOST_OF_IT * WORTH_SAYING_IN_A_TEST:
             return ()
         parts = [self._part(pile, top.bytes) for pile, top in self._tops.items()]
-        parts = [p for p in parts if p.site.cause == Cause.CYCLE or not self._tops[p.pile].is_bounded]
+        parts = [p for p in parts if p.is_garbage or not self._tops[p.pile].is_bounded]
         found = []
-        for own in _by_owner(_without_paced_garbage(parts)):
+        for own in _by_owner(without_paced_garbage(parts)):
             pile, main = self._joined(own), own[0]
-            if pile.bytes < WORTH_SAYING_IN_A_TEST or any(self._is_activations(each) for each in own):
+            if any(self._is_activations(each) for each in own):
                 continue
-            is_fault = is_a_fault(pile, was_seen_held=main.was_seen_held, is_refilled=main.is_refilled)
-            if (is_fault or was_stopped) and not is_known_cache(main.site):
+            if is_worth_reporting(
+                pile, was_seen_held=main.was_seen_held, is_refilled=main.is_refilled, was_stopped=was_stopped
+            ):
                 found.append(self._with_storing_line(pile, own))
         return tuple(found)
 
@@ -99,7 +102,7 @@ class Accumulations:
             return steps
         count = steps.count - steps.warmup
         owners = _by_owner([self._part(pile, round(size * count)) for pile, size in self._growth.items()])
-        kept = (self._with_storing_line(self._joined(own), own) for own in owners[:_MOST_SITES])
+        kept = (self._with_storing_line(self._joined(own), own) for own in owners[:MOST_SITES])
         return replace(steps, kept=tuple(kept))
 
     def _is_activations(self, part: _Part) -> bool:
@@ -146,7 +149,7 @@ class Accumulations:
     def _joined(self, parts: list[_Part]) -> Accumulation:
         step_bytes = round(sum(self._growth.get(part.pile, 0) for part in parts))
         size, stays = sum(part.bytes for part in parts), sum(part.stays for part in parts)
-        return Accumulation(size, tuple(part.site for part in parts[:_MOST_SITES]), stays, step_bytes or None)
+        return Accumulation(size, tuple(part.site for part in parts[:MOST_SITES]), stays, step_bytes or None)
 
     def _with_storing_line(self, pile: Accumulation, parts: list[_Part]) -> Accumulation:
         """Finds the holder's storing line, and gives all the sites that one holder."""
@@ -167,18 +170,11 @@ def _as_it_lasts(seen: Holder, lasting: Holder | None) -> Holder:
     return replace(seen, note=seen.note or f"it outlives the test as {lasting.group}")
 
 
-def _without_paced_garbage(parts: list[_Part]) -> list[_Part]:
-    garbage = [part for part in parts if part.site.cause == Cause.CYCLE]
-    objects = sum(part.bytes for part in garbage if part.pile.kind == BlockKind.OBJECT)
-    paced = garbage if is_paced(sum(part.bytes for part in garbage), objects) else []
-    return [part for part in parts if part not in paced]
-
-
 def _by_owner(parts: Iterable[_Part]) -> list[list[_Part]]:
     """Groups the parts by owner, with the largest group first, and the largest part first in each."""
     owners: dict[Hashable, list[_Part]] = collections.defaultdict(list)
     for part in sorted(parts, key=lambda part: -part.bytes):
-        owners[part.site.memory if part.site.cause == Cause.CYCLE else owner_of(part.site)].append(part)
+        owners[part.site.memory if part.is_garbage else owner_of(part.site)].append(part)
     return sorted(owners.values(), key=lambda own: -sum(part.bytes for part in own))
 
 

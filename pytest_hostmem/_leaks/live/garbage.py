@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from ..._host.generations import ObjectMark
 from ..._model.lifetimes import Release
-from ..thresholds import PACED_BY_OBJECTS
+from ..piles import is_paced
 from .cohorts import Cohorts, Dying
 from .sites import LiveSite
 
@@ -41,9 +41,9 @@ class Collector:
         counted = min(counts[0] * _LARGEST_OBJECT / max(objects, 1), 1)
         for born_in, own in by_epoch.items():
             paced = counted * sum(each.bytes for each in own if each.is_objects)
-            is_paced = sum(each.bytes for each in own) - paced <= PACED_BY_OBJECTS * paced
+            keeps_up = is_paced(sum(each.bytes for each in own), paced)
             for each in own:
-                if is_paced or each.site.record.is_in_flight:
+                if keeps_up or each.site.record.is_in_flight:
                     self._cohorts.note_death(each, born_in, Release.PROGRAM)  # as if it had never stayed
                 else:
                     self._cohorts.note_death(each, epoch, Release.COLLECTION)
