@@ -44,7 +44,7 @@ def is_a_runtimes_own(site: AllocationSite) -> bool:
     if site.library == STARTING_CUDA or site.cause == Cause.ALLOCATOR:
         return True
     native = native_function(filter(None, [site.origin]))
-    return bool(native and site.memory == "host" and _RUNTIMES.search(f"{native.library} {native.function}"))
+    return bool(native and site.memory == "host" and _RUNTIMES.search(native.search_text))
 
 
 def is_known_cache(site: AllocationSite) -> bool:
@@ -55,4 +55,4 @@ def is_known_cache(site: AllocationSite) -> bool:
     native = native_function(filter(None, [site.origin]))
     if pool_of(native) not in (None, ARROWS):
         return True  # Its threads' caches count as in use. Only Arrow counts exactly.
-    return bool(native and _BY_ALLOCATOR.search(f"{native.library} {native.function}"))
+    return bool(native and _BY_ALLOCATOR.search(native.search_text))

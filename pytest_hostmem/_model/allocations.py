@@ -26,6 +26,9 @@ class BlockKind(IntEnum):
     RISE = auto()
 
 
+SAMPLED = (BlockKind.SAMPLE, BlockKind.OBJECT)  # each such block stands for many small ones
+
+
 def memory_of(kind: int) -> str:
     return MEMORIES[kind // KINDS_A_MEMORY]
 

@@ -27,6 +27,11 @@ class NativeFunction:
     library: str  # the file's name, without its folder
     function: str | None = None  # demangled, without its parameters; None if the library is stripped
 
+    @property
+    def search_text(self) -> str:
+        """What the patterns of known libraries are matched against."""
+        return f"{self.library} {self.function}"
+
 
 @frozen
 class Blocks:
@@ -71,6 +76,11 @@ class Site:
 
 def first_place(sites: Iterable[Site]) -> Place | None:
     return next((site.place for site in sites if site.place), None)
+
+
+def free_heap_in(sites: Iterable[Site]) -> int:
+    """The part of a peak that is the allocator's free memory."""
+    return sum(site.bytes for site in sites if site.category == "allocator")
 
 
 def native_function(sites: Iterable[Site]) -> NativeFunction | None:

@@ -45,7 +45,7 @@ POOLS = (
 
 
 def pool_of(native: NativeFunction | None) -> Pool | None:
-    name = f"{native.library} {native.function}" if native else ""
+    name = native.search_text if native else ""
     return next((pool for pool in POOLS if re.search(pool.pattern, name)), None)
 
 

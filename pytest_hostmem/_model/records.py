@@ -17,7 +17,7 @@ from .device import DeviceUsage
 from .frozen import frozen
 from .full_card import FullCard
 from .holder import Blame, Cycle, Holder
-from .kinds import Cause
+from .kinds import FATAL, Cause
 from .lifetimes import Lifetimes
 from .machine import Admission, MachinePeak, WorkerRecord
 from .place import NativeFunction, Place, Site
@@ -220,6 +220,12 @@ class Finding:
     frees: int | None = None  # what would be released in all if they did
     stays: int | None = None  # of an accumulation, the part that outlives the test
     step_bytes: int | None = None  # a step's share of it, where steps are marked
+
+
+def urgency(finding: Finding) -> tuple[bool, bool, bool, int]:
+    """The sort key of findings: fatal ones first, then failures, accepted ones last, and otherwise the largest."""
+    size = finding.total or finding.bytes or 0
+    return finding.kind not in FATAL, not finding.failed, finding.accepted, -size
 
 
 @frozen

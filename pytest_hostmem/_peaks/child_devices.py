@@ -13,7 +13,7 @@ from .._model.place import Site
 from .._model.records import TestRecord
 from .attributor import Attributor
 from .peak import OWN, Replay
-from .sites import Charge, SiteMaker
+from .sites import Charge, SiteMaker, size_of
 
 DEVICE_FIGURES = ("gpu_peak", "gpu_retained", "pinned", "pinned_allocations", "pageable_readback")
 
@@ -106,7 +106,3 @@ def _at_once(peaks: list[tuple[ChildLog, list[Charge]]]) -> list[Charge]:
 
 def _merged(own: Iterable[Site] | None, theirs: Iterable[Site]) -> tuple[Site, ...]:
     return tuple(sorted((*(own or ()), *theirs), key=lambda site: -site.bytes))
-
-
-def size_of(charges: Iterable[Charge]) -> int:
-    return sum(each.bytes for each in charges)

@@ -17,9 +17,9 @@ from .._model.place import CATEGORIES, Site
 from .._model.records import TestRecord
 from .._model.sizes import MiB
 from .attributor import Attributor
-from .child_devices import device_use, size_of, with_child_devices
+from .child_devices import device_use, with_child_devices
 from .peak import IMPORTS, OWN, Replay
-from .sites import Charge, SiteMaker, charge
+from .sites import Charge, SiteMaker, charge, size_of
 
 _MOST_SAVED = 8
 _MOST_KEPT_SITES = 3

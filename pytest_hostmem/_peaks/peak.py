@@ -14,7 +14,7 @@ from .._model.place import Site
 from .._model.stack import Stack
 from .attributor import Attributor
 from .live_set import Highest, highest_by, live_at
-from .sites import Charge, SiteMaker, charge
+from .sites import Charge, SiteMaker, charge, size_of
 
 OWN, WITH_WARMUP, IMPORTS = range(3)  # keys for sets of allocations, used beside the categories' names
 _LEAST_UNEXPLAINED = PEAK_ACCURACY // 4  # a smaller rise is Python's pools and threads' stacks being touched
@@ -131,7 +131,7 @@ def _rest(gap: int, unexplained: list[Charge], holes: int, with_blocks: Containe
 
 
 def _up_to(most: int, charges: list[Charge]) -> list[Charge]:
-    found = sum(each.bytes for each in charges)
+    found = size_of(charges)
     taken = min(found, most)
     return [
         each._replace(bytes=each.bytes * taken // found) for each in charges if taken >= _LEAST_UNEXPLAINED

@@ -68,8 +68,8 @@ class SiteMaker:
             site = each.site
             if each.bytes > 0 and site.category != "unattributed":
                 groups[site.category, site.file, site.line, site.code].append(each)
-        ranked = sorted(groups.values(), key=lambda group: -_bytes(group))
-        placed = sum(map(_bytes, ranked))
+        ranked = sorted(groups.values(), key=lambda group: -size_of(group))
+        placed = sum(map(size_of, ranked))
         scale = min(total / placed, 1) if placed else 1
         shown = [
             each for group in ranked[:_MOST_SITES] for each in group[:_MOST_STACKS] if each.bytes >= LARGE
@@ -80,7 +80,7 @@ class SiteMaker:
         # The long tail keeps its categories, without the places.
         tail: collections.Counter[str] = collections.Counter()
         for group in ranked[_MOST_SITES:]:
-            tail[group[0].site.category] += int(_bytes(group) * scale)
+            tail[group[0].site.category] += int(size_of(group) * scale)
         sites += [Site(category, size, code="(smaller sites)") for category, size in tail.items()]
         sites.append(Site("unattributed", total - sum(site.bytes for site in sites)))
         return tuple(sorted((site for site in sites if site.bytes > 0), key=lambda site: -site.bytes))
@@ -94,14 +94,14 @@ class SiteMaker:
             callers = None if each.site.callers == group[0].site.callers else each.site.callers
             paths[each.frames, native, callers].append(each)
         parts = [
-            Part(int(_bytes(own) * scale), frames, native, self._blocks(own, group[0].site), callers)
+            Part(int(size_of(own) * scale), frames, native, self._blocks(own, group[0].site), callers)
             for (frames, native, callers), own in paths.items()
         ]
         parts = [part for part in parts if part.frames or part.native or part.blocks or part.callers]
         return dataclasses.replace(
             group[0].site,
-            bytes=int(_bytes(group) * scale),
-            approximate=2 * _bytes(each for each in group if each.site.approximate) > _bytes(group),
+            bytes=int(size_of(group) * scale),
+            approximate=2 * size_of(each for each in group if each.site.approximate) > size_of(group),
             beneath=tuple(sorted(parts, key=lambda part: -part.bytes)[:_MOST_PARTS]),
         )
 
@@ -118,7 +118,7 @@ class SiteMaker:
         )
 
 
-def _bytes(charges: Iterable[Charge]) -> int:
+def size_of(charges: Iterable[Charge]) -> int:
     return sum(each.bytes for each in charges)
 
 

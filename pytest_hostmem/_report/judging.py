@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from .._leaks.growth import Evidence
 from .._model.baseline import Comparison
-from .._model.kinds import FATAL, Kind
-from .._model.records import Finding, Policy, Run, TestRecord
+from .._model.kinds import Kind
+from .._model.records import Finding, Policy, Run, TestRecord, urgency
 from .._verdicts import judge as verdicts
 from .._verdicts.acceptance import Acceptance, AcceptLine, accepted
 from .._verdicts.baseline import Baseline
@@ -59,9 +59,7 @@ def _findings(run: Run, judged: verdicts.Judgement) -> list[Finding]:
     for verdict in itertools.chain(judged.verdicts, *judged.groups.values()):
         was_accepted = not verdict.budget and _topic(verdict, verdict.subject) in known
         findings.append(worded(accepted(verdict) if was_accepted else verdict, judged.faults))
-    return sorted(
-        findings, key=lambda f: (f.kind not in FATAL, not f.failed, f.accepted, -(f.total or f.bytes or 0))
-    )
+    return sorted(findings, key=urgency)
 
 
 def _topic(finding: Finding | Verdict, subject: str) -> tuple[object, ...]:

@@ -9,12 +9,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from .._model.place import Blocks, NativeFunction, Part, Site
-from .._model.sizes import format_size
+from .._model.place import NativeFunction, Part, Site
 from .._verdicts.peaks import by_code, site_key
 from .._verdicts.rounding import step_of
 from .._verdicts.thresholds import SAVED_SITE, SAVED_SITE_SHARE
-from .wording.sites import plain_native
+from .wording.sites import blocks_text, plain_native
 from .wording.words import native_name
 
 
@@ -87,7 +86,7 @@ def _stacks_of_one(site: Site) -> Iterator[tuple[tuple[Frame, ...], int]]:
         held, in_small_blocks = _fitted([blocks.count * blocks.size for blocks in part.blocks], share)
         for blocks, size in zip(part.blocks, held, strict=True):
             if size > 0:
-                yield (*frames, _blocks_frame(blocks)), size
+                yield (*frames, Frame("blocks", blocks_text(blocks))), size
         if in_small_blocks > 0:
             yield frames, in_small_blocks
     if unexplained > 0:
@@ -119,11 +118,6 @@ def _library_frames(names: tuple[str, ...]) -> tuple[Frame, ...]:
 @functools.lru_cache(maxsize=1024)
 def _native_frame(native: NativeFunction) -> Frame:
     return Frame("native", native_name(native), alias=native_name(plain_native(native)))
-
-
-def _blocks_frame(blocks: Blocks) -> Frame:
-    explained = f" ({blocks.explained})" if blocks.explained else ""
-    return Frame("blocks", f"{blocks.count:,} × {format_size(blocks.size)}{explained}")
 
 
 def restored(before: Sequence[Site], now: Sequence[Site], peak: int) -> Sequence[Site]:

@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 
 from .._model.baseline import Change, Comparison
 from .._model.frozen import frozen
-from .._model.kinds import FATAL, Kind
-from .._model.records import Finding, Run, ScopeRecord, TestRecord
+from .._model.kinds import Kind
+from .._model.records import Finding, Run, ScopeRecord, TestRecord, urgency
 from .._model.sizes import format_size
 from .._verdicts.checks import unchecked
 from .._verdicts.sweeps import group_of
@@ -73,7 +73,7 @@ def topics(run: Run) -> list[Topic]:
     """The findings grouped into topics, the most urgent first."""
     sweeps = {test.nodeid: test.sweep for test in run.tests}
     groups: dict[tuple[object, ...], list[Finding]] = defaultdict(list)
-    for finding in sorted(run.findings, key=_urgency):
+    for finding in sorted(run.findings, key=urgency):
         about = sweeps.get(finding.subject, finding.subject), finding.subject in sweeps
         what = finding.kind, finding.budget, finding.cause, finding.memory
         groups[about, what, finding.failed, finding.accepted].append(finding)
@@ -82,7 +82,7 @@ def topics(run: Run) -> list[Topic]:
 
 def failures(run: Run) -> list[Finding]:
     """The findings that fail the run, the most urgent first."""
-    return sorted((finding for finding in run.findings if finding.failed), key=_urgency)
+    return sorted((finding for finding in run.findings if finding.failed), key=urgency)
 
 
 def wider_regressions(run: Run) -> list[Finding]:
@@ -91,15 +91,6 @@ def wider_regressions(run: Run) -> list[Finding]:
     return [
         f for f in run.findings if f.kind == Kind.REGRESSION and not f.accepted and f.subject not in tests
     ]
-
-
-def _urgency(finding: Finding) -> tuple[bool, bool, bool, int]:
-    return (
-        finding.kind not in FATAL,
-        not finding.failed,
-        finding.accepted,
-        -(finding.total or finding.bytes or 0),
-    )
 
 
 def verdict(run: Run) -> str:

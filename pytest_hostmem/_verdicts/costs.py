@@ -18,7 +18,7 @@ from .._leaks.warmup import IMPORTS, may_warm_up
 from .._model.baseline import SavedCase
 from .._model.lifetimes import Cohort
 from .._model.machine import WorkerRecord
-from .._model.place import Site
+from .._model.place import Site, free_heap_in
 from .._model.placeholders import unnumbered
 from .._model.records import Run, ScopeRecord, TestRecord
 from .._model.retained import Share
@@ -118,7 +118,7 @@ def fixture_cost(scope: ScopeRecord) -> SavedCase:
     """The cost of one setup. A narrower fixture's name includes its file, since two files may use the same name."""
     is_local = scope.scope in ("module", "class") and scope.requested_by
     where = f" in {scope.requested_by[-1].partition('::')[0]}" if is_local else ""
-    holes = sum(site.bytes for site in scope.sites if site.category == "allocator")
+    holes = free_heap_in(scope.sites)
     sizes = {
         "peak": scope.peak and scope.peak - holes,
         "retained": scope.retained,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from .._leaks.thresholds import LARGE_POOL
 from .._model.kinds import Kind
-from .._model.place import first_place
+from .._model.place import first_place, free_heap_in
 from .._model.records import TestRecord
 from .thresholds import FRAGMENTED_BYTES, FRAGMENTED_RATIO
 from .verdict import Fragmentation, Verdict
@@ -40,13 +40,12 @@ def pool_verdicts(cases: Sequence[TestRecord]) -> Iterator[Verdict]:
 
 
 def _free(case: TestRecord) -> int:
-    return sum(site.bytes for site in case.sites if site.category == "allocator")
+    return free_heap_in(case.sites)
 
 
 def _is_fragmented(case: TestRecord) -> bool:
     """Only free heap counts: a private pool's bytes are outside the live peak too, but they are in use."""
     if case.peak is None or case.live_peak is None:
         return False
-    return _free(case) >= FRAGMENTED_BYTES and case.peak >= FRAGMENTED_RATIO * max(
-        case.live_peak, case.peak - _free(case)
-    )
+    free = _free(case)
+    return free >= FRAGMENTED_BYTES and case.peak >= FRAGMENTED_RATIO * max(case.live_peak, case.peak - free)

@@ -18,7 +18,7 @@ def with_native_sides(verdicts: list[Verdict]) -> list[Verdict]:
         return verdicts
     diagnosis = live.evidence.diagnosis
     side = known_of(diagnosis.holders[0]).native_side if diagnosis.holders else None
-    if not (side and re.search(side, f"{native.native.library} {native.native.function}", re.I)):
+    if not (side and re.search(side, native.native.search_text, re.I)):
         return verdicts
     total = (live.total or 0) + (native.total or 0)
     both = replace(

@@ -12,7 +12,7 @@ from .._leaks.thresholds import NOTICEABLE
 from .._leaks.warmup import IMPORTS
 from .._model.accumulation import Accumulation
 from .._model.lifetimes import AllocationSite, Cohort
-from .._model.place import Site
+from .._model.place import Site, free_heap_in
 from .._model.records import Run, ScopeRecord, TestRecord
 from .._model.retained import Share
 from .replay import Ledger, Relief, Replay, Stage
@@ -240,13 +240,9 @@ def _add_free_heap(ledger: Ledger, candidate: Candidate) -> None:
     relief = candidate.reliefs[ledger]
     relief.trims = True
     for position, stage in enumerate(ledger.stages):
-        if size := max(_holes(stage), stage.trimmed):
-            relief.own[position] = _holes(stage)
+        if size := max(free_heap_in(stage.sites), stage.trimmed):
+            relief.own[position] = free_heap_in(stage.sites)
             candidate.windows.append((size, stage.record))
-
-
-def _holes(stage: Stage) -> int:
-    return sum(site.bytes for site in stage.sites if site.category == "allocator")
 
 
 # What comes and goes inside a window
@@ -271,7 +267,7 @@ def _add_accumulations(ledger: Ledger, position: int, stage: Stage, named: _Name
         at_peak = min(sum(site.bytes for site in sites) / max(sum(each.bytes for each in origins), 1), 1)
         floor = _floor(test if ledger.memory == "host" else None, sites)
         # The holes between its blocks go with them.
-        with_holes = stage.need / max(stage.need - _holes(stage), 1)
+        with_holes = stage.need / max(stage.need - free_heap_in(stage.sites), 1)
         size = min(round(at_peak * pile.bytes * with_holes), stage.need - floor)
         candidate = named(*_cure_of(pile.sites[0], test))
         candidate.reliefs[ledger].own[position] += size

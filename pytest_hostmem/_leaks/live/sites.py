@@ -14,7 +14,7 @@ from typing import Any
 from ..._host.ownership import Owner, installed_package, package_of
 from ..._host.stacks import stack_with
 from ..._host.symbols import Library, Symbols
-from ..._model.allocations import KINDS_A_MEMORY, BlockKind, memory_of
+from ..._model.allocations import KINDS_A_MEMORY, SAMPLED, BlockKind, memory_of
 from ..._model.kinds import Cause
 from ..._model.lifetimes import AllocationSite
 from ..._model.place import Site
@@ -26,7 +26,6 @@ from ..warmup import IMPORTS
 
 _MOST_STACKS = 50_000  # some 20 MiB with their sites
 _MOST_NUMBERS = 1 << 48  # of calls and paths: too many to collide, and exact in any JSON reader
-_SAMPLED = (BlockKind.SAMPLE, BlockKind.OBJECT)
 _MAKES_TENSORS = ("input", "copy", "readback")
 _XLA = "xla_cuda_plugin.so"
 _PINNING = r"libcuda\.so\S* (None|cuMemHostAlloc|cuMemAllocHost)"  # they may leave no frame of their own
@@ -122,7 +121,7 @@ class Sites:
 
     def is_made_by(self, pattern: str, stack: Stack) -> bool:
         native = native_function(stack.native, self.symbols)
-        return bool(native and re.search(pattern, f"{native.library} {native.function}"))
+        return bool(native and re.search(pattern, native.search_text))
 
     def pins(self, stack: Stack, kind: int) -> bool:
         """Whether it is the host's side of pinned memory, which does have a holder."""
@@ -131,7 +130,7 @@ class Sites:
     def _classify(self, key: int, kind: int, *, is_between: bool) -> tuple[LiveSite | None, int]:
         stack, is_users = stack_with(key), self._ownership.is_users
         native = beyond_the_allocator(stack.native, self.symbols)
-        if key and not native and self._is_pytests(stack, is_bookkeeping=is_between or kind in _SAMPLED):
+        if key and not native and self._is_pytests(stack, is_bookkeeping=is_between or kind in SAMPLED):
             return None, 0
         depth = next((n for n, frame in enumerate(stack.frames) if is_users(frame.file)), len(stack.frames))
         users = [frame for frame in stack.frames[depth:] or stack.running if is_users(frame.file)]
@@ -149,15 +148,15 @@ class Sites:
             call, path = call[:1], (call[:1], self._imported(stack.frames[:depth]))
         elif memory != "host":
             library, path = _vendor_among(each for _, each in native), whole_way
-        elif own_kind not in _SAMPLED and self._is_xlas_index(native):
+        elif own_kind not in SAMPLED and self._is_xlas_index(native):
             library, path, cause = first_use_of(_XLA), whole_way, Cause.ALLOCATOR
         else:
             self._end_samples_in_compilers(stack, native)
             library = self._library(stack, stack.frames[:depth], [each for _, each in native], own_kind)
             # One loop's small blocks come by hundreds of paths, and only together do they show a trend.
-            path = (beneath[:1], addresses[:1]) if own_kind in _SAMPLED and whole_way != call else whole_way
+            path = (beneath[:1], addresses[:1]) if own_kind in SAMPLED and whole_way != call else whole_way
         numbers = {"call": self._number(call), "path": self._number(path)}
-        identity = *numbers.values(), memory, own_kind in _SAMPLED, own_kind == BlockKind.POOL
+        identity = *numbers.values(), memory, own_kind in SAMPLED, own_kind == BlockKind.POOL
         site = self._site(
             identity, stack, own_kind, memory=memory, library=library, cause=cause.value, **numbers
         )
@@ -230,7 +229,7 @@ class Sites:
         """
         if native and re.match(f"{CUDA_ITSELF}|{_XLA}", native[0].name) and not self.pins(stack, kind):
             return first_use_of(native[0].name)  # they start, and load kernels, in whichever call comes first
-        if kind not in _SAMPLED and self._attributor.of(stack).category in _MAKES_TENSORS:
+        if kind not in SAMPLED and self._attributor.of(stack).category in _MAKES_TENSORS:
             return None
         if native:
             path = native[0].path

@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 from ..._host.ownership import Ownership
 from ..._host.stacks import stack_with
 from ..._host.tracker import Tracker
-from ..._model.allocations import KINDS_A_MEMORY, Block, BlockKind, Change, memory_of
+from ..._model.allocations import KINDS_A_MEMORY, SAMPLED, Block, Change, memory_of
 from ..._model.stack import Stack
 from ..history import History
 from ..thresholds import FEWEST_EPOCHS, FEWEST_SLICES
 
-_SAMPLED = (BlockKind.SAMPLE, BlockKind.OBJECT)
 _MOST_STACKS = 50_000
 
 
@@ -37,7 +36,7 @@ class Pile:
 
     @property
     def is_sampled(self) -> bool:
-        return self.kind % KINDS_A_MEMORY in _SAMPLED
+        return self.kind % KINDS_A_MEMORY in SAMPLED
 
     def may_be_rising(self) -> bool:
         """A cheap test for either shape of growth that `top_of` recognises."""
@@ -102,9 +101,7 @@ class Slices:
         if any(frame.file.startswith("<frozen importlib") for frame in stack.frames):
             return None
         # Drop the offsets, which change as Python specializes its code.
-        way = (
-            () if call and kind % KINDS_A_MEMORY in _SAMPLED else tuple(frame[:-1] for frame in stack.frames)
-        )
+        way = () if call and kind % KINDS_A_MEMORY in SAMPLED else tuple(frame[:-1] for frame in stack.frames)
         return self.piles.setdefault((call, way, kind), Pile(stack, call or way, kind))
 
     def blocks_of(self, piles: Iterable[Pile]) -> dict[Pile, list[Block]]:

@@ -295,7 +295,7 @@ def for_pool(pool: Pool) -> str:
 
 
 def _known(native: NativeFunction | None) -> str | None:
-    name = f"{native.library} {native.function}" if native else ""
+    name = native.search_text if native else ""
     return next(
         (cure for pattern, cure in _BY_NATIVE_FUNCTION.items() if re.search(pattern, name, re.I)), None
     )

@@ -121,14 +121,14 @@ def _blocks_together(parts: Sequence[Part]) -> tuple[Blocks, ...]:
 
 def _blocks_tell(site: Site, blocks: Sequence[Blocks]) -> bool:
     """Whether the blocks add anything to the row. One block of the site's own size does not."""
-    return [_blocks(each) for each in blocks] not in ([], [f"1 × {format_size(site.bytes)}"])
+    return [blocks_text(each) for each in blocks] not in ([], [f"1 × {format_size(site.bytes)}"])
 
 
 def _beneath(part: Part) -> str:
     """Such as `4 × 128 MiB (8 bytes × shape)  in GPT2MLP.forward > at::native::gelu (libtorch_cpu.so)`."""
     calls = [*part.frames, native_name(part.native)] if part.native else part.frames
     blocks = part.blocks[:_MOST_SIZES]
-    size = ", ".join(map(_blocks, blocks))
+    size = ", ".join(map(blocks_text, blocks))
     # Blocks are given as they were requested, and a part's bytes are what was resident.
     if format_size(sum(each.count * each.size for each in blocks)) != format_size(part.bytes):
         size = format_size(part.bytes) + (f": {size}" if size else "")
@@ -167,10 +167,9 @@ def _bare(function: str) -> str:
     return re.split(r"[.:]", function)[-1].replace("_", "").lower()
 
 
-def _blocks(blocks: Blocks) -> str:
-    return f"{blocks.count:,} × {format_size(blocks.size)}" + (
-        f" ({blocks.explained})" if blocks.explained else ""
-    )
+def blocks_text(blocks: Blocks) -> str:
+    explained = f" ({blocks.explained})" if blocks.explained else ""
+    return f"{blocks.count:,} × {format_size(blocks.size)}{explained}"
 
 
 def advice(category: str, sites: Iterable[Site], attribution: str | None) -> str:
