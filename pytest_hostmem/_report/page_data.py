@@ -27,9 +27,8 @@ from . import speedscope, view
 from .checks import checks
 from .held import held_stacks
 from .memories import MEMORIES
-from .page_machines import machine_charts
 from .page_sweeps import case_labels, sweep_charts
-from .page_timeline import TICKS_A_SECOND, Timeline
+from .page_timeline import TICKS_A_SECOND, Timeline, machine_charts
 from .stacks import CallPath, FrameTable, aligned, frames_of, frames_to, parts_of, restored, stacks_of
 from .text import printable
 from .wording.balance import equation

@@ -1,4 +1,4 @@
-"""The tests' samples as one lane for each worker, thinned for the page."""
+"""The tests' samples as one lane for each worker, thinned for the page, and each machine's total."""
 
 from __future__ import annotations
 
@@ -9,15 +9,18 @@ from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from .._fit.curves import during, with_fixtures
-from .._model.records import ScopeRecord, TestRecord
+from .._model.records import Run, ScopeRecord, TestRecord
 from .._model.sizes import KiB
 from .memories import HOST, MEMORIES, Memory
 from .text import printable
 from .thinning import thin, thin_over_time
+from .wording.fit import machine_name
 
 TICKS_A_SECOND = 10_000  # as fine as the samples' own times
+_MOST_CHARTS = 4  # the fullest machines, of a run that merges many shards
 
 # Shared among all the tests, so that the size of a report has a bound however long they ran.
 _STRETCHES_IN_ALL = 60_000
@@ -176,3 +179,26 @@ def _reaching(samples: _Points, test: TestRecord, start: int, top: int, end: int
     if top > highest[1]:
         samples.insert(samples.index(highest), (highest[0], top))
     return samples if samples[0] == (0, start) else [(0, start), *samples]
+
+
+def machine_charts(run: Run) -> list[dict[str, Any]]:
+    """A chart of the total of each machine's processes over time.
+
+    A lone process with no cap or children that peaks in a test gets none, since its lane shows the same.
+    """
+    charts, has_children = [], any(test.children_peak for test in run.tests)
+    for peak in run.peaks[:_MOST_CHARTS]:
+        is_in_a_lane = len(peak.workers) == 1 and any(peak.running) and not (peak.controller or has_children)
+        if peak.timeline and (peak.cap or not is_in_a_lane):
+            began, machine = peak.timeline[0][0], machine_name(peak, run) or "this machine"
+            charts.append(
+                {
+                    "title": f"Host memory of all processes on {printable(machine)}",
+                    "times": [round(time - began, 4) for time, _ in peak.timeline],
+                    "values": [level for _, level in peak.timeline],
+                    "at": round(peak.at - began, 4),
+                    "bytes": peak.bytes,
+                    "cap": peak.cap,
+                }
+            )
+    return charts

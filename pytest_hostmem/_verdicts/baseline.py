@@ -12,9 +12,8 @@ from .._model.kinds import Kind
 from .._model.place import Site, first_place
 from .._model.records import Run, TestRecord
 from .checks import allowance
-from .grown import grown_sites
 from .matching import CaseIndex
-from .peaks import by_code, site_key
+from .peaks import by_code, grown_sites, site_key
 from .rounding import step_of
 from .saved import (
     FIGURES,

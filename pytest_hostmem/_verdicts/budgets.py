@@ -15,8 +15,7 @@ from .checks import checks, failing_gaps
 from .churn import churn_verdict
 from .device_patterns import device_allocations, first_site, page_locking, pageable_readbacks
 from .diagnosis import diagnose_records, located
-from .pinned_rounding import rounding
-from .verdict import Check, Diagnosis, Fault, OverBudget, OverRetained, OverSteps, Verdict, isolated
+from .verdict import Check, Diagnosis, Fault, OverBudget, OverRetained, OverSteps, Rounding, Verdict, isolated
 
 
 def budget_verdicts(
@@ -95,7 +94,7 @@ def _usage(test: TestRecord) -> DeviceUsage:
 
 def _pinned(verdict: Verdict, test: TestRecord, check: Check) -> Verdict:
     calls = page_locking(_usage(test).calls)
-    rounded = rounding(test, _usage(test), excess=(check.figure or 0) - check.limit)
+    rounded = _rounding(test, _usage(test), excess=(check.figure or 0) - check.limit)
     site = first_site(calls) or first_place(test.pinned_sites or ())
     return replace(verdict, evidence=OverBudget(test, check, tuple(calls), rounded), site=site)
 
@@ -142,3 +141,31 @@ _EXPLANATIONS: dict[str, Callable[[Verdict, TestRecord, Check], Verdict]] = {
     "pinned_allocations": _pinned_allocations,
     "pageable_readback": _pageable_readback,
 }
+
+
+def _rounding(test: TestRecord, usage: DeviceUsage, *, excess: float) -> Rounding | None:
+    """The pinned pool's rounding of each block to a power of two, if it can account for the `excess`."""
+    if known := _asked_and_pinned(test, usage):
+        asked, pinned = known
+        return Rounding(pinned, asked) if pinned - asked >= excess else None
+    return Rounding(usage.pinned_rounded) if usage.pinned_rounded / 2 > excess else None
+
+
+def _asked_and_pinned(test: TestRecord, usage: DeviceUsage) -> tuple[int, int] | None:
+    if usage.pinned_asked is not None:
+        return usage.pinned_asked, usage.pinned_rounded
+    held = sum(holder.bytes for holder in test.holders if holder.memory == "pinned")
+    if usage.pinned_rounded / 2 < held < usage.pinned_rounded:
+        return held, usage.pinned_rounded
+    # A line that stages a transfer shows the size that it asked for in what it copies.
+    for blocks in usage.calls:
+        if (
+            blocks.kind == "pinned_allocation"
+            and blocks.site
+            and (blocks.bytes // blocks.count).bit_count() == 1
+        ):
+            for copies in usage.calls:
+                is_staged = (copies.site, copies.count, copies.pageable) == (blocks.site, blocks.count, False)
+                if is_staged and blocks.bytes / 2 < copies.bytes <= blocks.bytes:
+                    return copies.bytes, blocks.bytes
+    return None

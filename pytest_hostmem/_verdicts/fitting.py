@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -21,6 +22,7 @@ from .products import (
     Term,
     Terms,
     best_product,
+    miss,
     options_for,
     overlap,
     parameter_of,
@@ -184,3 +186,42 @@ def _ceiling(nearest: SweepFit, cases: Sequence[TestRecord]) -> SweepFit | None:
     fit, most = nearest.fit, ratios[-1]
     products = tuple(Product(most * slope, terms) for slope, terms in fit.products)
     return replace(nearest, fit=Fit(products, most * fit.intercept, fit.error), is_ceiling=True)
+
+
+def fit_to_sizes(cases: Sequence[TestRecord]) -> SweepFit | NoModel:
+    """Fits the sweep, and fits again without any parameter that the fit used and that turned out not to be a size.
+
+    A small number need not be one: a norm's order or a mode can move a peak too.
+    """
+    while isinstance(found := fit_sweep(cases), SweepFit):
+        plain = {term.factor for term in found.fit.terms if not term.is_label and "(" not in term.factor}
+        if not (others := {name for name in plain if not _is_a_size(name, found, cases)}):
+            break
+        cases = [
+            replace(case, factors={name: value for name, value in case.factors.items() if name not in others})
+            for case in cases
+        ]
+    return found
+
+
+def _is_a_size(name: str, found: SweepFit, cases: Sequence[TestRecord]) -> bool:
+    """Whether the peak follows this parameter at every step, between cases that differ in nothing else."""
+    values = [case.factors.get(name, 0) for case in cases]
+    if "[" in name or set(values) <= {0, 1} or max(values) > thresholds.FIT_LARGEST_COUNT:
+        return True
+    alike: dict[str, list[TestRecord]] = defaultdict(list)
+    for case in sorted(cases, key=lambda case: case.factors.get(name, 0)):
+        rest = {key: value for key, value in case.params.items() if key != parameter_of(name)}
+        if found.predict(case) >= found.accuracy:
+            alike[repr(rest)].append(case)
+    steps = [
+        miss(found.peak(b), found.peak(a) * found.predict(b) / found.predict(a), found.accuracy)
+        for own in alike.values()
+        for a, b in itertools.pairwise(own)
+        if (found.is_ceiling or (found.agrees_with(a) or found.agrees_with(b)))
+    ]
+    if not steps:
+        return not found.is_ceiling
+    following = sum(step <= thresholds.FIT_TOLERANCE for step in steps)
+    # One outlier spoils the two steps beside it, so a fit that is good needs only most of them.
+    return following >= (thresholds.FIT_AGREEMENT if found.is_ceiling else 0.5) * len(steps)

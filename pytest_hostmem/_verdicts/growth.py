@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from dataclasses import replace
 from .._leaks import thresholds
 from .._leaks.caches import is_known_cache
 from .._leaks.growth import NO_LEAK, Evidence, Trend, still_rising
+from .._leaks.known import known_of
 from .._leaks.rule import Shape
 from .._model.holder import Holder
 from .._model.kinds import Cause, Kind
@@ -18,7 +20,6 @@ from .._model.records import TestRecord
 from .checks import lower_bound, with_warmup
 from .churn import is_a_buffer
 from .diagnosis import diagnose, diagnose_records, located
-from .native_sides import with_native_sides
 from .thresholds import BLAMED_SHARE, SAME_BYTES
 from .verdict import Check, Gap, Growth, OverModel, Verdict
 
@@ -69,7 +70,7 @@ def growth_verdicts(subject: str, trends: Iterable[Trend], least: int = 0) -> li
         # Beside a real leak, growth that may be bounded would only distract.
         if told := next((each for each in (leaks, *others) if each and _is_worth_saying(each, least)), None):
             verdicts.append(verdict_of(subject, told))
-    return _without_pinned_twins(with_native_sides(verdicts))
+    return _without_pinned_twins(_with_native_sides(verdicts))
 
 
 def against_budget(
@@ -108,7 +109,7 @@ def over_budget(
         if (most := together[own[0].site.memory]) > max(limit, thresholds.FINEST_BUDGET)
         and _total(own) >= BLAMED_SHARE * most * windows
     ]
-    return _without_pinned_twins(with_native_sides(verdicts)), together
+    return _without_pinned_twins(_with_native_sides(verdicts)), together
 
 
 def _by_cause(trends: Iterable[Trend]) -> list[list[Trend]]:
@@ -247,3 +248,26 @@ def over_model(subject: str, cases: Cases, growth: Verdict | None) -> Iterator[V
         yield replace(
             verdict, holder=growth.holder, site=growth.site, stored_at=growth.stored_at, native=growth.native
         )
+
+
+def _with_native_sides(verdicts: list[Verdict]) -> list[Verdict]:
+    """Merges one sweep's `native` growth into its `live` growth, where a known holder explains both.
+
+    A library's cache that Python sees only a part of is one cause, though it grows as both.
+    """
+    on_host = {verdict.cause: verdict for verdict in verdicts if verdict.memory == "host"}
+    live, native = on_host.get(Cause.LIVE), on_host.get(Cause.NATIVE)
+    if not (live and native and native.native and isinstance(live.evidence, Growth)):
+        return verdicts
+    diagnosis = live.evidence.diagnosis
+    side = known_of(diagnosis.holders[0]).native_side if diagnosis.holders else None
+    if not (side and re.search(side, native.native.search_text, re.I)):
+        return verdicts
+    total = (live.total or 0) + (native.total or 0)
+    both = replace(
+        live,
+        bytes=round(total / live.evidence.cases),
+        total=total,
+        frees=None,  # whether the native part goes with the holder is not known
+    )
+    return [both if verdict is live else verdict for verdict in verdicts if verdict is not native]

@@ -14,7 +14,7 @@ from .acceptance import Acceptance, with_lines_to_accept
 from .balance import balances
 from .baseline import Baseline
 from .budgets import budget_verdicts
-from .fixtures import has_a_square_input
+from .learned import has_a_square_input
 from .processes import (
     killed_verdicts,
     out_of_memory_verdicts,

@@ -10,14 +10,14 @@ from dataclasses import replace
 from .._leaks.warmup import IMPORTS
 from .._model.kinds import Kind
 from .._model.place import first_place
-from .._model.records import LearnedModel, TestRecord
+from .._model.records import LearnedModel, ScopeRecord, TestRecord
 from . import formula, thresholds
 from .blowups import blow_ups
 from .checks import lower_bound
-from .fitting import SweepFit, factors_of
+from .fitting import SweepFit, factors_of, fit_to_sizes
 from .peaks import inputs_of
 from .products import DTYPE, parameter_of, size_of
-from .sizes import fit_to_sizes
+from .thresholds import SCALING_INPUT_SHARE
 from .verdict import NoModel, Outlier, Scaling, Verdict
 
 
@@ -206,3 +206,25 @@ def _scaling(sweep: str, found: SweepFit, cases: Sequence[TestRecord]) -> Iterat
         large, small, term.power, parameter_of(term.factor) if of_its_size else term.factor, of_its_size
     )
     yield Verdict(Kind.SCALING, sweep, peak, evidence, site=first_place(large.sites))
+
+
+def has_a_square_input(verdict: Verdict, scopes: Sequence[ScopeRecord]) -> bool:
+    """Whether a wide fixture was set up anew for each size, with an input that is itself n by n."""
+    if not isinstance(verdict.evidence, Scaling):
+        return False
+    large, small = verdict.evidence.test, verdict.evidence.smallest
+    before = _latest_setups(small, scopes, verdict.memory)
+    grown = (
+        size - before.get(name, 0) for name, size in _latest_setups(large, scopes, verdict.memory).items()
+    )
+    return max(grown, default=0) >= SCALING_INPUT_SHARE * (large.peak or 0)
+
+
+def _latest_setups(case: TestRecord, scopes: Sequence[ScopeRecord], memory: str) -> dict[str, int]:
+    """The size of each fixture's latest setup before the case. Those that the case itself asked for count too."""
+    sizes: dict[str, int] = {}
+    for scope in scopes:
+        is_set_up = scope.requested_by[-1:] == (case.nodeid,) or (scope.started or 0) < (case.started or 0)
+        if is_set_up and scope.scope != "collection" and scope.worker == case.worker:
+            sizes[scope.name] = (scope.gpu_peak if memory == "gpu" else scope.retained) or 0
+    return sizes

@@ -14,9 +14,8 @@ from .._model.place import Place, Site
 from .._model.sizes import KiB, MiB
 from . import thresholds
 from .costs import Cost, kind_of, loaded
-from .grown import caller_key
 from .matching import CaseIndex, may_be_equal
-from .peaks import by_code, site_key
+from .peaks import by_code, caller_key, site_key
 from .saved import identity, is_same, largest
 from .sweeps import subject_of
 

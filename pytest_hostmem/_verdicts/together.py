@@ -12,8 +12,7 @@ from .._model.place import Site, first_place
 from .._model.records import TestRecord
 from .baseline import Baseline
 from .checks import lower_bound
-from .grown import grown_sites
-from .peaks import site_key
+from .peaks import grown_sites, site_key
 from .sweeps import WHOLE_RUN, Group
 from .thresholds import FEWEST_TELLING, SLACK, TOLERANCE
 from .verdict import RisenTogether, Verdict

@@ -19,8 +19,7 @@ from . import thresholds
 from .baseline import Baseline
 from .checks import allowance
 from .costs import LOADING, Cost, fixture_cost, kind_of, loaded, one_time_costs, plugins_share, run_cost
-from .grown import grown_sites
-from .peaks import by_code
+from .peaks import by_code, grown_sites
 from .saved import FIGURES, is_same
 from .sweeps import WHOLE_RUN
 from .verdict import CostsMore, NoMatch, Verdict
