@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_hostmem._leaks.holders.search import _is_beyond_its_tensor
+from pytest_hostmem._leaks.holders.stale import _is_beyond_its_tensor
 from pytest_hostmem._leaks.holders.walker import Reached
 from pytest_hostmem._model.allocations import KINDS_A_MEMORY, Block
 from pytest_hostmem._model.stack import Stack
