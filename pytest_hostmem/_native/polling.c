@@ -14,13 +14,6 @@ FUNCTION(read_status) {
     return PyErr_Occurred() ? NULL : as_tuple(status_read(status, text, &reading), &reading);
 }
 
-FUNCTION(has_moved) {
-    int statm;
-    long long rss;
-    return PyArg_ParseTuple(arguments, "iL", &statm, &rss) ? PyBool_FromLong(status_has_moved(statm, rss))
-                                                           : NULL;
-}
-
 FUNCTION(start_poller) {
     PollerFiles files;
     if (!PyArg_ParseTuple(arguments, "iiii", &files.status, &files.statm, &files.pagemap, &files.last_words))
@@ -105,11 +98,17 @@ FUNCTION(read_unseen) {
 }
 
 PyMethodDef polling_functions[] = {
-    METHOD(read_status, METH_O),          METHOD(has_moved, METH_VARARGS),
-    METHOD(start_poller, METH_VARARGS),   METHOD(stop_poller, METH_NOARGS),
-    METHOD(begin_sampling, METH_VARARGS), METHOD(end_sampling, METH_NOARGS),
-    METHOD(sample_now, METH_NOARGS),      METHOD(take_samples, METH_NOARGS),
-    METHOD(sleep_until_woken, METH_O),    METHOD(wake, METH_NOARGS),
-    METHOD(wake_at, METH_VARARGS),        METHOD(has_children, METH_NOARGS),
-    METHOD(read_unseen, METH_VARARGS),    {0},
+    METHOD(read_status, METH_O),
+    METHOD(start_poller, METH_VARARGS),
+    METHOD(stop_poller, METH_NOARGS),
+    METHOD(begin_sampling, METH_VARARGS),
+    METHOD(end_sampling, METH_NOARGS),
+    METHOD(sample_now, METH_NOARGS),
+    METHOD(take_samples, METH_NOARGS),
+    METHOD(sleep_until_woken, METH_O),
+    METHOD(wake, METH_NOARGS),
+    METHOD(wake_at, METH_VARARGS),
+    METHOD(has_children, METH_NOARGS),
+    METHOD(read_unseen, METH_VARARGS),
+    {0},
 };

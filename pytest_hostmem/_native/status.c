@@ -7,8 +7,6 @@
 
 #include "buffer.h"
 
-enum { STILL = 16 * KiB };
-
 /* Moves `*text` past the label, or to NULL if this or an earlier label is missing. */
 static int64_t number_after(const char **text, const char *label) {
     *text = *text == NULL ? NULL : strstr(*text, label);
@@ -39,5 +37,3 @@ int64_t status_rss(int statm) {
     const char *text = buffer;
     return number_after(&text, " ") * getpagesize();
 }
-
-bool status_has_moved(int statm, int64_t rss) { return llabs(status_rss(statm) - rss) > STILL; }

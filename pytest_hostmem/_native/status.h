@@ -18,6 +18,5 @@ bool status_read(int status, char *text, Reading *reading);
 /* Far cheaper than a reading. `statm` is a descriptor of /proc/self/statm. RSS is 0 if that cannot be read.
  */
 int64_t status_rss(int statm);
-bool status_has_moved(int statm, int64_t rss);
 
 #endif

@@ -18,6 +18,11 @@ from .classes import attributes, is_named, short_name
 
 _ARROW = ("pyarrow.Table", "pyarrow.RecordBatch", "pyarrow.ChunkedArray", "pyarrow.Array")
 _MOST_COLUMNS = 3
+_TOP_OF_A_GRAPH = 32  # nodes
+# A node that Python has seen keeps its Python object, and torch then frees it by recursion. A chain of 40,000 of
+# them overflows the stack, so only so many are ever expanded.
+_MOST_EXPANDED = 4000
+_expanded: set[int] = set()
 # A smaller buffer mostly gets used heap, and is not worth asking the kernel about.
 _MAY_BE_UNTOUCHED = 4 * MiB
 
@@ -122,12 +127,33 @@ def _tensor(tensor: Any) -> Contents:
         return Buffer(address, storage.nbytes(), memory, memory == "host"), beside
 
 
+def _following(node: Any) -> list[object]:
+    """The next nodes of an autograd graph, as long as asking for them is safe."""
+    if len(_expanded) < _MOST_EXPANDED:
+        _expanded.add(id(node))
+    return [each for each, _ in node.next_functions if each is not None] if id(node) in _expanded else []
+
+
+def top_of_graph(value: Any) -> list[object]:
+    """The nearest autograd nodes behind a tensor or a node. No backward pass on another thread changes those."""
+    nodes = [value] if is_autograd_node(value) else []
+    if is_named(value, "torch.Tensor"):
+        # A view whose base was changed in place refuses to tell.
+        with contextlib.suppress(RuntimeError), _unseen_by_torch() as (torch, base):
+            if not (_is_python_tensor(torch, value) or base.is_leaf.__get__(value)):
+                nodes.append(base.grad_fn.__get__(value))
+    for node in nodes:
+        if len(nodes) < _TOP_OF_A_GRAPH:
+            nodes += [each for each in _following(node) if id(each) not in map(id, nodes)]
+    return nodes[:_TOP_OF_A_GRAPH]
+
+
 def _storage(storage: Any) -> Contents:
     return Buffer(storage._cdata, storage.nbytes(), "gpu" if storage.is_cuda else "host"), []
 
 
 def _autograd_node(node: Any) -> Contents:
-    beside = [following for following, _ in node.next_functions]
+    beside = _following(node)
     names = (name for base in bases(type(node)) for name in namespace(base))
     for name in [name for name in names if name.startswith("_raw_saved_")]:
         saved = getattr(node, name, None)

@@ -10,6 +10,7 @@ from ..._host.ownership import Ownership
 from ..._inspection import is_a, module_of, name_of
 from ..._model.edges import Edge, Via
 from ..._model.holder import Holder
+from ..thresholds import FEWEST_EPOCHS
 from .buffers import ArrayInfo, contents, info_of, is_autograd_node, reader_for
 from .classes import CONTAINERS, attributes, is_named, length_of
 from .mechanisms import recognise
@@ -111,6 +112,8 @@ class Describer:
         places = _places_that_can_grow(root, objects, written, owners)
         before = {index: self._seen_before(paths[index], objects[index], chain.epoch) for index in places}
         seen = [index for index in places if before[index] or id(objects[index]) in chain.shared]
+        if not seen and (shared := _tuple_or_chain(objects[: len(written)], chain.shared)) is not None:
+            seen, before[shared] = [shared], None
         grows = seen[-1] if seen and not (root.thread and not root.is_lasting) else places[0]
         is_opaque = _ends_in_a_librarys_extension(objects[-1], owners)
         if (
@@ -253,6 +256,15 @@ def _places_that_can_grow(
         places.add(len(steps))
     # These roots are themselves what is added to, or what there is one more of.
     return [0] if root.start.via in (Via.C_CODE, Via.ATEXIT, Via.SIGNAL) else sorted(places)
+
+
+def _tuple_or_chain(objects: list[object], shared: Set[int]) -> int | None:
+    """Where several epochs share no container, they may share a tuple, or a chain that grows at its far end."""
+    common = [index for index, each in enumerate(objects) if id(each) in shared and type(each) is not dict]
+    alike = [index for index in common if type(objects[index]) is type(objects[common[-1]])]
+    if common and type(objects[common[-1]]) is tuple:
+        return common[-1]
+    return alike[0] if len(alike) >= FEWEST_EPOCHS else None
 
 
 def _ends_in_a_librarys_extension(end: object, owners: list[str]) -> bool:

@@ -20,7 +20,7 @@ from .classes import newest_entry
 from .describe import Described, Describer
 from .garbage import FoundCycle, find_cycle
 from .roots import Root, Roots, registries
-from .stale import around_leaf_tensors, credible, is_as_sure, is_unconfirmed, without_shortcuts
+from .stale import credible, credible_beside, is_as_sure, is_unconfirmed, to_their_owners
 from .started import Started
 from .walker import (
     FULL_WORK,
@@ -33,7 +33,7 @@ from .walker import (
     Walker,
     by_address,
 )
-from .ways import by_container, bytes_of, epochs_of, grouped, unreached
+from .ways import by_container, bytes_of, epochs_of, grouped, of_the_main_variable, unreached
 
 # Of one site. Also of those that no root leads to, each of which takes passes over every object.
 _MOST_HOLDERS = 3
@@ -78,8 +78,7 @@ class BlockSearch:
             tiers[0] = tiers[0]._replace(most_hops=NEAR_WORK)
         work = 10 * NEAR_WORK if is_deep else NEAR_WORK
         reached, is_finished = self.walker.walk(blocks, tiers, work)
-        reached = around_leaf_tensors(self.walker, reached, tiers, work)
-        reached = without_shortcuts(self.walker, blocks, reached, tiers[0], work)
+        reached = to_their_owners(self.walker, blocks, reached, tiers, work)
         return _Paths(self, reached, tiers).found(sites, _obstacle(is_finished))
 
     def everywhere(self, sites: Sequence[Sequence[Block]], *, is_collected: bool) -> list[Found]:
@@ -161,7 +160,8 @@ class BlockSearch:
     def describe(self, ways: list[Reached], paths: _Paths) -> Described:
         """The ways lead through one container."""
         described = self._describer.describe(self._chains.of(ways, paths.tiers[0], paths.all))
-        if described.is_old_entry and ways[0].root and all(each.hops for each in ways):
+        is_checked = described.holder.mechanism == "graph"  # by its own edges
+        if described.is_old_entry and ways[0].root and all(each.hops for each in ways) and not is_checked:
             # An old entry may only have a stale pointer into what another object owns.
             blocks = sorted(each.block for each in ways)
             others = self.walker.walk(blocks, paths.tiers[:1], blocked=ways[0].objects[-1:])[0]
@@ -202,7 +202,7 @@ class BlockSearch:
         """The ways through the container that has most of them, if that would spoil the cure."""
         first = {each.block: each for each in ways}
         reached = self.walker.walk(sorted(first), tiers, work, blocked=blocked)[0]
-        sure = (each for each in reached if is_as_sure(each, first[each.block]))
+        sure = (each for each in credible_beside(ways, reached) if is_as_sure(each, first[each.block]))
         again = max(by_container(sure).values(), key=bytes_of, default=[])
         # A variable with the latest value alone keeps nothing from piling up.
         is_enough = bytes_of(again) > (1 - MOST_OF_IT) * bytes_of(ways) and epochs_of(again) >= min(
@@ -258,7 +258,7 @@ class _Paths:
         # A container with the blocks of several epochs is what grows. Where each has its own, the newest will do.
         chosen = [key for key, own in groups.items() if len({each.block.epoch for each in own}) > 1]
         if has_one_each := 2 * sum(bytes_of(groups[key]) for key in chosen) < bytes_of(ways):
-            newest = max(each.block.epoch for each in ways)
+            newest = max(each.block.epoch for each in of_the_main_variable(ways))
             chosen = [key for key, own in groups.items() if any(each.block.epoch == newest for each in own)]
         holders: dict[str, Holder] = {}
         for key in sorted(chosen, key=lambda key: -bytes_of(groups[key]))[:_MOST_HOLDERS]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..._model.allocations import Block
-from .buffers import contents, reader_for
+from .buffers import contents, is_autograd_node, reader_for, top_of_graph
 from .classes import is_named
 from .owners import LIBRARY, PYTEST, USER
 from .roots import FROM_C, Root
@@ -31,6 +31,16 @@ def credible(ways: list[Reached], blocks: Sequence[Block]) -> list[Reached]:
     return [*typed, *(each for own in believed for each in own)]
 
 
+def credible_beside(ways: list[Reached], others: list[Reached]) -> list[Reached]:
+    """Which other ways to the same blocks may be a second holder's."""
+    first = {each.block: each for each in ways}
+    graphs = _graphs_of_several_epochs(others)
+    lesser = {_end(own[0]) for own in graphs if _has_more_of_the_graph(first[own[0].block], own[0])}
+    far = [each for each in others if each.hops > _HOPS_TO_DATA and _end(each) not in lesser]
+    near = [each for each in others if each.hops <= _HOPS_TO_DATA]
+    return near + far * is_most_of([each.block for each in far], list(first))
+
+
 def is_as_sure(second: Reached, first: Reached) -> bool:
     """A native pointer that the first way did not need may be stale. pytest lets go by itself."""
     if second.root is None or second.root.owner == PYTEST:
@@ -39,25 +49,67 @@ def is_as_sure(second: Reached, first: Reached) -> bool:
     return is_direct or second.objects[-1] is first.objects[-1]
 
 
-def without_shortcuts(
-    walker: Walker, blocks: list[Block], ways: list[Reached], tier: Tier, work: int
+def to_their_owners(
+    walker: Walker, blocks: list[Block], ways: list[Reached], tiers: list[Tier], work: int
 ) -> list[Reached]:
-    """A stale pointer into a long native chain reaches its older part first, but the true owner reaches more."""
-    ends = grouped((each for each in ways if each.hops), lambda each: id(each.objects[-1]))
-    rivals = sorted(ends.values(), key=bytes_of, reverse=True)[:_MOST_RIVALS]
-    if len(rivals) < 2 or epochs_of(rivals[0]) < 2:
-        return ways
+    """A walk gives the shortest ways, and a stale pointer into a long native chain is a shortcut.
+
+    The true owner is the rival that has the most of an autograd graph, or else the one that reaches the most alone.
+    """
 
     def alone(way: Reached) -> list[Reached]:
-        from_its_end = tier._replace(roots=[Root(FROM_C, way.objects[-1], "")])
+        from_its_end = tiers[0]._replace(roots=[Root(FROM_C, way.objects[-1], "")])
         own = walker.walk(blocks, [from_its_end], work)[0]
-        return [way._replace(block=each.block, hops=each.hops) for each in own if len(each.objects) == 1]
+        native = (each for each in own if all(map(is_autograd_node, each.objects[1:])))
+        return [way._replace(block=each.block, hops=each.hops) for each in native]
 
-    best = {each.block: each for each in max((alone(own[0]) for own in rivals), key=bytes_of)}
+    ways = _around_leaf_tensors(walker, ways, tiers, work)
+    ends = grouped((each for each in ways if each.hops), _end).values()
+    ranked = sorted(ends, key=lambda own: (-epochs_of(own), -bytes_of(own)))[:_MOST_RIVALS]
+    rivals = [own[0] for own in ranked] + _hidden_rivals(walker, ways, tiers[0], work)
+    if len(rivals) < 2 or epochs_of(ranked[0]) < 2:
+        return ways
+    leaders = [way for way in rivals if not any(_has_more_of_the_graph(each, way) for each in rivals)]
+    best = {each.block: each for each in max(map(alone, leaders[:_MOST_RIVALS]), key=bytes_of, default=[])}
     return [best.get(each.block, each) if each.hops else each for each in ways]
 
 
-def around_leaf_tensors(walker: Walker, ways: list[Reached], tiers: list[Tier], work: int) -> list[Reached]:
+def _hidden_rivals(walker: Walker, ways: list[Reached], tier: Tier, work: int) -> list[Reached]:
+    """A stale pointer to the top of a running sum's graph is nearer to every block than the sum itself."""
+    blocked: list[object] = []
+    rivals: list[Reached] = []
+    graphs = _graphs_of_several_epochs(ways)
+    while graphs and len(blocked) < _MOST_DETOURS:
+        blocked += (own[0].objects[-1] for own in graphs)
+        blocks = [each.block for own in graphs for each in own]
+        graphs = _graphs_of_several_epochs(walker.walk(blocks, [tier], work, blocked=blocked)[0])
+        rivals += (own[0] for own in graphs)
+    return rivals
+
+
+def _end(way: Reached) -> int:
+    return id(way.objects[-1])
+
+
+def _graphs_of_several_epochs(ways: list[Reached]) -> list[list[Reached]]:
+    """The ways through each tensor or node that leads to such blocks."""
+    ends = grouped((each for each in ways if each.hops > _HOPS_TO_DATA), _end).values()
+    return [own for own in ends if epochs_of(own) > 1 and _ends_in_torch(own[0])]
+
+
+def _ends_in_torch(way: Reached) -> bool:
+    return is_named(way.objects[-1], "torch.Tensor") or is_autograd_node(way.objects[-1])
+
+
+def _has_more_of_the_graph(way: Reached, other: Reached) -> bool:
+    """By the graphs' own edges, which are never stale: its graph is the larger, or has the other's in it."""
+    if not _ends_in_torch(other):
+        return False
+    own, others = top_of_graph(way.objects[-1]), top_of_graph(other.objects[-1])
+    return len(own) > len(others) or any(each is top for top in others[:1] for each in own[1:])
+
+
+def _around_leaf_tensors(walker: Walker, ways: list[Reached], tiers: list[Tier], work: int) -> list[Reached]:
     """An input or a parameter can have a stale pointer into the graph that uses it, and a handle too."""
     blocked: list[object] = []
     for _ in range(_MOST_DETOURS):

@@ -20,6 +20,14 @@ def by_container(ways: Iterable[Reached]) -> dict[int, list[Reached]]:
     )
 
 
+def of_the_main_variable(ways: list[Reached]) -> list[Reached]:
+    """If one has most of them. Another may have only the latest value, as the tail of a linked list does."""
+    variables = grouped(
+        ways, lambda each: id(each.objects[: 1 + bool(each.root and each.root.is_module)][-1])
+    )
+    return next((own for own in variables.values() if 2 * bytes_of(own) > bytes_of(ways)), ways)
+
+
 def grouped(ways: Iterable[Reached], key: Callable[[Reached], int]) -> dict[int, list[Reached]]:
     groups: dict[int, list[Reached]] = collections.defaultdict(list)
     for each in ways:

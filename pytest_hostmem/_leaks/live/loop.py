@@ -10,8 +10,9 @@ from ..._model.accumulation import StepLevel
 from ..._model.allocations import Block
 from ..._model.holder import Holder
 from ..._native import core
+from ..holders.owners import USER
 from ..holders.roots import Roots
-from ..holders.search import BlockSearch
+from ..holders.search import BlockSearch, Found
 from ..piles import Top, top_of
 from ..thresholds import FEWEST_SLICES, FINEST_BUDGET, WORTH_SAYING_IN_A_TEST
 from .marked_steps import MarkedSteps
@@ -111,8 +112,13 @@ class Loop:
         finally:
             self.roots.locals = []
         for pile, own in zip(blocks, found, strict=True):
-            if own.holders and 2 * sum(holder.bytes for holder in own.holders) >= pile.bytes:
+            if own.holders and 2 * _held(own) >= pile.bytes:
                 self.holders[pile] = own.holders[0]
+
+
+def _held(found: Found) -> int:
+    """In a chain or a tuple of the user's each block has a path of its own, and the newest stands for them all."""
+    return found.bytes if found.holders[0].owner == USER else sum(each.bytes for each in found.holders)
 
 
 def _as_of_several_turns(blocks: list[Block]) -> list[Block]:

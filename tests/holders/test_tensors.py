@@ -1,0 +1,74 @@
+"""What a tensor cannot hold, whatever pointers lead from it. Tensors on the CPU stand in for those on a device."""
+
+import pytest
+
+from pytest_hostmem._leaks.holders.roots import FROM_C, Root
+from pytest_hostmem._leaks.holders.stale import _is_beyond_its_tensor, credible_beside, to_their_owners
+from pytest_hostmem._leaks.holders.walker import Reached, Tier
+from pytest_hostmem._model.allocations import KINDS_A_MEMORY, Block
+from pytest_hostmem._model.stack import Stack
+
+torch = pytest.importorskip("torch")
+
+
+def test_a_leaf_has_only_its_own_block_and_its_gradients():
+    weight, other = torch.nn.Parameter(torch.ones(64)), torch.ones(64)
+    weight.sum().backward()
+
+    def is_stale(holder, held):
+        block = Block(held.data_ptr(), 256, 256, KINDS_A_MEMORY, 0, 2, Stack())
+        return _is_beyond_its_tensor(Reached(block, None, [holder], hops=9))
+
+    assert [is_stale(weight, each) for each in (weight, weight.grad, other)] == [False, False, True]
+    assert is_stale(other, weight)
+    assert not is_stale(weight * other, other)  # its graph has saved that
+    assert is_stale(torch.Generator(), other)
+
+
+class Pointers:
+    """A walker in whose heap each of the tensors points to every block. The first is the nearest."""
+
+    def __init__(self, *tensors):
+        self.tier = Tier([Root(FROM_C, each, "user") for each in tensors])
+
+    def walk(self, blocks, tiers, work, blocked=()):
+        roots = [root for root in tiers[0].roots if id(root.value) not in map(id, blocked)]
+        return [Reached(block, root, [root.value], hops=9) for root in roots[:1] for block in blocks], True
+
+
+@pytest.mark.parametrize("layers", [1, 50])
+@pytest.mark.parametrize("stale", ["loss", "weight", "unrelated"])
+def test_a_running_sum_holds_its_graph_and_no_tensor_that_points_into_it(stale, layers):
+    weight, total = torch.ones(4, requires_grad=True), 0
+    for _ in range(8):
+        loss = weight
+        for _ in range(layers):
+            loss = loss.tanh()
+        total = total + loss
+    other = {"loss": loss, "weight": weight, "unrelated": weight * 2}[stale]
+    blocks = [Block(4096 * turn, 256, 256, 0, 0, turn, Stack()) for turn in range(1, 9)]
+    walker = Pointers(other, total)
+    shortest, _ = walker.walk(blocks, [walker.tier], 0)
+
+    ways = to_their_owners(walker, blocks, shortest, [walker.tier], 0)
+    assert [each.objects[-1] is total for each in ways] == [True] * 8
+    assert credible_beside(ways, shortest) == []
+    assert len(credible_beside(shortest, ways)) == 8
+
+
+def test_a_census_leaves_a_long_graph_safe_to_free(suite):
+    suite.write("""
+        import torch
+
+        WEIGHT = torch.ones(1, requires_grad=True)
+        SUMS = [0]
+
+        @pytest.mark.parametrize("n", range(6))
+        def test_adds(n):
+            for _ in range(15_000):
+                SUMS[0] = SUMS[0] + WEIGHT
+
+        def test_frees():
+            SUMS.clear()
+    """)
+    assert suite.measure("--hostmem-trace=off").counts == {"passed": 7}
