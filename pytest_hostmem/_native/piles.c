@@ -63,15 +63,19 @@ Pile piles_find(uint64_t stack, uint32_t epoch) {
 }
 
 /* Each returns whether a slice is due. Both steps grow, so an hour's loop takes a few hundred slices. */
-static bool rise(Pile *pile) {
-    pile->highest = MAX(pile->highest, pile->bytes);
-    pile->is_refilled |= pile->was_emptied && 2 * pile->bytes > pile->highest;
-    if (pile->blocks < FEWEST_BLOCKS || pile->bytes < MAX(pile->next_rise, SMALLEST_RISE))
+static bool reach(Pile *pile, int64_t blocks, int64_t bytes) {
+    if (blocks < FEWEST_BLOCKS || bytes < MAX(pile->next_rise, SMALLEST_RISE))
         return false;
-    pile->next_rise = pile->bytes + MAX(pile->bytes / RISE_DIVISOR, SMALLEST_RISE);
+    pile->next_rise = bytes + MAX(bytes / RISE_DIVISOR, SMALLEST_RISE);
     pile->rises++;
     pile->falls = 0;
     return true;
+}
+
+static bool rise(Pile *pile) {
+    pile->highest = MAX(pile->highest, pile->bytes);
+    pile->is_refilled |= pile->was_emptied && 2 * pile->bytes > pile->highest;
+    return reach(pile, pile->blocks, pile->bytes);
 }
 
 static bool fall(Pile *pile, const Block *block, int64_t bytes) {
@@ -116,7 +120,13 @@ void piles_note(const Block *block, int blocks, int64_t bytes) {
 
 void piles_note_new(const Block *block) {
     Pile *pile = wake_python == NULL ? NULL : pile_of(block->stack, windows_epoch(), false);
-    if (pile != NULL && pile->is_unheard) {
+    if (pile == NULL)
+        return;
+    /* It is taken to be filled as the earlier ones were. Its own measurement would come a turn too late. */
+    if (least == 0 && pile->blocks > 0 && block->size >= LARGE && block->kind != POOL &&
+        reach(pile, pile->blocks + 1, pile->bytes + MIN((int64_t)block->size, pile->bytes / pile->blocks)))
+        piles_are_due = pile->is_unheard = true;
+    if (pile->is_unheard) {
         pile->is_unheard = false;
         wake_python(true);
     }

@@ -140,7 +140,7 @@ bool tracker_add(Block block, CallSite site, const Block *resized) {
     } else if (is_mapping(&block)) {
         cut_out(block.address, block.address + block.size, NULL);
     }
-    upkeep_before_a_rise();
+    upkeep_before_a_rise(&block);
     block.window = windows_current();
     block.thread = locks_holder();
     if (resized != NULL) {

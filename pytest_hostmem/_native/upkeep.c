@@ -128,9 +128,16 @@ void upkeep_remove(const Block *block) {
 void upkeep_requeue(Block *block) { blocks_enqueue(block, queue_for_the_rest(block)); }
 
 /* A loop that frees nothing would otherwise leave its births to the poller, and so to the clock. */
-void upkeep_before_a_rise(void) {
+void upkeep_before_a_rise(const Block *block) {
     if (blocks_queued(FRESH) >= MOST_UNMEASURED)
         measure_queue(FRESH);
+    /* The same stack's last block is of an earlier turn, and has been filled by now. */
+    const Queue queues[] = {PARTIAL, FRESH};
+    for (size_t index = 0; index < sizeof queues / sizeof *queues && block->size >= LARGE; index++) {
+        size_t count = blocks_queued(queues[index]);
+        if (count > 0 && blocks_in_queue(queues[index], count - 1)->stack == block->stack)
+            measure(blocks_in_queue(queues[index], count - 1));
+    }
 }
 
 /* The total may be about to fall from a peak, so what the other blocks hold must be known now. */

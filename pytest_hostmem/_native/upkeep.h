@@ -14,7 +14,7 @@ typedef enum {
 void upkeep_measure(Effort effort);
 
 void upkeep_add(Block *block, bool is_resized);
-void upkeep_before_a_rise(void);
+void upkeep_before_a_rise(const Block *block);
 void upkeep_before_a_fall(Block *block);
 void upkeep_remove(const Block *block);
 void upkeep_discard(Block *block, uintptr_t start, uintptr_t end); /* it rests until `upkeep_requeue` */
