@@ -31,10 +31,10 @@ def fragmentation_verdicts(subject: str, cases: Sequence[TestRecord]) -> Iterato
 
 
 def pool_verdicts(cases: Sequence[TestRecord]) -> Iterator[Verdict]:
-    """A verdict on the freed pages that one test has left in a library's own allocator, as a loop does."""
-    left = ((case.kept.allocator, case) for case in cases if case.kept and case.kept.pool)
-    size, worst = max(left, key=lambda each: each[0], default=(0, None))
-    if worst and size >= LARGE_POOL:
+    """A verdict on the freed pages that a loop, or a few cases, have left in a library's own allocator."""
+    left = [(case.kept.allocator, case) for case in cases if case.kept and case.kept.pool]
+    if (size := sum(own for own, _ in left)) >= LARGE_POOL:
+        _, worst = max(left, key=lambda each: each[0])
         evidence, site = Fragmentation(worst, is_in_a_pool=True), first_place(worst.sites)
         yield Verdict(Kind.FRAGMENTATION, worst.nodeid, size, evidence, site=site, worker=worst.worker)
 

@@ -10,6 +10,7 @@ from pytest_hostmem._model.accumulation import Accumulation
 from pytest_hostmem._model.holder import Cycle, Holder
 from pytest_hostmem._model.lifetimes import AllocationSite
 from pytest_hostmem._model.place import NativeFunction, Part, Site
+from pytest_hostmem._model.pools import POOLS
 from pytest_hostmem._model.records import Kept, Policy
 from pytest_hostmem._report.judging import judge_test
 
@@ -174,6 +175,14 @@ def test_the_holes_between_what_piled_up_are_no_finding_of_their_own():
     pile = Accumulation(40 * MiB, (AllocationSite(0, 0, 0, cause="native"),), stays=40 * MiB)
     case = replace(with_heap("t", 40, 160), accumulations=(pile,))
     assert [finding.kind for finding in judged(case).findings] == ["accumulation"]
+
+
+def test_a_pool_that_two_cases_fill_is_told_once():
+    pool = POOLS[0].name
+    cases = sweep([Kept(allocator=size * MiB, pool=pool) for size in (60, 0, 62, 0, 0, 0)])
+    (finding,) = judged(*cases, strict=True).findings
+    assert (finding.kind, finding.bytes, finding.failed) == ("fragmentation", 122 * MiB, False)
+    assert pool in finding.message
 
 
 def test_some_holes_in_a_large_heap_and_a_private_pool_are_no_fragmentation():
