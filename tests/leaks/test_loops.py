@@ -69,7 +69,7 @@ LOOPS = """
 
     def test_small_objects():
         for n in range(300):
-            TEXTS[n] = [str(j) * 4 for j in range(1500)]
+            TEXTS[n] = ["ab" * count for count in itertools.repeat(15, 1500)]  # temporaries would scatter the samples
 
     def test_native():
         for _ in itertools.repeat(None, 40_000):
@@ -225,7 +225,7 @@ EXPECTED = {
     "views": ("live", "local columns[", 40, False),
     "views_of_each_epoch": ("live", "local heads[", 40, False),
     "cache": ("live", "test_it.table", 40, True),
-    "small_objects": ("live", "test_it.TEXTS[", 32, True),
+    "small_objects": ("live", "test_it.TEXTS[", 36, True),
     "native": ("native", "", 38, True),
     "library_object": ("live", "local metric", 40, False),
     "library_object_that_copies": ("live", "local copier", 40, False),

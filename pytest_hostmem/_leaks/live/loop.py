@@ -14,7 +14,7 @@ from ..holders.owners import USER
 from ..holders.roots import Roots
 from ..holders.search import BlockSearch, Found
 from ..piles import Top, top_of
-from ..thresholds import FEWEST_SLICES, FINEST_BUDGET, WORTH_SAYING_IN_A_TEST
+from ..thresholds import FEWEST_EPOCHS, FEWEST_SLICES, FINEST_BUDGET, WORTH_SAYING_IN_A_TEST
 from .marked_steps import MarkedSteps
 from .slices import Pile, Slices
 from .turns import position, users_locals
@@ -126,6 +126,6 @@ def _as_of_several_turns(blocks: list[Block]) -> list[Block]:
 
     The search takes the container that several epochs share as the one that grows.
     """
-    if len({block.epoch for block in blocks}) >= FEWEST_SLICES:
+    if len({block.epoch for block in blocks}) >= FEWEST_EPOCHS:
         return blocks
     return [block._replace(epoch=block.epoch - index % 2) for index, block in enumerate(blocks)]
