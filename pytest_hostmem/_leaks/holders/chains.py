@@ -13,7 +13,7 @@ from .owners import LIBRARY
 from .referrers import from_the_top
 from .roots import Root
 from .started import Started
-from .walker import LIBRARIES_HOPS, USERS_HOPS, Reached, Tier, Walker, is_most_of
+from .walker import LIBRARIES_HOPS, Reached, Tier, Walker, is_most_of
 
 
 class Chains:
@@ -65,7 +65,7 @@ class Chains:
         container = outermost_container(root, objects)
         for index, (value, entry) in enumerate(itertools.pairwise(objects)):
             if id(value) == container and id(newest := newest_entry(value)) not in (id(entry), container):
-                reached = self._walker.from_objects([block], [newest], USERS_HOPS)
+                reached = self._walker.from_objects([block], [newest])
                 return [*objects[: index + 1], *reached[0].objects] if reached else None
         return None
 

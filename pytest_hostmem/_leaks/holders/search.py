@@ -27,7 +27,6 @@ from .walker import (
     LIBRARIES_HOPS,
     MOST_BLOCKS,
     NEAR_WORK,
-    USERS_HOPS,
     Reached,
     Tier,
     Walker,
@@ -109,7 +108,7 @@ class BlockSearch:
         large = (block.resident for block in blocks if block.kind not in (BlockKind.SAMPLE, BlockKind.OBJECT))
 
         def behind(garbage: list[object]) -> list[Reached]:
-            return self.walker.from_objects(blocks, garbage, USERS_HOPS)
+            return self.walker.from_objects(blocks, garbage)
 
         return find_cycle(collect, min(large, default=0) // 2, behind, self._roots.ownership)
 
@@ -218,12 +217,12 @@ class BlockSearch:
         """They are the leak, so all that they lead to is theirs, such as a tensor's graph."""
         ends = {id(each.objects[-1]): each.objects[-1] for each in reached if each.root is None}
         rest = unreached(blocks, reached)
-        return self.walker.from_objects(rest, list(ends.values()), USERS_HOPS) if ends and rest else []
+        return self.walker.from_objects(rest, list(ends.values()), FULL_WORK) if ends and rest else []
 
     def _behind_what_was_handed_over(self, blocks: list[Block], tiers: list[Tier]) -> list[Reached]:
         """The user's objects are followed as far when a library keeps them as when the user does."""
         files = {frame.file for block in blocks for frame in block.stack.frames}
-        behind = self.walker.from_objects(blocks, self._roots.instances_from(files), USERS_HOPS)
+        behind = self.walker.from_objects(blocks, self._roots.instances_from(files))
         tops = sorted({id(each.objects[0]) for each in behind})
         as_blocks = [blocks[0]._replace(address=top, size=1) for top in tops]
         above = self.walker.walk(as_blocks, tiers, FULL_WORK)[0] if tops else []

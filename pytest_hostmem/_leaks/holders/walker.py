@@ -86,10 +86,10 @@ class Walker(NamedTuple):
         ], is_finished
 
     def from_objects(
-        self, blocks: Sequence[Block], objects: Sequence[object], most_hops: int
+        self, blocks: Sequence[Block], objects: Sequence[object], work: int = NEAR_WORK
     ) -> list[Reached]:
-        tier = Tier([Root(FROM_C, each, "") for each in objects], most_hops)
-        return [each._replace(root=None) for each in self.walk(blocks, [tier])[0]]
+        tier = Tier([Root(FROM_C, each, "") for each in objects])
+        return [each._replace(root=None) for each in self.walk(blocks, [tier], work)[0]]
 
     def from_globals(
         self, blocks: Sequence[Block], roots: Sequence[tuple[int, int]]
