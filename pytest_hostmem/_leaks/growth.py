@@ -118,7 +118,7 @@ class Trend:
     def is_once_for_each_value(self) -> bool:
         """Whether only the first case with each value of a parameter keeps memory, as in compiling per dtype."""
         for values in self._values():
-            firsts = set(map(values.index, set(values)))
+            firsts = set({value: position for position, value in reversed(list(enumerate(values)))}.values())
             if 2 * len(firsts) <= len(values) and self.kept.keys() <= firsts:
                 return True
         return False
