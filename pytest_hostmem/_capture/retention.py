@@ -188,4 +188,4 @@ class Retention:
             return None
         free_heap = self._levels.free_bytes() - self._free_at_first
         self._recorder.end_run(self._latest | 1)
-        return self._recorder.take_lifetimes(worker, (), max(free_heap, 1))
+        return self._recorder.take_lifetimes(worker, (), free_heap or 1)

@@ -28,5 +28,5 @@ class Balance:
     rise: int  # of host memory, before the wide fixtures of the last test ended
     holdings: tuple[Holding, ...] = ()  # the largest first
     warmup: int = 0
-    freed: int = 0  # memory from before the first test that has gone since
+    freed: int = 0  # memory from before the first test that has gone since, or was free and has been reused
     remainder: int = 0  # what no cohort explains, such as the error of sampling

@@ -96,7 +96,10 @@ def _balance(tests: Sequence[TestRecord], setups: Sequence[ScopeRecord], process
         (held.as_holding(owner) for owner, held in owners.items()), key=lambda each: -each.bytes
     )
     holdings = _with_the_small_as_one(holdings, last) + _of_the_process(tests, process)
-    free_heap = min(rise + freed - warmup - sum(each.bytes for each in holdings), process.lifetimes.free_heap)
+    # New blocks that fill the free heap of earlier times raise nothing.
+    rest = rise + freed - warmup - sum(each.bytes for each in holdings)
+    freed += max(min(-rest, -process.lifetimes.free_heap), 0)
+    free_heap = min(rest, process.lifetimes.free_heap)
     holdings.append(Holding(free_heap, Cause.ALLOCATOR.value, last.nodeid, tests=len(tests)))
     holdings = sorted(
         (each for each in holdings if each.bytes >= SMALLEST_HOLDING), key=lambda each: -each.bytes

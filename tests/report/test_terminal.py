@@ -156,10 +156,11 @@ def test_a_fixture_is_named_once(holder):
         (
             6,
             2,
-            "grew by 32 MiB: 36 MiB is still held, tests freed 6 MiB of older memory and other memory grew by 2 MiB",
+            "grew by 32 MiB: 36 MiB is still held, tests freed or reused 6 MiB of older memory "
+            "and other memory grew by 2 MiB",
         ),
         (0, -2, "grew by 34 MiB: 36 MiB is still held and other memory shrank by 2 MiB"),
-        (50, 0, "shrank by 14 MiB: 36 MiB is still held and tests freed 50 MiB of older memory"),
+        (50, 0, "shrank by 14 MiB: 36 MiB is still held and tests freed or reused 50 MiB of older memory"),
     ],
 )
 def test_the_sum_at_the_end_has_no_negative_size(freed, remainder, text):

@@ -5,9 +5,11 @@ from dataclasses import replace
 from harness import MiB
 from records import holder, judged, keeper, leak
 
+from pytest_hostmem._leaks.growth import Evidence
 from pytest_hostmem._model.records import Kept
 from pytest_hostmem._report.markdown import render_markdown
 from pytest_hostmem._report.terminal import summary
+from pytest_hostmem._verdicts.balance import balances
 
 
 def in_turn(*tests, between=0):
@@ -53,6 +55,17 @@ def test_what_a_later_test_freed_is_not_held():
     )
     assert holdings(run) == [(20, "m.TABLE", "test_table")]
     assert (run.balances[0].rise, run.balances[0].remainder) == (20 * MiB, 0)
+
+
+def test_blocks_that_fill_older_free_heap_leave_no_remainder():
+    run = judged(*in_turn(loads(), loads("test_table", 20, "m.TABLE"), between=-15))
+
+    def balance(free_heap):
+        changed = replace(run, lifetimes=(replace(run.lifetimes[0], free_heap=free_heap * MiB),))
+        (own,) = balances(changed, Evidence(changed))
+        return own.freed / MiB, own.remainder / MiB
+
+    assert [balance(each) for each in (-40, -10, 5)] == [(15, 0), (10, -5), (0, -15)]
 
 
 def test_a_holder_that_was_emptied_is_brought_in_by_the_test_that_fills_it_again():

@@ -33,7 +33,7 @@ def equation(balance: Balance) -> str:
     parts = {
         "{} is still held": _held(balance),
         "{} is warm-up": balance.warmup,
-        "tests freed {} of older memory": balance.freed,
+        "tests freed or reused {} of older memory": balance.freed,
         f"other memory {_moved(balance.remainder)} by {{}}": abs(balance.remainder),
     }
     said = [text.format(format_size(size)) for text, size in parts.items() if size]
