@@ -5,6 +5,7 @@
 #include "module.h"
 
 #include <signal.h>
+#include <sys/resource.h>
 
 #include "interpose.h"
 #include "poller.h"
@@ -14,11 +15,18 @@
 typedef struct {
     Reading reading;
     Totals totals;
+    int64_t child_faults;
 } Opening;
 
 /* `has_idle_children`: the caller has seen to them. */
 static bool is_all_in_sight(bool has_idle_children) {
     return tracker_is_on && interpose_is_intact() && (has_idle_children || !poller_sees_children());
+}
+
+/* A child can start and be waited for between two polls, and leaves only this trace. */
+static long faults_of_ended_children(void) {
+    struct rusage usage;
+    return getrusage(RUSAGE_CHILDREN, &usage) == 0 ? usage.ru_minflt : 0;
 }
 
 static int64_t held(Totals totals) { return totals.in_table + totals.small; }
@@ -34,6 +42,7 @@ FUNCTION(open_quietly) {
         opening.reading.locked != locked || llabs(opening.reading.host - host) >= far)
         Py_RETURN_NONE;
     opening.totals = tracker_totals(OPEN_WINDOWS);
+    opening.child_faults = faults_of_ended_children();
     uint32_t window = open_tracked_window(false);
     if (window == 0)
         Py_RETURN_NONE;
@@ -55,7 +64,7 @@ FUNCTION(close_if_quiet) {
     if (size != sizeof opening)
         return PyErr_Format(PyExc_ValueError, "that is not from open_quietly");
     memcpy(&opening, bytes, sizeof opening);
-    if (!is_all_in_sight(has_idle_children))
+    if (!is_all_in_sight(has_idle_children) || faults_of_ended_children() != opening.child_faults)
         Py_RETURN_NONE;
     Totals now = tracker_totals(OPEN_WINDOWS);
     if (now.own_peak > LARGE || llabs(held(now) - held(opening.totals)) >= step ||

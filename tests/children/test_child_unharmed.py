@@ -1,7 +1,7 @@
 """A child that is followed behaves as it does without the plugin."""
 
 import pytest
-from harness import import_extension, mib, with_startup_file
+from harness import MiB, import_extension, mib, with_startup_file
 
 import_extension()
 
@@ -110,6 +110,18 @@ def test_children_of_all_sorts(suite):
     result = suite.measure("test_it.py", env=with_startup_file(suite.path))
     assert (result.counts, result.run["warnings"]) == ({"passed": 10}, []), result.out
     assert result.test("[plain]")["child_sites"][0]["file"] == "inner/test_inner.py"
+
+
+def test_a_child_that_lives_between_two_polls_is_recorded(suite):
+    suite.write("""
+        @pytest.mark.parametrize("n", range(60))
+        def test_it(n):
+            if (pid := os.fork()) == 0:
+                bytes([n]) * (2 * MiB)
+                os._exit(0)
+            os.waitpid(pid, 0)
+    """)
+    assert min(test["children_peak"] for test in suite.measure().tests) >= 2 * MiB
 
 
 @pytest.mark.parametrize(
