@@ -111,14 +111,16 @@ def without_paced_garbage(piles: Sequence[P]) -> list[P]:
     return list(piles)
 
 
-def is_worth_reporting(pile: Accumulation, *, is_refilled: bool, was_stopped: bool) -> bool:
+def is_worth_reporting(
+    pile: Accumulation, *, was_seen_held: bool, is_refilled: bool, was_stopped: bool
+) -> bool:
     """If the limit or Ctrl-C stopped the test, even its own results are reported."""
     if pile.bytes < WORTH_SAYING_IN_A_TEST or is_known_cache(pile.sites[0]):
         return False
-    return was_stopped or _is_a_fault(pile, is_refilled=is_refilled)
+    return was_stopped or _is_a_fault(pile, was_seen_held=was_seen_held, is_refilled=is_refilled)
 
 
-def _is_a_fault(pile: Accumulation, *, is_refilled: bool) -> bool:
+def _is_a_fault(pile: Accumulation, *, was_seen_held: bool, is_refilled: bool) -> bool:
     """Tells a leak from a test that collects its own results on purpose."""
     holder, stays = pile.holder, 2 * pile.stays >= pile.bytes
     if holder is None:
@@ -128,5 +130,6 @@ def _is_a_fault(pile: Accumulation, *, is_refilled: bool) -> bool:
     if holder.owner == "pytest" and holder.mechanism is None:
         return False
     if holder.owner == "user" and not known_of(holder).keeps_unasked:
-        return stays
+        # What was stored only after the loop is one value, such as a table that a comprehension has built.
+        return stays and was_seen_held
     return stays or not is_refilled

@@ -105,7 +105,9 @@ def _accumulation(parts: list[_Part], *, was_stopped: bool) -> Accumulation | No
     )
     sites = tuple(replace(site, origin=part.line.origin) for part in parts[:MOST_SITES])
     pile = Accumulation(size, sites, sum(part.line.left for part in parts if _has_outlasted_its_call(part)))
-    if not is_worth_reporting(pile, is_refilled=main.is_refilled, was_stopped=was_stopped):
+    if not is_worth_reporting(
+        pile, was_seen_held=True, is_refilled=main.is_refilled, was_stopped=was_stopped
+    ):
         return None
     stays = sum(part.line.left for part in parts if part.log.is_running and _has_outlasted_its_call(part))
     roles = {part.log.pid: part.log.role for part in parts}

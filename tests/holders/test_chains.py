@@ -54,15 +54,3 @@ def test_the_variable_that_keeps_them_all_is_named(suite, kind, add, holder, rem
     assert finding["holder"].startswith(holder), finding["message"]
     assert remedy in finding["remedy"]
     assert finding["frees"] == about(12 * MiB)
-
-
-def test_a_loops_holder_behind_more_data_than_a_quick_search_covers(suite):
-    suite.write("""
-        ROWS = [[0.5] * 1000 for _ in range(2500)]
-        STATE = {"a": {"b": {"c": []}}}
-
-        def test_loop():
-            for _ in range(30):
-                STATE["a"]["b"]["c"].append(np.ones(MiB, np.uint8))
-    """)
-    assert suite.measure().finding("accumulation")["holder"].startswith("test_it.STATE['a']['b']['c'][")

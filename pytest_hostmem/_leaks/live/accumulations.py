@@ -36,6 +36,7 @@ class _Part:
     bytes: int
     stays: int
     site: AllocationSite
+    was_seen_held: bool
     is_refilled: bool
 
     @property
@@ -89,7 +90,9 @@ class Accumulations:
             pile, main = self._joined(own), own[0]
             if any(self._is_activations(each) for each in own):
                 continue
-            if is_worth_reporting(pile, is_refilled=main.is_refilled, was_stopped=was_stopped):
+            if is_worth_reporting(
+                pile, was_seen_held=main.was_seen_held, is_refilled=main.is_refilled, was_stopped=was_stopped
+            ):
                 found.append(self._with_storing_line(pile, own))
         return tuple(found)
 
@@ -133,7 +136,7 @@ class Accumulations:
         charges = [allocating(stack_with(key), own, explainer.attributor) for key, own in stacks]
         origin = SiteMaker(explainer.symbols, {}).site(charges, size / sum(own for _, own in stacks))
         site = replace(site, memory=pile.memory, origin=origin)
-        return _Part(pile, size, stays, site, any(is_refilled))
+        return _Part(pile, size, stays, site, seen is not None, any(is_refilled))
 
     def _holder_on_its_line(self, pile: Pile) -> Holder | None:
         """A neighbour's holder, for a pile that was too small to be searched and was freed with the test."""
