@@ -131,12 +131,14 @@ void upkeep_requeue(Block *block) { blocks_enqueue(block, queue_for_the_rest(blo
 void upkeep_before_a_rise(const Block *block) {
     if (blocks_queued(FRESH) >= MOST_UNMEASURED)
         measure_queue(FRESH);
-    /* The same stack's last block is of an earlier turn, and has been filled by now. */
+    /* The same stack's last block is of an earlier turn, and has been filled by now. A much larger one may be
+     * a reservation, which each turn would scan again. */
     const Queue queues[] = {PARTIAL, FRESH};
     for (size_t index = 0; index < sizeof queues / sizeof *queues && block->size >= LARGE; index++) {
         size_t count = blocks_queued(queues[index]);
-        if (count > 0 && blocks_in_queue(queues[index], count - 1)->stack == block->stack)
-            measure(blocks_in_queue(queues[index], count - 1));
+        Block *last = count == 0 ? NULL : blocks_in_queue(queues[index], count - 1);
+        if (last != NULL && last->stack == block->stack && last->size - last->filled <= 4 * block->size)
+            measure(last);
     }
 }
 
