@@ -72,7 +72,7 @@ AMID_QUIET_TESTS = """
 
     def block(): np.ones(MiB, np.uint8)
     def small_blocks(): KEPT.append([bytes(2000) for _ in range(1000)])
-    def objects(): KEPT.append([str(number) * 8 for number in range(100_000, 130_000)])
+    def objects(): KEPT.append(["100000" * count for count in [8] * 30_000])
     def older_block(): UNTOUCHED[:] = 1
     def child(): subprocess.run([sys.executable, "-c", "import time; x = b'x' * (64 << 20); time.sleep(0.5)"])
     def locked(): assert libc.mlock(ctypes.c_void_p(WRITTEN.ctypes.data), MiB // 32) == 0

@@ -11,12 +11,13 @@ PRINTS_ITS_PEAK = """
             terminalreporter.write(status.read())
 """
 
+# glibc would keep a freed block of less than 32 MiB resident in some runs, and not in others.
 LEAK = """
     KEPT = []
 
     @pytest.mark.parametrize("n", range(6))
     def test_keeps(n):
-        KEPT.append(np.ones(20 * MiB, "u1"))  # here
+        KEPT.append(np.ones(36 * MiB, "u1"))  # here
         if CURED:
             KEPT.clear()
 
