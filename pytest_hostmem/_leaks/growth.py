@@ -118,8 +118,10 @@ class Trend:
     def is_once_for_each_value(self) -> bool:
         """Whether only the first case with each value of a parameter keeps memory, as in compiling per dtype."""
         for values in self._values():
-            firsts = set({value: position for position, value in reversed(list(enumerate(values)))}.values())
-            if 2 * len(firsts) <= len(values) and self.kept.keys() <= firsts:
+            firsts: dict[str, int] = {}
+            for position, value in enumerate(values):
+                firsts.setdefault(value, position)
+            if 2 * len(firsts) <= len(values) and self.kept.keys() <= set(firsts.values()):
                 return True
         return False
 

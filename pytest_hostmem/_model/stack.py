@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 IMPORT_FUNCTION = "_find_and_load"
@@ -19,6 +20,11 @@ class Frame(NamedTuple):
 
 
 Frames = tuple[Frame, ...]  # the innermost first
+
+
+def without_offsets(frames: Iterable[Frame]) -> tuple[tuple[object, ...], ...]:
+    """A key for the same code, since an instruction's offset changes as Python specializes it."""
+    return tuple([frame[:-1] for frame in frames])
 
 
 class Stack(NamedTuple):

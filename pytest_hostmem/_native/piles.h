@@ -15,7 +15,7 @@ typedef struct {
     int64_t collected; /* the bytes that went while Python's collector ran */
     uint32_t epoch, rises, falls;
     bool was_emptied, is_refilled;
-    bool is_unheard; /* a slice became due while another thread measured its block */
+    bool is_unheard; /* a slice is due, and the thread that allocates has not been woken */
 } Pile;
 
 extern atomic_bool piles_are_due, piles_is_collecting;

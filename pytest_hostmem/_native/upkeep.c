@@ -9,6 +9,8 @@
 #include "windows.h"
 
 enum { SMALLEST_MEASURED = 8 * KiB, MOST_UNMEASURED = 2 };
+/* Times the new block's size, so that a scan costs about as much as that block's own measurement. */
+enum { MOST_RESCANNED = 4 };
 
 /* Measuring a block again is paid for by page faults, which alone can have changed it, so a reservation that
  * stays untouched slows nothing. The unit is a byte looked at; a system call costs about as much as the
@@ -137,7 +139,8 @@ void upkeep_before_a_rise(const Block *block) {
     for (size_t index = 0; index < sizeof queues / sizeof *queues && block->size >= LARGE; index++) {
         size_t count = blocks_queued(queues[index]);
         Block *last = count == 0 ? NULL : blocks_in_queue(queues[index], count - 1);
-        if (last != NULL && last->stack == block->stack && last->size - last->filled <= 4 * block->size)
+        if (last != NULL && last->stack == block->stack &&
+            last->size - last->filled <= MOST_RESCANNED * block->size)
             measure(last);
     }
 }

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .._model.allocations import BlockEvent, EventKind
 from .._model.records import Regrowth
-from .._model.stack import Stack, python_identity
+from .._model.stack import Stack, python_identity, without_offsets
 from .attributor import Attribution, Attributor
 
 _MOST_REPORTED = 5
@@ -32,9 +32,9 @@ def _line_of(stack: Stack, attributor: Attributor) -> tuple[str, int] | None:
 
 
 def _call_of(stack: Stack, attributor: Attributor) -> tuple[object, ...]:
-    """The frames up to the user's, without offsets: those change once Python 3.11 has specialised the call."""
+    """The frames up to the user's."""
     frame = None if attributor.is_import(stack) else attributor.user_frame(stack.frames)
-    return tuple([each[:-1] for each in stack.frames[: stack.frames.index(frame) + 1]]) if frame else ()
+    return without_offsets(stack.frames[: stack.frames.index(frame) + 1]) if frame else ()
 
 
 def regrowths(events: Sequence[BlockEvent], attributor: Attributor) -> tuple[Regrowth, ...]:

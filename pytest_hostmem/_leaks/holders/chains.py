@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ..._model.allocations import Block
 from ..._model.edges import Edge, Via
+from ..._model.stack import without_offsets
 from .classes import attributes, newest_entry
 from .describe import Chain, outermost_container
 from .owners import LIBRARY
@@ -34,7 +35,8 @@ class Chains:
             objects = self._through_the_newest_entry(root, objects, block) or objects
         older = [each for each in every if each.block.epoch < block.epoch and each.objects[0] is objects[0]]
         shared = {id(value) for each in older for value in each.objects[: len(objects)]}
-        alike = (each for each in older if _line_of(each.block) == _line_of(block))
+        line = without_offsets(block.stack.frames[:1])
+        alike = (each for each in older if without_offsets(each.block.stack.frames[:1]) == line)
         oldest = min(alike, key=lambda each: each.block.epoch, default=None)
         link = _link(objects, oldest.objects) if oldest else ()
         return Chain(root, objects, block.size, behind, block.epoch, shared, link)
@@ -68,11 +70,6 @@ class Chains:
                 reached = self._walker.from_objects([block], [newest])
                 return [*objects[: index + 1], *reached[0].objects] if reached else None
         return None
-
-
-def _line_of(block: Block) -> list[tuple[object, ...]]:
-    """The innermost frame without its offset, which changes as Python specializes the code."""
-    return [frame[:-1] for frame in block.stack.frames[:1]]
 
 
 def _link(newest: list[object], oldest: list[object]) -> Sequence[object]:

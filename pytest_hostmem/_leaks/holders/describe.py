@@ -113,7 +113,7 @@ class Describer:
         before = {index: self._seen_before(paths[index], objects[index], chain.epoch) for index in places}
         seen = [index for index in places if before[index] or id(objects[index]) in chain.shared]
         if not seen and (shared := _tuple_or_chain(objects[: len(written)], chain.shared)) is not None:
-            seen, before[shared] = [shared], None
+            seen = [shared]
         grows = seen[-1] if seen and not (root.thread and not root.is_lasting) else places[0]
         is_opaque = _ends_in_a_librarys_extension(objects[-1], owners)
         if (
@@ -261,9 +261,11 @@ def _places_that_can_grow(
 def _tuple_or_chain(objects: list[object], shared: Set[int]) -> int | None:
     """Where several epochs share no container, they may share a tuple, or a chain that grows at its far end."""
     common = [index for index, each in enumerate(objects) if id(each) in shared and type(each) is not dict]
-    alike = [index for index in common if type(objects[index]) is type(objects[common[-1]])]
-    if common and type(objects[common[-1]]) is tuple:
+    if not common:
+        return None
+    if (kind := type(objects[common[-1]])) is tuple:
         return common[-1]
+    alike = [index for index in common if type(objects[index]) is kind]
     return alike[0] if len(alike) >= FEWEST_EPOCHS else None
 
 

@@ -18,7 +18,7 @@ from ..._model.allocations import KINDS_A_MEMORY, SAMPLED, BlockKind, memory_of
 from ..._model.kinds import Cause
 from ..._model.lifetimes import AllocationSite
 from ..._model.place import Site
-from ..._model.stack import Frames, Stack
+from ..._model.stack import Frames, Stack, without_offsets
 from ..._peaks.attributor import Attributor
 from ..._peaks.beneath import beyond_the_allocator, native_function
 from ..caches import BLAS, CUDA_COMPILERS, CUDA_ITSELF, CUDA_LIBRARIES
@@ -134,10 +134,9 @@ class Sites:
             return None, 0
         depth = next((n for n, frame in enumerate(stack.frames) if is_users(frame.file)), len(stack.frames))
         users = [frame for frame in stack.frames[depth:] or stack.running if is_users(frame.file)]
-        # Drop the offsets, which change as Python specializes its code. Another thread's work does not depend on
-        # the test's line.
-        call = tuple(frame[:-1] for frame in (users if stack.frames[depth:] else stack.frames or users))
-        beneath = tuple(frame[:-1] for frame in stack.frames[:depth])
+        # Another thread's work does not depend on the test's line.
+        call = without_offsets(users if stack.frames[depth:] else stack.frames or users)
+        beneath = without_offsets(stack.frames[:depth])
         addresses = tuple(address for address, _ in native)
         whole_way = (beneath, addresses) if beneath or addresses else call
         memory, own_kind = memory_of(kind), kind % KINDS_A_MEMORY

@@ -10,7 +10,7 @@ from ..._host.ownership import Ownership
 from ..._host.stacks import stack_with
 from ..._host.tracker import Tracker
 from ..._model.allocations import KINDS_A_MEMORY, SAMPLED, Block, Change, memory_of
-from ..._model.stack import Stack
+from ..._model.stack import Stack, without_offsets
 from ..history import History
 from ..thresholds import FEWEST_EPOCHS, FEWEST_SLICES
 
@@ -95,13 +95,12 @@ class Slices:
     def _classify(self, stack: Stack, kind: int) -> Pile | None:
         """The stack's pile, or `None` for an import and for what no line of the user's asked for."""
         is_users = self._ownership.is_users
-        call = tuple(frame[:-1] for frame in stack.frames if is_users(frame.file))
+        call = without_offsets(frame for frame in stack.frames if is_users(frame.file))
         if not (call or any(is_users(frame.file) for frame in stack.running)):
             return None
         if any(frame.file.startswith("<frozen importlib") for frame in stack.frames):
             return None
-        # Drop the offsets, which change as Python specializes its code.
-        way = () if call and kind % KINDS_A_MEMORY in SAMPLED else tuple(frame[:-1] for frame in stack.frames)
+        way = () if call and kind % KINDS_A_MEMORY in SAMPLED else without_offsets(stack.frames)
         return self.piles.setdefault((call, way, kind), Pile(stack, call or way, kind))
 
     def blocks_of(self, piles: Iterable[Pile]) -> dict[Pile, list[Block]]:
