@@ -214,6 +214,20 @@ def test_what_grows_has_its_cause_and_holder_and_nothing_else_does(result):
     assert found["test_graphs"]["bytes"] == 24 * MiB
 
 
+def test_a_handle_of_torchs_that_remembers_an_address_is_no_holder(measure):  # noqa: F811
+    result = measure("""
+        from frameworks import Tensor
+        Event = type("Event", (ctypes.c_void_p,), {"__module__": "torch"})
+        EVENTS, MODELS, torch = [], [], frameworks.start_torch()
+
+        @pytest.mark.parametrize("n", range(5))
+        def test_it(n):
+            MODELS.append([Tensor(torch, 48 * MiB)])
+            EVENTS.append(Event(MODELS[-1][0]._pointer.value))
+    """)
+    assert result.finding("growth")["holder"].startswith("test_it.MODELS"), result.out
+
+
 @pytest.mark.parametrize(("card", "remainder"), [("integrated", None), ("slice", 40 * MiB)])
 def test_budgets_hold_and_break_alike_on_other_kinds_of_card(measure, card, remainder):  # noqa: F811
     result = measure(SUITE, "-k", "not (loop or graphs or model)", env={"FAKE_CARD": card})

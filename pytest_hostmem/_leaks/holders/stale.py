@@ -122,12 +122,14 @@ def _around_leaf_tensors(walker: Walker, ways: list[Reached], tiers: list[Tier],
 
 
 def _is_beyond_its_tensor(way: Reached) -> bool:
-    """On a device, one without a graph has only its own block and its gradient's. A handle has none."""
+    """On a device, one without a graph has only its own block and its gradient's. A handle has only its own pool."""
     block, tensor = way.block, way.objects[-1]
-    if block.memory == "host" or way.hops <= _HOPS_TO_DATA:
+    if block.memory == "host":
         return False
     if is_named(tensor, *_HANDLES):
-        return True
+        return block.address != id(tensor)
+    if way.hops <= _HOPS_TO_DATA:
+        return False
     while is_named(tensor, "torch.Tensor") and (reader := reader_for(type(tensor))):
         own, beside = contents(tensor, reader)
         if own is None or 0 <= own.address - block.address < block.size:
