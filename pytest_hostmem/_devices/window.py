@@ -134,7 +134,9 @@ class LedgerWindow(DeviceWindow):
             ),
         )
         stacks = (row.stack for log in (evidence.gpu, evidence.pinned) if log for row in log.allocations)
-        warm = frozenset(each for each in stacks if each in retained.warmup_stacks or is_starting_jax(each))
+        warm = frozenset(
+            each for each in stacks if each in retained.device_warmup_stacks or is_starting_jax(each)
+        )
         figures = DeviceFigures(
             pinned_peak=max(pinned.peak, self._locked_peak, self._both_peak, pinned_change),
             gpu_peak=gpu.peak,
@@ -154,7 +156,7 @@ def _figures(memory: str, rise: Rise, log: AllocationLog | None, retained: Retai
     starting = [is_starting_jax(row.stack) for row in log.allocations] if log else []
     if log and (warmup or any(starting)):  # the peak may have come before the warm-up, or with it
         own = [
-            not (each or row.stack in retained.warmup_stacks)
+            not (each or row.stack in retained.device_warmup_stacks)
             for each, row in zip(starting, log.allocations, strict=True)
         ]
         aside = warmup + _highest(log, starting)

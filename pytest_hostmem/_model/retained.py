@@ -26,7 +26,9 @@ class RetainedMemory:
     freed: int = 0  # older host memory that went, and that its own line did not replace
 
     device_warmup: tuple[Share, ...] = ()  # `warmup` is the host's
+    # One stack can warm up on the host while it takes the test's own memory on a device, and the reverse.
     warmup_stacks: frozenset[Stack] = frozenset()
+    device_warmup_stacks: frozenset[Stack] = frozenset()
     pytest: int = 0  # what pytest's own stacks allocated
     output: int = 0  # the part of that which is captured output
     allocator: int = 0  # how far the free heap grew, or would have without trimming; negative if it shrank

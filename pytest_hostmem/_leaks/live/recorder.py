@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from ..._host.stacks import stack_with
 from ..._model.lifetimes import Lifetimes, Release
-from ..._model.retained import RetainedMemory
+from ..._model.retained import RetainedMemory, Share
+from ..._model.stack import Stack
 from ..caches import is_known_cache
 from ..retained import retained_in
 from ..thresholds import FINEST_BUDGET, NOTICEABLE, WORTH_SAYING
@@ -149,10 +150,19 @@ class Recorder:
         numbers = {each.site for records in (cohorts, deaths) for each in records}
         sites = {number: self._sites.by_id[number].record for number in numbers}
         retained = retained_in(epoch, cohorts, deaths, sites, self._warmup, rest)
-        warm = [self._sites.by_id[site.id] for site, _ in retained.warmup + retained.device_warmup]
-        stacks = {stack_with(key) for site in warm for key in births[site].keys}
-        stacks |= {site.stack for site in warm if not site.record.has_blocks and any(site.stack)}
-        return dataclasses.replace(retained, warmup_stacks=frozenset(stacks)) if stacks else retained
+        if not (retained.warmup or retained.device_warmup):
+            return retained
+
+        def stacks_of(shares: tuple[Share, ...]) -> frozenset[Stack]:
+            warm = [self._sites.by_id[site.id] for site, _ in shares]
+            of_levels = (site.stack for site in warm if not site.record.has_blocks and any(site.stack))
+            return frozenset(stack_with(key) for site in warm for key in births[site].keys).union(of_levels)
+
+        return dataclasses.replace(
+            retained,
+            warmup_stacks=stacks_of(retained.warmup),
+            device_warmup_stacks=stacks_of(retained.device_warmup),
+        )
 
     def take_lifetimes(
         self, worker: str | None, open_epochs: Collection[int], free_heap: int = 0
