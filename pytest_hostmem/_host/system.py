@@ -70,19 +70,31 @@ def is_patched() -> bool:
     return not all(isinstance(function, types.BuiltinFunctionType) for function in functions)
 
 
+_has_paused_collector = False
+
+
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """Pauses the collector while we make many objects.
 
     A full collection takes tenths of a second beside torch.
     """
-    was_enabled = gc.isenabled()
+    global _has_paused_collector
+    if not gc.isenabled():
+        yield
+        return
+    _has_paused_collector = True
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
+        _has_paused_collector = False
+
+
+def is_collector_off() -> bool:
+    """Whether the user has switched automatic collections off. Our own pauses do not count."""
+    return not ((gc.isenabled() or _has_paused_collector) and gc.get_threshold()[0])
 
 
 def read_bytes(path: str) -> bytes:

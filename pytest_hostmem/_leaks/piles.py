@@ -30,6 +30,9 @@ class Piled(Protocol):
     @property
     def are_objects(self) -> bool: ...
 
+    @property
+    def is_collector_off(self) -> bool: ...
+
 
 P = TypeVar("P", bound=Piled)
 
@@ -103,11 +106,11 @@ def is_paced(garbage: float, objects: float) -> bool:
 
 
 def without_paced_garbage(piles: Sequence[P]) -> list[P]:
-    """Leaves out all the garbage if Python's collector keeps up with it."""
-    garbage = [pile for pile in piles if pile.is_garbage]
+    """Leaves out the garbage that was made while Python's collector was on, if that keeps up with it."""
+    garbage = [pile for pile in piles if pile.is_garbage and not pile.is_collector_off]
     objects = sum(pile.bytes for pile in garbage if pile.are_objects)
     if is_paced(sum(pile.bytes for pile in garbage), objects):
-        return [pile for pile in piles if not pile.is_garbage]
+        return [pile for pile in piles if not pile.is_garbage or pile.is_collector_off]
     return list(piles)
 
 

@@ -91,6 +91,7 @@ class ChildPile:
     is_garbage: bool = False
     are_objects: bool = False
     is_refilled: bool = False
+    is_collector_off: bool = False
 
 
 @frozen

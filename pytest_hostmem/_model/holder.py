@@ -76,3 +76,4 @@ class Cycle:
     types: tuple[str, ...] = ()
     closed_at: Place | None = None  # the line that made the reference back
     library: str | None = None  # whose closure is on it, where no function or local is the user's
+    is_collector_off: bool = False  # by the user's own choice

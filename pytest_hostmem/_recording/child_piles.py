@@ -13,7 +13,7 @@ from .._leaks.stores.finder import StoreFinder
 from .._model.accumulation import Accumulation
 from .._model.children import ChildLog, ChildNotes, ChildPile
 from .._model.edges import Via
-from .._model.holder import Holder
+from .._model.holder import Cycle, Holder
 from .._model.kinds import Cause
 from .._model.lifetimes import AllocationSite
 from .._model.place import Site
@@ -24,6 +24,7 @@ from .._peaks.sites import Charge, SiteMaker, allocating
 from .._storage.codec import decode
 
 _ONLY_NEAR = "in a child process only your own objects are searched, and none of them has it"
+_MAY_BE_GARBAGE = ". It may be garbage, since that process has Python's collector off"
 
 
 class _Line(NamedTuple):
@@ -54,7 +55,8 @@ class ChildPiles:
             notes = decode(ChildNotes, json.loads(log.notes))
             for part in self._parts(log, _by_line(without_paced_garbage(notes.piles))):
                 pile = part.pile
-                owner = pile.holder.group if pile.holder else pile.is_garbage or (pile.file, pile.line)
+                may_be_garbage = pile.is_garbage or pile.is_collector_off
+                owner = pile.holder.group if pile.holder else may_be_garbage or (pile.file, pile.line)
                 owners[pile.memory, owner].append(part)
             kept = (part.line for part in self._parts(log, notes.older if log.is_running else ()))
             holders += [replace(line.holder, bytes=line.left) for line in kept if line.holder and line.left]
@@ -94,14 +96,16 @@ def _accumulation(parts: list[_Part], *, was_stopped: bool) -> Accumulation | No
     main, holder = parts[0].pile, parts[0].line.holder
     size = sum(max(part.pile.bytes, part.line.left) for part in parts)
     cause = Cause.LIVE if holder else Cause.CYCLE if main.is_garbage else Cause.UNKNOWN
+    why_unknown = _ONLY_NEAR + _MAY_BE_GARBAGE * main.is_collector_off
     site = AllocationSite(
         0,
         0,
         0,
         "children" if main.memory == "host" else main.memory,
         cause=cause.value,
-        unknown_because=_ONLY_NEAR if cause is Cause.UNKNOWN else None,
+        unknown_because=why_unknown if cause is Cause.UNKNOWN else None,
         holders=(replace(holder, bytes=size),) if holder else (),
+        cycle=Cycle(is_collector_off=True) if cause is Cause.CYCLE and main.is_collector_off else None,
     )
     sites = tuple(replace(site, origin=part.line.origin) for part in parts[:MOST_SITES])
     pile = Accumulation(size, sites, sum(part.line.left for part in parts if _has_outlasted_its_call(part)))

@@ -106,8 +106,13 @@ class ChildLoops:
             is_garbage = holder is None and 2 * sum(collected) >= size
             is_harmless = (top.is_bounded and not is_garbage) or top.first_death in loop.in_backward
             if line and not is_harmless and (holder or not top.is_renewed):
-                are_objects = pile.kind == BlockKind.OBJECT
-                yield ChildPile(*line, size, pile.memory, holder, is_garbage, are_objects, any(is_refilled))
+                traits = (
+                    is_garbage,
+                    pile.kind == BlockKind.OBJECT,
+                    any(is_refilled),
+                    loop.is_collector_off(pile),
+                )
+                yield ChildPile(*line, size, pile.memory, holder, *traits)
 
     def _look_at_earlier_turns(self, epoch: int) -> None:
         """Finds the holders of lines that kept blocks of several earlier turns, and again at each doubling."""

@@ -12,7 +12,7 @@ from ..._host.tracker import Tracker
 from ..._model.accumulation import Accumulation, Steps
 from ..._model.allocations import BlockKind
 from ..._model.edges import Via
-from ..._model.holder import Holder
+from ..._model.holder import Cycle, Holder
 from ..._model.kinds import Cause
 from ..._model.lifetimes import AllocationSite
 from ..._model.place import Site
@@ -38,6 +38,7 @@ class _Part:
     site: AllocationSite
     was_seen_held: bool
     is_refilled: bool
+    is_collector_off: bool
 
     @property
     def is_garbage(self) -> bool:
@@ -132,11 +133,13 @@ class Accumulations:
             site = replace(site, cause=Cause.CYCLE.value, holders=())
         elif 2 * stays < size and site.cause != Cause.CYCLE:
             site = replace(site, cause=Cause.UNKNOWN.value, holders=())
+        if (is_collector_off := self._loop.is_collector_off(pile)) and site.cause == Cause.CYCLE:
+            site = replace(site, cycle=replace(site.cycle or Cycle(), is_collector_off=True))
         stacks = pile.keys.most_common(_MOST_STACKS)
         charges = [allocating(stack_with(key), own, explainer.attributor) for key, own in stacks]
         origin = SiteMaker(explainer.symbols, {}).site(charges, size / sum(own for _, own in stacks))
         site = replace(site, memory=pile.memory, origin=origin)
-        return _Part(pile, size, stays, site, seen is not None, any(is_refilled))
+        return _Part(pile, size, stays, site, seen is not None, any(is_refilled), is_collector_off)
 
     def _holder_on_its_line(self, pile: Pile) -> Holder | None:
         """A neighbour's holder, for a pile that was too small to be searched and was freed with the test."""

@@ -10,6 +10,7 @@ import gc
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from ..._host import system
 from ..._host.allocators import open_heap
 from ..._host.stacks import stack_with
 from ..._host.symbols import Symbols
@@ -188,7 +189,8 @@ class Explainer:
 
     def _locate_cycle(self, cycle: FoundCycle, site: LiveSite) -> Cycle | None:
         closed_at = self.stores.closing(cycle.links, site.stack.frames, site.sweep) if cycle.links else None
-        return Cycle(cycle.types, closed_at, None if closed_at else cycle.library) if cycle.types else None
+        found = Cycle(cycle.types, closed_at, None if closed_at else cycle.library, system.is_collector_off())
+        return found if found.types or found.is_collector_off else None
 
     def _decide(self, sites: Sequence[LiveSite], held: dict[LiveSite, Found]) -> None:
         """Sets each site's cause. A holder needs half of the live bytes, so that one stale pointer cannot name it."""

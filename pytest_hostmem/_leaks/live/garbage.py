@@ -6,6 +6,7 @@ import collections
 import gc
 from collections.abc import Callable
 
+from ..._host import system
 from ..._host.generations import ObjectMark
 from ..._model.lifetimes import Release
 from ..piles import is_paced
@@ -38,7 +39,7 @@ class Collector:
         piled_up = collections.Counter[LiveSite]()
         # The collector's count is of containers, without the numbers or the text in them.
         objects = sum(each.bytes for each in dying if each.is_objects)
-        counted = min(counts[0] * _LARGEST_OBJECT / max(objects, 1), 1)
+        counted = 0 if system.is_collector_off() else min(counts[0] * _LARGEST_OBJECT / max(objects, 1), 1)
         for born_in, own in by_epoch.items():
             paced = counted * sum(each.bytes for each in own if each.is_objects)
             keeps_up = is_paced(sum(each.bytes for each in own), paced)

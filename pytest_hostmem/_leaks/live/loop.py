@@ -32,6 +32,7 @@ class Loop:
     steps: MarkedSteps | None = None
     holders: dict[Pile, Holder | None] = field(default_factory=dict)  # as the latest look found them
     in_backward: set[int] = field(default_factory=set)  # the slices that ended in a backward pass
+    _uncollected: set[int] = field(default_factory=set)  # the slices that ended with the collector off
     _states: dict[int, Hashable] = field(default_factory=dict)  # by thread
     _looked_at: int = 0  # the piles' bytes at the latest look
     _is_waiting: bool = False  # a look is put off until the user's code runs
@@ -50,14 +51,14 @@ class Loop:
         if here.is_in_backward:
             self.in_backward.add(self.slices.now)
         if (is_a_turn or here.is_in_backward) and self.slices.count < _MOST_SLICES:
-            self.slices.cut()
+            self._cut()
             if not here.is_in_backward:
                 self._look_if_due(is_in_users_code=here.is_in_users_code)
 
     def on_step(self, level: Callable[[int], StepLevel], budget: float | None, *, is_last: bool) -> None:
         """Cuts a slice at a marked step. `is_last` says that the loop is over, or has not begun."""
         steps = self.steps = self.steps or MarkedSteps(self.slices)
-        self.slices.cut(is_exact=budget is not None)
+        self._cut(is_exact=budget is not None)
         steps.note(level(steps.count))
         self._look_if_due(is_in_users_code=True)
         # A `break` would come without warning, so a broken budget cannot wait for the end.
@@ -66,6 +67,16 @@ class Loop:
             unseen = sum(size for pile, size in growth.items() if not self.holders.get(pile))
             if 2 * unseen > sum(growth.values()) > max(budget, FINEST_BUDGET):
                 self._look(list(growth))
+
+    def _cut(self, *, is_exact: bool = False) -> None:
+        if system.is_collector_off():
+            self._uncollected.add(self.slices.now)
+        self.slices.cut(is_exact=is_exact)
+
+    def is_collector_off(self, pile: Pile) -> bool:
+        """Whether most of the pile was made while the user had Python's collector off."""
+        born = pile.history.born
+        return 2 * sum(born.get(each, 0) for each in self._uncollected) > sum(born.values())
 
     def tops(self) -> dict[Pile, Top]:
         piles = (pile for pile in self.slices.piles.values() if len(pile.history.born) >= FEWEST_SLICES)

@@ -185,8 +185,7 @@ def _allocation_lines(verdict: Verdict, diagnosis: Diagnosis) -> list[str]:
 
 def _remedy(cause: Cause, diagnosis: Diagnosis) -> str:
     if cause is Cause.CYCLE:
-        cycle = diagnosis.cycle or Cycle()
-        return remedies.for_cycle(cycle.types, cycle.library)
+        return remedies.for_cycle(diagnosis.cycle or Cycle())
     if cause is not Cause.LIVE or not diagnosis.holders:
         return remedies.for_cause(cause, diagnosis.native, diagnosis.blame)
     main = diagnosis.holders[0]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ..._leaks.caches import FFT_PLANS
 from ..._leaks.known import known_of, registry_of
 from ..._model.edges import Via, names_of
-from ..._model.holder import Blame, Holder, OtherHolder
+from ..._model.holder import Blame, Cycle, Holder, OtherHolder
 from ..._model.kinds import Cause
 from ..._model.place import NativeFunction, Place
 from ..._model.pools import Pool, pool_of
@@ -106,6 +106,7 @@ _BY_TYPE_ON_A_CYCLE = {
     r"\btype\b": "A class is a cycle: define it once, outside the function, or call gc.collect() in teardown.",
 }
 
+_COLLECTOR_IS_OFF = "Python's collector is off (gc.disable(), or a threshold of 0). Turn it on if you can. "
 _LIBRARYS_CYCLE = "{library} makes this cycle, so you cannot break it: call gc.collect() in teardown."
 
 _IN_A_POOL = "It is in use in {pool}. Drop or close that library's objects when the test ends."
@@ -252,10 +253,10 @@ def _for_callback(holder: Holder, line: str) -> str:
     return known_of(holder).cure + (f" {registry.cure}" if registry else "")
 
 
-def for_cycle(types: Sequence[str], library: str | None) -> str:
-    """The cure for a cycle. `library` made it, if the user did not."""
-    known = (cure for kind, cure in _BY_TYPE_ON_A_CYCLE.items() if re.search(kind, ",".join(types)))
-    return next(known, _LIBRARYS_CYCLE.format(library=library) if library else BY_CAUSE[Cause.CYCLE])
+def for_cycle(cycle: Cycle) -> str:
+    known = (cure for kind, cure in _BY_TYPE_ON_A_CYCLE.items() if re.search(kind, ",".join(cycle.types)))
+    general = _LIBRARYS_CYCLE.format(library=cycle.library) if cycle.library else BY_CAUSE[Cause.CYCLE]
+    return _COLLECTOR_IS_OFF * cycle.is_collector_off + next(known, general)
 
 
 def for_cause(cause: Cause, native: NativeFunction | None, blame: Blame | None = None) -> str:
