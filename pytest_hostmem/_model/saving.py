@@ -17,3 +17,4 @@ class Saving:
     message: str = ""  # what the memory is
     memory: str = "host"  # host or gpu
     peak: int | None = None  # the run's peak, as it would be without the plugin's collecting and trimming
+    at_most: bool = False  # the run does not show how much of this the change gives back

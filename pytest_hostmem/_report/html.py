@@ -19,7 +19,7 @@ from .labels import Labels
 from .page_data import packed, packed_data
 from .text import printable
 from .wording.fit import run_lines
-from .wording.savings import peak_note
+from .wording.savings import amount, peak_note
 
 _PAGE = Path(__file__).with_name("page")
 _SCRIPTS = (
@@ -53,6 +53,7 @@ def render_html(run: Run) -> str:
         view=view,
         run_lines=Labels(run).narrowed(run_lines(run, everything=False), _LONGEST_LINE),
         peak_note=peak_note(run),
+        amount=amount,
         tally=tally,
         link=_link,
         split_at_code=_QUOTED_NAME.split,

@@ -20,7 +20,7 @@ from .wording import balance
 from .wording.acceptance import accepted_line
 from .wording.baseline import figure_name
 from .wording.fit import run_lines
-from .wording.savings import peak_note
+from .wording.savings import amount, peak_note
 from .wording.sites import top_sites
 
 # With these the report stays under the 65,536 characters that GitHub allows a comment.
@@ -71,7 +71,7 @@ def _savings(run: Run) -> list[str]:
         return []
     rows = [
         (
-            view.size(each.bytes) + " on the GPU" * (each.memory == "gpu"),
+            amount(each) + " on the GPU" * (each.memory == "gpu"),
             f"{_code(each.subject)}: {_text(each.message)}",
             _code(str(each.site)) if each.site else "",
             _text(each.remedy, longest=3 * _LONGEST_TEXT),

@@ -22,7 +22,7 @@ from .text import plural, printable, shortened
 from .wording import balance
 from .wording.acceptance import accepted_line, is_ini_line
 from .wording.fit import fit_troubles, run_lines
-from .wording.savings import peak_note
+from .wording.savings import amount, peak_note
 from .wording.sites import BENEATH
 from .wording.words import at
 
@@ -157,17 +157,18 @@ def _savings(run: Run, screen: _Screen) -> list[str]:
     """The savings' rows. If the findings leave too little room, they are cut to two rows each, from the last."""
     if not run.savings:
         return []
-    blocks = [_saving_rows(each, screen) for each in run.savings]
+    column = max(len(size_cell(0)), *(len(amount(each)) for each in run.savings))
+    blocks = [_saving_rows(each, column, screen) for each in run.savings]
     note = screen.laid_out(filter(None, [peak_note(run)]))
     for index in reversed(range(len(blocks))):
         if not screen.fits(itertools.chain(*blocks, note), screen.room - _TEST_ROWS - 1):
-            blocks[index] = _brief_saving_rows(run.savings[index], screen)
-    header = f"{'saves':>9}  what to change first, and how far that alone lowers the run's peak"
+            blocks[index] = _brief_saving_rows(run.savings[index], column, screen)
+    header = f"{'saves':>{column}}  what to change first, and how far that alone lowers the run's peak"
     return screen.take([screen.in_one_row(header), *itertools.chain(*blocks), *note])
 
 
-def _brief_saving_rows(saving: Saving, screen: _Screen) -> list[str]:
-    size, memory = size_cell(saving.bytes), "on the GPU, " * (saving.memory == "gpu")
+def _brief_saving_rows(saving: Saving, column: int, screen: _Screen) -> list[str]:
+    size, memory = amount(saving).rjust(column), "on the GPU, " * (saving.memory == "gpu")
     indent = " " * (len(size) + 2)
     rows = (
         f"{size}  {memory}{saving.site or saving.subject}: {saving.message}",
@@ -176,8 +177,8 @@ def _brief_saving_rows(saving: Saving, screen: _Screen) -> list[str]:
     return list(map(screen.in_one_row, rows))
 
 
-def _saving_rows(saving: Saving, screen: _Screen) -> list[str]:
-    size = size_cell(saving.bytes)
+def _saving_rows(saving: Saving, column: int, screen: _Screen) -> list[str]:
+    size = amount(saving).rjust(column)
     indent, memory = " " * (len(size) + 2), "on the GPU, " * (saving.memory == "gpu")
     rows = [f"{size}  {memory}{saving.subject}: {saving.message}"]
     if len(rows[0]) > screen.width:

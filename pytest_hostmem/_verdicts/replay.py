@@ -32,6 +32,7 @@ class Stage:
     trimmed: int = 0  # the free heap that we gave back after it
     heap_fall: int = 0  # how far the free heap shrank
     kept_in_heap: int = 0  # what it retained, which would have filled free heap
+    untrimmed: int = 0  # the part of `start` that is free heap, where garbage was until we collected it
 
 
 @dataclass
@@ -74,8 +75,8 @@ class Ledger:
             self.stages = list(_on_gpu(windows, self.holding(self.cohorts).before_each(self._count)))
         else:
             self.stages = list(_on_host(windows))
-            self._put_back_garbage()
             self._note_free_heap()
+            self._put_back_garbage()
 
     def position(self, epoch: int) -> int:
         """The position of the stage that this epoch is or follows, or -1 before the first."""
@@ -103,13 +104,25 @@ class Ledger:
         return self.position(epochs[index]) + 1 if index < len(epochs) else self._count
 
     def _put_back_garbage(self) -> None:
+        """Adds what we collected to the later stages.
+
+        Its pages may still be resident, as free heap, and then they do not count twice. But those that a stage could
+        have filled are left in: where it does not fill them, it would have left such holes without us too.
+        """
         collected = Relief()
         for death in self.process.lifetimes.deaths:
             if death.by == Release.COLLECTION and self.process.sites[death.site].memory == self.memory:
                 stop = self._next_collection(death.site, death.died_in)
                 collected.add(self.position(death.died_in) + 1, stop, death.bytes)
-        for stage, size in zip(self.stages, collected.before_each(self._count), strict=True):
+        held, beside_cohorts = self.holding(self.cohorts).before_each(self._count), None
+        for stage, size, alive in zip(self.stages, collected.before_each(self._count), held, strict=True):
             stage.start += size
+            if size and beside_cohorts is not None:
+                resident = min(max(stage.start - alive - beside_cohorts, 0), size)
+                stage.untrimmed = min(resident, stage.from_heap)
+                stage.start -= resident - stage.untrimmed
+            else:
+                beside_cohorts = stage.start - alive
 
     def _note_free_heap(self) -> None:
         for stage in self.stages:
@@ -240,7 +253,7 @@ def _relieved(stages: Sequence[Stage], relief: Relief) -> Iterator[tuple[int, in
         need = max(stage.need - relief.own.get(position, 0), 0)
         share = need / stage.need if stage.need else 1
         idle = 0 if relief.trims else max(free - round(share * stage.from_heap), 0)
-        start = max(stage.start - before, 0)
+        start = max(stage.start - before - stage.untrimmed * relief.trims, 0)
         yield start + idle, min(stage.start + stage.rise, start + need) + idle
         filled = max(stage.heap_fall, stage.kept_in_heap - max(relief.steps.get(position + 1, 0), 0))
         free = max(free - filled, idle + round(share * stage.trimmed) if stage.trimmed else 0)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from .._leaks.growth import Evidence, Window, owner_of
@@ -12,7 +12,7 @@ from .._leaks.thresholds import NOTICEABLE
 from .._leaks.warmup import IMPORTS
 from .._model.accumulation import Accumulation
 from .._model.lifetimes import AllocationSite, Cohort
-from .._model.place import Site, free_heap_in
+from .._model.place import Part, Site, free_heap_in
 from .._model.records import Run, ScopeRecord, TestRecord
 from .._model.retained import Share
 from .replay import Ledger, Relief, Replay, Stage
@@ -31,6 +31,7 @@ class Source(Enum):
     FREE_HEAP = auto()
     CHILDREN = auto()
     TEMPORARY = auto()
+    INPUT = auto()  # with its copies
 
 
 @dataclass
@@ -99,7 +100,9 @@ def _worthwhile(replay: Replay, memory: str) -> Iterator[Candidate]:
             _add_series(ledger, named)
     for candidate in candidates.values():
         candidate.fall = replay.fall(candidate.reliefs, least) if candidate.windows else 0
-        if candidate.fall:
+        # Any test needs less with less data, so that is worth saying only of an input that is large by itself.
+        is_small_input = candidate.source is Source.INPUT and max(s.bytes for s in candidate.sites) < least
+        if candidate.fall and not is_small_input:
             yield candidate
 
 
@@ -228,6 +231,8 @@ def _add_series(ledger: Ledger, named: _Named) -> None:
     for position, stage in enumerate(ledger.stages):
         if not (isinstance(stage.record, TestRecord) and (kept := stage.record.kept)):
             continue
+        if stage.record.child_processes:  # it would start them for itself
+            children.reliefs[ledger].add(position, position + 1, -running)
         change = max(kept.children, -running)
         running += change
         for candidate, size in ((children, change), (output, kept.output)):
@@ -310,12 +315,40 @@ def _add_temporaries(
         if (kept := ledger.process.sites[cohort.site]).origin and kept.memory == ledger.memory:
             staying[_line_of(kept.origin)] += cohort.bytes
     for line, sites in lines.items():
-        size = min(sum(site.bytes for site in sites) - staying[line], stage.need - _floor(test, sites))
-        if size > 0:
-            candidate = named(Source.TEMPORARY, line)
+        source = Source.INPUT if sites[0].category == "input" else Source.TEMPORARY
+        others = [site for other, own in lines.items() if other != line for site in own]
+        copies = _copies_of(sites[0], others) if source is Source.INPUT else []
+        if any(site.category == "input" and _precedence(site) < _precedence(sites[0]) for site in copies):
+            continue  # inputs of one size shrink together, and one speaks for them
+        going = [*sites, *copies]
+        size = sum(site.bytes for site in going) - sum(map(staying.__getitem__, set(map(_line_of, going))))
+        if (size := min(size, stage.need - _floor(test, going))) > 0:
+            candidate = named(source, line)
             candidate.reliefs[ledger].own[position] = size
             candidate.windows.append((size, record))
             candidate.sites += sites
+
+
+def _block_size(site: Site) -> int:
+    """The size of the blocks that have the largest share of the site, or 0 if it has only small ones."""
+    return next((each.size for part in site.beneath for each in part.blocks), 0)
+
+
+def _precedence(site: Site) -> tuple[int, str, int]:
+    """An order of inputs that is the same in each case of a sweep."""
+    return -_block_size(site), site.file or "", site.line or 0
+
+
+def _copies_of(data: Site, sites: Iterable[Site]) -> list[Site]:
+    """The sites, each cut to the blocks whose size is a multiple or a fraction of the data's, as in another dtype."""
+    size = _block_size(data)
+
+    def in_copies(part: Part) -> int:
+        alike = (each for each in part.blocks if max(each.size, size) % min(each.size, size) == 0)
+        return min(sum(each.count * each.size for each in alike), part.bytes)
+
+    cut = (replace(site, bytes=sum(map(in_copies, site.beneath))) for site in sites if size)
+    return [site for site in cut if site.bytes]
 
 
 def _floor(test: TestRecord | None, sites: Sequence[Site]) -> int:

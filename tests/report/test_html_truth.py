@@ -63,7 +63,9 @@ def test_the_figures_are_those_of_the_saved_run(show, real):
         f"host {format_size(scope.peak)} the fixture spiky"
     )
     assert run.savings[0].subject == "spiky"
-    expect(page.locator("#savings li b")).to_have_text([format_size(each.bytes) for each in run.savings])
+    expect(page.locator("#savings li b")).to_have_text(
+        ["up to " * each.at_most + format_size(each.bytes) for each in run.savings]
+    )
     for test in run.tests:
         cells = page.locator("#test-table tr", has_text=test.nodeid).locator(".number").all_inner_texts()
         assert cells[:2] == [format_size(test.peak), format_size(test.retained)]

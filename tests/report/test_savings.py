@@ -2,17 +2,20 @@
 
 import dataclasses
 
+import pytest
 from harness import MiB
 from records import case, judged, keeper, leak
 
-from pytest_hostmem._model.place import Blocks, Part, Site
+from pytest_hostmem._model.children import Child
+from pytest_hostmem._model.place import Blocks, NativeFunction, Part, Site
 from pytest_hostmem._model.records import Kept
 from pytest_hostmem._report.markdown import render_markdown
 from pytest_hostmem._report.terminal import summary
 
 
-def at_line(line, mib, category="compute"):
-    return Site(category, mib * MiB, "test_it.py", line, f"step_{line}()")
+def at_line(line, mib, category="compute", count=1, **fields):
+    fields.setdefault("beneath", (Part(mib * MiB, blocks=(Blocks(count, mib * MiB // count),)),))
+    return Site(category, mib * MiB, "test_it.py", line, f"step_{line}()", **fields)
 
 
 def peaking(name, *sites, **fields):
@@ -48,6 +51,42 @@ def test_a_peak_at_another_moment_of_the_test_counts():
     assert savings(test) == [(1, 150)]
 
 
+def test_an_input_takes_its_copies_with_it_and_no_other_blocks():
+    sites = at_line(1, 100, "input"), at_line(2, 400, count=2), at_line(3, 70)
+    assert savings(peaking("a", *sites)) == [(1, 500), (2, 400), (3, 70)]
+
+
+def test_inputs_of_one_size_are_one_saving():
+    assert savings(peaking("a", at_line(2, 100, "input"), at_line(1, 100, "input"))) == [(1, 200)]
+
+
+def test_a_small_input_is_not_offered_for_its_copies():
+    assert savings(peaking("a", at_line(1, 10, "input"), at_line(2, 400))) == [(2, 400)]
+
+
+def test_a_line_whose_result_may_be_needed_saves_at_most_what_it_holds():
+    run = judged(peaking("a", at_line(1, 300), at_line(2, 200, "comparison")))
+    assert [each.at_most for each in run.savings] == [True, False]
+    for report in ("\n".join(summary(run)), render_markdown(run)):
+        assert "up to 300 MiB" in report
+        assert "up to 200 MiB" not in report
+
+
+@pytest.mark.parametrize(
+    ("fields", "cure"),
+    [
+        ({"beneath": ()}, "small objects"),
+        ({"beneath": (Part(400 * MiB, blocks=(Blocks(1, 50 * MiB),)),)}, "small objects"),
+        ({"beneath": (Part(400 * MiB, native=NativeFunction("libx.so")),)}, "in pieces"),
+        ({"beneath": (), "approximate": True}, "in pieces"),
+        ({"function": "torch.Linear.forward"}, "smaller batch"),
+    ],
+)
+def test_a_lines_cure_suits_its_blocks(fields, cure):
+    (saving,) = judged(peaking("a", at_line(1, 400, **fields))).savings
+    assert cure in saving.remedy
+
+
 def test_workers_add_up_only_while_their_tests_overlap():
     first = peaking("a", at_line(1, 500), worker="gw0", started=100.0, duration=2)
     beside = peaking("b", at_line(2, 300), worker="gw1", started=101.0, duration=2)
@@ -70,7 +109,13 @@ def test_children_count_while_they_run_and_when_they_are_left():
     assert (saving.subject, saving.bytes) == ("test_it.py::pool", 300 * MiB)
     left = keeper("leaves", Kept(children=200 * MiB), peak_mib=1, children_peak=200 * MiB)
     (saving,) = judged(left, case("next", 301)).savings
-    assert (saving.bytes, saving.message) == (200 * MiB, "child processes that outlive their tests")
+    assert (saving.bytes, saving.message) == (200 * MiB, "child processes that 1 test leaves running")
+
+
+def test_ending_a_pool_saves_nothing_in_a_later_test_that_works_in_it():
+    left = keeper("leaves", Kept(children=200 * MiB), peak_mib=1, children_peak=200 * MiB)
+    user = case("next", 301, kept=Kept(), child_processes=(Child("worker 0", MiB),))
+    assert savings(left, user) == []
 
 
 def test_the_gpu_has_its_own_peak():
@@ -80,20 +125,20 @@ def test_the_gpu_has_its_own_peak():
     ]
     (saving,) = (run := judged(*tests)).savings
     assert (saving.memory, saving.bytes, saving.peak) == ("gpu", 700 * MiB, 900 * MiB)
-    assert "700 MiB  on the GPU, test_it.py::a" in "\n".join(summary(run))
+    assert "up to 700 MiB  on the GPU, test_it.py::a" in "\n".join(summary(run))
 
 
 def test_they_lead_the_terminal_and_the_markdown():
     run = judged(peaking("a", at_line(1, 500)), *leak())
     assert run.findings
     assert [" ".join(line.split()) for line in summary(run)[2:5]] == [
-        "436 MiB test_it.py::a: what one line holds at the test's peak",
+        "up to 436 MiB test_it.py::a: what one line holds at the test's peak",
         "test_it.py:1 step_1()",
-        "Work in pieces or in place (out=...).",
+        "Work in place (out=...), or in pieces that are dropped in turn.",
     ]
     first_section = render_markdown(run).split("### ")[1]
     assert first_section.startswith("What to change first")
-    assert "| 436 MiB | `test_it.py::a`" in first_section
+    assert "| up to 436 MiB | `test_it.py::a`" in first_section
 
 
 def test_what_a_test_keeps_fills_the_free_heap_that_an_earlier_one_left():

@@ -76,6 +76,16 @@ TEMPORARY = """
     def test_next():
         np.ones(100 * MiB, "u1")
 """
+INPUT = """
+    def test_it():
+        x = np.ones(MiB if CURED else 40 * MiB, "u1")  # here
+        copies = x.copy(), x.astype("u2")
+        unrelated = np.ones(37 * MiB, "u1")
+"""
+OBJECTS = """
+    def test_it():
+        rows = [[] for _ in range(0 if CURED else 1_500_000)]  # here
+"""
 FREE_HEAP = """
     SMALL = []
 
@@ -154,6 +164,29 @@ def plain_peak(suite, **env):
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", suite.pytest(env=env).out)[1])
 
 
+def test_garbage_whose_pages_stay_resident_counts_once(suite):
+    suite.write(PRINTS_ITS_PEAK, "conftest.py")
+    suite.write("""
+        import gc
+        gc.disable()
+        SMALL = []
+
+        def test_garbage():
+            np.ones(8 * MiB, "u1")
+            blocks = [np.ones(4 * MiB, "u1") for _ in range(25)]
+            blocks.append(blocks)
+            SMALL.extend(np.ones(120_000, "u1") for _ in range(4))
+
+        def test_large():
+            np.ones(110 * MiB, "u1")
+    """)
+    savings = suite.measure().run["savings"]
+    assert not [each for each in savings if "MALLOC" in each["remedy"]]
+    (garbage,) = (each for each in savings if "garbage" in each["message"])
+    assert garbage["at_most"]
+    assert garbage["peak"] < plain_peak(suite) + 40 * MiB
+
+
 @pytest.mark.parametrize(
     ("source", "subject", "cure"),
     [
@@ -163,6 +196,8 @@ def plain_peak(suite, **env):
         pytest.param(PARAMETERS, "test_it.py", "Parametrize with shapes", id="parameters"),
         pytest.param(IMPORT, "heavy", "without the import", id="import"),
         pytest.param(TEMPORARY, "test_it.py::test_largest", "in pieces", id="temporary"),
+        pytest.param(INPUT, "test_it.py::test_it", "a tenth of this data", id="input"),
+        pytest.param(OBJECTS, "test_it.py::test_it", "many small objects", id="objects"),
         pytest.param(FREE_HEAP, "test_it.py::test_holes", "MALLOC_MMAP_THRESHOLD_=131072", id="free heap"),
         pytest.param(ACCUMULATION, "test_it.py::test_loop", ".copy()", id="accumulation"),
         pytest.param(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..._leaks.thresholds import MOST_OF_IT
@@ -23,7 +23,7 @@ from . import kept
 from .accumulation import why_it_piles_up
 from .devices import gpu_remedy
 from .remedies import in_a_loop
-from .sites import advice
+from .sites import IN_PIECES, advice
 
 
 class _Told(NamedTuple):
@@ -31,11 +31,16 @@ class _Told(NamedTuple):
     site: Place | None
     message: str
     remedy: str
+    at_most: bool = False
 
 
 def worded_saving(candidate: Candidate) -> Saving:
-    subject, site, message, remedy = _WORDINGS[candidate.source](candidate)
-    return Saving(candidate.fall, subject, remedy, site, message, candidate.memory, candidate.peak)
+    subject, site, message, remedy, at_most = _WORDINGS[candidate.source](candidate)
+    return Saving(candidate.fall, subject, remedy, site, message, candidate.memory, candidate.peak, at_most)
+
+
+def amount(saving: Saving) -> str:
+    return "up to " * saving.at_most + format_size(saving.bytes)
 
 
 def peak_note(run: Run) -> str | None:
@@ -65,6 +70,10 @@ def _subject(candidate: Candidate) -> str:
     return largest.nodeid if alike[largest.nodeid] >= MOST_OF_IT * alike.total() else group
 
 
+def _who_leaves(tests: Sequence[TestRecord]) -> str:
+    return f"{plural(len(tests), 'test')} {'leaves' if len(tests) == 1 else 'leave'}"
+
+
 def _cure_for_growth(diagnosis: Diagnosis, cause: Cause | None, memory: str) -> str:
     """The same cure as in the finding, if there is one."""
     evidence = Growth(len(diagnosis.cases), len(diagnosis.cases), diagnosis)
@@ -81,12 +90,13 @@ def _accumulation(candidate: Candidate) -> _Told:
 
 
 def _leftovers(candidate: Candidate) -> _Told:
+    # We collected the garbage that outlived its test, so when Python would have is not known.
+    at_most = any(share.site.cause == Cause.CYCLE for share in candidate.shares)
     if candidate.piles:
-        return _accumulation(candidate)
+        return _accumulation(candidate)._replace(at_most=at_most)
     tests, cause = _tests(candidate), Cause(candidate.shares[0].site.cause)
     diagnosis = diagnose(candidate.shares, tests)
-    who = f"{plural(len(tests), 'test')} {'leaves' if len(tests) == 1 else 'leave'}"
-    who = who if tests else "this fixture leaves"
+    who = _who_leaves(tests) if tests else "this fixture leaves"
     if cause is Cause.CYCLE:
         message = f"garbage that {who} in {cycle_name(diagnosis) or 'a cycle'}"
     else:
@@ -97,7 +107,7 @@ def _leftovers(candidate: Candidate) -> _Told:
             f"Let go of {diagnosis.holders[0].group} in teardown, so that the next test starts without it."
         )
     caveat = " It saves nothing if the later tests need it." * (len(tests) == 1 and cause is not Cause.CYCLE)
-    return _Told(_subject(candidate), diagnosis.site, message, remedy + caveat)
+    return _Told(_subject(candidate), diagnosis.site, message, remedy + caveat, at_most)
 
 
 def _line_of_cohorts(candidate: Candidate) -> Place | None:
@@ -144,9 +154,14 @@ def _import(candidate: Candidate) -> _Told:
 
 
 def _children_left(candidate: Candidate) -> _Told:
-    diagnosis = diagnose_records(_tests(candidate), "children")
-    remedy = "End them with the test: shut down the pool or the executor, or join each process."
-    return _Told(_subject(candidate), diagnosis.site, "child processes that outlive their tests", remedy)
+    tests = [each for each in _tests(candidate) if each.kept and each.kept.children > 0]
+    largest = candidate.largest
+    assert isinstance(largest, TestRecord)
+    site = diagnose_records([each for each in tests if each.sweep == largest.sweep], "children").site
+    message = f"child processes that {_who_leaves(tests)} running"
+    remedy = "End them with each such test: shut down the pool or the executor, or join each process."
+    # A resource tracker or a fork server outlives the pool that started it.
+    return _Told(_subject(candidate), site, message, remedy, at_most=True)
 
 
 def _output(candidate: Candidate) -> _Told:
@@ -168,8 +183,7 @@ def _children(candidate: Candidate) -> _Told:
         return _accumulation(candidate)
     site = max(candidate.sites, key=lambda site: site.bytes)
     if site.place:
-        message = "what one line holds in its child processes"
-        return _Told(_subject(candidate), site.place, message, _cure_for_line(site, candidate.memory))
+        return _of_a_line(candidate, site, "what one line holds in its child processes")
     what = {"imports": "import", "forked": "copy from their parent"}.get(site.category, "hold")
     remedy = (
         "Do the work in the test's own process or in threads. With half as many processes, half of this goes."
@@ -180,17 +194,31 @@ def _children(candidate: Candidate) -> _Told:
 def _temporary(candidate: Candidate) -> _Told:
     site, window = max(candidate.sites, key=lambda site: site.bytes), candidate.largest
     whose = "test's" if isinstance(window, TestRecord) else "setup's"
-    message = f"what {site.function or 'one line'} holds at the {whose} peak"
-    return _Told(_subject(candidate), site.place, message, _cure_for_line(site, candidate.memory))
+    return _of_a_line(candidate, site, f"what {site.function or 'one line'} holds at the {whose} peak")
+
+
+def _input(candidate: Candidate) -> _Told:
+    site = max(candidate.sites, key=lambda site: site.bytes)
+    return _of_a_line(candidate, site, f"an input of {format_size(site.bytes)}, with any copies of it")
+
+
+def _of_a_line(candidate: Candidate, site: Site, message: str) -> _Told:
+    """No record says how much of a line's memory is a result that the test needs whole. A comparison has none."""
+    at_most = site.category not in ("input", "comparison")
+    return _Told(_subject(candidate), site.place, message, _cure_for_line(site, candidate.memory), at_most)
 
 
 def _cure_for_line(site: Site, memory: str) -> str:
     if site.category == "input":
-        return "Make this input smaller, or one piece at a time. That saves more if copies of it shrink too."
+        return "Test with a tenth of this data, or less."
     if (site.function or "").endswith(".backward"):
         return "Test with a smaller model or batch: backward() makes a gradient for every parameter."
+    if (site.function or "").endswith(".forward"):
+        return "Test with a smaller batch, or under torch.no_grad() if the test needs no gradients."
     remedy = gpu_remedy([site]) if memory == "gpu" else advice(site.category, [site], None)
-    return "Work in pieces or in place (out=...)." if remedy == advice("compute", (), None) else remedy
+    return (
+        "Work in place (out=...), or in pieces that are dropped in turn." if remedy == IN_PIECES else remedy
+    )
 
 
 _WORDINGS: dict[Source, Callable[[Candidate], _Told]] = {
@@ -203,4 +231,5 @@ _WORDINGS: dict[Source, Callable[[Candidate], _Told]] = {
     Source.FREE_HEAP: _free_heap,
     Source.CHILDREN: _children,
     Source.TEMPORARY: _temporary,
+    Source.INPUT: _input,
 }

@@ -37,11 +37,14 @@ FRAGMENTATION_REMEDY = (
     "Small blocks that live on lie between large ones that were freed, so the heap cannot reuse or return the holes. "
     "Write results into one preallocated array, or set MALLOC_MMAP_THRESHOLD_=131072."
 )
+IN_PIECES = "Work in pieces or in place (out=...), or allow for this step."
+_FEWER_OBJECTS = (
+    "It is many small objects. Make and use them one at a time, or keep their values in one array."
+)
 _ADVICE = {
     "readback": "Read back one piece at a time, and drop each piece once it is checked.",
     "copy": "Make the data in its final dtype and layout, or `del` the original once it is copied.",
     "input": "Share or shrink the inputs, or allow for them.",
-    "compute": "Work in pieces or in place (out=...), or allow for this step.",
     "allocator": FRAGMENTATION_REMEDY,
 }
 # By the record's `attribution`.
@@ -175,9 +178,20 @@ def blocks_text(blocks: Blocks) -> str:
 def advice(category: str, sites: Iterable[Site], attribution: str | None) -> str:
     if category == "unattributed":
         return _UNATTRIBUTED.get(attribution or "", _UNSAMPLED)
-    if category != "comparison":
-        return _ADVICE.get(category, _ADVICE["compute"])
+    if category in _ADVICE:
+        return _ADVICE[category]
     largest = next((site for site in sites if site.category == category), None)
+    if category != "comparison":
+        return _FEWER_OBJECTS if largest and _is_small_objects(largest) else IN_PIECES
     text = f"{largest.code} {largest.function}".lower() if largest else ""
     correlates = any(word in text for word in ("pcc", "corr", "pearson"))
     return f"Compare in chunks: pytest_hostmem.compare.{'assert_pcc' if correlates else 'assert_close'}"
+
+
+def _is_small_objects(site: Site) -> bool:
+    """Whether most of the site is neither large blocks nor a native library's. An approximate site shows no blocks."""
+    otherwise = sum(
+        part.bytes if part.native else sum(each.count * each.size for each in part.blocks)
+        for part in site.beneath
+    )
+    return bool(site.place) and not site.approximate and 2 * otherwise < site.bytes
