@@ -93,15 +93,19 @@ class Loops:
 
     def _enter(self, work: Callable[[Loop], None]) -> None:
         __tracebackhide__ = True
-        if not (self.window and system.getpid() == self._pid and self._busy.acquire(timeout=_LONGEST_WAIT)):
+        if not (self.window and system.getpid() == self._pid):
             return
+        taken: list[bool] = []
         try:
-            if window := self.window:
+            # A signal's handler can raise as a call returns. This one has noted by then that the lock is ours.
+            taken.extend(map(self._busy.acquire, [True], [_LONGEST_WAIT]))
+            if taken[0] and (window := self.window):
                 guard = self._faults.step(window.unmeasured, "step_growth")
                 with Hold(), guard, contextlib.suppress(RecursionError):
                     work(window.loop or self._start(window))
         finally:
-            self._busy.release()
+            if taken == [True]:
+                self._busy.release()
 
     def _start(self, window: Window) -> Loop:
         slices = Slices(self._tracker, self._roots.ownership, window.epoch)
