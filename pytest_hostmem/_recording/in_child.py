@@ -99,7 +99,7 @@ class ChildLoops:
 
     def _piles(self, loop: Loop) -> Iterator[ChildPile]:
         for pile, top in loop.tops().items():
-            holder, line = loop.holders.get(pile), self._line_of(pile.stack)
+            holder, line = loop.holder_of(pile), self._line_of(pile.stack)
             known = (self._tracker.pile(key, loop.slices.epoch) for key in pile.keys)
             highest, collected, is_refilled = zip(*known, strict=True)
             size = top.bytes if pile.is_sampled or top.is_renewed else max(top.bytes, *highest)

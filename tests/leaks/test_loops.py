@@ -6,6 +6,7 @@ import pytest
 from harness import MiB, Suite, about, mib, needs_tool
 
 LIBRARY = """
+    import collections
     import numpy as np
 
     class Metric:
@@ -17,6 +18,20 @@ LIBRARY = """
             self.seen = [each.copy() for each in self.seen] + [batch * 2]
         def reset(self):
             self.seen = []
+
+    TABLE, OTHER_TABLE = [], []
+    RECENT, MANY = collections.deque(maxlen=3000), collections.deque(maxlen=40_000)
+    def make_ring(n):
+        ring = ["y" * 400 + str(n)]
+        ring.append(ring)
+        return ring
+    def beside_garbage(n, keep=TABLE.append):
+        for _ in range(4):
+            make_ring(n)
+        keep("x" * 300 + str(n))
+    def beside_a_cache(n, keep):
+        RECENT.append(make_ring(n) if n % 2 else "z" * 900 + str(n))
+        keep("x" * 300 + str(n))
 
     KERNELS = []
     def compile_all(count):
@@ -34,6 +49,9 @@ LOOPS = """
     BY_THREAD, BY_SLOW_THREAD, LATE, TIMED = [], [], [], []
     COLLECTOR, LATER, MAY_END = [], [], threading.Event()
     KEPT, TEXTS, RECENT = [], {}, collections.deque(maxlen=50)
+
+    # Native memory of three tests is growth of their file, and one stray sample can be the third.
+    alone = pytest.mark.parametrize("row", [0])
 
     def block(size=MiB):
         return np.ones(size, np.uint8)
@@ -71,7 +89,8 @@ LOOPS = """
         for n in range(300):
             TEXTS[n] = ["ab" * count for count in itertools.repeat(15, 1500)]  # temporaries would scatter the samples
 
-    def test_native():
+    @alone
+    def test_native(row):
         for _ in itertools.repeat(None, 40_000):
             libc.malloc(1000)
 
@@ -103,7 +122,8 @@ LOOPS = """
                 time.sleep(0.01)
         in_a_thread(work)
 
-    def test_native_in_a_thread():
+    @alone
+    def test_native_in_a_thread(row):
         def work():
             for _ in range(400):
                 ctypes.memset(libc.malloc(100_000), 1, 100_000)
@@ -136,6 +156,22 @@ LOOPS = """
 
     def test_loop_of_a_library():
         timeit.timeit(lambda: TIMED.append(block()), number=40)
+
+    def test_beside_garbage():
+        for n in range(60_000):
+            library.beside_garbage(n)
+
+    def test_beside_a_cache():
+        for n in range(60_000):
+            library.beside_a_cache(n, library.OTHER_TABLE.append)
+
+    def test_clean_cache_beside_garbage():
+        for n in range(60_000):
+            library.beside_garbage(n, library.MANY.append)
+
+    def test_clean_garbage_beside_a_cache():
+        for n in range(60_000):
+            library.beside_a_cache(n, id)
 
     def test_mock():
         send = mock.Mock()
@@ -256,10 +292,20 @@ def run(project):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_the_cause_the_holder_and_the_sizes(run, name):
     cause, holder, size, stays = EXPECTED[name]
-    (finding,) = run.findings("accumulation", subject=f"test_it.py::test_{name}")
+    (finding,) = (
+        each
+        for each in run.findings("accumulation")
+        if each["subject"].removesuffix("[0]") == f"test_it.py::test_{name}"
+    )
     assert (finding["cause"], (finding["holder"] or "")[: len(holder)]) == (cause, holder), finding["message"]
     assert (finding["bytes"], finding["stays"]) == (about(size * MiB), about(size * MiB * stays))
     assert finding["failed"] == stays
+
+
+@pytest.mark.parametrize(("name", "holder"), [("garbage", "TABLE"), ("a_cache", "OTHER_TABLE")])
+def test_what_the_same_call_lets_go_of_hides_no_leak(run, name, holder):
+    finding = run.finding("accumulation", subject=f"test_it.py::test_beside_{name}")
+    assert finding["holder"].startswith(f"library.{holder}[") and finding["failed"], finding["message"]
 
 
 def test_garbage_counts_although_the_test_collects_it_in_the_end(run):
@@ -278,7 +324,7 @@ def test_the_clean_twins_are_silent(run):
 
 
 def test_what_a_loop_keeps_is_no_warm_up(run):
-    assert run.test("test_native")["retained"] == about(38 * MiB)
+    assert run.test("test_native[0]")["retained"] == about(38 * MiB)
 
 
 def test_a_sweep_whose_cases_all_have_it_is_one_finding(suite):
@@ -412,12 +458,13 @@ def test_the_test_does_not_notice(suite):
                     pile_up()
             descend()
 
-        def test_alarm():
+        @pytest.mark.parametrize("case", range(8))
+        def test_alarm(case):
             def ring(*_): raise TimeoutError
             signal.signal(signal.SIGALRM, ring)
-            for _ in range(20):
+            for delay in range(200, 3000, 10):  # some ring just as our code takes its lock
                 with pytest.raises(TimeoutError):
-                    signal.setitimer(signal.ITIMER_REAL, 0.01)
+                    signal.setitimer(signal.ITIMER_REAL, delay / 1e6)
                     for _ in range(1000):
                         pile_up()
 
@@ -425,4 +472,4 @@ def test_the_test_does_not_notice(suite):
             assert gc.callbacks == []
     """)
     result = suite.measure()
-    assert (result.counts, result.run["warnings"]) == ({"passed": 7}, []), result.out
+    assert (result.counts, result.run["warnings"]) == ({"passed": 14}, []), result.out

@@ -5,8 +5,15 @@ from harness import MiB, Suite, about
 
 from pytest_hostmem import steps
 
+LIBRARY = """
+    def serve(recent, kept):
+        recent.append([float(j) for j in range(100)])
+        kept.append([float(j) for j in range(100)])
+"""
+
 STEPS = """
     import collections, threading
+    import library
     from pytest_hostmem import steps
 
     pytestmark = pytest.mark.hostmem(step_growth="2 KiB")
@@ -45,6 +52,11 @@ STEPS = """
         thread.start()
         thread.join()
 
+    def test_beside_a_cache():
+        recent = collections.deque(maxlen=10)
+        for _ in steps(range(200)):
+            library.serve(recent, KEPT)
+
     def test_no_steps():
         pass
 
@@ -61,6 +73,11 @@ STEPS = """
         recent = collections.deque(maxlen=20)
         for _ in steps(range(100)):
             recent.append(np.ones(MiB // 4, np.uint8))
+
+    def test_clean_deque_of_small_objects():
+        recent = collections.deque(maxlen=3)
+        for _ in steps(range(30)):
+            recent.append([float(j) for j in range(10_000)])
 
     def test_clean_numbers():
         losses = []
@@ -80,6 +97,7 @@ STEPS = """
 KEPT_A_STEP = {
     "large": MiB // 4,
     "small": 4100,
+    "beside_a_cache": 4100,
     "one_value": MiB // 8,
     "break": MiB // 8,
     "nested": MiB // 2,
@@ -90,8 +108,9 @@ KEPT_A_STEP = {
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     suite = Suite(tmp_path_factory.mktemp("steps"))
+    suite.write(LIBRARY, "site-packages/library.py")
     suite.write(STEPS)
-    return suite.measure()
+    return suite.measure(env={"PYTHONPATH": str(suite.path / "site-packages")})
 
 
 @pytest.mark.parametrize("name", KEPT_A_STEP)
@@ -127,7 +146,7 @@ def test_an_accumulation_has_a_steps_share(suite):
 
 
 def test_without_the_tracker_the_budget_is_not_measured(suite):
-    suite.write(STEPS)
+    suite.write(STEPS.replace("import library", ""))
     result = suite.measure("--hostmem-trace=off", "-k", "clean_numbers")
     assert result.code == 1 and "only with the tracker" in result.out
 

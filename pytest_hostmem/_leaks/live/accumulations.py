@@ -59,9 +59,10 @@ class Accumulations:
         self._sweep = sweep
         # A value that is rebuilt in each iteration may only follow that iteration's size, so it is ignored unless a
         # library's object keeps it.
-        in_libraries = {pile for pile, holder in loop.holders.items() if holder and holder.owner == "library"}
         self._tops = {
-            pile: top for pile, top in loop.tops().items() if pile in in_libraries or not top.is_renewed
+            pile: top
+            for pile, top in loop.tops().items()
+            if not top.is_renewed or ((holder := loop.holder_of(pile)) and holder.owner == "library")
         }
         # Pinned memory also shows as a shared mapping on the host, whose pages the pool keeps. Count it once.
         pinning = {pile.call for pile in self._tops if pile.memory == "pinned"}
@@ -122,7 +123,7 @@ class Accumulations:
         if site.cause == Cause.UNKNOWN:
             # We may have collected it since, as garbage that Python keeps up with.
             stays = min(stays, sum(each.alive.get(epoch, 0) for each in self._sites_of(pile, None)))
-        seen = self._loop.holders.get(pile) or self._holder_on_its_line(pile)
+        seen = self._loop.holder_of(pile) or self._holder_on_its_line(pile)
         if site.cause == Cause.NATIVE and 2 * stays >= size:
             seen = None  # what pointed to it has gone, and has not freed it
         if seen:

@@ -78,6 +78,10 @@ class Loop:
         born = pile.history.born
         return 2 * sum(born.get(each, 0) for each in self._uncollected) > sum(born.values())
 
+    def holder_of(self, pile: Pile) -> Holder | None:
+        """A look may have seen its blocks before they were set apart."""
+        return self.holders.get(pile) or self.holders.get(pile.whole or pile)
+
     def tops(self) -> dict[Pile, Top]:
         piles = (pile for pile in self.slices.piles.values() if len(pile.history.born) >= FEWEST_SLICES)
         return {pile: top for pile in piles if (top := top_of(pile.history))}

@@ -17,8 +17,9 @@ class MarkedSteps:
         self.count = 0  # the steps that are over
         self.levels: list[StepLevel] = []
         self._slices = slices
-        self._first: list[dict[Pile, int]] = []  # the piles' bytes after each step of the warm-up
+        self._first: list[int] = []  # the slice that follows each step of the warm-up
         self._latest: dict[Pile, int] = {}
+        self._gains: dict[Pile, int] = {}  # since the warm-up
         self._piling: set[Pile] = set()  # at the latest step
         self._fell_at: dict[Pile, int] = {}
 
@@ -36,7 +37,9 @@ class MarkedSteps:
         self._piling = {pile for pile in piles if len(pile.alive) >= FEWEST_EPOCHS}
         self.levels.append(level)
         if self.count <= WARMUP_STEPS:
-            self._first.append(self._latest)
+            self._first.append(self._slices.now)
+        start = self._first[self._warmup]
+        self._gains = {pile: size - pile.bytes_before(start) for pile, size in self._latest.items()}
 
     @property
     def _warmup(self) -> int:
@@ -44,11 +47,11 @@ class MarkedSteps:
 
     def growth(self) -> dict[Pile, float]:
         """Each pile's growth in bytes a step. A value that is replaced has none, nor has a bounded cache."""
-        warmup = self._warmup
-        steps, before = self.levels[-1].step - warmup, self._first[warmup]
-        gains = {pile: size - before.get(pile, 0) for pile, size in self._latest.items()}
+        steps = self.levels[-1].step - self._warmup
         return {
-            pile: gain / steps for pile, gain in gains.items() if steps and gain > 0 and self._grows(pile)
+            pile: gain / steps
+            for pile, gain in self._gains.items()
+            if steps and gain > 0 and self._grows(pile)
         }
 
     def _grows(self, pile: Pile) -> bool:

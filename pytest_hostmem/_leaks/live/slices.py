@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
@@ -29,6 +30,9 @@ class Pile:
     bytes: int = 0  # with what older blocks have gained or lost
     # The keys of its stacks, with the bytes that each allocated.
     keys: collections.Counter[int] = field(default_factory=collections.Counter)
+    freed: dict[int, list[int]] = field(default_factory=dict)  # by key, the bytes of each fall
+    heard: list[tuple[int, Change]] = field(default_factory=list)  # in order, each with the slice it came in
+    whole: Pile | None = None  # the pile that its stacks were set apart from
 
     @property
     def memory(self) -> str:
@@ -48,9 +52,12 @@ class Pile:
 
     def add(self, change: Change, now: int) -> None:
         history, born = self.history, change.slice
+        self.heard.append((now, change))
         self.bytes += change.bytes
         if change.bytes > 0:
             self.keys[change.stack] += change.bytes
+        else:
+            self.freed.setdefault(change.stack, []).append(-change.bytes)
         if change.born_in != change.at or (change.bytes < 0 and born not in self.alive):
             return
         if change.bytes > 0 or born >= now:
@@ -61,6 +68,20 @@ class Pile:
             self.alive[born] = left
         elif not self.alive and len(history.born) < FEWEST_EPOCHS:  # a temporary needs no history
             self.history = History([])
+
+    def hand_over(self, keys: set[int], other: Pile) -> None:
+        """Moves some of its stacks to the other pile, as if they had always been there."""
+        heard, self.heard, self.keys, self.freed = self.heard, [], collections.Counter(), {}
+        self.history, self.alive, self.bytes = History([]), {}, 0
+        for now, change in heard:
+            (other if change.stack in keys else self).add(change, now)
+        other.heard.sort(key=lambda each: each[0])
+
+    def bytes_before(self, start: int) -> int:
+        """Its size as that slice began."""
+        return sum(
+            change.bytes for _, change in itertools.takewhile(lambda each: each[0] < start, self.heard)
+        )
 
 
 class Slices:
@@ -79,6 +100,7 @@ class Slices:
         self.now, self.count = self._tracker.slice, self.count + 1
 
     def hear(self, changes: list[Change]) -> None:
+        changed: dict[Pile, list[Change]] = collections.defaultdict(list)
         for change in sorted(changes, key=lambda change: change.slice):
             if (
                 change.at == self.epoch
@@ -86,6 +108,26 @@ class Slices:
                 and (pile := self._pile_of(change.stack, change.kind))
             ):
                 pile.add(change, self.now)
+                changed[pile].append(change)
+        for pile, own in changed.items():
+            if pile.is_sampled and not pile.whole:
+                self._set_apart(pile, {each.stack for each in own if self._lets_go(pile, each)})
+
+    def _lets_go(self, pile: Pile, change: Change) -> bool:
+        """Whether the change's stack makes garbage, or frees old blocks as it makes new ones."""
+        key = change.stack
+        if change.bytes < 0:
+            return 2 * self._tracker.pile(key, self.epoch)[1] > pile.keys[key]
+        # Without its rare stacks' few dead blocks, a full cache would seem to have lost none.
+        freed = pile.freed.get(key, ())
+        return len(freed) >= FEWEST_EPOCHS and 2 * sum(freed) > pile.keys[key]
+
+    def _set_apart(self, pile: Pile, keys: set[int]) -> None:
+        """Gives the stacks a pile of their own, or a leak in the same call would pass for garbage or a cache."""
+        if keys:
+            other = self.piles.setdefault(pile, Pile(pile.stack, pile.call, pile.kind, whole=pile))
+            pile.hand_over(keys, other)
+            self._by_stack |= {(key, pile.kind): other for key in keys}
 
     def _pile_of(self, key: int, kind: int) -> Pile | None:
         if (key, kind) not in self._by_stack and len(self._by_stack) < _MOST_STACKS:
