@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 from .._host.privacy import PublicText, files_read
+from .._model.placeholders import has_placeholder
 from .cases import Case, case_of
 from .parameters import LARGEST_NUMBER, factors, is_constant, plain
 
@@ -39,7 +40,8 @@ class Describer:
                 before = files_read(), len(self._numbers)
                 known = value, plain(value, public), factors({name: value}, public)
                 self.readings += before != (files_read(), len(self._numbers))
-                if is_shared and is_constant(value):
+                # Another case may show what this one hides.
+                if is_shared and is_constant(value) and not has_placeholder(str(known[1])):
                     if len(self._known) >= _MOST_KNOWN:
                         self._known.clear()
                     self._known[name, id(value)] = known

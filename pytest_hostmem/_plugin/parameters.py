@@ -167,9 +167,11 @@ def is_constant(value: Any) -> bool:
     """Whether the value cannot change, and is small enough to keep."""
     kind = type(value)
     if kind is tuple:
-        return len(value) <= _MOST_ENTRIES and all(type(item) is int for item in value)
-    if value is None or kind is bool or kind is float:
+        return len(value) <= _MOST_ENTRIES and all(type(item) is int or item is None for item in value)
+    if value is None or kind is bool or kind is int or kind is float:
         return True
+    if kind is types.ModuleType or kind is types.FunctionType or kind is types.BuiltinFunctionType:
+        return True  # only its name is shown
     if kind is str:
         return len(value) <= _LONGEST_TEXT
     if is_a(value, type):
