@@ -32,7 +32,7 @@ class Stage:
     trimmed: int = 0  # the free heap that we gave back after it
     heap_fall: int = 0  # how far the free heap shrank
     kept_in_heap: int = 0  # what it retained, which would have filled free heap
-    untrimmed: int = 0  # the part of `start` that is free heap, where garbage was until we collected it
+    untrimmed: int = 0  # the part of `start` that is free heap which our trimming did not give back
 
 
 @dataclass
@@ -114,15 +114,23 @@ class Ledger:
             if death.by == Release.COLLECTION and self.process.sites[death.site].memory == self.memory:
                 stop = self._next_collection(death.site, death.died_in)
                 collected.add(self.position(death.died_in) + 1, stop, death.bytes)
-        held, beside_cohorts = self.holding(self.cohorts).before_each(self._count), None
-        for stage, size, alive in zip(self.stages, collected.before_each(self._count), held, strict=True):
+        sizes = collected.before_each(self._count)
+        for stage, size in zip(self.stages, sizes, strict=True):
             stage.start += size
-            if size and beside_cohorts is not None:
-                resident = min(max(stage.start - alive - beside_cohorts, 0), size)
-                stage.untrimmed = min(resident, stage.from_heap)
-                stage.start -= resident - stage.untrimmed
-            else:
-                beside_cohorts = stage.start - alive
+        self._note_untrimmed(collected)
+        for stage, size in zip(self.stages, sizes, strict=True):
+            twice = max(min(stage.untrimmed, size) - stage.from_heap, 0)
+            stage.start, stage.untrimmed = stage.start - twice, stage.untrimmed - twice
+
+    def _note_untrimmed(self, collected: Relief) -> None:
+        """Follows the free heap that stayed resident: a rise without cohorts, after a stage that left holes."""
+        kept = self.holding(self.cohorts).before_each(self._count)
+        for at, (last, stage) in enumerate(itertools.pairwise(self.stages), 1):
+            change = (stage.start - kept[at]) - (last.start - kept[at - 1])
+            if isinstance(last.record, TestRecord) and last.record.kept:
+                change -= last.record.kept.children + last.record.kept.pytest
+            most = last.from_heap if last.trimmed or collected.steps[at] > 0 else 0
+            stage.untrimmed = max(last.untrimmed + min(change, most), 0)
 
     def _note_free_heap(self) -> None:
         for stage in self.stages:

@@ -125,8 +125,8 @@ def _add_cohorts(ledger: Ledger, named: _Named, least: float) -> None:
             births[ledger.position(cohort.born_in)] += cohort.bytes
         shares = [Share(ledger.process.sites[cohort.site], cohort.bytes) for cohort in cohorts]
         first = ledger.stages[min(births)].record
-        if source is Source.IMPORT and _is_collection(first) and module_of(shares) in needed:
-            continue
+        if source is Source.IMPORT and _is_collection(first) and module_of(shares) in (*needed, None):
+            continue  # the file needs that module, or may
         candidate = named(source, name)
         candidate.reliefs[ledger] = relief = ledger.holding(cohorts)
         candidate.shares += shares

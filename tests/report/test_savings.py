@@ -141,6 +141,17 @@ def test_they_lead_the_terminal_and_the_markdown():
     assert "| up to 436 MiB | `test_it.py::a`" in first_section
 
 
+def test_free_heap_that_trimming_left_resident_is_saved_too():
+    def malloc_savings(trimmed_mib):
+        holes = Site("allocator", 100 * MiB)
+        first = peaking("first", at_line(1, 200, count=50), holes, kept=Kept(trimmed=trimmed_mib * MiB))
+        second = peaking("second", at_line(2, 200, count=50), host_start=first.host_start + 100 * MiB)
+        return [each.bytes / MiB for each in judged(first, second).savings if "MALLOC" in each.remedy]
+
+    assert malloc_savings(200) == [100]
+    assert malloc_savings(0) == []
+
+
 def test_what_a_test_keeps_fills_the_free_heap_that_an_earlier_one_left():
     def remedies(kept_mib):
         frees = case("frees", 150, kept=Kept(trimmed=150 * MiB, allocator=150 * MiB), started=0)

@@ -148,8 +148,9 @@ def _import(candidate: Candidate) -> _Told:
     return _Told(
         module or name,
         _line_of_cohorts(candidate),
-        f"importing it, first done by {name}" if module else "the modules that it imports",
-        "Do without the import, here and wherever else it is made, or run the tests that need it by themselves.",
+        f"the import of {module}, first made by {name}" if module else "the modules that it imports",
+        "Do without the import, here and elsewhere, or run the tests that need it by themselves.",
+        at_most=True,  # other modules may need much of what it imported
     )
 
 
@@ -174,7 +175,7 @@ def _free_heap(candidate: Candidate) -> _Told:
         _subject(candidate),
         first_place(candidate.largest.sites),
         "memory that was freed, and that malloc keeps",
-        "Run pytest with MALLOC_MMAP_THRESHOLD_=131072, so that large blocks go back to the system at once.",
+        "Run pytest with MALLOC_MMAP_THRESHOLD_=131072, which gives large blocks back at once.",
     )
 
 
