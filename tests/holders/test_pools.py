@@ -67,14 +67,18 @@ LOOP = """
 """
 
 
-@pytest.fixture(scope="module")
-def result(tmp_path_factory):
-    suite = Suite(tmp_path_factory.mktemp("pools"))
+def build_allocator(suite):
     suite.write(ALLOCATOR, "frames.c")
     built = suite.command(
         needs_tool(shutil.which("cc"), "cc"), "-shared", "-fPIC", "frames.c", "-o", "libframes.so"
     )
     assert built.code == 0, built.out
+
+
+@pytest.fixture(scope="module")
+def result(tmp_path_factory):
+    suite = Suite(tmp_path_factory.mktemp("pools"))
+    build_allocator(suite)
     suite.write(TESTS)
     suite.write(LOOP, "test_loop.py")
     return suite.measure()
@@ -157,3 +161,21 @@ def test_under_pythons_mimalloc_freed_objects_pass_and_kept_ones_leak(suite):
     assert result.counts == {"passed": 12}, result.out
     finding = result.finding("growth", cause="live")
     assert (finding["holder"], finding["bytes"]) == ("test_it.KEPT[5]", about(2 * MiB))
+
+
+def test_a_pool_that_an_import_has_mapped_is_filled_by_the_tests(suite):
+    build_allocator(suite)
+    suite.write("import ctypes\nFRAMES = ctypes.CDLL('./libframes.so')\nFRAMES.take(1 << 20)", "mapper.py")
+    for number in range(6):
+        suite.write("", f"plugin_{number}.py")
+    suite.write("""
+        import importlib, mapper
+
+        @pytest.mark.parametrize("n", range(6))
+        def test_it(n):
+            importlib.import_module(f"plugin_{n}")
+            mapper.FRAMES.take(4 * MiB)
+    """)
+    result = suite.measure()
+    assert result.test("[3]")["retained"] == about(4 * MiB)
+    assert result.finding("growth")["remedy"].startswith("It is in use in the jemalloc")

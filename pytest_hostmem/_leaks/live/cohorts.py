@@ -120,7 +120,7 @@ class Cohorts:
         site.keys[change.stack] += change.bytes
         is_first = self._first_seen.setdefault(way, change.at) == change.at
         if change.kind == BlockKind.POOL:
-            self.rise(site, self._pool_site(site), change.at, change.bytes, is_first=is_first)
+            self._rise_in_pool(site, site, change.at, change.bytes, is_first=is_first)
         elif change.at == change.born_in:
             self._add(site, change.at, change.bytes, change.blocks, is_first=is_first).keys.add(change.stack)
         else:
@@ -145,15 +145,16 @@ class Cohorts:
         dying = []
         for pool, step in self.pools.steps():
             if step > 0:
-                self.rise(pool, self._pool_site(pool.site), epoch, step, is_first=pool.is_first)
+                self._rise_in_pool(pool, pool.site, epoch, step, is_first=pool.is_first)
             dying += self.fall(pool, -step)
         return dying
 
-    def _pool_site(self, pool: LiveSite) -> LiveSite:
-        """The running sweep's own site in the pool, since the line that mapped a pool is not the one that fills it."""
+    def _rise_in_pool(self, key: Hashable, pool: LiveSite, epoch: int, size: int, *, is_first: bool) -> None:
+        """Charges the running sweep's own site: the line or the import that mapped a pool is not what fills it."""
         stack = Stack(native=pool.stack.native, running=self.running.running or pool.stack.frames)
-        identity = pool.record.path, self.sweep
-        return self._sites.without_blocks(identity, stack, path=pool.record.path, library=pool.record.library)
+        path, library = pool.record.path, None if pool.is_import and not is_first else pool.record.library
+        site = self._sites.without_blocks((path, self.sweep, library), stack, path=path, library=library)
+        self.rise(key, site, epoch, size, is_first=is_first)
 
     def rise(
         self, key: Hashable, site: LiveSite, epoch: int, size: int, blocks: int = 0, *, is_first: bool
