@@ -108,7 +108,9 @@ def test_the_reports_name_its_lines_and_regions(suite, program):
         mib(16),
     ]
     assert not sites["input"]["callers"]
-    assert {holder["path"] for holder in test["holders"]} == {"__main__.golden", "__main__.out"}
+    # A sample can fall on one of the script's small objects, such as the table of its globals.
+    large = [holder for holder in test["holders"] if holder["bytes"] > 1 << 20]
+    assert {holder["path"] for holder in large} == {"__main__.golden", "__main__.out"}
     assert (suite.path / "out" / "run.html").exists()
     peak = json.loads((suite.path / "run.json").read_text())["peak"]
     assert peak - test["host_start"] - test["warmup"] == mib(160)
