@@ -55,8 +55,15 @@ PLANTED = {
         "TEXTS[n] = [str(each) * 4 for each in range(20_000)]; CURED and TEXTS.clear()",
         "live",
         ("TEXTS",),
-        "clear it",
+        "TEXTS, clear it",
         "TEXTS = {}",
+    ),
+    "list_for_each_group": Case(
+        "GROUPS.setdefault(n // 5, []).append(block()); CURED and GROUPS.clear()",
+        "live",
+        ("GROUPS",),
+        "GROUPS, clear it",
+        "GROUPS = {}",
     ),
     "view": Case(
         "head = block()[:8]; state.append(head.copy() if CURED else head)",
@@ -117,6 +124,18 @@ REAL = {
         "set .grad to None",
         "import torch",
     ),
+    "torch_from_numpy": Case(
+        """
+        ARRAYS.append(block())
+        TENSORS.append(torch.from_numpy(ARRAYS[-1]))
+        if CURED:
+            ARRAYS.clear(), TENSORS.clear()
+        """,
+        "live",
+        ("ARRAYS", "TENSORS"),
+        "must let go too",
+        "import torch; ARRAYS, TENSORS = [], []",
+    ),
     "torchmetrics_states": Case(
         """
         state(torch.rand(8192, 8), torch.randint(0, 2, (8192, 8)))
@@ -157,6 +176,16 @@ REAL = {
         ("state",),
         "Make a new one",
         "import duckdb",
+        "duckdb.connect()",
+        pins="duckdb==1.1.3",
+        forms=("sweep",),
+    ),
+    "duckdb_registered_frames": Case(
+        "state.register('frame' if CURED else f'frame{n}', pandas.DataFrame(block()))",
+        "live",
+        ("state",),
+        "Make a new one",
+        "import duckdb, pandas",
         "duckdb.connect()",
         pins="duckdb==1.1.3",
         forms=("sweep",),

@@ -41,6 +41,9 @@ class Holder:
     reset: str | None = None  # that object's own method which empties the container
     also: tuple[OtherHolder, ...] = ()  # other holders of the same values, which must let go too
 
+    def as_other(self) -> OtherHolder:
+        return OtherHolder(self.path, self.group, None, self.owner, self.mechanism)
+
     @property
     def root(self) -> Edge:
         return self.edges[0] if self.edges else Edge(Via.GLOBAL)

@@ -106,6 +106,20 @@ TESTS = """
         if n % 2:
             HALF.append(ALL[-1])
 
+    import ctypes
+    A, B, C, D, BY_NAME, BY_GROUP = [], [], [], [], {"large": [], "small": []}, {}
+
+    def test_four_lists(n):
+        value = block()
+        A.append(value), B.append(value), C.append(value), D.append(value)
+
+    def test_two_lists_of_one_dict(n):
+        BY_NAME["large"].append(block(3))
+        BY_NAME["small"].append(block(2))
+
+    def test_a_list_for_each_group(n):
+        BY_GROUP.setdefault(n // 3, []).append(block())
+
     def test_list_and_cache(n):
         LOADED.append(load(n))
 
@@ -130,6 +144,18 @@ TESTS = """
     @pytest.fixture(scope="module")
     def innocent():
         return library.Connection()
+
+    @pytest.fixture(scope="module")
+    def registry():
+        addresses = []
+        yield addresses
+        for address in addresses:
+            ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(address))
+
+    def test_registry(n, registry):
+        value = [block()]
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+        registry.append(id(value))
 
     def test_closed(n, innocent, closed):
         closed.insert()
@@ -169,6 +195,9 @@ HOLDERS = {
     "test_history": ["HISTORY.inputs", "HISTORY.outputs"],
     "test_two_lists": ["FIRST", "LOG['entries']"],
     "test_some_in_another": ["ALL", "HALF"],
+    "test_four_lists": ["A", "B", "C", "D"],
+    "test_two_lists_of_one_dict": ["BY_NAME['large']"],
+    "test_a_list_for_each_group": ["BY_GROUP"],
     "test_list_and_cache": ["LOADED", "load (its lru_cache)"],
     "test_list_and_mock": ["SENT", "SEND (its recorded calls)"],
 }
@@ -179,7 +208,9 @@ def as_code(remedy):
     lines = re.findall(r"call (test_it\S+\(\))", remedy)
     if cleared := re.search(r"Stop adding to (\S+), clear it(?: and (\S+))?", remedy):
         lines += [f"{name}.clear()" for name in cleared.groups() if name]
-    for name, how in re.findall(r"(test_it\S+)(?: \(.*?\))? has the same values.*?(\w+\(\)|$)", remedy):
+    for name, how in re.findall(
+        r"(test_it\S+)(?: \(.*?\))? has the same values.*?(\w+\(\)|(?= test_it)|$)", remedy
+    ):
         lines.append(f"{name}.{how or 'clear()'}")
     return "\n".join(lines)
 
@@ -211,7 +242,7 @@ def freed(leaking, found):
 
 @pytest.mark.parametrize("sweep", HOLDERS)
 def test_all_holders_are_named(found, sweep):
-    named = [re.sub(r"^test_it\.|\[\d+\]$", "", each) for each in found[sweep]["holders"]]
+    named = [re.sub(r"^test_it\.|(\[\d+\])+$", "", each) for each in found[sweep]["holders"]]
     assert named == HOLDERS[sweep], found[sweep]["message"]
 
 
@@ -230,7 +261,63 @@ def test_a_librarys_table_that_has_the_same_values_is_named(found):
     assert found["test_list_and_library"]["holders"] == ["test_it.NOTED[5]", "library.SEEN[5]"]
 
 
-@pytest.mark.parametrize("fixture", ["closed", "dropped"])
+@pytest.mark.parametrize("fixture", ["closed", "dropped", "registry"])
 def test_what_a_fixtures_end_frees_was_that_fixtures(found, fixture):
     finding = found[f"test_{fixture}"]
     assert (finding["holders"], finding["frees"]) == ([f"fixture {fixture}"], about(12 * MiB))
+
+
+def test_a_second_holder_behind_native_pointers_is_named_if_a_count_confirms_it(suite):
+    pytest.importorskip("torch")
+    suite.write("""
+        import torch
+        pytestmark = pytest.mark.parametrize("n", range(6))
+        ARRAYS, TENSORS, INPUTS, LOSSES, ALONE, SUMS = [], [], [], [], [], []
+        WEIGHT = torch.ones(1, requires_grad=True)
+
+        def test_borrowed(n):
+            ARRAYS.append(np.ones(2 * MiB, np.uint8))
+            TENSORS.append(torch.from_numpy(ARRAYS[-1]))
+
+        def test_a_third_is_saved(n):
+            INPUTS.append(torch.ones(MiB // 2))
+            if n % 3 == 0:
+                LOSSES.append((INPUTS[-1] * WEIGHT).sum())
+
+        def test_only_read(n):
+            ALONE.append(np.ones(2 * MiB, np.uint8))
+            SUMS.append(torch.from_numpy(ALONE[-1]).sum())
+    """)
+    assert {name: each["holders"] for name, each in suite.measure().by_sweep().items()} == {
+        "test_borrowed": ["test_it.ARRAYS[5]", "test_it.TENSORS[5]"],
+        "test_a_third_is_saved": ["test_it.INPUTS[5]", "test_it.LOSSES[1].grad_fn"],
+        "test_only_read": ["test_it.ALONE[5]"],
+    }
+
+
+def test_a_census_names_both_holders(suite):
+    suite.write("""
+        FIRST, SECOND = [], []
+
+        @pytest.mark.parametrize("n", range(6))
+        def test_it(n):
+            FIRST.append(np.ones(2 * MiB, np.uint8))
+            SECOND.append(FIRST[-1])
+    """)
+    holders = suite.measure("--hostmem-trace=off").finding("growth")["holders"]
+    assert [each.partition("[")[0] for each in holders] == ["test_it.FIRST", "test_it.SECOND"]
+
+
+def test_a_loops_first_row_is_not_taken_for_its_table(suite):
+    suite.write("""
+        TABLE = {}
+
+        def test_it():
+            for row in range(6):
+                TABLE[row] = []
+                for _ in range(30):
+                    TABLE[row].append(np.ones(MiB // 4, np.uint8))
+    """)
+    finding = suite.measure().finding("accumulation")
+    assert (len(finding["holders"]), finding["frees"]) == (1, about(45 * MiB))
+    assert finding["remedy"].startswith("Stop adding to test_it.TABLE, ")

@@ -56,6 +56,30 @@ def test_a_running_sum_holds_its_graph_and_no_tensor_that_points_into_it(stale, 
     assert len(credible_beside(shortest, ways)) == 8
 
 
+def test_graphs_that_have_gone_do_not_stop_a_census_from_reading_others(suite):
+    suite.write("""
+        import torch
+
+        WEIGHT = torch.ones(1, requires_grad=True)
+        SUMS, LOSSES = [0], []
+
+        @pytest.mark.parametrize("n", range(4))
+        def test_long(n):
+            for _ in range(3000):
+                SUMS[0] = SUMS[0] + WEIGHT
+
+        def test_frees():
+            SUMS.clear()
+
+        @pytest.mark.parametrize("n", range(6))
+        def test_keeps(n):
+            LOSSES.append((torch.ones(MiB) * WEIGHT).sum() + 1)
+    """)
+    assert (
+        suite.measure("--hostmem-trace=off").by_sweep()["test_keeps"]["holder"].startswith("test_it.LOSSES[")
+    )
+
+
 def test_a_census_leaves_a_long_graph_safe_to_free(suite):
     suite.write("""
         import torch

@@ -20,9 +20,10 @@ _ARROW = ("pyarrow.Table", "pyarrow.RecordBatch", "pyarrow.ChunkedArray", "pyarr
 _MOST_COLUMNS = 3
 _TOP_OF_A_GRAPH = 32  # nodes
 # A node that Python has seen keeps its Python object, and torch then frees it by recursion. A chain of 40,000 of
-# them overflows the stack, so only so many are ever expanded.
+# them overflows the stack, so only so many of the live ones are expanded.
 _MOST_EXPANDED = 4000
-_expanded: set[int] = set()
+# A node takes no weak reference. So each expanded one has this in its metadata, and its references count them.
+_EXPANDED = object()
 # A smaller buffer mostly gets used heap, and is not worth asking the kernel about.
 _MAY_BE_UNTOUCHED = 4 * MiB
 
@@ -127,11 +128,25 @@ def _tensor(tensor: Any) -> Contents:
         return Buffer(address, storage.nbytes(), memory, memory == "host"), beside
 
 
+def shares_its_storage(value: Any) -> bool:
+    """Whether it is a tensor, and torch's C++ has a second reference to it or to its storage."""
+    if is_named(value, "torch.Tensor"):
+        with contextlib.suppress(RuntimeError, AttributeError), _unseen_by_torch() as (torch, base):
+            if not _is_python_tensor(torch, value):
+                storage = base.untyped_storage(value)  # which is one reference more
+                return bool(base._use_count(value) > 1 or torch._C._storage_Use_Count(storage._cdata) > 2)
+    return False
+
+
+def can_read_graphs() -> bool:
+    return sys.getrefcount(_EXPANDED) < _MOST_EXPANDED
+
+
 def _following(node: Any) -> list[object]:
     """The next nodes of an autograd graph, as long as asking for them is safe."""
-    if len(_expanded) < _MOST_EXPANDED:
-        _expanded.add(id(node))
-    return [each for each, _ in node.next_functions if each is not None] if id(node) in _expanded else []
+    if can_read_graphs():
+        node.metadata[__name__] = _EXPANDED
+    return [each for each, _ in node.next_functions if each is not None] if __name__ in node.metadata else []
 
 
 def top_of_graph(value: Any) -> list[object]:

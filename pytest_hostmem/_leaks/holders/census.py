@@ -58,8 +58,8 @@ class Walk:
     def __init__(self, *, is_followed: Callable[[object], bool], fences: Iterable[int], work: int) -> None:
         """Prepares a census.
 
-        `is_followed` says which classes and functions to enter. `fences` are the ids of modules' dicts. `work` is
-        the most objects to enter.
+        `is_followed` says which classes and functions to enter. `fences` are the ids of what it must not pass,
+        such as modules' dicts. `work` is the most objects to enter.
         """
         self.tallies: dict[str, Tally] = {}
         self.roots: dict[int, Root] = {}  # by the id of the value

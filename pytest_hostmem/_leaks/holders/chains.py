@@ -15,6 +15,7 @@ from .referrers import from_the_top
 from .roots import Root
 from .started import Started
 from .walker import LIBRARIES_HOPS, Reached, Tier, Walker, is_most_of
+from .ways import passed_by_most
 
 
 class Chains:
@@ -39,7 +40,7 @@ class Chains:
         alike = (each for each in older if without_offsets(each.block.stack.frames[:1]) == line)
         oldest = min(alike, key=lambda each: each.block.epoch, default=None)
         link = _link(objects, oldest.objects) if oldest else ()
-        return Chain(root, objects, block.size, behind, block.epoch, shared, link)
+        return Chain(root, objects, block.size, behind, block.epoch, shared, link, passed_by_most(ways))
 
     def _above(
         self, objects: list[object], block: Block, users: Tier, siblings: Sequence[Block]

@@ -42,6 +42,7 @@ class Chain(NamedTuple):
     epoch: int  # in which that block was born
     shared: Set[int] = frozenset()  # the ids of the objects that lead to the blocks of earlier epochs too
     link: Sequence[object] = ()  # from the first object that is new to the one whose place it took
+    common: Set[int] | None = None  # the ids of the objects that lead to nearly all of the site's bytes
 
 
 class Described(NamedTuple):
@@ -73,7 +74,8 @@ def outermost_container(root: Root | None, objects: list[object]) -> int:
 class Describer:
     """Describes chains.
 
-    The container that grows is the innermost on the path that an earlier epoch added to as well.
+    The container that grows is the innermost on the path that an earlier epoch added to as well, and that has
+    nearly all of the memory.
     """
 
     def __init__(self, ownership: Ownership, started: Started) -> None:
@@ -112,6 +114,8 @@ class Describer:
         places = _places_that_can_grow(root, objects, written, owners)
         before = {index: self._seen_before(paths[index], objects[index], chain.epoch) for index in places}
         seen = [index for index in places if before[index] or id(objects[index]) in chain.shared]
+        if chain.common is not None:
+            seen[1:] = [index for index in seen[1:] if id(objects[index]) in chain.common]
         if not seen and (shared := _tuple_or_chain(objects[: len(written)], chain.shared)) is not None:
             seen = [shared]
         grows = seen[-1] if seen and not (root.thread and not root.is_lasting) else places[0]

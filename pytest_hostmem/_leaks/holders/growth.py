@@ -8,14 +8,16 @@ from typing import NamedTuple
 
 from ..._inspection import is_a, module_of
 from ..._model.edges import Edge, Via
-from ..._model.holder import Holder
+from ..._model.holder import Holder, OtherHolder
 from ..._model.sizes import KiB
-from .buffers import Buffer
+from ..thresholds import MOST_OF_IT
+from .buffers import Buffer, can_read_graphs
 from .census import Tally, Trail, Walk
-from .describe import Chain, Describer
+from .describe import Chain, Described, Describer
 from .owners import PYTEST
 from .roots import Root, Roots, globals_of, modules
 from .started import Started
+from .walker import MOST_SHARERS
 
 _SMALLEST_HOLDER = 16 * KiB
 _MOST_HOLDERS = 5
@@ -102,32 +104,53 @@ class CensusSearch:
 
     def _holders(self, rises: list[_Rise], walk: Walk, epoch: int) -> list[Holder]:
         self._describer.begin_look(epoch)
-        return [self._holder(rise, walk, epoch) for rise in rises]
+        return [self._holder(rise, walk, epoch, is_main=rise is rises[0]) for rise in rises]
 
-    def _holder(self, rise: _Rise, walk: Walk, epoch: int) -> Holder:
+    def _holder(self, rise: _Rise, walk: Walk, epoch: int, *, is_main: bool) -> Holder:
         tally, memory, grown, new = rise
         if walk.roots[id(_objects_of(tally.trail)[0])].start.via == Via.REQUEST:
             # An array there is the user's doing.
             new = [entry for entry in new if type(entry[1][0]) is not str]
             if not new:
                 return Holder("pytest", "pytest", grown, memory, owner=PYTEST)
-            grown = min(grown, sum(buffer.size for buffer, _ in new))
+            grown = min(grown, _size_of(new))
         size, trail = 0, tally.newest or tally.trail
-        if sum(buffer.size for buffer, _ in new) >= grown / 2:
+        if _size_of(new) >= grown / 2:
             buffer, trail = max(reversed(new), key=lambda entry: entry[0].size)
             size = buffer.size
-        objects = _objects_of(trail)
-        holder = self._describer.describe(
-            Chain(walk.roots[id(objects[0])], objects, size, size, epoch)
-        ).holder
-        return replace(holder, bytes=grown, memory=memory)
+        described = self._describe(walk, trail, size, epoch)
+        also = tuple(self._others(tally, described.keeper, epoch)) if is_main and size else ()
+        return replace(described.holder, bytes=grown, memory=memory, also=also)
 
-    def _take(self, *, everywhere: bool) -> tuple[Census, Walk]:
+    def _describe(self, walk: Walk, trail: Trail, size: int, epoch: int) -> Described:
+        objects = _objects_of(trail)
+        return self._describer.describe(Chain(walk.roots[id(objects[0])], objects, size, size, epoch))
+
+    def _others(self, first: Tally, keeper: object, epoch: int) -> Iterator[OtherHolder]:
+        """The places that still have some of its buffers when a census may not pass the holders found so far."""
+        blocked: list[object] = []
+        while keeper is not None and len(blocked) < MOST_SHARERS:
+            blocked.append(keeper)
+            walk = self._take(everywhere=False, blocked=blocked)[1]
+            others = (tally for tally in walk.tallies.values() if tally.name != first.name)
+            shared = (
+                [entry for key, entry in each.buffers.items() if key in first.buffers] for each in others
+            )
+            most = max(shared, key=_size_of, default=[])
+            # A variable with the latest value alone keeps nothing from piling up.
+            if len(most) < 2 or _size_of(most) <= (1 - MOST_OF_IT) * _size_of(first.buffers.values()):
+                return
+            buffer, trail = most[-1]
+            described = self._describe(walk, trail, buffer.size, epoch)
+            yield described.holder.as_other()
+            keeper = described.keeper
+
+    def _take(self, *, everywhere: bool, blocked: Iterable[object] = ()) -> tuple[Census, Walk]:
         loaded = modules()
         near = {*self._roots.user_modules(), *self._suspects}
         walk = Walk(
             is_followed=lambda value: everywhere or _defined_in(value) in near,
-            fences=(id(globals_of(module)) for module in loaded.values()),
+            fences=map(id, (*map(globals_of, loaded.values()), *blocked)),
             work=_FULL_WORK if everywhere else _NEAR_WORK,
         )
         walk.visit([*self._roots.of_tests(), *_variables(self._roots.of_modules(sorted(near)))])
@@ -140,7 +163,11 @@ class CensusSearch:
             for name, tally in walk.tallies.items()
             if sum(tally.bytes.values()) >= KiB
         }
-        return Census(places, frozenset(loaded), walk.complete), walk
+        return Census(places, frozenset(loaded), walk.complete and can_read_graphs()), walk
+
+
+def _size_of(entries: Iterable[tuple[Buffer, Trail]]) -> int:
+    return sum(buffer.size for buffer, _ in entries)
 
 
 def _variables(roots: Iterable[Root]) -> Iterator[Root]:

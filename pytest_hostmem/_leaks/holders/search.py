@@ -20,19 +20,20 @@ from .classes import newest_entry
 from .describe import Described, Describer
 from .garbage import FoundCycle, find_cycle
 from .roots import Root, Roots, registries
-from .stale import credible, credible_beside, is_as_sure, is_unconfirmed, to_their_owners
+from .stale import credible, credible_beside, is_unconfirmed, to_their_owners
 from .started import Started
 from .walker import (
     FULL_WORK,
     LIBRARIES_HOPS,
     MOST_BLOCKS,
+    MOST_SHARERS,
     NEAR_WORK,
     Reached,
     Tier,
     Walker,
     by_address,
 )
-from .ways import by_container, bytes_of, epochs_of, grouped, of_the_main_variable, unreached
+from .ways import by_container, bytes_of, epochs_of, grouped, of_the_main_variable, passed_by_most, unreached
 
 # Of one site. Also of those that no root leads to, each of which takes passes over every object.
 _MOST_HOLDERS = 3
@@ -179,7 +180,7 @@ class BlockSearch:
     def others(self, ways: list[Reached], paths: _Paths, first: Described) -> Iterator[OtherHolder]:
         """Those that still have some of it when the walk may not pass the ones found so far."""
         blocked, name = [first.keeper], first.holder.group
-        for _ in range(1, _MOST_HOLDERS):
+        for _ in range(MOST_SHARERS):
             tiers = paths.tiers
             again = self._still_held(ways, tiers, blocked)
             if not again and name not in self._alone and _may_be_shared(ways, first.container):
@@ -189,8 +190,7 @@ class BlockSearch:
             other = self.describe(again, _Paths(self, again, tiers)) if again else None
             if other is None or other.holder.group == name:
                 return
-            holder = other.holder
-            yield OtherHolder(holder.path, holder.group, None, holder.owner, holder.mechanism)
+            yield other.holder.as_other()
             if other.keeper is None:
                 return
             blocked.append(other.keeper)
@@ -199,10 +199,8 @@ class BlockSearch:
         self, ways: list[Reached], tiers: list[Tier], blocked: list[object], work: int = NEAR_WORK
     ) -> list[Reached]:
         """The ways through the container that has most of them, if that would spoil the cure."""
-        first = {each.block: each for each in ways}
-        reached = self.walker.walk(sorted(first), tiers, work, blocked=blocked)[0]
-        sure = (each for each in credible_beside(ways, reached) if is_as_sure(each, first[each.block]))
-        again = max(by_container(sure).values(), key=bytes_of, default=[])
+        reached = self.walker.walk(sorted(each.block for each in ways), tiers, work, blocked=blocked)[0]
+        again = max(by_container(credible_beside(ways, reached)).values(), key=bytes_of, default=[])
         # A variable with the latest value alone keeps nothing from piling up.
         is_enough = bytes_of(again) > (1 - MOST_OF_IT) * bytes_of(ways) and epochs_of(again) >= min(
             epochs_of(ways), 2
@@ -243,7 +241,7 @@ class _Paths:
         self.tiers = tiers
         self._search = search
         self._by_address = {each.block.address: each for each in reached}
-        self._holders: dict[int, Holder] = {}
+        self._holders: dict[tuple[int, int], Holder] = {}  # by the outermost container and the growing one
         self._unrooted: list[Holder] = []
 
     def found(self, sites: Sequence[Sequence[Block]], obstacle: str | None) -> list[Found]:
@@ -274,15 +272,20 @@ class _Paths:
         return Found(tuple(holders.values()), size * bool(ways), in_threads, is_guessed)
 
     def _holder_of(self, key: int, ways: list[Reached]) -> Holder:
-        if key not in self._holders:
-            self._holders[key] = self._rooted(ways) if ways[0].root else self._without_a_root(key)
-        return self._holders[key]
+        """Two sites may each have a container of their own inside the same outermost one."""
+        own = {key} | (passed_by_most(ways) if any(key == outer for outer, _ in self._holders) else set())
+        for (outer, inner), holder in self._holders.items():
+            if outer == key and inner in own:
+                return holder
+        inner, holder = self._rooted(ways) if ways[0].root else (key, self._without_a_root(key))
+        return self._holders.setdefault((key, inner), holder)
 
-    def _rooted(self, ways: list[Reached]) -> Holder:
+    def _rooted(self, ways: list[Reached]) -> tuple[int, Holder]:
+        """The holder, after the id of its container."""
         described = self._search.describe(ways, self)
-        if described.keeper is None or len(self._holders) >= _MOST_HOLDERS:
-            return described.holder
-        return dataclasses.replace(described.holder, also=tuple(self._search.others(ways, self, described)))
+        is_checked = described.keeper is not None and len(self._holders) < _MOST_HOLDERS
+        also = tuple(self._search.others(ways, self, described)) if is_checked else ()
+        return id(described.container), dataclasses.replace(described.holder, also=also)
 
     def _without_a_root(self, key: int) -> Holder:
         """Those of a few lines are tried, since one may show what keeps them all."""

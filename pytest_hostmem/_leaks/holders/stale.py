@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..._model.allocations import Block
-from .buffers import contents, is_autograd_node, reader_for, top_of_graph
+from .buffers import contents, is_autograd_node, reader_for, shares_its_storage, top_of_graph
 from .classes import is_named
 from .owners import LIBRARY, PYTEST, USER
 from .roots import FROM_C, Root
@@ -25,28 +25,43 @@ def credible(ways: list[Reached], blocks: Sequence[Block]) -> list[Reached]:
     rest = unreached(list(blocks), typed)
     kinds = grouped(
         (each for each in ways if each.hops),
-        lambda each: 0 if each.root and each.root.owner == USER else id(type(each.objects[-1])),
+        lambda each: 0 if _is_users(each) else id(type(each.objects[-1])),
     )
     believed = (own for own in kinds.values() if is_most_of([each.block for each in own], rest))
     return [*typed, *(each for own in believed for each in own)]
 
 
 def credible_beside(ways: list[Reached], others: list[Reached]) -> list[Reached]:
-    """Which other ways to the same blocks may be a second holder's."""
+    """Which other ways to the same blocks are a second holder's. pytest lets go by itself."""
     first = {each.block: each for each in ways}
     graphs = _graphs_of_several_epochs(others)
     lesser = {_end(own[0]) for own in graphs if _has_more_of_the_graph(first[own[0].block], own[0])}
     far = [each for each in others if each.hops > _HOPS_TO_DATA and _end(each) not in lesser]
     near = [each for each in others if each.hops <= _HOPS_TO_DATA]
-    return near + far * is_most_of([each.block for each in far], list(first))
+    likely = near + far * is_most_of([each.block for each in far], list(first))
+    sure = {each.block: each for each in likely if _is_as_sure(each, first[each.block])}
+    if doubtful := [each for each in near + far if each.block not in sure and _is_users(each)]:
+        shared = {each.block for each in ways if _is_counted_twice(each)}
+        confirmed = {each.block: each for each in doubtful if each.block in shared}
+        if is_most_of(list(confirmed), list(shared - sure.keys())):
+            sure |= confirmed
+    return list(sure.values())
 
 
-def is_as_sure(second: Reached, first: Reached) -> bool:
-    """A native pointer that the first way did not need may be stale. pytest lets go by itself."""
+def _is_as_sure(second: Reached, first: Reached) -> bool:
+    """A native pointer that the first way did not need may be stale."""
     if second.root is None or second.root.owner == PYTEST:
         return False
-    is_direct = second.root.owner == USER and second.hops <= first.hops
-    return is_direct or second.objects[-1] is first.objects[-1]
+    return (_is_users(second) and second.hops <= first.hops) or second.objects[-1] is first.objects[-1]
+
+
+def _is_counted_twice(way: Reached) -> bool:
+    """Whether a reference count shows that the block has a second holder. A stale pointer is not counted."""
+    return way.hops <= _HOPS_TO_DATA and (not way.sole or shares_its_storage(way.objects[-1]))
+
+
+def _is_users(way: Reached) -> bool:
+    return way.root is not None and way.root.owner == USER
 
 
 def to_their_owners(

@@ -26,6 +26,7 @@ USERS_HOPS = 64
 LIBRARIES_HOPS = 4
 
 MOST_BLOCKS = 20_000
+MOST_SHARERS = 8  # of one holder's values; each takes a walk of its own
 
 _ANONYMOUS = re.compile(rb" rw-p \w+ 00:00 0 *(?:\[heap\]|\[anon:.*\])?\n")
 

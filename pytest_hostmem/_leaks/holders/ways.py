@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from ..._model.allocations import Block
+from ..thresholds import MOST_OF_IT
 from .describe import outermost_container
 from .walker import Reached, size_of
 
@@ -26,6 +27,16 @@ def of_the_main_variable(ways: list[Reached]) -> list[Reached]:
         ways, lambda each: id(each.objects[: 1 + bool(each.root and each.root.is_module)][-1])
     )
     return next((own for own in variables.values() if 2 * bytes_of(own) > bytes_of(ways)), ways)
+
+
+def passed_by_most(ways: Sequence[Reached]) -> set[int]:
+    """The ids of the objects that lead to nearly all of the bytes."""
+    behind = collections.Counter[int]()
+    for each in ways:
+        for value in each.objects:
+            behind[id(value)] += each.block.resident
+    least = MOST_OF_IT * bytes_of(ways)
+    return {value for value, size in behind.items() if size >= least}
 
 
 def grouped(ways: Iterable[Reached], key: Callable[[Reached], int]) -> dict[int, list[Reached]]:

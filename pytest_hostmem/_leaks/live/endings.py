@@ -7,6 +7,7 @@ import re
 from ..._model.edges import Edge, Via
 from ..._model.holder import Holder
 from ..._model.kinds import Cause
+from ..known import known_of
 from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT
 from .sites import LiveSite, Sites
 
@@ -28,7 +29,7 @@ class Endings:
     def begin(self, fixture: str) -> None:
         """Called before the fixture's teardown. The name is empty if the fixture is not the user's."""
         self.after_teardown()
-        self._unheld = {site for site in self._unheld if site.bytes and site.record.cause != Cause.LIVE}
+        self._unheld = {site for site in self._unheld if site.bytes and not _has_a_holder(site)}
         piled = {site: site.bytes for site in self._unheld if len(site.alive) >= FEWEST_EPOCHS}
         self._before = piled | self._before
         if self._before:
@@ -52,8 +53,21 @@ class Endings:
             words = re.findall(r"\w+", (origin and origin.code) or "")
             match fixtures if len(fixtures) == 1 else [name for name in fixtures if name in words]:
                 case [name] if name:
-                    holder = _holder(name, site, size)
+                    holder = self._known_owner_of(site) or _holder(name, site, size)
                     self._sites.update(site, cause=Cause.LIVE.value, holders=(holder,), blame=None)
+
+    def _known_owner_of(self, site: LiveSite) -> Holder | None:
+        """The holder whose native side this is, if its Python side has gone with the same fixture."""
+        gone = (other for other in self._sites if other.sweep == site.sweep and not other.bytes)
+        for holder in (each for other in gone for each in other.record.holders):
+            if (side := known_of(holder).native_side) and self._sites.is_made_by(side, site.stack):
+                return holder
+        return None
+
+
+def _has_a_holder(site: LiveSite) -> bool:
+    """A reference from C code is none, since it may come from inside a fixture's value."""
+    return any(holder.mechanism != "lost_reference" for holder in site.record.holders)
 
 
 def _holder(fixture: str, site: LiveSite, size: int) -> Holder:

@@ -112,11 +112,11 @@ class Loop:
             core.ask_again()
         else:
             self._looked_at = size
-            self._look(unheld)
+            self._look([pile for pile in rising if _may_change(self.holders.get(pile))])
             self.on_look(self)
 
     def _look(self, piles: list[Pile]) -> None:
-        self.holders |= dict.fromkeys(piles)
+        self.holders = dict.fromkeys(piles) | self.holders
         blocks = self.slices.blocks_of(sorted(piles, key=lambda pile: -pile.bytes)[:_MOST_PILES])
         if not blocks:
             return
@@ -129,6 +129,11 @@ class Loop:
         for pile, own in zip(blocks, found, strict=True):
             if own.holders and 2 * _held(own) >= pile.bytes:
                 self.holders[pile] = own.holders[0]
+
+
+def _may_change(holder: Holder | None) -> bool:
+    """A plain container of the user's can turn out to be only the first entry of the one that grows."""
+    return holder is None or (holder.owner == USER and holder.mechanism is None)
 
 
 def _held(found: Found) -> int:
