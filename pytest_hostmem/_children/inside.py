@@ -105,8 +105,8 @@ class Follower:
         os.register_at_fork(after_in_child=self._in_fork)
 
     def start(self) -> None:
-        if core.follow(_folder(), False):
-            self._watch_piles(is_forked=False)
+        if core.follow(folder := _folder(), False):
+            self._watch_piles(folder, is_forked=False)
             core.mark_arenas(os.environ.get("PYTHONMALLOC", "").startswith("mimalloc"))
             core.sample_objects(not os.environ.get("PYTHONMALLOC", "").startswith("malloc"))
             core.name_role(_role(None))
@@ -116,7 +116,7 @@ class Follower:
     def _in_fork(self) -> None:
         try:
             if (folder := _folder()) and core.follow(folder, True):
-                self._watch_piles(is_forked=True)
+                self._watch_piles(folder, is_forked=True)
                 caller = sys._getframe(1)
                 is_process = caller.f_code.co_name == "_launch"
                 core.name_role(_role(caller.f_locals.get("process_obj") if is_process else None))
@@ -126,8 +126,8 @@ class Follower:
         except Exception:
             pass
 
-    def _watch_piles(self, *, is_forked: bool) -> None:
-        self._folder, self._is_forked, self._loops = _folder(), is_forked, None
+    def _watch_piles(self, folder: bytes, *, is_forked: bool) -> None:
+        self._folder, self._is_forked, self._loops = folder, is_forked, None
         self._batches = set()
         self._busy = _thread.allocate_lock()  # a thread of the parent's may have held it
         core.watch_piles(self._on_due)

@@ -139,6 +139,7 @@ void blocks_reset(bool is_intact) {
             buffer_release(&table.queues[queue]);
     }
     table = (struct Table){0};
-    for (size_t index = 0; index < sizeof blocks_filter; index++)
+    /* A forked child keeps the parent's counts, which only cost a look-up, and saves copying their pages. */
+    for (size_t index = 0; is_intact && index < sizeof blocks_filter; index++)
         atomic_store_explicit(&blocks_filter[index], 0, memory_order_relaxed);
 }

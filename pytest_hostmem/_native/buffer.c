@@ -34,10 +34,10 @@ static bool grow(Buffer *buffer, size_t needed) {
     if (buffer->bytes == NULL && needed <= STEP && take_spare(buffer))
         return true;
     size_t capacity = (needed + buffer->capacity / 4 + STEP - 1) / STEP * STEP;
-    long address =
-        buffer->bytes == NULL
-            ? syscall(SYS_mmap, NULL, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0L)
-            : syscall(SYS_mremap, buffer->bytes, buffer->capacity, capacity, MREMAP_MAYMOVE);
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE; /* far cheaper than a fault for each page */
+    long address = buffer->bytes == NULL
+                       ? syscall(SYS_mmap, NULL, capacity, PROT_READ | PROT_WRITE, flags, -1, 0L)
+                       : syscall(SYS_mremap, buffer->bytes, buffer->capacity, capacity, MREMAP_MAYMOVE);
     if (address == -1)
         return false;
     buffer->bytes = (char *)address;

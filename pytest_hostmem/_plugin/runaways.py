@@ -11,6 +11,7 @@ from types import FrameType
 
 from .._capture.outside import OutsideWatch
 from .._host import forks, system
+from .._host.signals import handler_of
 
 _GRACE = 0.5  # seconds in which the stopped test can end them in its own way
 _LARGE_SHARE = 4  # a process counts as large down to a quarter of the largest
@@ -79,7 +80,7 @@ class Doorbell:
 
 
 def _remove_any() -> None:
-    if isinstance(signal.getsignal(signal.SIGURG), Doorbell):
+    if isinstance(handler_of(signal.SIGURG), Doorbell):
         signal.signal(signal.SIGURG, signal.SIG_DFL)
 
 
