@@ -69,9 +69,10 @@ def card_levels(stem: str) -> CardLevels | None:
 
 def read(stem: str, running: Container[int]) -> ChildLog | None:
     try:
-        content, stacks = system.read_bytes(stem + LEDGER), _Stacks(system.read_bytes(stem + STACKS))
+        content = system.read_bytes(stem + LEDGER)
     except OSError:
         return None
+    stacks = _Stacks(_if_there(stem + STACKS))  # a child whose table is full may have had none to write
     _, anonymous, latest, dropped, beside_imports, *rest = _HEAD.unpack_from(content)
     started, written, _, is_finished, role, *sizes = rest
     parts, start = [], _HEAD.size
@@ -99,13 +100,13 @@ def read(stem: str, running: Container[int]) -> ChildLog | None:
         ended=float("inf") if pid in running else written,
         beside_imports=beside_imports,
         is_cut_short=not is_finished and pid not in running,
-        notes=_notes(stem),
+        notes=_if_there(stem + NOTES),
     )
 
 
-def _notes(stem: str) -> bytes:
+def _if_there(path: str) -> bytes:
     with contextlib.suppress(OSError):
-        return system.read_bytes(stem + NOTES)
+        return system.read_bytes(path)
     return b""
 
 

@@ -16,6 +16,7 @@ from .._model.children import Child, ChildEvidence, ChildLog
 from .._model.place import CATEGORIES, Site
 from .._model.records import TestRecord
 from .._model.sizes import MiB
+from .._model.stack import NOWHERE
 from .attributor import Attributor
 from .child_devices import device_use, with_child_devices
 from .peak import IMPORTS, OWN, Replay
@@ -86,9 +87,15 @@ def with_children(
     )
     record = _with_categories(record, children, together, room, maker)
     least = min((record.budgets[name] for name in CATEGORIES if name in record.budgets), default=total)
-    if evidence.largest_dropped > least or any(log.host.dropped_moments for log in evidence.logs):
-        record = replace(record, lower_bounds={"categories": _DROPPED} | record.lower_bounds)
+    if (dropped := sum(map(_dropped, evidence.logs))) or evidence.largest_dropped > least:
+        bounds = {"categories": _DROPPED} | record.lower_bounds
+        record = replace(record, dropped=record.dropped + dropped, lower_bounds=bounds)
     return with_child_devices(record, [child.device for child in children], evidence.card, maker)
+
+
+def _dropped(log: ChildLog) -> int:
+    """What a child's ledger had no room for, and the blocks whose stacks its table had no room for."""
+    return log.host.dropped_moments + sum(each.stack is NOWHERE for each in log.host.allocations)
 
 
 def _with_categories(

@@ -283,3 +283,31 @@ def test_a_dataloaders_workers(suite):
         ("worker 1", mib(40)),
         ("worker 0", mib(20)),
     ]
+
+
+def test_a_child_whose_table_of_stacks_is_full_says_so(suite):
+    suite.write(
+        WORK
+        + """
+    def fill_the_table():
+        def allocate(): return bytes(65536)
+
+        for number in range(7000):  # each leaves a frame of 8 KiB
+            name = str(number) + chr(0x1F600) * 1020
+            allocate.__code__ = allocate.__code__.replace(co_filename=name, co_qualname=name)
+            allocate()
+
+    @pytest.fixture(scope="module")
+    def pool():
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply(fill_the_table)
+            yield pool
+
+    @pytest.mark.hostmem(comparison="16 MiB")
+    def test_it(pool):
+        pool.apply(work)
+    """
+    )
+    (test,) = suite.measure().tests
+    assert test["dropped"] > 0
+    assert "records have room for" in test["lower_bounds"]["categories"]
