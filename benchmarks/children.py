@@ -1,14 +1,23 @@
 """What following costs a test with child processes: CPU time of the whole family, with and without it."""
 
-import json
+import collections
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-ROUNDS = 2
+import pytest
+
+ROUNDS = 3
+REPEATS = 4  # in a round, of which the first warms up
+MODES = {
+    "Plain pytest": [],
+    "Polled": ["--hostmem", "-o", "hostmem_follow_children=false"],
+    "Followed": ["--hostmem"],
+}
 
 
 def cpu_seconds():
@@ -49,33 +58,33 @@ WORKLOADS = {
 }
 
 
-def test_all():
-    costs = {}
-    for name, (work, count) in WORKLOADS.items():
+@pytest.mark.parametrize("repeat", range(REPEATS))
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_work(name, repeat):
+    """Each is a test of its own, since children are cheaper to watch below a peak that is already known."""
+    work, count = WORKLOADS[name]
+    began = cpu_seconds()
+    for _ in range(count):
         work()
-        began = cpu_seconds()
-        for _ in range(count):
-            work()
-        costs[name] = (cpu_seconds() - began) / count
-    Path("costs.json").write_text(json.dumps(costs))
+    if repeat:
+        with open("costs.tsv", "a") as costs:
+            print(name, (cpu_seconds() - began) / count, sep="\t", file=costs)
 
 
-def least_costs(*options):
-    rounds = []
-    for _ in range(ROUNDS):
-        with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, "-m", "pytest", "-q", f"--rootdir={folder}", *options, __file__]
-            subprocess.run(command, cwd=folder, check=True, capture_output=True)
-            rounds.append(json.loads(Path(folder, "costs.json").read_text()))
-    return {name: min(each[name] for each in rounds) for name in WORKLOADS}
+def costs_with(options):
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "pytest", "-q", f"--rootdir={folder}", *options, __file__]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        return [line.split("\t") for line in Path(folder, "costs.tsv").read_text().splitlines()]
 
 
 if __name__ == "__main__":
-    columns = [
-        least_costs(),
-        least_costs("--hostmem", "-o", "hostmem_follow_children=false"),
-        least_costs("--hostmem"),
-    ]
-    print("| CPU time of | Plain pytest | Polled | Followed |\n| --- | --- | --- | --- |")
+    costs = collections.defaultdict(list)
+    for _ in range(ROUNDS):
+        for mode, options in MODES.items():
+            for name, seconds in costs_with(options):
+                costs[name, mode].append(float(seconds) * 1000)
+    print(f"| Median CPU time of | {' | '.join(MODES)} |\n| --- | --- | --- | --- |")
     for name in WORKLOADS:
-        print(f"| {name} | {' | '.join(f'{costs[name] * 1000:.1f} ms' for costs in columns)} |")
+        cells = (f"{statistics.median(costs[name, mode]):.1f} ms" for mode in MODES)
+        print(f"| {name} | {' | '.join(cells)} |")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -34,7 +33,7 @@ class ChildGrowth:
         rise = end.held - start.held
         if rise <= 0 or start.activity is None or end.activity is None:
             return rise
-        taken = {pid: _most_taken(start.activity.get(pid), now) for pid, now in end.activity.items()}
+        taken = {pid: _most_taken(start.activity.get(pid, Pages()), now) for pid, now in end.activity.items()}
         self._free_heaps = {pid: size for pid, size in self._free_heaps.items() if pid in taken}
         if rise >= SMALLEST_STEP:
             lasting = (pid for pid in start.activity if taken.get(pid, 0) >= SMALLEST_STEP)
@@ -56,7 +55,7 @@ class ChildGrowth:
         return max(size - before, 0)
 
 
-def _most_taken(before: Pages | None, now: Pages) -> int:
+def _most_taken(before: Pages, now: Pages) -> int:
     """The most that a child can have taken: its new pages, plus a copy of a shared page for each fault."""
-    resident, faults = before or (0, 0)
-    return (max(now.resident - resident, 0) + now.faults - faults) * mmap.PAGESIZE
+    new = now.anonymous + now.shared - before.anonymous - before.shared
+    return max(new, 0) + now.faulted - before.faulted

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Set
 
 from .._children.following import Following
 from .._host import privacy, system
-from .._host.children import Activity, Children, Pulse
+from .._host.children import Children, Pulse
 from .._host.segments import Segments, inodes, mappers
 from .._host.tmpfs import TmpfsFiles
 from .._model.accuracy import SMALLEST_STEP
 from .._model.allocations import LARGE
 from .._model.capture import NOTHING_OUTSIDE, Outside
-from .._model.children import ProcessMemory
-from .._model.frozen import EMPTY
 from .._model.records import Segment, ends_with_its_users
+from .child_gauge import ChildGauge
 from .child_growth import ChildGrowth, ChildLevel
 from .child_imports import ChildImports
 from .faults import Faults
@@ -23,9 +22,8 @@ from .sightings import Sightings
 from .window import Window
 
 CHILDREN_PERIOD = 0.005
-_PAUSE_FACTOR = (
-    20  # the pause after a poll that found no change, as a multiple of the time that the poll took
-)
+# The pause after a poll, as a multiple of its CPU time. It is shorter where a verdict waits for the figure.
+_PAUSE_FACTOR, _JUDGED_PAUSE_FACTOR = 50, 20
 _IDLE_AFTER = 2.0  # seconds without a page fault, as in multiprocessing's resource tracker
 
 
@@ -33,15 +31,14 @@ class OutsideWatch:
     def __init__(self, tmpfs_folders: list[str], faults: Faults, following: Following | None = None) -> None:
         self.children_now: int | None = None
         self.children_rise = 0  # since the open window began
+        self.has_limit = False
         self._following = following
         self._polled: Sightings | None = None  # the open window's
         self._faults = faults
-        self._children = Children()
+        self._children = Children(following.running if following else lambda known: [])
+        self._gauge = ChildGauge(self._children)
         self._growth = ChildGrowth()
         self._imports = ChildImports(following)
-        self._state: Activity | None = None
-        self._held = 0
-        self._changed_at = 0.0
         self._pulse: Pulse | None = None  # from before the last window's children were read
         self._segments = Segments()
         self.files = TmpfsFiles(tmpfs_folders)
@@ -51,7 +48,7 @@ class OutsideWatch:
 
     @property
     def children_are_active(self) -> bool:
-        return system.now() - self._changed_at < _IDLE_AFTER
+        return system.now() - self._gauge.changed_at < _IDLE_AFTER
 
     def shut_down(self) -> None:
         self._children.close()
@@ -63,41 +60,44 @@ class OutsideWatch:
 
     def begin_beside_idle_children(self, window: Window) -> None:
         """Like `begin`, but reuses the last readings, which idle children cannot have changed."""
-        window.children = window.most_children = self._held
-        window.child_level = ChildLevel(self._held, self._state)
-        self._sightings(window).begin_idle(
-            self._pulse[1].keys() if self._pulse else set(), self._children.shares
-        )
+        gauge = self._gauge
+        window.children = window.most_children = gauge.held
+        window.child_level = ChildLevel(gauge.held, gauge.read_in)
+        self._sightings(window).begin_idle(self._pulse[1].keys() if self._pulse else set(), gauge.shares)
 
     def children_hold(self) -> int:
-        """The children's memory. It is read again only if one of them has changed."""
-        if not self._children.exist():
-            self.children_now, self._held, self._state = self.children_now and 0, 0, None
-            return 0
-        state = self._children.activity()
-        if state != self._state or state is None:
-            held, self._changed_at = self._children.held(), system.now()
-            self._held, self._state = (self._held, None) if held is None else (held, state)
-        self.children_now = self._held
-        return self._held
+        self._gauge.measure()
+        return self._note_held()
+
+    def _note_held(self) -> int:
+        held = self._gauge.held
+        self.children_now = held if self._gauge.activity else self.children_now and 0
+        return held
 
     def children_without_imports(self, room: int | None = None) -> int:
         """The children's memory less their imports. If that seems over `room`, their records are reread first."""
-        held, running = self.children_now or 0, self._shares()
-        if held and room is not None and held - self._imports.held_by(running) > room:
-            self._imports.read_again(running)
+        held, running = self.children_now or 0, self._gauge.shares
+        if room is not None:
+            self._gauge.room = room + self._imports.held_by(running)
+            if held and held - self._imports.held_by(running) > room:
+                self._imports.read_again(running)
         return held and max(held - self._imports.held_by(running), 0)
 
+    def find_daemons(self) -> None:
+        """Looks for descendants whose parents have ended. Beside a child, every search for descendants does."""
+        if not self._children.exist():
+            self._children.descendants()
+
     def children_level(self) -> ChildLevel:
-        held = self.children_hold()
-        return ChildLevel(held, self._state) if self._children.exist() else ChildLevel()
+        self._children.note_older()
+        return ChildLevel(self.children_hold(), self._gauge.read_in)
 
     def begin(self, window: Window, level: ChildLevel) -> None:
         window.children = window.most_children = level.held
         window.child_level = level
         self.children_rise = 0
         if self._children.exist():
-            self._sightings(window).begin(set(self._children.descendants()), self._children.shares)
+            self._sightings(window).begin(set(self._children.descendants()), self._gauge.shares)
 
     def _sightings(self, window: Window) -> Sightings:
         window.sightings = window.sightings or Sightings(self._following)
@@ -105,7 +105,7 @@ class OutsideWatch:
 
     def started_children(self) -> dict[int, int]:
         """By pid, the memory of each child that the open window started and that still runs."""
-        polled, shares = self._polled, self._children.shares
+        polled, shares = self._polled, self._gauge.shares
         started = self._children.started_since(polled.older) if polled else ()
         return {pid: shares[pid].proportional if pid in shares else 0 for pid in started}
 
@@ -119,27 +119,20 @@ class OutsideWatch:
         return max(window.children_due - system.now(), 0)
 
     def _poll_children(self, window: Window) -> float:
-        began, state = system.now(), self._state
-        held, self._polled = self.children_hold(), self._sightings(window)
-        window.most_children = max(window.most_children, held)
+        gauge, is_careful = self._gauge, window.request.is_careful
+        began, before, due = system.thread_time(), gauge.activity, window.reading_due
+        self._polled = sightings = self._sightings(window)
+        is_judged = is_careful or self.has_limit
+        gauge.poll(window, may_recall=not is_judged)
+        held, activity, took = self._note_held(), gauge.activity, system.thread_time() - began
+        is_climbing, window.most_children = held > window.most_children, max(window.most_children, held)
         self.children_rise = max(held - window.children, 0)
-        if self._state != state:
-            self._polled.note(self.children_rise, self._shares(), looks_for_cards=window.request.is_careful)
-        took = system.now() - began
-        if self._following and not (state and self._state and state.keys() == self._state.keys()):
-            self._following.prune(self._children.descendants())
-        # Usually a process came or went during the poll, so more changes are likely soon.
-        if self._state is None:
-            window.failed_polls += 1
-            return max(CHILDREN_PERIOD, took * min(window.failed_polls / 2, _PAUSE_FACTOR))
-        return (
-            max(CHILDREN_PERIOD, _PAUSE_FACTOR * took)
-            if state == self._state
-            else max(CHILDREN_PERIOD, took) / 2
-        )
-
-    def _shares(self) -> Mapping[int, ProcessMemory]:
-        return self._children.shares if self._held else EMPTY
+        sightings.note(self.children_rise, gauge.shares, activity, looks_for_cards=is_careful)
+        if self._following and activity.keys() != before.keys():
+            self._following.prune(activity)
+        if is_climbing or window.reading_due != due or (is_judged and activity != before):
+            return max(CHILDREN_PERIOD, took)
+        return max(CHILDREN_PERIOD, took * (_JUDGED_PAUSE_FACTOR if is_judged else _PAUSE_FACTOR))
 
     def pause(self, window: Window) -> None:
         self._note_kept(window)
@@ -160,15 +153,16 @@ class OutsideWatch:
         segments: tuple[Segment, ...] = ()
         with self._faults.step(window.unmeasured, "children"):
             if not self.children_unavailable and "children" not in window.unmeasured:
-                pulse = self._children.pulse(self._state) if self._state else None
+                gauge = self._gauge
+                pulse = self._children.pulse(gauge.activity) if self._children.exist() else None
                 self._note_kept(window)
                 stayed = window.children_kept
                 peak = max(max(window.most_children, window.child_level.held) - window.children, stayed, 0)
                 if peak:  # our searches are about to change shared pages, so the next window reads afresh
-                    self._state = None
+                    gauge.read_in = None
                 count = len(self._children.descendants()) if stayed > 0 else None
                 evidence = window.sightings.evidence() if window.sightings else None
-                is_whole = pulse and self._state and pulse[1].keys() == self._state.keys()
+                is_whole = pulse and gauge.read_in is not None and pulse[1].keys() == gauge.read_in.keys()
                 self._pulse = pulse if is_whole and not (evidence and evidence.card.users) else None
         with self._faults.step():
             segments = self._segments_left(window)
@@ -179,14 +173,19 @@ class OutsideWatch:
         return Outside(peak, stayed, window.tmpfs, file, segments, child_count=count, evidence=evidence)
 
     def _note_kept(self, window: Window) -> None:
+        has_records = bool(self._following and self._following.has_records())
+        if has_records:
+            self.find_daemons()
         start, window.child_level = window.child_level, self.children_level()
         logs = []
         self.children_rise, self._polled = 0, None
-        if window.sightings or self._held or (self._following and self._following.has_records()):
-            sightings, rise = self._sightings(window), max(self._held - window.children, 0)
-            sightings.note(rise, self._shares(), looks_for_cards=window.request.is_careful)
-            logs = sightings.pause(self._shares().keys())
-            self._imports.end_turn(logs, self._shares())
+        self._gauge.end_turn()
+        held, shares = window.child_level.held, self._gauge.shares
+        if window.sightings or held or has_records:
+            sightings, rise = self._sightings(window), max(held - window.children, 0)
+            sightings.note(rise, shares, self._gauge.activity, looks_for_cards=window.request.is_careful)
+            logs = sightings.pause(shares.keys())
+            self._imports.end_turn(logs, shares)
         window.children_kept += self._growth.between(start, window.child_level, logs)
 
     def _note_files(self, window: Window) -> None:

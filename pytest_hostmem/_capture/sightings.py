@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Set
 
 from .._children.following import Following
-from .._host.children import is_forked, uses_a_card
+from .._host.children import Activity, uses_a_card
 from .._model.children import CardLevels, CardUse, ChildEvidence, ChildLog, ProcessMemory
 
 _MOST_REMEMBERED = 1024  # processes
@@ -44,11 +44,13 @@ class Sightings:
             self._following.next_turn()
             self._card_levels = self._following.cards(running)
 
-    def note(self, rise: int, shares: Mapping[int, ProcessMemory], *, looks_for_cards: bool) -> None:
+    def note(
+        self, rise: int, shares: Mapping[int, ProcessMemory], activity: Activity, *, looks_for_cards: bool
+    ) -> None:
         """Two threads call this, so each table is replaced and not changed."""
         if rise > self._highest:
             self._highest, self._at_peak = rise, shares
-            self._forked = set(filter(is_forked, shares))
+            self._forked = {pid for pid, pages in activity.items() if pages.is_forked}
         self._first = dict(list((dict(shares) | self._first).items())[:_MOST_REMEMBERED])
         most = self._most_anonymous
         most = most | {pid: max(share.anonymous, most.get(pid, 0)) for pid, share in shares.items()}

@@ -17,6 +17,7 @@ from .window import Window
 _UNTIL_WOKEN = 3600.0
 # The interval in seconds beside idle children. Waking for each new window would slow short tests.
 _NEW_WINDOW_NOTICED_IN = 0.02
+_DAEMON_NOTICED_IN = 0.1  # under a limit; nothing wakes us for a process that is not our child
 
 
 class Watcher:
@@ -93,10 +94,14 @@ class Watcher:
 
     def _step(self) -> None:
         window, waits = self.window, [_UNTIL_WOKEN]
+        if self._outside.has_limit:
+            waits.append(_DAEMON_NOTICED_IN)
+            with self._faults.step():
+                self._outside.find_daemons()
         self.has_children = self._outside.has_children()
         if self.has_children:
             waits.append(_NEW_WINDOW_NOTICED_IN)
-        # This is outside the lock, since it takes 5 to 25 ms a process.
+        # This is outside the lock, since it can take 25 ms a process.
         if window and (self.has_children or self._outside.children_now):
             with self._faults.step(window.lower_bounds, "children"):
                 waits.append(self._outside.poll_children_if_due(window))

@@ -33,7 +33,8 @@ class Window:
     children_kept = 0  # what they had kept by then
     sightings: Sightings | None = None
     children_due = 0.0  # when the children are next polled
-    failed_polls = 0  # polls of the children that gave no consistent reading
+    reading_due = 0.0  # when their page tables may next be read
+    spoiled_readings = 0
     tmpfs = 0
     tmpfs_file: str | None = None
     kept_files: Mapping[str, int] = EMPTY  # the growth of each file that only this process keeps alive

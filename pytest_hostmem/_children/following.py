@@ -12,6 +12,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from .._host import cgroup, procfs, system
+from .._host.children import maps_file
 from .._model.children import CardLevels, ChildLog
 from . import files, inside
 
@@ -36,6 +37,7 @@ class Following:
         self._oom_counter: str | None = None
         self._oom_kills = 0
         self._largest_dropped = 0
+        self._found: list[int] = []  # by `running`; they have no record while they take nothing
 
     @property
     def is_on(self) -> bool:
@@ -89,6 +91,13 @@ class Following:
 
     def has_records(self) -> bool:
         return bool(self._names())
+
+    def running(self, known: Container[int]) -> list[int]:
+        """The followed processes other than `known`. Each maps our file, so no stranger with a reused pid passes."""
+        pids = {*self._found, *map(files.pid_of, files.stems(self._names()))} - {system.getpid()}
+        turn = f"{self._folder.rpartition('/')[2]}/turn"
+        self._found = found = [pid for pid in pids if pid not in known and maps_file(pid, turn)]
+        return found
 
     def take(self, running: Container[int]) -> tuple[list[ChildLog], int]:
         """Ends the turn. Returns its records, and the largest allocation of any child whose record was dropped."""

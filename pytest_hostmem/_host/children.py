@@ -5,12 +5,13 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
+import mmap
 import os
 import re
 import signal
 import sys
 import time
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Container, Iterable, Mapping, Set
 from functools import partial
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ _CARD = re.compile(rb"^(\w+-\w+) .*/(?:nvidia-uvm|kfd|dxg)$", re.MULTILINE)  # C
 _STATUS = re.compile(rb"^(RssAnon|RssShmem|VmSwap):\s*(\d+)", re.MULTILINE)
 _HELPERS = (b".resource_tracker import main", b".forkserver import main", b"torch_shm_manager")
 _FORKED_ONLY = 0x40  # PF_FORKNOEXEC
+_RECALLED_FOR = 0.25  # seconds; a new process has its pid a moment before its parent lists it
 _PATIENCE = 2.0  # seconds for a killed process to go
 
 _NEWEST_PID = "/proc/sys/kernel/ns_last_pid"
@@ -34,8 +36,11 @@ _read_clock = partial(getattr(time, "clock_gettime_ns", int))  # Windows has non
 class Pages(NamedTuple):
     """A process's own counts, which no other process can move."""
 
-    resident: int
-    faults: int
+    anonymous: int = 0
+    shared: int = 0
+    swapped: int = 0
+    faulted: int = 0  # a page for each fault so far
+    is_forked: bool = False  # it has not run exec since
 
 
 Activity = Mapping[int, Pages]  # by pid
@@ -43,10 +48,14 @@ Pulse = tuple[bytes, Mapping[int, int]]  # the newest pid, and each process's CP
 
 
 class Children:
-    def __init__(self) -> None:
+    def __init__(self, followed: Callable[[Container[int]], list[int]]) -> None:
+        """`followed` gives the processes that record themselves for us, except for those that it is given."""
+        self._followed = followed
+        self._daemons: list[int] = []  # those of them whose parents have ended
+        self._newest_of_the_older: int | None = None
         self.unavailable: str | None = None
-        self.shares: Mapping[int, ProcessMemory] = {}  # by pid, as `held` last found them
         self._newest_pid = -1  # a descriptor
+        self._recalled: tuple[Pulse | None, float, list[int]] = (None, 0, [])
         if sys.platform != "linux":
             self.unavailable = f"{sys.platform} does not say how pages are shared between processes"
             return
@@ -74,51 +83,65 @@ class Children:
             return None
 
     def exist(self) -> bool:
-        """Whether there is any child. It takes a microsecond, and reaps none."""
+        """Whether there is any child, or a daemon that has been found. It takes a microsecond, and reaps none."""
+        return bool(self._daemons) or self._have_own()
+
+    def _have_own(self) -> bool:
         return not self.unavailable and (core.has_children() if core else self._peek() == 0)
 
     def descendants(self) -> list[int]:
-        by_parent = None if self._lists_children else _all_by_parent()
-        found, parents = [], [system.getpid()]
+        found = self._below([system.getpid()]) if self._have_own() else set()
+        self._daemons = daemons = [] if self.unavailable else self._followed(found)
+        return sorted(found.union(daemons, self._below(daemons)))
+
+    def _below(self, roots: list[int]) -> set[int]:
+        by_parent = None if self._lists_children or not roots else _all_by_parent()
+        found, parents = set(), list(roots)
         while parents:
             parent = parents.pop()
             children = _children_of(parent) if by_parent is None else by_parent.get(parent, [])
-            found += children
+            found.update(children)
             parents += children
-        return sorted(found)
+        return found
 
-    def activity(self) -> Activity | None:
+    def _newest(self) -> int | None:
+        pulse = self.pulse(())
+        return pulse and int(pulse[0])
+
+    def note_older(self) -> None:
+        """Marks all present processes as older. A daemon has no parent to tell whose it is, so its pid must."""
+        self._newest_of_the_older = self._newest()
+
+    def activity(self, *, may_recall: bool = False) -> Activity:
         """A value that changes when a descendant comes, goes, takes a page or frees one.
 
-        It is far cheaper than `held`.
+        It is far cheaper than `held`. `may_recall` saves the search for them, while no process starts.
         """
-        try:
-            stats = [(pid, procfs.read_bytes(f"/proc/{pid}/stat")) for pid in self.descendants()]
-        except OSError:
-            return None
-        fields = {pid: stat.rpartition(b")")[2].split() for pid, stat in stats}
-        return {pid: Pages(resident=int(own[21]), faults=int(own[7])) for pid, own in fields.items()}
+        pulse, (before, until, pids) = self.pulse(()), self._recalled
+        if not (may_recall and pulse and pulse == before and system.now() < until):
+            pids = self.descendants()
+            self._recalled = pulse, system.now() + _RECALLED_FOR, pids
+        return {pid: pages for pid in pids if (pages := pages_of(pid))}
 
-    def held(self) -> int | None:
+    def held(self) -> tuple[int, Mapping[int, ProcessMemory]] | None:
         """The family's proportional share less what we hold ourselves, so that a shared page counts once.
 
+        With it comes each one's share, by pid. It reads all their page tables, and ours.
         `None` when a process came or went meanwhile, which shifts everybody's shares.
         """
         try:
             family = self._with_own_memory()
             if not family:
-                self.shares = {}
-                return 0
-            ours = _total("/proc/self/status", _STATUS)
+                return 0, {}
+            ours = sum(_sizes("self").values())
             added = _share("self").proportional
-            added -= max(ours, _total("/proc/self/status", _STATUS))
+            added -= max(ours, sum(_sizes("self").values()))
             shares = {pid: _share(pid) for pid in family}
             if family != self._with_own_memory():
                 return None
         except OSError:
             return None
-        self.shares = shares
-        return max(added + sum(share.proportional for share in shares.values()), 0)
+        return max(added + sum(share.proportional for share in shares.values()), 0), shares
 
     def started_since(self, older: Set[int]) -> list[int]:
         """The new descendants.
@@ -126,7 +149,9 @@ class Children:
         It leaves out those of an older child, and multiprocessing's helpers, which serve the whole run.
         """
         by_parent = None if self._lists_children else _all_by_parent()
-        found, parents = [], [(system.getpid(), False)]
+        first, last = self._newest_of_the_older, self._newest()
+        found = [pid for pid in self._daemons if first and last and first < pid <= last and pid not in older]
+        parents = [(pid, False) for pid in (system.getpid(), *found)]
         while parents:
             parent, is_server = parents.pop()
             for pid in _children_of(parent) if by_parent is None else by_parent.get(parent, []):
@@ -167,12 +192,30 @@ def uses_a_card(pid: int) -> bool:
         return False
 
 
-def is_forked(pid: int) -> bool:
-    """Whether the process was forked, and has not run exec since."""
+def maps_file(pid: int, name: str) -> bool:
+    """Whether the process is there, and has mapped a file whose path ends in `name`."""
     try:
-        return bool(int(procfs.read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split()[6]) & _FORKED_ONLY)
-    except (OSError, IndexError):
+        _read_clock(_cpu_clock(pid))  # most have ended, and this tells it soonest
+        return os.fsencode(f"{name}\n") in procfs.read_bytes(f"/proc/{pid}/maps")
+    except OSError:
         return False
+
+
+def pages_of(pid: int | str) -> Pages | None:
+    """`None` if it has ended. The flag is read first, so that the sizes of one that has run exec are its own."""
+    try:
+        stat, sizes = procfs.read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split(), _sizes(pid)
+        faulted, is_forked = int(stat[7]) * mmap.PAGESIZE, bool(int(stat[6]) & _FORKED_ONLY)
+    except (OSError, IndexError):
+        return None
+    return (
+        Pages(sizes[b"RssAnon"], sizes[b"RssShmem"], sizes[b"VmSwap"], faulted, is_forked) if sizes else None
+    )
+
+
+def _sizes(pid: int | str) -> collections.Counter[bytes]:
+    status = _STATUS.findall(procfs.read_bytes(f"/proc/{pid}/status"))
+    return collections.Counter({name: int(size) << 10 for name, size in status})
 
 
 def _share(pid: int | str) -> ProcessMemory:
@@ -182,6 +225,7 @@ def _share(pid: int | str) -> ProcessMemory:
         proportional=sizes[b"Pss_Anon"] + sizes[b"Pss_Shmem"] + sizes[b"SwapPss"],
         anonymous=sizes[b"Anonymous"],
         private=max(sizes[b"Private_Dirty"] - sizes[b"Pss_Shmem"], 0),
+        shared=sizes[b"Pss_Shmem"],
         locked=sizes[b"Locked"],
     )
 
@@ -221,7 +265,3 @@ def _all_by_parent() -> dict[int, list[int]]:
             parent = procfs.read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split()[1]
             found.setdefault(int(parent), []).append(int(pid))
     return found
-
-
-def _total(path: str, fields: re.Pattern[bytes]) -> int:
-    return sum(int(size) for _, size in fields.findall(procfs.read_bytes(path))) << 10

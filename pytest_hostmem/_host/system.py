@@ -21,6 +21,7 @@ from functools import partial
 now = partial(time.perf_counter)
 sleep = partial(time.sleep)
 cpu_time = partial(time.process_time)
+thread_time = partial(time.thread_time)
 getpid = partial(os.getpid)
 listdir = partial(os.listdir)
 scandir = partial(os.scandir)

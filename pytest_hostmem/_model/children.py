@@ -18,7 +18,8 @@ class ProcessMemory(NamedTuple):
     proportional: int  # a shared page is divided among its users
     anonymous: int
     private: int
-    locked: int
+    shared: int = 0  # its part of shared memory
+    locked: int = 0
 
 
 class Unfilled(NamedTuple):

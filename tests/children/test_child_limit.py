@@ -6,7 +6,7 @@ from harness import MiB, Suite, import_extension, with_startup_file
 import_extension()
 
 SUITE = """
-    import concurrent.futures, multiprocessing, subprocess
+    import concurrent.futures, multiprocessing, select, subprocess
 
     FORK = multiprocessing.get_context("fork")
     STARTED = []
@@ -40,13 +40,42 @@ SUITE = """
     def test_not_followed():
         subprocess.run([sys.executable, "-S", "-c", "import time; data = b'x' * (300 << 20); time.sleep(100)"])
 
+    def daemon(work):
+        reader, writer = os.pipe()
+        if (pid := os.fork()) == 0:
+            os.setsid()
+            if os.fork() == 0:
+                work()
+            os._exit(0)
+        os.close(writer)
+        os.waitpid(pid, 0)
+        return reader  # it reads as empty once the daemon has ended
+
+    def wait_for_the_word():
+        os.read(WORD[0], 1)
+        data = np.ones(8 * MiB, "u1")
+        os.read(WORD[0], 1)
+
+    WORD = os.pipe()
+
+    @pytest.fixture(scope="module")
+    def older_daemon():
+        yield daemon(wait_for_the_word)
+        os.write(WORD[1], b"xx")
+
+    def test_daemon(older_daemon):
+        os.write(WORD[1], b"x")
+        STARTED.append(daemon(hog))
+        os.read(STARTED[-1], 1)
+
     def test_imports(tmp_path):
         (tmp_path / "large.py").write_text("TABLES = [bytearray(1 << 20) for _ in range(120)]")
         command = [sys.executable, "-c", "import large, time; time.sleep(1)"]
         processes = [subprocess.Popen(command, cwd=tmp_path) for _ in range(2)]
         assert [process.wait() for process in processes] == [0, 0]
 
-    def test_afterwards(server):
+    def test_afterwards(server, older_daemon):
+        assert select.select([older_daemon, STARTED[1]], [], [], 0)[0] == [STARTED[1]]
         assert server.poll() is None
         STARTED[0].join(30)
         assert STARTED[0].exitcode == -9
@@ -63,7 +92,9 @@ def result(tmp_path_factory):
     return result
 
 
-@pytest.mark.parametrize("name", ["subprocess", "waits_on_a_queue", "pool", "executor_that_waits_as_it_ends"])
+@pytest.mark.parametrize(
+    "name", ["subprocess", "waits_on_a_queue", "pool", "executor_that_waits_as_it_ends", "daemon"]
+)
 def test_the_test_fails_with_the_childs_line(result, name):
     finding = result.finding("limit", subject=f"test_it.py::test_{name}")
     assert (finding["failed"], finding["site"]["line"]) == (True, result.line_of("# the hog"))
@@ -81,7 +112,7 @@ def test_their_imports_do_not_count(result):
 
 def test_the_run_goes_on_with_the_fixtures_process(result):
     assert result.test("test_afterwards")["outcome"] == "passed", result.out
-    assert result.counts == {"failed": 5, "passed": 2}
+    assert result.counts == {"failed": 6, "passed": 2}
 
 
 def test_report_only_stops_nothing(suite):
