@@ -203,7 +203,7 @@ class OutsideWatch:
         grown = {path: size for path, size in grown.items() if path in kept or not ends_with_its_users(path)}
         own = min(sum(grown.values()), written + max(mapped, window.curve.highest) + sum(kept.values()))
         if 2 * own < sum(grown.values()):
-            own, grown = 0, {}
+            own, grown = sum(kept.values()), kept
         removed = sum(size for path, size in changes.items() if size < 0 and path in self._own_files)
         self._own_files |= grown.keys()
         in_rss = max(window.curve.last.shared - window.start.reading.shared, 0)
@@ -224,9 +224,7 @@ class OutsideWatch:
     def has_read_older_pages(self, window: Window) -> bool:
         """Whether RSS rose from reading a mapped file on a tmpfs, whose pages were in RAM already."""
         rise = window.curve.last.shared - window.start.reading.shared
-        if rise < SMALLEST_STEP or window.tmpfs_file or self.files.have_changed():
-            return False
-        return self.files.explain_shared_pages(rise)
+        return rise >= SMALLEST_STEP and not window.tmpfs_file and self.files.explain_shared_pages(rise)
 
     def _segments_left(self, window: Window) -> tuple[Segment, ...]:
         left = []

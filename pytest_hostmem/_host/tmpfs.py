@@ -69,11 +69,12 @@ class TmpfsFiles:
     def explain_shared_pages(self, size: int) -> bool:
         """Whether files that were already listed explain this rise, and no other kind of shared memory is mapped.
 
-        The use of the whole tmpfs cannot tell that a file is old: another process may have freed as much.
+        It goes by the mapped files alone. The use of the whole tmpfs tells nothing, since other processes move it.
         """
-        mapped = sum(
-            min(sum(map(len, views)), self._sizes.get(path, 0)) for path, views in self.mappings().items()
-        )
+        mappings, sizes = self.mappings(), self._list()
+        if sum(max(sizes.get(path, 0) - self._sizes.get(path, 0), 0) for path in mappings) >= SMALLEST_STEP:
+            return False
+        mapped = sum(min(sum(map(len, views)), self._sizes.get(path, 0)) for path, views in mappings.items())
         return mapped >= size - SMALLEST_STEP and mapped > 0 and not _OTHER_SHARED_MEMORY.search(_read_maps())
 
     def _list(self) -> dict[str, int]:

@@ -123,6 +123,7 @@ def test_reading_an_older_file_on_a_tmpfs_is_no_growth(suite):
     assert (result.code, result.findings()) == (0, []), result.out
 
 
+@pytest.mark.alone  # another test's small file could be taken for a worker's
 def test_a_larger_batch_that_each_case_replaces_is_not_the_holder(suite):
     pytest.importorskip("torch")
     suite.write("""
@@ -140,6 +141,43 @@ def test_a_larger_batch_that_each_case_replaces_is_not_the_holder(suite):
             LAST = batch(3)
     """)
     assert suite.measure().finding("growth", memory="tmpfs")["holder"] == "test_it.KEPT[4]"
+
+
+def test_a_strangers_large_files_neither_hide_ours_nor_make_them_new(suite):
+    suite.write("""
+        import mmap, tempfile
+        KEPT = []
+
+        def mapped(size):
+            with tempfile.TemporaryFile(dir="/dev/shm") as file:
+                os.posix_fallocate(file.fileno(), 0, size)
+                return np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
+
+        @pytest.fixture(scope="module")
+        def strangers():
+            with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+                yield folder
+
+        @pytest.fixture(autouse=True)
+        def stranger(strangers):
+            # Nothing tells of who has made a file that was neither written nor mapped.
+            with tempfile.NamedTemporaryFile(dir=strangers, delete=False) as file:
+                os.posix_fallocate(file.fileno(), 0, 24 * MiB)
+
+        @pytest.fixture(scope="module")
+        def table():
+            return mapped(10 * MiB).reshape(5, -1)
+
+        @pytest.mark.parametrize("n", range(5))
+        def test_reads(table, n):
+            assert not table[n].any()
+
+        @pytest.mark.parametrize("n", range(5))
+        def test_keeps(n):
+            KEPT.append(mapped(6 * MiB))
+    """)
+    findings = suite.measure().by_sweep()
+    assert {name: each["holder"] for name, each in findings.items()} == {"test_keeps": "test_it.KEPT[4]"}
 
 
 def test_a_segment_behind_a_small_view_and_children_left_running(suite):
