@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 from ..._model.allocations import Block
@@ -32,9 +33,10 @@ def of_the_main_variable(ways: list[Reached]) -> list[Reached]:
 def passed_by_most(ways: Sequence[Reached]) -> set[int]:
     """The ids of the objects that lead to nearly all of the bytes."""
     behind = collections.Counter[int]()
-    for each in ways:
-        for value in each.objects:
-            behind[id(value)] += each.block.resident
+    # A linked list has thousands of long ways to blocks of one size, and those are counted in C.
+    for size, own in grouped(ways, lambda each: each.block.resident).items():
+        passed = collections.Counter(map(id, itertools.chain.from_iterable(each.objects for each in own)))
+        behind.update({value: count * size for value, count in passed.items()})
     least = MOST_OF_IT * bytes_of(ways)
     return {value for value, size in behind.items() if size >= least}
 
