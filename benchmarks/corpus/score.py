@@ -141,7 +141,11 @@ def score(runs, cases, count):
         # The ruler collects garbage, and so cannot see a cycle's.
         freed = leaking[name] - cured[name] if has_a_twin and case.cause != "cycle" else None
         faults = [fault_in(found.get(name, []), case, freed) for found in results]
-        of_twin = has_a_twin and name in twins and f"its cured twin gets: {twins[name][0]['message']!r}"
+        # torch's aligned blocks leave holes in glibc's heap in some runs, and to say so is no false alarm.
+        left = [
+            each for each in twins.get(name, []) if each["cause"] != "allocator" or case.cause == "allocator"
+        ]
+        of_twin = has_a_twin and left and f"its cured twin gets: {left[0]['message']!r}"
         yield name, faults.count(None), freed, [*dict.fromkeys(filter(None, [*faults, of_twin]))]
 
 
