@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from .._host.child_heap import free_heap
 from .._host.children import Activity, Pages
 from .._model.accuracy import SMALLEST_STEP
-from .._model.children import ChildLog
+from .._model.children import ChildLog, ProcessMemory
 from .._model.frozen import EMPTY
 from .._peaks.live_set import live_at
 
@@ -16,6 +16,10 @@ from .._peaks.live_set import live_at
 class ChildLevel(NamedTuple):
     held: int = 0
     activity: Activity | None = EMPTY  # `None` where a process came or went while it was read
+    shares: Mapping[int, ProcessMemory] = EMPTY
+
+    def huge(self, pid: int) -> int:
+        return self.shares[pid].huge if pid in self.shares else 0
 
 
 class ChildGrowth:
@@ -33,13 +37,18 @@ class ChildGrowth:
         rise = end.held - start.held
         if rise <= 0 or start.activity is None or end.activity is None:
             return rise
-        taken = {pid: _most_taken(start.activity.get(pid, Pages()), now) for pid, now in end.activity.items()}
+        taken = {
+            pid: _most_taken(start.activity.get(pid, Pages()), now, end.huge(pid) - start.huge(pid))
+            for pid, now in end.activity.items()
+        }
         self._free_heaps = {pid: size for pid, size in self._free_heaps.items() if pid in taken}
         if rise >= SMALLEST_STEP:
-            lasting = (pid for pid in start.activity if taken.get(pid, 0) >= SMALLEST_STEP)
+            lasting = [pid for pid in start.activity if taken.get(pid, 0) >= SMALLEST_STEP]
             left = {log.pid: live_at(log.host, len(log.host.moments)) for log in logs if log.is_running}
             for pid in lasting:
-                rise -= self._new_free_heap(pid, rise - sum(each.bytes for each in left.get(pid, ())))
+                in_blocks = sum(each.bytes for each in left.get(pid, ()))
+                free = self._new_free_heap(pid, rise - in_blocks)
+                rise, taken[pid] = rise - free, max(taken[pid] - free, in_blocks)
         return max(min(rise, sum(taken.values())), 0)
 
     def _new_free_heap(self, pid: int, unexplained: int) -> int:
@@ -55,7 +64,10 @@ class ChildGrowth:
         return max(size - before, 0)
 
 
-def _most_taken(before: Pages, now: Pages) -> int:
-    """The most that a child can have taken: its new pages, plus a copy of a shared page for each fault."""
-    new = now.anonymous + now.shared - before.anonymous - before.shared
-    return max(new, 0) + now.faulted - before.faulted
+def _most_taken(before: Pages, now: Pages, huge: int) -> int:
+    """The most that a child has taken. Each small page costs it a fault, whether it is new or a copy.
+
+    Copying from a huge page splits it, so a child that does both at once can have taken up to twice this.
+    """
+    by_faults = now.faulted - before.faulted + max(huge, 0)
+    return max(now.anonymous - before.anonymous, by_faults) + max(now.shared - before.shared, 0)

@@ -62,7 +62,7 @@ class OutsideWatch:
         """Like `begin`, but reuses the last readings, which idle children cannot have changed."""
         gauge = self._gauge
         window.children = window.most_children = gauge.held
-        window.child_level = ChildLevel(gauge.held, gauge.read_in)
+        window.child_level = ChildLevel(gauge.held, gauge.read_in, gauge.shares)
         self._sightings(window).begin_idle(self._pulse[1].keys() if self._pulse else set(), gauge.shares)
 
     def children_hold(self) -> int:
@@ -90,7 +90,7 @@ class OutsideWatch:
 
     def children_level(self) -> ChildLevel:
         self._children.note_older()
-        return ChildLevel(self.children_hold(), self._gauge.read_in)
+        return ChildLevel(self.children_hold(), self._gauge.read_in, self._gauge.shares)
 
     def begin(self, window: Window, level: ChildLevel) -> None:
         window.children = window.most_children = level.held

@@ -227,6 +227,7 @@ def _share(pid: int | str) -> ProcessMemory:
         private=max(sizes[b"Private_Dirty"] - sizes[b"Pss_Shmem"], 0),
         shared=sizes[b"Pss_Shmem"],
         locked=sizes[b"Locked"],
+        huge=sizes[b"AnonHugePages"],
     )
 
 

@@ -20,6 +20,7 @@ class ProcessMemory(NamedTuple):
     private: int
     shared: int = 0  # its part of shared memory
     locked: int = 0
+    huge: int = 0  # of the anonymous
 
 
 class Unfilled(NamedTuple):

@@ -59,6 +59,12 @@ SOURCE = """
         def test_worker_frees(self, n, pool): pool.apply(job, [n, False])
 
     @pytest.mark.usefixtures("holes")
+    class TestBoth:
+        def test_parent_writes_meanwhile(self, n, pool):
+            pool.apply(job, [n, False])
+            write(n)
+
+    @pytest.mark.usefixtures("holes")
     class TestFilledChunks:
         def test_worker_fills(self, n, pool): pool.apply(job, [n, True])
 
@@ -74,8 +80,8 @@ SOURCE = """
 def run(tmp_path_factory):
     suite = Suite(tmp_path_factory.mktemp("children"))
     suite.write(SOURCE)
-    result = suite.measure()
-    assert result.counts == {"passed": 24}, result.out
+    result = suite.measure(env={"NUMPY_MADVISE_HUGEPAGE": "0"})  # or a chunk's edges move by 2 MiB
+    assert result.counts == {"passed": 28}, result.out
     return result
 
 
@@ -95,6 +101,7 @@ def test_inherited_free_chunks_that_the_worker_uses_in_turn_are_no_growth(run):
     assert max(kept(run, "test_worker_frees")[1:]) < MiB
     assert kept(run, "test_worker_frees")[0] < 8 * MiB  # its first job also copies pages of Python's
     assert "test_worker_frees" not in run.by_sweep()
+    assert max(kept(run, "test_parent_writes_meanwhile")[1:]) < MiB
 
 
 @pytest.mark.parametrize("sweep", ["test_worker_writes", "test_worker_keeps", "test_worker_fills"])
