@@ -30,6 +30,7 @@ class Source(Enum):
     OUTPUT = auto()
     FREE_HEAP = auto()
     CHILDREN = auto()
+    ACTIVATIONS = auto()  # what a model's forward pass leaves for autograd
     TEMPORARY = auto()
     INPUT = auto()  # with its copies
 
@@ -271,15 +272,18 @@ def _add_accumulations(ledger: Ledger, position: int, stage: Stage, named: _Name
             continue
         at_peak = min(sum(site.bytes for site in sites) / max(sum(each.bytes for each in origins), 1), 1)
         floor = _floor(test if ledger.memory == "host" else None, sites)
-        # The holes between its blocks go with them.
-        with_holes = stage.need / max(stage.need - free_heap_in(stage.sites), 1)
-        size = min(round(at_peak * pile.bytes * with_holes), stage.need - floor)
+        size = min(_with_holes(stage, at_peak * pile.bytes), stage.need - floor)
         candidate = named(*_cure_of(pile.sites[0], test))
         candidate.reliefs[ledger].own[position] += size
         candidate.windows.append((size, test))
         candidate.piles.append((test, pile))
         piled |= lines
     return piled
+
+
+def _with_holes(stage: Stage, size: float) -> int:
+    """Adds a share of the free heap, since the holes between many blocks go with them."""
+    return round(size * stage.need / max(stage.need - free_heap_in(stage.sites), 1))
 
 
 def _add_children(ledger: Ledger, position: int, stage: Stage, named: _Named) -> None:
@@ -301,32 +305,49 @@ def _add_children(ledger: Ledger, position: int, stage: Stage, named: _Named) ->
 def _add_temporaries(
     ledger: Ledger, position: int, stage: Stage, named: _Named, piled: set[Hashable]
 ) -> None:
-    """Adds a candidate for each line's temporaries. Curing a line helps every test that runs it, as with a helper."""
+    """Adds a candidate for each part of the peak. Curing a line helps every test that runs it, as with a helper."""
     record = stage.record
     test = record if isinstance(record, TestRecord) and ledger.memory == "host" else None
     if stage.need < NOTICEABLE:
         return
-    lines: dict[Hashable, list[Site]] = defaultdict(list)
-    for site in stage.sites:
-        if site.place and _line_of(site) not in piled:
-            lines[_line_of(site)].append(site)
+    placed = [site for site in stage.sites if site.place and _line_of(site) not in piled]
+    runs_a_model = any(map(_is_a_forward_pass, placed))
+    cures: dict[tuple[Source, Hashable], list[Site]] = defaultdict(list)
+    for site in placed:
+        if runs_a_model and isinstance(record, TestRecord) and _is_activations(site):
+            cures[Source.ACTIVATIONS, record.sweep].append(site)
+        else:
+            source = Source.INPUT if site.category == "input" else Source.TEMPORARY
+            cures[source, (_line_of(site), site.category)].append(site)  # a comparison's arguments stay
     staying = Counter[Hashable]()  # what stays is left to its holder's cure
     for cohort in ledger.process.born_in.get(record.epoch, ()):
         if (kept := ledger.process.sites[cohort.site]).origin and kept.memory == ledger.memory:
             staying[_line_of(kept.origin)] += cohort.bytes
-    for line, sites in lines.items():
-        source = Source.INPUT if sites[0].category == "input" else Source.TEMPORARY
-        others = [site for other, own in lines.items() if other != line for site in own]
+    for (source, name), sites in cures.items():
+        others = (site for site in placed if site not in sites)
         copies = _copies_of(sites[0], others) if source is Source.INPUT else []
         if any(site.category == "input" and _precedence(site) < _precedence(sites[0]) for site in copies):
             continue  # inputs of one size shrink together, and one speaks for them
         going = [*sites, *copies]
         size = sum(site.bytes for site in going) - sum(map(staying.__getitem__, set(map(_line_of, going))))
+        size = _with_holes(stage, size) if source is Source.ACTIVATIONS else size
         if (size := min(size, stage.need - _floor(test, going))) > 0:
-            candidate = named(source, line)
+            candidate = named(source, name)
             candidate.reliefs[ledger].own[position] = size
             candidate.windows.append((size, record))
             candidate.sites += sites
+
+
+def _is_a_forward_pass(site: Site) -> bool:
+    return (site.function or "").endswith(".forward")
+
+
+def _is_activations(site: Site) -> bool:
+    """Whether it is a layer's results, or those of an operator or torch function that runs in layer after layer."""
+    function = site.function or "torch."
+    is_repeated = any(each.count > 1 for part in site.beneath for each in part.blocks)
+    is_in_a_layer = function.startswith("torch.") and not function.endswith(".backward") and is_repeated
+    return site.category == "compute" and (_is_a_forward_pass(site) or is_in_a_layer)
 
 
 def _block_size(site: Site) -> int:

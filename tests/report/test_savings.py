@@ -87,6 +87,19 @@ def test_a_lines_cure_suits_its_blocks(fields, cure):
     assert cure in saving.remedy
 
 
+def test_a_comparisons_cure_leaves_its_arguments():
+    assert savings(peaking("a", at_line(1, 300, "comparison"), at_line(1, 30, "copy"))) == [(1, 300)]
+
+
+def test_the_lines_of_a_forward_pass_are_one_saving():
+    layers = at_line(1, 300, count=20, function="torch.conv2d"), at_line(2, 20, function="torch.ReLU.forward")
+    others = (
+        at_line(3, 200, count=20, function="torch.Tensor.backward"),
+        at_line(4, 100, function="torch.cdist"),
+    )
+    assert savings(peaking("a", *layers, *others)) == [(1, 320), (3, 200), (4, 100)]
+
+
 def test_workers_add_up_only_while_their_tests_overlap():
     first = peaking("a", at_line(1, 500), worker="gw0", started=100.0, duration=2)
     beside = peaking("b", at_line(2, 300), worker="gw1", started=101.0, duration=2)

@@ -198,6 +198,13 @@ def _temporary(candidate: Candidate) -> _Told:
     return _of_a_line(candidate, site, f"what {site.function or 'one line'} holds at the {whose} peak")
 
 
+def _activations(candidate: Candidate) -> _Told:
+    site = max(candidate.sites, key=lambda site: site.bytes)
+    remedy = "Run the model under torch.no_grad() if the test needs no gradients, or with a smaller batch."
+    call = site.callers[-1] if site.callers else site.place
+    return _Told(_subject(candidate), call, "what the model's forward pass holds", remedy, at_most=True)
+
+
 def _input(candidate: Candidate) -> _Told:
     site = max(candidate.sites, key=lambda site: site.bytes)
     return _of_a_line(candidate, site, f"an input of {format_size(site.bytes)}, with any copies of it")
@@ -211,11 +218,9 @@ def _of_a_line(candidate: Candidate, site: Site, message: str) -> _Told:
 
 def _cure_for_line(site: Site, memory: str) -> str:
     if site.category == "input":
-        return "Test with a tenth of this data, or less."
+        return "Test with a tenth of this data. That saves more if the rest of the test shrinks with it."
     if (site.function or "").endswith(".backward"):
         return "Test with a smaller model or batch: backward() makes a gradient for every parameter."
-    if (site.function or "").endswith(".forward"):
-        return "Test with a smaller batch, or under torch.no_grad() if the test needs no gradients."
     remedy = gpu_remedy([site]) if memory == "gpu" else advice(site.category, [site], None)
     return (
         "Work in place (out=...), or in pieces that are dropped in turn." if remedy == IN_PIECES else remedy
@@ -231,6 +236,7 @@ _WORDINGS: dict[Source, Callable[[Candidate], _Told]] = {
     Source.OUTPUT: _output,
     Source.FREE_HEAP: _free_heap,
     Source.CHILDREN: _children,
+    Source.ACTIVATIONS: _activations,
     Source.TEMPORARY: _temporary,
     Source.INPUT: _input,
 }
