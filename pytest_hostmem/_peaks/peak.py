@@ -82,7 +82,7 @@ def find_peak(capture: Capture, budgeted: Container[str], attributor: Attributor
         if capture.retained
         else (frozenset(), 0)
     )
-    rises = Replay(capture.rises, warm, attributor, by_category=not capture.log)
+    rises = Replay(capture.rises, _mostly_kept(capture.rises, warm), attributor, by_category=not capture.log)
     # Warm-up with no place among the rises is subtracted wherever the peak lay. If that is too much, the exact
     # blocks correct it.
     unplaced = max(warmup - rises.warmup_at_the_end(), 0) if warmup else 0
@@ -116,6 +116,17 @@ def find_peak(capture: Capture, budgeted: Container[str], attributor: Attributor
         category_sites += maker.sites(own, categories[name])
     with_warmup = max(capture.rise, blocks.highest[WITH_WARMUP].bytes if live is not None else 0)
     return Peak(peak, live, with_warmup - peak, maker.sites(charges, peak), categories, category_sites)
+
+
+def _mostly_kept(rises: AllocationLog, warm: Set[Stack]) -> Set[Stack]:
+    """A rise is known only by its line, which may have warmed a little up beside the test's own large value."""
+    keys = [(each.stack,) * (each.stack in warm) for each in rises.allocations] if warm else []
+    if not any(keys):
+        return frozenset()
+    kept = collections.Counter[Stack]()
+    for row, _, size in live_at(rises, len(rises.moments)):
+        kept[rises.allocations[row].stack] += size
+    return {stack for stack, most in highest_by(rises, keys).items() if 2 * kept[stack] >= most.bytes}
 
 
 def _rest(gap: int, unexplained: list[Charge], holes: int, with_blocks: Container[object]) -> list[Charge]:

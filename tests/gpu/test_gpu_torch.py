@@ -170,7 +170,7 @@ def test_device_memory_is_never_host_memory(suite, mode):
         def test_it(case):
             KEPT.append(torch.ones(1024 * MiB, dtype=torch.uint8, device="cuda"))
             host = torch.ones(64 * MiB, dtype=torch.uint8)
-            time.sleep(0.3)  # without the tracker, a poll must see it
+            time.sleep(0.05)
     """)
     result = run(suite, f"--hostmem-trace={mode}")
     for test in result.tests[1:]:

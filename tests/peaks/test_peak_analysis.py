@@ -98,6 +98,13 @@ def test_warm_up_that_came_after_the_peak_takes_nothing_off_it():
     assert analysed(capture_of(PIPELINE, 40, retained=stayed)).peak == 40 * MiB
 
 
+@pytest.mark.parametrize(("left", "peak"), [(1, 63), (64, 0)])
+def test_a_line_that_warms_a_little_up_keeps_the_rest_of_its_rise(left, peak):
+    rises = log_of({INPUT: 64}, {INPUT: left}, kind=BlockKind.RISE)
+    capture = capture_of(None, 64, rises=rises, retained=warm_up(left, "first calls", INPUT))
+    assert analysed(capture).peak == peak * MiB
+
+
 def test_the_long_tail_keeps_its_category_and_the_sum():
     record = analysed(capture_of(log_of({at(line, "copy"): 1 for line in range(1, 41)}), 40))
     assert len(record.sites) < 20
