@@ -211,6 +211,7 @@ def test_what_grows_has_its_cause_and_holder_and_nothing_else_does(result):
         "test_loop": ("live", "test_it.OUTPUTS"),
     }, result.out
     assert {each["memory"] for each in found.values()} == {"gpu"}
+    assert "(libcublas.so)" in found["test_cublas_goes_on"]["message"]
     assert found["test_graphs"]["bytes"] == 24 * MiB
 
 

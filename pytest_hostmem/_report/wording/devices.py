@@ -24,7 +24,7 @@ from ..._verdicts.verdict import (
 )
 from . import remedies
 from .sites import advice, site_table
-from .words import Words, at, case_name
+from .words import Words, at, case_name, native_name
 
 NAMES = {"gpu": "GPU memory", "pinned": "pinned memory"}
 
@@ -138,7 +138,10 @@ def growth(memory: str, cause: Cause, diagnosis: Diagnosis) -> Words:
         lines = [line for container in diagnosis.holders[:1] for line in _holder_lines(container, "held by")]
         lines += _allocated_at(diagnosis)
         return Words(lines, _live_remedy(diagnosis))
-    return Words(_allocated_at(diagnosis), _native_remedy(memory))
+    by = [f"  allocated by {native_name(diagnosis.native)}"] if diagnosis.native else []
+    return Words(
+        _allocated_at(diagnosis) + by, remedies.for_native(diagnosis.native) or _native_remedy(memory)
+    )
 
 
 def _holder_lines(holder: Holder, opening: str) -> list[str]:

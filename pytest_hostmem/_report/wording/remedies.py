@@ -201,7 +201,7 @@ def for_holder(
         return BY_CAUSE[Cause.LIVE]
     mechanism = holder.mechanism
     known = known_of(holder)
-    if mechanism in (None, "library_object") and (pool := _known(native)):
+    if mechanism in (None, "library_object") and (pool := for_native(native)):
         return pool
     container, line = holder.group, (holder.stored_at and holder.stored_at.code) or ""
     text = known.cure
@@ -260,7 +260,7 @@ def for_cycle(cycle: Cycle) -> str:
 
 
 def for_cause(cause: Cause, native: NativeFunction | None, blame: Blame | None = None) -> str:
-    if known := _known(native):
+    if known := for_native(native):
         return known
     if pool := pool_of(native):
         return (
@@ -298,7 +298,7 @@ def for_pool(pool: Pool) -> str:
     return f"{pool.setting} to have its free pages returned."
 
 
-def _known(native: NativeFunction | None) -> str | None:
+def for_native(native: NativeFunction | None) -> str | None:
     name = native.search_text if native else ""
     return next(
         (cure for pattern, cure in _BY_NATIVE_FUNCTION.items() if re.search(pattern, name, re.I)), None
