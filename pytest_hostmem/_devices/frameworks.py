@@ -53,8 +53,13 @@ def jax_arrays() -> dict[int, tuple[int, int]]:
 def wait_for_queued_frees(stayed: Callable[[], tuple[bool, bool]]) -> None:
     """JAX frees an array, and CuPy an upload's buffer, only once the work that was queued on it is done.
 
+    Numba frees only when ten blocks are waiting.
     `stayed` says whether GPU memory has stayed, and whether pinned memory has.
     """
+    if numba := imported("numba.cuda.cudadrv.driver"):
+        for device in list(numba.driver.devices.values()):
+            with contextlib.suppress(Exception):  # it has no context, or a plugin manages its memory
+                device.primary_context.memory_manager.deallocations.clear()
     jax, cupy = imported("jax"), imported("cupy")
     for wait in _WAITS if jax or cupy else ():
         if cupy and stayed()[1]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .._model.allocations import BlockEvent, EventKind
 from .._model.records import Regrowth
@@ -16,7 +16,7 @@ _TAKEN = (EventKind.ALLOCATED, EventKind.RESIZED)
 
 @dataclasses.dataclass(slots=True, eq=False, repr=False)
 class _Line:
-    stack: Stack
+    stack: Stack  # of the largest block
     count: int = 0
     total: int = 0
     largest: int = 0
@@ -37,7 +37,9 @@ def _call_of(stack: Stack, attributor: Attributor) -> tuple[object, ...]:
     return without_offsets(stack.frames[: stack.frames.index(frame) + 1]) if frame else ()
 
 
-def regrowths(events: Sequence[BlockEvent], attributor: Attributor) -> tuple[Regrowth, ...]:
+def regrowths(
+    events: Sequence[BlockEvent], attributor: Attributor, is_left_out: Callable[[Stack], bool]
+) -> tuple[Regrowth, ...]:
     """Finds the regrown buffers.
 
     A new largest size counts if a smaller one of that call is freed just before or after.
@@ -66,12 +68,13 @@ def regrowths(events: Sequence[BlockEvent], attributor: Attributor) -> tuple[Reg
                 line.count += bool(smaller)
                 line.freed, line.waiting = smaller[1:], 0 if smaller else size
                 line.total, line.largest, line.is_resized = line.total + size, size, kind == EventKind.RESIZED
+                line.stack = stack
     for line, size in owners.values():
         # Another thread's buffer proves nothing: that thread may be in the middle of its work as the test ends.
         line.outlives_the_test |= size == line.largest and not line.stack.running
     found: dict[object, Regrowth] = {}
     for line in sorted(lines.values(), key=lambda line: (-line.count, -line.total)):
-        if not line.count:
+        if not line.count or is_left_out(line.stack):
             continue
         attribution = attributor.of(line.stack)
         if (step := attribution.innermost) and (line.is_resized or not _is_temporary(attribution)):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
+from .._leaks.caches import makes_a_known_cache
 from .._leaks.retained import figures_of
 from .._model.accuracy import PEAK_ACCURACY
 from .._model.allocations import LARGE
@@ -17,8 +18,9 @@ from .._model.kinds import Cause
 from .._model.place import Site
 from .._model.records import Kept, Regrowth, TestRecord
 from .._model.retained import RetainedMemory
+from .._model.stack import Stack
 from .._peaks.attributor import Attributor
-from .._peaks.beneath import SymbolTable
+from .._peaks.beneath import SymbolTable, native_function
 from .._peaks.child_devices import DEVICE_FIGURES
 from .._peaks.children import with_children
 from .._peaks.devices import device_sites, without_evidence
@@ -65,7 +67,7 @@ def analyse(
         if log:
             regrown = None
             with optional(unmeasured, "reallocations"):
-                regrown = regrowths(log.events, attributor)
+                regrown = regrowths(log.events, attributor, partial(_fills_a_known_cache, symbols))
         if capture.device.evidence and usage:
             with optional():
                 on_device = device_sites(capture.device, capture.device.evidence, attributor, maker)
@@ -122,6 +124,11 @@ def analyse(
             return with_children(record, evidence, attributor, SiteMaker(symbols, record.factors))
         return replace(record, lower_bounds=lost | bounds)
     return record
+
+
+def _fills_a_known_cache(symbols: SymbolTable, stack: Stack) -> bool:
+    """CUDA unpacks each module that it loads into larger and larger blocks, which are no buffer of the user's."""
+    return makes_a_known_cache(native_function(stack.native, symbols))
 
 
 def _retained_figures(retained: RetainedMemory, outside: Outside) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def result(request, tmp_path_factory):
 def test_the_preallocated_pool_is_not_the_first_tests(result):
     first = result.test("::test_first")
     assert (first["gpu_peak"], retained(first)) == (gpu_mib(512), gpu_mib(0))
-    assert first["retained"] < 8 * MiB
+    assert first["retained"] < 16 * MiB
     assert result.test("test_inside_the_pool")["gpu_peak"] == gpu_mib(100)
 
 

@@ -193,6 +193,22 @@ def test_what_piles_up_in_a_loop(result):
     assert all(name in holder for name, (*_, holder) in zip(("BATCHES", "total"), sorted(found), strict=True))
 
 
+@needs("numba", "cupy")
+def test_pending_frees_and_loaded_kernels_fail_no_strict_run(suite):
+    suite.write("""
+        import cupy
+        from numba import cuda
+
+        @pytest.mark.parametrize("n", range(6))
+        @pytest.mark.hostmem(gpu_retained="4 MiB")
+        def test_numba(n): cuda.to_device(np.ones(2 * MiB)).copy_to_host()
+
+        def test_loads_kernels(): cupy.linalg.svd(cupy.ones((300, 300)))
+    """)
+    result = run(suite, "--hostmem-strict")
+    assert (result.code, result.findings()) == (0, []), result.out
+
+
 @needs("cupy")
 def test_any_pool_of_cupys_in_any_thread_from_its_import_on(suite):
     suite.write("""

@@ -25,6 +25,8 @@ _NOTHING = RetainedMemory()
 _RUNTIME = Library("/opt/libruntime.so")
 _NATIVE = [(Library("/lib/libc.so.6"), "malloc"), (_RUNTIME, "std::vector::resize"), (_RUNTIME, "rt::stage")]
 IN_THE_RUNTIME = tuple(range(len(_NATIVE)))  # as addresses
+LOADING_KERNELS = (len(_NATIVE),)
+_NATIVE.append((Library("/lib/libcuda.so.1"), "cuLibraryLoadData"))
 
 
 class Symbols:
