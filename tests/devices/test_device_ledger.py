@@ -224,7 +224,7 @@ def test_a_handle_of_torchs_that_remembers_an_address_is_no_holder(measure):  # 
         @pytest.mark.parametrize("n", range(5))
         def test_it(n):
             MODELS.append([Tensor(torch, 48 * MiB)])
-            EVENTS.append(Event(MODELS[-1][0]._pointer.value))
+            EVENTS.extend(Event(MODELS[-1][0]._pointer.value) for _ in range(20))
     """)
     assert result.finding("growth")["holder"].startswith("test_it.MODELS"), result.out
 

@@ -131,6 +131,9 @@ def _around_leaf_tensors(walker: Walker, ways: list[Reached], tiers: list[Tier],
         if not (stale := {each.block: each.objects[-1] for each in ways if _is_beyond_its_tensor(each)}):
             break
         blocked += stale.values()
+        # All handles lead to the same allocator, and would take a detour each.
+        handles = {id(type(each)): type(each) for each in stale.values() if is_named(each, *_HANDLES)}
+        walker = walker._replace(stops=(*walker.stops, *handles.values()))
         ways = [each for each in ways if each.block not in stale]
         ways += walker.walk(list(stale), tiers, work, blocked=blocked)[0]
     return ways
