@@ -295,6 +295,22 @@ def test_a_second_holder_behind_native_pointers_is_named_if_a_count_confirms_it(
     }
 
 
+def test_hooks_that_each_keep_all_later_outputs_are_one_holder(suite):
+    pytest.importorskip("torch")
+    suite.write("""
+        import torch
+        LAYER = torch.nn.Sequential(torch.nn.Tanh())
+
+        @pytest.mark.parametrize("n", range(6))
+        def test_it(n):
+            outputs = []
+            LAYER[0].register_forward_hook(lambda layer, inputs, output: outputs.append(output.detach()))
+            LAYER(torch.ones(MiB // 2))
+    """)
+    finding = suite.measure().finding("growth")
+    assert (len(finding["holders"]), "remove()" in finding["remedy"]) == (1, True), finding["remedy"]
+
+
 def test_a_census_names_both_holders(suite):
     suite.write("""
         FIRST, SECOND = [], []

@@ -157,14 +157,14 @@ class BlockSearch:
                 yield root
             self._registered[root.name] = newest
 
-    def describe(self, ways: list[Reached], paths: _Paths) -> Described:
+    def describe(self, ways: list[Reached], paths: _Paths, blocked: Sequence[object] = ()) -> Described:
         """The ways lead through one container."""
         described = self._describer.describe(self._chains.of(ways, paths.tiers[0], paths.all))
         is_checked = described.holder.mechanism == "graph"  # by its own edges
         if described.is_old_entry and ways[0].root and all(each.hops for each in ways) and not is_checked:
             # An old entry may only have a stale pointer into what another object owns.
             blocks = sorted(each.block for each in ways)
-            others = self.walker.walk(blocks, paths.tiers[:1], blocked=ways[0].objects[-1:])[0]
+            others = self.walker.walk(blocks, paths.tiers[:1], blocked=[*blocked, ways[0].objects[-1]])[0]
             if len(others) == len(ways):
                 described, ways = (
                     self._describer.describe(self._chains.of(others, paths.tiers[0], others)),
@@ -177,9 +177,10 @@ class BlockSearch:
             self._growing[described.holder.group] = newest, id(described.container)
         return described
 
-    def others(self, ways: list[Reached], paths: _Paths, first: Described) -> Iterator[OtherHolder]:
-        """Those that still have some of it when the walk may not pass the ones found so far."""
+    def proven(self, ways: list[Reached], paths: _Paths, first: Described) -> Described:
+        """Adds those that still have some of it when the walk may not pass the ones found so far."""
         blocked, name = [first.keeper], first.holder.group
+        also: list[OtherHolder] = []
         for _ in range(MOST_SHARERS):
             tiers = paths.tiers
             again = self._still_held(ways, tiers, blocked)
@@ -187,13 +188,29 @@ class BlockSearch:
                 self._alone.add(name)
                 tiers = self._libraries_tiers()
                 again = self._still_held(ways, tiers, blocked, FULL_WORK)
-            other = self.describe(again, _Paths(self, again, tiers)) if again else None
+            if again and not also and (outer := self._around_both(ways, again, paths, first)):
+                return self.proven(ways, paths, outer)
+            other = self.describe(again, _Paths(self, again, tiers), blocked) if again else None
             if other is None or other.holder.group == name:
-                return
-            yield other.holder.as_other()
+                break
+            also.append(other.holder.as_other())
             if other.keeper is None:
-                return
+                break
             blocked.append(other.keeper)
+        return first._replace(holder=dataclasses.replace(first.holder, also=tuple(also)))
+
+    def _around_both(
+        self, ways: list[Reached], again: list[Reached], paths: _Paths, first: Described
+    ) -> Described | None:
+        """The container that a later epoch has added the second holder to, as one more hook with its own list."""
+        if min(each.block.epoch for each in again) == min(each.block.epoch for each in ways):
+            return None
+        common = passed_by_most(ways) & passed_by_most(again)
+        outer = self._describer.describe(
+            self._chains.of(ways, paths.tiers[0], paths.all)._replace(common=common)
+        )
+        is_around = id(outer.container) in common and id(first.container) not in common
+        return outer if is_around and outer.keeper is not None else None
 
     def _still_held(
         self, ways: list[Reached], tiers: list[Tier], blocked: list[object], work: int = NEAR_WORK
@@ -260,7 +277,8 @@ class _Paths:
         holders: dict[str, Holder] = {}
         for key in sorted(chosen, key=lambda key: -bytes_of(groups[key]))[:_MOST_HOLDERS]:
             holder = self._holder_of(key, groups[key])
-            if has_one_each and len(groups) > len(chosen):  # as `Results.run_3` stands beside `Results.run_4`
+            # As `Results.run_3` stands beside `Results.run_4`.
+            if has_one_each and len(groups) > len(chosen) and not holder.mechanism:
                 holder = dataclasses.replace(holder, group=re.sub(r"(?<=[a-zA-Z_])\d+$", "*", holder.group))
             first = holders.get(holder.group, holder)
             holders[holder.group] = dataclasses.replace(first, bytes=first.bytes + bytes_of(groups[key]))
@@ -283,9 +301,9 @@ class _Paths:
     def _rooted(self, ways: list[Reached]) -> tuple[int, Holder]:
         """The holder, after the id of its container."""
         described = self._search.describe(ways, self)
-        is_checked = described.keeper is not None and len(self._holders) < _MOST_HOLDERS
-        also = tuple(self._search.others(ways, self, described)) if is_checked else ()
-        return id(described.container), dataclasses.replace(described.holder, also=also)
+        if described.keeper is not None and len(self._holders) < _MOST_HOLDERS:
+            described = self._search.proven(ways, self, described)
+        return id(described.container), described.holder
 
     def _without_a_root(self, key: int) -> Holder:
         """Those of a few lines are tried, since one may show what keeps them all."""

@@ -241,7 +241,7 @@ def _live_remedy(diagnosis: Diagnosis) -> str:
     if not diagnosis.holders:
         return "A tensor is still alive. Drop it in teardown; empty_cache() does not free it."
     main = diagnosis.holders[0]
-    if main.mechanism or main.owner != "user":
+    if main.mechanism or main.also or main.reset or main.owner != "user":
         return remedies.for_holder(main)
     return f"Clear {main.group} in teardown, or keep numbers in it and not tensors."
 
