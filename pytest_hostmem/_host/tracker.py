@@ -32,7 +32,6 @@ _ROW = struct.Struct("3Q")
 _CHANGE = struct.Struct("2IQ")
 _EVENT = struct.Struct("4Q")
 _BLOCK = struct.Struct("7Q")
-_SIZE = Block._fields.index("size")
 _BORN = struct.Struct("8Q")
 _COHORT = struct.Struct("Q4I3q")
 _OPENING = struct.Struct("10q2q5Q8x")
@@ -206,13 +205,11 @@ class Tracker:
     def blocks_born_at(self, stacks: Iterable[int], one_in: int = 1) -> Iterator[tuple[int, int, Block]]:
         """The stacks' live blocks, each after its stack's key and its slice.
 
-        Of the small ones, only `one_in` is given.
+        Of the host's small ones, only `one_in` is given.
         """
-        table = core.blocks_born_at(array.array("Q", sorted(stacks)).tobytes()) if core else b""
-        for row in _BORN.iter_unpack(table):
-            if one_in == 1 or row[_SIZE] >= LARGE or not hash(row) % one_in:
-                *fields, born, key = row
-                yield key, born, _new(Block, (*fields, stack_with(key)))
+        table = core.blocks_born_at(array.array("Q", sorted(stacks)).tobytes(), one_in) if core else b""
+        for *fields, born, key in _BORN.iter_unpack(table):
+            yield key, born, _new(Block, (*fields, stack_with(key)))
 
     def watch_piles(self, on_due: Callable[[], object] | None) -> Callable[[], object] | None:
         """Has `on_due` called in the middle of a thread's work when a slice is due. Returns the previous callback."""

@@ -41,13 +41,15 @@ FUNCTION(blocks_born_at) {
     Buffer found = {0};
     bool is_whole = true;
     size_t pooled;
-    if (!PyArg_ParseTuple(arguments, "y#", &stacks, &size))
+    unsigned one_in;
+    if (!PyArg_ParseTuple(arguments, "y#I", &stacks, &size, &one_in))
         return NULL;
     size_t count = (size_t)size / sizeof(uint64_t);
     if (!tables_lock())
         return without_tables();
     for (Block *block = blocks_after(NULL); block != NULL; block = blocks_after(block))
-        is_whole &= add_if_wanted(&found, block, stacks, count);
+        if (block->size >= LARGE || one_in <= 1 || mix(0, block->address) % one_in == 0)
+            is_whole &= add_if_wanted(&found, block, stacks, count);
     for (const Block *block = pool_blocks_all(&pooled); pooled > 0; pooled--)
         is_whole &= add_if_wanted(&found, block++, stacks, count);
     tables_unlock();

@@ -130,5 +130,5 @@ class Rounds:
         """The stacks' live blocks. If the small ones are very many, a sample is weighted to stand for them."""
         stride = self._blocks // _MOST_SEARCHED + 1
         for key, born, block in self._tracker.blocks_born_at(stacks, one_in=stride):
-            weight = 1 if block.size >= LARGE else stride
+            weight = stride if block.size < LARGE and block.memory == "host" else 1
             yield key, born, block._replace(epoch=2 * born, resident=block.resident * weight)
