@@ -118,9 +118,7 @@ class Retention:
         )
         self._take_changes(window, leftovers)
         in_pinned_pool = self._leave_out_free_pinned(window, 0)
-        piles = window.loop and Accumulations(
-            window.loop, self._tracker, self._explainer, window.request.sweep
-        )
+        piles = window.loop and Accumulations(window.loop, self._explainer, window.request.sweep)
         self._recorder.explain(self._facts(window, leftovers), piles.sites_that_go_on() if piles else ())
         in_pinned_pool += self._leave_out_free_pinned(window, in_pinned_pool)  # garbage has been collected
         in_pools, pool = cohorts.pools.gain_in_free_bytes()

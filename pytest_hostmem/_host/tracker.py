@@ -19,6 +19,7 @@ from .._model.allocations import (
     BlockKind,
     Change,
     Moment,
+    PileCounts,
 )
 from .._model.readings import Reading, Tracked
 from .._model.stack import Stack
@@ -215,9 +216,8 @@ class Tracker:
         """Has `on_due` called in the middle of a thread's work when a slice is due. Returns the previous callback."""
         return core.watch_piles(on_due) if core else None
 
-    def pile(self, stack: int, epoch: int) -> tuple[int, int, bool]:
-        """A stack's highest bytes, the bytes that the collector freed, and whether it was emptied and filled again."""
-        return core.pile(stack, epoch)
+    def pile(self, stack: int, epoch: int) -> PileCounts:
+        return PileCounts(*core.pile(stack, epoch))
 
     def shut_down(self) -> None:
         Tracker._latest = None

@@ -96,3 +96,12 @@ class Change(NamedTuple):
     made: int  # how many were allocated or resized
     blocks: int  # that count, less the blocks that were freed
     bytes: int
+
+
+class PileCounts(NamedTuple):
+    """What the tracker has counted of one stack in one epoch, also between slices."""
+
+    highest: int
+    collected: int  # the bytes that the collector freed
+    is_refilled: bool  # it was emptied and filled again
+    only_grows: bool  # its large blocks have been resized, and none has been freed

@@ -61,8 +61,8 @@ def unseen(function: Callable[[], object], /) -> None:
 def cut_slice() -> int:
     """Returns the number of the new one."""
 
-def pile(stack: int, epoch: int, /) -> tuple[int, int, bool]:
-    """Its bytes at their highest, those that the collector freed, and whether it was emptied and filled again."""
+def pile(stack: int, epoch: int, /) -> tuple[int, int, bool, bool]:
+    """The fields of a `PileCounts`."""
 
 def note_collection(phase: str, details: object, /) -> None:
     """For `gc.callbacks`."""

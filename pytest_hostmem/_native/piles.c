@@ -5,7 +5,8 @@
 #include "windows.h"
 
 enum { PILES = 4096, PROBES = 8 };
-/* A value that replaces the one before it makes two blocks, and no pile. */
+/* A value that replaces the one before it makes two blocks, and no pile. Each resize of a buffer counts as
+ * one. */
 enum { FEWEST_BLOCKS = 3, SMALLEST_RISE = 256 * KiB, RISE_DIVISOR = 8 };
 enum { FEWEST_TO_BEGIN = 5 }; /* fewer are a few large values */
 
@@ -75,7 +76,7 @@ static bool reach(Pile *pile, int64_t blocks, int64_t bytes) {
 static bool rise(Pile *pile) {
     pile->highest = MAX(pile->highest, pile->bytes);
     pile->is_refilled |= pile->was_emptied && 2 * pile->bytes > pile->highest;
-    return reach(pile, pile->blocks, pile->bytes);
+    return reach(pile, pile->blocks + (piles_only_grows(pile) ? pile->resizes : 0), pile->bytes);
 }
 
 static bool fall(Pile *pile, const Block *block, int64_t bytes) {
@@ -91,6 +92,7 @@ static bool add(Pile *pile, const Block *block, int blocks, int64_t bytes) {
     if (pile == NULL)
         return false;
     pile->blocks += blocks;
+    pile->deaths += blocks < 0 && block->size >= LARGE;
     pile->bytes += bytes;
     bool is_due = bytes < 0 ? fall(pile, block, -bytes) : rise(pile);
     if (is_due && pile != &small && pile->bytes >= least && pile->blocks >= FEWEST_TO_BEGIN)
@@ -119,6 +121,10 @@ void piles_note(const Block *block, int blocks, int64_t bytes) {
 }
 
 void piles_note_new(const Block *block) {
+    bool is_resized = wake_python != NULL && block->birth.epoch == windows_epoch();
+    Pile *earlier = is_resized ? pile_of(block->birth.stack, block->birth.epoch, false) : NULL;
+    if (earlier != NULL)
+        earlier->resizes++;
     Pile *pile = wake_python == NULL ? NULL : pile_of(block->stack, windows_epoch(), false);
     if (pile == NULL)
         return;

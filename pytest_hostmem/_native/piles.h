@@ -12,11 +12,17 @@
 typedef struct {
     uint64_t stack;
     int64_t blocks, bytes, highest, next_rise;
-    int64_t collected; /* the bytes that went while Python's collector ran */
+    int64_t collected;       /* the bytes that went while Python's collector ran */
+    int64_t deaths, resizes; /* of its large blocks; a resize is one of the deaths */
     uint32_t epoch, rises, falls;
     bool was_emptied, is_refilled;
     bool is_unheard; /* a slice is due, and the thread that allocates has not been woken */
 } Pile;
+
+/* Whether its large blocks have been resized, and none has been freed. */
+static inline bool piles_only_grows(const Pile *pile) {
+    return pile->resizes > 0 && pile->deaths <= pile->resizes;
+}
 
 extern atomic_bool piles_are_due, piles_is_collecting;
 

@@ -169,8 +169,8 @@ FUNCTION(pile) {
         return without_tables();
     Pile found = piles_find(stack, epoch);
     tables_unlock();
-    return Py_BuildValue("LLN", (long long)found.highest, (long long)found.collected,
-                         PyBool_FromLong(found.is_refilled));
+    return Py_BuildValue("LLNN", (long long)found.highest, (long long)found.collected,
+                         PyBool_FromLong(found.is_refilled), PyBool_FromLong(piles_only_grows(&found)));
 }
 
 FUNCTION(note_collection) {

@@ -100,16 +100,14 @@ class ChildLoops:
     def _piles(self, loop: Loop) -> Iterator[ChildPile]:
         for pile, top in loop.tops().items():
             holder, line = loop.holder_of(pile), self._line_of(pile.stack)
-            known = (self._tracker.pile(key, loop.slices.epoch) for key in pile.keys)
-            highest, collected, is_refilled = zip(*known, strict=True)
-            size = top.bytes if pile.is_sampled or top.is_renewed else max(top.bytes, *highest)
-            is_garbage = holder is None and 2 * sum(collected) >= size
+            size, counts = top.bytes, loop.slices.counts_of(pile)
+            is_garbage = holder is None and 2 * counts.collected >= size
             is_harmless = (top.is_bounded and not is_garbage) or top.first_death in loop.in_backward
             if line and not is_harmless and (holder or not top.is_renewed):
                 traits = (
                     is_garbage,
                     pile.kind == BlockKind.OBJECT,
-                    any(is_refilled),
+                    counts.is_refilled,
                     loop.is_collector_off(pile),
                 )
                 yield ChildPile(*line, size, pile.memory, holder, *traits)

@@ -40,7 +40,7 @@ LIBRARY = """
 """
 
 LOOPS = """
-    import collections, ctypes, functools, gc, itertools, threading, timeit
+    import collections, ctypes, functools, gc, io, itertools, threading, timeit
     from unittest import mock
     import library
 
@@ -173,6 +173,39 @@ LOOPS = """
         for n in range(60_000):
             library.beside_a_cache(n, id)
 
+    SINK, BY_LINES, COLUMNS, FLUSHED = io.BytesIO(), bytearray(), [bytearray() for _ in range(8)], bytearray()
+    CHUNK, LATEST = b"x" * 10_000, [None]
+
+    def test_buffer():
+        for _ in range(4000):
+            SINK.write(CHUNK)
+
+    def test_buffer_of_two_lines():
+        for _ in range(2000):
+            BY_LINES.extend(CHUNK)
+            BY_LINES.extend(CHUNK)
+
+    def test_several_buffers():
+        for n in range(4000):
+            COLUMNS[n % 8].extend(CHUNK)
+
+    def test_clean_buffer_that_goes():
+        sink = io.BytesIO()
+        for _ in range(4000):
+            sink.write(CHUNK)
+
+    def test_clean_buffer_that_is_flushed():
+        for n in range(3500):
+            FLUSHED.extend(CHUNK)
+            if len(FLUSHED) > 12 * MiB:
+                FLUSHED.clear()
+
+    def test_clean_buffer_that_is_rebuilt():
+        for n in range(1, 15):
+            LATEST[0] = rebuilt = bytearray()
+            for _ in range(100 * n):
+                rebuilt.extend(CHUNK)
+
     def test_mock():
         send = mock.Mock()
         for _ in range(40):
@@ -271,6 +304,9 @@ EXPECTED = {
     "after_that_collection": ("live", "test_it.LATER[", 40, True),
     "native_in_a_thread": ("native", "", 38, True),
     "loop_of_a_library": ("live", "test_it.TIMED[", 40, True),
+    "buffer": ("live", "test_it.SINK", 38, True),
+    "buffer_of_two_lines": ("live", "test_it.BY_LINES", 38, True),
+    "several_buffers": ("live", "test_it.COLUMNS", 38, True),
     "mock": ("live", "local send", 40, False),
     "garbage": ("cycle", "a cycle of Node", 40, True),
 }

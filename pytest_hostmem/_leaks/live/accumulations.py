@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 from ..._host.ownership import Ownership
 from ..._host.stacks import stack_with
-from ..._host.tracker import Tracker
 from ..._model.accumulation import Accumulation, Steps
 from ..._model.allocations import BlockKind
 from ..._model.edges import Via
@@ -52,9 +51,8 @@ class _Part:
 class Accumulations:
     """The accumulations of one window, after its last slice has been cut."""
 
-    def __init__(self, loop: Loop, tracker: Tracker, explainer: Explainer, sweep: str) -> None:
+    def __init__(self, loop: Loop, explainer: Explainer, sweep: str) -> None:
         self._loop = loop
-        self._tracker = tracker
         self._explainer = explainer
         self._sweep = sweep
         # A value that is rebuilt in each iteration may only follow that iteration's size, so it is ignored unless a
@@ -112,11 +110,7 @@ class Accumulations:
 
     def _part(self, pile: Pile, size: int) -> _Part:
         epoch, explainer = self._loop.slices.epoch, self._explainer
-        highest, collected, is_refilled = zip(
-            *(self._tracker.pile(key, epoch) for key in pile.keys), strict=True
-        )
-        if (top := self._tops.get(pile)) and not (pile.is_sampled or top.is_renewed):
-            size = max(size, *highest)  # it went on rising after the last slice
+        counts = self._loop.slices.counts_of(pile)
         sites = self._sites_of(pile, _MOST_STACKS)
         site = next((each.record for each, _ in sites.most_common(1)), AllocationSite(0, 0, 0))
         stays = min(sum(pile.alive.values()), size)
@@ -130,7 +124,7 @@ class Accumulations:
             lasting = site.holders[0] if site.cause == Cause.LIVE and 2 * stays >= size else None
             stays *= lasting is not None or seen.owner != "user"
             site = replace(site, cause=Cause.LIVE.value, holders=(_as_it_lasts(seen, lasting),), cycle=None)
-        elif 2 * sum(collected) >= size:
+        elif 2 * counts.collected >= size:
             site = replace(site, cause=Cause.CYCLE.value, holders=())
         elif 2 * stays < size and site.cause != Cause.CYCLE:
             site = replace(site, cause=Cause.UNKNOWN.value, holders=())
@@ -140,7 +134,7 @@ class Accumulations:
         charges = [allocating(stack_with(key), own, explainer.attributor) for key, own in stacks]
         origin = SiteMaker(explainer.symbols, {}).site(charges, size / sum(own for _, own in stacks))
         site = replace(site, memory=pile.memory, origin=origin)
-        return _Part(pile, size, stays, site, seen is not None, any(is_refilled), is_collector_off)
+        return _Part(pile, size, stays, site, seen is not None, counts.is_refilled, is_collector_off)
 
     def _holder_on_its_line(self, pile: Pile) -> Holder | None:
         """A neighbour's holder, for a pile that was too small to be searched and was freed with the test."""

@@ -84,7 +84,15 @@ class Loop:
 
     def tops(self) -> dict[Pile, Top]:
         piles = (pile for pile in self.slices.piles.values() if len(pile.history.born) >= FEWEST_SLICES)
-        return {pile: top for pile in piles if (top := top_of(pile.history))}
+        return {pile: top for pile in piles if (top := self._top_of(pile))}
+
+    def _top_of(self, pile: Pile) -> Top | None:
+        if pile.is_a_buffer:  # of several lines that add to one, the last to resize it has it
+            return Top(pile.bytes, is_bounded=False) if pile.may_be_rising() else None
+        if not (top := top_of(pile.history)) or pile.is_sampled or top.is_renewed:
+            return top
+        # It went on rising after the last slice.
+        return top._replace(bytes=max(top.bytes, self.slices.counts_of(pile).highest))
 
     def rising(self) -> list[Pile]:
         return [pile for pile in self.slices.piles.values() if pile.may_be_rising()]

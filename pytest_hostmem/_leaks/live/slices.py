@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from ..._host.ownership import Ownership
 from ..._host.stacks import stack_with
 from ..._host.tracker import Tracker
-from ..._model.allocations import KINDS_A_MEMORY, SAMPLED, Block, Change, memory_of
+from ..._model.allocations import KINDS_A_MEMORY, SAMPLED, Block, Change, PileCounts, memory_of
 from ..._model.stack import Stack, without_offsets
 from ..history import History
 from ..thresholds import FEWEST_EPOCHS, FEWEST_SLICES
@@ -32,6 +32,7 @@ class Pile:
     keys: collections.Counter[int] = field(default_factory=collections.Counter)
     freed: dict[int, list[int]] = field(default_factory=dict)  # by key, the bytes of each fall
     heard: list[tuple[int, Change]] = field(default_factory=list)  # in order, each with the slice it came in
+    is_a_buffer: bool = False  # its blocks grow in place, so a death lets go of nothing
     whole: Pile | None = None  # the pile that its stacks were set apart from
 
     @property
@@ -43,12 +44,11 @@ class Pile:
         return self.kind % KINDS_A_MEMORY in SAMPLED
 
     def may_be_rising(self) -> bool:
-        """A cheap test for either shape of growth that `top_of` recognises."""
+        """A cheap test for any shape of growth: blocks of many slices, or a value that has been many sizes."""
         born = self.history.born
-        is_renewed = len(born) >= 2 * FEWEST_SLICES and self.bytes >= FEWEST_SLICES * next(
-            iter(born.values())
-        )
-        return is_renewed or len(self.alive) >= FEWEST_SLICES
+        has_many_sizes = len(born) >= FEWEST_SLICES * (1 if self.is_a_buffer else 2)
+        has_grown = has_many_sizes and self.bytes >= FEWEST_SLICES * next(iter(born.values()))
+        return has_grown or len(self.alive) >= FEWEST_SLICES
 
     def add(self, change: Change, now: int) -> None:
         history, born = self.history, change.slice
@@ -66,8 +66,8 @@ class Pile:
             history.deaths.append((now, born, -change.bytes))
         if (left := self.alive.pop(born, 0) + change.bytes) > 0:
             self.alive[born] = left
-        elif not self.alive and len(history.born) < FEWEST_EPOCHS:  # a temporary needs no history
-            self.history = History([])
+        elif not (self.alive or self.is_a_buffer) and len(history.born) < FEWEST_EPOCHS:
+            self.history = History([])  # a temporary needs none
 
     def hand_over(self, keys: set[int], other: Pile) -> None:
         """Moves some of its stacks to the other pile, as if they had always been there."""
@@ -107,6 +107,8 @@ class Slices:
                 and change.bytes
                 and (pile := self._pile_of(change.stack, change.kind))
             ):
+                if not pile.is_sampled:
+                    pile.is_a_buffer = self._tracker.pile(change.stack, self.epoch).only_grows
                 pile.add(change, self.now)
                 changed[pile].append(change)
         for pile, own in changed.items():
@@ -117,7 +119,7 @@ class Slices:
         """Whether the change's stack makes garbage, or frees old blocks as it makes new ones."""
         key = change.stack
         if change.bytes < 0:
-            return 2 * self._tracker.pile(key, self.epoch)[1] > pile.keys[key]
+            return 2 * self._tracker.pile(key, self.epoch).collected > pile.keys[key]
         # Without its rare stacks' few dead blocks, a full cache would seem to have lost none.
         freed = pile.freed.get(key, ())
         return len(freed) >= FEWEST_EPOCHS and 2 * sum(freed) > pile.keys[key]
@@ -144,6 +146,11 @@ class Slices:
             return None
         way = () if call and kind % KINDS_A_MEMORY in SAMPLED else without_offsets(stack.frames)
         return self.piles.setdefault((call, way, kind), Pile(stack, call or way, kind))
+
+    def counts_of(self, pile: Pile) -> PileCounts:
+        own = (self._tracker.pile(key, self.epoch) for key in pile.keys)
+        highest, collected, is_refilled, only_grows = zip(*own, strict=True)
+        return PileCounts(max(highest), sum(collected), any(is_refilled), all(only_grows))
 
     def blocks_of(self, piles: Iterable[Pile]) -> dict[Pile, list[Block]]:
         """The piles' live blocks.
