@@ -43,6 +43,7 @@ class Chain(NamedTuple):
     shared: Set[int] = frozenset()  # the ids of the objects that lead to the blocks of earlier epochs too
     link: Sequence[object] = ()  # from the first object that is new to the one whose place it took
     common: Set[int] | None = None  # the ids of the objects that lead to nearly all of the site's bytes
+    guessed: int | None = None  # that block's address, if only native pointers lead there
 
 
 class Described(NamedTuple):
@@ -301,9 +302,11 @@ def _end_of(chain: Chain, objects: list[object], steps: list[Step]) -> tuple[Arr
     last = max((index + 1 for index, step in enumerate(steps) if step.text), default=0)
     for value in objects[last:]:
         if array := info_of(value):
-            reader = reader_for(type(value)) if array.has_graph else None
+            reader = reader_for(type(value)) if is_named(value, "torch.Tensor") else None
             own = contents(value, reader)[0] if reader else None
-            is_more = own is not None and chain.bytes >= 1.5 * own.size
+            if own and chain.guessed and not 0 <= own.address - chain.guessed < chain.block:
+                array = array._replace(shown=None)  # it is no view of the block, and its pointer may be stale
+            is_more = array.has_graph and own is not None and chain.bytes >= 1.5 * own.size
             return array, is_more or any(map(is_autograd_node, objects))
     return None, False
 
