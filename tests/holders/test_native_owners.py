@@ -95,6 +95,18 @@ TESTS = """
     def test_table(n): engine.insert(TABLE)
 """
 
+WRAPPER = """
+    import engine
+    def validate(value): engine.lose_argument([value, *map(str, range(1000, 1010))])
+"""
+
+THROUGH_A_WRAPPER = """
+    import wrapper
+    def test_wrapped():
+        for n in range(40_000):
+            wrapper.validate(n)
+"""
+
 
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
@@ -106,6 +118,8 @@ def found(tmp_path_factory):
     built = suite.command(compiler, "-shared", "-fPIC", *headers, "engine.c", "-o", "site-packages/engine.so")
     assert built.code == 0, built.out
     suite.write(TESTS)
+    suite.write(WRAPPER, "site-packages/wrapper.py")
+    suite.write(THROUGH_A_WRAPPER, "test_wrapped.py")
     result = suite.measure(env={"PYTHONPATH": str(suite.path / "site-packages")})
     findings = result.by_sweep()
     return findings | {name.rpartition("::")[2]: each for each in findings.values() for name in each["also"]}
@@ -137,6 +151,10 @@ def test_a_reference_that_was_never_dropped_names_the_extension(found):
 
 def test_an_argument_that_was_lost_names_the_only_extension_of_its_file(found):
     assert "a fault in fast_engine 1.2, the only extension" in found["test_lost_argument"]["remedy"]
+
+
+def test_so_does_one_that_a_library_lost_on_the_users_behalf(found):
+    assert "a fault in fast_engine 1.2, the only extension" in found["test_wrapped"]["remedy"]
 
 
 def test_a_sparse_hash_table_is_followed_from_its_object(found):

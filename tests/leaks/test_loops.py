@@ -394,7 +394,7 @@ def test_it_can_be_accepted(suite, line):
 def test_graphs_are_found_and_activations_are_not(suite):
     pytest.importorskip("torch")
     suite.write("""
-        import torch
+        import gc, torch
 
         class Deep(torch.nn.Module):
             def __init__(self):
@@ -424,6 +424,13 @@ def test_graphs_are_found_and_activations_are_not(suite):
                 state = cell(state).tanh()
             state.sum().backward()
 
+        def test_garbage_that_goes_during_backward():
+            gc.collect()
+            for _ in range(30):
+                (ring := [torch.ones(MiB // 4)]).append(ring)
+            (x := torch.ones(1, requires_grad=True)).register_hook(lambda _: [gc.collect(), None][1])
+            x.backward()
+
         def test_model_that_is_built_in_a_loop():
             layers = torch.nn.ModuleList()
             for _ in range(30):
@@ -431,6 +438,8 @@ def test_graphs_are_found_and_activations_are_not(suite):
     """)
     result = suite.measure()
     found = {each["subject"].partition("::")[2]: each["holder"] for each in result.findings("accumulation")}
+    assert result.finding("accumulation", cause="cycle")["subject"].endswith("during_backward")
+    del found["test_garbage_that_goes_during_backward"]
     assert found == dict.fromkeys(
         ["test_running_loss", "test_running_loss_of_small_batches"], "local total.grad_fn"
     )

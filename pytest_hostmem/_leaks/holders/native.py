@@ -38,18 +38,21 @@ def blame_for(stack: Stack, symbols: Symbols, where: Whereabouts, ownership: Own
     release = release_of(library.path) if library else None
     if not entry and (where.is_referred_to or not stack.native) and where.is_lost:
         users = (frame.file for frame in stack.frames if ownership.is_users(frame.file))
-        release = _only_extension_of(next(users, ""))
+        release = _only_extension_of({next(users, ""), *(frame.file for frame in stack.frames[:1])})
     return Blame(entry, release, where.kept_by.name if where.kept_by else None, where.is_lost)
 
 
-def _only_extension_of(file: str) -> str | None:
-    """The release of the one extension that the file imports, if there is just one.
+def _only_extension_of(files: set[str]) -> str | None:
+    """The release of the one extension that the files import, if there is just one.
 
     Python's own objects have no native stack, so any extension that was given one may have leaked it.
     """
     loaded = {name: (module, file_of(module) or "") for name, module in modules().items()}
     values = (
-        each for module, own in loaded.values() if own == file for each in list(globals_of(module).values())
+        each
+        for module, own in loaded.values()
+        if own and own in files
+        for each in list(globals_of(module).values())
     )
     imported = (
         {_home_of(value).partition(".")[0] for value in values} - sys.stdlib_module_names - _MAKE_VALUES

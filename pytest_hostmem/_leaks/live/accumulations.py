@@ -40,6 +40,11 @@ class _Part:
     is_collector_off: bool
 
     @property
+    def line(self) -> Hashable:
+        origin = self.site.origin
+        return self.site.memory, origin and (origin.file, origin.line)
+
+    @property
     def is_garbage(self) -> bool:
         return self.site.cause == Cause.CYCLE
 
@@ -106,7 +111,8 @@ class Accumulations:
         return replace(steps, kept=tuple(kept))
 
     def _is_activations(self, part: _Part) -> bool:
-        return self._tops[part.pile].first_death in self._loop.in_backward
+        """A collection can fall in a backward pass too."""
+        return not part.is_garbage and self._tops[part.pile].first_death in self._loop.in_backward
 
     def _part(self, pile: Pile, size: int) -> _Part:
         epoch, explainer = self._loop.slices.epoch, self._explainer
@@ -169,11 +175,16 @@ def _as_it_lasts(seen: Holder, lasting: Holder | None) -> Holder:
     return replace(seen, note="; ".join(filter(None, notes)))
 
 
-def _by_owner(parts: Iterable[_Part]) -> list[list[_Part]]:
+def _by_owner(parts: list[_Part]) -> list[list[_Part]]:
     """Groups the parts by owner, with the largest group first, and the largest part first in each."""
     owners: dict[Hashable, list[_Part]] = collections.defaultdict(list)
-    for part in sorted(parts, key=lambda part: -part.bytes):
-        owners[part.site.memory if part.is_garbage else owner_of(part.site)].append(part)
+    parts = sorted(parts, key=lambda part: -part.bytes)
+    # An object that C code never releases is lost, and so is all that it refers to.
+    lost = {part.line: owner_of(part.site) for part in parts[::-1] if part.site.cause == Cause.NATIVE}
+    for part in parts:
+        owner = part.site.memory if part.is_garbage else owner_of(part.site)
+        is_lost = any(each.mechanism == "lost_reference" for each in part.site.holders[:1])
+        owners[lost.get(part.line, owner) if is_lost else owner].append(part)
     return sorted(owners.values(), key=lambda own: -sum(part.bytes for part in own))
 
 

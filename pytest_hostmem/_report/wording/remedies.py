@@ -85,7 +85,10 @@ _BY_NATIVE_FUNCTION = {
 
 # For cycles that the user did not make, and so cannot simply break. By a pattern of the types' names.
 _BY_TYPE_ON_A_CYCLE = {
-    r"Backward\b": "Keep an autograd Function's outputs with ctx.save_for_backward(), not as attributes of ctx.",
+    r"Backward\b": (
+        "An autograd Function's ctx leads back to its own output. Keep outputs with ctx.save_for_backward(), and let "
+        "no function that ctx or checkpoint() keeps refer to them; or call gc.collect() in teardown."
+    ),
     r"\bframe of .*\b(traceback|ExceptionInfo)\b|\btraceback\b.*\bframe of ": (
         "A kept exception, as after `with pytest.raises(...) as excinfo`, ties up every local of its frames: "
         "`del` it when you are done with it, keep only its text, or call gc.collect() in teardown."
@@ -123,7 +126,7 @@ _LOST_VALUE = (
 )
 _LOST_BY_A_CALLEE = (
     "C code has not let go of these Python objects. Unless it is meant to keep them, this is a fault in {library}, "
-    "the only extension that the file imports beside NumPy and torch: a Py_DECREF is missing."
+    "the only extension that the calling code imports beside NumPy and torch: a Py_DECREF is missing."
 )
 _MAKE_VALUES = ("_multiarray_umath", "libtorch")
 _REPORT_IT = " Try its latest release, or report it with the line, the functions and the sizes above."
