@@ -128,8 +128,8 @@ class OutsideWatch:
         is_climbing, window.most_children = held > window.most_children, max(window.most_children, held)
         self.children_rise = max(held - window.children, 0)
         sightings.note(self.children_rise, gauge.shares, activity, looks_for_cards=is_careful)
-        if self._following and activity.keys() != before.keys():
-            self._following.prune(activity)
+        if activity.keys() != before.keys():
+            sightings.prune(activity.keys())
         if is_climbing or window.reading_due != due or (is_judged and activity != before):
             return max(CHILDREN_PERIOD, took)
         return max(CHILDREN_PERIOD, took * (_JUDGED_PAUSE_FACTOR if is_judged else _PAUSE_FACTOR))

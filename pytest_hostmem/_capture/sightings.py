@@ -59,12 +59,17 @@ class Sightings:
         if looks_for_cards:
             self._on_a_card = self._on_a_card.union(filter(uses_a_card, shares.keys() - self._on_a_card))
 
+    def prune(self, running: Set[int]) -> None:
+        """Bounds the records of ended children, but keeps those that tell what the peak was made of."""
+        if self._following:
+            self._following.prune(running | self._at_peak.keys())
+
     def pause(self, running: Set[int]) -> list[ChildLog]:
         """Ends the children's turn, and returns their records of it."""
         self._running = frozenset(running)
         logs: list[ChildLog] = []
         if self._following:
-            logs, dropped = self._following.take(running)
+            logs, dropped = self._following.take(running, self._at_peak.keys())
             self._logs += logs
             self._largest_dropped = max(self._largest_dropped, dropped)
             self._note_cards(self._following.cards(running))

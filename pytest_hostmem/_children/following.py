@@ -8,7 +8,7 @@ import os
 import shutil
 import struct
 import tempfile
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Set
 from pathlib import Path
 
 from .._host import cgroup, procfs, system
@@ -99,10 +99,10 @@ class Following:
         self._found = found = [pid for pid in pids if pid not in known and maps_file(pid, turn)]
         return found
 
-    def take(self, running: Container[int]) -> tuple[list[ChildLog], int]:
+    def take(self, running: Set[int], spared: Set[int]) -> tuple[list[ChildLog], int]:
         """Ends the turn. Returns its records, and the largest allocation of any child whose record was dropped."""
         turn = self.next_turn()
-        self.prune(running, slack=0)
+        self.prune(running | spared, slack=0)
         names = self._names()
         stems = [f"{self._folder}/{stem}" for stem in files.stems(names) if files.turn_of(stem) == turn]
         logs = [log for stem in stems if (log := files.read(stem, running))]
@@ -127,9 +127,9 @@ class Following:
         self._remove(files.card_name(pid) for pid in found if pid not in running)
         return found
 
-    def prune(self, running: Container[int], slack: int = _MOST_ENDED) -> None:
+    def prune(self, spared: Container[int], slack: int = _MOST_ENDED) -> None:
         """Drops the smallest records, so that any number of short children takes bounded room."""
-        ended = [stem for stem in files.stems(self._names()) if files.pid_of(stem) not in running]
+        ended = [stem for stem in files.stems(self._names()) if files.pid_of(stem) not in spared]
         if len(ended) > _MOST_ENDED + slack:
             sized = sorted((files.most_requested(f"{self._folder}/{stem}"), stem) for stem in ended)
             for size, stem in sized[:-_MOST_ENDED]:

@@ -360,7 +360,10 @@ bool following_start(const char *path, bool is_forked) {
     hooks_sample_every(LARGE);
     record.head.is_forked = is_forked;
     begin_turn(claimed = *announced);
-    record.head.beside_imports = is_forked ? 0 : (int64_t)record.head.anonymous_at_start;
+    if (!is_forked) { /* the interpreter is new memory too, and counts with the imports */
+        record.head.beside_imports = (int64_t)record.head.anonymous_at_start;
+        record.head.anonymous_at_start = 0;
+    }
     tracker_is_on = following_is_on = true;
     return true;
 }
