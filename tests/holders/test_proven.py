@@ -311,6 +311,21 @@ def test_hooks_that_each_keep_all_later_outputs_are_one_holder(suite):
     assert (len(finding["holders"]), "remove()" in finding["remedy"]) == (1, True), finding["remedy"]
 
 
+def test_a_running_sum_is_found_beside_an_object_that_uses_up_the_walk(suite):
+    pytest.importorskip("torch")
+    suite.write("""
+        import torch
+        WEIGHT = torch.ones(1, requires_grad=True)
+        WIDE = torch.cat([WEIGHT * WEIGHT for _ in range(40_000)])
+
+        def test_it():
+            total = 0
+            for _ in range(60):
+                total += (torch.ones(MiB // 4) * WEIGHT).sum()
+    """)
+    assert suite.measure().finding("accumulation")["holder"] == "local total.grad_fn"
+
+
 def test_a_census_names_both_holders(suite):
     suite.write("""
         FIRST, SECOND = [], []

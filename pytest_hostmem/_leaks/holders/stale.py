@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..._model.allocations import Block
-from .buffers import contents, is_autograd_node, reader_for, shares_its_storage, top_of_graph
+from .buffers import contents, info_of, is_autograd_node, reader_for, shares_its_storage, top_of_graph
 from .classes import is_named
 from .owners import LIBRARY, PYTEST, USER
 from .roots import FROM_C, Root
@@ -70,6 +70,7 @@ def to_their_owners(
     """A walk gives the shortest ways, and a stale pointer into a long native chain is a shortcut.
 
     The true owner is the rival that has the most of an autograd graph, or else the one that reaches the most alone.
+    It also gets the far end of its graph, where a walk that other objects led astray has not come.
     """
 
     def alone(way: Reached) -> list[Reached]:
@@ -82,11 +83,18 @@ def to_their_owners(
     ends = grouped((each for each in ways if each.hops), _end).values()
     ranked = sorted(ends, key=lambda own: (-epochs_of(own), -bytes_of(own)))[:_MOST_RIVALS]
     rivals = [own[0] for own in ranked] + _hidden_rivals(walker, ways, tiers[0], work)
-    if len(rivals) < 2 or epochs_of(ranked[0]) < 2:
+    if len(ways) < len(blocks):
+        met = set(map(_end, rivals))
+        unmet = (root for root in tiers[0].roots if id(root.value) not in met)
+        graphs = [root for root in unmet if (info := info_of(root.value)) and info.has_graph]
+        rivals += (Reached(blocks[0], root, [root.value], work) for root in graphs[:_MOST_DETOURS])
+    is_cut_short = len(ways) < len(blocks) and any(_is_in_a_graph(way) for way in rivals)
+    if not is_cut_short and (len(rivals) < 2 or epochs_of(ranked[0]) < 2):
         return ways
     leaders = [way for way in rivals if not any(_has_more_of_the_graph(each, way) for each in rivals)]
     best = {each.block: each for each in max(map(alone, leaders[:_MOST_RIVALS]), key=bytes_of, default=[])}
-    return [best.get(each.block, each) if each.hops else each for each in ways]
+    rest = [best[block] for block in unreached(list(best), ways)] if is_cut_short else []
+    return [best.get(each.block, each) if each.hops else each for each in ways] + rest
 
 
 def _hidden_rivals(walker: Walker, ways: list[Reached], tier: Tier, work: int) -> list[Reached]:
@@ -109,7 +117,11 @@ def _end(way: Reached) -> int:
 def _graphs_of_several_epochs(ways: list[Reached]) -> list[list[Reached]]:
     """The ways through each tensor or node that leads to such blocks."""
     ends = grouped((each for each in ways if each.hops > _HOPS_TO_DATA), _end).values()
-    return [own for own in ends if epochs_of(own) > 1 and _ends_in_torch(own[0])]
+    return [own for own in ends if epochs_of(own) > 1 and _is_in_a_graph(own[0])]
+
+
+def _is_in_a_graph(way: Reached) -> bool:
+    return way.hops > _HOPS_TO_DATA and _ends_in_torch(way)
 
 
 def _ends_in_torch(way: Reached) -> bool:
