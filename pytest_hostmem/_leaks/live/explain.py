@@ -105,13 +105,14 @@ class Explainer:
             and not wants_full_search()
         ):
             chosen = []  # only the runtimes' memory has made it seem worth a look
+        grown = [site for site in chosen if site.has_grown]  # a census knows nothing of older memory
         for site in (*runtimes, *chosen):
             site.has_grown, site.epochs_seen = False, max(site.epochs_seen, len(site.alive))
         if not chosen:
             return
         self.search.begin_look(epoch)
         held = self._search(chosen, epoch, self.search.near)
-        held |= self._take_census(chosen, lambda sweep: self.census.grown_nearby(epoch))
+        held |= self._take_census(grown, lambda sweep: self.census.grown_nearby(epoch))
         if self.collector and self._has_unheld_bytes(chosen, held):
             self._collect(chosen, held, epoch, self.collector.young)
         self._decide(chosen, held)
