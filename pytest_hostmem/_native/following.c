@@ -247,6 +247,11 @@ static void note_if_importing(uint64_t key) {
         record.head.beside_imports += record.untracked - before;
 }
 
+static void ask_for_the_holder(void) {
+    piles_ignore_below(0);
+    piles_ask();
+}
+
 void following_note_added(const Block *block) {
     bool is_on_host = block->memory == HOST_MEMORY;
     const Ledger *pools = is_on_host ? NULL : pool_blocks_ledger(record.pool_window, block->memory);
@@ -261,7 +266,11 @@ void following_note_added(const Block *block) {
         upkeep_measure(AFFORDABLE);
         note_if_importing(block->stack);
         write_record();
-        if (record.head.role[0] == '\0' && !record.head.is_forked) /* it may have been told its role since */
+        if (record.head.is_forked)
+            return;
+        if (record.keeping_turns > 1) /* a turn begins in the pool's code, where Python does not look */
+            ask_for_the_holder();
+        else if (record.head.role[0] == '\0') /* it may have been told its role since */
             piles_ask();
     }
 }
@@ -298,13 +307,12 @@ static void begin_turn(uint32_t turn) {
     uint32_t pool_window = pool_blocks_open();
     if (!tables_lock())
         return;
+    upkeep_measure(AFFORDABLE); /* no hook may have run since a job filled its last block */
     const Ledger *ended = windows_ledger(windows_current());
     bool has_kept = ended != NULL && ended->total >= LEAST_KEPT && record.head.beside_imports == 0;
     uint32_t keeping_turns = record.keeping_turns + has_kept;
-    if (keeping_turns > MAX(record.keeping_turns, 1)) { /* so that Python looks for the holder */
-        piles_ignore_below(0);
-        piles_ask();
-    }
+    if (keeping_turns > MAX(record.keeping_turns, 1))
+        ask_for_the_holder();
     struct Record last = record;
     record = (struct Record){{.anonymous_at_start = anonymous_bytes(), .started = now()},
                              turn,

@@ -106,5 +106,6 @@ def test_inherited_free_chunks_that_the_worker_uses_in_turn_are_no_growth(run):
 
 @pytest.mark.parametrize("sweep", ["test_worker_writes", "test_worker_keeps", "test_worker_fills"])
 def test_pages_that_the_worker_copies_or_keeps_are_its_growth(run, sweep):
-    assert kept(run, sweep) == [mib(16)] * 4
+    *others, with_the_search = sorted(kept(run, sweep))  # for the holder, which takes some MiB in the worker
+    assert (others, with_the_search) == ([mib(16)] * 3, mib(20, within=6))
     assert run.by_sweep()[sweep]["memory"] == "children"

@@ -103,8 +103,8 @@ SUITE = """
     JOBS = []
 
     def job():
-        JOBS.append(np.ones(16 * MiB, "u1"))  # the job's leak
         np.ones(64 * MiB, "u1")
+        JOBS.append(np.ones(16 * MiB, "u1"))  # the job's leak
 
     @pytest.fixture(scope="module", params=["fork", "spawn"])
     def pool(request):

@@ -87,7 +87,7 @@ def test_the_holder_the_line_and_the_remedy(suite):
         "view": ("tmpfs", "test_it.HEADS[3]", "HEADS.append", "Keep a copy"),
         "named_batch": ("tmpfs", "test_it.NAMED[3]", "NAMED.append", "Stop adding to test_it.NAMED,"),
         "touched": ("host", "test_it.TOUCHED[3]", "TOUCHED.append", "Stop adding to test_it.TOUCHED,"),
-        "lasting_worker": ("children", None, "ProcessPoolExecutor(", "drop what each job leaves"),
+        "lasting_worker": ("children", "test_it.RESULTS[3]", "RESULTS.append", "to test_it.RESULTS,"),
         "open_file": ("tmpfs", None, "posix_fallocate", "Close it"),
         "workers": ("children", None, "DataLoader(", "as long as the loader"),
     }
