@@ -55,3 +55,9 @@ def test_it_comes_before_larger_failures_and_names_who_filled_the_gpu():
     assert (first.kind, first.holder) == ("out_of_memory", "m.CACHE")
     assert "model(x)" in first.message and "900 MiB  test_it.py::fills" in first.message
     assert view.verdict(run) == "2 findings fail the run."
+
+
+def test_many_cases_that_filled_one_holder_are_one_row():
+    run = judged(*leak(cases=12, mib=40), case("full", 1, "failed", ran_out_of="host"))
+    _, row = run.findings[0].message.split("\n")[1:]
+    assert row.split() == ["480", "MiB", "test_it.py::test_x[0]", "and", "11", "more", "in", "m.CACHE"]

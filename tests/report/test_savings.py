@@ -87,6 +87,13 @@ def test_a_lines_cure_suits_its_blocks(fields, cure):
     assert cure in saving.remedy
 
 
+def test_a_large_table_of_small_objects_is_small_objects():
+    (saving,) = judged(
+        peaking("a", at_line(1, 200), at_line(1, 150, beneath=()), at_line(1, 150, beneath=()))
+    ).savings
+    assert "small objects" in saving.remedy
+
+
 def test_a_comparisons_cure_leaves_its_arguments():
     assert savings(peaking("a", at_line(1, 300, "comparison"), at_line(1, 30, "copy"))) == [(1, 300)]
 

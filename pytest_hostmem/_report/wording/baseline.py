@@ -147,7 +147,9 @@ def _grown_lines(sites: Iterable[Site]) -> Iterator[str]:
         yield "  " + "  ".join(str(part) for part in parts if part)
         if inside := first_beneath(site):
             yield f"{'in':>24}  {inside}"
-        yield from (f"{'called from':>24}  {at(caller)}" for caller in site.callers)
+        # A comprehension is called from its own line.
+        callers = (each for each in site.callers if str(each) != str(site.place))
+        yield from (f"{'called from':>24}  {at(caller)}" for caller in callers)
 
 
 def comparison_warnings(saved: SavedSuite, run: Run, comparison: Comparison) -> Iterator[str]:

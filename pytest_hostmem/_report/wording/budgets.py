@@ -45,7 +45,7 @@ def peak_words(test: TestRecord, headline: str, model: int | None = None) -> Wor
         if model
         else f"holds {size / max(peak, 1):.0%} of the peak"
     )
-    name = "unattributed part" if worst == "unattributed" else worst
+    name = {"unattributed": "unattributed part", "compute": "computation"}.get(worst, worst)
     return Words(lines, f"The {name} {needs}. {advice(worst, test.sites, test.attribution)}")
 
 

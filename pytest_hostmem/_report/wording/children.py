@@ -46,7 +46,7 @@ def shares(test: TestRecord) -> list[str]:
 def _share(child: Child) -> str:
     on_gpu = f" and {format_size(child.gpu_peak)} on the GPU" if child.gpu_peak else ""
     pinned = f" and {format_size(child.pinned_peak)} pinned" if child.pinned_peak else ""
-    return f"{child.role} {format_size(child.peak)}{on_gpu}{pinned}"
+    return f"{child.role} ({format_size(child.peak)}{on_gpu}{pinned})"
 
 
 def oom_warnings(tests: Iterable[TestRecord]) -> Iterator[str]:

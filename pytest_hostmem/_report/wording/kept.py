@@ -61,9 +61,9 @@ def growth(verdict: Verdict, evidence: Growth) -> Words:
         if all(each.is_plain_attribute for each in evidence.diagnosis.holders):  # each class has its own
             remedy = remedies.for_class_setup(evidence.fixture) or remedy
     if verdict.also:
-        more = format_size(sum(other.total or 0 for other in verdict.also))
+        more = sum(other.total or 0 for other in verdict.also)
         names = some_of([case_name(other.subject) for other in verdict.also], _MOST_SWEEPS)
-        lines.append(f"  the same cause keeps {more} more in {names}")
+        lines.append(f"  the same cause {f'keeps {format_size(more)} more' if more else 'shows'} in {names}")
     return Words([headline, *lines], remedy)
 
 

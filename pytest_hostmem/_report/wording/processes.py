@@ -2,9 +2,22 @@
 
 from __future__ import annotations
 
+import heapq
+from collections import defaultdict
+from collections.abc import Sequence
+
 from ..._model.records import BlockGroup
 from ..._model.sizes import MiB, format_size
-from ..._verdicts.verdict import Earlier, Killed, LargeScope, LeftSegments, OutOfMemory, OverLimit, Verdict
+from ..._verdicts.verdict import (
+    Earlier,
+    Keeper,
+    Killed,
+    LargeScope,
+    LeftSegments,
+    OutOfMemory,
+    OverLimit,
+    Verdict,
+)
 from ..text import plural
 from .budgets import peak_words
 from .children import children_remedy, children_words
@@ -95,12 +108,21 @@ def over_limit(verdict: Verdict, evidence: OverLimit) -> Words:
 
 
 def _earlier_lines(earlier: Earlier) -> list[str]:
-    rows = [
-        f"  {format_size(keeper.bytes):>10}  {': '.join(filter(None, (keeper.scope, keeper.name)))}"
-        + (f"  in {keeper.holder.path}" if keeper.holder else "")
-        for keeper in earlier.keepers[:_MOST_KEEPERS]
-    ]
+    """A row for each keeper. Where they are too many, those of one holder, or else of one sweep, share a row."""
+    alike: dict[object, list[Keeper]] = defaultdict(list)
+    for each in earlier.keepers:
+        shared = each.holder.group if each.holder else (each.scope, each.name.partition("[")[0])
+        alike[shared if len(earlier.keepers) > _MOST_KEEPERS else len(alike)].append(each)
+    largest = heapq.nlargest(_MOST_KEEPERS, alike.values(), key=lambda own: sum(each.bytes for each in own))
+    rows = list(map(_keepers_row, largest))
     return [f"  what ran earlier still held {format_size(earlier.held)}:", *rows] if rows else []
+
+
+def _keepers_row(keepers: Sequence[Keeper]) -> str:
+    first, *others = keepers
+    who = ": ".join(filter(None, (first.scope, first.name))) + f" and {len(others):,} more" * bool(others)
+    where = first.holder and f"  in {first.holder.group if others else first.holder.path}"
+    return f"  {format_size(sum(each.bytes for each in keepers)):>10}  {who}{where or ''}"
 
 
 def resident(verdict: Verdict, evidence: LargeScope) -> Words:

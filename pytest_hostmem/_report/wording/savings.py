@@ -213,15 +213,16 @@ def _input(candidate: Candidate) -> _Told:
 def _of_a_line(candidate: Candidate, site: Site, message: str) -> _Told:
     """No record says how much of a line's memory is a result that the test needs whole. A comparison has none."""
     at_most = site.category not in ("input", "comparison")
-    return _Told(_subject(candidate), site.place, message, _cure_for_line(site, candidate.memory), at_most)
+    return _Told(_subject(candidate), site.place, message, _cure_for_line(site, candidate), at_most)
 
 
-def _cure_for_line(site: Site, memory: str) -> str:
+def _cure_for_line(site: Site, candidate: Candidate) -> str:
     if site.category == "input":
         return "Test with a tenth of this data. That saves more if the rest of the test shrinks with it."
     if (site.function or "").endswith(".backward"):
         return "Test with a smaller model or batch: backward() makes a gradient for every parameter."
-    remedy = gpu_remedy([site]) if memory == "gpu" else advice(site.category, [site], None)
+    sites = sorted(candidate.sites, key=lambda each: -each.bytes)
+    remedy = gpu_remedy([site]) if candidate.memory == "gpu" else advice(site.category, sites, None)
     return (
         "Work in place (out=...), or in pieces that are dropped in turn." if remedy == IN_PIECES else remedy
     )

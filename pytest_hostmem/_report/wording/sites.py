@@ -180,18 +180,20 @@ def advice(category: str, sites: Iterable[Site], attribution: str | None) -> str
         return _UNATTRIBUTED.get(attribution or "", _UNSAMPLED)
     if category in _ADVICE:
         return _ADVICE[category]
-    largest = next((site for site in sites if site.category == category), None)
+    own = [site for site in sites if site.category == category]
     if category != "comparison":
-        return _FEWER_OBJECTS if largest and _is_small_objects(largest) else IN_PIECES
-    text = f"{largest.code} {largest.function}".lower() if largest else ""
+        on_the_line = [site for site in own if (site.file, site.line) == (own[0].file, own[0].line)]
+        return _FEWER_OBJECTS if _are_small_objects(on_the_line) else IN_PIECES
+    text = f"{own[0].code} {own[0].function}".lower() if own else ""
     correlates = any(word in text for word in ("pcc", "corr", "pearson"))
     return f"Compare in chunks: pytest_hostmem.compare.{'assert_pcc' if correlates else 'assert_close'}"
 
 
-def _is_small_objects(site: Site) -> bool:
-    """Whether most of the site is neither large blocks nor a native library's. An approximate site shows no blocks."""
+def _are_small_objects(sites: Sequence[Site]) -> bool:
+    """Whether most of them is neither large blocks nor a native library's. An approximate site shows no blocks."""
     otherwise = sum(
         part.bytes if part.native else sum(each.count * each.size for each in part.blocks)
+        for site in sites
         for part in site.beneath
     )
-    return bool(site.place) and not site.approximate and 2 * otherwise < site.bytes
+    return 2 * otherwise < sum(site.bytes for site in sites if site.place and not site.approximate)
