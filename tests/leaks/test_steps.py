@@ -12,7 +12,7 @@ LIBRARY = """
 """
 
 STEPS = """
-    import collections, threading
+    import collections, gc, threading
     import library
     from pytest_hostmem import steps
 
@@ -57,6 +57,14 @@ STEPS = """
         for _ in steps(range(200)):
             library.serve(recent, KEPT)
 
+    def test_collected_afterwards():
+        results = []
+        for _ in steps(range(200)):
+            results.append([float(j) for j in range(100)])
+        results.append(results)
+        del results
+        gc.collect()
+
     def test_no_steps():
         pass
 
@@ -98,6 +106,7 @@ KEPT_A_STEP = {
     "large": MiB // 4,
     "small": 4100,
     "beside_a_cache": 4100,
+    "collected_afterwards": 4100,
     "one_value": MiB // 8,
     "break": MiB // 8,
     "nested": MiB // 2,

@@ -18,9 +18,8 @@ class MarkedSteps:
         self.levels: list[StepLevel] = []
         self._slices = slices
         self._first: list[int] = []  # the slice that follows each step of the warm-up
+        self._last = 0  # the slice that follows the latest step
         self._latest: dict[Pile, int] = {}
-        self._gains: dict[Pile, int] = {}  # since the warm-up
-        self._piling: set[Pile] = set()  # at the latest step
         self._fell_at: dict[Pile, int] = {}
 
     def take(self, steps: int) -> bool:
@@ -34,12 +33,10 @@ class MarkedSteps:
         piles = self._slices.piles.values()
         self._fell_at |= {pile: self.count for pile, size in self._latest.items() if pile.bytes < size}
         self._latest = {pile: pile.bytes for pile in piles if pile.bytes}
-        self._piling = {pile for pile in piles if len(pile.alive) >= FEWEST_EPOCHS}
+        self._last = self._slices.now
         self.levels.append(level)
         if self.count <= WARMUP_STEPS:
             self._first.append(self._slices.now)
-        start = self._first[self._warmup]
-        self._gains = {pile: size - pile.bytes_before(start) for pile, size in self._latest.items()}
 
     @property
     def _warmup(self) -> int:
@@ -47,15 +44,17 @@ class MarkedSteps:
 
     def growth(self) -> dict[Pile, float]:
         """Each pile's growth in bytes a step. A value that is replaced has none, nor has a bounded cache."""
-        steps = self.levels[-1].step - self._warmup
-        return {
-            pile: gain / steps
-            for pile, gain in self._gains.items()
-            if steps and gain > 0 and self._grows(pile)
-        }
+        steps, first, growth = self.levels[-1].step - self._warmup, self._first[self._warmup], {}
+        # Stacks can be set apart after the last step too, so sizes that were noted then may be another pile's.
+        for pile in self._slices.piles.values():
+            last = pile.before(self._last)
+            gain = last.bytes and last.bytes - pile.before(first).bytes
+            if steps and gain > 0 and self._grows(pile, is_piling=len(last.alive) >= FEWEST_EPOCHS):
+                growth[pile] = gain / steps
+        return growth
 
-    def _grows(self, pile: Pile) -> bool:
-        if pile in self._piling:
+    def _grows(self, pile: Pile, *, is_piling: bool) -> bool:
+        if is_piling:
             return not ((top := top_of(pile.history)) and top.is_bounded)
         return not pile.is_sampled and self._fell_at.get(pile, 0) <= self._warmup
 

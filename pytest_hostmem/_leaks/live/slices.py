@@ -77,11 +77,14 @@ class Pile:
             (other if change.stack in keys else self).add(change, now)
         other.heard.sort(key=lambda each: each[0])
 
-    def bytes_before(self, start: int) -> int:
-        """Its size as that slice began."""
-        return sum(
-            change.bytes for _, change in itertools.takewhile(lambda each: each[0] < start, self.heard)
-        )
+    def before(self, start: int) -> Pile:
+        """What its present stacks had as that slice began."""
+        if not self.heard or self.heard[-1][0] < start:
+            return self
+        earlier = Pile(self.stack, self.call, self.kind)
+        for now, change in itertools.takewhile(lambda each: each[0] < start, self.heard):
+            earlier.add(change, now)
+        return earlier
 
 
 class Slices:
