@@ -83,6 +83,11 @@ class OutsideWatch:
                 self._imports.read_again(running)
         return held and max(held - self._imports.held_by(running), 0)
 
+    def begin_limit(self) -> None:
+        """A test begins under a limit. Its window may open quietly, which would not mark the older processes."""
+        self.has_limit = True
+        self._children.note_older()
+
     def find_daemons(self) -> None:
         """Looks for descendants whose parents have ended. Beside a child, every search for descendants does."""
         if not self._children.exist():

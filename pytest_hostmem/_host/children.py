@@ -11,7 +11,7 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Callable, Container, Iterable, Mapping, Set
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
 from functools import partial
 from typing import NamedTuple
 
@@ -77,6 +77,8 @@ class Children:
 
     def pulse(self, pids: Iterable[int]) -> Pulse | None:
         """A value that stays the same while none of them runs and no process starts. It takes a few microseconds."""
+        if self._newest_pid < 0:  # as on Windows, which has no `pread` either
+            return None
         try:
             return system.pread(self._newest_pid, 16, 0), {pid: _read_clock(_cpu_clock(pid)) for pid in pids}
         except OSError:
@@ -106,7 +108,8 @@ class Children:
 
     def _newest(self) -> int | None:
         pulse = self.pulse(())
-        return pulse and int(pulse[0])
+        # A test can have closed the descriptor, and opened a file of its own under that number.
+        return int(pulse[0]) if pulse and pulse[0].strip().isdigit() else None
 
     def note_older(self) -> None:
         """Marks all present processes as older. A daemon has no parent to tell whose it is, so its pid must."""
@@ -149,8 +152,7 @@ class Children:
         It leaves out those of an older child, and multiprocessing's helpers, which serve the whole run.
         """
         by_parent = None if self._lists_children else _all_by_parent()
-        first, last = self._newest_of_the_older, self._newest()
-        found = [pid for pid in self._daemons if first and last and first < pid <= last and pid not in older]
+        found = [pid for pid in self._daemons if pid not in older and self._is_a_new_daemon(pid)]
         parents = [(pid, False) for pid in (system.getpid(), *found)]
         while parents:
             parent, is_server = parents.pop()
@@ -160,6 +162,14 @@ class Children:
                     parents.append((pid, is_helper))
                     found += [] if is_helper else [pid]
         return found
+
+    def _is_a_new_daemon(self, pid: int) -> bool:
+        """Whether it began since `note_older`, and is not the worker of an older process."""
+        first, last = self._newest_of_the_older, self._newest()
+        if not (first and last and first < pid <= last):
+            return False
+        adopters = {1, *_ancestors(system.getpid())}  # an orphan goes to one of these
+        return next((each for each in _ancestors(pid) if not first < each <= last), None) in adopters
 
     def end(self, pids: Set[int]) -> None:
         """Kills those that are still our descendants, and waits for their memory to go. It reaps nobody."""
@@ -262,7 +272,18 @@ def _children_of(pid: int) -> list[int]:
 def _all_by_parent() -> dict[int, list[int]]:
     found: dict[int, list[int]] = {}
     for pid in filter(str.isdigit, procfs.listdir("/proc")):
-        with contextlib.suppress(OSError):
-            parent = procfs.read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split()[1]
-            found.setdefault(int(parent), []).append(int(pid))
+        found.setdefault(_parent_of(int(pid)), []).append(int(pid))
     return found
+
+
+def _ancestors(pid: int) -> Iterator[int]:
+    while pid := _parent_of(pid):
+        yield pid
+
+
+def _parent_of(pid: int) -> int:
+    """0 if it has none, or has ended."""
+    try:
+        return int(procfs.read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split()[1])
+    except (OSError, IndexError):
+        return 0

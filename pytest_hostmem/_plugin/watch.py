@@ -83,7 +83,7 @@ class Watch:
         self._stop_from = 0  # the host memory from which the test may be stopped again
         self._over: tuple[int, Stack] | None = None  # while a stop is wanted and has not been made
         self._has_signalled = False
-        meter.outside.has_limit = True
+        meter.outside.begin_limit()
         self._runaways = Runaways(meter.outside)
         self._doorbell = Doorbell(self._stop_at)
         self._blames_children = False

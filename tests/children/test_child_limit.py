@@ -68,14 +68,36 @@ SUITE = """
         STARTED.append(daemon(hog))
         os.read(STARTED[-1], 1)
 
+    def start_a_worker():
+        os.read(ORDER[0], 1)
+        if os.fork() == 0:
+            data = np.ones(8 * MiB, "u1")
+            os.write(READY[1], b"x")
+            os.read(ORDER[0], 1)
+        else:
+            os.wait()
+
+    ORDER, READY = os.pipe(), os.pipe()
+
+    @pytest.fixture(scope="module")
+    def supervisor():
+        yield daemon(start_a_worker)
+        os.write(ORDER[1], b"xx")
+
+    def test_beside_an_older_daemons_worker(supervisor):
+        os.write(ORDER[1], b"x")
+        os.read(READY[0], 1)
+        with concurrent.futures.ProcessPoolExecutor(1, FORK) as pool:
+            pool.submit(hog).result()
+
     def test_imports(tmp_path):
         (tmp_path / "large.py").write_text("TABLES = [bytearray(1 << 20) for _ in range(120)]")
         command = [sys.executable, "-c", "import large, time; time.sleep(1)"]
         processes = [subprocess.Popen(command, cwd=tmp_path) for _ in range(2)]
         assert [process.wait() for process in processes] == [0, 0]
 
-    def test_afterwards(server, older_daemon):
-        assert select.select([older_daemon, STARTED[1]], [], [], 0)[0] == [STARTED[1]]
+    def test_afterwards(server, older_daemon, supervisor):
+        assert select.select([older_daemon, supervisor, STARTED[1]], [], [], 0)[0] == [STARTED[1]]
         assert server.poll() is None
         STARTED[0].join(30)
         assert STARTED[0].exitcode == -9
@@ -112,7 +134,7 @@ def test_their_imports_do_not_count(result):
 
 def test_the_run_goes_on_with_the_fixtures_process(result):
     assert result.test("test_afterwards")["outcome"] == "passed", result.out
-    assert result.counts == {"failed": 6, "passed": 2}
+    assert result.counts == {"failed": 7, "passed": 2}
 
 
 def test_report_only_stops_nothing(suite):
