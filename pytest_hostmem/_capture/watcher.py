@@ -99,12 +99,14 @@ class Watcher:
             with self._faults.step():
                 self._outside.find_daemons()
         self.has_children = self._outside.has_children()
-        if self.has_children:
-            waits.append(_NEW_WINDOW_NOTICED_IN)
+        noticed_in = _NEW_WINDOW_NOTICED_IN if self.has_children else _UNTIL_WOKEN
         # This is outside the lock, since it can take 25 ms a process.
         if window and (self.has_children or self._outside.children_now):
             with self._faults.step(window.lower_bounds, "children"):
                 waits.append(self._outside.poll_children_if_due(window))
+                if self._outside.children_are_active:  # so `attach` wakes us
+                    noticed_in = _UNTIL_WOKEN
+        waits.append(noticed_in)
         for_children = len(waits)
         with self.lock:
             if window := self.window:
