@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-import itertools
+import struct
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
@@ -16,6 +16,9 @@ from ..history import History
 from ..thresholds import FEWEST_EPOCHS, FEWEST_SLICES
 
 _MOST_STACKS = 50_000
+_OLDER = -1  # in place of a slice, for the blocks of earlier windows
+# The arguments of `Pile.add`. As objects they would take far more room, which counts in the test's peak.
+_HEARD = struct.Struct("qQqq")
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -30,8 +33,9 @@ class Pile:
     bytes: int = 0  # with what older blocks have gained or lost
     # The keys of its stacks, with the bytes that each allocated.
     keys: collections.Counter[int] = field(default_factory=collections.Counter)
-    freed: dict[int, list[int]] = field(default_factory=dict)  # by key, the bytes of each fall
-    heard: list[tuple[int, Change]] = field(default_factory=list)  # in order, each with the slice it came in
+    freed: collections.Counter[int] = field(default_factory=collections.Counter)  # bytes, by key
+    falls: collections.Counter[int] = field(default_factory=collections.Counter)  # how often, by key
+    heard: bytearray = field(default_factory=bytearray)
     is_a_buffer: bool = False  # its blocks grow in place, so a death lets go of nothing
     whole: Pile | None = None  # the pile that its stacks were set apart from
 
@@ -50,40 +54,44 @@ class Pile:
         has_grown = has_many_sizes and self.bytes >= FEWEST_SLICES * next(iter(born.values()))
         return has_grown or len(self.alive) >= FEWEST_SLICES
 
-    def add(self, change: Change, now: int) -> None:
-        history, born = self.history, change.slice
-        self.heard.append((now, change))
-        self.bytes += change.bytes
-        if change.bytes > 0:
-            self.keys[change.stack] += change.bytes
+    def add(self, now: int, key: int, born: int, size: int) -> None:
+        """Notes that a stack's blocks of one slice, or its `_OLDER` ones, have changed by so many bytes."""
+        history = self.history
+        self.heard += _HEARD.pack(now, key, born, size)
+        self.bytes += size
+        if size > 0:
+            self.keys[key] += size
         else:
-            self.freed.setdefault(change.stack, []).append(-change.bytes)
-        if change.born_in != change.at or (change.bytes < 0 and born not in self.alive):
+            self.freed[key] -= size
+            self.falls[key] += 1
+        if born == _OLDER or (size < 0 and born not in self.alive):
             return
-        if change.bytes > 0 or born >= now:
-            history.born[born] = history.born.get(born, 0) + change.bytes
+        if size > 0 or born >= now:
+            history.born[born] = history.born.get(born, 0) + size
         else:
-            history.deaths.append((now, born, -change.bytes))
-        if (left := self.alive.pop(born, 0) + change.bytes) > 0:
+            history.deaths.append((now, born, -size))
+        if (left := self.alive.pop(born, 0) + size) > 0:
             self.alive[born] = left
         elif not (self.alive or self.is_a_buffer) and len(history.born) < FEWEST_EPOCHS:
             self.history = History([])  # a temporary needs none
 
     def hand_over(self, keys: set[int], other: Pile) -> None:
         """Moves some of its stacks to the other pile, as if they had always been there."""
-        heard, self.heard, self.keys, self.freed = self.heard, [], collections.Counter(), {}
+        heard, self.heard = self.heard, bytearray()
         self.history, self.alive, self.bytes = History([]), {}, 0
-        for now, change in heard:
-            (other if change.stack in keys else self).add(change, now)
-        other.heard.sort(key=lambda each: each[0])
+        for by_key in (self.keys, self.freed, self.falls):
+            by_key.clear()
+        for now, key, born, size in _HEARD.iter_unpack(heard):
+            (other if key in keys else self).add(now, key, born, size)
 
     def before(self, start: int) -> Pile:
         """What its present stacks had as that slice began."""
-        if not self.heard or self.heard[-1][0] < start:
+        if all(each[0] < start for each in _HEARD.iter_unpack(self.heard)):
             return self
         earlier = Pile(self.stack, self.call, self.kind)
-        for now, change in itertools.takewhile(lambda each: each[0] < start, self.heard):
-            earlier.add(change, now)
+        for each in _HEARD.iter_unpack(self.heard):
+            if each[0] < start:
+                earlier.add(*each)
         return earlier
 
 
@@ -112,7 +120,8 @@ class Slices:
             ):
                 if not pile.is_sampled:
                     pile.is_a_buffer = self._tracker.pile(change.stack, self.epoch).only_grows
-                pile.add(change, self.now)
+                born = change.slice if change.born_in == change.at else _OLDER
+                pile.add(self.now, change.stack, born, change.bytes)
                 changed[pile].append(change)
         for pile, own in changed.items():
             if pile.is_sampled and not pile.whole:
@@ -124,8 +133,7 @@ class Slices:
         if change.bytes < 0:
             return 2 * self._tracker.pile(key, self.epoch).collected > pile.keys[key]
         # Without its rare stacks' few dead blocks, a full cache would seem to have lost none.
-        freed = pile.freed.get(key, ())
-        return len(freed) >= FEWEST_EPOCHS and 2 * sum(freed) > pile.keys[key]
+        return pile.falls[key] >= FEWEST_EPOCHS and 2 * pile.freed[key] > pile.keys[key]
 
     def _set_apart(self, pile: Pile, keys: set[int]) -> None:
         """Gives the stacks a pile of their own, or a leak in the same call would pass for garbage or a cache."""
