@@ -65,7 +65,10 @@ class Loop:
         if budget is not None and (is_last or len(steps.levels) % FEWEST_SLICES == 0):
             growth = steps.growth()
             unseen = sum(size for pile, size in growth.items() if not self.holders.get(pile))
-            if 2 * unseen > sum(growth.values()) > max(budget, FINEST_BUDGET):
+            total, piled = sum(growth.values()), sum(pile.bytes for pile in growth)
+            # An early look may have found a cache that was still filling, so it is repeated at each doubling.
+            if total > max(budget, FINEST_BUDGET) and (2 * unseen > total or piled >= 2 * self._looked_at):
+                self._looked_at = max(self._looked_at, piled)
                 self._look(list(growth))
 
     def _cut(self, *, is_exact: bool = False) -> None:
