@@ -60,9 +60,8 @@ class ChildReading(NamedTuple):
                 beyond_ours = 0 if pid in known else now.anonymous - ours.anonymous  # it may be in huge pages
                 faulted = max(now.faulted - before.faulted, beyond_ours)
                 doubts.append(_Doubt(int(faulted * self.copying.get(pid, 1)), faulted))
-        if forked := [
-            pid for pid, now in activity.items() if now.is_forked
-        ]:  # they keep what we copy or free
+        # Forked children keep what we copy or free.
+        if forked := [pid for pid, now in activity.items() if now.is_forked]:
             freed, faulted = max(self.ours.anonymous - ours.anonymous, 0), ours.faulted - self.ours.faulted
             copied = int(faulted * max(self.copying.get(pid, 1) for pid in forked))
             doubts.append(_Doubt(freed + copied, freed + faulted))

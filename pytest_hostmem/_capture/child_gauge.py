@@ -58,9 +58,8 @@ class ChildGauge:
         if window.request.is_careful:
             return True
         peak = max(window.most_children, estimate.least)
-        is_settled = (
-            estimate.shares.keys() == self.activity.keys()
-        )  # or the next to come or go would spoil it
+        # While children come and go, the next one would spoil the reading.
+        is_settled = estimate.shares.keys() == self.activity.keys()
         resident = ours.anonymous + sum(share.anonymous for share in estimate.shares.values())
         return estimate.most > estimate.least and (
             (is_settled and estimate.likely > peak + max(PEAK_ACCURACY, (peak - window.children) // 20))
