@@ -131,7 +131,8 @@ bool tracker_add(Block block, CallSite site, const Block *resized) {
     following_keep_up();
     if (following_is_on) /* the test's process could not name our native functions */
         site = (CallSite){0};
-    if (is_aside || !enter_with_stack(site, block.size, block.size >= LARGE, &block.stack))
+    bool is_ours = is_aside && block.kind != ARENA; /* the test fills an arena, whoever needed it first */
+    if (is_ours || !enter_with_stack(site, block.size, block.size >= LARGE, &block.stack))
         return false;
     Block *stale = is_mapping(&block) ? NULL : blocks_find(block.address);
     if (stale != NULL) {
