@@ -203,12 +203,12 @@ class Tracker:
             if any(sums[born_in == at :]):  # for an older block, even a resize alone is worth keeping
                 self._taken[key] = _new(Change, (stack, born_in, at, 0, kind, *sums))
 
-    def blocks_born_at(self, stacks: Iterable[int], one_in: int = 1) -> Iterator[tuple[int, int, Block]]:
+    def blocks_born_at(self, stacks: Iterable[int]) -> Iterator[tuple[int, int, Block]]:
         """The stacks' live blocks, each after its stack's key and its slice.
 
-        Of the host's small ones, only `one_in` is given.
+        If the host's small ones are very many, a sample is weighted to stand for them.
         """
-        table = core.blocks_born_at(array.array("Q", sorted(stacks)).tobytes(), one_in) if core else b""
+        table = core.blocks_born_at(array.array("Q", sorted(stacks)).tobytes()) if core else b""
         for *fields, born, key in _BORN.iter_unpack(table):
             yield key, born, _new(Block, (*fields, stack_with(key)))
 

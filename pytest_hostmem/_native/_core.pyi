@@ -44,7 +44,7 @@ def live_blocks(window: int, /) -> bytes: ...
 def take_changes(is_exact: bool, /) -> bytes:
     """The births and deaths since the last time. `is_exact`: blocks that are partly written are measured again."""
 
-def blocks_born_at(stacks: bytes, one_in: int, /) -> bytes:
+def blocks_born_at(stacks: bytes, /) -> bytes:
     """Those that are still allocated, on the host or a device. The stacks' keys have 64 bits, and are sorted."""
 
 def ignore_piles_below(size: int, /) -> int: ...

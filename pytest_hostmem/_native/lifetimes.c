@@ -26,32 +26,48 @@ static int compare_keys(const void *left, const void *right) {
     return (first > second) - (first < second);
 }
 
-static bool add_if_wanted(Buffer *found, const Block *block, const char *stacks, size_t count) {
-    uint64_t kind = whole_kind(block);
-    uint64_t fields[] = {block->address, block->size,        block->resident,    kind,
+static bool is_wanted(const Block *block, const char *stacks, size_t count) {
+    return block->resident > 0 && block->kind != ARENA &&
+           bsearch(&block->birth.stack, stacks, count, sizeof(uint64_t), compare_keys) != NULL;
+}
+
+static bool add_block(Buffer *found, const Block *block, uint64_t resident) {
+    uint64_t fields[] = {block->address, block->size,        resident,           whole_kind(block),
                          block->thread,  block->birth.epoch, block->birth.slice, block->birth.stack};
-    bool is_wanted = block->resident > 0 && block->kind != ARENA &&
-                     bsearch(&block->birth.stack, stacks, count, sizeof(uint64_t), compare_keys) != NULL;
-    return !is_wanted || buffer_append(found, fields, sizeof fields);
+    return buffer_append(found, fields, sizeof fields);
+}
+
+/* Under a small budget nearly every small block is tracked, and a Python object for each would take many
+ * times their memory. So they are sampled again, each with a chance by its bytes. */
+static bool add_host_blocks(Buffer *found, const char *stacks, size_t count) {
+    enum { MOST_SMALL = 4096 };
+    uint64_t small = 0;
+    bool is_whole = true;
+    for (Block *block = blocks_after(NULL); block != NULL; block = blocks_after(block))
+        small += block->size < LARGE && is_wanted(block, stacks, count) ? block->resident : 0;
+    for (Block *block = blocks_after(NULL); block != NULL; block = blocks_after(block)) {
+        if (!is_wanted(block, stacks, count))
+            continue;
+        uint64_t weight = block->size < LARGE ? MAX(block->resident, small / MOST_SMALL) : block->resident;
+        if (mix(mix(1, block->address), 1) % weight < block->resident)
+            is_whole &= add_block(found, block, weight);
+    }
+    return is_whole;
 }
 
 FUNCTION(blocks_born_at) {
     const char *stacks;
     Py_ssize_t size;
     Buffer found = {0};
-    bool is_whole = true;
     size_t pooled;
-    unsigned one_in;
-    if (!PyArg_ParseTuple(arguments, "y#I", &stacks, &size, &one_in))
+    if (!PyArg_ParseTuple(arguments, "y#", &stacks, &size))
         return NULL;
     size_t count = (size_t)size / sizeof(uint64_t);
     if (!tables_lock())
         return without_tables();
-    for (Block *block = blocks_after(NULL); block != NULL; block = blocks_after(block))
-        if (block->size >= LARGE || one_in <= 1 || mix(0, block->address) % one_in == 0)
-            is_whole &= add_if_wanted(&found, block, stacks, count);
-    for (const Block *block = pool_blocks_all(&pooled); pooled > 0; pooled--)
-        is_whole &= add_if_wanted(&found, block++, stacks, count);
+    bool is_whole = add_host_blocks(&found, stacks, count);
+    for (const Block *block = pool_blocks_all(&pooled); pooled > 0; pooled--, block++)
+        is_whole &= !is_wanted(block, stacks, count) || add_block(&found, block, block->resident);
     tables_unlock();
     return as_bytes(&found, is_whole);
 }

@@ -154,6 +154,21 @@ def test_an_accumulation_has_a_steps_share(suite):
     assert suite.measure().finding("accumulation")["step_bytes"] == about(MiB)
 
 
+def test_the_search_among_very_many_small_blocks_is_no_part_of_the_peak(suite):
+    suite.write("""
+        from pytest_hostmem import steps
+        @pytest.mark.hostmem(step_growth="1 KiB")
+        def test_it():
+            rows = []
+            for _ in steps(range(100)):
+                rows += [[] for _ in range(2000)]
+    """)
+    result = suite.measure()
+    assert result.finding("budget")["holder"].startswith("local rows")
+    assert result.tests[0]["peak"] < 32 * MiB  # the rows have 14
+    assert result.tests[0]["retained"] < MiB
+
+
 def test_without_the_tracker_the_budget_is_not_measured(suite):
     suite.write(STEPS.replace("import library", ""))
     result = suite.measure("--hostmem-trace=off", "-k", "clean_numbers")

@@ -87,7 +87,9 @@ def to_their_owners(
         met = set(map(_end, rivals))
         unmet = (root for root in tiers[0].roots if id(root.value) not in met)
         graphs = [root for root in unmet if (info := info_of(root.value)) and info.has_graph]
-        rivals += (Reached(blocks[0], root, [root.value], work) for root in graphs[:_MOST_DETOURS])
+        rivals += (
+            Reached(blocks[0], root, [root.value], _HOPS_TO_DATA + 1) for root in graphs[:_MOST_DETOURS]
+        )
     is_cut_short = len(ways) < len(blocks) and any(_is_in_a_graph(way) for way in rivals)
     if not is_cut_short and (len(rivals) < 2 or epochs_of(ranked[0]) < 2):
         return ways

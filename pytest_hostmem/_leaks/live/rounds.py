@@ -12,11 +12,10 @@ from ..._host import system
 from ..._host.generations import ObjectMark
 from ..._host.stacks import stack_with
 from ..._host.tracker import Tracker
-from ..._model.allocations import LARGE, Block, Change
+from ..._model.allocations import Block, Change
 from ..._native import core
 
 _MOST_BLOCKS = 200_000  # a fifth of the tracker's table
-_MOST_SEARCHED = 2000
 
 
 def _repeat(function: Callable[[], object], times: int) -> None:
@@ -127,8 +126,5 @@ class Rounds:
         return [change for change in changes if self.way_of(change.stack) in self.gains]
 
     def blocks_born_at(self, stacks: Iterable[int]) -> Iterator[tuple[int, int, Block]]:
-        """The stacks' live blocks. If the small ones are very many, a sample is weighted to stand for them."""
-        stride = self._blocks // _MOST_SEARCHED + 1
-        for key, born, block in self._tracker.blocks_born_at(stacks, one_in=stride):
-            weight = stride if block.size < LARGE and block.memory == "host" else 1
-            yield key, born, block._replace(epoch=2 * born, resident=block.resident * weight)
+        for key, born, block in self._tracker.blocks_born_at(stacks):
+            yield key, born, block._replace(epoch=2 * born)
