@@ -4,6 +4,7 @@
 #include "cohorts.h"
 #include "hooks.h"
 #include "locks.h"
+#include "map.h"
 #include "pool_blocks.h"
 #include "tracker.h"
 
@@ -37,21 +38,32 @@ static bool add_block(Buffer *found, const Block *block, uint64_t resident) {
     return buffer_append(found, fields, sizeof fields);
 }
 
+static uint64_t cohort_of(const Block *block) { return mix(block->birth.stack, block->birth.epoch) | 1; }
+
 /* Under a small budget nearly every small block is tracked, and a Python object for each would take many
- * times their memory. So they are sampled again, each with a chance by its bytes. */
+ * times their memory. So they are sampled again, each with a chance by its bytes. A small cohort keeps
+ * enough. */
 static bool add_host_blocks(Buffer *found, const char *stacks, size_t count) {
-    enum { MOST_SMALL = 4096 };
+    enum { IN_ALL = 4096, IN_A_COHORT = 64 };
+    Map cohorts = {0}; /* to the bytes of their small blocks */
     uint64_t small = 0;
     bool is_whole = true;
-    for (Block *block = blocks_after(NULL); block != NULL; block = blocks_after(block))
-        small += block->size < LARGE && is_wanted(block, stacks, count) ? block->resident : 0;
+    for (Block *block = blocks_after(NULL); block != NULL; block = blocks_after(block)) {
+        if (block->size >= LARGE || !is_wanted(block, stacks, count))
+            continue;
+        uint64_t own = map_get(&cohorts, cohort_of(block)) + block->resident;
+        map_put(&cohorts, cohort_of(block), (uint32_t)MIN(own, UINT32_MAX));
+        small += block->resident;
+    }
     for (Block *block = blocks_after(NULL); block != NULL; block = blocks_after(block)) {
         if (!is_wanted(block, stacks, count))
             continue;
-        uint64_t weight = block->size < LARGE ? MAX(block->resident, small / MOST_SMALL) : block->resident;
+        uint64_t own = block->size < LARGE ? map_get(&cohorts, cohort_of(block)) : 0;
+        uint64_t weight = MAX(block->resident, MIN(small / IN_ALL, own / IN_A_COHORT));
         if (mix(mix(1, block->address), 1) % weight < block->resident)
             is_whole &= add_block(found, block, weight);
     }
+    map_release(&cohorts);
     return is_whole;
 }
 

@@ -14,7 +14,7 @@ static PyObject *on_due;
 enum { BY_THE_TEST, BY_ANOTHER_THREAD, FOR_ANY_THREAD, REQUESTS };
 static atomic_bool is_queued[REQUESTS];
 
-/* Nothing that it allocates is recorded, and no trace function or profiler hears of it. */
+/* No block that it allocates is recorded, and no trace function or profiler hears of it. */
 static PyObject *call_unseen(PyObject *function) {
     PyThreadState *thread = PyThreadState_Get();
     bool was_aside = tracker_stand_aside(true), was_interrupted = origin_interrupt_test(true);

@@ -154,7 +154,7 @@ bool tracker_add(Block block, CallSite site, const Block *resized) {
         block.is_reused = true;
     }
     dropped += block.stack == 0;
-    if (block.kind == ARENA)
+    if (block.kind == ARENA && !is_aside)
         last_words_note_arena(&block);
     piles_note_new(&block);
     bool is_added = put_in(block, resized != NULL);

@@ -170,7 +170,9 @@ class Explainer:
         self, sites: Sequence[LiveSite], held: dict[LiveSite, Found], epoch: int, how: Callable[[], int]
     ) -> None:
         assert self.collector
-        unnamed = [s for s in sites if not s.record.cycle and (s not in held or held[s].bytes < s.bytes)]
+        unnamed = [
+            s for s in sites if not s.record.cycle and (s not in held or held[s].bytes < MOST_OF_IT * s.bytes)
+        ]
         blocks = [block for own in self.cohorts.blocks_of(unnamed).values() for block in own]
         cycle = NO_CYCLE
 
