@@ -88,6 +88,7 @@ def test_cycles_and_a_second_cause(suite):
 
 def test_garbage_is_growth_only_where_pythons_collector_falls_behind(suite):
     suite.write("""
+        import gc
         pytestmark = pytest.mark.parametrize("n", range(5))
         BALLAST = [[] for _ in range(2_000_000)]  # so that Python makes no full collection by itself
 
@@ -102,6 +103,7 @@ def test_garbage_is_growth_only_where_pythons_collector_falls_behind(suite):
         def test_numbers_which_it_does_not_count(n):
             root = Node(None, [float(index) for index in range(300_000)])
             root.parent = root
+            gc.collect(1)  # which makes it old, or it would be a matter of chance whether it waits
     """)
     result = suite.measure()
     finding = result.finding("growth")

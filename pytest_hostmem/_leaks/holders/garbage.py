@@ -46,8 +46,6 @@ def find_cycle(
 
     It costs a collection that frees nothing. With the extension, a young one then frees all that it found. If no
     value weighs `at_least`, the bytes may be an extension's: `behind` gives the blocks that objects lead to.
-
-    Where nothing weighs `at_least`, the bytes may be an extension's: `behind` gives the blocks that objects lead to.
     """
     flags, already_there = gc.get_debug(), len(gc.garbage)
     gc.set_debug(flags | gc.DEBUG_SAVEALL)

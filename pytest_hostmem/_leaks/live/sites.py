@@ -201,8 +201,6 @@ class Sites:
         `is_bookkeeping` says that it is small or from between windows, so a helper such as the standard library may
         have made it for them. A stack ends where pluggy's caller begins, so one that ends in a library is a
         plugin's hook.
-
-        A stack ends where pluggy's caller begins. One that ends in a library is therefore a plugin's hook.
         """
         if not stack.frames:
             return not stack.running
