@@ -107,7 +107,11 @@ SUITE = """
                 work(size)
                 os._exit(0)
             os.waitpid(pid, 0)
-        assert len(os.listdir(os.environ["PYTEST_HOSTMEM_CHILDREN"].partition(":")[2])) < 200
+        for _ in range(100):  # records are dropped at the next poll that sees a new child
+            if len(os.listdir(os.environ["PYTEST_HOSTMEM_CHILDREN"].partition(":")[2])) < 200:
+                return
+            os.system("sleep 0.1")
+        pytest.fail("the records of ended children pile up")
 
     def test_none(): pass
 
