@@ -26,7 +26,8 @@ def test_a_small_leak_among_large_tensors(suite, kind):
             {statement}
     """)
     finding = suite.measure().finding("growth")
-    assert (finding["cause"], finding["bytes"]) == (cause, about(256 * KiB))
+    within = 0.4 if kind == "objects" else 0.2  # a case has four samples of them, and the mean varies by 9%
+    assert (finding["cause"], finding["bytes"]) == (cause, pytest.approx(256 * KiB, rel=within))
     assert finding["site"]["line"] == suite.line_of(statement)
 
 
