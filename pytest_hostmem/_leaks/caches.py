@@ -9,7 +9,7 @@ import re
 
 from .._model.kinds import Cause
 from .._model.lifetimes import AllocationSite
-from .._model.place import NativeFunction, native_function
+from .._model.place import native_function
 from .._model.pools import ARROWS, pool_of
 from .warmup import STARTING_CUDA
 
@@ -20,13 +20,15 @@ CUDA_ITSELF = r"libcuda\.so|libcupti"
 FFT_PLANS = r"pocketfft|duccfft|ducc0"  # SciPy caches the plans for its last few lengths
 
 # Patterns that match "library function" of the code that allocated.
+LOADING_KERNELS = r"\bcu(Library|Kernel|Module|LaunchKernel)"
 _BY_ALLOCATOR = re.compile(
     "|".join(
         (
             BLAS,
             CUDA_COMPILERS,
             "libcupti",
-            r"\bcu(Library|Kernel|Module|LaunchKernel)|cudnn_frontend::|run_cudnn_SDP_|cublasLtMatmul",
+            LOADING_KERNELS,
+            r"cudnn_frontend::|run_cudnn_SDP_|cublasLtMatmul",
             FFT_PLANS,
         )
     )
@@ -55,8 +57,4 @@ def is_known_cache(site: AllocationSite) -> bool:
     native = native_function(filter(None, [site.origin]))
     if pool_of(native) not in (None, ARROWS):
         return True  # Its threads' caches count as in use. Only Arrow counts exactly.
-    return makes_a_known_cache(native)
-
-
-def makes_a_known_cache(native: NativeFunction | None) -> bool:
     return bool(native and _BY_ALLOCATOR.search(native.search_text))

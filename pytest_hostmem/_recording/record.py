@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-from .._leaks.caches import makes_a_known_cache
+from .._leaks.caches import LOADING_KERNELS
 from .._leaks.retained import figures_of
 from .._model.accuracy import PEAK_ACCURACY
 from .._model.allocations import LARGE
@@ -67,7 +68,7 @@ def analyse(
         if log:
             regrown = None
             with optional(unmeasured, "reallocations"):
-                regrown = regrowths(log.events, attributor, partial(_fills_a_known_cache, symbols))
+                regrown = regrowths(log.events, attributor, partial(_loads_kernels, symbols))
         if capture.device.evidence and usage:
             with optional():
                 on_device = device_sites(capture.device, capture.device.evidence, attributor, maker)
@@ -126,9 +127,10 @@ def analyse(
     return record
 
 
-def _fills_a_known_cache(symbols: SymbolTable, stack: Stack) -> bool:
+def _loads_kernels(symbols: SymbolTable, stack: Stack) -> bool:
     """CUDA unpacks each module that it loads into larger and larger blocks, which are no buffer of the user's."""
-    return makes_a_known_cache(native_function(stack.native, symbols))
+    native = native_function(stack.native, symbols)
+    return bool(native and re.search(LOADING_KERNELS, native.search_text))
 
 
 def _retained_figures(retained: RetainedMemory, outside: Outside) -> dict[str, Any]:

@@ -27,6 +27,8 @@ _NATIVE = [(Library("/lib/libc.so.6"), "malloc"), (_RUNTIME, "std::vector::resiz
 IN_THE_RUNTIME = tuple(range(len(_NATIVE)))  # as addresses
 LOADING_KERNELS = (len(_NATIVE),)
 _NATIVE.append((Library("/lib/libcuda.so.1"), "cuLibraryLoadData"))
+IN_BLAS = (len(_NATIVE),)
+_NATIVE.append((Library("/lib/libopenblas.so.0"), "dgemm"))
 
 
 class Symbols:

@@ -1,7 +1,7 @@
 """From blocks' events to regrown buffers."""
 
 import pytest
-from captures import LOADING_KERNELS, analysed, at, capture_of, log_of
+from captures import IN_BLAS, LOADING_KERNELS, analysed, at, capture_of, log_of
 from harness import MiB
 
 from pytest_hostmem._model.allocations import BlockEvent, EventKind
@@ -28,8 +28,18 @@ def freed(size):
         ([taken(1), taken(2), taken(3)], []),
         ([taken(1, at(1)), freed(1), taken(2, at(2))], []),
         ([taken(1), freed(1), taken(2, at(4, native=LOADING_KERNELS))], []),
+        ([taken(1), freed(1), taken(2, at(4, native=IN_BLAS))], [(1, 3, 2)]),
     ],
-    ids=["freed after", "freed before", "one size", "shrinking", "all are kept", "two lines", "CUDA's own"],
+    ids=[
+        "freed after",
+        "freed before",
+        "one size",
+        "shrinking",
+        "all are kept",
+        "two lines",
+        "CUDA's own",
+        "BLAS",
+    ],
 )
 def test_a_regrowth_is_a_larger_block_in_the_place_of_the_same_lines_last(events, regrown):
     found = analysed(capture_of(log_of({HERE: 8}, events=tuple(events)), 8)).regrowths
