@@ -45,7 +45,10 @@ def take_changes(is_exact: bool, /) -> bytes:
     """The births and deaths since the last time. `is_exact`: blocks that are partly written are measured again."""
 
 def blocks_born_at(stacks: bytes, /) -> bytes:
-    """Those that are still allocated, on the host or a device. The stacks' keys have 64 bits, and are sorted."""
+    """Those that are still allocated, on the host or a device. The stacks' keys have 64 bits, and are sorted.
+
+    Their addresses are inverted, as are those of the targets of `find_holders` and `find_in_globals`.
+    """
 
 def ignore_piles_below(size: int, /) -> int: ...
 def epoch() -> int: ...

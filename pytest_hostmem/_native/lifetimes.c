@@ -32,9 +32,10 @@ static bool is_wanted(const Block *block, const char *stacks, size_t count) {
            bsearch(&block->birth.stack, stacks, count, sizeof(uint64_t), compare_keys) != NULL;
 }
 
+/* The address is inverted, so that no search takes it for a pointer. */
 static bool add_block(Buffer *found, const Block *block, uint64_t resident) {
-    uint64_t fields[] = {block->address, block->size,        resident,           whole_kind(block),
-                         block->thread,  block->birth.epoch, block->birth.slice, block->birth.stack};
+    uint64_t fields[] = {~block->address, block->size,        resident,           whole_kind(block),
+                         block->thread,   block->birth.epoch, block->birth.slice, block->birth.stack};
     return buffer_append(found, fields, sizeof fields);
 }
 

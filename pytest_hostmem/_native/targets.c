@@ -25,8 +25,12 @@ typedef struct {
 
 static size_t bit_of(uint64_t granule) { return mix(0, granule) % (64 * FILTER_WORDS); }
 
-bool targets_prepare(Targets *targets) {
-    for (const Range *range = targets->ranges; range < targets->ranges + targets->count; range++) {
+bool targets_prepare(Targets *targets, const Range *hidden) {
+    if (!buffer_append(&targets->ranges, hidden, targets->count * sizeof(Range)))
+        return false;
+    for (size_t index = 0; index < targets->count; index++) {
+        Range *range = &ITEMS(targets->ranges, Range)[index];
+        range->address = ~range->address;
         uint64_t first = range->address >> GRANULE_BITS,
                  last = (range->address + range->size) >> GRANULE_BITS;
         for (uint64_t granule = first; granule <= last && granule < first + LONGEST_MARKED; granule++)
@@ -37,6 +41,7 @@ bool targets_prepare(Targets *targets) {
 }
 
 void targets_release(Targets *targets) {
+    buffer_release(&targets->ranges);
     buffer_release(&targets->claims);
     buffer_release(&targets->pending);
     buffer_release(&targets->heap.copies);
@@ -45,10 +50,10 @@ void targets_release(Targets *targets) {
 
 Claim *targets_hit(Targets *targets, uintptr_t address) {
     size_t bit = bit_of(address >> GRANULE_BITS);
-    const Range *range = targets->filter[bit / 64] >> bit % 64 & 1
-                             ? range_with(targets->ranges, targets->count, address)
-                             : NULL;
-    Claim *claim = range == NULL ? NULL : &ITEMS(targets->claims, Claim)[range - targets->ranges];
+    const Range *ranges = ITEMS(targets->ranges, Range);
+    const Range *range =
+        targets->filter[bit / 64] >> bit % 64 & 1 ? range_with(ranges, targets->count, address) : NULL;
+    Claim *claim = range == NULL ? NULL : &ITEMS(targets->claims, Claim)[range - ranges];
     return claim != NULL && claim->owner == 0 ? claim : NULL;
 }
 
@@ -97,7 +102,7 @@ static size_t size_behind(Targets *targets, uintptr_t pointer, bool is_close) {
 }
 
 bool targets_is_believed(Targets *targets, const Claim *claim, uintptr_t pointer) {
-    const Range *range = &targets->ranges[claim - ITEMS(targets->claims, Claim)];
+    const Range *range = &ITEMS(targets->ranges, Range)[claim - ITEMS(targets->claims, Claim)];
     return pointer % sizeof pointer == 0 &&
            (range->size < EASILY_HIT || pointer - range->address <= LONGEST_HEADER);
 }

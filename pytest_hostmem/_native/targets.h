@@ -13,9 +13,8 @@ typedef struct {
 } Claim;
 
 typedef struct {
-    const Range *ranges; /* sorted */
     size_t count, unclaimed;
-    Buffer claims;
+    Buffer ranges, claims;
     uint64_t filter[FILTER_WORDS];
     int64_t work_left;
 
@@ -29,7 +28,9 @@ typedef struct {
     Map followed;
 } Targets;
 
-bool targets_prepare(Targets *targets);
+/* `hidden` are `count` ranges in the order of their addresses, which have all bits inverted. Plain ones would
+ * stay behind in the heap, where a stale pointer could lead a search to them. */
+bool targets_prepare(Targets *targets, const Range *hidden);
 void targets_release(Targets *targets);
 
 /* The unclaimed target that the address lies in, or NULL. */

@@ -328,8 +328,7 @@ FUNCTION(find_holders) {
     walk->everything = objects;
     walk->work = work;
     Targets *targets = &walk->targets;
-    *targets = (Targets){.ranges = (const Range *)ranges,
-                         .count = (size_t)ranges_size / sizeof(Range),
+    *targets = (Targets){.count = (size_t)ranges_size / sizeof(Range),
                          .heap = {.heaps = (const Range *)heaps, .count = (size_t)heaps_size / sizeof(Range)},
                          .is_glibc = is_glibc,
                          .size_as_object = size_as_object,
@@ -339,7 +338,7 @@ FUNCTION(find_holders) {
                               &PyModule_Type, &PyTuple_Type, &PyList_Type};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(common); index++)
         traits_of(walk, common[index]);
-    if (!targets_prepare(targets)) {
+    if (!targets_prepare(targets, (const Range *)ranges)) {
         PyErr_NoMemory();
     } else if (walk_tiers(walk, tiers, blocked)) {
         follow_tiers(walk, most_hops);

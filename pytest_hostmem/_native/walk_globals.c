@@ -49,14 +49,13 @@ FUNCTION(find_in_globals) {
     Targets *targets = buffer_extend(&room, sizeof *targets);
     if (targets == NULL)
         return PyErr_NoMemory();
-    *targets = (Targets){.ranges = (const Range *)ranges,
-                         .count = (size_t)ranges_size / sizeof(Range),
+    *targets = (Targets){.count = (size_t)ranges_size / sizeof(Range),
                          .heap = {.heaps = (const Range *)heaps, .count = (size_t)heaps_size / sizeof(Range)},
                          .is_glibc = is_glibc,
                          .size_as_object = size_as_object,
                          .context = targets,
                          .work_left = work};
-    bool is_prepared = targets_prepare(targets), is_finished = true;
+    bool is_prepared = targets_prepare(targets, (const Range *)ranges), is_finished = true;
     size_t count = is_prepared ? (size_t)roots_size / sizeof(Range) : 0;
     for (size_t index = 0; index < count && targets->unclaimed > 0; index++) {
         targets_read_range(targets, ((const Range *)roots)[index], (uint32_t)index + 1);

@@ -1,7 +1,9 @@
 """Native memory has no types, so a pointer that was left behind looks like any other."""
 
+import sys
+
 import pytest
-from harness import MiB, Suite
+from harness import MiB, Suite, about
 
 
 def test_a_container_that_kept_its_length_gives_way_to_another_holder(suite):
@@ -31,6 +33,50 @@ def test_a_container_that_kept_its_length_gives_way_to_another_holder(suite):
     """)
     finding = suite.measure().finding("growth")
     assert (finding["holder"], finding["bytes"]) == ("fixture store", pytest.approx(2 * MiB, rel=0.2))
+
+
+def test_native_objects_that_use_up_one_walk_between_them_are_each_followed(suite):
+    suite.write("""
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        libc.calloc.restype = ctypes.c_void_p
+
+        def pointers(*addresses):
+            block = libc.calloc(len(addresses) + 4, 8)
+            (ctypes.c_void_p * len(addresses)).from_address(block)[:] = addresses
+            return block
+
+        CATALOGS = [pointers(*(libc.calloc(32, 1) for _ in range(30_000))) for _ in range(6)]
+        CONNECTIONS = []
+
+        @pytest.mark.parametrize("n", range(6))
+        def test_it(n):
+            near, far = [ctypes.memset(libc.calloc(size, 1), 1, size) for size in (MiB, 3 * MiB)]
+            inner = pointers(CATALOGS[n], pointers(pointers(pointers(far))))
+            CONNECTIONS.append(ctypes.c_void_p(pointers(near, pointers(pointers(inner)))))
+    """)
+    finding = suite.measure().finding("growth")
+    assert (finding["holders"], finding["frees"]) == (["test_it.CONNECTIONS[5]"], about(24 * MiB))
+
+
+def test_a_pointer_to_freed_memory_does_not_lead_to_the_searchs_own_list(suite):
+    script = """
+        import ctypes
+        from pytest_hostmem._leaks.holders.walker import Walker
+        from pytest_hostmem._model.allocations import Block
+
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = libc.calloc.restype = ctypes.c_void_p
+        lost = sorted(Block(libc.malloc(4000), 4000, 4000, 0, 0, 0, None) for _ in range(50))
+        freed = [libc.calloc(size, 1) for size in range(520, 1032, 16) for _ in range(7)]
+        handle = ctypes.c_void_p(libc.calloc(len(freed), 8))
+        (ctypes.c_void_p * len(freed)).from_address(handle.value)[:] = freed
+        for address in freed:
+            libc.free(ctypes.c_void_p(address))
+        print(len(Walker((), is_glibc=True).from_objects(lost, [handle])))
+    """
+    assert suite.command(sys.executable, suite.write(script, "walk.py")).out == "0\n"
 
 
 @pytest.fixture(scope="module")

@@ -19,8 +19,8 @@ from .chains import Chains
 from .classes import newest_entry
 from .describe import Described, Describer
 from .garbage import FoundCycle, find_cycle
-from .roots import Root, Roots, registries
-from .stale import credible, credible_beside, is_unconfirmed, to_their_owners
+from .roots import FROM_C, Root, Roots, registries
+from .stale import credible, credible_beside, is_unconfirmed, is_users, to_their_owners
 from .started import Started
 from .walker import (
     FULL_WORK,
@@ -38,6 +38,7 @@ from .ways import by_container, bytes_of, epochs_of, grouped, of_the_main_variab
 # Of one site. Also of those that no root leads to, each of which takes passes over every object.
 _MOST_HOLDERS = 3
 _MOST_HINTS = 8
+_OWNERS_WORK = FULL_WORK // 4  # each block that is read on the way must be remembered
 
 
 class Found(NamedTuple):
@@ -94,6 +95,7 @@ class BlockSearch:
         reached, is_finished = self.walker.walk(blocks, tiers, FULL_WORK, also_unrooted=is_collected)
         # A library's native pointer may be stale, so these two have a better claim.
         sure = [each for each in reached if not is_unconfirmed(each)]
+        sure += self._behind_each_owner(blocks, sure)
         sure += self._behind_the_unrooted(blocks, sure)
         if is_collected and (rest := unreached(blocks, sure)):
             sure += self._behind_what_was_handed_over(rest, tiers)
@@ -125,8 +127,8 @@ class BlockSearch:
         """Whether a thread that is older than that epoch is still in the function that made this allocation."""
         if not (stack.running and stack.frames):
             return False
-        is_users = self._roots.ownership.is_users
-        outermost = next((each for each in reversed(stack.frames) if is_users(each.file)), stack.frames[0])
+        users = (each for each in reversed(stack.frames) if self.ownership.is_users(each.file))
+        outermost = next(users, stack.frames[0])
         function = outermost.function.rpartition(".")[2]
         return any(
             root.thread and root.start.within == function and self._started.is_older(root.thread, epoch)
@@ -227,6 +229,18 @@ class BlockSearch:
     def _libraries_tiers(self) -> list[Tier]:
         modules = self._roots.of_modules(self._roots.library_modules())
         return [Tier(list(registries()), LIBRARIES_HOPS), Tier(modules, LIBRARIES_HOPS)]
+
+    def _behind_each_owner(self, blocks: list[Block], reached: list[Reached]) -> list[Reached]:
+        """Many large native objects use up one walk between them, so each that has some blocks gets its own."""
+        owners = {id(each.objects[-1]): each for each in reached if each.hops and is_users(each)}
+        tiers = [Tier([Root(FROM_C, each.objects[-1], "")]) for each in owners.values()]
+        rest = unreached(blocks, reached)
+        behind = self.walker.walk(rest, tiers, _OWNERS_WORK // len(tiers))[0] if tiers else []
+        return [
+            owners[id(each.objects[0])]._replace(block=each.block, hops=each.hops)
+            for each in behind
+            if len(each.objects) == 1
+        ]
 
     def _behind_the_unrooted(self, blocks: list[Block], reached: list[Reached]) -> list[Reached]:
         """They are the leak, so all that they lead to is theirs, such as a tensor's graph."""

@@ -25,7 +25,7 @@ def credible(ways: list[Reached], blocks: Sequence[Block]) -> list[Reached]:
     rest = unreached(list(blocks), typed)
     kinds = grouped(
         (each for each in ways if each.hops),
-        lambda each: 0 if _is_users(each) else id(type(each.objects[-1])),
+        lambda each: 0 if is_users(each) else id(type(each.objects[-1])),
     )
     believed = (own for own in kinds.values() if is_most_of([each.block for each in own], rest))
     return [*typed, *(each for own in believed for each in own)]
@@ -40,7 +40,7 @@ def credible_beside(ways: list[Reached], others: list[Reached]) -> list[Reached]
     near = [each for each in others if each.hops <= _HOPS_TO_DATA]
     likely = near + far * is_most_of([each.block for each in far], list(first))
     sure = {each.block: each for each in likely if _is_as_sure(each, first[each.block])}
-    if doubtful := [each for each in near + far if each.block not in sure and _is_users(each)]:
+    if doubtful := [each for each in near + far if each.block not in sure and is_users(each)]:
         shared = {each.block for each in ways if _is_counted_twice(each)}
         confirmed = {each.block: each for each in doubtful if each.block in shared}
         if is_most_of(list(confirmed), list(shared - sure.keys())):
@@ -52,7 +52,7 @@ def _is_as_sure(second: Reached, first: Reached) -> bool:
     """A native pointer that the first way did not need may be stale."""
     if second.root is None or second.root.owner == PYTEST:
         return False
-    return (_is_users(second) and second.hops <= first.hops) or second.objects[-1] is first.objects[-1]
+    return (is_users(second) and second.hops <= first.hops) or second.objects[-1] is first.objects[-1]
 
 
 def _is_counted_twice(way: Reached) -> bool:
@@ -60,7 +60,7 @@ def _is_counted_twice(way: Reached) -> bool:
     return way.hops <= _HOPS_TO_DATA and (not way.sole or shares_its_storage(way.objects[-1]))
 
 
-def _is_users(way: Reached) -> bool:
+def is_users(way: Reached) -> bool:
     return way.root is not None and way.root.owner == USER
 
 

@@ -70,7 +70,7 @@ class Walker(NamedTuple):
         arrays = jax_arrays() if any(block.memory == "gpu" for block in blocks) else {}
         targets = sorted((arrays.get(block.address, block[:2]), index) for index, block in enumerate(blocks))
         paths, is_finished = core.find_holders(
-            _packed(target for target, _ in targets),
+            _hidden(target for target, _ in targets),
             _heaps(),
             self.is_glibc,
             [([root.value for root in tier.roots], *tier[1:]) for tier in tiers],
@@ -99,7 +99,7 @@ class Walker(NamedTuple):
         if not blocks:
             return [], True
         claims, is_finished = core.find_in_globals(
-            _packed(block[:2] for block in blocks), _heaps(), self.is_glibc, _packed(roots), FULL_WORK
+            _hidden(block[:2] for block in blocks), _heaps(), self.is_glibc, _packed(roots), FULL_WORK
         )
         owners = [number - 1 if number else None for number in array.array("I", claims)[::2]]
         return owners, is_finished and self.is_glibc  # with another malloc most blocks have no known end
@@ -130,7 +130,12 @@ def size_of(blocks: Iterable[Block]) -> int:
 
 
 def _packed(ranges: Iterable[tuple[int, int]]) -> bytes:
-    return array.array("Q", (number for each in ranges for number in each)).tobytes()
+    return array.array("q", (number for each in ranges for number in each)).tobytes()
+
+
+def _hidden(targets: Iterable[tuple[int, int]]) -> bytes:
+    """With the addresses inverted, or else a stale pointer to this very list would seem to hold them all."""
+    return _packed((~address, size) for address, size in targets)
 
 
 def _heaps() -> bytes:
