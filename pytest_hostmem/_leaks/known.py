@@ -1,6 +1,6 @@
 """The table of known holders and their cures. A cure must never tell the user to clear what is not theirs.
 
-A row with `container` or `inside` needs nothing else. The others are recognised in `holders/mechanisms.py`.
+A row with `container`, `inside` or `around` needs nothing else. The others are recognised in `holders/mechanisms.py`.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ class Known(NamedTuple):
     container: str | None = None  # a pattern of the path to the container
     label: str | None = None  # shown in place of a path that matches it
     inside: str | None = None  # a library's class on the path, with its top-level package only
+    around: tuple[str, ...] = ()  # classes that are the user's container, or have it as their own attribute
     calls: str | None = None  # a pattern of the calls that store into it
     # Other statements that store, the likeliest first: a verb of `stores/actions.py`, and a pattern of the name.
     stored_by: tuple[tuple[str, str], ...] = ()  # `{name}` is the container's
@@ -204,9 +205,15 @@ KNOWN: dict[str | None, Known] = {
         calls=r"cycle",
     ),
     "unread_queue": Known(
-        "Nothing reads this queue, so all that was put() waits in it. get() it, or make a queue for each case.",
+        "All that is put() into a queue waits there until it is read. get() it, or make a queue for each case.",
         inside="multiprocessing.Queue",
+        around=("queue.Queue", "_queue.SimpleQueue", "asyncio.Queue"),
         calls=r"put(_nowait)?",
+    ),
+    "chain_map": Known(
+        "A ChainMap keeps each map that new_child() has added. Go back to its `parents` in teardown.",
+        around=("collections.ChainMap",),
+        calls=r"new_child",
     ),
     "pickler": Known(
         "A Pickler remembers all that it has dumped. Call its clear_memo(), or make one for each dump.",

@@ -148,7 +148,18 @@ SOURCE = """
 
     def test_alias(n):
         BUS.publish(block())
-        if CURED: BUS.subscribers[0].queue.clear()
+        if CURED: BUS.subscribers[0].get()
+
+    INBOX, SCOPE = queue.SimpleQueue(), collections.ChainMap()
+
+    def test_simple_queue(n):
+        INBOX.put(block())  # simple_queue
+        if CURED: INBOX.get()
+
+    def test_chain_map(n):
+        global SCOPE
+        SCOPE = SCOPE.new_child({"x": block()})  # chain_map
+        if CURED: SCOPE = SCOPE.parents
 
     TABLE = np.empty(5, object)
 
@@ -253,7 +264,9 @@ EXPECTED = {
     "linked": ("test_it.LATEST[0].weights", "Do not have it refer to the one before"),
     "short_history": ("test_it.Recent.models[1].weights", "Do not have it refer to the one before"),
     "wrapped": ("test_it.forward.__closure__", "put the original back"),
-    "alias": ("test_it.BUS.subscribers[0].queue[4]", "Stop adding to test_it.BUS.subscribers[0].queue,"),
+    "alias": ("test_it.BUS.subscribers[0].queue[4]", "get() it"),
+    "simple_queue": ("test_it.INBOX", "get() it"),
+    "chain_map": ("test_it.SCOPE.maps[0]['x']", "`parents`"),
     "in_an_array": ("test_it.TABLE (an element).weights", "Stop adding to test_it.TABLE,"),
     "beside_a_replaced_value": ("test_it.ROWS[4]", "Stop adding to test_it.ROWS,"),
     "behind_the_latest": ("test_it.TRACE.steps[3]['value']", "Stop adding to test_it.TRACE.steps,"),

@@ -120,6 +120,12 @@ TESTS = """
     def test_a_list_for_each_group(n):
         BY_GROUP.setdefault(n // 3, []).append(block())
 
+    import itertools
+    LEADING, LAGGING = itertools.tee(block() for _ in itertools.count())
+
+    def test_tee(n):
+        next(LEADING)
+
     def test_list_and_cache(n):
         LOADED.append(load(n))
 
@@ -259,6 +265,11 @@ def test_a_method_that_would_not_empty_the_container_is_not_named(found):
 
 def test_a_librarys_table_that_has_the_same_values_is_named(found):
     assert found["test_list_and_library"]["holders"] == ["test_it.NOTED[5]", "library.SEEN[5]"]
+
+
+def test_items_that_have_no_container_are_held_by_all_that_lead_to_them(found):
+    assert found["test_tee"]["holders"] == ["test_it.LEADING", "test_it.LAGGING"]
+    assert found["test_tee"]["remedy"].count("itertools.tee") == 1
 
 
 @pytest.mark.parametrize("fixture", ["closed", "dropped", "registry"])

@@ -24,7 +24,7 @@ from .owners import (
     users_callback,
     users_local_class,
 )
-from .paths import Step, member, steps_along
+from .paths import METHOD_WRAPPERS, Step, member, steps_along
 from .roots import Root, registry_with, target_of, without_private_text
 from .route import NEAR_AN_ENTRY, Mechanism, Route, is_cache, records_calls
 from .started import Started
@@ -132,6 +132,7 @@ class Describer:
         link, gain = _link(chain.link), _gain(before.get(grows), objects[grows])
         classes = (users_local_class(each, self._ownership) for each in objects[grows + 1 :][:NEAR_AN_ENTRY])
         local_class = next(filter(None, classes), None)
+        named = objects[_last_named(steps[:grows])]
         mechanism = recognise(
             Route(
                 root,
@@ -139,6 +140,7 @@ class Describer:
                 steps,
                 grows,
                 paths[grows],
+                named,
                 owners[grows],
                 array,
                 chain.block,
@@ -147,7 +149,7 @@ class Describer:
                 link,
                 local_class,
                 gain,
-                owner_of_code(type(objects[grows]), self._ownership) == LIBRARY,
+                owner_of_code(type(named), self._ownership) == LIBRARY,
             )
         )
         if mechanism.name in (None, "library_object") and is_opaque:
@@ -186,7 +188,7 @@ class Describer:
         is_old_entry = any(
             step.is_entry and id(objects[at + 1]) in chain.shared for at, step in enumerate(steps)
         )
-        keeper = objects[grows] if holder.owner == USER or around.of is None else around.of
+        keeper = named if holder.owner == USER or around.of is None else around.of
         has_keeper = root.owner == USER and keeper is not objects[-1] and not root.thread
         return Described(holder, objects[grows], keeper if has_keeper else None, grows in seen, is_old_entry)
 
@@ -224,8 +226,9 @@ def _as_written(objects: list[object], steps: list[Step]) -> list[Step]:
     """The steps, cut off where a person would stop following the path."""
     steps = _with_parameters_named(steps)
     for index, (value, step) in enumerate(zip(objects, steps, strict=False)):
-        if is_cache(value):
-            return [*steps[:index], member("its lru_cache")]
+        if is_cache(value):  # one without a name is a part of an extension's object
+            has_a_name = not index or steps[index - 1].text or is_a(objects[index - 1], METHOD_WRAPPERS)
+            return [*steps[:index], member("its lru_cache") if has_a_name else Step("", Edge(Via.MEMBER))]
         if records_calls(step):
             at = next(n for n in range(index, -1, -1) if objects[n] is step.of)
             return [*steps[:at], member("its recorded calls")]
@@ -297,10 +300,14 @@ def _note(mechanism: Mechanism, steps: list[Step]) -> str | None:
     return next((f"the closure's variable `{name}`" for name in cells), None)
 
 
+def _last_named(steps: list[Step]) -> int:
+    """The index of the object at which the path's text ends."""
+    return max((index + 1 for index, step in enumerate(steps) if step.text), default=0)
+
+
 def _end_of(chain: Chain, objects: list[object], steps: list[Step]) -> tuple[ArrayInfo | None, bool]:
     """The array at which the path ends, and whether most of the memory is in its autograd graph."""
-    last = max((index + 1 for index, step in enumerate(steps) if step.text), default=0)
-    for value in objects[last:]:
+    for value in objects[_last_named(steps) :]:
         if array := info_of(value):
             reader = reader_for(type(value)) if is_named(value, "torch.Tensor") else None
             own = contents(value, reader)[0] if reader else None

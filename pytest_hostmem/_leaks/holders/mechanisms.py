@@ -193,7 +193,7 @@ def _lost_reference(route: Route) -> Mechanism | None:
 
 def _library_object(route: Route) -> Mechanism | None:
     """The container is a library's object, or an attribute of one."""
-    container = route.objects[route.grows]
+    container = route.named
     holders = [step.of for step in route.steps[: route.grows] if step.of is not None]
     if route.root.owner != USER:
         return None
@@ -243,6 +243,7 @@ _ROWS = (
     _graph,
     _view,
     _idle_thread,
+    registered.around_the_container,
     _library_object,
     _filled_in,
 )

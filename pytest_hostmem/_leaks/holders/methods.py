@@ -38,7 +38,8 @@ def uses(cls: type, attribute: str) -> bool:
 def emptying_method(cls: type, attribute: str) -> str | None:
     """A public method without arguments that rebinds or clears the attribute. The shortest name wins."""
     methods = [method for base in bases(cls) for method in _methods(base)]
-    is_a_mapping = any(name == "__delitem__" for name, _ in methods)
+    # A mapping inherits a `clear` that deletes its keys one by one.
+    has_the_items = any(name == "__delitem__" and _uses_of(code, attribute) for name, code in methods)
     found = [
         name
         for name, code in methods
@@ -47,7 +48,7 @@ def emptying_method(cls: type, attribute: str) -> str | None:
         and (
             _uses_of(code, attribute) & {"STORE_ATTR", "clear"}
             or (name == "reset" and "setattr" in code.co_names)  # it goes through a table of its states
-            or (name == "clear" and is_a_mapping)
+            or (name == "clear" and has_the_items and not _uses_of(code, attribute))
         )
     ]
     return min(found, key=len, default=None)

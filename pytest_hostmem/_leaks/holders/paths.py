@@ -16,6 +16,8 @@ from ..._model.placeholders import has_placeholder
 from .buffers import has_objects, is_autograd_node, reader_for
 from .classes import SEQUENCES, attributes, is_named, slots
 
+METHOD_WRAPPERS = (property, classmethod, staticmethod)
+
 _LONGEST_KEY = 40
 _TORCH_TABLES = ("_modules", "_parameters", "_buffers")
 _FRAMES: dict[type, str] = {
@@ -54,7 +56,7 @@ def steps_along(objects: list[object], *, starts_with_globals: bool = False) -> 
     steps: list[Step] = []
     for index, (parent, child) in enumerate(itertools.pairwise(objects)):
         before = objects[index - 1] if index else None
-        if is_autograd_node(parent) or is_a(parent, property | classmethod | staticmethod):
+        if is_autograd_node(parent) or is_a(parent, METHOD_WRAPPERS):
             steps.append(Step())
         elif index == 0 and starts_with_globals:
             steps.append(_attribute(None, parent, child, objects))

@@ -6,10 +6,10 @@ import re
 import types
 
 from ..._host import privacy
-from ..._inspection import is_a, module_of
+from ..._inspection import bases, is_a, module_of
 from ..known import KNOWN, REGISTRIES
-from .classes import attributes, is_named
-from .methods import function_in
+from .classes import attributes, is_named, short_name
+from .methods import function_in, uses
 from .owners import LIBRARY, PYTEST, USER
 from .paths import Step
 from .route import CALLABLES, NEAR_AN_ENTRY, Mechanism, Route, is_cache, records_calls
@@ -109,6 +109,15 @@ def inside_a_library(route: Route) -> Mechanism | None:
         for name, row in KNOWN.items()
         if row.inside and any(is_named(value, row.inside) for value in objects)
     )
+    return next(map(Mechanism, found), None)
+
+
+def around_the_container(route: Route) -> Mechanism | None:
+    """Its entries are the user's, but the user cannot simply clear it."""
+    step = route.steps[route.grows - 1] if route.grows else Step()
+    owning = (base for base in bases(type(step.of)) if step.attribute and uses(base, step.attribute))
+    classes = {short_name(each) for each in (*owning, *bases(type(route.named)))}
+    found = (name for name, row in KNOWN.items() if route.owner == USER and classes.intersection(row.around))
     return next(map(Mechanism, found), None)
 
 

@@ -27,6 +27,7 @@ class Route(NamedTuple):
     steps: list[Step]
     grows: int  # the index of the container that grows
     container: str  # the path to it
+    named: object  # what that path stands for: the container, or the extension's object that hides it
     owner: str
     array: ArrayInfo | None  # of the array or tensor at its end
     block: int  # the size of the largest block behind that
@@ -35,7 +36,7 @@ class Route(NamedTuple):
     link: Edge | None  # by which the new value holds the one whose place it took
     local_class: str | None  # a class in the container that a function of the user's defines
     gain: int | None  # the entries that the container has gained since an earlier case
-    is_librarys_class: bool  # the container is an instance of a library's class
+    is_librarys_class: bool  # `named` is an instance of a library's class
 
     def first(self, test: Callable[[object], bool]) -> int | None:
         return next((index for index, value in enumerate(self.objects) if test(value)), None)

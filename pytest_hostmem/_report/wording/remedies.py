@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ..._leaks.caches import FFT_PLANS
 from ..._leaks.known import known_of, registry_of
 from ..._model.edges import Via, names_of
-from ..._model.holder import Blame, Cycle, Holder, OtherHolder
+from ..._model.holder import Blame, Cycle, Holder
 from ..._model.kinds import Cause
 from ..._model.place import NativeFunction, Place
 from ..._model.pools import Pool, pool_of
@@ -224,21 +224,17 @@ def for_holder(
             Via.ATTRIBUTE,
         ]:
             text = _LIBRARYS_KEYS
-    return text.format(container=container, empty=_emptying(holder, beside)) + "".join(
-        map(_for_other_holder, holder.also)
-    )
+    cure = text.format(container=container, empty=_emptying(holder, beside))
+    for other in holder.also:
+        own = "" if other.mechanism is None and other.owner == "user" else for_holder(other.as_holder())
+        cure += f" {other.group} has the same values, and must let go too." + f" {own}" * (own not in cure)
+    return cure
 
 
 def _emptying(holder: Holder, beside: Sequence[Holder]) -> str:
     if holder.reset:
         return f"call {holder.inside}.{holder.reset}()"
     return " and ".join(["clear it", *(each.group for each in beside if each.owner == "user")])
-
-
-def _for_other_holder(other: OtherHolder) -> str:
-    is_plain = other.mechanism is None and other.owner == "user"
-    cure = "" if is_plain else f" {for_holder(other.as_holder())}"
-    return f" {other.group} has the same values, and must let go too.{cure}"
 
 
 def for_class_setup(name: str) -> str | None:
