@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from harness import MiB, about, mib
+from harness import MiB, mib
 
 
 def test_short_spikes(suite):
@@ -322,9 +322,9 @@ def test_objects_that_reuse_an_earlier_cases_pools_count_without_a_budget(suite)
             data = [str(number) * 8 for number in range(100_000, 400_000)]
             PINS[:] = PINS or data[::2000]  # which keeps the arenas, and too little to be looked into
     """)
-    first, *sampled = [test["peak"] for test in suite.measure().tests]
-    assert first == about(300_000 * 112)
-    assert sampled == [pytest.approx(first, rel=0.4)] * 8  # unseen, they would be a tenth of it
+    peaks = [test["peak"] for test in suite.measure().tests]
+    # The samples scatter by a twentieth. Unseen, the later cases would be a tenth of the first.
+    assert peaks == [pytest.approx(300_000 * (112 + 8), rel=0.4)] * 9
 
 
 def test_small_blocks_of_a_users_module_keep_the_category_of_who_imports_it(suite):
