@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from typing import NamedTuple
 
 from ..._host import privacy
-from ..._host.ownership import Ownership
+from ..._host.ownership import Owner, Ownership
 from ..._host.signals import handler_of
 from ..._inspection import file_of, is_a, module_of, name_of, namespace
 from ..._model.edges import Edge, Via
@@ -121,7 +121,8 @@ class Roots:
         owners = {key: owner_of_code(_work_of(each), self.ownership) for key, each in threads.items()}
         roots = []
         for key, (file, function, name, value) in reversed(core.locals_of_threads()):
-            if key in threads and owners[key] != PYTEST:
+            # The main thread has pytest's frames, whose locals lead to the whole session.
+            if key in threads and owners[key] != PYTEST and self.ownership.of(file) is not Owner.RUNNER:
                 if self.ownership.is_users(file):  # from here inwards it does the user's work, as in a pool
                     owners[key] = USER
                 roots.append(
