@@ -44,7 +44,8 @@ void targets_queue_pointer(Targets *targets, uintptr_t pointer, uint32_t owner, 
 void targets_queue_table(Targets *targets, const uintptr_t pair[2], uint32_t owner, uint32_t hops);
 void targets_read_range(Targets *targets, Range range, uint32_t owner);
 
-/* Follows all that are queued, the nearest first. Returns whether it came to their end. */
+/* Follows all that are queued, the nearest first unless `most_hops` is UINT32_MAX. Returns whether it came to
+ * their end. */
 bool targets_follow_pointers(Targets *targets, uint32_t most_hops);
 
 #endif
