@@ -25,6 +25,9 @@ LIBRARY = """
         ring = ["y" * 400 + str(n)]
         ring.append(ring)
         return ring
+    RINGS = collections.deque(maxlen=35_000)
+    def keep_ring(n):
+        RINGS.append(make_ring(n))
     def beside_garbage(n, keep=TABLE.append):
         for _ in range(4):
             make_ring(n)
@@ -168,6 +171,10 @@ LOOPS = """
     def test_clean_cache_beside_garbage():
         for n in range(60_000):
             library.beside_garbage(n, library.MANY.append)
+
+    def test_clean_cache_of_cycles():
+        for n in range(60_000):
+            library.keep_ring(n)
 
     def test_clean_garbage_beside_a_cache():
         for n in range(60_000):

@@ -89,7 +89,11 @@ class Accumulations:
         if sum(top.bytes for top in self._tops.values()) < MOST_OF_IT * WORTH_SAYING_IN_A_TEST:
             return ()
         parts = [self._part(pile, top.bytes) for pile, top in self._tops.items()]
-        parts = [p for p in parts if p.is_garbage or not self._tops[p.pile].is_bounded]
+        bounded = self._loop.slices.without_their_oldest(
+            p.pile for p in parts if p.stays and not p.is_garbage
+        )
+        bounded |= {pile for pile, top in self._tops.items() if top.is_bounded}
+        parts = [p for p in parts if p.is_garbage or p.pile not in bounded]
         found = []
         for own in _by_owner(without_paced_garbage(parts)):
             pile, main = self._joined(own), own[0]

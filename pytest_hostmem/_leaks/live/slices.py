@@ -173,3 +173,16 @@ class Slices:
             if block.epoch == self.epoch and (pile := self._by_stack.get((key, block.kind))) in found:
                 found[pile].append(block._replace(epoch=self.epoch - (self.now - born)))
         return found
+
+    def without_their_oldest(self, piles: Iterable[Pile]) -> set[Pile]:
+        """The piles that have lost the older half of their slices since the window's end, and kept the newer.
+
+        What a full cache lets go may be cycles, which die only when we collect them.
+        """
+        return {
+            pile
+            for pile, blocks in self.blocks_of(piles).items()
+            if blocks
+            and self.now - self.epoch + min(each.epoch for each in blocks)
+            > sorted(pile.alive)[len(pile.alive) // 2]
+        }
