@@ -214,13 +214,18 @@ def maps_file(pid: int, name: str) -> bool:
 def pages_of(pid: int | str) -> Pages | None:
     """`None` if it has ended. The flag is read first, so that the sizes of one that has run exec are its own."""
     try:
-        stat, sizes = procfs.read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split(), _sizes(pid)
+        stat, sizes = _stat(pid), _sizes(pid)
         faulted, is_forked = int(stat[7]) * mmap.PAGESIZE, bool(int(stat[6]) & _FORKED_ONLY)
     except (OSError, IndexError):
         return None
     return (
         Pages(sizes[b"RssAnon"], sizes[b"RssShmem"], sizes[b"VmSwap"], faulted, is_forked) if sizes else None
     )
+
+
+def _stat(pid: int | str) -> list[bytes]:
+    """The fields after the process's name, which can have spaces and brackets in it."""
+    return procfs.read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 
 
 def _sizes(pid: int | str) -> collections.Counter[bytes]:
@@ -284,6 +289,6 @@ def _ancestors(pid: int) -> Iterator[int]:
 def _parent_of(pid: int) -> int:
     """0 if it has none, or has ended."""
     try:
-        return int(procfs.read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split()[1])
+        return int(_stat(pid)[1])
     except (OSError, IndexError):
         return 0

@@ -288,7 +288,13 @@ def _models(run: Run, rows: int) -> list[str]:
     models = (*run.models, *run.gpu_models)
     sound = [model for model in models if model.sweep not in faulty]  # a marker would accept the blow-up
     largest = heapq.nlargest(rows, sound, key=lambda model: model.slope * max(model.sizes.values()))
-    return [line for model in largest for line in (f"a marker that fits {model.sweep}:", f"  {model.marker}")]
+    lines = []
+    for sweep in dict.fromkeys(model.sweep for model in largest):
+        lines += [
+            f"a marker that fits {sweep}:",
+            *(f"  {each.marker}" for each in largest if each.sweep == sweep),
+        ]
+    return lines
 
 
 def _unmodelled(run: Run, rows: int) -> list[str]:

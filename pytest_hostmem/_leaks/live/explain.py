@@ -113,7 +113,7 @@ class Explainer:
         self.search.begin_look(epoch)
         held = self._search(chosen, epoch, self.search.near)
         held |= self._take_census(grown, lambda sweep: self.census.grown_nearby(epoch))
-        if self.collector and self._has_unheld_bytes(chosen, held):
+        if self.collector and any(s.record.cause != Cause.NATIVE for s in _not_all_held(chosen, held)):
             self._collect(chosen, held, epoch, self.collector.young)
         self._decide(chosen, held)
         # The handles of NVIDIA's libraries are mostly in the C code of a framework, which keeps them for good.
@@ -133,10 +133,6 @@ class Explainer:
             site.is_searched = True
             blame = self._blame(site, Whereabouts())
             self.sites.update(site, cause=Cause.NATIVE.value, unknown_because=None, blame=blame)
-
-    def _has_unheld_bytes(self, sites: Sequence[LiveSite], held: dict[LiveSite, Found]) -> bool:
-        open_sites = (site for site in sites if site.record.cause != Cause.NATIVE)
-        return any(site not in held or held[site].bytes < MOST_OF_IT * site.bytes for site in open_sites)
 
     def _search(
         self, sites: Sequence[LiveSite], epoch: int, how: Callable[[list[list[Block]]], list[Found]]
@@ -170,9 +166,7 @@ class Explainer:
         self, sites: Sequence[LiveSite], held: dict[LiveSite, Found], epoch: int, how: Callable[[], int]
     ) -> None:
         assert self.collector
-        unnamed = [
-            s for s in sites if not s.record.cycle and (s not in held or held[s].bytes < MOST_OF_IT * s.bytes)
-        ]
+        unnamed = [site for site in _not_all_held(sites, held) if not site.record.cycle]
         blocks = [block for own in self.cohorts.blocks_of(unnamed).values() for block in own]
         cycle = NO_CYCLE
 
@@ -302,6 +296,10 @@ class Explainer:
         for site, own in stacks.items():
             charges = [allocating(stack, size, self.attributor) for stack, size in own]
             self.sites.update(site, origin=SiteMaker(self.symbols, {}).site(charges))
+
+
+def _not_all_held(sites: Sequence[LiveSite], held: dict[LiveSite, Found]) -> list[LiveSite]:
+    return [site for site in sites if site not in held or held[site].bytes < MOST_OF_IT * site.bytes]
 
 
 def _is_proven(found: Found, site: LiveSite) -> bool:
