@@ -120,6 +120,10 @@ KNOWN: dict[str | None, Known] = {
         container=r"\._(global_)?\w*ward\w*_hooks$",
         calls=r"register_\w*hook",
     ),
+    "module_parts": Known(
+        "Each case leaves more among the layers, parameters or buffers of {container}. Take out in teardown what "
+        "the test added, or build the module for each case."
+    ),
     "traceback": Known(
         "An exception keeps its traceback, and so every local of its frames. Keep str(error), or "
         "error.with_traceback(None).",

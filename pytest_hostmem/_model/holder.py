@@ -39,7 +39,7 @@ class Holder:
     registry: str | None = None  # where that was registered: a key of `REGISTRIES`
     inside: str | None = None  # an expression for the object that has the container among its attributes
     reset: str | None = None  # that object's own method which empties the container
-    also: tuple[OtherHolder, ...] = ()  # other holders of the same values, which must let go too
+    also: tuple[OtherHolder, ...] = ()  # others that hold some of it, and must let go too
 
     def as_other(self) -> OtherHolder:
         return OtherHolder(self.path, self.group, None, self.owner, self.mechanism)

@@ -62,7 +62,12 @@ SOURCE = """
         model(torch.ones(512, 1024))
         if CURED: model[1].inputs.clear()
 
+    ADAPTERS = torch.nn.ModuleDict()
     SHARED = torch.nn.Identity()
+
+    def test_adapter(n):
+        ADAPTERS[f"task_{n}"] = torch.nn.Linear(1024, 512)  # adapter
+        if CURED: del ADAPTERS[f"task_{n}"]
 
     def test_hook(n):
         mask = torch.ones(512, 1024)
@@ -97,6 +102,7 @@ SOURCE = """
 EXPECTED = {
     "meter": ("test_it.METERS['loss'].total", ".detach()"),
     "layer": ("fixture model[1].inputs[4]", "Stop adding to fixture model[1].inputs,"),
+    "adapter": ("test_it.ADAPTERS.task_4.weight", "layers, parameters or buffers of test_it.ADAPTERS."),
     "hook": ("test_it.SHARED._forward_hooks[", "remove()"),
     "graph": ("test_it.LOSSES[4].grad_fn", ".detach()"),
     "tensor_view": ("test_it.ROWS[4]", "Keep a copy"),

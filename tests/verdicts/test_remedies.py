@@ -19,6 +19,7 @@ CURES = {
     "graph": ".detach()",
     "mock": "reset_mock()",
     "hook": "remove()",
+    "module_parts": "build the module for each case",
     "traceback": "with_traceback(None)",
     "raises": "pytest.raises inside the test",
     "instance": "teardown_method",

@@ -24,7 +24,7 @@ from .owners import (
     users_callback,
     users_local_class,
 )
-from .paths import METHOD_WRAPPERS, Step, member, steps_along
+from .paths import METHOD_WRAPPERS, Step, is_table_of_parts, member, steps_along
 from .roots import Root, registry_with, target_of, without_private_text
 from .route import NEAR_AN_ENTRY, Mechanism, Route, is_cache, records_calls
 from .started import Started
@@ -119,6 +119,8 @@ class Describer:
             seen[1:] = [index for index in seen[1:] if id(objects[index]) in chain.common]
         if not seen and (shared := _tuple_or_chain(objects[: len(written)], chain.shared)) is not None:
             seen = [shared]
+        if (table := _table_of_parts(chain, objects, written, seen)) is not None:
+            seen = [table]
         grows = seen[-1] if seen and not (root.thread and not root.is_lasting) else places[0]
         is_opaque = _ends_in_a_librarys_extension(objects[-1], owners)
         if (
@@ -149,7 +151,8 @@ class Describer:
                 link,
                 local_class,
                 gain,
-                owner_of_code(type(named), self._ownership) == LIBRARY,
+                owner_of_code(type(named), self._ownership) == LIBRARY
+                and attributes(named) is not objects[grows],
             )
         )
         if mechanism.name in (None, "library_object") and is_opaque:
@@ -275,6 +278,15 @@ def _tuple_or_chain(objects: list[object], shared: Set[int]) -> int | None:
         return common[-1]
     alike = [index for index in common if type(objects[index]) is kind]
     return alike[0] if len(alike) >= FEWEST_EPOCHS else None
+
+
+def _table_of_parts(chain: Chain, objects: list[object], steps: list[Step], seen: list[int]) -> int | None:
+    """Where the ways of several epochs part among a torch module's layers, and no container in those grows."""
+    common = [index for index in range(len(steps) + 1) if id(objects[index]) in (chain.common or ())]
+    if not common or (at := common[-1]) == len(steps) or id(objects[at]) not in chain.shared:
+        return None
+    has_a_container = any(step.is_entry for index in seen if index > at for step in steps[index:][:1])
+    return at if is_table_of_parts(steps[at].of, objects[at]) and not has_a_container else None
 
 
 def _ends_in_a_librarys_extension(end: object, owners: list[str]) -> bool:

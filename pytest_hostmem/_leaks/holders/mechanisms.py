@@ -15,7 +15,7 @@ from .buffers import is_autograd_node, reader_for
 from .classes import CONTAINERS, is_named
 from .methods import function_in
 from .owners import LIBRARY, PYTEST, USER, is_code
-from .paths import steps_along
+from .paths import is_table_of_parts, steps_along
 from .referrers import cycle_through_an_array
 from .roots import CONTEXT, MODULES, registry_with, target_of
 from .route import CALLABLES, Mechanism, Route
@@ -101,6 +101,11 @@ def _default_dict(route: Route) -> Mechanism | None:
 def _weak_keys(route: Route) -> Mechanism | None:
     is_weak = route.grows and is_named(route.steps[route.grows - 1].of, "weakref.WeakKeyDictionary")
     return Mechanism("weak_keys") if is_weak and route.owner == USER else None
+
+
+def _module_parts(route: Route) -> Mechanism | None:
+    is_one = route.root.owner == USER and is_table_of_parts(route.named, route.objects[route.grows])
+    return Mechanism("module_parts") if is_one else None
 
 
 def _linked(route: Route) -> Mechanism | None:
@@ -244,6 +249,7 @@ _ROWS = (
     _view,
     _idle_thread,
     registered.around_the_container,
+    _module_parts,
     _library_object,
     _filled_in,
 )

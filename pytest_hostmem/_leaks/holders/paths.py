@@ -108,6 +108,13 @@ def _is_table_of_names(step: Step) -> bool:
     return step.attribute == "_mock_children"
 
 
+def is_table_of_parts(module: object, table: object) -> bool:
+    """Whether a torch module keeps its layers, its parameters or its buffers in this dict."""
+    return is_named(module, "torch.Module") and any(
+        attributes(module).get(name) is table for name in _TORCH_TABLES
+    )
+
+
 def _child_by_name(owner: object, table: Any, child: object, path: list[object]) -> Step:
     step = _attribute(owner, table, child, path)
     if not step.attribute or step.attribute.isidentifier():
