@@ -20,6 +20,7 @@ from .._model.allocations import (
     Change,
     Moment,
     PileCounts,
+    inverted,
 )
 from .._model.readings import Reading, Tracked
 from .._model.stack import Stack
@@ -33,7 +34,7 @@ _ROW = struct.Struct("3Q")
 _CHANGE = struct.Struct("2IQ")
 _EVENT = struct.Struct("4Q")
 _BLOCK = struct.Struct("7Q")
-_BORN = struct.Struct("q7Q")
+_BORN = struct.Struct("8Q")
 _COHORT = struct.Struct("Q4I3q")
 _OPENING = struct.Struct("10q2q5Q8x")
 _END_OF_MOMENT = 2**32 - 1
@@ -209,8 +210,8 @@ class Tracker:
         If the host's small ones are very many, a sample is weighted to stand for them.
         """
         table = core.blocks_born_at(array.array("Q", sorted(stacks)).tobytes()) if core else b""
-        for inverted, *fields, born, key in _BORN.iter_unpack(table):
-            yield key, born, _new(Block, (~inverted, *fields, stack_with(key)))
+        for address, *fields, born, key in _BORN.iter_unpack(table):
+            yield key, born, _new(Block, (inverted(address), *fields, stack_with(key)))
 
     def watch_piles(self, on_due: Callable[[], object] | None) -> Callable[[], object] | None:
         """Has `on_due` called in the middle of a thread's work when a slice is due. Returns the previous callback."""

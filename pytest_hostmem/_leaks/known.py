@@ -215,9 +215,9 @@ KNOWN: dict[str | None, Known] = {
         calls=r"put(_nowait)?",
     ),
     "chain_map": Known(
-        "A ChainMap keeps each map that new_child() has added. Go back to its `parents` in teardown.",
+        "A ChainMap keeps each map that was added. Take it out in teardown: after new_child(), go back to `parents`.",
         around=("collections.ChainMap",),
-        calls=r"new_child",
+        calls=r"new_child|maps\.(append|insert)",
     ),
     "pickler": Known(
         "A Pickler remembers all that it has dumped. Call its clear_memo(), or make one for each dump.",

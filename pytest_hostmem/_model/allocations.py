@@ -29,6 +29,11 @@ class BlockKind(IntEnum):
 SAMPLED = (BlockKind.SAMPLE, BlockKind.OBJECT)  # each such block stands for many small ones
 
 
+def inverted(address: int) -> int:
+    """How an address is packed. In a plain list of them, a stale pointer could lead a search to every block."""
+    return address ^ (2**64 - 1)
+
+
 def memory_of(kind: int) -> str:
     return MEMORIES[kind // KINDS_A_MEMORY]
 

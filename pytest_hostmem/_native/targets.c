@@ -181,7 +181,7 @@ bool targets_follow_pointers(Targets *targets, uint32_t most_hops) {
         Pending from = ITEMS(targets->pending, Pending)[next];
         /* From globals any way will do. The block that was met last mostly lies in a page that was just read.
          */
-        if (most_hops == UINT32_MAX && from.hops > CLOSE) {
+        if (most_hops == UINT32_MAX && from.hops > FAR) {
             targets->pending.used -= sizeof from;
             from = ITEMS(targets->pending, Pending)[COUNT(targets->pending, Pending)];
         } else {

@@ -120,7 +120,33 @@ TESTS = """
     def test_a_list_for_each_group(n):
         BY_GROUP.setdefault(n // 3, []).append(block())
 
-    import itertools
+    import collections, itertools, queue, types
+
+    class Layers(collections.abc.MutableMapping):
+        def __init__(self): self.layers = [{}]
+        def __delitem__(self, key): del self.layers[0][key]
+        def clear(self): self.layers[0].clear()
+        __getitem__ = __setitem__ = __iter__ = __len__ = None
+
+    class Outer:
+        class Inner:
+            store = {}
+
+    LAYERS, PROXY, POOL = Layers(), types.MappingProxyType(Outer.Inner.store), queue.Queue()
+    for _ in range(6):
+        POOL.put(History())
+
+    def test_layers(n):
+        LAYERS.layers.append({"x": block()})
+
+    def test_proxy(n):
+        Outer.Inner.store[n] = block()
+
+    def test_pool(n):
+        worker = POOL.get()
+        worker.buffer = block()
+        POOL.put(worker)
+
     LEADING, LAGGING = itertools.tee(block() for _ in itertools.count())
 
     def test_tee(n):
@@ -265,6 +291,18 @@ def test_a_method_that_would_not_empty_the_container_is_not_named(found):
 
 def test_a_librarys_table_that_has_the_same_values_is_named(found):
     assert found["test_list_and_library"]["holders"] == ["test_it.NOTED[5]", "library.SEEN[5]"]
+
+
+def test_nor_is_one_that_empties_only_a_part(found):
+    assert "clear()" not in found["test_layers"]["remedy"]
+
+
+def test_a_container_under_two_names_is_one_holder(found):
+    assert len(found["test_proxy"]["holders"]) == 1
+
+
+def test_a_queue_that_keeps_its_length_is_not_unread(found):
+    assert "keeps its length" in found["test_pool"]["remedy"]
 
 
 def test_items_that_have_no_container_are_held_by_all_that_lead_to_them(found):

@@ -191,7 +191,8 @@ class Describer:
         is_old_entry = any(
             step.is_entry and id(objects[at + 1]) in chain.shared for at, step in enumerate(steps)
         )
-        keeper = named if holder.owner == USER or around.of is None else around.of
+        own = named if objects[grows] is objects[-1] else objects[grows]  # a `tee` shows no container
+        keeper = own if holder.owner == USER or around.of is None else around.of
         has_keeper = root.owner == USER and keeper is not objects[-1] and not root.thread
         return Described(holder, objects[grows], keeper if has_keeper else None, grows in seen, is_old_entry)
 

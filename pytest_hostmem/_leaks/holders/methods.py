@@ -8,7 +8,7 @@ import re
 import types
 from collections.abc import Iterator
 
-from ..._inspection import bases, is_a, namespace
+from ..._inspection import bases, is_a, name_of, namespace
 from .classes import attributes, slots
 
 _EMPTYING = re.compile(r"(reset|clear)(_\w+)?|[a-z]\w*_(reset|clear)")
@@ -37,7 +37,7 @@ def uses(cls: type, attribute: str) -> bool:
 
 def emptying_method(cls: type, attribute: str) -> str | None:
     """A public method without arguments that rebinds or clears the attribute. The shortest name wins."""
-    methods = [method for base in bases(cls) for method in _methods(base)]
+    methods = list(_methods_in_use(cls))
     # A mapping inherits a `clear` that deletes its keys one by one.
     has_the_items = any(name == "__delitem__" and _uses_of(code, attribute) for name, code in methods)
     found = [
@@ -52,6 +52,16 @@ def emptying_method(cls: type, attribute: str) -> str | None:
         )
     ]
     return min(found, key=len, default=None)
+
+
+def _methods_in_use(cls: type) -> Iterator[tuple[str, types.CodeType]]:
+    """A base's method counts unless it is overridden by one that does not call it."""
+    replaced = set()
+    for name, code in (method for base in bases(cls) for method in _methods(base)):
+        if name not in replaced:
+            yield name, code
+        if not (name in code.co_names and {"super", *map(name_of, bases(cls))}.intersection(code.co_names)):
+            replaced.add(name)
 
 
 def _methods(cls: type) -> Iterator[tuple[str, types.CodeType]]:

@@ -114,10 +114,12 @@ def inside_a_library(route: Route) -> Mechanism | None:
 
 def around_the_container(route: Route) -> Mechanism | None:
     """Its entries are the user's, but the user cannot simply clear it."""
+    if route.owner != USER or route.gain == 0:
+        return None
     step = route.steps[route.grows - 1] if route.grows else Step()
     owning = (base for base in bases(type(step.of)) if step.attribute and uses(base, step.attribute))
     classes = {short_name(each) for each in (*owning, *bases(type(route.named)))}
-    found = (name for name, row in KNOWN.items() if route.owner == USER and classes.intersection(row.around))
+    found = (name for name, row in KNOWN.items() if classes.intersection(row.around))
     return next(map(Mechanism, found), None)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..._devices.frameworks import jax_arrays
 from ..._host import system
-from ..._model.allocations import Block
+from ..._model.allocations import Block, inverted
 from ..._native import core
 from .roots import FROM_C, Root
 
@@ -130,12 +130,11 @@ def size_of(blocks: Iterable[Block]) -> int:
 
 
 def _packed(ranges: Iterable[tuple[int, int]]) -> bytes:
-    return array.array("q", (number for each in ranges for number in each)).tobytes()
+    return array.array("Q", (number for each in ranges for number in each)).tobytes()
 
 
 def _hidden(targets: Iterable[tuple[int, int]]) -> bytes:
-    """With the addresses inverted, or else a stale pointer to this very list would seem to hold them all."""
-    return _packed((~address, size) for address, size in targets)
+    return _packed((inverted(address), size) for address, size in targets)
 
 
 def _heaps() -> bytes:
@@ -147,5 +146,6 @@ def _heaps() -> bytes:
         return b""
     for match in _ANONYMOUS.finditer(maps):
         start, end = maps[maps.rfind(b"\n", 0, match.start()) + 1 : match.start()].split(b"-")
-        ranges.extend((int(start, 16), int(end, 16) - int(start, 16)))
+        first = int(start, 16) - 1  # or it would be a pointer to the mapping
+        ranges.extend((first, int(end, 16) - first))
     return ranges.tobytes()
