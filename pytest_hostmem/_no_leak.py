@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -39,6 +40,7 @@ _ENOUGH_TO_PASS = ((1000, 0.0), (_FEWEST_CALLS, 0.5))
 _ENOUGH_TO_FAIL = ((100_000, 0.0), (6000, 0.6), (300, 10.0), (_FEWEST_CALLS, 60.0))
 _MOST_KEPT = GiB  # the calls stop here, unless `calls` is given
 
+_RUN_LATER = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
 _LARGER_CACHE = "If this is a cache with a larger bound, allow more `calls`."
 
 _running = system.new_lock()
@@ -55,6 +57,10 @@ def assert_no_leak(
     __tracebackhide__ = True
     if not callable(function):
         raise TypeError(f"assert_no_leak takes a function to call, not a {type(function).__name__}")
+    if any(is_lazy(function) for is_lazy in _RUN_LATER):
+        raise TypeError(
+            "assert_no_leak cannot run an async or a generator function: pass one that runs it to its end"
+        )
     if calls is not None and (type(calls) is not int or calls < _FEWEST_CALLS):
         raise ValueError(f"`calls` must be a whole number of at least {_FEWEST_CALLS}, not {calls!r}")
     limit = parse_size(allowed)

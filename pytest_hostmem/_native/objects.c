@@ -188,10 +188,12 @@ static PyObject *new_dict(Py_ssize_t size) {
 
 /* The list is empty as soon as one more object comes from the allocator. */
 static bool take_all(PyObject *taken, PyObject *(*make)(Py_ssize_t), Py_ssize_t size) {
+    /* The list of keys can be longer than that of the dicts around them. */
+    int64_t around = make == new_dict && size > 0 ? (int64_t)rounded(GC_HEADER + sizeof(PyDictObject)) : 0;
     for (int count = 0; count <= MOST_KEPT; count++) {
         int64_t before = hooks_objects.until_sample;
         PyObject *object = make(size);
-        bool is_new = hooks_objects.until_sample != before;
+        bool is_new = before - hooks_objects.until_sample > around;
         if (object == NULL || PyErr_Occurred())
             return Py_XDECREF(object), false;
         forget((char *)object - (PyType_IS_GC(Py_TYPE(object)) ? GC_HEADER : 0));
@@ -208,6 +210,7 @@ FUNCTION(take_free_objects) {
     PyObject *taken = PyList_New(0);
     if (taken == NULL || !is_sampling)
         return taken;
+    forget((char *)taken - GC_HEADER); /* it may have waited there too */
     int was_enabled = PyGC_Disable();
     Sampler sampler = hooks_objects;
     hooks_objects.until_sample = INT64_MAX;

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
+import ctypes
 import gc
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
+from pathlib import Path
 
 from ..._host import system
 from ..._host.generations import ObjectMark
@@ -16,6 +18,8 @@ from ..._model.allocations import Block, Change
 from ..._native import core
 
 _MOST_BLOCKS = 200_000  # a fifth of the tracker's table
+_PACKAGE = str(Path(__file__).parents[2])
+_clear_type_cache = ctypes.pythonapi["PyType_ClearCache"]
 
 
 def _repeat(function: Callable[[], object], times: int) -> None:
@@ -27,6 +31,12 @@ def _repeat(function: Callable[[], object], times: int) -> None:
 def is_of_the_calls(key: int) -> bool:
     """Whether the stack is from the calls under test, and not from another thread."""
     return any(frame.file == __file__ for frame in stack_with(key).frames)
+
+
+def _is_between_rounds(key: int) -> bool:
+    """Whether the stack is of our own sums, which beside a few calls would be many bytes a call."""
+    ours = [frame.function for frame in stack_with(key).frames if frame.file.startswith(_PACKAGE)]
+    return "assert_no_leak" in ours and _repeat.__name__ not in ours
 
 
 class Rounds:
@@ -83,18 +93,20 @@ class Rounds:
             self._changes.clear()
 
     def _measure(self) -> None:
+        _clear_type_cache()  # it keeps each name that C code has made to look an attribute up
         # Empty Python's free lists, or their objects count as kept and their next user goes unseen.
         self._free_objects.append(self._tracker.take_free_objects())
         self._tracker.cut(is_exact=True)
 
     def _end(self) -> None:
         self._measure()
-        if any(size > 0 for size in self._change.values()):
+        if any(gain > 0 for gain in self._change.values()):
             self._mark.collect()
             self._mark = ObjectMark()
             self._measure()
         change, self._change = self._change, collections.Counter()
-        self._excused |= {key for key, size in change.items() if size < 0}  # a stack that frees has a bound
+        # A stack that frees has a bound.
+        self._excused |= {key for key, size in change.items() if size < 0 or _is_between_rounds(key)}
         self.gains = {key: size for key, size in change.items() if size > 0 and key not in self._excused}
         self.streaks = collections.Counter({key: self.streaks[key] + 1 for key in self.gains})
 
