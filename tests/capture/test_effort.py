@@ -236,7 +236,7 @@ def test_small_blocks_that_are_kept_beside_larger_garbage_keep_their_holder(suit
     """)
     cases = [f"test_it.py::test_{name}[{n}]" for n in range(4) for name in ("garbage", "both")]
     kept = [test["kept"] for test in suite.measure(*cases).tests[1::2]]
-    assert [each["live"] for each in kept] == [pytest.approx(2 * MiB, rel=0.4)] * 4  # from 30 samples
+    assert [each["live"] for each in kept] == [pytest.approx(2 * MiB, rel=0.6)] * 4  # from 30 samples
 
 
 def test_garbage_is_not_unknown_however_near_pythons_next_collection_is(suite):

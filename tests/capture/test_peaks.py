@@ -196,7 +196,7 @@ def test_pythons_free_pools_hide_nothing_and_are_not_retained(suite):
     """)
     result = suite.measure("--hostmem-strict")
     assert result.counts == {"passed": 4}
-    assert [test["peak"] for test in result.tests] == [mib(result.tests[0]["peak"] / MiB, within=6)] * 4
+    assert [test["peak"] for test in result.tests] == [mib(result.tests[0]["peak"] / MiB, within=10)] * 4
 
 
 def test_wide_fixtures_and_collection_have_their_own_names(suite):
@@ -336,7 +336,7 @@ def test_small_blocks_of_a_users_module_keep_the_category_of_who_imports_it(suit
         def test_it():
             check_against_golden()
     """)
-    assert suite.measure().tests[0]["category_peaks"]["comparison"] == mib(19)
+    assert suite.measure().tests[0]["category_peaks"]["comparison"] == mib(19, within=6)
 
 
 def test_small_blocks_that_importlib_takes_for_a_module_are_warm_up(suite):

@@ -12,7 +12,7 @@ CYCLES = """
             ring.append(ring)
 """
 IS_OFF = "Python's collector is off"
-SIZE = about(300_000 * 88)  # of a list with room for four items
+SIZE = pytest.approx(300_000 * 88, rel=0.35)  # sampled; of a list with room for four items
 
 
 @pytest.mark.parametrize("switch", ["gc.disable()", "gc.set_threshold(0)", "gc.enable()"])

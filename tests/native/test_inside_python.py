@@ -336,13 +336,13 @@ def test_small_objects_are_sampled_whenever_tracemalloc_starts_and_stops(suite):
             during()  # stopping takes out whatever was put on top of it
 
             window = tracker.open(logs_every_block=False)
-            kept = [bytes(200) for _ in range(10_000)]
+            kept = [bytes(200) for _ in range(60_000)]
             tracker.totals()
             print(sum(block.resident for block in tracker.blocks(window) if block.kind == BlockKind.OBJECT))
             tracker.close(window)
     """
     out = suite.command(sys.executable, suite.write(script, "objects.py")).out
-    assert [int(line) for line in out.split()] == [about(10_000 * 240)] * 4
+    assert [int(line) for line in out.split()] == [about(60_000 * 240)] * 4
 
 
 def test_a_function_at_a_freed_ones_address_does_not_take_over_its_lines(suite):

@@ -119,7 +119,8 @@ def test_most_windows_are_quiet(result):
     ],
 )
 def test_what_happens_after_quiet_windows_is_measured(result, act, figure, size):
-    assert result.test(f"[{act}]")[figure] == about(size)
+    within = 0.45 if act in ("small_blocks", "objects") else 0.2  # those have a few dozen samples
+    assert result.test(f"[{act}]")[figure] == pytest.approx(size, rel=within)
 
 
 def test_a_file_on_a_tmpfs_is_seen_after_quiet_windows(result):
