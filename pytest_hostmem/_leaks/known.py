@@ -47,6 +47,10 @@ KNOWN: dict[str | None, Known] = {
         "{container} keeps its length, but each case leaves more in one of its entries. Work on a copy of the "
         "entry, or take out in teardown what the test put there."
     ),
+    "mixed": Known(
+        "Stop adding to {container}, or delete in teardown the keys that the test added. It has other entries too, "
+        "which the tests may need."
+    ),
     "abc_cache": Known(
         "isinstance() and issubclass() with an ABC have each of its subclasses remember the class in question. "
         "Test `Base in cls.__mro__` instead."
@@ -266,6 +270,12 @@ KNOWN: dict[str | None, Known] = {
     ),
     "instance": Known(
         "pytest keeps every test's `self`: `del` the attribute in teardown_method, or use a fixture."
+    ),
+    "properties": Known(
+        "pytest keeps all that record_property() is given for the whole run. Record a number or a short text.",
+        container=r"^record_property",
+        label="the properties that the tests have recorded",
+        calls=r"record_property",
     ),
     "pytest_node": Known(
         "pytest keeps its nodes, parameters and config for the whole run: take it off again in teardown."

@@ -15,7 +15,7 @@ enum { EASILY_HIT = 8 * KiB, LONGEST_HEADER = 256 };
 enum { CLOSE = 2 };
 
 /* One stale pointer can lead on to the whole heap. An autograd graph has a few blocks for each operation. */
-enum { FAR = 3, MOST_FAR_BLOCKS = 100000, MOST_FROM_GLOBALS = 1000000 };
+enum { FAR = 3, MOST_FAR_BLOCKS = 100000, MOST_AT_ANY_DEPTH = 1000000 };
 
 typedef struct {
     uintptr_t pointer;
@@ -174,12 +174,13 @@ void targets_read_range(Targets *targets, Range range, uint32_t owner) {
 }
 
 bool targets_follow_pointers(Targets *targets, uint32_t most_hops) {
-    size_t next = 0, far = 0, most_far = most_hops == UINT32_MAX ? MOST_FROM_GLOBALS : MOST_FAR_BLOCKS;
+    size_t next = 0, far = 0, most_far = most_hops == UINT32_MAX ? MOST_AT_ANY_DEPTH : MOST_FAR_BLOCKS;
     while (next < COUNT(targets->pending, Pending) && far < most_far) {
         if (targets->unclaimed == 0 || targets->work_left <= 0)
             break;
         Pending from = ITEMS(targets->pending, Pending)[next];
-        /* From globals any way will do. The block that was met last mostly lies in a page that was just read.
+        /* With one owner any way will do. The block that was met last mostly lies in a page that was just
+         * read.
          */
         if (most_hops == UINT32_MAX && from.hops > FAR) {
             targets->pending.used -= sizeof from;

@@ -105,12 +105,25 @@ static void read_fields(Walk *walk, uint32_t number, bool is_extension) {
     }
 }
 
+/* Before Python 3.13 an instance keeps its attributes in a block of their own, which a word before it points
+ * into. */
+static uintptr_t attributes_of(PyObject *object) {
+#if PY_VERSION_HEX < 0x030D0000
+    if (PyType_HasFeature(Py_TYPE(object), Py_TPFLAGS_MANAGED_DICT))
+        return ((const uintptr_t *)object)[PY_VERSION_HEX < 0x030C0000 ? -4 : -3];
+#endif
+    (void)object;
+    return 0;
+}
+
 /* What is certain: an object holds the block that it lies in, and a container or an array holds its storage.
  */
 static void claim_for(Walk *walk, uint32_t number, uint32_t traits) {
     PyObject *object = node(walk, number)->object;
     Claim *claim = targets_hit(&walk->targets, (uintptr_t)object);
     if (claim != NULL)
+        targets_claim(&walk->targets, claim, number, 0);
+    if ((claim = targets_hit(&walk->targets, attributes_of(object))) != NULL)
         targets_claim(&walk->targets, claim, number, 0);
     if (PyType_Check(object) && PyType_HasFeature((PyTypeObject *)object, Py_TPFLAGS_HEAPTYPE) &&
         (claim = targets_hit(&walk->targets, (uintptr_t)((PyHeapTypeObject *)object)->ht_cached_keys)) !=

@@ -238,6 +238,15 @@ SOURCE = """
         for other in OTHERS[n]:
             Base in other.__mro__ if CURED else issubclass(other, Base)  # abc
 
+    SETTINGS = {"rate": 0.1}
+
+    def test_settings(n):
+        SETTINGS[f"golden_{n}"] = block() if SETTINGS["rate"] else None  # settings
+        if CURED: del SETTINGS[f"golden_{n}"]
+
+    def test_property(n, record_property):
+        record_property("output", block().size if CURED else block())  # property
+
     class Results: pass
 
     def test_numbered(n):
@@ -276,6 +285,8 @@ EXPECTED = {
     "filled_in": ("test_it.OPTIONS[4]['model']", "test_it.OPTIONS keeps its length"),
     "set_on_an_entry": ("test_it.NETS[4][0].output", "take out in teardown"),
     "abc": ("the caches of abstract classes", "__mro__", 8.4),
+    "settings": ("test_it.SETTINGS['golden_4']", "the keys that the test added"),
+    "property": ("the properties that the tests have recorded", "Record a number"),
     "numbered": ("test_it.Results.run_4", "Stop adding to test_it.Results.run_*,"),
 }
 

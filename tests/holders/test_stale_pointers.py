@@ -5,6 +5,13 @@ import sys
 import pytest
 from harness import MiB, Suite, about
 
+from pytest_hostmem._leaks.holders.owners import USER
+from pytest_hostmem._leaks.holders.roots import Root
+from pytest_hostmem._leaks.holders.stale import credible
+from pytest_hostmem._leaks.holders.walker import Reached
+from pytest_hostmem._model.allocations import Block
+from pytest_hostmem._model.edges import Edge, Via
+
 
 def test_a_container_that_kept_its_length_gives_way_to_another_holder(suite):
     suite.write("""
@@ -132,3 +139,16 @@ def test_what_outlives_its_handle_is_native(in_loops):
 
 def test_pointers_to_a_few_blocks_of_one_test_name_no_holder_for_all(in_loops):
     assert in_loops["test_a_few_of_many"]["holder"] == "a list that only C code refers to"
+
+
+def test_a_tensor_without_a_graph_does_not_hold_the_far_blocks_of_many_epochs():
+    torch = pytest.importorskip("torch")
+    blocks = [Block(4096 * epoch, MiB, MiB, 0, 0, epoch, None) for epoch in range(1, 6)]
+    leaf = torch.ones(1, requires_grad=True)
+    believed = [
+        credible(
+            [Reached(block, Root(Edge(Via.LOCAL, "x"), end, USER), [end], 9) for block in blocks], blocks
+        )
+        for end in (leaf, leaf * 2)
+    ]
+    assert list(map(len, believed)) == [0, 5]

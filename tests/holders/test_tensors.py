@@ -28,8 +28,13 @@ def test_a_leaf_has_only_its_own_block_and_its_gradients():
 class Pointers:
     """A walker in whose heap each of the tensors points to every block. The first is the nearest."""
 
+    stops = ()
+
     def __init__(self, *tensors):
         self.tier = Tier([Root(FROM_C, each, "user") for each in tensors])
+
+    def _replace(self, stops):
+        return self
 
     def walk(self, blocks, tiers, work, blocked=()):
         roots = [root for root in tiers[0].roots if id(root.value) not in map(id, blocked)]

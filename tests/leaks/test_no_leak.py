@@ -1,5 +1,7 @@
 """`assert_no_leak`, in a plain script and under the plugin."""
 
+import asyncio
+import functools
 import json
 import sys
 
@@ -28,10 +30,14 @@ FUNCTIONS = """
     def in_c(): libc.malloc(16)
     def in_python(): KEPT.append(object())
     def in_a_tuple(): KEPT.append((numbers, numbers))
+    class Row:
+        def __init__(self): self.a = self.b = self.c = self.d = self.e = self.f = self.g = self.h = None
+
+    def in_an_instance(): KEPT.append(Row())
     def in_a_worker(): pool.submit(in_python).result()
 
     FUNCTIONS = {
-        **{each.__name__: each for each in (in_c, in_python, in_a_tuple, in_a_worker)},
+        **{each.__name__: each for each in (in_c, in_python, in_a_tuple, in_an_instance, in_a_worker)},
         "clean cache": lambda: cached(next(numbers)),
         "clean deque": lambda: RECENT.append(np.ones(10)),
         "clean garbage": cycle,
@@ -53,6 +59,7 @@ FUNCTIONS = """
 
     def outcomes():
         found = {name: outcome(function) for name, function in FUNCTIONS.items()}
+        found["clean in few calls"] = outcome(list, calls=10)
         found["allowed"] = outcome(in_python, allowed=100)
         found["not allowed"] = outcome(lambda: KEPT.append(bytearray(500)), allowed=100, calls=50)
         before = len(KEPT)
@@ -85,7 +92,7 @@ def test_sixteen_bytes_in_c(outcomes):
     assert outcomes["in_c"].startswith("each call keeps 16 bytes") and "libc.malloc(16)" in outcomes["in_c"]
 
 
-@pytest.mark.parametrize("name", ["in_python", "in_a_tuple", "in_a_worker"])
+@pytest.mark.parametrize("name", ["in_python", "in_a_tuple", "in_an_instance", "in_a_worker"])
 def test_the_holder_and_the_storing_line(outcomes, name):
     assert "held by functions.KEPT" in outcomes[name] and "stored at functions.py:" in outcomes[name]
 
@@ -119,6 +126,31 @@ def test_the_functions_exception_passes_through_and_the_next_call_works(suite):
     assert suite.pytest().counts == suite.measure().counts == {"passed": 1}
 
 
+def test_a_running_loss_is_the_users_and_a_few_clean_steps_pass(suite):
+    pytest.importorskip("torch")
+    script = """
+        import torch
+        from pytest_hostmem import assert_no_leak
+
+        layer, data, total = torch.nn.Linear(16, 16), torch.ones(8, 16), 0
+        optimizer = torch.optim.Adam(layer.parameters())
+
+        def step():
+            optimizer.zero_grad()
+            layer(data).sum().backward()
+            optimizer.step()
+
+        def add():
+            global total
+            total = total + layer(data).sum()
+
+        assert_no_leak(step, calls=20)
+        assert_no_leak(add, calls=3000)
+    """
+    out = suite.command(sys.executable, suite.write(script, "steps.py")).out
+    assert "held by __main__.total.grad_fn" in out, out
+
+
 def test_without_the_tracker_it_raises_another_error(suite):
     suite.write("from pytest_hostmem import assert_no_leak\ndef test_it(): assert_no_leak(list)")
     assert "RuntimeError: assert_no_leak cannot measure" in suite.measure("--hostmem-trace=off").out
@@ -126,7 +158,13 @@ def test_without_the_tracker_it_raises_another_error(suite):
 
 @pytest.mark.parametrize(
     ("function", "options", "error"),
-    [([], {}, TypeError), (list, {"calls": 2}, ValueError), (list, {"allowed": -1}, ValueError)],
+    [
+        ([], {}, TypeError),
+        (functools.partial(asyncio.sleep, 0), {}, TypeError),
+        (lambda: (yield), {}, TypeError),
+        (list, {"calls": 2}, ValueError),
+        (list, {"allowed": -1}, ValueError),
+    ],
 )
 def test_bad_arguments(function, options, error):
     with pytest.raises(error):

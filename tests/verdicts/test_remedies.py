@@ -19,6 +19,8 @@ CURES = {
     "graph": ".detach()",
     "mock": "reset_mock()",
     "hook": "remove()",
+    "properties": "a number or a short text",
+    "mixed": "the keys that the test added",
     "module_parts": "build the module for each case",
     "traceback": "with_traceback(None)",
     "raises": "pytest.raises inside the test",

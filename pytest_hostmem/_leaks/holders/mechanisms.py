@@ -215,6 +215,15 @@ def _filled_in(route: Route) -> Mechanism | None:
     return Mechanism("filled_in") if route.gain == 0 and route.owner == USER and is_inside else None
 
 
+def _mixed(route: Route) -> Mechanism | None:
+    """A dict whose first value is of another type than what piles up in it, such as a configuration."""
+    table, step = route.objects[route.grows], route.steps[route.grows :][:1]
+    if route.owner != USER or not is_a(table, dict) or [each.edge.via for each in step] != [Via.ITEM]:
+        return None
+    first = next(iter(dict.values(table)), None)
+    return Mechanism("mixed") if type(first) is not type(route.objects[route.grows + 1]) else None
+
+
 # The first that applies decides the remedy.
 _ROWS = (
     registered.jitted,
@@ -252,6 +261,7 @@ _ROWS = (
     _module_parts,
     _library_object,
     _filled_in,
+    _mixed,
 )
 
 

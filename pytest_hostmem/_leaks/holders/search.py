@@ -20,14 +20,16 @@ from .classes import newest_entry
 from .describe import Described, Describer
 from .garbage import FoundCycle, find_cycle
 from .roots import FROM_C, Root, Roots, registries
-from .stale import credible, credible_beside, is_unconfirmed, is_users, to_their_owners
+from .stale import credible, credible_beside, has_a_graph, is_unconfirmed, is_users, to_their_owners
 from .started import Started
 from .walker import (
+    ANY_HOPS,
     FULL_WORK,
     LIBRARIES_HOPS,
     MOST_BLOCKS,
     MOST_SHARERS,
     NEAR_WORK,
+    USERS_HOPS,
     Reached,
     Tier,
     Walker,
@@ -231,9 +233,15 @@ class BlockSearch:
         return [Tier(list(registries()), LIBRARIES_HOPS), Tier(modules, LIBRARIES_HOPS)]
 
     def _behind_each_owner(self, blocks: list[Block], reached: list[Reached]) -> list[Reached]:
-        """Many large native objects use up one walk between them, so each that has some blocks gets its own."""
+        """Many large native objects use up one walk between them, so each that has some blocks gets its own.
+
+        A graph is followed however long it is.
+        """
         owners = {id(each.objects[-1]): each for each in reached if each.hops and is_users(each)}
-        tiers = [Tier([Root(FROM_C, each.objects[-1], "")]) for each in owners.values()]
+        tiers = [
+            Tier([Root(FROM_C, each.objects[-1], "")], ANY_HOPS if has_a_graph(each) else USERS_HOPS)
+            for each in owners.values()
+        ]
         rest = unreached(blocks, reached)
         behind = self.walker.walk(rest, tiers, _OWNERS_WORK // len(tiers))[0] if tiers else []
         return [

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..._model.allocations import Block
+from ..thresholds import FEWEST_EPOCHS
 from .buffers import contents, info_of, is_autograd_node, reader_for, shares_its_storage, top_of_graph
 from .classes import is_named
 from .owners import LIBRARY, PYTEST, USER
@@ -23,8 +24,9 @@ def credible(ways: list[Reached], blocks: Sequence[Block]) -> list[Reached]:
     """Pointers in untyped memory count only if one kind of owner has them for most of the site."""
     typed = [each for each in ways if not each.hops]
     rest = unreached(list(blocks), typed)
+    stale = {each.block.address for each in _through_leaves(ways)}
     kinds = grouped(
-        (each for each in ways if each.hops),
+        (each for each in ways if each.hops and each.block.address not in stale),
         lambda each: 0 if is_users(each) else id(type(each.objects[-1])),
     )
     believed = (own for own in kinds.values() if is_most_of([each.block for each in own], rest))
@@ -126,6 +128,17 @@ def _is_in_a_graph(way: Reached) -> bool:
     return way.hops > _HOPS_TO_DATA and _ends_in_torch(way)
 
 
+def has_a_graph(way: Reached) -> bool:
+    end = way.objects[-1]
+    return is_autograd_node(end) or bool((info := info_of(end)) and (info.has_graph or info.grad_has_graph))
+
+
+def _through_leaves(ways: list[Reached]) -> list[Reached]:
+    """A tensor without a graph has its own data and its gradient's, and not the far blocks of many epochs."""
+    graphs = (own for own in _graphs_of_several_epochs(ways) if epochs_of(own) >= FEWEST_EPOCHS)
+    return [each for own in graphs if info_of(own[0].objects[-1]) and not has_a_graph(own[0]) for each in own]
+
+
 def _ends_in_torch(way: Reached) -> bool:
     return is_named(way.objects[-1], "torch.Tensor") or is_autograd_node(way.objects[-1])
 
@@ -142,7 +155,8 @@ def _around_leaf_tensors(walker: Walker, ways: list[Reached], tiers: list[Tier],
     """An input or a parameter can have a stale pointer into the graph that uses it, and a handle too."""
     blocked: list[object] = []
     for _ in range(_MOST_DETOURS):
-        if not (stale := {each.block: each.objects[-1] for each in ways if _is_beyond_its_tensor(each)}):
+        beyond = (*filter(_is_beyond_its_tensor, ways), *_through_leaves(ways))
+        if not (stale := {each.block: each.objects[-1] for each in beyond}):
             break
         blocked += stale.values()
         # All handles lead to the same allocator, and would take a detour each.

@@ -24,6 +24,7 @@ FULL_WORK = 200_000_000
 # that object does not own.
 USERS_HOPS = 64
 LIBRARIES_HOPS = 4
+ANY_HOPS = 2**32 - 1
 
 MOST_BLOCKS = 20_000
 MOST_SHARERS = 8  # of one holder's values; each takes a walk of its own

@@ -21,7 +21,9 @@ def accumulation(verdict: Verdict, evidence: PiledUp) -> Words:
     what = f"{format_size(pile.bytes)} of {devices.NAMES.get(pile.memory, 'memory')}"
     headline = f"{what} piled up in a loop{_in_children(pile.children)} ({pile.cause})"
     headline += f", {format_size(pile.step_bytes)} a step" if pile.step_bytes else ""
-    if evidence.test.outcome != "killed":
+    if evidence.test.outcome == "killed":  # the figure is from the last look before that
+        headline = f"at least {headline}"
+    else:
         headline += f"; {format_size(pile.stays)} of it stays" if pile.stays else "; none of it stays"
     lines, remedy = why_it_piles_up(evidence)
     if (verdict.count or 1) > 1:

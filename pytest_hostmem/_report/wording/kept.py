@@ -164,7 +164,8 @@ def holder_lines(diagnosis: Diagnosis, total: int, cases: int) -> list[str]:
     if holder.contents:
         lines.append(f"  it holds {holder.contents}")
     lines += _line("stored", holder.stored_at)
-    lines += [line for each in holder.also for line in _line("and", each.stored_at)]
+    places = dict.fromkeys(each.stored_at for each in holder.also if each.stored_at != holder.stored_at)
+    lines += [line for place in places for line in _line("and", place)]
     if is_partial and others:
         names = some_of([other.group for other in others], _MOST_CONTAINERS - 1)
         lines.append(f"  another {share(sum(other.bytes for other in others))} is held by {names}")

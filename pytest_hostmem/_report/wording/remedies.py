@@ -128,7 +128,7 @@ _LOST_BY_A_CALLEE = (
     "C code has not let go of these Python objects. Unless it is meant to keep them, this is a fault in {library}, "
     "the only extension that the calling code imports beside NumPy and torch: a Py_DECREF is missing."
 )
-_MAKE_VALUES = ("_multiarray_umath", "libtorch")
+_MAKE_VALUES = ("_multiarray_umath", "libtorch", "numpy ", "torch ")  # a library, or a release
 _REPORT_IT = " Try its latest release, or report it with the line, the functions and the sizes above."
 
 _IN_A_LOOP = {
@@ -272,7 +272,7 @@ def for_cause(cause: Cause, native: NativeFunction | None, blame: Blame | None =
     if cause is not Cause.NATIVE or not (blame and blame.entry and (blame.is_lost or blame.kept_by)):
         return BY_CAUSE[cause]
     library = blame.release or blame.entry.library
-    lost = _LOST_VALUE if blame.entry.library.startswith(_MAKE_VALUES) else _LOST
+    lost = _LOST_VALUE if library.startswith(_MAKE_VALUES) else _LOST
     text = _IN_GLOBALS if blame.kept_by else lost
     return text.format(library=library) + _REPORT_IT * bool(blame.release)
 
@@ -281,9 +281,11 @@ def for_lost_reference(blame: Blame | None) -> str | None:
     """The cure if an extension has made the object, or only one can have been given it."""
     if blame and blame.release and not blame.entry:
         return _LOST_BY_A_CALLEE.format(library=blame.release) + _REPORT_IT
-    if not (blame and blame.entry) or blame.entry.library.startswith(_MAKE_VALUES):
+    if not (blame and blame.entry) or (library := blame.release or blame.entry.library).startswith(
+        _MAKE_VALUES
+    ):
         return None
-    return _LOST_VALUE.format(library=blame.release or blame.entry.library) + _REPORT_IT * bool(blame.release)
+    return _LOST_VALUE.format(library=library) + _REPORT_IT * bool(blame.release)
 
 
 def in_a_loop(remedy: str) -> str:
