@@ -60,6 +60,8 @@ FUNCTIONS = """
     def outcomes():
         found = {name: outcome(function) for name, function in FUNCTIONS.items()}
         found["clean in few calls"] = outcome(list, calls=10)
+        table, keys = collections.OrderedDict(), iter(list(range(3000)))
+        found["after a resize"] = outcome(lambda: table.setdefault(next(keys)), calls=3000)
         found["allowed"] = outcome(in_python, allowed=100)
         found["not allowed"] = outcome(lambda: KEPT.append(bytearray(500)), allowed=100, calls=50)
         before = len(KEPT)
@@ -99,6 +101,10 @@ def test_the_holder_and_the_storing_line(outcomes, name):
 
 def test_clean_functions_pass(outcomes):
     assert {name: text for name, text in outcomes.items() if name.startswith("clean") and text} == {}
+
+
+def test_a_line_that_freed_a_little_at_first_can_still_leak(outcomes):
+    assert outcomes["after a resize"].startswith("each call keeps")
 
 
 def test_allowed_and_calls(outcomes):

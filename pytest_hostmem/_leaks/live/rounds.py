@@ -55,6 +55,7 @@ class Rounds:
         self._changes: list[Change] = []
         self._ways: dict[Hashable, int] = {}
         self._excused: set[int] = set()
+        self._levels, self._bounds = collections.Counter[int](), collections.Counter[int]()  # by stack
         self._blocks = self.bytes = 0
         self._free_objects: list[object] = []
         self._mark = ObjectMark()
@@ -105,9 +106,13 @@ class Rounds:
             self._mark = ObjectMark()
             self._measure()
         change, self._change = self._change, collections.Counter()
-        # A stack that frees has a bound.
-        self._excused |= {key for key, size in change.items() if size < 0 or _is_between_rounds(key)}
-        self.gains = {key: size for key, size in change.items() if size > 0 and key not in self._excused}
+        self._excused |= set(filter(_is_between_rounds, change))
+        # A stack that frees has a bound, unless one round outgrows all that it had by then.
+        self._bounds |= collections.Counter({key: self._levels[key] for key in change if change[key] < 0})
+        self._levels.update(change)
+        self.gains = {
+            key: size for key, size in change.items() if size > self._bounds[key] and key not in self._excused
+        }
         self.streaks = collections.Counter({key: self.streaks[key] + 1 for key in self.gains})
 
     def rate(self, rounds: int, of: Callable[[int], bool] = bool) -> float:
