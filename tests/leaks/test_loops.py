@@ -422,6 +422,22 @@ def test_graphs_are_found_and_activations_are_not(suite):
             for _ in range(1500):
                 total += net(torch.randn(64, 32)).tanh().mean()
 
+        def test_sum_of_losses():
+            net = torch.nn.Linear(32, 256)
+            total = sum(net(torch.randn(512, 32)).tanh().mean() for _ in range(60))
+
+        def test_losses_in_a_comprehension():
+            net = torch.nn.Linear(32, 256)
+            losses = [net(torch.randn(512, 32)).sin().mean() for _ in range(60)]
+
+        def test_sum_and_then_backward():
+            net = torch.nn.Linear(32, 256)
+            sum(net(torch.randn(512, 32)).tanh().mean() for _ in range(60)).backward()
+
+        def test_whole_results_in_a_comprehension():
+            net = torch.nn.Linear(32, 256)
+            outputs = [net(torch.randn(512, 32)) for _ in range(60)]
+
         def test_one_forward_pass():
             output = Deep()(torch.randn(8192, 32))
 
@@ -434,7 +450,7 @@ def test_graphs_are_found_and_activations_are_not(suite):
         def test_garbage_that_goes_during_backward():
             gc.collect()
             for _ in range(30):
-                (ring := [torch.ones(MiB // 4)]).append(ring)
+                (ring := [torch.ones(MiB // 4, requires_grad=True).tanh().sum()]).append(ring)
             (x := torch.ones(1, requires_grad=True)).register_hook(lambda _: [gc.collect(), None][1])
             x.backward()
 
@@ -449,6 +465,8 @@ def test_graphs_are_found_and_activations_are_not(suite):
     del found["test_garbage_that_goes_during_backward"]
     assert found == dict.fromkeys(
         ["test_running_loss", "test_running_loss_of_small_batches"], "local total.grad_fn"
+    ) | dict.fromkeys(
+        ["test_sum_of_losses", "test_losses_in_a_comprehension"], "local <unfinished result>.grad_fn"
     )
 
 

@@ -23,6 +23,7 @@ from .explain import Explainer
 from .loop import Loop
 from .sites import LiveSite
 from .slices import Pile
+from .turns import UNFINISHED
 
 _MOST_STACKS = 8  # the largest stacks of a pile, which give its sites and its native functions
 
@@ -130,6 +131,8 @@ class Accumulations:
         seen = self._loop.holder_of(pile) or self._holder_on_its_line(pile)
         if site.cause == Cause.NATIVE and 2 * stays >= size:
             seen = None  # what pointed to it has gone, and has not freed it
+        if seen and seen.root == UNFINISHED and (site.cause == Cause.CYCLE or 2 * counts.collected >= size):
+            seen = None  # no local shows garbage either
         if seen:
             lasting = site.holders[0] if site.cause == Cause.LIVE and 2 * stays >= size else None
             stays *= lasting is not None or seen.owner != "user"

@@ -11,13 +11,13 @@ from ..._model.allocations import Block
 from ..._model.holder import Holder
 from ..._native import core
 from ..holders.owners import USER
-from ..holders.roots import Roots
+from ..holders.roots import Named, Roots
 from ..holders.search import BlockSearch, Found
 from ..piles import Top, top_of
 from ..thresholds import FEWEST_EPOCHS, FEWEST_SLICES, FINEST_BUDGET, WORTH_SAYING_IN_A_TEST
 from .marked_steps import MarkedSteps
 from .slices import Pile, Slices
-from .turns import position, users_locals
+from .turns import UNFINISHED, position, unfinished_graphs, users_locals
 
 _MOST_SLICES = 2000
 _MOST_PILES = 64  # in one look
@@ -132,19 +132,26 @@ class Loop:
         if not blocks:
             return
         self.search.begin_look(self.slices.epoch)
-        self.roots.locals = users_locals(self.roots.ownership)
+        found = self._search_from(users_locals(self.roots.ownership), blocks)
+        rest = {pile: own for pile, own in blocks.items() if pile not in found}
+        if rest and (graphs := unfinished_graphs(self.roots.ownership, sum(pile.bytes for pile in rest))):
+            in_graphs = self._search_from(graphs, rest)
+            found |= {pile: holder for pile, holder in in_graphs.items() if holder.mechanism == "graph"}
+        self.holders |= found
+
+    def _search_from(self, named: list[Named], blocks: dict[Pile, list[Block]]) -> dict[Pile, Holder]:
+        self.roots.locals = named
         try:
             found = self.search.near([_as_of_several_turns(own) for own in blocks.values()], is_deep=True)
         finally:
             self.roots.locals = []
-        for pile, own in zip(blocks, found, strict=True):
-            if own.holders and 2 * _held(own) >= pile.bytes:
-                self.holders[pile] = own.holders[0]
+        pairs = zip(blocks, found, strict=True)
+        return {pile: own.holders[0] for pile, own in pairs if own.holders and 2 * _held(own) >= pile.bytes}
 
 
 def _may_change(holder: Holder | None) -> bool:
     """A plain container of the user's can turn out to be only the first entry of the one that grows."""
-    return holder is None or (holder.owner == USER and holder.mechanism is None)
+    return holder is None or holder.root == UNFINISHED or (holder.owner == USER and holder.mechanism is None)
 
 
 def _held(found: Found) -> int:

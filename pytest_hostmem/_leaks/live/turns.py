@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import sys
 import types
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
+from ..._devices.frameworks import imported
 from ..._host.ownership import Ownership
 from ..._model.edges import Edge, Via
 from ..._native import core
+from ..holders.buffers import info_of, shares_its_storage
+
+UNFINISHED = Edge(Via.LOCAL, "<unfinished result>")
 
 _RUNS_THE_TEST = "_multicall"
 _FORWARD_PASS = "_call_impl"  # of a torch module. All its layers are one turn, whoever wrote them.
@@ -73,6 +78,23 @@ def users_locals(ownership: Ownership) -> list[tuple[Edge, object]]:
         if name.isidentifier() and ownership.is_users(file)
         for value in _contents(own)
     ]
+
+
+def unfinished_graphs(ownership: Ownership, piled: int) -> list[tuple[Edge, object]]:
+    """All tensors with a graph, as roots. A comprehension or `sum` keeps its result where no local shows it.
+
+    There are none if a library has called the user's code, since they could be that library's. Nor are there
+    any if their own elements are half of the `piled` bytes, as whole results are.
+    """
+    runs = itertools.groupby(ownership.is_users(frame.f_code.co_filename) for frame in _callers())
+    if (torch := imported("torch")) is None or sum(is_users for is_users, _ in runs) != 1:
+        return []
+    tensors = (each for each in gc.get_referrers(torch.Tensor) if type(each) is torch.Tensor)
+    graphs = [(each, info.shown or 0) for each in tensors if (info := info_of(each)) and info.has_graph]
+    graphs = [
+        (each, size) for each, size in graphs if not shares_its_storage(each)
+    ]  # or a graph has saved it
+    return [(UNFINISHED, each) for each, _ in graphs] if 2 * sum(size for _, size in graphs) < piled else []
 
 
 def _contents(value: object) -> list[object]:
