@@ -1,7 +1,6 @@
 """Small cycles are no leak only as long as the user lets Python's collector run."""
 
 import pytest
-from harness import about
 
 CYCLES = """
     import gc, multiprocessing
