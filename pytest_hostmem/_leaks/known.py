@@ -48,8 +48,8 @@ KNOWN: dict[str | None, Known] = {
         "entry, or take out in teardown what the test put there."
     ),
     "mixed": Known(
-        "Stop adding to {container}, or delete in teardown the keys that the test added. It has other entries too, "
-        "which the tests may need."
+        "Stop adding to {container}, or delete in teardown the keys that the test added. It has entries of another "
+        "kind too, so clear it only if no test needs those."
     ),
     "abc_cache": Known(
         "isinstance() and issubclass() with an ABC have each of its subclasses remember the class in question. "

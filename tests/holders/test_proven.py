@@ -241,7 +241,7 @@ def as_code(remedy):
     if cleared := re.search(r"Stop adding to (\S+), clear it(?: and (\S+))?", remedy):
         lines += [f"{name}.clear()" for name in cleared.groups() if name]
     for name, how in re.findall(
-        r"(test_it\S+)(?: \(.*?\))? holds some of it too.*?(\w+\(\)|(?= test_it)|$)", remedy
+        r"(test_it\S+)(?: \(.*?\))? also holds some of it.*?(\w+\(\)|(?= test_it)|$)", remedy
     ):
         lines.append(f"{name}.{how or 'clear()'}")
     return "\n".join(lines)

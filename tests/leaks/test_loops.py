@@ -438,6 +438,10 @@ def test_graphs_are_found_and_activations_are_not(suite):
             net = torch.nn.Linear(32, 256)
             outputs = [net(torch.randn(512, 32)) for _ in range(60)]
 
+        def test_whole_results_beside_their_losses():
+            net = torch.nn.Linear(32, 256)
+            pairs = [(y, y.mean()) for y in (net(torch.randn(512, 32)).softmax(1) for _ in range(60))]
+
         def test_one_forward_pass():
             output = Deep()(torch.randn(8192, 32))
 

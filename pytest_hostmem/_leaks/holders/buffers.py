@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
 import mmap
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -136,6 +138,22 @@ def shares_its_storage(value: Any) -> bool:
                 storage = base.untyped_storage(value)  # which is one reference more
                 return bool(base._use_count(value) > 1 or torch._C._storage_Use_Count(storage._cdata) > 2)
     return False
+
+
+def tops_of_graphs() -> list[object]:
+    """The tensors that have a graph, and that no graph has saved.
+
+    Another thread could be building a tuple of classes, which a second reference would break.
+    """
+    kind = attributes(sys.modules.get("torch")).get("Tensor")
+    if not is_a(kind, type) or threading.active_count() > 1:
+        return []
+    tensors = [each for each in gc.get_referrers(kind) if type(each) is kind]
+    return [
+        each
+        for each in tensors
+        if (info := info_of(each)) and info.has_graph and not shares_its_storage(each)
+    ]
 
 
 def can_read_graphs() -> bool:

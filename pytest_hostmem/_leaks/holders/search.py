@@ -15,6 +15,7 @@ from ..._model.holder import Holder, OtherHolder
 from ..._model.stack import Stack
 from ..._native import core
 from ..thresholds import MOST_OF_IT
+from .buffers import tops_of_graphs
 from .chains import Chains
 from .classes import newest_entry
 from .describe import Described, Describer
@@ -257,9 +258,9 @@ class BlockSearch:
         return self.walker.from_objects(rest, list(ends.values()), FULL_WORK) if ends and rest else []
 
     def _behind_what_was_handed_over(self, blocks: list[Block], tiers: list[Tier]) -> list[Reached]:
-        """The user's objects are followed as far when a library keeps them as when the user does."""
+        """The user's objects and graphs are followed as far when a library keeps them as when the user does."""
         files = {frame.file for block in blocks for frame in block.stack.frames}
-        behind = self.walker.from_objects(blocks, self._roots.instances_from(files))
+        behind = self.walker.from_objects(blocks, [*self._roots.instances_from(files), *tops_of_graphs()])
         tops = sorted({id(each.objects[0]) for each in behind})
         as_blocks = [blocks[0]._replace(address=top, size=1) for top in tops]
         above = self.walker.walk(as_blocks, tiers, FULL_WORK)[0] if tops else []

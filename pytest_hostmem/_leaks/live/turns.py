@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import gc
 import itertools
 import sys
@@ -9,11 +10,11 @@ import types
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from ..._devices.frameworks import imported
 from ..._host.ownership import Ownership
 from ..._model.edges import Edge, Via
 from ..._native import core
-from ..holders.buffers import info_of, shares_its_storage
+from ..holders.buffers import info_of, tops_of_graphs
+from ..thresholds import FEWEST_SLICES
 
 UNFINISHED = Edge(Via.LOCAL, "<unfinished result>")
 
@@ -81,20 +82,31 @@ def users_locals(ownership: Ownership) -> list[tuple[Edge, object]]:
 
 
 def unfinished_graphs(ownership: Ownership, piled: int) -> list[tuple[Edge, object]]:
-    """All tensors with a graph, as roots. A comprehension or `sum` keeps its result where no local shows it.
+    """The roots for a comprehension of the user's, whose result no local shows: all tensors with a graph.
 
-    There are none if a library has called the user's code, since they could be that library's. Nor are there
-    any if their own elements are half of the `piled` bytes, as whole results are.
+    There are none where it collects whole results: tensors that are half of the `piled` bytes, or records.
     """
-    runs = itertools.groupby(ownership.is_users(frame.f_code.co_filename) for frame in _callers())
-    if (torch := imported("torch")) is None or sum(is_users for is_users, _ in runs) != 1:
+    if not any(
+        ownership.is_users(each.f_code.co_filename) and _is_in_a_comprehension(each) for each in _callers()
+    ):
         return []
-    tensors = (each for each in gc.get_referrers(torch.Tensor) if type(each) is torch.Tensor)
-    graphs = [(each, info.shown or 0) for each in tensors if (info := info_of(each)) and info.has_graph]
-    graphs = [
-        (each, size) for each, size in graphs if not shares_its_storage(each)
-    ]  # or a graph has saved it
-    return [(UNFINISHED, each) for each, _ in graphs] if 2 * sum(size for _, size in graphs) < piled else []
+    graphs = tops_of_graphs()
+    if not graphs or 2 * sum(info.shown or 0 for info in map(info_of, graphs) if info) >= piled:
+        return []
+    some = graphs[:FEWEST_SLICES]
+    in_records = sum(type(each) is not list for each in gc.get_referrers(*some))
+    return [] if 2 * in_records > len(some) else [(UNFINISHED, each) for each in graphs]
+
+
+def _is_in_a_comprehension(frame: types.FrameType) -> bool:
+    """Since Python 3.12 only a generator expression has a frame of its own."""
+    spans = (
+        each.positions for each in dis.get_instructions(frame.f_code) if each.opname == "LOAD_FAST_AND_CLEAR"
+    )
+    is_inlined = any(
+        span and (span.lineno or 0) <= frame.f_lineno <= (span.end_lineno or 0) for span in spans
+    )
+    return is_inlined or frame.f_code.co_name in ("<genexpr>", "<listcomp>")
 
 
 def _contents(value: object) -> list[object]:

@@ -227,7 +227,7 @@ def for_holder(
     cure = text.format(container=container, empty=_emptying(holder, beside))
     for other in holder.also:
         own = "" if other.mechanism is None and other.owner == "user" else for_holder(other.as_holder())
-        cure += f" {other.group} holds some of it too, and must let go." + f" {own}" * (own not in cure)
+        cure += f" {other.group} also holds some of it, and must let go too." + f" {own}" * (own not in cure)
     return cure
 
 
