@@ -49,7 +49,8 @@ KNOWN: dict[str | None, Known] = {
     ),
     "mixed": Known(
         "Stop adding to {container}, or delete in teardown the keys that the test added. It has entries of another "
-        "kind too, so clear it only if no test needs those."
+        "kind too, so clear it only if no test needs those.",
+        clears=True,
     ),
     "abc_cache": Known(
         "isinstance() and issubclass() with an ABC have each of its subclasses remember the class in question. "
@@ -283,6 +284,11 @@ KNOWN: dict[str | None, Known] = {
     "finalizer": Known(
         "A finalizer keeps all that it refers to until its scope ends. Add it to the test's own request.",
         calls=r"addfinalizer",
+    ),
+    "cleanups": Known(
+        "unittest keeps a class's or a module's cleanups until that ends. Use addCleanup() in the test.",
+        container=r"\._(class|module)_cleanups$",
+        calls=r"add(Class|Module)Cleanup|enter(Class|Module)Context",
     ),
     "generator": Known(
         "A suspended generator keeps its locals. Run it to its end, or close() and drop it in teardown."

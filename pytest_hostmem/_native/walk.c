@@ -192,6 +192,16 @@ static void visit_keys(Walk *walk, PyObject *dict) {
             visit(key, walk);
 }
 
+/* The collector cannot see into an array of objects. */
+static void visit_elements(Walk *walk, const Ndarray *array) {
+    PyObject **elements = (PyObject **)array->data;
+    for (Py_ssize_t left = ndarray_own_objects(array); left-- > 0;)
+        if (elements[left] != NULL && visit(elements[left], walk) != 0)
+            return;
+    if (array->dtype != NULL && array->dtype->kind == 'O' && array->base != NULL)
+        visit(array->base, walk);
+}
+
 static void renew_work(Walk *walk) {
     walk->ran_out |= walk->targets.work_left <= 0;
     walk->targets.work_left = walk->work;
@@ -217,12 +227,15 @@ static void enter_nodes_from(Walk *walk, uint32_t first) {
         claim_for(walk, walk->current, traits);
         if (walk->targets.unclaimed == 0 || walk->targets.work_left < 0 || walk->has_failed)
             return;
-        if (!has_waited && is_long_container(object) && buffer_append(waiting, &walk->current, sizeof next))
+        if (!has_waited && is_long_container(object, traits) &&
+            buffer_append(waiting, &walk->current, sizeof next))
             continue;
         if (PyObject_IS_GC(object) && !(traits & IS_CLOSED) && Py_TYPE(object)->tp_traverse != NULL)
             Py_TYPE(object)->tp_traverse(object, visit, walk);
         if (PyDict_Check(object))
             visit_keys(walk, object);
+        if (traits & IS_NDARRAY)
+            visit_elements(walk, (Ndarray *)object);
         if (is_code_to_enter(walk, object)) {
             visit(((PyCodeObject *)object)->co_consts, walk);
             visit(((PyCodeObject *)object)->co_names, walk);

@@ -238,6 +238,12 @@ SOURCE = """
         for other in OTHERS[n]:
             Base in other.__mro__ if CURED else issubclass(other, Base)  # abc
 
+    CELLS = np.empty((5, 5000), object)
+
+    def test_cells(n):
+        CELLS[n] = [{"text": "x" * 170 + str(each)} for each in range(5000)]  # cells
+        if CURED: CELLS.fill(None)
+
     SETTINGS = {"rate": 0.1}
 
     def test_settings(n):
@@ -285,6 +291,7 @@ EXPECTED = {
     "filled_in": ("test_it.OPTIONS[4]['model']", "test_it.OPTIONS keeps its length"),
     "set_on_an_entry": ("test_it.NETS[4][0].output", "take out in teardown"),
     "abc": ("the caches of abstract classes", "__mro__", 8.4),
+    "cells": ("test_it.CELLS (an element)", "Stop adding to test_it.CELLS,"),
     "settings": ("test_it.SETTINGS['golden_4']", "the keys that the test added"),
     "property": ("the properties that the tests have recorded", "Record a number"),
     "numbered": ("test_it.Results.run_4", "Stop adding to test_it.Results.run_*,"),

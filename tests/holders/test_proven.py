@@ -401,3 +401,38 @@ def test_a_loops_first_row_is_not_taken_for_its_table(suite):
     finding = suite.measure().finding("accumulation")
     assert (len(finding["holders"]), finding["frees"]) == (1, about(45 * MiB))
     assert finding["remedy"].startswith("Stop adding to test_it.TABLE, ")
+
+
+def test_a_long_chain_is_named_by_its_head_and_a_scalar_is_no_view(suite):
+    suite.write("""
+        pytestmark = pytest.mark.parametrize("n", range(6))
+        SCALARS = []
+
+        class Node:
+            head = None
+            def __init__(self, before, value):
+                self.before, self.value = before, value
+
+        def test_chain(n):
+            for each in range(4000):
+                Node.head = Node(Node.head, "x" * 400 + str(each))
+
+        def test_scalars(n):
+            SCALARS.extend(np.ones(1) for _ in range(10_000))
+    """)
+    found = suite.measure().by_sweep()
+    assert ".before.before" not in found["test_chain"]["remedy"]
+    assert found["test_scalars"]["remedy"].startswith("Stop adding to test_it.SCALARS,")
+
+
+def test_an_earlier_leak_of_many_tensors_does_not_hide_a_loops_holder(suite):
+    pytest.importorskip("torch")
+    suite.write("""
+        import torch
+        SMALL, KEPT = [torch.ones(1) for _ in range(40_000)], []
+
+        def test_it():
+            for _ in range(12):
+                KEPT.append(torch.ones(256, 256).to_sparse())
+    """)
+    assert suite.measure().finding("accumulation")["holder"].startswith("test_it.KEPT[")

@@ -19,6 +19,7 @@ CURES = {
     "graph": ".detach()",
     "mock": "reset_mock()",
     "hook": "remove()",
+    "cleanups": "addCleanup()",
     "properties": "a number or a short text",
     "mixed": "the keys that the test added",
     "module_parts": "build the module for each case",

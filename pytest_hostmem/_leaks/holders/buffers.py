@@ -319,8 +319,10 @@ def info_of(value: object) -> ArrayInfo | None:
         return None
 
 
-def has_objects(array: object) -> bool:
-    return bool(sys.modules["numpy"].ndarray.dtype.__get__(array).hasobject)
+def has_element(array: object, value: object) -> bool:
+    """Whether a value that the array refers to is one of its elements, and not its base."""
+    ndarray = sys.modules["numpy"].ndarray
+    return bool(ndarray.dtype.__get__(array).hasobject) and ndarray.base.__get__(array) is not value
 
 
 def is_autograd_node(value: object) -> bool:

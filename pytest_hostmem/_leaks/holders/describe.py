@@ -109,6 +109,8 @@ class Describer:
             is_lasting = self._started.is_older(root.thread, chain.epoch)
             root = root._replace(is_lasting=is_lasting, holds_anew=not chain.shared)
         steps = steps_along(objects, starts_with_globals=root.is_module)
+        if objects is not chain.objects:
+            steps[_LONGEST_CHAIN - 1] = Step()  # over the part that was left out
         written = _as_written(objects, steps)
         paths = list(itertools.accumulate((step.text for step in written), initial=name))
         owners = self._owners(root, objects, steps)
@@ -322,10 +324,14 @@ def _end_of(chain: Chain, objects: list[object], steps: list[Step]) -> tuple[Arr
     """The array at which the path ends, and whether most of the memory is in its autograd graph."""
     for value in objects[_last_named(steps) :]:
         if array := info_of(value):
-            reader = reader_for(type(value)) if is_named(value, "torch.Tensor") else None
+            is_tensor = is_named(value, "torch.Tensor")
+            reader = reader_for(type(value)) if is_tensor or is_named(value, "numpy.ndarray") else None
             own = contents(value, reader)[0] if reader else None
-            if own and chain.guessed and not 0 <= own.address - chain.guessed < chain.block:
-                array = array._replace(shown=None)  # it is no view of the block, and its pointer may be stale
+            is_stale = (
+                is_tensor and own and chain.guessed and not 0 <= own.address - chain.guessed < chain.block
+            )
+            if is_stale or (own and own.size == array.shown):
+                array = array._replace(shown=None)  # it is no view of the block, which may be its header
             is_more = array.has_graph and own is not None and chain.bytes >= 1.5 * own.size
             return array, is_more or any(map(is_autograd_node, objects))
     return None, False

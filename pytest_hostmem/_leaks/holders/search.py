@@ -70,7 +70,9 @@ class BlockSearch:
     def begin_look(self, epoch: int) -> None:
         self._describer.begin_look(epoch)
 
-    def near(self, sites: Sequence[Sequence[Block]], *, is_deep: bool = False) -> list[Found]:
+    def near(
+        self, sites: Sequence[Sequence[Block]], *, is_deep: bool = False, blocked: Sequence[object] = ()
+    ) -> list[Found]:
         """From the user's own roots, and from the modules that have held something before.
 
         `is_deep`: along a native chain with a link for each turn of a loop, as a running sum's graph is.
@@ -81,7 +83,7 @@ class BlockSearch:
         if is_deep:
             tiers[0] = tiers[0]._replace(most_hops=NEAR_WORK)
         work = 10 * NEAR_WORK if is_deep else NEAR_WORK
-        reached, is_finished = self.walker.walk(blocks, tiers, work)
+        reached, is_finished = self.walker.walk(blocks, tiers, work, blocked=blocked)
         reached = to_their_owners(self.walker, blocks, reached, tiers, work)
         return _Paths(self, reached, tiers).found(sites, _obstacle(is_finished))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from ..._host import system
@@ -17,7 +17,7 @@ from ..piles import Top, top_of
 from ..thresholds import FEWEST_EPOCHS, FEWEST_SLICES, FINEST_BUDGET, WORTH_SAYING_IN_A_TEST
 from .marked_steps import MarkedSteps
 from .slices import Pile, Slices
-from .turns import UNFINISHED, position, unfinished_graphs, users_locals
+from .turns import UNFINISHED, long_bystanders, position, unfinished_graphs, users_locals
 
 _MOST_SLICES = 2000
 _MOST_PILES = 64  # in one look
@@ -132,21 +132,30 @@ class Loop:
         if not blocks:
             return
         self.search.begin_look(self.slices.epoch)
-        found = self._search_from(users_locals(self.roots.ownership), blocks)
-        rest = {pile: own for pile, own in blocks.items() if pile not in found}
-        if rest and (graphs := unfinished_graphs(self.roots.ownership, sum(pile.bytes for pile in rest))):
-            in_graphs = self._search_from(graphs, rest)
-            found |= {pile: holder for pile, holder in in_graphs.items() if holder.mechanism == "graph"}
-        self.holders |= found
+        ownership = self.roots.ownership
+        rest = self._search_from(users_locals(ownership), blocks)
+        if rest and (bystanders := long_bystanders(ownership)):
+            rest = self._search_from(users_locals(ownership), rest, blocked=bystanders)
+        if rest and (graphs := unfinished_graphs(ownership, sum(pile.bytes for pile in rest))):
+            self._search_from(graphs, rest)
 
-    def _search_from(self, named: list[Named], blocks: dict[Pile, list[Block]]) -> dict[Pile, Holder]:
+    def _search_from(
+        self, named: list[Named], blocks: dict[Pile, list[Block]], blocked: Sequence[object] = ()
+    ) -> dict[Pile, list[Block]]:
+        """Notes the holders that it finds, and returns the piles without one."""
+        sites, rest = [_as_of_several_turns(own) for own in blocks.values()], {}
         self.roots.locals = named
         try:
-            found = self.search.near([_as_of_several_turns(own) for own in blocks.values()], is_deep=True)
+            found = self.search.near(sites, is_deep=True, blocked=blocked)
         finally:
             self.roots.locals = []
-        pairs = zip(blocks, found, strict=True)
-        return {pile: own.holders[0] for pile, own in pairs if own.holders and 2 * _held(own) >= pile.bytes}
+        for pile, own in zip(blocks, found, strict=True):
+            holder = own.holders[0] if own.holders and 2 * _held(own) >= pile.bytes else None
+            if holder and (holder.root != UNFINISHED or holder.mechanism == "graph"):
+                self.holders[pile] = holder
+            else:
+                rest[pile] = blocks[pile]
+        return rest
 
 
 def _may_change(holder: Holder | None) -> bool:

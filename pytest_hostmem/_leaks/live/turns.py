@@ -14,10 +14,13 @@ from ..._host.ownership import Ownership
 from ..._model.edges import Edge, Via
 from ..._native import core
 from ..holders.buffers import info_of, tops_of_graphs
+from ..holders.classes import length_of
+from ..holders.walker import NEAR_WORK
 from ..thresholds import FEWEST_SLICES
 
 UNFINISHED = Edge(Via.LOCAL, "<unfinished result>")
 
+_LONG = NEAR_WORK // 100  # entries; following one tensor takes about a hundred steps
 _RUNS_THE_TEST = "_multicall"
 _FORWARD_PASS = "_call_impl"  # of a torch module. All its layers are one turn, whoever wrote them.
 _BACKWARD_PASS = ("_engine_run_backward", "backward", "grad")
@@ -79,6 +82,16 @@ def users_locals(ownership: Ownership) -> list[tuple[Edge, object]]:
         if name.isidentifier() and ownership.is_users(file)
         for value in _contents(own)
     ]
+
+
+def long_bystanders(ownership: Ownership) -> list[object]:
+    """The long global containers that the running code does not name. An earlier leak there can use up a search."""
+    frames = [frame for frame in _callers() if ownership.is_users(frame.f_code.co_filename)]
+    named = {name for frame in frames for name in frame.f_code.co_names}
+    values = (
+        value for frame in frames for name, value in frame.f_globals.copy().items() if name not in named
+    )
+    return [value for value in values if (length_of(value) or 0) > _LONG]
 
 
 def unfinished_graphs(ownership: Ownership, piled: int) -> list[tuple[Edge, object]]:

@@ -108,9 +108,9 @@ def _storing(question: _Question, case: Case) -> Action | None:
         if actions := [
             each for each in actions if case.may_have_run(each) and not each.mentions & _ON_A_CACHE
         ]:
-            return case.likeliest([each for each in actions if not each.mentions & cures] or actions) or next(
-                iter(seen), None
-            )
+            likeliest = case.likeliest([each for each in actions if not each.mentions & cures] or actions)
+            # A statement that was seen to add has done so under another name.
+            return next((each for each in seen if each.verb == "adds"), likeliest or next(iter(seen), None))
     if seen:
         return seen[0]
     for verb in ("passes", "declares") if question.is_class else ("passes",):

@@ -76,6 +76,10 @@ _BY_NATIVE_FUNCTION = {
     r"\bH5[DZ]_|\bh5z\.|libhdf5\S* None": (
         "HDF5 keeps a cache of chunks for each open dataset. Close its file before the test ends, or lower rdcc_nbytes."
     ),
+    r"H5FD_+core": (
+        "HDF5 keeps a file of the core driver in memory while it is open, which it is while any of its h5py objects "
+        "lives. Close each file before the test ends."
+    ),
     r"tensorstore": (
         "A TensorStore Context keeps chunks up to its cache_pool's total_bytes_limit. "
         "Lower that, or make a Context for each case."
