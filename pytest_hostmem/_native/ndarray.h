@@ -17,7 +17,6 @@ typedef struct {
     Py_ssize_t *shape, *strides;
     PyObject *base;
     Dtype *dtype;
-    int flags;
 } Ndarray;
 
 static inline bool is_ndarray_type(const PyTypeObject *type) {
@@ -30,16 +29,6 @@ static inline bool is_ndarray_type(const PyTypeObject *type) {
 /* Not objects, records or strings of any length, which have pointers. */
 static inline bool ndarray_has_only_data(const Ndarray *array) {
     return array->dtype != NULL && memchr("biufcmMSU", array->dtype->kind, 9) != NULL;
-}
-
-/* How many references lie one after the other in data that it owns. Any of them can be NULL. */
-static inline Py_ssize_t ndarray_own_objects(const Ndarray *array) {
-    enum { IS_CONTIGUOUS = 1 | 2, OWNS_DATA = 4 };
-    Py_ssize_t count = array->dtype != NULL && array->dtype->kind == 'O' && array->data != NULL &&
-                       array->flags & IS_CONTIGUOUS && array->flags & OWNS_DATA;
-    for (int axis = 0; count > 0 && axis < array->dimensions; axis++)
-        count *= array->shape[axis];
-    return count;
 }
 
 /* What lends it its memory, if that is no array. Else NULL. */

@@ -10,10 +10,6 @@ enum { WORDS_AT_ONCE = 512, UNKNOWN_SIZE = 192, WORK_OF_A_READ = 16, LONGEST_MAR
  * to its block's start, so only such a pointer is believed. SQLite's point to the end of a page. */
 enum { EASILY_HIT = 8 * KiB, LONGEST_HEADER = 256 };
 
-/* This near to an object, a pointer into the middle of a block is followed too: protobuf's lead into its
- * arenas. */
-enum { CLOSE = 2 };
-
 /* One stale pointer can lead on to the whole heap. An autograd graph has a few blocks for each operation. */
 enum { FAR = 3, MOST_FAR_BLOCKS = 100000, MOST_AT_ANY_DEPTH = 1000000 };
 
@@ -84,17 +80,17 @@ void targets_queue_table(Targets *targets, const uintptr_t pair[2], uint32_t own
         queue(targets, (Pending){control, owner, hops, (uint32_t)mask + 1});
 }
 
-static size_t size_behind(Targets *targets, uintptr_t pointer, bool is_close) {
+static size_t size_behind(Targets *targets, uintptr_t pointer, uint32_t *hops) {
     uintptr_t head[3];
     if (!heap_read(&targets->heap, head, pointer, sizeof head))
         return 0;
-    size_t size = targets->size_as_object(targets->context, pointer, head, is_close);
+    size_t size = targets->size_as_object(targets->context, pointer, head, hops);
     if (size != SIZE_MAX)
         return size;
     size_t prefix = pointer % 16; /* SQLite and others put a word of their own first */
     if (targets->is_glibc && (size = heap_glibc_size(&targets->heap, pointer - prefix)) > prefix)
         return size - prefix;
-    if (targets->is_glibc && !is_close)
+    if (targets->is_glibc && *hops > CLOSE)
         return 0;
     /* Past the end of one of Python's small blocks lie other objects, and dead ones. */
     Range block = heap_python_block(&targets->heap, pointer);
@@ -136,7 +132,7 @@ static bool read_words(Targets *targets, Pending from, size_t count, uint32_t mo
 }
 
 static void follow_block(Targets *targets, Pending from, uint32_t most_hops) {
-    size_t left = size_behind(targets, from.pointer, from.hops <= CLOSE) / sizeof(uintptr_t);
+    size_t left = size_behind(targets, from.pointer, &from.hops) / sizeof(uintptr_t);
     targets->work_left -= WORK_OF_A_READ;
     /* A stretch without a pointer is data, as in a tensor. */
     for (bool has_pointers = true; has_pointers && left > 0 && targets->work_left > 0;) {

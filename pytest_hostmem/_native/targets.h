@@ -7,6 +7,10 @@
 
 enum { GRANULE_BITS = 15, FILTER_WORDS = 4096 };
 
+/* This near to an object, a pointer into the middle of a block is followed too: protobuf's lead into its
+ * arenas. */
+enum { CLOSE = 2 };
+
 typedef struct {
     uint32_t owner; /* the search's number of a Python object; 0 until it is found */
     uint32_t hops;  /* through native memory, from that object */
@@ -22,7 +26,7 @@ typedef struct {
     HeapReader heap;
     bool is_glibc;
     size_t (*size_as_object)(void *context, uintptr_t address, const uintptr_t *head,
-                             bool is_close); /* see walk.c */
+                             uint32_t *hops); /* see walk.c */
     void *context;
     Buffer pending;
     Map followed;

@@ -62,10 +62,8 @@ bool is_local_class(PyTypeObject *type) {
     return name != NULL && PyUnicode_IS_ASCII(name) && strchr(PyUnicode_DATA(name), '<') != NULL;
 }
 
-bool is_long_container(PyObject *object, uint32_t traits) {
+bool is_long_container(PyObject *object) {
     enum { LONG = 10000 };
-    if (traits & IS_NDARRAY)
-        return ndarray_own_objects((Ndarray *)object) > LONG;
     if (PyList_Check(object) || PyTuple_Check(object))
         return Py_SIZE(object) > LONG;
     return PyDict_Check(object) ? PyDict_GET_SIZE(object) > LONG

@@ -10,7 +10,7 @@ enum { KNOWN = 1, IS_STOP = 2, OWNS_NOTHING = 4, IS_EXTENSION = 8, IS_CLOSED = 1
 uint32_t traits_of_type(PyTypeObject *type, PyObject *stops);
 bool is_runners_frame(PyObject *object);
 bool is_local_class(PyTypeObject *type);
-bool is_long_container(PyObject *object, uint32_t traits);
+bool is_long_container(PyObject *object);
 bool has_the_oldest(PyObject *objects); /* of the list of all tracked objects */
 
 #endif

@@ -58,17 +58,29 @@ static size_t size_of_unmet(Walk *walk, uintptr_t type_address) {
     return is_plain || type.tp_basicsize < 0 ? 0 : (size_t)type.tp_basicsize;
 }
 
+/* The collector lets go of a dict while all its values are such as text and arrays. */
+static bool is_untracked(Walk *walk, uintptr_t address) {
+    uintptr_t next_tracked;
+    return heap_read(&walk->targets.heap, &next_tracked, address - 2 * sizeof address, sizeof address) &&
+           next_tracked == 0;
+}
+
 /* What a native pointer leads to may be a Python object that the collector does not show us, such as an
  * array's base. Gives the bytes of it to read, or SIZE_MAX if it is no object. Other kinds would lead into
  * the whole interpreter. */
-static size_t size_as_object(void *context, uintptr_t address, const uintptr_t *head, bool is_close) {
+static size_t size_as_object(void *context, uintptr_t address, const uintptr_t *head, uint32_t *hops) {
     Walk *walk = context;
+    bool is_close = *hops <= CLOSE;
     PyTypeObject *type = (PyTypeObject *)head[1];
     uint32_t traits = type == NULL ? 0 : map_get(&walk->types, (uintptr_t)type);
     if (traits == 0)
         return is_close ? size_of_unmet(walk, head[1]) : SIZE_MAX;
     if (head[0] == 0 || traits & IS_STOP || map_get(&walk->seen, address) != 0)
         return 0;
+    if (type == &PyDict_Type && is_close && is_untracked(walk, address)) {
+        *hops = CLOSE - 1; /* its table of values is a part of it */
+        return sizeof(PyDictObject);
+    }
     if (type == &PyTuple_Type)
         return (size_t)type->tp_basicsize + (head[2] < LONGEST_BODY ? head[2] : 0) * sizeof(PyObject *);
     return traits & IS_EXTENSION || type == &PyList_Type || type == &PyByteArray_Type
@@ -192,16 +204,6 @@ static void visit_keys(Walk *walk, PyObject *dict) {
             visit(key, walk);
 }
 
-/* The collector cannot see into an array of objects. */
-static void visit_elements(Walk *walk, const Ndarray *array) {
-    PyObject **elements = (PyObject **)array->data;
-    for (Py_ssize_t left = ndarray_own_objects(array); left-- > 0;)
-        if (elements[left] != NULL && visit(elements[left], walk) != 0)
-            return;
-    if (array->dtype != NULL && array->dtype->kind == 'O' && array->base != NULL)
-        visit(array->base, walk);
-}
-
 static void renew_work(Walk *walk) {
     walk->ran_out |= walk->targets.work_left <= 0;
     walk->targets.work_left = walk->work;
@@ -227,15 +229,12 @@ static void enter_nodes_from(Walk *walk, uint32_t first) {
         claim_for(walk, walk->current, traits);
         if (walk->targets.unclaimed == 0 || walk->targets.work_left < 0 || walk->has_failed)
             return;
-        if (!has_waited && is_long_container(object, traits) &&
-            buffer_append(waiting, &walk->current, sizeof next))
+        if (!has_waited && is_long_container(object) && buffer_append(waiting, &walk->current, sizeof next))
             continue;
         if (PyObject_IS_GC(object) && !(traits & IS_CLOSED) && Py_TYPE(object)->tp_traverse != NULL)
             Py_TYPE(object)->tp_traverse(object, visit, walk);
         if (PyDict_Check(object))
             visit_keys(walk, object);
-        if (traits & IS_NDARRAY)
-            visit_elements(walk, (Ndarray *)object);
         if (is_code_to_enter(walk, object)) {
             visit(((PyCodeObject *)object)->co_consts, walk);
             visit(((PyCodeObject *)object)->co_names, walk);

@@ -291,7 +291,7 @@ EXPECTED = {
     "filled_in": ("test_it.OPTIONS[4]['model']", "test_it.OPTIONS keeps its length"),
     "set_on_an_entry": ("test_it.NETS[4][0].output", "take out in teardown"),
     "abc": ("the caches of abstract classes", "__mro__", 8.4),
-    "cells": ("test_it.CELLS (an element)", "Stop adding to test_it.CELLS,"),
+    "cells": ("test_it.CELLS", "Stop adding to test_it.CELLS,"),
     "settings": ("test_it.SETTINGS['golden_4']", "the keys that the test added"),
     "property": ("the properties that the tests have recorded", "Record a number"),
     "numbered": ("test_it.Results.run_4", "Stop adding to test_it.Results.run_*,"),

@@ -94,7 +94,7 @@ def test_holders_out_of_plain_sight(suite):
     found = {name: (f["cause"], f["holder"]) for name, f in suite.measure().by_sweep().items()}
     assert found == {
         "test_closure": ("live", "test_it.add.__closure__[0].cell_contents[3]"),
-        "test_object_array": ("live", "test_it.TABLE (an element)"),
+        "test_object_array": ("live", "test_it.TABLE"),
         "test_context": ("live", "the ContextVar trace[3]"),
         "test_warning": ("pytest", "pytest: its reports and recorded warnings"),
         "test_exception": ("live", "test_it.ERRORS[3].__traceback__.tb_frame (a local of test_exception)"),

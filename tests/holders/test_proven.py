@@ -436,3 +436,34 @@ def test_an_earlier_leak_of_many_tensors_does_not_hide_a_loops_holder(suite):
                 KEPT.append(torch.ones(256, 256).to_sparse())
     """)
     assert suite.measure().finding("accumulation")["holder"].startswith("test_it.KEPT[")
+
+
+def test_an_array_of_objects_is_not_entered_while_an_element_is_replaced(suite):
+    suite.write("""
+        class Job:
+            def __init__(self, kept): self.kept = kept
+            def __del__(self): self.kept[0][0][0].append(bytearray(b"y") * MiB)
+
+        def test_it():
+            slots, kept = np.empty(1, object), [[[[]]]]
+            for _ in range(40):
+                slots[0] = (Job(kept), [[each] for each in range(50)], b"x" * 40_000_000)
+    """)
+    assert suite.measure().tests[0]["outcome"] == "passed"
+
+
+def test_a_subclass_of_ndarray_is_described_without_running_its_code(suite):
+    suite.write("""
+        KEPT, MADE = [], []
+
+        class Cells(np.ndarray):
+            def __array_finalize__(self, parent): MADE.append(1)
+
+        @pytest.mark.parametrize("n", range(6))
+        def test_it(n):
+            KEPT.append(Cells((500_000,), object))
+            assert len(MADE) == len(KEPT)
+    """)
+    run = suite.measure()
+    assert [test["outcome"] for test in run.tests] == ["passed"] * 6
+    assert run.finding("growth")["holder"].startswith("test_it.KEPT[")

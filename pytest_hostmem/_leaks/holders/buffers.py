@@ -9,7 +9,7 @@ import mmap
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..._host import privacy
@@ -46,7 +46,7 @@ class Buffer(NamedTuple):
 
 
 # An object's own storage, if it has any, and the objects that it keeps alive without the collector seeing them.
-Contents = tuple[Buffer | None, list[object]]
+Contents = tuple[Buffer | None, Iterable[object]]
 
 
 class ArrayInfo(NamedTuple):
@@ -68,8 +68,9 @@ def _ndarray(array: Any) -> Contents:
     if base is not None:
         return None, [base]
     address = ndarray.__array_interface__.__get__(owner)["data"][0] if size >= 4096 else id(owner)
-    elements = list(ndarray.flat.__get__(owner)[:100_000]) if ndarray.dtype.__get__(owner).kind == "O" else []
-    return Buffer(address, size, is_addressable=True), elements
+    # The elements are read only on demand: while one is replaced, its slot points at an object that is being freed.
+    elements = ndarray.flat.__get__(owner) if ndarray.dtype.__get__(owner).kind == "O" else ()
+    return Buffer(address, size, is_addressable=True), itertools.islice(elements, 100_000)
 
 
 def _info_of_ndarray(array: Any) -> ArrayInfo:
@@ -319,10 +320,8 @@ def info_of(value: object) -> ArrayInfo | None:
         return None
 
 
-def has_element(array: object, value: object) -> bool:
-    """Whether a value that the array refers to is one of its elements, and not its base."""
-    ndarray = sys.modules["numpy"].ndarray
-    return bool(ndarray.dtype.__get__(array).hasobject) and ndarray.base.__get__(array) is not value
+def has_objects(array: object) -> bool:
+    return bool(sys.modules["numpy"].ndarray.dtype.__get__(array).hasobject)
 
 
 def is_autograd_node(value: object) -> bool:

@@ -124,7 +124,8 @@ class Walk:
         size = kind.size(value)
         children = [] if id(cls) in _ATOMS else gc.get_referents(value)
         if kind.reader:
-            buffer, beside = contents(value, kind.reader)
+            buffer, kept = contents(value, kind.reader)
+            beside = list(kept)
             children += beside
             self._wrappers += beside
             if buffer and buffer.address not in self._storages:

@@ -13,7 +13,7 @@ from ..._host import privacy
 from ..._inspection import bases, is_a, name_of, namespace
 from ..._model.edges import ENTRIES, Edge, Via
 from ..._model.placeholders import has_placeholder
-from .buffers import has_element, is_autograd_node, reader_for
+from .buffers import has_objects, is_autograd_node, reader_for
 from .classes import SEQUENCES, attributes, is_named, slots
 
 METHOD_WRAPPERS = (property, classmethod, staticmethod)
@@ -147,7 +147,7 @@ def _step(parent: Any, child: object, path: list[object]) -> Step:
     if code := code_of(parent):
         return Step(f" (a local of {code.co_name})")
     if is_named(parent, "numpy.ndarray"):
-        return member("an element") if has_element(parent, child) else Step()
+        return member("an element") if has_objects(parent) else Step()
     is_hidden = reader_for(type(parent)) is None and _position(gc.get_referents(parent), child) is None
     return member("in its native memory") if is_hidden else Step()
 

@@ -180,7 +180,7 @@ def _is_beyond_its_tensor(way: Reached) -> bool:
         own, beside = contents(tensor, reader)
         if own is None or 0 <= own.address - block.address < block.size:
             return False
-        if (tensor := beside[0]) is None:
+        if (tensor := next(iter(beside))) is None:
             return True
     return False
 
