@@ -13,12 +13,6 @@ enum { EASILY_HIT = 8 * KiB, LONGEST_HEADER = 256 };
 /* One stale pointer can lead on to the whole heap. An autograd graph has a few blocks for each operation. */
 enum { FAR = 3, MOST_FAR_BLOCKS = 100000, MOST_AT_ANY_DEPTH = 1000000 };
 
-typedef struct {
-    uintptr_t pointer;
-    uint32_t owner, hops;
-    uint32_t buckets; /* of the hash table that it may point into, or 0 */
-} Pending;
-
 static size_t bit_of(uint64_t granule) { return mix(0, granule) % (64 * FILTER_WORDS); }
 
 bool targets_prepare(Targets *targets, const Range *hidden) {
@@ -80,17 +74,17 @@ void targets_queue_table(Targets *targets, const uintptr_t pair[2], uint32_t own
         queue(targets, (Pending){control, owner, hops, (uint32_t)mask + 1});
 }
 
-static size_t size_behind(Targets *targets, uintptr_t pointer, uint32_t *hops) {
-    uintptr_t head[3];
+static size_t size_behind(Targets *targets, Pending *from) {
+    uintptr_t pointer = from->pointer, head[3];
     if (!heap_read(&targets->heap, head, pointer, sizeof head))
         return 0;
-    size_t size = targets->size_as_object(targets->context, pointer, head, hops);
+    size_t size = targets->size_as_object(targets->context, from, head);
     if (size != SIZE_MAX)
         return size;
     size_t prefix = pointer % 16; /* SQLite and others put a word of their own first */
     if (targets->is_glibc && (size = heap_glibc_size(&targets->heap, pointer - prefix)) > prefix)
         return size - prefix;
-    if (targets->is_glibc && *hops > CLOSE)
+    if (targets->is_glibc && from->hops > CLOSE)
         return 0;
     /* Past the end of one of Python's small blocks lie other objects, and dead ones. */
     Range block = heap_python_block(&targets->heap, pointer);
@@ -132,7 +126,7 @@ static bool read_words(Targets *targets, Pending from, size_t count, uint32_t mo
 }
 
 static void follow_block(Targets *targets, Pending from, uint32_t most_hops) {
-    size_t left = size_behind(targets, from.pointer, &from.hops) / sizeof(uintptr_t);
+    size_t left = size_behind(targets, &from) / sizeof(uintptr_t);
     targets->work_left -= WORK_OF_A_READ;
     /* A stretch without a pointer is data, as in a tensor. */
     for (bool has_pointers = true; has_pointers && left > 0 && targets->work_left > 0;) {

@@ -17,6 +17,12 @@ typedef struct {
 } Claim;
 
 typedef struct {
+    uintptr_t pointer;
+    uint32_t owner, hops;
+    uint32_t buckets; /* of the hash table that it may point into, or 0 */
+} Pending;
+
+typedef struct {
     size_t count, unclaimed;
     Buffer ranges, claims;
     uint64_t filter[FILTER_WORDS];
@@ -25,8 +31,7 @@ typedef struct {
     /* For following pointers. */
     HeapReader heap;
     bool is_glibc;
-    size_t (*size_as_object)(void *context, uintptr_t address, const uintptr_t *head,
-                             uint32_t *hops); /* see walk.c */
+    size_t (*size_as_object)(void *context, Pending *from, const uintptr_t *head); /* see walk.c */
     void *context;
     Buffer pending;
     Map followed;

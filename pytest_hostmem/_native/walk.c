@@ -8,6 +8,7 @@
 #include "paths.h"
 #include "targets.h"
 #include "traits.h"
+#include "untracked_dict.h"
 
 enum { LONGEST_BODY = 4 * KiB };
 
@@ -58,29 +59,33 @@ static size_t size_of_unmet(Walk *walk, uintptr_t type_address) {
     return is_plain || type.tp_basicsize < 0 ? 0 : (size_t)type.tp_basicsize;
 }
 
-/* The collector lets go of a dict while all its values are such as text and arrays. */
-static bool is_untracked(Walk *walk, uintptr_t address) {
-    uintptr_t next_tracked;
-    return heap_read(&walk->targets.heap, &next_tracked, address - 2 * sizeof address, sizeof address) &&
-           next_tracked == 0;
+/* Only an array of objects is sure to own the dicts that it points to. Moves `from` on to the dict's values.
+ */
+static size_t size_of_values(Walk *walk, Pending *from) {
+    PyObject *owner = node(walk, from->owner)->object;
+    if (!(traits_of(walk, Py_TYPE(owner)) & IS_NDARRAY && ndarray_has_objects((Ndarray *)owner)))
+        return 0;
+    DictValues values = untracked_dict_values(&walk->targets.heap, from->pointer);
+    Claim *claim = targets_hit(&walk->targets, values.table);
+    if (claim != NULL)
+        targets_claim(&walk->targets, claim, from->owner, from->hops);
+    from->pointer = values.in_use.address;
+    return values.in_use.size;
 }
 
 /* What a native pointer leads to may be a Python object that the collector does not show us, such as an
  * array's base. Gives the bytes of it to read, or SIZE_MAX if it is no object. Other kinds would lead into
  * the whole interpreter. */
-static size_t size_as_object(void *context, uintptr_t address, const uintptr_t *head, uint32_t *hops) {
+static size_t size_as_object(void *context, Pending *from, const uintptr_t *head) {
     Walk *walk = context;
-    bool is_close = *hops <= CLOSE;
     PyTypeObject *type = (PyTypeObject *)head[1];
     uint32_t traits = type == NULL ? 0 : map_get(&walk->types, (uintptr_t)type);
     if (traits == 0)
-        return is_close ? size_of_unmet(walk, head[1]) : SIZE_MAX;
-    if (head[0] == 0 || traits & IS_STOP || map_get(&walk->seen, address) != 0)
+        return from->hops <= CLOSE ? size_of_unmet(walk, head[1]) : SIZE_MAX;
+    if (head[0] == 0 || traits & IS_STOP || map_get(&walk->seen, from->pointer) != 0)
         return 0;
-    if (type == &PyDict_Type && is_close && is_untracked(walk, address)) {
-        *hops = CLOSE - 1; /* its table of values is a part of it */
-        return sizeof(PyDictObject);
-    }
+    if (type == &PyDict_Type)
+        return size_of_values(walk, from);
     if (type == &PyTuple_Type)
         return (size_t)type->tp_basicsize + (head[2] < LONGEST_BODY ? head[2] : 0) * sizeof(PyObject *);
     return traits & IS_EXTENSION || type == &PyList_Type || type == &PyByteArray_Type

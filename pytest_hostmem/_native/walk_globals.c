@@ -30,11 +30,10 @@ FUNCTION(globals_of_libraries) {
 
 /* A library may keep an array. An object that the collector knows lies behind a header, and is not entered.
  */
-static size_t size_as_object(void *context, uintptr_t address, const uintptr_t *head, uint32_t *hops) {
-    (void)hops;
-    Range block = heap_python_block(&((Targets *)context)->heap, address);
+static size_t size_as_object(void *context, Pending *from, const uintptr_t *head) {
+    Range block = heap_python_block(&((Targets *)context)->heap, from->pointer);
     bool has_references = head[0] > 0 && head[0] < 1 << 20; /* a free block begins with a link */
-    return block.address == address && has_references ? block.size : SIZE_MAX;
+    return block.address == from->pointer && has_references ? block.size : SIZE_MAX;
 }
 
 FUNCTION(find_in_globals) {

@@ -467,3 +467,35 @@ def test_a_subclass_of_ndarray_is_described_without_running_its_code(suite):
     run = suite.measure()
     assert [test["outcome"] for test in run.tests] == ["passed"] * 6
     assert run.finding("growth")["holder"].startswith("test_it.KEPT[")
+
+
+def test_an_array_holds_what_its_dicts_hold_and_no_more(suite):
+    suite.write("""
+        import string
+
+        class Row: pass
+
+        ROWS, COUNTS, IDS = np.empty(6, object), np.empty(1200, object), np.zeros(6, "u8,u8")
+        string.SEEN, string.LOGGED = [], []
+        sweep = pytest.mark.parametrize("n", range(6))
+
+        @sweep
+        def test_shared_keys(n):
+            row = Row()
+            row.values = np.ones(MiB // 2)
+            ROWS[n] = vars(row)
+
+        @sweep
+        def test_stale_end_of_a_table(n):
+            string.SEEN.append(b"x" * (4 * MiB + n))
+            [[string.SEEN[-1]] * 16 for _ in range(200)]
+            for each in range(200):
+                COUNTS[n * 200 + each] = {"n": each}
+
+        @sweep
+        def test_only_its_id(n):
+            string.LOGGED.append({"blob": b"x" * (4 * MiB + n)})
+            IDS[n] = id(string.LOGGED[-1]), n
+    """)
+    holders = sorted(re.match(r"[\w.]+", each["holder"])[0] for each in suite.measure().findings("growth"))
+    assert holders == ["string.LOGGED", "string.SEEN", "test_it.ROWS"]
