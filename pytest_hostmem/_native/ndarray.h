@@ -31,10 +31,6 @@ static inline bool ndarray_has_only_data(const Ndarray *array) {
     return array->dtype != NULL && memchr("biufcmMSU", array->dtype->kind, 9) != NULL;
 }
 
-static inline bool ndarray_has_objects(const Ndarray *array) {
-    return array->dtype != NULL && array->dtype->kind == 'O';
-}
-
 /* What lends it its memory, if that is no array. Else NULL. */
 static inline PyObject *ndarray_lender(const Ndarray *array) {
     PyObject *base = array->base;

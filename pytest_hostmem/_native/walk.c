@@ -59,11 +59,11 @@ static size_t size_of_unmet(Walk *walk, uintptr_t type_address) {
     return is_plain || type.tp_basicsize < 0 ? 0 : (size_t)type.tp_basicsize;
 }
 
-/* Only an array of objects is sure to own the dicts that it points to. Moves `from` on to the dict's values.
- */
+/* An array of objects or records owns the dicts that it points to. Moves `from` on to the dict's values. */
 static size_t size_of_values(Walk *walk, Pending *from) {
     PyObject *owner = node(walk, from->owner)->object;
-    if (!(traits_of(walk, Py_TYPE(owner)) & IS_NDARRAY && ndarray_has_objects((Ndarray *)owner)))
+    if (from->hops > CLOSE || !(traits_of(walk, Py_TYPE(owner)) & IS_NDARRAY) ||
+        ndarray_has_only_data((Ndarray *)owner))
         return 0;
     DictValues values = untracked_dict_values(&walk->targets.heap, from->pointer);
     Claim *claim = targets_hit(&walk->targets, values.table);

@@ -475,7 +475,7 @@ def test_an_array_holds_what_its_dicts_hold_and_no_more(suite):
 
         class Row: pass
 
-        ROWS, COUNTS, IDS = np.empty(6, object), np.empty(1200, object), np.zeros(6, "u8,u8")
+        ROWS, COUNTS, IDS = np.zeros(6, "O,i8"), np.empty(1200, object), np.empty(6, object)
         string.SEEN, string.LOGGED = [], []
         sweep = pytest.mark.parametrize("n", range(6))
 
@@ -483,7 +483,7 @@ def test_an_array_holds_what_its_dicts_hold_and_no_more(suite):
         def test_shared_keys(n):
             row = Row()
             row.values = np.ones(MiB // 2)
-            ROWS[n] = vars(row)
+            ROWS[n] = vars(row), n
 
         @sweep
         def test_stale_end_of_a_table(n):
@@ -495,7 +495,7 @@ def test_an_array_holds_what_its_dicts_hold_and_no_more(suite):
         @sweep
         def test_only_its_id(n):
             string.LOGGED.append({"blob": b"x" * (4 * MiB + n)})
-            IDS[n] = id(string.LOGGED[-1]), n
+            IDS[n] = np.array([id(string.LOGGED[-1])] * 4, "u8")
     """)
     holders = sorted(re.match(r"[\w.]+", each["holder"])[0] for each in suite.measure().findings("growth"))
     assert holders == ["string.LOGGED", "string.SEEN", "test_it.ROWS"]
