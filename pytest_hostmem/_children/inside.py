@@ -30,7 +30,7 @@ _ROLES = {
     ("torch.multiprocessing.spawn", "_wrap"): ("rank", "i"),
     ("torch.utils.data._utils.worker", "_worker_loop"): ("worker", "worker_id"),
 }
-_BATCH = ("_worker_loop", "idx")  # the function and the local with its number
+_BATCH = {("_worker_loop", "idx"), ("_worker_loop", "fetcher")}  # the locals with its number and its epoch
 _FEWEST_BATCHES = 3
 
 
@@ -100,7 +100,7 @@ class Follower:
     def __init__(self) -> None:
         self._folder, self._is_forked = b"", False
         self._loops: Any = None
-        self._batches: set[object] = set()  # those in which a pile has risen
+        self._batches: list[object] = []  # those in which a pile has risen
         self._busy = _thread.allocate_lock()
         os.register_at_fork(after_in_child=self._in_fork)
 
@@ -128,7 +128,7 @@ class Follower:
 
     def _watch_piles(self, folder: bytes, *, is_forked: bool) -> None:
         self._folder, self._is_forked, self._loops = folder, is_forked, None
-        self._batches = set()
+        self._batches = []
         self._busy = _thread.allocate_lock()  # a thread of the parent's may have held it
         core.watch_piles(self._on_due)
         core.ignore_piles_below(_FIRST_PILE)
@@ -160,7 +160,11 @@ class Follower:
     def _may_be_a_batch(self) -> bool:
         """Whether the pile may be only a DataLoader's batch. A leak reaches new heights in batch after batch."""
         rows = core.own_locals("")
-        self._batches.update(value for _, function, name, value in rows if (function, name) == _BATCH)
+        batch = [
+            value if type(value) is int else id(value) for _, *local, value in rows if (*local,) in _BATCH
+        ]
+        if batch and [batch] != self._batches[-1:]:
+            self._batches = [*self._batches[-_FEWEST_BATCHES:], batch]
         return 0 < len(self._batches) < _FEWEST_BATCHES
 
     def _name_role(self) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .._leaks.piles import MOST_SITES, is_worth_reporting, without_paced_garbage
 from .._leaks.stores.finder import StoreFinder
-from .._model.accumulation import Accumulation
+from .._model.accumulation import Accumulation, Steps
 from .._model.children import ChildLog, ChildNotes, ChildPile
 from .._model.edges import Via
 from .._model.holder import Cycle, Holder
@@ -60,9 +60,10 @@ class ChildPiles:
                 owners[pile.memory, owner].append(part)
             kept = (part.line for part in self._parts(log, notes.older if log.is_running else ()))
             holders += [replace(line.holder, bytes=line.left) for line in kept if line.holder and line.left]
-        found = (_accumulation(parts, was_stopped=was_stopped) for parts in owners.values())
+        found = [*filter(None, (_accumulation(parts, was_stopped=was_stopped) for parts in owners.values()))]
+        steps = record.steps and _with_piles(record.steps, found, record.budgets.get("step_growth"))
         return replace(
-            record, accumulations=(*record.accumulations, *filter(None, found)), child_holders=tuple(holders)
+            record, accumulations=(*record.accumulations, *found), child_holders=tuple(holders), steps=steps
         )
 
     def _parts(self, log: ChildLog, piles: Iterable[ChildPile]) -> Iterator[_Part]:
@@ -116,6 +117,16 @@ def _accumulation(parts: list[_Part], *, was_stopped: bool) -> Accumulation | No
     stays = sum(part.line.left for part in parts if part.log.is_running and _has_outlasted_its_call(part))
     roles = {part.log.pid: part.log.role for part in parts}
     return replace(pile, stays=stays, children=tuple(sorted(roles.values())))
+
+
+def _with_piles(steps: Steps, piles: list[Accumulation], budget: float | None) -> Steps:
+    """Children do not see the test's steps, so their piles are spread over all of them."""
+    piles = [replace(pile, step_bytes=pile.bytes // steps.count) for pile in piles]
+    growth = collections.Counter(steps.growth)
+    for pile in piles:
+        growth[pile.memory] += pile.step_bytes or 0
+    over = (pile for pile in piles if budget is not None and growth[pile.memory] > budget)
+    return replace(steps, growth=dict(growth), kept=(*steps.kept, *over))
 
 
 def _has_outlasted_its_call(part: _Part) -> bool:

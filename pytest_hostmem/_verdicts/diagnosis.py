@@ -36,9 +36,12 @@ def diagnose(shares: Sequence[Share], cases: Sequence[TestRecord]) -> Diagnosis:
 
 
 def _kept_in_a_child(case: TestRecord) -> Place | None:
-    """The line that took most of what the children kept, if one did."""
-    sites = (site for child in case.child_processes for site in child.kept_sites)
-    return first_place(site for site in sites if case.kept and 2 * site.bytes >= case.kept.children > 0)
+    """The line that took most of what the children kept together, if one did."""
+    sizes = Counter[Place | None]()
+    for child in case.child_processes:
+        sizes.update({site.place: site.bytes for site in child.kept_sites if site.place})
+    most = (place for place, size in sizes.most_common(1) if case.kept and 2 * size >= case.kept.children > 0)
+    return next(most, None)
 
 
 def diagnose_records(cases: Sequence[TestRecord], memory: str = "host") -> Diagnosis:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from .._leaks import thresholds
 from .._leaks.caches import is_known_cache
 from .._leaks.growth import NO_LEAK, Evidence, Trend, still_rising
+from .._leaks.history import History
 from .._leaks.known import known_of
 from .._leaks.rule import Shape
 from .._model.holder import Holder
@@ -64,13 +65,25 @@ def steps_of(cases: Cases, evidence: Evidence) -> list[Counter[str]]:
 def growth_verdicts(subject: str, trends: Iterable[Trend], least: int = 0) -> list[Verdict]:
     """The growth that is reported without a budget. `least` raises the floor for all but the user's holders."""
     verdicts = []
-    for own in _by_cause(trend for trend in still_rising(trends) if not is_a_buffer(trend)):
+    rising = still_rising(map(_after_the_childrens_start, trends))
+    for own in _by_cause(trend for trend in rising if not is_a_buffer(trend)):
         leaks = [trend for trend in own if not _may_be_bounded(trend)]
         others = [[each for each in own if each.shape is shape and each not in leaks] for shape in Shape]
         # Beside a real leak, growth that may be bounded would only distract.
         if told := next((each for each in (leaks, *others) if each and _is_worth_saying(each, least)), None):
             verdicts.append(verdict_of(subject, told))
     return _without_pinned_twins(_with_native_sides(verdicts))
+
+
+def _after_the_childrens_start(trend: Trend) -> Trend:
+    """Workers that last are started once, so of their first case only what their own blocks kept is growth."""
+    if trend.site.memory != "children" or not (trend.kept and _may_be_bounded(trend)):
+        return trend
+    case = trend.row[first := min(trend.kept)]
+    assert isinstance(case, TestRecord)
+    in_blocks = sum(site.bytes for child in case.child_processes for site in child.kept_sites)
+    born = trend.kept | {first: min(trend.kept[first], in_blocks)}
+    return replace(trend, parts=[History([trend.site], {at: size for at, size in born.items() if size})])
 
 
 def against_budget(

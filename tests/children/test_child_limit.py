@@ -146,3 +146,31 @@ def test_report_only_stops_nothing(suite):
     """)
     result = suite.measure("--hostmem-limit=250MiB", "--hostmem-report-only")
     assert (result.code, result.finding("limit")["failed"]) == (0, False)
+
+
+def test_the_rest_of_a_stopped_tests_job_fails_no_later_test(suite):
+    suite.write("""
+        import multiprocessing
+
+        GO_ON, KEPT = multiprocessing.get_context("fork").Event(), []
+
+        def job():
+            KEPT.append(np.ones(300 * MiB, "u1"))
+            GO_ON.wait()
+            KEPT.append(np.ones(20 * MiB, "u1"))
+
+        @pytest.fixture(scope="module")
+        def pool():
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                yield pool
+
+        def test_hog(pool):
+            pool.apply(job)
+
+        def test_innocent(pool):
+            time.sleep(0.5)
+            GO_ON.set()
+            pool.apply(time.sleep, [0.5])
+    """)
+    result = suite.measure("--hostmem-limit=320MiB")
+    assert [test["outcome"] for test in result.tests] == ["failed", "passed"]

@@ -179,3 +179,72 @@ def test_growth_in_a_worker_that_outlives_its_tests(result):
     finding, line = result.finding("growth", memory="children"), result.line_of("# the job's leak")
     assert (finding["site"]["line"], finding["stored_at"]["line"]) == (line, line)
     assert finding["holder"].startswith("test_it.JOBS[")
+
+
+def test_persistent_workers_with_few_batches(suite):
+    pytest.importorskip("torch")
+    suite.write("""
+        import torch
+
+        class Images(torch.utils.data.Dataset):
+            def __init__(self, most):
+                self.cache, self.most = [], most
+            def __len__(self):
+                return 12
+            def __getitem__(self, index):
+                self.cache.append(torch.rand(512, 1024))  # the image
+                del self.cache[self.most:]
+                return index
+
+        def loader_of(most):
+            return torch.utils.data.DataLoader(Images(most), 2, num_workers=3, persistent_workers=True)
+
+        def test_epochs():
+            loader = loader_of(1000)
+            for _ in range(8):
+                list(loader)
+
+        @pytest.fixture(scope="class")
+        def loader(request):
+            return loader_of(request.cls.most)
+
+        class TestClean:
+            most = 0
+
+            @pytest.mark.parametrize("epoch", range(8))
+            def test_epoch(self, loader, epoch):
+                list(loader)
+
+        class TestLeaks(TestClean):
+            most = 1000
+    """)
+    result = suite.measure()
+    assert result.finding("accumulation", subject="test_it.py::test_epochs")["holder"].startswith(
+        "dataset.cache["
+    )
+    growth = result.finding("growth")
+    assert (growth["subject"], growth["also"]) == ("test_it.py::TestLeaks::test_epoch", [])
+    assert growth["site"]["line"] == suite.line_of("# the image")
+
+
+def test_a_workers_pile_counts_against_step_growth(suite):
+    suite.write("""
+        import multiprocessing
+        from pytest_hostmem import steps
+
+        KEPT = []
+
+        def job():
+            KEPT.append(np.ones(4 * MiB, "u1"))
+
+        @pytest.mark.hostmem(step_growth=lambda allowed: allowed * MiB)
+        @pytest.mark.parametrize("allowed", [1, 6])
+        def test_it(allowed):
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                for _ in steps(range(20)):
+                    pool.apply(job)
+    """)
+    result = suite.measure()
+    assert [test["outcome"] for test in result.tests] == ["failed", "passed"]
+    finding = result.finding("budget")
+    assert finding["holder"].startswith("test_it.KEPT[") and "in a child process" in finding["message"]

@@ -49,8 +49,9 @@ def over_step_budget(verdict: Verdict, evidence: OverSteps) -> Words:
         )
     what = f"{format_size(evidence.check.figure or 0)} of {devices.NAMES.get(verdict.memory, 'memory')}"
     counted = plural(steps.count - steps.warmup, "step")
-    headline = f"keeps {what} a step, on average over {counted}: {over(evidence.check)}"
     pile = next((each for each in steps.kept if each.memory == verdict.memory), None)
+    where = _in_children(pile.children) if pile else ""
+    headline = f"keeps {what} a step{where}, on average over {counted}: {over(evidence.check)}"
     if pile is None:
         return Words([headline])
     lines, remedy = why_it_piles_up(PiledUp(evidence.test, pile, diagnosis_of(evidence.test, pile)))
