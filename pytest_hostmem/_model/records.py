@@ -194,6 +194,17 @@ class ScopeRecord:
     epoch: int = 0
     host_start: int | None = None
     duration: float = 0.0
+    children: int = 0  # what the child processes that it left running hold
+
+    def lasts_through(self, test: TestRecord) -> bool:
+        """Whether a later test lies within its scope, so that pytest has not torn it down."""
+        file, *names = "".join(self.requested_by[-1:]).partition("[")[0].split("::")
+        within = {
+            "package": file[: file.rfind("/") + 1],
+            "module": f"{file}::",
+            "class": "::".join([file, *names[:-1], ""]),
+        }
+        return test.nodeid.startswith(within.get(self.scope, ""))
 
 
 @frozen

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Container, Set
-from dataclasses import field
+from collections.abc import Container, Sequence, Set
+from dataclasses import field, replace
 
 from .._model.accuracy import PEAK_ACCURACY
 from .._model.allocations import AllocationLog, BlockKind
@@ -67,6 +67,23 @@ class Replay:
     def at_its_highest(self, key: int | str, kind: BlockKind | None = None) -> list[Charge]:
         return self.held_by(key, self.highest[key].moment, kind)
 
+    def with_next_peaks(self, sites: Sequence[Site]) -> tuple[Site, ...]:
+        """Replays the log without each large site, for the savings."""
+        lines = {_line(site) for site in sites if site.place and site.bytes >= PEAK_ACCURACY}
+        if not lines:
+            return tuple(sites)
+        keys = [
+            tuple(lines - {_line(self._attributor.of(each.stack).site)}) if OWN in own else ()
+            for each, own in zip(self.log.allocations, self._keys, strict=True)
+        ]
+        without = {line: found.bytes for line, found in highest_by(self.log, keys).items()}
+        return tuple(
+            replace(site, next_peak=without[_line(site)])
+            if without.get(_line(site), 0) > max(self.highest[OWN].bytes - site.bytes, 0) + PEAK_ACCURACY
+            else site
+            for site in sites
+        )
+
     def categories(self) -> dict[str, int]:
         return {
             key: found.bytes for key, found in self.highest.items() if isinstance(key, str) and found.bytes
@@ -74,6 +91,10 @@ class Replay:
 
 
 _EXACT = (BlockKind.HEAP, BlockKind.MAPPING, BlockKind.SHARED)
+
+
+def _line(site: Site) -> tuple[str | None, int | None, str]:
+    return site.file, site.line, site.category
 
 
 def find_peak(capture: Capture, budgeted: Container[str], attributor: Attributor, maker: SiteMaker) -> Peak:
@@ -115,7 +136,8 @@ def find_peak(capture: Capture, budgeted: Container[str], attributor: Attributor
             own = [each for each in charges if attributor.of(each.stack).category == name]
         category_sites += maker.sites(own, categories[name])
     with_warmup = max(capture.rise, blocks.highest[WITH_WARMUP].bytes if live is not None else 0)
-    return Peak(peak, live, with_warmup - peak, maker.sites(charges, peak), categories, category_sites)
+    sites = blocks.with_next_peaks(maker.sites(charges, peak))
+    return Peak(peak, live, with_warmup - peak, sites, categories, category_sites)
 
 
 def _mostly_kept(rises: AllocationLog, warm: Set[Stack]) -> Set[Stack]:

@@ -98,7 +98,8 @@ class ScopeHooks:
                 )
                 if record and (result := fixture_result(fixturedef)) and not result.has_raised:
                     self._publisher.send(record)
-                    self.has_large_fixture |= max(record.retained or 0, record.gpu_peak or 0) >= NOTICEABLE
+                    size = max(record.retained or 0, record.gpu_peak or 0, record.children)
+                    self.has_large_fixture |= size >= NOTICEABLE
                 if figures.retained or figures.warmup or figures.gpu_peak:
                     guard.start_afresh()
                 is_users = owner_of_code(fixturedef.func, guard.ownership) == USER
@@ -117,7 +118,8 @@ class ScopeHooks:
 def _scope_record(
     figures: TestRecord, scope: str, requested_by: tuple[str, ...] = (), autouse: str | None = None
 ) -> ScopeRecord | None:
-    sizes = (figures.peak, figures.retained, figures.warmup, figures.pinned_peak, figures.gpu_peak)
+    children = max(figures.kept.children, 0) if figures.kept else 0
+    sizes = (figures.peak, figures.retained, figures.warmup, figures.pinned_peak, figures.gpu_peak, children)
     is_part_of_a_row = scope != "collection" and figures.retained  # however little, it may add up
     if max(size or 0 for size in sizes) < _WORTH_RECORDING and not is_part_of_a_row:
         return None
@@ -139,6 +141,7 @@ def _scope_record(
         epoch=figures.epoch,
         host_start=figures.host_start,
         duration=figures.duration,
+        children=children,
     )
 
 

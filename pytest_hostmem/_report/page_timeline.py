@@ -186,7 +186,8 @@ def machine_charts(run: Run) -> list[dict[str, Any]]:
 
     A lone process with no cap or children that peaks in a test gets none, since its lane shows the same.
     """
-    charts, has_children = [], any(test.children_peak for test in run.tests)
+    charts = []
+    has_children = any(t.children_peak for t in run.tests) or any(scope.children for scope in run.scopes)
     for peak in run.peaks[:_MOST_CHARTS]:
         is_in_a_lane = len(peak.workers) == 1 and any(peak.running) and not (peak.controller or has_children)
         if peak.timeline and (peak.cap or not is_in_a_lane):

@@ -127,13 +127,13 @@ def restored(before: Sequence[Site], now: Sequence[Site], peak: int) -> Sequence
     """
     if any(site.line for site in before):
         return before
-    sizes, sites = by_code(before), []
+    saved, present, sites = by_code(before), by_code(now), []
     for site in now:
-        was = sizes.pop(site_key(site), None)
+        size, was = present[site_key(site)], saved.get(site_key(site))
         if was is None:
-            was = site.bytes * (site.bytes < max(SAVED_SITE_SHARE * peak, SAVED_SITE) or not site.place)
-        was = site.bytes if abs(site.bytes - was) <= step_of(was) else was
-        sites.append(replace(site, bytes=was, beneath=(), function=None))
+            was = size * (size < max(SAVED_SITE_SHARE * peak, SAVED_SITE) or not site.place)
+        was = size if abs(size - was) <= step_of(was) else was
+        sites.append(replace(site, bytes=was * site.bytes // max(size, 1), beneath=(), function=None))
     return [*sites, Site("unattributed", max(peak - sum(site.bytes for site in sites), 0))]
 
 

@@ -14,7 +14,7 @@ from .._model.balance import Balance, Holding
 from .._model.kinds import FATAL
 from .._model.records import Finding, Run
 from .._model.saving import Saving
-from .._model.sizes import MiB
+from .._model.sizes import MiB, format_size
 from .._verdicts.sweeps import subject_of
 from .labels import Labels, wrapped
 from .largest import Table, is_small, size_cell, sweeps_table, tests_table
@@ -161,20 +161,22 @@ def _savings(run: Run, screen: _Screen) -> list[str]:
     blocks = [_saving_rows(each, column, screen) for each in run.savings]
     note = screen.laid_out(filter(None, [peak_note(run)]))
     for index in reversed(range(len(blocks))):
-        if not screen.fits(itertools.chain(*blocks, note), screen.room - _TEST_ROWS - 1):
+        # Unless something has failed, the first cure matters more than the largest test.
+        for_tests = _TEST_ROWS * (index > 0 or any(each.failed for each in run.findings))
+        if not screen.fits(itertools.chain(*blocks, note), screen.room - for_tests - 1):
             blocks[index] = _brief_saving_rows(run.savings[index], column, screen)
-    header = f"{'saves':>{column}}  what to change first, and how far that alone lowers the run's peak"
+    header = f"{'saves':>{column}}  what to change first, and how far each alone lowers the peak"
     return screen.take([screen.in_one_row(header), *itertools.chain(*blocks), *note])
 
 
 def _brief_saving_rows(saving: Saving, column: int, screen: _Screen) -> list[str]:
     size, memory = amount(saving).rjust(column), "on the GPU, " * (saving.memory == "gpu")
     indent = " " * (len(size) + 2)
-    rows = (
-        f"{size}  {memory}{saving.site or saving.subject}: {saving.message}",
-        indent + textwrap.shorten(saving.remedy, screen.width - len(indent), placeholder=" ..."),
-    )
-    return list(map(screen.in_one_row, rows))
+    place = screen.in_one_row(f"{size}  {memory}{saving.site or saving.subject}:")
+    return [
+        printable(start + textwrap.shorten(text, max(screen.width - len(start), 4), placeholder=" ..."))
+        for start, text in ((f"{place} ", saving.message), (indent, saving.remedy))
+    ]
 
 
 def _saving_rows(saving: Saving, column: int, screen: _Screen) -> list[str]:
@@ -275,9 +277,10 @@ def _holding_rows(holding: Holding, screen: _Screen) -> list[str]:
 
 
 def _scopes(run: Run, rows: int) -> list[str]:
-    largest = heapq.nlargest(rows, run.scopes, key=lambda scope: scope.peak or 0)
+    largest = heapq.nlargest(rows, run.scopes, key=lambda scope: (scope.peak or 0) + scope.children)
     lines = [
         f"{size_cell(s.peak)} {size_cell(s.retained)} {size_cell(s.warmup)}  {s.name} ({s.scope})"
+        + f", and {format_size(s.children)} in its child processes" * bool(s.children)
         for s in largest
     ]
     return ["host peak  retained   warm-up  collection and wide fixtures", *lines] if lines else []

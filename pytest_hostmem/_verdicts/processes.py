@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import statistics
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from .._model.kinds import Kind
@@ -93,21 +94,32 @@ def over_limit(test: TestRecord, limit: int | None, before: Sequence[TestRecord]
 
 
 def weighs_on_later_tests(test: TestRecord) -> bool:
-    return _still_held(test) >= WORTH_NAMING or bool(test.kept and test.kept.freed)
+    return _still_held(test) >= WORTH_NAMING or bool(test.holders or (test.kept and test.kept.freed))
 
 
 def _earlier(test: TestRecord, before: Sequence[TestRecord], scopes: Sequence[ScopeRecord]) -> Earlier:
     keepers = [
         Keeper(_still_held(case), case.nodeid, holder=next(iter(case.holders), None)) for case in before
     ]
-    keepers += [
-        Keeper(s.retained or 0, s.name, s.scope) for s in scopes if s.scope in ("collection", "session")
+    setups = {scope.name: scope for scope in scopes if scope.scope != "collection"}  # the latest of each
+    lasting = [
+        s for s in scopes if s.scope == "collection" or (s is setups[s.name] and s.lasts_through(test))
     ]
-    keepers = sorted((each for each in keepers if each.bytes >= WORTH_NAMING), key=lambda each: -each.bytes)
+    keepers += [Keeper(scope.retained or 0, scope.name, scope.scope) for scope in lasting]
+    totals = Counter[object]()
+    for each in keepers:
+        totals[_owner(each)] += each.bytes
+    keepers = [each for each in keepers if each.bytes and totals[_owner(each)] >= WORTH_NAMING]
+    keepers.sort(key=lambda each: (-totals[_owner(each)], -each.bytes))
     held = sum(keeper.bytes for keeper in keepers) - sum(case.kept.freed for case in before if case.kept)
     holder = next((keeper.holder for keeper in keepers if keeper.holder), None)
     own = max(test.peak or 0, test.children_peak or 0, test.last_request.size if test.last_request else 0)
     return Earlier(held, tuple(keepers) if held >= WORTH_NAMING else (), holder, held > own)
+
+
+def _owner(keeper: Keeper) -> object:
+    """The tests of one holder count together, however little each has added."""
+    return keeper.holder.group if keeper.holder else id(keeper)
 
 
 def _still_held(case: TestRecord) -> int:

@@ -96,6 +96,7 @@ def _worthwhile(replay: Replay, memory: str) -> Iterator[Candidate]:
             piled = _add_accumulations(ledger, position, stage, named)
             _add_temporaries(ledger, position, stage, named, piled)
             _add_children(ledger, position, stage, named)
+            _add_fixtures_children(ledger, position, stage.record, named)
         if memory == "host":
             _add_free_heap(ledger, named(Source.FREE_HEAP, None))
             _add_series(ledger, named)
@@ -228,11 +229,14 @@ def _uses(window: Window, scope: ScopeRecord) -> bool:
 def _add_series(ledger: Ledger, named: _Named) -> None:
     """Adds the memory that has no cohorts: children that were left running, and captured output."""
     children, output, end = named(Source.CHILDREN_LEFT, None), named(Source.OUTPUT, None), len(ledger.stages)
-    running = 0
+    running = count = 0
     for position, stage in enumerate(ledger.stages):
         if not (isinstance(stage.record, TestRecord) and (kept := stage.record.kept)):
             continue
-        if stage.record.child_processes:  # it would start them for itself
+        has_added_one, count = (kept.child_count or 0) > count, kept.child_count or count
+        if (
+            stage.record.child_processes and not has_added_one
+        ):  # it uses the older ones, and would start its own
             children.reliefs[ledger].add(position, position + 1, -running)
         change = max(kept.children, -running)
         running += change
@@ -240,6 +244,21 @@ def _add_series(ledger: Ledger, named: _Named) -> None:
             if size:
                 candidate.reliefs[ledger].add(position + 1, end, size)
                 candidate.windows.append((size, stage.record))
+
+
+def _add_fixtures_children(ledger: Ledger, position: int, scope: Window, named: _Named) -> None:
+    """Adds what a wide fixture's processes hold during the tests that do not use it. Their samples show that."""
+    if not (isinstance(scope, ScopeRecord) and scope.children and ledger.memory == "host"):
+        return
+    candidate = named(Source.COLLECTION if _is_collection(scope) else Source.FIXTURE, scope.name)
+    candidate.windows.append((scope.children, scope))
+    for at in range(position + 1, len(ledger.stages)):
+        later = ledger.stages[at].record
+        if later.name == scope.name if isinstance(later, ScopeRecord) else not scope.lasts_through(later):
+            break
+        if isinstance(later, TestRecord) and not _uses(later, scope):
+            at_first = next((theirs for *_, theirs in later.timeline if theirs is not None), 0)
+            candidate.reliefs[ledger].own[at] += min(at_first, scope.children)
 
 
 def _add_free_heap(ledger: Ledger, candidate: Candidate) -> None:
@@ -331,7 +350,9 @@ def _add_temporaries(
         going = [*sites, *copies]
         size = sum(site.bytes for site in going) - sum(map(staying.__getitem__, set(map(_line_of, going))))
         size = _with_holes(stage, size) if source is Source.ACTIVATIONS else size
-        if (size := min(size, stage.need - _floor(test, going))) > 0:
+        # What the test makes later may shrink with an input that it has copied.
+        floor = max(_floor(test, going), 0 if copies else _next_peak(sites))
+        if (size := min(size, stage.need - floor)) > 0:
             candidate = named(source, name)
             candidate.reliefs[ledger].own[position] = size
             candidate.windows.append((size, record))
@@ -370,6 +391,14 @@ def _copies_of(data: Site, sites: Iterable[Site]) -> list[Site]:
 
     cut = (replace(site, bytes=sum(map(in_copies, site.beneath))) for site in sites if size)
     return [site for site in cut if site.bytes]
+
+
+def _next_peak(sites: Sequence[Site]) -> int:
+    """The least that is left of another moment's peak, if the other lines among these were part of it too."""
+    by_line = Counter[Hashable]()
+    for site in sites:
+        by_line[_line_of(site)] += site.bytes
+    return max(site.next_peak - by_line.total() + by_line[_line_of(site)] for site in sites)
 
 
 def _floor(test: TestRecord | None, sites: Sequence[Site]) -> int:

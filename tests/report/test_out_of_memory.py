@@ -1,10 +1,12 @@
 """A test that failed for want of memory leads the report."""
 
+import pytest
 from harness import MiB
 from records import case, holder, judged, leak
 
 from pytest_hostmem._model.device import DeviceUsage
 from pytest_hostmem._model.place import Site
+from pytest_hostmem._model.records import ScopeRecord
 from pytest_hostmem._report import view
 
 
@@ -61,3 +63,23 @@ def test_many_cases_that_filled_one_holder_are_one_row():
     run = judged(*leak(cases=12, mib=40), case("full", 1, "failed", ran_out_of="host"))
     _, row = run.findings[0].message.split("\n")[1:]
     assert row.split() == ["480", "MiB", "test_it.py::test_x[0]", "and", "11", "more", "in", "m.CACHE"]
+
+
+def test_a_holder_is_named_however_little_each_case_added():
+    run = judged(*leak(cases=30, mib=2), case("full", 1, "failed", ran_out_of="host"))
+    assert "what ran earlier still held 60 MiB" in run.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("scope", "asker", "is_named"),
+    [
+        ("module", "test_it.py::first[a::b]", True),
+        ("module", "test_other.py::first", False),
+        ("class", "test_it.py::TestA::first", True),
+        ("class", "test_it.py::TestAB::first", False),
+    ],
+)
+def test_a_wide_fixture_is_named_while_it_lasts(scope, asker, is_named):
+    model = ScopeRecord("model", scope, retained=300 * MiB, requested_by=(asker,))
+    run = judged(case("TestA::full", 1, "failed", ran_out_of="host"), scopes=(model,))
+    assert (f"300 MiB  {scope}: model" in run.findings[0].message) == is_named

@@ -182,3 +182,21 @@ def test_what_a_test_keeps_fills_the_free_heap_that_an_earlier_one_left():
 
     assert "MALLOC_MMAP_THRESHOLD_" in remedies(0)
     assert "MALLOC_MMAP_THRESHOLD_" not in remedies(150)
+
+
+def test_servers_that_each_test_leaves_running_are_one_saving():
+    def serving(count):
+        kept = Kept(children=60 * MiB, child_count=count)
+        own = (Child("child 1", 60 * MiB),)
+        return keeper(f"ping[{count}]", kept, peak_mib=1, children_peak=60 * MiB, child_processes=own)
+
+    saving = judged(*map(serving, range(1, 6))).savings[0]
+    assert (saving.bytes, saving.message) == (240 * MiB, "child processes that 5 tests leave running")
+
+
+def test_the_first_cure_is_whole_beside_a_finding():
+    cases = leak(f"test_{'long_' * 12}", mib=40, held={"mechanism": "mock"})
+    rising = (dataclasses.replace(each, host_start=(100 + 40 * n) * MiB) for n, each in enumerate(cases))
+    run = judged(*rising, warnings=("a warning " * 24,) * 3)
+    above, _ = " ".join(" ".join(summary(run, width=80)).split()).split("growth:")
+    assert run.savings[0].remedy in above

@@ -224,3 +224,37 @@ def test_a_saving_is_what_its_cure_gives_back(suite, source, subject, cure):
     change = {"MALLOC_MMAP_THRESHOLD_": "131072"} if "MALLOC" in cure else {"CURED": "1"}
     assert saving["bytes"] == about(plain_peak(suite) - plain_peak(suite, **change))
     assert saving["bytes"] > 50 * MiB
+
+
+def test_a_line_saves_only_down_to_the_tests_next_highest_moment(suite):
+    suite.write("""
+        def test_it():
+            np.ones(200 * MiB, "u1")
+            np.ones(120 * MiB, "u1")
+    """)
+    (saving,) = suite.measure().run["savings"]
+    assert (saving["site"]["line"], saving["bytes"]) == (suite.line_of("200 * MiB"), about(80 * MiB))
+
+
+@pytest.mark.parametrize(("scope", "saves"), [("session", [100]), ("class", [])])
+def test_a_wide_fixtures_server_is_a_saving_while_it_runs(suite, scope, saves):
+    suite.write(f"""
+        import subprocess, sys
+
+        SERVER = "data = b'x' * (96 << 20); print(flush=True); input()"
+
+        @pytest.fixture(scope="{scope}")
+        def server():
+            with subprocess.Popen([sys.executable, "-c", SERVER], stdin=-1, stdout=-1) as process:
+                process.stdout.readline()
+                yield
+                process.kill()
+
+        class TestServer:
+            def test_ping(self, server): pass
+
+        def test_large():
+            np.ones(150 * MiB, "u1")
+    """)
+    found = [each["bytes"] for each in suite.measure().run["savings"] if each["subject"] == "server"]
+    assert found == [about(size * MiB) for size in saves]

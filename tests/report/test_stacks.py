@@ -10,7 +10,7 @@ from pytest_hostmem._model.place import Blocks, NativeFunction, Part, Place, Sit
 from pytest_hostmem._model.records import Kept
 from pytest_hostmem._report.held import held_stacks
 from pytest_hostmem._report.speedscope import write_speedscope
-from pytest_hostmem._report.stacks import aligned, stacks_of
+from pytest_hostmem._report.stacks import aligned, restored, stacks_of
 from pytest_hostmem._storage.files import load_run
 from pytest_hostmem._verdicts.balance import balances
 
@@ -90,3 +90,9 @@ def test_speedscope_gets_a_profile_for_each_peak_the_largest_first(tmp_path):
 def test_a_run_saved_by_the_first_release_has_stacks():
     for test in load_run(FORMAT_1).tests:
         assert sum(stack.bytes for stack in stacks_of(test.sites)) == sum(each.bytes for each in test.sites)
+
+
+def test_two_calls_of_a_helper_share_what_a_small_baseline_saved_for_its_line():
+    now = [site(mib, callers=(Place("a.py", line),)) for mib, line in ((40, 1), (30, 2))]
+    before = restored([site(70, line=None)], now, 70 * MiB)
+    assert [each.bytes / MiB for each in before] == [40, 30, 0]

@@ -121,8 +121,11 @@ def _earlier_lines(earlier: Earlier) -> list[str]:
 def _keepers_row(keepers: Sequence[Keeper]) -> str:
     first, *others = keepers
     who = ": ".join(filter(None, (first.scope, first.name))) + f" and {len(others):,} more" * bool(others)
-    where = first.holder and f"  in {first.holder.group if others else first.holder.path}"
-    return f"  {format_size(sum(each.bytes for each in keepers)):>10}  {who}{where or ''}"
+    where = ""
+    if holder := first.holder:  # its path is that of the latest search, which may be another case's entry
+        is_an_entry = not others and holder.path.startswith(f"{holder.group}[")
+        where = f"  in {holder.group}" + "[...]" * is_an_entry
+    return f"  {format_size(sum(each.bytes for each in keepers)):>10}  {who}{where}"
 
 
 def resident(verdict: Verdict, evidence: LargeScope) -> Words:

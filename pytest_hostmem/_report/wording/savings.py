@@ -92,7 +92,7 @@ def _accumulation(candidate: Candidate) -> _Told:
 def _leftovers(candidate: Candidate) -> _Told:
     # We collected the garbage that outlived its test, so when Python would have is not known.
     at_most = any(share.site.cause == Cause.CYCLE for share in candidate.shares)
-    if candidate.piles:
+    if candidate.piles and not (candidate.shares and len(_tests(candidate)) > 1):
         return _accumulation(candidate)._replace(at_most=at_most)
     tests, cause = _tests(candidate), Cause(candidate.shares[0].site.cause)
     diagnosis = diagnose(candidate.shares, tests)
@@ -129,6 +129,7 @@ def _fixture(candidate: Candidate) -> _Told:
             f"Drop autouse from `{scope.autouse}` and narrow its scope, if the largest tests do not need it."
         )
     message = f"what this {scope.scope}-scoped fixture keeps during later tests"
+    message += ", with its child processes" * bool(scope.children)
     return _Told(scope.name, _line_of_cohorts(candidate), message, remedy)
 
 
@@ -158,7 +159,8 @@ def _children_left(candidate: Candidate) -> _Told:
     tests = [each for each in _tests(candidate) if each.kept and each.kept.children > 0]
     largest = candidate.largest
     assert isinstance(largest, TestRecord)
-    site = diagnose_records([each for each in tests if each.sweep == largest.sweep], "children").site
+    found = diagnose_records([each for each in tests if each.sweep == largest.sweep], "children")
+    site = found.stored_at or found.site  # the line that starts them, if that is known
     message = f"child processes that {_who_leaves(tests)} running"
     remedy = "End them with each such test: shut down the pool or the executor, or join each process."
     # A resource tracker or a fork server outlives the pool that started it.
@@ -219,6 +221,8 @@ def _of_a_line(candidate: Candidate, site: Site, message: str) -> _Told:
 def _cure_for_line(site: Site, candidate: Candidate) -> str:
     if site.category == "input":
         return "Test with a tenth of this data. That saves more if the rest of the test shrinks with it."
+    if site.category == "copy":  # a `del` would come after the peak
+        return "Make the data in its final dtype and layout, so that it needs no copy."
     if (site.function or "").endswith(".backward"):
         return "Test with a smaller model or batch: backward() makes a gradient for every parameter."
     sites = sorted(candidate.sites, key=lambda each: -each.bytes)

@@ -61,9 +61,11 @@ def outlier(verdict: Verdict, evidence: Outlier) -> Words:
 def _blown_up_by(test: TestRecord) -> list[str]:
     """The function that made the largest site's blocks, and how they compare with the test's inputs."""
     site, inputs = next((each for each in test.sites if each.place), None), inputs_of(test)
-    if site is None or not inputs or site.bytes < OUTLIER_RATIO * inputs:
+    if site is None or site.bytes < OUTLIER_RATIO * inputs or not (inputs or site.function):
         return []
-    times = f"{site.bytes / inputs:,.0f} times the test's {format_size(inputs)} of inputs"
+    times = "though the test itself makes no large input"
+    if inputs:
+        times = f"{site.bytes / inputs:,.0f} times the test's {format_size(inputs)} of inputs"
     return [f"  {site.function or site.place} makes {format_size(site.bytes)}, {times}"]
 
 
