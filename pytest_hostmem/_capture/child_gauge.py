@@ -79,7 +79,7 @@ class ChildGauge:
         if not activity:
             reading = ChildReading()
         elif activity != self.read_in:
-            ours, found = pages_of("self") or Pages(), self._children.held()
+            ours, found = pages_of("self") or Pages(), self._children.held(activity)
             if found is None or not found[1].keys() <= activity.keys():
                 self.read_in = None
                 return None

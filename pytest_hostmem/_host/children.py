@@ -126,21 +126,21 @@ class Children:
             self._recalled = pulse, system.now() + _RECALLED_FOR, pids
         return {pid: pages for pid in pids if (pages := pages_of(pid))}
 
-    def held(self) -> tuple[int, Mapping[int, ProcessMemory]] | None:
+    def held(self, pids: Iterable[int]) -> tuple[int, Mapping[int, ProcessMemory]] | None:
         """The family's proportional share less what we hold ourselves, so that a shared page counts once.
 
         With it comes each one's share, by pid. It reads all their page tables, and ours.
-        `None` when a process came or went meanwhile, which shifts everybody's shares.
+        `None` when a process came or went since `pids` were listed, which shifts everybody's shares.
         """
         try:
-            family = self._with_own_memory()
+            family = _with_own_memory(pids)
             if not family:
                 return 0, {}
             ours = sum(_sizes("self").values())
             added = _share("self").proportional
             added -= max(ours, sum(_sizes("self").values()))
             shares = {pid: _share(pid) for pid in family}
-            if family != self._with_own_memory():
+            if family != _with_own_memory(self.descendants()):
                 return None
         except OSError:
             return None
@@ -181,11 +181,12 @@ class Children:
         while any(map(_has_memory, doomed)) and system.now() < deadline:
             _sleep(0.002)
 
-    def _with_own_memory(self) -> list[int]:
-        """The descendants without zombies, and without vfork children, which borrow our memory until they exec."""
-        sizes = {pid: procfs.read_bytes(f"/proc/{pid}/statm") for pid in self.descendants()}
-        ours = procfs.read_bytes("/proc/self/statm")
-        return [pid for pid, size in sizes.items() if size != ours and not size.startswith(b"0 ")]
+
+def _with_own_memory(pids: Iterable[int]) -> list[int]:
+    """Leaves out zombies, and vfork children, which borrow our memory until they exec."""
+    sizes = {pid: procfs.read_bytes(f"/proc/{pid}/statm") for pid in pids}
+    ours = procfs.read_bytes("/proc/self/statm")
+    return [pid for pid, size in sizes.items() if size != ours and not size.startswith(b"0 ")]
 
 
 def _cpu_clock(pid: int) -> int:
