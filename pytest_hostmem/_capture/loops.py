@@ -20,6 +20,7 @@ from .._leaks.live.slices import Slices
 from .._model.accumulation import Accumulation, StepLevel
 from .._native import core
 from .faults import Faults
+from .outside import OutsideWatch
 from .window import Window
 
 _NO_TRACKER = "steps can be measured only with the tracker"
@@ -30,11 +31,18 @@ _LONGEST_WAIT = 1.0
 
 class Loops:
     def __init__(
-        self, process: ProcessProbe, tracker: Tracker, roots: Roots, search: BlockSearch, faults: Faults
+        self,
+        process: ProcessProbe,
+        outside: OutsideWatch,
+        tracker: Tracker,
+        roots: Roots,
+        search: BlockSearch,
+        faults: Faults,
     ) -> None:
         self.window: Window | None = None  # the test's, while it runs
         self.on_piling: Callable[[Sequence[Accumulation]], None] = lambda piles: None
         self._process = process
+        self._outside = outside
         self._tracker = tracker
         self._roots = roots
         self._search = search
@@ -118,4 +126,5 @@ class Loops:
 
     def _level(self, window: Window, step: int) -> StepLevel:
         reading = self._process.read()
-        return StepLevel(step, reading.host, *window.device.sample(reading.locked))
+        children = None if window.request.step_growth is None else self._outside.children_anonymous()
+        return StepLevel(step, reading.host, *window.device.sample(reading.locked), children)

@@ -117,6 +117,14 @@ class OutsideWatch:
     def end_children(self, pids: Set[int]) -> None:
         self._children.end(pids)
 
+    def wait_for_children(self) -> None:
+        self._children.wait_until_still()
+
+    def children_anonymous(self) -> int | None:
+        """The sum of their own counts, in which a shared page counts several times. It is good for changes only."""
+        activity = self._children.activity() if self._children.exist() else None
+        return sum(pages.anonymous + pages.swapped for pages in activity.values()) if activity else None
+
     def poll_children_if_due(self, window: Window) -> float:
         """Returns the seconds until the next poll is due."""
         if window.children_due <= system.now():

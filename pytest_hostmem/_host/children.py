@@ -25,7 +25,8 @@ _STATUS = re.compile(rb"^(RssAnon|RssShmem|VmSwap):\s*(\d+)", re.MULTILINE)
 _HELPERS = (b".resource_tracker import main", b".forkserver import main", b"torch_shm_manager")
 _FORKED_ONLY = 0x40  # PF_FORKNOEXEC
 _RECALLED_FOR = 0.25  # seconds; a new process has its pid a moment before its parent lists it
-_PATIENCE = 2.0  # seconds for a killed process to go
+_PATIENCE = 2.0  # seconds for a killed process to go, or for a job to end
+_STILL_FOR = 0.1  # seconds; on a busy machine a process can wait for a core nearly that long
 
 _NEWEST_PID = "/proc/sys/kernel/ns_last_pid"
 
@@ -180,6 +181,13 @@ class Children:
         deadline = system.now() + _PATIENCE
         while any(map(_has_memory, doomed)) and system.now() < deadline:
             _sleep(0.002)
+
+    def wait_until_still(self) -> None:
+        """Waits, though not for long, until no descendant takes or frees a page."""
+        deadline, before = system.now() + _PATIENCE, None
+        while (now := self.activity()) not in ({}, before) and system.now() < deadline:
+            before = now
+            _sleep(_STILL_FOR)
 
 
 def _with_own_memory(pids: Iterable[int]) -> list[int]:

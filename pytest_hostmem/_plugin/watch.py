@@ -101,6 +101,8 @@ class Watch:
     def end_children(self) -> None:
         """Kills the large children of a stopped test, after its teardown."""
         self._runaways.end_the_large()
+        if self.interrupted and self._blames_children:
+            self._meter.outside.wait_for_children()  # or the next test is blamed for the rest of the job
 
     def next_level(self, floor: int) -> int:
         children = self._meter.outside.children_without_imports()
@@ -111,10 +113,7 @@ class Watch:
         self._notes.hear(host, height, stack)
         outside = self._meter.outside
         total, height = host + outside.children_without_imports(self._limit - host), max(height, 0)
-        # A wide fixture's worker may still be at the job for which the last test was stopped.
-        was_over = total - height - outside.children_rise > self._limit
-        theirs = max(outside.children_rise - _STOPPED_AGAIN_AFTER * was_over, 0)
-        if total > self._limit and height + theirs >= _OWN_SHARE:
+        if total > self._limit and height + outside.children_rise >= _OWN_SHARE:
             self.reached = max(self.reached or 0, total)
             if self._may_interrupt and self._is_armed and total >= self._stop_from:
                 self._blames_children = outside.children_rise > height

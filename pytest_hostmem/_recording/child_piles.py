@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import json
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from .._leaks.piles import MOST_SITES, is_worth_reporting, without_paced_garbage
 from .._leaks.stores.finder import StoreFinder
+from .._leaks.thresholds import FEWEST_EPOCHS
 from .._model.accumulation import Accumulation, Steps
 from .._model.children import ChildLog, ChildNotes, ChildPile
 from .._model.edges import Via
@@ -48,7 +50,7 @@ class ChildPiles:
         self._stores = stores
         self._sweep = sweep
 
-    def added_to(self, record: TestRecord, logs: Iterable[ChildLog], *, was_stopped: bool) -> TestRecord:
+    def added_to(self, record: TestRecord, logs: Sequence[ChildLog], *, was_stopped: bool) -> TestRecord:
         owners: dict[Hashable, list[_Part]] = collections.defaultdict(list)
         holders = []
         for log in (log for log in logs if log.notes):
@@ -61,10 +63,30 @@ class ChildPiles:
             kept = (part.line for part in self._parts(log, notes.older if log.is_running else ()))
             holders += [replace(line.holder, bytes=line.left) for line in kept if line.holder and line.left]
         found = [*filter(None, (_accumulation(parts, was_stopped=was_stopped) for parts in owners.values()))]
-        steps = record.steps and _with_piles(record.steps, found, record.budgets.get("step_growth"))
+        budget = record.budgets.get("step_growth")
+        steps = record.steps and self._with_growth(record.steps, logs, found, budget)
         return replace(
             record, accumulations=(*record.accumulations, *found), child_holders=tuple(holders), steps=steps
         )
+
+    def _with_growth(
+        self, steps: Steps, logs: Sequence[ChildLog], piles: list[Accumulation], budget: float | None
+    ) -> Steps:
+        """Adds the children's rise as far as their blocks explain it. The rest is free heap, or imports."""
+        if budget is None or (rise := _steady_rise(steps)) <= 0:
+            return steps
+        left = sum(
+            size
+            for log in logs
+            for row, _, size in live_at(log.host, len(log.host.moments))
+            if not self._attributor.is_import(log.host.allocations[row].stack)
+        )
+        piles = [
+            replace(pile, step_bytes=pile.bytes // steps.count) for pile in piles if pile.memory == "children"
+        ]
+        growth = min(rise, max(left, sum(pile.bytes for pile in piles)) // steps.count)
+        kept = (*steps.kept, *piles) if growth > budget else steps.kept
+        return replace(steps, growth=steps.growth | {"children": growth}, kept=kept)
 
     def _parts(self, log: ChildLog, piles: Iterable[ChildPile]) -> Iterator[_Part]:
         return (_Part(log, pile, line) for pile in piles if (line := self._line(log, pile)))
@@ -119,14 +141,15 @@ def _accumulation(parts: list[_Part], *, was_stopped: bool) -> Accumulation | No
     return replace(pile, stays=stays, children=tuple(sorted(roles.values())))
 
 
-def _with_piles(steps: Steps, piles: list[Accumulation], budget: float | None) -> Steps:
-    """Children do not see the test's steps, so their piles are spread over all of them."""
-    piles = [replace(pile, step_bytes=pile.bytes // steps.count) for pile in piles]
-    growth = collections.Counter(steps.growth)
-    for pile in piles:
-        growth[pile.memory] += pile.step_bytes or 0
-    over = (pile for pile in piles if budget is not None and growth[pile.memory] > budget)
-    return replace(steps, growth=dict(growth), kept=(*steps.kept, *over))
+def _steady_rise(steps: Steps) -> int:
+    """What the children gained a step in the slower half of the loop, since a cache or a heap fills in the first."""
+    levels = [
+        (each.step, each.children) for each in steps.levels if each.children and each.step >= steps.warmup
+    ]
+    if len(levels) <= FEWEST_EPOCHS:
+        return 0
+    marks = itertools.pairwise((levels[0], levels[len(levels) // 2], levels[-1]))
+    return min((after - before) // (last - first) for (first, before), (last, after) in marks)
 
 
 def _has_outlasted_its_call(part: _Part) -> bool:

@@ -181,8 +181,10 @@ class Baseline:
         If two tests keep it, the run's sum shows that.
         """
         if figure == "children_peak":
-            started = test.kept.children if test.kept and "children" not in saved.growth else 0
-            return max(min(started, max(case.growth.get("children", 0) for case in self.saved.cases)), 0)
+            started = (
+                test.kept.children if test.kept and saved.growth.get("children", 0) < PEAK_ACCURACY else 0
+            )
+            return max(min(started, sum(case.growth.get("children", 0) for case in self.saved.cases)), 0)
         kept = test.retained or 0
         cache = self.cache_filled(saved, holders_of(test), kept, test.sites)
         return {"peak": cache, "retained": min(cache, kept)}.get(figure, 0)

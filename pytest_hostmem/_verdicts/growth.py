@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +10,6 @@ from dataclasses import replace
 from .._leaks import thresholds
 from .._leaks.caches import is_known_cache
 from .._leaks.growth import NO_LEAK, Evidence, Trend, still_rising
-from .._leaks.history import History
 from .._leaks.known import known_of
 from .._leaks.rule import Shape
 from .._model.holder import Holder
@@ -21,6 +19,12 @@ from .._model.records import TestRecord
 from .checks import lower_bound, with_warmup
 from .churn import is_a_buffer
 from .diagnosis import diagnose, diagnose_records, located
+from .lasting_children import (
+    is_of_lasting_children,
+    piles_up_in_a_holder,
+    without_a_trickle,
+    without_their_start,
+)
 from .thresholds import BLAMED_SHARE, SAME_BYTES
 from .verdict import Check, Gap, Growth, OverModel, Verdict
 
@@ -65,7 +69,7 @@ def steps_of(cases: Cases, evidence: Evidence) -> list[Counter[str]]:
 def growth_verdicts(subject: str, trends: Iterable[Trend], least: int = 0) -> list[Verdict]:
     """The growth that is reported without a budget. `least` raises the floor for all but the user's holders."""
     verdicts = []
-    rising = still_rising(map(_after_the_childrens_start, trends))
+    rising = still_rising(without_a_trickle(without_their_start(trends)))
     for own in _by_cause(trend for trend in rising if not is_a_buffer(trend)):
         leaks = [trend for trend in own if not _may_be_bounded(trend)]
         others = [[each for each in own if each.shape is shape and each not in leaks] for shape in Shape]
@@ -73,17 +77,6 @@ def growth_verdicts(subject: str, trends: Iterable[Trend], least: int = 0) -> li
         if told := next((each for each in (leaks, *others) if each and _is_worth_saying(each, least)), None):
             verdicts.append(verdict_of(subject, told))
     return _without_pinned_twins(_with_native_sides(verdicts))
-
-
-def _after_the_childrens_start(trend: Trend) -> Trend:
-    """Workers that last are started once, so of their first case only what their own blocks kept is growth."""
-    if trend.site.memory != "children" or not (trend.kept and _may_be_bounded(trend)):
-        return trend
-    case = trend.row[first := min(trend.kept)]
-    assert isinstance(case, TestRecord)
-    in_blocks = sum(site.bytes for child in case.child_processes for site in child.kept_sites)
-    born = trend.kept | {first: min(trend.kept[first], in_blocks)}
-    return replace(trend, parts=[History([trend.site], {at: size for at, size in born.items() if size})])
 
 
 def against_budget(
@@ -112,6 +105,7 @@ def over_budget(
     subject: str, trends: Iterable[Trend], limit: float, windows: int
 ) -> tuple[list[Verdict], Counter[str]]:
     """The verdicts on the causes over the limit, and by memory what a window kept on average."""
+    trends = without_their_start(trends)
     causes = _by_cause(trend for trend in trends if trend.kept and trend.site.cause not in NO_LEAK)
     together = Counter[str]()
     for own in causes:
@@ -147,18 +141,8 @@ def _keepers(trends: Iterable[Trend]) -> list[object]:
 def _may_be_bounded(trend: Trend) -> bool:
     """Whether something may bound it: the cases' sizes, an existing array, a small cache, or a child's heap."""
     if trend.site.memory == "children":
-        return has_lasting_children([case for case in _keepers([trend]) if isinstance(case, TestRecord)])
+        return is_of_lasting_children(trend) and not piles_up_in_a_holder(trend)
     return trend.shape is not Shape.PILING_UP or is_known_cache(trend.site)
-
-
-def has_lasting_children(keepers: Cases) -> bool:
-    """Whether the same child processes grow from case to case, and do not become more."""
-    counts: dict[str | None, list[int]] = {}
-    for case in keepers:
-        if case.kept and case.kept.child_count:
-            counts.setdefault(case.worker, []).append(case.kept.child_count)
-    rises = [now > before for own in counts.values() for before, now in itertools.pairwise(own)]
-    return 2 * sum(rises) < len(rises)
 
 
 def _is_worth_saying(trends: Sequence[Trend], least: int) -> bool:

@@ -152,25 +152,22 @@ def test_the_rest_of_a_stopped_tests_job_fails_no_later_test(suite):
     suite.write("""
         import multiprocessing
 
-        GO_ON, KEPT = multiprocessing.get_context("fork").Event(), []
+        KEPT = []
 
-        def job():
-            KEPT.append(np.ones(300 * MiB, "u1"))
-            GO_ON.wait()
-            KEPT.append(np.ones(20 * MiB, "u1"))
+        def job(count):
+            for _ in range(count):
+                KEPT.append(np.ones(8 * MiB, "u1"))
+                time.sleep(0.005)
 
         @pytest.fixture(scope="module")
         def pool():
             with multiprocessing.get_context("fork").Pool(1) as pool:
                 yield pool
 
-        def test_hog(pool):
-            pool.apply(job)
-
-        def test_innocent(pool):
+        @pytest.mark.parametrize("count", [40, 0, 2])
+        def test_it(pool, count):
+            pool.apply(job, [count])
             time.sleep(0.5)
-            GO_ON.set()
-            pool.apply(time.sleep, [0.5])
     """)
-    result = suite.measure("--hostmem-limit=320MiB")
-    assert [test["outcome"] for test in result.tests] == ["failed", "passed"]
+    result = suite.measure("--hostmem-limit=200MiB")
+    assert [test["outcome"] for test in result.tests] == ["failed", "passed", "failed"]

@@ -227,24 +227,29 @@ def test_persistent_workers_with_few_batches(suite):
     assert growth["site"]["line"] == suite.line_of("# the image")
 
 
-def test_a_workers_pile_counts_against_step_growth(suite):
+def test_what_workers_keep_counts_against_step_growth(suite):
     suite.write("""
         import multiprocessing
         from pytest_hostmem import steps
 
         KEPT = []
 
-        def job():
-            KEPT.append(np.ones(4 * MiB, "u1"))
+        def job(most):
+            KEPT.append(np.ones(4 * MiB, "u1"))  # the job
+            del KEPT[:-most]
 
-        @pytest.mark.hostmem(step_growth=lambda allowed: allowed * MiB)
-        @pytest.mark.parametrize("allowed", [1, 6])
-        def test_it(allowed):
-            with multiprocessing.get_context("fork").Pool(1) as pool:
-                for _ in steps(range(20)):
-                    pool.apply(job)
+        @pytest.mark.hostmem(step_growth="256 KiB")
+        @pytest.mark.parametrize(
+            "workers, before, most", [(1, 0, 100), (3, 0, 100), (1, 20, 20), (1, 0, 5)], ids=list("abcd")
+        )
+        def test_it(workers, before, most):
+            with multiprocessing.get_context("fork").Pool(workers) as pool:
+                pool.map(job, [most] * before)
+                for _ in steps(range(18)):
+                    pool.apply(job, [most])
     """)
     result = suite.measure()
-    assert [test["outcome"] for test in result.tests] == ["failed", "passed"]
-    finding = result.finding("budget")
-    assert finding["holder"].startswith("test_it.KEPT[") and "in a child process" in finding["message"]
+    assert [test["outcome"] for test in result.tests] == ["failed", "failed", "passed", "passed"]
+    alone, several = sorted(result.findings("budget"), key=lambda each: each["subject"])
+    assert alone["holder"].startswith("test_it.KEPT[")
+    assert f"test_it.py:{suite.line_of('# the job')}" in several["message"]

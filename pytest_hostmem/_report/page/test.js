@@ -160,11 +160,11 @@ function stepChart({ steps, budgets }) {
   const start = levels.find((level) => level.step === warmup);
   const curves = memories
     .filter(({ key }) => start[key] != null)
-    .map((memory) => ({
-      ...memory,
-      x: levels.map((level) => level.step),
-      y: levels.map((level) => level[memory.key] - start[memory.key]),
-    }))
+    .map((memory) => {
+      const known = levels.filter((level) => level[memory.key] != null);
+      const y = known.map((level) => level[memory.key] - start[memory.key]);
+      return { ...memory, x: known.map((level) => level.step), y };
+    })
     .filter((line) => line.key === HOST.key || line.y.some(Boolean));
   const allowed = budgets.step_growth != null && {
     name: "budget",

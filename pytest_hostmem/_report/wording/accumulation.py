@@ -9,11 +9,13 @@ from ..._verdicts.verdict import Growth, OverSteps, PiledUp, Verdict
 from ..text import plural
 from . import devices, remedies
 from .budgets import over
+from .children import children_words
 from .kept import explanation
 from .words import Words, at, case_name, some_of
 
 _MOST_SWEEPS = 3
 _MOST_ROLES = 4
+_FOR_JOBS = "Have those processes drop what each step leaves in them. A longer loop would show its holder."
 
 
 def accumulation(verdict: Verdict, evidence: PiledUp) -> Words:
@@ -50,10 +52,10 @@ def over_step_budget(verdict: Verdict, evidence: OverSteps) -> Words:
     what = f"{format_size(evidence.check.figure or 0)} of {devices.NAMES.get(verdict.memory, 'memory')}"
     counted = plural(steps.count - steps.warmup, "step")
     pile = next((each for each in steps.kept if each.memory == verdict.memory), None)
-    where = _in_children(pile.children) if pile else ""
+    where = " in its child processes" * (verdict.memory == "children")
     headline = f"keeps {what} a step{where}, on average over {counted}: {over(evidence.check)}"
     if pile is None:
-        return Words([headline])
+        return Words(children_words(evidence.test, headline).lines, _FOR_JOBS) if where else Words([headline])
     lines, remedy = why_it_piles_up(PiledUp(evidence.test, pile, diagnosis_of(evidence.test, pile)))
     others = [_brief(each) for each in steps.kept if each is not pile and 10 * each.bytes >= pile.bytes]
     return Words([headline, *lines, *others], remedy)

@@ -13,7 +13,7 @@ from ..._model.pools import POOLS
 from ..._model.records import Kept
 from ..._model.sizes import format_size
 from ..._verdicts.diagnosis import cured_together, cycle_name
-from ..._verdicts.growth import has_lasting_children
+from ..._verdicts.lasting_children import has_lasting_children
 from ..._verdicts.verdict import Diagnosis, Growth, OverModel, OverRetained, PiledUp, Verdict
 from ..text import plural
 from . import devices, remedies

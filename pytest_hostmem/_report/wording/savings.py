@@ -14,6 +14,7 @@ from ..._model.saving import Saving
 from ..._model.sizes import format_size
 from ..._verdicts.accumulation import diagnosis_of
 from ..._verdicts.diagnosis import cycle_name, diagnose, diagnose_records, located
+from ..._verdicts.lasting_children import has_lasting_children
 from ..._verdicts.savings import Candidate, Source, has_parameters, module_of
 from ..._verdicts.sweeps import WHOLE_RUN, subject_of
 from ..._verdicts.thresholds import SMALLEST_SAVING
@@ -160,6 +161,11 @@ def _children_left(candidate: Candidate) -> _Told:
     largest = candidate.largest
     assert isinstance(largest, TestRecord)
     found = diagnose_records([each for each in tests if each.sweep == largest.sweep], "children")
+    if found.holders and has_lasting_children(tests):
+        message = f"what {_who_leaves(tests)} in child processes, in {found.holders[0].group}"
+        return _Told(
+            _subject(candidate), found.site, message, _cure_for_growth(found, None, "children"), at_most=True
+        )
     site = found.stored_at or found.site  # the line that starts them, if that is known
     message = f"child processes that {_who_leaves(tests)} running"
     remedy = "End them with each such test: shut down the pool or the executor, or join each process."

@@ -1,0 +1,74 @@
+"""Growth in child processes that last from case to case, as a pool's workers do."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from .._leaks.growth import Trend
+from .._leaks.history import History
+from .._leaks.thresholds import NOTICEABLE
+from .._model.accuracy import PEAK_ACCURACY
+from .._model.place import Place
+from .._model.records import TestRecord
+
+
+def has_lasting_children(cases: Iterable[TestRecord]) -> bool:
+    """Whether the same child processes grow from case to case, and do not become more."""
+    counts: dict[str | None, list[int]] = {}
+    for case in cases:
+        if case.kept and case.kept.child_count:
+            counts.setdefault(case.worker, []).append(case.kept.child_count)
+    rises = [now > before for own in counts.values() for before, now in itertools.pairwise(own)]
+    return 2 * sum(rises) < len(rises)
+
+
+def is_of_lasting_children(trend: Trend) -> bool:
+    return trend.site.memory == "children" and bool(trend.kept) and has_lasting_children(_cases(trend))
+
+
+def without_their_start(trends: Iterable[Trend]) -> Iterator[Trend]:
+    """They are started once, so of their first case only what their own blocks kept is growth."""
+    for trend in trends:
+        if is_of_lasting_children(trend):
+            first = min(trend.kept)
+            in_blocks = min(trend.kept[first], _in_blocks(_cases(trend)[first]))
+            yield from _with(trend, trend.kept | {first: in_blocks})
+        else:
+            yield trend
+
+
+def without_a_trickle(trends: Iterable[Trend]) -> Iterator[Trend]:
+    """Any job touches a few more pages. That would hide that a cache has stopped filling."""
+    for trend in trends:
+        steps = {at: size for at, size in trend.kept.items() if size >= PEAK_ACCURACY // 4}
+        is_little = trend.total - sum(steps.values()) < NOTICEABLE
+        yield from _with(trend, steps) if is_little and is_of_lasting_children(trend) else [trend]
+
+
+def piles_up_in_a_holder(trend: Trend) -> bool:
+    """Whether a holder was found, and the children never made room for its new blocks by dropping old ones."""
+    cases = _cases(trend)
+    lines = {holder.allocated_at for case in cases for holder in case.child_holders}
+    return bool(lines) and all(
+        2 * case.kept.children >= _in_blocks(case, lines)
+        for case in cases
+        if case.kept and _in_blocks(case, lines)
+    )
+
+
+def _cases(trend: Trend) -> Sequence[TestRecord]:
+    return [case for case in trend.row if isinstance(case, TestRecord)]
+
+
+def _in_blocks(case: TestRecord, lines: set[Place | None] | None = None) -> int:
+    """What the children took during the case and still had at its end, on these lines or on any."""
+    sites = (site for child in case.child_processes for site in child.kept_sites)
+    return sum(site.bytes for site in sites if lines is None or site.place in lines)
+
+
+def _with(trend: Trend, steps: dict[int, int]) -> list[Trend]:
+    """The trend with other steps, unless none is left."""
+    born = {at: size for at, size in steps.items() if size}
+    return [replace(trend, parts=[History([trend.site], born)])] if born else []

@@ -1,0 +1,49 @@
+"""Verdicts on workers that last through a sweep, from made-up records."""
+
+import pytest
+from harness import MiB
+from records import holder, judged, keeper
+
+from pytest_hostmem._model.children import Child
+from pytest_hostmem._model.place import Site
+from pytest_hostmem._model.records import Kept
+
+START, TRICKLE = (45, 0), (0.1, 0)
+
+
+def job(number, rise, in_blocks, *, has_holder, **fields):
+    line = Site("input", round(in_blocks * MiB), "work.py", 7)
+    worker = Child("worker 0", 8 * MiB, kept_sites=(line,) * bool(in_blocks))
+    held = (holder("work.KEPT", "[0]", allocated_at=line.place),) * (has_holder and number > 1)
+    kept = Kept(children=round(rise * MiB), child_count=1)
+    return keeper(f"t[{number}]", kept, child_processes=(worker,), child_holders=held, **fields)
+
+
+def growth(*steps, has_holder=False, **fields):
+    """Each step has the workers' rise, and what their new blocks kept, in MiB."""
+    cases = [job(number, *step, has_holder=has_holder, **fields) for number, step in enumerate(steps)]
+    return [each for each in judged(*cases, strict=True).findings if each.kind == "growth"]
+
+
+@pytest.mark.parametrize("budgets", [{}, {"growth": MiB}])
+def test_their_start_is_no_growth(budgets):
+    assert growth(START, *[TRICKLE] * 7, budgets=budgets) == []
+
+
+def test_nor_is_what_each_loads_once():
+    assert growth(*[(40, 40)] * 3, *[TRICKLE] * 9) == []
+
+
+def test_a_long_trickle_is():
+    (finding,) = growth(START, *[(0.5, 0)] * 60)
+    assert (finding.total, finding.failed) == (30 * MiB, False)
+
+
+def test_a_holder_that_never_lets_go_fails_a_strict_run():
+    (finding,) = growth((53, 8), *[(8, 8)] * 7, has_holder=True)
+    assert (finding.bytes, finding.failed) == (8 * MiB, True)
+
+
+def test_one_that_has_begun_to_replace_its_entries_does_not():
+    (finding,) = growth(*[(8, 8)] * 7, (0.1, 8), has_holder=True)
+    assert not finding.failed
