@@ -68,9 +68,7 @@ class Site:
     callers: tuple[Place, ...] = ()  # the user's frames above it, the nearest first
     approximate: bool = False  # the line that was running at the time, not the block's own stack
     beneath: tuple[Part, ...] = ()  # the largest first
-    next_peak: int = (
-        0  # the test's peak without this line, if other lines would then make one at another moment
-    )
+    next_peak: int = 0  # the test's peak at another moment, which would stay without this line
 
     @property
     def place(self) -> Place | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from .._model.allocations import AllocationLog
@@ -37,6 +37,17 @@ def highest_by(log: AllocationLog, keys: Sequence[Sequence[Key]]) -> dict[Key, H
             if size > highest[key]:
                 highest[key], moments[key] = size, index
     return {key: Highest(size, moments[key]) for key, size in highest.items()}
+
+
+def totals_by(log: AllocationLog, keys: Sequence[Key]) -> Iterator[Mapping[Key, int]]:
+    """The total of each key's allocations after each moment, in one table that is changed as it goes."""
+    held = [0] * len(keys)
+    totals: dict[Key, int] = collections.defaultdict(int)
+    for moment in log.moments:
+        for row, _, size in moment:
+            totals[keys[row]] += size - held[row]
+            held[row] = size
+        yield totals
 
 
 def live_at(log: AllocationLog, moment: int) -> list[Held]:

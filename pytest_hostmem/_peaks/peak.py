@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Container, Sequence, Set
+from collections.abc import Container, Iterable, Mapping, Sequence, Set
 from dataclasses import field, replace
 
 from .._model.accuracy import PEAK_ACCURACY
@@ -13,7 +13,7 @@ from .._model.frozen import frozen
 from .._model.place import Site
 from .._model.stack import Stack
 from .attributor import Attributor
-from .live_set import Highest, highest_by, live_at
+from .live_set import Highest, highest_by, live_at, totals_by
 from .sites import Charge, SiteMaker, charge, size_of
 
 OWN, WITH_WARMUP, IMPORTS = range(3)  # keys for sets of allocations, used beside the categories' names
@@ -67,22 +67,23 @@ class Replay:
     def at_its_highest(self, key: int | str, kind: BlockKind | None = None) -> list[Charge]:
         return self.held_by(key, self.highest[key].moment, kind)
 
-    def with_next_peaks(self, sites: Sequence[Site]) -> tuple[Site, ...]:
+    def with_next_peaks(self, sites: tuple[Site, ...]) -> tuple[Site, ...]:
         """Replays the log without each large site, for the savings."""
-        lines = {_line(site) for site in sites if site.place and site.bytes >= PEAK_ACCURACY}
-        if not lines:
-            return tuple(sites)
-        keys = [
-            tuple(lines - {_line(self._attributor.of(each.stack).site)}) if OWN in own else ()
-            for each, own in zip(self.log.allocations, self._keys, strict=True)
-        ]
-        without = {line: found.bytes for line, found in highest_by(self.log, keys).items()}
+        if not (large := [site for site in sites if site.place and site.bytes >= PEAK_ACCURACY]):
+            return sites
+        rows = zip(self.log.allocations, self._keys, strict=True)
+        lines = [_line(self._attributor.of(each.stack).site) if OWN in keys else None for each, keys in rows]
         return tuple(
-            replace(site, next_peak=without[_line(site)])
-            if without.get(_line(site), 0) > max(self.highest[OWN].bytes - site.bytes, 0) + PEAK_ACCURACY
-            else site
-            for site in sites
+            replace(site, next_peak=self._next_peak(site, lines)) if site in large else site for site in sites
         )
+
+    def _next_peak(self, site: Site, lines: Sequence[object]) -> int:
+        own = _line(site)
+        totals = totals_by(self.log, [None if line is None else line == own for line in lines])
+        if site.category == "input":
+            return _highest_apart(totals, site.bytes)
+        most = max((each[False] for each in totals), default=0)
+        return most if most > max(self.highest[OWN].bytes - site.bytes, 0) + PEAK_ACCURACY else 0
 
     def categories(self) -> dict[str, int]:
         return {
@@ -91,6 +92,18 @@ class Replay:
 
 
 _EXACT = (BlockKind.HEAP, BlockKind.MAPPING, BlockKind.SHARED)
+
+
+def _highest_apart(totals: Iterable[Mapping[bool | None, int]], size: int) -> int:
+    """The highest total while neither an input is there, nor anything as large that may have been made from it.
+
+    The totals have the input under `True`, and the other lines under `False`.
+    """
+    most, is_in_use = 0, False
+    for each in totals:
+        is_in_use = each[True] > 0 or (is_in_use and each[False] >= size)
+        most = most if is_in_use else max(most, each[False])
+    return most if most >= PEAK_ACCURACY else 0
 
 
 def _line(site: Site) -> tuple[str | None, int | None, str]:

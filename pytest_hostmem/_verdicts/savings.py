@@ -350,8 +350,7 @@ def _add_temporaries(
         going = [*sites, *copies]
         size = sum(site.bytes for site in going) - sum(map(staying.__getitem__, set(map(_line_of, going))))
         size = _with_holes(stage, size) if source is Source.ACTIVATIONS else size
-        # What the test makes later may shrink with an input that it has copied.
-        floor = max(_floor(test, going), 0 if copies else _next_peak(sites))
+        floor = max(_floor(test, going), _next_peak(sites))
         if (size := min(size, stage.need - floor)) > 0:
             candidate = named(source, name)
             candidate.reliefs[ledger].own[position] = size

@@ -229,11 +229,16 @@ def test_a_saving_is_what_its_cure_gives_back(suite, source, subject, cure):
 def test_a_line_saves_only_down_to_the_tests_next_highest_moment(suite):
     suite.write("""
         def test_it():
-            np.ones(200 * MiB, "u1")
-            np.ones(120 * MiB, "u1")
+            np.ones(60 * MiB, "u1") + np.uint16(1)
+            data = np.ones(100 * MiB, "u1")  # the input
+            data + np.uint16(1)  # the larger sum
+            np.maximum(data, 1).sum()
     """)
-    (saving,) = suite.measure().run["savings"]
-    assert (saving["site"]["line"], saving["bytes"]) == (suite.line_of("200 * MiB"), about(80 * MiB))
+    found = {each["site"]["line"]: each["bytes"] for each in suite.measure().run["savings"]}
+    assert found == {
+        suite.line_of("# the input"): about(120 * MiB),
+        suite.line_of("# the larger"): about(100 * MiB),
+    }
 
 
 @pytest.mark.parametrize(("scope", "saves"), [("session", [100]), ("class", [])])
