@@ -143,9 +143,8 @@ def _accumulation(parts: list[_Part], *, was_stopped: bool) -> Accumulation | No
 
 def _steady_rise(steps: Steps) -> int:
     """What the children gained a step in the slower half of the loop, since a cache or a heap fills in the first."""
-    levels = [
-        (each.step, each.children) for each in steps.levels if each.children and each.step >= steps.warmup
-    ]
+    running = steps.levels[:-1]  # a DataLoader's workers have ended by the last
+    levels = [(each.step, each.children) for each in running if each.children and each.step >= steps.warmup]
     if len(levels) <= FEWEST_EPOCHS:
         return 0
     marks = itertools.pairwise((levels[0], levels[len(levels) // 2], levels[-1]))

@@ -184,7 +184,10 @@ class Baseline:
             started = (
                 test.kept.children if test.kept and saved.growth.get("children", 0) < PEAK_ACCURACY else 0
             )
-            return max(min(started, sum(case.growth.get("children", 0) for case in self.saved.cases)), 0)
+            rises = {case.nodeid: case.growth.get("children", 0) for case in self.saved.cases}
+            # A pool's workers may each have loaded their data in another case of the sweep.
+            in_its_sweep = sum(size for nodeid, size in rises.items() if nodeid.startswith(f"{test.sweep}["))
+            return max(min(started, max(in_its_sweep, *rises.values())), 0)
         kept = test.retained or 0
         cache = self.cache_filled(saved, holders_of(test), kept, test.sites)
         return {"peak": cache, "retained": min(cache, kept)}.get(figure, 0)

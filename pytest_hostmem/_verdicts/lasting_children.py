@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -15,13 +14,17 @@ from .._model.records import TestRecord
 
 
 def has_lasting_children(cases: Iterable[TestRecord]) -> bool:
-    """Whether the same child processes grow from case to case, and do not become more."""
-    counts: dict[str | None, list[int]] = {}
+    """Whether the same child processes grow from case to case: most of the rise comes without any more of them."""
+    counts: dict[str | None, int] = {}
+    in_new = in_the_same = 0
     for case in cases:
-        if case.kept and case.kept.child_count:
-            counts.setdefault(case.worker, []).append(case.kept.child_count)
-    rises = [now > before for own in counts.values() for before, now in itertools.pairwise(own)]
-    return 2 * sum(rises) < len(rises)
+        if case.kept and (count := case.kept.child_count):
+            if case.worker in counts and count > counts[case.worker]:
+                in_new += case.kept.children
+            elif case.worker in counts:
+                in_the_same += case.kept.children
+            counts[case.worker] = count
+    return in_the_same > in_new
 
 
 def is_of_lasting_children(trend: Trend) -> bool:

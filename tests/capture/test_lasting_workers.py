@@ -11,16 +11,16 @@ from pytest_hostmem._model.records import Kept
 START, TRICKLE = (45, 0), (0.1, 0)
 
 
-def job(number, rise, in_blocks, *, has_holder, **fields):
+def job(number, rise, in_blocks, count=1, *, has_holder, **fields):
     line = Site("input", round(in_blocks * MiB), "work.py", 7)
     worker = Child("worker 0", 8 * MiB, kept_sites=(line,) * bool(in_blocks))
     held = (holder("work.KEPT", "[0]", allocated_at=line.place),) * (has_holder and number > 1)
-    kept = Kept(children=round(rise * MiB), child_count=1)
+    kept = Kept(children=round(rise * MiB), child_count=count)
     return keeper(f"t[{number}]", kept, child_processes=(worker,), child_holders=held, **fields)
 
 
 def growth(*steps, has_holder=False, **fields):
-    """Each step has the workers' rise, and what their new blocks kept, in MiB."""
+    """Each step has the workers' rise, and what their new blocks kept, in MiB. It may add their number."""
     cases = [job(number, *step, has_holder=has_holder, **fields) for number, step in enumerate(steps)]
     return [each for each in judged(*cases, strict=True).findings if each.kind == "growth"]
 
@@ -47,3 +47,9 @@ def test_a_holder_that_never_lets_go_fails_a_strict_run():
 def test_one_that_has_begun_to_replace_its_entries_does_not():
     (finding,) = growth(*[(8, 8)] * 7, (0.1, 8), has_holder=True)
     assert not finding.failed
+
+
+def test_a_pools_trickle_does_not_excuse_processes_that_are_left_running():
+    steps = [(0.1 if number % 3 else 30, 0, 2 + number // 3) for number in range(12)]
+    (finding,) = growth(*steps)
+    assert finding.failed
