@@ -261,8 +261,12 @@ def _with_native_sides(verdicts: list[Verdict]) -> list[Verdict]:
     if not (side and re.search(side, native.native.search_text, re.I)):
         return verdicts
     total = (live.total or 0) + (native.total or 0)
+    # Where a library's globals have most of it, clearing its table in Python would free next to nothing.
+    blame = native.evidence.diagnosis.blame if isinstance(native.evidence, Growth) else None
+    is_in_globals = blame and blame.kept_by and (native.total or 0) > thresholds.MOST_OF_IT * total
+    is_native = is_in_globals and diagnosis.holders[0].owner == "library"
     both = replace(
-        live,
+        native if is_native else live,
         bytes=round(total / live.evidence.cases),
         total=total,
         frees=None,  # whether the native part goes with the holder is not known

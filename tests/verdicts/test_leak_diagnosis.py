@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import pytest
 from harness import MiB
-from records import case, failing, holder, judged, keeper, leak, sweep
+from records import case, failing, holder, judged, keeper, leak, run_of, sweep
 
 from pytest_hostmem._model.accumulation import Accumulation
-from pytest_hostmem._model.holder import Cycle, Holder
+from pytest_hostmem._model.holder import Blame, Cycle, Holder
 from pytest_hostmem._model.lifetimes import AllocationSite
 from pytest_hostmem._model.place import NativeFunction, Part, Site
 from pytest_hostmem._model.pools import POOLS
 from pytest_hostmem._model.records import Kept, Policy
-from pytest_hostmem._report.judging import judge_test
+from pytest_hostmem._report.judging import judge, judge_test
 
 SIZE = 8 * MiB
 PROGRAMS = NativeFunction("libdev.so", "dev::cache_program")
@@ -222,3 +222,21 @@ def test_each_sweep_that_breaks_its_budget_fails_although_the_cause_is_one():
 @pytest.mark.parametrize(("owner", "findings"), [("user", 1), ("library", 0)])
 def test_a_little_in_a_librarys_own_table_is_its_cache(owner, findings):
     assert len(judged(*leak(cases=4, mib=0.4, held={"owner": owner})).findings) == findings
+
+
+@pytest.mark.parametrize(
+    ("owner", "kept_by", "named"),
+    [
+        ("library", "libtorch_python.so", None),
+        ("library", None, "m.unit[5]"),
+        ("user", "libLLVM.so", "m.unit[5]"),
+    ],
+)
+def test_a_librarys_table_is_not_named_for_compiled_code_that_its_globals_keep(owner, kept_by, named):
+    script = allocated(NativeFunction("libtorch_cpu.so", "torch::jit::Graph::create"), 20 * MiB)
+    kept = Kept(live=MiB, native=20 * MiB)
+    cases = leak(root="m.unit", mib=1, held={"mechanism": "compiled", "owner": owner})
+    run = run_of(*(replace(each, kept=kept, kept_sites=script) for each in cases))
+    sites = tuple(replace(site, blame=Blame(kept_by=kept_by)) for site in run.lifetimes[0].sites)
+    (finding,) = judge(replace(run, lifetimes=(replace(run.lifetimes[0], sites=sites),))).findings
+    assert (finding.holder, finding.bytes) == (named, 21 * MiB)
