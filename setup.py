@@ -18,6 +18,7 @@ core = Extension(
     # The hooks reach the real functions through our own linkage table, which must be bound from the start.
     extra_compile_args=[
         "-std=gnu11",
+        "-O2",  # any CFLAGS in the environment replace Python's own, and with them its optimisation
         "-fvisibility=hidden",
         "-fplt",
         "-fno-lto",
