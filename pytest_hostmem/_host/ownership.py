@@ -6,6 +6,7 @@ import contextlib
 import enum
 import functools
 import os
+import re
 import sys
 import sysconfig
 
@@ -26,6 +27,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OUR_LIBRARY = (_PACKAGE + "compare", _PACKAGE + "_chunks")
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
+# torch.compile writes each module to its cache folder, under a name and in a subfolder that come from its hash.
+_FROM_INDUCTOR = r"[/\\]([a-z2-7]{2})[/\\]c\1[a-z2-7]{49}\.py$"
 
 
 class Ownership:
@@ -72,9 +75,11 @@ def _judge(filename: str) -> Owner:
 
 @functools.lru_cache(maxsize=4096)
 def package_of(filename: str) -> str | None:
-    """The top-level package of a file that is installed, or comes with Python."""
+    """The top-level package of a file that is installed, comes with Python, or was written by a compiler."""
     if package := installed_package(filename):
         return package
+    if re.search(_FROM_INDUCTOR, filename):
+        return "torch"
     if filename.startswith(_STANDARD):
         return filename.removeprefix(_STANDARD).split(os.sep)[0].removesuffix(".py")
     return "pytest_hostmem" if filename.startswith(_PACKAGE) else None

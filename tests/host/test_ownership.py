@@ -1,5 +1,9 @@
 """Whose code a file is."""
 
+from pathlib import Path
+
+import pytest
+
 from pytest_hostmem._host.ownership import Owner, Ownership
 
 
@@ -10,3 +14,11 @@ def test_what_pip_installed_into_a_folder_is_a_library_and_its_neighbours_are_no
     names = ("tensors/core.py", "single.py", "tensors/own.py", "app/tensors/core.py")
     owners = [Ownership(str(tmp_path)).of(str(tmp_path / name)) for name in names]
     assert owners == [Owner.LIBRARY, Owner.LIBRARY, Owner.USER, Owner.USER]
+
+
+def test_a_module_that_torch_compile_wrote_is_torchs_wherever_its_cache_is(tmp_path):
+    codecache = pytest.importorskip("torch._inductor.codecache")
+    _, _, written = codecache.get_path(codecache.code_hash("pass"), "py")
+    moved = tmp_path.joinpath(*Path(written).parts[-2:])
+    owners = [Ownership(str(tmp_path)).of(str(file)) for file in (written, moved, tmp_path / moved.name)]
+    assert owners == [Owner.LIBRARY, Owner.LIBRARY, Owner.USER]
