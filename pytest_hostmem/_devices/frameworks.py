@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from .._host.ownership import package_of
 from .._model.sizes import MiB
 from .._model.stack import Stack
 from .._native import core
@@ -21,6 +22,15 @@ PoolId = tuple[int, int]
 _sleep = partial(time.sleep)
 _WAITS = (0.002, 0.008, 0.04)  # seconds
 _SHARED_POOL = (0, 0)
+# Functions, with their packages.
+_GETTING_READY = {
+    # With `cuda_async`, JAX fills the driver's pool as it starts, by briefly taking most of the card.
+    "_init_backend": "jax",
+    # These time a new kernel's variants on copies of its arguments, and flush the card's cache in between.
+    "backend_compile_and_load": "jax",
+    "Autotuner._bench": "triton",
+    "CachingAutotuner.bench": "torch",
+}
 
 
 def imported(name: str) -> Any:
@@ -29,13 +39,11 @@ def imported(name: str) -> Any:
     return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
 
 
-def is_starting_jax(stack: Stack) -> bool:
-    """Whether the stack is JAX starting.
-
-    With `cuda_async`, it fills the driver's pool by briefly taking most of the card.
-    """
-    frames = (stack.frames or stack.running) if stack.native else ()
-    return any(frame.file.endswith("/jax/_src/xla_bridge.py") for frame in frames)
+def is_getting_ready(stack: Stack) -> bool:
+    """Whether the block is scratch space that a framework needs once, and no later test does."""
+    frames = stack.frames or stack.running
+    known = (frame for frame in frames if frame.function in _GETTING_READY)
+    return any(package_of(frame.file) == _GETTING_READY[frame.function] for frame in known)
 
 
 def jax_arrays() -> dict[int, tuple[int, int]]:

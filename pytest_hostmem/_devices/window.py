@@ -13,7 +13,7 @@ from .._model.device import Card, DeviceUsage
 from .._model.kinds import Cause
 from .._model.retained import RetainedMemory
 from .backend import NOTHING_RETAINED, UNTOUCHED, DeviceLevels, DeviceWindow, Locate
-from .frameworks import PrivatePools, is_starting_jax, wait_for_queued_frees
+from .frameworks import PrivatePools, is_getting_ready, wait_for_queued_frees
 from .pool_blocks import PoolWindow
 
 _UNSEEN_POOL = "the pool of this version of a framework does not tell its blocks from its cache"
@@ -135,7 +135,7 @@ class LedgerWindow(DeviceWindow):
         )
         stacks = (row.stack for log in (evidence.gpu, evidence.pinned) if log for row in log.allocations)
         warm = frozenset(
-            each for each in stacks if each in retained.device_warmup_stacks or is_starting_jax(each)
+            each for each in stacks if each in retained.device_warmup_stacks or is_getting_ready(each)
         )
         figures = DeviceFigures(
             pinned_peak=max(pinned.peak, self._locked_peak, self._both_peak, pinned_change),
@@ -153,13 +153,13 @@ def _figures(memory: str, rise: Rise, log: AllocationLog | None, retained: Retai
     """
     warmup = sum(size for site, size in retained.device_warmup if site.memory == memory)
     in_use, held = rise.in_use, rise.held
-    starting = [is_starting_jax(row.stack) for row in log.allocations] if log else []
-    if log and (warmup or any(starting)):  # the peak may have come before the warm-up, or with it
+    scratch = [is_getting_ready(row.stack) for row in log.allocations] if log else []
+    if log and (warmup or any(scratch)):  # the peak may have come before the warm-up, or with it
         own = [
             not (each or row.stack in retained.device_warmup_stacks)
-            for each, row in zip(starting, log.allocations, strict=True)
+            for each, row in zip(scratch, log.allocations, strict=True)
         ]
-        aside = warmup + _highest(log, starting)
+        aside = warmup + _highest(log, scratch)
         in_use, held = max(in_use - aside, min(in_use, _highest(log, own))), held - aside
     kept = sum(
         size

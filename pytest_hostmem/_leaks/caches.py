@@ -21,6 +21,7 @@ FFT_PLANS = r"pocketfft|duccfft|ducc0"  # SciPy caches the plans for its last fe
 
 # Patterns that match "library function" of the code that allocated.
 LOADING_KERNELS = r"\bcu(Library|Kernel|Module|LaunchKernel)"
+PINNING = r"libcuda\.so\S* (None|cuMemHostAlloc|cuMemAllocHost)"  # they may leave no frame of their own
 _BY_ALLOCATOR = re.compile(
     "|".join(
         (
@@ -28,6 +29,7 @@ _BY_ALLOCATOR = re.compile(
             CUDA_COMPILERS,
             "libcupti",
             LOADING_KERNELS,
+            PINNING,  # The driver's slabs and tables. The pinned blocks themselves are judged from the ledger.
             r"cudnn_frontend::|run_cudnn_SDP_|cublasLtMatmul",
             FFT_PLANS,
         )

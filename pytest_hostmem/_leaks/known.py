@@ -16,7 +16,7 @@ class Known(NamedTuple):
     cure: str  # `{container}` is the one that grows, and `{empty}` how to empty it
     clears: bool = False  # the cure changes the container, which must then be the user's own
     container: str | None = None  # a pattern of the path to the container
-    label: str | None = None  # shown in place of a path that matches it
+    label: str | None = None  # shown in place of a path that matches it, or `inside` if there is no pattern
     inside: str | None = None  # a library's class on the path, with its top-level package only
     around: tuple[str, ...] = ()  # classes that are the user's container, or have it as their own attribute
     calls: str | None = None  # a pattern of the calls that store into it
@@ -243,6 +243,13 @@ KNOWN: dict[str | None, Known] = {
         "Callbacks and their results wait for an event loop that is not running. Await each future in that loop.",
         inside="asyncio.Handle",
         calls=r"run_in_executor|call_soon(_threadsafe)?|wrap_future|run_coroutine_threadsafe",
+    ),
+    "fft_plans": Known(
+        "CuPy keeps the plans of its last 16 shapes, each with a work area. Call set_size(), set_memsize() or "
+        "clear() on cupy.fft.config.get_plan_cache().",
+        label="CuPy's cache of FFT plans",
+        inside="cupy._LinkedList",
+        calls=r"i?[rh]?fft[2n]?",
     ),
     "local_class": Known(
         "Each case defines a new class, and a library keeps them all. Define it once, outside the function."

@@ -54,6 +54,7 @@ class DeviceEvidence:
     left: tuple[Block, ...] = ()  # the blocks that outlived the window
     warmup: frozenset[Stack] = frozenset()
     cache: int = 0  # the part of the GPU's peak that was the pools' free cache
+    remainder: int = 0  # the part of it that the driver took beyond its blocks
 
     def left_for_good(self) -> list[Block]:
         return [block for block in self.left if block.stack not in self.warmup]

@@ -77,3 +77,8 @@ class Lifetimes:
     pytests: int = 0  # what the stacks of pytest and of this plugin have kept since the first test
     free_heap: int = 0  # how far the allocators' free bytes have risen since the first test
     dropped: int = 0  # cohorts for which there was no room, and whose bytes count without their site
+
+
+def first_use_of(library: str) -> str:
+    """The `library` of a site whose memory may be that library's warm-up."""
+    return f"a first call of {library.partition('.')[0]}"

@@ -48,7 +48,7 @@ _is_allocator = globs("""
     c10::* at::detail::* at::_ops::* at::meta::* at::empty* at::TensorIterator* at::native::*empty* at::native::resize*
     *wrapper_*empty* *::set_output* *create_out *::maybe_resize* at::*::empty*
     PyDataMem_* *PyDataMem* PyArray_NewFromDescr* PyArray_NewLikeArray* PyArray_Empty* PyArray_Zeros* npyiter_*
-    NpyIter_* _npy_* npy_alloc* default_*alloc
+    NpyIter_* _npy_* npy_alloc* default_*alloc libcudart_static_*
 """)
 
 # These make values for other libraries, or call them on Python's behalf.

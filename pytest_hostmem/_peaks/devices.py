@@ -18,6 +18,7 @@ from .sites import Charge, SiteMaker, charge
 
 _MOST_KEPT_SITES = 3
 _FREE_CACHE = Site("allocator", 0, code="(the pools' free cache)")
+_REMAINDER = Site("allocator", 0, code="(the driver's own, for streams, graphs and kernels)")
 
 
 class DeviceSites(NamedTuple):
@@ -50,13 +51,14 @@ def device_sites(
     kept = block_charges((block for block in evidence.left_for_good() if block.memory == "gpu"), attributor)
     kept_sites = maker.sites(kept, sum(each.bytes for each in kept))
 
-    def sites(log: AllocationLog | None, peak: int | None, cache: int) -> tuple[Site, ...] | None:
+    def sites(log: AllocationLog | None, peak: int | None, *others: Charge) -> tuple[Site, ...] | None:
         charges = _at_peak(log, evidence.warmup, attributor) if log else []
-        return None if peak is None else maker.sites([*charges, Charge(_FREE_CACHE, cache)], peak)
+        return None if peak is None else maker.sites([*charges, *others], peak)
 
+    without_blocks = Charge(_FREE_CACHE, evidence.cache), Charge(_REMAINDER, evidence.remainder)
     return DeviceSites(
-        sites(evidence.gpu, device.gpu_peak, evidence.cache),
-        sites(evidence.pinned, device.pinned_peak, 0),
+        sites(evidence.gpu, device.gpu_peak, *without_blocks),
+        sites(evidence.pinned, device.pinned_peak),
         tuple(site for site in kept_sites if site.file)[:_MOST_KEPT_SITES],
     )
 

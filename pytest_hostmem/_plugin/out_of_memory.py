@@ -138,7 +138,7 @@ def _blocks(segments: Sequence[Segment]) -> Iterator[tuple[Block, Segment | None
 
     The segments list them all; we have their stacks, but only a sample of the small ones.
     """
-    tracked = {block.address: block for block in live_blocks()}
+    tracked = {block.address: block for block in live_blocks("gpu")}
     if not segments:
         yield from ((block, None) for block in tracked.values())
     for segment in segments:

@@ -277,9 +277,10 @@ def _holding_rows(holding: Holding, screen: _Screen) -> list[str]:
 
 
 def _scopes(run: Run, rows: int) -> list[str]:
-    largest = heapq.nlargest(rows, run.scopes, key=lambda scope: (scope.peak or 0) + scope.children)
+    largest = heapq.nlargest(rows, run.scopes, key=lambda s: (s.peak or 0) + (s.gpu_peak or 0) + s.children)
     lines = [
         f"{size_cell(s.peak)} {size_cell(s.retained)} {size_cell(s.warmup)}  {s.name} ({s.scope})"
+        + f", and {format_size(s.gpu_peak or 0)} on the GPU" * bool(s.gpu_peak)
         + f", and {format_size(s.children)} in its child processes" * bool(s.children)
         for s in largest
     ]

@@ -21,6 +21,7 @@ from .thresholds import MOST_HOLDINGS, SMALLEST_HOLDING
 Window = TestRecord | ScopeRecord
 
 _MOST_SITES = 12  # the most that are saved for one holding
+_PINNED_CACHE = "the pinned pools' free cache"
 
 
 class _Owner(NamedTuple):
@@ -96,8 +97,11 @@ def _balance(tests: Sequence[TestRecord], setups: Sequence[ScopeRecord], process
         (held.as_holding(owner) for owner, held in owners.items()), key=lambda each: -each.bytes
     )
     holdings = _with_the_small_as_one(holdings, last) + _of_the_process(tests, process)
-    # New blocks that fill the free heap of earlier times raise nothing.
     rest = rise + freed - warmup - sum(each.bytes for each in holdings)
+    pinned = max(min(rest, sum(test.device.pinned_cached for test in tests if test.device)), 0)
+    holdings.append(Holding(pinned, Cause.ALLOCATOR.value, last.nodeid, None, len(tests), _PINNED_CACHE))
+    rest -= pinned
+    # New blocks that fill the free heap of earlier times raise nothing.
     freed += max(min(-rest, -process.lifetimes.free_heap), 0)
     free_heap = min(rest, process.lifetimes.free_heap)
     holdings.append(Holding(free_heap, Cause.ALLOCATOR.value, last.nodeid, tests=len(tests)))

@@ -86,8 +86,7 @@ def test_a_copy_on_jaxs_own_thread_gets_the_users_line(result):
 
 def test_only_the_leak_grows_on_the_device(result):
     (growth,) = [finding for finding in result.findings("growth") if finding["memory"] != "host"]
-    # The driver pins a slab of 2 MiB for its first small blocks, which can add up to a finding about the file.
-    assert [each for each in result.findings("growth", cause="native") if "::" in each["subject"]] == []
+    assert result.findings("growth", cause="native") == []
     assert (growth["subject"], growth["cause"]) == ("test_it.py::test_leak", "live")
     assert growth["bytes"] == gpu_mib(24)
     assert "CACHE" in growth["holder"]

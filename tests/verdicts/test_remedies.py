@@ -57,6 +57,7 @@ CURES = {
     "iterparse": "each element",
     "exit_stack": "closes with the test",
     "idle_loop": "Await each future",
+    "fft_plans": "get_plan_cache()",
     "local_class": "Define it once",
     "log_record": "Log text",
     "loggers": "one name",

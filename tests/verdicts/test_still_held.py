@@ -6,6 +6,7 @@ from harness import MiB
 from records import holder, judged, keeper, leak
 
 from pytest_hostmem._leaks.growth import Evidence
+from pytest_hostmem._model.device import DeviceUsage
 from pytest_hostmem._model.records import Kept
 from pytest_hostmem._report.markdown import render_markdown
 from pytest_hostmem._report.terminal import summary
@@ -47,6 +48,14 @@ def test_what_is_held_is_listed_largest_first_and_adds_up_to_the_rise():
     assert "   48 MiB  m.CACHE, left by test_it.py::test_x[0] and 5 other tests" in summary(run, verbosity=1)
     assert sums in render_markdown(run)
     assert "| 174 MiB | `m.MODEL` | `test_it.py::test_loads` |" in render_markdown(run)
+
+
+def test_a_pinned_pools_free_cache_is_listed_as_far_as_the_process_has_grown():
+    cached = DeviceUsage(pinned_cached=64 * MiB)
+    tests = [replace(keeper(f"test_{n}", Kept()), device=cached) for n in range(3)]
+    run = judged(*in_turn(*tests, between=64))
+    assert holdings(run) == [(128, "the pinned pools' free cache", "test_2")]
+    assert run.balances[0].remainder == 0
 
 
 def test_what_a_later_test_freed_is_not_held():

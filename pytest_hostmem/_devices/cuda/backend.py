@@ -6,7 +6,7 @@ import functools
 from dataclasses import replace
 
 from ..._host.device_levels import read_levels
-from ..._model.capture import DeviceFigures
+from ..._model.capture import DeviceEvidence, DeviceFigures
 from ..._model.device import DeviceUsage
 from ..._model.retained import RetainedMemory
 from ..backend import UNTOUCHED, DeviceLevels, DeviceNeeds, DeviceWindow, Locate
@@ -160,6 +160,7 @@ class CudaWindow(LedgerWindow):
         is_blind = cuda.is_in_use and not cuda.sees_the_driver and (account is None or account.gap)
         if figures is UNTOUCHED and account is None and not (self._remainder.change or is_blind):
             return figures
+        self._remainder.note_first_uses(retained)
         figures = self._with_remainder(figures, locate)
         if account is not None:
             figures = _with_calls(figures, account, locate)
@@ -183,6 +184,7 @@ class CudaWindow(LedgerWindow):
             figures,
             gpu_peak=(figures.gpu_peak or 0) + kept,
             usage=usage,
+            evidence=replace(evidence or DeviceEvidence(), remainder=kept),
             unmeasured=figures.unmeasured | ({"gpu_remainder": _NOT_LISTED} if is_unlisted else {}),
         )
 

@@ -10,9 +10,12 @@ from typing import NamedTuple
 
 from ..._host.device_levels import Levels
 from ..._host.procfs import read_bytes
+from ..._model.accuracy import TRACKER_ACCURACY
+from ..._model.lifetimes import first_use_of
+from ..._model.retained import RetainedMemory
 from ..._model.sizes import KiB, MiB
 from ..._native import core
-from .driver import Driver
+from .driver import LIBRARY, Driver
 from .nvml import Nvml
 
 _NEW_CODE = 64 * KiB
@@ -61,7 +64,7 @@ class Remainder:
     """How the remainder has moved over the stretches of a window."""
 
     change: int | None = 0
-    warmup: int = 0  # the part of that which came with a context, or with new code
+    warmup: int = 0  # the part of that which came with a context, with new code, or with a first use
     has_started: bool = False
 
     def add(self, start: CardReading, end: CardReading) -> None:
@@ -74,6 +77,12 @@ class Remainder:
         self.change += step
         if has_started or end.code - start.code >= _NEW_CODE or step <= _BOOKKEEPING:
             self.warmup += max(step, 0)
+
+    def note_first_uses(self, retained: RetainedMemory) -> None:
+        """The driver's first use of a path takes memory on both sides, as when torch makes its pool of streams."""
+        on_host = sum(size for site, size in retained.warmup if site.library == first_use_of(LIBRARY))
+        if on_host >= TRACKER_ACCURACY:
+            self.warmup += max(self.kept, 0)
 
     @property
     def kept(self) -> int:

@@ -105,11 +105,11 @@ def inside_a_library(route: Route) -> Mechanism | None:
         named = (index + 1 for index, step in enumerate(route.steps[: route.grows]) if step.text)
         objects = objects[max(named, default=0) : route.grows + 1]
     found = (
-        name
+        Mechanism(name, shown_as=None if row.container else row.label)
         for name, row in KNOWN.items()
         if row.inside and any(is_named(value, row.inside) for value in objects)
     )
-    return next(map(Mechanism, found), None)
+    return next(found, None)
 
 
 def around_the_container(route: Route) -> Mechanism | None:

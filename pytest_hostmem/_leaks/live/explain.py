@@ -10,6 +10,7 @@ import gc
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from ..._devices.pool_blocks import live_blocks
 from ..._host import system
 from ..._host.allocators import open_heap
 from ..._host.stacks import stack_with
@@ -17,6 +18,7 @@ from ..._host.symbols import Symbols
 from ..._model.allocations import Block
 from ..._model.holder import Blame, Cycle, Holder, OtherHolder
 from ..._model.kinds import Cause
+from ..._model.lifetimes import first_use_of
 from ..._model.stack import Frames
 from ..._native import core
 from ..._peaks.attributor import Attributor
@@ -35,7 +37,7 @@ from .cohorts import BlockSource, Cohorts, Measure, without_measuring
 from .endings import Endings
 from .garbage import Collector
 from .schedule import size_of
-from .sites import LiveSite, Sites, first_use_of, unexplained
+from .sites import LiveSite, Sites, unexplained
 from .storing import Watches
 
 _MOST_SITES = 256  # in one look
@@ -96,7 +98,7 @@ class Explainer:
         """
         chosen = sorted((site for site in sites if site.bytes), key=lambda site: -site.bytes)[:_MOST_SITES]
         self._describe(*chosen)
-        runtimes = [s for s in chosen if is_a_runtimes_own(s.record) and not self.sites.pins(s.stack, s.kind)]
+        runtimes = [s for s in chosen if is_a_runtimes_own(s.record) and not self._has_pinned_blocks(s)]
         chosen = [site for site in chosen if site not in runtimes]
         self._mark_as_native(runtimes)
         if (
@@ -127,6 +129,17 @@ class Explainer:
         if (rest := unexplained(rest)) and wants_full_search():
             self._look_everywhere(rest, epoch)
 
+    def _has_pinned_blocks(self, site: LiveSite) -> bool:
+        """Whether it is the host's side of pinned blocks in use. Without any, it is a slab of the driver's own."""
+        if not self.sites.pins(site.stack, site.kind):
+            return False
+        mappings = self.cohorts.blocks_of([site]).get(site, [])
+        addresses = (block.address for block in live_blocks("pinned"))
+        if any(0 <= address - each.address < each.size for address in addresses for each in mappings):
+            return True
+        self.sites.update(site, library=first_use_of("libcuda"))
+        return False
+
     def _mark_as_native(self, sites: Iterable[LiveSite]) -> None:
         """Gives the sites the cause `native` without a search."""
         for site in (site for site in sites if not site.is_explained):
@@ -141,6 +154,9 @@ class Explainer:
         found = dict(zip(blocks, how(list(blocks.values())), strict=True)) if blocks else {}
         self.cohorts.update(died_in=epoch)  # other threads have gone on meanwhile
         for site, own in found.items():
+            # A graph has only torch's own blocks, but one stale pointer in it leads to all that CUDA knows of.
+            if site.is_a_vendors and any(holder.mechanism == "graph" for holder in own.holders):
+                found[site] = own = Found(obstacle=own.obstacle)
             is_busy = self.search.is_at_work(site.stack, max(site.alive, default=epoch))
             self.sites.update(site, is_in_flight=is_busy and 2 * (own.bytes - own.in_threads) <= site.bytes)
         return found

@@ -16,19 +16,18 @@ from ..._host.stacks import stack_with
 from ..._host.symbols import Library, Symbols
 from ..._model.allocations import KINDS_A_MEMORY, SAMPLED, BlockKind, memory_of
 from ..._model.kinds import Cause
-from ..._model.lifetimes import AllocationSite
+from ..._model.lifetimes import AllocationSite, first_use_of
 from ..._model.place import Site
 from ..._model.stack import Frames, Stack, without_offsets
 from ..._peaks.attributor import Attributor
 from ..._peaks.beneath import beyond_the_allocator, native_function
-from ..caches import BLAS, CUDA_COMPILERS, CUDA_ITSELF, CUDA_LIBRARIES
+from ..caches import BLAS, CUDA_COMPILERS, CUDA_ITSELF, CUDA_LIBRARIES, PINNING
 from ..warmup import IMPORTS
 
 _MOST_STACKS = 50_000  # some 20 MiB with their sites
 _MOST_NUMBERS = 1 << 48  # of calls and paths: too many to collide, and exact in any JSON reader
 _MAKES_TENSORS = ("input", "copy", "readback")
 _XLA = "xla_cuda_plugin.so"
-_PINNING = r"libcuda\.so\S* (None|cuMemHostAlloc|cuMemAllocHost)"  # they may leave no frame of their own
 _SYSTEMS = tuple(
     os.path.join(folder, "") for folder in (sys.prefix, sys.base_prefix, "/usr", "/lib", "/lib64")
 )
@@ -125,7 +124,7 @@ class Sites:
 
     def pins(self, stack: Stack, kind: int) -> bool:
         """Whether it is the host's side of pinned memory, which does have a holder."""
-        return kind == BlockKind.SHARED and self.is_made_by(_PINNING, stack)
+        return kind == BlockKind.SHARED and self.is_made_by(PINNING, stack)
 
     def _classify(self, key: int, kind: int, *, is_between: bool) -> tuple[LiveSite | None, int]:
         stack, is_users = stack_with(key), self._ownership.is_users
@@ -242,10 +241,6 @@ class Sites:
 def unexplained(sites: Iterable[LiveSite]) -> list[LiveSite]:
     """The sites that a full search may still explain."""
     return [s for s in sites if s.bytes and not (s.is_explained or s.is_searched or s.record.is_in_flight)]
-
-
-def first_use_of(library: str) -> str:
-    return f"a first call of {library.partition('.')[0]}"
 
 
 def _vendor_among(libraries: Iterable[Library]) -> str | None:

@@ -245,7 +245,8 @@ def _allocator(diagnosis: Diagnosis, kept: Sequence[Kept]) -> Words:
     if pinned > sum(each.allocator for each in kept) / 2:
         return Words(
             ["  no leak: the framework's pinned pool keeps a freed block of each size"],
-            "Reuse one pinned staging buffer, or empty the pool in teardown.",
+            "Reuse one pinned staging buffer, or empty the pool in teardown. "
+            "JAX's cannot be emptied: transfer in smaller pieces.",
         )
     for pool in POOLS:
         if 2 * sum(each.allocator for each in kept if each.pool == pool.name) > sum(

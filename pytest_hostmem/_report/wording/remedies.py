@@ -70,6 +70,10 @@ _BY_NATIVE_FUNCTION = {
         "A cuFFT plan is cached for each shape. Bound the cache: torch.backends.cuda.cufft_plan_cache.max_size, "
         "or CuPy's fft.config.get_plan_cache().set_size()."
     ),
+    r"libnccl": (
+        "Each NCCL communicator has buffers of its own until it is destroyed. Call destroy_process_group(group) in "
+        "teardown for each group that the test made, or share one group."
+    ),
     FFT_PLANS: (
         "The FFT keeps the plans of the lengths that it used last. That cache is bounded and has no setting: "
         "use fewer lengths, as scipy.fft.next_fast_len gives them, or allow for it."

@@ -2,6 +2,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 enum { INVALID_VALUE = 1, NOT_INITIALIZED = 3, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
@@ -25,6 +26,12 @@ static Pool default_pool = {DEVICE};
 void *subscriber, *served_copy; /* for cupti.c */
 
 void charge(int64_t bytes) { charged += (uint64_t)bytes; } /* as a kernel or a stream does */
+
+/* It takes memory on the host and on the card, and neither is a block. */
+int cuStreamCreate(void **stream) {
+    charge(8 * MiB);
+    return !(*stream = memset(malloc(MiB), 1, MiB));
+}
 
 static struct Block *block_at(uint64_t address) {
     uint64_t index = (address - FIRST) / APART;
@@ -67,6 +74,12 @@ int cuDevicePrimaryCtxRetain(void **context, int device) {
 int cuDevicePrimaryCtxReset_v2(int device) {
     memset(blocks, 0, sizeof *blocks * blocks_so_far);
     return charged = is_active = 0;
+}
+
+/* Small pinned blocks share a slab. */
+int cuMemAllocHost_v2(void **address, uint64_t size) {
+    *address = mmap(NULL, 2 * MiB, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    return 0;
 }
 
 int cuMemAlloc_v2(uint64_t *address, uint64_t size) { return make(address, (struct Block){size, 0, DEVICE}); }
