@@ -1,4 +1,4 @@
-"""What following costs a test with child processes: CPU time of the whole family, with and without it."""
+"""What following costs a test with child processes: wall time, and CPU time of the whole family."""
 
 import collections
 import resource
@@ -23,6 +23,9 @@ MODES = {
 def cpu_seconds():
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
     return time.process_time() + children.ru_utime + children.ru_stime
+
+
+CLOCKS = {"Wall time": time.perf_counter, "CPU time": cpu_seconds}
 
 
 def spawned():
@@ -63,12 +66,13 @@ WORKLOADS = {
 def test_work(name, repeat):
     """Each is a test of its own, since children are cheaper to watch below a peak that is already known."""
     work, count = WORKLOADS[name]
-    began = cpu_seconds()
+    began = [clock() for clock in CLOCKS.values()]
     for _ in range(count):
         work()
     if repeat:
         with open("costs.tsv", "a") as costs:
-            print(name, (cpu_seconds() - began) / count, sep="\t", file=costs)
+            for (kind, clock), start in zip(CLOCKS.items(), began, strict=True):
+                print(f"{kind} of {name}", (clock() - start) / count, sep="\t", file=costs)
 
 
 def costs_with(options):
@@ -84,7 +88,7 @@ if __name__ == "__main__":
         for mode, options in MODES.items():
             for name, seconds in costs_with(options):
                 costs[name, mode].append(float(seconds) * 1000)
-    print(f"| Median CPU time of | {' | '.join(MODES)} |\n| --- | --- | --- | --- |")
-    for name in WORKLOADS:
+    print(f"| Median | {' | '.join(MODES)} |\n| --- | --- | --- | --- |")
+    for name in sorted({name for name, _ in costs}):
         cells = (f"{statistics.median(costs[name, mode]):.1f} ms" for mode in MODES)
         print(f"| {name} | {' | '.join(cells)} |")
