@@ -232,12 +232,12 @@ def _library_function(step: Step, beneath: Frames) -> str | None:
     if step.callee and step.callee.startswith(f"{package}."):
         return step.callee
     frame = beneath[0] if "<locals>" not in beneath[0].function else _behind_a_wrapper(step, beneath)
-    return f"{package_of(frame.file)}.{frame.function.rpartition('<locals>.')[2]}"
+    return f"{package_of(frame.file)}.{frame.function.rpartition('<locals>.')[2]}" if frame else package
 
 
-def _behind_a_wrapper(step: Step, beneath: Frames) -> Frame:
+def _behind_a_wrapper(step: Step, beneath: Frames) -> Frame | None:
     """A frame to name in place of a closure: the function that the line names, or else the innermost public one."""
     names = {frame: frame.function.rpartition(".")[2] for frame in beneath if package_of(frame.file)}
     named = (frame for frame, name in names.items() if f"{name}(" in (step.code or ""))
     public = (frame for frame in reversed(names) if "<" not in frame.function and names[frame][0] != "_")
-    return next(named, None) or next(public, beneath[0])
+    return next(named, None) or next(public, None)

@@ -29,7 +29,7 @@ from .._peaks.attributor import Attributor
 from .._peaks.sites import allocating
 from .._report.text import printable
 from .._report.wording.full_card import full_card_lines
-from .exhaustion import FULL_CARD, message_of
+from .exhaustion import FULL_CARD, exhaustion_of, message_of
 
 _MOST_GROUPS = 6  # in each table
 
@@ -69,8 +69,7 @@ class OutOfMemoryReports:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, Any, Any]:
         report = yield
-        # Both torch and CuPy call their exception this.
-        if call.excinfo is not None and call.excinfo.type.__name__ == "OutOfMemoryError":
+        if call.excinfo and (exhaustion := exhaustion_of(call.excinfo.value)) and exhaustion.memory == "gpu":
             with self._faults.step():
                 card = self._full_card(call.excinfo.value)
                 if lines := full_card_lines(card):

@@ -113,7 +113,7 @@ def _worthwhile(replay: Replay, memory: str) -> Iterator[Candidate]:
 
 def _add_cohorts(ledger: Ledger, named: _Named, least: float) -> None:
     groups: dict[tuple[Source, Hashable], list[Cohort]] = defaultdict(list)
-    needed = _libraries_in_use(ledger.stages)
+    users = _users_by_library(ledger.stages)
     for cohort in ledger.cohorts:
         site, position = ledger.process.sites[cohort.site], ledger.position(cohort.born_in)
         is_warmup = site.library != IMPORTS and ledger.process.warmup.covers(site, cohort)
@@ -127,7 +127,7 @@ def _add_cohorts(ledger: Ledger, named: _Named, least: float) -> None:
             births[ledger.position(cohort.born_in)] += cohort.bytes
         shares = [Share(ledger.process.sites[cohort.site], cohort.bytes) for cohort in cohorts]
         first = ledger.stages[min(births)].record
-        if source is Source.IMPORT and _is_collection(first) and module_of(shares) in (*needed, None):
+        if source is Source.IMPORT and _is_collection(first) and module_of(shares) in (*users, None):
             continue  # the file needs that module, or may
         candidate = named(source, name)
         candidate.reliefs[ledger] = relief = ledger.holding(cohorts)
@@ -139,6 +139,11 @@ def _add_cohorts(ledger: Ledger, named: _Named, least: float) -> None:
             relief.own = Counter({at: _at_its_peak(ledger.stages[at], size) for at, size in births.items()})
         if source in (Source.FIXTURE, Source.COLLECTION):
             _leave_what_is_used(ledger, relief, first, cohorts)
+        elif source is Source.IMPORT:
+            held = relief.before_each(len(ledger.stages))
+            for position in users.get(module_of(shares) or "", ()):  # it would import the module for itself
+                relief.add(position, position + 1, -held[position])
+                relief.own[position] = 0
         elif source is Source.LEFTOVERS:
             for position, size in births.items():
                 relief.add(position + 1, _end_of_use(ledger.stages, position), -size)
@@ -167,10 +172,15 @@ def module_of(shares: Sequence[Share]) -> str | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def _libraries_in_use(stages: Sequence[Stage]) -> set[str]:
-    """The libraries in which the tests allocate. A test file cannot do without those."""
-    sites = (site for stage in stages if not _is_collection(stage.record) for site in stage.sites)
-    return {site.function.partition(".")[0] for site in sites if site.function}
+def _users_by_library(stages: Sequence[Stage]) -> dict[str, set[int]]:
+    """The positions of the stages that allocate in each library, in any memory. They cannot do without it."""
+    users: dict[str, set[int]] = defaultdict(set)
+    for position, stage in enumerate(stages):
+        on_gpu = stage.record.gpu_sites if isinstance(stage.record, TestRecord) else None
+        for site in () if _is_collection(stage.record) else (*stage.sites, *(on_gpu or ())):
+            if site.function:
+                users[site.function.partition(".")[0]].add(position)
+    return users
 
 
 def _at_its_peak(stage: Stage, size: int) -> int:

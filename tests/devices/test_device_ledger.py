@@ -238,6 +238,18 @@ def test_budgets_hold_and_break_alike_on_other_kinds_of_card(measure, card, rema
     assert remainder or "NVML" in test["unmeasured"]["gpu_remainder"]
 
 
+def test_jaxs_error_gets_the_live_blocks_and_their_holders_too(measure):  # noqa: F811
+    result = measure("""
+        KEPT = []
+
+        def test_keeps(): KEPT.append(frameworks.Tensor(frameworks.start_torch(), 64 * MiB))
+
+        def test_runs_out(): raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1GiB")
+    """)
+    finding = result.finding("out_of_memory")
+    assert "64 MiB in tensors from earlier tests" in finding["message"] and "KEPT" in finding["holder"]
+
+
 def test_the_pinned_pool_of_an_older_torch_is_cache_too(measure):  # noqa: F811
     result = measure(SUITE.replace("libtorch_cuda.so", "libtorch_older.so"), "-k", "starts or pinning")
     assert (result.code, result.findings()) == (0, []), result.out

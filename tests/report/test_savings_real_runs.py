@@ -263,3 +263,19 @@ def test_a_wide_fixtures_server_is_a_saving_while_it_runs(suite, scope, saves):
     """)
     found = [each["bytes"] for each in suite.measure().run["savings"] if each["subject"] == "server"]
     assert found == [about(size * MiB) for size in saves]
+
+
+@pytest.mark.parametrize(("maker", "is_offered"), [("heavy", False), ("np", True)])
+def test_an_import_is_no_saving_where_the_largest_test_works_in_that_library(suite, maker, is_offered):
+    suite.write(
+        "TABLE = b'x' * (80 << 20)\ndef ones(size, dtype): return b'x' * size", "site-packages/heavy.py"
+    )
+    suite.write(f"""
+        sys.path.insert(0, "site-packages")
+
+        def test_it():
+            import heavy
+            {maker}.ones(40 * MiB, "u1")
+    """)
+    messages = [each["message"] for each in suite.measure().run["savings"]]
+    assert any("the import of heavy" in each for each in messages) == is_offered

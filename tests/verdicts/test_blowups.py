@@ -101,3 +101,17 @@ def test_a_real_one_names_the_function_behind_the_wrapper(suite):
     """)
     finding = suite.measure().finding("outlier", subject="test_it.py::test_it[std]")
     assert "rolling.spread makes 120 MiB, 60 times the test's 2 MiB of inputs" in finding["message"]
+
+
+def test_a_wrapper_with_nothing_public_behind_it_is_named_by_its_library(suite):
+    suite.write(
+        "def _wrap():\n    def reraise(): return b'x' * (32 << 20)\n    return reraise\nsort = _wrap()",
+        "site-packages/jitted.py",
+    )
+    suite.write("""
+        sys.path.insert(0, "site-packages")
+        import jitted
+
+        def test_it(): getattr(jitted, "sort")()
+    """)
+    assert suite.measure().tests[0]["sites"][0]["function"] == "jitted"

@@ -239,7 +239,10 @@ def _unreleased_remedy(groups: Sequence[Unreleased]) -> str:
 
 def _live_remedy(diagnosis: Diagnosis) -> str:
     if not diagnosis.holders:
-        return "A tensor is still alive. Drop it in teardown; empty_cache() does not free it."
+        return (
+            "A tensor is still alive, and empty_cache() does not free it. Drop it in teardown. If no variable of "
+            "yours has it, C++ code may, as torch does with cuDNN's dropout state."
+        )
     main = diagnosis.holders[0]
     if main.mechanism or main.also or main.reset or main.owner != "user":
         return remedies.for_holder(main)
@@ -247,5 +250,8 @@ def _live_remedy(diagnosis: Diagnosis) -> str:
 
 
 def _native_remedy(memory: str) -> str:
-    call = "cudaFree" if memory == "gpu" else "cudaFreeHost, cudaHostUnregister or munlock"
-    return f"No tensor holds it: look for a missing {call}, or a library's cache of plans or buffers."
+    missing = {
+        "gpu": "a missing cudaFree, for streams, graphs or modules that are never destroyed",
+        "pinned": "a missing cudaFreeHost, cudaHostUnregister or munlock",
+    }
+    return f"No tensor holds it: look for {missing[memory]}, or for a library's cache of plans or buffers."
