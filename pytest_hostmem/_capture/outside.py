@@ -197,7 +197,7 @@ class OutsideWatch:
         if window.sightings or held or has_records:
             sightings, rise = self._sightings(window), max(held - window.children, 0)
             sightings.note(rise, shares, self._gauge.activity, looks_for_cards=window.request.is_careful)
-            logs = sightings.pause(shares.keys())
+            logs = sightings.pause(shares)
             self._imports.end_turn(logs, shares)
         window.children_kept += self._growth.between(start, window.child_level, logs)
 

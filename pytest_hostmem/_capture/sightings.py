@@ -27,6 +27,8 @@ class Sightings:
         self._card_levels: Mapping[int, CardLevels | None] = {}  # by pid, when it last resumed
         self._logs: list[ChildLog] = []
         self._largest_dropped = 0
+        self._of_fixtures: Set[int] = frozenset()  # started while it was paused
+        self._unfollowed = 0
 
     def begin(self, running: Set[int], shares: Mapping[int, ProcessMemory]) -> None:
         self.begin_idle(running, shares)
@@ -39,7 +41,8 @@ class Sightings:
         self.older = frozenset(running)
 
     def resume(self, running: Set[int]) -> None:
-        self.older = self.older | (running - self._running)
+        started = running - self._running - self.older
+        self._of_fixtures, self.older = self._of_fixtures | started, self.older | started
         if self._following:
             self._following.next_turn()
             self._card_levels = self._following.cards(running)
@@ -64,16 +67,24 @@ class Sightings:
         if self._following:
             self._following.prune(running | self._at_peak.keys())
 
-    def pause(self, running: Set[int]) -> list[ChildLog]:
+    def pause(self, shares: Mapping[int, ProcessMemory]) -> list[ChildLog]:
         """Ends the children's turn, and returns their records of it."""
-        self._running = frozenset(running)
+        self._running = running = frozenset(shares)
         logs: list[ChildLog] = []
         if self._following:
             logs, dropped = self._following.take(running, self._at_peak.keys())
             self._logs += logs
             self._largest_dropped = max(self._largest_dropped, dropped)
             self._note_cards(self._following.cards(running))
+        # A wide fixture need not wait until its processes are ready, so their start can fall in this window.
+        others = running - self._of_fixtures - {log.pid for log in self._logs}
+        self._unfollowed = sum(self._gain_unfollowed(pid, shares[pid]) for pid in others)
         return logs
+
+    def _gain_unfollowed(self, pid: int, share: ProcessMemory) -> int:
+        before = self._first.get(pid, share).proportional if pid in self.older else 0
+        gain = share.proportional - before
+        return 0 if gain <= 0 or (self._following and self._following.follows(pid)) else gain
 
     def _note_cards(self, levels: Mapping[int, CardLevels | None]) -> None:
         older, change = self._card.older, self._card.change
@@ -117,4 +128,5 @@ class Sightings:
             ),
             self._largest_dropped,
             following.count_oom_kills() if following else 0,
+            self._unfollowed,
         )

@@ -93,11 +93,14 @@ class Following:
         return bool(self._names())
 
     def running(self, known: Container[int]) -> list[int]:
-        """The followed processes other than `known`. Each maps our file, so no stranger with a reused pid passes."""
+        """The followed processes other than `known`."""
         pids = {*self._found, *map(files.pid_of, files.stems(self._names()))} - {system.getpid()}
-        turn = f"{self._folder.rpartition('/')[2]}/turn"
-        self._found = found = [pid for pid in pids if pid not in known and maps_file(pid, turn)]
+        self._found = found = [pid for pid in pids if pid not in known and self.follows(pid)]
         return found
+
+    def follows(self, pid: int) -> bool:
+        """Each followed process maps our file, so no stranger with a reused pid passes."""
+        return self.is_on and maps_file(pid, f"{self._folder.rpartition('/')[2]}/turn")
 
     def take(self, running: Set[int], spared: Set[int]) -> tuple[list[ChildLog], int]:
         """Ends the turn. Returns its records, and the largest allocation of any child whose record was dropped."""

@@ -11,6 +11,8 @@ from .holder import Holder
 from .place import Place, Site
 from .stack import Stack
 
+NOT_FOLLOWED = "not followed"  # as a child's role; its peak is what those processes gained and still had
+
 
 class ProcessMemory(NamedTuple):
     """One process's memory, as the kernel counts it."""
@@ -79,6 +81,7 @@ class ChildEvidence(NamedTuple):
     card: CardUse
     largest_dropped: int  # the largest allocation by a child for whose record there was no room
     oom_kills: int
+    unfollowed: int  # what those that are not followed gained, and still had at the end
 
 
 @frozen
@@ -104,7 +107,7 @@ class ChildNotes:
 
 @frozen
 class Child:
-    """A descendant that recorded itself."""
+    """A descendant that recorded itself. One with the role `NOT_FOLLOWED` stands for all that cannot."""
 
     role: str  # such as "rank 1", "worker 0" or "child 2"
     peak: int  # the most that its own blocks held at once, without its imports

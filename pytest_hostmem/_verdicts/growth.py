@@ -16,12 +16,14 @@ from .._model.holder import Holder
 from .._model.kinds import Cause, Kind
 from .._model.place import Place
 from .._model.records import TestRecord
+from .._model.sizes import format_size
 from .checks import lower_bound, with_warmup
 from .churn import is_a_buffer
 from .diagnosis import diagnose, diagnose_records, located
 from .lasting_children import (
     is_of_lasting_children,
     piles_up_in_a_holder,
+    untold_growth,
     without_a_trickle,
     without_their_start,
 )
@@ -80,7 +82,7 @@ def growth_verdicts(subject: str, trends: Iterable[Trend], least: int = 0) -> li
 
 
 def against_budget(
-    subject: str, cases: Cases, trends: Iterable[Trend], limit: float
+    subject: str, cases: Cases, trends: Sequence[Trend], limit: float
 ) -> tuple[list[Verdict], Check]:
     """Checks the budget, with a verdict for each cause that broke it. Each memory is averaged over all the cases."""
     judged = [case for case in cases if case.kept and case.outcome != "skipped"]
@@ -97,6 +99,9 @@ def against_budget(
         return verdicts, check
     if reason := next(filter(None, (lower_bound(case, "retained") for case in judged)), None):
         return [], replace(check, gap=Gap.LOWER_BOUND, reason=reason)
+    untold = untold_growth(judged, trends)
+    if most["children"] + untold / len(judged) > max(limit, thresholds.FINEST_BUDGET):
+        return [], replace(check, gap=Gap.NOT_FOLLOWED, reason=f"they gained {format_size(untold)}")
     warmup = sum(case.warmup or 0 for case in judged)
     return [], with_warmup(check, warmup, judged) if most["host"] + warmup / len(judged) > limit else check
 

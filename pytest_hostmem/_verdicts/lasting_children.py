@@ -8,7 +8,8 @@ from dataclasses import replace
 from .._leaks.growth import Trend
 from .._leaks.history import History
 from .._leaks.thresholds import NOTICEABLE
-from .._model.accuracy import PEAK_ACCURACY
+from .._model.accuracy import PEAK_ACCURACY, SMALLEST_STEP
+from .._model.children import NOT_FOLLOWED
 from .._model.place import Place
 from .._model.records import TestRecord
 
@@ -36,10 +37,20 @@ def without_their_start(trends: Iterable[Trend]) -> Iterator[Trend]:
     for trend in trends:
         if is_of_lasting_children(trend):
             first = min(trend.kept)
-            in_blocks = min(trend.kept[first], _in_blocks(_cases(trend)[first]))
-            yield from _with(trend, trend.kept | {first: in_blocks})
+            yield from _with(trend, trend.kept | {first: trend.kept[first] - _start_of(trend)[1]})
         else:
             yield trend
+
+
+def untold_growth(cases: Iterable[TestRecord], trends: Iterable[Trend]) -> int:
+    """What children that are not followed gained outside the trends' steps: as their start, or in steps too small.
+
+    No blocks can show that this was not a leak.
+    """
+    steps = [(case, case.kept.children) for case in cases if case.kept]
+    small = sum(min(size, _unfollowed(case)) for case, size in steps if abs(size) < SMALLEST_STEP)
+    starts = (_start_of(trend) for trend in trends if is_of_lasting_children(trend))
+    return max(small, 0) + sum(min(size, _unfollowed(case)) for case, size in starts)
 
 
 def without_a_trickle(trends: Iterable[Trend]) -> Iterator[Trend]:
@@ -63,6 +74,16 @@ def piles_up_in_a_holder(trend: Trend) -> bool:
 
 def _cases(trend: Trend) -> Sequence[TestRecord]:
     return [case for case in trend.row if isinstance(case, TestRecord)]
+
+
+def _start_of(trend: Trend) -> tuple[TestRecord, int]:
+    """The first case in which they rose, and the part of that rise which their blocks do not explain."""
+    case = _cases(trend)[first := min(trend.kept)]
+    return case, max(trend.kept[first] - _in_blocks(case), 0)
+
+
+def _unfollowed(case: TestRecord) -> int:
+    return sum(child.peak for child in case.child_processes if child.role == NOT_FOLLOWED)
 
 
 def _in_blocks(case: TestRecord, lines: set[Place | None] | None = None) -> int:

@@ -74,6 +74,7 @@ class Gap(Enum):
     LOWER_BOUND = auto()
     UNATTRIBUTED = auto()
     GUESSED = auto()  # the categories come from samples
+    NOT_FOLLOWED = auto()  # what such children gained may be only their start
     ONE_CASE = auto()
     NO_DEVICE = auto()
     FAULT = auto()

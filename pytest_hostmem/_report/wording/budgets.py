@@ -19,6 +19,10 @@ _UNCHECKED = "budget was not checked"
 _THANKS_TO_WARMUP = "of warm-up was set aside"
 _MOST_WARMUP_PARTS = 2
 _WITH_THE_TRACKER = "Install pytest-hostmem where there is a C compiler and leave tracing on"
+_CURES: dict[Gap | None, str] = {
+    Gap.GUESSED: _WITH_THE_TRACKER,
+    Gap.NOT_FOLLOWED: "Start such a process in a wider fixture and have it keep nothing, or stop it with its test",
+}
 
 
 def over(check: Check) -> str:
@@ -93,11 +97,7 @@ _WORDINGS: dict[str, Callable[[OverBudget], Words]] = {
 
 
 def not_measured(verdict: Verdict, check: Check) -> Words:
-    cure = (
-        _WITH_THE_TRACKER
-        if check.gap is Gap.GUESSED or "the tracker" in (check.reason or "")
-        else "Mend that"
-    )
+    cure = _WITH_THE_TRACKER if "the tracker" in (check.reason or "") else _CURES.get(check.gap, "Mend that")
     return Words(
         [f"the `{check.key}` budget cannot be measured: {_why(check)}"],
         f"{cure}, or waive the budget with `{check.key}=None`. For a warning in place of a failure, "
@@ -113,6 +113,10 @@ def _why(check: Check) -> str:
             return "enough of the peak is unattributed to break it"
         case Gap.GUESSED:
             return f"the peak is enough to break it, and {check.reason or 'sites are approximate'}"
+        case Gap.NOT_FOLLOWED:
+            return (
+                f"child processes that are not followed stay, and {check.reason}, which is enough to break it"
+            )
         case Gap.ONE_CASE:
             return "it takes two cases that ran"
         case Gap.FAULT:
