@@ -53,6 +53,11 @@ def untold_growth(cases: Iterable[TestRecord], trends: Iterable[Trend]) -> int:
     return max(small, 0) + sum(min(size, _unfollowed(case)) for case, size in starts)
 
 
+def are_mostly_copies(cases: Sequence[TestRecord]) -> bool:
+    """Whether in most cases most of the children's rise is pages that they had shared with their parents."""
+    return 2 * sum(map(_has_mostly_copied, cases)) > len(cases)
+
+
 def without_a_trickle(trends: Iterable[Trend]) -> Iterator[Trend]:
     """Any job touches a few more pages. That would hide that a cache has stopped filling."""
     for trend in trends:
@@ -80,6 +85,13 @@ def _start_of(trend: Trend) -> tuple[TestRecord, int]:
     """The first case in which they rose, and the part of that rise which their blocks do not explain."""
     case = _cases(trend)[first := min(trend.kept)]
     return case, max(trend.kept[first] - _in_blocks(case), 0)
+
+
+def _has_mostly_copied(case: TestRecord) -> bool:
+    """The copies are known only at the peak, which can have been that of a child that has ended."""
+    rise = case.kept.children if case.kept else 0
+    copied = sum(site.bytes for site in case.child_sites or () if site.category == "forked")
+    return 2 * min(copied, rise - _in_blocks(case) - _unfollowed(case)) > rise
 
 
 def _unfollowed(case: TestRecord) -> int:

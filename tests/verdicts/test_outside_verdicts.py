@@ -32,6 +32,7 @@ def test_a_segment_is_not_told_again_as_a_file_on_a_tmpfs():
 def test_only_children_that_become_more_fail_a_strict_run(counts, fails):
     (finding,) = judged(*sweep(Kept(children=SIZE, child_count=n) for n in counts), strict=True).findings
     assert (finding.failed, "left running" in finding.message) == (fails, fails)
+    assert ("rose from 1 to 5" in finding.message) == fails
 
 
 @pytest.mark.parametrize(("held", "named"), [(SIZE, "m.BATCHES[0]"), (SIZE // 8, None)])

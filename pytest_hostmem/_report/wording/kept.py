@@ -13,7 +13,7 @@ from ..._model.pools import POOLS
 from ..._model.records import Kept
 from ..._model.sizes import format_size
 from ..._verdicts.diagnosis import cured_together, cycle_name
-from ..._verdicts.lasting_children import has_lasting_children
+from ..._verdicts.lasting_children import are_mostly_copies, has_lasting_children
 from ..._verdicts.verdict import Diagnosis, Growth, OverModel, OverRetained, PiledUp, Verdict
 from ..text import plural
 from . import devices, remedies
@@ -201,10 +201,17 @@ def _remedy(cause: Cause, diagnosis: Diagnosis) -> str:
 
 def _children(diagnosis: Diagnosis) -> Words:
     are_the_same = has_lasting_children(diagnosis.cases)
+    if are_the_same and not diagnosis.holders and are_mostly_copies(diagnosis.cases):
+        what = "  forked processes that outlive the tests copy pages that they had shared with their parent"
+        return Words([what, *_line("started", diagnosis.stored_at)], remedies.FOR_COPIES)
     what = (
         "child processes that outlive the tests grow" if are_the_same else "child processes are left running"
     )
-    lines = _line("started", diagnosis.stored_at) + holder_lines(diagnosis, 0, 1)
+    counts = [case.kept.child_count for case in diagnosis.cases if case.kept and case.kept.child_count]
+    lines = []
+    if not are_the_same and len(set(counts)) > 1:
+        lines.append(f"  new ones start and stay: their number rose from {min(counts)} to {max(counts)}")
+    lines += _line("started", diagnosis.stored_at) + holder_lines(diagnosis, 0, 1)
     lines += _line("allocated", diagnosis.site) if diagnosis.site != diagnosis.stored_at else []
     return Words(
         [f"  {what}, and RSS does not show what they hold", *lines],

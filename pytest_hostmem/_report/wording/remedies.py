@@ -169,6 +169,12 @@ def for_tmpfs(file: str | None) -> str:
     )
 
 
+FOR_COPIES = (
+    "That is no leak: each process copies a page only once, when it writes to it or counts a reference. "
+    "For less, fork fewer workers, or keep their data in arrays and not in many objects."
+)
+
+
 def for_children(started_at: Place | None, *, are_the_same: bool) -> str:
     if are_the_same:
         return (
@@ -180,7 +186,10 @@ def for_children(started_at: Place | None, *, are_the_same: bool) -> str:
             "A DataLoader's workers live as long as its iterator, and with persistent_workers as long as the loader. "
             "Drop both before the test ends."
         )
-    return "Stop each process before its test ends: terminate() and join() it, or close its pool."
+    return (
+        "Stop each process before its test ends: terminate() and join() it, or close its pool. "
+        "If a shared pool starts its workers on demand, start them all in a wider fixture."
+    )
 
 
 def in_a_child(cure: str) -> str:
