@@ -126,5 +126,7 @@ class Loops:
 
     def _level(self, window: Window, step: int) -> StepLevel:
         reading = self._process.read()
-        children = None if window.request.step_growth is None else self._outside.children_anonymous()
+        children = (
+            None if window.request.step_growth is None else self._outside.children_at_step(window, step)
+        )
         return StepLevel(step, reading.host, *window.device.sample(reading.locked), children)

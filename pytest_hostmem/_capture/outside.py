@@ -10,6 +10,7 @@ from .._host import privacy, system
 from .._host.children import Children, Pulse
 from .._host.segments import Segments, inodes, mappers
 from .._host.tmpfs import TmpfsFiles
+from .._leaks.thresholds import WARMUP_STEPS
 from .._model.accuracy import SMALLEST_STEP
 from .._model.allocations import LARGE
 from .._model.capture import NOTHING_OUTSIDE, Outside
@@ -120,9 +121,12 @@ class OutsideWatch:
     def wait_for_children(self) -> None:
         self._children.wait_until_still()
 
-    def children_anonymous(self) -> int | None:
+    def children_at_step(self, window: Window, step: int) -> int | None:
         """The sum of their own counts, in which a shared page counts several times. It is good for changes only."""
         activity = self._children.activity() if self._children.exist() else None
+        # Their records are slow to read. The first step stands for the warm-up of a short loop.
+        if activity and step in (1, WARMUP_STEPS):
+            self._sightings(window).note_step(step, activity)
         return sum(pages.anonymous + pages.swapped for pages in activity.values()) if activity else None
 
     def poll_children_if_due(self, window: Window) -> float:

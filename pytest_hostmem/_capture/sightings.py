@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Set
+from collections.abc import Container, Mapping, Set
 
 from .._children.following import Following
 from .._host.children import Activity, uses_a_card
-from .._model.children import CardLevels, CardUse, ChildEvidence, ChildLog, ProcessMemory
+from .._model.children import CardLevels, CardUse, ChildBlocks, ChildEvidence, ChildLog, ProcessMemory
+from .._peaks.live_set import live_by_stack
 
 _MOST_REMEMBERED = 1024  # processes
 
@@ -29,6 +30,7 @@ class Sightings:
         self._largest_dropped = 0
         self._of_fixtures: Set[int] = frozenset()  # started while it was paused
         self._unfollowed = 0
+        self._at_steps: dict[int, ChildBlocks] = {}
 
     def begin(self, running: Set[int], shares: Mapping[int, ProcessMemory]) -> None:
         self.begin_idle(running, shares)
@@ -61,6 +63,12 @@ class Sightings:
         self._most_locked = max(self._most_locked, sum(share.locked for share in shares.values()))
         if looks_for_cards:
             self._on_a_card = self._on_a_card.union(filter(uses_a_card, shares.keys() - self._on_a_card))
+
+    def note_step(self, step: int, running: Container[int]) -> None:
+        records = self._following.peek(running, {}) if self._following else ()
+        self._at_steps[step] = {
+            (log.pid, stack): held for _, log in records for stack, held in live_by_stack(log.host).items()
+        }
 
     def prune(self, running: Set[int]) -> None:
         """Bounds the records of ended children, but keeps those that tell what the peak was made of."""
@@ -129,4 +137,5 @@ class Sightings:
             self._largest_dropped,
             following.count_oom_kills() if following else 0,
             self._unfollowed,
+            self._at_steps,
         )

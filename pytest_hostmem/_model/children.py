@@ -73,6 +73,9 @@ class CardUse(NamedTuple):
     locked: int = 0  # the most that their locked memory rose
 
 
+ChildBlocks = Mapping[tuple[int, Stack], tuple[int, int]]  # the live bytes and blocks, by pid and stack
+
+
 class ChildEvidence(NamedTuple):
     logs: tuple[ChildLog, ...]
     at_peak: Mapping[int, ProcessMemory]  # by pid, at the highest poll
@@ -82,6 +85,7 @@ class ChildEvidence(NamedTuple):
     largest_dropped: int  # the largest allocation by a child for whose record there was no room
     oom_kills: int
     unfollowed: int  # what those that are not followed gained, and still had at the end
+    at_steps: Mapping[int, ChildBlocks]  # by step, for those with which a loop's warm-up can end
 
 
 @frozen

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from .._model.allocations import AllocationLog
+from .._model.stack import Stack
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -48,6 +49,17 @@ def totals_by(log: AllocationLog, keys: Sequence[Key]) -> Iterator[Mapping[Key, 
             totals[keys[row]] += size - held[row]
             held[row] = size
         yield totals
+
+
+def live_by_stack(log: AllocationLog) -> dict[Stack, tuple[int, int]]:
+    """The bytes and the blocks that each stack had at the end. Offsets go, since Python moves them as it runs."""
+    found: dict[Stack, tuple[int, int]] = {}
+    for held in live_at(log, len(log.moments)):
+        own = log.allocations[held.row].stack
+        stack = Stack(tuple(frame._replace(offset=-1) for frame in own.frames), running=own.running)
+        size, blocks = found.get(stack, (0, 0))
+        found[stack] = size + held.bytes, blocks + held.blocks
+    return found
 
 
 def live_at(log: AllocationLog, moment: int) -> list[Held]:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import json
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,15 +12,16 @@ from .._leaks.piles import MOST_SITES, is_worth_reporting, without_paced_garbage
 from .._leaks.stores.finder import StoreFinder
 from .._leaks.thresholds import FEWEST_EPOCHS
 from .._model.accumulation import Accumulation, Steps
-from .._model.children import ChildLog, ChildNotes, ChildPile
+from .._model.children import ChildBlocks, ChildEvidence, ChildLog, ChildNotes, ChildPile
 from .._model.edges import Via
 from .._model.holder import Cycle, Holder
 from .._model.kinds import Cause
 from .._model.lifetimes import AllocationSite
 from .._model.place import Site
 from .._model.records import TestRecord
+from .._model.stack import Stack
 from .._peaks.attributor import Attributor
-from .._peaks.live_set import live_at
+from .._peaks.live_set import live_at, live_by_stack
 from .._peaks.sites import Charge, SiteMaker, allocating
 from .._storage.codec import decode
 
@@ -50,10 +50,10 @@ class ChildPiles:
         self._stores = stores
         self._sweep = sweep
 
-    def added_to(self, record: TestRecord, logs: Sequence[ChildLog], *, was_stopped: bool) -> TestRecord:
+    def added_to(self, record: TestRecord, evidence: ChildEvidence, *, was_stopped: bool) -> TestRecord:
         owners: dict[Hashable, list[_Part]] = collections.defaultdict(list)
         holders = []
-        for log in (log for log in logs if log.notes):
+        for log in (log for log in evidence.logs if log.notes):
             notes = decode(ChildNotes, json.loads(log.notes))
             for part in self._parts(log, _by_line(without_paced_garbage(notes.piles))):
                 pile = part.pile
@@ -62,31 +62,59 @@ class ChildPiles:
                 owners[pile.memory, owner].append(part)
             kept = (part.line for part in self._parts(log, notes.older if log.is_running else ()))
             holders += [replace(line.holder, bytes=line.left) for line in kept if line.holder and line.left]
-        found = [*filter(None, (_accumulation(parts, was_stopped=was_stopped) for parts in owners.values()))]
+        judged = ((_accumulation(parts, was_stopped=was_stopped), parts) for parts in owners.values())
+        found = [(pile, parts) for pile, parts in judged if pile]
         budget = record.budgets.get("step_growth")
-        steps = record.steps and self._with_growth(record.steps, logs, found, budget)
-        return replace(
-            record, accumulations=(*record.accumulations, *found), child_holders=tuple(holders), steps=steps
-        )
+        steps = record.steps and self._with_growth(record.steps, evidence, found, budget)
+        piles = (*record.accumulations, *(pile for pile, _ in found))
+        return replace(record, accumulations=piles, child_holders=tuple(holders), steps=steps)
 
     def _with_growth(
-        self, steps: Steps, logs: Sequence[ChildLog], piles: list[Accumulation], budget: float | None
+        self,
+        steps: Steps,
+        evidence: ChildEvidence,
+        found: list[tuple[Accumulation, list[_Part]]],
+        budget: float | None,
     ) -> Steps:
-        """Adds the children's rise as far as their blocks explain it. The rest is free heap, or imports."""
-        if budget is None or (rise := _steady_rise(steps)) <= 0:
+        """Adds the children's rise as far as their new blocks explain it. The rest is free heap, or imports.
+
+        A record can be a block off at either end of the loop. So a gain of fewer blocks than make a pile counts only
+        as far as both halves of the loop show it.
+        """
+        average, slower = _rises(steps)
+        if budget is None or average <= 0:
             return steps
-        left = sum(
-            size
-            for log in logs
-            for row, _, size in live_at(log.host, len(log.host.moments))
-            if not self._attributor.is_import(log.host.allocations[row].stack)
+        count = steps.count - steps.warmup
+        early = evidence.at_steps.get(
+            max((at for at in evidence.at_steps if at <= steps.warmup), default=0), {}
         )
-        piles = [
-            replace(pile, step_bytes=pile.bytes // steps.count) for pile in piles if pile.memory == "children"
-        ]
-        growth = min(rise, max(left, sum(pile.bytes for pile in piles)) // steps.count)
+        gains = [gain for log in evidence.logs for gain in self._gains(log, early)]
+        piles = []
+        for pile, parts in found:  # a child that has ended may have freed these before its last record
+            size = pile.bytes - sum(self._had(part, early) for part in parts)
+            piles += (
+                [replace(pile, step_bytes=size // count)] if pile.memory == "children" and size > 0 else []
+            )
+        in_all = max(sum(size for size, _ in gains) // count, sum(pile.step_bytes or 0 for pile in piles))
+        piled = sum(size for size, blocks in gains if blocks >= FEWEST_EPOCHS) // count
+        growth = max(min(average, piled), min(slower, in_all))
         kept = (*steps.kept, *piles) if growth > budget else steps.kept
         return replace(steps, growth=steps.growth | {"children": growth}, kept=kept)
+
+    def _gains(self, log: ChildLog, early: ChildBlocks) -> Iterator[tuple[int, int]]:
+        """The bytes and the blocks that each stack gained after the warm-up."""
+        for stack, (size, blocks) in live_by_stack(log.host).items():
+            size_then, blocks_then = early.get((log.pid, stack), (0, 0))
+            if size > size_then and not self._attributor.is_import(stack):
+                yield size - size_then, blocks - blocks_then
+
+    def _had(self, part: _Part, early: ChildBlocks) -> int:
+        own = ((stack, size) for (pid, stack), (size, _) in early.items() if pid == part.log.pid)
+        return sum(size for stack, size in own if self._is_of(part.pile, stack))
+
+    def _is_of(self, pile: ChildPile, stack: Stack) -> bool:
+        step = self._attributor.of(stack).innermost
+        return step is not None and (step.filename, step.line) == (pile.file, pile.line)
 
     def _parts(self, log: ChildLog, piles: Iterable[ChildPile]) -> Iterator[_Part]:
         return (_Part(log, pile, line) for pile in piles if (line := self._line(log, pile)))
@@ -96,8 +124,7 @@ class ChildPiles:
         left = {row: size for row, _, size in live_at(ledger, len(ledger.moments))}
         charges: list[Charge] = []
         for row, (stack, *_) in enumerate(ledger.allocations):
-            step = self._attributor.of(stack).innermost
-            if step and (step.filename, step.line) == (pile.file, pile.line):
+            if self._is_of(pile, stack):
                 charges.append(allocating(stack, left.get(row, 0), self._attributor))
         if not charges:
             return None
@@ -141,14 +168,16 @@ def _accumulation(parts: list[_Part], *, was_stopped: bool) -> Accumulation | No
     return replace(pile, stays=stays, children=tuple(sorted(roles.values())))
 
 
-def _steady_rise(steps: Steps) -> int:
-    """What the children gained a step in the slower half of the loop, since a cache or a heap fills in the first."""
+def _rises(steps: Steps) -> tuple[int, int]:
+    """What the children gained a step after the warm-up: on average, and in the slower half of the loop."""
     running = steps.levels[:-1]  # a DataLoader's workers have ended by the last
     levels = [(each.step, each.children) for each in running if each.children and each.step >= steps.warmup]
-    if len(levels) <= FEWEST_EPOCHS:
-        return 0
-    marks = itertools.pairwise((levels[0], levels[len(levels) // 2], levels[-1]))
-    return min((after - before) // (last - first) for (first, before), (last, after) in marks)
+
+    def rise(part: list[tuple[int, int]]) -> int:
+        return (part[-1][1] - part[0][1]) // (part[-1][0] - part[0][0]) if len(part) > 1 else 0
+
+    middle = len(levels) // 2
+    return rise(levels), min(rise(levels[: middle + 1]), rise(levels[middle:]))
 
 
 def _has_outlasted_its_call(part: _Part) -> bool:

@@ -134,7 +134,7 @@ class GuardedMeter:
                             self._attributor, maker, self.meter.retention.stores, window.request.sweep
                         )
                         record = piles.added_to(
-                            record, capture.outside.evidence.logs, was_stopped=leftovers.was_stopped
+                            record, capture.outside.evidence, was_stopped=leftovers.was_stopped
                         )
                 self._attributor.begin_case({})
                 self._publish(self.meter.retention.take_lifetimes(self._publisher.worker))

@@ -253,3 +253,34 @@ def test_what_workers_keep_counts_against_step_growth(suite):
     alone, several = sorted(result.findings("budget"), key=lambda each: each["subject"])
     assert alone["holder"].startswith("test_it.KEPT[")
     assert f"test_it.py:{suite.line_of('# the job')}" in several["message"]
+
+
+def test_step_growth_in_a_worker_is_the_average_after_the_warm_up(suite):
+    suite.write("""
+        import multiprocessing
+        from pytest_hostmem import steps
+
+        KEPT = []
+        LOOPS = {
+            "first half": (40, range(18)),
+            "second half": (40, range(26, 40)),
+            "short": (6, range(6)),
+            "warm-up": (40, range(3)),
+        }
+
+        def job(step, keeps):
+            np.ones((step % 10 + 1) * 3 * MiB, "u1")  # the free heap grows by these
+            if keeps:
+                KEPT.append(np.ones(4 * MiB, "u1"))
+
+        @pytest.mark.hostmem(step_growth="256 KiB")
+        @pytest.mark.parametrize("name", LOOPS)
+        def test_it(name):
+            count, keeping = LOOPS[name]
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                for step in steps(range(count)):
+                    pool.apply(job, [step, step in keeping])
+                pool.close()
+                pool.join()
+    """)
+    assert [test["outcome"] for test in suite.measure().tests] == ["failed", "failed", "failed", "passed"]
