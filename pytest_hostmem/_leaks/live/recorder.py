@@ -104,7 +104,8 @@ class Recorder:
 
         is_due = own and (is_new or is_over() or row.has_just_qualified() or row.needs_a_full_search())
         if is_due or (is_last and row.needs_a_last_look()):
-            self._explainer.look(row.grown_sites(), window.number, wants_full_search)
+            sites = row.grown_sites() if is_last or is_over() else row.open_sites()
+            self._explainer.look(sites, window.number, wants_full_search)
         if is_last or not (row.sites or row.allowed):
             self._end_row(window.row)
 

@@ -26,13 +26,19 @@ class Row:
     def grown_sites(self) -> list[LiveSite]:
         return [site for site in self.sites if site.has_grown or not (site.is_explained or site.is_searched)]
 
+    def open_sites(self) -> list[LiveSite]:
+        """The grown sites that cannot wait for the last look. Only another full search could confirm the others."""
+        return [s for s in self.grown_sites() if not (s.is_searched and s.epochs_seen >= FEWEST_EPOCHS)]
+
     def has_just_qualified(self) -> bool:
         unseen = [site for site in self.sites if not site.epochs_seen]
         again = (site for site in self.sites if site.is_explained and site.epochs_seen < FEWEST_EPOCHS)
         return _piles_up(unseen, WORTH_SAYING) or any(_piles_up([site], WORTH_SAYING) for site in again)
 
     def needs_a_full_search(self, least: int = WORTH_SAYING_UNHELD) -> bool:
-        return _piles_up(unexplained(self.sites), least)
+        """Whether enough is unexplained. A small part of what is known to pile up can wait for the last look."""
+        searched = _beyond_first_use(site for site in self.sites if site.is_searched)
+        return _piles_up(unexplained(self.sites), max(least, round((1 - MOST_OF_IT) * searched)))
 
     def needs_a_last_look(self) -> bool:
         least = WORTH_SAYING if self.allowed is None else min(self.allowed, WORTH_SAYING)
