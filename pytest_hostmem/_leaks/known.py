@@ -319,7 +319,7 @@ KNOWN: dict[str | None, Known] = {
     ),
     "compiled": Known(
         "The code is compiled again for each case, and every version stays. Compile it once, outside the test, "
-        "and pass what varies as an argument.",
+        "and pass what varies as an argument. If JAX must see each shape, call jax.clear_caches() in teardown.",
         native_side=r"torch::jit|c10::|llvm|xla|mlir",
     ),
 }

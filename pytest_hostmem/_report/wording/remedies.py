@@ -61,7 +61,10 @@ _BY_NATIVE_FUNCTION = {
         "torch's profiler keeps every event until it is stopped. Profile one test at a time, in a `with` block."
     ),
     r"torch::jit": "TorchScript keeps part of each trace and script for ever. Make it once, outside the test.",
-    r"llvm|mlir|xla::.*compil": "A compiler keeps each version of the code. Compile it once, outside the test.",
+    r"llvm|mlir|xla::.*compil": (
+        "A compiler keeps each version of the code. Compile it once, outside the test. If JAX must see each shape, "
+        "call jax.clear_caches() in teardown."
+    ),
     r"cudnn": (
         "torch caches a cuDNN plan for each shape. For convolutions, set TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT to a "
         "small number. For attention (SDP) the cache has no bound: call torch.backends.cuda.enable_cudnn_sdp(False)."
