@@ -1,6 +1,7 @@
 """Native memory has no types, so a pointer that was left behind looks like any other."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import MiB, Suite, about
@@ -141,14 +142,56 @@ def test_pointers_to_a_few_blocks_of_one_test_name_no_holder_for_all(in_loops):
     assert in_loops["test_a_few_of_many"]["holder"] == "a list that only C code refers to"
 
 
-def test_a_tensor_without_a_graph_does_not_hold_the_far_blocks_of_many_epochs():
-    torch = pytest.importorskip("torch")
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+def believed(end, blocks):
+    """How many of the blocks count as the object's, if native pointers lead from it to them all."""
+    root = Root(Edge(Via.LOCAL, "x"), end, USER)
+    return len(credible([Reached(block, root, [end], 9) for block in blocks], blocks))
+
+
+def test_a_tensor_without_a_graph_does_not_hold_the_far_blocks_of_many_epochs(torch):
     blocks = [Block(4096 * epoch, MiB, MiB, 0, 0, epoch, None) for epoch in range(1, 6)]
     leaf = torch.ones(1, requires_grad=True)
-    believed = [
-        credible(
-            [Reached(block, Root(Edge(Via.LOCAL, "x"), end, USER), [end], 9) for block in blocks], blocks
-        )
-        for end in (leaf, leaf * 2)
-    ]
-    assert list(map(len, believed)) == [0, 5]
+    assert [believed(end, blocks) for end in (leaf, sum([leaf] * 100))] == [0, 5]
+
+
+def blocks_of(tensors):
+    return [Block(each.data_ptr(), MiB, MiB, 0, 0, epoch, None) for epoch, each in enumerate(tensors)]
+
+
+def test_a_short_graph_holds_what_it_has_saved_and_not_what_other_turns_have(torch):
+    weight, inputs = torch.ones(1, requires_grad=True), [torch.ones(MiB // 4) for _ in range(5)]
+    losses = [(each * weight).sum() for each in inputs]
+    total, blocks = sum(losses), blocks_of(inputs)
+    assert (believed(losses[-1], blocks), believed(total, blocks)) == (0, 5)
+    assert believed(losses[-1], blocks[:2]) == 0
+    total.backward()
+    assert believed(total, blocks) == 0
+
+
+def test_a_graph_is_read_beside_another_thread_unless_that_is_in_a_backward_pass(torch):
+    weight, inputs = torch.ones(1, requires_grad=True), [torch.ones(MiB // 4) for _ in range(5)]
+    loss, blocks, counts = (inputs[0] * weight).sum(), blocks_of(inputs), []
+    with ThreadPoolExecutor(1) as pool:
+
+        def count(_):
+            counts.append(pool.submit(believed, loss, blocks).result())
+
+        count(None)
+        weight.register_hook(count)
+        weight.sum().backward()
+    assert counts == [0, 5]
+
+
+def test_a_graph_that_hides_what_it_has_saved_is_believed(torch):
+    weight, inputs = torch.ones(2, MiB // 4, requires_grad=True), [torch.ones(MiB // 4) for _ in range(5)]
+    in_place = weight.clone()
+    for each in inputs:
+        in_place[0].mul_(each)
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: [each], lambda packed: packed[0]):
+        packed = sum((each * weight).sum() for each in inputs)
+    assert [believed(end, blocks_of(inputs)) for end in (in_place, packed)] == [5, 5]

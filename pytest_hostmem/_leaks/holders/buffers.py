@@ -16,11 +16,14 @@ from ..._host import privacy
 from ..._host.allocators import touched_bytes
 from ..._inspection import bases, is_a, name_of, namespace
 from ..._model.sizes import MiB
+from ..._native import core
 from .classes import attributes, is_named, short_name
 
 _ARROW = ("pyarrow.Table", "pyarrow.RecordBatch", "pyarrow.ChunkedArray", "pyarrow.Array")
 _MOST_COLUMNS = 3
 _TOP_OF_A_GRAPH = 32  # nodes
+_BACKWARD_PASS = ("_engine_run_backward", "backward", "grad")
+_HIDE_WHAT_THEY_SAVE = ("CopySlices", "CppFunction")  # autograd nodes
 # A node that Python has seen keeps its Python object, and torch then frees it by recursion. A chain of 40,000 of
 # them overflows the stack, so only so many of the live ones are expanded.
 _MOST_EXPANDED = 4000
@@ -182,18 +185,52 @@ def top_of_graph(value: Any) -> list[object]:
     return nodes[:_TOP_OF_A_GRAPH]
 
 
+def is_a_backward_pass(file: str, function: str) -> bool:
+    return function in _BACKWARD_PASS and "autograd" in file
+
+
+def storages_of_graph(tensor: Any) -> list[Buffer] | None:
+    """The storages that a tensor has, with those that its graph has saved, or `None` if some cannot be read.
+
+    A backward pass on another thread could free them while they are read.
+    """
+    nodes: list[Any] = top_of_graph(tensor)
+    is_being_freed = any(is_a_backward_pass(*row[:2]) for _, row in core.locals_of_threads())
+    if is_being_freed or not 0 < len(nodes) < _TOP_OF_A_GRAPH:
+        return None
+    if any(name_of(type(node)) in _HIDE_WHAT_THEY_SAVE or __name__ not in node.metadata for node in nodes):
+        return None
+    try:
+        tensors = [tensor, *(one.data for node in nodes for one in _saved_by(node) if one is not None)]
+    except (AttributeError, RuntimeError):  # this torch does not show them
+        return None
+    tensors += (getattr(node, "variable", None) for node in nodes)
+    storages = []
+    for each in tensors:
+        if each is not None:
+            own, beside = contents(each, _tensor) if is_named(each, "torch.Tensor") else (None, [])
+            if own is None:
+                return None
+            storages.append(own)
+            tensors += (one for one in beside if id(one) not in map(id, (*nodes, *tensors)))
+    return storages
+
+
 def _storage(storage: Any) -> Contents:
     return Buffer(storage._cdata, storage.nbytes(), "gpu" if storage.is_cuda else "host"), []
 
 
-def _autograd_node(node: Any) -> Contents:
-    beside = _following(node)
+def _saved_by(node: Any) -> Iterator[Any]:
+    """The node's saved variables. Their `.data` skips unpack hooks, which could run the user's code."""
     names = (name for base in bases(type(node)) for name in namespace(base))
     for name in [name for name in names if name.startswith("_raw_saved_")]:
         saved = getattr(node, name, None)
-        # `.data` skips unpack hooks, which could run the user's code.
-        beside += [getattr(one, "data", None) for one in (saved if is_a(saved, tuple) else [saved])]
-    return None, [*beside, getattr(node, "variable", None)]
+        yield from saved if is_a(saved, tuple) else [saved]
+
+
+def _autograd_node(node: Any) -> Contents:
+    saved = (getattr(one, "data", None) for one in _saved_by(node))
+    return None, [*_following(node), *saved, getattr(node, "variable", None)]
 
 
 def _jax_array(array: Any) -> Contents:

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..._model.allocations import Block
+from ..._model.allocations import KINDS_A_MEMORY, SAMPLED, Block
 from ..thresholds import FEWEST_EPOCHS
-from .buffers import contents, info_of, is_autograd_node, reader_for, shares_its_storage, top_of_graph
+from .buffers import (
+    contents,
+    info_of,
+    is_autograd_node,
+    reader_for,
+    shares_its_storage,
+    storages_of_graph,
+    top_of_graph,
+)
 from .classes import is_named
 from .owners import LIBRARY, PYTEST, USER
 from .roots import FROM_C, Root
@@ -24,7 +32,7 @@ def credible(ways: list[Reached], blocks: Sequence[Block]) -> list[Reached]:
     """Pointers in untyped memory count only if one kind of owner has them for most of the site."""
     typed = [each for each in ways if not each.hops]
     rest = unreached(list(blocks), typed)
-    stale = {each.block.address for each in _through_leaves(ways)}
+    stale = {each.block.address for each in _refuted(ways)}
     kinds = grouped(
         (each for each in ways if each.hops and each.block.address not in stale),
         lambda each: 0 if is_users(each) else id(type(each.objects[-1])),
@@ -81,7 +89,7 @@ def to_their_owners(
         native = (each for each in own if all(map(is_autograd_node, each.objects[1:])))
         return [way._replace(block=each.block, hops=each.hops) for each in native]
 
-    ways = _around_leaf_tensors(walker, ways, tiers, work)
+    ways = _around_stale_tensors(walker, ways, tiers, work)
     ends = grouped((each for each in ways if each.hops), _end).values()
     ranked = sorted(ends, key=lambda own: (-epochs_of(own), -bytes_of(own)))[:_MOST_RIVALS]
     rivals = [own[0] for own in ranked] + _hidden_rivals(walker, ways, tiers[0], work)
@@ -133,10 +141,24 @@ def has_a_graph(way: Reached) -> bool:
     return is_autograd_node(end) or bool((info := info_of(end)) and (info.has_graph or info.grad_has_graph))
 
 
-def _through_leaves(ways: list[Reached]) -> list[Reached]:
-    """A tensor without a graph has its own data and its gradient's, and not the far blocks of many epochs."""
-    graphs = (own for own in _graphs_of_several_epochs(ways) if epochs_of(own) >= FEWEST_EPOCHS)
-    return [each for own in graphs if info_of(own[0].objects[-1]) and not has_a_graph(own[0]) for each in own]
+def _refuted(ways: list[Reached]) -> list[Reached]:
+    """The ways from one tensor to the far blocks of several epochs, where torch's own edges do not lead there."""
+    graphs = _graphs_of_several_epochs(ways)
+    return [each for own in graphs if info_of(own[0].objects[-1]) for each in _not_saved(own)]
+
+
+def _not_saved(ways: list[Reached]) -> list[Reached]:
+    """A tensor without a graph has saved nothing, and a short graph tells what it has. A sample may be a node."""
+    if not has_a_graph(ways[0]):
+        return ways if epochs_of(ways) >= FEWEST_EPOCHS else []
+    if (storages := storages_of_graph(ways[0].objects[-1])) is None:
+        return []
+    return [
+        each
+        for each in ways
+        if each.block.kind % KINDS_A_MEMORY not in SAMPLED
+        and not any(0 <= own.address - each.block.address < each.block.size for own in storages)
+    ]
 
 
 def _ends_in_torch(way: Reached) -> bool:
@@ -151,11 +173,11 @@ def _has_more_of_the_graph(way: Reached, other: Reached) -> bool:
     return len(own) > len(others) or any(each is top for top in others[:1] for each in own[1:])
 
 
-def _around_leaf_tensors(walker: Walker, ways: list[Reached], tiers: list[Tier], work: int) -> list[Reached]:
-    """An input or a parameter can have a stale pointer into the graph that uses it, and a handle too."""
+def _around_stale_tensors(walker: Walker, ways: list[Reached], tiers: list[Tier], work: int) -> list[Reached]:
+    """An input, a parameter or a handle can have a stale pointer into a graph, and one graph into another."""
     blocked: list[object] = []
     for _ in range(_MOST_DETOURS):
-        beyond = (*filter(_is_beyond_its_tensor, ways), *_through_leaves(ways))
+        beyond = (*filter(_is_beyond_its_tensor, ways), *_refuted(ways))
         if not (stale := {each.block: each.objects[-1] for each in beyond}):
             break
         blocked += stale.values()

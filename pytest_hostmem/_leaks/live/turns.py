@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ..._host.ownership import Ownership
 from ..._model.edges import Edge, Via
 from ..._native import core
-from ..holders.buffers import info_of, tops_of_graphs
+from ..holders.buffers import info_of, is_a_backward_pass, tops_of_graphs
 from ..holders.classes import length_of
 from ..holders.walker import NEAR_WORK
 from ..thresholds import FEWEST_SLICES
@@ -23,7 +23,6 @@ UNFINISHED = Edge(Via.LOCAL, "<unfinished result>")
 _LONG = NEAR_WORK // 100  # entries; following one tensor takes about a hundred steps
 _RUNS_THE_TEST = "_multicall"
 _FORWARD_PASS = "_call_impl"  # of a torch module. All its layers are one turn, whoever wrote them.
-_BACKWARD_PASS = ("_engine_run_backward", "backward", "grad")
 
 
 class Position(NamedTuple):
@@ -39,9 +38,7 @@ def position(ownership: Ownership) -> Position | None:
     """The calling thread's position, or `None` if it is running no code of the user's."""
     unseen = set(map(id, core.code_of_unseen_frames()))
     frames = list(_callers())
-    is_in_backward = any(
-        frame.f_code.co_name in _BACKWARD_PASS and "autograd" in frame.f_code.co_filename for frame in frames
-    )
+    is_in_backward = any(is_a_backward_pass(each.f_code.co_filename, each.f_code.co_name) for each in frames)
     outside = list(itertools.takewhile(lambda frame: frame.f_code.co_name != _FORWARD_PASS, frames[::-1]))
     users = [frame for frame in outside if ownership.is_users(frame.f_code.co_filename)]
     if not users:
