@@ -23,32 +23,30 @@ class Held(NamedTuple):
     bytes: int
 
 
-def highest_by(log: AllocationLog, keys: Sequence[Sequence[Key]]) -> dict[Key, Highest]:
-    """The highest total of each set. `keys` gives, for each allocation, the sets that it belongs to."""
-    held = [0] * len(keys)
-    totals: dict[Key, int] = collections.defaultdict(int)
-    highest: dict[Key, int] = collections.defaultdict(lambda: -1)
-    moments: dict[Key, int] = {}
-    for index, moment in enumerate(log.moments):
-        for row, _, size in moment:
-            change, held[row] = size - held[row], size
-            for key in keys[row]:
-                totals[key] += change
-        for key, size in totals.items():
-            if size > highest[key]:
-                highest[key], moments[key] = size, index
-    return {key: Highest(size, moments[key]) for key, size in highest.items()}
+def totals_by(log: AllocationLog, keys: Sequence[Sequence[Key]]) -> Iterator[Mapping[Key, int]]:
+    """The total of each set after each moment, in one table that is changed as it goes.
 
-
-def totals_by(log: AllocationLog, keys: Sequence[Key]) -> Iterator[Mapping[Key, int]]:
-    """The total of each key's allocations after each moment, in one table that is changed as it goes."""
+    `keys` gives, for each allocation, the sets that it belongs to.
+    """
     held = [0] * len(keys)
     totals: dict[Key, int] = collections.defaultdict(int)
     for moment in log.moments:
         for row, _, size in moment:
-            totals[keys[row]] += size - held[row]
-            held[row] = size
+            change, held[row] = size - held[row], size
+            for key in keys[row]:
+                totals[key] += change
         yield totals
+
+
+def highest_by(log: AllocationLog, keys: Sequence[Sequence[Key]]) -> dict[Key, Highest]:
+    """The highest of each set's `totals_by`."""
+    highest: dict[Key, int] = collections.defaultdict(lambda: -1)
+    moments: dict[Key, int] = {}
+    for index, totals in enumerate(totals_by(log, keys)):
+        for key, size in totals.items():
+            if size > highest[key]:
+                highest[key], moments[key] = size, index
+    return {key: Highest(size, moments[key]) for key, size in highest.items()}
 
 
 def live_by_stack(log: AllocationLog) -> dict[Stack, tuple[int, int]]:

@@ -79,7 +79,7 @@ class Replay:
 
     def _next_peak(self, site: Site, lines: Sequence[object]) -> int:
         own = _line(site)
-        totals = totals_by(self.log, [None if line is None else line == own for line in lines])
+        totals = totals_by(self.log, [() if line is None else (line == own,) for line in lines])
         if site.category == "input":
             return _highest_apart(totals, site.bytes)
         most = max((each[False] for each in totals), default=0)
@@ -94,7 +94,7 @@ class Replay:
 _EXACT = (BlockKind.HEAP, BlockKind.MAPPING, BlockKind.SHARED)
 
 
-def _highest_apart(totals: Iterable[Mapping[bool | None, int]], size: int) -> int:
+def _highest_apart(totals: Iterable[Mapping[bool, int]], size: int) -> int:
     """The highest total while neither an input is there, nor anything as large that may have been made from it.
 
     The totals have the input under `True`, and the other lines under `False`.
