@@ -296,10 +296,8 @@ class Meter:
         if self._is_still(window, tracked, leftovers) and (
             device := window.device.finish_if_idle(last.locked, self._attributor.locate)
         ):
-            retained, self._resting = (
-                RetainedMemory(pytest=max(curve.height, 0)),
-                last,
-            )  # that is pytest's report
+            # What has stayed is pytest's report.
+            retained, self._resting = RetainedMemory(pytest=max(curve.height, 0)), last
             if leftovers.drop_frames and self._levels.may_trim:
                 leftovers.drop_frames()
         else:

@@ -43,9 +43,8 @@ class FastPath:
             return None
         wakes_at = request.listener.next_level(resting.host) if request.listener else NEVER
         with watcher.lock:
-            if (
-                has_children and not watcher.has_children
-            ):  # it has yet to meet them, and nothing else would wake it
+            # The watcher has yet to meet the children, and nothing else would wake it.
+            if has_children and not watcher.has_children:
                 return None
             opened = core.open_quietly(
                 process.status, resting.host, resting.locked, _FAR, wakes_at, has_children

@@ -244,9 +244,8 @@ def _add_series(ledger: Ledger, named: _Named) -> None:
         if not (isinstance(stage.record, TestRecord) and (kept := stage.record.kept)):
             continue
         has_added_one, count = (kept.child_count or 0) > count, kept.child_count or count
-        if (
-            stage.record.child_processes and not has_added_one
-        ):  # it uses the older ones, and would start its own
+        # A test that uses the older children would start its own without them.
+        if stage.record.child_processes and not has_added_one:
             children.reliefs[ledger].add(position, position + 1, -running)
         change = max(kept.children, -running)
         running += change

@@ -18,9 +18,8 @@ from ..cases import case_of
 from ..parameters import factors, plain
 from ..settings import Settings
 
-Model = Callable[
-    [str, Callable[[], TestRecord]], int | None
-]  # from a sweep's name, and a case if it asks for it
+# A model predicts from a sweep's name, and from a case if it asks for one.
+Model = Callable[[str, Callable[[], TestRecord]], int | None]
 
 
 def earlier_runs(config: pytest.Config, settings: Settings) -> dict[str, Run]:
