@@ -18,7 +18,7 @@ from .sites import Charge, SiteMaker, charge
 
 _MOST_KEPT_SITES = 3
 _FREE_CACHE = Site("allocator", 0, code="(the pools' free cache)")
-_REMAINDER = Site("allocator", 0, code="(the driver's own, for streams, graphs and kernels)")
+_REMAINDER = Site("unattributed", 0, code="(the driver's own, for streams, graphs and kernels)")
 
 
 class DeviceSites(NamedTuple):

@@ -66,7 +66,7 @@ class SiteMaker:
         groups: dict[object, list[Charge]] = collections.defaultdict(list)
         for each in sorted(charges, key=lambda each: -each.bytes):
             site = each.site
-            if each.bytes > 0 and site.category != "unattributed":
+            if each.bytes > 0 and (site.category != "unattributed" or site.code):
                 groups[site.category, site.file, site.line, site.code].append(each)
         ranked = sorted(groups.values(), key=lambda group: -size_of(group))
         placed = sum(map(size_of, ranked))
