@@ -98,10 +98,12 @@ class Levels:
         self.tracker = tracker
         self.objects = SmallObjects()
 
-    def trim(self) -> None:
-        if self.may_trim:
-            empty_arrows_pool()
-            self.heap.trim()
+    def trim(self) -> int:
+        """Returns what Arrow's pool gave back. The heap goes first, since that pool can be set to use it."""
+        if not self.may_trim:
+            return 0
+        self.heap.trim()
+        return empty_arrows_pool(lambda: self.process.read().host)
 
     def count(self) -> Level:
         if self.tracker.is_on:

@@ -130,6 +130,7 @@ class Retention:
             allocator=settled.free_heap + in_pinned_pool + in_pools,
             pool=pool if 2 * in_pools > settled.free_heap + in_pinned_pool + in_pools else None,
             trimmed=settled.trimmed,
+            from_arrow=settled.from_arrow,
         )
 
     def _take_changes(self, window: Window, leftovers: Leftovers) -> None:

@@ -19,7 +19,8 @@ class Settled(NamedTuple):
     level: Level
     without_blocks: int  # the change in what no block explains
     free_heap: int = 0  # its growth, had it not been trimmed; negative where the window filled it
-    trimmed: int = 0
+    trimmed: int = 0  # of the heap
+    from_arrow: int = 0  # what its pool gave back
 
 
 class Settler:
@@ -37,12 +38,12 @@ class Settler:
         if self._untrimmed >= SMALLEST_STEP:
             self._trim()
 
-    def _trim(self) -> int:
-        """Returns how far the free heap has grown since the last time."""
-        self._levels.trim()
+    def _trim(self) -> tuple[int, int]:
+        """Returns how far the free heap has grown since the last time, and what Arrow's pool gave back."""
+        from_arrow = self._levels.trim()
         use, before = self._levels.heap.use(), self._free
         self._untrimmed, self._free = 0, use.free if use else 0
-        return self._free - before
+        return self._free - before, from_arrow
 
     def settle(self, window: Window) -> Settled:
         if self._levels.may_trim:
@@ -62,9 +63,9 @@ class Settler:
         held = change(start, level).bytes
         beyond = level.reading.host - start.reading.host - held
         self._untrimmed = max(self._untrimmed + beyond, 0)
-        holes = None
+        holes, from_arrow = None, 0
         if self._untrimmed >= (SMALLEST_STEP if window.request.is_careful else PEAK_ACCURACY):
-            holes = self._trim()
+            holes, from_arrow = self._trim()
         if max(beyond, held) >= SMALLEST_STEP:  # the window may have written pages of older blocks
             level = Level(self._levels.process.read(), self._tracker.totals(of_older_blocks=True))
             counted, held = held, change(start, level).bytes
@@ -85,11 +86,14 @@ class Settler:
         other = min(rise - held - shared - max(holes, 0), window.curve.unexplained - max(shared, 0))
         # Under mimalloc it is as likely to be objects that were freed.
         unplaced = shared + other * (other >= PEAK_ACCURACY and not HAS_MIMALLOC)
-        return Settled(level, unplaced, *self._free_heap(window, level, held + unplaced, holes))
+        free_heap, trimmed = self._free_heap(window, level, held + unplaced, holes, from_arrow)
+        return Settled(level, unplaced, free_heap, trimmed, from_arrow)
 
-    def _free_heap(self, window: Window, level: Level, held: int, holes: int) -> tuple[int, int]:
+    def _free_heap(
+        self, window: Window, level: Level, held: int, holes: int, from_arrow: int = 0
+    ) -> tuple[int, int]:
         start, host = window.start, level.reading.host
-        trimmed = max(window.curve.last.host - max(host, start.reading.host), 0)
+        trimmed = max(window.curve.last.host - from_arrow - max(host, start.reading.host), 0)
         unreleased = host - start.reading.host - held - (level.objects.free - start.objects.free)
         if abs(unreleased) >= PEAK_ACCURACY and level.heap:
             self.stuck = min(max(self.stuck + unreleased, 0), level.heap.free)

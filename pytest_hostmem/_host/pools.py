@@ -34,10 +34,13 @@ def counter_for(pool: Pool, library: Library) -> Counter | None:
     return functools.partial(_in_jemalloc, _Mallctl(address)) if address else None
 
 
-def empty_arrows_pool() -> None:
-    """Releases the pool's free pages, which would hide the next test's peak."""
-    if default_pool := _of_arrow("default_memory_pool"):
-        default_pool().release_unused()
+def empty_arrows_pool(resident: Callable[[], int]) -> int:
+    """Releases the pool's free pages, which would hide the next test's peak, and returns their bytes."""
+    if not (default_pool := _of_arrow("default_memory_pool")):
+        return 0
+    before = resident()
+    default_pool().release_unused()
+    return max(before - resident(), 0)
 
 
 def _in_arrows_pool() -> int | None:

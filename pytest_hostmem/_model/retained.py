@@ -34,6 +34,7 @@ class RetainedMemory:
     allocator: int = 0  # how far the free heap grew, or would have without trimming; negative if it shrank
     pool: str | None = None  # the library's own allocator that has most of that
     trimmed: int = 0
+    from_arrow: int = 0  # the free pages that its pool gave back, which are not in `trimmed`
     device_holders: tuple[Holder, ...] = ()  # in a saved run, the holders of tensors that had no blocks
     accumulations: tuple[Accumulation, ...] = ()
     steps: Steps | None = None

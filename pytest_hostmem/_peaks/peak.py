@@ -11,6 +11,7 @@ from .._model.allocations import AllocationLog, BlockKind
 from .._model.capture import Capture
 from .._model.frozen import frozen
 from .._model.place import Site
+from .._model.retained import RetainedMemory
 from .._model.stack import Stack
 from .attributor import Attributor
 from .live_set import Highest, highest_by, live_at, totals_by
@@ -91,6 +92,8 @@ class Replay:
         }
 
 
+_FREE_HEAP = Site("allocator", 0)
+_IN_ARROWS_POOL = Site("compute", 0, code="(Arrow's pool, whose blocks cannot be followed)")
 _EXACT = (BlockKind.HEAP, BlockKind.MAPPING, BlockKind.SHARED)
 
 
@@ -133,10 +136,11 @@ def find_peak(capture: Capture, budgeted: Container[str], attributor: Attributor
         with_blocks = (
             {attributor.of(stack).site.place for stack in blocks.own_large()} if unexplained else set()
         )
-        trimmed = capture.retained.trimmed if capture.retained else 0
-        holes = trimmed if capture.reusable is None else capture.reusable - (live or 0)
-        rest = _rest(peak - blocks.highest[OWN].bytes, unexplained, holes, with_blocks)
-        charges += rest
+        retained = capture.retained or RetainedMemory()
+        holes = retained.trimmed if capture.reusable is None else capture.reusable - (live or 0)
+        charges += _rest(
+            peak - blocks.highest[OWN].bytes, unexplained, holes, retained.from_arrow, with_blocks
+        )
         at_peak: collections.Counter[str] = collections.Counter()
         for each in charges:
             at_peak[attributor.of(each.stack).category] += each.bytes if each.site.file else 0
@@ -164,7 +168,9 @@ def _mostly_kept(rises: AllocationLog, warm: Set[Stack]) -> Set[Stack]:
     return {stack for stack, most in highest_by(rises, keys).items() if 2 * kept[stack] >= most.bytes}
 
 
-def _rest(gap: int, unexplained: list[Charge], holes: int, with_blocks: Container[object]) -> list[Charge]:
+def _rest(
+    gap: int, unexplained: list[Charge], holes: int, from_arrow: int, with_blocks: Container[object]
+) -> list[Charge]:
     """Charges what was resident beyond the blocks to unexplained rises, and to the holes that blocks left in the heap.
 
     A rise at a line that allocates large blocks may be the rest of a huge page, so the heap's holes come before it.
@@ -172,8 +178,10 @@ def _rest(gap: int, unexplained: list[Charge], holes: int, with_blocks: Containe
     beside = [each for each in unexplained if each.site.place in with_blocks]
     rest = _up_to(gap, [each for each in unexplained if each.site.place not in with_blocks])
     gap -= sum(each.bytes for each in rest)
-    heap = min(gap, holes)
-    return [*rest, *_up_to(gap - max(heap, 0), beside), Charge(Site("allocator", 0), heap)]
+    for site, most in ((_FREE_HEAP, holes), (_IN_ARROWS_POOL, from_arrow)):
+        rest.append(Charge(site, max(min(gap, most), 0)))
+        gap -= rest[-1].bytes
+    return rest + _up_to(gap, beside)
 
 
 def _up_to(most: int, charges: list[Charge]) -> list[Charge]:

@@ -161,7 +161,7 @@ def test_what_arrows_pool_keeps_free_is_no_leak(suite):
             assert pyarrow.parquet.read_table(tmp_path / "table").equals(table)
     """)
     result = suite.measure("--hostmem-strict")
-    assert result.code == 0, result.out
+    assert (result.code, result.findings("fragmentation")) == (0, []), result.out
 
 
 def test_a_leak_whose_sizes_fall_has_not_levelled_off(suite):
