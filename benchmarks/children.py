@@ -1,4 +1,7 @@
-"""What following costs a test with child processes: wall time, and CPU time of the whole family."""
+"""What following costs a test with child processes: wall time, and CPU time of the whole family.
+
+Its arguments go to pytest, as in `-k epoch`.
+"""
 
 import collections
 import resource
@@ -77,7 +80,16 @@ def test_work(name, repeat):
 
 def costs_with(options):
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "pytest", "-q", f"--rootdir={folder}", *options, __file__]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            f"--rootdir={folder}",
+            *options,
+            *sys.argv[1:],
+            __file__,
+        ]
         subprocess.run(command, cwd=folder, check=True, capture_output=True)
         return [line.split("\t") for line in Path(folder, "costs.tsv").read_text().splitlines()]
 
