@@ -173,11 +173,13 @@ def module_of(shares: Sequence[Share]) -> str | None:
 
 
 def _users_by_library(stages: Sequence[Stage]) -> dict[str, set[int]]:
-    """The positions of the stages that allocate in each library, in any memory. They cannot do without it."""
+    """The positions of the stages that allocate in each library, also on a GPU or in a child. They need it."""
     users: dict[str, set[int]] = defaultdict(set)
     for position, stage in enumerate(stages):
-        on_gpu = stage.record.gpu_sites if isinstance(stage.record, TestRecord) else None
-        for site in () if _is_collection(stage.record) else (*stage.sites, *(on_gpu or ())):
+        record, sites = stage.record, [*stage.sites]
+        if isinstance(record, TestRecord):
+            sites += (*(record.gpu_sites or ()), *(record.child_sites or ()))
+        for site in () if _is_collection(record) else sites:
             if site.function:
                 users[site.function.partition(".")[0]].add(position)
     return users
