@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable
+from typing import NamedTuple
 
 from .._children.following import Following
 from .._model.children import ChildLog
-from .._model.stack import IMPORT_FUNCTION
+from .._model.stack import IMPORT_FUNCTION, Stack
 from .._peaks.live_set import live_at
 
 
@@ -37,12 +38,23 @@ class ChildImports:
         self._earlier, self._present = earlier, {}
 
 
+class BlocksLeft(NamedTuple):
+    imports: int
+    others: int
+
+
+def is_of_an_import(stack: Stack) -> bool:
+    """A child ends the stack of such a block at `IMPORT_FUNCTION`."""
+    return bool(stack.frames) and stack.frames[-1].function == IMPORT_FUNCTION
+
+
+def blocks_left(log: ChildLog) -> BlocksLeft:
+    """The bytes in a child's blocks as its record ends."""
+    sizes = {True: 0, False: 0}
+    for row, _, size in live_at(log.host, len(log.host.moments)):
+        sizes[is_of_an_import(log.host.allocations[row].stack)] += size
+    return BlocksLeft(sizes[True], sizes[False])
+
+
 def _imports(log: ChildLog) -> int:
-    """What a child's imports hold. The stack of a block from an import ends at `IMPORT_FUNCTION`."""
-    held = (
-        (log.host.allocations[row].stack, size) for row, _, size in live_at(log.host, len(log.host.moments))
-    )
-    in_blocks = sum(
-        size for stack, size in held if stack.frames and stack.frames[-1].function == IMPORT_FUNCTION
-    )
-    return max(in_blocks + log.beside_imports, 0)
+    return max(blocks_left(log).imports + log.beside_imports, 0)

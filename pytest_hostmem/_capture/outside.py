@@ -203,7 +203,8 @@ class OutsideWatch:
             sightings.note(rise, shares, self._gauge.activity, looks_for_cards=window.request.is_careful)
             logs = sightings.pause(shares)
             self._imports.end_turn(logs, shares)
-        window.children_kept += self._growth.between(start, window.child_level, logs)
+        starting = window.sightings.of_fixtures if window.sightings else frozenset()
+        window.children_kept += self._growth.between(start, window.child_level, logs, starting)
 
     def _note_files(self, window: Window) -> None:
         """Adds the change in tmpfs files.

@@ -28,7 +28,7 @@ class Sightings:
         self._card_levels: Mapping[int, CardLevels | None] = {}  # by pid, when it last resumed
         self._logs: list[ChildLog] = []
         self._largest_dropped = 0
-        self._of_fixtures: Set[int] = frozenset()  # started while it was paused
+        self.of_fixtures: Set[int] = frozenset()  # started while it was paused
         self._unfollowed = 0
         self._at_steps: dict[int, ChildBlocks] = {}
 
@@ -44,7 +44,7 @@ class Sightings:
 
     def resume(self, running: Set[int]) -> None:
         started = running - self._running - self.older
-        self._of_fixtures, self.older = self._of_fixtures | started, self.older | started
+        self.of_fixtures, self.older = self.of_fixtures | started, self.older | started
         if self._following:
             self._following.next_turn()
             self._card_levels = self._following.cards(running)
@@ -85,7 +85,7 @@ class Sightings:
             self._largest_dropped = max(self._largest_dropped, dropped)
             self._note_cards(self._following.cards(running))
         # A wide fixture need not wait until its processes are ready, so their start can fall in this window.
-        others = running - self._of_fixtures - {log.pid for log in self._logs}
+        others = running - self.of_fixtures - {log.pid for log in self._logs}
         self._unfollowed = sum(self._gain_unfollowed(pid, shares[pid]) for pid in others)
         return logs
 
