@@ -189,3 +189,27 @@ def test_an_array_holds_what_its_dicts_hold_and_no_more(suite):
     """)
     holders = sorted(re.match(r"[\w.]+", each["holder"])[0] for each in suite.measure().findings("growth"))
     assert holders == ["string.LOGGED", "string.SEEN", "test_it.ROWS"]
+
+
+def test_a_graph_holds_its_saved_tensors_also_once_they_have_python_objects(suite):
+    """Only a full search meets those objects. The compiled function uses up the near search."""
+    pytest.importorskip("torch")
+    suite.write("""
+        import torch
+        pytestmark = pytest.mark.parametrize("n", range(6))
+        COMPILED = torch.compile(lambda x: x + 1, backend="aot_eager")
+        COMPILED(torch.ones(1))
+        WEIGHT, RESULTS, INPUTS = torch.ones(MiB // 2, requires_grad=True), 0, 0
+
+        def test_results(n):
+            global RESULTS
+            RESULTS = RESULTS + WEIGHT.exp().sum()
+
+        def test_inputs(n):
+            global INPUTS
+            INPUTS = INPUTS + (WEIGHT * torch.ones(MiB // 2)).sum()
+    """)
+    assert {name: each["holder"] for name, each in suite.measure().by_sweep().items()} == {
+        "test_results": "test_it.RESULTS.grad_fn",
+        "test_inputs": "test_it.INPUTS.grad_fn",
+    }

@@ -21,7 +21,15 @@ from .classes import newest_entry
 from .describe import Described, Describer
 from .garbage import FoundCycle, find_cycle
 from .roots import FROM_C, Root, Roots, registries
-from .stale import credible, credible_beside, has_a_graph, is_unconfirmed, is_users, to_their_owners
+from .stale import (
+    credible,
+    credible_beside,
+    has_a_graph,
+    is_unconfirmed,
+    is_users,
+    may_be_saved,
+    to_their_owners,
+)
 from .started import Started
 from .walker import (
     ANY_HOPS,
@@ -245,7 +253,7 @@ class BlockSearch:
             Tier([Root(FROM_C, each.objects[-1], "")], ANY_HOPS if has_a_graph(each) else USERS_HOPS)
             for each in owners.values()
         ]
-        rest = unreached(blocks, reached)
+        rest = unreached(blocks, [each for each in reached if not may_be_saved(each)])
         behind = self.walker.walk(rest, tiers, _OWNERS_WORK // len(tiers))[0] if tiers else []
         return [
             owners[id(each.objects[0])]._replace(block=each.block, hops=each.hops)

@@ -210,3 +210,8 @@ def _is_beyond_its_tensor(way: Reached) -> bool:
 def is_unconfirmed(way: Reached) -> bool:
     """A native pointer from a library's object may be stale."""
     return bool(way.hops and way.root and way.root.owner == LIBRARY)
+
+
+def may_be_saved(way: Reached) -> bool:
+    """A saved tensor or storage keeps its Python object, without a root. Our reading of a graph makes such objects."""
+    return way.root is None and is_named(way.objects[0], "torch.Tensor", "torch.UntypedStorage")
