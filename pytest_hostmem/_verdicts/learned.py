@@ -81,9 +81,8 @@ def _from_a_fit(
         return found, []
     if found.is_ceiling:
         return _model(sweep, found, cases, cases, memory), []
-    agreeing = filter(found.agrees_with, cases)
-    unfitted = max(((case.peak or 0) - found.peak(case) for case in agreeing), default=0)
-    far = [case for case in cases if _is_far_above(case, found, unfitted)]
+    far = [case for case in cases if _is_far_above(case, found)]
+    far = [case for case in far if _is_far_above(case, found, _usual_loan(case, found, cases))]
     normal = [case for case in cases if _is_normal(case, found)] if far else []
     outliers = {id(case): case for case in far if not _is_expected(case, found, cases, normal)}
     if far and not outliers and not found.fit.terms:
@@ -115,17 +114,30 @@ def _model(
     return LearnedModel(sweep, formula.plain_expression(terms) or "1", slope, fit.intercept, sizes, marker)
 
 
-def _is_far_above(case: TestRecord, found: SweepFit, unfitted: int) -> bool:
-    """Whether the case is far above the model, less its first uses.
+def _usual_loan(case: TestRecord, found: SweepFit, cases: Sequence[TestRecord]) -> int:
+    """How much of a private pool's loan to the case its nearest siblings in size may have had too.
+
+    The fit left that out of their peaks. A far larger sibling tells nothing, since its free heap is left out too.
+    """
+    if not found.is_live or not (lent := found.peak(case) - (case.live_peak or 0)):
+        return 0
+    predicted = found.predict(case)
+    siblings = (
+        (-abs(found.predict(other) - predicted), (other.peak or 0) - found.peak(other))
+        for other in filter(found.agrees_with, cases)
+    )
+    _, unfitted = max(siblings, default=(0, 0))
+    return min(lent, unfitted)
+
+
+def _is_far_above(case: TestRecord, found: SweepFit, loan: int = 0) -> bool:
+    """Whether the case is far above the model, less its first uses and the loan.
 
     A first use, such as compiling a kernel, briefly takes more than the warm-up that it leaves.
-    `unfitted` is the most that the fit left out of a sibling's peak. A private pool may have lent the siblings all
-    of that, so only a larger loan sets the case apart.
     """
     predicted = found.predict(case)
-    lent = found.peak(case) - (case.live_peak or 0) if found.is_live else 0
     first_use = sum(size for name, size in case.warmup_parts.items() if name != IMPORTS)
-    return found.peak(case) - first_use - min(lent, unfitted) >= max(
+    return found.peak(case) - first_use - loan >= max(
         thresholds.OUTLIER_RATIO * predicted, predicted + thresholds.OUTLIER_BYTES
     )
 

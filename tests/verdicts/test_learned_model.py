@@ -53,19 +53,25 @@ def test_a_first_use_may_take_more_than_it_leaves(warmup, outliers):
     assert [finding.kind for finding in judged(first, *cases).findings] == ["outlier"] * outliers
 
 
+def sized(rows, live, *, lent=0, unfitted=0):
+    pool = Site("compute", lent * MiB, "t.py", 3, "read_table(path)", approximate=True)
+    fields = {"params": {"rows": rows}, "factors": {"rows": rows}, "sites": (pool,)}
+    return case(f"test_it[{rows}]", live + lent + unfitted, live_peak=round(live * MiB), **fields)
+
+
 @pytest.mark.parametrize(
     ("unfitted", "live", "lent", "outliers"),
     [(40, 24, 30, 0), (0, 24, 30, 1), (40, 24, 90, 1), (40, 54, 0, 1)],
 )
 def test_a_pools_loan_is_no_outlier_where_the_siblings_may_have_had_as_much(unfitted, live, lent, outliers):
-    def sized(rows, live, lent=0):
-        pool = Site("compute", lent * MiB, "t.py", 3, "read_table(path)", approximate=True)
-        fields = {"params": {"rows": rows}, "factors": {"rows": rows}, "sites": (pool,)}
-        return case(f"test_it[{rows}]", live + lent + unfitted, live_peak=round(live * MiB), **fields)
-
-    siblings = [sized(50_000 << n, 0.75 * 2**n) for n in range(5)]
-    findings = judged(*siblings, sized(1_600_000, live, lent)).findings
+    siblings = [sized(50_000 << n, 0.75 * 2**n, unfitted=unfitted) for n in range(5)]
+    findings = judged(*siblings, sized(1_600_000, live, lent=lent, unfitted=unfitted)).findings
     assert [finding.kind for finding in findings] == ["outlier"] * outliers
+
+
+def test_the_free_heap_of_a_far_larger_sibling_excuses_no_loan():
+    cases = [sized(1000 << n, 8 << n, lent=100 * (n == 1), unfitted=4 << n) for n in range(7)]
+    assert [(each.kind, each.subject) for each in judged(*cases).findings] == [("outlier", cases[1].nodeid)]
 
 
 def test_the_marker_asks_for_the_parameter_of_a_fixture_that_makes_something_else_of_it(suite):
