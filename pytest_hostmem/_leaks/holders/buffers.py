@@ -189,6 +189,11 @@ def is_a_backward_pass(file: str, function: str) -> bool:
     return function in _BACKWARD_PASS and "autograd" in file
 
 
+def _hides_what_it_saves(node: object) -> bool:
+    """A custom Function can keep anything on its `ctx`."""
+    return name_of(type(node)) in _HIDE_WHAT_THEY_SAVE or is_named(node, "torch.BackwardCFunction")
+
+
 def storages_of_graph(tensor: Any) -> list[Buffer] | None:
     """The storages that a tensor has, with those that its graph has saved, or `None` if some cannot be read.
 
@@ -198,7 +203,7 @@ def storages_of_graph(tensor: Any) -> list[Buffer] | None:
     is_being_freed = any(is_a_backward_pass(*row[:2]) for _, row in core.locals_of_threads())
     if is_being_freed or not 0 < len(nodes) < _TOP_OF_A_GRAPH:
         return None
-    if any(name_of(type(node)) in _HIDE_WHAT_THEY_SAVE or __name__ not in node.metadata for node in nodes):
+    if any(_hides_what_it_saves(node) or __name__ not in node.metadata for node in nodes):
         return None
     try:
         tensors = [tensor, *(one.data for node in nodes for one in _saved_by(node) if one is not None)]

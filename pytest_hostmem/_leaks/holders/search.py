@@ -14,12 +14,13 @@ from ..._model.allocations import Block, BlockKind
 from ..._model.holder import Holder, OtherHolder
 from ..._model.stack import Stack
 from ..._native import core
-from ..thresholds import MOST_OF_IT
+from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT
 from .buffers import tops_of_graphs
 from .chains import Chains
 from .classes import newest_entry
 from .describe import Described, Describer
 from .garbage import FoundCycle, find_cycle
+from .python_nodes import through_python_nodes
 from .roots import FROM_C, Root, Roots, registries
 from .stale import (
     credible,
@@ -93,6 +94,8 @@ class BlockSearch:
         work = 10 * NEAR_WORK if is_deep else NEAR_WORK
         reached, is_finished = self.walker.walk(blocks, tiers, work, blocked=blocked)
         reached = to_their_owners(self.walker, blocks, reached, tiers, work)
+        rest = unreached(blocks, reached)
+        reached += through_python_nodes(self.walker, rest, tiers[0], work, fewest=FEWEST_EPOCHS)
         return _Paths(self, reached, tiers).found(sites, _obstacle(is_finished))
 
     def everywhere(self, sites: Sequence[Sequence[Block]], *, is_collected: bool) -> list[Found]:
@@ -110,6 +113,8 @@ class BlockSearch:
         sure = [each for each in reached if not is_unconfirmed(each)]
         sure += self._behind_each_owner(blocks, sure)
         sure += self._behind_the_unrooted(blocks, sure)
+        unrooted = unreached(blocks, [each for each in sure if each.root])
+        sure += through_python_nodes(self.walker, unrooted, tiers[0], _OWNERS_WORK, fewest=1)
         if is_collected and (rest := unreached(blocks, sure)):
             sure += self._behind_what_was_handed_over(rest, tiers)
         reached = list({each.block.address: each for each in (*reached, *sure)}.values())

@@ -1,0 +1,81 @@
+"""Graphs that save their tensors in Python objects: custom Functions, checkpoints and compiled code."""
+
+import pytest
+from harness import Suite
+
+SOURCE = """
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    class Saves(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient): return gradient * 2
+
+    class Remembers(Saves):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.x = x
+            return x * 2
+
+    def step(x): return (x.sin() * x).cos()
+
+    WAYS = {
+        "saves": Saves.apply,
+        "remembers": Remembers.apply,
+        "reentrant": lambda x: checkpoint(step, x, use_reentrant=True),
+        "checkpoint": lambda x: checkpoint(step, x, use_reentrant=False),
+        "compiled": torch.compile(step, backend="aot_eager"),
+    }
+    weight = torch.ones(MiB, requires_grad=True)
+    for way in WAYS.values():
+        way(weight + 1).sum().backward()
+
+"""
+FOR_EACH_WAY = """
+    def test_sum_{way}():
+        total_{way} = 0
+        for _ in range(16):
+            total_{way} += WAYS["{way}"](weight + 1).sum()
+
+    def test_clean_{way}():
+        total = 0
+        for _ in range(2):
+            x = weight + 1
+            for _ in range(8):
+                x = WAYS["{way}"](x).exp().clamp(0, 1)
+            x.sum().backward()
+            total += x.sum().item()
+        results = [WAYS["{way}"](weight + 1).detach() for _ in range(16)]
+
+    KEPT_{way} = []
+
+    @pytest.mark.parametrize("n", range(5))
+    def test_sweep_{way}(n):
+        KEPT_{way}.append(WAYS["{way}"](weight + 1).sum())
+"""
+WAYS = ("saves", "remembers", "reentrant", "checkpoint", "compiled")
+
+
+@pytest.fixture(scope="module")
+def result(tmp_path_factory):
+    pytest.importorskip("torch")
+    suite = Suite(tmp_path_factory.mktemp("nodes"))
+    suite.write(SOURCE + "".join(FOR_EACH_WAY.format(way=way) for way in WAYS))
+    return suite.measure(timeout=300)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_holder_is_the_tensor_at_the_top_of_the_graph(result, way):
+    in_a_loop = result.finding("accumulation", subject=f"test_it.py::test_sum_{way}")
+    assert (in_a_loop["holder"], ".detach()" in in_a_loop["remedy"]) == (f"local total_{way}.grad_fn", True)
+    in_a_sweep = result.finding("growth", subject=f"test_it.py::test_sweep_{way}")
+    assert in_a_sweep["holder"].startswith(f"test_it.KEPT_{way}["), result.out
+
+
+def test_activations_and_whole_results_are_no_finding(result):
+    assert [each for each in result.findings("accumulation") if "clean" in each["subject"]] == [], result.out
