@@ -37,7 +37,8 @@ class ChildGrowth:
     ) -> int:
         """The bytes that the children kept between two levels. `logs` are their own records of that time.
 
-        A wide fixture has just started those in `starting`, and need not have waited until they were ready.
+        Those in `starting` serve many tests, and nobody need have waited until they were ready. So only their own
+        blocks count.
         """
         rise = end.held - start.held
         if rise <= 0 or start.activity is None or end.activity is None:

@@ -204,6 +204,8 @@ class OutsideWatch:
             logs = sightings.pause(shares)
             self._imports.end_turn(logs, shares)
         starting = window.sightings.of_fixtures if window.sightings else frozenset()
+        if held > start.held:
+            starting = starting | self._children.helpers()
         window.children_kept += self._growth.between(start, window.child_level, logs, starting)
 
     def _note_files(self, window: Window) -> None:

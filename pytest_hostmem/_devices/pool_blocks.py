@@ -38,6 +38,6 @@ def _blocks() -> list[Block]:
     return blocks_from(core.live_pool_blocks()) if core else []
 
 
-def live_blocks(memory: str) -> list[Block]:
+def blocks_in_use(memory: str) -> list[Block]:
     """The blocks of that memory that are in use, including those of earlier tests."""
     return [block for block in _blocks() if block.memory == memory]

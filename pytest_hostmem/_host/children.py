@@ -164,6 +164,11 @@ class Children:
                     found += [] if is_helper else [pid]
         return found
 
+    def helpers(self) -> set[int]:
+        """The helpers that multiprocessing has started for this process."""
+        own = system.getpid()
+        return {pid for pid in _children_of(own) if _is_helper(pid, own)}
+
     def _is_a_new_daemon(self, pid: int) -> bool:
         """Whether it began since `note_older`, and is not the worker of an older process."""
         first, last = self._newest_of_the_older, self._newest()

@@ -82,3 +82,6 @@ class Lifetimes:
 def first_use_of(library: str) -> str:
     """The `library` of a site whose memory may be that library's warm-up."""
     return f"a first call of {library.partition('.')[0]}"
+
+
+DRIVERS_FIRST_USE = first_use_of("libcuda")

@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from .._capture.faults import Faults
-from .._devices.pool_blocks import live_blocks
+from .._devices.pool_blocks import blocks_in_use
 from .._devices.torch_segments import Segment, refusal_in, segments_on
 from .._host.allocators import open_heap
 from .._host.ownership import Ownership
@@ -137,7 +137,7 @@ def _blocks(segments: Sequence[Segment]) -> Iterator[tuple[Block, Segment | None
 
     The segments list them all; we have their stacks, but only a sample of the small ones.
     """
-    tracked = {block.address: block for block in live_blocks("gpu")}
+    tracked = {block.address: block for block in blocks_in_use("gpu")}
     if not segments:
         yield from ((block, None) for block in tracked.values())
     for segment in segments:

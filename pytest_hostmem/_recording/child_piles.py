@@ -85,21 +85,24 @@ class ChildPiles:
         if budget is None or average <= 0:
             return steps
         count = steps.count - steps.warmup
-        early = evidence.at_steps.get(
-            max((at for at in evidence.at_steps if at <= steps.warmup), default=0), {}
-        )
+        warm_at = max((at for at in evidence.at_steps if at <= steps.warmup), default=0)
+        early = evidence.at_steps.get(warm_at, {})
         gains = [gain for log in evidence.logs for gain in self._gains(log, early)]
-        piles = []
-        for pile, parts in found:  # a child that has ended may have freed these before its last record
-            size = pile.bytes - sum(self._had(part, early) for part in parts)
-            piles += (
-                [replace(pile, step_bytes=size // count)] if pile.memory == "children" and size > 0 else []
-            )
-        in_all = max(sum(size for size, _ in gains) // count, sum(pile.step_bytes or 0 for pile in piles))
-        piled = sum(size for size, blocks in gains if blocks >= FEWEST_EPOCHS) // count
-        growth = max(min(average, piled), min(slower, in_all))
+        piles = list(self._per_step(found, early, count))
+        in_piles = sum(size for size, blocks in gains if blocks >= FEWEST_EPOCHS) // count
+        in_any = max(sum(size for size, _ in gains) // count, sum(pile.step_bytes or 0 for pile in piles))
+        growth = max(min(average, in_piles), min(slower, in_any))
         kept = (*steps.kept, *piles) if growth > budget else steps.kept
         return replace(steps, growth=steps.growth | {"children": growth}, kept=kept)
+
+    def _per_step(
+        self, found: list[tuple[Accumulation, list[_Part]]], early: ChildBlocks, count: int
+    ) -> Iterator[Accumulation]:
+        """The piles that rose after the warm-up. A child that has ended may have freed them before its last record."""
+        for pile, parts in found:
+            size = pile.bytes - sum(self._had(part, early) for part in parts)
+            if pile.memory == "children" and size > 0:
+                yield replace(pile, step_bytes=size // count)
 
     def _gains(self, log: ChildLog, early: ChildBlocks) -> Iterator[tuple[int, int]]:
         """The bytes and the blocks that each stack gained after the warm-up."""

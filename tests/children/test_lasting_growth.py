@@ -60,3 +60,18 @@ def test_a_fixtures_server_may_finish_starting_in_the_first_case(suite, leaks):
     """)
     result = suite.measure(env=with_startup_file(suite.path))
     assert result.code == leaks, result.out
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_the_helpers_that_multiprocessing_starts_once_are_none(suite, method):
+    suite.write(f"""
+        import multiprocessing
+
+        @pytest.mark.hostmem(growth="256 KiB")
+        @pytest.mark.parametrize("n", range(4))
+        def test_it(n):
+            (process := multiprocessing.get_context("{method}").Process(target=int)).start()
+            process.join()
+    """)
+    result = suite.measure()
+    assert result.code == 0, result.out

@@ -11,11 +11,11 @@ from typing import NamedTuple
 from ..._host.device_levels import Levels
 from ..._host.procfs import read_bytes
 from ..._model.accuracy import TRACKER_ACCURACY
-from ..._model.lifetimes import first_use_of
+from ..._model.lifetimes import DRIVERS_FIRST_USE
 from ..._model.retained import RetainedMemory
 from ..._model.sizes import KiB, MiB
 from ..._native import core
-from .driver import LIBRARY, Driver
+from .driver import Driver
 from .nvml import Nvml
 
 _NEW_CODE = 64 * KiB
@@ -80,7 +80,7 @@ class Remainder:
 
     def note_first_uses(self, retained: RetainedMemory) -> None:
         """The driver's first use of a path takes memory on both sides, as when torch makes its pool of streams."""
-        on_host = sum(size for site, size in retained.warmup if site.library == first_use_of(LIBRARY))
+        on_host = sum(size for site, size in retained.warmup if site.library == DRIVERS_FIRST_USE)
         if on_host >= TRACKER_ACCURACY:
             self.warmup += max(self.kept, 0)
 

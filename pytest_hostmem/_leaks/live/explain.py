@@ -10,7 +10,7 @@ import gc
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ..._devices.pool_blocks import live_blocks
+from ..._devices.pool_blocks import blocks_in_use
 from ..._host import system
 from ..._host.allocators import open_heap
 from ..._host.stacks import stack_with
@@ -18,7 +18,7 @@ from ..._host.symbols import Symbols
 from ..._model.allocations import Block
 from ..._model.holder import Blame, Cycle, Holder, OtherHolder
 from ..._model.kinds import Cause
-from ..._model.lifetimes import first_use_of
+from ..._model.lifetimes import DRIVERS_FIRST_USE, first_use_of
 from ..._model.stack import Frames
 from ..._native import core
 from ..._peaks.attributor import Attributor
@@ -99,6 +99,8 @@ class Explainer:
         chosen = sorted((site for site in sites if site.bytes), key=lambda site: -site.bytes)[:_MOST_SITES]
         self._describe(*chosen)
         runtimes = [s for s in chosen if is_a_runtimes_own(s.record) and not self._has_pinned_blocks(s)]
+        for slab in (site for site in runtimes if self.sites.pins(site.stack, site.kind)):
+            self.sites.update(slab, library=DRIVERS_FIRST_USE)
         chosen = [site for site in chosen if site not in runtimes]
         self._mark_as_native(runtimes)
         if (
@@ -134,11 +136,8 @@ class Explainer:
         if not self.sites.pins(site.stack, site.kind):
             return False
         mappings = self.cohorts.blocks_of([site]).get(site, [])
-        addresses = (block.address for block in live_blocks("pinned"))
-        if any(0 <= address - each.address < each.size for address in addresses for each in mappings):
-            return True
-        self.sites.update(site, library=first_use_of("libcuda"))
-        return False
+        addresses = (block.address for block in blocks_in_use("pinned"))
+        return any(0 <= address - each.address < each.size for address in addresses for each in mappings)
 
     def _mark_as_native(self, sites: Iterable[LiveSite]) -> None:
         """Gives the sites the cause `native` without a search."""

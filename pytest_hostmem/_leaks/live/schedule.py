@@ -27,7 +27,7 @@ class Row:
         return [site for site in self.sites if site.has_grown or not (site.is_explained or site.is_searched)]
 
     def open_sites(self) -> list[LiveSite]:
-        """The grown sites that cannot wait for the last look. Only another full search could confirm the others."""
+        """The grown sites, less those that a full search has settled. A near search would only lose their holders."""
         return [s for s in self.grown_sites() if not (s.is_searched and s.epochs_seen >= FEWEST_EPOCHS)]
 
     def has_just_qualified(self) -> bool:

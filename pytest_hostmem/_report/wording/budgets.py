@@ -21,7 +21,10 @@ _MOST_WARMUP_PARTS = 2
 _WITH_THE_TRACKER = "Install pytest-hostmem where there is a C compiler and leave tracing on"
 _CURES: dict[Gap | None, str] = {
     Gap.GUESSED: _WITH_THE_TRACKER,
-    Gap.NOT_FOLLOWED: "Start such a process in a wider fixture and have it keep nothing, or stop it with its test",
+    Gap.NOT_FOLLOWED: (
+        "Start such a process in a wider fixture and give it its first job there, or stop it with its test. If it is "
+        "Python, leave hostmem_follow_children on and pass it the environment"
+    ),
 }
 
 
