@@ -38,7 +38,7 @@ class ChildGrowth:
         """The bytes that the children kept between two levels. `logs` are their own records of that time.
 
         Those in `starting` serve many tests, and nobody need have waited until they were ready. So only their own
-        blocks count.
+        blocks count. A forked one is ready at once.
         """
         rise = end.held - start.held
         if rise <= 0 or start.activity is None or end.activity is None:
@@ -55,7 +55,7 @@ class ChildGrowth:
                 in_blocks = sum(blocks_left(running[pid])) if pid in running else 0
                 free = self._new_free_heap(pid, rise - in_blocks)
                 rise, taken[pid] = rise - free, max(taken[pid] - free, in_blocks)
-        for pid in starting & taken.keys():
+        for pid in (pid for pid, now in end.activity.items() if pid in starting and not now.is_forked):
             taken[pid] = min(taken[pid], _most_beyond_imports(running[pid]) if pid in running else 0)
         return max(min(rise, sum(taken.values())), 0)
 
