@@ -45,3 +45,19 @@ def test_the_cause_the_lines_and_the_holders(suite):
     for said in ("live tensors left no room", "held by test_it.KEPT", "held by test_crowded's local batch"):
         assert said in found["test_crowded"]["message"]
     assert "more than it could ever have had" in found["test_greedy"]["message"]
+
+
+@needs("jax")
+def test_jaxs_live_arrays(suite):
+    suite.write("""
+        import jax.numpy as jnp
+        KEPT = []
+
+        def ones(): return jnp.ones(int(jnp.ones(1).device.memory_stats()["bytes_limit"] * 0.6), "u1")
+
+        def test_keeps(): KEPT.append(ones().block_until_ready())
+
+        def test_runs_out(): ones().block_until_ready()
+    """)
+    result = run(suite, env={"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.01"})
+    assert result.finding("out_of_memory")["holder"].startswith("test_it.KEPT"), result.out

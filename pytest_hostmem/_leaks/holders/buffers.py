@@ -109,7 +109,7 @@ def _info_of_tensor(tensor: Any) -> ArrayInfo | None:
         return ArrayInfo(f"{dtype} {tuple(shape)}", shown, not is_leaf, requires_grad, grad_has_graph)
 
 
-def _tensor(tensor: Any) -> Contents:
+def _tensor(tensor: Any, *, wants_size: bool = True) -> Contents:
     """Reads a tensor's storage. It never asks for a lazy clone's data, which would force the copy."""
 
     def read(name: str) -> Any:
@@ -125,6 +125,8 @@ def _tensor(tensor: Any) -> Contents:
             return None, [*beside, base._indices(tensor), base._values(tensor)]
         if read("layout") is torch.sparse_csr:
             return None, [*beside, base.crow_indices(tensor), base.col_indices(tensor), base.values(tensor)]
+        if not wants_size:
+            return Buffer(torch._C._data_address(tensor), 0), beside
         storage = base.untyped_storage(tensor)
         is_lazy = hasattr(torch._C, "_is_cow_tensor") and torch._C._is_cow_tensor(tensor)
         address = torch._C._data_address(tensor) if is_lazy else storage.data_ptr()
@@ -132,6 +134,22 @@ def _tensor(tensor: Any) -> Contents:
         pinned = not is_lazy and torch.cuda.is_initialized() and base.is_pinned(tensor)
         memory = "gpu" if read("is_cuda") else "pinned" if pinned else "host"
         return Buffer(address, storage.nbytes(), memory, memory == "host"), beside
+
+
+def _address(tensor: Any) -> Contents:
+    """Makes no Python object for the storage. torch would keep that, and it would seem to be lost."""
+    return _tensor(tensor, wants_size=False)
+
+
+def address_of(value: object) -> int | None:
+    """Where the data of a tensor or an array begins."""
+    reader = reader_for(type(value))
+    own = (
+        contents(value, _address if reader is _tensor else reader)[0]
+        if reader in (_tensor, _ndarray)
+        else None
+    )
+    return own.address if own else None
 
 
 def shares_its_storage(value: Any) -> bool:
@@ -189,31 +207,46 @@ def is_a_backward_pass(file: str, function: str) -> bool:
     return function in _BACKWARD_PASS and "autograd" in file
 
 
-def _hides_what_it_saves(node: object) -> bool:
-    """A custom Function can keep anything on its `ctx`."""
-    return name_of(type(node)) in _HIDE_WHAT_THEY_SAVE or is_named(node, "torch.BackwardCFunction")
+def is_a_backward_pass_running() -> bool:
+    """One on another thread could free a graph's saved tensors while they are read."""
+    return any(is_a_backward_pass(*row[:2]) for _, row in core.locals_of_threads())
+
+
+def has_node(tensor: Any, wanted: object) -> bool:
+    """Whether a tensor's graph can have this node, or a saved tensor with this hook. A short graph tells."""
+    nodes: list[Any] = top_of_graph(tensor)
+    if not _is_whole(nodes):
+        return True
+    try:
+        hooks = [one.unpack_hook for node in nodes for one in saved_by(node) if one is not None]
+    except (AttributeError, RuntimeError):
+        return True
+    return any(each is wanted for each in (*nodes, *hooks))
+
+
+def _is_whole(top: list[Any]) -> bool:
+    """Whether the top is all of its graph, and can be read."""
+    if is_a_backward_pass_running() or not 0 < len(top) < _TOP_OF_A_GRAPH:
+        return False
+    return not any(
+        name_of(type(node)) in _HIDE_WHAT_THEY_SAVE or __name__ not in node.metadata for node in top
+    )
 
 
 def storages_of_graph(tensor: Any) -> list[Buffer] | None:
-    """The storages that a tensor has, with those that its graph has saved, or `None` if some cannot be read.
-
-    A backward pass on another thread could free them while they are read.
-    """
+    """The storages that a tensor has, with those that its graph has saved, or `None` if some cannot be read."""
     nodes: list[Any] = top_of_graph(tensor)
-    is_being_freed = any(is_a_backward_pass(*row[:2]) for _, row in core.locals_of_threads())
-    if is_being_freed or not 0 < len(nodes) < _TOP_OF_A_GRAPH:
-        return None
-    if any(_hides_what_it_saves(node) or __name__ not in node.metadata for node in nodes):
+    if not _is_whole(nodes):
         return None
     try:
-        tensors = [tensor, *(one.data for node in nodes for one in _saved_by(node) if one is not None)]
+        tensors = [tensor, *(one.data for node in nodes for one in saved_by(node) if one is not None)]
     except (AttributeError, RuntimeError):  # this torch does not show them
         return None
     tensors += (getattr(node, "variable", None) for node in nodes)
     storages = []
     for each in tensors:
         if each is not None:
-            own, beside = contents(each, _tensor) if is_named(each, "torch.Tensor") else (None, [])
+            own, beside = contents(each, _address) if is_named(each, "torch.Tensor") else (None, [])
             if own is None:
                 return None
             storages.append(own)
@@ -225,7 +258,7 @@ def _storage(storage: Any) -> Contents:
     return Buffer(storage._cdata, storage.nbytes(), "gpu" if storage.is_cuda else "host"), []
 
 
-def _saved_by(node: Any) -> Iterator[Any]:
+def saved_by(node: Any) -> Iterator[Any]:
     """The node's saved variables. Their `.data` skips unpack hooks, which could run the user's code."""
     names = (name for base in bases(type(node)) for name in namespace(base))
     for name in [name for name in names if name.startswith("_raw_saved_")]:
@@ -234,7 +267,7 @@ def _saved_by(node: Any) -> Iterator[Any]:
 
 
 def _autograd_node(node: Any) -> Contents:
-    saved = (getattr(one, "data", None) for one in _saved_by(node))
+    saved = (getattr(one, "data", None) for one in saved_by(node))
     return None, [*_following(node), *saved, getattr(node, "variable", None)]
 
 

@@ -2,36 +2,117 @@
 
 from __future__ import annotations
 
+import bisect
+import contextlib
 import gc
 import sys
 import types
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from ..._inspection import is_a, namespace
 from ..._model.allocations import Block, BlockKind
-from .classes import attributes
+from .buffers import address_of, has_node, is_a_backward_pass_running, saved_by
+from .classes import attributes, is_named
 from .stale import has_a_graph, to_their_owners
-from .walker import NEAR_WORK, Reached, Tier, Walker
+from .walker import MOST_SHARERS, NEAR_WORK, Reached, Tier, Walker
+from .ways import unreached
+
+_MOST_NODES = 1000  # each takes a tenth of a millisecond
+_MOST_PARTS = 200  # of one node
 
 
 def through_python_nodes(
-    walker: Walker, blocks: list[Block], users: Tier, work: int, *, fewest: int
+    walker: Walker, blocks: list[Block], ways: list[Reached], users: Tier, work: int, *, fewest: int
 ) -> list[Reached]:
-    """The ways from the user's graphs to blocks that a custom Function, a checkpoint or compiled code has saved.
+    """Corrects the ways to the blocks that a custom Function, a checkpoint or compiled code has saved.
 
-    One walk leads from those objects to the blocks, and another from the user's roots to the objects.
-    A kind of them is tried only if it has the `fewest` instances.
+    A kind of those objects is read only if it has the `fewest` instances.
     """
-    behind = walker.from_objects(blocks, nodes, work) if blocks and (nodes := _python_nodes(fewest)) else []
-    epochs = {id(each.objects[0]): each.block.epoch for each in behind}
-    as_blocks = [
-        blocks[0]._replace(address=node, size=1, resident=1, kind=BlockKind.OBJECT, epoch=epoch)
-        for node, epoch in sorted(epochs.items())
-    ]
+    unsure = unreached(blocks, [each for each in ways if each.root and not each.hops])
+    if not (savers := dict(_savers(sorted(unsure), _python_nodes(fewest) if unsure else []))):
+        return ways
+    nodes = {id(node): node for node in savers.values()}
+    as_blocks = {
+        id(node): block._replace(address=id(node), size=1, kind=BlockKind.OBJECT)
+        for block, node in savers.items()
+    }
     tiers = [users._replace(most_hops=NEAR_WORK)]
-    above = walker.walk(as_blocks, tiers, work)[0]
-    above = to_their_owners(walker, as_blocks, above, tiers, work) if above else []
-    ways = {each.block.address: each for each in above if each.hops and has_a_graph(each)}
-    return [way._replace(block=each.block) for each in behind if (way := ways.get(id(each.objects[0])))]
+    above = {
+        each.block.address: each
+        for each in _from_graphs(nodes, walker, sorted(as_blocks.values()), tiers, work)
+    }
+    # With one hop they count as near, and are not checked again against what the graph has saved.
+    found = [
+        way._replace(block=block, hops=1) for block, node in savers.items() if (way := above.get(id(node)))
+    ]
+    replaced = {each.block for each in found}
+
+    def is_credible(way: Reached) -> bool:
+        return way.block not in savers or not (way.root and way.hops) or _may_lead_to(savers[way.block], way)
+
+    return [each for each in ways if each.block not in replaced and is_credible(each)] + found
+
+
+def _may_lead_to(node: object, way: Reached) -> bool:
+    return has_a_graph(way) and has_node(way.objects[-1], node)
+
+
+def _from_graphs(
+    nodes: dict[int, object], walker: Walker, as_blocks: list[Block], tiers: list[Tier], work: int
+) -> list[Reached]:
+    """The ways from the user's roots to the nodes. One that a graph's own edges refute is walked again, around it."""
+    ways: list[Reached] = []
+    blocked: list[object] = []
+    for _ in range(MOST_SHARERS):
+        found = walker.walk(as_blocks, tiers, work, blocked=blocked)[0]
+        found = found if blocked else to_their_owners(walker, as_blocks, found, tiers, work)
+        true = [each for each in found if each.hops and _may_lead_to(nodes[each.block.address], each)]
+        ways += true
+        if len(true) == len(found):
+            break
+        as_blocks = unreached(as_blocks, true)
+        blocked += (each.objects[-1] for each in found if each.block in as_blocks)
+    return ways
+
+
+def _savers(blocks: list[Block], nodes: list[object]) -> Iterator[tuple[Block, object]]:
+    """Each of the blocks that a node keeps, with that node. A hook comes last, since it keeps a `ctx` in torch 2.11."""
+    starts = [block.address for block in blocks]
+    for node in sorted(nodes, key=lambda node: is_a(node, types.FunctionType)):
+        for address in _addresses_in(node):
+            block = blocks[bisect.bisect_right(starts, address) - 1]
+            if 0 <= address - block.address < block.size:
+                yield block, node
+
+
+def _addresses_in(node: object) -> Iterator[int]:
+    """The data of the tensors and arrays that a node keeps. No native pointer is read, since one may be stale."""
+    parts, seen = [node], {id(node)}
+    for part in parts:
+        if (address := address_of(part)) is not None:
+            yield address
+        for inner in _inside(part):
+            if len(parts) < _MOST_PARTS and id(inner) not in seen:
+                parts.append(inner)
+                seen.add(id(inner))
+
+
+def _inside(part: Any) -> Iterable[object]:
+    if any(type(part) is kind for kind in (list, tuple, dict, types.CellType)):
+        return gc.get_referents(part)
+    if is_a(part, types.FunctionType):
+        return part.__closure__ or ()
+    if is_named(part, "torch.SavedTensor"):
+        return [getattr(part, "data", None)]
+    if is_named(part, "torch._CheckpointFrame"):
+        saver = attributes(part).get("input_saver")
+        return [attributes(part).get("saved_args"), saver.grad_fn if saver is not None else None]
+    if is_named(part, "torch.BackwardCFunction"):
+        with contextlib.suppress(RuntimeError):  # a backward pass has freed what it saved
+            return [*saved_by(part), attributes(part)]
+        return [attributes(part)]
+    return ()
 
 
 def _python_nodes(fewest: int) -> list[object]:
@@ -40,13 +121,16 @@ def _python_nodes(fewest: int) -> list[object]:
     hooks = attributes(sys.modules.get("torch.utils.checkpoint")).get("_checkpoint_hook")
     makers: list[object] = [*type.__subclasses__(base)] if is_a(base, type) else []
     if is_a(hooks, type) and is_a(maker := namespace(hooks).get("__init__"), types.FunctionType):
-        makers += (each for each in maker.__code__.co_consts if is_a(each, types.CodeType))
+        codes = (each for each in maker.__code__.co_consts if is_a(each, types.CodeType))
+        makers += (each for each in codes if each.co_name == "unpack_hook")
     # A pass over all objects is slow. Each instance is one more reference, and most of torch's classes have none.
     counts = list(map(sys.getrefcount, makers))
     least = sorted(counts)[len(counts) // 2] + fewest if counts else 0
     used = {id(each): each for each, count in zip(makers, counts, strict=True) if count >= least}
+    if not used or is_a_backward_pass_running():
+        return []
     return [
         each
-        for each in (gc.get_referrers(*used.values()) if used else ())
+        for each in gc.get_referrers(*used.values())
         if id(each.__code__ if is_a(each, types.FunctionType) else type(each)) in used
-    ]
+    ][:_MOST_NODES]

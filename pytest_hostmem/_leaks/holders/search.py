@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..._inspection import file_of
 from ..._model.allocations import Block, BlockKind
 from ..._model.holder import Holder, OtherHolder
-from ..._model.stack import Stack
+from ..._model.stack import NOWHERE, Stack
 from ..._native import core
 from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT
 from .buffers import tops_of_graphs
@@ -94,8 +94,7 @@ class BlockSearch:
         work = 10 * NEAR_WORK if is_deep else NEAR_WORK
         reached, is_finished = self.walker.walk(blocks, tiers, work, blocked=blocked)
         reached = to_their_owners(self.walker, blocks, reached, tiers, work)
-        rest = unreached(blocks, reached)
-        reached += through_python_nodes(self.walker, rest, tiers[0], work, fewest=FEWEST_EPOCHS)
+        reached = through_python_nodes(self.walker, blocks, reached, tiers[0], work, fewest=FEWEST_EPOCHS)
         return _Paths(self, reached, tiers).found(sites, _obstacle(is_finished))
 
     def everywhere(self, sites: Sequence[Sequence[Block]], *, is_collected: bool) -> list[Found]:
@@ -113,11 +112,10 @@ class BlockSearch:
         sure = [each for each in reached if not is_unconfirmed(each)]
         sure += self._behind_each_owner(blocks, sure)
         sure += self._behind_the_unrooted(blocks, sure)
-        unrooted = unreached(blocks, [each for each in sure if each.root])
-        sure += through_python_nodes(self.walker, unrooted, tiers[0], _OWNERS_WORK, fewest=1)
         if is_collected and (rest := unreached(blocks, sure)):
             sure += self._behind_what_was_handed_over(rest, tiers)
         reached = list({each.block.address: each for each in (*reached, *sure)}.values())
+        reached = through_python_nodes(self.walker, blocks, reached, tiers[0], _OWNERS_WORK, fewest=1)
         obstacle = (
             _obstacle(is_finished) if is_collected else "settling is switched off, so it may be garbage"
         )
@@ -132,6 +130,13 @@ class BlockSearch:
             return self.walker.from_objects(blocks, garbage)
 
         return find_cycle(collect, min(large, default=0) // 2, behind, self._roots.ownership)
+
+    def without_a_name(self, values: list[object]) -> list[object]:
+        """Those that none of the user's variables leads to."""
+        as_blocks = sorted(Block(id(each), 1, 1, BlockKind.OBJECT, 0, 0, NOWHERE) for each in values)
+        ways = self.walker.walk(as_blocks, [Tier(self._of_user(self._roots.user_modules()), 0)])[0]
+        named = {each.block.address for each in ways if not each.hops}
+        return [each for each in values if id(each) not in named]
 
     def growing_container(self, name: str) -> object:
         """One that several epochs have added to. It is found again, since we keep none of the user's objects."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..._host import system
@@ -137,18 +138,27 @@ class Loop:
         if rest and (bystanders := long_bystanders(ownership)):
             rest = self._search_from(users_locals(ownership), rest, blocked=bystanders)
         if rest and (graphs := unfinished_graphs(ownership, sum(pile.bytes for pile in rest))):
-            self._search_from(graphs, rest)
+            # A graph that has a name is no part of that result, and only a stale pointer leads from it to the piles.
+            with self._with_locals(users_locals(ownership)):
+                graphs = self.search.without_a_name(graphs)
+            if graphs:
+                self._search_from([(UNFINISHED, each) for each in graphs], rest)
+
+    @contextlib.contextmanager
+    def _with_locals(self, named: list[Named]) -> Iterator[None]:
+        self.roots.locals = named
+        try:
+            yield
+        finally:
+            self.roots.locals = []
 
     def _search_from(
         self, named: list[Named], blocks: dict[Pile, list[Block]], blocked: Sequence[object] = ()
     ) -> dict[Pile, list[Block]]:
         """Notes the holders that it finds, and returns the piles without one."""
         sites, rest = [_as_of_several_turns(own) for own in blocks.values()], {}
-        self.roots.locals = named
-        try:
+        with self._with_locals(named):
             found = self.search.near(sites, is_deep=True, blocked=blocked)
-        finally:
-            self.roots.locals = []
         for pile, own in zip(blocks, found, strict=True):
             holder = own.holders[0] if own.holders and 2 * _held(own) >= pile.bytes else None
             if holder and (holder.root != UNFINISHED or holder.mechanism == "graph"):

@@ -91,7 +91,7 @@ def long_bystanders(ownership: Ownership) -> list[object]:
     return [value for value in values if (length_of(value) or 0) > _LONG]
 
 
-def unfinished_graphs(ownership: Ownership, piled: int) -> list[tuple[Edge, object]]:
+def unfinished_graphs(ownership: Ownership, piled: int) -> list[object]:
     """The roots for a comprehension of the user's, whose result no local shows: all tensors with a graph.
 
     There are none where it collects whole results: tensors that are half of the `piled` bytes, or records.
@@ -105,7 +105,7 @@ def unfinished_graphs(ownership: Ownership, piled: int) -> list[tuple[Edge, obje
         return []
     some = graphs[:FEWEST_SLICES]
     in_records = sum(type(each) is not list for each in gc.get_referrers(*some))
-    return [] if 2 * in_records > len(some) else [(UNFINISHED, each) for each in graphs]
+    return [] if 2 * in_records > len(some) else graphs
 
 
 def _is_in_a_comprehension(frame: types.FrameType) -> bool:
