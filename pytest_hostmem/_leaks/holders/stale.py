@@ -18,7 +18,7 @@ from .buffers import (
 from .classes import is_named
 from .owners import LIBRARY, PYTEST, USER
 from .roots import FROM_C, Root
-from .walker import Reached, Tier, Walker, is_most_of
+from .walker import FULL_WORK, Reached, Tier, Walker, is_most_of
 from .ways import bytes_of, epochs_of, grouped, unreached
 
 _MOST_RIVALS = 3  # each takes a walk of its own
@@ -215,3 +215,14 @@ def is_unconfirmed(way: Reached) -> bool:
 def may_be_saved(way: Reached) -> bool:
     """A saved tensor or storage keeps its Python object, without a root. Our reading of a graph makes such objects."""
     return way.root is None and is_named(way.objects[0], "torch.Tensor", "torch.UntypedStorage")
+
+
+def around_storages(walker: Walker, ways: list[Reached]) -> list[Reached]:
+    """Reading a tensor leaves a Python object for its storage. The tensor, if it has one too, says more."""
+    stored = [
+        each for each in ways if each.root is None and is_named(each.objects[0], "torch.UntypedStorage")
+    ]
+    blocks, storages = [each.block for each in stored], [each.objects[0] for each in stored]
+    others = walker.walk(blocks, [], FULL_WORK, also_unrooted=True, blocked=storages)[0]
+    tensors = {each.block: each for each in others if is_named(each.objects[-1], "torch.Tensor")}
+    return [tensors.get(each.block, each) for each in ways]
