@@ -189,7 +189,7 @@ def _following(node: Any) -> list[object]:
     return [each for each, _ in node.next_functions if each is not None] if __name__ in node.metadata else []
 
 
-def top_of_graph(value: Any) -> list[object]:
+def top_of_graph(value: Any, most: int = _TOP_OF_A_GRAPH) -> list[object]:
     """The nearest autograd nodes behind a tensor or a node. No backward pass on another thread changes those."""
     nodes = [value] if is_autograd_node(value) else []
     if is_named(value, "torch.Tensor"):
@@ -198,9 +198,9 @@ def top_of_graph(value: Any) -> list[object]:
             if not (_is_python_tensor(torch, value) or base.is_leaf.__get__(value)):
                 nodes.append(base.grad_fn.__get__(value))
     for node in nodes:
-        if len(nodes) < _TOP_OF_A_GRAPH:
+        if len(nodes) < most:
             nodes += [each for each in _following(node) if id(each) not in map(id, nodes)]
-    return nodes[:_TOP_OF_A_GRAPH]
+    return nodes[:most]
 
 
 def is_a_backward_pass(file: str, function: str) -> bool:

@@ -12,13 +12,13 @@ from typing import Any
 
 from ..._inspection import is_a, namespace
 from ..._model.allocations import Block, BlockKind
-from .buffers import address_of, has_node, is_a_backward_pass_running, saved_by
+from .buffers import address_of, has_node, is_a_backward_pass_running, saved_by, top_of_graph
 from .classes import attributes, is_named
 from .stale import has_a_graph, to_their_owners
 from .walker import MOST_SHARERS, NEAR_WORK, Reached, Tier, Walker
 from .ways import unreached
 
-_MOST_NODES = 1000  # each takes a tenth of a millisecond
+_MOST_NODES = 1000  # reading one takes many calls into torch
 _MOST_PARTS = 200  # of one node
 
 
@@ -106,8 +106,10 @@ def _inside(part: Any) -> Iterable[object]:
     if is_named(part, "torch.SavedTensor"):
         return [getattr(part, "data", None)]
     if is_named(part, "torch._CheckpointFrame"):
-        saver = attributes(part).get("input_saver")
-        return [attributes(part).get("saved_args"), saver.grad_fn if saver is not None else None]
+        return [
+            attributes(part).get("saved_args"),
+            *top_of_graph(attributes(part).get("input_saver"), most=1),
+        ]
     if is_named(part, "torch.BackwardCFunction"):
         with contextlib.suppress(RuntimeError):  # a backward pass has freed what it saved
             return [*saved_by(part), attributes(part)]
