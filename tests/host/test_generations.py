@@ -139,7 +139,7 @@ def test_runs_inside_one_process_leave_no_copies_of_the_plugin_behind(suite):
             BLOCKS.append(sys.getallocatedblocks())
 
         def test_the_last_runs_added_less_than_a_copy():
-            assert BLOCKS[4] - BLOCKS[2] < 30_000, BLOCKS
+            assert BLOCKS[4] - BLOCKS[2] < 60_000, BLOCKS  # A copy has some 66,000 blocks.
     """)
     result = suite.command(sys.executable, "-m", "pytest", "-p", "pytester")
     assert result.counts == {"passed": 6}, result.out
