@@ -156,9 +156,8 @@ class TestRecord:
     pinned_sites: tuple[Site, ...] | None = None  # who held the pinned peak
     child_sites: tuple[Site, ...] | None = None  # who held the descendants' peak; null where there were none
     child_holders: tuple[Holder, ...] = ()  # the holders of what children that outlive the test have kept
-    child_processes: tuple[
-        Child, ...
-    ] = ()  # the largest that recorded themselves, and one entry for all others
+    # The largest of the descendants that recorded themselves, and one entry for those that are not followed.
+    child_processes: tuple[Child, ...] = ()
     collecting: bool = False  # no test, but the file in whose collection the process was killed
     last_request: BlockGroup | None = None  # the allocation under way when a killed test was last recorded
     live_blocks: tuple[BlockGroup, ...] = ()  # the largest that were live then, earlier tests' too
