@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import itertools
 import mmap
 import sys
-import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -16,14 +14,10 @@ from ..._host import privacy
 from ..._host.allocators import touched_bytes
 from ..._inspection import bases, is_a, name_of, namespace
 from ..._model.sizes import MiB
-from ..._native import core
 from .classes import attributes, is_named, short_name
 
 _ARROW = ("pyarrow.Table", "pyarrow.RecordBatch", "pyarrow.ChunkedArray", "pyarrow.Array")
 _MOST_COLUMNS = 3
-_TOP_OF_A_GRAPH = 32  # nodes
-_BACKWARD_PASS = ("_engine_run_backward", "backward", "grad")
-_HIDE_WHAT_THEY_SAVE = ("CopySlices", "CppFunction")  # autograd nodes
 # A node that Python has seen keeps its Python object, and torch then frees it by recursion. A chain of 40,000 of
 # them overflows the stack, so only so many of the live ones are expanded.
 _MOST_EXPANDED = 4000
@@ -83,21 +77,21 @@ def _info_of_ndarray(array: Any) -> ArrayInfo:
 
 
 @contextlib.contextmanager
-def _unseen_by_torch() -> Iterator[tuple[Any, Any]]:
+def unseen_by_torch() -> Iterator[tuple[Any, Any]]:
     """Yields torch and its base class of tensors, with subclasses' overrides and modes switched off."""
     torch = sys.modules["torch"]
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield torch, torch._C.TensorBase if hasattr(torch._C, "TensorBase") else torch._C._TensorBase
 
 
-def _is_python_tensor(torch: Any, tensor: Any) -> bool:
+def is_python_tensor(torch: Any, tensor: Any) -> bool:
     """Whether it is a fake tensor or a wrapper of others. Even reading its shape may run Python code."""
     return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
 
 
 def _info_of_tensor(tensor: Any) -> ArrayInfo | None:
-    with _unseen_by_torch() as (torch, base):
-        if _is_python_tensor(torch, tensor):
+    with unseen_by_torch() as (torch, base):
+        if is_python_tensor(torch, tensor):
             return None
         dtype, shape, layout, is_leaf, requires_grad = (
             getattr(base, name).__get__(tensor)
@@ -115,8 +109,8 @@ def _tensor(tensor: Any, *, wants_size: bool = True) -> Contents:
     def read(name: str) -> Any:
         return getattr(base, name).__get__(tensor)
 
-    with _unseen_by_torch() as (torch, base):
-        if _is_python_tensor(torch, tensor):
+    with unseen_by_torch() as (torch, base):
+        if is_python_tensor(torch, tensor):
             return None, []
         beside = [read("grad") if read("is_leaf") else read("grad_fn")]
         if read("device").type not in ("cpu", "cuda"):
@@ -136,7 +130,7 @@ def _tensor(tensor: Any, *, wants_size: bool = True) -> Contents:
         return Buffer(address, storage.nbytes(), memory, memory == "host"), beside
 
 
-def _address(tensor: Any) -> Contents:
+def address_alone(tensor: Any) -> Contents:
     """Makes no Python object for the storage. torch would keep that, and it would seem to be lost."""
     return _tensor(tensor, wants_size=False)
 
@@ -145,7 +139,7 @@ def address_of(value: object) -> int | None:
     """Where the data of a tensor or an array begins."""
     reader = reader_for(type(value))
     own = (
-        contents(value, _address if reader is _tensor else reader)[0]
+        contents(value, address_alone if reader is _tensor else reader)[0]
         if reader in (_tensor, _ndarray)
         else None
     )
@@ -155,103 +149,26 @@ def address_of(value: object) -> int | None:
 def shares_its_storage(value: Any) -> bool:
     """Whether it is a tensor, and torch's C++ has a second reference to it or to its storage."""
     if is_named(value, "torch.Tensor"):
-        with contextlib.suppress(RuntimeError, AttributeError), _unseen_by_torch() as (torch, base):
-            if not _is_python_tensor(torch, value):
+        with contextlib.suppress(RuntimeError, AttributeError), unseen_by_torch() as (torch, base):
+            if not is_python_tensor(torch, value):
                 storage = base.untyped_storage(value)  # which is one reference more
                 return bool(base._use_count(value) > 1 or torch._C._storage_Use_Count(storage._cdata) > 2)
     return False
-
-
-def tops_of_graphs() -> list[object]:
-    """The tensors that have a graph, and that no graph has saved.
-
-    Another thread could be building a tuple of classes, which a second reference would break.
-    """
-    kind = attributes(sys.modules.get("torch")).get("Tensor")
-    if not is_a(kind, type) or threading.active_count() > 1:
-        return []
-    tensors = [each for each in gc.get_referrers(kind) if type(each) is kind]
-    return [
-        each
-        for each in tensors
-        if (info := info_of(each)) and info.has_graph and not shares_its_storage(each)
-    ]
 
 
 def can_read_graphs() -> bool:
     return sys.getrefcount(_EXPANDED) < _MOST_EXPANDED
 
 
-def _following(node: Any) -> list[object]:
+def is_expanded(node: Any) -> bool:
+    return __name__ in node.metadata
+
+
+def following(node: Any) -> list[object]:
     """The next nodes of an autograd graph, as long as asking for them is safe."""
     if can_read_graphs():
         node.metadata[__name__] = _EXPANDED
-    return [each for each, _ in node.next_functions if each is not None] if __name__ in node.metadata else []
-
-
-def top_of_graph(value: Any, most: int = _TOP_OF_A_GRAPH) -> list[object]:
-    """The nearest autograd nodes behind a tensor or a node. No backward pass on another thread changes those."""
-    nodes = [value] if is_autograd_node(value) else []
-    if is_named(value, "torch.Tensor"):
-        # A view whose base was changed in place refuses to tell.
-        with contextlib.suppress(RuntimeError), _unseen_by_torch() as (torch, base):
-            if not (_is_python_tensor(torch, value) or base.is_leaf.__get__(value)):
-                nodes.append(base.grad_fn.__get__(value))
-    for node in nodes:
-        if len(nodes) < most:
-            nodes += [each for each in _following(node) if id(each) not in map(id, nodes)]
-    return nodes[:most]
-
-
-def is_a_backward_pass(file: str, function: str) -> bool:
-    return function in _BACKWARD_PASS and "autograd" in file
-
-
-def is_a_backward_pass_running() -> bool:
-    """One on another thread could free a graph's saved tensors while they are read."""
-    return any(is_a_backward_pass(*row[:2]) for _, row in core.locals_of_threads())
-
-
-def has_node(tensor: Any, wanted: object) -> bool:
-    """Whether a tensor's graph can have this node, or a saved tensor with this hook. A short graph tells."""
-    nodes: list[Any] = top_of_graph(tensor)
-    if not _is_whole(nodes):
-        return True
-    try:
-        hooks = [one.unpack_hook for node in nodes for one in saved_by(node) if one is not None]
-    except (AttributeError, RuntimeError):
-        return True
-    return any(each is wanted for each in (*nodes, *hooks))
-
-
-def _is_whole(top: list[Any]) -> bool:
-    """Whether the top is all of its graph, and can be read."""
-    if is_a_backward_pass_running() or not 0 < len(top) < _TOP_OF_A_GRAPH:
-        return False
-    return not any(
-        name_of(type(node)) in _HIDE_WHAT_THEY_SAVE or __name__ not in node.metadata for node in top
-    )
-
-
-def storages_of_graph(tensor: Any) -> list[Buffer] | None:
-    """The storages that a tensor has, with those that its graph has saved, or `None` if some cannot be read."""
-    nodes: list[Any] = top_of_graph(tensor)
-    if not _is_whole(nodes):
-        return None
-    try:
-        tensors = [tensor, *(one.data for node in nodes for one in saved_by(node) if one is not None)]
-    except (AttributeError, RuntimeError):  # this torch does not show them
-        return None
-    tensors += (getattr(node, "variable", None) for node in nodes)
-    storages = []
-    for each in tensors:
-        if each is not None:
-            own, beside = contents(each, _address) if is_named(each, "torch.Tensor") else (None, [])
-            if own is None:
-                return None
-            storages.append(own)
-            tensors += (one for one in beside if id(one) not in map(id, (*nodes, *tensors)))
-    return storages
+    return [each for each, _ in node.next_functions if each is not None] if is_expanded(node) else []
 
 
 def _storage(storage: Any) -> Contents:
@@ -268,7 +185,7 @@ def saved_by(node: Any) -> Iterator[Any]:
 
 def _autograd_node(node: Any) -> Contents:
     saved = (getattr(one, "data", None) for one in saved_by(node))
-    return None, [*_following(node), *saved, getattr(node, "variable", None)]
+    return None, [*following(node), *saved, getattr(node, "variable", None)]
 
 
 def _jax_array(array: Any) -> Contents:

@@ -12,8 +12,9 @@ from typing import Any
 
 from ..._inspection import is_a, namespace
 from ..._model.allocations import Block, BlockKind
-from .buffers import address_of, has_node, is_a_backward_pass_running, saved_by, top_of_graph
+from .buffers import address_of, saved_by
 from .classes import attributes, is_named
+from .graphs import has_node, is_a_backward_pass_running, top_of_graph
 from .stale import has_a_graph, to_their_owners
 from .walker import MOST_SHARERS, NEAR_WORK, Reached, Tier, Walker
 from .ways import unreached

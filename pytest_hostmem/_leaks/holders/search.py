@@ -15,11 +15,11 @@ from ..._model.holder import Holder, OtherHolder
 from ..._model.stack import NOWHERE, Stack
 from ..._native import core
 from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT
-from .buffers import tops_of_graphs
 from .chains import Chains
 from .classes import newest_entry
 from .describe import Described, Describer
 from .garbage import FoundCycle, find_cycle
+from .graphs import tops_of_graphs
 from .python_nodes import through_python_nodes
 from .roots import FROM_C, Root, Roots, registries
 from .stale import (

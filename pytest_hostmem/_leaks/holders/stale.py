@@ -6,16 +6,9 @@ from collections.abc import Sequence
 
 from ..._model.allocations import KINDS_A_MEMORY, SAMPLED, Block
 from ..thresholds import FEWEST_EPOCHS
-from .buffers import (
-    contents,
-    info_of,
-    is_autograd_node,
-    reader_for,
-    shares_its_storage,
-    storages_of_graph,
-    top_of_graph,
-)
+from .buffers import contents, info_of, is_autograd_node, reader_for, shares_its_storage
 from .classes import is_named
+from .graphs import storages_of_graph, top_of_graph
 from .owners import LIBRARY, PYTEST, USER
 from .roots import FROM_C, Root
 from .walker import FULL_WORK, Reached, Tier, Walker, is_most_of

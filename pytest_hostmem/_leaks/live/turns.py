@@ -13,8 +13,9 @@ from typing import NamedTuple
 from ..._host.ownership import Ownership
 from ..._model.edges import Edge, Via
 from ..._native import core
-from ..holders.buffers import info_of, is_a_backward_pass, tops_of_graphs
+from ..holders.buffers import info_of
 from ..holders.classes import length_of
+from ..holders.graphs import is_a_backward_pass, tops_of_graphs
 from ..holders.walker import NEAR_WORK
 from ..thresholds import FEWEST_SLICES
 

@@ -1,0 +1,109 @@
+"""What torch's own edges say of an autograd graph. Unlike native pointers, they are never stale."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+import threading
+from typing import Any
+
+from ..._inspection import is_a, name_of
+from ..._native import core
+from .buffers import (
+    Buffer,
+    address_alone,
+    contents,
+    following,
+    info_of,
+    is_autograd_node,
+    is_expanded,
+    is_python_tensor,
+    saved_by,
+    shares_its_storage,
+    unseen_by_torch,
+)
+from .classes import attributes, is_named
+
+_TOP_OF_A_GRAPH = 32  # nodes
+_BACKWARD_PASS = ("_engine_run_backward", "backward", "grad")
+_HIDE_WHAT_THEY_SAVE = ("CopySlices", "CppFunction")  # autograd nodes
+
+
+def tops_of_graphs() -> list[object]:
+    """The tensors that have a graph, and that no graph has saved.
+
+    Another thread could be building a tuple of classes, which a second reference would break.
+    """
+    kind = attributes(sys.modules.get("torch")).get("Tensor")
+    if not is_a(kind, type) or threading.active_count() > 1:
+        return []
+    tensors = [each for each in gc.get_referrers(kind) if type(each) is kind]
+    return [
+        each
+        for each in tensors
+        if (info := info_of(each)) and info.has_graph and not shares_its_storage(each)
+    ]
+
+
+def top_of_graph(value: Any, most: int = _TOP_OF_A_GRAPH) -> list[object]:
+    """The nearest autograd nodes behind a tensor or a node. No backward pass on another thread changes those."""
+    nodes = [value] if is_autograd_node(value) else []
+    if is_named(value, "torch.Tensor"):
+        # A view whose base was changed in place refuses to tell.
+        with contextlib.suppress(RuntimeError), unseen_by_torch() as (torch, base):
+            if not (is_python_tensor(torch, value) or base.is_leaf.__get__(value)):
+                nodes.append(base.grad_fn.__get__(value))
+    for node in nodes:
+        if len(nodes) < most:
+            nodes += [each for each in following(node) if id(each) not in map(id, nodes)]
+    return nodes[:most]
+
+
+def is_a_backward_pass(file: str, function: str) -> bool:
+    return function in _BACKWARD_PASS and "autograd" in file
+
+
+def is_a_backward_pass_running() -> bool:
+    """One on another thread could free a graph's saved tensors while they are read."""
+    return any(is_a_backward_pass(*row[:2]) for _, row in core.locals_of_threads())
+
+
+def has_node(tensor: Any, wanted: object) -> bool:
+    """Whether a tensor's graph can have this node, or a saved tensor with this hook. A short graph tells."""
+    nodes: list[Any] = top_of_graph(tensor)
+    if not _is_whole(nodes):
+        return True
+    try:
+        hooks = [one.unpack_hook for node in nodes for one in saved_by(node) if one is not None]
+    except (AttributeError, RuntimeError):
+        return True
+    return any(each is wanted for each in (*nodes, *hooks))
+
+
+def _is_whole(top: list[Any]) -> bool:
+    """Whether the top is all of its graph, and can be read."""
+    if not 0 < len(top) < _TOP_OF_A_GRAPH or is_a_backward_pass_running():
+        return False
+    return not any(name_of(type(node)) in _HIDE_WHAT_THEY_SAVE or not is_expanded(node) for node in top)
+
+
+def storages_of_graph(tensor: Any) -> list[Buffer] | None:
+    """The storages that a tensor has, with those that its graph has saved, or `None` if some cannot be read."""
+    nodes: list[Any] = top_of_graph(tensor)
+    if not _is_whole(nodes):
+        return None
+    try:
+        tensors = [tensor, *(one.data for node in nodes for one in saved_by(node) if one is not None)]
+    except (AttributeError, RuntimeError):  # this torch does not show them
+        return None
+    tensors += (getattr(node, "variable", None) for node in nodes)
+    storages = []
+    for each in tensors:
+        if each is not None:
+            own, beside = contents(each, address_alone) if is_named(each, "torch.Tensor") else (None, [])
+            if own is None:
+                return None
+            storages.append(own)
+            tensors += (one for one in beside if id(one) not in map(id, (*nodes, *tensors)))
+    return storages
