@@ -17,6 +17,7 @@ from .._host import procfs, system
 from .._host.device_levels import levels_from
 from .._host.stacks import STACK, frame_from
 from .._host.tracker import log_from
+from .._model.allocations import AllocationLog
 from .._model.children import CardLevels, ChildLog, Unfilled
 from .._model.stack import IMPORT_FUNCTION, NOWHERE, Frame, Stack
 
@@ -28,6 +29,7 @@ _NAME = re.compile(r"([0-9a-f]{8})-([0-9a-f]{8})")
 _HEAD = struct.Struct("4Qq2d2I32s7Q")
 _ENTRY = struct.Struct("2Q")
 _UNFILLED = struct.Struct("2Q")
+_FALL = struct.Struct("2IQ")
 _START_OF_A_PROCESS = "BaseProcess._bootstrap"  # the frames outside it are those that the parent had
 
 _replace = partial(os.replace)  # out of the reach of a test's mocks
@@ -87,7 +89,7 @@ def read(stem: str, running: Container[int]) -> ChildLog | None:
     return ChildLog(
         pid=pid,
         role=role.rstrip(b"\0").decode(errors="replace"),
-        host=host,
+        host=_with_falls(host, content[start:]),
         gpu=gpu,
         pinned=pinned,
         unfilled=tuple(
@@ -102,6 +104,13 @@ def read(stem: str, running: Container[int]) -> ChildLog | None:
         is_cut_short=not is_finished and pid not in running,
         notes=_if_there(stem + NOTES),
     )
+
+
+def _with_falls(log: AllocationLog, tail: bytes) -> AllocationLog:
+    """Adds a last moment. After a failed write the tail can be cut short, or name rows that the file lacks."""
+    changes = _FALL.iter_unpack(tail[: len(tail) - len(tail) % _FALL.size])
+    falls = {change[0]: change for change in changes if change[0] < len(log.allocations)}
+    return log._replace(moments=(*log.moments, tuple(falls.values()))) if falls else log
 
 
 def _if_there(path: str) -> bytes:

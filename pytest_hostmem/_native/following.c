@@ -29,7 +29,8 @@ enum { LEAST_KEPT = 256 * KiB };
 enum { LONGEST_ROLE = 32, LONGEST_NAME = 48 };
 enum { UNFILLED = 2 * MEMORIES, PARTS }; /* after each memory's rows and moments */
 
-/* The next two layouts are read by _children/files.py. The parts follow the head. */
+/* The next two layouts are read by _children/files.py. The parts follow the head, and then come the
+ * host's rows that have fallen since. */
 typedef struct {
     uint64_t most_requested, anonymous_at_start, latest_stack, dropped;
     int64_t
@@ -53,7 +54,7 @@ static _Atomic uint32_t claimed;
 static struct Record {
     Head head;
     uint32_t turn, pool_window;
-    uint64_t requested, most[MEMORIES], news, length, written_total;
+    uint64_t requested, most[MEMORIES], news, length;
     uint32_t keeping_turns; /* those that have left LEAST_KEPT behind, and imported nothing */
     int64_t untracked;      /* at the latest news, if that was an import's; or else 0 */
     Map saved;              /* the keys that are in the file of stacks */
@@ -104,11 +105,14 @@ static bool may_write_files(void) {
     return getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY;
 }
 
-static bool write_file(const char *path, int flags, const Buffer *content) {
-    int file = open_file(path, O_WRONLY | O_CREAT | flags);
+/* Nobody would read that of an ended turn. */
+static bool may_write_record(void) { return record.turn == *announced && may_write_files(); }
+
+static bool write_file(const char *path, int flags, const void *content, size_t size) {
+    int file = open_file(path, O_WRONLY | flags);
     if (file < 0)
         return false;
-    bool is_whole = syscall(SYS_write, file, content->bytes, content->used) == (long)content->used;
+    bool is_whole = syscall(SYS_write, file, content, size) == (long)size;
     syscall(SYS_close, file);
     return is_whole;
 }
@@ -163,9 +167,9 @@ static void list_unfilled(Buffer *into) {
 
 static bool export(Buffer *content, Buffer *entries) {
     Buffer parts[PARTS] = {{0}};
-    const Ledger *ledgers[] = {windows_ledger(windows_current()),
-                               pool_blocks_ledger(record.pool_window, GPU_MEMORY),
-                               pool_blocks_ledger(record.pool_window, PINNED_MEMORY)};
+    Ledger *ledgers[] = {windows_ledger(windows_current()),
+                         pool_blocks_ledger(record.pool_window, GPU_MEMORY),
+                         pool_blocks_ledger(record.pool_window, PINNED_MEMORY)};
     bool is_whole = true;
     record.head.dropped = 0;
     for (int memory = HOST_MEMORY; memory < MEMORIES; memory++) {
@@ -194,21 +198,20 @@ static bool export(Buffer *content, Buffer *entries) {
 static void write_record(void) {
     static char path[PATH_MAX], draft[PATH_MAX];
     Buffer content = {0}, entries = {0};
-    record.news = record.written_total = 0;
-    if (record.turn != *announced || !may_write_files()) /* nobody would read that of an ended turn */
+    record.news = 0;
+    if (!may_write_record())
         return;
-    int mode = record.saved.count == 0 ? O_TRUNC : O_APPEND;
+    int mode = O_CREAT | (record.saved.count == 0 ? O_TRUNC : O_APPEND);
     bool is_whole = export(&content, &entries);
-    if (entries.used > 0 && !write_file(path_of(path, ".stacks"), mode, &entries))
+    if (entries.used > 0 && !write_file(path_of(path, ".stacks"), mode, entries.bytes, entries.used))
         map_clear(&record.saved);
-    else if (is_whole && write_file(path_of(draft, ".draft"), O_TRUNC, &content)) {
+    else if (is_whole &&
+             write_file(path_of(draft, ".draft"), O_CREAT | O_TRUNC, content.bytes, content.used)) {
         /* ext4 flushes a file to the disk if it replaces another. It does not for an exchange. */
         if (syscall(SYS_renameat2, AT_FDCWD, draft, AT_FDCWD, path_of(path, ".ledger"), RENAME_EXCHANGE) != 0)
             syscall(SYS_renameat2, AT_FDCWD, draft, AT_FDCWD, path, 0);
         syscall(SYS_unlinkat, AT_FDCWD, draft, 0);
     }
-    const Ledger *ledger = windows_ledger(windows_current());
-    record.written_total = ledger == NULL ? 0 : ledger->total;
     record.length = content.used;
     buffer_release(&content);
     buffer_release(&entries);
@@ -229,10 +232,12 @@ static void note_size(uint64_t key, uint64_t size) {
     }
 }
 
-static bool is_due(void) {
+static uint64_t least_news(void) {
     uint64_t share = MIN(record.most[HOST_MEMORY] / NEWS_IN_A_TOTAL, NOTABLE_REQUEST);
-    return record.news >= MAX(MAX(share, LEAST_NEWS), NEWS_FOR_A_BYTE * record.length);
+    return MAX(MAX(share, LEAST_NEWS), NEWS_FOR_A_BYTE * record.length);
 }
+
+static bool is_due(void) { return record.news >= least_news(); }
 
 static bool is_own(const Block *block) {
     return block->window == windows_current() && block->kind != POOL && block->kind != ARENA;
@@ -286,12 +291,18 @@ void following_note_falling(const Block *block) {
         write_record();
 }
 
-/* Or a job's temporaries would seem to have stayed. Only news raises the total that was written. */
-void following_note_fallen(void) {
-    const Ledger *ledger = windows_ledger(windows_current());
-    uint64_t least = MAX(MAX(record.written_total / 4, LEAST_NEWS), NEWS_FOR_A_BYTE * record.length);
-    if (ledger != NULL && ledger->total + least <= record.written_total)
+/* Or a job's temporaries would seem to have stayed. A loop pays once for each block that the file has. */
+void following_note_fallen(const Block *block) {
+    static char path[PATH_MAX];
+    Ledger *ledger = windows_ledger(windows_current());
+    RowChange change;
+    bool has_row = ledger != NULL && is_own(block) && block->queue != YOUNG;
+    if (!has_row || ledger->total >= ledger->exported || !ledger_export_fall(ledger, block->row, &change))
+        return;
+    if (ledger->total >= ledger->exported + least_news()) /* the file lacks what has replaced it */
         write_record();
+    else if (may_write_record())
+        write_file(path_of(path, ".ledger"), O_APPEND, &change, sizeof change);
 }
 
 void following_forget(bool is_intact) {

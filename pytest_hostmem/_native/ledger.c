@@ -13,7 +13,7 @@ enum { RECENT_STATES = 1024, LEAST_RISE_OF_SAMPLES = 4 * LARGE, KEPT_FOR_THE_NEX
 typedef struct {
     RowKey key;
     uint32_t count, logged_count;
-    uint64_t resident, logged_resident;
+    uint64_t resident, logged_resident, exported_resident;
     bool has_changed;
     /* Only in a stack's row of size 0. */
     uint32_t sizes;
@@ -163,12 +163,26 @@ static bool export_moment(const Ledger *ledger, Buffer *moments, bool is_present
     return is_whole && buffer_append(moments, &(RowChange){.row = END_OF_MOMENT}, sizeof(RowChange));
 }
 
-bool ledger_export(const Ledger *ledger, Buffer *keys, Buffer *moments) {
+bool ledger_export(Ledger *ledger, Buffer *keys, Buffer *moments) {
     bool is_whole = buffer_append(moments, ledger->moments.bytes, ledger->moments.used);
-    for (uint32_t index = 0; index < COUNT(ledger->rows, Row); index++)
-        is_whole &= buffer_append(keys, &row_at(ledger, index)->key, sizeof(RowKey));
+    ledger->exported = ledger->total;
+    for (uint32_t index = 0; index < COUNT(ledger->rows, Row); index++) {
+        Row *row = row_at(ledger, index);
+        row->exported_resident = row->resident;
+        is_whole &= buffer_append(keys, &row->key, sizeof(RowKey));
+    }
     return is_whole && (!is_full(ledger) || export_moment(ledger, moments, false)) &&
            export_moment(ledger, moments, true);
+}
+
+bool ledger_export_fall(Ledger *ledger, uint32_t index, RowChange *change) {
+    Row *row = row_at(ledger, index);
+    if (row->resident >= row->exported_resident)
+        return false;
+    ledger->exported -= row->exported_resident - row->resident;
+    row->exported_resident = row->resident;
+    *change = (RowChange){index, row->count, row->resident};
+    return true;
 }
 
 void ledger_close(Ledger *ledger) {

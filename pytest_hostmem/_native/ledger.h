@@ -34,6 +34,7 @@ typedef struct {
     Buffer rows, changed, moments, events;
     Map by_key;
     uint64_t total, peak, lowest; /* the last since the latest moment */
+    uint64_t exported;            /* the total, as far as it has been exported */
     uint64_t state;               /* a hash of all rows */
     bool has_risen;
     uint64_t dropped_moments, dropped_events, dropped_blocks;
@@ -47,7 +48,9 @@ void ledger_retract(Ledger *ledger, const Block *block); /* as if it had never b
 void ledger_note_older_freed(Ledger *ledger, const Block *block);
 
 /* Appends the rows' keys to one buffer and the moments to the other. The last moment is the present. */
-bool ledger_export(const Ledger *ledger, Buffer *keys, Buffer *moments);
+bool ledger_export(Ledger *ledger, Buffer *keys, Buffer *moments);
+/* Gives a row's present state if it holds less than when it was last exported, by either function. */
+bool ledger_export_fall(Ledger *ledger, uint32_t index, RowChange *change);
 void ledger_close(Ledger *ledger);
 
 #endif

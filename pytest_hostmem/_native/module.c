@@ -103,7 +103,7 @@ FUNCTION(read_ledger) {
         return NULL;
     if (!tables_lock())
         return without_tables();
-    const Ledger *ledger =
+    Ledger *ledger =
         memory == HOST_MEMORY ? windows_ledger(window) : pool_blocks_ledger(window, (Memory)memory);
     bool is_whole = true;
     if (ledger != NULL) {

@@ -50,9 +50,9 @@ static void take_out(Block *block) {
     if (running != NULL && block->window != windows_current())
         ledger_note_older_freed(running, block);
     last_words_note_freed(block);
-    blocks_remove(block);
     if (following_is_on)
-        following_note_fallen();
+        following_note_fallen(block);
+    blocks_remove(block);
 }
 
 /* Its first `filled` bytes are resident already. */

@@ -57,7 +57,7 @@ static void note_highest(const uint64_t *by_stack, uint64_t *highest) {
     }
 }
 
-static void compare_ledger(const Ledger *ledger, const uint64_t *by_stack, const uint64_t *highest) {
+static void compare_ledger(Ledger *ledger, const uint64_t *by_stack, const uint64_t *highest) {
     Buffer keys = {0}, moments = {0};
     CHECK(ledger_export(ledger, &keys, &moments));
     uint64_t *rows = calloc(COUNT(keys, RowKey) + 1, sizeof *rows), held[STACKS] = {0},
