@@ -10,7 +10,6 @@ from .._host import privacy, system
 from .._host.children import Children, Pulse
 from .._host.segments import Segments, inodes, mappers
 from .._host.tmpfs import TmpfsFiles
-from .._leaks.thresholds import WARMUP_STEPS
 from .._model.accuracy import SMALLEST_STEP
 from .._model.allocations import LARGE
 from .._model.capture import NOTHING_OUTSIDE, Outside
@@ -119,15 +118,11 @@ class OutsideWatch:
         self._children.end(pids)
 
     def wait_for_children(self) -> None:
-        self._children.wait_until_still()
+        self._children.wait_until_still(self._children.descendants())
 
     def children_at_step(self, window: Window, step: int) -> int | None:
-        """The sum of their own counts, in which a shared page counts several times. It is good for changes only."""
         activity = self._children.activity() if self._children.exist() else None
-        # Their records are slow to read. The first step stands for the warm-up of a short loop.
-        if activity and step in (1, WARMUP_STEPS):
-            self._sightings(window).note_step(step, activity)
-        return sum(pages.anonymous + pages.swapped for pages in activity.values()) if activity else None
+        return self._sightings(window).note_step(step, activity) if activity else None
 
     def poll_children_if_due(self, window: Window) -> float:
         """Returns the seconds until the next poll is due."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Set
+from collections.abc import Mapping, Set
 
 from .._children.following import Following
 from .._host.children import Activity, uses_a_card
 from .._model.children import CardLevels, CardUse, ChildBlocks, ChildEvidence, ChildLog, ProcessMemory
 from .._peaks.live_set import live_by_stack
+from .child_steps import ChildSteps
 
 _MOST_REMEMBERED = 1024  # processes
 
@@ -28,8 +29,9 @@ class Sightings:
         self._card_levels: Mapping[int, CardLevels | None] = {}  # by pid, when it last resumed
         self._logs: list[ChildLog] = []
         self._largest_dropped = 0
-        self.of_fixtures: Set[int] = frozenset()  # started while it was paused
+        self.starting: Set[int] = frozenset()  # started while it was paused, and perhaps not ready since
         self._unfollowed = 0
+        self._steps = ChildSteps()
         self._at_steps: dict[int, ChildBlocks] = {}
 
     def begin(self, running: Set[int], shares: Mapping[int, ProcessMemory]) -> None:
@@ -64,11 +66,16 @@ class Sightings:
         if looks_for_cards:
             self._on_a_card = self._on_a_card.union(filter(uses_a_card, shares.keys() - self._on_a_card))
 
-    def note_step(self, step: int, running: Container[int]) -> None:
-        records = self._following.peek(running, {}) if self._following else ()
-        self._at_steps[step] = {
-            (log.pid, stack): held for _, log in records for stack, held in live_by_stack(log.host).items()
-        }
+    def note_step(self, step: int, activity: Activity) -> int:
+        """Returns the children's level after that step."""
+        warm = self._steps.note(step, {pid: each.anonymous + each.swapped for pid, each in activity.items()})
+        # Their records are slow to read. The first step stands for the warm-up of a short loop.
+        if self._following and (wanted := activity if step == 1 else warm):
+            logs = (log for _, log in self._following.peek(wanted, {}))
+            self._at_steps[step] = {
+                (log.pid, stack): held for log in logs for stack, held in live_by_stack(log.host).items()
+            }
+        return self._steps.level
 
     def prune(self, running: Set[int]) -> None:
         """Bounds the records of ended children, but keeps those that tell what the peak was made of."""

@@ -46,7 +46,7 @@ class StepLevel:
     host: int
     pinned: int | None = None
     gpu: int | None = None
-    children: int | None = None  # the sum of their anonymous memory, under a budget
+    children: int | None = None  # their anonymous memory and what ended ones had gained, under a budget
 
 
 @frozen

@@ -85,7 +85,7 @@ class ChildEvidence(NamedTuple):
     largest_dropped: int  # the largest allocation by a child for whose record there was no room
     oom_kills: int
     unfollowed: int  # what those that are not followed gained, and still had at the end
-    at_steps: Mapping[int, ChildBlocks]  # by step, for those with which a loop's warm-up can end
+    at_steps: Mapping[int, ChildBlocks]  # by step, of the processes whose warm-up can end with it
 
 
 @frozen

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .._leaks.piles import MOST_SITES, is_worth_reporting, without_paced_garbage
 from .._leaks.stores.finder import StoreFinder
-from .._leaks.thresholds import FEWEST_EPOCHS
+from .._leaks.thresholds import FEWEST_EPOCHS, WARMUP_STEPS
 from .._model.accumulation import Accumulation, Steps
 from .._model.children import ChildBlocks, ChildEvidence, ChildLog, ChildNotes, ChildPile
 from .._model.edges import Via
@@ -86,7 +86,8 @@ class ChildPiles:
             return steps
         count = steps.count - steps.warmup
         warm_at = max((at for at in evidence.at_steps if at <= steps.warmup), default=0)
-        early = evidence.at_steps.get(warm_at, {})
+        ends = (blocks for at, blocks in evidence.at_steps.items() if at == warm_at or at > WARMUP_STEPS)
+        early = {key: held for blocks in ends for key, held in blocks.items()}
         gains = [gain for log in evidence.logs for gain in self._gains(log, early)]
         piles = list(self._per_step(found, early, count))
         in_piles = sum(size for size, blocks in gains if blocks >= FEWEST_EPOCHS) // count

@@ -284,3 +284,59 @@ def test_step_growth_in_a_worker_is_the_average_after_the_warm_up(suite):
                 pool.join()
     """)
     assert [test["outcome"] for test in suite.measure().tests] == ["failed", "failed", "failed", "passed"]
+
+
+def test_step_growth_follows_one_pool_after_another(suite):
+    suite.write("""
+        import multiprocessing
+        from pytest_hostmem import steps
+
+        KEPT = []
+        POOLS = {  # the workers of each, and for how many jobs they keep something
+            "leaky, clean": [(1, 18), (1, 0)],
+            "leaky, smaller": [(3, 18), (1, 0)],
+            "clean, leaky": [(3, 0), (1, 18)],
+            "each warms up": [(1, 4)] * 3,
+        }
+
+        def job(keeps):
+            if keeps:
+                KEPT.append(np.ones(4 * MiB, "u1"))
+
+        @pytest.mark.hostmem(step_growth="256 KiB")
+        @pytest.mark.parametrize("name", POOLS)
+        def test_it(name):
+            for workers, keeping in POOLS[name]:
+                with multiprocessing.get_context("fork").Pool(workers) as pool:
+                    for step in steps(range(18)):
+                        pool.apply(job, [step < keeping])
+    """)
+    assert [test["outcome"] for test in suite.measure().tests] == ["failed", "failed", "failed", "passed"]
+
+
+def test_a_terminated_worker_has_lost_its_last_temporary_but_not_a_regrown_buffer(suite):
+    suite.write("""
+        import multiprocessing
+        from pytest_hostmem import steps
+
+        MODEL = []
+
+        def load():
+            np.ones(16 * MiB, "u1")  # After this, glibc serves smaller blocks from its heap.
+            MODEL.append(np.ones(64 * MiB, "u1"))
+
+        def drop(step):
+            np.ones(step * 800_000, "u1")
+
+        def regrow(step):
+            MODEL[1:] = [np.ones(40 * MiB + step * 800_000, "u1")]
+
+        @pytest.mark.hostmem(step_growth="64 KiB")
+        @pytest.mark.parametrize("job", [drop, regrow])
+        def test_it(job):
+            with multiprocessing.get_context("spawn").Pool(1, load) as pool:
+                for step in steps(range(18)):
+                    pool.apply(job, [step])
+    """)
+    result = suite.measure(env=with_startup_file(suite.path))
+    assert [test["outcome"] for test in result.tests] == ["passed", "failed"], result.out
