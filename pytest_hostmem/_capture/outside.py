@@ -152,13 +152,22 @@ class OutsideWatch:
 
     def resume(self, window: Window) -> None:
         """Moves the window's baselines, so that it is not charged for what changed during the pause."""
+        is_growth_judged = window.request.growth is not None and self._children.exist()
+        ready = self._wait_for_unfollowed(self._sightings(window)) if is_growth_judged else set()
         at_pause, window.child_level = window.child_level, self.children_level()
         held = window.child_level.held
         window.children += held - at_pause.held
         window.most_children = max(window.most_children + held - at_pause.held, held)
         if self._children.exist():
-            self._sightings(window).resume(set(self._children.descendants()))
+            self._sightings(window).resume(set(self._children.descendants()), ready, self._gauge.shares)
         self.files.changes()
+
+    def _wait_for_unfollowed(self, sightings: Sightings) -> set[int]:
+        """Lets a fixture's processes finish starting, where no blocks will tell that from the test's work."""
+        started = sightings.started_in_the_pause(set(self._children.descendants()))
+        unfollowed = {pid for pid in started if not sightings.is_followed(pid)}
+        self._children.wait_until_still(unfollowed)
+        return {pid for pid in unfollowed if not sightings.is_followed(pid)}  # Python follows once it is up
 
     def close(self, window: Window) -> Outside:
         peak, stayed, count, evidence = None, 0, None, None
@@ -198,7 +207,7 @@ class OutsideWatch:
             sightings.note(rise, shares, self._gauge.activity, looks_for_cards=window.request.is_careful)
             logs = sightings.pause(shares)
             self._imports.end_turn(logs, shares)
-        starting = window.sightings.of_fixtures if window.sightings else frozenset()
+        starting = window.sightings.starting if window.sightings else frozenset()
         if held > start.held:
             starting = starting | self._children.helpers()
         window.children_kept += self._growth.between(start, window.child_level, logs, starting)

@@ -36,7 +36,7 @@ class Sightings:
 
     def begin(self, running: Set[int], shares: Mapping[int, ProcessMemory]) -> None:
         self.begin_idle(running, shares)
-        self.resume(running)
+        self.resume(running, set(), shares)
 
     def begin_idle(self, running: Set[int], shares: Mapping[int, ProcessMemory]) -> None:
         """Begins beside children that have recorded nothing since their last turn ended, and use no GPU."""
@@ -44,9 +44,16 @@ class Sightings:
         self._first = dict(shares)
         self.older = frozenset(running)
 
-    def resume(self, running: Set[int]) -> None:
-        started = running - self._running - self.older
-        self.of_fixtures, self.older = self.of_fixtures | started, self.older | started
+    def started_in_the_pause(self, running: Set[int]) -> Set[int]:
+        return running - self._running - self.older
+
+    def is_followed(self, pid: int) -> bool:
+        return self._following is not None and self._following.follows(pid)
+
+    def resume(self, running: Set[int], ready: Set[int], shares: Mapping[int, ProcessMemory]) -> None:
+        started = self.started_in_the_pause(running)
+        self.starting, self.older = self.starting | (started - ready), self.older | started
+        self._first = self._first | {pid: shares[pid] for pid in ready & shares.keys()}
         if self._following:
             self._following.next_turn()
             self._card_levels = self._following.cards(running)
@@ -91,15 +98,14 @@ class Sightings:
             self._logs += logs
             self._largest_dropped = max(self._largest_dropped, dropped)
             self._note_cards(self._following.cards(running))
-        # A wide fixture need not wait until its processes are ready, so their start can fall in this window.
-        others = running - self.of_fixtures - {log.pid for log in self._logs}
+        others = running - self.starting - {log.pid for log in self._logs}
         self._unfollowed = sum(self._gain_unfollowed(pid, shares[pid]) for pid in others)
         return logs
 
     def _gain_unfollowed(self, pid: int, share: ProcessMemory) -> int:
         before = self._first.get(pid, share).proportional if pid in self.older else 0
         gain = share.proportional - before
-        return 0 if gain <= 0 or (self._following and self._following.follows(pid)) else gain
+        return 0 if gain <= 0 or self.is_followed(pid) else gain
 
     def _note_cards(self, levels: Mapping[int, CardLevels | None]) -> None:
         older, change = self._card.older, self._card.change

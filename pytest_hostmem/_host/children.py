@@ -187,10 +187,13 @@ class Children:
         while any(map(_has_memory, doomed)) and system.now() < deadline:
             _sleep(0.002)
 
-    def wait_until_still(self) -> None:
-        """Waits, though not for long, until no descendant takes or frees a page."""
+    def wait_until_still(self, pids: Container[int]) -> None:
+        """Waits, though not for long, until none of these descendants takes or frees a page."""
         deadline, before = system.now() + _PATIENCE, None
-        while (now := self.activity()) not in ({}, before) and system.now() < deadline:
+        while system.now() < deadline:
+            now = {pid: pages for pid, pages in self.activity().items() if pid in pids}
+            if now in ({}, before):
+                return
             before = now
             _sleep(_STILL_FOR)
 

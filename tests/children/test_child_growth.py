@@ -38,6 +38,17 @@ SUITE = """
             if servers:
                 ask(servers[0], 100 * MiB if n == 3 else 100_000)
 
+    class TestOfAFixtureInItsFirstCase:
+        @pytest.mark.hostmem(growth="1 MiB")
+        def test_it(self, n, server):
+            ask(server, 100 * MiB if n == 0 else 100_000)
+
+    class TestOfAFixtureOnlyOnce:
+        @pytest.mark.hostmem(growth="1 MiB")
+        def test_it(self, n, server):
+            if n == 0:
+                ask(server, 100 * MiB)
+
     class TestSmallSteps:
         @pytest.mark.hostmem(growth="8 KiB")
         def test_it(self, n, server):
@@ -69,9 +80,13 @@ def failures(tmp_path_factory):
     return {each["subject"].split("::")[1]: each["message"] for each in findings if each["failed"]}
 
 
-@pytest.mark.parametrize("name", ["TestStartedInACase", "TestSmallSteps"])
+@pytest.mark.parametrize("name", ["TestStartedInACase", "TestOfAFixtureInItsFirstCase", "TestSmallSteps"])
 def test_a_budget_does_not_hold_beside_what_a_child_that_is_not_followed_gained(failures, name):
     assert "not followed" in failures[name]
+
+
+def test_what_a_fixtures_server_takes_in_the_test_that_sets_it_up_counts(failures):
+    assert "100 MiB" in failures["TestOfAFixtureOnlyOnce"]
 
 
 @pytest.mark.parametrize("name", ["TestCleanServer", "TestCleanExecutor"])
