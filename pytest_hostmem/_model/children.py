@@ -11,8 +11,6 @@ from .holder import Holder
 from .place import Place, Site
 from .stack import Stack
 
-NOT_FOLLOWED = "not followed"  # as a child's role; its peak is what those processes gained and still had
-
 
 class ProcessMemory(NamedTuple):
     """One process's memory, as the kernel counts it."""
@@ -111,7 +109,7 @@ class ChildNotes:
 
 @frozen
 class Child:
-    """A descendant that recorded itself. One with the role `NOT_FOLLOWED` stands for all that cannot."""
+    """A descendant that recorded itself."""
 
     role: str  # such as "rank 1", "worker 0" or "child 2"
     peak: int  # the most that its own blocks held at once, without its imports

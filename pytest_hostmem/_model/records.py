@@ -53,6 +53,7 @@ class Kept:
     tmpfs_written_at: Place | None = None
     tmpfs_holder: Holder | None = None  # who maps `tmpfs_file`, where that ends with its users
     children: int = 0  # the change in what child processes that are still running hold
+    unfollowed: int = 0  # what those of them gained that are not followed
     children_started_at: Place | None = None
     child_count: int | None = None  # the descendants that were running at the end, where `children` rose
 
@@ -156,8 +157,7 @@ class TestRecord:
     pinned_sites: tuple[Site, ...] | None = None  # who held the pinned peak
     child_sites: tuple[Site, ...] | None = None  # who held the descendants' peak; null where there were none
     child_holders: tuple[Holder, ...] = ()  # the holders of what children that outlive the test have kept
-    # The largest of the descendants that recorded themselves, and one entry for those that are not followed.
-    child_processes: tuple[Child, ...] = ()
+    child_processes: tuple[Child, ...] = ()  # the largest of the descendants that recorded themselves
     collecting: bool = False  # no test, but the file in whose collection the process was killed
     last_request: BlockGroup | None = None  # the allocation under way when a killed test was last recorded
     live_blocks: tuple[BlockGroup, ...] = ()  # the largest that were live then, earlier tests' too

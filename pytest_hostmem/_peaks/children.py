@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from .._model.accuracy import PEAK_ACCURACY
-from .._model.children import NOT_FOLLOWED, Child, ChildEvidence, ChildLog
+from .._model.children import Child, ChildEvidence, ChildLog
 from .._model.place import CATEGORIES, Site
 from .._model.records import TestRecord
 from .._model.sizes import MiB
@@ -79,12 +79,11 @@ def with_children(
     imports = min(sum(child.imports for child in together), total - size_of(charges))
     copied = min(evidence.copied, total - size_of(charges) - imports)
     sites = maker.sites([*charges, Charge(_IMPORTS, imports), Charge(_COPIED, copied)], total)
-    unfollowed = [Child(NOT_FOLLOWED, evidence.unfollowed)] if evidence.unfollowed else []
     record = replace(
         record,
         children_peak=total,
         child_sites=sites or None,
-        child_processes=(*_saved(children, evidence, attributor, maker), *unfollowed),
+        child_processes=_saved(children, evidence, attributor, maker),
     )
     record = _with_categories(record, children, together, room, maker)
     least = min((record.budgets[name] for name in CATEGORIES if name in record.budgets), default=total)

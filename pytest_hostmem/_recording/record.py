@@ -146,6 +146,7 @@ def _retained_figures(retained: RetainedMemory, outside: Outside) -> dict[str, A
         tmpfs_written_at=outside.written_at,
         tmpfs_holder=outside.tmpfs_holder,
         children=outside.children,
+        unfollowed=outside.evidence.unfollowed if outside.evidence else 0,
         children_started_at=outside.started_at,
         child_count=outside.child_count,
     )

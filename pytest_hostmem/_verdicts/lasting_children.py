@@ -9,7 +9,6 @@ from .._leaks.growth import Trend
 from .._leaks.history import History
 from .._leaks.thresholds import NOTICEABLE
 from .._model.accuracy import PEAK_ACCURACY, SMALLEST_STEP
-from .._model.children import NOT_FOLLOWED
 from .._model.place import Place
 from .._model.records import TestRecord
 
@@ -95,7 +94,7 @@ def _has_mostly_copied(case: TestRecord) -> bool:
 
 
 def _unfollowed(case: TestRecord) -> int:
-    return sum(child.peak for child in case.child_processes if child.role == NOT_FOLLOWED)
+    return case.kept.unfollowed if case.kept else 0
 
 
 def _in_blocks(case: TestRecord, lines: set[Place | None] | None = None) -> int:

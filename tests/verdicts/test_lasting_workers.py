@@ -4,7 +4,7 @@ import pytest
 from harness import MiB
 from records import holder, judged, keeper
 
-from pytest_hostmem._model.children import NOT_FOLLOWED, Child
+from pytest_hostmem._model.children import Child
 from pytest_hostmem._model.place import Site
 from pytest_hostmem._model.records import Kept
 
@@ -34,10 +34,10 @@ def test_nor_is_what_each_loads_once():
     assert growth(*[(40, 40)] * 3, *[TRICKLE] * 9) == []
 
 
-def copying(**fields):
+def copying(unfollowed=0, **fields):
     """As in Inductor's pool, where each case gives another forked worker its first job."""
     sites = (Site("forked", 16 * MiB), Site("imports", MiB), Site("unattributed", MiB // 2))
-    kept = Kept(children=sum(site.bytes for site in sites), child_count=17)
+    kept = Kept(children=sum(site.bytes for site in sites), unfollowed=unfollowed, child_count=17)
     cases = [keeper(f"t[{number}]", kept, child_sites=sites, **fields) for number in range(10)]
     (finding,) = (each for each in judged(*cases, strict=True).findings if each.kind == "growth")
     return finding.failed, "copy pages" in finding.message
@@ -52,7 +52,7 @@ def test_but_those_count_against_a_budget():
 
 
 def test_copies_at_the_peak_do_not_explain_a_child_that_is_not_followed():
-    assert copying(child_processes=(Child(NOT_FOLLOWED, 17 * MiB),)) == (False, False)
+    assert copying(unfollowed=17 * MiB) == (False, False)
 
 
 def test_a_long_trickle_is():

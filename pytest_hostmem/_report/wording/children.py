@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from ..._model.children import NOT_FOLLOWED, Child
+from ..._model.children import Child
 from ..._model.place import Site, first_place
 from ..._model.records import TestRecord
 from ..._model.sizes import format_size
@@ -38,8 +38,8 @@ def children_remedy(sites: Sequence[Site]) -> str:
 
 def shares(test: TestRecord) -> list[str]:
     """A line with each child's own peak, if any child has recorded itself."""
-    is_any = any(child.role != NOT_FOLLOWED for child in test.child_processes)
-    return [f"each at its own peak: {', '.join(map(_share, test.child_processes))}"] * is_any
+    each = ", ".join(map(_share, test.child_processes))
+    return [f"each at its own peak: {each}"] if each else []
 
 
 def _share(child: Child) -> str:
