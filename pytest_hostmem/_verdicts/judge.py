@@ -14,6 +14,7 @@ from .acceptance import Acceptance, with_lines_to_accept
 from .balance import balances
 from .baseline import Baseline
 from .budgets import budget_verdicts
+from .candidates import Candidate
 from .learned import has_a_square_input
 from .processes import (
     killed_verdicts,
@@ -25,7 +26,7 @@ from .processes import (
 from .ratchet import Ratchet
 from .residents import resident_verdicts, segment_verdicts
 from .same_cause import merge_same_causes
-from .savings import Candidate, best_savings
+from .savings import best_savings
 from .spread import fixture_growth, growth_of_the_run
 from .sweeps import WHOLE_RUN, Group, grouped, judge_group
 from .together import risen_together

@@ -3,60 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from enum import Enum, auto
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from .._leaks.growth import Evidence, Window, owner_of
 from .._leaks.thresholds import NOTICEABLE
 from .._leaks.warmup import IMPORTS
-from .._model.accumulation import Accumulation
 from .._model.lifetimes import AllocationSite, Cohort
 from .._model.place import Part, Site, free_heap_in
 from .._model.records import Run, ScopeRecord, TestRecord
 from .._model.retained import Share
+from .candidates import Candidate, Named, Source, is_collection, line_of, uses
+from .child_savings import add_children, add_children_left, add_fixtures_children
 from .replay import Ledger, Relief, Replay, Stage
 from .thresholds import MOST_SAVINGS, SMALLEST_SAVING
-
-
-class Source(Enum):
-    """Where a candidate's memory comes from. Of two that give back the same, the earlier is the better cure."""
-
-    LEFTOVERS = auto()  # of tests: leaks, caches and garbage, also where they pile up inside one
-    FIXTURE = auto()
-    COLLECTION = auto()
-    IMPORT = auto()
-    CHILDREN_LEFT = auto()
-    OUTPUT = auto()
-    FREE_HEAP = auto()
-    CHILDREN = auto()
-    ACTIVATIONS = auto()  # what a model's forward pass leaves for autograd
-    TEMPORARY = auto()
-    INPUT = auto()  # with its copies
-
-
-@dataclass
-class Candidate:
-    """Memory that one change would give back."""
-
-    source: Source
-    memory: str
-    reliefs: dict[Ledger, Relief] = field(default_factory=lambda: defaultdict(Relief))
-    # The windows that it comes from, with their bytes.
-    windows: list[tuple[int, Window]] = field(default_factory=list)
-    shares: list[Share] = field(default_factory=list)  # where it has cohorts
-    sites: list[Site] = field(default_factory=list)  # where it is part of peaks
-    piles: list[tuple[TestRecord, Accumulation]] = field(default_factory=list)
-    is_replaced: bool = False  # each test's value takes the place of the one before
-    fall: int = 0  # of the run's peak
-    peak: int = 0
-
-    @property
-    def largest(self) -> Window:
-        return max(self.windows, key=lambda pair: pair[0])[1]
-
-
-_Named = Callable[[Source, Hashable], Candidate]  # gives the one candidate of that source and name
 
 
 def best_savings(run: Run, evidence: Evidence) -> list[Candidate]:
@@ -95,11 +55,12 @@ def _worthwhile(replay: Replay, memory: str) -> Iterator[Candidate]:
         for position, stage in enumerate(ledger.stages):
             piled = _add_accumulations(ledger, position, stage, named)
             _add_temporaries(ledger, position, stage, named, piled)
-            _add_children(ledger, position, stage, named)
-            _add_fixtures_children(ledger, position, stage.record, named)
+            add_children(ledger, position, stage, named)
+            add_fixtures_children(ledger, position, stage.record, named)
         if memory == "host":
             _add_free_heap(ledger, named(Source.FREE_HEAP, None))
-            _add_series(ledger, named)
+            add_children_left(ledger, named(Source.CHILDREN_LEFT, None))
+            _add_output(ledger, named(Source.OUTPUT, None))
     for candidate in candidates.values():
         candidate.fall = replay.fall(candidate.reliefs, least) if candidate.windows else 0
         # Any test needs less with less data, so that is worth saying only of an input that is large by itself.
@@ -111,7 +72,7 @@ def _worthwhile(replay: Replay, memory: str) -> Iterator[Candidate]:
 # What outlives its window
 
 
-def _add_cohorts(ledger: Ledger, named: _Named, least: float) -> None:
+def _add_cohorts(ledger: Ledger, named: Named, least: float) -> None:
     groups: dict[tuple[Source, Hashable], list[Cohort]] = defaultdict(list)
     users = _users_by_library(ledger.stages)
     for cohort in ledger.cohorts:
@@ -127,7 +88,7 @@ def _add_cohorts(ledger: Ledger, named: _Named, least: float) -> None:
             births[ledger.position(cohort.born_in)] += cohort.bytes
         shares = [Share(ledger.process.sites[cohort.site], cohort.bytes) for cohort in cohorts]
         first = ledger.stages[min(births)].record
-        if source is Source.IMPORT and _is_collection(first) and module_of(shares) in (*users, None):
+        if source is Source.IMPORT and is_collection(first) and module_of(shares) in (*users, None):
             continue  # the file needs that module, or may
         candidate = named(source, name)
         candidate.reliefs[ledger] = relief = ledger.holding(cohorts)
@@ -155,12 +116,8 @@ def _cure_of(site: AllocationSite, window: Window) -> tuple[Source, Hashable]:
     if site.library == IMPORTS:
         return Source.IMPORT, line
     if isinstance(window, ScopeRecord) and not window.outlived:
-        return Source.COLLECTION if _is_collection(window) else Source.FIXTURE, window.name
+        return Source.COLLECTION if is_collection(window) else Source.FIXTURE, window.name
     return Source.LEFTOVERS, (owner_of(site), site.cycle or (None if site.holders else line))
-
-
-def _is_collection(window: Window) -> bool:
-    return isinstance(window, ScopeRecord) and window.scope == "collection"
 
 
 def module_of(shares: Sequence[Share]) -> str | None:
@@ -179,7 +136,7 @@ def _users_by_library(stages: Sequence[Stage]) -> dict[str, set[int]]:
         record, sites = stage.record, [*stage.sites]
         if isinstance(record, TestRecord):
             sites += (*(record.gpu_sites or ()), *(record.child_sites or ()))
-        for site in () if _is_collection(record) else sites:
+        for site in () if is_collection(record) else sites:
             if site.function:
                 users[site.function.partition(".")[0]].add(position)
     return users
@@ -193,7 +150,7 @@ def _at_its_peak(stage: Stage, size: int) -> int:
 def _leave_what_is_used(ledger: Ledger, relief: Relief, scope: Window, cohorts: Sequence[Cohort]) -> None:
     """Cancels the relief in the tests that need the memory, since they would make it for themselves."""
     assert isinstance(scope, ScopeRecord)
-    users = [at for at, stage in enumerate(ledger.stages) if _uses(stage.record, scope)]
+    users = [at for at, stage in enumerate(ledger.stages) if uses(stage.record, scope)]
     if not (scope.autouse or any(isinstance(ledger.stages[at].record, TestRecord) for at in users)):
         relief.steps.clear()  # the records do not say who needs it
     held = relief.before_each(len(ledger.stages))
@@ -229,47 +186,11 @@ def has_parameters(scope: ScopeRecord) -> bool:
     return (scope.holder or "").startswith("the parametrize values")
 
 
-def _uses(window: Window, scope: ScopeRecord) -> bool:
-    """Whether the window needs the scope. An autouse fixture does not count: every test gets it, needed or not."""
-    if isinstance(window, ScopeRecord):
-        return not _is_collection(scope) and window.name in (scope.name, *scope.requested_by)
-    if _is_collection(scope):
-        return window.nodeid.partition("::")[0] == scope.name
-    return scope.name in window.fixtures and not scope.autouse
-
-
-def _add_series(ledger: Ledger, named: _Named) -> None:
-    """Adds the memory that has no cohorts: children that were left running, and captured output."""
-    children, output, end = named(Source.CHILDREN_LEFT, None), named(Source.OUTPUT, None), len(ledger.stages)
-    running = count = 0
+def _add_output(ledger: Ledger, candidate: Candidate) -> None:
     for position, stage in enumerate(ledger.stages):
-        if not (isinstance(stage.record, TestRecord) and (kept := stage.record.kept)):
-            continue
-        has_added_one, count = (kept.child_count or 0) > count, kept.child_count or count
-        # A test that uses the older children would start its own without them.
-        if stage.record.child_processes and not has_added_one:
-            children.reliefs[ledger].add(position, position + 1, -running)
-        change = max(kept.children, -running)
-        running += change
-        for candidate, size in ((children, change), (output, kept.output)):
-            if size:
-                candidate.reliefs[ledger].add(position + 1, end, size)
-                candidate.windows.append((size, stage.record))
-
-
-def _add_fixtures_children(ledger: Ledger, position: int, scope: Window, named: _Named) -> None:
-    """Adds what a wide fixture's processes hold during the tests that do not use it. Their samples show that."""
-    if not (isinstance(scope, ScopeRecord) and scope.children and ledger.memory == "host"):
-        return
-    candidate = named(Source.COLLECTION if _is_collection(scope) else Source.FIXTURE, scope.name)
-    candidate.windows.append((scope.children, scope))
-    for at in range(position + 1, len(ledger.stages)):
-        later = ledger.stages[at].record
-        if later.name == scope.name if isinstance(later, ScopeRecord) else not scope.lasts_through(later):
-            break
-        if isinstance(later, TestRecord) and not _uses(later, scope):
-            at_first = next((theirs for *_, theirs in later.timeline if theirs is not None), 0)
-            candidate.reliefs[ledger].own[at] += min(at_first, scope.children)
+        if isinstance(stage.record, TestRecord) and (kept := stage.record.kept) and kept.output:
+            candidate.reliefs[ledger].add(position + 1, len(ledger.stages), kept.output)
+            candidate.windows.append((kept.output, stage.record))
 
 
 def _add_free_heap(ledger: Ledger, candidate: Candidate) -> None:
@@ -284,19 +205,15 @@ def _add_free_heap(ledger: Ledger, candidate: Candidate) -> None:
 # What comes and goes inside a window
 
 
-def _line_of(site: Site) -> Hashable:
-    return site.file, site.line
-
-
-def _add_accumulations(ledger: Ledger, position: int, stage: Stage, named: _Named) -> set[Hashable]:
+def _add_accumulations(ledger: Ledger, position: int, stage: Stage, named: Named) -> set[Hashable]:
     """Adds the stage's accumulations to the cures of their holders, which end them too. Returns their lines."""
     piled, test = set[Hashable](), stage.record
     if not isinstance(test, TestRecord):
         return piled
     for pile in (*test.accumulations, *(test.steps.kept if test.steps else ())):
-        origins = [site.origin for site in pile.sites if site.origin and _line_of(site.origin) not in piled]
-        lines = set(map(_line_of, origins))
-        sites = [site for site in stage.sites if _line_of(site) in lines]
+        origins = [site.origin for site in pile.sites if site.origin and line_of(site.origin) not in piled]
+        lines = set(map(line_of, origins))
+        sites = [site for site in stage.sites if line_of(site) in lines]
         # Without sites, the pile was gone by the test's peak.
         if pile.children or pile.memory != ledger.memory or not sites:
             continue
@@ -316,31 +233,13 @@ def _with_holes(stage: Stage, size: float) -> int:
     return round(size * stage.need / max(stage.need - free_heap_in(stage.sites), 1))
 
 
-def _add_children(ledger: Ledger, position: int, stage: Stage, named: _Named) -> None:
-    """Adds a candidate for each of the children's lines, and one for what has no line, such as their imports."""
-    test = stage.record
-    if not (isinstance(test, TestRecord) and ledger.memory == "host" and test.children_peak):
-        return
-    most = min(test.children_peak, max(stage.rise - (test.peak or 0), 0))
-    for site in test.child_sites or [Site("unattributed", test.children_peak)]:
-        candidate = named(Source.CHILDREN, _line_of(site) if site.place else test.sweep)
-        own = candidate.reliefs[ledger].own
-        own[position] = min(own[position] + site.bytes, most)
-        candidate.windows.append((own[position], test))
-        candidate.sites.append(site)
-        in_children = (pile for pile in test.accumulations if pile.children and pile.place)
-        candidate.piles += [(test, pile) for pile in in_children if str(pile.place) == str(site.place)]
-
-
-def _add_temporaries(
-    ledger: Ledger, position: int, stage: Stage, named: _Named, piled: set[Hashable]
-) -> None:
+def _add_temporaries(ledger: Ledger, position: int, stage: Stage, named: Named, piled: set[Hashable]) -> None:
     """Adds a candidate for each part of the peak. Curing a line helps every test that runs it, as with a helper."""
     record = stage.record
     test = record if isinstance(record, TestRecord) and ledger.memory == "host" else None
     if stage.need < NOTICEABLE:
         return
-    placed = [site for site in stage.sites if site.place and _line_of(site) not in piled]
+    placed = [site for site in stage.sites if site.place and line_of(site) not in piled]
     runs_a_model = any(map(_is_a_forward_pass, placed))
     cures: dict[tuple[Source, Hashable], list[Site]] = defaultdict(list)
     for site in placed:
@@ -348,18 +247,18 @@ def _add_temporaries(
             cures[Source.ACTIVATIONS, record.sweep].append(site)
         else:
             source = Source.INPUT if site.category == "input" else Source.TEMPORARY
-            cures[source, (_line_of(site), site.category)].append(site)  # a comparison's arguments stay
+            cures[source, (line_of(site), site.category)].append(site)  # a comparison's arguments stay
     staying = Counter[Hashable]()  # what stays is left to its holder's cure
     for cohort in ledger.process.born_in.get(record.epoch, ()):
         if (kept := ledger.process.sites[cohort.site]).origin and kept.memory == ledger.memory:
-            staying[_line_of(kept.origin)] += cohort.bytes
+            staying[line_of(kept.origin)] += cohort.bytes
     for (source, name), sites in cures.items():
         others = (site for site in placed if site not in sites)
         copies = _copies_of(sites[0], others) if source is Source.INPUT else []
         if any(site.category == "input" and _precedence(site) < _precedence(sites[0]) for site in copies):
             continue  # inputs of one size shrink together, and one speaks for them
         going = [*sites, *copies]
-        size = sum(site.bytes for site in going) - sum(map(staying.__getitem__, set(map(_line_of, going))))
+        size = sum(site.bytes for site in going) - sum(map(staying.__getitem__, set(map(line_of, going))))
         size = _with_holes(stage, size) if source is Source.ACTIVATIONS else size
         floor = max(_floor(test, going), _next_peak(sites))
         if (size := min(size, stage.need - floor)) > 0:
@@ -407,8 +306,8 @@ def _next_peak(sites: Sequence[Site]) -> int:
     """The least that is left of another moment's peak, if the other lines among these were part of it too."""
     by_line = Counter[Hashable]()
     for site in sites:
-        by_line[_line_of(site)] += site.bytes
-    return max(site.next_peak - by_line.total() + by_line[_line_of(site)] for site in sites)
+        by_line[line_of(site)] += site.bytes
+    return max(site.next_peak - by_line.total() + by_line[line_of(site)] for site in sites)
 
 
 def _floor(test: TestRecord | None, sites: Sequence[Site]) -> int:

@@ -1,0 +1,72 @@
+"""The candidates for what to change first."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from .._leaks.growth import Window
+from .._model.accumulation import Accumulation
+from .._model.place import Site
+from .._model.records import ScopeRecord, TestRecord
+from .._model.retained import Share
+from .replay import Ledger, Relief
+
+
+class Source(Enum):
+    """Where a candidate's memory comes from. Of two that give back the same, the earlier is the better cure."""
+
+    LEFTOVERS = auto()  # of tests: leaks, caches and garbage, also where they pile up inside one
+    FIXTURE = auto()
+    COLLECTION = auto()
+    IMPORT = auto()
+    CHILDREN_LEFT = auto()
+    OUTPUT = auto()
+    FREE_HEAP = auto()
+    CHILDREN = auto()
+    ACTIVATIONS = auto()  # what a model's forward pass leaves for autograd
+    TEMPORARY = auto()
+    INPUT = auto()  # with its copies
+
+
+@dataclass
+class Candidate:
+    """Memory that one change would give back."""
+
+    source: Source
+    memory: str
+    reliefs: dict[Ledger, Relief] = field(default_factory=lambda: defaultdict(Relief))
+    # The windows that it comes from, with their bytes.
+    windows: list[tuple[int, Window]] = field(default_factory=list)
+    shares: list[Share] = field(default_factory=list)  # where it has cohorts
+    sites: list[Site] = field(default_factory=list)  # where it is part of peaks
+    piles: list[tuple[TestRecord, Accumulation]] = field(default_factory=list)
+    is_replaced: bool = False  # each test's value takes the place of the one before
+    fall: int = 0  # of the run's peak
+    peak: int = 0
+
+    @property
+    def largest(self) -> Window:
+        return max(self.windows, key=lambda pair: pair[0])[1]
+
+
+Named = Callable[[Source, Hashable], Candidate]  # gives the one candidate of that source and name
+
+
+def is_collection(window: Window) -> bool:
+    return isinstance(window, ScopeRecord) and window.scope == "collection"
+
+
+def uses(window: Window, scope: ScopeRecord) -> bool:
+    """Whether the window needs the scope. An autouse fixture does not count: every test gets it, needed or not."""
+    if isinstance(window, ScopeRecord):
+        return not is_collection(scope) and window.name in (scope.name, *scope.requested_by)
+    if is_collection(scope):
+        return window.nodeid.partition("::")[0] == scope.name
+    return scope.name in window.fixtures and not scope.autouse
+
+
+def line_of(site: Site) -> Hashable:
+    return site.file, site.line
