@@ -69,14 +69,19 @@ class OutOfMemoryReports:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, Any, Any]:
         report = yield
-        if call.excinfo and (exhaustion := exhaustion_of(call.excinfo.value)) and exhaustion.memory == "gpu":
+        if call.excinfo:
             with self._faults.step():
-                card = self._full_card(call.excinfo.value)
-                if lines := full_card_lines(card):
-                    item.stash[FULL_CARD] = card
-                    text = "\n".join(map(printable, lines))
-                    report.sections.append(("hostmem: who held the GPU's memory", text))
+                self._explain(call.excinfo.value, item, report)
         return report
+
+    def _explain(self, error: BaseException, item: pytest.Item, report: pytest.TestReport) -> None:
+        if (exhaustion := exhaustion_of(error)) and exhaustion.memory == "gpu":
+            card = self._full_card(error)
+            if lines := full_card_lines(card):
+                item.stash[FULL_CARD] = card
+                report.sections.append(
+                    ("hostmem: who held the GPU's memory", "\n".join(map(printable, lines)))
+                )
 
     def _full_card(self, error: BaseException) -> FullCard:
         device, refusal = refusal_in(message_of(error)) or (0, None)
