@@ -141,6 +141,7 @@ def _measuring(source: _Source) -> Measuring:
         names,
         captures,
         bool(source.ini("follow_children")),
+        has_files=any(map(source.value, ("json", "html", "baseline"))),
     )
 
 

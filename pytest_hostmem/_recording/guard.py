@@ -126,7 +126,10 @@ class GuardedMeter:
             self._attributor.begin_case(parameters)
             with self.step(), _only_our_collections():
                 capture = self.meter.close(window, leftovers)
-                record = analyse(capture, blank, self._attributor, self.meter.symbols, self.step)
+                is_read = self._measuring.has_files or window.request.is_careful
+                record = analyse(
+                    capture, blank, self._attributor, self.meter.symbols, self.step, is_read=is_read
+                )
                 if capture.outside.evidence and window.request.group:
                     with self.step():
                         maker = SiteMaker(self.meter.symbols, {})

@@ -18,3 +18,4 @@ class Measuring:
     names: dict[str, list[str]] = field(default_factory=dict)  # globs of functions, by category
     captures: Path | None = None  # the folder in which memray's captures are kept
     follows_children: bool = True
+    has_files: bool = True  # the run is written to a report or compared with a baseline

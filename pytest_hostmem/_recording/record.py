@@ -11,7 +11,7 @@ from typing import Any
 
 from .._leaks.caches import LOADING_KERNELS
 from .._leaks.retained import figures_of
-from .._model.accuracy import PEAK_ACCURACY
+from .._model.accuracy import PEAK_ACCURACY, SMALLEST_PEAK
 from .._model.allocations import LARGE
 from .._model.capture import Capture, Outside
 from .._model.frozen import EMPTY
@@ -49,8 +49,10 @@ def analyse(
     attributor: Attributor,
     symbols: SymbolTable,
     optional: StepGuard,
+    *,
+    is_read: bool = True,
 ) -> TestRecord:
-    """`blank` is the record without its figures."""
+    """`blank` is the record without its figures. `is_read` says that even a small peak's sites are wanted."""
     log, retained = capture.log, capture.retained
     unmeasured = capture.unmeasured | capture.device.unmeasured
     bounds = capture.lower_bounds | capture.device.lower_bounds
@@ -63,8 +65,9 @@ def analyse(
     if needs_attribution(capture):
         maker = SiteMaker(symbols, blank.keywords.get("factors", {}))
         attributor.add_readbacks(capture.device.readbacks)
-        with optional(bounds, "categories", *(["peak"] if warmup else [])):
-            peak = find_peak(capture, budgets, attributor, maker)
+        if is_read or warmup or _unattributed_peak(capture, 0).bytes >= SMALLEST_PEAK:
+            with optional(bounds, "categories", *(["peak"] if warmup else [])):
+                peak = find_peak(capture, budgets, attributor, maker)
         if log:
             regrown = None
             with optional(unmeasured, "reallocations"):

@@ -6,6 +6,7 @@ import collections
 import heapq
 from collections.abc import Mapping, Sequence
 
+from .._model.accuracy import SMALLEST_PEAK
 from .._model.place import Site
 from .._model.records import Run, TestRecord
 from .._model.sizes import MiB, format_size
@@ -69,7 +70,9 @@ def highest_tests(run: Run, count: int) -> list[TestRecord]:
 
 
 def tests_table(run: Run, rows: int, labels: Labels, width: int, verbosity: int) -> Table:
-    largest = [test for test in highest_tests(run, rows) if verbosity > 0 or _highest_peak(test) >= MiB]
+    largest = [
+        test for test in highest_tests(run, rows) if verbosity > 0 or _highest_peak(test) >= SMALLEST_PEAK
+    ]
     if not largest:
         return []
     figures = [_figures([test]) for test in largest]
@@ -103,7 +106,7 @@ def peak_sites(test: TestRecord) -> list[tuple[Memory, Sequence[Site]]]:
     """The sites of each peak that is worth explaining beside the test's highest, the highest first."""
     if test.outcome == "killed":  # it has no sites, and its finding names the line
         return []
-    least = max(_highest_peak(test) // 10, MiB)
+    least = max(_highest_peak(test) // 10, SMALLEST_PEAK)
     memories = sorted(MEMORIES, key=lambda memory: -(memory.peak(test) or 0))
     return [(each, each.sites(test)) for each in memories if _sum(each.sites(test)) >= least]
 

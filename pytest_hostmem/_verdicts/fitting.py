@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from .._model.accuracy import PEAK_ACCURACY
+from .._model.accuracy import PEAK_ACCURACY, SMALLEST_PEAK
 from .._model.frozen import frozen
 from .._model.records import TestRecord
 from . import thresholds
@@ -89,7 +89,7 @@ def fit_sweep(cases: Sequence[TestRecord], *, closely: bool = False) -> SweepFit
 def _sample(cases: Sequence[TestRecord], blank: SweepFit) -> list[TestRecord]:
     by_peak = sorted(cases, key=lambda case: (blank.peak(case), case.nodeid))
     if len(cases) > thresholds.FIT_MOST_CASES:
-        by_peak = [case for case in by_peak if blank.peak(case) >= thresholds.FIT_SMALLEST_CASE]
+        by_peak = [case for case in by_peak if blank.peak(case) >= SMALLEST_PEAK]
     return by_peak[:: math.ceil(len(by_peak) / thresholds.FIT_MOST_CASES) or 1]
 
 
@@ -172,7 +172,7 @@ def _flat(blank: SweepFit, cases: Sequence[TestRecord]) -> SweepFit | None:
     small = [peak for peak in map(blank.peak, cases) if peak < PEAK_ACCURACY]
     if len(small) < max(thresholds.FLAT_FEWEST_CASES, thresholds.FLAT_SHARE * len(cases)):
         return None
-    level = max(statistics.median(small), thresholds.FIT_SMALLEST_CASE)
+    level = max(statistics.median(small), SMALLEST_PEAK)
     return replace(blank, fit=Fit((Product(level, ()),), 0, 0), accuracy=PEAK_ACCURACY)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from .._leaks.warmup import IMPORTS
+from .._model.accuracy import SMALLEST_PEAK
 from .._model.kinds import Kind
 from .._model.place import first_place
 from .._model.records import LearnedModel, ScopeRecord, TestRecord
@@ -193,7 +194,7 @@ def _scaling(sweep: str, found: SweepFit, cases: Sequence[TestRecord]) -> Iterat
     if all(term.power == 1 for term in found.fit.terms):
         return
     agreeing = sorted(
-        (c for c in cases if found.agrees_with(c) and found.predict(c) >= thresholds.FIT_SMALLEST_CASE),
+        (c for c in cases if found.agrees_with(c) and found.predict(c) >= SMALLEST_PEAK),
         key=found.predict,
     )
     # Beside a large constant, the smaller sizes show nothing of the curve.

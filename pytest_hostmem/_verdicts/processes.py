@@ -7,11 +7,12 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from .._model.accuracy import SMALLEST_PEAK
 from .._model.kinds import Kind
 from .._model.place import first_place
 from .._model.records import Run, ScopeRecord, TestRecord
 from .full_card import to_blame
-from .thresholds import OUTLIER_BYTES, OWN_PEAK, RANK_RATIO, WORTH_NAMING
+from .thresholds import OUTLIER_BYTES, RANK_RATIO, WORTH_NAMING
 from .verdict import Earlier, Keeper, Killed, OutOfMemory, OverLimit, RankOutlier, Verdict
 
 
@@ -81,7 +82,7 @@ def over_limit(test: TestRecord, limit: int | None, before: Sequence[TestRecord]
     taken, sites = max(
         ((test.peak or 0, test.sites), (test.children_peak or 0, test.child_sites)), key=lambda pair: pair[0]
     )
-    in_fixture = bool(test.stack) and taken < OWN_PEAK
+    in_fixture = bool(test.stack) and taken < SMALLEST_PEAK
     earlier = _earlier(test, before, ())
     yield Verdict(
         Kind.LIMIT,

@@ -23,7 +23,6 @@ SAVED_SHARE = RISEN_SHARE / 2
 SAVED_STEP = CLEAR_STEP // 2
 SAVED_SITE_SHARE = 0.06  # of a peak: if a smaller site grows into a regression, it is nearly all new
 SAVED_SITE = 2 * MiB  # smaller ones come and go with the sampling of small blocks
-OWN_PEAK = MiB  # a test that reached the limit with less was still in a wide fixture
 
 # Growth. The thresholds of its rule are in `_leaks.thresholds`.
 
@@ -49,7 +48,6 @@ FIT_FEWEST_CASES = 4  # a line goes through any two, and nearly any three
 FEWEST_TELLING = 3  # the fewest cases or sizes that show anything: two always agree with a line
 FIT_LIVE_ACCURACY = 512 * KiB  # large blocks are exact, and a few samples of small ones come to this
 FIT_SMALLEST_PEAK = 3  # times the accuracy: a sweep whose largest case has less shows no slope
-FIT_SMALLEST_CASE = MiB  # below it a peak is pytest's own
 FIT_RANGE = 1.8  # predictions must nearly double, or a constant would do as well
 FIT_MOST_CASES = 48  # the search looks at only this many, to stay quick; the verdict looks at all
 FIT_MOST_FACTORS = 10  # likewise

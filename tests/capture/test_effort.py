@@ -1,5 +1,6 @@
 """The costly steps are taken seldom, and leaving them out raises no false alarm and hides no leak."""
 
+import json
 import sys
 
 import pytest
@@ -251,3 +252,22 @@ def test_garbage_is_not_unknown_however_near_pythons_next_collection_is(suite):
             ring.append(ring)
     """)
     assert [test["nodeid"] for test in suite.measure().tests if test["kept"]["unknown"] > MiB / 8] == []
+
+
+def test_a_small_peak_has_its_line_only_where_somebody_can_read_it(suite):
+    suite.write("""
+        @pytest.mark.parametrize("size", [600 * 1024, 8 * MiB])
+        def test_it(size):
+            assert b"x" * size
+    """)
+    saved = suite.measure().tests
+    assert suite.pytest("--hostmem").code == 0
+    assert suite.hostmem("report", "--json", "run.json").code == 0
+    small, large = json.loads((suite.path / "run.json").read_text())["tests"]
+    assert [bool(test["sites"][0].get("line")) for test in (*saved, small, large)] == [
+        True,
+        True,
+        False,
+        True,
+    ]
+    assert 600 * 1024 <= small["peak"] < MiB
