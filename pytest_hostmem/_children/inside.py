@@ -159,7 +159,7 @@ class Follower:
 
     def _may_be_a_batch(self) -> bool:
         """Whether the pile may be only a DataLoader's batch. A leak reaches new heights in batch after batch."""
-        rows = core.own_locals("")
+        rows = core.own_locals()
         batch = [
             value if type(value) is int else id(value) for _, *local, value in rows if (*local,) in _BATCH
         ]

@@ -204,12 +204,12 @@ class Tracker:
             if any(sums[born_in == at :]):  # for an older block, even a resize alone is worth keeping
                 self._taken[key] = _new(Change, (stack, born_in, at, 0, kind, *sums))
 
-    def blocks_born_at(self, stacks: Iterable[int]) -> Iterator[tuple[int, int, Block]]:
+    def blocks_born_at(self, stacks: Iterable[int], samples: int = 4096) -> Iterator[tuple[int, int, Block]]:
         """The stacks' live blocks, each after its stack's key and its slice.
 
-        If the host's small ones are very many, a sample is weighted to stand for them.
+        Of the host's small ones it gives about `samples`, weighted to stand for all, and some of each stack.
         """
-        table = core.blocks_born_at(array.array("Q", sorted(stacks)).tobytes()) if core else b""
+        table = core.blocks_born_at(array.array("Q", sorted(stacks)).tobytes(), samples) if core else b""
         for address, *fields, born, key in _BORN.iter_unpack(table):
             yield key, born, _new(Block, (inverted(address), *fields, stack_with(key)))
 

@@ -1,6 +1,7 @@
 """The C extension. Tables come as bytes, whose layouts the C headers give."""
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 # The tracker
@@ -44,7 +45,7 @@ def live_blocks(window: int, /) -> bytes: ...
 def take_changes(is_exact: bool, /) -> bytes:
     """The births and deaths since the last time. `is_exact`: blocks that are partly written are measured again."""
 
-def blocks_born_at(stacks: bytes, /) -> bytes:
+def blocks_born_at(stacks: bytes, samples: int, /) -> bytes:
     """Those that are still allocated, on the host or a device. The stacks' keys have 64 bits, and are sorted.
 
     Their addresses are inverted, as are those of the targets of `find_holders` and `find_in_globals`.
@@ -187,8 +188,8 @@ def find_in_globals(
 ) -> tuple[bytes, bool]:
     """Two 32-bit numbers for each target, its root counted from 1 and the hops; and whether the search finished."""
 
-def own_locals(until: str, /) -> list[tuple[str, str, str, object]]:
-    """The file, the function, the name and the value of each, outwards until a function of that name."""
+def own_locals(frames: list[FrameType] = ..., /) -> list[tuple[str, str, str, object]]:
+    """The file, the function, the name and the value of each: in these running frames, or in all of this thread's."""
 
 def code_of_unseen_frames() -> list[object]:
     """Of this thread's running functions, those whose frame nobody has asked for since they were called."""

@@ -55,6 +55,7 @@ typedef struct {
 /* With its memory, as `memory_of` in _model/allocations.py reads it. */
 static inline uint32_t whole_kind(const Block *block) { return block->kind + 8u * block->memory; }
 
+static inline bool is_sample(const Block *block) { return block->kind == SAMPLE || block->kind == OBJECT; }
 static inline bool is_mapping(const Block *block) { return block->kind >= MAPPING; }
 
 static inline uint64_t overlap(uintptr_t address, uint64_t size, uintptr_t start, uintptr_t end) {

@@ -44,8 +44,8 @@ static uint64_t cohort_of(const Block *block) { return mix(block->birth.stack, b
 /* Under a small budget nearly every small block is tracked, and a Python object for each would take many
  * times their memory. So they are sampled again, each with a chance by its bytes. A small cohort keeps
  * enough. */
-static bool add_host_blocks(Buffer *found, const char *stacks, size_t count) {
-    enum { IN_ALL = 4096, IN_A_COHORT = 64 };
+static bool add_host_blocks(Buffer *found, const char *stacks, size_t count, uint64_t in_all) {
+    enum { IN_A_COHORT = 64 };
     Map cohorts = {0}; /* to the bytes of their small blocks */
     uint64_t small = 0;
     bool is_whole = true;
@@ -60,7 +60,7 @@ static bool add_host_blocks(Buffer *found, const char *stacks, size_t count) {
         if (!is_wanted(block, stacks, count))
             continue;
         uint64_t own = block->size < LARGE ? map_get(&cohorts, cohort_of(block)) : 0;
-        uint64_t weight = MAX(block->resident, MIN(small / IN_ALL, own / IN_A_COHORT));
+        uint64_t weight = MAX(block->resident, MIN(small / MAX(in_all, 1), own / IN_A_COHORT));
         if (mix(mix(1, block->address), 1) % weight < block->resident)
             is_whole &= add_block(found, block, weight);
     }
@@ -73,12 +73,13 @@ FUNCTION(blocks_born_at) {
     Py_ssize_t size;
     Buffer found = {0};
     size_t pooled;
-    if (!PyArg_ParseTuple(arguments, "y#", &stacks, &size))
+    unsigned samples;
+    if (!PyArg_ParseTuple(arguments, "y#I", &stacks, &size, &samples))
         return NULL;
     size_t count = (size_t)size / sizeof(uint64_t);
     if (!tables_lock())
         return without_tables();
-    bool is_whole = add_host_blocks(&found, stacks, count);
+    bool is_whole = add_host_blocks(&found, stacks, count, samples);
     for (const Block *block = pool_blocks_all(&pooled); pooled > 0; pooled--, block++)
         is_whole &= !is_wanted(block, stacks, count) || add_block(&found, block, block->resident);
     tables_unlock();

@@ -95,6 +95,11 @@ static bool add(Pile *pile, const Block *block, int blocks, int64_t bytes) {
     pile->deaths += blocks < 0 && block->size >= LARGE;
     pile->bytes += bytes;
     bool is_due = bytes < 0 ? fall(pile, block, -bytes) : rise(pile);
+    if (is_due && bytes >= 0 && is_sample(block)) {
+        /* A loop's stacks of small blocks rise together, so the slice that one asks for serves them all. */
+        is_due = pile->rises == 1 || slice <= pile->served_until;
+        pile->served_until = slice + is_due;
+    }
     if (is_due && pile != &small && pile->bytes >= least && pile->blocks >= FEWEST_TO_BEGIN)
         least = 0;
     return is_due && least == 0;
@@ -110,7 +115,7 @@ void piles_note(const Block *block, int blocks, int64_t bytes) {
         pile->is_unheard = true; /* in a slow loop, the poller measures every block */
         is_own = false;
     }
-    if (block->kind == SAMPLE || block->kind == OBJECT) {
+    if (is_sample(block)) {
         small = small.epoch == epoch ? small : (Pile){.epoch = epoch};
         is_due |= add(&small, block, blocks, bytes);
     }

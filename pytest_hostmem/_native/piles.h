@@ -15,6 +15,7 @@ typedef struct {
     int64_t collected;       /* the bytes that went while Python's collector ran */
     int64_t deaths, resizes; /* of its large blocks; a resize is one of the deaths */
     uint32_t epoch, rises, falls;
+    uint32_t served_until; /* the slice that began at its latest rise */
     bool was_emptied, is_refilled;
     bool is_unheard; /* a slice is due, and the thread that allocates has not been woken */
 } Pile;

@@ -7,11 +7,18 @@ typedef struct {
 } Local;
 
 #ifdef KNOWS_FRAMES
-static void copy_locals(Buffer *locals, const PyThreadState *thread, PyObject *until) {
+static bool is_among(const _PyInterpreterFrame *frame, PyObject *frames) {
+    for (Py_ssize_t index = 0; index < PyList_GET_SIZE(frames); index++)
+        if (PyList_GET_ITEM(frames, index) == (PyObject *)frame->frame_obj)
+            return true;
+    return false;
+}
+
+/* Of the listed frames, or of all if there is no list. */
+static void copy_locals(Buffer *locals, const PyThreadState *thread, PyObject *frames) {
     for (const _PyInterpreterFrame *frame = INNERMOST_OF(thread); frame; frame = frame->previous) {
-        const PyCodeObject *code = IS_SHIM(*frame) ? NULL : CODE_OF(*frame);
-        if (code != NULL && until != NULL && PyUnicode_Compare(code->co_name, until) == 0)
-            return;
+        bool is_wanted = !IS_SHIM(*frame) && (frames == NULL || is_among(frame, frames));
+        const PyCodeObject *code = is_wanted ? CODE_OF(*frame) : NULL;
         for (int index = 0; code != NULL && index < code->co_nlocalsplus; index++) {
             Local local = {thread->thread_id, code->co_filename, code->co_name,
                            PyTuple_GET_ITEM(code->co_localsplusnames, index), LOCAL_OF(*frame, index)};
@@ -34,7 +41,7 @@ static bool add_unseen(PyObject *codes, const PyThreadState *thread) {
     return true;
 }
 #else
-#define copy_locals(locals, thread, until) ((void)0)
+#define copy_locals(locals, thread, frames) ((void)0)
 #define add_unseen(codes, thread) true
 #endif
 
@@ -66,9 +73,10 @@ FUNCTION(locals_of_threads) {
 
 FUNCTION(own_locals) {
     Buffer locals = {0};
-    if (!PyUnicode_Check(arguments))
-        return PyErr_Format(PyExc_TypeError, "own_locals takes a function's name");
-    copy_locals(&locals, PyThreadState_Get(), arguments);
+    PyObject *frames = NULL;
+    if (!PyArg_ParseTuple(arguments, "|O!", &PyList_Type, &frames))
+        return NULL;
+    copy_locals(&locals, PyThreadState_Get(), frames);
     return as_list(&locals, false);
 }
 
@@ -81,7 +89,7 @@ FUNCTION(code_of_unseen_frames) {
 
 PyMethodDef local_functions[] = {
     METHOD(locals_of_threads, METH_NOARGS),
-    METHOD(own_locals, METH_O),
+    METHOD(own_locals, METH_VARARGS),
     METHOD(code_of_unseen_frames, METH_NOARGS),
     {0},
 };

@@ -65,7 +65,7 @@ static bool put_in(Block block, bool is_resized) {
     Block *added = blocks_add(block);
     if (added == NULL) {
         dropped++;
-    } else if (added->kind == SAMPLE || added->kind == OBJECT) {
+    } else if (is_sample(added)) {
         Block *older = youngest == added->address ? NULL : blocks_find(youngest);
         blocks_enqueue(added, YOUNG);
         youngest = added->address;

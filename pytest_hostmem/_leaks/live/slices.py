@@ -16,6 +16,7 @@ from ..history import History
 from ..thresholds import FEWEST_EPOCHS, FEWEST_SLICES
 
 _MOST_STACKS = 50_000
+_SAMPLES = 128  # of small blocks: a look only has to tell who has most of a pile, and the test waits for it
 _OLDER = -1  # in place of a slice, for the blocks of earlier windows
 # The arguments of `Pile.add`. As objects they would take far more room, which counts in the test's peak.
 _HEARD = struct.Struct("qQqq")
@@ -169,7 +170,8 @@ class Slices:
         Each one's epoch is set to its slice, numbered so that the last is the window's epoch.
         """
         found: dict[Pile, list[Block]] = {pile: [] for pile in piles}
-        for key, born, block in self._tracker.blocks_born_at({key for pile in found for key in pile.keys}):
+        keys = {key for pile in found for key in pile.keys}
+        for key, born, block in self._tracker.blocks_born_at(keys, _SAMPLES):
             if block.epoch == self.epoch and (pile := self._by_stack.get((key, block.kind))) in found:
                 found[pile].append(block._replace(epoch=self.epoch - (self.now - born)))
         return found

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import dis
 import gc
-import itertools
 import sys
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from ..._host.ownership import Ownership
@@ -37,54 +36,60 @@ class Position(NamedTuple):
 
 def position(ownership: Ownership) -> Position | None:
     """The calling thread's position, or `None` if it is running no code of the user's."""
-    unseen = set(map(id, core.code_of_unseen_frames()))
-    frames = list(_callers())
-    is_in_backward = any(is_a_backward_pass(each.f_code.co_filename, each.f_code.co_name) for each in frames)
-    outside = list(itertools.takewhile(lambda frame: frame.f_code.co_name != _FORWARD_PASS, frames[::-1]))
-    users = [frame for frame in outside if ownership.is_users(frame.f_code.co_filename)]
+    unseen = core.code_of_unseen_frames()
+    frames, is_in_backward = _callers(), False
+    users: list[types.FrameType] = []  # outside any forward pass, the innermost first
+    for frame in frames:
+        code = frame.f_code
+        if code.co_name == _FORWARD_PASS:
+            users.clear()
+        elif ownership.is_users(code.co_filename):
+            users.append(frame)
+        is_in_backward = is_in_backward or is_a_backward_pass(code.co_filename, code.co_name)
     if not users:
         return None
-    rows = itertools.takewhile(lambda row: row[1] != _FORWARD_PASS, core.own_locals(_RUNS_THE_TEST)[::-1])
-    values = [value for file, _, _, value in rows if ownership.is_users(file)]
-    values += (
-        value
-        for frame in users
-        if frame.f_code.co_name == "<module>"
-        for value in list(frame.f_globals.values())
-    )
+    values = [value for _, _, _, value in core.own_locals(users)]
+    for frame in users:
+        values += frame.f_globals.values() if frame.f_code.co_name == "<module>" else ()
     # A counter's new value can have its old one's address.
-    identities = hash(tuple(value if type(value) is int else id(value) for value in values))
+    identities = hash(tuple([value if type(value) is int else id(value) for value in values]))
     return Position(
         state=(tuple(frame.f_lasti for frame in users), identities),
-        is_in_users_code=users[-1] is frames[0],
-        is_in_new_call=any(id(frame.f_code) in unseen for frame in users),
+        is_in_users_code=users[0] is frames[0],
+        is_in_new_call=not set(map(id, unseen)).isdisjoint(id(frame.f_code) for frame in users),
         is_in_backward=is_in_backward,
     )
 
 
-def _callers() -> Iterator[types.FrameType]:
+def _callers() -> list[types.FrameType]:
     """The frames from the one that we interrupted outwards, as far as the test."""
     frame: types.FrameType | None = sys._getframe()
     while frame and str(frame.f_globals.get("__package__")).startswith("pytest_hostmem"):
         frame = frame.f_back
+    frames = []
     while frame and frame.f_code.co_name != _RUNS_THE_TEST:
-        yield frame
+        frames.append(frame)
         frame = frame.f_back
+    return frames
+
+
+def _users_frames(ownership: Ownership) -> list[types.FrameType]:
+    return [frame for frame in _callers() if ownership.is_users(frame.f_code.co_filename)]
 
 
 def users_locals(ownership: Ownership) -> list[tuple[Edge, object]]:
     """The locals of the user's frames as roots for a search, the outermost frame's first."""
     return [
         (Edge(Via.LOCAL, name), value)
-        for file, _, name, own in reversed(core.own_locals(_RUNS_THE_TEST))
-        if name.isidentifier() and ownership.is_users(file)
+        for _, _, name, own in reversed(core.own_locals(_users_frames(ownership)))
+        if name.isidentifier()
         for value in _contents(own)
     ]
 
 
 def long_bystanders(ownership: Ownership) -> list[object]:
     """The long global containers that the running code does not name. An earlier leak there can use up a search."""
-    frames = [frame for frame in _callers() if ownership.is_users(frame.f_code.co_filename)]
+    frames = _users_frames(ownership)
     named = {name for frame in frames for name in frame.f_code.co_names}
     values = (
         value for frame in frames for name, value in frame.f_globals.copy().items() if name not in named
@@ -97,9 +102,7 @@ def unfinished_graphs(ownership: Ownership, piled: int) -> list[object]:
 
     There are none where it collects whole results: tensors that are half of the `piled` bytes, or records.
     """
-    if not any(
-        ownership.is_users(each.f_code.co_filename) and _is_in_a_comprehension(each) for each in _callers()
-    ):
+    if not any(map(_is_in_a_comprehension, _users_frames(ownership))):
         return []
     graphs = tops_of_graphs()
     if not graphs or 2 * sum(info.shown or 0 for info in map(info_of, graphs) if info) >= piled:
