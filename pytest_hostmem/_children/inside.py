@@ -30,7 +30,7 @@ _ROLES = {
     ("torch.multiprocessing.spawn", "_wrap"): ("rank", "i"),
     ("torch.utils.data._utils.worker", "_worker_loop"): ("worker", "worker_id"),
 }
-_BATCH = {("_worker_loop", "idx"), ("_worker_loop", "fetcher")}  # the locals with its number and its epoch
+_BATCH = {"idx", "fetcher"}  # the locals of a worker's loop with its number and its epoch
 _FEWEST_BATCHES = 3
 
 
@@ -159,10 +159,11 @@ class Follower:
 
     def _may_be_a_batch(self) -> bool:
         """Whether the pile may be only a DataLoader's batch. A leak reaches new heights in batch after batch."""
-        rows = core.own_locals()
-        batch = [
-            value if type(value) is int else id(value) for _, *local, value in rows if (*local,) in _BATCH
-        ]
+        frame = sys._getframe().f_back
+        while frame and frame.f_code.co_name != "_worker_loop":
+            frame = frame.f_back
+        rows = core.own_locals([frame] if frame else [])  # touching the parent's would copy their pages
+        batch = [value if type(value) is int else id(value) for *_, name, value in rows if name in _BATCH]
         if batch and [batch] != self._batches[-1:]:
             self._batches = [*self._batches[-_FEWEST_BATCHES:], batch]
         return 0 < len(self._batches) < _FEWEST_BATCHES

@@ -165,32 +165,37 @@ static void list_unfilled(Buffer *into) {
         }
 }
 
+static bool move_part(Buffer *content, int number, Buffer *part) {
+    size_t size = record.head.sizes[number] = part->used;
+    part->used = 0;
+    return buffer_append(content, part->bytes, size);
+}
+
 static bool export(Buffer *content, Buffer *entries) {
-    Buffer parts[PARTS] = {{0}};
     Ledger *ledgers[] = {windows_ledger(windows_current()),
                          pool_blocks_ledger(record.pool_window, GPU_MEMORY),
                          pool_blocks_ledger(record.pool_window, PINNED_MEMORY)};
-    bool is_whole = true;
+    Buffer rows = {0}, moments = {0}; /* they serve each memory in turn, since mapping a buffer is slow */
+    bool is_whole = buffer_extend(content, sizeof(Head)) != NULL;
     record.head.dropped = 0;
     for (int memory = HOST_MEMORY; memory < MEMORIES; memory++) {
-        Buffer *rows = &parts[2 * memory];
-        if (ledgers[memory] == NULL)
-            continue;
-        is_whole &= ledger_export(ledgers[memory], rows, rows + 1);
-        record.head.dropped += ledgers[memory]->dropped_moments + ledgers[memory]->dropped_blocks;
-        for (size_t index = 0; index < COUNT(*rows, RowKey); index++)
-            save_stack(entries, ITEMS(*rows, RowKey)[index].stack);
+        if (ledgers[memory] != NULL) {
+            is_whole &= ledger_export(ledgers[memory], &rows, &moments);
+            record.head.dropped += ledgers[memory]->dropped_moments + ledgers[memory]->dropped_blocks;
+        }
+        for (size_t index = 0; index < COUNT(rows, RowKey); index++)
+            save_stack(entries, ITEMS(rows, RowKey)[index].stack);
+        is_whole &= move_part(content, 2 * memory, &rows);
+        is_whole &= move_part(content, 2 * memory + 1, &moments);
     }
-    list_unfilled(&parts[UNFILLED]);
+    list_unfilled(&rows);
+    is_whole &= move_part(content, UNFILLED, &rows);
+    buffer_release(&rows);
+    buffer_release(&moments);
     save_stack(entries, record.head.latest_stack);
     record.head.written = now();
-    for (int part = 0; part < PARTS; part++)
-        record.head.sizes[part] = parts[part].used;
-    is_whole &= buffer_append(content, &record.head, sizeof record.head);
-    for (int part = 0; part < PARTS; part++) {
-        is_whole &= buffer_append(content, parts[part].bytes, parts[part].used);
-        buffer_release(&parts[part]);
-    }
+    if (is_whole)
+        memcpy(content->bytes, &record.head, sizeof(Head));
     return is_whole;
 }
 
