@@ -6,10 +6,11 @@ fault has copied an inherited page, nor who else maps a page of shared memory. S
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .._host.children import Activity, Pages
+from .._host.children import Activity, Counts, Pages
 from .._model.accuracy import SMALLEST_STEP
 from .._model.children import ProcessMemory
 from .._model.frozen import EMPTY
@@ -17,7 +18,7 @@ from .._model.frozen import EMPTY
 
 class Estimate(NamedTuple):
     least: int
-    likely: int  # if each child goes on copying as it did
+    likely: int  # if each child goes on copying as it did, and the machine's count bears that out
     most: int  # if every fault was a copy
     shares: Mapping[int, ProcessMemory]  # by pid, as in `least`
 
@@ -34,6 +35,7 @@ class ChildReading(NamedTuple):
     shares: Mapping[int, ProcessMemory] = EMPTY
     activity: Activity = EMPTY  # from just before, with an entry for each share
     ours: Pages = Pages()
+    machine: int | None = None
     time: float = 0
     copying: Mapping[int, float] = EMPTY  # by pid, the part of its faults that were copies
 
@@ -46,10 +48,11 @@ class ChildReading(NamedTuple):
             copying[pid] = (copied + SMALLEST_STEP) / (faulted + SMALLEST_STEP)  # a few faults prove nothing
         return self._replace(copying=copying)
 
-    def estimate(self, activity: Activity, last_poll: Activity, ours: Pages) -> Estimate:
+    def estimate(self, counts: Counts, last_poll: Activity) -> Estimate:
+        activity, ours, _ = counts
         known = {pid for pid in self.shares if pid in activity}
         known = {pid for pid in known if activity[pid].is_forked == self.activity[pid].is_forked}
-        shares, doubts = {}, []
+        shares, doubts, copies = {}, [], []
         for pid, now in activity.items():
             before = self.activity[pid] if pid in known else Pages()
             shares[pid] = _moved(self.shares[pid], before, now) if pid in known else _new(now)
@@ -59,12 +62,16 @@ class ChildReading(NamedTuple):
             if now.is_forked:
                 beyond_ours = 0 if pid in known else now.anonymous - ours.anonymous  # it may be in huge pages
                 faulted = max(now.faulted - before.faulted, beyond_ours)
-                doubts.append(_Doubt(int(faulted * self.copying.get(pid, 1)), faulted))
+                copies.append(_Doubt(int(faulted * self.copying.get(pid, 1)), faulted))
         # Forked children keep what we copy or free.
         if forked := [pid for pid, now in activity.items() if now.is_forked]:
             freed, faulted = max(self.ours.anonymous - ours.anonymous, 0), ours.faulted - self.ours.faulted
             copied = int(faulted * max(self.copying.get(pid, 1) for pid in forked))
-            doubts.append(_Doubt(freed + copied, freed + faulted))
+            copies.append(_Doubt(freed + copied, freed + faulted))
+        in_copies = _total(copies)
+        if known == activity.keys() == self.shares.keys():
+            in_copies = in_copies._replace(likely=min(in_copies.likely, self._unexplained(counts)))
+        doubts.append(in_copies)
         sure, in_common = sum(map(_own, shares.values())), self.held - sum(map(_own, self.shares.values()))
         if known == self.shares.keys():
             sure += in_common
@@ -72,8 +79,23 @@ class ChildReading(NamedTuple):
             doubts.append(_Doubt(in_common, in_common))
         largest = max((now.shared for now in activity.values()), default=0) - ours.shared
         least = max(sure + max(largest - sum(share.shared for share in shares.values()), 0), 0)
-        likely = sure + sum(max(doubt.likely, 0) for doubt in doubts)
-        return Estimate(least, likely, sure + sum(max(doubt.most, 0) for doubt in doubts), shares)
+        likely, most = _total(doubts)
+        return Estimate(least, sure + likely, sure + most, shares)
+
+    def _unexplained(self, now: Counts) -> int:
+        """How far the machine's count has moved apart from the family's. A copy raises only the former.
+
+        Other processes move it too, either way. They hide copies only if they free just as much at every poll.
+        """
+        if not (self.machine and now.machine):
+            return sys.maxsize
+        before = self.ours.anonymous + sum(each.anonymous for each in self.activity.values())
+        family = now.ours.anonymous + sum(each.anonymous for each in now.activity.values())
+        return abs(now.machine - self.machine - (family - before))
+
+
+def _total(doubts: list[_Doubt]) -> _Doubt:
+    return _Doubt(sum(max(each.likely, 0) for each in doubts), sum(max(each.most, 0) for each in doubts))
 
 
 def _inherited(share: ProcessMemory) -> int:

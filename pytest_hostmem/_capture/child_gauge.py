@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from .._host import system
-from .._host.children import Activity, Children, Pages, pages_of
+from .._host.children import Activity, Children, Counts, Pages
 from .._model.accuracy import PEAK_ACCURACY
 from .._model.children import ProcessMemory
 from .._model.frozen import EMPTY
@@ -32,19 +32,21 @@ class ChildGauge:
 
     def measure(self) -> None:
         """For the edges of a window. It estimates only if the reading is spoiled."""
-        activity = self._children.activity() if self._children.exist() else EMPTY
-        self._note(activity, self._read(activity) or self._estimate(activity)[0])
+        counts = self._children.counts()
+        self._note(counts.activity, self._read(counts) or self._estimate(counts))
 
     def poll(self, window: Window, *, may_recall: bool) -> None:
-        activity = self._children.activity(may_recall=may_recall) if self._children.exist() else EMPTY
-        is_known = not activity or activity == self.read_in
-        self._note(activity, (is_known and self._read(activity)) or self._estimate_or_read(window, activity))
+        counts = self._children.counts(may_recall=may_recall)
+        is_known = not counts.activity or counts.activity == self.read_in
+        self._note(
+            counts.activity, (is_known and self._read(counts)) or self._estimate_or_read(window, counts)
+        )
 
-    def _estimate_or_read(self, window: Window, activity: Activity) -> Estimate:
-        (estimate, ours), began = self._estimate(activity), system.now()
-        if began < window.reading_due or not self._needs_reading(window, estimate, ours):
+    def _estimate_or_read(self, window: Window, counts: Counts) -> Estimate:
+        estimate, began = self._estimate(counts), system.now()
+        if began < window.reading_due or not self._needs_reading(window, estimate, counts.ours):
             return estimate
-        exact = self._read(activity)
+        exact = self._read(counts)
         window.spoiled_readings += exact is None
         pauses = 1 if exact else min(window.spoiled_readings, _MOST_SPOILED)
         window.reading_due = system.now() + pauses * (system.now() - began) / 2
@@ -67,23 +69,24 @@ class ChildGauge:
             or system.now() > self._reading.time + resident / _READ_UNASKED
         )
 
-    def _estimate(self, activity: Activity) -> tuple[Estimate, Pages]:
-        ours = pages_of("self") or Pages()
-        if activity.keys().isdisjoint(self.activity):  # what we did before they started is nothing to them
-            self._reading, self.read_in = ChildReading(ours=ours, time=system.now()), None
-        return self._reading.estimate(activity, self.activity, ours), ours
+    def _estimate(self, counts: Counts) -> Estimate:
+        # What we did before they started is nothing to them.
+        if counts.activity.keys().isdisjoint(self.activity):
+            self._reading, self.read_in = ChildReading(ours=counts.ours, time=system.now()), None
+        return self._reading.estimate(counts, self.activity)
 
-    def _read(self, activity: Activity) -> Estimate | None:
+    def _read(self, counts: Counts) -> Estimate | None:
         """The exact figure, or `None` if a process that came or went has spoiled it."""
-        reading = self._reading
+        reading, activity = self._reading, counts.activity
         if not activity:
             reading = ChildReading()
         elif activity != self.read_in:
-            ours, found = pages_of("self") or Pages(), self._children.held(activity)
+            found = self._children.held(activity)
             if found is None or not found[1].keys() <= activity.keys():
                 self.read_in = None
                 return None
-            reading = ChildReading(*found, activity, ours, system.now()).after(reading)
+            held, shares = found
+            reading = ChildReading(held, shares, *counts, system.now()).after(reading)
         self._reading, self.read_in = reading, activity
         return Estimate(reading.held, reading.held, reading.held, reading.shares)
 

@@ -23,7 +23,7 @@ from .window import Window
 
 CHILDREN_PERIOD = 0.005
 # The pause after a poll, as a multiple of its CPU time. It is shorter where a verdict waits for the figure.
-_PAUSE_FACTOR, _JUDGED_PAUSE_FACTOR = 50, 20
+_PAUSE_FACTOR, _JUDGED_PAUSE_FACTOR = 80, 20
 _IDLE_AFTER = 2.0  # seconds without a page fault, as in multiprocessing's resource tracker
 
 
@@ -121,7 +121,7 @@ class OutsideWatch:
         self._children.wait_until_still(self._children.descendants())
 
     def children_at_step(self, window: Window, step: int) -> int | None:
-        activity = self._children.activity() if self._children.exist() else None
+        activity = self._children.counts().activity
         return self._sightings(window).note_step(step, activity) if activity else None
 
     def poll_children_if_due(self, window: Window) -> float:

@@ -11,17 +11,19 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Set
 from functools import partial
 from typing import NamedTuple
 
 from .._model.children import ProcessMemory
+from .._model.frozen import EMPTY
 from .._native import core
 from . import descriptors, procfs, system
 
 _ROLLUP = re.compile(rb"^(\w+):\s*(\d+) kB", re.MULTILINE)
 _CARD = re.compile(rb"^(\w+-\w+) .*/(?:nvidia-uvm|kfd|dxg)$", re.MULTILINE)  # CUDA, ROCm and WSL
-_STATUS = re.compile(rb"^(RssAnon|RssShmem|VmSwap):\s*(\d+)", re.MULTILINE)
+_STATUS = re.compile(rb"\nRssAnon:\s*(\d+).*?\nRssShmem:\s*(\d+).*?\nVmSwap:\s*(\d+)", re.DOTALL)
+_MACHINE = re.compile(rb"\nAnonPages:\s*(\d+)")
 _HELPERS = (b".resource_tracker import main", b".forkserver import main", b"torch_shm_manager")
 _FORKED_ONLY = 0x40  # PF_FORKNOEXEC
 _RECALLED_FOR = 0.25  # seconds; a new process has its pid a moment before its parent lists it
@@ -46,6 +48,14 @@ class Pages(NamedTuple):
 
 Activity = Mapping[int, Pages]  # by pid
 Pulse = tuple[bytes, Mapping[int, int]]  # the newest pid, and each process's CPU time
+
+
+class Counts(NamedTuple):
+    """What can be read in microseconds, all of it at nearly the same moment."""
+
+    activity: Activity = EMPTY  # it changes when a descendant comes, goes, takes a page or frees one
+    ours: Pages = Pages()
+    machine: int | None = None  # the anonymous memory of all processes, in which a shared page counts once
 
 
 class Children:
@@ -116,18 +126,23 @@ class Children:
         """Marks all present processes as older. A daemon has no parent to tell whose it is, so its pid must."""
         self._newest_of_the_older = self._newest()
 
-    def activity(self, *, may_recall: bool = False) -> Activity:
-        """A value that changes when a descendant comes, goes, takes a page or frees one.
-
-        It is far cheaper than `held`. `may_recall` saves the search for them, while no process starts.
-        """
+    def counts(self, *, may_recall: bool = False) -> Counts:
+        """It is far cheaper than `held`. `may_recall` saves the search for descendants, while no process starts."""
+        if not self.exist():
+            return Counts()
         pulse, (before, until, pids) = self.pulse(()), self._recalled
         if not (may_recall and pulse and pulse == before and system.now() < until):
             pids = self.descendants()
             self._recalled = pulse, system.now() + _RECALLED_FOR, pids
-        return {pid: pages for pid in pids if (pages := pages_of(pid))}
+        # The flags come first, so that the sizes of one that has run exec are its own.
+        paths = [f"/proc/{pid}/{name}" for name in ("stat", "status") for pid in (*pids, "self")]
+        *texts, meminfo = procfs.read_texts([*paths, "/proc/meminfo"])
+        *theirs, ours = map(_pages, texts[: len(pids) + 1], texts[len(pids) + 1 :])
+        activity = {pid: pages for pid, pages in zip(pids, theirs, strict=True) if pages}
+        machine = _MACHINE.search(meminfo)
+        return Counts(activity, ours or Pages(), int(machine[1]) << 10 if machine else None)
 
-    def held(self, pids: Iterable[int]) -> tuple[int, Mapping[int, ProcessMemory]] | None:
+    def held(self, pids: Collection[int]) -> tuple[int, Mapping[int, ProcessMemory]] | None:
         """The family's proportional share less what we hold ourselves, so that a shared page counts once.
 
         With it comes each one's share, by pid. It reads all their page tables, and ours.
@@ -137,9 +152,9 @@ class Children:
             family = _with_own_memory(pids)
             if not family:
                 return 0, {}
-            ours = sum(_sizes("self").values())
+            ours = _own_size()
             added = _share("self").proportional
-            added -= max(ours, sum(_sizes("self").values()))
+            added -= max(ours, _own_size())
             shares = {pid: _share(pid) for pid in family}
             if family != _with_own_memory(self.descendants()):
                 return None
@@ -191,18 +206,18 @@ class Children:
         """Waits, though not for long, until none of these descendants takes or frees a page."""
         deadline, before = system.now() + _PATIENCE, None
         while system.now() < deadline:
-            now = {pid: pages for pid, pages in self.activity().items() if pid in pids}
+            now = {pid: pages for pid, pages in self.counts().activity.items() if pid in pids}
             if now in ({}, before):
                 return
             before = now
             _sleep(_STILL_FOR)
 
 
-def _with_own_memory(pids: Iterable[int]) -> list[int]:
+def _with_own_memory(pids: Collection[int]) -> list[int]:
     """Leaves out zombies, and vfork children, which borrow our memory until they exec."""
-    sizes = {pid: procfs.read_bytes(f"/proc/{pid}/statm") for pid in pids}
-    ours = procfs.read_bytes("/proc/self/statm")
-    return [pid for pid, size in sizes.items() if size != ours and not size.startswith(b"0 ")]
+    *theirs, ours = procfs.read_texts([f"/proc/{pid}/statm" for pid in (*pids, "self")])
+    sizes = zip(pids, theirs, strict=True)
+    return [pid for pid, size in sizes if size not in (ours, b"") and not size.startswith(b"0 ")]
 
 
 def _cpu_clock(pid: int) -> int:
@@ -228,26 +243,26 @@ def maps_file(pid: int, name: str) -> bool:
         return False
 
 
-def pages_of(pid: int | str) -> Pages | None:
-    """`None` if it has ended. The flag is read first, so that the sizes of one that has run exec are its own."""
-    try:
-        stat, sizes = _stat(pid), _sizes(pid)
-        faulted, is_forked = int(stat[7]) * mmap.PAGESIZE, bool(int(stat[6]) & _FORKED_ONLY)
-    except (OSError, IndexError):
+def _pages(stat: bytes, status: bytes) -> Pages | None:
+    """`None` if the process has ended."""
+    if not (stat and (sizes := _sizes(status))):
         return None
-    return (
-        Pages(sizes[b"RssAnon"], sizes[b"RssShmem"], sizes[b"VmSwap"], faulted, is_forked) if sizes else None
-    )
+    fields = _fields(stat)
+    return Pages(*sizes, int(fields[7]) * mmap.PAGESIZE, bool(int(fields[6]) & _FORKED_ONLY))
 
 
-def _stat(pid: int | str) -> list[bytes]:
-    """The fields after the process's name, which can have spaces and brackets in it."""
-    return procfs.read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+def _fields(stat: bytes) -> list[bytes]:
+    """Those after the process's name, which can have spaces and brackets in it."""
+    return stat.rpartition(b")")[2].split(maxsplit=8)
 
 
-def _sizes(pid: int | str) -> collections.Counter[bytes]:
-    status = _STATUS.findall(procfs.read_bytes(f"/proc/{pid}/status"))
-    return collections.Counter({name: int(size) << 10 for name, size in status})
+def _sizes(status: bytes) -> tuple[int, int, int] | None:
+    found = _STATUS.search(status)
+    return (int(found[1]) << 10, int(found[2]) << 10, int(found[3]) << 10) if found else None
+
+
+def _own_size() -> int:
+    return sum(_sizes(procfs.read_bytes("/proc/self/status")) or ())
 
 
 def _share(pid: int | str) -> ProcessMemory:
@@ -285,9 +300,9 @@ def _is_helper(pid: int, parent: int) -> bool:
 def _children_of(pid: int) -> list[int]:
     try:
         tasks = procfs.listdir(f"/proc/{pid}/task")
-        lists = [procfs.read_bytes(f"/proc/{pid}/task/{task}/children") for task in tasks]
     except OSError:
         return []
+    lists = procfs.read_texts([f"/proc/{pid}/task/{task}/children" for task in tasks])
     return [int(child) for children in lists for child in children.split()]
 
 
@@ -306,6 +321,6 @@ def _ancestors(pid: int) -> Iterator[int]:
 def _parent_of(pid: int) -> int:
     """0 if it has none, or has ended."""
     try:
-        return int(_stat(pid)[1])
+        return int(_fields(procfs.read_bytes(f"/proc/{pid}/stat"))[1])
     except (OSError, IndexError):
         return 0

@@ -6,6 +6,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/param.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -24,7 +25,8 @@ static const double PERIOD = 0.002, PERIOD_IN_A_CLIMB = 0.00025;
 
 typedef struct {
     const char *path;
-    bool is_folder, is_done;
+    ReadKind kind;
+    bool is_done;
     Buffer *into;
     int error;
 } ReadRequest;
@@ -258,7 +260,7 @@ static int read_whole(const ReadRequest *request) {
         void *room = buffer_extend(request->into, CHUNK);
         size = room == NULL
                    ? -1
-                   : syscall(request->is_folder ? SYS_getdents64 : SYS_read, descriptor, room, CHUNK);
+                   : syscall(request->kind == A_FOLDER ? SYS_getdents64 : SYS_read, descriptor, room, CHUNK);
         request->into->used -= room == NULL ? 0 : (size_t)(CHUNK - (size > 0 ? size : 0));
     }
     int error = size < 0 ? errno : 0;
@@ -267,8 +269,19 @@ static int read_whole(const ReadRequest *request) {
     return error;
 }
 
-int poller_read(const char *path, bool is_folder, Buffer *into) {
-    ReadRequest request = {path, is_folder, false, into, ECANCELED};
+static int read_several(ReadRequest each) {
+    for (; each.path[0] != '\0'; each.path += strlen(each.path) + 1) {
+        size_t start = each.into->used;
+        if (read_whole(&each) != 0)
+            each.into->used = start;
+        if (buffer_extend(each.into, 1) == NULL)
+            return ENOMEM;
+    }
+    return 0;
+}
+
+int poller_read(const char *path, ReadKind kind, Buffer *into) {
+    ReadRequest request = {path, kind, false, into, ECANCELED};
     if (!lock())
         return ECANCELED;
     while (poller.request != NULL)
@@ -286,7 +299,7 @@ int poller_read(const char *path, bool is_folder, Buffer *into) {
 static void serve_request(void) {
     ReadRequest *request = poller.request;
     unlock();
-    int error = read_whole(request);
+    int error = request->kind == SEVERAL_FILES ? read_several(*request) : read_whole(request);
     lock();
     request->error = error;
     request->is_done = true;

@@ -45,8 +45,11 @@ void poller_wake(void);
 void poller_wake_at(int64_t level, bool for_children, bool for_spikes);
 bool poller_sees_children(void);
 
-/* Has the thread read a file, or a folder's entries as getdents64 gives them. Returns 0, or an error number.
- */
-int poller_read(const char *path, bool is_folder, Buffer *into);
+/* A folder gives its entries as getdents64 does. Several files are named by paths that end with an empty one.
+ * Each one's text is followed by a zero, and is empty if it cannot be read. */
+typedef enum { A_FILE, A_FOLDER, SEVERAL_FILES } ReadKind;
+
+/* Has the thread read it. Returns 0, or an error number. */
+int poller_read(const char *path, ReadKind kind, Buffer *into);
 
 #endif

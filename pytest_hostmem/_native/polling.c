@@ -83,12 +83,13 @@ FUNCTION(has_children) { return PyBool_FromLong(poller_sees_children()); }
 
 FUNCTION(read_unseen) {
     const char *path;
-    int is_folder, error;
+    Py_ssize_t size;
+    int kind, error;
     Buffer content = {0};
-    if (!PyArg_ParseTuple(arguments, "yp", &path, &is_folder))
+    if (!PyArg_ParseTuple(arguments, "y#i", &path, &size, &kind))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
-    error = poller_read(path, is_folder, &content);
+    error = poller_read(path, (ReadKind)kind, &content);
     Py_END_ALLOW_THREADS
     if (error == 0)
         return as_bytes(&content, true);

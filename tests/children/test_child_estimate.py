@@ -6,7 +6,7 @@ import pytest
 from harness import MiB, mib
 
 from pytest_hostmem._capture.child_estimate import ChildReading
-from pytest_hostmem._host.children import Pages
+from pytest_hostmem._host.children import Counts, Pages
 from pytest_hostmem._model.children import ProcessMemory
 
 OURS = Pages(anonymous=200 * MiB)
@@ -23,8 +23,8 @@ def reading(private=10, faulted=10, in_common=0):
     return ChildReading((2 * private + in_common) * MiB, shares, activity, OURS)
 
 
-def bounds(reading, activity, ours=OURS, last_poll=None):
-    estimate = reading.estimate(activity, activity if last_poll is None else last_poll, ours)
+def bounds(reading, activity, ours=OURS, last_poll=None, machine=None):
+    estimate = reading.estimate(Counts(activity, ours, machine), last_poll or activity)
     return [round(size / MiB) for size in estimate[:3]]
 
 
@@ -45,6 +45,12 @@ def test_new_pages_are_sure_and_faults_may_be_copies():
 def test_faults_are_likely_to_copy_as_much_as_they_did(private, expected):
     later = reading(private, faulted=110).after(reading())
     assert bounds(later, dict.fromkeys((1, 2), forked(200, 210))) == expected
+
+
+@pytest.mark.parametrize(("rise", "likely"), [(10, 30), (40, 60), (500, 230), (-500, 230)])
+def test_faults_are_unlikely_to_be_copies_unless_the_machines_count_has_moved(rise, likely):
+    earlier, activity = reading()._replace(machine=1000 * MiB), dict.fromkeys((1, 2), forked(205, 110))
+    assert bounds(earlier, activity, machine=(1000 + rise) * MiB) == [30, likely, 230]
 
 
 def test_workers_keep_what_we_free():
