@@ -38,6 +38,7 @@ class Loops:
         roots: Roots,
         search: BlockSearch,
         faults: Faults,
+        after_step: Callable[[Window], None],
     ) -> None:
         self.window: Window | None = None  # the test's, while it runs
         self.on_piling: Callable[[Sequence[Accumulation]], None] = lambda piles: None
@@ -47,6 +48,7 @@ class Loops:
         self._roots = roots
         self._search = search
         self._faults = faults
+        self._after_step = after_step
         self._busy = system.new_lock()  # any thread can come in
         self._pid = system.getpid()
         _steps.on_step = self._on_step
@@ -95,9 +97,11 @@ class Loops:
             return
         steps = window.loop and window.loop.steps
         if not steps or steps.take(taken):
-            level, budget = partial(self._level, window), window.request.step_growth
-            work = partial(Loop.on_step, level=level, budget=budget, is_last=not taken)
-            core.unseen(partial(self._enter, work))
+            core.unseen(partial(self._enter, partial(self._measure_step, window, is_last=not taken)))
+
+    def _measure_step(self, window: Window, loop: Loop, *, is_last: bool) -> None:
+        loop.on_step(partial(self._level, window), window.request.step_growth, is_last=is_last)
+        self._after_step(window)
 
     def _enter(self, work: Callable[[Loop], None]) -> None:
         __tracebackhide__ = True

@@ -83,7 +83,9 @@ class Meter:
             BlockSearch(roots, retention.started, is_glibc=self._heap.name == "glibc"), retention.stores
         )
         search = BlockSearch(roots, retention.started, is_glibc=self._heap.name == "glibc")
-        self.loops = Loops(self._process, self._outside, self.tracker, roots, search, faults)
+        self.loops = Loops(
+            self._process, self._outside, self.tracker, roots, search, faults, retention.sample_for
+        )
         self._open: list[int] = []  # the innermost last
         self._opened = 0
         self._resting: Reading | None = None  # where the last window ended, if nothing has happened since

@@ -11,11 +11,12 @@ from .._leaks.live.accumulations import Accumulations
 from .._leaks.live.cohorts import LEVEL
 from .._leaks.live.explain import Explainer
 from .._leaks.live.recorder import Recorder, WindowFacts
-from .._leaks.thresholds import FINEST_BUDGET
+from .._leaks.thresholds import FINEST_BUDGET, WARMUP_STEPS
 from .._leaks.warmup import IMPORTS, STARTING_CUDA
 from .._model.accuracy import SMALLEST_STEP
 from .._model.allocations import LARGE, BlockKind
 from .._model.lifetimes import Lifetimes, Release
+from .._model.records import NO_ROOM
 from .._model.retained import RetainedMemory
 from .._model.stack import NOWHERE
 from .._peaks.attributor import Attributor
@@ -62,13 +63,20 @@ class Retention:
             self._cohorts.count_pools(self._latest | 1)
         self._latest, self._cohorts.sweep = window.epoch, window.request.sweep
         self._cohorts.pytests_in.setdefault(window.epoch, 0)
-        if window.request.finest_budget is not None:
-            self.sample_for(window, window.request.finest_budget)
+        self.sample_for(window)
 
-    def sample_for(self, window: Window, budget: float) -> None:
-        """Samples small blocks finely enough to check this budget on what stays."""
+    def sample_for(self, window: Window) -> None:
+        """Samples small blocks finely enough to check the window's budgets on what stays.
+
+        A loop's first steps are not judged, and a compiler in them would fill the tracker's tables.
+        """
+        request, steps = window.request, window.loop and window.loop.steps
+        if (budget := request.finest_budget) is None:
+            return
         self._tracker.sample_every(
-            min(int(max(budget, FINEST_BUDGET) / _SAMPLES_A_BUDGET), self._tracker.interval)
+            min(int(max(budget, FINEST_BUDGET) / _SAMPLES_A_BUDGET), self._tracker.interval),
+            is_warmup=request.growth is request.retained is None
+            and not (steps and steps.count >= WARMUP_STEPS),
         )
         if not self._tracker.is_on and budget < SMALLEST_STEP:
             window.lower_bounds["retained"] = "so little can be told from pytest's own only with the tracker"
@@ -118,6 +126,8 @@ class Retention:
         )
         self._take_changes(window, leftovers)
         in_pinned_pool = self._leave_out_free_pinned(window, 0)
+        if window.loop and window.loop.slices.is_full:
+            window.lower_bounds["step_growth"] = NO_ROOM
         piles = window.loop and Accumulations(window.loop, self._explainer, window.request.sweep)
         self._recorder.explain(self._facts(window, leftovers), piles.sites_that_go_on() if piles else ())
         in_pinned_pool += self._leave_out_free_pinned(window, in_pinned_pool)  # garbage has been collected

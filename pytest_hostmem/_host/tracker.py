@@ -87,7 +87,7 @@ class Tracker:
 
     def __init__(self, *, off_because: str | None) -> None:
         Tracker._latest, self._pid = self, system.getpid()
-        self.interval = LARGE
+        self.interval, self._is_warmup = LARGE, False
         self.pagemap = -1
         self.is_residency_exact = False
         self.slice = 0
@@ -154,11 +154,11 @@ class Tracker:
         if core:
             core.close_window(window)
 
-    def sample_every(self, interval: int) -> None:
-        """Sets how many bytes of small blocks there are to one sample."""
-        if core and interval != self.interval:
-            self.interval = interval
-            core.sample_every(interval)
+    def sample_every(self, interval: int, *, is_warmup: bool = False) -> None:
+        """Sets how many bytes of small blocks there are to one sample. In a warm-up that widens as they add up."""
+        if core and (interval != self.interval or is_warmup or self._is_warmup):
+            self.interval, self._is_warmup = interval, is_warmup
+            core.sample_every(interval, is_warmup)
 
     def take_free_objects(self) -> list[object]:
         return core.take_free_objects() if self.is_on else []

@@ -72,7 +72,9 @@ BUDGETS = {
     "readback": _category("readback"),
     "comparison": _category("comparison"),
     "growth": Budget(),  # judged over the whole sweep
-    "step_growth": Budget(read=lambda t: max(t.steps.growth.values()) if t.steps else None),
+    "step_growth": Budget(
+        read=lambda t: max(t.steps.growth.values()) if t.steps else None, figure="step_growth"
+    ),
     "reallocations": Budget(Unit.COUNT, _reallocations, "reallocations", _exact_regrowths, kind=Kind.CHURN),
     "children": Budget(read=lambda t: t.children_peak, figure="children"),
     "pinned": Budget(read=lambda t: t.pinned_peak, figure="pinned", needs=DRIVER, memory="pinned"),

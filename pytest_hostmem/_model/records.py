@@ -25,6 +25,7 @@ from .saving import Saving
 
 FORMAT = 1
 CAUSES = tuple(cause.value for cause in Cause)
+NO_ROOM = "the test made more allocations than the tracker has room for"
 
 # Seconds since the test began, then absolute host, pinned, GPU and children's bytes.
 Sample = tuple[float, int, int | None, int | None, int | None]

@@ -71,7 +71,7 @@ def pile(stack: int, epoch: int, /) -> tuple[int, int, bool, bool]:
 def note_collection(phase: str, details: object, /) -> None:
     """For `gc.callbacks`."""
 
-def sample_every(interval: int, /) -> None:
+def sample_every(interval: int, is_warmup: bool, /) -> None:
     """Of the bytes in small blocks and objects."""
 
 def open_quietly(

@@ -381,7 +381,7 @@ bool following_start(const char *path, bool is_forked) {
         return false;
     tracker_reset(PAGEMAP_ON_DEMAND);
     last_words_use(-1, -1); /* that file is the parent's */
-    hooks_sample_every(LARGE);
+    hooks_sample_every(LARGE, false);
     record.head.is_forked = is_forked;
     begin_turn(claimed = *announced);
     if (!is_forked) { /* the interpreter is new memory too, and counts with the imports */

@@ -7,7 +7,8 @@
 /* python_frames.c. Both intern the frames, write at most MOST_PYTHON_FRAMES keys, and return how many. */
 size_t python_frames_own(uint64_t *keys);
 size_t python_frames_of(const void *thread_state, uint64_t *keys); /* while that thread runs on */
-bool python_frames_are_loading(void);                              /* only importlib runs beneath an import */
+/* Whether this thread is in an import. With `is_direct`, nothing but importlib may run beneath that. */
+bool python_frames_are_importing(bool is_direct);
 void python_frames_forget(void); /* drops what `python_frames_of` remembers */
 const void *python_thread_state(void);
 uintptr_t python_eval_function(void);

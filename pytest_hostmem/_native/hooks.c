@@ -30,7 +30,7 @@ static THREAD_LOCAL struct {
     int64_t fallen;                   /* what it has freed since it last had RSS noted */
     int32_t unreported, may_withhold; /* of the balance */
     uint32_t random, restart, resized;
-    uint16_t samples;
+    uint16_t samples, imported;
     uint8_t shard;
     bool is_known, maps_arena;
 } self;
@@ -41,6 +41,7 @@ static struct {
 
 static _Atomic uint32_t restarts, threads;
 static _Atomic int64_t finest_interval = LARGE;
+static atomic_bool is_warming_up;
 Sampler hooks_objects = {LARGE, LARGE};
 static pthread_key_t exit_key;
 static bool has_exit_key;
@@ -105,12 +106,13 @@ static void begin_anywhere(Sampler *sampler) {
 
 void hooks_restart_sampling(void) {
     self.restart = ++restarts;
-    self.samples = 0;
+    self.samples = self.imported = 0;
     begin_anywhere(&self.blocks);
     begin_anywhere(&hooks_objects);
 }
 
-void hooks_sample_every(int64_t finest) {
+void hooks_sample_every(int64_t finest, bool is_warmup) {
+    is_warming_up = is_warmup;
     finest_interval = MIN(MAX(finest, 1), LARGE);
     hooks_restart_sampling();
 }
@@ -141,19 +143,32 @@ static uint64_t weight_of(Sampler *sampler, int64_t size) {
     return (uint64_t)weight;
 }
 
+/* One large import would fill the table of stacks, and it is warm-up anyway. So its samples are drawn from
+ * once more, and there the interval goes on doubling. An interval of 1 asks for every block. */
+static uint64_t thinned_in_imports(uint64_t weight) {
+    if (weight == 0 || finest_interval == 1 || interval() >= LARGE || !tracker_is_importing())
+        return weight;
+    uint64_t coarse = MIN((uint64_t)finest_interval << self.imported / SAMPLES_AN_INTERVAL, LARGE);
+    if ((uint64_t)random_below((int64_t)coarse) >= weight)
+        return 0;
+    self.imported += coarse < LARGE;
+    return MAX(weight, coarse);
+}
+
 __attribute__((noinline)) static void sample(Sampler *sampler, void *address, size_t size, CallSite site) {
     if (!self.is_known)
         meet_thread();
     bool has_restarted = self.restart != restarts;
     if (has_restarted) {
         self.restart = restarts;
-        self.samples = 0;
-    } else if (self.samples < SAMPLES_AN_INTERVAL * MOST_DOUBLINGS) {
+        self.samples = self.imported = 0;
+    } else if (self.samples < SAMPLES_AN_INTERVAL * MOST_DOUBLINGS || (is_warming_up && interval() < LARGE)) {
         self.samples++;
     }
     Block block = {.address = (uintptr_t)address, .size = size, .weight = weight_of(sampler, (int64_t)size)};
     if (has_restarted) /* after the finest interval every block is certain, and none would end it */
         begin_anywhere(&self.blocks);
+    block.weight = thinned_in_imports(block.weight);
     block.kind = sampler == &hooks_objects ? OBJECT : SAMPLE;
     if (address != NULL && block.weight > 0 && size > 0)
         tracker_add(block, site, NULL);

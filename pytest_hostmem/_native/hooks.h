@@ -12,8 +12,9 @@ typedef struct {
     int64_t until_sample, interval;
 } Sampler;
 
-void hooks_restart_sampling(void);       /* at the finest interval */
-void hooks_sample_every(int64_t finest); /* up to LARGE, which it is at first */
+void hooks_restart_sampling(void); /* at the finest interval */
+/* Up to LARGE, which it is at first. In a warm-up, many samples make it double all the way back to that. */
+void hooks_sample_every(int64_t finest, bool is_warmup);
 
 /* For Python's allocator, whose small objects malloc never sees. */
 extern Sampler hooks_objects;                         /* the GIL guards it */

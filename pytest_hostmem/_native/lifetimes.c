@@ -87,16 +87,17 @@ FUNCTION(blocks_born_at) {
 }
 
 FUNCTION(sample_every) {
-    long long bytes = PyLong_AsLongLong(arguments);
-    if (PyErr_Occurred())
+    long long bytes;
+    int is_warmup;
+    if (!PyArg_ParseTuple(arguments, "Lp", &bytes, &is_warmup))
         return NULL;
-    hooks_sample_every(bytes);
+    hooks_sample_every(bytes, is_warmup);
     Py_RETURN_NONE;
 }
 
 PyMethodDef lifetime_functions[] = {
     METHOD(take_changes, METH_O),
     METHOD(blocks_born_at, METH_VARARGS),
-    METHOD(sample_every, METH_O),
+    METHOD(sample_every, METH_VARARGS),
     {0},
 };

@@ -49,7 +49,7 @@ static bool is_running_held(void) { return is_test_interrupted && running_at != 
 
 uint64_t origin_of_test(void) {
     Stack head = {.region = test_region, .python = (uint16_t)python_frames_of(test_thread, frames)};
-    uint64_t stack = stacks_add(head, frames, NULL);
+    uint64_t stack = stacks_add(head, frames, NULL, false);
     if (!is_running_held()) {
         running = stack;
         running_at = nanoseconds();
@@ -63,11 +63,16 @@ static bool is_running_stale(bool is_exact) {
     return (is_exact && fresh_reads++ < MOST_FRESH_READS) || nanoseconds() - running_at > REUSED_FOR_NS;
 }
 
-uint64_t origin_of_caller(const NativeStack *native, bool is_exact) {
+static uint64_t origin_of(const NativeStack *native, bool is_exact, bool is_sample) {
     Stack head = {.region = own_region != 0 ? own_region : test_region};
     if (!origin_is_test_thread())
         head.running = is_running_stale(is_exact) ? origin_of_test() : running;
     head.python = (uint16_t)python_frames_own(frames);
     head.native = native == NULL ? 0 : (uint16_t)native->count;
-    return stacks_add(head, frames, native == NULL ? NULL : native->functions);
+    return stacks_add(head, frames, native == NULL ? NULL : native->functions, is_sample);
 }
+
+uint64_t origin_of_caller(const NativeStack *native, bool is_exact) {
+    return origin_of(native, is_exact, false);
+}
+uint64_t origin_of_sample(const NativeStack *native) { return origin_of(native, false, true); }

@@ -15,6 +15,7 @@ void origin_set_region(uint32_t region);
 /* `native` may be NULL. With `is_exact`, the test's running line is read anew, and not reused for a
  * millisecond. */
 uint64_t origin_of_caller(const NativeStack *native, bool is_exact);
+uint64_t origin_of_sample(const NativeStack *native);
 uint64_t origin_of_test(void);
 
 #endif

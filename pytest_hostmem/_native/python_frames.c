@@ -16,7 +16,7 @@ const void *python_thread_state(void) { return PyGILState_GetThisThreadState(); 
 /* Their layout is not known here. The check at the tracker's start then finds no frames, and says so. */
 size_t python_frames_own(uint64_t *Py_UNUSED(keys)) { return 0; }
 size_t python_frames_of(const void *Py_UNUSED(thread_state), uint64_t *Py_UNUSED(keys)) { return 0; }
-bool python_frames_are_loading(void) { return false; }
+bool python_frames_are_importing(bool Py_UNUSED(is_direct)) { return false; }
 void python_frames_forget(void) {}
 uintptr_t python_eval_function(void) { return 0; }
 
@@ -293,7 +293,7 @@ size_t python_frames_own(uint64_t *keys) {
     return read_stack(python_thread_state(), keys);
 }
 
-bool python_frames_are_loading(void) {
+bool python_frames_are_importing(bool is_direct) {
     _PyInterpreterFrame frame;
     Function function;
     is_remote = false;
@@ -301,10 +301,11 @@ bool python_frames_are_loading(void) {
          fetch(&frame, next, offsetof(_PyInterpreterFrame, localsplus)); next = frame.previous) {
         if (IS_SHIM(frame))
             continue;
-        if (!fetch_function(CODE_OF(frame), &function) || !begins_with(function.file, IMPORTLIB))
+        if (!fetch_function(CODE_OF(frame), &function) || spells(function.name, PLUGGYS_CALLER))
             break;
-        if (spells(function.name, IMPORTER))
-            return true;
+        bool is_importlib = begins_with(function.file, IMPORTLIB);
+        if (is_importlib ? spells(function.name, IMPORTER) : is_direct)
+            return is_importlib;
     }
     return false;
 }

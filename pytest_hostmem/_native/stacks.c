@@ -5,6 +5,9 @@
 #include "map.h"
 
 enum { COLLECTED_FROM = 4 * MiB, MOST_BYTES = 48 * MiB };
+enum {
+    KEPT_FROM_SAMPLES = 8 * MiB
+}; /* so that a flood of small blocks does not cost the large their lines */
 
 /* Each entry is its size and then its content, padded to whole words. */
 typedef struct {
@@ -53,7 +56,7 @@ bool stacks_is_import(uint64_t key) {
     return false;
 }
 
-uint64_t stacks_add(Stack head, const uint64_t *python, const uint64_t *native) {
+uint64_t stacks_add(Stack head, const uint64_t *python, const uint64_t *native, bool is_sample) {
     uint64_t key = mix(mix(head.running, head.region), head.python + 1u);
     for (size_t index = 0; index < head.python; index++)
         key = mix(key, python[index]);
@@ -62,6 +65,8 @@ uint64_t stacks_add(Stack head, const uint64_t *python, const uint64_t *native) 
     key |= 1;
     if (find(&table, key, NULL) != NULL)
         return key;
+    if (is_sample && table.entries.used >= MOST_BYTES - KEPT_FROM_SAMPLES)
+        return 0;
     Stack *stack = add(key, sizeof head + (size_t)(head.python + head.native) * sizeof key);
     if (stack == NULL)
         return 0;

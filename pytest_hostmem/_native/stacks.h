@@ -33,8 +33,8 @@ const Stack *stacks_stack(uint64_t key, size_t *size);
 bool stacks_is_import(uint64_t key);
 
 bool stacks_add_frame(uint64_t key, const Frame *frame, size_t size);
-uint64_t stacks_add(Stack head, const uint64_t *python,
-                    const uint64_t *native); /* 0 when the table is full */
+/* 0 when the table is full, which comes sooner for a sample. */
+uint64_t stacks_add(Stack head, const uint64_t *python, const uint64_t *native, bool is_sample);
 
 /* A table that has grown large is emptied of all stacks but those that `keep_all` passes to `stacks_keep`. */
 void stacks_collect(void (*keep_all)(void));

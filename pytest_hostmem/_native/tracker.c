@@ -106,11 +106,20 @@ static bool cut_out(uintptr_t start, uintptr_t end, Block *removed) {
     return is_tracked;
 }
 
+bool tracker_is_importing(void) {
+    if (!enter())
+        return false;
+    bool is_importing = python_frames_are_importing(false);
+    tables_unlock();
+    return is_importing;
+}
+
 /* Unwinding can take the loader's lock, so it is done without the lock. */
 static bool enter_with_stack(CallSite site, size_t size, bool is_exact, uint64_t *stack) {
     if (!enter())
         return false;
-    if (!is_exact && site.caller != 0 && python_frames_are_loading()) /* its native callers tell nothing */
+    if (!is_exact && site.caller != 0 &&
+        python_frames_are_importing(true)) /* its native callers tell nothing */
         site = (CallSite){0};
     size = is_exact ? size : 0; /* a sample's is a matter of chance, and tells no caller from another */
     const NativeStack *known = site.caller == 0 ? NULL : native_frames_recall(site, size);
@@ -123,7 +132,7 @@ static bool enter_with_stack(CallSite site, size_t size, bool is_exact, uint64_t
         native_frames_remember(site, size, &unwound);
         known = &unwound;
     }
-    *stack = origin_of_caller(known, is_exact);
+    *stack = is_exact ? origin_of_caller(known, true) : origin_of_sample(known);
     return true;
 }
 

@@ -20,6 +20,8 @@ bool tracker_add(Block block, CallSite site, const Block *resized);
 bool tracker_stand_aside(bool is_wanted);
 bool tracker_is_aside(void);
 
+bool tracker_is_importing(void); /* this thread */
+
 /* Call these before the memory is given back, or another thread could be given the address first. */
 bool tracker_remove(uintptr_t address, bool is_object, Block *removed);
 bool tracker_unmap(uintptr_t start, size_t size, Block *removed); /* false if no tracked mapping is there */

@@ -121,20 +121,19 @@ class Runner:
             with self._guard.step():
                 request.growth, request.retained = budgets.get("growth"), budgets.get("retained")
                 request.step_growth = budgets.get("step_growth")
-                if (finest := request.finest_budget) is not None:
-                    meter.retention.sample_for(attempt.window, finest)
-                    if finest < SMALLEST_STEP and self._free_lists is None:
-                        self._free_lists = _EmptyFreeLists(self._take_free_objects)
-                        attempt.item.config.pluginmanager.register(self._free_lists)
+                meter.retention.sample_for(attempt.window)
+                if self._has_a_tiny_budget() and self._free_lists is None:
+                    self._free_lists = _EmptyFreeLists(self._take_free_objects)
+                    attempt.item.config.pluginmanager.register(self._free_lists)
+
+    def _has_a_tiny_budget(self) -> bool:
+        request = self._attempt and self._attempt.request
+        finest = request.finest_budget if request else None
+        return finest is not None and finest < SMALLEST_STEP
 
     def _take_free_objects(self) -> list[object]:
-        request, meter = self._attempt and self._attempt.request, self._guard.meter
-        finest = request.finest_budget if request else None
-        return (
-            meter.tracker.take_free_objects()
-            if meter and finest is not None and finest < SMALLEST_STEP
-            else []
-        )
+        meter = self._guard.meter
+        return meter.tracker.take_free_objects() if meter and self._has_a_tiny_budget() else []
 
     def _set_budgets(self, attempt: Attempt, keys: Mapping[str, Any], *, may_fail: bool = True) -> None:
         try:

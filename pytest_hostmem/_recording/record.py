@@ -17,7 +17,7 @@ from .._model.capture import Capture, Outside
 from .._model.frozen import EMPTY
 from .._model.kinds import Cause
 from .._model.place import Site
-from .._model.records import Kept, Regrowth, TestRecord
+from .._model.records import NO_ROOM, Kept, Regrowth, TestRecord
 from .._model.retained import RetainedMemory
 from .._model.stack import Stack
 from .._peaks.attributor import Attributor
@@ -172,10 +172,11 @@ def _peak_of(peak: int, live: int | None, warmup: int) -> Peak:
 
 
 def _for_lack_of_room(capture: Capture) -> dict[str, str]:
-    log, reason = capture.log, "the test made more allocations than the tracker has room for"
+    log = capture.log
     figures = {
         "categories": capture.dropped or (log and (log.dropped_moments or log.dropped_stacks)),
         "retained": capture.dropped,
+        "step_growth": capture.dropped,
         "reallocations": capture.dropped or (log and (log.dropped_events or log.dropped_stacks)),
     }
-    return {figure: reason for figure, is_short in figures.items() if is_short}
+    return {figure: NO_ROOM for figure, is_short in figures.items() if is_short}

@@ -2,7 +2,7 @@
  * emulation. */
 #include "frames.h"
 
-bool python_frames_are_loading(void) { return false; }
+bool python_frames_are_importing(bool is_direct) { return (void)is_direct, false; }
 size_t python_frames_own(uint64_t *keys) { return (void)keys, 0; }
 size_t python_frames_of(const void *thread_state, uint64_t *keys) {
     return (void)thread_state, (void)keys, 0;

@@ -153,9 +153,9 @@ NEIGHBOURS = """
             return (len(core.live_blocks(core.epoch() // 2)) - before) // 56
 
         with ThreadPoolExecutor(1) as pool:
-            core.sample_every(1)  # as assert_no_leak does
+            core.sample_every(1, False)  # as assert_no_leak does
             assert pool.submit(tracked_of, 500).result() > 400
-            core.sample_every(64 * 1024)
+            core.sample_every(64 * 1024, False)
             assert pool.submit(tracked_of, 500).result() < 50
 
     def test_malloc_through_ctypes():

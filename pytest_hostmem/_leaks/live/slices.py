@@ -106,6 +106,11 @@ class Slices:
         self._ownership = ownership
         self._by_stack: dict[tuple[int, int], Pile | None] = {}
 
+    @property
+    def is_full(self) -> bool:
+        """Whether new stacks are being left out."""
+        return len(self._by_stack) >= _MOST_STACKS
+
     def cut(self, *, is_exact: bool = False) -> None:
         """Starts a new slice. The tracker passes the changes of the old one to `hear`."""
         self._tracker.cut(is_exact=is_exact)
@@ -144,7 +149,7 @@ class Slices:
             self._by_stack |= {(key, pile.kind): other for key in keys}
 
     def _pile_of(self, key: int, kind: int) -> Pile | None:
-        if (key, kind) not in self._by_stack and len(self._by_stack) < _MOST_STACKS:
+        if (key, kind) not in self._by_stack and not self.is_full:
             self._by_stack[key, kind] = self._classify(stack_with(key), kind)
         return self._by_stack.get((key, kind))
 

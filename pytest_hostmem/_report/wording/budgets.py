@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from ..._model.budgets import BUDGETS, DRIVER, Unit
-from ..._model.records import TestRecord
+from ..._model.records import NO_ROOM, TestRecord
 from ..._model.sizes import format_size
 from ..._verdicts.verdict import Check, Gap, OverBudget, Verdict
 from ..text import plural
@@ -19,6 +19,10 @@ _UNCHECKED = "budget was not checked"
 _THANKS_TO_WARMUP = "of warm-up was set aside"
 _MOST_WARMUP_PARTS = 2
 _WITH_THE_TRACKER = "Install pytest-hostmem where there is a C compiler and leave tracing on"
+_CURES_BY_REASON = {
+    NO_ROOM: "Do the heavy setup, such as a compile, in a wider fixture. A larger budget also needs less room",
+    "the tracker": _WITH_THE_TRACKER,
+}
 _CURES: dict[Gap | None, str] = {
     Gap.GUESSED: _WITH_THE_TRACKER,
     Gap.NOT_FOLLOWED: (
@@ -100,7 +104,8 @@ _WORDINGS: dict[str, Callable[[OverBudget], Words]] = {
 
 
 def not_measured(verdict: Verdict, check: Check) -> Words:
-    cure = _WITH_THE_TRACKER if "the tracker" in (check.reason or "") else _CURES.get(check.gap, "Mend that")
+    cures = (cure for words, cure in _CURES_BY_REASON.items() if words in (check.reason or ""))
+    cure = next(cures, _CURES.get(check.gap, "Mend that"))
     return Words(
         [f"the `{check.key}` budget cannot be measured: {_why(check)}"],
         f"{cure}, or waive the budget with `{check.key}=None`. For a warning in place of a failure, "
