@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from .._native import core
 from .libraries import NativeLibrary
+from .rust_names import rust_name
 
 
 class Library(NamedTuple):
@@ -69,7 +70,8 @@ class Symbols:
 
 def _readable(symbol: bytes) -> str:
     symbol = symbol.partition(b".")[0] or symbol  # the compiler's clones: f.isra.0, f.cold
-    return plain_name(_demangled(symbol) if symbol.startswith(b"_Z") else symbol.decode(errors="replace"))
+    text = _demangled(symbol) if symbol.startswith(b"_Z") else symbol.decode(errors="replace")
+    return rust_name(text) if text.startswith("_R") else plain_name(text)
 
 
 @functools.cache

@@ -75,12 +75,26 @@ size_t heap_glibc_size(HeapReader *reader, uintptr_t start) {
     return is_in_use && next >= SMALLEST && !(next >> 40) ? size - 8 : 0;
 }
 
+#ifdef __x86_64__
+enum { GROUP_WIDTH = 16 };
+#else
+enum { GROUP_WIDTH = 8 };
+#endif
+
+/* The control bytes fill at least one group, with empty ones, and end with a copy of their first. */
+static bool are_control_bytes(HeapReader *reader, uintptr_t control, size_t buckets) {
+    enum { EMPTY = 0xFF };
+    uint8_t first[GROUP_WIDTH], copy[GROUP_WIDTH];
+    bool is_padded = buckets < GROUP_WIDTH;
+    size_t count = buckets < 8 ? buckets : 8;
+    return heap_read(reader, first, control, GROUP_WIDTH) && (!is_padded || first[buckets] == EMPTY) &&
+           heap_read(reader, copy, control + (is_padded ? GROUP_WIDTH : buckets), count) &&
+           memcmp(first, copy, count) == 0;
+}
+
 size_t heap_table_entry_size(HeapReader *reader, uintptr_t control, size_t buckets) {
     enum { LARGEST_ENTRY = 512, GROUP = 8, ROUNDING = 32 };
-    /* The control bytes end with a copy of their first ones. */
-    uint64_t first, copy;
-    if (!heap_read(reader, &first, control, GROUP) || !heap_read(reader, &copy, control + buckets, GROUP) ||
-        first != copy)
+    if (!are_control_bytes(reader, control, buckets))
         return 0;
     for (size_t entry = 8; entry <= LARGEST_ENTRY && entry * buckets < control; entry += 8) {
         size_t needed = entry * buckets + buckets + GROUP;

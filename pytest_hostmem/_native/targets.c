@@ -70,7 +70,7 @@ void targets_queue_pointer(Targets *targets, uintptr_t pointer, uint32_t owner, 
 /* A table is its pointer and its buckets less one, in the order that Rust's compiler chose. */
 void targets_queue_table(Targets *targets, const uintptr_t pair[2], uint32_t owner, uint32_t hops) {
     uintptr_t mask = pair[0] < pair[1] ? pair[0] : pair[1], control = pair[0] ^ pair[1] ^ mask;
-    if (targets->is_glibc && mask >= 15 && mask < 1 << 28 && (mask & (mask + 1)) == 0)
+    if (targets->is_glibc && mask >= 3 && mask < 1 << 28 && (mask & (mask + 1)) == 0)
         queue(targets, (Pending){control, owner, hops, (uint32_t)mask + 1});
 }
 

@@ -44,7 +44,8 @@ _is_allocators_library = globs(
 )
 _is_allocator = globs("""
     std::* __gnu_cxx::* operator* *alloc *alloc_* *Alloc *Allocator::* *allocate *Allocate *[aA]llocAligned *memalign
-    *_malloc* sqlite3*Malloc* alloc::* __rust_* __rdl_* pybind11::* nanobind::* Eigen::internal::* Eigen::*Storage*
+    *_malloc* sqlite3*Malloc* alloc::* core::* hashbrown::* __rust_* __rdl_*
+    pybind11::* nanobind::* Eigen::internal::* Eigen::*Storage*
     c10::* at::detail::* at::_ops::* at::meta::* at::empty* at::TensorIterator* at::native::*empty* at::native::resize*
     *wrapper_*empty* *::set_output* *create_out *::maybe_resize* at::*::empty*
     PyDataMem_* *PyDataMem* PyArray_NewFromDescr* PyArray_NewLikeArray* PyArray_Empty* PyArray_Zeros* npyiter_*

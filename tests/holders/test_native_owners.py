@@ -12,6 +12,11 @@ EXTENSION = r"""
     #include <numpy/arrayobject.h>
 
     enum { SIZE = 2 << 20, BUCKETS = 4096 };
+    #ifdef __x86_64__
+    enum { GROUP = 16 };
+    #else
+    enum { GROUP = 8 };
+    #endif
 
     static void *block(void) { return memset(malloc(SIZE), 1, SIZE); }
 
@@ -69,7 +74,20 @@ EXTENSION = r"""
         Py_RETURN_NONE;
     }
 
+    /* One with fewer buckets than a group of control bytes, in a global. */
+    static PyObject *cache_in_small_table(PyObject *module, PyObject *unused) {
+        static volatile Table small;
+        if (small.control == NULL) {
+            Entry *entries = calloc(1, 4 * (sizeof *entries + 1) + 16);
+            small.control = memset(entries + 4, 0xff, 4 + 16);
+            small.mask = 3;
+            small.control[2] = small.control[2 + GROUP] = 1;
+        }
+        return push((Link **)&((Entry *)small.control)[-3].data);
+    }
+
     static PyMethodDef methods[] = {
+        {"cache_in_small_table", cache_in_small_table, METH_NOARGS},
         {"cache", cache, METH_NOARGS}, {"cache_in_thread", cache_in_thread, METH_NOARGS}, {"lose", lose, METH_NOARGS},
         {"lose_array", lose_array, METH_NOARGS}, {"table", table, METH_NOARGS}, {"insert", insert, METH_O},
         {"lose_list", lose_list, METH_NOARGS}, {"lose_argument", lose_argument, METH_O}, {0}};
@@ -92,6 +110,7 @@ TESTS = """
     def test_lost_argument(n): engine.lose_argument([b"x" * (2 * MiB + n)])
     def test_cache(n): engine.cache()
     def test_cache_in_thread(n): engine.cache_in_thread()
+    def test_cache_in_small_table(n): engine.cache_in_small_table()
     def test_table(n): engine.insert(TABLE)
 """
 
@@ -135,7 +154,7 @@ def test_what_nothing_points_to_is_the_librarys_fault(found, sweep, entry):
     assert finding["remedy"].startswith("This is a fault in fast_engine 1.2,")
 
 
-@pytest.mark.parametrize("sweep", ["test_cache", "test_cache_in_thread"])
+@pytest.mark.parametrize("sweep", ["test_cache", "test_cache_in_thread", "test_cache_in_small_table"])
 def test_what_its_globals_lead_to_is_the_librarys_cache(found, sweep):
     assert (found[sweep]["cause"], found[sweep]["holder"]) == ("native", None)
     assert "in a global cache or table of engine.so" in found[sweep]["message"]
