@@ -27,8 +27,11 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OUR_LIBRARY = (_PACKAGE + "compare", _PACKAGE + "_chunks")
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
-# torch.compile writes each module to its cache folder, under a name and in a subfolder that come from its hash.
-_FROM_INDUCTOR = r"[/\\]([a-z2-7]{2})[/\\]c\1[a-z2-7]{49}\.py$"
+# The modules that a package writes to a cache or a temporary folder.
+_WRITTEN_BY = {
+    "torch": r"[/\\]([a-z2-7]{2})[/\\]c\1[a-z2-7]{49}\.py$",  # Inductor's name and subfolder come from a hash
+    "torch_geometric": r"[/\\]torch_geometric\.[\w.]+\.py$",
+}
 
 
 class Ownership:
@@ -78,8 +81,9 @@ def package_of(filename: str) -> str | None:
     """The top-level package of a file that is installed, comes with Python, or was written by a compiler."""
     if package := installed_package(filename):
         return package
-    if re.search(_FROM_INDUCTOR, filename):
-        return "torch"
+    for writer, pattern in _WRITTEN_BY.items():
+        if re.search(pattern, filename):
+            return writer
     if filename.startswith(_STANDARD):
         return filename.removeprefix(_STANDARD).split(os.sep)[0].removesuffix(".py")
     return "pytest_hostmem" if filename.startswith(_PACKAGE) else None

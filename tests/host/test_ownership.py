@@ -22,3 +22,11 @@ def test_a_module_that_torch_compile_wrote_is_torchs_wherever_its_cache_is(tmp_p
     moved = tmp_path.joinpath(*Path(written).parts[-2:])
     owners = [Ownership(str(tmp_path)).of(str(file)) for file in (written, moved, tmp_path / moved.name)]
     assert owners == [Owner.LIBRARY, Owner.LIBRARY, Owner.USER]
+
+
+def test_so_is_one_that_torch_geometric_wrote_from_a_template(tmp_path):
+    names = ("torch_geometric.nn.conv.gat_conv_GATConv_propagate_nbbcz11k.py", "torch_geometric.py")
+    assert [Ownership(str(tmp_path)).of(str(tmp_path / name)) for name in names] == [
+        Owner.LIBRARY,
+        Owner.USER,
+    ]
