@@ -207,7 +207,7 @@ def _findings(run: Run, screen: _Screen, shown_above: bool) -> list[str]:
             finding.cause,
             finding.memory,
             finding.failed,
-            finding.kind == "accumulation" and finding.site,  # a test can have several
+            finding.kind == "accumulation" and (finding.site, finding.holder),  # a test can have several
         )
         alike[index if everything else key].append(finding)
     left = len(shown)

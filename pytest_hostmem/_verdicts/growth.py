@@ -78,7 +78,16 @@ def growth_verdicts(subject: str, trends: Iterable[Trend], least: int = 0) -> li
         # Beside a real leak, growth that may be bounded would only distract.
         if told := next((each for each in (leaks, *others) if each and _is_worth_saying(each, least)), None):
             verdicts.append(verdict_of(subject, told))
-    return _without_pinned_twins(_with_native_sides(verdicts))
+    verdicts = _without_pinned_twins(_with_native_sides(verdicts))
+    return [each for each in verdicts if not any(_is_a_side_of(other, each) for other in verdicts)]
+
+
+def _is_a_side_of(main: Verdict, side: Verdict) -> bool:
+    """Whether it is the little that the same leak takes of another memory, as a GPU tensor's objects on the host."""
+    holders = [[holder.group for holder in growing_holders(each)] for each in (main, side)]
+    is_same_leak = holders[0] == holders[1] and (holders[0] or (main.site and main.site == side.site))
+    is_little = main.memory != side.memory and (side.total or 0) < BLAMED_SHARE * (main.total or 0)
+    return bool(is_same_leak and is_little and fails_a_strict_run(main))
 
 
 def against_budget(
@@ -164,7 +173,7 @@ def _is_worth_saying(trends: Sequence[Trend], least: int) -> bool:
 
 def floor_of(memory: str, cause: str | None, *, is_the_users: bool = True) -> int:
     """The least that a sweep must keep in all to be reported without a budget."""
-    if memory in _DEVICES:
+    if memory in _DEVICES and cause != Cause.CYCLE:
         return 0
     if not cause or cause == Cause.PYTEST:
         return thresholds.NOTICEABLE

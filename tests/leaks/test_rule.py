@@ -4,6 +4,8 @@ import pytest
 from harness import KiB, MiB
 from lifetimes import Story, told, verdicts
 
+from pytest_hostmem._model.holder import Cycle
+
 RUNTIME = ("libruntime.so", "plan")
 
 
@@ -194,3 +196,28 @@ def test_garbage_is_growth_where_it_piles_up_between_pythons_collections(every, 
 @pytest.mark.parametrize(("size", "found"), [(1, []), (4, [("t", 24, False)])])
 def test_a_cache_that_is_known_to_be_bounded_is_told_once_it_is_felt_and_fails_nothing(size, found):
     assert verdicts(keeping([size] * 6, None, {"native": ("libcudnn.so.9", None)})) == found
+
+
+def test_garbage_on_a_gpu_has_its_cycle_and_its_line_and_a_little_is_no_finding():
+    garbage = {"memory": "gpu", "cause": "cycle", "cycle": Cycle(("Shard", "State"), library="torch")}
+    assert verdicts(keeping([0.08] * 8, None, garbage)) == []
+    (finding,) = told(keeping([32] * 8, None, garbage)).findings
+    assert finding.holder == "a cycle of Shard, State" and finding.holder in finding.message
+    assert "allocated at t.py:1" in finding.message and "torch makes this cycle" in finding.remedy
+
+
+@pytest.mark.parametrize(
+    ("holders", "on_host", "memories"),
+    [
+        (("m.KEPT", "m.KEPT"), 0.25, ["gpu"]),
+        (("m.KEPT", "m.KEPT"), 4, ["gpu", "host"]),
+        (("m.KEPT", "m.OTHER"), 0.25, ["gpu", "host"]),
+    ],
+)
+def test_the_little_that_a_gpu_leak_takes_of_the_host_is_no_finding_of_its_own(holders, on_host, memories):
+    story = Story()
+    gpu, host = story.site(holders[0], memory="gpu"), story.site(holders[1])
+    for _ in story.cases(8):
+        story.keep(gpu, 8)
+        story.keep(host, on_host)
+    assert sorted(finding.memory for finding in told(story).findings) == memories

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..._model.device import DeviceUsage, DriverCalls, Unreleased
-from ..._model.holder import Holder
+from ..._model.holder import Cycle, Holder
 from ..._model.kinds import Cause, Kind
 from ..._model.place import CATEGORIES, Place, Site, first_place
 from ..._model.records import TestRecord
 from ..._model.sizes import format_size
 from ..._verdicts.device_patterns import device_allocations
+from ..._verdicts.diagnosis import cycle_name
 from ..._verdicts.thresholds import MOSTLY_TENSORS
 from ..._verdicts.verdict import (
     Check,
@@ -28,10 +29,7 @@ from .words import Words, at, case_name, native_name
 
 NAMES = {"gpu": "GPU memory", "pinned": "pinned memory"}
 
-_CYCLE_REMEDY = (
-    "Only the garbage collector frees these tensors, and a full GPU does not make it run. "
-    "Break the reference cycle, or use a weakref."
-)
+_ONLY_COLLECTED = "Only the garbage collector frees these tensors, and a full GPU does not make it run. "
 _CHILDREN_REMEDY = "Have the child free it when its job is done, or end the child with the test."
 _PINNING_REMEDY = (
     "Pinning is slow and stalls the streams. "
@@ -133,7 +131,10 @@ def over_pageable_readback(evidence: OverBudget) -> Words:
 def growth(memory: str, cause: Cause, diagnosis: Diagnosis) -> Words:
     """The evidence and the remedy, without a headline."""
     if cause is Cause.CYCLE:
-        return Words(["  tensors in reference cycles"], _CYCLE_REMEDY)
+        lines = [f"  tensors that wait for the collector, in {cycle_name(diagnosis) or 'a reference cycle'}"]
+        lines += [f"  closed at {at(diagnosis.stored_at)}"] if diagnosis.stored_at else []
+        remedy = remedies.for_cycle(diagnosis.cycle or Cycle())
+        return Words(lines + _allocated_at(diagnosis), _ONLY_COLLECTED + remedy)
     if cause is Cause.LIVE:
         lines = [line for container in diagnosis.holders[:1] for line in _holder_lines(container, "held by")]
         lines += _allocated_at(diagnosis)

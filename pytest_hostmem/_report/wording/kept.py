@@ -122,14 +122,12 @@ def holder_without_a_path(verdict: Verdict) -> str | None:
     evidence = verdict.evidence
     if isinstance(evidence, OverModel) and evidence.growth:
         return holder_without_a_path(evidence.growth)
-    if isinstance(evidence, PiledUp) and verdict.cause is Cause.CYCLE:
+    if isinstance(evidence, PiledUp | Growth) and verdict.cause is Cause.CYCLE:
         return cycle_name(evidence.diagnosis)
-    if not isinstance(evidence, Growth) or verdict.memory != "host":
-        return None
-    if verdict.cause is Cause.PYTEST:
+    if isinstance(evidence, Growth) and verdict.memory == "host" and verdict.cause is Cause.PYTEST:
         kept = [case.kept for case in evidence.diagnosis.cases if case.kept]
         return f"pytest: {_pytests(evidence.diagnosis, kept)[0]}"
-    return cycle_name(evidence.diagnosis) if verdict.cause is Cause.CYCLE else None
+    return None
 
 
 def _line(what: str, place: Place | None) -> list[str]:
