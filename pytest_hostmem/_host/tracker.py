@@ -163,6 +163,10 @@ class Tracker:
     def take_free_objects(self) -> list[object]:
         return core.take_free_objects() if self.is_on else []
 
+    def drop_pythons_caches(self) -> None:
+        if self.is_on:
+            core.drop_pythons_caches()
+
     def totals(self, *, of_older_blocks: bool = False) -> Tracked:
         """Brings the residency of the open windows' blocks up to date, and if asked that of all."""
         return _new(Tracked, core.totals(of_older_blocks))
@@ -184,8 +188,9 @@ class Tracker:
         return list(taken.values())
 
     def cut(self, *, is_exact: bool) -> None:
-        """Begins a new slice. With `is_exact`, every block is measured first, however old."""
+        """Begins a new slice. With `is_exact`, Python's caches go first, and every block is measured."""
         if is_exact:
+            self.drop_pythons_caches()
             core.totals(True)
         self._keep(self._new_changes(is_exact=False))
         self.slice = core.cut_slice()

@@ -25,6 +25,9 @@ def stay_on_top(is_wanted: bool, /) -> None:
 
 def mark_arenas(is_mimalloc: bool, /) -> None: ...
 def sample_objects(is_wanted: bool, /) -> None: ...
+def drop_pythons_caches() -> None:
+    """Frees the tuples that wait for reuse, and the names in the cache of types' attributes."""
+
 def take_free_objects() -> list[object]:
     """Empties Python's free lists, whose objects then count as freed. They fill again when the result is dropped."""
 

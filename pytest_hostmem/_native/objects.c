@@ -224,7 +224,39 @@ FUNCTION(take_free_objects) {
     return is_whole ? taken : (Py_DECREF(taken), NULL);
 }
 
+/* A tuple that is dropped would only go back to its list. */
+static bool free_waiting_tuples(Py_ssize_t size) {
+    for (int count = 0; count <= MOST_KEPT; count++) {
+        int64_t before = hooks_objects.until_sample;
+        PyObject *tuple = PyTuple_New(size);
+        if (tuple == NULL)
+            return false;
+        PyObject_GC_UnTrack(tuple);
+        PyObject_GC_Del(tuple);
+        if (hooks_objects.until_sample != before)
+            break;
+    }
+    return true;
+}
+
+/* Two of Python's caches fill so slowly that they would pass for a leak: its lists of free tuples, and the
+ * names in its cache of attributes. */
+FUNCTION(drop_pythons_caches) {
+    PyType_ClearCache();
+    int was_enabled = PyGC_Disable();
+    Sampler sampler = hooks_objects;
+    hooks_objects.until_sample = INT64_MAX;
+    bool is_whole = true;
+    for (Py_ssize_t size = 1; is_sampling && is_whole && size <= LONGEST_KEPT_TUPLE; size++)
+        is_whole = free_waiting_tuples(size);
+    hooks_objects = sampler;
+    if (was_enabled)
+        PyGC_Enable();
+    return is_whole ? Py_NewRef(Py_None) : NULL;
+}
+
 PyMethodDef object_functions[] = {
+    METHOD(drop_pythons_caches, METH_NOARGS),
     METHOD(print_objects, METH_O),
     METHOD(mark_arenas, METH_O),
     METHOD(sample_objects, METH_O),

@@ -133,7 +133,10 @@ class Runner:
 
     def _take_free_objects(self) -> list[object]:
         meter = self._guard.meter
-        return meter.tracker.take_free_objects() if meter and self._has_a_tiny_budget() else []
+        if not (meter and self._has_a_tiny_budget()):
+            return []
+        meter.tracker.drop_pythons_caches()
+        return meter.tracker.take_free_objects()
 
     def _set_budgets(self, attempt: Attempt, keys: Mapping[str, Any], *, may_fail: bool = True) -> None:
         try:

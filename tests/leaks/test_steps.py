@@ -92,6 +92,20 @@ STEPS = """
         for n in steps(range(1000)):
             losses.append(float(np.ones(100).sum()))
 
+    def test_clean_tuples_that_fill_pythons_free_lists():
+        for _ in steps(range(30)):
+            for size in (3, 4, 5) * 20:
+                tuple(each for each in range(size))
+
+    def test_clean_names_in_pythons_cache_of_attributes():
+        for step in steps(range(30)):
+            for n in range(20):
+                hasattr(KEPT, f"{step}_{n}".rjust(100, "x"))
+
+    def test_tuples():
+        for n in steps(range(30)):
+            KEPT.extend((None, n, None) for _ in range(60))
+
     def test_clean_generator_that_raises():
         def broken():
             yield from range(10)
@@ -107,6 +121,7 @@ KEPT_A_STEP = {
     "small": 4100,
     "beside_a_cache": 4100,
     "collected_afterwards": 4100,
+    "tuples": 4300,
     "one_value": MiB // 8,
     "break": MiB // 8,
     "nested": MiB // 2,

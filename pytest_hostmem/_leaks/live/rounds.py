@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import ctypes
 import gc
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -19,7 +18,6 @@ from ..._native import core
 
 _MOST_BLOCKS = 200_000  # a fifth of the tracker's table
 _PACKAGE = str(Path(__file__).parents[2])
-_clear_type_cache = ctypes.pythonapi["PyType_ClearCache"]
 
 
 def _repeat(function: Callable[[], object], times: int) -> None:
@@ -94,7 +92,6 @@ class Rounds:
             self._changes.clear()
 
     def _measure(self) -> None:
-        _clear_type_cache()  # it keeps each name that C code has made to look an attribute up
         # Empty Python's free lists, or their objects count as kept and their next user goes unseen.
         self._free_objects.append(self._tracker.take_free_objects())
         self._tracker.cut(is_exact=True)
