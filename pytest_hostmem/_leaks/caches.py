@@ -16,7 +16,7 @@ from .warmup import STARTING_CUDA
 BLAS = r"openblas|libblis|libmkl|\bmkl_"
 CUDA_COMPILERS = r"libcudnn|libcublasLt|libnvrtc|libnvJitLink|libnvidia-"
 CUDA_LIBRARIES = r"lib(cublas|cudnn|cufft|cusolver|cusparse|curand|cutensor|nccl|nvinfer)"
-CUDA_ITSELF = r"libcuda\.so|libcupti"
+CUDA_ITSELF = r"libcuda(rt)?\.so|libcupti"
 FFT_PLANS = r"pocketfft|duccfft|ducc0"  # SciPy caches the plans for its last few lengths
 
 # Patterns that match "library function" of the code that allocated.

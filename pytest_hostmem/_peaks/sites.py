@@ -89,7 +89,7 @@ class SiteMaker:
         """One site for a group of charges, which has the largest first."""
         paths: dict[_Path, list[Charge]] = collections.defaultdict(list)
         for rank, each in enumerate(group):
-            is_named = rank < _MOST_STACKS and (each.bytes >= LARGE // 2 or len(group) == 1)
+            is_named = rank == 0 or (rank < _MOST_STACKS and each.bytes >= LARGE // 2)
             native = native_function(each.stack.native, self._symbols) if is_named else None
             callers = None if each.site.callers == group[0].site.callers else each.site.callers
             paths[each.frames, native, callers].append(each)

@@ -44,6 +44,23 @@ def test_streams_and_handles_beside_a_kept_graph(suite):
     assert (site["bytes"], site["code"][:17]) == (gpu_mib(32), "(the driver's own")
 
 
+@needs("torch")
+def test_the_start_of_cuda_inside_a_sweep_is_no_lost_reference(suite):
+    suite.write("""
+        import torch
+
+        @pytest.mark.hostmem(growth="64 KiB")
+        @pytest.mark.parametrize("n", range(8))
+        def test_it(n):
+            layer, values = torch.nn.Linear(512, 512).cuda(), torch.randn(256, 512, device="cuda")
+            for _ in range(100):
+                values = values + layer(values).tanh()
+            values.sum().backward()
+    """)
+    result = run(suite)
+    assert (failed(result), result.findings("growth")) == ([], []), result.out
+
+
 TUNED = {
     "triton": """
         import torch, triton, triton.language as tl

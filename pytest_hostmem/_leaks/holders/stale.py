@@ -11,7 +11,7 @@ from .classes import is_named
 from .graphs import storages_of_graph, top_of_graph
 from .owners import LIBRARY, PYTEST, USER
 from .roots import FROM_C, Root
-from .walker import FULL_WORK, Reached, Tier, Walker, is_most_of
+from .walker import FULL_WORK, LIBRARIES_HOPS, Reached, Tier, Walker, is_most_of
 from .ways import bytes_of, epochs_of, grouped, unreached
 
 _MOST_RIVALS = 3  # each takes a walk of its own
@@ -201,8 +201,10 @@ def _is_beyond_its_tensor(way: Reached) -> bool:
 
 
 def is_unconfirmed(way: Reached) -> bool:
-    """A native pointer from a library's object may be stale."""
-    return bool(way.hops and way.root and way.root.owner == LIBRARY)
+    """A native pointer from a library's object may be stale, and so may a long way from one without a root."""
+    if way.root is None:
+        return way.hops > LIBRARIES_HOPS and not _is_in_a_graph(way)
+    return bool(way.hops and way.root.owner == LIBRARY)
 
 
 def may_be_saved(way: Reached) -> bool:

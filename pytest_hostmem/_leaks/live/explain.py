@@ -321,4 +321,4 @@ def _is_proven(found: Found, site: LiveSite) -> bool:
     """Whether the holder is certain. A library's own table may have only a handle on what its C code keeps."""
     if not found.holders or 2 * found.bytes < site.bytes:
         return False
-    return not found.is_guessed or found.holders[0].mechanism is not None
+    return not found.is_guessed or found.holders[0].mechanism not in (None, "lost_reference")

@@ -22,7 +22,7 @@ from ..._model.stack import Frames, Stack, without_offsets
 from ..._peaks.attributor import Attributor
 from ..._peaks.beneath import beyond_the_allocator, native_function
 from ..caches import BLAS, CUDA_COMPILERS, CUDA_ITSELF, CUDA_LIBRARIES, PINNING
-from ..warmup import IMPORTS
+from ..warmup import IMPORTS, STARTING_CUDA
 
 _MOST_STACKS = 50_000  # some 20 MiB with their sites
 _MOST_NUMBERS = 1 << 48  # of calls and paths: too many to collide, and exact in any JSON reader
@@ -225,6 +225,8 @@ class Sites:
         """
         if native and re.match(f"{CUDA_ITSELF}|{_XLA}", native[0].name) and not self.pins(stack, kind):
             return first_use_of(native[0].name)  # they start, and load kernels, in whichever call comes first
+        if any(frame.function == "_lazy_init" and package_of(frame.file) == "torch" for frame in beneath):
+            return STARTING_CUDA
         if kind not in SAMPLED and self._attributor.of(stack).category in _MAKES_TENSORS:
             return None
         if native:
