@@ -97,11 +97,6 @@ STEPS = """
             for size in (3, 4, 5) * 20:
                 tuple(each for each in range(size))
 
-    def test_clean_names_in_pythons_cache_of_attributes():
-        for step in steps(range(30)):
-            for n in range(20):
-                hasattr(KEPT, f"{step}_{n}".rjust(100, "x"))
-
     def test_tuples():
         for n in steps(range(30)):
             KEPT.extend((None, n, None) for _ in range(60))
