@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import re
 
+from .._host.ownership import package_of
 from .._model.kinds import Cause
-from .._model.lifetimes import AllocationSite
+from .._model.lifetimes import AllocationSite, first_use_of
 from .._model.place import native_function
 from .._model.pools import ARROWS, pool_of
+from .._model.stack import Stack
 from .warmup import STARTING_CUDA
 
 BLAS = r"openblas|libblis|libmkl|\bmkl_"
@@ -38,6 +40,16 @@ _BY_ALLOCATOR = re.compile(
 _RUNTIMES = re.compile("|".join((BLAS, CUDA_ITSELF, CUDA_COMPILERS, CUDA_LIBRARIES, "cudnn_frontend::")))
 # The package that holds the cache.
 _BY_PACKAGE = ("linecache", "re", "encodings", "mimetypes", "sysconfig", "typing")
+# The functions of torch whose C++ code keeps a tensor for good: the state of cuDNN's dropout.
+_KEEP_STATE = ("LSTM.forward", "GRU.forward", "RNN.forward")
+
+
+def state_on_a_device(stack: Stack) -> str | None:
+    """The label for a device's block that no Python object holds, if its caller is known to make one at first use."""
+    is_known = any(
+        each.function in _KEEP_STATE and package_of(each.file) == "torch" for each in stack.frames[:1]
+    )
+    return first_use_of("libcudnn") if is_known else None
 
 
 def is_a_runtimes_own(site: AllocationSite) -> bool:

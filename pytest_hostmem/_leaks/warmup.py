@@ -49,8 +49,9 @@ class WarmUp:
 def may_warm_up(site: AllocationSite) -> bool:
     """Whether the site can be warm-up.
 
-    Garbage cannot, nor can what the user's objects hold or gave a library to keep.
+    Garbage cannot, nor can what the user's objects hold or gave a library to keep. Compiled code is the compiler's.
     """
     if site.library is None or site.cause in (Cause.CYCLE, Cause.PYTEST):
         return False
-    return not any(holder.owner == "user" or holder.mechanism for holder in site.holders[:1])
+    holders = (holder for holder in site.holders[:1] if holder.mechanism != "compiled")
+    return not any(holder.owner == "user" or holder.mechanism for holder in holders)

@@ -31,6 +31,9 @@ def test_streams_and_handles_beside_a_kept_graph(suite):
         @budget
         def test_first_solver(): torch.linalg.svd(torch.ones(64, 64, device="cuda"))
 
+        @pytest.mark.hostmem(gpu_retained="1 MiB")
+        def test_first_dropout(): torch.nn.LSTM(8, 8, 2, dropout=0.2).cuda()(torch.ones(4, 2, 8, device="cuda"))
+
         @pytest.mark.parametrize("n", range(6))
         def test_leaks_modules(n):
             code = b".version 7.0\\n.target sm_52\\n.address_size 64\\n.global .b8 table[33554432];"

@@ -4,7 +4,7 @@ import pytest
 from harness import KiB, MiB
 from lifetimes import Story, told, verdicts
 
-from pytest_hostmem._model.holder import Cycle
+from pytest_hostmem._model.holder import Cycle, Holder
 
 RUNTIME = ("libruntime.so", "plan")
 
@@ -119,6 +119,12 @@ def test_a_site_that_goes_on_was_never_warm_up():
 
 def test_what_the_user_holds_is_never_warm_up():
     assert told(using([8, 0, 0], holder="m.MODEL")).tests[0].retained == 8 * MiB
+
+
+@pytest.mark.parametrize(("sizes", "retained"), [([8, 0, 0], 0), ([8, 8, 8], 8)])
+def test_a_compile_is_warm_up_unless_each_case_has_one(sizes, retained):
+    jitted = Holder("m.step[0]", "m.step", 1, mechanism="compiled")
+    assert told(using(sizes, holder="m.step", holders=(jitted,))).tests[0].retained == retained * MiB
 
 
 @pytest.mark.parametrize(("cases", "found"), [(4, [("t", 16, True)]), (2, [])])

@@ -24,7 +24,7 @@ from ..._native import core
 from ..._peaks.attributor import Attributor
 from ..._peaks.beneath import beyond_the_allocator
 from ..._peaks.sites import SiteMaker, allocating
-from ..caches import is_a_runtimes_own
+from ..caches import is_a_runtimes_own, state_on_a_device
 from ..holders.garbage import NO_CYCLE, FoundCycle
 from ..holders.growth import CensusSearch
 from ..holders.native import Whereabouts, blame_for, whereabouts
@@ -285,6 +285,8 @@ class Explainer:
                 cause = Cause.UNKNOWN if obstacle else Cause.NATIVE
                 blame = self._blame(site, where.get(site, Whereabouts()))
                 self.sites.update(site, cause=cause.value, unknown_because=obstacle, blame=blame)
+                if site.record.memory == "gpu" and (label := state_on_a_device(site.stack)):
+                    self.sites.update(site, library=label)
 
     def _blame(self, site: LiveSite, where: Whereabouts) -> Blame:
         return blame_for(site.stack, self.symbols, where, self.search.ownership)
