@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from .frozen import frozen
 
@@ -68,7 +68,7 @@ class Site:
     callers: tuple[Place, ...] = ()  # the user's frames above it, the nearest first
     approximate: bool = False  # the line that was running at the time, not the block's own stack
     beneath: tuple[Part, ...] = ()  # the largest first
-    next_peak: int = 0  # the test's peak at another moment, which would stay without this line
+    next_peak: int = 0  # the test's peak if this line were cured, where that is above the rest of this peak
 
     @property
     def place(self) -> Place | None:
@@ -82,6 +82,21 @@ def first_place(sites: Iterable[Site]) -> Place | None:
 def free_heap_in(sites: Iterable[Site]) -> int:
     """The part of a peak that is the allocator's free memory."""
     return sum(site.bytes for site in sites if site.category == "allocator")
+
+
+def activations_in(sites: Sequence[Site]) -> list[Site]:
+    """The layers' results, with those of operators and torch functions that run in layer after layer."""
+
+    def is_a_layer(site: Site) -> bool:
+        return (site.function or "").endswith(".forward")
+
+    def is_in_layers(site: Site) -> bool:
+        function = site.function or "torch."
+        is_repeated = any(each.count > 1 for part in site.beneath for each in part.blocks)
+        return function.startswith("torch.") and not function.endswith(".backward") and is_repeated
+
+    computed = [site for site in sites if site.category == "compute"] if any(map(is_a_layer, sites)) else []
+    return [site for site in computed if is_a_layer(site) or is_in_layers(site)]
 
 
 def native_function(sites: Iterable[Site]) -> NativeFunction | None:

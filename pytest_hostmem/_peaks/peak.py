@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Container, Iterable, Mapping, Sequence, Set
 from dataclasses import field, replace
 
@@ -10,7 +11,7 @@ from .._model.accuracy import PEAK_ACCURACY
 from .._model.allocations import AllocationLog, BlockKind
 from .._model.capture import Capture
 from .._model.frozen import frozen
-from .._model.place import Site
+from .._model.place import Site, activations_in
 from .._model.retained import RetainedMemory
 from .._model.stack import Stack
 from .attributor import Attributor
@@ -69,22 +70,28 @@ class Replay:
         return self.held_by(key, self.highest[key].moment, kind)
 
     def with_next_peaks(self, sites: tuple[Site, ...]) -> tuple[Site, ...]:
-        """Replays the log without each large site, for the savings."""
+        """Replays the log with each large site cured, for the savings."""
         if not (large := [site for site in sites if site.place and site.bytes >= PEAK_ACCURACY]):
             return sites
         rows = zip(self.log.allocations, self._keys, strict=True)
         lines = [_line(self._attributor.of(each.stack).site) if OWN in keys else None for each, keys in rows]
         return tuple(
-            replace(site, next_peak=self._next_peak(site, lines)) if site in large else site for site in sites
+            replace(site, next_peak=self._next_peak(site, sites, lines)) if site in large else site
+            for site in sites
         )
 
-    def _next_peak(self, site: Site, lines: Sequence[object]) -> int:
+    def _next_peak(self, site: Site, sites: Sequence[Site], lines: Sequence[object]) -> int:
         own = _line(site)
-        totals = totals_by(self.log, [() if line is None else (line == own,) for line in lines])
+        keys = [() if line is None else (line == own,) for line in lines]
+        totals = totals_by(self.log, keys)
         if site.category == "input":
             return _highest_apart(totals, site.bytes)
-        most = max((each[False] for each in totals), default=0)
-        return most if most > max(self.highest[OWN].bytes - site.bytes, 0) + PEAK_ACCURACY else 0
+        goes_whole = site.category in ("comparison", "readback") or site in activations_in(sites)
+        result = 0 if goes_whole else _result_of_line(self.log, keys)
+        most = max((each[False] + min(each[True], result) for each in totals), default=0)
+        rest = self.highest[OWN].bytes - sum(each.bytes for each in sites if _line(each) == own)
+        free_heap = max(sum(each.bytes for each in sites) - self.highest[OWN].bytes, 0)
+        return most + free_heap if most > max(rest, 0) + PEAK_ACCURACY else 0
 
     def categories(self) -> dict[str, int]:
         return {
@@ -107,6 +114,23 @@ def _highest_apart(totals: Iterable[Mapping[bool, int]], size: int) -> int:
         is_in_use = each[True] > 0 or (is_in_use and each[False] >= size)
         most = most if is_in_use else max(most, each[False])
     return most if most >= PEAK_ACCURACY else 0
+
+
+def _result_of_line(log: AllocationLog, keys: Sequence[tuple[bool, ...]]) -> int:
+    """The most that a line had in large blocks when another line made one. The rest of it is temporaries.
+
+    The keys are `True` for the line and `False` for the others. A moment has its changes in the order that they began.
+    """
+    counts, held = [0] * len(keys), [0] * len(keys)
+    own = most = 0
+    for row, count, size in itertools.chain.from_iterable(log.moments):
+        if log.allocations[row].kind in _EXACT:
+            if True in keys[row]:
+                own += size - held[row]
+            elif keys[row] and count > counts[row]:
+                most = max(most, own)
+            counts[row], held[row] = count, size
+    return most
 
 
 def _line(site: Site) -> tuple[str | None, int | None, str]:

@@ -27,8 +27,10 @@ class Source(Enum):
     FREE_HEAP = auto()
     CHILDREN = auto()
     ACTIVATIONS = auto()  # what a model's forward pass leaves for autograd
+    ORIGINAL = auto()  # an input that is there only to be copied
     TEMPORARY = auto()
     INPUT = auto()  # with its copies
+    CALL = auto()  # what a library makes for one call, which only less data can shrink
 
 
 @dataclass

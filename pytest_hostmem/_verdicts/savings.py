@@ -9,14 +9,17 @@ from dataclasses import replace
 from .._leaks.growth import Evidence, Window, owner_of
 from .._leaks.thresholds import NOTICEABLE
 from .._leaks.warmup import IMPORTS
+from .._model.accuracy import PEAK_ACCURACY
 from .._model.lifetimes import AllocationSite, Cohort
-from .._model.place import Part, Site, free_heap_in
+from .._model.place import Part, Site, activations_in, free_heap_in
 from .._model.records import Run, ScopeRecord, TestRecord
 from .._model.retained import Share
 from .candidates import Candidate, Named, Source, is_collection, line_of, uses
 from .child_savings import add_children, add_children_left, add_fixtures_children
 from .replay import Ledger, Relief, Replay, Stage
 from .thresholds import MOST_SAVINGS, SMALLEST_SAVING
+
+_LESS_DATA = (Source.INPUT, Source.CALL)
 
 
 def best_savings(run: Run, evidence: Evidence) -> list[Candidate]:
@@ -62,11 +65,20 @@ def _worthwhile(replay: Replay, memory: str) -> Iterator[Candidate]:
             add_children_left(ledger, named(Source.CHILDREN_LEFT, None))
             _add_output(ledger, named(Source.OUTPUT, None))
     for candidate in candidates.values():
-        candidate.fall = replay.fall(candidate.reliefs, least) if candidate.windows else 0
-        # Any test needs less with less data, so that is worth saying only of an input that is large by itself.
-        is_small_input = candidate.source is Source.INPUT and max(s.bytes for s in candidate.sites) < least
-        if candidate.fall and not is_small_input:
-            yield candidate
+        # Any test needs less with less data, so that is worth saying only of data that is large by itself.
+        is_small = candidate.source in _LESS_DATA and max(site.bytes for site in candidate.sites) < least
+        candidate.fall = replay.fall(candidate.reliefs, least) if candidate.windows and not is_small else 0
+    return _without_repeats(each for each in candidates.values() if each.fall)
+
+
+def _without_repeats(candidates: Iterable[Candidate]) -> Iterator[Candidate]:
+    """Leaves out a call whose test is already told to use less data. An input is the better line to point to."""
+    told = set[int]()
+    for each in sorted(candidates, key=lambda each: (each.source.value, -each.fall)):
+        if each.source is not Source.CALL or id(each.largest) not in told:
+            yield each
+        if each.source in _LESS_DATA:
+            told.add(id(each.largest))
 
 
 # What outlives its window
@@ -240,44 +252,63 @@ def _add_temporaries(ledger: Ledger, position: int, stage: Stage, named: Named, 
     if stage.need < NOTICEABLE:
         return
     placed = [site for site in stage.sites if site.place and line_of(site) not in piled]
-    runs_a_model = any(map(_is_a_forward_pass, placed))
+    activations, whole = activations_in(placed), sum(site.bytes for site in stage.sites)
     cures: dict[tuple[Source, Hashable], list[Site]] = defaultdict(list)
     for site in placed:
-        if runs_a_model and isinstance(record, TestRecord) and _is_activations(site):
+        if site in activations and isinstance(record, TestRecord):
             cures[Source.ACTIVATIONS, record.sweep].append(site)
-        else:
-            source = Source.INPUT if site.category == "input" else Source.TEMPORARY
-            cures[source, (line_of(site), site.category)].append(site)  # a comparison's arguments stay
+        else:  # a comparison's arguments stay
+            cures[_source_of(site, placed, whole), (line_of(site), site.category)].append(site)
     staying = Counter[Hashable]()  # what stays is left to its holder's cure
     for cohort in ledger.process.born_in.get(record.epoch, ()):
         if (kept := ledger.process.sites[cohort.site]).origin and kept.memory == ledger.memory:
             staying[line_of(kept.origin)] += cohort.bytes
     for (source, name), sites in cures.items():
-        others = (site for site in placed if site not in sites)
-        copies = _copies_of(sites[0], others) if source is Source.INPUT else []
-        if any(site.category == "input" and _precedence(site) < _precedence(sites[0]) for site in copies):
-            continue  # inputs of one size shrink together, and one speaks for them
-        going = [*sites, *copies]
+        going = _what_goes(source, sites, [site for site in placed if site not in sites])
         size = sum(site.bytes for site in going) - sum(map(staying.__getitem__, set(map(line_of, going))))
         size = _with_holes(stage, size) if source is Source.ACTIVATIONS else size
-        floor = max(_floor(test, going), _next_peak(sites))
-        if (size := min(size, stage.need - floor)) > 0:
+        if going and source is not Source.CALL:  # with less data, the moments around a call shrink too
+            next_peak = _next_peak(going if source is Source.ORIGINAL else sites)
+            size = min(size, whole - next_peak, stage.need - _floor(test, [*sites, *going]))
+        if size > 0:
             candidate = named(source, name)
             candidate.reliefs[ledger].own[position] = size
             candidate.windows.append((size, record))
             candidate.sites += sites
 
 
-def _is_a_forward_pass(site: Site) -> bool:
-    return (site.function or "").endswith(".forward")
+def _source_of(site: Site, placed: Sequence[Site], whole: int) -> Source:
+    if site.category == "input":
+        return Source.INPUT
+    if site.category in ("comparison", "readback"):
+        return Source.TEMPORARY
+    originals = _original_of(site, placed) if site.category == "copy" else []
+    temporaries = min(site.bytes, whole - site.next_peak)
+    if any(original.bytes + PEAK_ACCURACY >= temporaries for original in originals):  # whichever saves more
+        return Source.ORIGINAL
+    return Source.CALL if is_inside_a_library(site) else Source.TEMPORARY
 
 
-def _is_activations(site: Site) -> bool:
-    """Whether it is a layer's results, or those of an operator or torch function that runs in layer after layer."""
-    function = site.function or "torch."
-    is_repeated = any(each.count > 1 for part in site.beneath for each in part.blocks)
-    is_in_a_layer = function.startswith("torch.") and not function.endswith(".backward") and is_repeated
-    return site.category == "compute" and (_is_a_forward_pass(site) or is_in_a_layer)
+def is_inside_a_library(site: Site) -> bool:
+    """Whether a library's own lines took most of it. The user cannot rewrite those to work in place."""
+    return 2 * sum(part.bytes for part in site.beneath if part.frames) > site.bytes
+
+
+def _what_goes(source: Source, sites: list[Site], others: Sequence[Site]) -> list[Site]:
+    """The parts of the peak that the cure of these sites takes away."""
+    if source is Source.ORIGINAL:  # the data that is made in its final form is as large as the copy was
+        return _original_of(sites[0], others)
+    copies = _copies_of(sites[0], others) if source in _LESS_DATA else []
+    inputs = (site for site in copies if site.category == "input" and source is Source.INPUT)
+    if any(_precedence(site) < _precedence(sites[0]) for site in inputs):
+        return []  # inputs of one size shrink together, and one speaks for them
+    return [*sites, *copies]
+
+
+def _original_of(copy: Site, sites: Iterable[Site]) -> list[Site]:
+    """The largest input that the copy may have been made from, if there is one."""
+    inputs = _copies_of(copy, (site for site in sites if site.category == "input"))
+    return sorted(inputs, key=lambda site: -site.bytes)[:1]
 
 
 def _block_size(site: Site) -> int:

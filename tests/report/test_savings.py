@@ -64,6 +64,32 @@ def test_a_small_input_is_not_offered_for_its_copies():
     assert savings(peaking("a", at_line(1, 10, "input"), at_line(2, 400))) == [(2, 400)]
 
 
+def in_a_library(line, mib, count=1):
+    return at_line(line, mib, beneath=(Part(mib * MiB, ("f",), blocks=(Blocks(count, mib * MiB // count),)),))
+
+
+def test_a_librarys_call_shrinks_with_its_data_and_is_told_once():
+    calls = in_a_library(2, 100), in_a_library(3, 400, count=4)
+    (saving,) = judged(peaking("a", at_line(1, 10, "input"), *calls)).savings
+    assert (saving.bytes, "a tenth of the data" in saving.remedy) == (510 * MiB, True)
+    assert savings(peaking("a", at_line(1, 100, "input"), *calls)) == [(1, 600)]
+
+
+@pytest.mark.parametrize(
+    ("original", "next_peak", "saves", "cure"),
+    [(400, 0, 400, "final dtype"), (50, 250, 50, "final dtype"), (50, 0, 200, "in pieces")],
+)
+def test_a_copy_saves_its_original_or_its_temporaries(original, next_peak, saves, cure):
+    sites = at_line(1, original, "input"), at_line(2, 200, "copy", next_peak=next_peak * MiB)
+    (saving,) = (each for each in judged(peaking("a", *sites)).savings if each.site.line == 2)
+    assert (saving.bytes, cure in saving.remedy) == (saves * MiB, True)
+
+
+def test_a_lines_result_is_no_saving_beside_warm_up():
+    test = peaking("a", at_line(1, 300, next_peak=300 * MiB), peak_warmup=100 * MiB)
+    assert savings(test) == []
+
+
 def test_a_line_whose_result_may_be_needed_saves_at_most_what_it_holds():
     run = judged(peaking("a", at_line(1, 300), at_line(2, 200, "comparison")))
     assert [each.at_most for each in run.savings] == [True, False]

@@ -76,6 +76,27 @@ TEMPORARY = """
     def test_next():
         np.ones(100 * MiB, "u1")
 """
+BESIDE_ITS_RESULT = """
+    def test_it():
+        x, n = np.ones(10 * MiB, "u1"), 10 * MiB
+        if CURED:
+            y = np.empty(n)
+            for at in range(0, n, MiB // 8):
+                y[at : at + MiB // 8] = np.hypot(x[at : at + MiB // 8] * 2.0, 1)
+        else:
+            y = np.hypot(x * 2.0, 1)  # here
+        np.signbit(y[:MiB])
+"""
+ORIGINAL = """
+    def test_it():
+        x = np.ones(15 * MiB, "f4" if CURED else "f8")
+        y = x if CURED else x.astype("f4")  # here
+"""
+CALL = """
+    def test_it():
+        x = np.ones(MiB if CURED else 10 * MiB, "u1")
+        np.kron(x, np.ones(16, "u1"))  # here
+"""
 INPUT = """
     def test_it():
         x = np.ones(MiB if CURED else 40 * MiB, "u1")  # here
@@ -196,6 +217,9 @@ def test_garbage_whose_pages_stay_resident_counts_once(suite):
         pytest.param(PARAMETERS, "test_it.py", "Parametrize with shapes", id="parameters"),
         pytest.param(IMPORT, "heavy", "without the import", id="import"),
         pytest.param(TEMPORARY, "test_it.py::test_largest", "in pieces", id="temporary"),
+        pytest.param(BESIDE_ITS_RESULT, "test_it.py::test_it", "in pieces", id="temporary beside a result"),
+        pytest.param(ORIGINAL, "test_it.py::test_it", "final dtype", id="original"),
+        pytest.param(CALL, "test_it.py::test_it", "Give this call a tenth", id="call"),
         pytest.param(INPUT, "test_it.py::test_it", "a tenth of this data", id="input"),
         pytest.param(OBJECTS, "test_it.py::test_it", "many small objects", id="objects"),
         pytest.param(FREE_HEAP, "test_it.py::test_holes", "MALLOC_MMAP_THRESHOLD_=131072", id="free heap"),
@@ -239,6 +263,16 @@ def test_a_line_saves_only_down_to_the_tests_next_highest_moment(suite):
         suite.line_of("# the input"): about(120 * MiB),
         suite.line_of("# the larger"): about(100 * MiB),
     }
+
+
+def test_a_result_that_a_later_line_finds_is_no_saving(suite):
+    suite.write("""
+        def test_it():
+            table = np.ones((10_000, 1), "u1") * np.ones(10_000, "u1")
+            np.maximum(table, 2)  # the temporary
+    """)
+    found = [each["site"]["line"] for each in suite.measure().run["savings"]]
+    assert found == [suite.line_of("# the temporary")]
 
 
 @pytest.mark.parametrize(("scope", "saves"), [("session", [100]), ("class", [])])

@@ -16,7 +16,7 @@ from ..._verdicts.accumulation import diagnosis_of
 from ..._verdicts.candidates import Candidate, Source
 from ..._verdicts.diagnosis import cycle_name, diagnose, diagnose_records, located
 from ..._verdicts.lasting_children import has_lasting_children
-from ..._verdicts.savings import has_parameters, module_of
+from ..._verdicts.savings import has_parameters, is_inside_a_library, module_of
 from ..._verdicts.sweeps import WHOLE_RUN, subject_of
 from ..._verdicts.thresholds import SMALLEST_SAVING
 from ..._verdicts.verdict import Diagnosis, Growth, PiledUp, Verdict
@@ -219,8 +219,19 @@ def _input(candidate: Candidate) -> _Told:
     return _of_a_line(candidate, site, f"an input of {format_size(site.bytes)}, with any copies of it")
 
 
+def _original(candidate: Candidate) -> _Told:
+    site = max(candidate.sites, key=lambda site: site.bytes)
+    remedy = "Make the data in its final dtype and layout, so that it needs no copy."
+    return _Told(_subject(candidate), site.place, "an input that is held beside this copy of it", remedy)
+
+
+def _call(candidate: Candidate) -> _Told:
+    site = max(candidate.sites, key=lambda site: site.bytes)
+    return _of_a_line(candidate, site, f"what {site.function or 'one call'} holds, with its data")
+
+
 def _of_a_line(candidate: Candidate, site: Site, message: str) -> _Told:
-    """No record says how much of a line's memory is a result that the test needs whole. A comparison has none."""
+    """A line's result shows only once a later line allocates, and never in a child or on a GPU."""
     at_most = site.category not in ("input", "comparison")
     return _Told(_subject(candidate), site.place, message, _cure_for_line(site, candidate), at_most)
 
@@ -228,15 +239,15 @@ def _of_a_line(candidate: Candidate, site: Site, message: str) -> _Told:
 def _cure_for_line(site: Site, candidate: Candidate) -> str:
     if site.category == "input":
         return "Test with a tenth of this data. That saves more if the rest of the test shrinks with it."
-    if site.category == "copy":  # a `del` would come after the peak
-        return "Make the data in its final dtype and layout, so that it needs no copy."
     if (site.function or "").endswith(".backward"):
         return "Test with a smaller model or batch: backward() makes a gradient for every parameter."
+    if site.category not in ("comparison", "readback") and is_inside_a_library(site):
+        return "Give this call a tenth of the data, since the memory is taken inside the library."
     sites = sorted(candidate.sites, key=lambda each: -each.bytes)
     remedy = gpu_remedy([site]) if candidate.memory == "gpu" else advice(site.category, sites, None)
-    return (
-        "Work in place (out=...), or in pieces that are dropped in turn." if remedy == IN_PIECES else remedy
-    )
+    if remedy == IN_PIECES or site.category == "copy":  # a `del` would come after the peak
+        return "Work in place (out=...), or in pieces that are dropped in turn."
+    return remedy
 
 
 _WORDINGS: dict[Source, Callable[[Candidate], _Told]] = {
@@ -249,6 +260,8 @@ _WORDINGS: dict[Source, Callable[[Candidate], _Told]] = {
     Source.FREE_HEAP: _free_heap,
     Source.CHILDREN: _children,
     Source.ACTIVATIONS: _activations,
+    Source.ORIGINAL: _original,
     Source.TEMPORARY: _temporary,
     Source.INPUT: _input,
+    Source.CALL: _call,
 }
