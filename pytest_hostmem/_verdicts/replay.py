@@ -6,11 +6,12 @@ import bisect
 import itertools
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from .._leaks.growth import Window
 from .._leaks.history import Process
+from .._model.accuracy import PEAK_ACCURACY
 from .._model.lifetimes import Cohort, Release
 from .._model.place import Site
 from .._model.records import ScopeRecord, TestRecord
@@ -61,9 +62,9 @@ class Ledger:
     def __init__(
         self, memory: str, tests: Sequence[TestRecord], scopes: Sequence[ScopeRecord], process: Process
     ) -> None:
-        self.memory, self.process = memory, process
+        self.memory, self.process, self.tests = memory, process, tests
         self.cohorts = [c for c in process.lifetimes.cohorts if process.sites[c.site].memory == memory]
-        windows = list(_in_order(tests, scopes))
+        windows = list(_without_idle_rows(_in_order(tests, scopes), process))
         self._positions = {window.epoch: position for position, window in enumerate(windows)}
         self._epochs = sorted(self._positions)
         self._count = len(windows)
@@ -159,6 +160,24 @@ def _in_order(tests: Sequence[TestRecord], scopes: Sequence[ScopeRecord]) -> Ite
         while waiting and waiting[0].started <= test.started + test.duration:
             yield waiting.popleft()
         yield test
+
+
+def _without_idle_rows(windows: Iterable[Window], process: Process) -> Iterator[Window]:
+    """Of a row of like tests in which nothing happened, the first and the last stand for all. Most tests are such."""
+
+    def likeness(test: Window) -> Hashable:
+        if isinstance(test, ScopeRecord) or test.epoch in process.born_in or test.epoch in process.died_in:
+            return None
+        is_idle = test.live_peak == 0 and (test.peak or 0) < PEAK_ACCURACY and not test.warmup
+        if not is_idle or test.children_peak or test.gpu_peak or not (kept := test.kept):
+            return None
+        if kept.trimmed or kept.output or kept.children:
+            return None
+        return test.sweep if test.params else test.nodeid.partition("::")[0], test.fixtures
+
+    for alike, group in itertools.groupby(windows, likeness):
+        row = list(group)
+        yield from (row[0], row[-1]) if alike and len(row) > 2 else row
 
 
 def _on_host(windows: Iterable[Window]) -> Iterator[Stage]:

@@ -166,9 +166,7 @@ def _leave_what_is_used(ledger: Ledger, relief: Relief, scope: Window, cohorts: 
     if not (scope.autouse or any(isinstance(ledger.stages[at].record, TestRecord) for at in users)):
         relief.steps.clear()  # the records do not say who needs it
     held = relief.before_each(len(ledger.stages))
-    cases = Counter(
-        record.sweep for at in users if isinstance(record := ledger.stages[at].record, TestRecord)
-    )
+    cases = Counter(test.sweep for test in ledger.tests)
     block = max(cohort.bytes // max(cohort.blocks, 1) for cohort in cohorts)
     for at in users:
         record, needs = ledger.stages[at].record, held[at]

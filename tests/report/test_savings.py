@@ -6,11 +6,14 @@ import pytest
 from harness import MiB
 from records import case, judged, keeper, leak
 
+from pytest_hostmem._leaks.history import Process
 from pytest_hostmem._model.children import Child
+from pytest_hostmem._model.lifetimes import Lifetimes
 from pytest_hostmem._model.place import Blocks, NativeFunction, Part, Site
 from pytest_hostmem._model.records import Kept
 from pytest_hostmem._report.markdown import render_markdown
 from pytest_hostmem._report.terminal import summary
+from pytest_hostmem._verdicts.replay import Ledger
 
 
 def at_line(line, mib, category="compute", count=1, **fields):
@@ -148,6 +151,15 @@ def test_a_leak_after_the_peak_saves_nothing():
     (saving,) = judged(*cases, case("late", 600, host_start=340 * MiB)).savings
     assert (saving.subject, saving.bytes) == ("test_it.py::test_x", 240 * MiB)
     assert "m.CACHE" in saving.remedy
+
+
+def test_a_row_of_idle_tests_is_replayed_by_its_ends():
+    def idle(n):
+        return case(f"idle[{n}]", 0, live_peak=0, kept=Kept(), host_start=(100 + n) * MiB)
+
+    tests = [peaking("a", at_line(1, 500)), *map(idle, range(301))]
+    assert len(Ledger("host", tests, (), Process(Lifetimes(None))).stages) == 3
+    assert savings(*tests) == [(1, 200)]
 
 
 def test_children_count_while_they_run_and_when_they_are_left():
