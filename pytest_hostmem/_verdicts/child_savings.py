@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .._leaks.growth import Window
+from .._model.accuracy import PEAK_ACCURACY
 from .._model.place import Site
 from .._model.records import ScopeRecord, TestRecord
 from .candidates import Candidate, Named, Source, is_collection, line_of, uses
@@ -48,7 +49,8 @@ def add_children_left(ledger: Ledger, candidate: Candidate) -> None:
             continue
         has_added_one, count = (kept.child_count or 0) > count, kept.child_count or count
         # A test that uses the older children would start its own without them.
-        if (stage.record.child_processes or kept.unfollowed) and not has_added_one:
+        have_grown = (stage.record.children_peak or 0) >= PEAK_ACCURACY
+        if (stage.record.child_processes or kept.unfollowed or have_grown) and not has_added_one:
             relief.add(position, position + 1, -running)
         if change := max(kept.children, -running):
             running += change

@@ -74,7 +74,7 @@ def in_a_library(line, mib, count=1):
 def test_a_librarys_call_shrinks_with_its_data_and_is_told_once():
     calls = in_a_library(2, 100), in_a_library(3, 400, count=4)
     (saving,) = judged(peaking("a", at_line(1, 10, "input"), *calls)).savings
-    assert (saving.bytes, "a tenth of the data" in saving.remedy) == (510 * MiB, True)
+    assert (saving.bytes, "that this call gets" in saving.remedy) == (510 * MiB, True)
     assert savings(peaking("a", at_line(1, 100, "input"), *calls)) == [(1, 600)]
 
 
@@ -174,6 +174,13 @@ def test_ending_a_pool_saves_nothing_in_a_later_test_that_works_in_it():
     left = keeper("leaves", Kept(children=200 * MiB), peak_mib=1, children_peak=200 * MiB)
     user = case("next", 301, kept=Kept(), child_processes=(Child("worker 0", MiB),))
     assert savings(left, user) == []
+
+
+def test_a_test_in_which_the_pool_goes_on_importing_needs_the_pool():
+    def grows(name, mib):
+        return keeper(name, Kept(children=mib * MiB, child_count=2), peak_mib=1, children_peak=mib * MiB)
+
+    assert savings(grows("starts", 200), grows("uses", 100), case("next", 20)) == []
 
 
 def test_the_gpu_has_its_own_peak():

@@ -219,7 +219,7 @@ def test_garbage_whose_pages_stay_resident_counts_once(suite):
         pytest.param(TEMPORARY, "test_it.py::test_largest", "in pieces", id="temporary"),
         pytest.param(BESIDE_ITS_RESULT, "test_it.py::test_it", "in pieces", id="temporary beside a result"),
         pytest.param(ORIGINAL, "test_it.py::test_it", "final dtype", id="original"),
-        pytest.param(CALL, "test_it.py::test_it", "Give this call a tenth", id="call"),
+        pytest.param(CALL, "test_it.py::test_it", "that this call gets", id="call"),
         pytest.param(INPUT, "test_it.py::test_it", "a tenth of this data", id="input"),
         pytest.param(OBJECTS, "test_it.py::test_it", "many small objects", id="objects"),
         pytest.param(FREE_HEAP, "test_it.py::test_holes", "MALLOC_MMAP_THRESHOLD_=131072", id="free heap"),

@@ -242,7 +242,7 @@ def _cure_for_line(site: Site, candidate: Candidate) -> str:
     if (site.function or "").endswith(".backward"):
         return "Test with a smaller model or batch: backward() makes a gradient for every parameter."
     if site.category not in ("comparison", "readback") and is_inside_a_library(site):
-        return "Give this call a tenth of the data, since the memory is taken inside the library."
+        return "Test with a tenth of the data that this call gets. The library's own code takes the memory."
     sites = sorted(candidate.sites, key=lambda each: -each.bytes)
     remedy = gpu_remedy([site]) if candidate.memory == "gpu" else advice(site.category, sites, None)
     if remedy == IN_PIECES or site.category == "copy":  # a `del` would come after the peak
