@@ -1,6 +1,7 @@
 #include "devices.h"
 
 #include "following.h"
+#include "hooks.h"
 #include "locks.h"
 #include "map.h"
 #include "origin.h"
@@ -110,12 +111,13 @@ static uint64_t weight_of(uint64_t size) {
     static _Atomic uint64_t small_bytes; /* of all threads, or each one's first block would be a sample */
     if (!tracker_is_on && !reads_stacks)
         return 0;
-    if (size >= LARGE)
+    uint64_t interval = (uint64_t)hooks_finest_interval(); /* a small budget makes it finer */
+    if (size >= interval)
         return size;
     uint64_t start = atomic_fetch_add(&small_bytes, size), weight = 0;
     /* One byte of each stretch is chosen, out of step with a loop. */
-    for (uint64_t stretch = start / LARGE; stretch * LARGE < start + size; stretch++)
-        weight += stretch * LARGE + mix(mix(1, stretch), 1) % LARGE - start < size ? LARGE : 0;
+    for (uint64_t stretch = start / interval; stretch * interval < start + size; stretch++)
+        weight += stretch * interval + mix(mix(1, stretch), 1) % interval - start < size ? interval : 0;
     return weight;
 }
 

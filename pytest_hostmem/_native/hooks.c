@@ -117,6 +117,8 @@ void hooks_sample_every(int64_t finest, bool is_warmup) {
     hooks_restart_sampling();
 }
 
+int64_t hooks_finest_interval(void) { return finest_interval; }
+
 static void meet_thread(void) {
     int error = errno;
     self.is_known = true;

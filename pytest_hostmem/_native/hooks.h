@@ -15,6 +15,7 @@ typedef struct {
 void hooks_restart_sampling(void); /* at the finest interval */
 /* Up to LARGE, which it is at first. In a warm-up, many samples make it double all the way back to that. */
 void hooks_sample_every(int64_t finest, bool is_warmup);
+int64_t hooks_finest_interval(void);
 
 /* For Python's allocator, whose small objects malloc never sees. */
 extern Sampler hooks_objects;                         /* the GIL guards it */

@@ -215,6 +215,21 @@ def test_what_grows_has_its_cause_and_holder_and_nothing_else_does(result):
     assert found["test_graphs"]["bytes"] == 24 * MiB
 
 
+def test_a_small_budget_sees_each_small_block(measure):  # noqa: F811
+    result = measure("""
+        from pytest_hostmem import steps
+        torch, KEPT = frameworks.start_torch(), []
+
+        @pytest.mark.hostmem(step_growth="2 KiB")
+        @pytest.mark.parametrize("size", [1024, 4096])
+        def test_it(size):
+            for _ in steps(range(16)):
+                KEPT.append(torch.take(size))
+    """)
+    assert [test["steps"]["growth"]["gpu"] for test in result.tests] == [1024, 4096]
+    assert [test["outcome"] for test in result.tests] == ["passed", "failed"]
+
+
 def test_a_handle_of_torchs_that_remembers_an_address_is_no_holder(measure):  # noqa: F811
     result = measure("""
         from frameworks import Tensor
