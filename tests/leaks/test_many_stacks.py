@@ -1,5 +1,7 @@
 """Small budgets beside code that allocates from very many stacks, as a large import or a compiler does."""
 
+import re
+
 import pytest
 from harness import Suite, about
 
@@ -18,7 +20,7 @@ COMPILER = """
 
 TESTS = """
     import compiler
-    from pytest_hostmem import steps
+    from pytest_hostmem import assert_no_leak, steps
 
     KEPT = []
 
@@ -31,6 +33,11 @@ TESTS = """
     def test_leak_after_an_import():
         import larger
         KEPT.append(bytes(20_000))
+
+    @pytest.mark.parametrize("size", [0, 100])
+    def test_calls(size):
+        waiting = [compiler.work]
+        assert_no_leak(lambda: waiting.pop()() if waiting else size and KEPT.append(bytes(size)))
 
     @pytest.mark.hostmem(step_growth="4 KiB")
     @pytest.mark.parametrize(("compiles_in", "size"), [(1, 0), (1, 20_000), (10, 0)])
@@ -63,6 +70,11 @@ def test_a_compile_in_the_first_steps_leaves_the_later_ones_measured(run):
     assert run.test("test_loop[1-0]")["outcome"] == "passed", run.out
     (finding,) = run.findings(subject="test_it.py::test_loop[1-20000]")
     assert finding["bytes"] == about(20_000) and finding["holder"].startswith("test_it.KEPT[")
+
+
+def test_a_compile_in_the_first_call_leaves_the_later_calls_measured(run):
+    assert run.test("test_calls[0]")["outcome"] == "passed", run.out
+    assert re.search(r"AssertionError: each call keeps 1\d\d bytes", run.out)
 
 
 def test_a_full_table_holds_no_budget_and_large_blocks_keep_their_lines(run):

@@ -17,6 +17,9 @@ from ..._model.allocations import Block, Change
 from ..._native import core
 
 _MOST_BLOCKS = 200_000  # a fifth of the tracker's table
+_FIRST_INTERVAL = (
+    32  # the first call may compile, and an interval below the smallest objects would never widen
+)
 _PACKAGE = str(Path(__file__).parents[2])
 
 
@@ -85,8 +88,10 @@ class Rounds:
         core.unseen(self._end)
 
     def _begin(self) -> None:
-        self._tracker.sample_every(1 if self._blocks < _MOST_BLOCKS else 8 * self.bytes // _MOST_BLOCKS)
-        if not self.calls:
+        if self.calls:
+            self._tracker.sample_every(1 if self._blocks < _MOST_BLOCKS else 8 * self.bytes // _MOST_BLOCKS)
+        else:
+            self._tracker.sample_every(_FIRST_INTERVAL, is_warmup=True)
             self._measure()
             self._change.clear()
             self._changes.clear()
