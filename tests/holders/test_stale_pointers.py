@@ -142,6 +142,43 @@ def test_pointers_to_a_few_blocks_of_one_test_name_no_holder_for_all(in_loops):
     assert in_loops["test_a_few_of_many"]["holder"] == "a list that only C code refers to"
 
 
+STALE_BESIDE_GRAPHS = """
+    import ctypes, torch
+
+    def loss_of(inputs):
+        weight = torch.ones(1, dtype=torch.float64, requires_grad=True)
+        return (inputs * weight).sum(), weight.detach().view(torch.int64)
+
+    def inputs():
+        return torch.ones(MiB // 4, dtype=torch.float64)
+
+    pytestmark = pytest.mark.parametrize("n", range(5))
+    libc = ctypes.CDLL(None)
+    libc.calloc.restype = ctypes.c_void_p
+    HANDLE, BESIDE_A_HANDLE, OLDER, WORDS, BESIDE_GRAPHS = ctypes.c_void_p(libc.calloc(16, 8)), [], [], [], []
+
+    def test_from_a_handle(n):
+        BESIDE_A_HANDLE.append(loss_of(own := inputs())[0])
+        ctypes.c_void_p.from_address(HANDLE.value).value = own.data_ptr()
+
+    for loss, word in (loss_of(torch.ones(1)) for _ in range(5)):
+        OLDER.append(loss)
+        WORDS.append(word.data_ptr())
+
+    def test_from_other_graphs(n):
+        BESIDE_GRAPHS.append(loss_of(own := inputs())[0].neg().neg().neg())
+        ctypes.c_void_p.from_address(WORDS[n]).value = own.data_ptr()
+"""
+
+
+def test_a_stale_pointer_takes_nothing_from_a_list_of_graphs(suite, torch):
+    suite.write(STALE_BESIDE_GRAPHS)
+    assert {name: each["holders"] for name, each in suite.measure().by_sweep().items()} == {
+        "test_from_a_handle": ["test_it.BESIDE_A_HANDLE[4].grad_fn"],
+        "test_from_other_graphs": ["test_it.BESIDE_GRAPHS[4].grad_fn"],
+    }
+
+
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")

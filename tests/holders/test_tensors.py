@@ -3,7 +3,12 @@
 import pytest
 
 from pytest_hostmem._leaks.holders.roots import FROM_C, Root
-from pytest_hostmem._leaks.holders.stale import _is_beyond_its_tensor, credible_beside, to_their_owners
+from pytest_hostmem._leaks.holders.stale import (
+    _is_beyond_a_handle,
+    _refuted,
+    credible_beside,
+    to_their_owners,
+)
 from pytest_hostmem._leaks.holders.walker import Reached, Tier
 from pytest_hostmem._model.allocations import KINDS_A_MEMORY, Block
 from pytest_hostmem._model.stack import Stack
@@ -17,7 +22,8 @@ def test_a_leaf_has_only_its_own_block_and_its_gradients():
 
     def is_stale(holder, held):
         block = Block(held.data_ptr(), 256, 256, KINDS_A_MEMORY, 0, 2, Stack())
-        return _is_beyond_its_tensor(Reached(block, None, [holder], hops=9))
+        way = Reached(block, None, [holder], hops=9)
+        return _is_beyond_a_handle(way) or bool(_refuted([way]))
 
     assert [is_stale(weight, each) for each in (weight, weight.grad, other)] == [False, False, True]
     assert is_stale(other, weight)
@@ -44,14 +50,14 @@ class Pointers:
 @pytest.mark.parametrize("layers", [1, 50])
 @pytest.mark.parametrize("stale", ["loss", "weight", "unrelated"])
 def test_a_running_sum_holds_its_graph_and_no_tensor_that_points_into_it(stale, layers):
-    weight, total = torch.ones(4, requires_grad=True), 0
-    for _ in range(8):
+    weight, total, blocks = torch.ones(4, requires_grad=True), 0, []
+    for turn in range(1, 9):
         loss = weight
         for _ in range(layers):
             loss = loss.tanh()
         total = total + loss
+        blocks.append(Block(loss.data_ptr(), 16, 16, 0, 0, turn, Stack()))
     other = {"loss": loss, "weight": weight, "unrelated": weight * 2}[stale]
-    blocks = [Block(4096 * turn, 256, 256, 0, 0, turn, Stack()) for turn in range(1, 9)]
     walker = Pointers(other, total)
     shortest, _ = walker.walk(blocks, [walker.tier], 0)
 

@@ -112,7 +112,8 @@ def _tensor(tensor: Any, *, wants_size: bool = True) -> Contents:
     with unseen_by_torch() as (torch, base):
         if is_python_tensor(torch, tensor):
             return None, []
-        beside = [read("grad") if read("is_leaf") else read("grad_fn")]
+        has_grad = read("is_leaf") or read("retains_grad")
+        beside = [read("grad") if has_grad else None, read("grad_fn")]
         if read("device").type not in ("cpu", "cuda"):
             return None, beside
         if read("layout") is torch.sparse_coo:

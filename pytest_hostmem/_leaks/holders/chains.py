@@ -25,7 +25,7 @@ class Chains:
 
     def of(self, ways: Sequence[Reached], users: Tier, every: Sequence[Reached]) -> Chain:
         """The chain to the largest of the newest blocks. `every` is all that the walk found."""
-        block, root, objects, hops, _ = max(ways, key=lambda each: (each.block.epoch, each.block.size))
+        block, root, objects, hops, _ = max(ways, key=_newness)
         behind = sum(each.block.resident for each in every if each.objects[-1] is objects[-1])
         if root is None:
             siblings = [each.block for each in every if each.block.stack.frames == block.stack.frames]
@@ -33,7 +33,9 @@ class Chains:
             root, objects = self._above(objects, block, users, siblings)
             return Chain(root, objects, block.size, behind, block.epoch)
         if hops:
-            objects = self._through_the_newest_entry(root, objects, block) or objects
+            guesses = (each for each in every if each.hops and each.block.stack.frames == block.stack.frames)
+            blocks = sorted({block, max(guesses, key=_newness).block})
+            block, objects = self._through_the_newest_entry(root, objects, blocks) or (block, objects)
         older = [each for each in every if each.block.epoch < block.epoch and each.objects[0] is objects[0]]
         shared = {id(value) for each in older for value in each.objects[: len(objects)]}
         line = without_offsets(block.stack.frames[:1])
@@ -62,18 +64,22 @@ class Chains:
         return Root(Edge(Via.ATEXIT if is_at_exit else Via.C_CODE), objects[0], LIBRARY), objects
 
     def _through_the_newest_entry(
-        self, root: Root, objects: list[object], block: Block
-    ) -> list[object] | None:
-        """The path through the container's newest entry.
+        self, root: Root, objects: list[object], blocks: list[Block]
+    ) -> tuple[Block, list[object]] | None:
+        """The newest of the blocks that the container's newest entry leads to, and the path through that.
 
-        An older entry may have a stale pointer that makes a shorter path.
+        An older entry, or any other object, may have a stale pointer that makes a shorter path.
         """
         container = outermost_container(root, objects)
         for index, (value, entry) in enumerate(itertools.pairwise(objects)):
             if id(value) == container and id(newest := newest_entry(value)) not in (id(entry), container):
-                reached = self._walker.from_objects([block], [newest])
-                return [*objects[: index + 1], *reached[0].objects] if reached else None
+                way = max(self._walker.from_objects(blocks, [newest]), key=_newness, default=None)
+                return way and (way.block, [*objects[: index + 1], *way.objects])
         return None
+
+
+def _newness(way: Reached) -> tuple[int, int]:
+    return way.block.epoch, way.block.size
 
 
 def _link(newest: list[object], oldest: list[object]) -> Sequence[object]:

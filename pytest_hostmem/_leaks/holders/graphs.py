@@ -30,6 +30,10 @@ _BACKWARD_PASS = ("_engine_run_backward", "backward", "grad")
 _HIDE_WHAT_THEY_SAVE = ("CopySlices", "CppFunction")  # autograd nodes
 
 
+def is_of_a_graph(value: object) -> bool:
+    return is_named(value, "torch.Tensor") or is_autograd_node(value)
+
+
 def tops_of_graphs() -> list[object]:
     """The tensors that have a graph, and that no graph has saved.
 
@@ -88,16 +92,17 @@ def _is_whole(top: list[Any]) -> bool:
     return not any(name_of(type(node)) in _HIDE_WHAT_THEY_SAVE or not is_expanded(node) for node in top)
 
 
-def storages_of_graph(tensor: Any) -> list[Buffer] | None:
-    """The storages that a tensor has, with those that its graph has saved, or `None` if some cannot be read."""
-    nodes: list[Any] = top_of_graph(tensor)
-    if not _is_whole(nodes):
+def storages_of_graph(top: object) -> list[Buffer] | None:
+    """The storages that a tensor or a node has, with all that its graph has saved. `None` if some cannot be read."""
+    nodes: list[Any] = top_of_graph(top)
+    if nodes and not _is_whole(nodes):
         return None
     try:
-        tensors = [tensor, *(one.data for node in nodes for one in saved_by(node) if one is not None)]
+        tensors = [one.data for node in nodes for one in saved_by(node) if one is not None]
     except (AttributeError, RuntimeError):  # this torch does not show them
         return None
     tensors += (getattr(node, "variable", None) for node in nodes)
+    tensors += [] if is_autograd_node(top) else [top]
     storages = []
     for each in tensors:
         if each is not None:

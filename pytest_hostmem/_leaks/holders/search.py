@@ -23,6 +23,7 @@ from .graphs import tops_of_graphs
 from .python_nodes import through_python_nodes
 from .roots import FROM_C, Root, Roots, registries
 from .stale import (
+    around_stale_tensors,
     around_storages,
     credible,
     credible_beside,
@@ -109,6 +110,7 @@ class BlockSearch:
             Tier(roots.of_pytest, LIBRARIES_HOPS, heeds_stops=False),
         ]
         reached, is_finished = self.walker.walk(blocks, tiers, FULL_WORK, also_unrooted=is_collected)
+        reached = around_stale_tensors(self.walker, reached, tiers[:1], _OWNERS_WORK)
         reached = around_storages(self.walker, reached)
         # A library's native pointer may be stale, so these two have a better claim.
         sure = [each for each in reached if not is_unconfirmed(each)]

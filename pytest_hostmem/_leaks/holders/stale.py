@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from ..._model.allocations import KINDS_A_MEMORY, SAMPLED, Block
 from ..thresholds import FEWEST_EPOCHS
-from .buffers import contents, info_of, is_autograd_node, reader_for, shares_its_storage
+from .buffers import Buffer, info_of, is_autograd_node, shares_its_storage
 from .classes import is_named
-from .graphs import storages_of_graph, top_of_graph
+from .graphs import is_of_a_graph, storages_of_graph, top_of_graph
 from .owners import LIBRARY, PYTEST, USER
 from .roots import FROM_C, Root
 from .walker import FULL_WORK, LIBRARIES_HOPS, Reached, Tier, Walker, is_most_of
@@ -25,9 +26,8 @@ def credible(ways: list[Reached], blocks: Sequence[Block]) -> list[Reached]:
     """Pointers in untyped memory count only if one kind of owner has them for most of the site."""
     typed = [each for each in ways if not each.hops]
     rest = unreached(list(blocks), typed)
-    stale = {each.block.address for each in _refuted(ways)}
     kinds = grouped(
-        (each for each in ways if each.hops and each.block.address not in stale),
+        (each for each in _unrefuted(ways) if each.hops),
         lambda each: 0 if is_users(each) else id(type(each.objects[-1])),
     )
     believed = (own for own in kinds.values() if is_most_of([each.block for each in own], rest))
@@ -36,7 +36,7 @@ def credible(ways: list[Reached], blocks: Sequence[Block]) -> list[Reached]:
 
 def credible_beside(ways: list[Reached], others: list[Reached]) -> list[Reached]:
     """Which other ways to the same blocks are a second holder's. pytest lets go by itself."""
-    first = {each.block: each for each in ways}
+    first, others = {each.block: each for each in ways}, _unrefuted(others)
     graphs = _graphs_of_several_epochs(others)
     lesser = {_end(own[0]) for own in graphs if _has_more_of_the_graph(first[own[0].block], own[0])}
     far = [each for each in others if each.hops > _HOPS_TO_DATA and _end(each) not in lesser]
@@ -80,9 +80,9 @@ def to_their_owners(
         from_its_end = tiers[0]._replace(roots=[Root(FROM_C, way.objects[-1], "")])
         own = walker.walk(blocks, [from_its_end], work)[0]
         native = (each for each in own if all(map(is_autograd_node, each.objects[1:])))
-        return [way._replace(block=each.block, hops=each.hops) for each in native]
+        return _unrefuted([way._replace(block=each.block, hops=each.hops) for each in native])
 
-    ways = _around_stale_tensors(walker, ways, tiers, work)
+    ways = around_stale_tensors(walker, ways, tiers, work)
     ends = grouped((each for each in ways if each.hops), _end).values()
     ranked = sorted(ends, key=lambda own: (-epochs_of(own), -bytes_of(own)))[:_MOST_RIVALS]
     rivals = [own[0] for own in ranked] + _hidden_rivals(walker, ways, tiers[0], work)
@@ -126,7 +126,9 @@ def _graphs_of_several_epochs(ways: list[Reached]) -> list[list[Reached]]:
 
 
 def _is_in_a_graph(way: Reached) -> bool:
-    return way.hops > _HOPS_TO_DATA and _ends_in_torch(way)
+    """Whether it goes on from a node, or from a tensor to more than its own data."""
+    end = way.objects[-1]
+    return is_of_a_graph(end) if way.hops > _HOPS_TO_DATA else way.hops > 0 and is_autograd_node(end)
 
 
 def has_a_graph(way: Reached) -> bool:
@@ -135,69 +137,85 @@ def has_a_graph(way: Reached) -> bool:
 
 
 def _refuted(ways: list[Reached]) -> list[Reached]:
-    """The ways from one tensor to the far blocks of several epochs, where torch's own edges do not lead there."""
-    graphs = _graphs_of_several_epochs(ways)
-    return [each for own in graphs if info_of(own[0].objects[-1]) for each in _not_saved(own)]
+    """The ways into a graph, where torch's own edges do not lead there.
+
+    Only so many nodes may be read. So of the graphs that have one epoch each, only the newest are asked.
+    """
+    graphs = grouped(filter(_is_in_a_graph, ways), lambda each: id(_top(each))).values()
+    return [
+        each
+        for rank, own in enumerate(sorted(graphs, key=lambda own: -max(each.block.epoch for each in own)))
+        if rank < _MOST_DETOURS or epochs_of(own) > 1 or not has_a_graph(own[0])
+        for each in _not_saved(own)
+    ]
+
+
+def _top(way: Reached) -> object:
+    """The tensor or node at which the way enters a graph. Once Python has seen a node, ways lead through it."""
+    top = way.objects[-1]
+    for above in itertools.islice(reversed(way.objects), 1, None):
+        if not (is_autograd_node(top) and is_of_a_graph(above)):
+            break
+        top = above
+    return top
+
+
+def _unrefuted(ways: list[Reached]) -> list[Reached]:
+    stale = set(map(id, _refuted(ways)))
+    return [each for each in ways if id(each) not in stale]
 
 
 def _not_saved(ways: list[Reached]) -> list[Reached]:
     """A tensor without a graph has saved nothing, and a short graph tells what it has. A sample may be a node."""
-    if not has_a_graph(ways[0]):
-        return ways if epochs_of(ways) >= FEWEST_EPOCHS else []
-    if (storages := storages_of_graph(ways[0].objects[-1])) is None:
-        return []
-    return [
-        each
-        for each in ways
-        if each.block.kind % KINDS_A_MEMORY not in SAMPLED
-        and not any(0 <= own.address - each.block.address < each.block.size for own in storages)
-    ]
+    if epochs_of(ways) >= FEWEST_EPOCHS and info_of(_top(ways[0])) and not has_a_graph(ways[0]):
+        return ways
+    large = [each for each in ways if each.block.kind % KINDS_A_MEMORY not in SAMPLED]
+    storages = storages_of_graph(_top(ways[0])) if large else None
+    return [] if storages is None else [each for each in large if not _is_among(each.block, storages)]
 
 
-def _ends_in_torch(way: Reached) -> bool:
-    return is_named(way.objects[-1], "torch.Tensor") or is_autograd_node(way.objects[-1])
+def _is_among(block: Block, storages: list[Buffer]) -> bool:
+    return any(0 <= each.address - block.address < block.size for each in storages)
 
 
 def _has_more_of_the_graph(way: Reached, other: Reached) -> bool:
     """By the graphs' own edges, which are never stale: its graph is the larger, or has the other's in it."""
-    if not _ends_in_torch(other):
+    if not is_of_a_graph(other.objects[-1]):
         return False
     own, others = top_of_graph(way.objects[-1]), top_of_graph(other.objects[-1])
     return len(own) > len(others) or any(each is top for top in others[:1] for each in own[1:])
 
 
-def _around_stale_tensors(walker: Walker, ways: list[Reached], tiers: list[Tier], work: int) -> list[Reached]:
+def around_stale_tensors(walker: Walker, ways: list[Reached], tiers: list[Tier], work: int) -> list[Reached]:
     """An input, a parameter or a handle can have a stale pointer into a graph, and one graph into another."""
-    blocked: list[object] = []
+    blocked: dict[int, Reached] = {}
     for _ in range(_MOST_DETOURS):
-        beyond = (*filter(_is_beyond_its_tensor, ways), *_refuted(ways))
-        if not (stale := {each.block: each.objects[-1] for each in beyond}):
+        if not (
+            stale := {each.block: each for each in (*filter(_is_beyond_a_handle, ways), *_refuted(ways))}
+        ):
             break
-        blocked += stale.values()
+        blocked |= {id(_top(each)): each for each in stale.values()}
+        ends = list(map(_top, blocked.values()))
         # All handles lead to the same allocator, and would take a detour each.
-        handles = {id(type(each)): type(each) for each in stale.values() if is_named(each, *_HANDLES)}
+        handles = {id(type(each)): type(each) for each in ends if is_named(each, *_HANDLES)}
         walker = walker._replace(stops=(*walker.stops, *handles.values()))
-        ways = [each for each in ways if each.block not in stale]
-        ways += walker.walk(list(stale), tiers, work, blocked=blocked)[0]
+        # The walk cannot come to what a blocked tensor does have.
+        own = {each.block: each for way in blocked.values() for each in _saved(way, list(stale))}
+        ways = [each for each in ways if each.block not in stale] + list(own.values())
+        ways += walker.walk(unreached(list(stale), ways), tiers, work, blocked=ends)[0]
     return ways
 
 
-def _is_beyond_its_tensor(way: Reached) -> bool:
-    """On a device, one without a graph has only its own block and its gradient's. A handle has only its own pool."""
-    block, tensor = way.block, way.objects[-1]
-    if block.memory == "host":
-        return False
-    if is_named(tensor, *_HANDLES):
-        return block.address != id(tensor)
-    if way.hops <= _HOPS_TO_DATA:
-        return False
-    while is_named(tensor, "torch.Tensor") and (reader := reader_for(type(tensor))):
-        own, beside = contents(tensor, reader)
-        if own is None or 0 <= own.address - block.address < block.size:
-            return False
-        if (tensor := next(iter(beside))) is None:
-            return True
-    return False
+def _saved(way: Reached, blocks: list[Block]) -> list[Reached]:
+    """The ways to those of the blocks that the tensor on this one has, by torch's own edges."""
+    storages = storages_of_graph(_top(way)) or []
+    return [way._replace(block=block) for block in blocks if _is_among(block, storages)]
+
+
+def _is_beyond_a_handle(way: Reached) -> bool:
+    """On a device, a handle has only its own pool."""
+    end = way.objects[-1]
+    return way.block.memory != "host" and way.block.address != id(end) and is_named(end, *_HANDLES)
 
 
 def is_unconfirmed(way: Reached) -> bool:
