@@ -165,6 +165,9 @@ def make_young(mark: object, /) -> bool:
 
 # Holders
 
+def instances_of(kind: type, list_objects: Callable[[], list[object]], /) -> list[object]:
+    """The listed objects of exactly that class. No other thread runs while the list refers to them all."""
+
 def find_holders(
     targets: bytes,
     heaps: bytes,

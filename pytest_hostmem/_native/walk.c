@@ -387,4 +387,18 @@ FUNCTION(find_holders) {
     return result;
 }
 
-PyMethodDef walk_functions[] = {METHOD(find_holders, METH_VARARGS), {0}};
+FUNCTION(instances_of) {
+    PyObject *kind, *list_objects;
+    if (!PyArg_ParseTuple(arguments, "O!O", &PyType_Type, &kind, &list_objects))
+        return NULL;
+    /* This comes first, since making it can start the collector, and so let another thread run. */
+    PyObject *found = PyList_New(0), *objects = found == NULL ? NULL : PyObject_CallNoArgs(list_objects);
+    bool is_whole = objects != NULL && PyList_Check(objects);
+    for (Py_ssize_t index = 0; is_whole && index < PyList_GET_SIZE(objects); index++)
+        if (Py_IS_TYPE(PyList_GET_ITEM(objects, index), (PyTypeObject *)kind))
+            is_whole = PyList_Append(found, PyList_GET_ITEM(objects, index)) == 0;
+    Py_XDECREF(objects);
+    return is_whole ? found : (Py_XDECREF(found), NULL);
+}
+
+PyMethodDef walk_functions[] = {METHOD(find_holders, METH_VARARGS), METHOD(instances_of, METH_VARARGS), {0}};

@@ -102,7 +102,7 @@ class ChildLoops:
             holder, line = loop.holder_of(pile), self._line_of(pile.stack)
             size, counts = top.bytes, loop.slices.counts_of(pile)
             is_garbage = holder is None and 2 * counts.collected >= size
-            is_harmless = not is_garbage and (top.is_bounded or top.first_death in loop.in_backward)
+            is_harmless = not is_garbage and (top.is_bounded or loop.is_activations(pile, top))
             if line and not is_harmless and (holder or not top.is_renewed):
                 traits = (
                     is_garbage,

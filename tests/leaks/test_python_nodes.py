@@ -1,4 +1,4 @@
-"""Graphs that save their tensors in Python objects: custom Functions, checkpoints and compiled code."""
+"""Graphs that save their tensors in Python objects: custom Functions, checkpoints, compiled code and hooks."""
 
 import pytest
 from harness import Suite
@@ -24,16 +24,46 @@ SOURCE = """
 
     def step(x): return (x.sin() * x).cos()
 
+    def masked(x):
+        mask, y = torch.ones(MiB), x.mean()
+        y.register_hook(lambda gradient: gradient * mask[0])
+        return y.expand(MiB)
+
     WAYS = {
         "saves": Saves.apply,
         "remembers": Remembers.apply,
         "reentrant": lambda x: checkpoint(step, x, use_reentrant=True),
         "checkpoint": lambda x: checkpoint(step, x, use_reentrant=False),
         "compiled": torch.compile(step, backend="aot_eager"),
+        "hook": masked,
     }
     weight = torch.ones(MiB, requires_grad=True)
     for way in WAYS.values():
         way(weight + 1).sum().backward()
+
+    def unrolled(rounds, keeps_loss=True):
+        for _ in range(rounds):
+            x = weight + 1
+            for _ in range(20):
+                x = Remembers.apply(x)
+            loss = x.sum()
+            loss.backward()
+            if not keeps_loss: del loss
+
+    def test_clean_chain(): unrolled(1)
+
+    def test_clean_chains(): unrolled(4)
+
+    def test_clean_chains_that_go_at_once(): unrolled(3, keeps_loss=False)
+
+    def test_used_and_then_kept():
+        seen = 0
+        for _ in range(6):
+            total = 0
+            for _ in range(8):
+                total += Remembers.apply(weight + 1).sum()
+            total.backward()
+            seen += total
 
 """
 FOR_EACH_WAY = """
@@ -58,7 +88,7 @@ FOR_EACH_WAY = """
     def test_sweep_{way}(n):
         KEPT_{way}.append(WAYS["{way}"](weight + 1).sum())
 """
-WAYS = ("saves", "remembers", "reentrant", "checkpoint", "compiled")
+WAYS = ("saves", "remembers", "reentrant", "checkpoint", "compiled", "hook")
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +105,11 @@ def test_the_holder_is_the_tensor_at_the_top_of_the_graph(result, way):
     assert (in_a_loop["holder"], ".detach()" in in_a_loop["remedy"]) == (f"local total_{way}.grad_fn", True)
     in_a_sweep = result.finding("growth", subject=f"test_it.py::test_sweep_{way}")
     assert in_a_sweep["holder"].startswith(f"test_it.KEPT_{way}["), result.out
+
+
+def test_graphs_that_pile_up_after_their_backward_pass_are_found(result):
+    finding = result.finding("accumulation", subject="test_it.py::test_used_and_then_kept")
+    assert ".detach()" in finding["remedy"]
 
 
 def test_activations_and_whole_results_are_no_finding(result):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import collections
 import contextlib
 import gc
 import sys
@@ -12,11 +13,13 @@ from typing import Any
 
 from ..._inspection import is_a, namespace
 from ..._model.allocations import Block, BlockKind
-from .buffers import address_of, saved_by
-from .classes import attributes, is_named
+from ..._native import core
+from ..thresholds import FEWEST_EPOCHS
+from .buffers import address_of, is_autograd_node, saved_by
+from .classes import attributes, is_named, newest_entry
 from .graphs import has_node, is_a_backward_pass_running, top_of_graph
-from .stale import has_a_graph, to_their_owners
-from .walker import MOST_SHARERS, NEAR_WORK, Reached, Tier, Walker
+from .stale import HOPS_TO_DATA, has_a_graph, to_their_owners
+from .walker import MOST_SHARERS, NEAR_WORK, Reached, Tier, Walker, by_address
 from .ways import unreached
 
 _MOST_NODES = 1000  # reading one takes many calls into torch
@@ -26,12 +29,19 @@ _MOST_PARTS = 200  # of one node
 def through_python_nodes(
     walker: Walker, blocks: list[Block], ways: list[Reached], users: Tier, work: int, *, fewest: int
 ) -> list[Reached]:
-    """Corrects the ways to the blocks that a custom Function, a checkpoint or compiled code has saved.
+    """Corrects the ways to the blocks that a custom Function, a checkpoint, compiled code or a hook keeps.
 
     A kind of those objects is read only if it has the `fewest` instances.
     """
-    unsure = unreached(blocks, [each for each in ways if each.root and not each.hops])
-    if not (savers := dict(_savers(sorted(unsure), _python_nodes(fewest) if unsure else []))):
+    if not (unsure := sorted(unreached(blocks, [each for each in ways if each.root and not each.hops]))):
+        return ways
+    savers = dict(_savers(unsure, _python_nodes(fewest)))
+    if tables := _tables_of_hooks(fewest):
+        behind = walker.from_objects(
+            unreached(unsure, [each for each in ways if _is_near(each)]), tables, work
+        )
+        savers = {each.block: each.objects[0] for each in behind if each.hops <= HOPS_TO_DATA} | savers
+    if not savers:
         return ways
     nodes = {id(node): node for node in savers.values()}
     as_blocks = {
@@ -55,8 +65,29 @@ def through_python_nodes(
     return [each for each in ways if each.block not in replaced and is_credible(each)] + found
 
 
+def contexts_with(sites: list[list[Block]]) -> list[list[object]]:
+    """For each site, the `ctx` objects that keep its blocks."""
+    contexts = [each for each in _python_nodes(FEWEST_EPOCHS) if is_autograd_node(each)] if sites else []
+    savers = dict(_savers(by_address(sites), contexts))
+    return [[savers[block] for block in own if block in savers] for own in sites]
+
+
+def has_been_used(context: object) -> bool:
+    """Whether a backward pass has passed this `ctx`, which then refuses to show what it had saved."""
+    try:
+        list(saved_by(context))
+    except RuntimeError:
+        return True
+    return False
+
+
+def _is_near(way: Reached) -> bool:
+    return way.root is not None and way.hops <= HOPS_TO_DATA
+
+
 def _may_lead_to(node: object, way: Reached) -> bool:
-    return has_a_graph(way) and has_node(way.objects[-1], node)
+    """No graph shows its hooks."""
+    return has_a_graph(way) and (is_a(node, dict) or has_node(way.objects[-1], node))
 
 
 def _from_graphs(
@@ -116,6 +147,19 @@ def _inside(part: Any) -> Iterable[object]:
             return [*saved_by(part), attributes(part)]
         return [attributes(part)]
     return ()
+
+
+def _tables_of_hooks(fewest: int) -> list[object]:
+    """The dicts in which torch keeps hooks by their handles' numbers. A node has one for each of its tensors."""
+    handle = attributes(sys.modules.get("torch.utils.hooks")).get("RemovableHandle")
+    if not is_a(handle, type) or namespace(handle).get("next_id", 0) < fewest:
+        return []
+    tables: list[Any] = core.instances_of(collections.OrderedDict, gc.get_objects)
+    return [
+        each
+        for each in tables
+        if type(next(iter(dict.keys(each)), None)) is int and callable(newest_entry(each))
+    ]
 
 
 def _python_nodes(fewest: int) -> list[object]:

@@ -19,7 +19,7 @@ _MOST_RIVALS = 3  # each takes a walk of its own
 _MOST_DETOURS = 8
 # These point to torch's allocators, which list every block.
 _HANDLES = ("torch.CUDAGraph", "torch.MemPool", "torch.Stream", "torch.Event", "torch.Generator")
-_HOPS_TO_DATA = 2  # of a torch tensor
+HOPS_TO_DATA = 2  # of a torch tensor
 
 
 def credible(ways: list[Reached], blocks: Sequence[Block]) -> list[Reached]:
@@ -39,8 +39,8 @@ def credible_beside(ways: list[Reached], others: list[Reached]) -> list[Reached]
     first, others = {each.block: each for each in ways}, _unrefuted(others)
     graphs = _graphs_of_several_epochs(others)
     lesser = {_end(own[0]) for own in graphs if _has_more_of_the_graph(first[own[0].block], own[0])}
-    far = [each for each in others if each.hops > _HOPS_TO_DATA and _end(each) not in lesser]
-    near = [each for each in others if each.hops <= _HOPS_TO_DATA]
+    far = [each for each in others if each.hops > HOPS_TO_DATA and _end(each) not in lesser]
+    near = [each for each in others if each.hops <= HOPS_TO_DATA]
     likely = near + far * is_most_of([each.block for each in far], list(first))
     sure = {each.block: each for each in likely if _is_as_sure(each, first[each.block])}
     if doubtful := [each for each in near + far if each.block not in sure and is_users(each)]:
@@ -60,7 +60,7 @@ def _is_as_sure(second: Reached, first: Reached) -> bool:
 
 def _is_counted_twice(way: Reached) -> bool:
     """Whether a reference count shows that the block has a second holder. A stale pointer is not counted."""
-    return way.hops <= _HOPS_TO_DATA and (not way.sole or shares_its_storage(way.objects[-1]))
+    return way.hops <= HOPS_TO_DATA and (not way.sole or shares_its_storage(way.objects[-1]))
 
 
 def is_users(way: Reached) -> bool:
@@ -91,7 +91,7 @@ def to_their_owners(
         unmet = (root for root in tiers[0].roots if id(root.value) not in met)
         graphs = [root for root in unmet if (info := info_of(root.value)) and info.has_graph]
         rivals += (
-            Reached(blocks[0], root, [root.value], _HOPS_TO_DATA + 1) for root in graphs[:_MOST_DETOURS]
+            Reached(blocks[0], root, [root.value], HOPS_TO_DATA + 1) for root in graphs[:_MOST_DETOURS]
         )
     is_cut_short = len(ways) < len(blocks) and any(_is_in_a_graph(way) for way in rivals)
     if not is_cut_short and (len(rivals) < 2 or epochs_of(ranked[0]) < 2):
@@ -121,14 +121,14 @@ def _end(way: Reached) -> int:
 
 def _graphs_of_several_epochs(ways: list[Reached]) -> list[list[Reached]]:
     """The ways through each tensor or node that leads to such blocks."""
-    ends = grouped((each for each in ways if each.hops > _HOPS_TO_DATA), _end).values()
+    ends = grouped((each for each in ways if each.hops > HOPS_TO_DATA), _end).values()
     return [own for own in ends if epochs_of(own) > 1 and _is_in_a_graph(own[0])]
 
 
 def _is_in_a_graph(way: Reached) -> bool:
-    """Whether it goes on from a node, or from a tensor to more than its own data."""
+    """Whether it goes beyond the data of a tensor, or beyond the native part of a node."""
     end = way.objects[-1]
-    return is_of_a_graph(end) if way.hops > _HOPS_TO_DATA else way.hops > 0 and is_autograd_node(end)
+    return is_of_a_graph(end) if way.hops > HOPS_TO_DATA else way.hops > 1 and is_autograd_node(end)
 
 
 def has_a_graph(way: Reached) -> bool:

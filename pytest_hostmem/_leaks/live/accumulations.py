@@ -117,7 +117,7 @@ class Accumulations:
 
     def _is_activations(self, part: _Part) -> bool:
         """A collection can fall in a backward pass too."""
-        return not part.is_garbage and self._tops[part.pile].first_death in self._loop.in_backward
+        return not part.is_garbage and self._loop.is_activations(part.pile, self._tops[part.pile])
 
     def _part(self, pile: Pile, size: int) -> _Part:
         epoch, explainer = self._loop.slices.epoch, self._explainer

@@ -12,10 +12,12 @@ from ..._model.allocations import Block
 from ..._model.holder import Holder
 from ..._native import core
 from ..holders.owners import USER
+from ..holders.python_nodes import contexts_with
 from ..holders.roots import Named, Roots
 from ..holders.search import BlockSearch, Found
 from ..piles import Top, top_of
 from ..thresholds import FEWEST_EPOCHS, FEWEST_SLICES, FINEST_BUDGET, WORTH_SAYING_IN_A_TEST
+from .contexts import Contexts
 from .marked_steps import MarkedSteps
 from .slices import Pile, Slices
 from .turns import UNFINISHED, long_bystanders, position, unfinished_graphs, users_locals
@@ -32,7 +34,8 @@ class Loop:
     on_look: Callable[[Loop], None]
     steps: MarkedSteps | None = None
     holders: dict[Pile, Holder | None] = field(default_factory=dict)  # as the latest look found them
-    in_backward: set[int] = field(default_factory=set)  # the slices that ended in a backward pass
+    _in_backward: set[int] = field(default_factory=set)  # the slices that ended in a backward pass
+    _contexts: dict[Pile, Contexts] = field(default_factory=dict)
     _uncollected: set[int] = field(default_factory=set)  # the slices that ended with the collector off
     _states: dict[int, Hashable] = field(default_factory=dict)  # by thread
     _looked_at: int = 0  # the piles' bytes at the latest look
@@ -50,7 +53,7 @@ class Loop:
             core.ask_again()
         self._states[thread] = here.state
         if here.is_in_backward:
-            self.in_backward.add(self.slices.now)
+            self._in_backward.add(self.slices.now)
         if (is_a_turn or here.is_in_backward) and self.slices.count < _MOST_SLICES:
             self._cut()
             if not here.is_in_backward:
@@ -76,11 +79,18 @@ class Loop:
         if system.is_collector_off():
             self._uncollected.add(self.slices.now)
         self.slices.cut(is_exact=is_exact)
+        for contexts in self._contexts.values():
+            contexts.check()
 
     def is_collector_off(self, pile: Pile) -> bool:
         """Whether most of the pile was made while the user had Python's collector off."""
         born = pile.history.born
         return 2 * sum(born.get(each, 0) for each in self._uncollected) > sum(born.values())
+
+    def is_activations(self, pile: Pile, top: Top) -> bool:
+        """Whether a backward pass used the pile. Its contexts can then last while the next graph is built."""
+        used = self._contexts[pile].used_at if pile in self._contexts else 0
+        return top.first_death in self._in_backward or (top.bytes < FEWEST_EPOCHS * used and not pile.alive)
 
     def holder_of(self, pile: Pile) -> Holder | None:
         """A look may have seen its blocks before they were set apart."""
@@ -165,6 +175,9 @@ class Loop:
                 self.holders[pile] = holder
             else:
                 rest[pile] = blocks[pile]
+        graphs = [pile for pile in blocks if (known := self.holders[pile]) and known.mechanism == "graph"]
+        for pile, contexts in zip(graphs, contexts_with([blocks[pile] for pile in graphs]), strict=True):
+            self._contexts.setdefault(pile, Contexts(pile, contexts))
         return rest
 
 
