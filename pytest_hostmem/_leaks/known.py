@@ -84,6 +84,11 @@ KNOWN: dict[str | None, Known] = {
         "register a function that does not refer to the object."
     ),
     "callback": Known("A registered callback keeps all that it refers to. Unregister it in teardown."),
+    "librarys_finalizer": Known(
+        "A library has registered this finalizer, which keeps all that it refers to until its own object goes. "
+        "Close that object in teardown, or drop it. If only closing helps, the finalizer refers to its own object, "
+        "which is a fault in the library."
+    ),
     "method_cache": Known(
         "A cache on a method keeps every `self` that it was called on. Use functools.cached_property, or make the "
         "cache in __init__, so that it goes with its object.",

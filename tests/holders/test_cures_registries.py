@@ -66,6 +66,10 @@ SOURCE = """
         finalizer = weakref.finalize(model, model.close)  # finalize
         if CURED: finalizer.detach()
 
+    def test_librarys_finalizer(n):
+        archive = library.Archive()  # librarys_finalizer
+        if CURED: archive.close()
+
     def test_logging(n):
         handler = logging.NullHandler()
         handler.model = Model()
@@ -181,6 +185,14 @@ SOURCE = """
 """
 
 LIBRARY = """
+    import weakref
+
+    class Archive:
+        def __init__(self):
+            self.index = bytearray(b"x") * (2 << 20)
+            self.close = weakref.finalize(self, self._close)
+        def _close(self): pass
+
     class Signal:
         def __init__(self):
             self.receivers = []
@@ -220,6 +232,7 @@ EXPECTED = {
     "receiver": ("test_it.SAVED.receivers[4]", "Unregister it"),
     "signal": ("the signal handler for SIGUSR1", "signal.signal() returned"),
     "gc_callbacks": ("gc.callbacks[", "gc.callbacks.remove()"),
+    "librarys_finalizer": ("weakref.finalize._registry", "Close that object"),
     "finalize": ("weakref.finalize._registry", "detach()"),
     "logging": ("the handlers of the logger 'app'", "removeHandler()"),
     "listener": ("test_it.LISTENERS[4].__self__.weights", "A registered method"),

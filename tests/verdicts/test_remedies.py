@@ -13,6 +13,7 @@ CURES = {
     "figure": "plt.close",
     "bound_callback": "registered method",
     "callback": "Unregister",
+    "librarys_finalizer": "Close that object",
     "method_cache": "cached_property",
     "cache": "cache_clear()",
     "view": ".copy()",

@@ -153,8 +153,7 @@ class Describer:
                 link,
                 local_class,
                 gain,
-                owner_of_code(type(named), self._ownership) == LIBRARY
-                and attributes(named) is not objects[grows],
+                self._ownership,
             )
         )
         if mechanism.name in (None, "library_object") and is_opaque:

@@ -73,16 +73,15 @@ def is_a_backward_pass_running() -> bool:
     return any(is_a_backward_pass(*row[:2]) for _, row in core.locals_of_threads())
 
 
-def has_node(tensor: Any, wanted: object) -> bool:
-    """Whether a tensor's graph can have this node, or a saved tensor with this hook. A short graph tells."""
-    nodes: list[Any] = top_of_graph(tensor)
+def nodes_of(top: object) -> list[object] | None:
+    """The nodes of a short graph, with the hooks of its saved tensors. `None` if some cannot be read."""
+    nodes: list[Any] = top_of_graph(top)
     if not _is_whole(nodes):
-        return True
+        return None
     try:
-        hooks = [one.unpack_hook for node in nodes for one in saved_by(node) if one is not None]
+        return [*nodes, *(one.unpack_hook for node in nodes for one in saved_by(node) if one is not None)]
     except (AttributeError, RuntimeError):
-        return True
-    return any(each is wanted for each in (*nodes, *hooks))
+        return None
 
 
 def _is_whole(top: list[Any]) -> bool:

@@ -12,9 +12,9 @@ from ..._model.edges import Via
 from ..._model.sizes import format_size
 from . import registered
 from .buffers import is_autograd_node, reader_for
-from .classes import CONTAINERS, is_named
+from .classes import CONTAINERS, attributes, is_named
 from .methods import function_in
-from .owners import LIBRARY, PYTEST, USER, is_code
+from .owners import LIBRARY, PYTEST, USER, is_code, owner_of_code
 from .paths import is_table_of_parts, steps_along
 from .referrers import cycle_through_an_array
 from .roots import CONTEXT, MODULES, registry_with, target_of
@@ -202,9 +202,11 @@ def _library_object(route: Route) -> Mechanism | None:
     holders = [step.of for step in route.steps[: route.grows] if step.of is not None]
     if route.root.owner != USER:
         return None
+    is_librarys = owner_of_code(type(container), route.ownership) == LIBRARY
+    is_own_dict = attributes(container) is route.objects[route.grows]
     if route.owner == LIBRARY and holders and not any(map(is_code, holders)):
         container = holders[-1]
-    elif not route.is_librarys_class or is_a(container, CONTAINERS) or reader_for(type(container)):
+    elif not is_librarys or is_own_dict or is_a(container, CONTAINERS) or reader_for(type(container)):
         return None
     return Mechanism("library_object", f"it grows inside a library's {name_of(type(container))}")
 
@@ -240,6 +242,7 @@ _ROWS = (
     _finalizer,
     registered.log_handler,
     registered.done_callback,
+    registered.librarys_finalizer,
     registered.callback,
     _linked,
     _new_root,

@@ -8,7 +8,7 @@ import contextlib
 import gc
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..._inspection import is_a, namespace
@@ -17,10 +17,10 @@ from ..._native import core
 from ..thresholds import FEWEST_EPOCHS
 from .buffers import address_of, is_autograd_node, saved_by
 from .classes import attributes, is_named, newest_entry
-from .graphs import has_node, is_a_backward_pass_running, top_of_graph
+from .graphs import is_a_backward_pass_running, nodes_of, top_of_graph
 from .stale import HOPS_TO_DATA, has_a_graph, to_their_owners
 from .walker import MOST_SHARERS, NEAR_WORK, Reached, Tier, Walker, by_address
-from .ways import unreached
+from .ways import grouped, unreached
 
 _MOST_NODES = 1000  # reading one takes many calls into torch
 _MOST_PARTS = 200  # of one node
@@ -57,12 +57,12 @@ def through_python_nodes(
     found = [
         way._replace(block=block, hops=1) for block, node in savers.items() if (way := above.get(id(node)))
     ]
-    replaced = {each.block for each in found}
-
-    def is_credible(way: Reached) -> bool:
-        return way.block not in savers or not (way.root and way.hops) or _may_lead_to(savers[way.block], way)
-
-    return [each for each in ways if each.block not in replaced and is_credible(each)] + found
+    guessed = [each for each in ways if each.block in savers and each.root and each.hops]
+    dropped = {each.block for each in (*found, *guessed)}
+    true = _to_their_nodes(guessed, lambda block: savers[block])
+    return [each for each in ways if each.block not in dropped] + list(
+        {way.block: way for way in true + found}.values()
+    )
 
 
 def contexts_with(sites: list[list[Block]]) -> list[list[object]]:
@@ -85,9 +85,15 @@ def _is_near(way: Reached) -> bool:
     return way.root is not None and way.hops <= HOPS_TO_DATA
 
 
-def _may_lead_to(node: object, way: Reached) -> bool:
-    """No graph shows its hooks."""
-    return has_a_graph(way) and (is_a(node, dict) or has_node(way.objects[-1], node))
+def _to_their_nodes(ways: list[Reached], node_of: Callable[[Block], object]) -> list[Reached]:
+    """The ways through a graph that can have their block's node. No graph shows its tables of hooks."""
+    true: list[Reached] = []
+    for own in grouped(ways, lambda each: id(each.objects[-1])).values():
+        if has_a_graph(own[0]):
+            known = set(map(id, nodes_of(own[0].objects[-1]) or ()))
+            nodes = ((each, node_of(each.block)) for each in own)
+            true += (each for each, node in nodes if not known or id(node) in known or is_a(node, dict))
+    return true
 
 
 def _from_graphs(
@@ -99,7 +105,7 @@ def _from_graphs(
     for _ in range(MOST_SHARERS):
         found = walker.walk(as_blocks, tiers, work, blocked=blocked)[0]
         found = found if blocked else to_their_owners(walker, as_blocks, found, tiers, work)
-        true = [each for each in found if each.hops and _may_lead_to(nodes[each.block.address], each)]
+        true = _to_their_nodes([each for each in found if each.hops], lambda block: nodes[block.address])
         ways += true
         if len(true) == len(found):
             break

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 import types
+import weakref
 
 from ..._host import privacy
 from ..._inspection import bases, is_a, module_of
 from ..known import KNOWN, REGISTRIES
-from .classes import attributes, is_named, short_name
+from .classes import attributes, is_named, short_name, slots
 from .methods import function_in, uses
-from .owners import LIBRARY, PYTEST, USER
+from .owners import LIBRARY, PYTEST, USER, owner_of_code
 from .paths import Step
 from .route import CALLABLES, NEAR_AN_ENTRY, Mechanism, Route, is_cache, records_calls
 
@@ -121,6 +122,18 @@ def around_the_container(route: Route) -> Mechanism | None:
     classes = {short_name(each) for each in (*owning, *bases(type(route.named)))}
     found = (name for name, row in KNOWN.items() if classes.intersection(row.around))
     return next(map(Mechanism, found), None)
+
+
+def librarys_finalizer(route: Route) -> Mechanism | None:
+    """Nothing says who made a finalizer. It is a library's if its function is, in a module that can make one."""
+    index = route.first(lambda value: is_named(value, "weakref._Info"))
+    function = None if index is None else function_in(slots(route.objects[index]).get("func"))
+    if function is None or owner_of_code(function, route.ownership) != LIBRARY:
+        return None
+    if not any(each is weakref or each is weakref.finalize for each in list(function.__globals__.values())):
+        return None
+    name = f"{function.__module__}.{function.__qualname__}"
+    return Mechanism("librarys_finalizer", f"it is kept for a call of {name}, by weakref.finalize")
 
 
 def callback(route: Route) -> Mechanism | None:

@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..._host.ownership import Ownership
 from ..._model.edges import Edge
 from .buffers import ArrayInfo
 from .classes import attributes, is_named
@@ -36,7 +37,7 @@ class Route(NamedTuple):
     link: Edge | None  # by which the new value holds the one whose place it took
     local_class: str | None  # a class in the container that a function of the user's defines
     gain: int | None  # the entries that the container has gained since an earlier case
-    is_librarys_class: bool  # `named` is an instance of a library's class
+    ownership: Ownership
 
     def first(self, test: Callable[[object], bool]) -> int | None:
         return next((index for index, value in enumerate(self.objects) if test(value)), None)
