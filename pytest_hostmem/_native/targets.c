@@ -4,6 +4,8 @@
  */
 #include "targets.h"
 
+#include <string.h>
+
 enum { WORDS_AT_ONCE = 512, UNKNOWN_SIZE = 192, WORK_OF_A_READ = 16, LONGEST_MARKED = 1 << 18 };
 
 /* Memory that was reused is full of stale pointers, and a large block is easily hit by one. An owner points
@@ -52,25 +54,48 @@ void targets_claim(Targets *targets, Claim *claim, uint32_t owner, uint32_t hops
     targets->unclaimed--;
 }
 
-static uint64_t key_of(Pending pending) { return pending.pointer | (pending.buckets != 0); }
+/* Neighbours share an entry of `followed`, with a bit for each word, so that the table fits the caches. */
+enum { WORDS_AN_ENTRY = 32, ENTRY = WORDS_AN_ENTRY * sizeof(uintptr_t) };
+
+static uint64_t key_of(Pending pending) { return pending.pointer / ENTRY * ENTRY | (pending.buckets != 0); }
+
+static uint32_t word_of(Pending pending) { return 1u << pending.pointer % ENTRY / sizeof(uintptr_t); }
 
 static void queue(Targets *targets, Pending pending) {
-    uint64_t key = key_of(pending);
-    if (pending.pointer % sizeof pending.pointer != 0 || !heap_has(&targets->heap, pending.pointer) ||
-        map_get(&targets->followed, key) != 0)
+    if (pending.pointer % sizeof pending.pointer != 0)
         return;
-    if (!map_put(&targets->followed, key, 1) || !buffer_append(&targets->pending, &pending, sizeof pending))
+    uint32_t words = map_get(&targets->followed, key_of(pending));
+    if (words & word_of(pending))
+        return;
+    if (!map_put(&targets->followed, key_of(pending), words | word_of(pending)) ||
+        !buffer_append(&targets->pending, &pending, sizeof pending))
         targets->work_left = 0; /* so that the search does not count as finished */
 }
 
+static void unqueue(Targets *targets, Pending pending) {
+    uint32_t others = map_get(&targets->followed, key_of(pending)) & ~word_of(pending);
+    if (others == 0)
+        map_remove(&targets->followed, key_of(pending));
+    else
+        map_put(&targets->followed, key_of(pending), others);
+}
+
+void targets_avoid(Targets *targets, const void *block) {
+    Pending pending = {.pointer = (uintptr_t)block};
+    map_put(&targets->followed, key_of(pending),
+            map_get(&targets->followed, key_of(pending)) | word_of(pending));
+}
+
 void targets_queue_pointer(Targets *targets, uintptr_t pointer, uint32_t owner, uint32_t hops) {
-    queue(targets, (Pending){pointer, owner, hops, 0});
+    if (heap_has(&targets->heap, pointer))
+        queue(targets, (Pending){pointer, owner, hops, 0});
 }
 
 /* A table is its pointer and its buckets less one, in the order that Rust's compiler chose. */
 void targets_queue_table(Targets *targets, const uintptr_t pair[2], uint32_t owner, uint32_t hops) {
     uintptr_t mask = pair[0] < pair[1] ? pair[0] : pair[1], control = pair[0] ^ pair[1] ^ mask;
-    if (targets->is_glibc && mask >= 3 && mask < 1 << 28 && (mask & (mask + 1)) == 0)
+    if (targets->is_glibc && mask >= 3 && mask < 1 << 28 && (mask & (mask + 1)) == 0 &&
+        heap_has(&targets->heap, control))
         queue(targets, (Pending){control, owner, hops, (uint32_t)mask + 1});
 }
 
@@ -120,7 +145,7 @@ static bool read_words(Targets *targets, Pending from, size_t count, uint32_t mo
             continue;
         has_pointers = true;
         if (from.hops < most_hops)
-            targets_queue_pointer(targets, words[index], from.owner, from.hops + 1);
+            queue(targets, (Pending){words[index], from.owner, from.hops + 1, 0});
     }
     return has_pointers;
 }
@@ -163,27 +188,48 @@ void targets_read_range(Targets *targets, Range range, uint32_t owner) {
                    UINT32_MAX);
 }
 
+/* Drops those that are done, and puts the others together by where they point, so that fewer pages are read
+ * twice. */
+static void gather(Buffer *pending, size_t done) {
+    enum { STRETCH = 64 * KiB, STRETCHES = 1024 };
+    pending->used -= done * sizeof(Pending);
+    memmove(pending->bytes, ITEMS(*pending, Pending) + done, pending->used);
+    size_t count = COUNT(*pending, Pending);
+    Buffer gathered = {0};
+    if (count < STRETCHES || buffer_extend(&gathered, pending->used) == NULL)
+        return;
+    const Pending *items = ITEMS(*pending, Pending);
+    uint32_t starts[STRETCHES + 1] = {0};
+    for (size_t index = 0; index < count; index++)
+        starts[items[index].pointer / STRETCH % STRETCHES + 1]++;
+    for (size_t index = 0; index < STRETCHES; index++)
+        starts[index + 1] += starts[index];
+    for (size_t index = 0; index < count; index++)
+        ITEMS(gathered, Pending)[starts[items[index].pointer / STRETCH % STRETCHES]++] = items[index];
+    buffer_release(pending);
+    *pending = gathered;
+}
+
 bool targets_follow_pointers(Targets *targets, uint32_t most_hops) {
-    size_t next = 0, far = 0, most_far = most_hops == UINT32_MAX ? MOST_AT_ANY_DEPTH : MOST_FAR_BLOCKS;
-    while (next < COUNT(targets->pending, Pending) && far < most_far) {
+    Buffer *pending = &targets->pending;
+    size_t most_far = most_hops == UINT32_MAX ? MOST_AT_ANY_DEPTH : MOST_FAR_BLOCKS;
+    size_t next = 0, end_of_round = 0, far = 0;
+    while (next < COUNT(*pending, Pending) && far < most_far) {
         if (targets->unclaimed == 0 || targets->work_left <= 0)
             break;
-        Pending from = ITEMS(targets->pending, Pending)[next];
-        /* With one owner any way will do. The block that was met last mostly lies in a page that was just
-         * read.
-         */
-        if (most_hops == UINT32_MAX && from.hops > FAR) {
-            targets->pending.used -= sizeof from;
-            from = ITEMS(targets->pending, Pending)[COUNT(targets->pending, Pending)];
-        } else {
-            next++;
+        /* With one owner, the order among those that are equally far decides nothing. */
+        if (most_hops == UINT32_MAX && next == end_of_round) {
+            gather(pending, next);
+            next = 0;
+            end_of_round = COUNT(*pending, Pending);
         }
+        Pending from = ITEMS(*pending, Pending)[next++];
         far += from.hops > FAR;
         (from.buckets != 0 ? follow_table : follow_block)(targets, from, most_hops);
     }
-    bool is_finished = next == COUNT(targets->pending, Pending) && targets->work_left > 0;
-    for (; next < COUNT(targets->pending, Pending); next++) /* so that a later tier may follow them */
-        map_remove(&targets->followed, key_of(ITEMS(targets->pending, Pending)[next]));
-    targets->pending.used = 0;
+    bool is_finished = next == COUNT(*pending, Pending) && targets->work_left > 0;
+    for (; next < COUNT(*pending, Pending); next++) /* so that a later tier may follow them */
+        unqueue(targets, ITEMS(*pending, Pending)[next]);
+    pending->used = 0;
     return is_finished;
 }

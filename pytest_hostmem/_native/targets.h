@@ -47,14 +47,15 @@ Claim *targets_hit(Targets *targets, uintptr_t address);
 bool targets_is_believed(Targets *targets, const Claim *claim, uintptr_t pointer);
 void targets_claim(Targets *targets, Claim *claim, uint32_t owner, uint32_t hops);
 
+void targets_avoid(Targets *targets, const void *block); /* no pointer to it is followed */
+
 /* These queue a word of an extension's object, a hash table that its words may describe, and all the pointers
  * in a library's globals. */
 void targets_queue_pointer(Targets *targets, uintptr_t pointer, uint32_t owner, uint32_t hops);
 void targets_queue_table(Targets *targets, const uintptr_t pair[2], uint32_t owner, uint32_t hops);
 void targets_read_range(Targets *targets, Range range, uint32_t owner);
 
-/* Follows all that are queued, the nearest first unless `most_hops` is UINT32_MAX. Returns whether it came to
- * their end. */
+/* Follows all that are queued, the nearest first. Returns whether it came to their end. */
 bool targets_follow_pointers(Targets *targets, uint32_t most_hops);
 
 #endif

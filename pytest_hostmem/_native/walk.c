@@ -297,8 +297,8 @@ static bool walk_tiers(Walk *walk, PyObject *tiers, PyObject *blocked) {
     for (Py_ssize_t index = 0; index < PyList_GET_SIZE(blocked); index++)
         walk->has_failed |= !map_put(&walk->seen, (uintptr_t)PyList_GET_ITEM(blocked, index), MET);
     /* Extensions cache these, as decimal's context does. They lead to dead frames, full of stale pointers. */
-    map_put(&walk->targets.followed, (uintptr_t)PyThreadState_Get(), 1);
-    map_put(&walk->targets.followed, (uintptr_t)PyInterpreterState_Get(), 1);
+    targets_avoid(&walk->targets, PyThreadState_Get());
+    targets_avoid(&walk->targets, PyInterpreterState_Get());
     for (Py_ssize_t index = 0; index < PyList_GET_SIZE(tiers) && walk->targets.unclaimed > 0; index++) {
         PyObject *roots;
         unsigned most_hops;
