@@ -17,7 +17,7 @@ from ..._native import core
 from ..thresholds import FEWEST_EPOCHS
 from .buffers import address_of, is_autograd_node, saved_by
 from .classes import attributes, is_named, newest_entry
-from .graphs import is_a_backward_pass_running, nodes_of, top_of_graph
+from .graphs import is_a_backward_pass_running, nodes_of, top_of_graph, tops_of_graphs
 from .stale import HOPS_TO_DATA, has_a_graph, to_their_owners
 from .walker import MOST_SHARERS, NEAR_WORK, Reached, Tier, Walker, by_address
 from .ways import grouped, unreached
@@ -102,16 +102,21 @@ def _from_graphs(
     """The ways from the user's roots to the nodes. One that a graph's own edges refute is walked again, around it."""
     ways: list[Reached] = []
     blocked: list[object] = []
+
+    def node_of(block: Block) -> object:
+        return nodes[block.address]
+
     for _ in range(MOST_SHARERS):
         found = walker.walk(as_blocks, tiers, work, blocked=blocked)[0]
         found = found if blocked else to_their_owners(walker, as_blocks, found, tiers, work)
-        true = _to_their_nodes([each for each in found if each.hops], lambda block: nodes[block.address])
-        ways += true
+        true = _to_their_nodes([each for each in found if each.hops], node_of)
+        ways, as_blocks = ways + true, unreached(as_blocks, true)
         if len(true) == len(found):
             break
-        as_blocks = unreached(as_blocks, true)
         blocked += (each.objects[-1] for each in found if each.block in as_blocks)
-    return ways
+    # Another native object of the user's may have used up the walk before it came as deep as the nodes.
+    rest = walker.through(as_blocks, tops_of_graphs(), tiers) if as_blocks else []
+    return ways + _to_their_nodes([each for each in rest if each.root and each.hops], node_of)
 
 
 def _savers(blocks: list[Block], nodes: list[object]) -> Iterator[tuple[Block, object]]:

@@ -246,6 +246,7 @@ class BlockSearch:
     ) -> list[Reached]:
         """The ways through the container that has most of them, if that would spoil the cure."""
         reached = self.walker.walk(sorted(each.block for each in ways), tiers, work, blocked=blocked)[0]
+        reached = around_stale_tensors(self.walker, reached, tiers, work, blocked)
         again = max(by_container(credible_beside(ways, reached)).values(), key=bytes_of, default=[])
         # A variable with the latest value alone keeps nothing from piling up.
         is_enough = bytes_of(again) > (1 - MOST_OF_IT) * bytes_of(ways) and epochs_of(again) >= min(
@@ -284,17 +285,7 @@ class BlockSearch:
     def _behind_what_was_handed_over(self, blocks: list[Block], tiers: list[Tier]) -> list[Reached]:
         """The user's objects and graphs are followed as far when a library keeps them as when the user does."""
         files = {frame.file for block in blocks for frame in block.stack.frames}
-        behind = self.walker.from_objects(blocks, [*self._roots.instances_from(files), *tops_of_graphs()])
-        tops = sorted({id(each.objects[0]) for each in behind})
-        as_blocks = [blocks[0]._replace(address=top, size=1) for top in tops]
-        above = self.walker.walk(as_blocks, tiers, FULL_WORK)[0] if tops else []
-        ways = {each.block.address: each for each in above if not each.hops}
-        return [
-            each._replace(root=way.root, objects=way.objects + each.objects[1:])
-            if (way := ways.get(id(each.objects[0])))
-            else each
-            for each in behind
-        ]
+        return self.walker.through(blocks, [*self._roots.instances_from(files), *tops_of_graphs()], tiers)
 
 
 class _Paths:

@@ -186,23 +186,25 @@ def _has_more_of_the_graph(way: Reached, other: Reached) -> bool:
     return len(own) > len(others) or any(each is top for top in others[:1] for each in own[1:])
 
 
-def around_stale_tensors(walker: Walker, ways: list[Reached], tiers: list[Tier], work: int) -> list[Reached]:
+def around_stale_tensors(
+    walker: Walker, ways: list[Reached], tiers: list[Tier], work: int, blocked: Sequence[object] = ()
+) -> list[Reached]:
     """An input, a parameter or a handle can have a stale pointer into a graph, and one graph into another."""
-    blocked: dict[int, Reached] = {}
+    astray: dict[int, Reached] = {}
     for _ in range(_MOST_DETOURS):
         if not (
             stale := {each.block: each for each in (*filter(_is_beyond_a_handle, ways), *_refuted(ways))}
         ):
             break
-        blocked |= {id(_top(each)): each for each in stale.values()}
-        ends = list(map(_top, blocked.values()))
+        astray |= {id(_top(each)): each for each in stale.values()}
+        ends = list(map(_top, astray.values()))
         # All handles lead to the same allocator, and would take a detour each.
         handles = {id(type(each)): type(each) for each in ends if is_named(each, *_HANDLES)}
         walker = walker._replace(stops=(*walker.stops, *handles.values()))
         # The walk cannot come to what a blocked tensor does have.
-        own = {each.block: each for way in blocked.values() for each in _saved(way, list(stale))}
+        own = {each.block: each for way in astray.values() for each in _saved(way, list(stale))}
         ways = [each for each in ways if each.block not in stale] + list(own.values())
-        ways += walker.walk(unreached(list(stale), ways), tiers, work, blocked=ends)[0]
+        ways += walker.walk(unreached(list(stale), ways), tiers, work, blocked=[*blocked, *ends])[0]
     return ways
 
 

@@ -93,6 +93,22 @@ class Walker(NamedTuple):
         tier = Tier([Root(FROM_C, each, "") for each in objects])
         return [each._replace(root=None) for each in self.walk(blocks, [tier], work)[0]]
 
+    def through(
+        self, blocks: Sequence[Block], objects: Sequence[object], tiers: Sequence[Tier]
+    ) -> list[Reached]:
+        """Follows only these objects' native pointers. Then it finds their roots, by Python's references."""
+        behind = self.from_objects(blocks, objects)
+        tops = sorted({id(each.objects[0]) for each in behind})
+        as_blocks = [blocks[0]._replace(address=top, size=1) for top in tops]
+        above = self.walk(as_blocks, [tier._replace(most_hops=0) for tier in tiers], FULL_WORK)[0]
+        ways = {each.block.address: each for each in above if not each.hops}
+        return [
+            each._replace(root=way.root, objects=way.objects + each.objects[1:])
+            if (way := ways.get(id(each.objects[0])))
+            else each
+            for each in behind
+        ]
+
     def from_globals(
         self, blocks: Sequence[Block], roots: Sequence[tuple[int, int]]
     ) -> tuple[list[int | None], bool]:
