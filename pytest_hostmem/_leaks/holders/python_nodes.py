@@ -18,11 +18,13 @@ from ..thresholds import FEWEST_EPOCHS
 from .buffers import address_of, is_autograd_node, saved_by
 from .classes import attributes, is_named, newest_entry
 from .graphs import is_a_backward_pass_running, nodes_of, top_of_graph, tops_of_graphs
+from .roots import FROM_C, Root
 from .stale import HOPS_TO_DATA, has_a_graph, to_their_owners
 from .walker import MOST_SHARERS, NEAR_WORK, Reached, Tier, Walker, by_address
 from .ways import grouped, unreached
 
 _MOST_NODES = 1000  # reading one takes many calls into torch
+_HOPS_TO_HOOKS = 3  # the node, its vector of hooks, and the hook
 _MOST_PARTS = 200  # of one node
 
 
@@ -36,11 +38,8 @@ def through_python_nodes(
     if not (unsure := sorted(unreached(blocks, [each for each in ways if each.root and not each.hops]))):
         return ways
     savers = dict(_savers(unsure, _python_nodes(fewest)))
-    if tables := _tables_of_hooks(fewest):
-        behind = walker.from_objects(
-            unreached(unsure, [each for each in ways if _is_near(each)]), tables, work
-        )
-        savers = {each.block: each.objects[0] for each in behind if each.hops <= HOPS_TO_DATA} | savers
+    far = unreached(unsure, [each for each in ways if each.root and each.hops <= HOPS_TO_DATA])
+    savers = _behind_hooks(walker, far, work, fewest) | savers
     if not savers:
         return ways
     nodes = {id(node): node for node in savers.values()}
@@ -59,7 +58,7 @@ def through_python_nodes(
     ]
     guessed = [each for each in ways if each.block in savers and each.root and each.hops]
     dropped = {each.block for each in (*found, *guessed)}
-    true = _to_their_nodes(guessed, lambda block: savers[block])
+    true = _to_their_nodes(walker, guessed, lambda block: savers[block])
     return [each for each in ways if each.block not in dropped] + list(
         {way.block: way for way in true + found}.values()
     )
@@ -81,18 +80,22 @@ def has_been_used(context: object) -> bool:
     return False
 
 
-def _is_near(way: Reached) -> bool:
-    return way.root is not None and way.hops <= HOPS_TO_DATA
-
-
-def _to_their_nodes(ways: list[Reached], node_of: Callable[[Block], object]) -> list[Reached]:
-    """The ways through a graph that can have their block's node. No graph shows its tables of hooks."""
+def _to_their_nodes(walker: Walker, ways: list[Reached], node_of: Callable[[Block], object]) -> list[Reached]:
+    """The ways through a graph that can have their block's node. A short graph tells."""
     true: list[Reached] = []
     for own in grouped(ways, lambda each: id(each.objects[-1])).values():
-        if has_a_graph(own[0]):
-            known = set(map(id, nodes_of(own[0].objects[-1]) or ()))
-            nodes = ((each, node_of(each.block)) for each in own)
-            true += (each for each, node in nodes if not known or id(node) in known or is_a(node, dict))
+        if not has_a_graph(own[0]):
+            continue
+        if (nodes := nodes_of(own[0].objects[-1])) is None:
+            true += own
+            continue
+        # No node shows its tables of hooks, but each is only a few pointers away from its own.
+        tables = {id(node) for each in own if is_a(node := node_of(each.block), dict)}
+        as_blocks = [own[0].block._replace(address=each, size=1) for each in sorted(tables)]
+        tier = Tier([Root(FROM_C, each, "") for each in nodes if is_autograd_node(each)], _HOPS_TO_HOOKS)
+        near = (each for each in walker.walk(as_blocks, [tier])[0] if each.hops == _HOPS_TO_HOOKS)
+        known = {*map(id, nodes), *(each.block.address for each in near)}
+        true += (each for each in own if id(node_of(each.block)) in known)
     return true
 
 
@@ -109,14 +112,14 @@ def _from_graphs(
     for _ in range(MOST_SHARERS):
         found = walker.walk(as_blocks, tiers, work, blocked=blocked)[0]
         found = found if blocked else to_their_owners(walker, as_blocks, found, tiers, work)
-        true = _to_their_nodes([each for each in found if each.hops], node_of)
+        true = _to_their_nodes(walker, [each for each in found if each.hops], node_of)
         ways, as_blocks = ways + true, unreached(as_blocks, true)
         if len(true) == len(found):
             break
         blocked += (each.objects[-1] for each in found if each.block in as_blocks)
     # Another native object of the user's may have used up the walk before it came as deep as the nodes.
     rest = walker.through(as_blocks, tops_of_graphs(), tiers) if as_blocks else []
-    return ways + _to_their_nodes([each for each in rest if each.root and each.hops], node_of)
+    return ways + _to_their_nodes(walker, [each for each in rest if each.root and each.hops], node_of)
 
 
 def _savers(blocks: list[Block], nodes: list[object]) -> Iterator[tuple[Block, object]]:
@@ -158,6 +161,13 @@ def _inside(part: Any) -> Iterable[object]:
             return [*saved_by(part), attributes(part)]
         return [attributes(part)]
     return ()
+
+
+def _behind_hooks(walker: Walker, blocks: list[Block], work: int, fewest: int) -> dict[Block, object]:
+    """Each of the blocks that a hook keeps, with that hook's table."""
+    tables = _tables_of_hooks(fewest) if blocks else []
+    behind = walker.from_objects(blocks, tables, work) if tables else []
+    return {each.block: each.objects[0] for each in behind if each.hops <= HOPS_TO_DATA}
 
 
 def _tables_of_hooks(fewest: int) -> list[object]:

@@ -28,6 +28,7 @@ from .stale import (
     credible,
     credible_beside,
     has_a_graph,
+    is_native_alone,
     is_unconfirmed,
     is_users,
     may_be_saved,
@@ -273,7 +274,7 @@ class BlockSearch:
         return [
             owners[id(each.objects[0])]._replace(block=each.block, hops=each.hops)
             for each in behind
-            if len(each.objects) == 1
+            if is_native_alone(each)
         ]
 
     def _behind_the_unrooted(self, blocks: list[Block], reached: list[Reached]) -> list[Reached]:

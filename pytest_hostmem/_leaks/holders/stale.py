@@ -79,7 +79,7 @@ def to_their_owners(
     def alone(way: Reached) -> list[Reached]:
         from_its_end = tiers[0]._replace(roots=[Root(FROM_C, way.objects[-1], "")])
         own = walker.walk(blocks, [from_its_end], work)[0]
-        native = (each for each in own if all(map(is_autograd_node, each.objects[1:])))
+        native = filter(is_native_alone, own)
         return _unrefuted([way._replace(block=each.block, hops=each.hops) for each in native])
 
     ways = around_stale_tensors(walker, ways, tiers, work)
@@ -100,6 +100,11 @@ def to_their_owners(
     best = {each.block: each for each in max(map(alone, leaders[:_MOST_RIVALS]), key=bytes_of, default=[])}
     rest = [best[block] for block in unreached(list(best), ways)] if is_cut_short else []
     return [best.get(each.block, each) if each.hops else each for each in ways] + rest
+
+
+def is_native_alone(way: Reached) -> bool:
+    """Whether only native pointers lead on from its first object. Reading a graph gives its nodes Python objects."""
+    return all(map(is_autograd_node, way.objects[1:]))
 
 
 def _hidden_rivals(walker: Walker, ways: list[Reached], tier: Tier, work: int) -> list[Reached]:
