@@ -8,7 +8,7 @@ from harness import MiB, Suite, about
 
 from pytest_hostmem._leaks.holders.owners import USER
 from pytest_hostmem._leaks.holders.roots import Root
-from pytest_hostmem._leaks.holders.stale import credible
+from pytest_hostmem._leaks.holders.stale import credible, lost_objects
 from pytest_hostmem._leaks.holders.walker import Reached
 from pytest_hostmem._model.allocations import Block
 from pytest_hostmem._model.edges import Edge, Via
@@ -66,6 +66,15 @@ def test_native_objects_that_use_up_one_walk_between_them_are_each_followed(suit
     """)
     finding = suite.measure().finding("growth")
     assert (finding["holders"], finding["frees"]) == (["test_it.CONNECTIONS[5]"], about(24 * MiB))
+
+
+def test_only_many_objects_without_a_root_are_followed_far():
+    def ways(ends, hops):
+        return [Reached(Block(n, 1, 1, 0, 0, 0, None), None, [end], hops) for n, end in enumerate(ends)]
+
+    many, lone = ways([bytearray() for _ in range(3)], 2), ways([{}] * 3, 2)
+    typed = ways([[]], 0)
+    assert lost_objects([*many, *lone, *typed]) == [*many, *typed]
 
 
 def test_a_pointer_to_freed_memory_does_not_lead_to_the_searchs_own_list(suite):

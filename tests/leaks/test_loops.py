@@ -422,6 +422,14 @@ def test_graphs_are_found_and_activations_are_not(suite):
             for _ in range(1500):
                 total += net(torch.randn(64, 32)).tanh().mean()
 
+        def test_carried_state():
+            cell, total = torch.nn.Linear(256, 256), torch.zeros(512, 256)
+            for _ in range(60):
+                latest = cell(total).tanh()
+                total = latest  # carried
+                assert total.isfinite().all()
+                del latest
+
         def test_sum_of_losses():
             net = torch.nn.Linear(32, 256)
             total = sum(net(torch.randn(512, 32)).tanh().mean() for _ in range(60))
@@ -467,8 +475,11 @@ def test_graphs_are_found_and_activations_are_not(suite):
     found = {each["subject"].partition("::")[2]: each["holder"] for each in result.findings("accumulation")}
     assert result.finding("accumulation", cause="cycle")["subject"].endswith("during_backward")
     del found["test_garbage_that_goes_during_backward"]
+    carried = result.finding("accumulation", subject="test_it.py::test_carried_state")
+    assert carried["stored_at"]["line"] == suite.line_of("# carried")
     assert found == dict.fromkeys(
-        ["test_running_loss", "test_running_loss_of_small_batches"], "local total.grad_fn"
+        ["test_running_loss", "test_running_loss_of_small_batches", "test_carried_state"],
+        "local total.grad_fn",
     ) | dict.fromkeys(
         ["test_sum_of_losses", "test_losses_in_a_comprehension"], "local <unfinished result>.grad_fn"
     )

@@ -31,6 +31,7 @@ from .stale import (
     is_native_alone,
     is_unconfirmed,
     is_users,
+    lost_objects,
     may_be_saved,
     to_their_owners,
 )
@@ -279,7 +280,7 @@ class BlockSearch:
 
     def _behind_the_unrooted(self, blocks: list[Block], reached: list[Reached]) -> list[Reached]:
         """They are the leak, so all that they lead to is theirs, such as a tensor's graph."""
-        ends = {id(each.objects[-1]): each.objects[-1] for each in reached if each.root is None}
+        ends = {id(each.objects[-1]): each.objects[-1] for each in lost_objects(reached)}
         rest = unreached(blocks, reached)
         return self.walker.from_objects(rest, list(ends.values()), FULL_WORK) if ends and rest else []
 

@@ -232,6 +232,16 @@ def is_unconfirmed(way: Reached) -> bool:
     return bool(way.hops and way.root.owner == LIBRARY)
 
 
+def lost_objects(ways: list[Reached]) -> list[Reached]:
+    """The ways without a root that are a leak's. A leak has many objects, and a lone one's pointer may be stale."""
+    kinds = grouped((each for each in ways if each.root is None), lambda each: id(type(each.objects[-1])))
+    lost = []
+    for own in kinds.values():
+        is_a_leak = len(set(map(_end, own))) >= FEWEST_EPOCHS or is_of_a_graph(own[0].objects[-1])
+        lost += (each for each in own if is_a_leak or not each.hops)
+    return lost
+
+
 def may_be_saved(way: Reached) -> bool:
     """A saved tensor or storage keeps its Python object, without a root. Our reading of a graph makes such objects."""
     return way.root is None and is_named(way.objects[0], "torch.Tensor", "torch.UntypedStorage")
