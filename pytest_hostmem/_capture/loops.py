@@ -101,6 +101,11 @@ class Loops:
 
     def _measure_step(self, window: Window, loop: Loop, *, is_last: bool) -> None:
         loop.on_step(partial(self._level, window), window.request.step_growth, is_last=is_last)
+        if loop.steps and window.request.step_growth is not None:
+            loop.steps.note_files(self._outside.files.kept_alive())
+            # The next step would reuse what our code has just freed, and nothing would see that.
+            self._tracker.drop_pythons_caches()
+            loop.steps.set_aside += self._tracker.take_free_objects()
         self._after_step(window)
 
     def _enter(self, work: Callable[[Loop], None]) -> None:

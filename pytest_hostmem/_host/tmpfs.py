@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .._model.accuracy import SMALLEST_STEP
+from .._model.records import ends_with_its_users
 from . import system
 from .mounts import mount_of
 
@@ -33,6 +34,7 @@ class TmpfsFiles:
         self._used = self._read_use()
         self._sizes = self._list()
         self._written = _bytes_written()
+        self._kept: tuple[int, dict[str, int]] = 0, {}  # the use of the file systems at that listing
 
     def _read_use(self) -> int:
         used = 0
@@ -56,6 +58,18 @@ class TmpfsFiles:
         earlier, self._written = self._written, _bytes_written()
         changes = {path: self._sizes.get(path, 0) - before.get(path, 0) for path in {*before, *self._sizes}}
         return {path: change for path, change in changes.items() if change}, self._written - earlier
+
+    def kept_alive(self) -> dict[str, int]:
+        """The sizes of the files that this process maps or has open, and that end with their users."""
+        if (used := self._read_use()) != self._kept[0]:
+            views = (each for device in self._devices for each in _views(_read_maps(), device))
+            named = {
+                each.path: len(each.addresses)
+                for each in views
+                if each.path and ends_with_its_users(each.path)
+            }
+            self._kept = used, named | dict(self._unlinked())
+        return self._kept[1]
 
     def mappings(self) -> dict[str, list[range]]:
         """The addresses at which this process maps each file."""

@@ -11,8 +11,16 @@ LIBRARY = """
         kept.append([float(j) for j in range(100)])
 """
 
+TRAINING = """
+    from pytest_hostmem import steps
+    from test_it import KEPT, MiB, np
+
+    for _ in steps(range(30)):
+        KEPT.append(np.ones(MiB // 8, np.uint8))
+"""
+
 STEPS = """
-    import collections, gc, threading
+    import collections, gc, mmap, os, tempfile, threading
     import library
     from pytest_hostmem import steps
 
@@ -97,6 +105,32 @@ STEPS = """
             for size in (3, 4, 5) * 20:
                 tuple(each for each in range(size))
 
+    def test_queue_that_is_fed_too_fast():
+        queue = collections.deque()
+        for _ in steps(range(60)):
+            queue.extend(np.ones(MiB // 8, np.uint8) for _ in range(2))
+            queue.popleft()
+
+    def test_module_that_loops():
+        import training
+
+    def shared():
+        with tempfile.TemporaryFile(dir="/dev/shm") as file:
+            os.posix_fallocate(file.fileno(), 0, MiB // 4)
+            return mmap.mmap(file.fileno(), 0)
+
+    def test_shared_memory():
+        batches = [shared() for _ in steps(range(30))]
+
+    def test_clean_shared_memory():
+        recent = collections.deque(maxlen=4)
+        for n in steps(range(30)):
+            recent.extend(shared() for _ in range(1 + n % 2))
+
+    def test_dicts():
+        for n in steps(range(30)):
+            KEPT.extend({"n": n} for _ in range(15))
+
     def test_tuples():
         for n in steps(range(30)):
             KEPT.extend((None, n, None) for _ in range(60))
@@ -116,7 +150,10 @@ KEPT_A_STEP = {
     "small": 4100,
     "beside_a_cache": 4100,
     "collected_afterwards": 4100,
-    "tuples": 4300,
+    "tuples": 4000,
+    "dicts": 2900,
+    "queue_that_is_fed_too_fast": MiB // 8,
+    "module_that_loops": MiB // 8,
     "one_value": MiB // 8,
     "break": MiB // 8,
     "nested": MiB // 2,
@@ -129,6 +166,7 @@ def run(tmp_path_factory):
     suite = Suite(tmp_path_factory.mktemp("steps"))
     suite.write(LIBRARY, "site-packages/library.py")
     suite.write(STEPS)
+    suite.write(TRAINING, "training.py")
     return suite.measure(env={"PYTHONPATH": str(suite.path / "site-packages")})
 
 
@@ -137,7 +175,13 @@ def test_a_broken_budget_is_one_finding_with_its_holder(run, name):
     (finding,) = run.findings(subject=f"test_it.py::test_{name}")
     assert (finding["budget"], finding["failed"]) == ("step_growth", True)
     assert finding["bytes"] == about(KEPT_A_STEP[name])
-    assert finding["holder"].startswith(("test_it.KEPT[", "local results[", "local past")), finding["message"]
+    holders = ("test_it.KEPT[", "training.KEPT[", "local results[", "local past", "local queue[")
+    assert finding["holder"].startswith(holders), finding["message"]
+
+
+def test_shared_memory_that_piles_up_breaks_the_budget_too(run):
+    (finding,) = run.findings(subject="test_it.py::test_shared_memory")
+    assert (finding["memory"], finding["bytes"], finding["failed"]) == ("tmpfs", MiB // 4, True)
 
 
 def test_the_clean_twins_pass(run):

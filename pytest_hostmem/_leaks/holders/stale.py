@@ -235,7 +235,7 @@ def is_unconfirmed(way: Reached) -> bool:
 def lost_objects(ways: list[Reached]) -> list[Reached]:
     """The ways without a root that are a leak's. A leak has many objects, and a lone one's pointer may be stale."""
     kinds = grouped((each for each in ways if each.root is None), lambda each: id(type(each.objects[-1])))
-    lost = []
+    lost: list[Reached] = []
     for own in kinds.values():
         is_a_leak = len(set(map(_end, own))) >= FEWEST_EPOCHS or is_of_a_graph(own[0].objects[-1])
         lost += (each for each in own if is_a_leak or not each.hops)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import struct
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -102,6 +103,7 @@ class Slices:
         self.piles: dict[Hashable, Pile] = {}
         self.now = tracker.slice
         self.count = 0
+        self.has_steps = False
         self._tracker = tracker
         self._ownership = ownership
         self._by_stack: dict[tuple[int, int], Pile | None] = {}
@@ -159,7 +161,11 @@ class Slices:
         call = without_offsets(frame for frame in stack.frames if is_users(frame.file))
         if not (call or any(is_users(frame.file) for frame in stack.running)):
             return None
-        if any(frame.file.startswith("<frozen importlib") for frame in stack.frames):
+        # A module of the user's may build a table as it loads. That counts only where steps are marked.
+        beneath = itertools.takewhile(
+            lambda frame: not (self.has_steps and is_users(frame.file)), stack.frames
+        )
+        if any(frame.file.startswith("<frozen importlib") for frame in beneath):
             return None
         way = () if call and kind % KINDS_A_MEMORY in SAMPLED else without_offsets(stack.frames)
         return self.piles.setdefault((call, way, kind), Pile(stack, call or way, kind))

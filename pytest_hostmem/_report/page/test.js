@@ -181,7 +181,8 @@ function stepChart({ steps, budgets }) {
   );
   const kept = memories
     .filter(({ key }) => growth[key] > 0)
-    .map(({ key }) => `${size(growth[key])} of ${memoryName(key)} memory`);
+    .map(({ key }) => `${size(growth[key])} of ${memoryName(key)} memory`)
+    .concat(growth.tmpfs ? [`${size(growth.tmpfs)} of shared memory`] : []);
   return [
     plot,
     note(

@@ -15,6 +15,10 @@ from .words import Words, at, case_name, some_of
 
 _MOST_SWEEPS = 3
 _MOST_ROLES = 4
+_IN_SHARED_MEMORY = "  it is shared memory, as of a DataLoader's batches or of share_memory_()"
+_FOR_SHARED_MEMORY = (
+    "Drop each such tensor in its step. A view keeps all of it, so clone() the part that you keep."
+)
 _FOR_JOBS = "Have those processes drop what each step leaves in them. A longer loop would show its holder."
 
 
@@ -54,6 +58,8 @@ def over_step_budget(verdict: Verdict, evidence: OverSteps) -> Words:
     pile = next((each for each in steps.kept if each.memory == verdict.memory), None)
     where = " in its child processes" * (verdict.memory == "children")
     headline = f"keeps {what} a step{where}, on average over {counted}: {over(evidence.check)}"
+    if verdict.memory == "tmpfs":
+        return Words([headline, _IN_SHARED_MEMORY], _FOR_SHARED_MEMORY)
     if pile is None:
         return Words(children_words(evidence.test, headline).lines, _FOR_JOBS) if where else Words([headline])
     lines, remedy = why_it_piles_up(PiledUp(evidence.test, pile, diagnosis_of(evidence.test, pile)))
