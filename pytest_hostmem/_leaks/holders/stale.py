@@ -86,7 +86,7 @@ def to_their_owners(
     ends = grouped((each for each in ways if each.hops), _end).values()
     ranked = sorted(ends, key=lambda own: (-epochs_of(own), -bytes_of(own)))[:_MOST_RIVALS]
     rivals = [own[0] for own in ranked] + _hidden_rivals(walker, ways, tiers[0], work)
-    if len(ways) < len(blocks):
+    if len(ways) < len(blocks) or any(way.hops > HOPS_TO_DATA and not has_a_graph(way) for way in rivals):
         met = set(map(_end, rivals))
         unmet = (root for root in tiers[0].roots if id(root.value) not in met)
         graphs = [root for root in unmet if (info := info_of(root.value)) and info.has_graph]
@@ -97,9 +97,19 @@ def to_their_owners(
     if not is_cut_short and (len(rivals) < 2 or epochs_of(ranked[0]) < 2):
         return ways
     leaders = [way for way in rivals if not any(_has_more_of_the_graph(each, way) for each in rivals)]
-    best = {each.block: each for each in max(map(alone, leaders[:_MOST_RIVALS]), key=bytes_of, default=[])}
+    leaders.sort(key=has_a_graph, reverse=True)
+    best = {each.block: each for each in _owners(list(map(alone, leaders[:_MOST_RIVALS])))}
     rest = [best[block] for block in unreached(list(best), ways)] if is_cut_short else []
     return [best.get(each.block, each) if each.hops else each for each in ways] + rest
+
+
+def _owners(reaches: list[list[Reached]]) -> list[Reached]:
+    """What has nodes of its own, as a DDP module does, reaches a whole graph by one stale pointer in them."""
+    widest = max(reaches, key=bytes_of, default=[])
+    blocks = [each.block for each in widest]
+    graphs = (own for own in reaches if own and has_a_graph(own[0]))
+    owners = (own for own in graphs if is_most_of([each.block for each in own], blocks))
+    return max(owners, key=bytes_of, default=widest)
 
 
 def is_native_alone(way: Reached) -> bool:
