@@ -170,6 +170,8 @@ __attribute__((noinline)) static void sample(Sampler *sampler, void *address, si
     Block block = {.address = (uintptr_t)address, .size = size, .weight = weight_of(sampler, (int64_t)size)};
     if (has_restarted) /* after the finest interval every block is certain, and none would end it */
         begin_anywhere(&self.blocks);
+    if (is_warming_up) /* nor would a certain block let it double */
+        begin_anywhere(sampler);
     block.weight = thinned_in_imports(block.weight);
     block.kind = sampler == &hooks_objects ? OBJECT : SAMPLE;
     if (address != NULL && block.weight > 0 && size > 0)

@@ -297,8 +297,10 @@ bool python_frames_are_importing(bool is_direct) {
     _PyInterpreterFrame frame;
     Function function;
     is_remote = false;
-    for (const _PyInterpreterFrame *next = innermost_frame(python_thread_state());
-         fetch(&frame, next, offsetof(_PyInterpreterFrame, localsplus)); next = frame.previous) {
+    const _PyInterpreterFrame *next = innermost_frame(python_thread_state());
+    for (size_t steps = 0; steps < DEEPEST && fetch(&frame, next, offsetof(_PyInterpreterFrame, localsplus));
+         steps++) {
+        next = frame.previous;
         if (IS_SHIM(frame))
             continue;
         if (!fetch_function(CODE_OF(frame), &function) || spells(function.name, PLUGGYS_CALLER))

@@ -7,17 +7,16 @@ typedef struct {
 } Local;
 
 #ifdef KNOWS_FRAMES
-static bool is_among(const _PyInterpreterFrame *frame, PyObject *frames) {
-    for (Py_ssize_t index = 0; index < PyList_GET_SIZE(frames); index++)
-        if (PyList_GET_ITEM(frames, index) == (PyObject *)frame->frame_obj)
-            return true;
-    return false;
+static bool is_at(const _PyInterpreterFrame *frame, PyObject *frames, Py_ssize_t index) {
+    return index < PyList_GET_SIZE(frames) && PyList_GET_ITEM(frames, index) == (PyObject *)frame->frame_obj;
 }
 
-/* Of the listed frames, or of all if there is no list. */
+/* Of the listed frames, which begin with the innermost, or of all if there is no list. */
 static void copy_locals(Buffer *locals, const PyThreadState *thread, PyObject *frames) {
+    Py_ssize_t found = 0;
     for (const _PyInterpreterFrame *frame = INNERMOST_OF(thread); frame; frame = frame->previous) {
-        bool is_wanted = !IS_SHIM(*frame) && (frames == NULL || is_among(frame, frames));
+        bool is_wanted = !IS_SHIM(*frame) && (frames == NULL || is_at(frame, frames, found));
+        found += is_wanted;
         const PyCodeObject *code = is_wanted ? CODE_OF(*frame) : NULL;
         for (int index = 0; code != NULL && index < code->co_nlocalsplus; index++) {
             Local local = {thread->thread_id, code->co_filename, code->co_name,

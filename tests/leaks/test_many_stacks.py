@@ -5,16 +5,18 @@ import re
 import pytest
 from harness import Suite, about
 
-# Each of its small blocks comes by a deep stack of its own.
+# Each of its small blocks comes by a deep stack of its own, and no smaller object comes between them.
 COMPILER = """
+    import itertools
+
     def left(way, depth):
-        return (left if way & 1 else right)(way >> 1, depth - 1) if depth else bytes(400)
+        return way[depth % 16](way, depth - 1) if depth else bytes(400)
 
     def right(way, depth):
-        return (left if way & 1 else right)(way >> 1, depth - 1) if depth else bytes(400)
+        return way[depth % 16](way, depth - 1) if depth else bytes(400)
 
     def work():
-        for way in range(60_000):
+        for way in itertools.product((left, right), repeat=16):
             left(way, 120)
 """
 
@@ -47,6 +49,21 @@ TESTS = """
                 compiler.work()
             KEPT.append(bytes(size))
         np.ones(8 * MiB, np.uint8)
+
+    @pytest.mark.hostmem(retained="4 KiB")
+    def test_deep():
+        import sys, time
+
+        def seconds_at(depth):
+            if depth:
+                return seconds_at(depth - 1)
+            began = time.thread_time()
+            for _ in range(1000):
+                bytes(400)
+            return time.thread_time() - began
+
+        sys.setrecursionlimit(100_000)
+        assert seconds_at(40_000) < 5 * seconds_at(1500)
 """
 
 
@@ -82,3 +99,7 @@ def test_a_full_table_holds_no_budget_and_large_blocks_keep_their_lines(run):
     assert test["outcome"] == "failed" and "`step_growth` budget cannot be measured" in run.out
     assert "Do the heavy setup" in run.out
     assert test["sites"][0]["code"] == "np.ones(8 * MiB, np.uint8)"
+
+
+def test_a_sample_costs_no_more_in_a_very_deep_recursion(run):
+    assert "seconds_at(40_000)" not in run.out

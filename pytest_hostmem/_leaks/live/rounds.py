@@ -17,9 +17,6 @@ from ..._model.allocations import Block, Change
 from ..._native import core
 
 _MOST_BLOCKS = 200_000  # a fifth of the tracker's table
-_FIRST_INTERVAL = (
-    32  # the first call may compile, and an interval below the smallest objects would never widen
-)
 _PACKAGE = str(Path(__file__).parents[2])
 
 
@@ -91,7 +88,7 @@ class Rounds:
         if self.calls:
             self._tracker.sample_every(1 if self._blocks < _MOST_BLOCKS else 8 * self.bytes // _MOST_BLOCKS)
         else:
-            self._tracker.sample_every(_FIRST_INTERVAL, is_warmup=True)
+            self._tracker.sample_every(1, is_warmup=True)  # the first call may compile
             self._measure()
             self._change.clear()
             self._changes.clear()
