@@ -154,12 +154,14 @@ static void save_stack(Buffer *entries, uint64_t key) {
     save_stack(entries, stack->running);
 }
 
+static uint64_t unfilled_in(const Block *block) { return block->size - MIN(block->resident, block->size); }
+
 /* No hook may run between the filling of a block and a kill, so the test's process is told what may come. */
 static void list_unfilled(Buffer *into) {
     for (Queue queue = FRESH; queue <= PARTIAL; queue++)
         for (size_t position = 0; position < blocks_queued(queue); position++) {
             const Block *block = blocks_in_queue(queue, position);
-            Unfilled entry = {block->stack, block->size - MIN(block->resident, block->size)};
+            Unfilled entry = {block->stack, unfilled_in(block)};
             if (block->window == windows_current() && block->kind != POOL && entry.rest >= LEAST_NEWS)
                 buffer_append(into, &entry, sizeof entry);
         }
@@ -304,7 +306,8 @@ void following_note_fallen(const Block *block) {
     bool has_row = ledger != NULL && is_own(block) && block->queue != YOUNG;
     if (!has_row || ledger->total >= ledger->exported || !ledger_export_fall(ledger, block->row, &change))
         return;
-    if (ledger->total >= ledger->exported + least_news()) /* the file lacks what has replaced it */
+    /* The file may lack what has replaced the block, or list it as one that may yet be filled. */
+    if (ledger->total >= ledger->exported + least_news() || unfilled_in(block) >= least_news())
         write_record();
     else if (may_write_record())
         write_file(path_of(path, ".ledger"), O_APPEND, &change, sizeof change);

@@ -22,7 +22,7 @@ void following_keep_up(void);
 /* Hold the table lock for these. */
 void following_note_added(const Block *block);
 void following_note_falling(const Block *block); /* once it is measured, and before it is taken out */
-void following_note_fallen(const Block *block);  /* once it is out of its ledger */
+void following_note_fallen(const Block *block);  /* a copy, once it is taken out */
 /* A file that outlives turns, mapped for writing. NULL if there can be none. */
 void *following_share(const char *suffix, const void *content, size_t size);
 void following_forget(bool is_intact);

@@ -50,9 +50,10 @@ static void take_out(Block *block) {
     if (running != NULL && block->window != windows_current())
         ledger_note_older_freed(running, block);
     last_words_note_freed(block);
-    if (following_is_on)
-        following_note_fallen(block);
+    Block gone = *block;
     blocks_remove(block);
+    if (following_is_on)
+        following_note_fallen(&gone);
 }
 
 /* Its first `filled` bytes are resident already. */

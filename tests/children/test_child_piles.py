@@ -340,3 +340,24 @@ def test_a_terminated_worker_has_lost_its_last_temporary_but_not_a_regrown_buffe
     """)
     result = suite.measure(env=with_startup_file(suite.path))
     assert [test["outcome"] for test in result.tests] == ["passed", "failed"], result.out
+
+
+def test_a_worker_has_not_kept_a_half_filled_block_that_it_freed(suite):
+    suite.write("""
+        import multiprocessing, time
+
+        def job():
+            half = np.zeros(200 * MiB, "u1")
+            half[: 100 * MiB] = 1
+            time.sleep(0.3)
+
+        @pytest.fixture(scope="module")
+        def pool():
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                yield pool
+
+        def test_it(pool):
+            pool.apply(job)
+    """)
+    (worker,) = suite.measure().test("test_it")["child_processes"]
+    assert worker["peak"] > 90 * 2**20 and not worker.get("kept_sites")
