@@ -65,6 +65,9 @@ def ask_again() -> None:
 def unseen(function: Callable[[], object], /) -> None:
     """Calls it. What it allocates is not recorded, and no trace function sees it."""
 
+def on_death(function: Callable[[], object], reference: object, /) -> None:
+    """For a weak reference's callback. It is like `unseen`, but does nothing where our code must not run."""
+
 def cut_slice() -> int:
     """Returns the number of the new one."""
 
@@ -195,7 +198,10 @@ def find_in_globals(
     """Two 32-bit numbers for each target, its root counted from 1 and the hops; and whether the search finished."""
 
 def own_locals(frames: list[FrameType] = ..., /) -> list[tuple[str, str, str, object]]:
-    """The file, the function, the name and the value of each: in these running frames, or in all of this thread's."""
+    """The file, the function, the name and the value of each: in these running frames, or in all of this thread's.
+
+    The frames must be in order, from the innermost.
+    """
 
 def code_of_unseen_frames() -> list[object]:
     """Of this thread's running functions, those whose frame nobody has asked for since they were called."""

@@ -38,16 +38,19 @@ static bool has_ample_stack(void) {
     return size == 0 || size >= AMPLE;
 }
 
-static bool may_run(void) {
+static bool may_interrupt(void) {
     /* torch.compile would trace our frames as the user's. */
     bool is_compiling =
         _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault;
-    return on_due != NULL && tracker_is_on && !is_compiling && !piles_is_collecting && !tracker_is_aside() &&
-           has_ample_stack();
+    return tracker_is_on && !is_compiling && has_ample_stack();
 }
 
-static int run(void) {
-    PyObject *function = Py_NewRef(on_due), *result = call_unseen(function);
+static bool may_run(void) {
+    return on_due != NULL && !piles_is_collecting && !tracker_is_aside() && may_interrupt();
+}
+
+static int run(PyObject *function) {
+    PyObject *result = call_unseen(Py_NewRef(function));
     Py_DECREF(function);
     Py_XDECREF(result);
     if (result == NULL &&
@@ -59,7 +62,7 @@ static int run(void) {
 /* If it may not run now, the next allocation asks again. */
 static int run_if_due(void *queued) {
     *(atomic_bool *)queued = false;
-    return may_run() && atomic_exchange(&piles_are_due, false) ? run() : 0;
+    return may_run() && atomic_exchange(&piles_are_due, false) ? run(on_due) : 0;
 }
 
 #if PY_VERSION_HEX >= 0x030C0000
@@ -68,7 +71,7 @@ extern int _PyEval_AddPendingCall(PyInterpreterState *, int (*)(void *), void *,
 
 static int run_on_any_thread(void *Py_UNUSED(nothing)) {
     is_queued[FOR_ANY_THREAD] = false;
-    return may_run() ? run() : 0;
+    return may_run() ? run(on_due) : 0;
 }
 
 static void wake_thread(PyThreadState *thread) {
@@ -86,7 +89,7 @@ static int run_once(PyObject *Py_UNUSED(object), PyFrameObject *Py_UNUSED(frame)
         thread->c_tracefunc = NULL;
     if (thread->c_profilefunc == run_once)
         thread->c_profilefunc = NULL;
-    return may_run() ? run() : 0;
+    return may_run() ? run(on_due) : 0;
 }
 
 static void wake_thread(PyThreadState *thread) {
@@ -151,6 +154,13 @@ FUNCTION(ask_again) {
 
 FUNCTION(unseen) { return call_unseen(arguments); }
 
+FUNCTION(on_death) {
+    PyObject *function, *reference;
+    if (!PyArg_ParseTuple(arguments, "OO", &function, &reference) || (may_interrupt() && run(function) != 0))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
 FUNCTION(cut_slice) {
     if (!tables_lock())
         return without_tables();
@@ -188,6 +198,7 @@ PyMethodDef slice_functions[] = {
     METHOD(epoch, METH_NOARGS),
     METHOD(ask_again, METH_NOARGS),
     METHOD(unseen, METH_O),
+    METHOD(on_death, METH_VARARGS),
     METHOD(cut_slice, METH_NOARGS),
     METHOD(pile, METH_VARARGS),
     METHOD(note_collection, METH_VARARGS),

@@ -56,6 +56,21 @@ SOURCE = """
 
     def test_clean_chains_that_go_at_once(): unrolled(3, keeps_loss=False)
 
+    def test_graph_goes():
+        import sys
+
+        def graph():
+            x = weight + 1
+            for _ in range(20):
+                x = Remembers.apply(x)
+            return x.sum()
+
+        graphs, seen = [graph()], []
+        sys.setprofile(lambda frame, *_: seen.append(frame.f_code.co_name))
+        graphs.clear()
+        sys.setprofile(None)
+        assert set(seen) == {"test_graph_goes"}
+
     def test_used_and_then_kept():
         seen = 0
         for _ in range(6):
@@ -119,3 +134,7 @@ def test_graphs_that_pile_up_after_their_backward_pass_are_found(result):
 
 def test_activations_and_whole_results_are_no_finding(result):
     assert [each for each in result.findings("accumulation") if "clean" in each["subject"]] == [], result.out
+
+
+def test_a_profiler_sees_none_of_our_code_as_a_followed_graph_goes(result):
+    assert result.test("test_graph_goes")["outcome"] == "passed", result.out

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from functools import partial
 from typing import Any
 
 from ..._native import core
@@ -18,12 +19,10 @@ class Contexts:
         self._pile, self._highest = pile, pile.bytes
         # A graph goes in one call of torch's. The death of one end is the last moment at which the other can be read.
         ends = [] if any(map(has_been_used, contexts)) else contexts[:1] + contexts[-1:]
-        self._ends: list[weakref.ref[Any]] = [weakref.ref(each, self._on_death) for each in ends]
+        on_death = partial(core.on_death, self.check)
+        self._ends: list[weakref.ref[Any]] = [weakref.ref(each, on_death) for each in ends]
 
     def check(self) -> None:
         self._highest = max(self._highest, self._pile.bytes)
         if any(has_been_used(each) for end in self._ends if (each := end()) is not None):
             self.used_at, self._ends = self._highest, []
-
-    def _on_death(self, _: object) -> None:
-        core.unseen(self.check)
