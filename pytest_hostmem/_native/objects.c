@@ -224,16 +224,16 @@ FUNCTION(take_free_objects) {
     return is_whole ? taken : (Py_DECREF(taken), NULL);
 }
 
-/* A tuple that is dropped would only go back to its list. */
+/* A tuple that is dropped would only go back to its list, so it is made too long for that. */
 static bool free_waiting_tuples(Py_ssize_t size) {
     for (int count = 0; count <= MOST_KEPT; count++) {
         int64_t before = hooks_objects.until_sample;
         PyObject *tuple = PyTuple_New(size);
-        if (tuple == NULL)
+        bool is_new = hooks_objects.until_sample != before;
+        if (tuple == NULL || _PyTuple_Resize(&tuple, LONGEST_KEPT_TUPLE + 1) != 0)
             return false;
-        PyObject_GC_UnTrack(tuple);
-        PyObject_GC_Del(tuple);
-        if (hooks_objects.until_sample != before)
+        Py_DECREF(tuple);
+        if (is_new)
             break;
     }
     return true;
