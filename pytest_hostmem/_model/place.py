@@ -84,6 +84,11 @@ def free_heap_in(sites: Iterable[Site]) -> int:
     return sum(site.bytes for site in sites if site.category == "allocator")
 
 
+def is_inside_a_library(site: Site) -> bool:
+    """Whether a library's own lines took most of it. The user cannot rewrite those to work in place."""
+    return 2 * sum(part.bytes for part in site.beneath if part.frames) > site.bytes
+
+
 def activations_in(sites: Sequence[Site]) -> list[Site]:
     """The layers' results, with those of operators and torch functions that run in layer after layer."""
 

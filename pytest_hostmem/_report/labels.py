@@ -83,11 +83,11 @@ class Labels:
         return line
 
 
-def wrapped(line: str, width: int) -> list[str]:
+def wrapped(line: str, width: int, hang: int | None = None) -> list[str]:
     """Wraps the line with a hanging indent. An id, a path or a size is never broken."""
     if len(line) <= width:
         return [line]
-    indent = " " * (len(line) - len(line.lstrip()) + 2)
+    indent = " " * (hang or len(line) - len(line.lstrip()) + 2)
     joined = _BEFORE_A_UNIT.sub(_NO_BREAK, line)
     rows = textwrap.wrap(
         joined, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False

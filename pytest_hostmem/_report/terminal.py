@@ -7,11 +7,11 @@ import heapq
 import itertools
 import math
 import sys
-import textwrap
 from collections.abc import Callable, Iterable
 
 from .._model.balance import Balance, Holding
 from .._model.kinds import FATAL
+from .._model.place import Place
 from .._model.records import Finding, Run
 from .._model.saving import Saving
 from .._model.sizes import MiB, format_size
@@ -67,6 +67,11 @@ class _Screen:
             return line
         (narrow,) = self._labels.narrowed([line], self.width)
         return shortened(printable(narrow), self.width)
+
+    def hanging(self, line: str, indent: int) -> list[str]:
+        """Wraps the line, with its later rows indented so far."""
+        (narrow,) = self._labels.narrowed([line], self.width)
+        return wrapped(printable(narrow), self.width, indent)
 
     def fits(self, lines: Iterable[str], most: int) -> bool:
         return self.everything or self._height(lines) <= most
@@ -154,29 +159,40 @@ def _headline(run: Run) -> str:
 
 
 def _savings(run: Run, screen: _Screen) -> list[str]:
-    """The savings' rows. If the findings leave too little room, they are cut to two rows each, from the last."""
+    """The savings' rows, each with its line and its whole cure.
+
+    If the findings leave too little room, the savings get brief, from the last. Then all but the first may go.
+    """
     if not run.savings:
         return []
     column = max(len(size_cell(0)), *(len(amount(each)) for each in run.savings))
+    header = screen.in_one_row(
+        f"{'saves':>{column}}  what to change first, and how far each alone lowers the peak"
+    )
     blocks = [_saving_rows(each, column, screen) for each in run.savings]
     note = screen.laid_out(filter(None, [peak_note(run)]))
+    more: list[str] = []
+
+    def rows() -> list[str]:
+        return [header, *itertools.chain(*blocks), *more, *note]
+
+    # Unless something has failed, the cures matter more than the largest test.
+    room = screen.room - _TEST_ROWS * any(each.failed for each in run.findings)
     for index in reversed(range(len(blocks))):
-        # Unless something has failed, the first cure matters more than the largest test.
-        for_tests = _TEST_ROWS * (index > 0 or any(each.failed for each in run.findings))
-        if not screen.fits(itertools.chain(*blocks, note), screen.room - for_tests - 1):
+        if not screen.fits(rows(), screen.room - _TEST_ROWS if index else room):
             blocks[index] = _brief_saving_rows(run.savings[index], column, screen)
-    header = f"{'saves':>{column}}  what to change first, and how far each alone lowers the peak"
-    return screen.take([screen.in_one_row(header), *itertools.chain(*blocks), *note])
+    while len(blocks) > 1 and not screen.fits(rows(), room):
+        blocks.pop()
+        more = [f"... and {plural(len(run.savings) - len(blocks), 'more saving')}: -v shows all"]
+    return screen.take(rows())
 
 
 def _brief_saving_rows(saving: Saving, column: int, screen: _Screen) -> list[str]:
+    """The line without its folders, the message's first clause, which names what the memory is, and the cure."""
     size, memory = amount(saving).rjust(column), "on the GPU, " * (saving.memory == "gpu")
-    indent = " " * (len(size) + 2)
-    place = screen.in_one_row(f"{size}  {memory}{saving.site or saving.subject}:")
-    return [
-        printable(start + textwrap.shorten(text, max(screen.width - len(start), 4), placeholder=" ..."))
-        for start, text in ((f"{place} ", saving.message), (indent, saving.remedy))
-    ]
+    where = _without_folders(saving.site) if saving.site else saving.subject
+    what = f"{size}  {memory}{where}: {saving.message.partition(', ')[0]}"
+    return [*screen.hanging(what, column + 4), *_cure_rows(saving, column, screen)]
 
 
 def _saving_rows(saving: Saving, column: int, screen: _Screen) -> list[str]:
@@ -188,8 +204,25 @@ def _saving_rows(saving: Saving, column: int, screen: _Screen) -> list[str]:
             screen.in_one_row(f"{size}  {memory}{saving.subject}"),
             *screen.laid_out([indent + saving.message]),
         ]
-    rows += [screen.in_one_row(indent + at(saving.site))] if saving.site else []
-    return [*map(printable, rows), *screen.laid_out([indent + saving.remedy])]
+    rows += [_place_row(indent, saving.site, screen)] if saving.site else []
+    return [*map(printable, rows), *_cure_rows(saving, column, screen)]
+
+
+def _cure_rows(saving: Saving, column: int, screen: _Screen) -> list[str]:
+    return screen.laid_out([" " * (column + 2) + saving.remedy], keeps_ids=True)
+
+
+def _place_row(indent: str, place: Place, screen: _Screen) -> str:
+    """If the row is too long it loses the folders, and then some of the code. The file and the line stay."""
+    if screen.fits([whole := printable(indent + at(place))], 1):
+        return whole
+    start = printable(f"{indent}{_without_folders(place)}  ")
+    room = screen.width - len(start)
+    return (start + shortened(printable(place.code or ""), room) * (room > len("..."))).rstrip()
+
+
+def _without_folders(place: Place) -> str:
+    return str(place).rpartition("/")[2]
 
 
 def _findings(run: Run, screen: _Screen, shown_above: bool) -> list[str]:

@@ -10,8 +10,8 @@ from .._leaks.growth import Evidence, Window, owner_of
 from .._leaks.thresholds import NOTICEABLE
 from .._leaks.warmup import IMPORTS
 from .._model.accuracy import PEAK_ACCURACY
-from .._model.lifetimes import AllocationSite, Cohort
-from .._model.place import Part, Site, activations_in, free_heap_in
+from .._model.lifetimes import AllocationSite, Cohort, first_use_of
+from .._model.place import Part, Site, activations_in, free_heap_in, is_inside_a_library
 from .._model.records import Run, ScopeRecord, TestRecord
 from .._model.retained import Share
 from .candidates import Candidate, Named, Source, is_collection, line_of, uses
@@ -86,7 +86,7 @@ def _without_repeats(candidates: Iterable[Candidate]) -> Iterator[Candidate]:
 
 def _add_cohorts(ledger: Ledger, named: Named, least: float) -> None:
     groups: dict[tuple[Source, Hashable], list[Cohort]] = defaultdict(list)
-    users = _users_by_library(ledger.stages)
+    users = _users_by_library(ledger)
     for cohort in ledger.cohorts:
         site, position = ledger.process.sites[cohort.site], ledger.position(cohort.born_in)
         is_warmup = site.library != IMPORTS and ledger.process.warmup.covers(site, cohort)
@@ -100,7 +100,9 @@ def _add_cohorts(ledger: Ledger, named: Named, least: float) -> None:
             births[ledger.position(cohort.born_in)] += cohort.bytes
         shares = [Share(ledger.process.sites[cohort.site], cohort.bytes) for cohort in cohorts]
         first = ledger.stages[min(births)].record
-        if source is Source.IMPORT and is_collection(first) and module_of(shares) in (*users, None):
+        module = module_of(shares)
+        needing = users.get(first_use_of(module), set()) if module else set()
+        if source is Source.IMPORT and is_collection(first) and (needing or not module):
             continue  # the file needs that module, or may
         candidate = named(source, name)
         candidate.reliefs[ledger] = relief = ledger.holding(cohorts)
@@ -114,7 +116,7 @@ def _add_cohorts(ledger: Ledger, named: Named, least: float) -> None:
             _leave_what_is_used(ledger, relief, first, cohorts)
         elif source is Source.IMPORT:
             held = relief.before_each(len(ledger.stages))
-            for position in users.get(module_of(shares) or "", ()):  # it would import the module for itself
+            for position in needing:  # it would import the module for itself
                 relief.add(position, position + 1, -held[position])
                 relief.own[position] = 0
         elif source is Source.LEFTOVERS:
@@ -141,16 +143,23 @@ def module_of(shares: Sequence[Share]) -> str | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def _users_by_library(stages: Sequence[Stage]) -> dict[str, set[int]]:
-    """The positions of the stages that allocate in each library, also on a GPU or in a child. They need it."""
+def _users_by_library(ledger: Ledger) -> dict[str, set[int]]:
+    """The positions of the stages that allocate in each library, also on a GPU or in a child. They need it.
+
+    A peak's site names only the library that the test called. A cohort's label names the one whose native code
+    allocated, so the keys are such labels.
+    """
     users: dict[str, set[int]] = defaultdict(set)
-    for position, stage in enumerate(stages):
+    for position, stage in enumerate(ledger.stages):
         record, sites = stage.record, [*stage.sites]
+        if is_collection(record):
+            continue
         if isinstance(record, TestRecord):
             sites += (*(record.gpu_sites or ()), *(record.child_sites or ()))
-        for site in () if is_collection(record) else sites:
-            if site.function:
-                users[site.function.partition(".")[0]].add(position)
+        called = (first_use_of(site.function) for site in sites if site.function)
+        cohorts = ledger.process.born_in.get(record.epoch, ())
+        for label in (*called, *filter(None, (ledger.process.sites[each.site].library for each in cohorts))):
+            users[label].add(position)
     return users
 
 
@@ -285,11 +294,6 @@ def _source_of(site: Site, placed: Sequence[Site], whole: int) -> Source:
     if any(original.bytes + PEAK_ACCURACY >= temporaries for original in originals):  # whichever saves more
         return Source.ORIGINAL
     return Source.CALL if is_inside_a_library(site) else Source.TEMPORARY
-
-
-def is_inside_a_library(site: Site) -> bool:
-    """Whether a library's own lines took most of it. The user cannot rewrite those to work in place."""
-    return 2 * sum(part.bytes for part in site.beneath if part.frames) > site.bytes
 
 
 def _what_goes(source: Source, sites: list[Site], others: Sequence[Site]) -> list[Site]:

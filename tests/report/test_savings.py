@@ -9,8 +9,9 @@ from records import case, judged, keeper, leak
 from pytest_hostmem._leaks.history import Process
 from pytest_hostmem._model.children import Child
 from pytest_hostmem._model.lifetimes import Lifetimes
-from pytest_hostmem._model.place import Blocks, NativeFunction, Part, Site
+from pytest_hostmem._model.place import Blocks, NativeFunction, Part, Place, Site
 from pytest_hostmem._model.records import Kept
+from pytest_hostmem._model.saving import Saving
 from pytest_hostmem._report.markdown import render_markdown
 from pytest_hostmem._report.terminal import summary
 from pytest_hostmem._verdicts.replay import Ledger
@@ -245,3 +246,35 @@ def test_the_first_cure_is_whole_beside_a_finding():
     run = judged(*rising, warnings=("a warning " * 24,) * 3)
     above, _ = " ".join(" ".join(summary(run, width=80)).split()).split("growth:")
     assert run.savings[0].remedy in above
+
+
+LONG_FILE = "tests/integration/models/test_generation_with_a_static_cache_and_long_prompts.py"
+
+
+def with_three_savings(**fields):
+    place = Place(
+        LONG_FILE, 1234, "model.generate(prompts, max_new_tokens=200, cache_implementation='static')"
+    )
+    what = "the import of transformers, first made by test_it.py"
+    cures = (f"Cure {n}: {'and so on, ' * 11}to the end." for n in range(3))
+    found = tuple(Saving(100 * MiB, "transformers", cure, place, what, at_most=True) for cure in cures)
+    return dataclasses.replace(judged(case("a"), **fields), savings=found)
+
+
+@pytest.mark.parametrize(("warnings", "shown"), [(0, 3), (1, 3), (3, 2)])
+def test_each_saving_shows_its_line_its_module_and_its_whole_cure(warnings, shown):
+    run = with_three_savings(warnings=tuple(f"warning {n} " * 20 for n in range(warnings)))
+    lines = summary(run, width=80)
+    text = " ".join(" ".join(lines).split())
+    assert (len(lines) <= 22, max(map(len, lines)) <= 80) == (True, True)
+    assert text.count(" test_generation_with_a_static_cache_and_long_prompts.py:1234") == shown
+    assert text.count("the import of transformers") == shown
+    assert [each.remedy in text for each in run.savings] == [n < shown for n in range(3)]
+    assert ("1 more saving: -v" in text) == (shown < 3)
+
+
+@pytest.mark.parametrize(("site", "has_out"), [(at_line(1, 400), True), (in_a_library(1, 400), False)])
+def test_an_outlier_is_told_to_work_in_place_only_on_its_own_line(site, has_out):
+    siblings = (case(f"t[{name}]", 1) for name in "abcdef")
+    (finding,) = judged(*siblings, peaking("t[g]", site)).findings
+    assert (finding.kind, "out=" in finding.remedy) == ("outlier", has_out)

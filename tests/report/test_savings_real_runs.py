@@ -313,3 +313,28 @@ def test_an_import_is_no_saving_where_the_largest_test_works_in_that_library(sui
     """)
     messages = [each["message"] for each in suite.measure().run["savings"]]
     assert any("the import of heavy" in each for each in messages) == is_offered
+
+
+@pytest.mark.parametrize(("call", "is_offered"), [("generate", False), ("describe", True)])
+def test_an_import_is_no_saving_where_a_test_uses_it_through_another_library(suite, call, is_offered):
+    pytest.importorskip("torch")
+    library = """
+        CACHE = []
+
+        def generate():
+            import torch
+            CACHE.append(torch.arange(1 << 19) + 1)
+
+        def describe(): pass
+    """
+    suite.write(library, "site-packages/models.py")
+    suite.write(f"""
+        sys.path.insert(0, "site-packages")
+        import torch
+        import models
+
+        def test_it():
+            models.{call}()
+    """)
+    messages = [each["message"] for each in suite.measure().run["savings"]]
+    assert any("the import of torch" in each for each in messages) == is_offered

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..._leaks.thresholds import MOST_OF_IT
 from ..._model.kinds import Cause, Kind
-from ..._model.place import Place, Site, first_place
+from ..._model.place import Place, Site, first_place, is_inside_a_library
 from ..._model.records import Run, ScopeRecord, TestRecord
 from ..._model.saving import Saving
 from ..._model.sizes import format_size
@@ -16,7 +16,7 @@ from ..._verdicts.accumulation import diagnosis_of
 from ..._verdicts.candidates import Candidate, Source
 from ..._verdicts.diagnosis import cycle_name, diagnose, diagnose_records, located
 from ..._verdicts.lasting_children import has_lasting_children
-from ..._verdicts.savings import has_parameters, is_inside_a_library, module_of
+from ..._verdicts.savings import has_parameters, module_of
 from ..._verdicts.sweeps import WHOLE_RUN, subject_of
 from ..._verdicts.thresholds import SMALLEST_SAVING
 from ..._verdicts.verdict import Diagnosis, Growth, PiledUp, Verdict

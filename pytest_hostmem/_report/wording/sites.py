@@ -6,7 +6,7 @@ import collections
 import re
 from collections.abc import Iterable, Sequence
 
-from ..._model.place import Blocks, NativeFunction, Part, Site
+from ..._model.place import Blocks, NativeFunction, Part, Site, is_inside_a_library
 from ..._model.sizes import format_size
 from ..text import printable, shortened
 from .words import native_name
@@ -38,6 +38,7 @@ FRAGMENTATION_REMEDY = (
     "Write results into one preallocated array, or set MALLOC_MMAP_THRESHOLD_=131072."
 )
 IN_PIECES = "Work in pieces or in place (out=...), or allow for this step."
+_LESS_FOR_THE_CALL = "The library's own code takes the memory. Give this call less data or one piece at a time, or allow for it."
 _FEWER_OBJECTS = (
     "It is many small objects. Make and use them one at a time, or keep their values in one array."
 )
@@ -183,7 +184,9 @@ def advice(category: str, sites: Iterable[Site], attribution: str | None) -> str
     own = [site for site in sites if site.category == category]
     if category != "comparison":
         on_the_line = [site for site in own if (site.file, site.line) == (own[0].file, own[0].line)]
-        return _FEWER_OBJECTS if _are_small_objects(on_the_line) else IN_PIECES
+        if _are_small_objects(on_the_line):
+            return _FEWER_OBJECTS
+        return _LESS_FOR_THE_CALL if own and is_inside_a_library(own[0]) else IN_PIECES
     text = f"{own[0].code} {own[0].function}".lower() if own else ""
     correlates = any(word in text for word in ("pcc", "corr", "pearson"))
     return f"Compare in chunks: pytest_hostmem.compare.{'assert_pcc' if correlates else 'assert_close'}"
