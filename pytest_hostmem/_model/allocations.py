@@ -9,6 +9,7 @@ from .sizes import KiB
 from .stack import Stack
 
 LARGE = 64 * KiB  # the tracker knows each block from this size on, and samples the smaller ones
+MMAP_THRESHOLD = 128 * KiB  # the setting that we advise; malloc then gives such blocks back at once
 MEMORIES = ("host", "gpu", "pinned")
 KINDS_A_MEMORY = 8  # the tracker's `kind` is a BlockKind plus this times the index in MEMORIES
 

@@ -75,6 +75,9 @@ class Site:
         return None if self.file is None or self.line is None else Place(self.file, self.line, self.code)
 
 
+SMALL_HOLES = Site("allocator", 0, code="(free heap that small blocks left)")
+
+
 def first_place(sites: Iterable[Site]) -> Place | None:
     return next((site.place for site in sites if site.place), None)
 
@@ -82,6 +85,15 @@ def first_place(sites: Iterable[Site]) -> Place | None:
 def free_heap_in(sites: Iterable[Site]) -> int:
     """The part of a peak that is the allocator's free memory."""
     return sum(site.bytes for site in sites if site.category == "allocator")
+
+
+def small_holes_in(sites: Iterable[Site]) -> int:
+    """The part of the free heap that no setting of malloc's threshold gives back."""
+    return free_heap_in(site for site in sites if site.code == SMALL_HOLES.code)
+
+
+def large_holes_in(sites: Sequence[Site]) -> int:
+    return free_heap_in(sites) - small_holes_in(sites)
 
 
 def is_inside_a_library(site: Site) -> bool:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 from collections.abc import Container, Iterable, Mapping, Sequence, Set
 from dataclasses import field, replace
 
 from .._model.accuracy import PEAK_ACCURACY
-from .._model.allocations import AllocationLog, BlockKind
+from .._model.allocations import MMAP_THRESHOLD, SAMPLED, AllocationLog, BlockKind
 from .._model.capture import Capture
 from .._model.frozen import frozen
-from .._model.place import Site, activations_in
+from .._model.place import SMALL_HOLES, Site, activations_in
 from .._model.retained import RetainedMemory
 from .._model.stack import Stack
 from .attributor import Attributor
@@ -68,6 +69,22 @@ class Replay:
 
     def at_its_highest(self, key: int | str, kind: BlockKind | None = None) -> list[Charge]:
         return self.held_by(key, self.highest[key].moment, kind)
+
+    def small_holes(self) -> float:
+        """The most free heap that small blocks can have left: each stack's highest, less what it holds at the peak.
+
+        The log does not show how often a stack freed blocks and made them again. So any large block may have left all
+        the rest, and where there was none, the small ones did.
+        """
+        most, has_large = collections.Counter[int](), False
+        for row, count, size in itertools.chain.from_iterable(self.log.moments):
+            _, each, kind = self.log.allocations[row]
+            if kind == BlockKind.HEAP and (each or size // max(count, 1)) >= MMAP_THRESHOLD:
+                has_large = True
+            elif kind == BlockKind.HEAP or kind in SAMPLED:
+                most[row] = max(most[row], size)
+        held = sum(size for row, _, size in live_at(self.log, self.highest[OWN].moment) if row in most)
+        return most.total() - held if has_large else math.inf
 
     def with_next_peaks(self, sites: tuple[Site, ...]) -> tuple[Site, ...]:
         """Replays the log with each large site cured, for the savings."""
@@ -162,9 +179,10 @@ def find_peak(capture: Capture, budgeted: Container[str], attributor: Attributor
         )
         retained = capture.retained or RetainedMemory()
         holes = retained.trimmed if capture.reusable is None else capture.reusable - (live or 0)
-        charges += _rest(
-            peak - blocks.highest[OWN].bytes, unexplained, holes, retained.from_arrow, with_blocks
-        )
+        gap = peak - blocks.highest[OWN].bytes
+        small = int(min(holes, blocks.small_holes())) if min(gap, holes) > 0 else 0
+        free = (SMALL_HOLES, small), (_FREE_HEAP, holes - small), (_IN_ARROWS_POOL, retained.from_arrow)
+        charges += _rest(gap, unexplained, free, with_blocks)
         at_peak: collections.Counter[str] = collections.Counter()
         for each in charges:
             at_peak[attributor.of(each.stack).category] += each.bytes if each.site.file else 0
@@ -193,7 +211,7 @@ def _mostly_kept(rises: AllocationLog, warm: Set[Stack]) -> Set[Stack]:
 
 
 def _rest(
-    gap: int, unexplained: list[Charge], holes: int, from_arrow: int, with_blocks: Container[object]
+    gap: int, unexplained: list[Charge], free: Iterable[tuple[Site, int]], with_blocks: Container[object]
 ) -> list[Charge]:
     """Charges what was resident beyond the blocks to unexplained rises, and to the holes that blocks left in the heap.
 
@@ -202,7 +220,7 @@ def _rest(
     beside = [each for each in unexplained if each.site.place in with_blocks]
     rest = _up_to(gap, [each for each in unexplained if each.site.place not in with_blocks])
     gap -= sum(each.bytes for each in rest)
-    for site, most in ((_FREE_HEAP, holes), (_IN_ARROWS_POOL, from_arrow)):
+    for site, most in free:
         rest.append(Charge(site, max(min(gap, most), 0)))
         gap -= rest[-1].bytes
     return rest + _up_to(gap, beside)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from .._leaks.thresholds import LARGE_POOL
 from .._model.kinds import Kind
-from .._model.place import first_place, free_heap_in
+from .._model.place import first_place, large_holes_in
 from .._model.records import TestRecord
 from .thresholds import FRAGMENTED_BYTES, FRAGMENTED_RATIO
 from .verdict import Fragmentation, Verdict
@@ -40,11 +40,14 @@ def pool_verdicts(cases: Sequence[TestRecord]) -> Iterator[Verdict]:
 
 
 def _free(case: TestRecord) -> int:
-    return free_heap_in(case.sites)
+    return large_holes_in(case.sites)
 
 
 def _is_fragmented(case: TestRecord) -> bool:
-    """Only free heap counts: a private pool's bytes are outside the live peak too, but they are in use."""
+    """Only the free heap that large blocks left counts, since the remedy is for that.
+
+    A private pool's bytes are outside the live peak too, but they are in use.
+    """
     if case.peak is None or case.live_peak is None:
         return False
     free = _free(case)

@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from .._leaks.growth import Window
 from .._leaks.history import Process
 from .._model.accuracy import PEAK_ACCURACY
-from .._model.lifetimes import Cohort, Release
-from .._model.place import Site
+from .._model.allocations import MMAP_THRESHOLD
+from .._model.lifetimes import Cohort, Death, Release
+from .._model.place import Site, small_holes_in
 from .._model.records import ScopeRecord, TestRecord
 from .._model.sizes import MiB
 
@@ -34,6 +35,10 @@ class Stage:
     heap_fall: int = 0  # how far the free heap shrank
     kept_in_heap: int = 0  # what it retained, which would have filled free heap
     untrimmed: int = 0  # the part of `start` that is free heap which our trimming did not give back
+    in_small: int = (
+        0  # the part of `need` in small blocks and their holes, which malloc keeps at any threshold
+    )
+    returnable: int = 0  # the part of `untrimmed` that large blocks left
 
 
 @dataclass
@@ -42,7 +47,7 @@ class Relief:
 
     steps: Counter[int] = field(default_factory=Counter)  # from that stage's start onwards
     own: Counter[int] = field(default_factory=Counter)  # out of that stage's own peak
-    trims: bool = False  # no free heap is left to later stages
+    trims: bool = False  # large blocks leave no free heap to later stages
 
     def add(self, first: int, stop: int, size: int) -> None:
         if first < stop:
@@ -68,10 +73,10 @@ class Ledger:
         self._positions = {window.epoch: position for position, window in enumerate(windows)}
         self._epochs = sorted(self._positions)
         self._count = len(windows)
-        self._collections: dict[int, list[int]] = defaultdict(list)
-        for death in sorted(process.lifetimes.deaths, key=lambda death: death.died_in):
-            if death.by == Release.PROGRAM and death.died_in != death.born_in:
-                self._collections[death.site].append(death.died_in)
+        # By the kind of garbage: the epochs in which Python freed some, and the last in which there was any.
+        self._collections: dict[Hashable, list[int]] = defaultdict(list)
+        self._last_seen = Counter[Hashable]()
+        self._note_garbage()
         if memory == "gpu":
             self.stages = list(_on_gpu(windows, self.holding(self.cohorts).before_each(self._count)))
         else:
@@ -92,17 +97,39 @@ class Ledger:
             for death in self.process.deaths_of.get((cohort.site, cohort.born_in), ()):
                 stop = self.position(death.died_in) + 1
                 if death.by == Release.COLLECTION:
-                    stop = self._next_collection(death.site, death.died_in)
+                    stop = self._end_of_garbage(death)
                 relief.add(first, stop, min(death.bytes, left))
                 left -= min(death.bytes, left)
             relief.add(first, self._count, left)
         return relief
 
-    def _next_collection(self, site: int, epoch: int) -> int:
-        """The stage up to which garbage would have lasted without us: Python's next collection from the same site."""
-        epochs = self._collections.get(site, ())
-        index = bisect.bisect_right(epochs, epoch)
-        return self.position(epochs[index]) + 1 if index < len(epochs) else self._count
+    def _kind_of_garbage(self, site: int) -> Hashable:
+        return self.process.sites[site].cycle or site
+
+    def _note_garbage(self) -> None:
+        seen = [(cohort.site, cohort.born_in) for cohort in self.cohorts]
+        for death in sorted(self.process.lifetimes.deaths, key=lambda death: death.died_in):
+            if death.by == Release.PROGRAM and death.died_in != death.born_in:
+                self._collections[self._kind_of_garbage(death.site)].append(death.died_in)
+            elif death.by == Release.COLLECTION:
+                seen.append((death.site, death.died_in))
+        for site, epoch in seen:
+            kind = self._kind_of_garbage(site)
+            self._last_seen[kind] = max(self._last_seen[kind], epoch)
+
+    def _end_of_garbage(self, death: Death) -> int:
+        """The stage up to which the run shows that garbage would have lasted, had we not collected it.
+
+        Python's collections are seen only where they free garbage of the same kind. So once there is no more of that,
+        it counts only in the next stage, unless the collector is off.
+        """
+        kind, cycle = self._kind_of_garbage(death.site), self.process.sites[death.site].cycle
+        epochs = self._collections.get(kind, ())
+        if (index := bisect.bisect_right(epochs, death.died_in)) < len(epochs):
+            return self.position(epochs[index]) + 1
+        if cycle and cycle.is_collector_off:
+            return self._count
+        return min(self.position(self._last_seen[kind]) + 2, self._count)
 
     def _put_back_garbage(self) -> None:
         """Adds what we collected to the later stages.
@@ -113,8 +140,7 @@ class Ledger:
         collected = Relief()
         for death in self.process.lifetimes.deaths:
             if death.by == Release.COLLECTION and self.process.sites[death.site].memory == self.memory:
-                stop = self._next_collection(death.site, death.died_in)
-                collected.add(self.position(death.died_in) + 1, stop, death.bytes)
+                collected.add(self.position(death.died_in) + 1, self._end_of_garbage(death), death.bytes)
         sizes = collected.before_each(self._count)
         for stage, size in zip(self.stages, sizes, strict=True):
             stage.start += size
@@ -122,6 +148,7 @@ class Ledger:
         for stage, size in zip(self.stages, sizes, strict=True):
             twice = max(min(stage.untrimmed, size) - stage.from_heap, 0)
             stage.start, stage.untrimmed = stage.start - twice, stage.untrimmed - twice
+            stage.returnable = max(stage.returnable - twice, 0)
 
     def _note_untrimmed(self, collected: Relief) -> None:
         """Follows the free heap that stayed resident: a rise without cohorts, after a stage that left holes."""
@@ -131,21 +158,27 @@ class Ledger:
             if isinstance(last.record, TestRecord) and last.record.kept:
                 change -= last.record.kept.children + last.record.kept.pytest
             most = last.from_heap if last.trimmed or collected.steps[at] > 0 else 0
-            stage.untrimmed = max(last.untrimmed + min(change, most), 0)
+            change = min(change, most)
+            stage.untrimmed = max(last.untrimmed + change, 0)
+            of_small = min(max(change, 0), last.in_small)
+            stage.returnable = max(last.returnable + change - of_small, 0)
 
     def _note_free_heap(self) -> None:
         for stage in self.stages:
-            stage.from_heap = stage.need - _in_mapped_blocks(stage.sites)
+            stage.from_heap = stage.need - _in_blocks_from(_ALWAYS_MAPPED, stage.sites)
+            placed = [site for site in stage.sites if site.place]
+            in_large = _in_blocks_from(MMAP_THRESHOLD, placed)
+            stage.in_small = sum(site.bytes for site in placed) - in_large + small_holes_in(stage.sites)
             if isinstance(stage.record, TestRecord) and (kept := stage.record.kept):
                 stage.trimmed, stage.heap_fall = kept.trimmed, max(-kept.allocator, 0)
                 stage.from_heap = max(stage.from_heap, min(kept.trimmed, stage.need))  # that was in the heap
                 stage.kept_in_heap = min(stage.record.retained or 0, stage.from_heap)
 
 
-def _in_mapped_blocks(sites: Iterable[Site]) -> int:
+def _in_blocks_from(least: int, sites: Iterable[Site]) -> int:
     parts = (part for site in sites for part in site.beneath)
     return sum(
-        min(sum(each.count * each.size for each in part.blocks if each.size >= _ALWAYS_MAPPED), part.bytes)
+        min(sum(each.count * each.size for each in part.blocks if each.size >= least), part.bytes)
         for part in parts
     )
 
@@ -279,11 +312,12 @@ def _relieved(stages: Sequence[Stage], relief: Relief) -> Iterator[tuple[int, in
     for position, (stage, before) in enumerate(zip(stages, relief.before_each(len(stages)), strict=True)):
         need = max(stage.need - relief.own.get(position, 0), 0)
         share = need / stage.need if stage.need else 1
-        idle = 0 if relief.trims else max(free - round(share * stage.from_heap), 0)
-        start = max(stage.start - before - stage.untrimmed * relief.trims, 0)
+        idle = max(free - round(share * stage.from_heap), 0)
+        start = max(stage.start - before - stage.returnable * relief.trims, 0)
         yield start + idle, min(stage.start + stage.rise, start + need) + idle
         filled = max(stage.heap_fall, stage.kept_in_heap - max(relief.steps.get(position + 1, 0), 0))
-        free = max(free - filled, idle + round(share * stage.trimmed) if stage.trimmed else 0)
+        left = min(stage.trimmed, stage.in_small) if relief.trims else round(share * stage.trimmed)
+        free = max(free - filled, idle + left if stage.trimmed else 0)
 
 
 def _shape(stage: Stage, memory: str) -> list[tuple[float, float]]:

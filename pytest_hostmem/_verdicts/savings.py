@@ -11,7 +11,7 @@ from .._leaks.thresholds import NOTICEABLE
 from .._leaks.warmup import IMPORTS
 from .._model.accuracy import PEAK_ACCURACY
 from .._model.lifetimes import AllocationSite, Cohort, first_use_of
-from .._model.place import Part, Site, activations_in, free_heap_in, is_inside_a_library
+from .._model.place import Part, Site, activations_in, free_heap_in, is_inside_a_library, large_holes_in
 from .._model.records import Run, ScopeRecord, TestRecord
 from .._model.retained import Share
 from .candidates import Candidate, Named, Source, is_collection, line_of, uses
@@ -216,8 +216,8 @@ def _add_free_heap(ledger: Ledger, candidate: Candidate) -> None:
     relief = candidate.reliefs[ledger]
     relief.trims = True
     for position, stage in enumerate(ledger.stages):
-        if size := max(free_heap_in(stage.sites), stage.trimmed):
-            relief.own[position] = free_heap_in(stage.sites)
+        if size := max(large_holes_in(stage.sites), stage.trimmed - stage.in_small):
+            relief.own[position] = large_holes_in(stage.sites)
             candidate.windows.append((size, stage.record))
 
 

@@ -9,7 +9,7 @@ from records import case, judged, keeper, leak
 from pytest_hostmem._leaks.history import Process
 from pytest_hostmem._model.children import Child
 from pytest_hostmem._model.lifetimes import Lifetimes
-from pytest_hostmem._model.place import Blocks, NativeFunction, Part, Place, Site
+from pytest_hostmem._model.place import SMALL_HOLES, Blocks, NativeFunction, Part, Place, Site
 from pytest_hostmem._model.records import Kept
 from pytest_hostmem._model.saving import Saving
 from pytest_hostmem._report.markdown import render_markdown
@@ -216,6 +216,22 @@ def test_free_heap_that_trimming_left_resident_is_saved_too():
 
     assert malloc_savings(200) == [100]
     assert malloc_savings(0) == []
+
+
+@pytest.mark.parametrize(("block", "saves"), [(MiB, [100]), (MiB // 16, [])])
+@pytest.mark.parametrize("is_trimmed", [True, False])
+def test_only_large_blocks_leave_later_tests_free_heap_that_mallocs_threshold_saves(block, saves, is_trimmed):
+    kept = Kept(trimmed=100 * MiB if is_trimmed else 1)
+    first = peaking("first", at_line(1, 100, count=100 * MiB // block), kept=kept)
+    second = peaking("second", at_line(2, 200), host_start=first.host_start + 100 * MiB * (not is_trimmed))
+    found = [round(each.bytes / MiB) for each in judged(first, second).savings if "MALLOC" in each.remedy]
+    assert found == saves
+
+
+def test_a_budget_that_small_blocks_holes_break_is_not_told_to_preallocate():
+    holes = dataclasses.replace(SMALL_HOLES, bytes=100 * MiB)
+    (finding,) = judged(peaking("a", holes, at_line(1, 20), budgets={"peak": MiB})).findings
+    assert ("MALLOC_ARENA_MAX" in finding.remedy, "preallocated" in finding.remedy) == (True, False)
 
 
 def test_what_a_test_keeps_fills_the_free_heap_that_an_earlier_one_left():

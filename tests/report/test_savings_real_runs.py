@@ -338,3 +338,54 @@ def test_an_import_is_no_saving_where_a_test_uses_it_through_another_library(sui
     """)
     messages = [each["message"] for each in suite.measure().run["savings"]]
     assert any("the import of torch" in each for each in messages) == is_offered
+
+
+def test_garbage_that_one_test_left_is_not_assumed_to_reach_a_much_later_peak(suite):
+    suite.write("""
+        def test_garbage():
+            cycle = [np.ones(60 * MiB, "u1")]
+            cycle.append(cycle)
+
+        def test_that_makes_python_collect():
+            rows = [[] for _ in range(100_000)]
+
+        def test_large():
+            np.ones(100 * MiB, "u1")  # here
+    """)
+    (saving,) = suite.measure().run["savings"]
+    assert (saving["site"]["line"], saving["bytes"]) == (suite.line_of("# here"), about(40 * MiB))
+
+
+@pytest.mark.parametrize("beside", ["pass", "np.ones(MiB, 'u1')"], ids=["alone", "beside a large block"])
+def test_the_holes_that_threads_small_blocks_leave_are_not_for_mallocs_threshold(suite, beside):
+    suite.write(f"""
+        import threading
+        PINS = []
+
+        def work(done, end):
+            blocks = [np.ones(30_000, "u1") for _ in range(700)]
+            PINS.append(blocks.pop())
+            del blocks
+            done.set()
+            end.wait()
+
+        def test_it():
+            {beside}
+            end = threading.Event()
+            # Each has a heap of its own while the others live, and a stack of its own too.
+            calls = [
+                lambda done: work(done, end),
+                lambda done: work(done, end),
+                lambda done: work(done, end),
+                lambda done: work(done, end),
+            ]
+            for call in calls:
+                threading.Thread(target=call, args=(done := threading.Event(),)).start()
+                done.wait()
+            end.set()
+    """)
+    result = suite.measure(env={"MALLOC_ARENA_MAX": "8"})
+    (test,) = result.run["tests"]
+    assert (test["sites"][0]["category"], test["sites"][0]["bytes"]) == ("allocator", about(60 * MiB))
+    assert result.findings("fragmentation") == []
+    assert not [each for each in result.run["savings"] if "MALLOC_MMAP" in each["remedy"]]

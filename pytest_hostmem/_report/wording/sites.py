@@ -6,7 +6,15 @@ import collections
 import re
 from collections.abc import Iterable, Sequence
 
-from ..._model.place import Blocks, NativeFunction, Part, Site, is_inside_a_library
+from ..._model.place import (
+    Blocks,
+    NativeFunction,
+    Part,
+    Site,
+    is_inside_a_library,
+    large_holes_in,
+    small_holes_in,
+)
 from ..._model.sizes import format_size
 from ..text import printable, shortened
 from .words import native_name
@@ -37,6 +45,7 @@ FRAGMENTATION_REMEDY = (
     "Small blocks that live on lie between large ones that were freed, so the heap cannot reuse or return the holes. "
     "Write results into one preallocated array, or set MALLOC_MMAP_THRESHOLD_=131072."
 )
+_FEWER_HEAPS = "malloc keeps the small blocks that were freed. If threads made them, set MALLOC_ARENA_MAX=1; or allow for them."
 IN_PIECES = "Work in pieces or in place (out=...), or allow for this step."
 _LESS_FOR_THE_CALL = "The library's own code takes the memory. Give this call less data or one piece at a time, or allow for it."
 _FEWER_OBJECTS = (
@@ -176,9 +185,11 @@ def blocks_text(blocks: Blocks) -> str:
     return f"{blocks.count:,} × {format_size(blocks.size)}{explained}"
 
 
-def advice(category: str, sites: Iterable[Site], attribution: str | None) -> str:
+def advice(category: str, sites: Sequence[Site], attribution: str | None) -> str:
     if category == "unattributed":
         return _UNATTRIBUTED.get(attribution or "", _UNSAMPLED)
+    if category == "allocator" and small_holes_in(sites) > large_holes_in(sites):
+        return _FEWER_HEAPS
     if category in _ADVICE:
         return _ADVICE[category]
     own = [site for site in sites if site.category == category]
