@@ -5,11 +5,12 @@ from __future__ import annotations
 from enum import IntEnum, auto
 from typing import NamedTuple
 
-from .sizes import KiB
+from .sizes import KiB, MiB
 from .stack import Stack
 
 LARGE = 64 * KiB  # the tracker knows each block from this size on, and samples the smaller ones
 MMAP_THRESHOLD = 128 * KiB  # the setting that we advise; malloc then gives such blocks back at once
+ALWAYS_MAPPED = 32 * MiB  # glibc never grows the heap for a block of this size, and few holes hold one
 MEMORIES = ("host", "gpu", "pinned")
 KINDS_A_MEMORY = 8  # the tracker's `kind` is a BlockKind plus this times the index in MEMORIES
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import collections
 import itertools
-import math
 from collections.abc import Container, Iterable, Mapping, Sequence, Set
 from dataclasses import field, replace
 
 from .._model.accuracy import PEAK_ACCURACY
-from .._model.allocations import MMAP_THRESHOLD, SAMPLED, AllocationLog, BlockKind
+from .._model.allocations import ALWAYS_MAPPED, MMAP_THRESHOLD, SAMPLED, AllocationLog, BlockKind
 from .._model.capture import Capture
 from .._model.frozen import frozen
 from .._model.place import SMALL_HOLES, Site, activations_in
@@ -70,21 +69,26 @@ class Replay:
     def at_its_highest(self, key: int | str, kind: BlockKind | None = None) -> list[Charge]:
         return self.held_by(key, self.highest[key].moment, kind)
 
-    def small_holes(self) -> float:
-        """The most free heap that small blocks can have left: each stack's highest, less what it holds at the peak.
+    def small_holes(self, free: int) -> int:
+        """The part of the free heap that small blocks left, by how far each stack is below its highest at the peak.
 
-        The log does not show how often a stack freed blocks and made them again. So any large block may have left all
-        the rest, and where there was none, the small ones did.
+        The log does not show how often a stack freed blocks and made them again. So what those falls do not explain
+        goes to the large blocks, if the heap had any.
         """
-        most, has_large = collections.Counter[int](), False
+        small, large = collections.Counter[int](), collections.Counter[int]()
         for row, count, size in itertools.chain.from_iterable(self.log.moments):
             _, each, kind = self.log.allocations[row]
-            if kind == BlockKind.HEAP and (each or size // max(count, 1)) >= MMAP_THRESHOLD:
-                has_large = True
-            elif kind == BlockKind.HEAP or kind in SAMPLED:
-                most[row] = max(most[row], size)
-        held = sum(size for row, _, size in live_at(self.log, self.highest[OWN].moment) if row in most)
-        return most.total() - held if has_large else math.inf
+            block = 0 if kind in SAMPLED else each or size // max(count, 1)
+            if kind in (BlockKind.HEAP, *SAMPLED) and block < ALWAYS_MAPPED:
+                highest = large if block >= MMAP_THRESHOLD else small
+                highest[row] = max(highest[row], size)
+        if not large:
+            return free
+        held = collections.Counter(
+            {row: size for row, _, size in live_at(self.log, self.highest[OWN].moment)}
+        )
+        of_small, of_large = (small - held).total(), (large - held).total()
+        return of_small * free // max(of_small + of_large, free)
 
     def with_next_peaks(self, sites: tuple[Site, ...]) -> tuple[Site, ...]:
         """Replays the log with each large site cured, for the savings."""
@@ -180,7 +184,7 @@ def find_peak(capture: Capture, budgeted: Container[str], attributor: Attributor
         retained = capture.retained or RetainedMemory()
         holes = retained.trimmed if capture.reusable is None else capture.reusable - (live or 0)
         gap = peak - blocks.highest[OWN].bytes
-        small = int(min(holes, blocks.small_holes())) if min(gap, holes) > 0 else 0
+        small = blocks.small_holes(min(gap, holes)) if min(gap, holes) > 0 else 0
         free = (SMALL_HOLES, small), (_FREE_HEAP, holes - small), (_IN_ARROWS_POOL, retained.from_arrow)
         charges += _rest(gap, unexplained, free, with_blocks)
         at_peak: collections.Counter[str] = collections.Counter()

@@ -12,13 +12,10 @@ from dataclasses import dataclass, field
 from .._leaks.growth import Window
 from .._leaks.history import Process
 from .._model.accuracy import PEAK_ACCURACY
-from .._model.allocations import MMAP_THRESHOLD
+from .._model.allocations import ALWAYS_MAPPED, MMAP_THRESHOLD
 from .._model.lifetimes import Cohort, Death, Release
 from .._model.place import Site, small_holes_in
 from .._model.records import ScopeRecord, TestRecord
-from .._model.sizes import MiB
-
-_ALWAYS_MAPPED = 32 * MiB  # glibc never grows the heap for a block of this size, and few holes hold one
 
 
 @dataclass(slots=True)
@@ -165,7 +162,7 @@ class Ledger:
 
     def _note_free_heap(self) -> None:
         for stage in self.stages:
-            stage.from_heap = stage.need - _in_blocks_from(_ALWAYS_MAPPED, stage.sites)
+            stage.from_heap = stage.need - _in_blocks_from(ALWAYS_MAPPED, stage.sites)
             placed = [site for site in stage.sites if site.place]
             in_large = _in_blocks_from(MMAP_THRESHOLD, placed)
             stage.in_small = sum(site.bytes for site in placed) - in_large + small_holes_in(stage.sites)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from ..._model.place import (
     Blocks,
@@ -45,9 +45,15 @@ FRAGMENTATION_REMEDY = (
     "Small blocks that live on lie between large ones that were freed, so the heap cannot reuse or return the holes. "
     "Write results into one preallocated array, or set MALLOC_MMAP_THRESHOLD_=131072."
 )
-_FEWER_HEAPS = "malloc keeps the small blocks that were freed. If threads made them, set MALLOC_ARENA_MAX=1; or allow for them."
+_FEWER_HEAPS = (
+    "malloc keeps the small blocks that were freed. "
+    "If threads made them, set MALLOC_ARENA_MAX=1; or allow for them."
+)
 IN_PIECES = "Work in pieces or in place (out=...), or allow for this step."
-_LESS_FOR_THE_CALL = "The library's own code takes the memory. Give this call less data or one piece at a time, or allow for it."
+_LESS_FOR_THE_CALL = (
+    "The library's own code takes the memory. "
+    "Give this call less data or one piece at a time, or allow for it."
+)
 _FEWER_OBJECTS = (
     "It is many small objects. Make and use them one at a time, or keep their values in one array."
 )
