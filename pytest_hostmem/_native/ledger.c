@@ -104,7 +104,7 @@ bool ledger_add(Ledger *ledger, Block *block, bool is_resized) {
     if (row == NULL) { /* the bytes still count, without their stack */
         ledger->dropped_blocks++;
         row = row_for(ledger, (RowKey){.kind = block->kind}, true);
-    } else if (block->kind != SAMPLE && block->kind != OBJECT) {
+    } else if (!is_sample(block)) {
         bool is_record = block->size > row->largest && block->size >= LARGE;
         row->largest = is_record ? block->size : row->largest;
         if (is_record || ledger->logs_every_block)

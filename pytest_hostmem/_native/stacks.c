@@ -5,9 +5,8 @@
 #include "map.h"
 
 enum { COLLECTED_FROM = 4 * MiB, MOST_BYTES = 48 * MiB };
-enum {
-    KEPT_FROM_SAMPLES = 8 * MiB
-}; /* so that a flood of small blocks does not cost the large their lines */
+/* A flood of small blocks must not cost the large their lines. */
+enum { KEPT_FROM_SAMPLES = 8 * MiB };
 
 /* Each entry is its size and then its content, padded to whole words. */
 typedef struct {

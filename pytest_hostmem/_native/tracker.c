@@ -119,8 +119,8 @@ bool tracker_is_importing(void) {
 static bool enter_with_stack(CallSite site, size_t size, bool is_exact, uint64_t *stack) {
     if (!enter())
         return false;
-    if (!is_exact && site.caller != 0 &&
-        python_frames_are_importing(true)) /* its native callers tell nothing */
+    /* The native callers of importlib's own small blocks tell nothing. */
+    if (!is_exact && site.caller != 0 && python_frames_are_importing(true))
         site = (CallSite){0};
     size = is_exact ? size : 0; /* a sample's is a matter of chance, and tells no caller from another */
     const NativeStack *known = site.caller == 0 ? NULL : native_frames_recall(site, size);

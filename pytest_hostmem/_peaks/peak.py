@@ -184,7 +184,7 @@ def find_peak(capture: Capture, budgeted: Container[str], attributor: Attributor
         retained = capture.retained or RetainedMemory()
         holes = retained.trimmed if capture.reusable is None else capture.reusable - (live or 0)
         gap = peak - blocks.highest[OWN].bytes
-        small = blocks.small_holes(min(gap, holes)) if min(gap, holes) > 0 else 0
+        small = blocks.small_holes(at_most) if (at_most := min(gap, holes)) > 0 else 0
         free = (SMALL_HOLES, small), (_FREE_HEAP, holes - small), (_IN_ARROWS_POOL, retained.from_arrow)
         charges += _rest(gap, unexplained, free, with_blocks)
         at_peak: collections.Counter[str] = collections.Counter()

@@ -32,9 +32,8 @@ class Stage:
     heap_fall: int = 0  # how far the free heap shrank
     kept_in_heap: int = 0  # what it retained, which would have filled free heap
     untrimmed: int = 0  # the part of `start` that is free heap which our trimming did not give back
-    in_small: int = (
-        0  # the part of `need` in small blocks and their holes, which malloc keeps at any threshold
-    )
+    # The part of `need` in small blocks and their holes, which malloc keeps at any threshold.
+    in_small: int = 0
     returnable: int = 0  # the part of `untrimmed` that large blocks left
 
 

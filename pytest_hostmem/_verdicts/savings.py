@@ -216,8 +216,9 @@ def _add_free_heap(ledger: Ledger, candidate: Candidate) -> None:
     relief = candidate.reliefs[ledger]
     relief.trims = True
     for position, stage in enumerate(ledger.stages):
-        if size := max(large_holes_in(stage.sites), stage.trimmed - stage.in_small):
-            relief.own[position] = large_holes_in(stage.sites)
+        holes = large_holes_in(stage.sites)
+        if size := max(holes, stage.trimmed - stage.in_small):
+            relief.own[position] = holes
             candidate.windows.append((size, stage.record))
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..._inspection import file_of
-from ..._model.allocations import Block, BlockKind
+from ..._model.allocations import SAMPLED, Block, BlockKind
 from ..._model.holder import Holder, OtherHolder
 from ..._model.stack import NOWHERE, Stack
 from ..._native import core
@@ -130,7 +130,7 @@ class BlockSearch:
     def cycle(self, blocks: Sequence[Block], collect: Callable[[], int]) -> FoundCycle:
         """The one that holds most of them, in what `collect` would free."""
         blocks = by_address([blocks])
-        large = (block.resident for block in blocks if block.kind not in (BlockKind.SAMPLE, BlockKind.OBJECT))
+        large = (block.resident for block in blocks if block.kind not in SAMPLED)
 
         def behind(garbage: list[object]) -> list[Reached]:
             return self.walker.from_objects(blocks, garbage)

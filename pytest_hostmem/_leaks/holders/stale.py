@@ -207,9 +207,8 @@ def around_stale_tensors(
     """An input, a parameter or a handle can have a stale pointer into a graph, and one graph into another."""
     astray: dict[int, Reached] = {}
     for _ in range(_MOST_DETOURS):
-        if not (
-            stale := {each.block: each for each in (*filter(_is_beyond_a_handle, ways), *_refuted(ways))}
-        ):
+        stale = {each.block: each for each in (*filter(_is_beyond_a_handle, ways), *_refuted(ways))}
+        if not stale:
             break
         astray |= {id(_top(each)): each for each in stale.values()}
         ends = list(map(_top, astray.values()))

@@ -175,9 +175,10 @@ class Loop:
                 self.holders[pile] = holder
             else:
                 rest[pile] = blocks[pile]
-        graphs = [pile for pile in blocks if (known := self.holders[pile]) and known.mechanism == "graph"]
+        unwatched = (pile for pile in blocks if pile not in self._contexts)
+        graphs = [pile for pile in unwatched if (known := self.holders[pile]) and known.mechanism == "graph"]
         for pile, contexts in zip(graphs, contexts_with([blocks[pile] for pile in graphs]), strict=True):
-            self._contexts.setdefault(pile, Contexts(pile, contexts))
+            self._contexts[pile] = Contexts(pile, contexts)
         return rest
 
 

@@ -27,9 +27,8 @@ class MarkedSteps:
         self._latest: dict[Pile, int] = {}
         self._fell_at: dict[Pile, int] = {}
         self._since_a_death: dict[Pile, list[int]] = {}  # its size at each measurement
-        self._files: dict[
-            str, tuple[int, int]
-        ] = {}  # of shared memory, each with its first step and its size
+        # Those of shared memory, each with its first step and its size.
+        self._files: dict[str, tuple[int, int]] = {}
         self._of_files = History([])
         slices.has_steps = True
 

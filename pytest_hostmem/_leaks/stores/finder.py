@@ -176,9 +176,8 @@ def _wanted(holder: Holder) -> Iterator[tuple[str, str]]:
         yield from (("adds", name) for name in reversed(_names_since_the_last_entry(holder)))
         if holder.is_plain_attribute and mechanism != "message":
             yield from (("binds", name) for name in reversed(names))
-            yield from (
-                [("assigns", holder.root.name)] if holder.root.via == Via.LOCAL and len(names) == 1 else ()
-            )
+            if holder.root.via == Via.LOCAL and len(names) == 1:
+                yield "assigns", holder.root.name
         elif mechanism == "instance":
             yield from (("binds", name) for name in names[:1])
 
