@@ -19,6 +19,7 @@ BLAS = r"openblas|libblis|libmkl|\bmkl_"
 CUDA_COMPILERS = r"libcudnn|libcublasLt|libnvrtc|libnvJitLink|libnvidia-"
 CUDA_LIBRARIES = r"lib(cublas|cudnn|cufft|cusolver|cusparse|curand|cutensor|nccl|nvinfer)"
 CUDA_ITSELF = r"libcuda(rt)?\.so|libcupti"
+ONEDNN = r"dnnl::impl::|Xbyak::|ideep::utils::lru_cache"  # its kernels and their caches, and no tensor's data
 FFT_PLANS = r"pocketfft|duccfft|ducc0"  # SciPy caches the plans for its last few lengths
 
 # Patterns that match "library function" of the code that allocated.
@@ -37,7 +38,9 @@ _BY_ALLOCATOR = re.compile(
         )
     )
 )
-_RUNTIMES = re.compile("|".join((BLAS, CUDA_ITSELF, CUDA_COMPILERS, CUDA_LIBRARIES, "cudnn_frontend::")))
+_RUNTIMES = re.compile(
+    "|".join((BLAS, ONEDNN, CUDA_ITSELF, CUDA_COMPILERS, CUDA_LIBRARIES, "cudnn_frontend::"))
+)
 # The package that holds the cache.
 _BY_PACKAGE = ("linecache", "re", "encodings", "mimetypes", "sysconfig", "typing")
 # The functions of torch whose C++ code keeps a tensor for good: the state of cuDNN's dropout.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
-import threading
 from typing import Any
 
 from ..._inspection import is_a, name_of
@@ -35,14 +34,9 @@ def is_of_a_graph(value: object) -> bool:
 
 
 def tops_of_graphs() -> list[object]:
-    """The tensors that have a graph, and that no graph has saved.
-
-    Another thread could be building a tuple of classes, which a second reference would break.
-    """
+    """The tensors that have a graph, and that no graph has saved."""
     kind = attributes(sys.modules.get("torch")).get("Tensor")
-    if not is_a(kind, type) or threading.active_count() > 1:
-        return []
-    tensors = [each for each in gc.get_referrers(kind) if type(each) is kind]
+    tensors: list[object] = core.instances_of(kind, gc.get_objects) if is_a(kind, type) else []
     return [
         each
         for each in tensors

@@ -20,6 +20,7 @@ from .classes import newest_entry
 from .describe import Described, Describer
 from .garbage import FoundCycle, find_cycle
 from .graphs import tops_of_graphs
+from .owners import USER
 from .python_nodes import through_python_nodes
 from .roots import FROM_C, Root, Roots, registries
 from .stale import (
@@ -106,7 +107,7 @@ class BlockSearch:
         tiers = [
             Tier(self._of_user(roots.user_modules())),
             Tier(list(registries()), LIBRARIES_HOPS),
-            Tier(roots.of_threads()),
+            *self._threads_tiers(),
             Tier(roots.of_reports()),
             Tier(roots.of_modules(roots.library_modules()), LIBRARIES_HOPS),
             Tier(roots.of_pytest, LIBRARIES_HOPS, heeds_stops=False),
@@ -125,7 +126,7 @@ class BlockSearch:
         obstacle = (
             _obstacle(is_finished) if is_collected else "settling is switched off, so it may be garbage"
         )
-        return _Paths(self, reached, tiers[:3]).found(sites, obstacle)
+        return _Paths(self, reached, tiers[:4]).found(sites, obstacle)
 
     def cycle(self, blocks: Sequence[Block], collect: Callable[[], int]) -> FoundCycle:
         """The one that holds most of them, in what `collect` would free."""
@@ -173,9 +174,17 @@ class BlockSearch:
             Tier(self._of_user(likeliest or users)),
             Tier(self._of_user(users)),
             Tier(list(registered), LIBRARIES_HOPS),
-            Tier(roots.of_threads()),
+            *self._threads_tiers(),
             Tier(roots.of_modules(name for name in hints if name not in users), LIBRARIES_HOPS),
         ]
+
+    def _threads_tiers(self) -> tuple[Tier, Tier]:
+        """A library's thread is followed no further than its other objects."""
+        roots = self._roots.of_threads()
+        return (
+            Tier([root for root in roots if root.owner == USER]),
+            Tier([root for root in roots if root.owner != USER], LIBRARIES_HOPS),
+        )
 
     def _of_user(self, modules: Iterable[str]) -> list[Root]:
         return [*self._roots.of_tests(), *self._roots.of_modules(modules)]

@@ -13,7 +13,7 @@ from ..._host.ownership import Ownership
 from ..._model.edges import Edge, Via
 from ..._native import core
 from ..holders.buffers import info_of
-from ..holders.classes import length_of
+from ..holders.classes import is_named, length_of
 from ..holders.graphs import is_a_backward_pass, tops_of_graphs
 from ..holders.walker import NEAR_WORK
 from ..thresholds import FEWEST_SLICES
@@ -22,7 +22,7 @@ UNFINISHED = Edge(Via.LOCAL, "<unfinished result>")
 
 _LONG = NEAR_WORK // 100  # entries; following one tensor takes about a hundred steps
 _RUNS_THE_TEST = "_multicall"
-_FORWARD_PASS = "_call_impl"  # of a torch module. All its layers are one turn, whoever wrote them.
+_FORWARD_PASS = "_call_impl"  # of a torch module
 
 
 class Position(NamedTuple):
@@ -38,10 +38,10 @@ def position(ownership: Ownership) -> Position | None:
     """The calling thread's position, or `None` if it is running no code of the user's."""
     unseen = core.code_of_unseen_frames()
     frames, is_in_backward = _callers(), False
-    users: list[types.FrameType] = []  # outside any forward pass, the innermost first
+    users: list[types.FrameType] = []  # outside any torch module's work, the innermost first
     for frame in frames:
         code = frame.f_code
-        if code.co_name == _FORWARD_PASS:
+        if _goes_through_layers(frame):
             users.clear()
         elif ownership.is_users(code.co_filename):
             users.append(frame)
@@ -58,6 +58,17 @@ def position(ownership: Ownership) -> Position | None:
         is_in_users_code=users[0] is frames[0],
         is_in_new_call=not set(map(id, unseen)).isdisjoint(id(frame.f_code) for frame in users),
         is_in_backward=is_in_backward,
+    )
+
+
+def _goes_through_layers(frame: types.FrameType) -> bool:
+    """Whether it builds or runs a torch module. All its layers are one turn, whoever wrote them."""
+    if frame.f_code.co_name != "__init__":
+        return frame.f_code.co_name == _FORWARD_PASS
+    return any(
+        is_named(own, "torch.Module")
+        for *_, value in core.own_locals([frame])[:1]
+        for own in _contents(value)
     )
 
 
