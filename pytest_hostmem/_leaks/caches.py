@@ -19,8 +19,11 @@ BLAS = r"openblas|libblis|libmkl|\bmkl_"
 CUDA_COMPILERS = r"libcudnn|libcublasLt|libnvrtc|libnvJitLink|libnvidia-"
 CUDA_LIBRARIES = r"lib(cublas|cudnn|cufft|cusolver|cusparse|curand|cutensor|nccl|nvinfer)"
 CUDA_ITSELF = r"libcuda(rt)?\.so|libcupti"
-ONEDNN = r"dnnl::impl::|Xbyak::|ideep::utils::lru_cache"  # its kernels and their caches, and no tensor's data
+_ONEDNN = (
+    r"dnnl::impl::|Xbyak::|ideep::utils::lru_cache"  # its kernels and their caches, and no tensor's data
+)
 FFT_PLANS = r"pocketfft|duccfft|ducc0"  # SciPy caches the plans for its last few lengths
+_FFT_KERNELS = r"pocketfft::detail::|ducc0::detail_fft::"  # they make plans, and NumPy makes the results
 
 # Patterns that match "library function" of the code that allocated.
 LOADING_KERNELS = r"\bcu(Library|Kernel|Module|LaunchKernel)"
@@ -39,7 +42,7 @@ _BY_ALLOCATOR = re.compile(
     )
 )
 _RUNTIMES = re.compile(
-    "|".join((BLAS, ONEDNN, CUDA_ITSELF, CUDA_COMPILERS, CUDA_LIBRARIES, "cudnn_frontend::"))
+    "|".join((BLAS, _ONEDNN, _FFT_KERNELS, CUDA_ITSELF, CUDA_COMPILERS, CUDA_LIBRARIES, "cudnn_frontend::"))
 )
 # The package that holds the cache.
 _BY_PACKAGE = ("linecache", "re", "encodings", "mimetypes", "sysconfig", "typing")

@@ -4,7 +4,8 @@
 
 #include "map.h"
 
-_Atomic uint8_t blocks_filter[1 << FILTER_BITS];
+_Atomic uint64_t blocks_filter[(1 << FILTER_BITS) / 64];
+static uint8_t filter_counts[1 << FILTER_BITS]; /* of the blocks behind each bit */
 
 /* Blocks are numbered from 1. */
 static struct Table {
@@ -23,10 +24,12 @@ static uint32_t number_of(const Block *block) { return (uint32_t)(block - ITEMS(
 
 /* A counter that has reached its top stays there. */
 static void count_in_filter(uintptr_t address, int change) {
-    _Atomic uint8_t *counter = &blocks_filter[filter_index(address)];
-    uint8_t count = atomic_load_explicit(counter, memory_order_relaxed);
-    if (count != UINT8_MAX)
-        atomic_store_explicit(counter, (uint8_t)(count + change), memory_order_relaxed);
+    size_t index = filter_index(address);
+    if (filter_counts[index] != UINT8_MAX)
+        filter_counts[index] = (uint8_t)(filter_counts[index] + change);
+    _Atomic uint64_t *word = &blocks_filter[index / 64];
+    uint64_t bit = 1ull << index % 64, others = atomic_load_explicit(word, memory_order_relaxed) & ~bit;
+    atomic_store_explicit(word, filter_counts[index] != 0 ? others | bit : others, memory_order_relaxed);
 }
 
 /* The position of the first mapping that ends after the address. */
@@ -140,6 +143,9 @@ void blocks_reset(bool is_intact) {
     }
     table = (struct Table){0};
     /* A forked child keeps the parent's counts, which only cost a look-up, and saves copying their pages. */
-    for (size_t index = 0; is_intact && index < sizeof blocks_filter; index++)
+    if (!is_intact)
+        return;
+    memset(filter_counts, 0, sizeof filter_counts);
+    for (size_t index = 0; index < sizeof blocks_filter / sizeof *blocks_filter; index++)
         atomic_store_explicit(&blocks_filter[index], 0, memory_order_relaxed);
 }

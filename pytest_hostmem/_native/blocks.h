@@ -68,16 +68,17 @@ static inline uint64_t own_share(const Block *block, uint64_t resident) {
     return resident > block->inherited ? resident - block->inherited : 0;
 }
 
-/* A counting filter, so that `free` takes no lock for the blocks that are not in the table. Neighbours share
+/* A filter of bits, so that `free` takes no lock for the blocks that are not in the table. Neighbours share
  * a cache line of it: scattered by a hash, they would cost each `free` a miss. */
-extern _Atomic uint8_t blocks_filter[1 << FILTER_BITS];
+extern _Atomic uint64_t blocks_filter[(1 << FILTER_BITS) / 64];
 static inline size_t filter_index(uintptr_t address) {
     enum { CLOSEST_BITS = 5, STRETCH_BITS = 16 };
     size_t stretch = ((address >> STRETCH_BITS) * 0x9E3779B97F4A7C15u) >> (64 - FILTER_BITS);
     return (stretch + (address >> CLOSEST_BITS)) % (1 << FILTER_BITS);
 }
 static inline bool blocks_may_have(uintptr_t address) {
-    return atomic_load_explicit(&blocks_filter[filter_index(address)], memory_order_relaxed) != 0;
+    size_t index = filter_index(address);
+    return atomic_load_explicit(&blocks_filter[index / 64], memory_order_relaxed) >> index % 64 & 1;
 }
 
 /* Adding moves the blocks. It gives NULL when the table is full. */

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -67,7 +66,7 @@ class Cohorts:
         self.births: dict[int, dict[LiveSite, Births]] = {}  # by epoch
         self.deaths: list[Death] = []
         self.pytests = 0
-        self.pytests_in: collections.Counter[int] = collections.Counter()  # of the open windows' epochs
+        self.pytests_in: dict[int, int] = {}  # of the open windows' epochs
         self.teardowns: set[int] = set()  # the epochs between windows in which wide fixtures ended
         self.dropped = 0
         self.pools = Pools(sites.symbols)
