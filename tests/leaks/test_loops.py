@@ -401,7 +401,9 @@ def test_it_can_be_accepted(suite, line):
 def test_graphs_are_found_and_activations_are_not(suite):
     pytest.importorskip("torch")
     suite.write("""
-        import gc, torch
+        import gc, threading, torch
+
+        threading.Thread(target=threading.Event().wait, daemon=True).start()  # as tqdm's monitor does
 
         class Deep(torch.nn.Module):
             def __init__(self):
@@ -416,6 +418,11 @@ def test_graphs_are_found_and_activations_are_not(suite):
             net, total = torch.nn.Linear(32, 256), 0
             for _ in range(60):
                 total += net(torch.randn(512, 32)).tanh().mean()
+
+        def test_running_loss_of_new_models():
+            total = 0
+            for _ in range(12):
+                total += Deep()(torch.randn(512, 32)).mean()
 
         def test_running_loss_of_small_batches():
             net, total = torch.nn.Linear(32, 32), 0
@@ -478,7 +485,12 @@ def test_graphs_are_found_and_activations_are_not(suite):
     carried = result.finding("accumulation", subject="test_it.py::test_carried_state")
     assert carried["stored_at"]["line"] == suite.line_of("# carried")
     assert found == dict.fromkeys(
-        ["test_running_loss", "test_running_loss_of_small_batches", "test_carried_state"],
+        [
+            "test_running_loss",
+            "test_running_loss_of_new_models",
+            "test_running_loss_of_small_batches",
+            "test_carried_state",
+        ],
         "local total.grad_fn",
     ) | dict.fromkeys(
         ["test_sum_of_losses", "test_losses_in_a_comprehension"], "local <unfinished result>.grad_fn"

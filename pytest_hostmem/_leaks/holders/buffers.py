@@ -157,6 +157,18 @@ def shares_its_storage(value: Any) -> bool:
     return False
 
 
+def views_like(value: Any) -> int:
+    """How many views there are of its storage, itself among them. Reference counts tell."""
+    if is_named(value, "numpy.ndarray"):
+        base = sys.modules["numpy"].ndarray.base.__get__(value)
+        return 1 if base is None else (sys.getrefcount(base) - 2) * views_like(base)  # less our two
+    if is_named(value, "torch.Tensor"):
+        with contextlib.suppress(RuntimeError, AttributeError), unseen_by_torch() as (torch, base):
+            storage = base.untyped_storage(value)  # which is one reference more, as is a view's base
+            return max(int(torch._C._storage_Use_Count(storage._cdata)) - 1 - bool(base._is_view(value)), 1)
+    return 1
+
+
 def can_read_graphs() -> bool:
     return sys.getrefcount(_EXPANDED) < _MOST_EXPANDED
 

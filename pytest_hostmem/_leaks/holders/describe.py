@@ -10,8 +10,8 @@ from ..._host.ownership import Ownership
 from ..._inspection import is_a, module_of, name_of
 from ..._model.edges import Edge, Via
 from ..._model.holder import Holder
-from ..thresholds import FEWEST_EPOCHS
-from .buffers import ArrayInfo, contents, info_of, is_autograd_node, reader_for
+from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT
+from .buffers import ArrayInfo, contents, info_of, is_autograd_node, reader_for, views_like
 from .classes import CONTAINERS, attributes, is_named, length_of
 from .mechanisms import recognise
 from .methods import emptying_method
@@ -331,6 +331,8 @@ def _end_of(chain: Chain, objects: list[object], steps: list[Step]) -> tuple[Arr
             )
             if is_stale or (own and own.size == array.shown):
                 array = array._replace(shown=None)  # it is no view of the block, which may be its header
+            elif array.shown and array.shown * views_like(value) >= MOST_OF_IT * chain.block:
+                array = array._replace(shown=None)  # the views show all of it between them, as its rows do
             is_more = array.has_graph and own is not None and chain.bytes >= 1.5 * own.size
             return array, is_more or any(map(is_autograd_node, objects))
     return None, False

@@ -233,6 +233,8 @@ class BlockSearch:
             other = self.describe(again, _Paths(self, again, tiers), blocked) if again else None
             if other is None or other.holder.group == name:
                 break
+            if first.holder.mechanism == "view" and other.holder.mechanism is None and not also:
+                return self.proven(again, paths, other)  # that one wants it whole, so the view costs nothing
             also.append(other.holder.as_other())
             if other.keeper is None:
                 break

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import gc
+import itertools
 import sys
 import types
 from collections.abc import Hashable
@@ -119,8 +120,9 @@ def unfinished_graphs(ownership: Ownership, piled: int) -> list[object]:
     if not graphs or 2 * sum(info.shown or 0 for info in map(info_of, graphs) if info) >= piled:
         return []
     some = graphs[:FEWEST_SLICES]
-    in_records = sum(type(each) is not list for each in gc.get_referrers(*some))
-    return [] if 2 * in_records > len(some) else graphs
+    # No bytecode runs while the referrers are held, since one may be a tuple that another thread is building.
+    kinds = list(map(type, itertools.chain.from_iterable(itertools.starmap(gc.get_referrers, [some]))))
+    return [] if 2 * sum(kind is not list for kind in kinds) > len(some) else graphs
 
 
 def _is_in_a_comprehension(frame: types.FrameType) -> bool:
