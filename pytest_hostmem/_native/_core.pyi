@@ -174,6 +174,7 @@ def instances_of(kind: type, list_objects: Callable[[], list[object]], /) -> lis
 def find_holders(
     targets: bytes,
     heaps: bytes,
+    libraries: bytes,
     is_glibc: bool,
     tiers: list[tuple[list[object], int, bool]],
     blocked: list[object],

@@ -12,8 +12,12 @@ enum { WORDS_AT_ONCE = 512, UNKNOWN_SIZE = 192, WORK_OF_A_READ = 16, LONGEST_MAR
  * to its block's start, so only such a pointer is believed. SQLite's point to the end of a page. */
 enum { EASILY_HIT = 8 * KiB, LONGEST_HEADER = 256 };
 
-/* One stale pointer can lead on to the whole heap. An autograd graph has a few blocks for each operation. */
+/* One stale pointer can lead on to the whole heap. */
 enum { FAR = 3, MOST_FAR_BLOCKS = 100000, MOST_AT_ANY_DEPTH = 1000000 };
+
+/* What a tensor or a node owns lies within a few hops, so no stale pointer in them leads far. A graph pays
+ * for its own reading, or a long one would use up the work before its saved tensors are reached. */
+enum { HOPS_IN_TORCH = 4, HOPS_TO_A_NODE = 2, WORK_OF_A_NODE = 256, MOST_PAID_NODES = 100000 };
 
 static size_t bit_of(uint64_t granule) { return mix(0, granule) % (64 * FILTER_WORDS); }
 
@@ -29,6 +33,7 @@ bool targets_prepare(Targets *targets, const Range *hidden) {
             targets->filter[bit_of(granule) / 64] |= 1ull << bit_of(granule) % 64;
     }
     targets->unclaimed = targets->count;
+    targets->autograd.heap = &targets->heap;
     return buffer_extend(&targets->claims, targets->count * sizeof(Claim)) != NULL;
 }
 
@@ -38,6 +43,8 @@ void targets_release(Targets *targets) {
     buffer_release(&targets->pending);
     buffer_release(&targets->heap.copies);
     map_release(&targets->followed);
+    map_release(&targets->autograd.classes);
+    map_release(&targets->nodes);
 }
 
 Claim *targets_hit(Targets *targets, uintptr_t address) {
@@ -61,15 +68,23 @@ static uint64_t key_of(Pending pending) { return pending.pointer / ENTRY * ENTRY
 
 static uint32_t word_of(Pending pending) { return 1u << pending.pointer % ENTRY / sizeof(uintptr_t); }
 
+static void append(Targets *targets, Pending pending) {
+    if (buffer_append(&targets->pending, &pending, sizeof pending))
+        targets->with_a_reach += pending.reach != 0;
+    else
+        targets->work_left = 0; /* so that the search does not count as finished */
+}
+
 static void queue(Targets *targets, Pending pending) {
     if (pending.pointer % sizeof pending.pointer != 0)
         return;
     uint32_t words = map_get(&targets->followed, key_of(pending));
     if (words & word_of(pending))
         return;
-    if (!map_put(&targets->followed, key_of(pending), words | word_of(pending)) ||
-        !buffer_append(&targets->pending, &pending, sizeof pending))
-        targets->work_left = 0; /* so that the search does not count as finished */
+    if (map_put(&targets->followed, key_of(pending), words | word_of(pending)))
+        append(targets, pending);
+    else
+        targets->work_left = 0;
 }
 
 static void unqueue(Targets *targets, Pending pending) {
@@ -88,7 +103,7 @@ void targets_avoid(Targets *targets, const void *block) {
 
 void targets_queue_pointer(Targets *targets, uintptr_t pointer, uint32_t owner, uint32_t hops) {
     if (heap_has(&targets->heap, pointer))
-        queue(targets, (Pending){pointer, owner, hops, 0});
+        queue(targets, (Pending){.pointer = pointer, .owner = owner, .hops = hops});
 }
 
 /* A table is its pointer and its buckets less one, in the order that Rust's compiler chose. */
@@ -96,7 +111,7 @@ void targets_queue_table(Targets *targets, const uintptr_t pair[2], uint32_t own
     uintptr_t mask = pair[0] < pair[1] ? pair[0] : pair[1], control = pair[0] ^ pair[1] ^ mask;
     if (targets->is_glibc && mask >= 3 && mask < 1 << 28 && (mask & (mask + 1)) == 0 &&
         heap_has(&targets->heap, control))
-        queue(targets, (Pending){control, owner, hops, (uint32_t)mask + 1});
+        queue(targets, (Pending){control, owner, hops, (uint32_t)mask + 1, 0});
 }
 
 static size_t size_behind(Targets *targets, Pending *from) {
@@ -132,6 +147,7 @@ static bool is_new_page(Targets *targets, uintptr_t address) {
 static bool read_words(Targets *targets, Pending from, size_t count, uint32_t most_hops) {
     uintptr_t words[WORDS_AT_ONCE];
     bool has_pointers = false;
+    most_hops = from.reach != 0 ? from.reach : most_hops;
     targets->work_left -= (int64_t)(WORK_OF_A_READ + count / 8);
     if (!heap_read(&targets->heap, words, from.pointer, count * sizeof *words))
         return false;
@@ -139,18 +155,59 @@ static bool read_words(Targets *targets, Pending from, size_t count, uint32_t mo
         Claim *claim = targets_hit(targets, words[index]); /* shared memory lies outside the heaps */
         if (claim != NULL && targets_is_believed(targets, claim, words[index]))
             targets_claim(targets, claim, from.owner, from.hops);
-        if (index > 0 && from.hops < most_hops)
+        if (index > 0 && from.hops < most_hops && from.reach == 0)
             targets_queue_table(targets, &words[index - 1], from.owner, from.hops + 1);
         if (!heap_has(&targets->heap, words[index]))
             continue;
         has_pointers = true;
         if (from.hops < most_hops)
-            queue(targets, (Pending){words[index], from.owner, from.hops + 1, 0});
+            queue(targets, (Pending){words[index], from.owner, from.hops + 1, 0, from.reach});
     }
     return has_pointers;
 }
 
+/* A stale pointer may have queued it already, for another owner. */
+static void queue_node(Targets *targets, Pending node) {
+    if (autograd_class_of(&targets->autograd, node.pointer) != AUTOGRAD_NODE ||
+        map_get(&targets->nodes, node.pointer) != 0)
+        return;
+    Claim *claim = targets_hit(targets, node.pointer);
+    if (claim != NULL)
+        targets_claim(targets, claim, node.owner, node.hops);
+    targets_avoid(targets, (const void *)node.pointer);
+    targets->work_left += targets->nodes.count < MOST_PAID_NODES ? WORK_OF_A_NODE : 0;
+    if (map_put(&targets->nodes, node.pointer, 1))
+        append(targets, node);
+    else
+        targets->work_left = 0;
+}
+
+/* All nodes are equally near, so the far end of a long graph is its owner's before any stale pointer's. */
+static void queue_graph(Targets *targets, Pending from, uintptr_t top) {
+    Pending node = {top, from.owner, from.hops + HOPS_TO_A_NODE, 0,
+                    from.hops + HOPS_TO_A_NODE + HOPS_IN_TORCH};
+    size_t next = COUNT(targets->pending, Pending);
+    queue_node(targets, node);
+    for (; next < COUNT(targets->pending, Pending) && targets->work_left > 0; next++) {
+        Range edges = autograd_edges_of(&targets->autograd, ITEMS(targets->pending, Pending)[next].pointer);
+        for (size_t offset = 0; offset < edges.size && --targets->work_left > 0; offset += sizeof top)
+            if (heap_read(&targets->heap, &node.pointer, edges.address + offset, sizeof top))
+                queue_node(targets, node);
+    }
+}
+
+/* Only a tensor owns a graph, or the Python object of its top node. Gives the reach from here. */
+static uint32_t enter_torch(Targets *targets, Pending from) {
+    TorchClass kind = autograd_class_of(&targets->autograd, from.pointer);
+    if (kind == TENSOR_IMPL)
+        queue_graph(targets, from, autograd_node_of(&targets->autograd, from.pointer));
+    else if (kind == AUTOGRAD_NODE && from.hops == 1)
+        queue_graph(targets, from, from.pointer);
+    return kind == NOT_OF_TORCH || from.reach != 0 ? from.reach : from.hops + HOPS_IN_TORCH;
+}
+
 static void follow_block(Targets *targets, Pending from, uint32_t most_hops) {
+    from.reach = enter_torch(targets, from);
     size_t left = size_behind(targets, &from) / sizeof(uintptr_t);
     targets->work_left -= WORK_OF_A_READ;
     /* A stretch without a pointer is data, as in a tensor. */
@@ -173,7 +230,7 @@ static void follow_table(Targets *targets, Pending from, uint32_t most_hops) {
     targets->work_left -= WORK_OF_A_READ + (size == 0 ? 0 : from.buckets / 8);
     for (size_t index = 0; size != 0 && index < from.buckets && targets->work_left > 0; index++) {
         uint8_t control;
-        Pending entry = {from.pointer - (index + 1) * size, from.owner, from.hops, 0};
+        Pending entry = {from.pointer - (index + 1) * size, from.owner, from.hops, 0, 0};
         if (heap_read(&targets->heap, &control, from.pointer + index, 1) && !(control & IS_UNUSED))
             read_words(targets, entry, size / sizeof(uintptr_t), most_hops);
     }
@@ -184,8 +241,8 @@ void targets_read_range(Targets *targets, Range range, uint32_t owner) {
     uintptr_t end = (range.address + range.size) / word * word;
     for (uintptr_t at = (range.address + word - 1) / word * word; at < end && targets->work_left > 0;
          at += step)
-        read_words(targets, (Pending){at, owner, 0, 0}, (end - at < step ? end - at : step) / word,
-                   UINT32_MAX);
+        read_words(targets, (Pending){.pointer = at, .owner = owner},
+                   (end - at < step ? end - at : step) / word, UINT32_MAX);
 }
 
 /* Drops those that are done, and puts the others together by where they point, so that fewer pages are read
@@ -224,12 +281,18 @@ bool targets_follow_pointers(Targets *targets, uint32_t most_hops) {
             end_of_round = COUNT(*pending, Pending);
         }
         Pending from = ITEMS(*pending, Pending)[next++];
-        far += from.hops > FAR;
+        targets->with_a_reach -= from.reach != 0;
+        bool is_far = from.hops > FAR && from.reach == 0;
+        if (is_far && targets->with_a_reach > 0) {
+            append(targets, from); /* it may lead to the whole heap, so what torch owns comes first */
+            continue;
+        }
+        far += is_far;
         (from.buckets != 0 ? follow_table : follow_block)(targets, from, most_hops);
     }
     bool is_finished = next == COUNT(*pending, Pending) && targets->work_left > 0;
     for (; next < COUNT(*pending, Pending); next++) /* so that a later tier may follow them */
         unqueue(targets, ITEMS(*pending, Pending)[next]);
-    pending->used = 0;
+    pending->used = targets->with_a_reach = 0;
     return is_finished;
 }

@@ -2,8 +2,7 @@
 #ifndef HOSTMEM_TARGETS_H
 #define HOSTMEM_TARGETS_H
 
-#include "heap_reader.h"
-#include "map.h"
+#include "autograd.h"
 
 enum { GRANULE_BITS = 15, FILTER_WORDS = 4096 };
 
@@ -20,6 +19,7 @@ typedef struct {
     uintptr_t pointer;
     uint32_t owner, hops;
     uint32_t buckets; /* of the hash table that it may point into, or 0 */
+    uint32_t reach;   /* inside torch's objects the most hops, whatever the tier allows; or 0 */
 } Pending;
 
 typedef struct {
@@ -34,7 +34,10 @@ typedef struct {
     size_t (*size_as_object)(void *context, Pending *from, const uintptr_t *head); /* see walk.c */
     void *context;
     Buffer pending;
+    size_t with_a_reach; /* of those that are pending */
     Map followed;
+    Autograd autograd;
+    Map nodes; /* those of autograd graphs that have an owner */
 } Targets;
 
 /* `hidden` are `count` ranges in the order of their addresses, which have all bits inverted. Plain ones would

@@ -332,15 +332,15 @@ static void follow_tiers(Walk *walk, unsigned few_hops) {
 }
 
 FUNCTION(find_holders) {
-    const char *ranges, *heaps;
-    Py_ssize_t ranges_size, heaps_size;
+    const char *ranges, *heaps, *libraries;
+    Py_ssize_t ranges_size, heaps_size, libraries_size;
     PyObject *tiers, *blocked, *stops, *list_objects, *objects = NULL, *result = NULL;
     long long work;
     int is_glibc;
     unsigned most_hops;
-    if (!PyArg_ParseTuple(arguments, "y#y#pO!O!O!OIL", &ranges, &ranges_size, &heaps, &heaps_size, &is_glibc,
-                          &PyList_Type, &tiers, &PyList_Type, &blocked, &PyTuple_Type, &stops, &list_objects,
-                          &most_hops, &work))
+    if (!PyArg_ParseTuple(arguments, "y#y#y#pO!O!O!OIL", &ranges, &ranges_size, &heaps, &heaps_size,
+                          &libraries, &libraries_size, &is_glibc, &PyList_Type, &tiers, &PyList_Type,
+                          &blocked, &PyTuple_Type, &stops, &list_objects, &most_hops, &work))
         return NULL;
     /* The list of all objects is made and dropped here: no other thread may run while it refers to them. */
     if (list_objects != Py_None &&
@@ -358,12 +358,14 @@ FUNCTION(find_holders) {
     walk->everything = objects;
     walk->work = work;
     Targets *targets = &walk->targets;
-    *targets = (Targets){.count = (size_t)ranges_size / sizeof(Range),
-                         .heap = {.heaps = (const Range *)heaps, .count = (size_t)heaps_size / sizeof(Range)},
-                         .is_glibc = is_glibc,
-                         .size_as_object = size_as_object,
-                         .context = walk,
-                         .work_left = work};
+    *targets = (Targets){
+        .count = (size_t)ranges_size / sizeof(Range),
+        .heap = {.heaps = (const Range *)heaps, .count = (size_t)heaps_size / sizeof(Range)},
+        .is_glibc = is_glibc,
+        .size_as_object = size_as_object,
+        .context = walk,
+        .autograd = {.libraries = (const Range *)libraries, .count = (size_t)libraries_size / sizeof(Range)},
+        .work_left = work};
     PyTypeObject *common[] = {&PyType_Type,   &PyDict_Type,  &PyFunction_Type,
                               &PyModule_Type, &PyTuple_Type, &PyList_Type};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(common); index++)

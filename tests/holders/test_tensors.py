@@ -2,14 +2,11 @@
 
 import pytest
 
-from pytest_hostmem._leaks.holders.roots import FROM_C, Root
 from pytest_hostmem._leaks.holders.stale import (
     _is_beyond_a_handle,
     _refuted,
-    credible_beside,
-    to_their_owners,
 )
-from pytest_hostmem._leaks.holders.walker import Reached, Tier
+from pytest_hostmem._leaks.holders.walker import Reached
 from pytest_hostmem._model.allocations import KINDS_A_MEMORY, Block
 from pytest_hostmem._model.stack import Stack
 
@@ -29,42 +26,6 @@ def test_a_leaf_has_only_its_own_block_and_its_gradients():
     assert is_stale(other, weight)
     assert not is_stale(weight * other, other)  # its graph has saved that
     assert is_stale(torch.Generator(), other)
-
-
-class Pointers:
-    """A walker in whose heap each of the tensors points to every block. The first is the nearest."""
-
-    stops = ()
-
-    def __init__(self, *tensors):
-        self.tier = Tier([Root(FROM_C, each, "user") for each in tensors])
-
-    def _replace(self, stops):
-        return self
-
-    def walk(self, blocks, tiers, work, blocked=()):
-        roots = [root for root in tiers[0].roots if id(root.value) not in map(id, blocked)]
-        return [Reached(block, root, [root.value], hops=9) for root in roots[:1] for block in blocks], True
-
-
-@pytest.mark.parametrize("layers", [1, 50])
-@pytest.mark.parametrize("stale", ["loss", "weight", "unrelated"])
-def test_a_running_sum_holds_its_graph_and_no_tensor_that_points_into_it(stale, layers):
-    weight, total, blocks = torch.ones(4, requires_grad=True), 0, []
-    for turn in range(1, 9):
-        loss = weight
-        for _ in range(layers):
-            loss = loss.tanh()
-        total = total + loss
-        blocks.append(Block(loss.data_ptr(), 16, 16, 0, 0, turn, Stack()))
-    other = {"loss": loss, "weight": weight, "unrelated": weight * 2}[stale]
-    walker = Pointers(other, total)
-    shortest, _ = walker.walk(blocks, [walker.tier], 0)
-
-    ways = to_their_owners(walker, blocks, shortest, [walker.tier], 0)
-    assert [each.objects[-1] is total for each in ways] == [True] * 8
-    assert credible_beside(ways, shortest) == []
-    assert len(credible_beside(shortest, ways)) == 8
 
 
 def test_graphs_that_have_gone_do_not_stop_a_census_from_reading_others(suite):

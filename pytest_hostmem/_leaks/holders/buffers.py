@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
 import mmap
 import sys
@@ -162,6 +163,8 @@ def views_like(value: Any) -> int:
     if is_named(value, "numpy.ndarray"):
         base = sys.modules["numpy"].ndarray.base.__get__(value)
         return 1 if base is None else (sys.getrefcount(base) - 2) * views_like(base)  # less our two
+    if type(value) is memoryview:
+        return sum(sys.getrefcount(managed) - 3 for managed in gc.get_referents(value))  # and the list's
     if is_named(value, "torch.Tensor"):
         with contextlib.suppress(RuntimeError, AttributeError), unseen_by_torch() as (torch, base):
             storage = base.untyped_storage(value)  # which is one reference more, as is a view's base

@@ -17,10 +17,10 @@ from ..._native import core
 from ..thresholds import FEWEST_EPOCHS
 from .buffers import address_of, is_autograd_node, saved_by
 from .classes import attributes, is_named, newest_entry
-from .graphs import is_a_backward_pass_running, nodes_of, top_of_graph, tops_of_graphs
+from .graphs import is_a_backward_pass_running, nodes_of, top_of_graph
 from .roots import FROM_C, Root
-from .stale import HOPS_TO_DATA, has_a_graph, to_their_owners
-from .walker import MOST_SHARERS, NEAR_WORK, Reached, Tier, Walker, by_address
+from .stale import HOPS_TO_DATA, has_a_graph
+from .walker import MOST_SHARERS, Reached, Tier, Walker, by_address
 from .ways import grouped, unreached
 
 _MOST_NODES = 1000  # reading one takes many calls into torch
@@ -47,10 +47,9 @@ def through_python_nodes(
         id(node): block._replace(address=id(node), size=1, kind=BlockKind.OBJECT)
         for block, node in savers.items()
     }
-    tiers = [users._replace(most_hops=NEAR_WORK)]
     above = {
         each.block.address: each
-        for each in _from_graphs(nodes, walker, sorted(as_blocks.values()), tiers, work)
+        for each in _from_graphs(nodes, walker, sorted(as_blocks.values()), [users], work)
     }
     # With one hop they count as near, and are not checked again against what the graph has saved.
     found = [
@@ -111,15 +110,12 @@ def _from_graphs(
 
     for _ in range(MOST_SHARERS):
         found = walker.walk(as_blocks, tiers, work, blocked=blocked)[0]
-        found = found if blocked else to_their_owners(walker, as_blocks, found, tiers, work)
         true = _to_their_nodes(walker, [each for each in found if each.hops], node_of)
         ways, as_blocks = ways + true, unreached(as_blocks, true)
         if len(true) == len(found):
             break
         blocked += (each.objects[-1] for each in found if each.block in as_blocks)
-    # Another native object of the user's may have used up the walk before it came as deep as the nodes.
-    rest = walker.through(as_blocks, tops_of_graphs(), tiers) if as_blocks else []
-    return ways + _to_their_nodes(walker, [each for each in rest if each.root and each.hops], node_of)
+    return ways
 
 
 def _savers(blocks: list[Block], nodes: list[object]) -> Iterator[tuple[Block, object]]:

@@ -19,7 +19,6 @@ from .chains import Chains
 from .classes import newest_entry
 from .describe import Described, Describer
 from .garbage import FoundCycle, find_cycle
-from .graphs import tops_of_graphs
 from .owners import USER
 from .python_nodes import through_python_nodes
 from .roots import FROM_C, Root, Roots, registries
@@ -28,23 +27,19 @@ from .stale import (
     around_storages,
     credible,
     credible_beside,
-    has_a_graph,
     is_native_alone,
     is_unconfirmed,
     is_users,
     lost_objects,
-    may_be_saved,
     to_their_owners,
 )
 from .started import Started
 from .walker import (
-    ANY_HOPS,
     FULL_WORK,
     LIBRARIES_HOPS,
     MOST_BLOCKS,
     MOST_SHARERS,
     NEAR_WORK,
-    USERS_HOPS,
     Reached,
     Tier,
     Walker,
@@ -89,7 +84,7 @@ class BlockSearch:
     ) -> list[Found]:
         """From the user's own roots, and from the modules that have held something before.
 
-        `is_deep`: along a native chain with a link for each turn of a loop, as a running sum's graph is.
+        `is_deep`: along a native chain with a link for each turn of a loop, as a linked list in C is.
         """
         blocks = by_address(sites)
         tiers = self._near_tiers(blocks, self._registries_in_use())
@@ -98,7 +93,7 @@ class BlockSearch:
             tiers[0] = tiers[0]._replace(most_hops=NEAR_WORK)
         work = 10 * NEAR_WORK if is_deep else NEAR_WORK
         reached, is_finished = self.walker.walk(blocks, tiers, work, blocked=blocked)
-        reached = to_their_owners(self.walker, blocks, reached, tiers, work)
+        reached = to_their_owners(self.walker, reached, tiers, work)
         reached = through_python_nodes(self.walker, blocks, reached, tiers[0], work, fewest=FEWEST_EPOCHS)
         return _Paths(self, reached, tiers).found(sites, _obstacle(is_finished))
 
@@ -217,6 +212,15 @@ class BlockSearch:
             self._growing[described.holder.group] = newest, id(described.container)
         return described
 
+    def beyond_a_view(self, ways: list[Reached], paths: _Paths) -> tuple[list[Reached], Described] | None:
+        """The holder that keeps the same storage whole, beside which a view of it costs nothing."""
+        views = [each.objects[-1] for each in ways]
+        again = self._still_held(ways, paths.tiers, views)
+        if 2 * bytes_of(again) <= bytes_of(ways):
+            return None
+        other = self.describe(again, _Paths(self, again, paths.tiers), views)
+        return (again, other) if other.holder.mechanism is None else None
+
     def proven(self, ways: list[Reached], paths: _Paths, first: Described) -> Described:
         """Adds those that still have some of it when the walk may not pass the ones found so far."""
         blocked, name = [first.keeper], first.holder.group
@@ -233,8 +237,6 @@ class BlockSearch:
             other = self.describe(again, _Paths(self, again, tiers), blocked) if again else None
             if other is None or other.holder.group == name:
                 break
-            if first.holder.mechanism == "view" and other.holder.mechanism is None and not also:
-                return self.proven(again, paths, other)  # that one wants it whole, so the view costs nothing
             also.append(other.holder.as_other())
             if other.keeper is None:
                 break
@@ -272,16 +274,10 @@ class BlockSearch:
         return [Tier(list(registries()), LIBRARIES_HOPS), Tier(modules, LIBRARIES_HOPS)]
 
     def _behind_each_owner(self, blocks: list[Block], reached: list[Reached]) -> list[Reached]:
-        """Many large native objects use up one walk between them, so each that has some blocks gets its own.
-
-        A graph is followed however long it is.
-        """
+        """Many large native objects use up one walk between them, so each that has some blocks gets its own."""
         owners = {id(each.objects[-1]): each for each in reached if each.hops and is_users(each)}
-        tiers = [
-            Tier([Root(FROM_C, each.objects[-1], "")], ANY_HOPS if has_a_graph(each) else USERS_HOPS)
-            for each in owners.values()
-        ]
-        rest = unreached(blocks, [each for each in reached if not may_be_saved(each)])
+        tiers = [Tier([Root(FROM_C, each.objects[-1], "")]) for each in owners.values()]
+        rest = unreached(blocks, reached)
         behind = self.walker.walk(rest, tiers, _OWNERS_WORK // len(tiers))[0] if tiers else []
         return [
             owners[id(each.objects[0])]._replace(block=each.block, hops=each.hops)
@@ -290,15 +286,15 @@ class BlockSearch:
         ]
 
     def _behind_the_unrooted(self, blocks: list[Block], reached: list[Reached]) -> list[Reached]:
-        """They are the leak, so all that they lead to is theirs, such as a tensor's graph."""
+        """They are the leak, so all that they lead to is theirs."""
         ends = {id(each.objects[-1]): each.objects[-1] for each in lost_objects(reached)}
         rest = unreached(blocks, reached)
         return self.walker.from_objects(rest, list(ends.values()), FULL_WORK) if ends and rest else []
 
     def _behind_what_was_handed_over(self, blocks: list[Block], tiers: list[Tier]) -> list[Reached]:
-        """The user's objects and graphs are followed as far when a library keeps them as when the user does."""
+        """The user's objects are followed as far when a library keeps them as when the user does."""
         files = {frame.file for block in blocks for frame in block.stack.frames}
-        return self.walker.through(blocks, [*self._roots.instances_from(files), *tops_of_graphs()], tiers)
+        return self.walker.through(blocks, self._roots.instances_from(files), tiers)
 
 
 class _Paths:
@@ -352,6 +348,8 @@ class _Paths:
     def _rooted(self, ways: list[Reached]) -> tuple[int, Holder]:
         """The holder, after the id of its container."""
         described = self._search.describe(ways, self)
+        if described.holder.mechanism == "view":
+            ways, described = self._search.beyond_a_view(ways, self) or (ways, described)
         if described.keeper is not None and len(self._holders) < _MOST_HOLDERS:
             described = self._search.proven(ways, self, described)
         return id(described.container), described.holder

@@ -9,7 +9,7 @@ from ..._model.allocations import KINDS_A_MEMORY, SAMPLED, Block
 from ..thresholds import FEWEST_EPOCHS
 from .buffers import Buffer, info_of, is_autograd_node, shares_its_storage
 from .classes import is_named
-from .graphs import is_of_a_graph, storages_of_graph, top_of_graph
+from .graphs import is_of_a_graph, storages_of_graph
 from .owners import LIBRARY, PYTEST, USER
 from .roots import FROM_C, Root
 from .walker import FULL_WORK, LIBRARIES_HOPS, Reached, Tier, Walker, is_most_of
@@ -37,9 +37,7 @@ def credible(ways: list[Reached], blocks: Sequence[Block]) -> list[Reached]:
 def credible_beside(ways: list[Reached], others: list[Reached]) -> list[Reached]:
     """Which other ways to the same blocks are a second holder's. pytest lets go by itself."""
     first, others = {each.block: each for each in ways}, _unrefuted(others)
-    graphs = _graphs_of_several_epochs(others)
-    lesser = {_end(own[0]) for own in graphs if _has_more_of_the_graph(first[own[0].block], own[0])}
-    far = [each for each in others if each.hops > HOPS_TO_DATA and _end(each) not in lesser]
+    far = [each for each in others if each.hops > HOPS_TO_DATA]
     near = [each for each in others if each.hops <= HOPS_TO_DATA]
     likely = near + far * is_most_of([each.block for each in far], list(first))
     sure = {each.block: each for each in likely if _is_as_sure(each, first[each.block])}
@@ -67,49 +65,25 @@ def is_users(way: Reached) -> bool:
     return way.root is not None and way.root.owner == USER
 
 
-def to_their_owners(
-    walker: Walker, blocks: list[Block], ways: list[Reached], tiers: list[Tier], work: int
-) -> list[Reached]:
+def to_their_owners(walker: Walker, ways: list[Reached], tiers: list[Tier], work: int) -> list[Reached]:
     """A walk gives the shortest ways, and a stale pointer into a long native chain is a shortcut.
 
-    The true owner is the rival that has the most of an autograd graph, or else the one that reaches the most alone.
-    It also gets the far end of its graph, where a walk that other objects led astray has not come.
+    The true owner is the rival that reaches the most alone. A graph has none, since its own edges were followed.
     """
 
     def alone(way: Reached) -> list[Reached]:
         from_its_end = tiers[0]._replace(roots=[Root(FROM_C, way.objects[-1], "")])
-        own = walker.walk(blocks, [from_its_end], work)[0]
-        native = filter(is_native_alone, own)
-        return _unrefuted([way._replace(block=each.block, hops=each.hops) for each in native])
+        own = walker.walk(sorted(each.block for each in guessed), [from_its_end], work)[0]
+        return [way._replace(block=each.block, hops=each.hops) for each in own if is_native_alone(each)]
 
     ways = around_stale_tensors(walker, ways, tiers, work)
-    ends = grouped((each for each in ways if each.hops), _end).values()
-    ranked = sorted(ends, key=lambda own: (-epochs_of(own), -bytes_of(own)))[:_MOST_RIVALS]
-    rivals = [own[0] for own in ranked] + _hidden_rivals(walker, ways, tiers[0], work)
-    if len(ways) < len(blocks) or any(way.hops > HOPS_TO_DATA and not has_a_graph(way) for way in rivals):
-        met = set(map(_end, rivals))
-        unmet = (root for root in tiers[0].roots if id(root.value) not in met)
-        graphs = [root for root in unmet if (info := info_of(root.value)) and info.has_graph]
-        rivals += (
-            Reached(blocks[0], root, [root.value], HOPS_TO_DATA + 1) for root in graphs[:_MOST_DETOURS]
-        )
-    is_cut_short = len(ways) < len(blocks) and any(_is_in_a_graph(way) for way in rivals)
-    if not is_cut_short and (len(rivals) < 2 or epochs_of(ranked[0]) < 2):
+    guessed = [each for each in ways if each.hops and not is_of_a_graph(each.objects[-1])]
+    ends = grouped(guessed, _end).values()
+    rivals = sorted(ends, key=lambda own: (-epochs_of(own), -bytes_of(own)))[:_MOST_RIVALS]
+    if len(rivals) < 2 or epochs_of(rivals[0]) < 2:
         return ways
-    leaders = [way for way in rivals if not any(_has_more_of_the_graph(each, way) for each in rivals)]
-    leaders.sort(key=has_a_graph, reverse=True)
-    best = {each.block: each for each in _owners(list(map(alone, leaders[:_MOST_RIVALS])))}
-    rest = [best[block] for block in unreached(list(best), ways)] if is_cut_short else []
-    return [best.get(each.block, each) if each.hops else each for each in ways] + rest
-
-
-def _owners(reaches: list[list[Reached]]) -> list[Reached]:
-    """What has nodes of its own, as a DDP module does, reaches a whole graph by one stale pointer in them."""
-    widest = max(reaches, key=bytes_of, default=[])
-    blocks = [each.block for each in widest]
-    graphs = (own for own in reaches if own and has_a_graph(own[0]))
-    owners = (own for own in graphs if is_most_of([each.block for each in own], blocks))
-    return max(owners, key=bytes_of, default=widest)
+    best = {each.block: each for each in max((alone(own[0]) for own in rivals), key=bytes_of)}
+    return [best.get(each.block, each) for each in ways]
 
 
 def is_native_alone(way: Reached) -> bool:
@@ -117,27 +91,8 @@ def is_native_alone(way: Reached) -> bool:
     return all(map(is_autograd_node, way.objects[1:]))
 
 
-def _hidden_rivals(walker: Walker, ways: list[Reached], tier: Tier, work: int) -> list[Reached]:
-    """A stale pointer to the top of a running sum's graph is nearer to every block than the sum itself."""
-    blocked: list[object] = []
-    rivals: list[Reached] = []
-    graphs = _graphs_of_several_epochs(ways)
-    while graphs and len(blocked) < _MOST_DETOURS:
-        blocked += (own[0].objects[-1] for own in graphs)
-        blocks = [each.block for own in graphs for each in own]
-        graphs = _graphs_of_several_epochs(walker.walk(blocks, [tier], work, blocked=blocked)[0])
-        rivals += (own[0] for own in graphs)
-    return rivals
-
-
 def _end(way: Reached) -> int:
     return id(way.objects[-1])
-
-
-def _graphs_of_several_epochs(ways: list[Reached]) -> list[list[Reached]]:
-    """The ways through each tensor or node that leads to such blocks."""
-    ends = grouped((each for each in ways if each.hops > HOPS_TO_DATA), _end).values()
-    return [own for own in ends if epochs_of(own) > 1 and _is_in_a_graph(own[0])]
 
 
 def _is_in_a_graph(way: Reached) -> bool:
@@ -193,14 +148,6 @@ def _is_among(block: Block, storages: list[Buffer]) -> bool:
     return any(0 <= each.address - block.address < block.size for each in storages)
 
 
-def _has_more_of_the_graph(way: Reached, other: Reached) -> bool:
-    """By the graphs' own edges, which are never stale: its graph is the larger, or has the other's in it."""
-    if not is_of_a_graph(other.objects[-1]):
-        return False
-    own, others = top_of_graph(way.objects[-1]), top_of_graph(other.objects[-1])
-    return len(own) > len(others) or any(each is top for top in others[:1] for each in own[1:])
-
-
 def around_stale_tensors(
     walker: Walker, ways: list[Reached], tiers: list[Tier], work: int, blocked: Sequence[object] = ()
 ) -> list[Reached]:
@@ -236,9 +183,8 @@ def _is_beyond_a_handle(way: Reached) -> bool:
 
 def is_unconfirmed(way: Reached) -> bool:
     """A native pointer from a library's object may be stale, and so may a long way from one without a root."""
-    if way.root is None:
-        return way.hops > LIBRARIES_HOPS and not _is_in_a_graph(way)
-    return bool(way.hops and way.root.owner == LIBRARY)
+    is_guessed = way.hops > LIBRARIES_HOPS if way.root is None else way.hops and way.root.owner == LIBRARY
+    return bool(is_guessed) and not _is_in_a_graph(way)
 
 
 def lost_objects(ways: list[Reached]) -> list[Reached]:
@@ -249,11 +195,6 @@ def lost_objects(ways: list[Reached]) -> list[Reached]:
         is_a_leak = len(set(map(_end, own))) >= FEWEST_EPOCHS or is_of_a_graph(own[0].objects[-1])
         lost += (each for each in own if is_a_leak or not each.hops)
     return lost
-
-
-def may_be_saved(way: Reached) -> bool:
-    """A saved tensor or storage keeps its Python object, without a root. Our reading of a graph makes such objects."""
-    return way.root is None and is_named(way.objects[0], "torch.Tensor", "torch.UntypedStorage")
 
 
 def around_storages(walker: Walker, ways: list[Reached]) -> list[Reached]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import gc
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -19,17 +20,18 @@ from .roots import FROM_C, Root
 NEAR_WORK = 200_000
 FULL_WORK = 200_000_000
 
-# The most native pointers followed from an extension's object. A tensor's data is three away, and a graph's any
-# number. A library's object gets few, since a long path from it mostly ends in the library's shared state, which
+# The most native pointers followed from an extension's object. Tensors and their graphs have their own limit.
+# A library's object gets few, since a long path from it mostly ends in the library's shared state, which
 # that object does not own.
 USERS_HOPS = 64
 LIBRARIES_HOPS = 4
-ANY_HOPS = 2**32 - 1
 
 MOST_BLOCKS = 20_000
 MOST_SHARERS = 8  # of one holder's values; each takes a walk of its own
 
-_ANONYMOUS = re.compile(rb" rw-p \w+ 00:00 0 *(?:\[heap\]|\[anon:.*\])?\n")
+# Private anonymous memory. Any other pointer leads to code, a file or a library's globals.
+_HEAP = re.compile(rb" rw-p \w+ 00:00 0 *(?:\[heap\]|\[anon:.*\])?\n")
+_LIBRARY = re.compile(rb" r..p .*\.so")
 
 
 class Tier(NamedTuple):
@@ -70,9 +72,11 @@ class Walker(NamedTuple):
         # itself.
         arrays = jax_arrays() if any(block.memory == "gpu" for block in blocks) else {}
         targets = sorted((arrays.get(block.address, block[:2]), index) for index, block in enumerate(blocks))
+        maps = _read_maps()
         paths, is_finished = core.find_holders(
             _hidden(target for target, _ in targets),
-            _heaps(),
+            _ranges(maps, _HEAP),
+            _ranges(maps, _LIBRARY) if "torch" in sys.modules else b"",
             self.is_glibc,
             [([root.value for root in tier.roots], *tier[1:]) for tier in tiers],
             list(blocked),
@@ -116,7 +120,11 @@ class Walker(NamedTuple):
         if not blocks:
             return [], True
         claims, is_finished = core.find_in_globals(
-            _hidden(block[:2] for block in blocks), _heaps(), self.is_glibc, _packed(roots), FULL_WORK
+            _hidden(block[:2] for block in blocks),
+            _ranges(_read_maps(), _HEAP),
+            self.is_glibc,
+            _packed(roots),
+            FULL_WORK,
         )
         owners = [number - 1 if number else None for number in array.array("I", claims)[::2]]
         return owners, is_finished and self.is_glibc  # with another malloc most blocks have no known end
@@ -154,14 +162,16 @@ def _hidden(targets: Iterable[tuple[int, int]]) -> bytes:
     return _packed((inverted(address), size) for address, size in targets)
 
 
-def _heaps() -> bytes:
-    """The ranges of private anonymous memory. Any other pointer leads to code, a file or a library's globals."""
-    ranges = array.array("Q")
+def _read_maps() -> bytes:
     try:
-        maps = system.read_bytes("/proc/self/maps")
+        return system.read_bytes("/proc/self/maps")
     except OSError:
         return b""
-    for match in _ANONYMOUS.finditer(maps):
+
+
+def _ranges(maps: bytes, pattern: re.Pattern[bytes]) -> bytes:
+    ranges = array.array("Q")
+    for match in pattern.finditer(maps):
         start, end = maps[maps.rfind(b"\n", 0, match.start()) + 1 : match.start()].split(b"-")
         first = int(start, 16) - 1  # or it would be a pointer to the mapping
         ranges.extend((first, int(end, 16) - first))
