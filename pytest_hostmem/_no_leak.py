@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import inspect
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -120,6 +121,8 @@ def _leaks(rounds: Rounds, function: Callable[[], object], calls: int | None, al
 
     while True:
         size, left = max(rounds.calls // 2, 1), (calls or sys.maxsize) - rounds.calls
+        if calls is None and rates[-1] >= 1:
+            size = min(size, max(math.ceil((_MOST_KEPT - rounds.bytes) / rates[-1]), 1))
         rounds.run(function, left if 4 * left < 5 * size else size)
         if is_over(rounds.rate(2)) and not is_over(rounds.rate(2, is_of_the_calls)):
             rounds.excuse_other_threads()

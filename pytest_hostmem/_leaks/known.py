@@ -320,7 +320,8 @@ KNOWN: dict[str | None, Known] = {
         keeps_unasked=True,
     ),
     "message": Known(
-        "A protobuf message frees nothing until it is dropped, not even on Clear(). Make a new one for each use."
+        "A protobuf message frees nothing until it is dropped, not even on Clear(). Make a new one for each use.",
+        keeps_unasked=True,
     ),
     "compiled": Known(
         "The code is compiled again for each case, and every version stays. Compile it once, outside the test, "

@@ -12,7 +12,8 @@ enum { WORDS_AT_ONCE = 512, UNKNOWN_SIZE = 192, WORK_OF_A_READ = 16, LONGEST_MAR
  * to its block's start, so only such a pointer is believed. SQLite's point to the end of a page. */
 enum { EASILY_HIT = 8 * KiB, LONGEST_HEADER = 256 };
 
-/* One stale pointer can lead on to the whole heap. */
+/* One stale pointer can lead on to the whole heap. So only so many far blocks are read since the last claim.
+ */
 enum { FAR = 3, MOST_FAR_BLOCKS = 100000, MOST_AT_ANY_DEPTH = 1000000 };
 
 /* What a tensor or a node owns lies within a few hops, so no stale pointer in them leads far. A graph pays
@@ -287,8 +288,9 @@ bool targets_follow_pointers(Targets *targets, uint32_t most_hops) {
             append(targets, from); /* it may lead to the whole heap, so what torch owns comes first */
             continue;
         }
-        far += is_far;
+        size_t unclaimed = targets->unclaimed;
         (from.buckets != 0 ? follow_table : follow_block)(targets, from, most_hops);
+        far = targets->unclaimed < unclaimed ? 0 : far + is_far;
     }
     bool is_finished = next == COUNT(*pending, Pending) && targets->work_left > 0;
     for (; next < COUNT(*pending, Pending); next++) /* so that a later tier may follow them */

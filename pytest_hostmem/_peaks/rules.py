@@ -49,6 +49,7 @@ _NAMES = {
 # A helper with such a name may run the whole test, so the copies and inputs in it keep their own category.
 _CHECKS = "assert_* check_* compare compare_* verify verify_*"
 _MEASURES = "*_pcc *_allclose"
+_RUNS_THE_WORK = "assert_no_leak"  # and compares nothing
 
 # Functions that only a readback runs, wherever they stand in a library's frames.
 READBACK_FRAMES = {("jax", "__array__"), ("jax", "_value")}
@@ -80,7 +81,8 @@ class Rules:
 
     def _category(self, name: str) -> str | None:
         """`name` may be dotted: globs are tried on all of it and on its last part."""
-        return self.configured(name) or _first_match(_built_in(), name.rpartition(".")[2].lstrip("_"))
+        last = name.rpartition(".")[2].lstrip("_")
+        return self.configured(name) or (None if last == _RUNS_THE_WORK else _first_match(_built_in(), last))
 
 
 def _is_a_check(name: str) -> bool:

@@ -10,7 +10,7 @@ from .._model.accumulation import Accumulation
 from .._model.kinds import Cause, Kind
 from .._model.records import TestRecord
 from .._model.retained import Share
-from .diagnosis import diagnose, located
+from .diagnosis import are_lost_on_one_line, diagnose, located
 from .verdict import Diagnosis, PiledUp, Verdict
 
 
@@ -33,7 +33,7 @@ def accumulation_verdicts(
                 )
     for verdicts in alike.values():
         worst = max(verdicts, key=lambda each: (each.failed, each.bytes))
-        yield replace(worst, count=len(verdicts))
+        yield replace(worst, count=len({each.subject for each in verdicts}))
 
 
 def cause_key(case: TestRecord, pile: Accumulation) -> Hashable:
@@ -45,6 +45,8 @@ def _is_the_same(verdict: Verdict, other: Verdict) -> bool:
 
     Holders decide before lines, since one helper's line can allocate for several. Growth in children has no cause.
     """
+    if are_lost_on_one_line(verdict, other):
+        return True
     own, others = (getattr(each.evidence, "diagnosis", None) for each in (verdict, other))
     if not (own and others) or verdict.memory != other.memory or other.cause not in (verdict.cause, None):
         return False

@@ -19,7 +19,7 @@ def diagnose(shares: Sequence[Share], cases: Sequence[TestRecord]) -> Diagnosis:
     """The diagnosis from the sites that hold the memory."""
     shares = sorted(shares, key=lambda share: -share.bytes)
     holders, origins, cycle = holders_of(shares), origins_of(shares), cycle_of(shares)
-    held_at = holders[0].allocated_at if holders else None
+    held_at = holders[0].allocated_at if holders and shares[0].site.holders else None
     origin = next((each for each in origins if each.place == held_at), origins[0] if origins else None)
     beneath = [replace(site.origin, bytes=size) for site, size in shares if site.origin]
     return Diagnosis(
@@ -105,6 +105,17 @@ def cycle_name(diagnosis: Diagnosis) -> str | None:
         if diagnosis.cycle and diagnosis.cycle.types
         else None
     )
+
+
+def are_lost_on_one_line(*verdicts: Verdict) -> bool:
+    """Whether no root leads to any of their memory, and one line made it all. A lost object keeps its parts."""
+
+    def is_lost(verdict: Verdict) -> bool:
+        holders = getattr(verdict.evidence, "diagnosis", Diagnosis(())).holders
+        is_rootless = any(each.mechanism == "lost_reference" for each in holders[:1])
+        return bool(verdict.site) and (is_rootless or verdict.cause in (Cause.NATIVE, Cause.UNKNOWN))
+
+    return all(map(is_lost, verdicts)) and len({(each.memory, str(each.site)) for each in verdicts}) == 1
 
 
 def cured_together(holders: Sequence[Holder]) -> list[Holder]:

@@ -19,7 +19,7 @@ from .._model.records import TestRecord
 from .._model.sizes import format_size
 from .checks import lower_bound, with_warmup
 from .churn import is_a_buffer
-from .diagnosis import diagnose, diagnose_records, located
+from .diagnosis import are_lost_on_one_line, diagnose, diagnose_records, located
 from .lasting_children import (
     is_of_lasting_children,
     piles_up_in_a_holder,
@@ -264,21 +264,22 @@ def over_model(subject: str, cases: Cases, growth: Verdict | None) -> Iterator[V
 def _with_native_sides(verdicts: list[Verdict]) -> list[Verdict]:
     """Merges one sweep's `native` growth into its `live` growth, where a known holder explains both.
 
-    A library's cache that Python sees only a part of is one cause, though it grows as both.
+    A library's cache that Python sees only a part of is one cause, though it grows as both. So is what one line loses.
     """
     on_host = {verdict.cause: verdict for verdict in verdicts if verdict.memory == "host"}
     live, native = on_host.get(Cause.LIVE), on_host.get(Cause.NATIVE)
-    if not (live and native and native.native and isinstance(live.evidence, Growth)):
+    if not (live and native and isinstance(live.evidence, Growth)):
         return verdicts
     diagnosis = live.evidence.diagnosis
     side = known_of(diagnosis.holders[0]).native_side if diagnosis.holders else None
-    if not (side and re.search(side, native.native.search_text, re.I)):
+    is_lost = are_lost_on_one_line(live, native)
+    if not (is_lost or (side and native.native and re.search(side, native.native.search_text, re.I))):
         return verdicts
     total = (live.total or 0) + (native.total or 0)
     # Where a library's globals have most of it, clearing its table in Python would free next to nothing.
     blame = native.evidence.diagnosis.blame if isinstance(native.evidence, Growth) else None
     is_in_globals = blame and blame.kept_by and (native.total or 0) > thresholds.MOST_OF_IT * total
-    is_native = is_in_globals and diagnosis.holders[0].owner == "library"
+    is_native = is_lost or (is_in_globals and diagnosis.holders[0].owner == "library")
     both = replace(
         native if is_native else live,
         bytes=round(total / live.evidence.cases),

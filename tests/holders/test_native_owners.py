@@ -224,3 +224,39 @@ def test_pointers_are_followed_through_a_block_that_malloc_has_mapped(suite):
             ctypes.memmove(TABLE.value + 1024 + 8 * n, block.to_bytes(8, sys.byteorder), 8)
     """)
     assert suite.measure().finding("growth")["holder"] == "test_it.TABLE"
+
+
+def test_a_reused_message_holds_its_long_arena_in_a_loop_and_in_a_sweep(suite):
+    pytest.importorskip("google.protobuf")
+    suite.write("""
+        from google.protobuf.type_pb2 import Type
+        RAW, SHARED = Type(name="x" * 100, oneofs=["a", "b"]).SerializeToString(), Type()
+
+        def test_loop():
+            message = Type()
+            for _ in range(100_000):
+                message.ParseFromString(RAW)
+
+        @pytest.mark.parametrize("n", range(5))
+        def test_sweep(n):
+            for _ in range(100_000):
+                SHARED.ParseFromString(RAW)
+    """)
+    findings = suite.measure().findings()
+    assert sorted(each["holder"] for each in findings) == ["local message", "test_it.SHARED"]
+    assert all("Make a new one for each use" in each["remedy"] for each in findings)
+
+
+def test_all_that_one_line_loses_is_one_finding(suite):
+    suite.write("""
+        import ctypes
+        lose = lambda value: ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+        @pytest.mark.parametrize("n", range(4))
+        def test_it(n):
+            for _ in range(40):
+                lose(np.ones(MiB // 2, np.uint8)), lose([np.ones(MiB // 4, np.uint8)])
+    """)
+    (finding,) = suite.measure().findings()
+    assert (finding["kind"], finding["cause"], finding["bytes"]) == ("growth", "native", about(30 * MiB))
+    assert "an extension or in compiled code that was given this value" in finding["remedy"]

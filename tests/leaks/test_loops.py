@@ -497,6 +497,15 @@ def test_graphs_are_found_and_activations_are_not(suite):
     )
 
 
+def test_no_pile_of_small_objects_seems_to_have_lost_its_oldest(suite):
+    names = [f"KEPT_{letter}" for letter in "ABCDEFGHIJKLMNOP"]
+    lists = "".join(f"{name} = []\n" for name in names)
+    stores = "".join(f"        {name}.append('x' * 400 + str(n))\n" for name in names)
+    suite.write(f"{lists}def test_it():\n    for n in range(40_000):\n{stores}")
+    held = {each["holder"].partition("[")[0] for each in suite.measure().findings("accumulation")}
+    assert held == {f"test_it.{name}" for name in names}
+
+
 def test_a_native_library_is_named(suite):
     suite.write("#include <stdlib.h>\nvoid *lose(void) { return calloc(1, 500); }", "leaky.c")
     compiler = needs_tool(shutil.which("cc"), "a C compiler")

@@ -157,6 +157,20 @@ def test_a_running_loss_is_the_users_and_a_few_clean_steps_pass(suite):
     assert "held by __main__.total.grad_fn" in out, out
 
 
+def test_a_large_leak_stops_at_its_cap_and_is_no_comparison(suite):
+    suite.write("""
+        from pytest_hostmem import _no_leak, assert_no_leak
+        KEPT = []
+        def test_it(monkeypatch):
+            monkeypatch.setattr(_no_leak, "_MOST_KEPT", 64 * MiB)
+            with pytest.raises(AssertionError):
+                assert_no_leak(lambda: KEPT.append(np.arange(MiB // 8) * 2))
+            assert 64 <= len(KEPT) <= 66
+    """)
+    test = suite.measure().test("test_it")
+    assert (test["outcome"], "comparison" in test["category_peaks"]) == ("passed", False)
+
+
 def test_without_the_tracker_it_raises_another_error(suite):
     suite.write("from pytest_hostmem import assert_no_leak\ndef test_it(): assert_no_leak(list)")
     assert "RuntimeError: assert_no_leak cannot measure" in suite.measure("--hostmem-trace=off").out

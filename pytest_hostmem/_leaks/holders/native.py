@@ -23,8 +23,8 @@ from .walker import Walker, by_address, is_most_of
 
 Key = TypeVar("Key")
 
-# Nearly every file imports these to make values for other libraries, so they are not suspects.
-_MAKE_VALUES = {"numpy", "torch"}
+# Nearly every file imports the first two, to make values for other libraries.
+_NO_SUSPECTS = {"numpy", "torch", "pytest_hostmem"}
 
 
 class Whereabouts(NamedTuple):
@@ -55,7 +55,7 @@ def _only_extension_of(files: set[str]) -> str | None:
         for each in list(globals_of(module).values())
     )
     imported = (
-        {_home_of(value).partition(".")[0] for value in values} - sys.stdlib_module_names - _MAKE_VALUES
+        {_home_of(value).partition(".")[0] for value in values} - sys.stdlib_module_names - _NO_SUSPECTS
     )
     extensions = {
         package: own

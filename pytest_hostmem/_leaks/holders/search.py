@@ -84,13 +84,11 @@ class BlockSearch:
     ) -> list[Found]:
         """From the user's own roots, and from the modules that have held something before.
 
-        `is_deep`: along a native chain with a link for each turn of a loop, as a linked list in C is.
+        `is_deep` allows more work, for a loop, whose holder no later search can find.
         """
         blocks = by_address(sites)
         tiers = self._near_tiers(blocks, self._registries_in_use())
         tiers.append(Tier(self._roots.of_reports()))
-        if is_deep:
-            tiers[0] = tiers[0]._replace(most_hops=NEAR_WORK)
         work = 10 * NEAR_WORK if is_deep else NEAR_WORK
         reached, is_finished = self.walker.walk(blocks, tiers, work, blocked=blocked)
         reached = to_their_owners(self.walker, reached, tiers, work)

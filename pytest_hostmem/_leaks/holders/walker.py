@@ -20,10 +20,9 @@ from .roots import FROM_C, Root
 NEAR_WORK = 200_000
 FULL_WORK = 200_000_000
 
-# The most native pointers followed from an extension's object. Tensors and their graphs have their own limit.
-# A library's object gets few, since a long path from it mostly ends in the library's shared state, which
-# that object does not own.
-USERS_HOPS = 64
+# The most native pointers followed from an extension's object. Only work bounds the user's, since an arena is a
+# long list. A long path from a library's object mostly ends in the library's shared state, which it does not own.
+USERS_HOPS = FULL_WORK
 LIBRARIES_HOPS = 4
 
 MOST_BLOCKS = 20_000

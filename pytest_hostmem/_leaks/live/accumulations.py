@@ -191,6 +191,7 @@ def _by_owner(parts: list[_Part]) -> list[list[_Part]]:
     for part in parts:
         owner = part.site.memory if part.is_garbage else owner_of(part.site)
         is_lost = any(each.mechanism == "lost_reference" for each in part.site.holders[:1])
+        is_lost |= part.site.cause in (Cause.NATIVE, Cause.UNKNOWN)
         owners[lost.get(part.line, owner) if is_lost else owner].append(part)
     return sorted(owners.values(), key=lambda own: -sum(part.bytes for part in own))
 

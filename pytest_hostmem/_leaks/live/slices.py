@@ -14,6 +14,7 @@ from ..._host.tracker import Tracker
 from ..._model.allocations import KINDS_A_MEMORY, SAMPLED, Block, Change, PileCounts, memory_of
 from ..._model.stack import Stack, without_offsets
 from ..history import History
+from ..holders.walker import MOST_BLOCKS
 from ..thresholds import FEWEST_EPOCHS, FEWEST_SLICES
 
 _MOST_STACKS = 50_000
@@ -175,14 +176,14 @@ class Slices:
         highest, collected, is_refilled, only_grows = zip(*own, strict=True)
         return PileCounts(max(highest), sum(collected), any(is_refilled), all(only_grows))
 
-    def blocks_of(self, piles: Iterable[Pile]) -> dict[Pile, list[Block]]:
+    def blocks_of(self, piles: Iterable[Pile], samples: int = _SAMPLES) -> dict[Pile, list[Block]]:
         """The piles' live blocks.
 
         Each one's epoch is set to its slice, numbered so that the last is the window's epoch.
         """
         found: dict[Pile, list[Block]] = {pile: [] for pile in piles}
         keys = {key for pile in found for key in pile.keys}
-        for key, born, block in self._tracker.blocks_born_at(keys, _SAMPLES):
+        for key, born, block in self._tracker.blocks_born_at(keys, samples):
             if block.epoch == self.epoch and (pile := self._by_stack.get((key, block.kind))) in found:
                 found[pile].append(block._replace(epoch=self.epoch - (self.now - born)))
         return found
@@ -190,11 +191,12 @@ class Slices:
     def without_their_oldest(self, piles: Iterable[Pile]) -> set[Pile]:
         """The piles that have lost the older half of their slices since the window's end, and kept the newer.
 
-        What a full cache lets go may be cycles, which die only when we collect them.
+        What a full cache lets go may be cycles, which die only when we collect them. Slices get longer, so the older
+        half has few of the bytes, and a look's few samples would often miss it.
         """
         return {
             pile
-            for pile, blocks in self.blocks_of(piles).items()
+            for pile, blocks in self.blocks_of(piles, MOST_BLOCKS).items()
             if blocks
             and self.now - self.epoch + min(each.epoch for each in blocks)
             > sorted(pile.alive)[len(pile.alive) // 2]

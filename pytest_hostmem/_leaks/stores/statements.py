@@ -117,9 +117,9 @@ class Case:
                 return is_made_by_a_library and self.made_it(action) and bool(action.mentions & names)
             if action.verb not in ("adds", "calls") or _UNDOING.search(action.name):
                 return False
-            if has_it_made(action):
-                return True
             is_a_check = action.statement is ast.Assert or _LOOKING.search(action.name)
+            if has_it_made(action):
+                return not _LOOKING.search(action.name)
             is_the_librarys_call = is_made_by_a_library and self.made_it(action)
             if is_a_check and not (is_the_librarys_call or action.mentions & names):
                 return False

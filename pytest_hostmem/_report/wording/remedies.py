@@ -109,7 +109,9 @@ _BY_TYPE_ON_A_CYCLE = {
         "A mock is a cycle, and records the arguments of every call. Call its reset_mock(), "
         "patch with a plain function (new=...), or call gc.collect() in teardown."
     ),
-    r"\b(Figure|Axes\w*)\b": "A figure is a cycle, even when closed: call gc.collect() in teardown, or reuse one.",
+    r"\b(Figure|Axes\w*|[XY]Axis)\b": (
+        "A figure is a cycle, even when closed: call gc.collect() in teardown, or reuse one."
+    ),
     r"\bc_\w+_Array_|\bLP_\w": (
         "ctypes.cast() puts its argument on a cycle. Pass ctypes.addressof() of it (of its .contents, for a pointer), "
         "or call gc.collect() in teardown."
@@ -133,6 +135,10 @@ _LOST = (
     "This is a fault in {library}, unless the call returns a handle for you to free: "
     "a free() or a Py_DECREF is missing."
 )
+_LOST_ARRAY = (
+    "A Py_DECREF is missing, most likely in an extension or in compiled code that was given this value. "
+    "Leave out those calls one by one. If it leaks without them, this is a fault in {library}."
+)
 _LOST_VALUE = (
     "This is a fault in {library}, or in an extension that was given the value: a Py_DECREF is missing."
 )
@@ -141,7 +147,7 @@ _LOST_BY_A_CALLEE = (
     "the only extension that the calling code imports beside NumPy and torch: a Py_DECREF is missing."
 )
 _MAKE_VALUES = ("_multiarray_umath", "libtorch", "numpy ", "torch ")  # a library, or a release
-_REPORT_IT = " Try its latest release, or report it with the line, the functions and the sizes above."
+_REPORT_IT = " Try its latest release, or report it with this finding."
 
 _IN_A_LOOP = {
     r"in teardown|(before|when) the test ends": "at the end of each turn",
@@ -293,9 +299,11 @@ def for_cause(cause: Cause, native: NativeFunction | None, blame: Blame | None =
     if cause is not Cause.NATIVE or not (blame and blame.entry and (blame.is_lost or blame.kept_by)):
         return BY_CAUSE[cause]
     library = blame.release or blame.entry.library
-    lost = _LOST_VALUE if library.startswith(_MAKE_VALUES) else _LOST
-    text = _IN_GLOBALS if blame.kept_by else lost
-    return text.format(library=library) + _REPORT_IT * bool(blame.release)
+    if library.startswith(_MAKE_VALUES) and not blame.kept_by:
+        return _LOST_ARRAY.format(library=library)
+    return (_IN_GLOBALS if blame.kept_by else _LOST).format(library=library) + _REPORT_IT * bool(
+        blame.release
+    )
 
 
 def for_lost_reference(blame: Blame | None) -> str | None:
