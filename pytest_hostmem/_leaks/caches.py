@@ -38,6 +38,7 @@ _BY_ALLOCATOR = re.compile(
             PINNING,  # The driver's slabs and tables. The pinned blocks themselves are judged from the ledger.
             r"cudnn_frontend::|run_cudnn_SDP_|cublasLtMatmul",
             FFT_PLANS,
+            _ONEDNN,
         )
     )
 )

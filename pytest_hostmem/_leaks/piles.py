@@ -13,7 +13,7 @@ from .caches import is_known_cache
 from .history import History
 from .known import known_of
 from .rule import lets_go
-from .thresholds import FEWEST_EPOCHS, FEWEST_SLICES, PACED_BY_OBJECTS, WORTH_SAYING_IN_A_TEST
+from .thresholds import FEWEST_EPOCHS, FEWEST_SLICES, LARGE_POOL, PACED_BY_OBJECTS, WORTH_SAYING_IN_A_TEST
 
 MOST_SITES = 5  # of one accumulation
 
@@ -118,7 +118,7 @@ def is_worth_reporting(
     pile: Accumulation, *, was_seen_held: bool, is_refilled: bool, was_stopped: bool
 ) -> bool:
     """If the limit or Ctrl-C stopped the test, even its own results are reported."""
-    if pile.bytes < WORTH_SAYING_IN_A_TEST or is_known_cache(pile.sites[0]):
+    if pile.bytes < (LARGE_POOL if is_known_cache(pile.sites[0]) else WORTH_SAYING_IN_A_TEST):
         return False
     return was_stopped or _is_a_fault(pile, was_seen_held=was_seen_held, is_refilled=is_refilled)
 

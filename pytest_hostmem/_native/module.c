@@ -11,6 +11,7 @@
 #include "pool_blocks.h"
 #include "symbols.h"
 #include "tracker.h"
+#include "traits.h"
 #include "windows.h"
 
 PyObject *as_bytes(Buffer *buffer, bool is_whole) {
@@ -260,7 +261,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         object_functions,   walk_functions,       global_functions,  local_functions,  event_functions,
         quiet_functions,    generation_functions, polling_functions, device_functions, subscription_functions,
         lifetime_functions, following_functions,  slice_functions};
-    PyObject *module = PyModule_Create(&definition);
+    PyObject *module = traits_prepare() ? PyModule_Create(&definition) : NULL;
     for (size_t index = 0; module != NULL && index < Py_ARRAY_LENGTH(parts); index++)
         if (PyModule_AddFunctions(module, parts[index]) < 0)
             Py_CLEAR(module);

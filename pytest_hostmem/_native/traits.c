@@ -19,6 +19,25 @@ static bool holds_only_data(const PyTypeObject *type) {
     return false;
 }
 
+/* Every class that a class statement makes has this function. */
+static traverseproc traverse_of_classes;
+
+bool traits_prepare(void) {
+    PyObject *made = PyObject_CallFunction((PyObject *)&PyType_Type, "s(){}", "Class");
+    if (made == NULL)
+        return false;
+    traverse_of_classes = ((PyTypeObject *)made)->tp_traverse;
+    Py_DECREF(made);
+    return true;
+}
+
+/* A class statement adds no native pointers. */
+static const PyTypeObject *base_in_c(const PyTypeObject *type) {
+    while (type->tp_traverse == traverse_of_classes && type->tp_base != NULL)
+        type = type->tp_base;
+    return type;
+}
+
 uint32_t traits_of_type(PyTypeObject *type, PyObject *stops) {
     PyTypeObject *closed[] = {&PyModule_Type, &PyCode_Type, &PyMethodDescr_Type, &PyWrapperDescr_Type,
                               &PyGetSetDescr_Type};
@@ -38,7 +57,7 @@ uint32_t traits_of_type(PyTypeObject *type, PyObject *stops) {
     if (is_among(type, closed, Py_ARRAY_LENGTH(closed)))
         traits |= IS_CLOSED | OWNS_NOTHING;
     else if (is_among(type, plain, Py_ARRAY_LENGTH(plain)) ||
-             type->tp_basicsize <= (Py_ssize_t)sizeof(PyObject))
+             base_in_c(type)->tp_basicsize <= (Py_ssize_t)sizeof(PyObject))
         traits |= OWNS_NOTHING;
     else if (!is_among(type, with_storage, Py_ARRAY_LENGTH(with_storage)) && !holds_only_data(type))
         traits |= IS_EXTENSION | (is_ndarray_type(type) ? IS_NDARRAY : 0);

@@ -6,6 +6,8 @@
 
 enum { KNOWN = 1, IS_STOP = 2, OWNS_NOTHING = 4, IS_EXTENSION = 8, IS_CLOSED = 16, IS_NDARRAY = 32 };
 
+bool traits_prepare(void); /* once; it raises if it fails */
+
 /* `stops`: a tuple of types. */
 uint32_t traits_of_type(PyTypeObject *type, PyObject *stops);
 bool is_runners_frame(PyObject *object);

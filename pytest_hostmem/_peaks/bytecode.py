@@ -40,8 +40,13 @@ def number_of_call(frame: Frame) -> int | None:
     return sum(i.opname in _CALLS and i.positions == instructions[-1].positions for i in instructions[:-1])
 
 
+def code_of(frame: Frame) -> types.CodeType | None:
+    """`None` for a module's own code, and for a function that has gone."""
+    return _functions_in(frame.file).get((frame.function, frame.first_line))
+
+
 def _instructions_up_to(frame: Frame) -> list[dis.Instruction]:
-    code = _functions_in(frame.file).get((frame.function, frame.first_line))
+    code = code_of(frame)
     if code is None or frame.offset < 0:
         return []
     instructions = list(dis.get_instructions(code))

@@ -79,6 +79,11 @@ class Attempt:
         elif report.skipped or report.when == "call":
             self.outcome = report.outcome
 
+    def interrupt(self, traceback: TracebackType) -> None:
+        """Ctrl-C or `pytest.exit` has ended it. No budget is judged on a part of a test."""
+        self.outcome, self.raised, self.budgets, self.call_report = "interrupted", True, {}, None
+        self.tracebacks.append(traceback)
+
     @property
     def may_be_failed(self) -> bool:
         """Whether a verdict may fail the test. Its own failure always wins."""

@@ -297,7 +297,7 @@ class Runner:
             retained_budget=min((each for each in stated if each is not None), default=None)
             if budgets
             else None,
-            was_stopped=bool(attempt.watch and attempt.watch.interrupted),
+            was_stopped=attempt.outcome == "interrupted" or bool(attempt.watch and attempt.watch.interrupted),
             is_last_case=functools.partial(self._is_last_case, attempt),
         )
 
@@ -337,6 +337,9 @@ class Runner:
         settings, report = self._settings, attempt.call_report
         if self._publisher.is_forked:  # what it kept dies with this process, so nothing can build up
             record = dataclasses.replace(record, kept=None)
+        if record.outcome == "interrupted":
+            unmeasured = record.unmeasured | {"retained": "the test was not torn down"}
+            record = dataclasses.replace(record, kept=None, retained=None, holders=(), unmeasured=unmeasured)
         if "exact_sites" in self._guard.unmeasured:
             record = with_possible_reuse(record, self._left)
             self._left += max(record.retained or 0, 0)
@@ -394,8 +397,20 @@ class Runner:
         self._guard.roots.forget_finished_fixtures()
         self._to_release = max([self._to_release or 0, *attempt.ended_fixtures])
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_keyboard_interrupt(
+        self, excinfo: pytest.ExceptionInfo[BaseException]
+    ) -> Generator[None, None, None]:
+        """The running test gets a record, since its memory may be why the user has stopped it."""
+        self._guard.pause()
+        yield
+        if (attempt := self._attempt) and attempt.window:
+            attempt.interrupt(excinfo.tb)
+            with self._guard.step():
+                self._conclude(attempt, None)
+
     def _abandon_attempt(self) -> None:
-        """For a test that never reached its teardown, as after Ctrl-C."""
+        """For a test that never reached its teardown."""
         attempt, self._attempt = self._attempt, None
         if attempt:
             self._delivery.release(attempt.item)

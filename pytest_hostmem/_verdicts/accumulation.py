@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
+from .._leaks.caches import is_known_cache
 from .._leaks.thresholds import WORTH_SAYING_UNHELD
 from .._model.accumulation import Accumulation
 from .._model.kinds import Cause, Kind
@@ -23,10 +24,8 @@ def accumulation_verdicts(
         told = [*growth, *(verdict_on(case, each) for each in (case.steps.kept if case.steps else ()))]
         for pile in case.accumulations if case.outcome != "rerun" else ():
             verdict = verdict_on(case, pile)
-            is_a_leak = pile.stays >= WORTH_SAYING_UNHELD and not {"growth", "step_growth"} & {
-                *case.waived,
-                *case.budgets,
-            }
+            is_a_leak = pile.stays >= WORTH_SAYING_UNHELD and not any(map(is_known_cache, pile.sites[:1]))
+            is_a_leak &= {"growth", "step_growth"}.isdisjoint((*case.waived, *case.budgets))
             if not any(_is_the_same(verdict, other) for other in told):
                 alike.setdefault(cause_key(case, pile), []).append(
                     replace(verdict, failed=strict and is_a_leak)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -56,10 +56,14 @@ def balances(run: Run, evidence: Evidence) -> Iterator[Balance]:
             processes.setdefault(test.worker, []).append(test)
     for worker, tests in processes.items():
         setups = [scope for scope in run.scopes if scope.worker == worker and scope.scope != "collection"]
-        yield _balance(tests, setups, evidence.process(worker))
+        cut_off = {test.epoch for test in run.tests if test.worker == worker and not test.kept}
+        yield _balance(tests, setups, evidence.process(worker), cut_off)
 
 
-def _balance(tests: Sequence[TestRecord], setups: Sequence[ScopeRecord], process: Process) -> Balance:
+def _balance(
+    tests: Sequence[TestRecord], setups: Sequence[ScopeRecord], process: Process, cut_off: Set[int]
+) -> Balance:
+    """`cut_off` has the epochs of the tests that were never torn down."""
     first, last = tests[0], tests[-1]
     windows: dict[int, Window] = {each.epoch: each for records in (setups, tests) for each in records}
     replaced = {each.epoch for each in setups} - set({each.name: each.epoch for each in setups}.values())
@@ -77,7 +81,9 @@ def _balance(tests: Sequence[TestRecord], setups: Sequence[ScopeRecord], process
     for death in deaths:
         gone[death.site, death.born_in] += death.bytes
     cohorts = [
-        each for each in process.lifetimes.cohorts if each.site in on_host and each.born_in >= first.epoch
+        each
+        for each in process.lifetimes.cohorts
+        if each.site in on_host and each.born_in >= first.epoch and each.born_in not in cut_off
     ]
     owners: dict[_Owner, _Held] = defaultdict(_Held)
     warmup = 0

@@ -199,3 +199,19 @@ def test_an_import_error_that_a_library_keeps_is_cured_by_importing_first(suite,
     remedies = [(each["holder"], each["remedy"].rpartition(". ")[2]) for each in result.findings()]
     cure = "Import it at the top of the test file, or in conftest.py."
     assert remedies == [("lazy.MISSING.__traceback__", cure)] * failed
+
+
+def test_a_figure_on_each_tests_self_is_cured_there(suite):
+    pytest.importorskip("matplotlib")
+    suite.write("""
+        from matplotlib.figure import Figure
+
+        class TestPlot:
+            def setup_method(self):
+                self.axes = Figure().add_subplot()
+
+            @pytest.mark.parametrize("n", range(8))
+            def test_it(self, n):
+                self.axes.imshow(np.ones((512, 512)))
+    """)
+    assert "`del` the attribute in teardown_method" in suite.measure().finding("growth")["remedy"]

@@ -68,6 +68,37 @@ def test_native_objects_that_use_up_one_walk_between_them_are_each_followed(suit
     assert (finding["holders"], finding["frees"]) == (["test_it.CONNECTIONS[5]"], about(24 * MiB))
 
 
+def test_a_long_way_counts_only_from_a_global_that_the_allocating_code_names(suite):
+    suite.write("""
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        libc.calloc.restype = ctypes.c_void_p
+        pytestmark = pytest.mark.parametrize("n", range(6))
+
+        def behind_pointers(block):
+            for _ in range(10):
+                ctypes.c_void_p.from_address(outer := libc.calloc(16, 8)).value = block
+                block = outer
+            return ctypes.c_void_p(block)
+
+        TABLES = [libc.calloc(16, 8) for _ in range(2)]
+        BYSTANDER, SESSION = map(behind_pointers, TABLES)
+
+        def fill(table, n):
+            (ctypes.c_void_p * 16).from_address(table)[n] = ctypes.memset(libc.calloc(2, MiB), 1, 2 * MiB)
+
+        def test_unnamed(n):
+            fill(TABLES[0], n)
+
+        def test_named(n):
+            assert SESSION
+            fill(TABLES[1], n)
+    """)
+    holders = {name: each["holder"] for name, each in suite.measure().by_sweep().items()}
+    assert holders == {"test_unnamed": None, "test_named": "test_it.SESSION"}
+
+
 def test_only_many_objects_without_a_root_are_followed_far():
     def ways(ends, hops):
         return [Reached(Block(n, 1, 1, 0, 0, 0, None), None, [end], hops) for n, end in enumerate(ends)]

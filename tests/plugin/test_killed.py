@@ -107,13 +107,24 @@ def test_ctrl_c_still_writes_the_reports(suite):
         import signal
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         def test_first(): np.ones(32 * MiB, np.uint8)
-        def test_interrupted():
+
+        @pytest.fixture
+        def data(): return np.ones(32 * MiB, np.uint8)
+
+        @pytest.mark.hostmem(retained=0)
+        def test_interrupted(data):
+            results = []
+            for _ in range(40):
+                results.append(np.ones(MiB, np.uint8))
             os.kill(os.getpid(), signal.SIGINT)
             time.sleep(5)
     """)
     result = suite.measure("--hostmem-html=run.html")
     assert result.code == pytest.ExitCode.INTERRUPTED
-    assert ([test["peak"] for test in result.tests], result.run["finished"]) == ([mib(32)], False)
+    assert ([test["peak"] for test in result.tests], result.run["finished"]) == ([mib(32), mib(72)], False)
+    assert (result.tests[-1]["outcome"], result.tests[-1]["retained"]) == ("interrupted", None)
+    assert [each["holder"].partition("[")[0] for each in result.findings()] == ["local results"]
+    assert "left by" not in result.out
     assert (suite.path / "run.html").exists()
     assert "died" not in suite.pytest("-k", "first").out + suite.hostmem("report").out
 

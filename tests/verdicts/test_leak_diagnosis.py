@@ -73,7 +73,14 @@ def test_a_table_filled_once_beside_the_leak_is_neither_counted_nor_named():
     assert "TABLE" not in finding.message
 
 
-@pytest.mark.parametrize(("native", "fails"), [(NativeFunction("pypocketfft.so"), False), (PROGRAMS, True)])
+@pytest.mark.parametrize(
+    ("native", "fails"),
+    [
+        (NativeFunction("pypocketfft.so"), False),
+        (NativeFunction("libtorch_cpu.so", "dnnl::impl::primitive_desc_t::create"), False),
+        (PROGRAMS, True),
+    ],
+)
 def test_a_cache_that_is_known_to_be_small_does_not_fail_a_strict_run(native, fails):
     (finding,) = judged(*native_leak(native=native), strict=True).findings
     assert finding.failed == fails

@@ -8,6 +8,7 @@ import weakref
 
 from ..._host import privacy
 from ..._inspection import bases, is_a, module_of
+from ..._model.edges import Via
 from ..known import KNOWN, REGISTRIES
 from .classes import attributes, is_named, short_name, slots
 from .methods import function_in, uses
@@ -96,10 +97,12 @@ def done_callback(route: Route) -> Mechanism | None:
 def inside_a_library(route: Route) -> Mechanism | None:
     """Matches a known class of a library on the path.
 
-    It does not apply if the user's own container gains such objects, or if they lead to a task: then that is the
-    leak.
+    It does not apply if the user's own container gains such objects, if each test's `self` has its own, or if they
+    lead to a task: then that is the leak.
     """
     objects = route.objects
+    if route.root.start.via == Via.INSTANCE and route.is_new:
+        return None
     if route.owner == PYTEST or any(is_a(value, types.CoroutineType) for value in objects[route.grows :]):
         return None
     if route.owner == USER and any(step.is_entry for step in route.steps[route.grows :]):

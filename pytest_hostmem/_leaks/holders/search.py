@@ -32,6 +32,7 @@ from .stale import (
     is_users,
     lost_objects,
     to_their_owners,
+    without_bystanders,
 )
 from .started import Started
 from .walker import (
@@ -91,7 +92,7 @@ class BlockSearch:
         tiers.append(Tier(self._roots.of_reports()))
         work = 10 * NEAR_WORK if is_deep else NEAR_WORK
         reached, is_finished = self.walker.walk(blocks, tiers, work, blocked=blocked)
-        reached = to_their_owners(self.walker, reached, tiers, work)
+        reached = to_their_owners(self.walker, without_bystanders(reached, self.ownership), tiers, work)
         reached = through_python_nodes(self.walker, blocks, reached, tiers[0], work, fewest=FEWEST_EPOCHS)
         return _Paths(self, reached, tiers).found(sites, _obstacle(is_finished))
 
@@ -115,6 +116,7 @@ class BlockSearch:
         if is_collected and (rest := unreached(blocks, sure)):
             sure += self._behind_what_was_handed_over(rest, tiers)
         reached = list({each.block.address: each for each in (*reached, *sure)}.values())
+        reached = without_bystanders(reached, self.ownership)
         reached = through_python_nodes(self.walker, blocks, reached, tiers[0], _OWNERS_WORK, fewest=1)
         obstacle = (
             _obstacle(is_finished) if is_collected else "settling is switched off, so it may be garbage"

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import cast
 
+from ..._host.ownership import Ownership
 from ..._model.allocations import KINDS_A_MEMORY, SAMPLED, Block
+from ..._model.stack import python_identity
+from ..._peaks.bytecode import code_of
 from ..thresholds import FEWEST_EPOCHS
 from .buffers import Buffer, info_of, is_autograd_node, shares_its_storage
 from .classes import is_named
 from .graphs import is_of_a_graph, storages_of_graph
-from .owners import LIBRARY, PYTEST, USER
+from .owners import LIBRARY, PYTEST, USER, is_code, owner_of_code
 from .roots import FROM_C, Root
 from .walker import FULL_WORK, LIBRARIES_HOPS, Reached, Tier, Walker, is_most_of
 from .ways import bytes_of, epochs_of, grouped, unreached
@@ -32,6 +36,31 @@ def credible(ways: list[Reached], blocks: Sequence[Block]) -> list[Reached]:
     )
     believed = (own for own in kinds.values() if is_most_of([each.block for each in own], rest))
     return [*typed, *(each for own in believed for each in own)]
+
+
+def without_bystanders(ways: list[Reached], ownership: Ownership) -> list[Reached]:
+    """Drops the long ways from objects that had no part in making their blocks.
+
+    Beside a large library, one of a module's many objects nearly always leads into that library's shared state.
+    """
+    far = (
+        each for each in ways if each.hops > LIBRARIES_HOPS and is_users(each) and not _is_in_a_graph(each)
+    )
+    alike = grouped(far, lambda each: hash((_end(each), python_identity(each.block.stack)))).values()
+    dropped = {id(each) for own in alike if not _was_at_hand(own[0], ownership) for each in own}
+    return [each for each in ways if id(each) not in dropped]
+
+
+def _was_at_hand(way: Reached, ownership: Ownership) -> bool:
+    """Whether the way starts from a value that the allocating code has or names, and passes no library's code."""
+    if any(is_code(each) and owner_of_code(each, ownership) == LIBRARY for each in way.objects):
+        return False
+    if not (way.root and way.root.is_module):
+        return True
+    variables, value = cast("dict[str, object]", way.objects[0]), way.objects[1]
+    stack = way.block.stack
+    codes = [code_of(frame) for frame in stack.frames + stack.running if ownership.is_users(frame.file)]
+    return any(not code or any(variables.get(name) is value for name in code.co_names) for code in codes)
 
 
 def credible_beside(ways: list[Reached], others: list[Reached]) -> list[Reached]:
