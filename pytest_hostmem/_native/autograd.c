@@ -69,6 +69,11 @@ uintptr_t autograd_node_of(Autograd *autograd, uintptr_t tensor) {
     return first_member(autograd, meta, WORDS_TO_NODE, AUTOGRAD_NODE);
 }
 
+uintptr_t autograd_gradient_of(Autograd *autograd, uintptr_t tensor) {
+    uintptr_t meta = first_member(autograd, tensor, WORDS_TO_META, AUTOGRAD_META);
+    return first_member(autograd, meta, WORDS_TO_NODE, TENSOR_IMPL);
+}
+
 /* They are its first vector: a start, an end, and the end of the room. */
 Range autograd_edges_of(Autograd *autograd, uintptr_t node) {
     uintptr_t words[WORDS_TO_EDGES];

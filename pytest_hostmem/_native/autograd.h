@@ -19,8 +19,9 @@ typedef struct {
 
 TorchClass autograd_class_of(Autograd *autograd, uintptr_t object);
 
-/* The node that made a tensor, given its TensorImpl. 0 if there is none. */
+/* The node that made a tensor, and its gradient. A tensor is its TensorImpl, and none is 0. */
 uintptr_t autograd_node_of(Autograd *autograd, uintptr_t tensor);
+uintptr_t autograd_gradient_of(Autograd *autograd, uintptr_t tensor);
 
 /* The words of a node's edges. Those that are nodes are its next ones. */
 Range autograd_edges_of(Autograd *autograd, uintptr_t node);

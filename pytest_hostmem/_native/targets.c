@@ -19,6 +19,7 @@ enum { FAR = 3, MOST_FAR_BLOCKS = 100000, MOST_AT_ANY_DEPTH = 1000000 };
 /* What a tensor or a node owns lies within a few hops, so no stale pointer in them leads far. A graph pays
  * for its own reading, or a long one would use up the work before its saved tensors are reached. */
 enum { HOPS_IN_TORCH = 4, HOPS_TO_A_NODE = 2, WORK_OF_A_NODE = 256, MOST_PAID_NODES = 100000 };
+enum { SHARED_COUNTS = 16 }; /* the bytes before a node that std::make_shared has made */
 
 static size_t bit_of(uint64_t granule) { return mix(0, granule) % (64 * FILTER_WORDS); }
 
@@ -41,7 +42,8 @@ bool targets_prepare(Targets *targets, const Range *hidden) {
 void targets_release(Targets *targets) {
     buffer_release(&targets->ranges);
     buffer_release(&targets->claims);
-    buffer_release(&targets->pending);
+    buffer_release(&targets->near.items);
+    buffer_release(&targets->far.items);
     buffer_release(&targets->heap.copies);
     map_release(&targets->followed);
     map_release(&targets->autograd.classes);
@@ -70,9 +72,8 @@ static uint64_t key_of(Pending pending) { return pending.pointer / ENTRY * ENTRY
 static uint32_t word_of(Pending pending) { return 1u << pending.pointer % ENTRY / sizeof(uintptr_t); }
 
 static void append(Targets *targets, Pending pending) {
-    if (buffer_append(&targets->pending, &pending, sizeof pending))
-        targets->with_a_reach += pending.reach != 0;
-    else
+    Line *line = pending.hops > FAR && pending.reach == 0 ? &targets->far : &targets->near;
+    if (!buffer_append(&line->items, &pending, sizeof pending))
         targets->work_left = 0; /* so that the search does not count as finished */
 }
 
@@ -120,9 +121,13 @@ static size_t size_behind(Targets *targets, Pending *from) {
     if (!heap_read(&targets->heap, head, pointer, sizeof head))
         return 0;
     size_t size = targets->size_as_object(targets->context, from, head);
-    if (size != SIZE_MAX)
+    if (size != SIZE_MAX) {
+        from->reach += from->reach != 0; /* Python's objects have no stale pointers */
         return size;
+    }
     size_t prefix = pointer % 16; /* SQLite and others put a word of their own first */
+    if (map_get(&targets->nodes, pointer) != 0 && heap_glibc_size(&targets->heap, pointer) == 0)
+        prefix = SHARED_COUNTS;
     if (targets->is_glibc && (size = heap_glibc_size(&targets->heap, pointer - prefix)) > prefix)
         return size - prefix;
     if (targets->is_glibc && from->hops > CLOSE)
@@ -176,7 +181,8 @@ static void queue_node(Targets *targets, Pending node) {
     if (claim != NULL)
         targets_claim(targets, claim, node.owner, node.hops);
     targets_avoid(targets, (const void *)node.pointer);
-    targets->work_left += targets->nodes.count < MOST_PAID_NODES ? WORK_OF_A_NODE : 0;
+    targets->work_left +=
+        targets->work_left > 0 && targets->nodes.count < MOST_PAID_NODES ? WORK_OF_A_NODE : 0;
     if (map_put(&targets->nodes, node.pointer, 1))
         append(targets, node);
     else
@@ -187,24 +193,29 @@ static void queue_node(Targets *targets, Pending node) {
 static void queue_graph(Targets *targets, Pending from, uintptr_t top) {
     Pending node = {top, from.owner, from.hops + HOPS_TO_A_NODE, 0,
                     from.hops + HOPS_TO_A_NODE + HOPS_IN_TORCH};
-    size_t next = COUNT(targets->pending, Pending);
+    size_t next = COUNT(targets->near.items, Pending);
     queue_node(targets, node);
-    for (; next < COUNT(targets->pending, Pending) && targets->work_left > 0; next++) {
-        Range edges = autograd_edges_of(&targets->autograd, ITEMS(targets->pending, Pending)[next].pointer);
+    for (; next < COUNT(targets->near.items, Pending) && targets->work_left > 0; next++) {
+        Range edges =
+            autograd_edges_of(&targets->autograd, ITEMS(targets->near.items, Pending)[next].pointer);
         for (size_t offset = 0; offset < edges.size && --targets->work_left > 0; offset += sizeof top)
             if (heap_read(&targets->heap, &node.pointer, edges.address + offset, sizeof top))
                 queue_node(targets, node);
     }
 }
 
-/* Only a tensor owns a graph, or the Python object of its top node. Gives the reach from here. */
+/* Only a tensor owns a graph, or the Python object of its top node. One that another tensor or a node points
+ * to is on that one's graph, or the pointer is stale. Gives the reach from here. */
 static uint32_t enter_torch(Targets *targets, Pending from) {
-    TorchClass kind = autograd_class_of(&targets->autograd, from.pointer);
-    if (kind == TENSOR_IMPL)
-        queue_graph(targets, from, autograd_node_of(&targets->autograd, from.pointer));
-    else if (kind == AUTOGRAD_NODE && from.hops == 1)
+    Autograd *autograd = &targets->autograd;
+    TorchClass kind = from.reach == 0 ? autograd_class_of(autograd, from.pointer) : NOT_OF_TORCH;
+    if (kind == TENSOR_IMPL) {
+        queue_graph(targets, from, autograd_node_of(autograd, from.pointer));
+        queue_graph(targets, from, autograd_node_of(autograd, autograd_gradient_of(autograd, from.pointer)));
+    } else if (kind == AUTOGRAD_NODE && from.hops == 1) {
         queue_graph(targets, from, from.pointer);
-    return kind == NOT_OF_TORCH || from.reach != 0 ? from.reach : from.hops + HOPS_IN_TORCH;
+    }
+    return kind == NOT_OF_TORCH ? from.reach : from.hops + HOPS_IN_TORCH;
 }
 
 static void follow_block(Targets *targets, Pending from, uint32_t most_hops) {
@@ -268,33 +279,39 @@ static void gather(Buffer *pending, size_t done) {
     *pending = gathered;
 }
 
+static bool is_empty(const Line *line) { return line->next == COUNT(line->items, Pending); }
+
+/* With one owner, the order among those that are equally far decides nothing. */
+static Pending take_next(Line *line, bool has_one_owner) {
+    if (has_one_owner && line->next == line->end_of_round) {
+        gather(&line->items, line->next);
+        line->next = 0;
+        line->end_of_round = COUNT(line->items, Pending);
+    }
+    return ITEMS(line->items, Pending)[line->next++];
+}
+
+/* A later tier may follow those that are left. */
+static void give_up(Targets *targets, Line *line) {
+    while (!is_empty(line))
+        unqueue(targets, take_next(line, false));
+    line->items.used = line->next = line->end_of_round = 0;
+}
+
 bool targets_follow_pointers(Targets *targets, uint32_t most_hops) {
-    Buffer *pending = &targets->pending;
-    size_t most_far = most_hops == UINT32_MAX ? MOST_AT_ANY_DEPTH : MOST_FAR_BLOCKS;
-    size_t next = 0, end_of_round = 0, far = 0;
-    while (next < COUNT(*pending, Pending) && far < most_far) {
-        if (targets->unclaimed == 0 || targets->work_left <= 0)
+    Line *near = &targets->near, *far = &targets->far;
+    size_t most_far = most_hops == UINT32_MAX ? MOST_AT_ANY_DEPTH : MOST_FAR_BLOCKS, in_vain = 0;
+    while (targets->unclaimed > 0 && targets->work_left > 0 && in_vain < most_far) {
+        Line *line = is_empty(near) ? far : near;
+        if (is_empty(line))
             break;
-        /* With one owner, the order among those that are equally far decides nothing. */
-        if (most_hops == UINT32_MAX && next == end_of_round) {
-            gather(pending, next);
-            next = 0;
-            end_of_round = COUNT(*pending, Pending);
-        }
-        Pending from = ITEMS(*pending, Pending)[next++];
-        targets->with_a_reach -= from.reach != 0;
-        bool is_far = from.hops > FAR && from.reach == 0;
-        if (is_far && targets->with_a_reach > 0) {
-            append(targets, from); /* it may lead to the whole heap, so what torch owns comes first */
-            continue;
-        }
+        Pending from = take_next(line, most_hops == UINT32_MAX);
         size_t unclaimed = targets->unclaimed;
         (from.buckets != 0 ? follow_table : follow_block)(targets, from, most_hops);
-        far = targets->unclaimed < unclaimed ? 0 : far + is_far;
+        in_vain = targets->unclaimed < unclaimed ? 0 : in_vain + (line == far);
     }
-    bool is_finished = next == COUNT(*pending, Pending) && targets->work_left > 0;
-    for (; next < COUNT(*pending, Pending); next++) /* so that a later tier may follow them */
-        unqueue(targets, ITEMS(*pending, Pending)[next]);
-    pending->used = targets->with_a_reach = 0;
+    bool is_finished = is_empty(near) && is_empty(far) && targets->work_left > 0;
+    give_up(targets, near);
+    give_up(targets, far);
     return is_finished;
 }

@@ -23,6 +23,11 @@ typedef struct {
 } Pending;
 
 typedef struct {
+    Buffer items; /* each is a Pending */
+    size_t next, end_of_round;
+} Line;
+
+typedef struct {
     size_t count, unclaimed;
     Buffer ranges, claims;
     uint64_t filter[FILTER_WORDS];
@@ -33,8 +38,7 @@ typedef struct {
     bool is_glibc;
     size_t (*size_as_object)(void *context, Pending *from, const uintptr_t *head); /* see walk.c */
     void *context;
-    Buffer pending;
-    size_t with_a_reach; /* of those that are pending */
+    Line near, far; /* a far pointer may lead to the whole heap, so it waits for all near ones */
     Map followed;
     Autograd autograd;
     Map nodes; /* those of autograd graphs that have an owner */

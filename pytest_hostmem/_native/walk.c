@@ -272,13 +272,13 @@ static void walk_flat(Walk *walk) {
         PyObject *object = PyList_GET_ITEM(walk->everything, index);
         if (!has_one_path(walk, object) && map_get(&walk->seen, (uintptr_t)object) == MET)
             continue;
-        size_t nodes = walk->nodes.used, pending = targets->pending.used, unclaimed = targets->unclaimed;
+        size_t nodes = walk->nodes.used, pending = targets->near.items.used, unclaimed = targets->unclaimed;
         uint32_t root = add_node(walk, object, 0);
         if (root == 0)
             return;
         enter_nodes_from(walk, root);
         read_extensions(walk, root, next_number(walk));
-        if (targets->pending.used == pending && targets->unclaimed == unclaimed)
+        if (targets->near.items.used == pending && targets->unclaimed == unclaimed)
             walk->nodes.used = nodes;
     }
     renew_work(walk);

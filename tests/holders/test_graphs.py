@@ -86,3 +86,38 @@ def test_a_moving_average_with_a_graph_is_found_beside_an_optimizer(suite):
     """)
     holder = suite.measure().finding("accumulation")["holder"]
     assert holder.startswith("local average[") and holder.endswith(".grad_fn")
+
+
+def test_graphs_are_named_by_what_must_let_go(suite):
+    suite.write("""
+        import torch
+
+        def test_carried():
+            cell, state = torch.nn.GRUCell(64, 64), torch.zeros(128, 64)
+            for _ in range(100):
+                loss = (state := cell(torch.rand(128, 64), state)).sum()
+
+        def test_packed():
+            weight, total = torch.ones(MiB // 4, requires_grad=True), 0
+            for _ in range(20):
+                with torch.autograd.graph.save_on_cpu():
+                    total = total + (torch.rand(MiB // 4) * weight).sum()
+
+        def test_written_into_a_view():
+            weight, total = torch.ones(2, MiB // 4, requires_grad=True), 0
+            for _ in range(20):
+                (rows := weight.clone())[0].mul_(torch.rand(MiB // 4))
+                total = total + rows.sum()
+
+        def test_gradient():
+            layer = torch.nn.Linear(64, 64)
+            for _ in range(100):
+                layer(torch.rand(512, 64)).tanh().sum().backward(create_graph=True)
+    """)
+    findings = suite.measure().findings("accumulation")
+    assert sorted((each["subject"].partition("::")[2], each["holder"]) for each in findings) == [
+        ("test_carried", "local state.grad_fn"),
+        ("test_gradient", "a tensor whose .grad has a graph that leads back to it"),
+        ("test_packed", "local total.grad_fn"),
+        ("test_written_into_a_view", "local total.grad_fn"),
+    ]

@@ -58,6 +58,12 @@ def top_of_graph(value: Any, most: int = _TOP_OF_A_GRAPH) -> list[object]:
     return nodes[:most]
 
 
+def age_of(value: object) -> int:
+    """Greater for a tensor whose graph was built earlier. Any graph that has another in it was built later."""
+    nodes: list[Any] = top_of_graph(value, most=1)
+    return -nodes[0]._sequence_nr() if nodes else -sys.maxsize
+
+
 def is_a_backward_pass(file: str, function: str) -> bool:
     return function in _BACKWARD_PASS and "autograd" in file
 

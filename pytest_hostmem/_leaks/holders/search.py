@@ -19,6 +19,7 @@ from .chains import Chains
 from .classes import newest_entry
 from .describe import Described, Describer
 from .garbage import FoundCycle, find_cycle
+from .graphs import age_of
 from .owners import USER
 from .python_nodes import through_python_nodes
 from .roots import FROM_C, Root, Roots, registries
@@ -31,6 +32,7 @@ from .stale import (
     is_unconfirmed,
     is_users,
     lost_objects,
+    to_their_graphs,
     to_their_owners,
     without_bystanders,
 )
@@ -85,7 +87,7 @@ class BlockSearch:
     ) -> list[Found]:
         """From the user's own roots, and from the modules that have held something before.
 
-        `is_deep` allows more work, for a loop, whose holder no later search can find.
+        `is_deep` allows ten times the work.
         """
         blocks = by_address(sites)
         tiers = self._near_tiers(blocks, self._registries_in_use())
@@ -108,7 +110,7 @@ class BlockSearch:
         ]
         reached, is_finished = self.walker.walk(blocks, tiers, FULL_WORK, also_unrooted=is_collected)
         reached = around_stale_tensors(self.walker, reached, tiers[:1], _OWNERS_WORK)
-        reached = around_storages(self.walker, reached)
+        reached = to_their_graphs(self.walker, around_storages(self.walker, reached))
         # A library's native pointer may be stale, so these two have a better claim.
         sure = [each for each in reached if not is_unconfirmed(each)]
         sure += self._behind_each_owner(blocks, sure)
@@ -212,14 +214,20 @@ class BlockSearch:
             self._growing[described.holder.group] = newest, id(described.container)
         return described
 
-    def beyond_a_view(self, ways: list[Reached], paths: _Paths) -> tuple[list[Reached], Described] | None:
-        """The holder that keeps the same storage whole, beside which a view of it costs nothing."""
-        views = [each.objects[-1] for each in ways]
-        again = self._still_held(ways, paths.tiers, views)
-        if 2 * bytes_of(again) <= bytes_of(ways):
-            return None
-        other = self.describe(again, _Paths(self, again, paths.tiers), views)
-        return (again, other) if other.holder.mechanism is None else None
+    def beside_the_views(self, ways: list[Reached], paths: _Paths) -> list[Reached]:
+        """The ways through what keeps the same storage whole, if anything does. A view of it then costs nothing."""
+        again = self._still_held(ways, paths.tiers, [each.objects[-1] for each in ways])
+        return again if 2 * bytes_of(again) > bytes_of(ways) else ways
+
+    def to_the_carried_tensor(self, ways: list[Reached], paths: _Paths) -> list[Reached]:
+        """The latest loss has all the turns only through a state that is carried along, which is what to detach."""
+        rivals = [ways]
+        while len(rivals) < MOST_SHARERS and len({id(each.objects[-1]) for each in rivals[-1]}) == 1:
+            again = self._still_held(ways, paths.tiers[:2], [own[0].objects[-1] for own in rivals])
+            if 2 * bytes_of(again) <= bytes_of(ways):
+                break
+            rivals.append(again)
+        return max(rivals, key=lambda own: age_of(own[0].objects[-1]))
 
     def proven(self, ways: list[Reached], paths: _Paths, first: Described) -> Described:
         """Adds those that still have some of it when the walk may not pass the ones found so far."""
@@ -347,11 +355,17 @@ class _Paths:
 
     def _rooted(self, ways: list[Reached]) -> tuple[int, Holder]:
         """The holder, after the id of its container."""
-        described = self._search.describe(ways, self)
+        search, paths = self._search, self
+        described, better = search.describe(ways, self), ways
         if described.holder.mechanism == "view":
-            ways, described = self._search.beyond_a_view(ways, self) or (ways, described)
+            better = search.beside_the_views(ways, self)
+        elif described.holder.mechanism == "graph" and epochs_of(ways) > 1:
+            better = search.to_the_carried_tensor(ways, self)
+        if better is not ways:
+            ways, paths = better, _Paths(search, better, self.tiers)
+            described = search.describe(ways, paths)
         if described.keeper is not None and len(self._holders) < _MOST_HOLDERS:
-            described = self._search.proven(ways, self, described)
+            described = search.proven(ways, paths, described)
         return id(described.container), described.holder
 
     def _without_a_root(self, key: int) -> Holder:

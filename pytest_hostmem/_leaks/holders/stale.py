@@ -235,3 +235,17 @@ def around_storages(walker: Walker, ways: list[Reached]) -> list[Reached]:
     others = walker.walk(blocks, [], FULL_WORK, also_unrooted=True, blocked=storages)[0]
     tensors = {each.block: each for each in others if is_named(each.objects[-1], "torch.Tensor")}
     return [tensors.get(each.block, each) for each in ways]
+
+
+def to_their_graphs(walker: Walker, ways: list[Reached]) -> list[Reached]:
+    """A saved tensor keeps its Python object, without a root. The graph that has saved it says more."""
+    rootless = (each for each in ways if each.root is None and is_named(each.objects[0], "torch.Tensor"))
+    saved = [each.block for each in rootless if not has_a_graph(each)]
+    owners = {_end(each): each for each in ways if saved and _is_in_a_graph(each) and has_a_graph(each)}
+    behind = walker.from_objects(saved, [each.objects[-1] for each in owners.values()], FULL_WORK)
+    better = {
+        each.block: owners[_end(each)]._replace(block=each.block, hops=each.hops)
+        for each in behind
+        if _end(each) in owners
+    }
+    return [better.get(each.block, each) for each in ways]

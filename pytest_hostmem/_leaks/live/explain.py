@@ -9,6 +9,7 @@ import dataclasses
 import gc
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from ..._devices.pool_blocks import blocks_in_use
 from ..._host import system
@@ -124,7 +125,10 @@ class Explainer:
         self._mark_as_native(s for s in unexplained(chosen) if s.is_a_vendors)
         if not (rest := unexplained(chosen)) or not wants_full_search():
             return
-        if self.collector:
+        # What the tests keep can itself be too large for a near search, and a full one takes ten times as long.
+        held |= self._search(rest, epoch, partial(self.search.near, is_deep=True))
+        self._decide(rest, held)
+        if (rest := unexplained(rest)) and self.collector and wants_full_search():
             # Collect first, or blocks held by garbage are reported as native.
             self._collect(rest, held, epoch, gc.collect)
             self._decide(rest, held)

@@ -183,8 +183,10 @@ class Loop:
 
 
 def _may_change(holder: Holder | None) -> bool:
-    """A plain container of the user's can turn out to be only the first entry of the one that grows."""
-    return holder is None or holder.root == UNFINISHED or (holder.owner == USER and holder.mechanism is None)
+    """A plain container can be only the first entry of the one that grows, and a library's object only its start."""
+    if holder is None or holder.root == UNFINISHED:
+        return True
+    return holder.mechanism == "library_object" or (holder.owner == USER and holder.mechanism is None)
 
 
 def _held(found: Found) -> int:

@@ -261,7 +261,7 @@ def _allocator(diagnosis: Diagnosis, kept: Sequence[Kept]) -> Words:
     trimmed = format_size(max(each.trimmed for each in kept))
     return Words(
         [
-            f"  no leak: freed memory that the allocator keeps resident; trimming released up to {trimmed} a case"
+            f"  no leak: freed memory that the allocator keeps resident; trimming released up to {trimmed} at once"
         ],
         "Set MALLOC_MMAP_THRESHOLD_=131072 to have large blocks returned at once, and reuse threads.",
     )

@@ -237,6 +237,8 @@ def _of_a_line(candidate: Candidate, site: Site, message: str) -> _Told:
 
 
 def _cure_for_line(site: Site, candidate: Candidate) -> str:
+    if site.category == "input" and (site.function or "").startswith("torch.nn."):
+        return "Test with a smaller model: this line makes a layer's weights."
     if site.category == "input":
         return "Test with a tenth of this data. That saves more if the rest of the test shrinks with it."
     if (site.function or "").endswith(".backward"):
