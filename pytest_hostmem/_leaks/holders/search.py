@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
-import itertools
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from ..._inspection import file_of
 from ..._model.allocations import SAMPLED, Block, BlockKind
-from ..._model.holder import Holder, OtherHolder
 from ..._model.stack import NOWHERE, Stack
-from ..._native import core
-from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT
-from .chains import Chains
+from ..thresholds import FEWEST_EPOCHS
 from .classes import newest_entry
-from .describe import Described, Describer
+from .describe import Described
 from .garbage import FoundCycle, find_cycle
-from .graphs import age_of
+from .naming import Found, Namer, Paths
 from .owners import USER
 from .python_nodes import through_python_nodes
 from .roots import FROM_C, Root, Roots, registries
 from .stale import (
     around_stale_tensors,
     around_storages,
-    credible,
-    credible_beside,
     is_native_alone,
     is_unconfirmed,
     is_users,
@@ -40,30 +31,16 @@ from .started import Started
 from .walker import (
     FULL_WORK,
     LIBRARIES_HOPS,
-    MOST_BLOCKS,
-    MOST_SHARERS,
     NEAR_WORK,
     Reached,
     Tier,
     Walker,
     by_address,
 )
-from .ways import by_container, bytes_of, epochs_of, grouped, of_the_main_variable, passed_by_most, unreached
+from .ways import unreached
 
-# Of one site. Also of those that no root leads to, each of which takes passes over every object.
-_MOST_HOLDERS = 3
 _MOST_HINTS = 8
 _OWNERS_WORK = FULL_WORK // 4  # each block that is read on the way must be remembered
-
-
-class Found(NamedTuple):
-    """Of one site."""
-
-    holders: tuple[Holder, ...] = ()  # the largest first
-    bytes: int = 0  # that were reached
-    in_threads: int = 0  # the part of those that only the locals of other threads have
-    is_guessed: bool = False  # most of them through the native memory of libraries' objects
-    obstacle: str | None = None  # why the search did not finish
 
 
 class BlockSearch:
@@ -72,15 +49,13 @@ class BlockSearch:
         self._roots = roots
         self._started = started
         self.walker = Walker(roots.stops, is_glibc)
-        self._chains = Chains(self.walker, started)
-        self._describer = Describer(roots.ownership, started)
+        self._namer = Namer(self.walker, roots, started, self._remember)
         self._hints: list[str] = []  # the modules and registries that have held something
         self._registered: dict[str, int] = {}  # the id of each registry's newest entry, at the last look
-        self._alone: set[str] = set()  # the containers for which all libraries have been searched
         self._growing: dict[str, tuple[Block, int]] = {}  # by a container's name: a block in it, and its id
 
     def begin_look(self, epoch: int) -> None:
-        self._describer.begin_look(epoch)
+        self._namer.begin_look(epoch)
 
     def near(
         self, sites: Sequence[Sequence[Block]], *, is_deep: bool = False, blocked: Sequence[object] = ()
@@ -96,7 +71,7 @@ class BlockSearch:
         reached, is_finished = self.walker.walk(blocks, tiers, work, blocked=blocked)
         reached = to_their_owners(self.walker, without_bystanders(reached, self.ownership), tiers, work)
         reached = through_python_nodes(self.walker, blocks, reached, tiers[0], work, fewest=FEWEST_EPOCHS)
-        return _Paths(self, reached, tiers).found(sites, _obstacle(is_finished))
+        return Paths(self._namer, reached, tiers).found(sites, _obstacle(is_finished))
 
     def everywhere(self, sites: Sequence[Sequence[Block]], *, is_collected: bool) -> list[Found]:
         roots, blocks = self._roots, by_address(sites)
@@ -123,7 +98,7 @@ class BlockSearch:
         obstacle = (
             _obstacle(is_finished) if is_collected else "settling is switched off, so it may be garbage"
         )
-        return _Paths(self, reached, tiers[:4]).found(sites, obstacle)
+        return Paths(self._namer, reached, tiers[:4]).found(sites, obstacle)
 
     def cycle(self, blocks: Sequence[Block], collect: Callable[[], int]) -> FoundCycle:
         """The one that holds most of them, in what `collect` would free."""
@@ -194,92 +169,13 @@ class BlockSearch:
                 yield root
             self._registered[root.name] = newest
 
-    def describe(self, ways: list[Reached], paths: _Paths, blocked: Sequence[object] = ()) -> Described:
-        """The ways lead through one container."""
-        described = self._describer.describe(self._chains.of(ways, paths.tiers[0], paths.all))
-        is_checked = described.holder.mechanism == "graph"  # by its own edges
-        if described.is_old_entry and ways[0].root and all(each.hops for each in ways) and not is_checked:
-            # An old entry may only have a stale pointer into what another object owns.
-            blocks = sorted(each.block for each in ways)
-            others = self.walker.walk(blocks, paths.tiers[:1], blocked=[*blocked, ways[0].objects[-1]])[0]
-            if len(others) == len(ways):
-                described, ways = (
-                    self._describer.describe(self._chains.of(others, paths.tiers[0], others)),
-                    others,
-                )
+    def _remember(self, ways: list[Reached], described: Described) -> None:
+        """Later searches start where a holder was found."""
         root, newest = ways[0].root, max((each.block for each in ways), key=lambda block: block.epoch)
         if root and (root.is_module or root.name in self._registered):
             self._hints = list(dict.fromkeys([root.name, *self._hints]))[:_MOST_HINTS]
         if root and described.is_shared:
             self._growing[described.holder.group] = newest, id(described.container)
-        return described
-
-    def beside_the_views(self, ways: list[Reached], paths: _Paths) -> list[Reached]:
-        """The ways through what keeps the same storage whole, if anything does. A view of it then costs nothing."""
-        again = self._still_held(ways, paths.tiers, [each.objects[-1] for each in ways])
-        return again if 2 * bytes_of(again) > bytes_of(ways) else ways
-
-    def to_the_carried_tensor(self, ways: list[Reached], paths: _Paths) -> list[Reached]:
-        """The latest loss has all the turns only through a state that is carried along, which is what to detach."""
-        rivals = [ways]
-        while len(rivals) < MOST_SHARERS and len({id(each.objects[-1]) for each in rivals[-1]}) == 1:
-            again = self._still_held(ways, paths.tiers[:2], [own[0].objects[-1] for own in rivals])
-            if 2 * bytes_of(again) <= bytes_of(ways):
-                break
-            rivals.append(again)
-        return max(rivals, key=lambda own: age_of(own[0].objects[-1]))
-
-    def proven(self, ways: list[Reached], paths: _Paths, first: Described) -> Described:
-        """Adds those that still have some of it when the walk may not pass the ones found so far."""
-        blocked, name = [first.keeper], first.holder.group
-        also: list[OtherHolder] = []
-        for _ in range(MOST_SHARERS):
-            tiers = paths.tiers
-            again = self._still_held(ways, tiers, blocked)
-            if not again and name not in self._alone and _may_be_shared(ways, first.container):
-                self._alone.add(name)
-                tiers = self._libraries_tiers()
-                again = self._still_held(ways, tiers, blocked, FULL_WORK)
-            if again and not also and (outer := self._around_both(ways, again, paths, first)):
-                return self.proven(ways, paths, outer)
-            other = self.describe(again, _Paths(self, again, tiers), blocked) if again else None
-            if other is None or other.holder.group == name:
-                break
-            also.append(other.holder.as_other())
-            if other.keeper is None:
-                break
-            blocked.append(other.keeper)
-        return first._replace(holder=dataclasses.replace(first.holder, also=tuple(also)))
-
-    def _around_both(
-        self, ways: list[Reached], again: list[Reached], paths: _Paths, first: Described
-    ) -> Described | None:
-        """The container that a later epoch has added the second holder to, as one more hook with its own list."""
-        if min(each.block.epoch for each in again) == min(each.block.epoch for each in ways):
-            return None
-        common = passed_by_most(ways) & passed_by_most(again)
-        outer = self._describer.describe(
-            self._chains.of(ways, paths.tiers[0], paths.all)._replace(common=common)
-        )
-        is_around = id(outer.container) in common and id(first.container) not in common
-        return outer if is_around and outer.keeper is not None else None
-
-    def _still_held(
-        self, ways: list[Reached], tiers: list[Tier], blocked: list[object], work: int = NEAR_WORK
-    ) -> list[Reached]:
-        """The ways through the container that has most of them, if that would spoil the cure."""
-        reached = self.walker.walk(sorted(each.block for each in ways), tiers, work, blocked=blocked)[0]
-        reached = around_stale_tensors(self.walker, reached, tiers, work, blocked)
-        again = max(by_container(credible_beside(ways, reached)).values(), key=bytes_of, default=[])
-        # A variable with the latest value alone keeps nothing from piling up.
-        is_enough = bytes_of(again) > (1 - MOST_OF_IT) * bytes_of(ways) and epochs_of(again) >= min(
-            epochs_of(ways), 2
-        )
-        return again if is_enough else []
-
-    def _libraries_tiers(self) -> list[Tier]:
-        modules = self._roots.of_modules(self._roots.library_modules())
-        return [Tier(list(registries()), LIBRARIES_HOPS), Tier(modules, LIBRARIES_HOPS)]
 
     def _behind_each_owner(self, blocks: list[Block], reached: list[Reached]) -> list[Reached]:
         """Many large native objects use up one walk between them, so each that has some blocks gets its own."""
@@ -303,88 +199,6 @@ class BlockSearch:
         """The user's objects are followed as far when a library keeps them as when the user does."""
         files = {frame.file for block in blocks for frame in block.stack.frames}
         return self.walker.through(blocks, self._roots.instances_from(files), tiers)
-
-
-class _Paths:
-    """The ways that one walk has found, as holders. Sites whose ways lead through one container share its holder."""
-
-    def __init__(self, search: BlockSearch, reached: list[Reached], tiers: list[Tier]) -> None:
-        self.all = reached
-        self.tiers = tiers
-        self._search = search
-        self._by_address = {each.block.address: each for each in reached}
-        self._holders: dict[tuple[int, int], Holder] = {}  # by the outermost container and the growing one
-        self._unrooted: list[Holder] = []
-
-    def found(self, sites: Sequence[Sequence[Block]], obstacle: str | None) -> list[Found]:
-        if not core.can_peek():
-            obstacle = "this system does not let the search follow native pointers"
-        return [self._of_site(blocks)._replace(obstacle=obstacle) for blocks in sites]
-
-    def _of_site(self, blocks: Sequence[Block]) -> Found:
-        ways = credible([way for block in blocks if (way := self._by_address.get(block.address))], blocks)
-        groups = by_container(ways)
-        # A container with the blocks of several epochs is what grows. Where each has its own, the newest will do.
-        chosen = [key for key, own in groups.items() if len({each.block.epoch for each in own}) > 1]
-        if has_one_each := 2 * sum(bytes_of(groups[key]) for key in chosen) < bytes_of(ways):
-            newest = max(each.block.epoch for each in of_the_main_variable(ways))
-            chosen = [key for key, own in groups.items() if any(each.block.epoch == newest for each in own)]
-        holders: dict[str, Holder] = {}
-        for key in sorted(chosen, key=lambda key: -bytes_of(groups[key]))[:_MOST_HOLDERS]:
-            holder = self._holder_of(key, groups[key])
-            # As `Results.run_3` stands beside `Results.run_4`.
-            if has_one_each and len(groups) > len(chosen) and not holder.mechanism:
-                holder = dataclasses.replace(holder, group=re.sub(r"(?<=[a-zA-Z_])\d+$", "*", holder.group))
-            first = holders.get(holder.group, holder)
-            holders[holder.group] = dataclasses.replace(first, bytes=first.bytes + bytes_of(groups[key]))
-        in_threads = bytes_of(each for each in ways if each.root and each.root.thread)
-        is_guessed = 2 * bytes_of(filter(is_unconfirmed, ways)) > bytes_of(ways)
-        # The walk was given only so many of the blocks, and those speak for the rest.
-        whole = sum(block.resident for block in blocks)
-        size = whole if len(blocks) > len(ways) and len(self.all) >= MOST_BLOCKS // 2 else bytes_of(ways)
-        return Found(tuple(holders.values()), size * bool(ways), in_threads, is_guessed)
-
-    def _holder_of(self, key: int, ways: list[Reached]) -> Holder:
-        """Two sites may each have a container of their own inside the same outermost one."""
-        own = {key} | (passed_by_most(ways) if any(key == outer for outer, _ in self._holders) else set())
-        for (outer, inner), holder in self._holders.items():
-            if outer == key and inner in own:
-                return holder
-        inner, holder = self._rooted(ways) if ways[0].root else (key, self._without_a_root(key))
-        return self._holders.setdefault((key, inner), holder)
-
-    def _rooted(self, ways: list[Reached]) -> tuple[int, Holder]:
-        """The holder, after the id of its container."""
-        search, paths = self._search, self
-        described, better = search.describe(ways, self), ways
-        if described.holder.mechanism == "view":
-            better = search.beside_the_views(ways, self)
-        elif described.holder.mechanism == "graph" and epochs_of(ways) > 1:
-            better = search.to_the_carried_tensor(ways, self)
-        if better is not ways:
-            ways, paths = better, _Paths(search, better, self.tiers)
-            described = search.describe(ways, paths)
-        if described.keeper is not None and len(self._holders) < _MOST_HOLDERS:
-            described = search.proven(ways, paths, described)
-        return id(described.container), described.holder
-
-    def _without_a_root(self, key: int) -> Holder:
-        """Those of a few lines are tried, since one may show what keeps them all."""
-        if len(self._unrooted) >= _MOST_HOLDERS:
-            return self._unrooted[0]
-        lines = grouped(by_container(self.all)[key], lambda each: hash(each.block.stack.frames)).values()
-        largest = sorted(lines, key=bytes_of, reverse=True)[:_MOST_HOLDERS]
-        tried = (self._search.describe(ways, self).holder for ways in largest)
-        first = next(tried)
-        telling = (each for each in itertools.chain([first], tried) if each.mechanism != "lost_reference")
-        self._unrooted.append(next(telling, first))
-        return self._unrooted[-1]
-
-
-def _may_be_shared(ways: list[Reached], container: object) -> bool:
-    """Whether several epochs have, somewhere behind the container, an object with a second reference."""
-    shared = (each for each in ways if id(container) in map(id, each.objects[: -each.sole - 1]))
-    return epochs_of(shared) > 1
 
 
 def _obstacle(is_finished: bool) -> str | None:

@@ -238,11 +238,12 @@ def around_storages(walker: Walker, ways: list[Reached]) -> list[Reached]:
 
 
 def to_their_graphs(walker: Walker, ways: list[Reached]) -> list[Reached]:
-    """A saved tensor keeps its Python object, without a root. The graph that has saved it says more."""
-    rootless = (each for each in ways if each.root is None and is_named(each.objects[0], "torch.Tensor"))
-    saved = [each.block for each in rootless if not has_a_graph(each)]
-    owners = {_end(each): each for each in ways if saved and _is_in_a_graph(each) and has_a_graph(each)}
-    behind = walker.from_objects(saved, [each.objects[-1] for each in owners.values()], FULL_WORK)
+    """A saved tensor or a node keeps its Python object, without a root. The tensor with that graph says more."""
+    rootless = [each for each in ways if each.root is None and is_of_a_graph(each.objects[0])]
+    ends = {_end(each): each for each in ways if rootless}
+    owners = {key: way for key, way in ends.items() if has_a_graph(way) and info_of(way.objects[-1])}
+    inside = [each.block for each in rootless if _end(each) not in owners]
+    behind = walker.from_objects(inside, [each.objects[-1] for each in owners.values()], FULL_WORK)
     better = {
         each.block: owners[_end(each)]._replace(block=each.block, hops=each.hops)
         for each in behind

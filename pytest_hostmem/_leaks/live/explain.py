@@ -28,9 +28,10 @@ from ..._peaks.sites import SiteMaker, allocating
 from ..caches import is_a_runtimes_own, state_on_a_device
 from ..holders.garbage import NO_CYCLE, FoundCycle
 from ..holders.growth import CensusSearch
+from ..holders.naming import Found
 from ..holders.native import Whereabouts, blame_for, whereabouts
 from ..holders.roots import Roots
-from ..holders.search import BlockSearch, Found
+from ..holders.search import BlockSearch
 from ..holders.started import Started
 from ..stores.finder import StoreFinder
 from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT, WORTH_SAYING

@@ -11,10 +11,11 @@ from ..._model.accumulation import StepLevel
 from ..._model.allocations import Block
 from ..._model.holder import Holder
 from ..._native import core
+from ..holders.naming import Found
 from ..holders.owners import USER
 from ..holders.python_nodes import contexts_with
 from ..holders.roots import Named, Roots
-from ..holders.search import BlockSearch, Found
+from ..holders.search import BlockSearch
 from ..piles import Top, top_of
 from ..thresholds import FEWEST_EPOCHS, FEWEST_SLICES, FINEST_BUDGET, WORTH_SAYING_IN_A_TEST
 from .contexts import Contexts
