@@ -1,12 +1,12 @@
 #include "devices.h"
 
 #include "following.h"
-#include "hooks.h"
 #include "locks.h"
 #include "map.h"
 #include "origin.h"
 #include "poller.h"
 #include "pool_blocks.h"
+#include "sampler.h"
 #include "tracker.h"
 
 enum { SCALAR = 16 }; /* a pinned block this small is a library's slot for `.item()` and the like */
@@ -111,7 +111,7 @@ static uint64_t weight_of(uint64_t size) {
     static _Atomic uint64_t small_bytes; /* of all threads, or each one's first block would be a sample */
     if (!tracker_is_on && !reads_stacks)
         return 0;
-    uint64_t interval = (uint64_t)hooks_finest_interval(); /* a small budget makes it finer */
+    uint64_t interval = (uint64_t)sampler_finest_interval(); /* a small budget makes it finer */
     if (size >= interval)
         return size;
     uint64_t start = atomic_fetch_add(&small_bytes, size), weight = 0;

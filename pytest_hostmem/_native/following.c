@@ -13,13 +13,13 @@
 #include <unistd.h>
 
 #include "cohorts.h"
-#include "hooks.h"
 #include "interpose.h"
 #include "last_words.h"
 #include "locks.h"
 #include "piles.h"
 #include "pool_blocks.h"
 #include "residency.h"
+#include "sampler.h"
 #include "tracker.h"
 #include "windows.h"
 
@@ -349,7 +349,7 @@ static void begin_turn(uint32_t turn) {
     windows_open(false);
     tables_unlock();
     pool_blocks_close(last.pool_window);
-    hooks_restart_sampling();
+    sampler_restart();
 }
 
 void following_keep_up(void) {
@@ -384,7 +384,7 @@ bool following_start(const char *path, bool is_forked) {
         return false;
     tracker_reset(PAGEMAP_ON_DEMAND);
     last_words_use(-1, -1); /* that file is the parent's */
-    hooks_sample_every(LARGE, false);
+    sampler_set_interval(LARGE, false);
     record.head.is_forked = is_forked;
     begin_turn(claimed = *announced);
     if (!is_forked) { /* the interpreter is new memory too, and counts with the imports */

@@ -16,21 +16,17 @@
 #include "last_words.h"
 #include "locks.h"
 #include "poller.h"
+#include "sampler.h"
 #include "tracker.h"
 
 #define INLINE static inline __attribute__((always_inline))
 
-/* The interval doubles as a thread takes many samples in one window, so that a loop of temporaries costs
- * little. */
-enum { SAMPLES_AN_INTERVAL = 256, MOST_DOUBLINGS = 3 };
 enum { SHARDS = 32, MOST_UNREPORTED = 2 * KiB, LARGE_UNMAPPING = MiB, NOTABLE_FALL = 256 * KiB };
 
 static THREAD_LOCAL struct {
-    Sampler blocks;
     int64_t fallen;                   /* what it has freed since it last had RSS noted */
     int32_t unreported, may_withhold; /* of the balance */
-    uint32_t random, restart, resized;
-    uint16_t samples, imported;
+    uint32_t resized;
     uint8_t shard;
     bool is_known, maps_arena;
 } self;
@@ -39,10 +35,6 @@ static struct {
     _Alignas(64) _Atomic int64_t bytes;
 } balances[SHARDS];
 
-static _Atomic uint32_t restarts, threads;
-static _Atomic int64_t finest_interval = LARGE;
-static atomic_bool is_warming_up;
-Sampler hooks_objects = {LARGE, LARGE};
 static pthread_key_t exit_key;
 static bool has_exit_key;
 
@@ -91,89 +83,20 @@ int64_t hooks_balance(void) {
     return total;
 }
 
-static int64_t random_below(int64_t limit) {
-    self.random = self.random * 1664525 + 1013904223;
-    return (int64_t)(((uint64_t)self.random * (uint64_t)limit) >> 32);
-}
-
-static int64_t interval(void) { return finest_interval << self.samples / SAMPLES_AN_INTERVAL; }
-
-/* As if it had been counting down with the present interval all along. */
-static void begin_anywhere(Sampler *sampler) {
-    if (sampler->interval != interval())
-        *sampler = (Sampler){random_below(interval()), interval()};
-}
-
-void hooks_restart_sampling(void) {
-    self.restart = ++restarts;
-    self.samples = self.imported = 0;
-    begin_anywhere(&self.blocks);
-    begin_anywhere(&hooks_objects);
-}
-
-void hooks_sample_every(int64_t finest, bool is_warmup) {
-    is_warming_up = is_warmup;
-    finest_interval = MIN(MAX(finest, 1), LARGE);
-    hooks_restart_sampling();
-}
-
-int64_t hooks_finest_interval(void) { return finest_interval; }
-
 static void meet_thread(void) {
     int error = errno;
     self.is_known = true;
-    self.random = (uint32_t)mix(1, ++threads);
-    self.shard = (uint8_t)(self.random % SHARDS);
-    if (self.blocks.interval == 0)
-        self.blocks = (Sampler){self.blocks.until_sample + random_below(interval()), interval()};
+    self.shard = (uint8_t)(sampler_meet_thread() % SHARDS);
     if (has_exit_key && pthread_setspecific(exit_key, &self) == 0)
         self.may_withhold = MOST_UNREPORTED;
     errno = error;
 }
 
-/* Evenly spaced samples vary far less than Poisson's. The jitter keeps them out of step with a loop. */
-static uint64_t weight_of(Sampler *sampler, int64_t size) {
-    bool is_certain = 2 * size >= 3 * sampler->interval;
-    int64_t weight = is_certain ? size : 0;
-    if (is_certain) /* it stands for itself alone, and the others go on as if it had not come between */
-        sampler->until_sample += size;
-    while (sampler->until_sample < 0) {
-        weight += sampler->interval;
-        sampler->interval = interval();
-        sampler->until_sample += sampler->interval / 2 + random_below(sampler->interval + 1);
-    }
-    return (uint64_t)weight;
-}
-
-/* One large import would fill the table of stacks, and it is warm-up anyway. So its samples are drawn from
- * once more, and there the interval goes on doubling. An interval of 1 asks for every block. */
-static uint64_t thinned_in_imports(uint64_t weight) {
-    if (weight == 0 || finest_interval == 1 || interval() >= LARGE || !tracker_is_importing())
-        return weight;
-    uint64_t coarse = MIN((uint64_t)finest_interval << self.imported / SAMPLES_AN_INTERVAL, LARGE);
-    if ((uint64_t)random_below((int64_t)coarse) >= weight)
-        return 0;
-    self.imported += coarse < LARGE;
-    return MAX(weight, coarse);
-}
-
 __attribute__((noinline)) static void sample(Sampler *sampler, void *address, size_t size, CallSite site) {
     if (!self.is_known)
         meet_thread();
-    bool has_restarted = self.restart != restarts;
-    if (has_restarted) {
-        self.restart = restarts;
-        self.samples = self.imported = 0;
-    } else if (self.samples < SAMPLES_AN_INTERVAL * MOST_DOUBLINGS || (is_warming_up && interval() < LARGE)) {
-        self.samples++;
-    }
-    Block block = {.address = (uintptr_t)address, .size = size, .weight = weight_of(sampler, (int64_t)size)};
-    if (has_restarted) /* after the finest interval every block is certain, and none would end it */
-        begin_anywhere(&self.blocks);
-    if (is_warming_up) /* nor would a certain block let it double */
-        begin_anywhere(sampler);
-    block.weight = thinned_in_imports(block.weight);
-    block.kind = sampler == &hooks_objects ? OBJECT : SAMPLE;
+    Block block = {.address = (uintptr_t)address, .size = size, .weight = sampler_weigh(sampler, size)};
+    block.kind = sampler == &sampler_of_objects ? OBJECT : SAMPLE;
     if (address != NULL && block.weight > 0 && size > 0)
         tracker_add(block, site, NULL);
 }
@@ -192,8 +115,8 @@ INLINE void *allocated(void *address, size_t size, CallSite site, const Block *r
     if (address == NULL || !is_on() || (size >= LARGE && add_exactly(address, size, HEAP, site, resized)))
         return address;
     add_to_balance((int64_t)malloc_usable_size(address));
-    if (size < LARGE && (self.blocks.until_sample -= (int64_t)size) < 0)
-        sample(&self.blocks, address, size, site);
+    if (size < LARGE && (sampler_of_blocks.until_sample -= (int64_t)size) < 0)
+        sample(&sampler_of_blocks, address, size, site);
     return address;
 }
 
@@ -391,7 +314,9 @@ static void *hook_mremap(void *old, size_t old_size, size_t size, int flags, ...
     return address;
 }
 
-void hooks_sample_object(void *address, size_t size) { sample(&hooks_objects, address, size, (CallSite){0}); }
+void hooks_sample_object(void *address, size_t size) {
+    sample(&sampler_of_objects, address, size, (CallSite){0});
+}
 uint32_t hooks_resized(void) { return self.resized; }
 void hooks_mark_arena(bool is_next) { self.maps_arena = is_next; }
 

@@ -2,10 +2,10 @@
 #include "module.h"
 
 #include "cohorts.h"
-#include "hooks.h"
 #include "locks.h"
 #include "map.h"
 #include "pool_blocks.h"
+#include "sampler.h"
 #include "tracker.h"
 
 FUNCTION(take_changes) {
@@ -91,7 +91,7 @@ FUNCTION(sample_every) {
     int is_warmup;
     if (!PyArg_ParseTuple(arguments, "Lp", &bytes, &is_warmup))
         return NULL;
-    hooks_sample_every(bytes, is_warmup);
+    sampler_set_interval(bytes, is_warmup);
     Py_RETURN_NONE;
 }
 

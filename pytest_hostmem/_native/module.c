@@ -3,12 +3,12 @@
 
 #include <sys/param.h>
 
-#include "hooks.h"
 #include "interpose.h"
 #include "locks.h"
 #include "origin.h"
 #include "peek.h"
 #include "pool_blocks.h"
+#include "sampler.h"
 #include "symbols.h"
 #include "tracker.h"
 #include "traits.h"
@@ -67,7 +67,7 @@ uint32_t open_tracked_window(bool logs_every_block) {
         Py_END_ALLOW_THREADS
     }
     keep_objects_in_sight();
-    hooks_restart_sampling();
+    sampler_restart();
     return tracker_open(logs_every_block);
 }
 

@@ -6,6 +6,7 @@
 
 #include "blocks.h"
 #include "hooks.h"
+#include "sampler.h"
 #include "tracker.h"
 
 enum { ALIGNMENT = 16, LARGEST_OBJECT = 512 };
@@ -41,7 +42,7 @@ FUNCTION(mark_arenas) {
 static inline size_t rounded(size_t size) { return (size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
 
 static inline bool is_due(size_t size) {
-    return size <= largest_object && (hooks_objects.until_sample -= (int64_t)rounded(size)) < 0;
+    return size <= largest_object && (sampler_of_objects.until_sample -= (int64_t)rounded(size)) < 0;
 }
 
 static void *sampled(void *address, size_t size) {
@@ -191,9 +192,9 @@ static bool take_all(PyObject *taken, PyObject *(*make)(Py_ssize_t), Py_ssize_t 
     /* The list of keys can be longer than that of the dicts around them. */
     int64_t around = make == new_dict && size > 0 ? (int64_t)rounded(GC_HEADER + sizeof(PyDictObject)) : 0;
     for (int count = 0; count <= MOST_KEPT; count++) {
-        int64_t before = hooks_objects.until_sample;
+        int64_t before = sampler_of_objects.until_sample;
         PyObject *object = make(size);
-        bool is_new = before - hooks_objects.until_sample > around;
+        bool is_new = before - sampler_of_objects.until_sample > around;
         if (object == NULL || PyErr_Occurred())
             return Py_XDECREF(object), false;
         forget((char *)object - (PyType_IS_GC(Py_TYPE(object)) ? GC_HEADER : 0));
@@ -212,13 +213,13 @@ FUNCTION(take_free_objects) {
         return taken;
     forget((char *)taken - GC_HEADER); /* it may have waited there too */
     int was_enabled = PyGC_Disable();
-    Sampler sampler = hooks_objects;
-    hooks_objects.until_sample = INT64_MAX;
+    Sampler sampler = sampler_of_objects;
+    sampler_of_objects.until_sample = INT64_MAX;
     bool is_whole = take_all(taken, new_float, 0) && take_all(taken, PyList_New, 0) &&
                     take_all(taken, new_dict, 1) && take_all(taken, new_dict, 0);
     for (Py_ssize_t size = 1; is_whole && size <= LONGEST_KEPT_TUPLE; size++)
         is_whole = take_all(taken, new_tuple, size);
-    hooks_objects = sampler;
+    sampler_of_objects = sampler;
     if (was_enabled)
         PyGC_Enable();
     return is_whole ? taken : (Py_DECREF(taken), NULL);
@@ -227,9 +228,9 @@ FUNCTION(take_free_objects) {
 /* A tuple that is dropped would only go back to its list, so it is made too long for that. */
 static bool free_waiting_tuples(Py_ssize_t size) {
     for (int count = 0; count <= MOST_KEPT; count++) {
-        int64_t before = hooks_objects.until_sample;
+        int64_t before = sampler_of_objects.until_sample;
         PyObject *tuple = PyTuple_New(size);
-        bool is_new = hooks_objects.until_sample != before;
+        bool is_new = sampler_of_objects.until_sample != before;
         if (tuple == NULL || _PyTuple_Resize(&tuple, LONGEST_KEPT_TUPLE + 1) != 0)
             return false;
         Py_DECREF(tuple);
@@ -244,12 +245,12 @@ static bool free_waiting_tuples(Py_ssize_t size) {
 FUNCTION(drop_pythons_caches) {
     PyType_ClearCache();
     int was_enabled = PyGC_Disable();
-    Sampler sampler = hooks_objects;
-    hooks_objects.until_sample = INT64_MAX;
+    Sampler sampler = sampler_of_objects;
+    sampler_of_objects.until_sample = INT64_MAX;
     bool is_whole = true;
     for (Py_ssize_t size = 1; is_sampling && is_whole && size <= LONGEST_KEPT_TUPLE; size++)
         is_whole = free_waiting_tuples(size);
-    hooks_objects = sampler;
+    sampler_of_objects = sampler;
     if (was_enabled)
         PyGC_Enable();
     return is_whole ? Py_NewRef(Py_None) : NULL;

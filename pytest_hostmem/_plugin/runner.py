@@ -14,7 +14,7 @@ import pytest
 from .._capture.request import Leftovers
 from .._fixture import Snapshot, take_snapshot
 from .._host import privacy, system
-from .._model.accuracy import PEAK_ACCURACY, SMALLEST_STEP
+from .._model.accuracy import PEAK_ACCURACY
 from .._model.records import TestRecord
 from .._model.sizes import format_size
 from .._peaks.quiet import quiet_record
@@ -31,6 +31,7 @@ from .attempt import Attempt, note_other_tracers, request_for
 from .cases import case_of
 from .describer import Describer
 from .exhaustion import FULL_CARD
+from .free_lists import EmptyFreeLists, has_a_tiny_budget
 from .guard import SessionMeter
 from .references import drop_frames
 from .reruns import LateTeardown
@@ -56,22 +57,6 @@ class _InterruptibleCalls:
             return (yield)
 
 
-class _EmptyFreeLists:
-    """Registered only once a budget is so small that Python's recycled objects could hide a leak from it."""
-
-    def __init__(self, take: Callable[[], list[object]]) -> None:
-        self._take = take
-
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_call(self) -> Generator[None, None, None]:
-        __tracebackhide__ = True
-        taken = self._take()
-        try:
-            return (yield)
-        finally:
-            taken += self._take()
-
-
 class Runner:
     def __init__(self, session: pytest.Session, settings: Settings, publisher: Publisher) -> None:
         self._settings = settings
@@ -93,7 +78,7 @@ class Runner:
         self._session = session
         self._has_ended = False
         self._last_cases: dict[str, pytest.Item] | None = None
-        self._free_lists: _EmptyFreeLists | None = None
+        self._free_lists: EmptyFreeLists | None = None
         self._keepers: list[TestRecord] = []
         self._left = 0  # what the tests so far have retained, if there is no tracker
         self._may_meet_memray = settings.measuring.trace == "all" or session.config.pluginmanager.has_plugin(
@@ -122,21 +107,9 @@ class Runner:
                 request.growth, request.retained = budgets.get("growth"), budgets.get("retained")
                 request.step_growth = budgets.get("step_growth")
                 meter.retention.sample_for(attempt.window)
-                if self._has_a_tiny_budget() and self._free_lists is None:
-                    self._free_lists = _EmptyFreeLists(self._take_free_objects)
+                if has_a_tiny_budget(request) and self._free_lists is None:
+                    self._free_lists = EmptyFreeLists(self._guard, lambda: self._attempt)
                     attempt.item.config.pluginmanager.register(self._free_lists)
-
-    def _has_a_tiny_budget(self) -> bool:
-        request = self._attempt and self._attempt.request
-        finest = request.finest_budget if request else None
-        return finest is not None and finest < SMALLEST_STEP
-
-    def _take_free_objects(self) -> list[object]:
-        meter = self._guard.meter
-        if not (meter and self._has_a_tiny_budget()):
-            return []
-        meter.tracker.drop_pythons_caches()
-        return meter.tracker.take_free_objects()
 
     def _set_budgets(self, attempt: Attempt, keys: Mapping[str, Any], *, may_fail: bool = True) -> None:
         try:

@@ -10,6 +10,7 @@
 #include "interpose.h"
 #include "locks.h"
 #include "poller.h"
+#include "sampler.h"
 #include "tracker.h"
 
 static uint32_t window;
@@ -40,7 +41,7 @@ Figures figures(void) {
 
 void next_window(void) {
     tracker_close(window);
-    hooks_restart_sampling();
+    sampler_restart();
     window = tracker_open(false);
 }
 
