@@ -20,6 +20,7 @@ _HEAD = re.compile(
     r"(?P<indent>[ \t]*)(?![\s#)\]}]|$|(?:else|elif|except|finally)\b)(?P<function>(?:async +)?def )?"
 )
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+Loop = ast.For | ast.While
 
 
 class Spot(NamedTuple):
@@ -80,6 +81,10 @@ class SourceFile:
 
     def statement_on(self, line: int) -> Spot | None:
         return next((spot for spot in [*self._around(line)][::-1] if spot.node is spot.statement), None)
+
+    def loop_on(self, line: int) -> Loop | None:
+        """The outermost."""
+        return next((spot.node for spot in self._around(line) if isinstance(spot.node, Loop)), None)
 
     def calls_on(self, line: int) -> list[Spot]:
         return [spot for spot in self._around(line) if _call_line(spot.node) == line]

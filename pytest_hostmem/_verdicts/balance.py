@@ -75,16 +75,14 @@ def _balance(
         """
         return death.died_in <= last.epoch or death.died_in == death.born_in or death.born_in in replaced
 
-    on_host = {site.id for site in process.sites.values() if site.memory == "host"}
-    deaths = [each for each in process.lifetimes.deaths if each.site in on_host and is_before_the_end(each)]
+    def counts(each: Cohort | Death) -> bool:
+        return process.sites[each.site].memory == "host" and each.born_in not in cut_off
+
+    deaths = [each for each in process.lifetimes.deaths if counts(each) and is_before_the_end(each)]
     gone = Counter[tuple[int, int]]()
     for death in deaths:
         gone[death.site, death.born_in] += death.bytes
-    cohorts = [
-        each
-        for each in process.lifetimes.cohorts
-        if each.site in on_host and each.born_in >= first.epoch and each.born_in not in cut_off
-    ]
+    cohorts = [each for each in process.lifetimes.cohorts if counts(each) and each.born_in >= first.epoch]
     owners: dict[_Owner, _Held] = defaultdict(_Held)
     warmup = 0
     for cohort in cohorts:
@@ -102,7 +100,7 @@ def _balance(
     holdings = sorted(
         (held.as_holding(owner) for owner, held in owners.items()), key=lambda each: -each.bytes
     )
-    holdings = _with_the_small_as_one(holdings, last) + _of_the_process(tests, process)
+    holdings = _with_the_small_as_one(holdings, tests) + _of_the_process(tests, process)
     rest = rise + freed - warmup - sum(each.bytes for each in holdings)
     pinned = max(min(rest, sum(test.device.pinned_cached for test in tests if test.device)), 0)
     holdings.append(Holding(pinned, Cause.ALLOCATOR.value, last.nodeid, None, len(tests), _PINNED_CACHE))
@@ -134,14 +132,14 @@ def _add(owners: dict[_Owner, _Held], process: Process, cohort: Cohort, size: in
         owners[owner].brought[bringer] += part
 
 
-def _with_the_small_as_one(holdings: list[Holding], last: TestRecord) -> list[Holding]:
+def _with_the_small_as_one(holdings: list[Holding], tests: Sequence[TestRecord]) -> list[Holding]:
     named = [each for each in holdings[:MOST_HOLDINGS] if each.bytes >= SMALLEST_HOLDING]
     rest = holdings[len(named) :]
-    size, tests = sum(each.bytes for each in rest), sum(each.tests for each in rest)
-    largest = rest[0].brought_by if rest else last.nodeid
+    size, count = sum(each.bytes for each in rest), min(sum(each.tests for each in rest), len(tests))
+    largest = rest[0].brought_by if rest else tests[-1].nodeid
     return [
         *named,
-        Holding(size, Cause.UNKNOWN.value, largest, tests=tests, holder=f"{len(rest):,} small holders"),
+        Holding(size, Cause.UNKNOWN.value, largest, tests=count, holder=f"{len(rest):,} small holders"),
     ]
 
 

@@ -1,5 +1,7 @@
 """`hostmem run` on a script whose memory piles up: budgets, the limit, Ctrl-C and a kill."""
 
+import re
+
 import pytest
 
 SCRIPT = """
@@ -25,6 +27,21 @@ def suite(suite):
 def test_a_global_dict_is_named_and_fails_nothing(suite):
     result = suite.hostmem("run", "train.py", "30")
     assert result.code == 0 and "held by __main__.CACHE[" in result.out and "1 MiB a step" in result.out
+    assert re.search(r"stored at train.py:\d+  CACHE\[n\] =", result.out)
+
+
+def test_a_recurrent_state_is_named_beside_the_output(suite):
+    pytest.importorskip("torch")
+    script = """
+        import torch
+        rnn, state = torch.nn.LSTM(64, 64), None
+        for _ in range(40):
+            out, state = rnn(torch.rand(4, 64, 64), state)
+            loss = out.sum()
+    """
+    out = suite.hostmem("run", "-v", suite.write(script, "rnn.py")).out
+    assert "__main__.state[" in out and "__main__.loss" not in out
+    assert re.search(r"stored at rnn.py:\d+  out, state =", out)
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,7 @@ def test_ctrl_c_still_writes_the_reports(suite):
     assert ([test["peak"] for test in result.tests], result.run["finished"]) == ([mib(32), mib(72)], False)
     assert (result.tests[-1]["outcome"], result.tests[-1]["retained"]) == ("interrupted", None)
     assert [each["holder"].partition("[")[0] for each in result.findings()] == ["local results"]
-    assert "left by" not in result.out
+    assert all(abs(each["rise"]) < 8 * MiB for each in result.run["balances"])
     assert (suite.path / "run.html").exists()
     assert "died" not in suite.pytest("-k", "first").out + suite.hostmem("report").out
 

@@ -64,6 +64,16 @@ def age_of(value: object) -> int:
     return -nodes[0]._sequence_nr() if nodes else -sys.maxsize
 
 
+def is_made_from(value: object, other: object) -> bool:
+    """Whether the other tensor is near the top of its graph. One node can have several outputs."""
+    if not is_named(other, "torch.Tensor"):
+        return True
+    with unseen_by_torch() as (_, base):
+        wanted = [(node, base.output_nr.__get__(other)) for node in top_of_graph(other, most=1)]
+    nodes: list[Any] = top_of_graph(value)
+    return any(edge in wanted for node in nodes if is_expanded(node) for edge in node.next_functions)
+
+
 def is_a_backward_pass(file: str, function: str) -> bool:
     return function in _BACKWARD_PASS and "autograd" in file
 

@@ -14,7 +14,7 @@ from ..._native import core
 from ..thresholds import MOST_OF_IT
 from .chains import Chains
 from .describe import Described, Describer
-from .graphs import age_of
+from .graphs import age_of, is_made_from
 from .roots import Roots, registries
 from .stale import (
     around_stale_tensors,
@@ -83,22 +83,46 @@ class Namer:
         self._on_named(ways, described)
         return described
 
-    def beside_the_views(self, ways: list[Reached], paths: Paths) -> list[Reached]:
+    def named(self, ways: list[Reached], paths: Paths, *, with_others: bool) -> Described:
+        """The holder that a cure must change, which need not be the nearest."""
+        described, first, siblings = self.describe(ways, paths), ways, []
+        if described.holder.mechanism == "view":
+            ways = self._beside_the_views(ways, paths)
+        elif described.holder.mechanism == "graph" and epochs_of(ways) > 1:
+            ways, *siblings = self._carried_tensors(ways, paths)
+        if ways is not first:
+            paths = Paths(self, ways, paths.tiers)
+            described = self.describe(ways, paths)
+        if with_others and described.keeper is not None:
+            described = self._proven(ways, paths, described)
+        others = (self.describe(own, Paths(self, own, paths.tiers)).holder.as_other() for own in siblings)
+        also = {each.group: each for each in (*described.holder.also, *others)}
+        also.pop(described.holder.group, None)
+        return described._replace(holder=dataclasses.replace(described.holder, also=tuple(also.values())))
+
+    def _beside_the_views(self, ways: list[Reached], paths: Paths) -> list[Reached]:
         """The ways through what keeps the same storage whole, if anything does. A view of it then costs nothing."""
         again = self._still_held(ways, paths.tiers, [each.objects[-1] for each in ways])
         return again if 2 * bytes_of(again) > bytes_of(ways) else ways
 
-    def to_the_carried_tensor(self, ways: list[Reached], paths: Paths) -> list[Reached]:
-        """The latest loss has all the turns only through a state that is carried along, which is what to detach."""
+    def _carried_tensors(self, ways: list[Reached], paths: Paths) -> list[list[Reached]]:
+        """The ways through each tensor that has all the turns, less those that were computed from another.
+
+        The latest loss has them only through a state that is carried along, which is what to detach.
+        """
         rivals = [ways]
         while len(rivals) < MOST_SHARERS and len({id(each.objects[-1]) for each in rivals[-1]}) == 1:
             again = self._still_held(ways, paths.tiers[:2], [own[0].objects[-1] for own in rivals])
             if 2 * bytes_of(again) <= bytes_of(ways):
                 break
             rivals.append(again)
-        return max(rivals, key=lambda own: age_of(own[0].objects[-1]))
+        oldest, *later = sorted(rivals, key=lambda own: -age_of(own[0].objects[-1]))
+        return [
+            oldest,
+            *(own for own in later if not is_made_from(own[0].objects[-1], oldest[0].objects[-1])),
+        ]
 
-    def proven(self, ways: list[Reached], paths: Paths, first: Described) -> Described:
+    def _proven(self, ways: list[Reached], paths: Paths, first: Described) -> Described:
         """Adds those that still have some of it when the walk may not pass the ones found so far."""
         blocked, name = [first.keeper], first.holder.group
         also: list[OtherHolder] = []
@@ -110,7 +134,7 @@ class Namer:
                 tiers = self._libraries_tiers()
                 again = self._still_held(ways, tiers, blocked, FULL_WORK)
             if again and not also and (outer := self._around_both(ways, again, paths, first)):
-                return self.proven(ways, paths, outer)
+                return self._proven(ways, paths, outer)
             other = self.describe(again, Paths(self, again, tiers), blocked) if again else None
             if other is None or other.holder.group == name:
                 break
@@ -201,17 +225,7 @@ class Paths:
 
     def _rooted(self, ways: list[Reached]) -> tuple[int, Holder]:
         """The holder, after the id of its container."""
-        namer, paths = self._namer, self
-        described, better = namer.describe(ways, self), ways
-        if described.holder.mechanism == "view":
-            better = namer.beside_the_views(ways, self)
-        elif described.holder.mechanism == "graph" and epochs_of(ways) > 1:
-            better = namer.to_the_carried_tensor(ways, self)
-        if better is not ways:
-            ways, paths = better, Paths(namer, better, self.tiers)
-            described = namer.describe(ways, paths)
-        if described.keeper is not None and len(self._holders) < _MOST_HOLDERS:
-            described = namer.proven(ways, paths, described)
+        described = self._namer.named(ways, self, with_others=len(self._holders) < _MOST_HOLDERS)
         return id(described.container), described.holder
 
     def _without_a_root(self, key: int) -> Holder:

@@ -9,9 +9,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..._peaks.source import Function, source_of
+from ..._peaks.source import Function, Loop, source_of
 
 _ADDING = re.compile(r"append(left)?|extend(left)?|add|insert|update|setdefault|put(_nowait)?|push|write|set")
+IN_A_SCRIPTS_LOOP = "<module>"  # in place of a function's name
+
+_Scope = Function | Loop  # a loop outside any function counts as one
 
 
 class Action(NamedTuple):
@@ -39,14 +42,18 @@ def lines_matching(file: str, pattern: str) -> list[int]:
 def actions_at(file: str, lines: Iterable[int], *, whole_functions: bool = False) -> list[Action]:
     """The actions of the statements that touch these lines, or of all statements in the functions that do."""
     source, lines = source_of(file), sorted(lines)
-    spots = filter(None, map(source.statement_on, lines)) if source else ()
-    outermost = dict.fromkeys(spot.function or spot.statement for spot in spots)
+    if source is None:
+        return []
+    spots = filter(None, map(source.statement_on, lines))
+    outermost = dict.fromkeys(
+        spot.function or source.loop_on(spot.statement.lineno) or spot.statement for spot in spots
+    )
     found = (_actions(file, node, None, lines, whole_functions) for node in outermost)
     return list(dict.fromkeys(itertools.chain.from_iterable(found)))
 
 
 def _actions(
-    file: str, node: ast.AST, function: Function | None, lines: Sequence[int], whole_functions: bool
+    file: str, node: ast.AST, function: _Scope | None, lines: Sequence[int], whole_functions: bool
 ) -> Iterator[Action]:
     if isinstance(node, ast.stmt):
         span = _span(node)
@@ -54,19 +61,21 @@ def _actions(
         if not is_touched and not (whole_functions and function):
             return
         yield from _own_actions(file, node, function)
+    if isinstance(node, Function) or (isinstance(node, Loop) and function is None):
+        function = node
     for child in ast.iter_child_nodes(node):
         if not isinstance(child, ast.expr):
-            yield from _actions(
-                file, child, node if isinstance(node, Function) else function, lines, whole_functions
-            )
+            yield from _actions(file, child, function, lines, whole_functions)
 
 
-def _own_actions(file: str, statement: ast.stmt, function: Function | None) -> Iterator[Action]:
+def _own_actions(file: str, statement: ast.stmt, function: _Scope | None) -> Iterator[Action]:
     parts = [each for part in _own_expressions(statement) for each in ast.walk(part)]
     # A nested function holds what its body reads.
     mentions = _mentions(ast.walk(statement) if function and isinstance(statement, Function) else parts)
     last = max((each.end_lineno or 0 for each in parts if isinstance(each, ast.expr)), default=0)
-    name, whole = (function.name, _span(function)) if function else (None, range(0))
+    name, whole = (
+        (getattr(function, "name", IN_A_SCRIPTS_LOOP), _span(function)) if function else (None, range(0))
+    )
     span = range(statement.lineno, max(last, statement.lineno) + 1)
     attributes = {part.attr for part in parts if isinstance(part, ast.Attribute)}
     for verb, what, line in _effects(statement, parts, is_local=function is not None):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from ..._model.stack import Frames
 from ..._peaks.source import read_text
-from .actions import Action, actions_at, lines_matching
+from .actions import IN_A_SCRIPTS_LOOP, Action, actions_at, lines_matching
 
 Line = tuple[str, int]  # a file, and a number
 
@@ -43,9 +43,8 @@ class Case:
         return is_tests or self._has_frame(action, action.function_span)
 
     def may_have_run(self, action: Action) -> bool:
-        return self.has_run(action) or not (
-            (self.test or self._frames) and _TEST.match(action.function or "")
-        )
+        is_another_test = (self.test or self._frames) and _TEST.match(action.function or "")
+        return self.has_run(action) or not (is_another_test or action.function == IN_A_SCRIPTS_LOOP)
 
     @functools.cached_property
     def _ran(self) -> list[Action]:
