@@ -315,6 +315,7 @@ KNOWN: dict[str | None, Known] = {
         "or a watcher. Else look for a missing Py_DECREF in the extension that made or received it.",
         has_container=False,
     ),
+    "columns": Known("Each case adds columns to this DataFrame. Work on a copy(), or drop them in teardown."),
     "library_object": Known(
         "That object outlives the tests. Make a new one for each case, and close the old one if it can be closed.",
         keeps_unasked=True,

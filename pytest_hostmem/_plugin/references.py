@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import TracebackType
+from types import FrameType, FunctionType, TracebackType
 from typing import Any
 
 import pytest
@@ -45,6 +46,18 @@ def drop_frames(tracebacks: list[TracebackType]) -> None:
                 with contextlib.suppress(RuntimeError):  # still running
                     frame.clear()
                     len(frame.f_locals)  # before Python 3.13 this is a copy, which reading refreshes
+                    _drop_closure(frame)
+
+
+def _drop_closure(frame: FrameType) -> None:
+    """An emptied frame keeps its function. If nothing else does, the variables that only that has can go too."""
+    parts = gc.get_referents(frame)
+    # Each count includes one reference from the sequence, and one from `map`.
+    for part, count in zip(parts, list(map(sys.getrefcount, parts)), strict=True):
+        cells = part.__closure__ or () if type(part) is FunctionType and count == 3 else ()
+        for cell, own in zip(cells, list(map(sys.getrefcount, cells)), strict=True):
+            if own == 2:
+                cell.cell_contents = None
 
 
 class TestRoots:

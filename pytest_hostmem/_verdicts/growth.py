@@ -156,7 +156,16 @@ def _may_be_bounded(trend: Trend) -> bool:
     """Whether something may bound it: the cases' sizes, an existing array, a small cache, or a child's heap."""
     if trend.site.memory == "children":
         return is_of_lasting_children(trend) and not piles_up_in_a_holder(trend)
-    return trend.shape is not Shape.PILING_UP or is_known_cache(trend.site)
+    return not (trend.shape is Shape.PILING_UP or _is_refreshed(trend)) or is_known_cache(trend.site)
+
+
+def _is_refreshed(trend: Trend) -> bool:
+    """Whether more and more callbacks are registered, each of which replaces its own value in every case."""
+    counts = [count for _, count in sorted(trend.history.blocks.items())]
+    is_registered = any(each.mechanism == "hook" or each.registry for each in trend.site.holders[:1])
+    return (
+        trend.shape is Shape.GROWING_VALUE and is_registered and len(set(counts)) >= thresholds.FEWEST_EPOCHS
+    )
 
 
 def _is_worth_saying(trends: Sequence[Trend], least: int) -> bool:
@@ -168,7 +177,18 @@ def _is_worth_saying(trends: Sequence[Trend], least: int) -> bool:
         least = thresholds.NOTICEABLE
     elif is_the_users:
         least = 0
+    if site.holders and site.holders[0].owner == "library":
+        total = min(total, _at_the_later_rate(trends))
     return total >= max(least, floor_of(site.memory, site.cause, is_the_users=is_the_users))
+
+
+def _at_the_later_rate(trends: Sequence[Trend]) -> int:
+    """The total, had the first window kept only what the later ones did. A library fills its tables in the first."""
+    kept = Counter[int]()
+    for trend in trends:
+        kept.update(trend.kept)
+    later = kept.total() - kept[min(kept)]
+    return later * len(kept) // max(len(kept) - 1, 1)
 
 
 def floor_of(memory: str, cause: str | None, *, is_the_users: bool = True) -> int:

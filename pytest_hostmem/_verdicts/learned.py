@@ -10,7 +10,7 @@ from dataclasses import replace
 from .._leaks.warmup import IMPORTS
 from .._model.accuracy import SMALLEST_PEAK
 from .._model.kinds import Kind
-from .._model.place import first_place
+from .._model.place import first_place, native_function
 from .._model.records import LearnedModel, ScopeRecord, TestRecord
 from . import formula, thresholds
 from .blowups import blow_ups
@@ -65,8 +65,14 @@ def learn(
     ]
     model, verdicts = _from_a_fit(sweep, cases, memory)
     # A steep curve or a model's outliers describe the same cases better than blow-ups do.
-    filled = {case.nodeid for case in cases if _has_filled_a_pool(case)}
-    return model, [each for each in verdicts or blow_ups(cases) if each.subject not in filled]
+    first = {case.nodeid for case in cases if _has_filled_a_pool(case) or _has_compiled(case)}
+    return model, [each for each in verdicts or blow_ups(cases) if each.subject not in first]
+
+
+def _has_compiled(case: TestRecord) -> bool:
+    """Whether its peak is torch.compile's own, which fills 32 MiB for each function. Its siblings reuse the code."""
+    native = native_function(case.sites[:1])
+    return bool(native and "torch::dynamo::" in native.search_text)
 
 
 def _has_filled_a_pool(case: TestRecord) -> bool:

@@ -215,3 +215,61 @@ def test_a_figure_on_each_tests_self_is_cured_there(suite):
                 self.axes.imshow(np.ones((512, 512)))
     """)
     assert "`del` the attribute in teardown_method" in suite.measure().finding("growth")["remedy"]
+
+
+def test_each_gets_the_cure_of_what_piles_up(suite):
+    pytest.importorskip("torch")
+    suite.write("""
+        import atexit, queue, threading, torch
+        pytestmark = pytest.mark.parametrize("n", range(6))
+        LAYER = torch.nn.Tanh()
+
+        def test_hooks_that_replace_their_values(n):
+            seen = {}
+            LAYER.register_forward_hook(lambda layer, inputs, output: seen.update(last=output.clone()))
+            LAYER(torch.ones(MiB // 2))
+
+        def test_threads_that_go_on_filling(n):
+            batches = queue.Queue(2)
+            def fill():
+                while True:
+                    batches.put(np.ones(MiB // 4))
+            threading.Thread(target=fill, daemon=True).start()
+            batches.get()
+
+        class Trainer:
+            def __init__(self):
+                self.model = torch.nn.Sequential(torch.nn.Sequential(torch.nn.Linear(1024, 512)))
+                atexit.register(self.close)
+            def close(self): pass
+
+        def test_a_model_deep_in_a_callback(n):
+            Trainer()
+    """)
+    found = suite.measure("--hostmem-strict").by_sweep()
+    cures = {
+        "test_hooks_that_replace_their_values": "remove()",
+        "test_threads_that_go_on_filling": "Stop the thread",
+        "test_a_model_deep_in_a_callback": "atexit.unregister()",
+    }
+    for name, cure in cures.items():
+        assert found[name]["failed"] and cure in found[name]["remedy"], found[name]["message"]
+
+
+def test_new_columns_are_the_loops_own_results_and_a_sweeps_leak(suite):
+    pytest.importorskip("pandas")
+    suite.write("""
+        import pandas as pd
+        SHARED = pd.DataFrame({"x": np.ones(MiB // 4)})
+
+        def test_loop():
+            frame = SHARED[["x"]].copy()
+            for lag in range(20):
+                frame[f"lag{lag}"] = frame.x.shift(lag)
+
+        @pytest.mark.parametrize("n", range(6))
+        def test_sweep(n):
+            SHARED[f"lag{n}"] = SHARED.x.shift(n)
+    """)
+    (finding,) = suite.measure().findings()
+    assert (finding["kind"], "adds columns" in finding["remedy"]) == ("growth", True)

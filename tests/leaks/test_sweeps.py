@@ -150,3 +150,31 @@ def test_a_leak_across_many_small_files_is_one_finding(suite):
     (finding,) = suite.measure("--hostmem-strict").findings()
     assert (finding["total"], finding["failed"]) == (about(24 * MiB), True)
     assert finding["holder"].startswith("registry.RESULTS")
+
+
+def test_a_failed_tests_closure_is_pytests_and_one_that_lives_on_keeps_its_values(suite):
+    suite.write("""
+        def make(value):
+            def check():
+                raise ImportError(value)
+            return check
+        CHECK = make("still here")
+
+        @pytest.mark.xfail(raises=ImportError)
+        @pytest.mark.parametrize("n", range(6))
+        def test_own(n):
+            data = np.ones(2 * MiB)
+            def inner():
+                raise ImportError(len(data))
+            inner()
+
+        @pytest.mark.xfail(raises=ImportError)
+        def test_shared():
+            CHECK()
+
+        def test_later():
+            with pytest.raises(ImportError, match="still here"):
+                CHECK()
+    """)
+    result = suite.measure("--hostmem-strict")
+    assert (result.code, result.finding("growth")["cause"]) == (0, "pytest")

@@ -127,9 +127,9 @@ def test_no_test_is_blamed_for_what_pytest_keeps_of_every_one():
     reports = Holding(36 * MiB, "pytest", "t.py::t[4914]", tests=6358)
     assert "host held" not in "".join(summary(holding_at_the_end(reports)))
     in_full = summary(holding_at_the_end(reports), verbosity=1)
-    assert "   36 MiB  pytest's reports and output, left by 6358 tests" in in_full
+    assert "   36 MiB  the records of pytest and its plugins, left by 6358 tests" in in_full
     loud = holding_at_the_end(replace(reports, tests=1))
-    assert "   36 MiB  pytest's reports and output, left by t.py::t[4914]" in summary(loud)
+    assert "   36 MiB  the records of pytest and its plugins, left by t.py::t[4914]" in summary(loud)
 
 
 @pytest.mark.parametrize("warning", ["word " * words for words in (1, 20, 40)])

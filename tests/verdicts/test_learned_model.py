@@ -4,7 +4,7 @@ import pytest
 from harness import MiB
 from records import case, judged
 
-from pytest_hostmem._model.place import Site
+from pytest_hostmem._model.place import NativeFunction, Part, Site
 
 
 def test_the_learned_model(suite):
@@ -89,3 +89,13 @@ def test_the_marker_asks_for_the_parameter_of_a_fixture_that_makes_something_els
     assert "lambda data_param: 2 * nbytes(data_param, 8)" in marker
     file.write_text(file.read_text().replace("def test_it", f"{marker}\ndef test_it"))
     assert [test["expected"] for test in suite.measure().tests] == [8e6, 16e6, 32e6, 64e6]
+
+
+@pytest.mark.parametrize(
+    ("function", "outliers"), [("torch::dynamo::profile_guard_manager", 0), ("at::empty", 1)]
+)
+def test_the_case_that_compiles_for_its_siblings_is_no_outlier(function, outliers):
+    part = Part(60 * MiB, (), NativeFunction("libtorch_python.so", function))
+    first = case("test_it[0]", 64, sites=(Site("compute", 60 * MiB, "t.py", 3, "f(x)", beneath=(part,)),))
+    findings = judged(first, *(case(f"test_it[{n}]", 4) for n in range(1, 8))).findings
+    assert [finding.kind for finding in findings] == ["outlier"] * outliers

@@ -160,9 +160,10 @@ def shares_its_storage(value: Any) -> bool:
 
 def views_like(value: Any) -> int:
     """How many views there are of its storage, itself among them. Reference counts tell."""
-    if is_named(value, "numpy.ndarray"):
-        base = sys.modules["numpy"].ndarray.base.__get__(value)
-        return 1 if base is None else (sys.getrefcount(base) - 2) * views_like(base)  # less our two
+    for library in ("numpy", "cupy"):
+        if is_named(value, f"{library}.ndarray"):
+            base = sys.modules[library].ndarray.base.__get__(value)
+            return 1 if base is None else (sys.getrefcount(base) - 2) * views_like(base)  # less our two
     if type(value) is memoryview:
         return sum(sys.getrefcount(managed) - 3 for managed in gc.get_referents(value))  # and the list's
     if is_named(value, "torch.Tensor"):

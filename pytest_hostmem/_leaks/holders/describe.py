@@ -106,7 +106,7 @@ class Describer:
         name = name or f"a {name_of(type(objects[0]))} that only C code refers to"
         if root.thread:
             name = f"the thread that runs {target_of(root.thread)}, in its local {root.name}"
-            is_lasting = self._started.is_older(root.thread, chain.epoch)
+            is_lasting = self._started.is_lasting(root.thread, chain.epoch)
             root = root._replace(is_lasting=is_lasting, holds_anew=not chain.shared)
         steps = steps_along(objects, starts_with_globals=root.is_module)
         if objects is not chain.objects:

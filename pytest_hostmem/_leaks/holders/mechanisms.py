@@ -196,6 +196,12 @@ def _lost_reference(route: Route) -> Mechanism | None:
     return None if route.root.name else Mechanism("lost_reference")
 
 
+def _columns(route: Route) -> Mechanism | None:
+    tables = (each for each in route.objects[: route.grows + 1] if is_named(each, "pandas.DataFrame"))
+    is_one = route.root.owner == USER and route.array is not None and next(tables, None) is not None
+    return Mechanism("columns") if is_one and _library_object(route) else None
+
+
 def _library_object(route: Route) -> Mechanism | None:
     """The container is a library's object, or an attribute of one."""
     container = route.named
@@ -262,6 +268,7 @@ _ROWS = (
     _idle_thread,
     registered.around_the_container,
     _module_parts,
+    _columns,
     _library_object,
     _filled_in,
     _mixed,

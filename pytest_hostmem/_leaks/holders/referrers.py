@@ -12,7 +12,7 @@ from ..._inspection import is_a
 from .buffers import contents, reader_for
 from .classes import is_named
 
-_MOST_LEVELS = 8
+_MOST_LEVELS = 24  # each level of a torch module takes three
 _WIDEST_LEVEL = 16
 _MOST_ON_A_CYCLE = 5000  # objects entered in the search for one
 _LEAD_EVERYWHERE = (type, types.ModuleType, types.FunctionType, types.FrameType)

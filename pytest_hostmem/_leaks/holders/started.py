@@ -6,7 +6,9 @@ import atexit
 import sys
 import threading
 
+from ..thresholds import FEWEST_EPOCHS
 from .classes import attributes
+from .roots import target_of
 
 _MOST_EPOCHS = 4096
 
@@ -35,6 +37,12 @@ class Started:
     def is_older(self, thread: threading.Thread, epoch: int) -> bool:
         """Whether another epoch started the thread. Order does not tell: a fixture's epoch comes after its test's."""
         return self._threads.get(_identity(thread), epoch) != epoch
+
+    def is_lasting(self, thread: threading.Thread, epoch: int) -> bool:
+        """Whether it serves case after case. One that each case starts anew can also allocate after its own."""
+        alike = (each for each in threading.enumerate() if target_of(each) == target_of(thread))
+        epochs = {self._threads.get(_identity(each)) for each in alike}
+        return self.is_older(thread, epoch) and len(epochs) < FEWEST_EPOCHS
 
     def has_registered_at_exit(self, epoch: int) -> bool:
         return epoch in self._registering

@@ -135,7 +135,7 @@ class Accumulations:
             seen = None  # no local shows garbage either
         if seen:
             lasting = site.holders[0] if site.cause == Cause.LIVE and 2 * stays >= size else None
-            stays *= lasting is not None or seen.owner != "user"
+            stays *= lasting is not None or (seen.owner != "user" and site.cause != Cause.CYCLE)
             site = replace(site, cause=Cause.LIVE.value, holders=(_as_it_lasts(seen, lasting),), cycle=None)
         elif 2 * counts.collected >= size:
             site = replace(site, cause=Cause.CYCLE.value, holders=())

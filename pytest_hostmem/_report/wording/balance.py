@@ -13,7 +13,7 @@ from .words import native_name
 _WITHOUT_HOLDER: dict[str, str] = {
     Cause.LIVE: "Python objects",
     Cause.NATIVE: "native code",
-    Cause.PYTEST: "pytest's reports and output",
+    Cause.PYTEST: "the records of pytest and its plugins",
     Cause.ALLOCATOR: "the allocators' free heap",
     Cause.CYCLE: "garbage that waits for the collector",
 }

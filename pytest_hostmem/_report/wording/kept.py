@@ -108,7 +108,7 @@ def explanation(verdict: Verdict, evidence: Growth) -> Words:
             f"  garbage that waits for the collector, in {cycle_name(diagnosis) or 'a cycle'}",
             *_line("closed", diagnosis.stored_at),
         ]
-    if evidence.shape is Shape.GROWING_VALUE:
+    if evidence.shape is Shape.GROWING_VALUE and evidence.may_be_bounded:
         lines.insert(0, "  only the latest value is alive, and each is larger than the one before")
         return Words(lines + allocation, remedies.for_growing_value(next(iter(diagnosis.holders), None)))
     if evidence.shape is Shape.FILLING:

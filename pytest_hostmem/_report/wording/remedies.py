@@ -61,10 +61,11 @@ _BY_NATIVE_FUNCTION = {
         "torch's profiler keeps every event until it is stopped. Profile one test at a time, in a `with` block."
     ),
     r"torch::jit": "TorchScript keeps part of each trace and script for ever. Make it once, outside the test.",
-    r"llvm|mlir|xla::.*compil": (
+    r"(jax|xla).*(llvm|mlir|compil)": (
         "A compiler keeps each version of the code. Compile it once, outside the test. If JAX must see each shape, "
         "call jax.clear_caches() in teardown."
     ),
+    r"llvm|mlir": "A compiler keeps something of each compilation. Compile it once, outside the test.",
     r"cudnn": (
         "torch caches a cuDNN plan for each shape. For convolutions, set TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT to a "
         "small number. For attention (SDP) the cache has no bound: call torch.backends.cuda.enable_cudnn_sdp(False)."
@@ -125,6 +126,10 @@ _BY_TYPE_ON_A_CYCLE = {
 
 _COLLECTOR_IS_OFF = "Python's collector is off (gc.disable(), or a threshold of 0). Turn it on if you can. "
 _LIBRARYS_CYCLE = "{library} makes this cycle, so you cannot break it: call gc.collect() in teardown."
+
+_ANYONES_CYCLE = (
+    "Call gc.collect() in teardown. If the cycle is your own, break it with a weakref or a `del`."
+)
 
 _IN_A_POOL = "It is in use in {pool}. Drop or close that library's objects when the test ends."
 _IN_GLOBALS = (
@@ -281,7 +286,8 @@ def _for_callback(holder: Holder, line: str) -> str:
 
 def for_cycle(cycle: Cycle) -> str:
     known = (cure for kind, cure in _BY_TYPE_ON_A_CYCLE.items() if re.search(kind, ",".join(cycle.types)))
-    general = _LIBRARYS_CYCLE.format(library=cycle.library) if cycle.library else BY_CAUSE[Cause.CYCLE]
+    general = BY_CAUSE[Cause.CYCLE] if cycle.closed_at else _ANYONES_CYCLE
+    general = _LIBRARYS_CYCLE.format(library=cycle.library) if cycle.library else general
     return _COLLECTOR_IS_OFF * cycle.is_collector_off + next(known, general)
 
 
