@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from .._model.balance import Balance, Holding
 from .._model.kinds import FATAL
 from .._model.place import Place
-from .._model.records import Finding, Run
+from .._model.records import Finding, Run, ScopeRecord
 from .._model.saving import Saving
 from .._model.sizes import MiB, format_size
 from .._verdicts.sweeps import subject_of
@@ -310,7 +310,13 @@ def _holding_rows(holding: Holding, screen: _Screen) -> list[str]:
 
 
 def _scopes(run: Run, rows: int) -> list[str]:
-    largest = heapq.nlargest(rows, run.scopes, key=lambda s: (s.peak or 0) + (s.gpu_peak or 0) + s.children)
+    """Each name once, with its costliest record: every worker has its own, and so has each class of a file."""
+
+    def peak(scope: ScopeRecord) -> int:
+        return (scope.peak or 0) + (scope.gpu_peak or 0) + scope.children
+
+    by_name = {(s.name, s.scope): s for s in sorted(run.scopes, key=lambda s: peak(s) + (s.warmup or 0))}
+    largest = heapq.nlargest(rows, by_name.values(), key=peak)
     lines = [
         f"{size_cell(s.peak)} {size_cell(s.retained)} {size_cell(s.warmup)}  {s.name} ({s.scope})"
         + f", and {format_size(s.gpu_peak or 0)} on the GPU" * bool(s.gpu_peak)

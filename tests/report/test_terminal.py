@@ -9,7 +9,7 @@ from records import case, hostile_run, judged, leak, run_of
 from pytest_hostmem._fit.peak import with_peak
 from pytest_hostmem._model.balance import Balance, Holding
 from pytest_hostmem._model.place import Site
-from pytest_hostmem._model.records import Finding
+from pytest_hostmem._model.records import Finding, ScopeRecord
 from pytest_hostmem._report.markdown import render_markdown
 from pytest_hostmem._report.terminal import summary
 from pytest_hostmem._report.wording.balance import equation
@@ -83,6 +83,14 @@ def test_a_row_that_is_left_out_gets_no_column():
     assert "children's peak" in summary(run_of(*tests), width=80)[1]
     crowded = summary(run_of(*tests, warnings=("word " * 40, "more " * 40, "last " * 40)), width=80)
     assert crowded[1] == "host peak  largest tests"
+
+
+def test_a_file_and_its_classes_have_one_row_of_collection():
+    of_the_file = ScopeRecord("test_it.py", "collection", peak=0, retained=0, warmup=25 * MiB)
+    of_a_class = replace(of_the_file, peak=MiB, warmup=0)
+    lines = summary(run_of(*CASES, scopes=(of_the_file, of_a_class)), verbosity=1)
+    (row,) = (line for line in lines if "(collection)" in line)
+    assert "25 MiB" in row
 
 
 def test_lines_to_paste_are_neither_wrapped_nor_shortened():
