@@ -66,6 +66,7 @@ CURES = {
     "pointer_types": "pointer to the element",
     "reserved": "No leak",
     "artist": "set_data()",
+    "columns": "Work on a copy()",
     "library_object": "a new one for each case",
     None: "Stop adding to m.CACHE",
 }
