@@ -195,7 +195,7 @@ LIBRARY = """
 
 EXPECTED = {
     "figure": ("pyplot's open figures", "plt.close(fig)"),
-    "arrow": ("test_it.PREVIEWS[4]", "Keep a copy", 8),
+    "arrow": ("test_it.PREVIEWS[", "Keep a copy", 8),  # its pool has no blocks to tell the newest by
     "protobuf": ("test_it.MESSAGES[4]", "Stop adding to test_it.MESSAGES,"),
     "message": ("test_it.DECODER.last", "Make a new one for each use"),
     "lazy_property": ("fixture columns._columns[4]", "a new one for each case"),
