@@ -127,10 +127,6 @@ _BY_TYPE_ON_A_CYCLE = {
 _COLLECTOR_IS_OFF = "Python's collector is off (gc.disable(), or a threshold of 0). Turn it on if you can. "
 _LIBRARYS_CYCLE = "{library} makes this cycle, so you cannot break it: call gc.collect() in teardown."
 
-_ANYONES_CYCLE = (
-    "Call gc.collect() in teardown. If the cycle is your own, break it with a weakref or a `del`."
-)
-
 _IN_A_POOL = "It is in use in {pool}. Drop or close that library's objects when the test ends."
 _IN_GLOBALS = (
     "Free the handle that this call makes, or bound or empty the cache. "
@@ -167,7 +163,9 @@ BY_CAUSE = {
         "If it has neither, the leak is the library's own."
     ),
     Cause.UNKNOWN: "A Python object or native code may hold it: start from what allocated it.",
-    Cause.CYCLE: "Break the cycle (a weakref, or `del` the back reference), or call gc.collect() in teardown.",
+    Cause.CYCLE: (
+        "Break the cycle if it is your own (a weakref, or `del` the back reference), or call gc.collect() in teardown."
+    ),
 }
 
 
@@ -286,8 +284,7 @@ def _for_callback(holder: Holder, line: str) -> str:
 
 def for_cycle(cycle: Cycle) -> str:
     known = (cure for kind, cure in _BY_TYPE_ON_A_CYCLE.items() if re.search(kind, ",".join(cycle.types)))
-    general = BY_CAUSE[Cause.CYCLE] if cycle.closed_at else _ANYONES_CYCLE
-    general = _LIBRARYS_CYCLE.format(library=cycle.library) if cycle.library else general
+    general = _LIBRARYS_CYCLE.format(library=cycle.library) if cycle.library else BY_CAUSE[Cause.CYCLE]
     return _COLLECTOR_IS_OFF * cycle.is_collector_off + next(known, general)
 
 
