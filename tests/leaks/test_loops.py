@@ -497,6 +497,24 @@ def test_graphs_are_found_and_activations_are_not(suite):
     )
 
 
+def test_a_loop_in_a_modules_init_can_leak(suite):
+    pytest.importorskip("torch")
+    suite.write("""
+        import torch
+
+        KEPT = []
+
+        class Net(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                for _ in range(60):
+                    KEPT.append(np.ones(2 * MiB, np.uint8))
+
+        def test_it(): Net()
+    """)
+    assert suite.measure().finding("accumulation")["holder"].startswith("test_it.KEPT[")
+
+
 def test_no_pile_of_small_objects_seems_to_have_lost_its_oldest(suite):
     names = [f"KEPT_{letter}" for letter in "ABCDEFGHIJKLMNOP"]
     lists = "".join(f"{name} = []\n" for name in names)

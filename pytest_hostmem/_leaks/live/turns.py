@@ -23,7 +23,7 @@ UNFINISHED = Edge(Via.LOCAL, "<unfinished result>")
 
 _LONG = NEAR_WORK // 100  # entries; following one tensor takes about a hundred steps
 _RUNS_THE_TEST = "_multicall"
-_FORWARD_PASS = "_call_impl"  # of a torch module
+_FORWARD_PASS = "_call_impl"  # of a torch module. All its layers are one turn, whoever wrote them.
 
 
 class Position(NamedTuple):
@@ -38,13 +38,17 @@ class Position(NamedTuple):
 def position(ownership: Ownership) -> Position | None:
     """The calling thread's position, or `None` if it is running no code of the user's."""
     unseen = core.code_of_unseen_frames()
-    frames, is_in_backward = _callers(), False
+    frames, is_in_backward, is_in_a_layer = _callers(), False, False
     users: list[types.FrameType] = []  # outside any torch module's work, the innermost first
     for frame in frames:
         code = frame.f_code
-        if _goes_through_layers(frame):
+        is_users = ownership.is_users(code.co_filename)
+        # A model's layers are one turn. What its `__init__` allocates outside a library's layer can be a leak.
+        builds = (is_in_a_layer or not is_users) and _builds_a_module(frame)
+        is_in_a_layer = is_in_a_layer or builds
+        if builds or code.co_name == _FORWARD_PASS:
             users.clear()
-        elif ownership.is_users(code.co_filename):
+        elif is_users:
             users.append(frame)
         is_in_backward = is_in_backward or is_a_backward_pass(code.co_filename, code.co_name)
     if not users:
@@ -62,11 +66,8 @@ def position(ownership: Ownership) -> Position | None:
     )
 
 
-def _goes_through_layers(frame: types.FrameType) -> bool:
-    """Whether it builds or runs a torch module. All its layers are one turn, whoever wrote them."""
-    if frame.f_code.co_name != "__init__":
-        return frame.f_code.co_name == _FORWARD_PASS
-    return any(
+def _builds_a_module(frame: types.FrameType) -> bool:
+    return frame.f_code.co_name == "__init__" and any(
         is_named(own, "torch.Module")
         for *_, value in core.own_locals([frame])[:1]
         for own in _contents(value)
