@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import itertools
 import mmap
 import sys
@@ -17,7 +16,7 @@ from ..._inspection import bases, is_a, name_of, namespace
 from ..._model.sizes import MiB
 from .classes import attributes, is_named, short_name
 
-_ARROW = ("pyarrow.Table", "pyarrow.RecordBatch", "pyarrow.ChunkedArray", "pyarrow.Array")
+ARROW = ("pyarrow.Table", "pyarrow.RecordBatch", "pyarrow.ChunkedArray", "pyarrow.Array")
 _MOST_COLUMNS = 3
 # A node that Python has seen keeps its Python object, and torch then frees it by recursion. A chain of 40,000 of
 # them overflows the stack, so only so many of the live ones are expanded.
@@ -158,21 +157,6 @@ def shares_its_storage(value: Any) -> bool:
     return False
 
 
-def views_like(value: Any) -> int:
-    """How many views there are of its storage, itself among them. Reference counts tell."""
-    for library in ("numpy", "cupy"):
-        if is_named(value, f"{library}.ndarray"):
-            base = sys.modules[library].ndarray.base.__get__(value)
-            return 1 if base is None else (sys.getrefcount(base) - 2) * views_like(base)  # less our two
-    if type(value) is memoryview:
-        return sum(sys.getrefcount(managed) - 3 for managed in gc.get_referents(value))  # and the list's
-    if is_named(value, "torch.Tensor"):
-        with contextlib.suppress(RuntimeError, AttributeError), unseen_by_torch() as (torch, base):
-            storage = base.untyped_storage(value)  # which is one reference more, as is a view's base
-            return max(int(torch._C._storage_Use_Count(storage._cdata)) - 1 - bool(base._is_view(value)), 1)
-    return 1
-
-
 def can_read_graphs() -> bool:
     return sys.getrefcount(_EXPANDED) < _MOST_EXPANDED
 
@@ -221,13 +205,13 @@ def _info_of_device_array(array: Any) -> ArrayInfo:
     return ArrayInfo(f"{array.dtype} {array.shape}", array.nbytes)
 
 
-def _arrow_class(value: object) -> Any:
+def arrow_class(value: object) -> Any:
     """The nearest of Arrow's own classes, since a subclass may run the user's code."""
-    return next(base for base in bases(type(value)) if short_name(base) in _ARROW)
+    return next(base for base in bases(type(value)) if short_name(base) in ARROW)
 
 
 def _arrow_type(value: Any) -> str:
-    own, arrow = _arrow_class(value), sys.modules["pyarrow.lib"]
+    own, arrow = arrow_class(value), sys.modules["pyarrow.lib"]
     if hasattr(own, "schema"):
         return str(own.schema.__get__(value).to_string(show_field_metadata=False, show_schema_metadata=False))
     return str(arrow.DataType.__str__(own.type.__get__(value)))
@@ -235,7 +219,7 @@ def _arrow_type(value: Any) -> str:
 
 def _arrow_data(value: Any) -> Contents:
     """Reads Arrow data down to its buffers, since a slice keeps the whole of its parent's."""
-    own = _arrow_class(value)
+    own = arrow_class(value)
     if "extension<" in (kind := _arrow_type(value)) or "dictionary<" in kind:
         # Unwrapping the first would call the user's class, and the second does not list its dictionary's buffers.
         return Buffer(id(value), own.get_total_buffer_size(value)), []
@@ -251,7 +235,7 @@ def _arrow_buffer(buffer: Any) -> Contents:
 
 
 def _info_of_arrow(value: Any) -> ArrayInfo:
-    own = _arrow_class(value)
+    own = arrow_class(value)
     if hasattr(own, "schema"):
         columns = itertools.islice(own.schema.__get__(value), _MOST_COLUMNS)
         kind = ", ".join(
@@ -300,7 +284,7 @@ _READERS: dict[str, Callable[[Any], Contents]] = {
     "polars.DataFrame": _polars_data,
     "polars.Series": _polars_data,
     "pyarrow.Buffer": _arrow_buffer,
-    **dict.fromkeys(_ARROW, _arrow_data),
+    **dict.fromkeys(ARROW, _arrow_data),
 }
 _INFO_READERS: dict[str, Callable[[Any], ArrayInfo | None]] = {
     "numpy.ndarray": _info_of_ndarray,
@@ -308,7 +292,7 @@ _INFO_READERS: dict[str, Callable[[Any], ArrayInfo | None]] = {
     "jaxlib.ArrayImpl": _info_of_device_array,
     "cupy.ndarray": _info_of_device_array,
     "builtins.memoryview": _info_of_memoryview,
-    **dict.fromkeys(_ARROW, _info_of_arrow),
+    **dict.fromkeys(ARROW, _info_of_arrow),
 }
 
 

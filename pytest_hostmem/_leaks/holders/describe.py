@@ -10,8 +10,8 @@ from ..._host.ownership import Ownership
 from ..._inspection import is_a, module_of, name_of
 from ..._model.edges import Edge, Via
 from ..._model.holder import Holder
-from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT
-from .buffers import ArrayInfo, contents, info_of, is_autograd_node, reader_for, views_like
+from ..thresholds import FEWEST_EPOCHS
+from .buffers import ArrayInfo, contents, info_of, is_autograd_node, reader_for
 from .classes import CONTAINERS, attributes, is_named, length_of
 from .mechanisms import recognise
 from .methods import emptying_method
@@ -28,6 +28,7 @@ from .paths import METHOD_WRAPPERS, Step, is_table_of_parts, member, steps_along
 from .roots import Root, registry_with, target_of, without_private_text
 from .route import NEAR_AN_ENTRY, Mechanism, Route, is_cache, records_calls
 from .started import Started
+from .views import shows_all
 
 _MOST_REMEMBERED = 4096
 _LONGEST_CHAIN = 40  # a linked list is followed this far from each end
@@ -132,7 +133,7 @@ class Describer:
         ):
             # The object is the same, so it grew inside.
             grows = max(grows, min(owners.index(LIBRARY), len(written)))
-        array, is_graph = _end_of(chain, objects, steps)
+        array, is_graph = _end_of(chain, objects, steps, grows)
         link, gain = _link(chain.link), _gain(before.get(grows), objects[grows])
         classes = (users_local_class(each, self._ownership) for each in objects[grows + 1 :][:NEAR_AN_ENTRY])
         local_class = next(filter(None, classes), None)
@@ -319,10 +320,12 @@ def _last_named(steps: list[Step]) -> int:
     return max((index + 1 for index, step in enumerate(steps) if step.text), default=0)
 
 
-def _end_of(chain: Chain, objects: list[object], steps: list[Step]) -> tuple[ArrayInfo | None, bool]:
+def _end_of(
+    chain: Chain, objects: list[object], steps: list[Step], grows: int
+) -> tuple[ArrayInfo | None, bool]:
     """The array at which the path ends, and whether most of the memory is in its autograd graph."""
-    for value in objects[_last_named(steps) :]:
-        if array := info_of(value):
+    for at in range(_last_named(steps), len(objects)):
+        if array := info_of(value := objects[at]):
             is_tensor = is_named(value, "torch.Tensor")
             reader = reader_for(type(value)) if is_tensor or is_named(value, "numpy.ndarray") else None
             own = contents(value, reader)[0] if reader else None
@@ -331,8 +334,8 @@ def _end_of(chain: Chain, objects: list[object], steps: list[Step]) -> tuple[Arr
             )
             if is_stale or (own and own.size == array.shown):
                 array = array._replace(shown=None)  # it is no view of the block, which may be its header
-            elif array.shown and array.shown * views_like(value) >= MOST_OF_IT * chain.block:
-                array = array._replace(shown=None)  # the views show all of it between them, as its rows do
+            elif array.shown and shows_all(objects[min(grows, at) : at + 1], array.shown, chain.block):
+                array = array._replace(shown=None)
             is_more = array.has_graph and own is not None and chain.bytes >= 1.5 * own.size
             return array, is_more or any(map(is_autograd_node, objects))
     return None, False
