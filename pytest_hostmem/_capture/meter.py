@@ -82,7 +82,7 @@ class Meter:
         self._mapping_holders = MappingHolders(
             BlockSearch(roots, retention.started, is_glibc=self._heap.name == "glibc"), retention.stores
         )
-        search = BlockSearch(roots, retention.started, is_glibc=self._heap.name == "glibc")
+        search = BlockSearch(roots, retention.started, is_glibc=self._heap.name == "glibc", is_in_a_loop=True)
         self.loops = Loops(
             self._process, self._outside, self.tracker, roots, search, faults, retention.sample_for
         )

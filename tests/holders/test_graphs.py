@@ -121,3 +121,36 @@ def test_graphs_are_named_by_what_must_let_go(suite):
         ("test_packed", "local total.grad_fn"),
         ("test_written_into_a_view", "local total.grad_fn"),
     ]
+
+
+def test_a_graph_that_is_older_than_the_test_holds_nothing_of_its_loop(suite):
+    suite.write("""
+        import ctypes, torch
+        weight = torch.ones(64, requires_grad=True)
+
+        def long_graph(saved):
+            total = weight[saved].sum()
+            for _ in range(40):
+                total = total + 1
+            return total
+
+        # What its graph has saved will look like pointers to the results, as reused memory can.
+        indices = torch.zeros(64, dtype=torch.int64)
+        start, OLD = indices.data_ptr(), long_graph(indices)
+        del indices
+
+        def result(turn):
+            made = torch.ones(MiB // 2)
+            ctypes.c_void_p.from_address(start + 8 * turn).value = made.data_ptr()
+            return made
+
+        def test_results():
+            assert [result(turn) for turn in range(16)]
+
+        def test_its_sum_goes_on():
+            total = OLD
+            for turn in range(16):
+                total = total + (result(turn) * weight[0]).sum()
+    """)
+    found = [(each["subject"], each["holder"]) for each in suite.measure().findings()]
+    assert found == [("test_it.py::test_its_sum_goes_on", "local total.grad_fn")]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
+import types
 from typing import Any
 
 from ..._inspection import is_a, name_of
@@ -56,6 +57,17 @@ def top_of_graph(value: Any, most: int = _TOP_OF_A_GRAPH) -> list[object]:
         if len(nodes) < most:
             nodes += [each for each in following(node) if id(each) not in map(id, nodes)]
     return nodes[:most]
+
+
+def next_node_number() -> int:
+    """What torch will number the next node that this thread makes."""
+    count = attributes(sys.modules.get("torch._C._autograd")).get("_get_sequence_nr")
+    return int(count()) if type(count) is types.BuiltinFunctionType else 0
+
+
+def is_built_before(value: object, number: int) -> bool:
+    """Whether it has a graph whose newest node has a lower number."""
+    return -age_of(value) < number
 
 
 def age_of(value: object) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 from ..._inspection import file_of
 from ..._model.allocations import SAMPLED, Block, BlockKind
@@ -23,6 +24,7 @@ from .stale import (
     is_unconfirmed,
     is_users,
     lost_objects,
+    through_older_graphs,
     to_their_graphs,
     to_their_owners,
     without_bystanders,
@@ -44,11 +46,14 @@ _OWNERS_WORK = FULL_WORK // 4  # each block that is read on the way must be reme
 
 
 class BlockSearch:
-    def __init__(self, roots: Roots, started: Started, *, is_glibc: bool) -> None:
+    def __init__(self, roots: Roots, started: Started, *, is_glibc: bool, is_in_a_loop: bool = False) -> None:
+        """In a loop, it is given only blocks of the open window."""
         self.ownership = roots.ownership
         self._roots = roots
         self._started = started
         self.walker = Walker(roots.stops, is_glibc)
+        if is_in_a_loop:
+            self.walker = self.walker._replace(impossible=partial(through_older_graphs, started))
         self._namer = Namer(self.walker, roots, started, self._remember)
         self._hints: list[str] = []  # the modules and registries that have held something
         self._registered: dict[str, int] = {}  # the id of each registry's newest entry, at the last look

@@ -16,6 +16,7 @@ from .classes import is_named
 from .graphs import is_of_a_graph, storages_of_graph
 from .owners import LIBRARY, PYTEST, USER, is_code, owner_of_code
 from .roots import FROM_C, Root
+from .started import Started
 from .walker import FULL_WORK, LIBRARIES_HOPS, Reached, Tier, Walker, is_most_of
 from .ways import bytes_of, epochs_of, grouped, unreached
 
@@ -147,6 +148,13 @@ def _refuted(ways: list[Reached]) -> list[Reached]:
         if rank < _MOST_DETOURS or epochs_of(own) > 1 or not has_a_graph(own[0])
         for each in _not_saved(own)
     ]
+
+
+def through_older_graphs(started: Started, ways: list[Reached]) -> list[Reached]:
+    """The ways from a graph to blocks that the test's thread made after it. The blocks are the open window's."""
+    later = (each for each in ways if not each.block.stack.running and _is_in_a_graph(each))
+    graphs = (own for own in grouped(later, _end).values() if epochs_of(own) > 1)
+    return [each for own in graphs if started.has_an_older_graph(own[0].objects[-1]) for each in own]
 
 
 def _top(way: Reached) -> object:

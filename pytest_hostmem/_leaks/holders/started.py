@@ -1,4 +1,4 @@
-"""In which epoch each thread was started, and in which ones functions were registered with atexit."""
+"""In which epoch each thread was started, which ones registered with atexit, and which graphs are older."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import threading
 
 from ..thresholds import FEWEST_EPOCHS
 from .classes import attributes
+from .graphs import is_built_before, next_node_number
 from .roots import target_of
 
 _MOST_EPOCHS = 4096
@@ -19,6 +20,7 @@ class Started:
         self._at_exit = atexit._ncallbacks()  # it shows only how many functions it has
         self._modules = len(sys.modules)
         self._registering: dict[int, None] = {}
+        self._next_node = 0
         self.note(0)
 
     def note(self, epoch: int) -> None:
@@ -27,6 +29,7 @@ class Started:
             self._threads = {
                 key: self._threads.get(key, epoch) for key in map(_identity, threading.enumerate())
             }
+        self._next_node = next_node_number()
         before, self._at_exit = self._at_exit, atexit._ncallbacks()
         modules, self._modules = self._modules, len(sys.modules)
         if self._at_exit > before and self._modules == modules:  # many a module registers one as it loads
@@ -43,6 +46,10 @@ class Started:
         alike = (each for each in threading.enumerate() if target_of(each) == target_of(thread))
         epochs = {self._threads.get(_identity(each)) for each in alike}
         return self.is_older(thread, epoch) and len(epochs) < FEWEST_EPOCHS
+
+    def has_an_older_graph(self, value: object) -> bool:
+        """Whether its autograd graph was complete before the open window began. Each thread numbers its own nodes."""
+        return is_built_before(value, self._next_node)
 
     def has_registered_at_exit(self, epoch: int) -> bool:
         return epoch in self._registering

@@ -6,7 +6,7 @@ import array
 import gc
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ..._devices.frameworks import jax_arrays
@@ -51,6 +51,7 @@ class Reached(NamedTuple):
 class Walker(NamedTuple):
     stops: tuple[type, ...]
     is_glibc: bool
+    impossible: Callable[[list[Reached]], list[Reached]] = lambda ways: []  # those that must be stale
 
     def walk(
         self,
@@ -65,6 +66,24 @@ class Walker(NamedTuple):
 
         `also_unrooted` adds a last walk from every object.
         """
+        found: list[Reached] = []
+        for _ in range(MOST_SHARERS):
+            ways, is_finished = self._walk_once(blocks, tiers, work, also_unrooted, blocked)
+            stale = {each.block: each.objects[-1] for each in self.impossible(ways)}
+            found += (each for each in ways if each.block not in stale)
+            if not stale:
+                break
+            blocks, blocked = list(stale), [*blocked, *stale.values()]
+        return found, is_finished
+
+    def _walk_once(
+        self,
+        blocks: Sequence[Block],
+        tiers: Sequence[Tier],
+        work: int,
+        also_unrooted: bool,
+        blocked: Sequence[object],
+    ) -> tuple[list[Reached], bool]:
         if not blocks:
             return [], True
         # A JAX array is more pointers away from its own block than from all of its client's, so aim at the array
