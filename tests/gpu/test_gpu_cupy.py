@@ -63,3 +63,19 @@ def test_only_the_leak_grows(result):
     (growth,) = [finding for finding in result.findings("growth") if finding["cause"] != "allocator"]
     assert (growth["memory"], growth["cause"], growth["bytes"]) == ("gpu", "live", 24 * MiB)
     assert "CACHE" in growth["holder"]
+
+
+def test_views_that_overlap_keep_more_than_they_show(suite):
+    suite.write("""
+        import cupy as cp
+
+        @pytest.mark.parametrize("step", [0, 1])
+        def test_rows(step):
+            kept = []
+            for _ in range(20):
+                whole = cp.ones((256, 1024))
+                kept += [whole[row * step] for row in range(256)]
+    """)
+    (finding,) = run(suite).findings("accumulation")
+    assert (finding["subject"], finding["memory"]) == ("test_it.py::test_rows[0]", "gpu")
+    assert "Keep a copy" in finding["remedy"]
