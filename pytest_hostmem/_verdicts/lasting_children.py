@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from .._leaks.growth import Trend
 from .._leaks.history import History
-from .._leaks.thresholds import NOTICEABLE
+from .._leaks.thresholds import FEWEST_EPOCHS, NOTICEABLE
 from .._model.accuracy import PEAK_ACCURACY, SMALLEST_STEP
 from .._model.place import Place
 from .._model.records import TestRecord
@@ -66,14 +66,14 @@ def without_a_trickle(trends: Iterable[Trend]) -> Iterator[Trend]:
 
 
 def piles_up_in_a_holder(trend: Trend) -> bool:
-    """Whether a holder was found, and the children never made room for its new blocks by dropping old ones."""
+    """Whether a holder was found, and the children still rose with its new blocks in the latest cases.
+
+    A cache that has filled drops old blocks from then on. Earlier cases may only have used up free heap.
+    """
     cases = _cases(trend)
     lines = {holder.allocated_at for case in cases for holder in case.child_holders}
-    return bool(lines) and all(
-        2 * case.kept.children >= _in_blocks(case, lines)
-        for case in cases
-        if case.kept and _in_blocks(case, lines)
-    )
+    steps = [(case.kept.children, new) for case in cases if case.kept and (new := _in_blocks(case, lines))]
+    return bool(lines) and all(2 * rise >= new for rise, new in steps[-FEWEST_EPOCHS:])
 
 
 def _cases(trend: Trend) -> Sequence[TestRecord]:

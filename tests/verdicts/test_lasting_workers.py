@@ -70,6 +70,17 @@ def test_one_that_has_begun_to_replace_its_entries_does_not():
     assert not finding.failed
 
 
+@pytest.mark.parametrize("before", [0, 3])
+def test_free_heap_that_an_earlier_job_left_does_not_excuse_a_leak(before):
+    (finding,) = growth(*[(8, 8)] * before, (0, 8), *[(8, 8)] * 6, has_holder=True)
+    assert finding.failed
+
+
+def test_a_full_cache_that_takes_one_larger_entry_is_no_leak():
+    (finding,) = growth(*[(8, 8)] * 6, (0.1, 8), (16, 24), has_holder=True)
+    assert not finding.failed
+
+
 def test_a_pools_trickle_does_not_excuse_processes_that_are_left_running():
     steps = [(0.1 if number % 3 else 30, 0, 2 + number // 3) for number in range(12)]
     (finding,) = growth(*steps)
