@@ -15,7 +15,7 @@ typedef enum {
     SAMPLE,  /* a small one, which stands for `weight` bytes */
     OBJECT,  /* the same from Python's allocator for small objects */
     MAPPING, /* anonymous */
-    SHARED,  /* anonymous, and shared with forked children */
+    SHARED,  /* with forked children, or through a file that ends with its users */
     ARENA,   /* of Python's allocator; the objects in it stand for it */
     POOL,    /* reserved by a library's own allocator, so whoever mapped it is not who fills it */
 } BlockKind;
@@ -48,7 +48,7 @@ typedef struct {
     uint32_t window, row, thread;
     uint32_t position; /* in its queue; in an unused entry, the next unused one */
     uint8_t kind, memory, queue;
-    bool is_measured, is_logged, is_reused;
+    bool is_measured, is_logged, is_reused, is_of_a_file;
     bool is_successor; /* it goes on where a block of the same birth was resized or cut */
 } Block;
 

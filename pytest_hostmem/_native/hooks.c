@@ -12,11 +12,13 @@
 #include <unistd.h>
 
 #include "devices.h"
+#include "following.h"
 #include "interpose.h"
 #include "last_words.h"
 #include "locks.h"
 #include "poller.h"
 #include "sampler.h"
+#include "shared_files.h"
 #include "tracker.h"
 
 #define INLINE static inline __attribute__((always_inline))
@@ -101,8 +103,8 @@ __attribute__((noinline)) static void sample(Sampler *sampler, void *address, si
         tracker_add(block, site, NULL);
 }
 
-static bool add_exactly(void *address, size_t size, BlockKind kind, CallSite site, const Block *resized) {
-    return tracker_add((Block){.address = (uintptr_t)address, .size = size, .weight = size, .kind = kind},
+static bool add_large(void *address, size_t size, CallSite site, const Block *resized) {
+    return tracker_add((Block){.address = (uintptr_t)address, .size = size, .weight = size, .kind = HEAP},
                        site, resized);
 }
 
@@ -112,7 +114,7 @@ INLINE void requesting(size_t size) {
 }
 
 INLINE void *allocated(void *address, size_t size, CallSite site, const Block *resized) {
-    if (address == NULL || !is_on() || (size >= LARGE && add_exactly(address, size, HEAP, site, resized)))
+    if (address == NULL || !is_on() || (size >= LARGE && add_large(address, size, site, resized)))
         return address;
     add_to_balance((int64_t)malloc_usable_size(address));
     if (size < LARGE && (sampler_of_blocks.until_sample -= (int64_t)size) < 0)
@@ -265,24 +267,34 @@ __attribute__((no_sanitize("address", "thread"))) static long hook_syscall(long 
     return syscall(number, given[0], given[1], given[2], given[3], given[4], given[5]);
 }
 
+static void add_mapping(void *address, size_t size, Block block, CallSite site, const Block *resized) {
+    block.address = (uintptr_t)address;
+    block.size = block.weight = in_pages(size);
+    tracker_add(block, block.kind == ARENA ? (CallSite){0} : site, resized);
+}
+
 INLINE void *map(void *wanted, size_t size, int protection, int flags, int descriptor, off_t offset,
                  bool is_64, CallSite site) {
     /* Without write access it is address space, such as a device's. Huge-page pools are not in RSS. */
-    bool is_memory = flags & MAP_ANONYMOUS && protection & PROT_WRITE && !(flags & (MAP_STACK | MAP_HUGETLB));
+    bool is_memory = protection & PROT_WRITE && !(flags & (MAP_STACK | MAP_HUGETLB));
+    bool is_of_a_file = !(flags & MAP_ANONYMOUS);
+    /* A child's share of a file is read from its page tables, where it counts once for all its users. */
+    if (is_memory && is_of_a_file)
+        is_memory = flags & MAP_SHARED && is_on() && !following_is_on && file_ends_with_its_users(descriptor);
     BlockKind kind = self.maps_arena         ? ARENA
                      : flags & MAP_SHARED    ? SHARED
                      : flags & MAP_NORESERVE ? POOL
                                              : MAPPING;
     if (kind == ARENA && size < LARGE)
         is_memory = false; /* the small ones hold frames */
-    if (is_memory && kind != POOL)
+    if (is_memory && kind != POOL && !is_of_a_file)
         requesting(size);
     Block replaced; /* measured now, while its pages are there */
     bool replaces = flags & MAP_FIXED && unmapping(wanted, size, &replaced);
     void *address = is_64 ? mmap64(wanted, size, protection, flags, descriptor, offset)
                           : mmap(wanted, size, protection, flags, descriptor, offset);
     if (address != MAP_FAILED && is_memory)
-        add_exactly(address, in_pages(size), kind, kind == ARENA ? (CallSite){0} : site, NULL);
+        add_mapping(address, size, (Block){.kind = kind, .is_of_a_file = is_of_a_file}, site, NULL);
     else if (address == MAP_FAILED && replaces)
         tracker_restore(replaced);
     return address;
@@ -310,7 +322,8 @@ static void *hook_mremap(void *old, size_t old_size, size_t size, int flags, ...
     if (is_tracked && address == MAP_FAILED)
         tracker_restore(removed);
     else if (is_tracked)
-        add_exactly(address, in_pages(size), removed.kind, HERE, &removed);
+        add_mapping(address, size, (Block){.kind = removed.kind, .is_of_a_file = removed.is_of_a_file}, HERE,
+                    &removed);
     return address;
 }
 

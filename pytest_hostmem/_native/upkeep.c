@@ -59,7 +59,8 @@ static void set_resident(Block *block, uint64_t resident) {
 static Queue queue_for_the_rest(const Block *block) {
     if (ledger_of(block) != NULL)
         return PARTIAL;
-    return block->kind == SAMPLE ? NO_QUEUE : DORMANT;
+    /* A later window that reads a file's pages has not made them. */
+    return block->kind == SAMPLE || block->is_of_a_file ? NO_QUEUE : DORMANT;
 }
 
 /* Looking at these would cost more than it tells. Python soon fills an arena. */

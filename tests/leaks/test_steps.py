@@ -122,6 +122,12 @@ STEPS = """
     def test_shared_memory():
         batches = [shared() for _ in steps(range(30))]
 
+    def test_shared_memory_that_it_reads():
+        batches = []
+        for _ in steps(range(30)):
+            batches.append(shared())
+            batches[-1].find(b"end")
+
     def test_clean_shared_memory():
         recent = collections.deque(maxlen=4)
         for n in steps(range(30)):
@@ -147,6 +153,7 @@ STEPS = """
 
 KEPT_A_STEP = {
     "large": MiB // 4,
+    "shared_memory_that_it_reads": MiB // 4,
     "small": 4100,
     "beside_a_cache": 4100,
     "collected_afterwards": 4100,
@@ -175,7 +182,14 @@ def test_a_broken_budget_is_one_finding_with_its_holder(run, name):
     (finding,) = run.findings(subject=f"test_it.py::test_{name}")
     assert (finding["budget"], finding["failed"]) == ("step_growth", True)
     assert finding["bytes"] == about(KEPT_A_STEP[name])
-    holders = ("test_it.KEPT[", "training.KEPT[", "local results[", "local past", "local queue[")
+    holders = (
+        "test_it.KEPT[",
+        "training.KEPT[",
+        "local results[",
+        "local past",
+        "local queue[",
+        "local batches[",
+    )
     assert finding["holder"].startswith(holders), finding["message"]
 
 

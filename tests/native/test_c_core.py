@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 NATIVE = ROOT / "pytest_hostmem" / "_native"
 CORE = """buffer map locks blocks cohorts residency stacks native_frames ledger windows upkeep origin tracker
     last_words status interpose hooks sampler poller pool_blocks reuse library loader following piles
-    devices"""
+    devices shared_files"""
 SCENARIOS = """tables family small_blocks mappings neighbouring_mappings replaced_mappings older_blocks
     reused_blocks pages_dropped_beside_a_reader failures no_address_space threads cancellation forks libraries
     callers_of_the_loader own_allocator beside_a_listing signals bounded"""
