@@ -26,7 +26,7 @@ FFT_PLANS = r"pocketfft|duccfft|ducc0"  # SciPy caches the plans for its last fe
 _FFT_KERNELS = r"pocketfft::detail::|ducc0::detail_fft::"  # they make plans, and NumPy makes the results
 
 # Patterns that match "library function" of the code that allocated.
-LOADING_KERNELS = r"\bcu(Library|Kernel|Module|LaunchKernel)"
+LOADING_KERNELS = r"\bcu(da)?(Library|Kernel|Module|LaunchKernel|Func|Occupancy)"  # each can load one lazily
 PINNING = r"libcuda\.so\S* (None|cuMemHostAlloc|cuMemAllocHost)"  # they may leave no frame of their own
 _BY_ALLOCATOR = re.compile(
     "|".join(
@@ -78,4 +78,7 @@ def is_known_cache(site: AllocationSite) -> bool:
     native = native_function(filter(None, [site.origin]))
     if pool_of(native) not in (None, ARROWS):
         return True  # Its threads' caches count as in use. Only Arrow counts exactly.
-    return bool(native and _BY_ALLOCATOR.search(native.search_text))
+    # The driver has many entry points, so what it keeps for a compiler is known by the outer call.
+    entry = site.blame and site.blame.entry
+    is_for_cudnn = bool(entry and site.memory == "host" and "cudnn" in entry.search_text)
+    return is_for_cudnn or bool(native and _BY_ALLOCATOR.search(native.search_text))

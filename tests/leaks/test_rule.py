@@ -4,7 +4,8 @@ import pytest
 from harness import KiB, MiB
 from lifetimes import Story, told, verdicts
 
-from pytest_hostmem._model.holder import Cycle, Holder
+from pytest_hostmem._model.holder import Blame, Cycle, Holder
+from pytest_hostmem._model.place import NativeFunction
 
 RUNTIME = ("libruntime.so", "plan")
 
@@ -202,6 +203,12 @@ def test_garbage_is_growth_where_it_piles_up_between_pythons_collections(every, 
 @pytest.mark.parametrize(("size", "found"), [(1, []), (4, [("t", 24, False)])])
 def test_a_cache_that_is_known_to_be_bounded_is_told_once_it_is_felt_and_fails_nothing(size, found):
     assert verdicts(keeping([size] * 6, None, {"native": ("libcudnn.so.9", None)})) == found
+
+
+@pytest.mark.parametrize(("entry", "found"), [("libcudnn.so.9", []), ("libother.so", [("t", 6, True)])])
+def test_what_the_driver_keeps_is_a_known_cache_only_beneath_cudnn(entry, found):
+    fields = {"native": ("libcuda.so.1", "cuGetExportTable"), "blame": Blame(NativeFunction(entry, None))}
+    assert verdicts(keeping([1] * 6, None, fields)) == found
 
 
 def test_garbage_on_a_gpu_has_its_cycle_and_its_line_and_a_little_is_no_finding():
