@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from ._host import privacy, system
+from ._host.captures import Repeats
 from ._host.ownership import Ownership
 from ._host.signals import Hold
 from ._host.symbols import Symbols
@@ -99,7 +100,8 @@ def _tracker(caller: str) -> Iterator[Tracker]:
 
 @contextlib.contextmanager
 def _listening(tracker: Tracker) -> Iterator[Rounds]:
-    rounds, listener, interval = Rounds(tracker), tracker.on_changes, tracker.interval
+    # What pytest keeps of each call is no leak of the function's.
+    rounds, listener, interval = Rounds(tracker, Repeats().drop), tracker.on_changes, tracker.interval
     on_due, tracker.on_changes = tracker.watch_piles(None), rounds.hear
     try:
         yield rounds

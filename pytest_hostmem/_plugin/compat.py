@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -59,11 +58,6 @@ def is_marked_to_skip(item: pytest.Item) -> bool:
 def earlier_warnings(config: pytest.Config) -> object:
     """The warnings so far. pluggy keeps the arguments of each call of that hook, for plugins that register later."""
     return config.hook.pytest_warning_recorded._call_history
-
-
-def recorded_warnings() -> object:
-    """The list that pytest records this test's warnings in. It lives until after the teardown's report."""
-    return getattr(getattr(warnings, "_showwarnmsg_impl", None), "__self__", None)
 
 
 # Fixtures

@@ -13,6 +13,7 @@ from typing import Any
 
 import pytest
 
+from .._host.captures import recorded_warnings
 from .._model.edges import Edge, Via
 from .compat import (
     added_attributes,
@@ -21,7 +22,6 @@ from .compat import (
     fixture_result,
     fixture_values,
     instance_of,
-    recorded_warnings,
 )
 
 _MOST_KEEPERS = 2048  # the most tests that left something whose instances and nodes are kept as roots

@@ -132,6 +132,37 @@ def test_the_functions_exception_passes_through_and_the_next_call_works(suite):
     assert suite.pytest().counts == suite.measure().counts == {"passed": 1}
 
 
+def test_what_pytest_records_of_each_call_is_no_leak_and_the_first_is_kept(suite):
+    suite.write("""
+        import logging, logging.handlers, warnings
+        from pytest_hostmem import assert_no_leak
+        log = logging.getLogger("library")
+
+        def test_logs(caplog):
+            log.warning("before")
+            assert_no_leak(lambda: log.warning("each %s", "call"))
+            assert caplog.messages == ["before", "each call"] and caplog.text.count("each call") == 1
+
+        def test_reads_its_own_log(caplog):
+            def checked():
+                caplog.clear()
+                log.warning("once")
+                assert caplog.messages == ["once"] and caplog.text.startswith("WARNING")
+            assert_no_leak(checked)
+
+        def test_warns():
+            assert_no_leak(lambda: warnings.warn("going away", DeprecationWarning))
+
+        def test_a_handler_of_the_users_still_leaks():
+            log.addHandler(logging.handlers.BufferingHandler(10**9))
+            with pytest.raises(AssertionError, match="A log record keeps"):
+                assert_no_leak(lambda: log.warning("kept"), calls=200)
+    """)
+    result = suite.pytest()
+    assert result.counts["passed"] == 4 and result.code == 0, result.out
+    assert "DeprecationWarning: going away" in result.out
+
+
 def test_a_running_loss_is_the_users_and_a_few_clean_steps_pass(suite):
     pytest.importorskip("torch")
     script = """

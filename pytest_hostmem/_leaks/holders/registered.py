@@ -103,7 +103,8 @@ def inside_a_library(route: Route) -> Mechanism | None:
     objects = route.objects
     if route.root.start.via == Via.INSTANCE and route.is_new:
         return None
-    if route.owner == PYTEST or any(is_a(value, types.CoroutineType) for value in objects[route.grows :]):
+    is_pytests = route.owner == PYTEST and route.array is None
+    if is_pytests or any(is_a(value, types.CoroutineType) for value in objects[route.grows :]):
         return None
     if route.owner == USER and any(step.is_entry for step in route.steps[route.grows :]):
         named = (index + 1 for index, step in enumerate(route.steps[: route.grows]) if step.text)

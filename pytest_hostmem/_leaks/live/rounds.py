@@ -42,13 +42,14 @@ class Rounds:
 
     is_on = True
 
-    def __init__(self, tracker: Tracker) -> None:
+    def __init__(self, tracker: Tracker, after_round: Callable[[], None]) -> None:
         self.calls = 0
         self.size = 0  # the calls in the latest round
         self.seconds = 0.0  # how long that round took
         self.streaks = collections.Counter[int]()  # by stack, in how many rounds in a row it has gained
         self.gains: dict[int, int] = {}  # by stack, in the latest round
         self._tracker = tracker
+        self._after_round = after_round
         self._change = collections.Counter[int]()
         self._changes: list[Change] = []
         self._ways: dict[Hashable, int] = {}
@@ -99,6 +100,7 @@ class Rounds:
         self._tracker.cut(is_exact=True)
 
     def _end(self) -> None:
+        self._after_round()
         self._measure()
         if any(gain > 0 for gain in self._change.values()):
             self._mark.collect()
