@@ -28,6 +28,7 @@ class Known(NamedTuple):
     holds_more_than_it_shows: bool = False  # so it is a fault in a loop, however soon it goes
     # It is the user's own, but it is not a deliberate collection of a loop's results.
     keeps_unasked: bool = False
+    is_a_result: bool = False  # a library has it, but only as the user's own collection of a loop's results
 
 
 class Registry(NamedTuple):
@@ -306,16 +307,24 @@ KNOWN: dict[str | None, Known] = {
         "A suspended generator keeps its locals. Run it to its end, or close() and drop it in teardown."
     ),
     "task": Known(
-        "A pending task keeps its coroutine's locals. cancel() and await it before the test ends.",
+        "A pending task keeps its coroutine's locals. cancel() and await it before the test ends. If the tasks "
+        "are all at work, let fewer run at once, as with an asyncio.Semaphore.",
         calls=r"create_task|ensure_future",
         stored_by=(("calls", "{name}"),),
+    ),
+    "awaited": Known(
+        "A finished task keeps its result until all are gathered. Have each task reduce its result before it returns.",
+        is_a_result=True,
     ),
     "lost_reference": Known(
         "No Python object refers to it: C code keeps a reference, or never dropped one. Stop it if it is a timer "
         "or a watcher. Else look for a missing Py_DECREF in the extension that made or received it.",
         has_container=False,
     ),
-    "columns": Known("Each case adds columns to this DataFrame. Work on a copy(), or drop them in teardown."),
+    "columns": Known(
+        "Each case adds columns to this DataFrame. Work on a copy(), or drop them in teardown.",
+        is_a_result=True,
+    ),
     "library_object": Known(
         "That object outlives the tests. Make a new one for each case, and close the old one if it can be closed.",
         keeps_unasked=True,

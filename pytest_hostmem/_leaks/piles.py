@@ -132,7 +132,7 @@ def _is_a_fault(pile: Accumulation, *, was_seen_held: bool, is_refilled: bool) -
         return True
     if holder.owner == "pytest" and holder.mechanism is None:
         return False
-    if (holder.owner == "user" or holder.mechanism == "columns") and not known_of(holder).keeps_unasked:
+    if (holder.owner == "user" or known_of(holder).is_a_result) and not known_of(holder).keeps_unasked:
         # What was stored only after the loop is one value, such as a table that a comprehension has built.
         return stays and was_seen_held
     return stays or not is_refilled

@@ -21,6 +21,7 @@ from .owners import (
     is_code,
     owner_of_attribute,
     owner_of_code,
+    owner_of_locals,
     users_callback,
     users_local_class,
 )
@@ -201,8 +202,9 @@ class Describer:
     def _owners(self, root: Root, objects: list[object], steps: list[Step]) -> list[str]:
         """The owner of each object on the chain."""
         owners = [root.owner]
-        for step in steps:
-            owners.append(owner_of_attribute(step, self._ownership) or owners[-1])
+        for value, step in zip(objects, steps, strict=False):
+            own = owner_of_attribute(step, self._ownership) or owner_of_locals(value, self._ownership)
+            owners.append(own or owners[-1])
         return [
             (is_cache(value) and owner_of_code(value, self._ownership)) or owner
             for value, owner in zip(objects, owners, strict=True)

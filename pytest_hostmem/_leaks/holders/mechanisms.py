@@ -17,7 +17,7 @@ from .methods import function_in
 from .owners import LIBRARY, PYTEST, USER, is_code, owner_of_code
 from .paths import is_table_of_parts, steps_along
 from .referrers import cycle_through_an_array
-from .roots import CONTEXT, MODULES, registry_with, target_of
+from .roots import CONTEXT, MODULES, registry_with, running_loop, target_of
 from .route import CALLABLES, Mechanism, Route
 
 # What has not ended
@@ -59,6 +59,15 @@ def _suspended(route: Route) -> Mechanism | None:
         if is_a(value, types.GeneratorType | types.AsyncGeneratorType):
             return Mechanism("generator")
     return None
+
+
+def _awaited(route: Route) -> Mechanism | None:
+    """The results of finished tasks that the running event loop has yet to hand over, as in `gather`."""
+    if running_loop() is None or route.owner == USER or route.root.start.via == Via.LOCAL:
+        return None
+    future = sys.modules["_asyncio"].Future
+    futures = (each for each in route.objects[route.grows :] if is_a(each, future))
+    return Mechanism("awaited") if any(map(future.done, futures)) else None
 
 
 def _exception(route: Route) -> Mechanism | None:
@@ -242,6 +251,7 @@ _ROWS = (
     _thread,
     _thread_local,
     _exception,
+    _awaited,
     registered.loggers,
     registered.inside_a_library,
     _suspended,

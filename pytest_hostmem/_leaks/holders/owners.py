@@ -65,5 +65,11 @@ def owner_of_attribute(step: Step, ownership: Ownership) -> str | None:
     return owner_of_code(type(step.of), ownership) if step.attribute.startswith("_") else None
 
 
+def owner_of_locals(value: object, ownership: Ownership) -> str | None:
+    """A waiting coroutine's variables are the user's if its code is, though only the event loop leads to them."""
+    is_users = type(value) is types.CoroutineType and ownership.is_users(value.cr_code.co_filename)
+    return USER if is_users else None
+
+
 def is_code(value: object) -> bool:
     return is_a(value, type | types.FunctionType) or "__wrapped__" in attributes(value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import copy
+import functools
 import gc
 import signal
 import sys
@@ -227,8 +228,28 @@ def registries() -> Iterator[Root]:
         if value is not None:
             yield Root(Edge(Via.GLOBAL, path, module), value, LIBRARY)
     for number in signal.Signals:
-        if callable(handler := handler_of(number)):
+        if callable(handler := handler_of(number)) and not _cancels_the_main_task(handler):
             yield Root(Edge(Via.SIGNAL, number.name), handler, LIBRARY)
+
+
+def _cancels_the_main_task(handler: object) -> bool:
+    """`asyncio.run` has such a handler while it runs. It leads to all that the task waits for, and keeps nothing."""
+    function = function_in(handler.func) if type(handler) is functools.partial else None
+    return function is not None and function.__module__ == "asyncio.runners"
+
+
+def running_loop() -> object:
+    """The event loop that this thread is running, if any."""
+    asyncio = sys.modules.get("_asyncio")
+    return asyncio and asyncio._get_running_loop()
+
+
+def of_the_running_loop() -> Iterator[Root]:
+    """The loop leads to the tasks that sleep, and its present task to those that wait for it."""
+    if (loop := running_loop()) is not None:
+        yield Root(Edge(Via.GLOBAL, "get_running_loop()", "asyncio"), loop, LIBRARY)
+        if (task := sys.modules["asyncio"].current_task()) is not None:
+            yield Root(Edge(Via.GLOBAL, "current_task()", "asyncio"), task, LIBRARY)
 
 
 def _work_of(thread: threading.Thread) -> object:

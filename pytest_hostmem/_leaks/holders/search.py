@@ -16,7 +16,7 @@ from .garbage import FoundCycle, find_cycle
 from .naming import Found, Namer, Paths
 from .owners import USER
 from .python_nodes import through_python_nodes
-from .roots import FROM_C, Root, Roots, registries
+from .roots import FROM_C, Root, Roots, of_the_running_loop, registries
 from .stale import (
     around_stale_tensors,
     around_storages,
@@ -150,7 +150,7 @@ class BlockSearch:
         return [
             Tier(self._of_user(likeliest or users)),
             Tier(self._of_user(users)),
-            Tier(list(registered), LIBRARIES_HOPS),
+            Tier([*registered, *of_the_running_loop()], LIBRARIES_HOPS),
             *self._threads_tiers(),
             Tier(roots.of_modules(name for name in hints if name not in users), LIBRARIES_HOPS),
         ]

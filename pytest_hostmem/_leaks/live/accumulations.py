@@ -129,7 +129,7 @@ class Accumulations:
             # We may have collected it since, as garbage that Python keeps up with.
             stays = min(stays, sum(each.alive.get(epoch, 0) for each in self._sites_of(pile, None)))
         seen = self._loop.holder_of(pile) or self._holder_on_its_line(pile)
-        if site.cause == Cause.NATIVE and 2 * stays >= size:
+        if (site.cause == Cause.NATIVE or (seen and seen.mechanism == "awaited")) and 2 * stays >= size:
             seen = None  # what pointed to it has gone, and has not freed it
         if seen and seen.root == UNFINISHED and (site.cause == Cause.CYCLE or 2 * counts.collected >= size):
             seen = None  # no local shows garbage either
