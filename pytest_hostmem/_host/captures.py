@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Hashable
 from typing import Any
 
 from .._inspection import module_of
@@ -27,7 +26,7 @@ class Repeats:
     """The log records and warnings that pytest keeps from now on, beyond the first from each line."""
 
     def __init__(self) -> None:
-        self._lines: set[Hashable] = set()
+        self._lines: set[object] = set()
         self._warnings = recorded_warnings()
         self._handlers = _log_handlers()
         self._mark()
@@ -56,7 +55,7 @@ class Repeats:
             if self._is_first(handler, record.pathname, record.lineno):
                 handler.emit(record)
 
-    def _is_first(self, *line: Hashable) -> bool:
+    def _is_first(self, *line: object) -> bool:
         is_first = line not in self._lines
         self._lines.add(line)
         return is_first

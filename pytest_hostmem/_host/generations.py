@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import threading
 from collections.abc import Iterator
 
 from .._native import core
+from . import forks
 from .system import collector_paused
+
+_FAR_BACK = -(2**30)
 
 if core:
     core.unhide_objects()  # of an earlier copy of this package, which pytester has dropped from sys.modules
@@ -28,17 +32,27 @@ def hidden_from_collector() -> Iterator[None]:
 
 @contextlib.contextmanager
 def uncounted_by_collector() -> Iterator[None]:
-    """Keeps our objects out of the collector's count.
+    """Holds off automatic collections, and keeps our objects out of the count that brings them on.
 
-    They would bring its collections forward, and so hide garbage that piles up in a plain run.
+    They would free the garbage that we are about to name. Another thread could see or inherit a paused collector,
+    so beside one the count is only set far back.
     """
-    with collector_paused():
-        count = gc.get_count()[0]
+    count = gc.get_count()[0]
+    with collector_paused() if threading.active_count() == 1 else contextlib.nullcontext():
         try:
+            _set_count(_FAR_BACK)
             yield
         finally:
-            if core:
-                core.lower_young_count(count)
+            now = gc.get_count()[0]  # a collection of ours sets it to 0
+            _set_count(count if now < 0 else min(now, count))
+
+
+def _set_count(count: int) -> None:
+    if core:
+        core.set_young_count(count)
+
+
+forks.in_child.append(lambda: _set_count(max(gc.get_count()[0], 0)))
 
 
 class ObjectMark:

@@ -154,7 +154,7 @@ def read_unseen(path: bytes, kind: int, /) -> bytes:
 
 # Python's collector
 
-def lower_young_count(most: int, /) -> None: ...
+def set_young_count(count: int, /) -> None: ...
 def make_newest(objects: list[Any], /) -> None:
     """Moves them to the youngest generation."""
 

@@ -100,9 +100,9 @@ FUNCTION(make_newest) {
 }
 
 /* Of the containers made since the last collection, which decides when the next one comes. */
-FUNCTION(lower_young_count) {
-    long most = PyLong_AsLong(arguments);
-    if (most == -1 && PyErr_Occurred())
+FUNCTION(set_young_count) {
+    long count = PyLong_AsLong(arguments);
+    if (count == -1 && PyErr_Occurred())
         return NULL;
     if (!knows_generations())
         Py_RETURN_NONE;
@@ -110,7 +110,7 @@ FUNCTION(lower_young_count) {
     if (newest == NULL)
         return NULL;
     Generation *youngest = (Generation *)link_of(newest)->next;
-    youngest->count = (int)Py_MIN(youngest->count, most);
+    youngest->count = (int)count;
     Py_DECREF(newest);
     Py_RETURN_NONE;
 }
@@ -155,7 +155,7 @@ PyMethodDef generation_functions[] = {
     METHOD(mark_objects, METH_NOARGS),
     METHOD(make_young, METH_O),
     METHOD(make_newest, METH_O),
-    METHOD(lower_young_count, METH_O),
+    METHOD(set_young_count, METH_O),
     METHOD(hide_objects, METH_O),
     METHOD(unhide_objects, METH_NOARGS),
     {0},

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import tempfile
-import threading
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -32,14 +30,6 @@ from .clock import Clock, GuardedStep
 from .options import Measuring
 from .publisher import Publisher
 from .record import analyse
-
-
-def _only_our_collections() -> contextlib.AbstractContextManager[None]:
-    """Holds off automatic collections, or garbage that goes after it was counted is reported as unknown.
-
-    This is skipped beside another thread, which may fork: its child's collector would stay off.
-    """
-    return uncounted_by_collector() if threading.active_count() == 1 else contextlib.nullcontext()
 
 
 class GuardedMeter:
@@ -124,7 +114,7 @@ class GuardedMeter:
         if self.meter and window:
             self._open.remove(window)
             self._attributor.begin_case(parameters)
-            with self.step(), _only_our_collections():
+            with self.step(), uncounted_by_collector():
                 capture = self.meter.close(window, leftovers)
                 is_read = self._measuring.has_files or window.request.is_careful
                 record = analyse(
@@ -150,12 +140,12 @@ class GuardedMeter:
         """Looks for holders before a wide fixture's teardown frees them. The open window stays paused."""
         self.pause()
         if self.meter:
-            with self.step(), _only_our_collections():
+            with self.step(), uncounted_by_collector():
                 self.meter.retention.before_teardown(self._open[-1] if self._open else None, leftovers)
 
     def end_run(self) -> None:
         if self.meter and not self._open:
-            with self.step(), _only_our_collections():
+            with self.step(), uncounted_by_collector():
                 self._publish(self.meter.retention.end_run(self._publisher.worker))
 
     def _publish(self, lifetimes: Lifetimes | None) -> None:
