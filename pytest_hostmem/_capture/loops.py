@@ -9,6 +9,7 @@ from functools import partial
 
 from .. import _steps
 from .._host import system
+from .._host.generations import uncounted_by_collector
 from .._host.process import ProcessProbe
 from .._host.signals import Hold
 from .._host.tracker import Tracker
@@ -40,7 +41,7 @@ class Loops:
         faults: Faults,
         after_step: Callable[[Window], None],
     ) -> None:
-        self.window: Window | None = None  # the test's, while it runs
+        self.window: Window | None = None  # a test's or a wide fixture's, while it runs
         self.on_piling: Callable[[Sequence[Accumulation]], None] = lambda piles: None
         self._process = process
         self._outside = outside
@@ -60,7 +61,7 @@ class Loops:
 
     def begin(self, window: Window) -> None:
         """Starts following the window, when it opens and again after each pause."""
-        self.window = window if window.request.group else None
+        self.window = window if window.request.row else None
         if window.loop:
             self._listen(window.loop)
 
@@ -90,7 +91,7 @@ class Loops:
 
     def _on_step(self, taken: int) -> None:
         __tracebackhide__ = True
-        if not (window := self.window):
+        if not (window := self.window) or window.request.fixture:
             return
         if not self._tracker.is_on:
             window.unmeasured["step_growth"] = _NO_TRACKER
@@ -118,7 +119,7 @@ class Loops:
             taken.extend(map(self._busy.acquire, [True], [_LONGEST_WAIT]))
             if taken[0] and (window := self.window):
                 guard = self._faults.step(window.unmeasured, "step_growth")
-                with Hold(), guard, contextlib.suppress(RecursionError):
+                with Hold(), guard, contextlib.suppress(RecursionError), uncounted_by_collector():
                     work(window.loop or self._start(window))
         finally:
             if taken == [True]:

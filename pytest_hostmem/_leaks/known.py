@@ -152,7 +152,8 @@ KNOWN: dict[str | None, Known] = {
     ),
     "default": Known(
         "A default value is made once, and shared by every call. Default to None, and make the value in the "
-        "function."
+        "function.",
+        keeps_unasked=True,
     ),
     "defaultdict": Known(
         "A defaultdict adds every key that is looked up. Read it with get(), or clear it in teardown.",
@@ -161,7 +162,8 @@ KNOWN: dict[str | None, Known] = {
     ),
     "weak_keys": Known(
         "An entry stays while anything refers to its key, also its own value. Have the value refer to the key "
-        "weakly (weakref.proxy), or delete the entry in teardown."
+        "weakly (weakref.proxy), or delete the entry in teardown.",
+        keeps_unasked=True,
     ),
     "array_cycle": Known(
         "The collector cannot see into a NumPy array of objects, so a cycle through one is never freed. Make the "
@@ -212,12 +214,14 @@ KNOWN: dict[str | None, Known] = {
         "or make them for each case.",
         inside="itertools._tee",
         calls=r"tee",
+        keeps_unasked=True,
     ),
     "repeating": Known(
         "itertools.cycle saves every item to repeat it. Loop over the source again: `while True: yield from "
         "source`.",
         inside="itertools.cycle",
         calls=r"cycle",
+        keeps_unasked=True,
     ),
     "unread_queue": Known(
         "All that is put() into a queue waits there until it is read. get() it, or make a queue for each case.",
@@ -234,11 +238,13 @@ KNOWN: dict[str | None, Known] = {
         "A Pickler remembers all that it has dumped. Call its clear_memo(), or make one for each dump.",
         inside="_pickle.Pickler",
         calls=r"dump",
+        keeps_unasked=True,
     ),
     "iterparse": Known(
         "iterparse builds the whole tree. Call each element's clear() when you are done with it.",
         inside="xml.IterParseIterator",
         calls=r"iterparse",
+        keeps_unasked=True,
     ),
     "exit_stack": Known(
         "An ExitStack keeps all that was entered until it closes. Use one that closes with the test.",

@@ -197,6 +197,7 @@ class ScopeRecord:
     host_start: int | None = None
     duration: float = 0.0
     children: int = 0  # what the child processes that it left running hold
+    accumulations: tuple[Accumulation, ...] = ()  # what piled up in its loops
 
     def lasts_through(self, test: TestRecord) -> bool:
         """Whether a later test lies within its scope, so that pytest has not torn it down."""

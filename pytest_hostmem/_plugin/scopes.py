@@ -142,6 +142,7 @@ def _scope_record(
         host_start=figures.host_start,
         duration=figures.duration,
         children=children,
+        accumulations=figures.accumulations,
     )
 
 

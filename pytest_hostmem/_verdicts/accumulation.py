@@ -1,4 +1,4 @@
-"""What piled up inside a sweep's cases, or a file's tests."""
+"""What piled up inside a sweep's cases, a file's tests, or the setup of a wide fixture."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from .._leaks.caches import is_known_cache
+from .._leaks.known import known_of
 from .._leaks.thresholds import WORTH_SAYING_UNHELD
 from .._model.accumulation import Accumulation
 from .._model.kinds import Cause, Kind
-from .._model.records import TestRecord
+from .._model.records import ScopeRecord, TestRecord
 from .._model.retained import Share
 from .diagnosis import are_lost_on_one_line, diagnose, located
 from .verdict import Diagnosis, PiledUp, Verdict
@@ -33,6 +34,25 @@ def accumulation_verdicts(
     for verdicts in alike.values():
         worst = max(verdicts, key=lambda each: (each.failed, each.bytes))
         yield replace(worst, count=len({each.subject for each in verdicts}))
+
+
+def fixture_accumulations(scopes: Sequence[ScopeRecord]) -> Iterator[Verdict]:
+    """They fail no strict run, since the memory goes with the fixture."""
+    setups = [
+        TestRecord(scope.name, scope.name, "passed", scope.worker, accumulations=piles)
+        for scope in scopes
+        if (piles := by_accident(scope))
+    ]
+    return accumulation_verdicts(setups, (), strict=False)
+
+
+def by_accident(scope: ScopeRecord) -> tuple[Accumulation, ...]:
+    """A fixture is there to keep what it builds, so only garbage, views, graphs and tracebacks count."""
+    return tuple(
+        pile
+        for pile in scope.accumulations
+        if pile.cause == Cause.CYCLE or (pile.holder and known_of(pile.holder).holds_more_than_it_shows)
+    )
 
 
 def cause_key(case: TestRecord, pile: Accumulation) -> Hashable:

@@ -11,6 +11,7 @@ from .._model.balance import Balance
 from .._model.kinds import Kind
 from .._model.records import LearnedModel, Policy, Run, TestRecord
 from .acceptance import Acceptance, with_lines_to_accept
+from .accumulation import fixture_accumulations
 from .balance import balances
 from .baseline import Baseline
 from .budgets import budget_verdicts
@@ -151,6 +152,8 @@ def judge_run(run: Run, baseline: Baseline | None = None, is_whole: Callable[[],
             keepers[test.worker].append(test)
     with isolated(judged.faults, Kind.OUTLIER, "the ranks"):
         judged.verdicts += rank_verdicts(run.tests)
+    with isolated(judged.faults, Kind.ACCUMULATION, "the wide fixtures"):
+        judged.verdicts += fixture_accumulations(run.scopes)
     with isolated(judged.faults, Kind.RESIDENT, WHOLE_RUN):
         judged.verdicts += resident_verdicts(run.scopes)
     with isolated(judged.faults, Kind.SCALING, "the wide fixtures"):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from .._model.kinds import Kind
 from .._model.place import first_place
 from .._model.records import ScopeRecord, TestRecord
+from .accumulation import by_accident
 from .thresholds import RESIDENT
 from .verdict import LargeScope, LeftSegments, Verdict
 
@@ -18,6 +19,8 @@ def resident_verdicts(scopes: Sequence[ScopeRecord]) -> Iterator[Verdict]:
         key = (scope.name, scope.scope, scope.worker)
         total, largest = held.get(key, (0, scope))
         retained = scope.retained or 0
+        if 2 * sum(pile.stays for pile in by_accident(scope)) > retained:
+            continue  # its accumulation says what to change
         total = total + retained if scope.scope == "collection" else max(total, retained)
         held[key] = (total, scope if retained > (largest.retained or 0) else largest)
     said = set()

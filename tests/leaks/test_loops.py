@@ -243,6 +243,15 @@ LOOPS = """
         for _ in range(40):
             Node()
 
+    def test_cycle_without_a_name():
+        for _ in zip(range(40), itertools.cycle(np.ones(MiB, np.uint8) for _ in range(100))):
+            pass
+
+    def test_tee():
+        ahead, behind = itertools.tee(np.ones(MiB, np.uint8) for _ in range(40))
+        for _ in ahead:
+            pass
+
     def test_garbage_that_is_collected_at_last():
         gc.collect()
         for _ in range(40):
@@ -314,6 +323,8 @@ EXPECTED = {
     "buffer": ("live", "test_it.SINK", 38, True),
     "buffer_of_two_lines": ("live", "test_it.BY_LINES", 38, True),
     "several_buffers": ("live", "test_it.COLUMNS", 38, True),
+    "cycle_without_a_name": ("live", "local <iterator of the loop>", 40, False),
+    "tee": ("live", "local ", 40, False),
     "mock": ("live", "local send", 40, False),
     "garbage": ("cycle", "a cycle of Node", 40, True),
 }
@@ -522,6 +533,54 @@ def test_no_pile_of_small_objects_seems_to_have_lost_its_oldest(suite):
     suite.write(f"{lists}def test_it():\n    for n in range(40_000):\n{stores}")
     held = {each["holder"].partition("[")[0] for each in suite.measure().findings("accumulation")}
     assert held == {f"test_it.{name}" for name in names}
+
+
+def test_garbage_is_named_beside_another_thread_too(suite):
+    suite.write("""
+        import gc, threading
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+
+        class Node:
+            def __init__(self): self.me, self.data = self, np.ones(MiB, np.uint8)
+
+        def test_it():
+            gc.collect()
+            gc.set_threshold(10**6)
+            for _ in range(40):
+                Node()
+            gc.set_threshold(gc.get_count()[0] + 500)
+
+        def test_the_collector_is_as_it_was():
+            assert gc.isenabled() and gc.get_count()[0] >= 0
+    """)
+    result = suite.measure()
+    assert result.counts == {"passed": 2} and result.finding("accumulation")["cause"] == "cycle"
+
+
+def test_a_wide_fixtures_loop_is_reported_only_for_what_it_keeps_by_accident(suite):
+    suite.write("""
+        @pytest.fixture(scope="module", params=[1, 2])
+        def previews():
+            heads = []
+            for _ in range(40):
+                heads.append(np.ones(2 * MiB, np.uint8)[:4])
+            return heads
+
+        @pytest.fixture(scope="module")
+        def rows():
+            whole = []
+            for _ in range(40):
+                whole.append(np.ones(2 * MiB, np.uint8))
+            return whole
+
+        def test_it(previews, rows): pass
+    """)
+    result = suite.measure("--hostmem-strict")
+    assert sorted((each["kind"], each["subject"]) for each in result.findings()) == [
+        ("accumulation", "previews"),
+        ("resident", "rows"),
+    ]
+    assert result.code == 0 and "not a view" in result.finding("accumulation")["remedy"]
 
 
 def test_a_native_library_is_named(suite):

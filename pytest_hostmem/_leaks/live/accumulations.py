@@ -26,6 +26,7 @@ from .slices import Pile
 from .turns import UNFINISHED
 
 _MOST_STACKS = 8  # the largest stacks of a pile, which give its sites and its native functions
+_GONE = "no variable led to it during the loop, and it was freed before a wider search"
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -140,7 +141,7 @@ class Accumulations:
         elif 2 * counts.collected >= size:
             site = replace(site, cause=Cause.CYCLE.value, holders=())
         elif 2 * stays < size and site.cause != Cause.CYCLE:
-            site = replace(site, cause=Cause.UNKNOWN.value, holders=())
+            site = replace(site, cause=Cause.UNKNOWN.value, holders=(), unknown_because=_GONE)
         if (is_collector_off := self._loop.is_collector_off(pile)) and site.cause == Cause.CYCLE:
             site = replace(site, cycle=replace(site.cycle or Cycle(), is_collector_off=True))
         stacks = pile.keys.most_common(_MOST_STACKS)
@@ -178,7 +179,7 @@ def _as_it_lasts(seen: Holder, lasting: Holder | None) -> Holder:
         return seen
     if lasting.owner != "user":
         return lasting
-    notes = seen.note, f"it outlives the test as {lasting.group}"
+    notes = seen.note, f"it lives on as {lasting.group}"
     return replace(seen, note="; ".join(filter(None, notes)))
 
 

@@ -21,7 +21,7 @@ from ..thresholds import FEWEST_EPOCHS, FEWEST_SLICES, FINEST_BUDGET, WORTH_SAYI
 from .contexts import Contexts
 from .marked_steps import MarkedSteps
 from .slices import Pile, Slices
-from .turns import UNFINISHED, long_bystanders, position, unfinished_graphs, users_locals
+from .turns import UNFINISHED, long_bystanders, position, unfinished_graphs, unnamed_cycles, users_locals
 
 _MOST_SLICES = 2000
 _MOST_PILES = 64  # in one look
@@ -148,6 +148,8 @@ class Loop:
         rest = self._search_from(users_locals(ownership), blocks)
         if rest and (bystanders := long_bystanders(ownership)):
             rest = self._search_from(users_locals(ownership), rest, blocked=bystanders)
+        if rest and (cycles := unnamed_cycles(ownership)):
+            rest = self._search_from(cycles, rest)
         if rest and (graphs := unfinished_graphs(ownership, sum(pile.bytes for pile in rest))):
             # A graph that has a name is no part of that result, and only a stale pointer leads from it to the piles.
             with self._with_locals(users_locals(ownership)):

@@ -20,6 +20,7 @@ from ..holders.walker import NEAR_WORK
 from ..thresholds import FEWEST_SLICES
 
 UNFINISHED = Edge(Via.LOCAL, "<unfinished result>")
+_ITERATOR = Edge(Via.LOCAL, "<iterator of the loop>")
 
 _LONG = NEAR_WORK // 100  # entries; following one tensor takes about a hundred steps
 _RUNS_THE_TEST = "_multicall"
@@ -124,6 +125,13 @@ def unfinished_graphs(ownership: Ownership, piled: int) -> list[object]:
     # No bytecode runs while the referrers are held, since one may be a tuple that another thread is building.
     kinds = list(map(type, itertools.chain.from_iterable(itertools.starmap(gc.get_referrers, [some]))))
     return [] if 2 * sum(kind is not list for kind in kinds) > len(some) else graphs
+
+
+def unnamed_cycles(ownership: Ownership) -> list[tuple[Edge, object]]:
+    """The roots for `for batch in cycle(loader)`, whose iterator no local shows."""
+    if not any("cycle" in frame.f_code.co_names for frame in _users_frames(ownership)):
+        return []
+    return [(_ITERATOR, each) for each in core.instances_of(itertools.cycle, gc.get_objects)]
 
 
 def _is_in_a_comprehension(frame: types.FrameType) -> bool:
