@@ -145,6 +145,7 @@ KNOWN: dict[str | None, Known] = {
         "This exception outlives its test, and keeps every local of the frames that each `raise` passed through. "
         "Raise a new exception each time, and do not keep it.",
         stored_by=(("raises", "{name}"), ("raises", r"\w+")),
+        keeps_unasked=True,
     ),
     "import_error": Known(
         "The module keeps that exception, and with it every local of the functions that first imported it. Import "

@@ -13,7 +13,14 @@ from .caches import is_known_cache
 from .history import History
 from .known import known_of
 from .rule import lets_go
-from .thresholds import FEWEST_EPOCHS, FEWEST_SLICES, LARGE_POOL, PACED_BY_OBJECTS, WORTH_SAYING_IN_A_TEST
+from .thresholds import (
+    FEWEST_EPOCHS,
+    FEWEST_SLICES,
+    LARGE_POOL,
+    MOST_OF_IT,
+    PACED_BY_OBJECTS,
+    WORTH_SAYING_IN_A_TEST,
+)
 
 MOST_SITES = 5  # of one accumulation
 
@@ -42,7 +49,7 @@ class Top(NamedTuple):
 
     bytes: int
     is_bounded: bool  # old blocks died as new ones came
-    first_death: int | None = None  # the slice in which it began to go
+    falls_in: int | None = None  # the slice in which more of it had gone than a turn's temporaries
     is_renewed: bool = False  # each turn copies all of it, and adds some
 
 
@@ -57,8 +64,10 @@ def top_of(history: History) -> Top | None:
     top = max(piled, key=lambda now: sum(levels[now]))
     highest = sum(levels[top])
     end = next((now for now, alive in levels.items() if now > top and 2 * sum(alive) < highest), None)
-    first_death = min((when for when, _, _ in history.deaths if when > top), default=None)
-    return Top(highest, lets_go(_while_it_rose(history, end)), first_death)
+    falls_in = next(
+        (now for now, alive in levels.items() if now > top and sum(alive) < MOST_OF_IT * highest), None
+    )
+    return Top(highest, lets_go(_while_it_rose(history, end)), falls_in)
 
 
 def _levels(history: History) -> Iterator[tuple[int, list[int]]]:

@@ -207,6 +207,12 @@ def own_locals(frames: list[FrameType] = ..., /) -> list[tuple[str, str, str, ob
 def code_of_unseen_frames() -> list[object]:
     """Of this thread's running functions, those whose frame nobody has asked for since they were called."""
 
+def own_operands(frames: list[FrameType], types: tuple[type, ...], /) -> list[object]:
+    """The values of exactly these types that the running frames are working with, or lately were.
+
+    It finds only objects that the collector tracks. The frames must be in order, from the innermost.
+    """
+
 def locals_of_threads() -> list[tuple[int, tuple[str, str, str, object]]]:
     """The thread, and a row as from `own_locals`. The innermost frames come first."""
 

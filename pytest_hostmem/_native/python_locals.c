@@ -1,6 +1,8 @@
 /* The locals of running functions. Asking for `f_locals` would copy them, and so keep them alive. */
 #include "python_layout.h"
 
+#include "peek.h"
+
 typedef struct {
     unsigned long thread;
     PyObject *file, *function, *name, *value;
@@ -31,6 +33,49 @@ static void copy_locals(Buffer *locals, const PyThreadState *thread, PyObject *f
     }
 }
 
+/* In front of each object that the collector tracks. The low bits of both are flags. */
+typedef struct {
+    uintptr_t next, previous;
+} Link;
+
+static uintptr_t unflagged(uintptr_t link) { return link & ~(uintptr_t)3; }
+
+/* The word may be stale or no pointer at all. Only a live object has both its neighbours pointing back. */
+static bool is_tracked_instance(uintptr_t word, PyObject *types) {
+    struct {
+        Link link;
+        PyObject object;
+    } own;
+    Link next, previous;
+    uintptr_t at = word - sizeof(Link);
+    if (!peek(&own, at, sizeof own))
+        return false;
+    bool is_wanted = false;
+    for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(types); index++)
+        is_wanted |= PyTuple_GET_ITEM(types, index) == (PyObject *)own.object.ob_type;
+    return is_wanted && Py_REFCNT(&own.object) > 0 && peek(&next, unflagged(own.link.next), sizeof next) &&
+           peek(&previous, unflagged(own.link.previous), sizeof previous) && unflagged(next.previous) == at &&
+           unflagged(previous.next) == at;
+}
+
+/* A running frame does not say how high its stack is, so every slot is tried. Appending runs no Python code.
+ */
+static bool add_operands(PyObject *values, const PyThreadState *thread, PyObject *frames, PyObject *types) {
+    Py_ssize_t found = 0;
+    for (const _PyInterpreterFrame *frame = INNERMOST_OF(thread); frame; frame = frame->previous) {
+        if (IS_SHIM(*frame) || !is_at(frame, frames, found))
+            continue;
+        found++;
+        const PyCodeObject *code = CODE_OF(*frame);
+        for (int index = 0; index < code->co_stacksize; index++) {
+            PyObject *value = LOCAL_OF(*frame, code->co_nlocalsplus + index);
+            if (is_tracked_instance((uintptr_t)value, types) && PyList_Append(values, value) < 0)
+                return false;
+        }
+    }
+    return true;
+}
+
 /* Python makes a frame's object only when somebody asks for it. Appending runs no Python code. */
 static bool add_unseen(PyObject *codes, const PyThreadState *thread) {
     for (const _PyInterpreterFrame *frame = INNERMOST_OF(thread); frame; frame = frame->previous)
@@ -41,6 +86,7 @@ static bool add_unseen(PyObject *codes, const PyThreadState *thread) {
 }
 #else
 #define copy_locals(locals, thread, frames) ((void)0)
+#define add_operands(values, thread, frames, types) true
 #define add_unseen(codes, thread) true
 #endif
 
@@ -79,6 +125,16 @@ FUNCTION(own_locals) {
     return as_list(&locals, false);
 }
 
+FUNCTION(own_operands) {
+    PyObject *frames, *types;
+    if (!PyArg_ParseTuple(arguments, "O!O!", &PyList_Type, &frames, &PyTuple_Type, &types))
+        return NULL;
+    PyObject *values = PyList_New(0);
+    if (values != NULL && !add_operands(values, PyThreadState_Get(), frames, types))
+        Py_CLEAR(values);
+    return values;
+}
+
 FUNCTION(code_of_unseen_frames) {
     PyObject *codes = PyList_New(0);
     if (codes != NULL && !add_unseen(codes, PyThreadState_Get()))
@@ -89,6 +145,7 @@ FUNCTION(code_of_unseen_frames) {
 PyMethodDef local_functions[] = {
     METHOD(locals_of_threads, METH_NOARGS),
     METHOD(own_locals, METH_VARARGS),
+    METHOD(own_operands, METH_VARARGS),
     METHOD(code_of_unseen_frames, METH_NOARGS),
     {0},
 };

@@ -244,8 +244,28 @@ LOOPS = """
             Node()
 
     def test_cycle_without_a_name():
-        for _ in zip(range(40), itertools.cycle(np.ones(MiB, np.uint8) for _ in range(100))):
-            pass
+        for n, _ in enumerate(itertools.cycle(np.ones(MiB, np.uint8) for _ in range(100)), 1):
+            if n == 40:
+                break
+
+    def test_views_in_a_comprehension():
+        np.stack([np.ones(MiB, np.uint8)[:4] for _ in range(40)])
+
+    def test_clean_rows_in_a_comprehension():
+        np.stack([row for _ in range(40) for row in np.ones((4, MiB // 4), np.uint8)])
+
+    def test_chained_exceptions():
+        def attempt(last):
+            work = np.ones(MiB, np.uint8)
+            raise ValueError from last
+        last = None
+        for _ in range(40):
+            try:
+                attempt(last)
+            except ValueError as error:
+                last = error
+        del last
+        gc.collect()
 
     def test_tee():
         ahead, behind = itertools.tee(np.ones(MiB, np.uint8) for _ in range(40))
@@ -324,6 +344,8 @@ EXPECTED = {
     "buffer_of_two_lines": ("live", "test_it.BY_LINES", 38, True),
     "several_buffers": ("live", "test_it.COLUMNS", 38, True),
     "cycle_without_a_name": ("live", "local <iterator of the loop>", 40, False),
+    "views_in_a_comprehension": ("live", "local <unfinished result>[", 40, False),
+    "chained_exceptions": ("live", "local last", 40, False),
     "tee": ("live", "local ", 40, False),
     "mock": ("live", "local send", 40, False),
     "garbage": ("cycle", "a cycle of Node", 40, True),
@@ -456,6 +478,24 @@ def test_graphs_are_found_and_activations_are_not(suite):
             net = torch.nn.Linear(32, 256)
             losses = [net(torch.randn(512, 32)).sin().mean() for _ in range(60)]
 
+        def test_mapped_losses():
+            net = torch.nn.Linear(32, 256)
+            total = sum(map(lambda n: net(torch.randn(512, 32)).cos().mean(), range(60)))
+
+        def test_gradients_with_a_graph():
+            net, x = torch.nn.Linear(256, 256), torch.randn(256, 256, requires_grad=True)
+            for _ in range(40):
+                (gradient,) = torch.autograd.grad(net(x).relu().pow(2).sum(), x, create_graph=True)
+                x = x + gradient / 100
+
+        def test_inner_steps_and_then_backward():
+            net, x = torch.nn.Linear(512, 512), torch.randn(256, 512)
+            weight = net.weight
+            for _ in range(15):
+                (gradient,) = torch.autograd.grad((x @ weight).pow(2).mean(), weight, create_graph=True)
+                weight = weight - gradient / 100
+            (x @ weight).mean().backward()
+
         def test_sum_and_then_backward():
             net = torch.nn.Linear(32, 256)
             sum(net(torch.randn(512, 32)).tanh().mean() for _ in range(60)).backward()
@@ -493,6 +533,8 @@ def test_graphs_are_found_and_activations_are_not(suite):
     found = {each["subject"].partition("::")[2]: each["holder"] for each in result.findings("accumulation")}
     assert result.finding("accumulation", cause="cycle")["subject"].endswith("during_backward")
     del found["test_garbage_that_goes_during_backward"]
+    assert found.pop("test_losses_in_a_comprehension").startswith("local <unfinished result>[")
+    assert found.pop("test_gradients_with_a_graph").endswith(".grad_fn")
     carried = result.finding("accumulation", subject="test_it.py::test_carried_state")
     assert carried["stored_at"]["line"] == suite.line_of("# carried")
     assert found == dict.fromkeys(
@@ -503,9 +545,7 @@ def test_graphs_are_found_and_activations_are_not(suite):
             "test_carried_state",
         ],
         "local total.grad_fn",
-    ) | dict.fromkeys(
-        ["test_sum_of_losses", "test_losses_in_a_comprehension"], "local <unfinished result>.grad_fn"
-    )
+    ) | dict.fromkeys(["test_sum_of_losses", "test_mapped_losses"], "local <unfinished result>.grad_fn")
 
 
 def test_a_loop_in_a_modules_init_can_leak(suite):

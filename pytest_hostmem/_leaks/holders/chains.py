@@ -15,7 +15,7 @@ from .referrers import from_the_top
 from .roots import Root
 from .started import Started
 from .walker import LIBRARIES_HOPS, Reached, Tier, Walker, is_most_of
-from .ways import passed_by_most
+from .ways import bytes_of, passed_by_most
 
 
 class Chains:
@@ -25,7 +25,11 @@ class Chains:
 
     def of(self, ways: Sequence[Reached], users: Tier, every: Sequence[Reached]) -> Chain:
         """The chain to the largest of the newest blocks. `every` is all that the walk found."""
-        block, root, objects, hops, _ = max(ways, key=_newness)
+        # A stale pointer may lead to a newer block that the container does not have yet.
+        typed = [each for each in ways if not each.hops]
+        block, root, objects, hops, _ = max(
+            typed if 2 * bytes_of(typed) > bytes_of(ways) else ways, key=_newness
+        )
         behind = sum(each.block.resident for each in every if each.objects[-1] is objects[-1])
         if root is None:
             siblings = [each.block for each in every if each.block.stack.frames == block.stack.frames]

@@ -16,12 +16,21 @@ from ..holders.owners import USER
 from ..holders.python_nodes import contexts_with
 from ..holders.roots import Named, Roots
 from ..holders.search import BlockSearch
+from ..known import known_of
 from ..piles import Top, top_of
 from ..thresholds import FEWEST_EPOCHS, FEWEST_SLICES, FINEST_BUDGET, WORTH_SAYING_IN_A_TEST
 from .contexts import Contexts
 from .marked_steps import MarkedSteps
 from .slices import Pile, Slices
-from .turns import UNFINISHED, long_bystanders, position, unfinished_graphs, unnamed_cycles, users_locals
+from .turns import (
+    ITERATOR,
+    UNFINISHED,
+    long_bystanders,
+    position,
+    unfinished_graphs,
+    unnamed_values,
+    users_locals,
+)
 
 _MOST_SLICES = 2000
 _MOST_PILES = 64  # in one look
@@ -91,7 +100,7 @@ class Loop:
     def is_activations(self, pile: Pile, top: Top) -> bool:
         """Whether a backward pass used the pile. Its contexts can then last while the next graph is built."""
         used = self._contexts[pile].used_at if pile in self._contexts else 0
-        return top.first_death in self._in_backward or (top.bytes < FEWEST_EPOCHS * used and not pile.alive)
+        return top.falls_in in self._in_backward or (top.bytes < FEWEST_EPOCHS * used and not pile.alive)
 
     def holder_of(self, pile: Pile) -> Holder | None:
         """A look may have seen its blocks before they were set apart."""
@@ -148,8 +157,8 @@ class Loop:
         rest = self._search_from(users_locals(ownership), blocks)
         if rest and (bystanders := long_bystanders(ownership)):
             rest = self._search_from(users_locals(ownership), rest, blocked=bystanders)
-        if rest and (cycles := unnamed_cycles(ownership)):
-            rest = self._search_from(cycles, rest)
+        if rest and (unnamed := unnamed_values(ownership)):
+            rest = self._search_from(unnamed, rest)
         if rest and (graphs := unfinished_graphs(ownership, sum(pile.bytes for pile in rest))):
             # A graph that has a name is no part of that result, and only a stale pointer leads from it to the piles.
             with self._with_locals(users_locals(ownership)):
@@ -174,7 +183,7 @@ class Loop:
             found = self.search.near(sites, is_deep=True, blocked=blocked)
         for pile, own in zip(blocks, found, strict=True):
             holder = own.holders[0] if own.holders and 2 * _held(own) >= pile.bytes else None
-            if holder and (holder.root != UNFINISHED or holder.mechanism == "graph"):
+            if holder and (holder.root not in (UNFINISHED, ITERATOR) or _is_by_accident(holder)):
                 self.holders[pile] = holder
             else:
                 rest[pile] = blocks[pile]
@@ -183,6 +192,12 @@ class Loop:
         for pile, contexts in zip(graphs, contexts_with([blocks[pile] for pile in graphs]), strict=True):
             self._contexts[pile] = Contexts(pile, contexts)
         return rest
+
+
+def _is_by_accident(holder: Holder) -> bool:
+    """Whole values in a result that is being built, or on their way through an iterator, say nothing of a leak."""
+    known = known_of(holder)
+    return known.holds_more_than_it_shows or bool(known.inside and known.keeps_unasked)
 
 
 def _may_change(holder: Holder | None) -> bool:

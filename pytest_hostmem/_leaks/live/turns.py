@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import gc
 import itertools
 import sys
@@ -20,8 +19,10 @@ from ..holders.walker import NEAR_WORK
 from ..thresholds import FEWEST_SLICES
 
 UNFINISHED = Edge(Via.LOCAL, "<unfinished result>")
-_ITERATOR = Edge(Via.LOCAL, "<iterator of the loop>")
+ITERATOR = Edge(Via.LOCAL, "<iterator of the loop>")
 
+_RESULTS = (list, dict, set)
+_ITERATORS = (itertools.cycle, itertools.islice, enumerate, zip, types.GeneratorType)
 _LONG = NEAR_WORK // 100  # entries; following one tensor takes about a hundred steps
 _RUNS_THE_TEST = "_multicall"
 _FORWARD_PASS = "_call_impl"  # of a torch module. All its layers are one turn, whoever wrote them.
@@ -111,12 +112,25 @@ def long_bystanders(ownership: Ownership) -> list[object]:
     return [value for value in values if (length_of(value) or 0) > _LONG]
 
 
+def unnamed_values(ownership: Ownership) -> list[tuple[Edge, object]]:
+    """The roots that no local shows: what a comprehension is building, and what a loop takes its items from."""
+    frames = _users_frames(ownership)
+    named = {id(value) for *_, value in core.own_locals(frames)}
+    values = {id(each): each for each in core.own_operands(frames, _RESULTS + _ITERATORS)}
+    return [
+        (UNFINISHED if type(value) in _RESULTS else ITERATOR, value)
+        for key, value in values.items()
+        if key not in named
+    ]
+
+
 def unfinished_graphs(ownership: Ownership, piled: int) -> list[object]:
-    """The roots for a comprehension of the user's, whose result no local shows: all tensors with a graph.
+    """The roots for a result that C code is building, as `sum` does from a generator: all tensors with a graph.
 
     There are none where it collects whole results: tensors that are half of the `piled` bytes, or records.
     """
-    if not any(map(_is_in_a_comprehension, _users_frames(ownership))):
+    frames = _users_frames(ownership)
+    if not (any(each.f_code.co_name == "<genexpr>" for each in frames) or core.own_operands(frames, (map,))):
         return []
     graphs = tops_of_graphs()
     if not graphs or 2 * sum(info.shown or 0 for info in map(info_of, graphs) if info) >= piled:
@@ -125,24 +139,6 @@ def unfinished_graphs(ownership: Ownership, piled: int) -> list[object]:
     # No bytecode runs while the referrers are held, since one may be a tuple that another thread is building.
     kinds = list(map(type, itertools.chain.from_iterable(itertools.starmap(gc.get_referrers, [some]))))
     return [] if 2 * sum(kind is not list for kind in kinds) > len(some) else graphs
-
-
-def unnamed_cycles(ownership: Ownership) -> list[tuple[Edge, object]]:
-    """The roots for `for batch in cycle(loader)`, whose iterator no local shows."""
-    if not any("cycle" in frame.f_code.co_names for frame in _users_frames(ownership)):
-        return []
-    return [(_ITERATOR, each) for each in core.instances_of(itertools.cycle, gc.get_objects)]
-
-
-def _is_in_a_comprehension(frame: types.FrameType) -> bool:
-    """Since Python 3.12 only a generator expression has a frame of its own."""
-    spans = (
-        each.positions for each in dis.get_instructions(frame.f_code) if each.opname == "LOAD_FAST_AND_CLEAR"
-    )
-    is_inlined = any(
-        span and (span.lineno or 0) <= frame.f_lineno <= (span.end_lineno or 0) for span in spans
-    )
-    return is_inlined or frame.f_code.co_name in ("<genexpr>", "<listcomp>")
 
 
 def _contents(value: object) -> list[object]:
