@@ -139,7 +139,7 @@ class OutsideWatch:
         held, activity, took = self._note_held(), gauge.activity, system.thread_time() - began
         is_climbing, window.most_children = held > window.most_children, max(window.most_children, held)
         self.children_rise = max(held - window.children, 0)
-        sightings.note(self.children_rise, gauge.shares, activity, looks_for_cards=is_careful)
+        sightings.note(self.children_rise, gauge.shares, activity, is_careful=is_careful)
         if activity.keys() != before.keys():
             sightings.prune(activity.keys())
         if is_climbing or window.reading_due != due or (is_judged and activity != before):
@@ -204,7 +204,7 @@ class OutsideWatch:
         held, shares = window.child_level.held, self._gauge.shares
         if window.sightings or held or has_records:
             sightings, rise = self._sightings(window), max(held - window.children, 0)
-            sightings.note(rise, shares, self._gauge.activity, looks_for_cards=window.request.is_careful)
+            sightings.note(rise, shares, self._gauge.activity, is_careful=window.request.is_careful)
             logs = sightings.pause(shares)
             self._imports.end_turn(logs, shares)
         starting = window.sightings.starting if window.sightings else frozenset()

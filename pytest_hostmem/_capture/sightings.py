@@ -31,6 +31,8 @@ class Sightings:
         self._largest_dropped = 0
         self.starting: Set[int] = frozenset()  # started while it was paused, and perhaps not ready since
         self._unfollowed = 0
+        self._followed: set[int] = set()  # as far as they have been asked, or have left a record
+        self._most_gains: Mapping[int, int] = {}  # by pid, at the poll where the others had gained the most
         self._steps = ChildSteps()
         self._at_steps: dict[int, ChildBlocks] = {}
 
@@ -59,7 +61,7 @@ class Sightings:
             self._card_levels = self._following.cards(running)
 
     def note(
-        self, rise: int, shares: Mapping[int, ProcessMemory], activity: Activity, *, looks_for_cards: bool
+        self, rise: int, shares: Mapping[int, ProcessMemory], activity: Activity, *, is_careful: bool
     ) -> None:
         """Two threads call this, so each table is replaced and not changed."""
         if rise > self._highest:
@@ -70,8 +72,22 @@ class Sightings:
         most = most | {pid: max(share.anonymous, most.get(pid, 0)) for pid, share in shares.items()}
         self._most_anonymous = dict(list(most.items())[-_MOST_REMEMBERED:])
         self._most_locked = max(self._most_locked, sum(share.locked for share in shares.values()))
-        if looks_for_cards:
+        if is_careful:
             self._on_a_card = self._on_a_card.union(filter(uses_a_card, shares.keys() - self._on_a_card))
+            self._note_gains({pid: self._gain(pid, share) for pid, share in shares.items()})
+
+    def _gain(self, pid: int, share: ProcessMemory) -> int:
+        before = self._first.get(pid, share).proportional if pid in self.older else 0
+        return max(share.proportional - before, 0)
+
+    def _note_gains(self, gains: Mapping[int, int]) -> None:
+        """Python is followed only once it is up, so a child that is not is asked again at each new height."""
+        if self._of_the_unfollowed(gains) > self._of_the_unfollowed(self._most_gains):
+            self._followed.update([pid for pid in gains.keys() - self._followed if self.is_followed(pid)])
+            self._most_gains = max(self._most_gains, gains, key=self._of_the_unfollowed)
+
+    def _of_the_unfollowed(self, gains: Mapping[int, int]) -> int:
+        return sum(gain for pid, gain in gains.items() if pid not in self._followed)
 
     def note_step(self, step: int, activity: Activity) -> int:
         """Returns the children's level after that step."""
@@ -96,16 +112,12 @@ class Sightings:
         if self._following:
             logs, dropped = self._following.take(running, self._at_peak.keys())
             self._logs += logs
+            self._followed.update([log.pid for log in logs])
             self._largest_dropped = max(self._largest_dropped, dropped)
             self._note_cards(self._following.cards(running))
-        others = running - self.starting - {log.pid for log in self._logs}
-        self._unfollowed = sum(self._gain_unfollowed(pid, shares[pid]) for pid in others)
+        gains = {pid: self._gain(pid, shares[pid]) for pid in running - self.starting - self._followed}
+        self._unfollowed = sum(gain for pid, gain in gains.items() if gain and not self.is_followed(pid))
         return logs
-
-    def _gain_unfollowed(self, pid: int, share: ProcessMemory) -> int:
-        before = self._first.get(pid, share).proportional if pid in self.older else 0
-        gain = share.proportional - before
-        return 0 if gain <= 0 or self.is_followed(pid) else gain
 
     def _note_cards(self, levels: Mapping[int, CardLevels | None]) -> None:
         older, change = self._card.older, self._card.change
@@ -137,11 +149,12 @@ class Sightings:
         if not (self._logs or self._most_anonymous or self._card.users):
             return None
         following = self._following if any(log.is_cut_short for log in self._logs) else None
+        is_following = self._following and self._following.is_on
         return ChildEvidence(
             tuple(self._logs),
             self._at_peak,
             self._most_anonymous,
-            self._copied() if self._following and self._following.is_on else 0,
+            self._copied() if is_following else 0,
             self._card._replace(
                 users=self._card.users | self._on_a_card,
                 running=self._running,
@@ -150,5 +163,6 @@ class Sightings:
             self._largest_dropped,
             following.count_oom_kills() if following else 0,
             self._unfollowed,
+            self._of_the_unfollowed(self._most_gains) if is_following else self._highest,
             self._at_steps,
         )

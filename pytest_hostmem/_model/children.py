@@ -11,6 +11,8 @@ from .holder import Holder
 from .place import Place, Site
 from .stack import Stack
 
+NOT_FOLLOWED = "child processes that are not followed took enough to break it"
+
 
 class ProcessMemory(NamedTuple):
     """One process's memory, as the kernel counts it."""
@@ -83,6 +85,7 @@ class ChildEvidence(NamedTuple):
     largest_dropped: int  # the largest allocation by a child for whose record there was no room
     oom_kills: int
     unfollowed: int  # what those that are not followed gained, and still had at the end
+    most_unfollowed: int  # the most that they had gained at any poll, if a budget had them told apart
     at_steps: Mapping[int, ChildBlocks]  # by step, of the processes whose warm-up can end with it
 
 

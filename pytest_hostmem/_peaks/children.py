@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from .._model.accuracy import PEAK_ACCURACY
-from .._model.children import Child, ChildEvidence, ChildLog
+from .._model.children import NOT_FOLLOWED, Child, ChildEvidence, ChildLog
 from .._model.place import CATEGORIES, Site
 from .._model.records import TestRecord
 from .._model.sizes import MiB
@@ -86,6 +86,7 @@ def with_children(
         child_processes=_saved(children, evidence, attributor, maker),
     )
     record = _with_categories(record, children, together, room, maker)
+    record = _with_doubt(record, min(evidence.most_unfollowed, total), NOT_FOLLOWED)
     least = min((record.budgets[name] for name in CATEGORIES if name in record.budgets), default=total)
     if (dropped := sum(map(_dropped, evidence.logs))) or evidence.largest_dropped > least:
         bounds = {"categories": _DROPPED} | record.lower_bounds
@@ -115,6 +116,14 @@ def _with_categories(
                 others = (site for site in sites if name not in (site.category, site.region))
                 sites = (*others, *maker.sites(charges, peaks[name]))
     return replace(record, category_peaks=peaks, category_sites=sites, lower_bounds=bounds)
+
+
+def _with_doubt(record: TestRecord, size: int, reason: str) -> TestRecord:
+    """Makes the categories lower bounds, if so many bytes of an unknown category can break a budget."""
+    rooms = (record.budgets.get(name, math.inf) - record.category_peaks.get(name, 0) for name in CATEGORIES)
+    if size > PEAK_ACCURACY and any(0 <= room < size for room in rooms):
+        return replace(record, lower_bounds={"categories": reason} | record.lower_bounds)
+    return record
 
 
 def _saved(

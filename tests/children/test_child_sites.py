@@ -98,7 +98,8 @@ SUITE = """
             pass
         time.sleep(1)
 
-    def test_reference_counts(hostmem):
+    @pytest.mark.hostmem(copy="16 MiB")
+    def test_reference_counts():
         run(count_references, [str(number) for number in range(1_000_000)])
 
     def test_many():
@@ -112,6 +113,28 @@ SUITE = """
                 return
             os.system("sleep 0.1")
         pytest.fail("the records of ended children pile up")
+
+    def hold_a_copy(size, **options):
+        source = f"import sys; data = bytearray({size} << 20).copy(); print(flush=True); sys.stdin.read()"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen([sys.executable, "-c", source], **pipes, **options) as process:
+            process.stdout.readline()
+            time.sleep(1)
+
+    @pytest.mark.hostmem(copy="32 MiB")
+    @pytest.mark.parametrize("size", [1, 64])
+    def test_not_followed(size):
+        hold_a_copy(size, env={})
+        run(work, 200)  # so the children's peak is all explained
+
+    @pytest.mark.hostmem(copy=0)
+    def test_small_program():
+        subprocess.run(["sleep", "0.2"])
+
+    @pytest.mark.hostmem(copy=0)
+    def test_followed_from_their_start():
+        processes = [subprocess.Popen([sys.executable, "-c", "import time; time.sleep(0.2)"]) for _ in range(6)]
+        assert not any([process.wait() for process in processes])
 
     def test_none(): pass
 
@@ -184,6 +207,19 @@ def test_a_budget_that_the_test_and_its_child_may_break_together_does_not_hold(r
     assert "break the budget together" in bounds["categories"]
 
 
+def test_a_category_is_not_measured_if_a_child_that_is_not_followed_could_break_it(result):
+    finding = result.finding("budget", subject="test_it.py::test_not_followed[64]")
+    assert "not followed took enough to break it" in finding["message"]
+    assert (finding["failed"], "pass them the environment" in finding["remedy"]) == (True, True)
+
+
+@pytest.mark.parametrize(
+    "name", ["not_followed[1]", "small_program", "followed_from_their_start", "reference_counts"]
+)
+def test_a_category_is_measured_beside_small_or_followed_children(result, name):
+    assert result.test(f"test_{name}")["outcome"] == "passed", result.out
+
+
 def test_a_region_in_a_child(result):
     assert [finding["bytes"] for finding in result.findings("budget", budget="readback")] == [mib(40)] * 2
 
@@ -219,13 +255,15 @@ def test_the_switch_leaves_the_polled_total(suite):
         data = np.ones(40 * MiB, "u1")
         time.sleep(1)
 
+    @pytest.mark.hostmem(copy="16 MiB")
     def test_it():
         assert "PYTEST_HOSTMEM_CHILDREN" not in os.environ
         run(hold)
     """
     )
     (test,) = suite.measure("-o", "hostmem_follow_children=false").tests
-    assert (test["outcome"], test["child_processes"]) == ("passed", [])
+    assert (test["over_budget"], test["child_processes"]) == (True, [])
+    assert "not followed" in test["lower_bounds"]["categories"]
     assert [site["category"] for site in test["child_sites"]] == ["unattributed"]
     assert test["children_peak"] >= 40 * MiB
 

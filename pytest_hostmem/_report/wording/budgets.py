@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from ..._model.budgets import BUDGETS, DRIVER, Unit
+from ..._model.children import NOT_FOLLOWED
 from ..._model.records import NO_ROOM, TestRecord
 from ..._model.sizes import format_size
 from ..._verdicts.verdict import Check, Gap, OverBudget, Verdict
@@ -21,6 +22,10 @@ _MOST_WARMUP_PARTS = 2
 _WITH_THE_TRACKER = "Install pytest-hostmem where there is a C compiler and leave tracing on"
 _CURES_BY_REASON = {
     NO_ROOM: "Do the heavy setup, such as a compile, in a wider fixture. A larger budget also needs less room",
+    NOT_FOLLOWED: (
+        "If they are Python, leave hostmem_follow_children on and pass them the environment. "
+        "If not, use a `children` budget in its place"
+    ),
     "the tracker": _WITH_THE_TRACKER,
 }
 _CURES: dict[Gap | None, str] = {
