@@ -12,6 +12,7 @@ from .place import Place, Site
 from .stack import Stack
 
 NOT_FOLLOWED = "child processes that are not followed took enough to break it"
+NO_SOURCE = "pickled functions whose source was not found took enough to break it"
 
 
 class ProcessMemory(NamedTuple):

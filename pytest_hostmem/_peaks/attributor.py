@@ -10,6 +10,7 @@ from .._host.ownership import Owner, Ownership, package_of
 from .._model.place import CATEGORIES, Place, Site
 from .._model.stack import IMPORT_FUNCTION, Frame, Frames, Stack, python_identity
 from .beneath import telling_frames
+from .bytecode import with_its_file
 from .rules import INPUT_FRAMES, READBACK_FRAMES, Rules
 from .steps import Step, StepReader
 
@@ -80,7 +81,7 @@ class Attributor:
         return next((frame for frame in frames if self.ownership.is_users(frame.file)), None)
 
     def locate(self, frames: Frames) -> Place | None:
-        frame = self.user_frame(frames)
+        frame = self.user_frame(tuple(map(with_its_file, frames)))
         return self.place(self._reader.read(frame)) if frame else None
 
     def place(self, step: Step) -> Place:
@@ -108,7 +109,7 @@ class Attributor:
         known = self._known_in_case.get(key) or (None if self._readbacks else self._known.get(key))
         if known is None:
             self._reader.depends_on_case = False
-            known = stack, self._of_new(stack)
+            known = stack, self._of_new(stack._replace(frames=tuple(map(with_its_file, stack.frames))))
             is_general = not (self._reader.depends_on_case or self._readbacks)
             (self._known if is_general else self._known_in_case)[key] = known
         return known[1]

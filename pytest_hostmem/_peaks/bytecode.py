@@ -1,4 +1,4 @@
-"""Identifies a call from bytecode, where the source is missing or an assert was rewritten without positions."""
+"""Identifies a call from bytecode, where its source or its file is missing, or an assert has lost its positions."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import gc
 import types
 from collections.abc import Iterator
 
-from .._model.stack import Frame
+from .._model.stack import PICKLED_FILE, Frame
 
 _CALLS = {"CALL", "CALL_KW", "CALL_FUNCTION_EX"}
 _NAMED_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")
@@ -45,6 +45,16 @@ def code_of(frame: Frame) -> types.CodeType | None:
     return _functions_in(frame.file).get((frame.function, frame.first_line))
 
 
+def with_its_file(frame: Frame) -> Frame:
+    """Gives a pickled function's frame its file back, if only one of this process's has that code in that place."""
+    if frame.file != PICKLED_FILE:
+        return frame
+    position = (frame.line, frame.end_line, frame.column, frame.end_column)
+    namesakes = _functions_named(frame.function, frame.first_line)
+    files = {code.co_filename for code in namesakes if position in code.co_positions()} - {PICKLED_FILE}
+    return frame._replace(file=files.pop()) if len(files) == 1 else frame
+
+
 def _instructions_up_to(frame: Frame) -> list[dis.Instruction]:
     code = code_of(frame)
     if code is None or frame.offset < 0:
@@ -57,13 +67,24 @@ def _instructions_up_to(frame: Frame) -> list[dis.Instruction]:
 
 @functools.lru_cache(maxsize=16)
 def _functions_in(file: str) -> dict[tuple[str, int], types.CodeType]:
-    """Finds the file's code through the builtins, which every function refers to.
+    codes = (code for outer in _live_code() if outer.co_filename == file for code in _with_inner(outer))
+    return {(code.co_qualname, code.co_firstlineno): code for code in codes}
+
+
+@functools.lru_cache(maxsize=256)
+def _functions_named(name: str, first_line: int) -> tuple[types.CodeType, ...]:
+    """A closure has often gone by now, but its code is a constant of the function around it."""
+    around = (outer for outer in _live_code() if name.startswith(outer.co_qualname))
+    codes = (code for outer in around for code in _with_inner(outer))
+    return tuple(code for code in codes if (code.co_qualname, code.co_firstlineno) == (name, first_line))
+
+
+def _live_code() -> list[types.CodeType]:
+    """Finds every function through the builtins, which each refers to.
 
     Unlike gc.get_objects, this is safe beside other threads.
     """
-    functions = [found for found in gc.get_referrers(vars(builtins)) if type(found) is types.FunctionType]
-    codes = (code for f in functions if f.__code__.co_filename == file for code in _with_inner(f.__code__))
-    return {(code.co_qualname, code.co_firstlineno): code for code in codes}
+    return [each.__code__ for each in gc.get_referrers(vars(builtins)) if type(each) is types.FunctionType]
 
 
 def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -12,12 +12,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from .._model.accuracy import PEAK_ACCURACY
-from .._model.children import NOT_FOLLOWED, Child, ChildEvidence, ChildLog
+from .._model.children import NO_SOURCE, NOT_FOLLOWED, Child, ChildEvidence, ChildLog
 from .._model.place import CATEGORIES, Site
 from .._model.records import TestRecord
 from .._model.sizes import MiB
-from .._model.stack import NOWHERE
+from .._model.stack import NOWHERE, PICKLED_FILE
 from .attributor import Attributor
+from .bytecode import with_its_file
 from .child_devices import device_use, with_child_devices
 from .peak import IMPORTS, OWN, Replay
 from .sites import Charge, SiteMaker, charge, size_of
@@ -87,11 +88,17 @@ def with_children(
     )
     record = _with_categories(record, children, together, room, maker)
     record = _with_doubt(record, min(evidence.most_unfollowed, total), NOT_FOLLOWED)
+    unread = (each for child in children for each in child.charges if _lacks_its_source(each))
+    record = _with_doubt(record, min(size_of(unread), total), NO_SOURCE)
     least = min((record.budgets[name] for name in CATEGORIES if name in record.budgets), default=total)
     if (dropped := sum(map(_dropped, evidence.logs))) or evidence.largest_dropped > least:
         bounds = {"categories": _DROPPED} | record.lower_bounds
         record = replace(record, dropped=record.dropped + dropped, lower_bounds=bounds)
     return with_child_devices(record, [child.device for child in children], evidence.card, maker)
+
+
+def _lacks_its_source(held: Charge) -> bool:
+    return any(with_its_file(frame).file == PICKLED_FILE for frame in held.stack.frames)
 
 
 def _dropped(log: ChildLog) -> int:

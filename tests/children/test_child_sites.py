@@ -6,7 +6,7 @@ from harness import MiB, Suite, import_extension, mib, with_startup_file
 import_extension()
 
 WORK = """
-    import concurrent.futures, multiprocessing, signal, subprocess
+    import concurrent.futures, marshal, multiprocessing, signal, subprocess
     from pytest_hostmem import region
 
     def work(size=40):
@@ -136,6 +136,21 @@ SUITE = """
         processes = [subprocess.Popen([sys.executable, "-c", "import time; time.sleep(0.2)"]) for _ in range(6)]
         assert not any([process.wait() for process in processes])
 
+    def call_by_value(code):
+        eval(marshal.loads(code))
+
+    def send_by_value(code):
+        "As cloudpickle does for joblib's workers."
+        run(call_by_value, marshal.dumps(code.replace(co_filename="<dynamic-code>")), method="spawn")
+
+    @pytest.mark.hostmem(copy="16 MiB")
+    def test_by_value():
+        send_by_value((lambda: np.ones(40 * MiB, "u1").copy()).__code__)  # sent by value
+
+    @pytest.mark.hostmem(copy="16 MiB")
+    def test_by_value_without_source():
+        send_by_value(compile("np.ones(40 * MiB, 'u1').copy()", "gone.py", "eval"))
+
     def test_none(): pass
 
     class TestLastingWorker:
@@ -218,6 +233,16 @@ def test_a_category_is_not_measured_if_a_child_that_is_not_followed_could_break_
 )
 def test_a_category_is_measured_beside_small_or_followed_children(result, name):
     assert result.test(f"test_{name}")["outcome"] == "passed", result.out
+
+
+def test_a_function_that_was_pickled_by_value_has_its_line(result):
+    finding = result.finding("budget", subject="test_it.py::test_by_value")
+    assert (finding["bytes"], finding["site"]["line"]) == (mib(40), result.line_of("# sent by value"))
+
+
+def test_a_category_is_not_measured_if_that_functions_source_is_unknown(result):
+    finding = result.finding("budget", subject="test_it.py::test_by_value_without_source")
+    assert "whose source was not found" in finding["message"]
 
 
 def test_a_region_in_a_child(result):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from ..._model.budgets import BUDGETS, DRIVER, Unit
-from ..._model.children import NOT_FOLLOWED
+from ..._model.children import NO_SOURCE, NOT_FOLLOWED
 from ..._model.records import NO_ROOM, TestRecord
 from ..._model.sizes import format_size
 from ..._verdicts.verdict import Check, Gap, OverBudget, Verdict
@@ -26,6 +26,7 @@ _CURES_BY_REASON = {
         "If they are Python, leave hostmem_follow_children on and pass them the environment. "
         "If not, use a `children` budget in its place"
     ),
+    NO_SOURCE: "Define them at the top of a module that the workers can import",
     "the tracker": _WITH_THE_TRACKER,
 }
 _CURES: dict[Gap | None, str] = {
