@@ -61,7 +61,7 @@ class ChildReading(NamedTuple):
             doubts.append(_Doubt(lasting - before.shared, now.shared - before.shared))
             if now.is_forked:
                 beyond_ours = 0 if pid in known else now.anonymous - ours.anonymous  # it may be in huge pages
-                faulted = max(now.faulted - before.faulted, beyond_ours)
+                faulted = now.faulted - before.faulted + max(beyond_ours, 0)
                 copies.append(_Doubt(int(faulted * self.copying.get(pid, 1)), faulted))
         # Forked children keep what we copy or free.
         if forked := [pid for pid, now in activity.items() if now.is_forked]:
@@ -79,6 +79,8 @@ class ChildReading(NamedTuple):
             doubts.append(_Doubt(in_common, in_common))
         largest = max((now.shared for now in activity.values()), default=0) - ours.shared
         least = max(sure + max(largest - sum(share.shared for share in shares.values()), 0), 0)
+        # However many pages a fork shares with us, those beyond our own number cannot be ours.
+        least = max([least, *(now.anonymous - ours.anonymous for now in activity.values())])
         likely, most = _total(doubts)
         return Estimate(least, sure + likely, sure + most, shares)
 

@@ -6,9 +6,10 @@ from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from .._children.following import Following
+from .._model.allocations import BlockKind
 from .._model.children import ChildLog
 from .._model.stack import IMPORT_FUNCTION, Stack
-from .._peaks.live_set import live_at
+from .._peaks.live_set import Highest, highest_by, live_at
 
 
 class ChildImports:
@@ -54,6 +55,15 @@ def blocks_left(log: ChildLog) -> BlocksLeft:
     for row, _, size in live_at(log.host, len(log.host.moments)):
         sizes[is_of_an_import(log.host.allocations[row].stack)] += size
     return BlocksLeft(sizes[True], sizes[False])
+
+
+def most_beside_imports(log: ChildLog) -> int:
+    """The most that a child's own blocks held at once. Shared memory is left out, since it may be ours too."""
+    keys = [
+        (kind is not BlockKind.SHARED and not is_of_an_import(stack),)
+        for stack, _, kind in log.host.allocations
+    ]
+    return highest_by(log.host, keys).get(True, Highest()).bytes
 
 
 def _imports(log: ChildLog) -> int:

@@ -16,7 +16,7 @@ from .._model.capture import NOTHING_OUTSIDE, Outside
 from .._model.records import Segment, ends_with_its_users
 from .child_gauge import ChildGauge
 from .child_growth import ChildGrowth, ChildLevel
-from .child_imports import ChildImports
+from .child_imports import ChildImports, most_beside_imports
 from .faults import Faults
 from .sightings import Sightings
 from .window import Window
@@ -132,14 +132,14 @@ class OutsideWatch:
 
     def _poll_children(self, window: Window) -> float:
         gauge, is_careful = self._gauge, window.request.is_careful
-        began, before, due = system.thread_time(), gauge.activity, window.reading_due
+        time, began, before, due = system.now(), system.thread_time(), gauge.activity, window.reading_due
         self._polled = sightings = self._sightings(window)
         is_judged = is_careful or self.has_limit
         gauge.poll(window, may_recall=not is_judged)
         held, activity, took = self._note_held(), gauge.activity, system.thread_time() - began
         is_climbing, window.most_children = held > window.most_children, max(window.most_children, held)
         self.children_rise = max(held - window.children, 0)
-        sightings.note(self.children_rise, gauge.shares, activity, is_careful=is_careful)
+        sightings.note(self.children_rise, gauge.shares, activity, time, is_careful=is_careful)
         if activity.keys() != before.keys():
             sightings.prune(activity.keys())
         if is_climbing or window.reading_due != due or (is_judged and activity != before):
@@ -197,6 +197,7 @@ class OutsideWatch:
         has_records = bool(self._following and self._following.has_records())
         if has_records:
             self.find_daemons()
+        time = system.now()
         start, window.child_level = window.child_level, self.children_level()
         logs = []
         self.children_rise, self._polled = 0, None
@@ -204,9 +205,13 @@ class OutsideWatch:
         held, shares = window.child_level.held, self._gauge.shares
         if window.sightings or held or has_records:
             sightings, rise = self._sightings(window), max(held - window.children, 0)
-            sightings.note(rise, shares, self._gauge.activity, is_careful=window.request.is_careful)
+            sightings.note(rise, shares, self._gauge.activity, time, is_careful=window.request.is_careful)
             logs = sightings.pause(shares)
             self._imports.end_turn(logs, shares)
+        if logs and self.has_limit and (listener := window.request.listener):
+            listener.hear_of_a_child(
+                window.curve.floor + window.curve.lowest, max(map(most_beside_imports, logs))
+            )
         starting = window.sightings.starting if window.sightings else frozenset()
         if held > start.held:
             starting = starting | self._children.helpers()

@@ -16,6 +16,9 @@ class Listener(Protocol):
     def hear(self, host: int, height: int, stack: Stack) -> None:
         """Called when host memory has risen, to `height` above the window's start, and while there are children."""
 
+    def hear_of_a_child(self, host: int, taken: int) -> None:
+        """Called once a child's record shows that it has held `taken`, while this process had at least `host`."""
+
     def next_level(self, floor: int) -> int:
         """The level of host memory at which `hear` must be called at once."""
 

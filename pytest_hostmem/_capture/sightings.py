@@ -6,7 +6,7 @@ from collections.abc import Mapping, Set
 
 from .._children.following import Following
 from .._host.children import Activity, uses_a_card
-from .._model.children import CardLevels, CardUse, ChildBlocks, ChildEvidence, ChildLog, ProcessMemory
+from .._model.children import CardLevels, CardUse, ChildBlocks, ChildEvidence, ChildLog, Height, ProcessMemory
 from .._peaks.live_set import live_by_stack
 from .child_steps import ChildSteps
 
@@ -20,7 +20,7 @@ class Sightings:
         self._running: frozenset[int] = frozenset()  # when it last paused
         self._highest = -1
         self._at_peak: Mapping[int, ProcessMemory] = {}
-        self._most_anonymous: dict[int, int] = {}
+        self._heights: dict[int, Height] = {}
         self._first: dict[int, ProcessMemory] = {}  # by pid
         self._forked: Set[int] = frozenset()  # at the highest poll
         self._locked_at_start = self._most_locked = 0
@@ -61,16 +61,24 @@ class Sightings:
             self._card_levels = self._following.cards(running)
 
     def note(
-        self, rise: int, shares: Mapping[int, ProcessMemory], activity: Activity, *, is_careful: bool
+        self,
+        rise: int,
+        shares: Mapping[int, ProcessMemory],
+        activity: Activity,
+        time: float,
+        *,
+        is_careful: bool,
     ) -> None:
         """Two threads call this, so each table is replaced and not changed."""
         if rise > self._highest:
             self._highest, self._at_peak = rise, shares
             self._forked = {pid for pid, pages in activity.items() if pages.is_forked}
         self._first = dict(list((dict(shares) | self._first).items())[:_MOST_REMEMBERED])
-        most = self._most_anonymous
-        most = most | {pid: max(share.anonymous, most.get(pid, 0)) for pid, share in shares.items()}
-        self._most_anonymous = dict(list(most.items())[-_MOST_REMEMBERED:])
+        heights = dict(self._heights)
+        for pid, share in shares.items():
+            most = heights.get(pid, Height()).bytes
+            heights[pid] = Height(share.anonymous) if share.anonymous > most else Height(most, time)
+        self._heights = dict(list(heights.items())[-_MOST_REMEMBERED:])
         self._most_locked = max(self._most_locked, sum(share.locked for share in shares.values()))
         if is_careful:
             self._on_a_card = self._on_a_card.union(filter(uses_a_card, shares.keys() - self._on_a_card))
@@ -146,14 +154,14 @@ class Sightings:
         return copied
 
     def evidence(self) -> ChildEvidence | None:
-        if not (self._logs or self._most_anonymous or self._card.users):
+        if not (self._logs or self._heights or self._card.users):
             return None
         following = self._following if any(log.is_cut_short for log in self._logs) else None
         is_following = self._following and self._following.is_on
         return ChildEvidence(
             tuple(self._logs),
             self._at_peak,
-            self._most_anonymous,
+            self._heights,
             self._copied() if is_following else 0,
             self._card._replace(
                 users=self._card.users | self._on_a_card,

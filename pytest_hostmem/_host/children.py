@@ -134,10 +134,11 @@ class Children:
         if not (may_recall and pulse and pulse == before and system.now() < until):
             pids = self.descendants()
             self._recalled = pulse, system.now() + _RECALLED_FOR, pids
-        # The flags come first, so that the sizes of one that has run exec are its own.
-        paths = [f"/proc/{pid}/{name}" for name in ("stat", "status") for pid in (*pids, "self")]
+        # The flags come first, so that the sizes of one that has run exec are its own. Ours come before theirs,
+        # so that a vfork child, for which we stand still, shows no more than we do.
+        paths = [f"/proc/{pid}/{name}" for name in ("stat", "status") for pid in ("self", *pids)]
         *texts, meminfo = procfs.read_texts([*paths, "/proc/meminfo"])
-        *theirs, ours = map(_pages, texts[: len(pids) + 1], texts[len(pids) + 1 :])
+        ours, *theirs = map(_pages, texts[: len(pids) + 1], texts[len(pids) + 1 :])
         activity = {pid: pages for pid, pages in zip(pids, theirs, strict=True) if pages}
         machine = _MACHINE.search(meminfo)
         return Counts(activity, ours or Pages(), int(machine[1]) << 10 if machine else None)

@@ -14,6 +14,8 @@ from .stack import Stack
 NOT_FOLLOWED = "child processes that are not followed took enough to break it"
 NO_SOURCE = "pickled functions whose source was not found took enough to break it"
 
+CUT_SHORT = "a child process was ended before a poll saw how much of its last block it had filled"
+
 
 class ProcessMemory(NamedTuple):
     """One process's memory, as the kernel counts it."""
@@ -77,10 +79,17 @@ class CardUse(NamedTuple):
 ChildBlocks = Mapping[tuple[int, Stack], tuple[int, int]]  # the live bytes and blocks, by pid and stack
 
 
+class Height(NamedTuple):
+    """The most anonymous memory that any poll saw in one process."""
+
+    bytes: int = 0
+    held_at: float = 0  # when a poll last found that it had stopped rising
+
+
 class ChildEvidence(NamedTuple):
     logs: tuple[ChildLog, ...]
     at_peak: Mapping[int, ProcessMemory]  # by pid, at the highest poll
-    most_anonymous: Mapping[int, int]  # by pid, at any poll
+    heights: Mapping[int, Height]  # by pid
     copied: int  # of their parents' pages, at the highest poll
     card: CardUse
     largest_dropped: int  # the largest allocation by a child for whose record there was no room

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from .._model.accuracy import PEAK_ACCURACY
-from .._model.children import NO_SOURCE, NOT_FOLLOWED, Child, ChildEvidence, ChildLog
+from .._model.children import CUT_SHORT, NO_SOURCE, NOT_FOLLOWED, Child, ChildEvidence, ChildLog, Height
 from .._model.place import CATEGORIES, Site
 from .._model.records import TestRecord
 from .._model.sizes import MiB
@@ -32,16 +32,21 @@ _DROPPED = "the children made more allocations than their records have room for"
 
 
 class _Child:
-    def __init__(self, log: ChildLog, most_anonymous: int, attributor: Attributor) -> None:
+    def __init__(self, log: ChildLog, height: Height, attributor: Attributor) -> None:
         self.log = log
         self._attributor = attributor
         self._replay = replay = Replay(log.host, frozenset(), attributor, by_category=True)
         self.imports = max(replay.highest[IMPORTS].bytes + log.beside_imports, 0)
         self.at_the_end = replay.held_by(OWN, len(log.host.moments))
-        self.at_the_end += self._filled_since(most_anonymous - log.anonymous_at_start - self.imports)
+        filled = self._filled_since(height.bytes - log.anonymous_at_start - self.imports)
+        self.at_the_end += filled
         self.charges = max(replay.at_its_highest(OWN), self.at_the_end, key=size_of)
         self.peak = size_of(self.charges)
         self.device = device_use(log, attributor)
+        # A killed child writes no more, so only a later poll tells a block that it filled from a reservation.
+        is_unseen = log.is_cut_short and height.held_at < log.ended and not attributor.is_import(log.latest)
+        rest = sum(rest for stack, rest in log.unfilled if is_unseen and stack is log.latest)
+        self.unseen = max(rest - size_of(filled), 0)
 
     def _filled_since(self, growth: int) -> list[Charge]:
         """Charges the growth that polls saw after the child's last record to the blocks it had not yet filled."""
@@ -66,7 +71,7 @@ def with_children(
     record: TestRecord, evidence: ChildEvidence, attributor: Attributor, maker: SiteMaker
 ) -> TestRecord:
     children = [
-        _Child(log, evidence.most_anonymous.get(log.pid, 0), attributor)
+        _Child(log, evidence.heights.get(log.pid, Height()), attributor)
         for log in sorted(evidence.logs, key=lambda log: (log.started, log.pid))
     ]
     together = _one_a_process(child for child in children if child.log.pid in evidence.at_peak)
@@ -90,6 +95,7 @@ def with_children(
     record = _with_doubt(record, min(evidence.most_unfollowed, total), NOT_FOLLOWED)
     unread = (each for child in children for each in child.charges if _lacks_its_source(each))
     record = _with_doubt(record, min(size_of(unread), total), NO_SOURCE)
+    record = _with_unseen(record, [child for child in children if child.unseen], attributor)
     least = min((record.budgets[name] for name in CATEGORIES if name in record.budgets), default=total)
     if (dropped := sum(map(_dropped, evidence.logs))) or evidence.largest_dropped > least:
         bounds = {"categories": _DROPPED} | record.lower_bounds
@@ -125,9 +131,19 @@ def _with_categories(
     return replace(record, category_peaks=peaks, category_sites=sites, lower_bounds=bounds)
 
 
-def _with_doubt(record: TestRecord, size: int, reason: str) -> TestRecord:
-    """Makes the categories lower bounds, if so many bytes of an unknown category can break a budget."""
-    rooms = (record.budgets.get(name, math.inf) - record.category_peaks.get(name, 0) for name in CATEGORIES)
+def _with_unseen(record: TestRecord, children: list[_Child], attributor: Attributor) -> TestRecord:
+    """Marks the figures that killed children may have raised after their last polls."""
+    for child in children:
+        record = _with_doubt(record, child.unseen, CUT_SHORT, [attributor.of(child.log.latest).category])
+    rise = sum(max(size_of(child.at_the_end) + child.unseen - child.peak, 0) for child in children)
+    if rise > max(record.budgets.get("children", 0) - (record.children_peak or 0), PEAK_ACCURACY):
+        return replace(record, lower_bounds={"children": CUT_SHORT} | record.lower_bounds)
+    return record
+
+
+def _with_doubt(record: TestRecord, size: int, reason: str, names: Iterable[str] = CATEGORIES) -> TestRecord:
+    """Makes the categories lower bounds, if so many more bytes in one of these would break its budget."""
+    rooms = (record.budgets.get(name, math.inf) - record.category_peaks.get(name, 0) for name in names)
     if size > PEAK_ACCURACY and any(0 <= room < size for room in rooms):
         return replace(record, lower_bounds={"categories": reason} | record.lower_bounds)
     return record

@@ -119,6 +119,11 @@ class Watch:
                 self._blames_children = outside.children_rise > height
                 self._over = self._over or (total, self._test_stack() if self._blames_children else stack)
 
+    def hear_of_a_child(self, host: int, taken: int) -> None:
+        """Its peak can have fallen between two polls. It is too late to stop the test, but not to fail it."""
+        if host + taken > self._limit and taken >= _OWN_SHARE:
+            self.reached = max(self.reached or 0, host + taken)
+
     def _test_stack(self) -> Stack:
         polling = self._meter.polling
         return Stack(running=polling.dump.stacks().get(polling.test_thread, ()))

@@ -30,6 +30,9 @@ class RiseNotes:
             self._next = height + max(_LEAST_RISE, height // RISE_NOTED_EACH)
             self._publisher.note(Rise(host, height, system.wall_time(system.now()), self.places(stack)))
 
+    def hear_of_a_child(self, host: int, taken: int) -> None:
+        pass
+
     def seconds_to_wait(self) -> float | None:
         return None
 

@@ -32,9 +32,10 @@ def test_a_new_interpreter_needs_no_reading():
     assert bounds(ChildReading(ours=OURS), {1: Pages(30 * MiB, faulted=90 * MiB)}) == [30, 30, 30]
 
 
-def test_what_a_new_fork_maps_may_all_be_ours():
+def test_what_a_new_fork_maps_may_be_ours_as_far_as_we_have_as_much():
     assert bounds(ChildReading(ours=OURS), {1: forked(200, 2)}) == [0, 2, 2]
-    assert bounds(ChildReading(ours=OURS), {1: forked(300, 2)}) == [0, 100, 100]
+    assert bounds(ChildReading(ours=OURS), {1: forked(300, 2)}) == [100, 102, 102]
+    assert bounds(ChildReading(ours=OURS), {1: forked(300, 2), 2: forked(300, 0)}) == [100, 202, 202]
 
 
 def test_new_pages_are_sure_and_faults_may_be_copies():
@@ -54,7 +55,7 @@ def test_faults_are_unlikely_to_be_copies_unless_the_machines_count_has_moved(ri
 
 
 def test_workers_keep_what_we_free():
-    assert bounds(reading(), reading().activity, Pages(50 * MiB)) == [20, 170, 170]
+    assert bounds(reading(), reading().activity, Pages(50 * MiB)) == [150, 170, 170]
 
 
 def test_what_workers_had_in_common_may_have_gone_with_one():

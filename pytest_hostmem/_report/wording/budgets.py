@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from ..._model.budgets import BUDGETS, DRIVER, Unit
-from ..._model.children import NO_SOURCE, NOT_FOLLOWED
+from ..._model.children import CUT_SHORT, NO_SOURCE, NOT_FOLLOWED
 from ..._model.records import NO_ROOM, TestRecord
 from ..._model.sizes import format_size
 from ..._verdicts.verdict import Check, Gap, OverBudget, Verdict
@@ -27,6 +27,7 @@ _CURES_BY_REASON = {
         "If not, use a `children` budget in its place"
     ),
     NO_SOURCE: "Define them at the top of a module that the workers can import",
+    CUT_SHORT: "Let it end by itself, as a pool's workers do after close() and join()",
     "the tracker": _WITH_THE_TRACKER,
 }
 _CURES: dict[Gap | None, str] = {
