@@ -95,4 +95,6 @@ def _own(test: TestRecord, since: float, start: int, children: int) -> list[Poin
     # A rise can fall between two samples. A live peak may be no rise at all, where older memory made room for it.
     if peak > (test.live_peak or 0):
         own[own.index(max(own))] = max(*own, start + peak)
+    # The same holds for the children, whose own records tell of their peak.
+    theirs[theirs.index(max(theirs))] = max(*theirs, min(children, *theirs) + (test.children_peak or 0))
     return [(time, a + b) for time, a, b in zip(times, own, theirs, strict=True)]

@@ -50,6 +50,11 @@ def test_cases_that_meet_add_up_and_are_named():
     assert max(level for _, level in run.peaks[0].timeline) == run.peak
 
 
+def test_the_childrens_peak_counts_where_no_sample_has_it():
+    run = measured(plateau("a", "gw0", 1, 3, 10, children=50, children_peak=300 * MiB))
+    assert run.peak == total(40 + 200 + 10 + 300)
+
+
 def test_cases_that_take_turns_do_not():
     run = measured(plateau("a", "gw0", 1, 2, 800), plateau("b", "gw1", 3, 4, 700))
     assert (run.peak, run.peaks[0].running) == (total(40 + 200 + 800), ("test_it.py::a", None))
