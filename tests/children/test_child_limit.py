@@ -121,6 +121,7 @@ def test_the_test_fails_with_the_childs_line(result, name):
     finding = result.finding("limit", subject=f"test_it.py::test_{name}")
     assert (finding["failed"], finding["site"]["line"]) == (True, result.line_of("# the hog"))
     assert "this test's children took" in finding["message"]
+    assert finding["remedy"] == "Share or shrink the inputs."
 
 
 def test_a_child_that_is_not_followed_counts_too(result):

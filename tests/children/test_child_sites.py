@@ -253,6 +253,7 @@ def test_the_children_budget_names_the_line_and_the_child(result):
     finding = result.finding("budget", budget="children")
     assert finding["site"]["line"] == result.line_of("# the work")
     assert "each at its own peak: child 1 (40 MiB)" in finding["message"]
+    assert finding["remedy"].endswith("Or allow for it in the budget.")
 
 
 def test_pages_copied_by_reference_counts_are_named(result):

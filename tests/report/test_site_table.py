@@ -30,7 +30,7 @@ def test_what_lies_beneath_each_large_site():
         "    - 4 × 128 MiB (8 bytes × shape)  in numpy.cov",
         "  compute     301 MiB  30%  t.py:7  model(x)",
         "    - 200 MiB  in GPT2MLP.forward > at::native::gelu (libtorch_cpu.so)",
-        "    - 100 MiB: 1 × 400 MiB  in libdev.so",
+        "    - 100 MiB out of 1 × 400 MiB  in libdev.so",
         "  input       187 MiB  19%  t.py:5  load()  (approximate)",
     ]
 

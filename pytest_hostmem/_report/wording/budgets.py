@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ..._model.budgets import BUDGETS, DRIVER, Unit
 from ..._model.children import CUT_SHORT, NO_SOURCE, NOT_FOLLOWED
+from ..._model.place import Site
 from ..._model.records import NO_ROOM, TestRecord
 from ..._model.sizes import format_size
 from ..._verdicts.verdict import Check, Gap, OverBudget, Verdict
@@ -49,6 +50,12 @@ def over_budget(verdict: Verdict, evidence: OverBudget) -> Words:
     return _WORDINGS.get(BUDGETS[key].figure or key, _figure_alone)(evidence)
 
 
+def _or_allow_for_it(words: Words, sites: Sequence[Site]) -> Words:
+    """Inputs and the computation can be what the test needs, so the fault may be the budget's."""
+    may_be_needed = words.remedy and sites and sites[0].category in ("input", "compute")
+    return Words(words.lines, f"{words.remedy} Or allow for it in the budget.") if may_be_needed else words
+
+
 def peak_words(test: TestRecord, headline: str, model: int | None = None) -> Words:
     peak = test.peak or 0
     totals: Counter[str] = Counter()
@@ -71,11 +78,11 @@ def _peak(evidence: OverBudget) -> Words:
     test, check = evidence.test, evidence.check
     peak = f"host peak {format_size(test.peak or 0)}"
     if check.key != "expected":
-        return peak_words(test, f"{peak}, {over(check)}")
+        return _or_allow_for_it(peak_words(test, f"{peak}, {over(check)}"), test.sites)
     expected = round(test.budgets["expected"])
     ratio = f"{(test.peak or 0) / expected:.1f}x" if expected else "over"
     headline = f"{peak}, {ratio} the expected {format_size(expected)} (allowed: {format_size(check.limit)})"
-    return peak_words(test, headline, expected)
+    return _or_allow_for_it(peak_words(test, headline, expected), test.sites)
 
 
 def _category(evidence: OverBudget) -> Words:
@@ -88,7 +95,7 @@ def _category(evidence: OverBudget) -> Words:
 
 def _children(evidence: OverBudget) -> Words:
     headline = f"child processes held {format_size(evidence.check.figure or 0)}, {over(evidence.check)}"
-    return children_words(evidence.test, headline)
+    return _or_allow_for_it(children_words(evidence.test, headline), evidence.test.child_sites or ())
 
 
 def _figure_alone(evidence: OverBudget) -> Words:

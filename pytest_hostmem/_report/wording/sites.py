@@ -45,14 +45,10 @@ FRAGMENTATION_REMEDY = (
     "Small blocks that live on lie between large ones that were freed, so the heap cannot reuse or return the holes. "
     "Write results into one preallocated array, or set MALLOC_MMAP_THRESHOLD_=131072."
 )
-_FEWER_HEAPS = (
-    "malloc keeps the small blocks that were freed. "
-    "If threads made them, set MALLOC_ARENA_MAX=1; or allow for them."
-)
-IN_PIECES = "Work in pieces or in place (out=...), or allow for this step."
+_FEWER_HEAPS = "malloc keeps the small blocks that were freed. If threads made them, set MALLOC_ARENA_MAX=1."
+IN_PIECES = "Work in pieces or in place (out=...)."
 _LESS_FOR_THE_CALL = (
-    "The library's own code takes the memory. "
-    "Give this call less data or one piece at a time, or allow for it."
+    "The library's own code takes the memory. Give this call less data or one piece at a time."
 )
 _FEWER_OBJECTS = (
     "It is many small objects. Make and use them one at a time, or keep their values in one array."
@@ -60,7 +56,7 @@ _FEWER_OBJECTS = (
 _ADVICE = {
     "readback": "Read back one piece at a time, and drop each piece once it is checked.",
     "copy": "Make the data in its final dtype and layout, or `del` the original once it is copied.",
-    "input": "Share or shrink the inputs, or allow for them.",
+    "input": "Share or shrink the inputs.",
     "allocator": FRAGMENTATION_REMEDY,
 }
 # By the record's `attribution`.
@@ -149,8 +145,10 @@ def _beneath(part: Part) -> str:
     blocks = part.blocks[:_MOST_SIZES]
     size = ", ".join(map(blocks_text, blocks))
     # Blocks are given as they were requested, and a part's bytes are what was resident.
-    if format_size(sum(each.count * each.size for each in blocks)) != format_size(part.bytes):
-        size = format_size(part.bytes) + (f": {size}" if size else "")
+    requested = sum(each.count * each.size for each in blocks)
+    if format_size(requested) != format_size(part.bytes):
+        link = " out of " if requested > part.bytes else ", including "
+        size = format_size(part.bytes) + (link + size if size else "")
     return BENEATH + size + (f"  in {' > '.join(calls)}" if calls else "")
 
 
