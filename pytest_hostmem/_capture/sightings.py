@@ -9,6 +9,7 @@ from .._host.children import Activity, uses_a_card
 from .._model.children import CardLevels, CardUse, ChildBlocks, ChildEvidence, ChildLog, Height, ProcessMemory
 from .._peaks.live_set import live_by_stack
 from .child_steps import ChildSteps
+from .child_unfollowed import UnfollowedPeak
 
 _MOST_REMEMBERED = 1024  # processes
 
@@ -31,8 +32,7 @@ class Sightings:
         self._largest_dropped = 0
         self.starting: Set[int] = frozenset()  # started while it was paused, and perhaps not ready since
         self._unfollowed = 0
-        self._followed: set[int] = set()  # as far as they have been asked, or have left a record
-        self._most_gains: Mapping[int, int] = {}  # by pid, at the poll where the others had gained the most
+        self._unfollowed_peak = UnfollowedPeak(self.is_followed)
         self._steps = ChildSteps()
         self._at_steps: dict[int, ChildBlocks] = {}
 
@@ -82,20 +82,12 @@ class Sightings:
         self._most_locked = max(self._most_locked, sum(share.locked for share in shares.values()))
         if is_careful:
             self._on_a_card = self._on_a_card.union(filter(uses_a_card, shares.keys() - self._on_a_card))
-            self._note_gains({pid: self._gain(pid, share) for pid, share in shares.items()})
+            gains = {pid: self._gain(pid, share) for pid, share in shares.items()}
+            self._unfollowed_peak.note(gains, {pid for pid in shares if not heights[pid].held_at}, time)
 
     def _gain(self, pid: int, share: ProcessMemory) -> int:
         before = self._first.get(pid, share).proportional if pid in self.older else 0
         return max(share.proportional - before, 0)
-
-    def _note_gains(self, gains: Mapping[int, int]) -> None:
-        """Python is followed only once it is up, so a child that is not is asked again at each new height."""
-        if self._of_the_unfollowed(gains) > self._of_the_unfollowed(self._most_gains):
-            self._followed.update([pid for pid in gains.keys() - self._followed if self.is_followed(pid)])
-            self._most_gains = max(self._most_gains, gains, key=self._of_the_unfollowed)
-
-    def _of_the_unfollowed(self, gains: Mapping[int, int]) -> int:
-        return sum(gain for pid, gain in gains.items() if pid not in self._followed)
 
     def note_step(self, step: int, activity: Activity) -> int:
         """Returns the children's level after that step."""
@@ -120,10 +112,11 @@ class Sightings:
         if self._following:
             logs, dropped = self._following.take(running, self._at_peak.keys())
             self._logs += logs
-            self._followed.update([log.pid for log in logs])
+            self._unfollowed_peak.note_records(logs)
             self._largest_dropped = max(self._largest_dropped, dropped)
             self._note_cards(self._following.cards(running))
-        gains = {pid: self._gain(pid, shares[pid]) for pid in running - self.starting - self._followed}
+        others = running - self.starting - {log.pid for log in self._logs}
+        gains = {pid: self._gain(pid, shares[pid]) for pid in others}
         self._unfollowed = sum(gain for pid, gain in gains.items() if gain and not self.is_followed(pid))
         return logs
 
@@ -171,6 +164,6 @@ class Sightings:
             self._largest_dropped,
             following.count_oom_kills() if following else 0,
             self._unfollowed,
-            self._of_the_unfollowed(self._most_gains) if is_following else self._highest,
+            self._unfollowed_peak.bytes if is_following else self._highest,
             self._at_steps,
         )

@@ -200,7 +200,7 @@ class Children:
             with contextlib.suppress(OSError):
                 _kill(pid, signal.SIGKILL)
         deadline = system.now() + _PATIENCE
-        while any(map(_has_memory, doomed)) and system.now() < deadline:
+        while any(map(has_memory, doomed)) and system.now() < deadline:
             _sleep(0.002)
 
     def wait_until_still(self, pids: Container[int]) -> None:
@@ -279,7 +279,7 @@ def _share(pid: int | str) -> ProcessMemory:
     )
 
 
-def _has_memory(pid: int) -> bool:
+def has_memory(pid: int) -> bool:
     try:
         return not procfs.read_bytes(f"/proc/{pid}/statm").startswith(b"0 ")
     except OSError:

@@ -114,10 +114,12 @@ SUITE = """
             os.system("sleep 0.1")
         pytest.fail("the records of ended children pile up")
 
-    def hold_a_copy(size, **options):
+    EXEC = "import os, sys, time; time.sleep(0.2); os.execve(sys.executable, sys.argv[1:], {})"
+
+    def hold_a_copy(size, *launcher, **options):
         source = f"import sys; data = bytearray({size} << 20).copy(); print(flush=True); sys.stdin.read()"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen([sys.executable, "-c", source], **pipes, **options) as process:
+        with subprocess.Popen([*launcher, sys.executable, "-c", source], **pipes, **options) as process:
             process.stdout.readline()
             time.sleep(1)
 
@@ -127,9 +129,15 @@ SUITE = """
         hold_a_copy(size, env={})
         run(work, 200)  # so the children's peak is all explained
 
+    @pytest.mark.hostmem(copy="32 MiB")
+    def test_followed_until_exec():
+        hold_a_copy(64, sys.executable, "-c", EXEC)
+
     @pytest.mark.hostmem(copy=0)
-    def test_small_program():
-        subprocess.run(["sleep", "0.2"])
+    def test_small_programs():
+        source = "import time; time.sleep(0.5)"
+        processes = [subprocess.Popen([sys.executable, "-S", "-c", source]) for _ in range(4)]
+        assert not any([process.wait() for process in processes])
 
     @pytest.mark.hostmem(copy=0)
     def test_followed_from_their_start():
@@ -222,14 +230,15 @@ def test_a_budget_that_the_test_and_its_child_may_break_together_does_not_hold(r
     assert "break the budget together" in bounds["categories"]
 
 
-def test_a_category_is_not_measured_if_a_child_that_is_not_followed_could_break_it(result):
-    finding = result.finding("budget", subject="test_it.py::test_not_followed[64]")
+@pytest.mark.parametrize("name", ["not_followed[64]", "followed_until_exec"])
+def test_a_category_is_not_measured_if_a_child_that_is_not_followed_could_break_it(result, name):
+    finding = result.finding("budget", subject=f"test_it.py::test_{name}")
     assert "not followed took enough to break it" in finding["message"]
     assert (finding["failed"], "pass them the environment" in finding["remedy"]) == (True, True)
 
 
 @pytest.mark.parametrize(
-    "name", ["not_followed[1]", "small_program", "followed_from_their_start", "reference_counts"]
+    "name", ["not_followed[1]", "small_programs", "followed_from_their_start", "reference_counts"]
 )
 def test_a_category_is_measured_beside_small_or_followed_children(result, name):
     assert result.test(f"test_{name}")["outcome"] == "passed", result.out
