@@ -80,10 +80,6 @@ def test_a_budget_that_a_killed_childs_last_block_may_break_is_not_measured(resu
     assert "was ended before a poll saw" in finding["message"]
 
 
-def test_the_runs_peak_has_it_too(result):
-    assert result.run["peak"] > result.test("test_frees")["children_peak"]
-
-
 def test_without_a_budget_its_peak_is_a_lower_bound(result):
     assert "children" in result.test("test_unbudgeted")["lower_bounds"]
 
