@@ -6,9 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 IMPORT_FUNCTION = "_find_and_load"
-PICKLED_FILE = (
-    "<dynamic-code>"  # what cloudpickle puts in place of the file of a function that it sends by value
-)
+PICKLED_FILE = "<dynamic-code>"  # cloudpickle's name for the file of a function that it sends by value
 
 
 class Frame(NamedTuple):

@@ -69,7 +69,9 @@ class Attempt:
                 self.exhaustion = self.exhaustion or exhaustion_of(call.excinfo.value)
             # A wide fixture's traceback is shown again for later tests, but must not hold us over the limit.
             if report.when == "call" or (self.watch and self.watch.interrupted):
-                self.tracebacks += filter(None, [call.excinfo.value.__traceback__])
+                # pytest raises its own exception for unittest's SkipTest, which has the test's frames.
+                errors = (call.excinfo.value, call.excinfo.value.__context__)
+                self.tracebacks += filter(None, (each.__traceback__ for each in errors if each is not None))
         if self.outcome in ("failed", "error") or is_strict_xpass(report):
             return
         if report.failed:

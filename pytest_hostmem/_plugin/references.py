@@ -7,6 +7,7 @@ import contextlib
 import gc
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType, FunctionType, TracebackType
 from typing import Any
@@ -28,7 +29,7 @@ _MOST_KEEPERS = 2048  # the most tests that left something whose instances and n
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-def drop_frames(tracebacks: list[TracebackType]) -> None:
+def drop_frames(tracebacks: list[TracebackType], spared: TracebackType | None = None) -> None:
     """Lets go of a failed test's locals now. pytest would do so in the middle of the next test, hiding its peak.
 
     The frames sit in reference cycles, and emptying them is far cheaper than a full collection.
@@ -38,11 +39,13 @@ def drop_frames(tracebacks: list[TracebackType]) -> None:
         return  # someone may want pdb.pm()
     for name in ("last_type", "last_value", "last_traceback", "last_exc"):
         vars(sys).pop(name, None)
+    needed = {id(frame) for frame, _ in traceback.walk_tb(spared)}
     while tracebacks:
         entry: TracebackType | None = tracebacks.pop()
         while entry is not None:
             frame, entry = entry.tb_frame, entry.tb_next
-            if not frame.f_code.co_flags & _SUSPENDABLE:  # clearing one of these would close it
+            # Clearing a generator's frame would close it.
+            if not (frame.f_code.co_flags & _SUSPENDABLE or id(frame) in needed):
                 with contextlib.suppress(RuntimeError):  # still running
                     frame.clear()
                     len(frame.f_locals)  # before Python 3.13 this is a copy, which reading refreshes

@@ -213,6 +213,8 @@ class Runner:
             return (yield)
         if call.when == "call" and len(item.own_markers) > len(attempt.markers):
             self._read_markers_of_the_body(attempt)
+        if call.when == "call" and call.excinfo is not None and attempt.tracebacks:
+            self._drop_earlier_subtests(attempt, call.excinfo)
         if call.excinfo is not None and not call.excinfo.errisinstance(pytest.skip.Exception):
             self._guard.pause()  # formatting a traceback is pytest's memory, not the test's
         report = yield
@@ -231,6 +233,13 @@ class Runner:
         elif call.excinfo is not None:
             self._guard.resume()
         return report
+
+    def _drop_earlier_subtests(self, attempt: Attempt, latest: pytest.ExceptionInfo[BaseException]) -> None:
+        """pytest has reported them. Their frames would otherwise pile up here until the test ends."""
+        if self._settings.measuring.settle:
+            with self._guard.step():
+                drop_frames(attempt.tracebacks, spared=latest.value.__traceback__)
+        attempt.tracebacks.clear()
 
     def _conclude(self, attempt: Attempt, excinfo: object) -> None:
         """`excinfo`: of the teardown, if that raised."""

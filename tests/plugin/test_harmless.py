@@ -109,6 +109,25 @@ def test_benchmarks_hypothesis_async_and_timeouts(suite):
 
 
 @pytest.mark.skipif(pytest.version_tuple < (9,), reason="the subtests fixture came with pytest 9")
+def test_the_locals_of_skipped_subtests_do_not_pile_up(suite):
+    suite.write("""
+        import weakref
+
+        def test_it(subtests):
+            made = []
+            def check():
+                made.append(weakref.ref(data := np.ones(2 * MiB, np.uint8)))
+                pytest.skip("not supported")
+            for n in range(30):
+                with subtests.test(n=n):
+                    check()
+            assert sum(each() is not None for each in made) <= 1
+    """)
+    result = suite.measure("--hostmem-strict")
+    assert (result.code, result.findings()) == (0, []), result.out
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="the subtests fixture came with pytest 9")
 def test_subtests_under_a_budget(suite):
     suite.write("""
         pytestmark = pytest.mark.hostmem(peak="16 MiB")

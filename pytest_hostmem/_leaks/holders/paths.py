@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import gc
 import itertools
 import operator
@@ -146,6 +147,8 @@ def _step(parent: Any, child: object, path: list[object]) -> Step:
         return Step(" (a key)", Edge(Via.KEY)) if is_a(parent, dict) else member("a member")
     if code := code_of(parent):
         return Step(f" (a local of {code.co_name})")
+    if is_named(parent, "torch.Tensor") and type(child) is collections.OrderedDict:
+        return member("its hooks")
     if is_named(parent, "numpy.ndarray"):
         return member("an element") if has_objects(parent) else Step()
     is_hidden = reader_for(type(parent)) is None and _position(gc.get_referents(parent), child) is None
