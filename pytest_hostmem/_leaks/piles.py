@@ -17,7 +17,6 @@ from .thresholds import (
     FEWEST_EPOCHS,
     FEWEST_SLICES,
     LARGE_POOL,
-    MOST_OF_IT,
     PACED_BY_OBJECTS,
     WORTH_SAYING_IN_A_TEST,
 )
@@ -49,7 +48,7 @@ class Top(NamedTuple):
 
     bytes: int
     is_bounded: bool  # old blocks died as new ones came
-    falls_in: int | None = None  # the slice in which more of it had gone than a turn's temporaries
+    falls_in: int | None = None  # the slice in which it began to go, apart from temporaries
     is_renewed: bool = False  # each turn copies all of it, and adds some
 
 
@@ -64,10 +63,9 @@ def top_of(history: History) -> Top | None:
     top = max(piled, key=lambda now: sum(levels[now]))
     highest = sum(levels[top])
     end = next((now for now, alive in levels.items() if now > top and 2 * sum(alive) < highest), None)
-    falls_in = next(
-        (now for now, alive in levels.items() if now > top and sum(alive) < MOST_OF_IT * highest), None
-    )
-    return Top(highest, lets_go(_while_it_rose(history, end)), falls_in)
+    births = sorted(history.born)
+    falls = (when for when, born, _ in history.deaths if when > top and not _is_temporary(births, born, when))
+    return Top(highest, lets_go(_while_it_rose(history, end)), min(falls, default=None))
 
 
 def _levels(history: History) -> Iterator[tuple[int, list[int]]]:
@@ -101,12 +99,16 @@ def _while_it_rose(history: History, end: int | None) -> History:
     for when, born, size in history.deaths:
         if when >= births[-1]:
             continue
-        if bisect.bisect_left(births, when) - bisect.bisect_left(births, born) < FEWEST_EPOCHS:
+        if _is_temporary(births, born, when):
             rising.born[born] -= size
         else:
             rising.deaths.append((when, born, size))
     rising.born = {each: size for each, size in rising.born.items() if size > 0}
     return rising
+
+
+def _is_temporary(births: list[int], born: int, died: int) -> bool:
+    return bisect.bisect_left(births, died) - bisect.bisect_left(births, born) < FEWEST_EPOCHS
 
 
 def is_paced(garbage: float, objects: float) -> bool:

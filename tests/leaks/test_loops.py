@@ -548,6 +548,20 @@ def test_graphs_are_found_and_activations_are_not(suite):
     ) | dict.fromkeys(["test_sum_of_losses", "test_mapped_losses"], "local <unfinished result>.grad_fn")
 
 
+def test_the_tests_own_local_is_named_when_another_thread_looks(suite):
+    suite.write("""
+        import threading
+
+        def test_views():
+            heads = []
+            views = (np.ones(MiB, np.uint8)[:4] for _ in range(40))
+            thread = threading.Thread(target=heads.extend, args=[views])
+            thread.start()
+            thread.join()
+    """)
+    assert suite.measure().finding("accumulation")["holder"].startswith("local heads[")
+
+
 def test_a_loop_in_a_modules_init_can_leak(suite):
     pytest.importorskip("torch")
     suite.write("""

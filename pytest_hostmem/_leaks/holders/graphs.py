@@ -91,8 +91,8 @@ def is_a_backward_pass(file: str, function: str) -> bool:
 
 
 def is_a_backward_pass_running() -> bool:
-    """One on another thread could free a graph's saved tensors while they are read."""
-    return any(is_a_backward_pass(*row[:2]) for _, row in core.locals_of_threads())
+    """Whether another thread is in one. It could free a graph's saved tensors while they are read."""
+    return "torch" in sys.modules and any(is_a_backward_pass(*row[:2]) for _, row in core.locals_of_threads())
 
 
 def nodes_of(top: object) -> list[object] | None:

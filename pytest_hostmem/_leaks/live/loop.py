@@ -11,6 +11,7 @@ from ..._model.accumulation import StepLevel
 from ..._model.allocations import Block
 from ..._model.holder import Holder
 from ..._native import core
+from ..holders.graphs import is_a_backward_pass_running
 from ..holders.naming import Found
 from ..holders.owners import USER
 from ..holders.python_nodes import contexts_with
@@ -88,7 +89,11 @@ class Loop:
     def _cut(self, *, is_exact: bool = False) -> None:
         if system.is_collector_off():
             self._uncollected.add(self.slices.now)
+        ending, was_in_backward = self.slices.now, is_a_backward_pass_running()
         self.slices.cut(is_exact=is_exact)
+        # Any thread can cut a slice while another is in a backward pass, which may also begin or end meanwhile.
+        if was_in_backward or is_a_backward_pass_running():
+            self._in_backward.add(ending)
         for contexts in self._contexts.values():
             contexts.check()
 

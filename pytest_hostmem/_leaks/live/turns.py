@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import sys
+import threading
 import types
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -93,10 +94,17 @@ def _users_frames(ownership: Ownership) -> list[types.FrameType]:
 
 
 def users_locals(ownership: Ownership) -> list[tuple[Edge, object]]:
-    """The locals of the user's frames as roots for a search, the outermost frame's first."""
+    """The locals of the user's frames as roots for a search, the outermost frame's first.
+
+    Any thread can be the one that looks, so those of the main thread are always among them.
+    """
+    main = threading.main_thread().ident
+    of_main = [
+        row for thread, row in core.locals_of_threads() if thread == main and ownership.is_users(row[0])
+    ]
     return [
         (Edge(Via.LOCAL, name), value)
-        for _, _, name, own in reversed(core.own_locals(_users_frames(ownership)))
+        for _, _, name, own in reversed(core.own_locals(_users_frames(ownership)) + of_main)
         if name.isidentifier()
         for value in _contents(own)
     ]
