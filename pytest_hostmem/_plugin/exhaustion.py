@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import traceback
 from typing import NamedTuple
 
@@ -19,10 +20,12 @@ _MOST_FRAMES = 5
 _SIGNS = (
     ("MemoryError", "", "host"),
     ("RuntimeError", "DefaultCPUAllocator", "host"),  # torch's
+    ("RuntimeError", "Caught MemoryError in", "host"),  # NumPy's, as a DataLoader passes it on
     ("OutOfMemoryError", "", "gpu"),  # torch's
     ("RuntimeError", "CUDA error: out of memory", "gpu"),
     ("RuntimeError", "RESOURCE_EXHAUSTED: Out of memory while trying to allocate", "gpu"),  # JAX's
 )
+_FRAME_AS_TEXT = re.compile(r'^  File "(.+)", line (\d+), in ', re.MULTILINE)
 
 
 class Exhaustion(NamedTuple):
@@ -40,12 +43,32 @@ def message_of(error: BaseException) -> str:
     return next((each for each in BaseException.__dict__["args"].__get__(error) if type(each) is str), "")
 
 
+def with_causes(error: BaseException) -> list[BaseException]:
+    """The error and those that it was raised from. One that was merely being handled may have been dealt with."""
+    chain: dict[int, BaseException] = {}
+    cause: BaseException | None = error
+    while cause is not None and id(cause) not in chain:
+        chain[id(cause)] = cause
+        cause = BaseException.__dict__["__cause__"].__get__(cause)
+    return list(chain.values())
+
+
 def exhaustion_of(error: BaseException) -> Exhaustion | None:
+    chain = with_causes(error)
+    if (memory := next(filter(None, map(_memory_of, chain)), None)) is None:
+        return None
+    return Exhaustion(memory, [line for each in chain for line in _lines_of(each)][::-1])
+
+
+def _memory_of(error: BaseException) -> str | None:
     names = [each.__name__ for each in type(error).__mro__]
     text = message_of(error)
     # CuPy's OutOfMemoryError is a MemoryError too, so the nearest class decides.
     signs = (memory for own in names for name, words, memory in _SIGNS if name == own and words in text)
-    if (memory := next(signs, None)) is None:
-        return None
-    frames = traceback.walk_tb(error.__traceback__)
-    return Exhaustion(memory, [(frame.f_code.co_filename, line) for frame, line in frames][::-1])
+    return next(signs, None)
+
+
+def _lines_of(error: BaseException) -> list[tuple[str, int]]:
+    """The traceback's lines, the outermost first. A child's cannot be pickled, so pools send it as a message."""
+    here = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return here + [(file, int(line)) for file, line in _FRAME_AS_TEXT.findall(message_of(error))]

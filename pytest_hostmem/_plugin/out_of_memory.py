@@ -29,7 +29,7 @@ from .._peaks.attributor import Attributor
 from .._peaks.sites import allocating
 from .._report.text import printable
 from .._report.wording.full_card import full_card_lines
-from .exhaustion import FULL_CARD, exhaustion_of, message_of
+from .exhaustion import FULL_CARD, exhaustion_of, message_of, with_causes
 
 _MOST_GROUPS = 6  # in each table
 
@@ -84,7 +84,8 @@ class OutOfMemoryReports:
                 )
 
     def _full_card(self, error: BaseException) -> FullCard:
-        device, refusal = refusal_in(message_of(error)) or (0, None)
+        refusals = (refusal_in(message_of(each)) for each in with_causes(error))
+        device, refusal = next(filter(None, refusals), (0, None))
         segments = segments_on(device) if refusal else []
         groups = self._groups(segments)
         largest = sorted(groups, key=lambda group: -group.bytes)[:_MOST_GROUPS]
@@ -152,7 +153,8 @@ def _blocks(segments: Sequence[Segment]) -> Iterator[tuple[Block, Segment | None
 
 
 def _locals(error: BaseException, ownership: Ownership) -> Iterator[Named]:
-    for frame, _ in traceback.walk_tb(error.__traceback__):
+    frames = (frame for each in with_causes(error) for frame, _ in traceback.walk_tb(each.__traceback__))
+    for frame in dict.fromkeys(frames):
         if ownership.is_users(frame.f_code.co_filename) and frame.f_locals is not frame.f_globals:
             for name, value in frame.f_locals.items():
                 if name.isidentifier():  # pytest's rewritten asserts have others

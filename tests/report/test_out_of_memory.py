@@ -47,6 +47,56 @@ def test_only_a_failure_for_want_of_memory_is_a_finding(suite):
         assert said in host["message"] and said in result.out
 
 
+def test_the_request_is_found_behind_another_error_and_in_a_child(suite):
+    suite.write("""
+        import concurrent.futures, multiprocessing
+
+        def ask():
+            np.ones(1 << 60, "u1")
+
+        def test_wrapped():
+            try:
+                ask()
+            except MemoryError as error:
+                raise RuntimeError("could not load") from error
+
+        def test_executor():
+            with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+                pool.submit(ask).result()
+
+        def test_pool():
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                pool.apply(ask)
+
+        def test_wrong_fallback():
+            try:
+                ask()
+            except MemoryError:
+                assert False
+
+        def test_its_own_cause():
+            error = RuntimeError()
+            raise error from error
+    """)
+    found = {each["subject"]: each["site"]["line"] for each in suite.measure().findings("out_of_memory")}
+    names = (f"test_it.py::test_{name}" for name in ("wrapped", "executor", "pool"))
+    assert found == dict.fromkeys(names, suite.line_of("np.ones(1 << 60"))
+
+
+def test_the_request_is_found_in_a_data_loaders_worker(suite):
+    pytest.importorskip("torch")
+    suite.write("""
+        import torch
+
+        def collate(batch):
+            np.ones(1 << 60, "u1")
+
+        def test_it():
+            list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=collate))
+    """)
+    assert suite.measure().finding("out_of_memory")["site"]["line"] == suite.line_of("np.ones(1 << 60")
+
+
 def test_it_comes_before_larger_failures_and_names_who_filled_the_gpu():
     kept = {"device": DeviceUsage(gpu_retained=900 * MiB), "holders": (holder("m.CACHE", memory="gpu"),)}
     sites = (Site("compute", 100 * MiB, "t.py", 7, "model(x)"),)
