@@ -68,6 +68,18 @@ def fixture_values(item: pytest.Item) -> dict[str, object]:
     return getattr(item, "funcargs", None) or {}
 
 
+def requested_fixtures(item: pytest.Item) -> Sequence[str]:
+    """The names of all fixtures that the test has got so far, also through `getfixturevalue`."""
+    request = getattr(item, "_request", None)
+    return list(request._fixture_defs) if request else list(fixture_values(item))
+
+
+def requesters_of(request: Any) -> Iterator[str]:
+    """The fixtures whose setup has asked for the one of this request, the nearest first."""
+    while (request := request._parent_request).fixturename:
+        yield request.fixturename
+
+
 class FixtureResult(NamedTuple):
     value: object
     has_raised: bool

@@ -23,6 +23,7 @@ from .compat import (
     fixture_result,
     fixture_values,
     instance_of,
+    requested_fixtures,
 )
 
 _MOST_KEEPERS = 2048  # the most tests that left something whose instances and nodes are kept as roots
@@ -98,7 +99,7 @@ class TestRoots:
                 values[name] = None
 
     def wide_fixtures_of(self, item: pytest.Item) -> tuple[str, ...]:
-        names = (name for name in fixture_values(item) if name in self._ever_wide)
+        names = (name for name in requested_fixtures(item) if name in self._ever_wide)
         return tuple(map(fixture_name, names))
 
     def add_keeper(self, item: pytest.Item) -> None:

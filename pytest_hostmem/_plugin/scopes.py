@@ -21,7 +21,7 @@ from .._recording.publisher import Publisher
 from .._storage.entries import Collected, Collecting
 from .attempt import Attempt
 from .cases import file_of
-from .compat import fixture_graph, fixture_name, fixture_result
+from .compat import fixture_graph, fixture_name, fixture_result, requesters_of
 from .guard import SessionMeter
 from .markers import parameters_of
 
@@ -93,9 +93,7 @@ class ScopeHooks:
         finally:
             with guard.step():
                 figures = self._end(window, fixture_name(fixturedef.argname))
-                record = _scope_record(
-                    figures, request.scope, *_who_requested(fixturedef.argname, attempt.item)
-                )
+                record = _scope_record(figures, request.scope, *_who_requested(request, attempt.item))
                 if record and (result := fixture_result(fixturedef)) and not result.has_raised:
                     self._publisher.send(record)
                     size = max(record.retained or 0, record.gpu_peak or 0, record.children)
@@ -154,7 +152,7 @@ def _parameter_roots(collected: list[Any]) -> list[tuple[Edge, object]]:
     return list(values.items())
 
 
-def _who_requested(name: str, item: pytest.Item) -> tuple[tuple[str, ...], str | None]:
+def _who_requested(request: Any, item: pytest.Item) -> tuple[tuple[str, ...], str | None]:
     """The fixtures between this one and the test, then the test; and the autouse fixture that began it, if any."""
     graph = fixture_graph(item)
     asked = {*graph.arguments, *(used for mark in item.iter_markers("usefixtures") for used in mark.args)}
@@ -163,10 +161,10 @@ def _who_requested(name: str, item: pytest.Item) -> tuple[tuple[str, ...], str |
     seen = set()
     while chains:
         chain = chains.popleft()
-        if chain[0] == name:
+        if chain[0] == request.fixturename:
             is_autouse = chain[-1] not in asked and not chain[-1].startswith("_")
             return (*chain[1:], item.nodeid), chain[-1] if is_autouse else None
         if chain[0] not in seen:
             seen.add(chain[0])
             chains.extend([needed, *chain] for needed in graph.needs.get(chain[0], ()))
-    return (item.nodeid,), None
+    return (*requesters_of(request), item.nodeid), None  # through `getfixturevalue`

@@ -63,11 +63,12 @@ def is_collection(window: Window) -> bool:
 
 def uses(window: Window, scope: ScopeRecord) -> bool:
     """Whether the window needs the scope. An autouse fixture does not count: every test gets it, needed or not."""
+    names = {scope.name, *scope.requested_by}
     if isinstance(window, ScopeRecord):
-        return not is_collection(scope) and window.name in (scope.name, *scope.requested_by)
+        return not is_collection(scope) and window.name in names
     if is_collection(scope):
         return window.nodeid.partition("::")[0] == scope.name
-    return scope.name in window.fixtures and not scope.autouse
+    return not names.isdisjoint(window.fixtures) and not scope.autouse
 
 
 def line_of(site: Site) -> Hashable:

@@ -96,6 +96,25 @@ def test_fixture_values(request, outer):
     assert compat.fixture_values(request.node) is compat.fixture_values(request.node)
 
 
+def test_requested_fixtures(request):
+    request.getfixturevalue("outer")
+    assert {"inner", "outer"} <= set(compat.requested_fixtures(request.node))
+
+
+@pytest.fixture
+def requesters(request):
+    return list(compat.requesters_of(request))
+
+
+@pytest.fixture
+def asks_late(request):
+    return request.getfixturevalue("requesters")
+
+
+def test_requesters_of(asks_late):
+    assert asks_late == ["asks_late"]
+
+
 @pytest.fixture
 def broken():
     raise KeyError

@@ -389,3 +389,26 @@ def test_the_holes_that_threads_small_blocks_leave_are_not_for_mallocs_threshold
     assert (test["sites"][0]["category"], test["sites"][0]["bytes"]) == ("allocator", about(60 * MiB))
     assert result.findings("fragmentation") == []
     assert not [each for each in result.run["savings"] if "MALLOC_MMAP" in each["remedy"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "saves"), [("table", []), ("view", []), ("tmp_path", [90])], ids=["itself", "beneath", "not"]
+)
+def test_a_fixture_that_a_test_gets_by_name_is_in_use(suite, name, saves):
+    suite.write(f"""
+        @pytest.fixture(scope="session")
+        def table():
+            return np.ones(100 * MiB, "u1")
+
+        @pytest.fixture(scope="session")
+        def view(request):
+            return request.getfixturevalue("table")[1:]
+
+        def test_first(view): pass
+
+        def test_large(request):
+            request.getfixturevalue("{name}")
+            np.ones(90 * MiB, "u1")
+    """)
+    found = [each["bytes"] for each in suite.measure().run["savings"] if "Narrow" in each["remedy"]]
+    assert found == [about(size * MiB) for size in saves]
