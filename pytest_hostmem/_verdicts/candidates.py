@@ -19,6 +19,7 @@ class Source(Enum):
     """Where a candidate's memory comes from. Of two that give back the same, the earlier is the better cure."""
 
     LEFTOVERS = auto()  # of tests: leaks, caches and garbage, also where they pile up inside one
+    CHILDRENS_LEFTOVERS = auto()  # what jobs leave in a lasting worker
     FIXTURE = auto()
     COLLECTION = auto()
     IMPORT = auto()

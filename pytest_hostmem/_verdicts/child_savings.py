@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from .._leaks.growth import Window
 from .._model.accuracy import PEAK_ACCURACY
-from .._model.place import Site
+from .._model.place import Place, Site
 from .._model.records import ScopeRecord, TestRecord
 from .candidates import Candidate, Named, Source, is_collection, line_of, uses
 from .replay import Ledger, Stage
@@ -43,16 +45,37 @@ def add_fixtures_children(ledger: Ledger, position: int, scope: Window, named: N
 
 def add_children_left(ledger: Ledger, candidate: Candidate) -> None:
     """Adds the children that tests left running. They have no cohorts."""
-    relief, running, count = candidate.reliefs[ledger], 0, 0
+    count = 0
     for position, stage in enumerate(ledger.stages):
-        if not (isinstance(stage.record, TestRecord) and (kept := stage.record.kept)):
-            continue
-        has_added_one, count = (kept.child_count or 0) > count, kept.child_count or count
-        # A test that uses the older children would start its own without them.
-        have_grown = (stage.record.children_peak or 0) >= PEAK_ACCURACY
-        if (stage.record.child_processes or kept.unfollowed or have_grown) and not has_added_one:
-            relief.add(position, position + 1, -running)
-        if change := max(kept.children, -running):
-            running += change
-            relief.add(position + 1, len(ledger.stages), change)
-            candidate.windows.append((change, stage.record))
+        test, needs_them = stage.record, False
+        if isinstance(test, TestRecord) and (kept := test.kept):
+            has_added_one, count = (kept.child_count or 0) > count, kept.child_count or count
+            # A test that uses the older children would start its own without them.
+            have_grown = (test.children_peak or 0) >= PEAK_ACCURACY
+            needs_them = bool(test.child_processes or kept.unfollowed or have_grown) and not has_added_one
+            candidate.windows += [(kept.children, test)] * (kept.children > 0)
+        candidate.reliefs[ledger].add(position, position + 1, 0 if needs_them else stage.children)
+
+
+def add_childrens_leftovers(ledger: Ledger, named: Named) -> None:
+    """Adds a candidate for each holder in which lasting children keep what the tests made them allocate."""
+    lines: dict[str, set[Place | None]] = defaultdict(set)
+    for test in ledger.tests:
+        for holder in test.child_holders:
+            lines[holder.group].add(holder.allocated_at)
+    for group, own in lines.items():
+        candidate, held = named(Source.CHILDRENS_LEFTOVERS, group), 0
+        for position, stage in enumerate(ledger.stages):
+            held = min(held, stage.children)
+            candidate.reliefs[ledger].add(position, position + 1, held)
+            if size := _gain_on(own, stage.record):
+                held += size
+                candidate.windows.append((size, stage.record))
+
+
+def _gain_on(lines: set[Place | None], test: Window) -> int:
+    """How far the children rose on these lines. New blocks that take the place of older ones raise nothing."""
+    if not (isinstance(test, TestRecord) and test.kept):
+        return 0
+    sites = (site for child in test.child_processes for site in child.kept_sites if site.place in lines)
+    return min(sum(site.bytes for site in sites), max(test.kept.children, 0))

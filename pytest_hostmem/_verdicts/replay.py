@@ -27,6 +27,7 @@ class Stage:
     rise: int  # how much higher they got
     need: int  # its own peak, which is more than the rise where older memory made room for it
     sites: Sequence[Site] = ()  # the sites that held `need`
+    children: int = 0  # the part of `start` that is in child processes which earlier tests left running
     from_heap: int = 0  # the part of `need` that free heap could serve
     trimmed: int = 0  # the free heap that we gave back after it
     heap_fall: int = 0  # how far the free heap shrank
@@ -209,21 +210,35 @@ def _without_idle_rows(windows: Iterable[Window], process: Process) -> Iterator[
         yield from (row[0], row[-1]) if alike and len(row) > 2 else row
 
 
-def _on_host(windows: Iterable[Window]) -> Iterator[Stage]:
+def _on_host(windows: Sequence[Window]) -> Iterator[Stage]:
     level, children, after_fixture = 0, 0, False
-    for window in windows:
+    for window, most in zip(windows, _most_in_children(windows), strict=True):
+        children = int(min(children, most))
         peak, stays = window.peak or 0, (window.retained or 0) + (window.warmup or 0)
         if window.host_start is not None and not (after_fixture and isinstance(window, TestRecord)):
             level = window.host_start
         if isinstance(window, ScopeRecord):
             need = max(peak + (window.warmup or 0), stays)
-            yield Stage(window, level + children, need, need, window.sites)
+            yield Stage(window, level + children, need, need, window.sites, children)
         else:
             need, rise = peak + window.peak_warmup, _rise_of(window, level, children)
-            yield Stage(window, level + children, rise, max(need, rise), window.sites)
+            yield Stage(window, level + children, rise, max(need, rise), window.sites, children)
             children = max(children + (window.kept.children if window.kept else 0), 0)
         level += stays
         after_fixture = isinstance(window, ScopeRecord) and window.scope != "collection"
+
+
+def _most_in_children(windows: Sequence[Window]) -> list[float]:
+    """The most that the children held in each test, and so as its fixtures were set up.
+
+    Only these samples show that a wide fixture's teardown has ended them.
+    """
+    found, most = [], math.inf
+    for window in reversed(windows):
+        if isinstance(window, TestRecord):
+            most = max((theirs for *_, theirs in window.timeline if theirs is not None), default=math.inf)
+        found.append(most)
+    return found[::-1]
 
 
 def _rise_of(test: TestRecord, level: int, children: int) -> int:

@@ -15,7 +15,7 @@ from .._model.place import Part, Site, activations_in, free_heap_in, is_inside_a
 from .._model.records import Run, ScopeRecord, TestRecord
 from .._model.retained import Share
 from .candidates import Candidate, Named, Source, is_collection, line_of, uses
-from .child_savings import add_children, add_children_left, add_fixtures_children
+from .child_savings import add_children, add_children_left, add_childrens_leftovers, add_fixtures_children
 from .replay import Ledger, Relief, Replay, Stage
 from .thresholds import MOST_SAVINGS, SMALLEST_SAVING
 
@@ -63,6 +63,7 @@ def _worthwhile(replay: Replay, memory: str) -> Iterator[Candidate]:
         if memory == "host":
             _add_free_heap(ledger, named(Source.FREE_HEAP, None))
             add_children_left(ledger, named(Source.CHILDREN_LEFT, None))
+            add_childrens_leftovers(ledger, named)
             _add_output(ledger, named(Source.OUTPUT, None))
     for candidate in candidates.values():
         # Any test needs less with less data, so that is worth saying only of data that is large by itself.

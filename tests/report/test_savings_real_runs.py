@@ -412,3 +412,41 @@ def test_a_fixture_that_a_test_gets_by_name_is_in_use(suite, name, saves):
     """)
     found = [each["bytes"] for each in suite.measure().run["savings"] if "Narrow" in each["remedy"]]
     assert found == [about(size * MiB) for size in saves]
+
+
+WORKER = """
+    import concurrent.futures, multiprocessing
+    KEPT = []
+
+    def job():
+        KEPT.append(np.ones(36 * MiB, "u1"))  # here
+        if "CURED" in os.environ:
+            KEPT.clear()
+        time.sleep(0.1)
+
+    @pytest.fixture(scope="class")
+    def pool():
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            yield pool
+
+    class TestJobs:
+        @pytest.mark.parametrize("n", range(8))
+        def test_job(self, pool, n):
+            pool.submit(job).result()
+"""
+
+
+def test_a_leak_in_a_lasting_worker_is_a_saving(suite):
+    suite.write(WORKER)
+    result = suite.measure()
+    saving = result.run["savings"][0]
+    assert (saving["site"]["line"], "test_it.KEPT" in saving["remedy"]) == (suite.line_of("# here"), True)
+    assert saving["bytes"] == about(result.run["peak"] - suite.measure(env={"CURED": "1"}).run["peak"])
+
+
+def test_workers_that_a_fixture_has_ended_are_not_in_a_later_peak(suite):
+    suite.write(WORKER + "\n    def test_large(): np.ones(500 * MiB, 'u1')")
+    run = suite.measure().run
+    assert [(each["subject"], each["peak"]) for each in run["savings"]] == [
+        ("test_it.py::test_large", about(run["peak"]))
+    ]

@@ -15,7 +15,6 @@ from ..._model.sizes import format_size
 from ..._verdicts.accumulation import diagnosis_of
 from ..._verdicts.candidates import Candidate, Source
 from ..._verdicts.diagnosis import cycle_name, diagnose, diagnose_records, located
-from ..._verdicts.lasting_children import has_lasting_children
 from ..._verdicts.savings import has_parameters, module_of
 from ..._verdicts.sweeps import WHOLE_RUN, subject_of
 from ..._verdicts.thresholds import SMALLEST_SAVING
@@ -157,16 +156,17 @@ def _import(candidate: Candidate) -> _Told:
     )
 
 
+def _childrens_leftovers(candidate: Candidate) -> _Told:
+    found = diagnose_records(tests := _tests(candidate), "children")
+    message = f"what {_who_leaves(tests)} in child processes"
+    message += f", in {found.holders[0].group}" if found.holders else ""
+    return _Told(_subject(candidate), found.site, message, _cure_for_growth(found, None, "children"))
+
+
 def _children_left(candidate: Candidate) -> _Told:
-    tests = [each for each in _tests(candidate) if each.kept and each.kept.children > 0]
-    largest = candidate.largest
+    tests, largest = _tests(candidate), candidate.largest
     assert isinstance(largest, TestRecord)
     found = diagnose_records([each for each in tests if each.sweep == largest.sweep], "children")
-    if found.holders and has_lasting_children(tests):
-        message = f"what {_who_leaves(tests)} in child processes, in {found.holders[0].group}"
-        return _Told(
-            _subject(candidate), found.site, message, _cure_for_growth(found, None, "children"), at_most=True
-        )
     site = found.stored_at or found.site  # the line that starts them, if that is known
     message = f"child processes that {_who_leaves(tests)} running"
     remedy = "End them with each such test: shut down the pool or the executor, or join each process."
@@ -254,6 +254,7 @@ def _cure_for_line(site: Site, candidate: Candidate) -> str:
 
 _WORDINGS: dict[Source, Callable[[Candidate], _Told]] = {
     Source.LEFTOVERS: _leftovers,
+    Source.CHILDRENS_LEFTOVERS: _childrens_leftovers,
     Source.FIXTURE: _fixture,
     Source.COLLECTION: _collection,
     Source.IMPORT: _import,
