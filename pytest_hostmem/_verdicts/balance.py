@@ -11,8 +11,9 @@ from .._leaks.growth import Evidence
 from .._leaks.history import Process
 from .._leaks.retained import holders_of, origins_of
 from .._model.balance import Balance, Holding
+from .._model.edges import Via
 from .._model.kinds import Cause
-from .._model.lifetimes import Cohort, Death
+from .._model.lifetimes import AllocationSite, Cohort, Death
 from .._model.place import NativeFunction, native_function
 from .._model.records import Run, ScopeRecord, TestRecord
 from .._model.retained import Share
@@ -69,11 +70,13 @@ def _balance(
     replaced = {each.epoch for each in setups} - set({each.name: each.epoch for each in setups}.values())
 
     def is_before_the_end(death: Death) -> bool:
-        """Whether the death counts. Those from the last test's teardown do not, since that ends every wide fixture.
+        """Whether the death counts. The last test's teardown ends every wide fixture, so theirs do not count then.
 
         That test's setup may have ended an earlier value of a fixture, which does count.
         """
-        return death.died_in <= last.epoch or death.died_in == death.born_in or death.born_in in replaced
+        if death.died_in <= last.epoch or death.died_in == death.born_in or death.born_in in replaced:
+            return True
+        return not _is_a_fixtures(process.sites[death.site], windows.get(death.born_in & ~1))
 
     def counts(each: Cohort | Death) -> bool:
         return process.sites[each.site].memory == "host" and each.born_in not in cut_off
@@ -114,6 +117,13 @@ def _balance(
     )
     remainder = rise + freed - warmup - sum(each.bytes for each in holdings)
     return Balance(first.worker, rise, tuple(holdings), warmup, freed, remainder)
+
+
+def _is_a_fixtures(site: AllocationSite, born_in: Window | None) -> bool:
+    """Whether a fixture's value holds the memory or, where no holder is known, a fixture's setup made it."""
+    if not site.holders:
+        return isinstance(born_in, ScopeRecord)
+    return any(holder.root.via == Via.FIXTURE for holder in site.holders)
 
 
 def _add(owners: dict[_Owner, _Held], process: Process, cohort: Cohort, size: int, window: Window) -> None:

@@ -6,6 +6,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from .._leaks.warmup import IMPORTS
@@ -22,6 +23,27 @@ Cases = Sequence[TestRecord]
 
 
 def blow_ups(cases: Cases) -> list[Verdict]:
+    """The outliers by their own peaks, or else with their children's, unless a budget speaks for those."""
+    found = _blow_ups(cases)
+    if found or not any(case.child_sites for case in cases) or any("children" in c.budgets for c in cases):
+        return found
+    return [replace(each, memory="children") for each in _blow_ups(list(map(_with_its_children, cases)))]
+
+
+def _with_its_children(case: TestRecord) -> TestRecord:
+    """The case as if it had run its children's lines itself, as a sibling may. Starting a process is no blow-up."""
+    sites = [site for site in case.child_sites or () if site.place]
+    size = sum(site.bytes for site in sites)
+    return replace(
+        case,
+        peak=(case.peak or 0) + size,
+        live_peak=None if case.live_peak is None else case.live_peak + size,
+        retained=(case.retained or 0) + (max(min(case.kept.children, size), 0) if case.kept else 0),
+        sites=tuple(sorted([*case.sites, *sites], key=lambda site: -site.bytes)),
+    )
+
+
+def _blow_ups(cases: Cases) -> list[Verdict]:
     """The outliers among all cases, and among those of one size. Each operation is reported once, at its largest."""
     if all((case.peak or 0) < OUTLIER_BYTES for case in cases):
         return []

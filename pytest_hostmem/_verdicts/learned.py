@@ -41,6 +41,7 @@ def _as_on_gpu(case: TestRecord) -> TestRecord:
         peak=case.gpu_peak,
         live_peak=(case.device and case.device.gpu_live_peak) or case.gpu_peak,
         sites=case.gpu_sites or (),
+        child_sites=None,
         expected=None,
         kept=None,
         lower_bound=None,

@@ -158,7 +158,8 @@ class Ratchet:
         pairs = self._pairs.get(group, [])
         if isinstance(verdict.evidence, Outlier):
             changes = self._baseline.changes(verdict.evidence.test)
-            return any(change.figure == "peak" and change.verdict != "regressed" for change in changes)
+            figure = "peak" if verdict.memory == "host" else f"{verdict.memory}_peak"
+            return any(change.figure == figure and change.verdict != "regressed" for change in changes)
         if isinstance(verdict.evidence, PiledUp):
             alike = self._with_the_same_cause(group, verdict.evidence)
             return any(pair.saved for pair, _ in alike) and not any(

@@ -5,6 +5,7 @@ from harness import MiB
 from records import case, judged
 
 from pytest_hostmem._model.place import Site
+from pytest_hostmem._model.records import Kept
 
 OPERATIONS = ["sum", "mean", "min", "max", "prod"]
 
@@ -71,6 +72,42 @@ def test_an_operation_is_told_once_at_its_largest_size():
 )
 def test_what_is_explained_is_no_blow_up(large):
     assert outliers(*usual(rows=100), large) == []
+
+
+def in_a_child(name, *sites, **fields):
+    peak = sum(site.bytes for site in sites)
+    return case(f"t[{name}]", 0, params={"op": name}, children_peak=peak, child_sites=sites, **fields)
+
+
+def test_only_what_the_siblings_do_nowhere_is_a_blow_up_in_a_child():
+    work, imports = Site("compute", 200 * MiB, "t.py", 5), Site("imports", 200 * MiB)
+    assert outliers(*usual(), in_a_child("pool", work)) == ["pool"]
+    assert outliers(*usual(200), in_a_child("pool", work)) == []
+    assert outliers(*usual(), in_a_child("pool", imports)) == []
+    assert outliers(*usual(), in_a_child("pool", work, kept=Kept(children=work.bytes))) == []
+    assert outliers(*usual(), in_a_child("pool", work, budgets={"children": 300 * MiB})) == []
+
+
+def test_one_in_a_child_names_its_line_and_a_baseline_accepts_it(suite):
+    suite.write("""
+        import multiprocessing
+
+        def job(copies):
+            x = np.ones(2 * MiB, "u1")
+            table = np.multiply.outer(np.ones(copies, "u1"), x)
+            time.sleep(0.1)
+
+        @pytest.mark.parametrize("op", ["sum", "mean", "min", "std", "max", "prod"])
+        def test_it(op):
+            child = multiprocessing.get_context("fork").Process(target=job, args=(60 if op == "std" else 1,))
+            child.start()
+            child.join()
+    """)
+    finding = suite.measure("--hostmem-strict").finding("outlier", subject="test_it.py::test_it[std]")
+    assert (finding["memory"], finding["failed"]) == ("children", True)
+    assert finding["site"]["line"] == suite.line_of("np.multiply.outer")
+    (suite.path / "run.json").rename(suite.path / "before.json")
+    assert suite.measure("--hostmem-strict", "--hostmem-baseline=before.json").code == 0
 
 
 def test_a_real_one_names_the_function_behind_the_wrapper(suite):

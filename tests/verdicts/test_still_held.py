@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from harness import MiB
+from harness import MiB, mib
 from records import holder, judged, keeper, leak
 
 from pytest_hostmem._leaks.growth import Evidence
@@ -108,3 +108,29 @@ def test_the_summary_still_fits_one_screen():
     lines = summary(judged(*in_turn(*tests)))
     assert len(lines) <= 22
     assert any("held  at the end" in line for line in lines)
+
+
+def test_what_the_last_class_deletes_in_its_teardown_is_not_held(suite):
+    suite.write("""
+        @pytest.fixture(scope="session")
+        def log():
+            return []
+
+        class TestIt:
+            @classmethod
+            def setup_class(cls):
+                cls.table = np.ones(40 * MiB, "u1")
+
+            @classmethod
+            def teardown_class(cls):
+                del cls.table, cls.result
+
+            def test_first(self, log):
+                type(self).result = np.ones(50 * MiB, "u1")
+                log.append(np.ones(60 * MiB, "u1"))
+
+            def test_last(self): pass
+    """)
+    (balance,) = suite.measure().run["balances"]
+    assert [each["holder"] for each in balance["holdings"] if each["bytes"] > 10 * MiB] == ["fixture log"]
+    assert balance["rise"] == mib(60)

@@ -15,7 +15,7 @@ from .remedies import for_pool
 from .sites import FRAGMENTATION_REMEDY, advice, site_table
 from .words import Words, at, case_name
 
-_PEAKS = {"host": "host peak", "gpu": "GPU peak"}
+_PEAKS = {"host": "host peak", "gpu": "GPU peak", "children": "with its child processes, host peak"}
 
 
 def churn(verdict: Verdict, evidence: Churn) -> Words:
