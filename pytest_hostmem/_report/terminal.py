@@ -8,6 +8,7 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from .._model.balance import Balance, Holding
 from .._model.kinds import FATAL
@@ -245,7 +246,7 @@ def _findings(run: Run, screen: _Screen, shown_above: bool) -> list[str]:
         alike[index if everything else key].append(finding)
     left = len(shown)
     for first, *others in alike.values():
-        title, headline, *evidence = _block(first, len(others))
+        title, headline, *evidence = _block(_without_a_repeated_cure(first, run), len(others))
         is_fatal = first.kind in FATAL  # it is worth the whole screen, and its id is needed whole
         brief = screen.laid_out([title], keeps_ids=is_fatal) + screen.laid_out([headline])
         without_beneath = (line for line in evidence if not line.startswith(f"  {BENEATH}"))
@@ -264,6 +265,12 @@ def _findings(run: Run, screen: _Screen, shown_above: bool) -> list[str]:
         lines += block
         left -= 1 + len(others)
     return lines
+
+
+def _without_a_repeated_cure(finding: Finding, run: Run) -> Finding:
+    """Only the first saving is sure to be shown."""
+    is_told = finding.remedy and any(each.remedy.startswith(finding.remedy) for each in run.savings[:1])
+    return replace(finding, remedy="The first change above is its cure.") if is_told else finding
 
 
 def _block(finding: Finding, others: int) -> list[str]:

@@ -46,7 +46,7 @@ class Candidate:
     shares: list[Share] = field(default_factory=list)  # where it has cohorts
     sites: list[Site] = field(default_factory=list)  # where it is part of peaks
     piles: list[tuple[TestRecord, Accumulation]] = field(default_factory=list)
-    is_replaced: bool = False  # each test's value takes the place of the one before
+    is_bounded: bool = False  # tests leave it, but no sweep or file adds more and more
     fall: int = 0  # of the run's peak
     peak: int = 0
 

@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from .._leaks.growth import Evidence, Window, owner_of
+from .._leaks.growth import Evidence, Window, owner_of, still_rising
+from .._leaks.rule import Shape
 from .._leaks.thresholds import NOTICEABLE
 from .._leaks.warmup import IMPORTS
 from .._model.accuracy import PEAK_ACCURACY
@@ -17,6 +18,7 @@ from .._model.retained import Share
 from .candidates import Candidate, Named, Source, is_collection, line_of, uses
 from .child_savings import add_children, add_children_left, add_childrens_leftovers, add_fixtures_children
 from .replay import Ledger, Relief, Replay, Stage
+from .sweeps import group_of, grouped
 from .thresholds import MOST_SAVINGS, SMALLEST_SAVING
 
 _LESS_DATA = (Source.INPUT, Source.CALL)
@@ -26,7 +28,19 @@ def best_savings(run: Run, evidence: Evidence) -> list[Candidate]:
     """The most useful changes, the largest first."""
     memories = ["host", "gpu"] if any(test.gpu_peak for test in run.tests) else ["host"]
     found = [each for memory in memories for each in _worthwhile(_replay_of(run, evidence, memory), memory)]
-    return sorted(found, key=lambda each: (-each.fall, each.source.value))[:MOST_SAVINGS]
+    best = sorted(found, key=lambda each: (-each.fall, each.source.value))[:MOST_SAVINGS]
+    return [replace(each, is_bounded=_is_bounded(each, run, evidence)) for each in best]
+
+
+def _is_bounded(candidate: Candidate, run: Run, evidence: Evidence) -> bool:
+    """Asks the rule that decides leaks, so that a container with a bound is not told to get one."""
+    owners = {owner_of(share.site) for share in candidate.shares}
+    groups = {group_of(window) for _, window in candidate.windows if isinstance(window, TestRecord)}
+    if not (owners and groups):
+        return False
+    rows = grouped(test for test in run.tests if group_of(test) in groups).values()
+    rising = (trend for cases in rows for trend in still_rising(evidence.of_cases(cases)))
+    return not any(trend.shape is Shape.PILING_UP and owner_of(trend.site) in owners for trend in rising)
 
 
 def _replay_of(run: Run, evidence: Evidence, memory: str) -> Replay:
@@ -108,8 +122,6 @@ def _add_cohorts(ledger: Ledger, named: Named, least: float) -> None:
         candidate = named(source, name)
         candidate.reliefs[ledger] = relief = ledger.holding(cohorts)
         candidate.shares += shares
-        most_at_once = max(relief.before_each(len(ledger.stages) + 1))
-        candidate.is_replaced = len(births) > 1 and most_at_once <= max(births.values())
         candidate.windows += [(size, ledger.stages[position].record) for position, size in births.items()]
         if source in (Source.IMPORT, Source.COLLECTION):
             relief.own = Counter({at: _at_its_peak(ledger.stages[at], size) for at, size in births.items()})

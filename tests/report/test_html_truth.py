@@ -64,7 +64,7 @@ def test_the_figures_are_those_of_the_saved_run(show, real):
     )
     assert run.savings[0].subject == "spiky"
     expect(page.locator("#savings li b")).to_have_text(
-        ["up to " * each.at_most + format_size(each.bytes) for each in run.savings]
+        ["maybe " * each.at_most + format_size(each.bytes) for each in run.savings]
     )
     for test in run.tests:
         cells = page.locator("#test-table tr", has_text=test.nodeid).locator(".number").all_inner_texts()

@@ -98,8 +98,8 @@ def test_a_line_whose_result_may_be_needed_saves_at_most_what_it_holds():
     run = judged(peaking("a", at_line(1, 300), at_line(2, 200, "comparison")))
     assert [each.at_most for each in run.savings] == [True, False]
     for report in ("\n".join(summary(run)), render_markdown(run)):
-        assert "up to 300 MiB" in report
-        assert "up to 200 MiB" not in report
+        assert "maybe 300 MiB" in report
+        assert "maybe 200 MiB" not in report
 
 
 @pytest.mark.parametrize(
@@ -191,20 +191,20 @@ def test_the_gpu_has_its_own_peak():
     ]
     (saving,) = (run := judged(*tests)).savings
     assert (saving.memory, saving.bytes, saving.peak) == ("gpu", 700 * MiB, 900 * MiB)
-    assert "up to 700 MiB  on the GPU, test_it.py::a" in "\n".join(summary(run))
+    assert "maybe 700 MiB  on the GPU, test_it.py::a" in "\n".join(summary(run))
 
 
 def test_they_lead_the_terminal_and_the_markdown():
     run = judged(peaking("a", at_line(1, 500)), *leak())
     assert run.findings
     assert [" ".join(line.split()) for line in summary(run)[2:5]] == [
-        "up to 436 MiB test_it.py::a: what one line holds at the test's peak",
+        "maybe 436 MiB test_it.py::a: what one line holds at the test's peak",
         "test_it.py:1 step_1()",
         "Work in place (out=...), or in pieces that are dropped in turn.",
     ]
     first_section = render_markdown(run).split("### ")[1]
     assert first_section.startswith("What to change first")
-    assert "| up to 436 MiB | `test_it.py::a`" in first_section
+    assert "| maybe 436 MiB | `test_it.py::a`" in first_section
 
 
 def test_free_heap_that_trimming_left_resident_is_saved_too():
@@ -262,6 +262,15 @@ def test_the_first_cure_is_whole_beside_a_finding():
     run = judged(*rising, warnings=("a warning " * 24,) * 3)
     above, _ = " ".join(" ".join(summary(run, width=80)).split()).split("growth:")
     assert run.savings[0].remedy in above
+
+
+def test_the_first_cure_is_printed_once():
+    cases = leak(mib=40)
+    run = judged(
+        *(dataclasses.replace(each, host_start=(100 + 40 * n) * MiB) for n, each in enumerate(cases))
+    )
+    assert run.savings[0].remedy == run.findings[0].remedy
+    assert "\n".join(summary(run)).count(run.savings[0].remedy) == 1
 
 
 LONG_FILE = "tests/integration/models/test_generation_with_a_static_cache_and_long_prompts.py"

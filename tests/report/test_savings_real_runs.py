@@ -159,6 +159,17 @@ REPLACED = """
         if CURED:
             SLOT.clear()
 """
+BOUNDED_HEAP = """
+    import heapq
+    BEST = []
+
+    @pytest.mark.parametrize("n", range(10))
+    def test_best(n):
+        entry = (ORDER * n, np.ones(36 * MiB, "u1"))  # here
+        (heapq.heappush if len(BEST) < 3 else heapq.heappushpop)(BEST, entry)
+        if CURED:
+            BEST.clear()
+"""
 
 
 def test_a_childs_line_is_a_saving_by_itself(suite):
@@ -231,6 +242,10 @@ def test_garbage_whose_pages_stay_resident_counts_once(suite):
             id="lasting accumulation",
         ),
         pytest.param(REPLACED, "test_it.py::test_replaces", "Let go of test_it.SLOT", id="replaced"),
+        *(
+            pytest.param(BOUNDED_HEAP.replace("ORDER", order), "test_it.py::test_best", "Let go of", id=name)
+            for order, name in (("1", "heap that drops the old"), ("-1", "heap that drops the new"))
+        ),
         pytest.param(LEAKING_FIXTURE, "model", "KEPT", id="leaking fixture"),
     ],
 )

@@ -41,7 +41,7 @@ def worded_saving(candidate: Candidate) -> Saving:
 
 
 def amount(saving: Saving) -> str:
-    return "up to " * saving.at_most + format_size(saving.bytes)
+    return "maybe " * saving.at_most + format_size(saving.bytes)
 
 
 def peak_note(run: Run) -> str | None:
@@ -49,9 +49,7 @@ def peak_note(run: Run) -> str | None:
     plain = next((each.peak for each in run.savings if each.memory == "host"), None)
     if not (plain and run.peak) or plain - run.peak < SMALLEST_SAVING * plain:
         return None
-    return (
-        f"without the plugin, which frees garbage and trims the heap, the peak is about {format_size(plain)}"
-    )
+    return f"these assume a peak of {format_size(plain)}: without the plugin, garbage and free heap may stay"
 
 
 def _tests(candidate: Candidate) -> list[TestRecord]:
@@ -103,10 +101,10 @@ def _leftovers(candidate: Candidate) -> _Told:
     else:
         message = f"what {who} " + (f"in {diagnosis.holders[0].group}" if diagnosis.holders else "behind")
     remedy = _cure_for_growth(diagnosis, cause, candidate.memory)
-    if candidate.is_replaced and cause is Cause.LIVE and diagnosis.holders:
-        remedy = (
-            f"Let go of {diagnosis.holders[0].group} in teardown, so that the next test starts without it."
-        )
+    holder = diagnosis.holders[0] if diagnosis.holders and cause is Cause.LIVE else None
+    # The cures of these containers say that they grow.
+    if candidate.is_bounded and holder and holder.owner == "user" and holder.mechanism in (None, "filled_in"):
+        remedy = f"Let go of {holder.group} in teardown, so that the next test starts without it."
     caveat = " It saves nothing if the later tests need it." * (len(tests) == 1 and cause is not Cause.CYCLE)
     return _Told(_subject(candidate), diagnosis.site, message, remedy + caveat, at_most)
 
@@ -185,6 +183,7 @@ def _free_heap(candidate: Candidate) -> _Told:
         first_place(candidate.largest.sites),
         "memory that was freed, and that malloc keeps",
         "Run pytest with MALLOC_MMAP_THRESHOLD_=131072, which gives large blocks back at once.",
+        at_most=True,  # threads that wait for new pages overlap more
     )
 
 
@@ -209,7 +208,8 @@ def _temporary(candidate: Candidate) -> _Told:
 
 def _activations(candidate: Candidate) -> _Told:
     site = max(candidate.sites, key=lambda site: site.bytes)
-    remedy = "Run the model under torch.no_grad() if the test needs no gradients, or with a smaller batch."
+    # The records do not show whether autograd was on.
+    remedy = "Use a smaller batch. If autograd is on and the test needs no gradients, switch it off instead."
     call = site.callers[-1] if site.callers else site.place
     return _Told(_subject(candidate), call, "what the model's forward pass holds", remedy, at_most=True)
 
