@@ -172,6 +172,11 @@ class Ledger:
                 stage.kept_in_heap = min(stage.record.retained or 0, stage.from_heap)
 
 
+def in_the_heap(sites: Iterable[Site]) -> int:
+    """The part of these sites whose blocks are too small for malloc to map each by itself."""
+    return sum(max(site.bytes - _in_blocks_from(ALWAYS_MAPPED, [site]), 0) for site in sites)
+
+
 def _in_blocks_from(least: int, sites: Iterable[Site]) -> int:
     parts = (part for site in sites for part in site.beneath)
     return sum(

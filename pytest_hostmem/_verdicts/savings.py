@@ -17,7 +17,7 @@ from .._model.records import Run, ScopeRecord, TestRecord
 from .._model.retained import Share
 from .candidates import Candidate, Named, Source, is_collection, line_of, uses
 from .child_savings import add_children, add_children_left, add_childrens_leftovers, add_fixtures_children
-from .replay import Ledger, Relief, Replay, Stage
+from .replay import Ledger, Relief, Replay, Stage, in_the_heap
 from .sweeps import group_of, grouped
 from .thresholds import MOST_SAVINGS, SMALLEST_SAVING
 
@@ -252,7 +252,7 @@ def _add_accumulations(ledger: Ledger, position: int, stage: Stage, named: Named
             continue
         at_peak = min(sum(site.bytes for site in sites) / max(sum(each.bytes for each in origins), 1), 1)
         floor = _floor(test if ledger.memory == "host" else None, sites)
-        size = min(_with_holes(stage, at_peak * pile.bytes), stage.need - floor)
+        size = min(round(at_peak * pile.bytes) + _holes_of(sites, stage), stage.need - floor)
         candidate = named(*_cure_of(pile.sites[0], test))
         candidate.reliefs[ledger].own[position] += size
         candidate.windows.append((size, test))
@@ -261,9 +261,10 @@ def _add_accumulations(ledger: Ledger, position: int, stage: Stage, named: Named
     return piled
 
 
-def _with_holes(stage: Stage, size: float) -> int:
-    """Adds a share of the free heap, since the holes between many blocks go with them."""
-    return round(size * stage.need / max(stage.need - free_heap_in(stage.sites), 1))
+def _holes_of(sites: Sequence[Site], stage: Stage) -> int:
+    """The sites' share of the peak's free heap. The holes between blocks go with them, as in each thread's heap."""
+    in_all = in_the_heap(site for site in stage.sites if site.category != "allocator")
+    return free_heap_in(stage.sites) * in_the_heap(sites) // max(in_all, 1)
 
 
 def _add_temporaries(ledger: Ledger, position: int, stage: Stage, named: Named, piled: set[Hashable]) -> None:
@@ -287,7 +288,7 @@ def _add_temporaries(ledger: Ledger, position: int, stage: Stage, named: Named, 
     for (source, name), sites in cures.items():
         going = _what_goes(source, sites, [site for site in placed if site not in sites])
         size = sum(site.bytes for site in going) - sum(map(staying.__getitem__, set(map(line_of, going))))
-        size = _with_holes(stage, size) if source is Source.ACTIVATIONS else size
+        size += _holes_of(going, stage) if size > 0 else 0
         if going and source is not Source.CALL:  # with less data, the moments around a call shrink too
             next_peak = _next_peak(going if source is Source.ORIGINAL else sites)
             size = min(size, whole - next_peak, stage.need - _floor(test, [*sites, *going]))

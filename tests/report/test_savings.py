@@ -109,7 +109,8 @@ def test_a_line_whose_result_may_be_needed_saves_at_most_what_it_holds():
         ({"beneath": (Part(400 * MiB, blocks=(Blocks(1, 50 * MiB),)),)}, "small objects"),
         ({"beneath": (Part(400 * MiB, native=NativeFunction("libx.so")),)}, "in pieces"),
         ({"beneath": (), "approximate": True}, "in pieces"),
-        ({"function": "torch.Linear.forward"}, "smaller batch"),
+        ({"function": "torch.Linear.forward"}, "smaller batch. If autograd is on"),
+        ({"function": "torch.Tensor.backward"}, "smaller model:"),
     ],
 )
 def test_a_lines_cure_suits_its_blocks(fields, cure):
@@ -122,6 +123,11 @@ def test_a_large_table_of_small_objects_is_small_objects():
         peaking("a", at_line(1, 200), at_line(1, 150, beneath=()), at_line(1, 150, beneath=()))
     ).savings
     assert "small objects" in saving.remedy
+
+
+@pytest.mark.parametrize(("blocks", "saves"), [(10, 300), (1, 100)], ids=["in the heap", "mapped"])
+def test_the_holes_between_a_lines_blocks_go_with_it(blocks, saves):
+    assert (1, saves) in savings(peaking("a", Site("allocator", 200 * MiB), at_line(1, 100, count=blocks)))
 
 
 def test_a_comparisons_cure_leaves_its_arguments():

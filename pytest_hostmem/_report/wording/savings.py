@@ -209,7 +209,9 @@ def _temporary(candidate: Candidate) -> _Told:
 def _activations(candidate: Candidate) -> _Told:
     site = max(candidate.sites, key=lambda site: site.bytes)
     # The records do not show whether autograd was on.
-    remedy = "Use a smaller batch. If autograd is on and the test needs no gradients, switch it off instead."
+    remedy = (
+        "Use a smaller batch. If autograd is on and the test needs no gradients, torch.no_grad() does it too."
+    )
     call = site.callers[-1] if site.callers else site.place
     return _Told(_subject(candidate), call, "what the model's forward pass holds", remedy, at_most=True)
 
@@ -242,7 +244,7 @@ def _cure_for_line(site: Site, candidate: Candidate) -> str:
     if site.category == "input":
         return "Test with a tenth of this data. That saves more if the rest of the test shrinks with it."
     if (site.function or "").endswith(".backward"):
-        return "Test with a smaller model or batch: backward() makes a gradient for every parameter."
+        return "Test with a smaller model: backward() makes a gradient for every parameter."
     if site.category not in ("comparison", "readback") and is_inside_a_library(site):
         return "Test with a tenth of the data that this call gets. The library's own code takes the memory."
     sites = sorted(candidate.sites, key=lambda each: -each.bytes)
