@@ -11,7 +11,7 @@ from .._model.accuracy import PEAK_ACCURACY
 from .._model.allocations import ALWAYS_MAPPED, MMAP_THRESHOLD, SAMPLED, AllocationLog, BlockKind
 from .._model.capture import Capture
 from .._model.frozen import frozen
-from .._model.place import SMALL_HOLES, Site, activations_in
+from .._model.place import SMALL_HOLES, Place, Site, activations_in
 from .._model.retained import RetainedMemory
 from .._model.stack import Stack
 from .attributor import Attributor
@@ -58,9 +58,12 @@ class Replay:
                 charges.append(charge(self._attributor.of(stack), stack, size, sizes))
         return charges
 
-    def own_large(self) -> list[Stack]:
+    def lines_with_blocks(self) -> set[Place | None]:
+        """The lines that made large blocks, and those that the test was at while other threads did."""
         rows = zip(self.log.allocations, self._keys, strict=True)
-        return [each.stack for each, keys in rows if each.kind is BlockKind.HEAP and IMPORTS not in keys]
+        stacks = [each.stack for each, keys in rows if each.kind is BlockKind.HEAP and IMPORTS not in keys]
+        stacks += {Stack(running=stack.running) for stack in stacks if stack.running}
+        return {self._attributor.of(stack).site.place for stack in stacks}
 
     def warmup_at_the_end(self) -> int:
         held = live_at(self.log, len(self.log.moments))
@@ -178,9 +181,7 @@ def find_peak(capture: Capture, budgeted: Container[str], attributor: Attributor
     categories = blocks.categories()
     if capture.log:
         unexplained = rises.at_its_highest(OWN, None if capture.reusable is None else BlockKind.RISE)
-        with_blocks = (
-            {attributor.of(stack).site.place for stack in blocks.own_large()} if unexplained else set()
-        )
+        with_blocks = blocks.lines_with_blocks() if unexplained else set()
         retained = capture.retained or RetainedMemory()
         holes = retained.trimmed if capture.reusable is None else capture.reusable - (live or 0)
         gap = peak - blocks.highest[OWN].bytes

@@ -79,6 +79,16 @@ def test_a_rise_beside_a_lines_own_blocks_is_first_taken_for_the_heaps_holes():
     assert shares_of(record.sites) == [("input", 1, 20), ("allocator", None, 4)]
 
 
+def test_a_rise_at_the_line_that_waits_for_threads_is_first_taken_for_their_heaps_holes():
+    waiting = Stack(running=at(7).frames)
+    log, rises = (
+        log_of({INPUT._replace(running=waiting.running): 20}),
+        log_of({waiting: 24}, kind=BlockKind.RISE),
+    )
+    record = analysed(capture_of(log, 24, rises=rises, reusable=30 * MiB))
+    assert shares_of(record.sites) == [("input", 1, 20), ("allocator", None, 4)]
+
+
 def test_a_block_without_a_stack_is_unattributed():
     record = analysed(capture_of(log_of({INPUT: 8, NOWHERE: 4}), 12))
     assert shares_of(record.sites) == [("input", 1, 8), ("unattributed", None, 4)]

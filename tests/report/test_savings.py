@@ -109,7 +109,7 @@ def test_a_line_whose_result_may_be_needed_saves_at_most_what_it_holds():
         ({"beneath": (Part(400 * MiB, blocks=(Blocks(1, 50 * MiB),)),)}, "small objects"),
         ({"beneath": (Part(400 * MiB, native=NativeFunction("libx.so")),)}, "in pieces"),
         ({"beneath": (), "approximate": True}, "in pieces"),
-        ({"function": "torch.Linear.forward"}, "smaller batch. If autograd is on"),
+        ({"function": "torch.Linear.forward"}, "smaller batch. Or, if autograd is on"),
         ({"function": "torch.Tensor.backward"}, "smaller model:"),
     ],
 )

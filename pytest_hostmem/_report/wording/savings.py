@@ -209,9 +209,7 @@ def _temporary(candidate: Candidate) -> _Told:
 def _activations(candidate: Candidate) -> _Told:
     site = max(candidate.sites, key=lambda site: site.bytes)
     # The records do not show whether autograd was on.
-    remedy = (
-        "Use a smaller batch. If autograd is on and the test needs no gradients, torch.no_grad() does it too."
-    )
+    remedy = "Use a smaller batch. Or, if autograd is on and the test needs no gradients, torch.no_grad()."
     call = site.callers[-1] if site.callers else site.place
     return _Told(_subject(candidate), call, "what the model's forward pass holds", remedy, at_most=True)
 
