@@ -421,6 +421,8 @@ def test_a_fixture_that_a_test_gets_by_name_is_in_use(suite, name, saves):
 
         def test_first(view): pass
 
+        def test_second(table): pass
+
         def test_large(request):
             request.getfixturevalue("{name}")
             np.ones(90 * MiB, "u1")
