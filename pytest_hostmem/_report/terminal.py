@@ -269,7 +269,8 @@ def _findings(run: Run, screen: _Screen, shown_above: bool) -> list[str]:
 
 def _without_a_repeated_cure(finding: Finding, run: Run) -> Finding:
     """Only the first saving is sure to be shown."""
-    is_told = finding.remedy and any(each.remedy.startswith(finding.remedy) for each in run.savings[:1])
+    first = (each for each in run.savings[:1] if each.site == finding.site)
+    is_told = finding.remedy and any(each.remedy.startswith(finding.remedy) for each in first)
     return replace(finding, remedy="The first change above is its cure.") if is_told else finding
 
 
