@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import threading
 from collections.abc import Iterator
 
 from .._native import core
@@ -32,19 +31,17 @@ def hidden_from_collector() -> Iterator[None]:
 
 @contextlib.contextmanager
 def uncounted_by_collector() -> Iterator[None]:
-    """Holds off automatic collections, and keeps our objects out of the count that brings them on.
+    """Keeps our objects out of the collector's count, which is set far back meanwhile.
 
-    They would free the garbage that we are about to name. Another thread could see or inherit a paused collector,
-    so beside one the count is only set far back.
+    They would bring its collections forward, and so free garbage that piles up in a plain run.
     """
-    count = gc.get_count()[0]
-    with collector_paused() if threading.active_count() == 1 else contextlib.nullcontext():
-        try:
-            _set_count(_FAR_BACK)
-            yield
-        finally:
-            now = gc.get_count()[0]  # a collection of ours sets it to 0
-            _set_count(count if now < 0 else min(now, count))
+    count = max(gc.get_count()[0], 0)  # another thread may have set it back already
+    try:
+        _set_count(_FAR_BACK)
+        yield
+    finally:
+        now = gc.get_count()[0]  # a collection sets it to 0
+        _set_count(count if now < 0 else min(now, count))
 
 
 def _set_count(count: int) -> None:

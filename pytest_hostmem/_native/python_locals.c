@@ -58,6 +58,14 @@ static bool is_tracked_instance(uintptr_t word, PyObject *types) {
            unflagged(previous.next) == at;
 }
 
+/* C code can call Python before it has set every item of a new list. */
+static bool has_gaps(PyObject *value) {
+    for (Py_ssize_t index = 0; PyList_CheckExact(value) && index < PyList_GET_SIZE(value); index++)
+        if (PyList_GET_ITEM(value, index) == NULL)
+            return true;
+    return false;
+}
+
 /* A running frame does not say how high its stack is, so every slot is tried. Appending runs no Python code.
  */
 static bool add_operands(PyObject *values, const PyThreadState *thread, PyObject *frames, PyObject *types) {
@@ -69,7 +77,10 @@ static bool add_operands(PyObject *values, const PyThreadState *thread, PyObject
         const PyCodeObject *code = CODE_OF(*frame);
         for (int index = 0; index < code->co_stacksize; index++) {
             PyObject *value = LOCAL_OF(*frame, code->co_nlocalsplus + index);
-            if (is_tracked_instance((uintptr_t)value, types) && PyList_Append(values, value) < 0)
+            /* A stale slot can have the address of our own new list, which would then be a cycle. */
+            bool is_theirs =
+                value != values && value != frames && is_tracked_instance((uintptr_t)value, types);
+            if (is_theirs && !has_gaps(value) && PyList_Append(values, value) < 0)
                 return false;
         }
     }

@@ -170,7 +170,8 @@ void upkeep_discard(Block *block, uintptr_t start, uintptr_t end) {
 static void measure_from_scratch(void) {
     for (Block *block = blocks_after(NULL); block != NULL; block = blocks_after(block)) {
         /* Its free may have been missed, or its owner may have dropped its pages. */
-        if (block->window == windows_current() && block->kind == HEAP && block->resident > 0) {
+        bool may_shrink = block->kind == HEAP || block->is_of_a_file;
+        if (block->window == windows_current() && may_shrink && block->resident > 0) {
             Residency found = residency_of(block->address, block->size, true);
             if (found.resident < block->resident) {
                 block->filled = found.filled;

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import tempfile
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -30,6 +32,17 @@ from .clock import Clock, GuardedStep
 from .options import Measuring
 from .publisher import Publisher
 from .record import analyse
+
+
+@contextlib.contextmanager
+def _only_our_collections() -> Iterator[None]:
+    """Holds off automatic collections, or garbage that goes after it was counted is reported as unknown.
+
+    Another thread could see or inherit a paused collector, so beside one this lasts only until our first collection.
+    """
+    pause = system.collector_paused() if threading.active_count() == 1 else contextlib.nullcontext()
+    with pause, uncounted_by_collector():
+        yield
 
 
 class GuardedMeter:
@@ -114,7 +127,7 @@ class GuardedMeter:
         if self.meter and window:
             self._open.remove(window)
             self._attributor.begin_case(parameters)
-            with self.step(), uncounted_by_collector():
+            with self.step(), _only_our_collections():
                 capture = self.meter.close(window, leftovers)
                 is_read = self._measuring.has_files or window.request.is_careful
                 record = analyse(
@@ -140,12 +153,12 @@ class GuardedMeter:
         """Looks for holders before a wide fixture's teardown frees them. The open window stays paused."""
         self.pause()
         if self.meter:
-            with self.step(), uncounted_by_collector():
+            with self.step(), _only_our_collections():
                 self.meter.retention.before_teardown(self._open[-1] if self._open else None, leftovers)
 
     def end_run(self) -> None:
         if self.meter and not self._open:
-            with self.step(), uncounted_by_collector():
+            with self.step(), _only_our_collections():
                 self._publish(self.meter.retention.end_run(self._publisher.worker))
 
     def _publish(self, lifetimes: Lifetimes | None) -> None:

@@ -8,7 +8,7 @@ import weakref
 import pytest
 from harness import needs_marks
 
-from pytest_hostmem._host.generations import ObjectMark, hidden_from_collector
+from pytest_hostmem._host.generations import ObjectMark, hidden_from_collector, uncounted_by_collector
 
 pytestmark = needs_marks
 
@@ -143,3 +143,13 @@ def test_runs_inside_one_process_leave_no_copies_of_the_plugin_behind(suite):
     """)
     result = suite.command(sys.executable, "-m", "pytest", "-p", "pytester")
     assert result.counts == {"passed": 6}, result.out
+
+
+def test_two_threads_that_set_the_count_back_leave_it_usable():
+    first, second = uncounted_by_collector(), uncounted_by_collector()
+    first.__enter__()
+    second.__enter__()
+    assert gc.get_count()[0] < 0
+    first.__exit__(None, None, None)
+    second.__exit__(None, None, None)
+    assert gc.get_count()[0] >= 0
