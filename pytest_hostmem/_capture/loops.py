@@ -9,7 +9,6 @@ from functools import partial
 
 from .. import _steps
 from .._host import system
-from .._host.generations import uncounted_by_collector
 from .._host.process import ProcessProbe
 from .._host.signals import Hold
 from .._host.tracker import Tracker
@@ -119,7 +118,7 @@ class Loops:
             taken.extend(map(self._busy.acquire, [True], [_LONGEST_WAIT]))
             if taken[0] and (window := self.window):
                 guard = self._faults.step(window.unmeasured, "step_growth")
-                with Hold(), guard, contextlib.suppress(RecursionError), uncounted_by_collector():
+                with Hold(), guard, contextlib.suppress(RecursionError):
                     work(window.loop or self._start(window))
         finally:
             if taken == [True]:

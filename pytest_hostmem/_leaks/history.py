@@ -96,7 +96,8 @@ class Process:
 
 
 def _is_the_users(site: AllocationSite) -> bool:
-    return site.origin is not None and not site.origin.approximate
+    """What a thread has in flight is left out: one coarse sample of it would break a small budget."""
+    return site.origin is not None and not site.origin.approximate and not site.is_in_flight
 
 
 def _add_deaths(

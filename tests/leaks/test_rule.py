@@ -97,6 +97,17 @@ def test_what_another_thread_is_working_on_is_neither_retained_nor_a_leak():
     assert (run.findings, {test.retained for test in run.tests}) == ((), {0})
 
 
+@pytest.mark.parametrize(("is_in_flight", "found"), [(True, False), (False, True)])
+def test_what_a_thread_keeps_between_tests_counts_unless_it_is_at_work_on_it(is_in_flight, found):
+    story = Story()
+    site = story.site(cause="unknown", unknown_because="busy", is_in_flight=is_in_flight)
+    for _ in story.cases(9, budgets={"growth": KiB}):
+        story.epoch += 1
+        story.keep(site, 1 / 16)
+        story.epoch -= 1
+    assert bool(told(story).findings) == found
+
+
 def using(sizes, **site):
     story = Story()
     site = story.site(native=RUNTIME, library="a first call of runtime", **site)
