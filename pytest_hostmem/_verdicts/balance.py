@@ -120,10 +120,8 @@ def _balance(
 
 
 def _is_a_fixtures(site: AllocationSite, born_in: Window | None) -> bool:
-    """Whether a fixture's value holds the memory or, where no holder is known, a fixture's setup made it."""
-    if not site.holders:
-        return isinstance(born_in, ScopeRecord)
-    return any(holder.root.via == Via.FIXTURE for holder in site.holders)
+    """Whether a wide fixture's setup made the memory, or a fixture's value holds it."""
+    return isinstance(born_in, ScopeRecord) or any(holder.root.via == Via.FIXTURE for holder in site.holders)
 
 
 def _add(owners: dict[_Owner, _Held], process: Process, cohort: Cohort, size: int, window: Window) -> None:

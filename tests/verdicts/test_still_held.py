@@ -110,7 +110,7 @@ def test_the_summary_still_fits_one_screen():
     assert any("held  at the end" in line for line in lines)
 
 
-def test_what_the_last_class_deletes_in_its_teardown_is_not_held(suite):
+def test_of_what_the_last_teardown_frees_only_the_wide_fixtures_own_is_held(suite):
     suite.write("""
         @pytest.fixture(scope="session")
         def log():
@@ -132,5 +132,5 @@ def test_what_the_last_class_deletes_in_its_teardown_is_not_held(suite):
             def test_last(self): pass
     """)
     (balance,) = suite.measure().run["balances"]
-    assert [each["holder"] for each in balance["holdings"] if each["bytes"] > 10 * MiB] == ["fixture log"]
-    assert balance["rise"] == mib(60)
+    log, table = (each["holder"] for each in balance["holdings"] if each["bytes"] > 10 * MiB)
+    assert (log, table, balance["rise"]) == ("fixture log", "test_it.TestIt.table", mib(100))
