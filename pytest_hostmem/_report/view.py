@@ -19,7 +19,7 @@ from .wording.fit import fit_troubles
 _TITLES = {
     "budget": "Over budget",
     "growth": "Memory builds up from case to case",
-    "accumulation": "Memory piles up inside a test",
+    "accumulation": "Memory piles up in a loop",
     "outlier": "Far above its siblings",
     "scaling": "Memory grows faster than the size",
     "churn": "A buffer is regrown again and again",

@@ -15,6 +15,8 @@ from .._model.retained import Share
 from .diagnosis import are_lost_on_one_line, diagnose, located
 from .verdict import Diagnosis, PiledUp, Verdict
 
+SETUP = "setup"  # in place of an outcome, where a wide fixture is judged as a case
+
 
 def accumulation_verdicts(
     cases: Sequence[TestRecord], growth: Sequence[Verdict], *, strict: bool
@@ -38,21 +40,26 @@ def accumulation_verdicts(
 
 def fixture_accumulations(scopes: Sequence[ScopeRecord]) -> Iterator[Verdict]:
     """They fail no strict run, since the memory goes with the fixture."""
-    setups = [
-        TestRecord(scope.name, scope.name, "passed", scope.worker, accumulations=piles)
-        for scope in scopes
-        if (piles := by_accident(scope))
-    ]
-    return accumulation_verdicts(setups, (), strict=False)
+    return accumulation_verdicts(
+        [_as_a_case(each) for each in scopes if each.accumulations], (), strict=False
+    )
 
 
-def by_accident(scope: ScopeRecord) -> tuple[Accumulation, ...]:
-    """A fixture is there to keep what it builds, so only garbage, views, graphs and tracebacks count."""
-    return tuple(
+def kept_by_accident(scope: ScopeRecord) -> Verdict | None:
+    """The verdict on the accumulation that is most of what the fixture keeps, if there is one."""
+    case = _as_a_case(scope)
+    most = (pile for pile in case.accumulations if 2 * pile.stays > (scope.retained or 0))
+    return next((verdict_on(case, pile) for pile in most), None)
+
+
+def _as_a_case(scope: ScopeRecord) -> TestRecord:
+    """A fixture is there to keep what it builds, so only its garbage, views, graphs and tracebacks count."""
+    piles = (
         pile
         for pile in scope.accumulations
         if pile.cause == Cause.CYCLE or (pile.holder and known_of(pile.holder).holds_more_than_it_shows)
     )
+    return TestRecord(scope.name, scope.name, SETUP, scope.worker, accumulations=tuple(piles))
 
 
 def cause_key(case: TestRecord, pile: Accumulation) -> Hashable:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from .._model.kinds import Kind
 from .._model.place import first_place
 from .._model.records import ScopeRecord, TestRecord
-from .accumulation import by_accident
+from .accumulation import kept_by_accident
 from .thresholds import RESIDENT
 from .verdict import LargeScope, LeftSegments, Verdict
 
@@ -19,13 +19,11 @@ def resident_verdicts(scopes: Sequence[ScopeRecord]) -> Iterator[Verdict]:
         key = (scope.name, scope.scope, scope.worker)
         total, largest = held.get(key, (0, scope))
         retained = scope.retained or 0
-        if 2 * sum(pile.stays for pile in by_accident(scope)) > retained:
-            continue  # its accumulation says what to change
         total = total + retained if scope.scope == "collection" else max(total, retained)
         held[key] = (total, scope if retained > (largest.retained or 0) else largest)
     said = set()
     for total, scope in sorted(held.values(), key=lambda pair: -pair[0]):
-        if total >= RESIDENT and (scope.name, scope.scope) not in said:
+        if total >= RESIDENT and (scope.name, scope.scope) not in said and not kept_by_accident(scope):
             said.add((scope.name, scope.scope))
             site = first_place(scope.sites)
             yield Verdict(

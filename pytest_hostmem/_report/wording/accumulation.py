@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..._model.accumulation import Accumulation
 from ..._model.sizes import format_size
-from ..._verdicts.accumulation import diagnosis_of, verdict_on
+from ..._verdicts.accumulation import SETUP, diagnosis_of, verdict_on
 from ..._verdicts.verdict import Growth, OverSteps, PiledUp, Verdict
 from ..text import plural
 from . import devices, remedies
@@ -25,7 +25,8 @@ _FOR_JOBS = "Have those processes drop what each step leaves in them. A longer l
 def accumulation(verdict: Verdict, evidence: PiledUp) -> Words:
     pile = evidence.pile
     what = f"{format_size(pile.bytes)} of {devices.NAMES.get(pile.memory, 'memory')}"
-    headline = f"{what} piled up in a loop{_in_children(pile.children)} ({pile.cause})"
+    where = " of this fixture's setup" if evidence.test.outcome == SETUP else _in_children(pile.children)
+    headline = f"{what} piled up in a loop{where} ({pile.cause})"
     headline += f", {format_size(pile.step_bytes)} a step" if pile.step_bytes else ""
     if evidence.test.outcome == "killed":  # the figure is from the last look before that
         headline = f"at least {headline}"

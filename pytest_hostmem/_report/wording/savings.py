@@ -12,7 +12,7 @@ from ..._model.place import Place, Site, first_place, is_inside_a_library
 from ..._model.records import Run, ScopeRecord, TestRecord
 from ..._model.saving import Saving
 from ..._model.sizes import format_size
-from ..._verdicts.accumulation import diagnosis_of
+from ..._verdicts.accumulation import diagnosis_of, kept_by_accident
 from ..._verdicts.candidates import Candidate, Source
 from ..._verdicts.diagnosis import cycle_name, diagnose, diagnose_records, located
 from ..._verdicts.savings import has_parameters, module_of
@@ -127,6 +127,8 @@ def _fixture(candidate: Candidate) -> _Told:
         remedy = (
             f"Drop autouse from `{scope.autouse}` and narrow its scope, if the largest tests do not need it."
         )
+    if (verdict := kept_by_accident(scope)) and isinstance(verdict.evidence, PiledUp):
+        remedy = why_it_piles_up(verdict.evidence).remedy or remedy
     message = f"what this {scope.scope}-scoped fixture keeps during later tests"
     message += ", with its child processes" * bool(scope.children)
     return _Told(scope.name, _line_of_cohorts(candidate), message, remedy)
