@@ -150,12 +150,11 @@ class Sightings:
         if not (self._logs or self._heights or self._card.users):
             return None
         following = self._following if any(log.is_cut_short for log in self._logs) else None
-        is_following = self._following and self._following.is_on
         return ChildEvidence(
             tuple(self._logs),
             self._at_peak,
             self._heights,
-            self._copied() if is_following else 0,
+            self._copied() if self._following and self._following.is_on else 0,
             self._card._replace(
                 users=self._card.users | self._on_a_card,
                 running=self._running,
@@ -164,6 +163,6 @@ class Sightings:
             self._largest_dropped,
             following.count_oom_kills() if following else 0,
             self._unfollowed,
-            self._unfollowed_peak.bytes if is_following else self._highest,
+            self._unfollowed_peak.bytes,
             self._at_steps,
         )

@@ -21,6 +21,7 @@ from .._native import core
 from . import descriptors, procfs, system
 
 _ROLLUP = re.compile(rb"^(\w+):\s*(\d+) kB", re.MULTILINE)
+_PYTHON = re.compile(rb"/(lib)?python[^/\n]*\n")
 _CARD = re.compile(rb"^(\w+-\w+) .*/(?:nvidia-uvm|kfd|dxg)$", re.MULTILINE)  # CUDA, ROCm and WSL
 _STATUS = re.compile(rb"\nRssAnon:\s*(\d+).*?\nRssShmem:\s*(\d+).*?\nVmSwap:\s*(\d+)", re.DOTALL)
 _MACHINE = re.compile(rb"\nAnonPages:\s*(\d+)")
@@ -233,6 +234,15 @@ def uses_a_card(pid: int) -> bool:
         return bool(mapped and mapped.difference(_CARD.findall(procfs.read_bytes("/proc/self/maps"))))
     except OSError:
         return False
+
+
+def runs_another_program(pid: int) -> bool:
+    """Whether the process is there, and is known not to be Python."""
+    try:
+        maps = procfs.read_bytes(f"/proc/{pid}/maps")
+    except OSError:
+        return False
+    return bool(maps) and not _PYTHON.search(maps)
 
 
 def maps_file(pid: int, name: str) -> bool:

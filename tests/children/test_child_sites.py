@@ -134,6 +134,10 @@ SUITE = """
         hold_a_copy(64, sys.executable, "-c", EXEC)
 
     @pytest.mark.hostmem(copy=0)
+    def test_another_program():
+        subprocess.run("dd if=/dev/zero bs=64M count=1 status=none | (sleep 0.3; cat >/dev/null)", shell=True)
+
+    @pytest.mark.hostmem(copy=0)
     def test_small_programs():
         source = "import time; time.sleep(0.5)"
         processes = [subprocess.Popen([sys.executable, "-S", "-c", source]) for _ in range(4)]
@@ -238,7 +242,8 @@ def test_a_category_is_not_measured_if_a_child_that_is_not_followed_could_break_
 
 
 @pytest.mark.parametrize(
-    "name", ["not_followed[1]", "small_programs", "followed_from_their_start", "reference_counts"]
+    "name",
+    ["not_followed[1]", "another_program", "small_programs", "followed_from_their_start", "reference_counts"],
 )
 def test_a_category_is_measured_beside_small_or_followed_children(result, name):
     assert result.test(f"test_{name}")["outcome"] == "passed", result.out

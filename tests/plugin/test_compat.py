@@ -7,6 +7,7 @@ import warnings
 import pytest
 from harness import ROOT
 
+from pytest_hostmem._host.captures import recorded_warnings
 from pytest_hostmem._plugin import compat
 
 
@@ -88,7 +89,7 @@ def test_is_marked_to_skip(request):
 @pytest.mark.filterwarnings("always")
 def test_recorded_warnings():
     warnings.warn("for the record", stacklevel=1)
-    assert str(compat.recorded_warnings().pop().message) == "for the record"
+    assert str(recorded_warnings().pop().message) == "for the record"
 
 
 def test_fixture_values(request, outer):

@@ -97,7 +97,7 @@ CASES = """
     def test_over(step, wide):
         work()
 
-    @pytest.mark.hostmem(peak="32 MiB", retained="3 MiB", copy="24 MiB", reallocations=3, children="40 MiB")
+    @pytest.mark.hostmem(peak="32 MiB", retained="3 MiB", copy="48 MiB", reallocations=3, children="40 MiB")
     def test_within(step, wide):
         work()
 

@@ -30,6 +30,7 @@ CURES = {
     "pytest_node": "take it off again",
     "generator": "close()",
     "task": "cancel()",
+    "awaited": "reduce its result",
     "lost_reference": "Py_DECREF",
     "message": "not even on Clear()",
     "compiled": "Compile it once",

@@ -12,6 +12,7 @@ from ..._model.allocations import Block
 from ..._model.holder import Holder, OtherHolder
 from ..._native import core
 from ..thresholds import MOST_OF_IT
+from .buffers import info_of
 from .chains import Chains
 from .describe import Described, Describer
 from .graphs import age_of, is_made_from
@@ -103,7 +104,8 @@ class Namer:
     def _beside_the_views(self, ways: list[Reached], paths: Paths) -> list[Reached]:
         """The ways through what keeps the same storage whole, if anything does. A view of it then costs nothing."""
         again = self._still_held(ways, paths.tiers, [each.objects[-1] for each in ways])
-        return again if 2 * bytes_of(again) > bytes_of(ways) else ways
+        whole = [each for each in again if not _ends_in_a_view(each)]
+        return whole if 2 * bytes_of(whole) > bytes_of(ways) else ways
 
     def _carried_tensors(self, ways: list[Reached], paths: Paths) -> list[list[Reached]]:
         """The ways through each tensor that has all the turns, less those that were computed from another.
@@ -239,6 +241,11 @@ class Paths:
         telling = (each for each in itertools.chain([first], tried) if each.mechanism != "lost_reference")
         self._unrooted.append(next(telling, first))
         return self._unrooted[-1]
+
+
+def _ends_in_a_view(way: Reached) -> bool:
+    array = info_of(way.objects[-1])
+    return bool(array and array.shown is not None and 2 * array.shown <= way.block.size)
 
 
 def _may_be_shared(ways: list[Reached], container: object) -> bool:
