@@ -46,9 +46,8 @@ class Chains:
         alike = (each for each in older if without_offsets(each.block.stack.frames[:1]) == line)
         oldest = min(alike, key=lambda each: each.block.epoch, default=None)
         link = _link(objects, oldest.objects) if oldest else ()
-        guessed = block.address if hops else None
         return Chain(
-            root, objects, block.size, behind, block.epoch, shared, link, passed_by_most(ways), guessed
+            root, objects, block.size, behind, block.epoch, shared, link, passed_by_most(ways), hops > 0
         )
 
     def _above(

@@ -45,7 +45,7 @@ class Chain(NamedTuple):
     shared: Set[int] = frozenset()  # the ids of the objects that lead to the blocks of earlier epochs too
     link: Sequence[object] = ()  # from the first object that is new to the one whose place it took
     common: Set[int] | None = None  # the ids of the objects that lead to nearly all of the site's bytes
-    guessed: int | None = None  # that block's address, if only native pointers lead there
+    is_guessed: bool = False  # only native pointers lead to that block
 
 
 class Described(NamedTuple):
@@ -331,8 +331,9 @@ def _end_of(
             is_tensor = is_named(value, "torch.Tensor")
             reader = reader_for(type(value)) if is_tensor or is_named(value, "numpy.ndarray") else None
             own = contents(value, reader)[0] if reader else None
+            # A stale pointer can lead to another turn's block, so the size of its own storage decides.
             is_stale = (
-                is_tensor and own and chain.guessed and not 0 <= own.address - chain.guessed < chain.block
+                is_tensor and own and chain.is_guessed and not chain.block / 2 < own.size <= chain.block
             )
             if is_stale or (own and own.size == array.shown):
                 array = array._replace(shown=None)  # it is no view of the block, which may be its header
