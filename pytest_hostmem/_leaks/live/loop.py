@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ..._host import system
 from ..._model.accumulation import StepLevel
-from ..._model.allocations import Block
+from ..._model.allocations import Block, BlockKind
 from ..._model.holder import Holder
 from ..._native import core
 from ..holders.graphs import is_a_backward_pass_running
@@ -162,6 +162,8 @@ class Loop:
         rest = self._search_from(users_locals(ownership), blocks)
         if rest and (bystanders := long_bystanders(ownership)):
             rest = self._search_from(users_locals(ownership), rest, blocked=bystanders)
+        # Python's own small objects are no views or graphs, and a search through many of them is slow.
+        rest = {pile: own for pile, own in rest.items() if pile.kind != BlockKind.OBJECT}
         if rest and (unnamed := unnamed_values(ownership)):
             rest = self._search_from(unnamed, rest)
         if rest and (graphs := unfinished_graphs(ownership, sum(pile.bytes for pile in rest))):
