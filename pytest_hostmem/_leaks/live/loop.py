@@ -47,6 +47,7 @@ class Loop:
     holders: dict[Pile, Holder | None] = field(default_factory=dict)  # as the latest look found them
     _in_backward: set[int] = field(default_factory=set)  # the slices that ended in a backward pass
     _contexts: dict[Pile, Contexts] = field(default_factory=dict)
+    _whole_results: set[Pile] = field(default_factory=set)  # as a comprehension was seen to collect them
     _uncollected: set[int] = field(default_factory=set)  # the slices that ended with the collector off
     _states: dict[int, Hashable] = field(default_factory=dict)  # by thread
     _looked_at: int = 0  # the piles' bytes at the latest look
@@ -162,8 +163,16 @@ class Loop:
         rest = self._search_from(users_locals(ownership), blocks)
         if rest and (bystanders := long_bystanders(ownership)):
             rest = self._search_from(users_locals(ownership), rest, blocked=bystanders)
-        # Python's own small objects are no views or graphs, and a search through many of them is slow.
-        rest = {pile: own for pile, own in rest.items() if pile.kind != BlockKind.OBJECT}
+        self._look_without_names(rest)
+
+    def _look_without_names(self, blocks: dict[Pile, list[Block]]) -> None:
+        """Searches what the running statement is working with. That is slow, so it leaves out what it can."""
+        ownership = self.roots.ownership
+        rest = {
+            pile: own
+            for pile, own in blocks.items()
+            if pile.kind != BlockKind.OBJECT and pile not in self._whole_results
+        }
         if rest and (unnamed := unnamed_values(ownership)):
             rest = self._search_from(unnamed, rest)
         if rest and (graphs := unfinished_graphs(ownership, sum(pile.bytes for pile in rest))):
@@ -192,6 +201,8 @@ class Loop:
             holder = own.holders[0] if own.holders and 2 * _held(own) >= pile.bytes else None
             if holder and (holder.root not in (UNFINISHED, ITERATOR) or _is_by_accident(holder)):
                 self.holders[pile] = holder
+            elif holder:
+                self._whole_results.add(pile)
             else:
                 rest[pile] = blocks[pile]
         unwatched = (pile for pile in blocks if pile not in self._contexts)
