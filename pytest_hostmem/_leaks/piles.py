@@ -13,13 +13,7 @@ from .caches import is_known_cache
 from .history import History
 from .known import known_of
 from .rule import lets_go
-from .thresholds import (
-    FEWEST_EPOCHS,
-    FEWEST_SLICES,
-    LARGE_POOL,
-    PACED_BY_OBJECTS,
-    WORTH_SAYING_IN_A_TEST,
-)
+from .thresholds import FEWEST_EPOCHS, FEWEST_SLICES, LARGE_POOL, PACED_BY_OBJECTS, WORTH_SAYING_IN_A_TEST
 
 MOST_SITES = 5  # of one accumulation
 

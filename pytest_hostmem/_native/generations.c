@@ -7,18 +7,14 @@
  */
 #include "module.h"
 
-/* In front of each object that the collector tracks. The low bits of `previous` are that object's flags. */
-typedef struct Link {
-    struct Link *next;
-    uintptr_t previous;
-} Link;
+#include "gc_links.h"
 
 typedef struct {
     Link head;
     int threshold, count;
 } Generation;
 
-enum { FLAGS = 3, MIDDLE = 1, OLDEST = 2 };
+enum { MIDDLE = 1, OLDEST = 2 };
 
 static const char MARK[] = "pytest_hostmem.mark";
 
@@ -35,11 +31,11 @@ static bool knows_generations(void) {
 
 static Link *link_of(void *object) { return (Link *)object - 1; }
 
-static Link *before(const Link *link) { return (Link *)(link->previous & ~(uintptr_t)FLAGS); }
+static Link *before(const Link *link) { return (Link *)without_flags(link->previous); }
 
 static void join(Link *first, Link *second) {
     first->next = second;
-    second->previous = (second->previous & FLAGS) | (uintptr_t)first;
+    second->previous = (second->previous & LINK_FLAGS) | (uintptr_t)first;
 }
 
 static void move_behind(Link *place, Link *first, Link *last) {

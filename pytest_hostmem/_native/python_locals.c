@@ -1,6 +1,7 @@
 /* The locals of running functions. Asking for `f_locals` would copy them, and so keep them alive. */
 #include "python_layout.h"
 
+#include "gc_links.h"
 #include "peek.h"
 
 typedef struct {
@@ -33,13 +34,6 @@ static void copy_locals(Buffer *locals, const PyThreadState *thread, PyObject *f
     }
 }
 
-/* In front of each object that the collector tracks. The low bits of both are flags. */
-typedef struct {
-    uintptr_t next, previous;
-} Link;
-
-static uintptr_t unflagged(uintptr_t link) { return link & ~(uintptr_t)3; }
-
 /* The word may be stale or no pointer at all. Only a live object has both its neighbours pointing back. */
 static bool is_tracked_instance(uintptr_t word, PyObject *types) {
     struct {
@@ -53,9 +47,10 @@ static bool is_tracked_instance(uintptr_t word, PyObject *types) {
     bool is_wanted = false;
     for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(types); index++)
         is_wanted |= PyTuple_GET_ITEM(types, index) == (PyObject *)own.object.ob_type;
-    return is_wanted && Py_REFCNT(&own.object) > 0 && peek(&next, unflagged(own.link.next), sizeof next) &&
-           peek(&previous, unflagged(own.link.previous), sizeof previous) && unflagged(next.previous) == at &&
-           unflagged(previous.next) == at;
+    return is_wanted && Py_REFCNT(&own.object) > 0 &&
+           peek(&next, without_flags((uintptr_t)own.link.next), sizeof next) &&
+           peek(&previous, without_flags(own.link.previous), sizeof previous) &&
+           without_flags(next.previous) == at && without_flags((uintptr_t)previous.next) == at;
 }
 
 /* C code can call Python before it has set every item of a new list. */

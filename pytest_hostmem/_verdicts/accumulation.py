@@ -45,11 +45,11 @@ def fixture_accumulations(scopes: Sequence[ScopeRecord]) -> Iterator[Verdict]:
     )
 
 
-def kept_by_accident(scope: ScopeRecord) -> Verdict | None:
-    """The verdict on the accumulation that is most of what the fixture keeps, if there is one."""
+def kept_by_accident(scope: ScopeRecord) -> PiledUp | None:
+    """The accumulation that is most of what the fixture keeps, if there is one."""
     case = _as_a_case(scope)
     most = (pile for pile in case.accumulations if 2 * pile.stays > (scope.retained or 0))
-    return next((verdict_on(case, pile) for pile in most), None)
+    return next((PiledUp(case, pile, diagnosis_of(case, pile)) for pile in most), None)
 
 
 def _as_a_case(scope: ScopeRecord) -> TestRecord:

@@ -9,6 +9,7 @@ from .._model.accuracy import PEAK_ACCURACY
 from .._model.place import Place, Site
 from .._model.records import ScopeRecord, TestRecord
 from .candidates import Candidate, Named, Source, is_collection, line_of, uses
+from .lasting_children import in_blocks
 from .replay import Ledger, Stage
 
 
@@ -77,5 +78,4 @@ def _gain_on(lines: set[Place | None], test: Window) -> int:
     """How far the children rose on these lines. New blocks that take the place of older ones raise nothing."""
     if not (isinstance(test, TestRecord) and test.kept):
         return 0
-    sites = (site for child in test.child_processes for site in child.kept_sites if site.place in lines)
-    return min(sum(site.bytes for site in sites), max(test.kept.children, 0))
+    return min(in_blocks(test, lines), max(test.kept.children, 0))

@@ -72,7 +72,7 @@ def piles_up_in_a_holder(trend: Trend) -> bool:
     """
     cases = _cases(trend)
     lines = {holder.allocated_at for case in cases for holder in case.child_holders}
-    steps = [(case.kept.children, new) for case in cases if case.kept and (new := _in_blocks(case, lines))]
+    steps = [(case.kept.children, new) for case in cases if case.kept and (new := in_blocks(case, lines))]
     return bool(lines) and all(2 * rise >= new for rise, new in steps[-FEWEST_EPOCHS:])
 
 
@@ -83,21 +83,21 @@ def _cases(trend: Trend) -> Sequence[TestRecord]:
 def _start_of(trend: Trend) -> tuple[TestRecord, int]:
     """The first case in which they rose, and the part of that rise which their blocks do not explain."""
     case = _cases(trend)[first := min(trend.kept)]
-    return case, max(trend.kept[first] - _in_blocks(case), 0)
+    return case, max(trend.kept[first] - in_blocks(case), 0)
 
 
 def _has_mostly_copied(case: TestRecord) -> bool:
     """The copies are known only at the peak, which can have been that of a child that has ended."""
     rise = case.kept.children if case.kept else 0
     copied = sum(site.bytes for site in case.child_sites or () if site.category == "forked")
-    return 2 * min(copied, rise - _in_blocks(case) - _unfollowed(case)) > rise
+    return 2 * min(copied, rise - in_blocks(case) - _unfollowed(case)) > rise
 
 
 def _unfollowed(case: TestRecord) -> int:
     return case.kept.unfollowed if case.kept else 0
 
 
-def _in_blocks(case: TestRecord, lines: set[Place | None] | None = None) -> int:
+def in_blocks(case: TestRecord, lines: set[Place | None] | None = None) -> int:
     """What the children took during the case and still had at its end, on these lines or on any."""
     sites = (site for child in case.child_processes for site in child.kept_sites)
     return sum(site.bytes for site in sites if lines is None or site.place in lines)

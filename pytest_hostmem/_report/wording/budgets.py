@@ -23,10 +23,7 @@ _MOST_WARMUP_PARTS = 2
 _WITH_THE_TRACKER = "Install pytest-hostmem where there is a C compiler and leave tracing on"
 _CURES_BY_REASON = {
     NO_ROOM: "Do the heavy setup, such as a compile, in a wider fixture. A larger budget also needs less room",
-    NOT_FOLLOWED: (
-        "If they are Python, leave hostmem_follow_children on and pass them the environment. "
-        "If not, use a `children` budget in its place"
-    ),
+    NOT_FOLLOWED: "Leave hostmem_follow_children on and pass them the environment, or use a `children` budget",
     NO_SOURCE: "Define them at the top of a module that the workers can import",
     CUT_SHORT: "Let it end by itself, as a pool's workers do after close() and join()",
     "the tracker": _WITH_THE_TRACKER,

@@ -127,8 +127,8 @@ def _fixture(candidate: Candidate) -> _Told:
         remedy = (
             f"Drop autouse from `{scope.autouse}` and narrow its scope, if the largest tests do not need it."
         )
-    if (verdict := kept_by_accident(scope)) and isinstance(verdict.evidence, PiledUp):
-        remedy = why_it_piles_up(verdict.evidence).remedy or remedy
+    if piled := kept_by_accident(scope):
+        remedy = why_it_piles_up(piled).remedy or remedy
     message = f"what this {scope.scope}-scoped fixture keeps during later tests"
     message += ", with its child processes" * bool(scope.children)
     return _Told(scope.name, _line_of_cohorts(candidate), message, remedy)
