@@ -90,9 +90,10 @@ def is_a_backward_pass(file: str, function: str) -> bool:
     return function in _BACKWARD_PASS and "autograd" in file
 
 
-def is_a_backward_pass_running() -> bool:
-    """Whether another thread is in one. It could free a graph's saved tensors while they are read."""
-    return "torch" in sys.modules and any(is_a_backward_pass(*row[:2]) for _, row in core.locals_of_threads())
+def threads_in_backward() -> set[int]:
+    """The other threads that are in a backward pass. It could free a graph's saved tensors while they are read."""
+    rows = core.locals_of_threads() if "torch" in sys.modules else ()
+    return {thread for thread, row in rows if is_a_backward_pass(*row[:2])}
 
 
 def nodes_of(top: object) -> list[object] | None:
@@ -108,7 +109,7 @@ def nodes_of(top: object) -> list[object] | None:
 
 def _is_whole(top: list[Any]) -> bool:
     """Whether the top is all of its graph, and can be read."""
-    if not 0 < len(top) < _TOP_OF_A_GRAPH or is_a_backward_pass_running():
+    if not 0 < len(top) < _TOP_OF_A_GRAPH or threads_in_backward():
         return False
     return not any(name_of(type(node)) in _HIDE_WHAT_THEY_SAVE or not is_expanded(node) for node in top)
 

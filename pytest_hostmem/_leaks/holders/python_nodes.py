@@ -17,7 +17,7 @@ from ..._native import core
 from ..thresholds import FEWEST_EPOCHS
 from .buffers import address_of, is_autograd_node, saved_by
 from .classes import attributes, is_named, newest_entry
-from .graphs import is_a_backward_pass_running, nodes_of, top_of_graph
+from .graphs import nodes_of, threads_in_backward, top_of_graph
 from .roots import FROM_C, Root
 from .stale import HOPS_TO_DATA, has_a_graph
 from .walker import MOST_SHARERS, Reached, Tier, Walker, by_address
@@ -191,7 +191,7 @@ def _python_nodes(fewest: int) -> list[object]:
     counts = list(map(sys.getrefcount, makers))
     least = sorted(counts)[len(counts) // 2] + fewest if counts else 0
     used = {id(each): each for each, count in zip(makers, counts, strict=True) if count >= least}
-    if not used or is_a_backward_pass_running():
+    if not used or threads_in_backward():
         return []
     return [
         each

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -11,7 +12,7 @@ from ..._model.accumulation import StepLevel
 from ..._model.allocations import Block, BlockKind
 from ..._model.holder import Holder
 from ..._native import core
-from ..holders.graphs import is_a_backward_pass_running
+from ..holders.graphs import threads_in_backward
 from ..holders.naming import Found
 from ..holders.owners import USER
 from ..holders.python_nodes import contexts_with
@@ -90,10 +91,10 @@ class Loop:
     def _cut(self, *, is_exact: bool = False) -> None:
         if system.is_collector_off():
             self._uncollected.add(self.slices.now)
-        ending, was_in_backward = self.slices.now, is_a_backward_pass_running()
+        ending, before = self.slices.now, threads_in_backward()
         self.slices.cut(is_exact=is_exact)
-        # Any thread can cut a slice while another is in a backward pass, which may also begin or end meanwhile.
-        if was_in_backward or is_a_backward_pass_running():
+        # Another thread can cut a slice during the test's backward pass, which may also begin or end meanwhile.
+        if threading.main_thread().ident in before | threads_in_backward():
             self._in_backward.add(ending)
         for contexts in self._contexts.values():
             contexts.check()
