@@ -50,6 +50,7 @@ def wait_for_turn(ledger: Ledger, need: int, cap: int) -> Turn:
                 return Turn(waited)
             if decision:
                 own.state, own.need = State.RUNNING, 0
+                waited = waited and system.now() - began  # the decision has read the clock since
                 return Turn(waited, max(room_between_cases(living(rows), cap), 0))
         stillness.check_for_sleep()
         _sleep(POLL)
