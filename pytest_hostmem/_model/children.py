@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .allocations import AllocationLog
 from .frozen import frozen
 from .holder import Holder
-from .place import Place, Site
+from .place import NativeFunction, Place, Site
 from .stack import Stack
 
 NOT_FOLLOWED = "child processes that are not followed took enough to break it"
@@ -112,6 +112,7 @@ class ChildPile:
     are_objects: bool = False
     is_refilled: bool = False
     is_collector_off: bool = False
+    native: NativeFunction | None = None
 
 
 @frozen

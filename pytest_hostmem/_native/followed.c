@@ -33,15 +33,18 @@ FUNCTION(name_region) {
     Py_RETURN_NONE;
 }
 
+FUNCTION(start_unwinding) {
+    following_start_unwinding();
+    Py_RETURN_NONE;
+}
+
 FUNCTION(finish_record) {
     following_finish();
     Py_RETURN_NONE;
 }
 
 PyMethodDef following_functions[] = {
-    METHOD(follow, METH_VARARGS),
-    METHOD(name_role, METH_O),
-    METHOD(name_region, METH_VARARGS),
-    METHOD(finish_record, METH_NOARGS),
-    {0},
+    METHOD(follow, METH_VARARGS),       METHOD(name_role, METH_O),
+    METHOD(name_region, METH_VARARGS),  METHOD(start_unwinding, METH_NOARGS),
+    METHOD(finish_record, METH_NOARGS), {0},
 };

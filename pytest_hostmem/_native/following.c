@@ -15,6 +15,7 @@
 #include "cohorts.h"
 #include "interpose.h"
 #include "last_words.h"
+#include "loader.h"
 #include "locks.h"
 #include "piles.h"
 #include "pool_blocks.h"
@@ -45,7 +46,7 @@ typedef struct {
     uint64_t stack, rest;
 } Unfilled;
 
-atomic_bool following_is_on;
+atomic_bool following_is_on, following_unwinds;
 
 static char folder[PATH_MAX - LONGEST_NAME];
 static const _Atomic uint32_t *announced; /* the test's process counts up in this shared page */
@@ -314,7 +315,7 @@ void following_note_fallen(const Block *block) {
 }
 
 void following_forget(bool is_intact) {
-    following_is_on = false;
+    following_is_on = following_unwinds = false;
     if (is_intact) {
         map_release(&record.saved);
         map_release(&record.largest);
@@ -410,6 +411,14 @@ void following_name_region(uint32_t region, const char *names, size_t size) {
         if (stacks_frame(key_of_region(region), NULL) == NULL)
             stacks_add_frame(key_of_region(region), (const void *)names, size);
         tables_unlock();
+    }
+}
+
+/* Unwinding and naming need the loader's lock. If another thread had it at the fork, it is never released. */
+void following_start_unwinding(void) {
+    if (following_is_on && loader_lock(false)) {
+        loader_unlock();
+        following_unwinds = true;
     }
 }
 

@@ -9,12 +9,16 @@
 #include "blocks.h"
 
 extern atomic_bool following_is_on;
+extern atomic_bool following_unwinds;
 
 /* Starts the tracker, until the next `tracker_reset`. The folder is that of the test's process. */
 bool following_start(const char *folder, bool is_forked);
 void following_name_role(const char *role);
 void following_name_region(uint32_t region, const char *names, size_t size);
 void following_finish(void);
+/* Adds native frames to the stacks from now on. Only this process can name them, so they wait until it does.
+ */
+void following_start_unwinding(void);
 
 /* Starts new ledgers if another test has begun. Call it without the table lock. */
 void following_keep_up(void);

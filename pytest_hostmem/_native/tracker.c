@@ -139,7 +139,7 @@ static bool enter_with_stack(CallSite site, size_t size, bool is_exact, uint64_t
 
 bool tracker_add(Block block, CallSite site, const Block *resized) {
     following_keep_up();
-    if (following_is_on) /* the test's process could not name our native functions */
+    if (following_is_on && !following_unwinds)
         site = (CallSite){0};
     bool is_ours = is_aside && block.kind != ARENA; /* the test fills an arena, whoever needed it first */
     if (is_ours || !enter_with_stack(site, block.size, block.size >= LARGE, &block.stack))

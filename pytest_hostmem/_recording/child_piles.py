@@ -17,7 +17,7 @@ from .._model.edges import Via
 from .._model.holder import Cycle, Holder
 from .._model.kinds import Cause
 from .._model.lifetimes import AllocationSite
-from .._model.place import Site
+from .._model.place import Part, Site
 from .._model.records import TestRecord
 from .._model.stack import Stack
 from .._peaks.attributor import Attributor
@@ -134,6 +134,8 @@ class ChildPiles:
             return None
         main = max(charges, key=lambda each: each.bytes)
         origin = self._maker.site([main._replace(bytes=pile.bytes)])
+        if pile.native:
+            origin = replace(origin, beneath=(Part(pile.bytes, main.frames, pile.native),))
         if holder := pile.holder:
             stored_at = self._stores.find(holder, main.stack.frames + main.stack.running, self._sweep)
             holder = replace(holder, stored_at=stored_at, allocated_at=origin.place, memory=pile.memory)

@@ -19,6 +19,8 @@ from .._host import privacy, system
 from .._host.allocators import open_heap
 from .._host.ownership import Ownership
 from .._host.signals import Hold
+from .._host.stacks import stack_with
+from .._host.symbols import Symbols
 from .._host.tracker import Tracker
 from .._inspection import file_of, module_of
 from .._leaks.holders.classes import attributes
@@ -26,13 +28,15 @@ from .._leaks.holders.roots import Named, Roots
 from .._leaks.holders.search import BlockSearch
 from .._leaks.holders.started import Started
 from .._leaks.live.loop import Loop
-from .._leaks.live.slices import Slices
+from .._leaks.live.slices import Pile, Slices
 from .._leaks.thresholds import WORTH_SAYING
 from .._model.allocations import Block, BlockKind, Change
 from .._model.children import ChildNotes, ChildPile
 from .._model.edges import Edge, Via
+from .._model.place import NativeFunction
 from .._model.stack import IMPORT_FUNCTION, Stack
 from .._native import core
+from .._peaks.beneath import native_function
 from .._storage.codec import changed_fields
 
 _TURNS_BACK = 8
@@ -58,11 +62,13 @@ class ChildLoops:
         self._ownership = Ownership("")
         self._roots = Roots(self._ownership, self._arguments, [], ())
         self._search = BlockSearch(self._roots, Started(), is_glibc=open_heap().name == "glibc")
+        self._symbols = Symbols()
         self._loop: Loop | None = None
         self._older: tuple[ChildPile, ...] = ()
         self._searched = 0  # the bytes of earlier turns, at the last search for their holders
         self._written = ChildNotes()
         gc.callbacks.append(core.note_collection)
+        core.start_unwinding()
 
     def on_due(self) -> None:
         with Hold():
@@ -110,7 +116,13 @@ class ChildLoops:
                     counts.is_refilled,
                     loop.is_collector_off(pile),
                 )
-                yield ChildPile(*line, size, pile.memory, holder, *traits)
+                native = None if holder or is_garbage or size < WORTH_SAYING else self._native_function(pile)
+                yield ChildPile(*line, size, pile.memory, holder, *traits, native)
+
+    def _native_function(self, pile: Pile) -> NativeFunction | None:
+        """The one that keeps the most. The pile's first blocks are older than our unwinding."""
+        stacks = (stack_with(key) for key, _ in (pile.keys - pile.freed).most_common())
+        return native_function(next((each.native for each in stacks if each.native), ()), self._symbols)
 
     def _look_at_earlier_turns(self, epoch: int) -> None:
         """Finds the holders of lines that kept blocks of several earlier turns, and again at each doubling."""

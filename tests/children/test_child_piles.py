@@ -1,7 +1,9 @@
 """What piles up in a child has its line and its holder. One real run serves all."""
 
+import shutil
+
 import pytest
-from harness import MiB, Suite, import_extension, mib, with_startup_file
+from harness import MiB, Suite, import_extension, mib, needs_tool, with_startup_file
 
 import_extension()
 
@@ -179,6 +181,38 @@ def test_growth_in_a_worker_that_outlives_its_tests(result):
     finding, line = result.finding("growth", memory="children"), result.line_of("# the job's leak")
     assert (finding["site"]["line"], finding["stored_at"]["line"]) == (line, line)
     assert finding["holder"].startswith("test_it.JOBS[")
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_the_native_function_tells_a_leak_from_a_known_cache(suite, method):
+    source = """
+        #include <stdlib.h>
+        #include <string.h>
+        void forget_a_row(void) { memset(malloc(1 << 19), 1, 1 << 19); }
+        void pocketfft_plan(void) { memset(malloc(1 << 19), 1, 1 << 19); }
+    """
+    suite.write(source, "rows.c")
+    compiler = needs_tool(shutil.which("cc"), "cc")
+    assert suite.command(compiler, "-O0", "-shared", "-fPIC", "rows.c", "-o", "librows.so").code == 0
+    suite.write(f"""
+        import ctypes, multiprocessing
+
+        def repeat(name):
+            function = ctypes.CDLL("./librows.so")[name]
+            for _ in range(60):
+                function()
+
+        def run(name):
+            process = multiprocessing.get_context("{method}").Process(target=repeat, args=[name])
+            process.start()
+            process.join()
+
+        def test_cache(): run("pocketfft_plan")
+        def test_leak(): run("forget_a_row")
+    """)
+    result = suite.measure(env=with_startup_file(suite.path))
+    assert result.test("test_cache")["accumulations"] == []
+    assert "allocated by forget_a_row" in result.finding("accumulation")["message"]
 
 
 def test_persistent_workers_with_few_batches(suite):
