@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import pytest
@@ -20,27 +20,21 @@ from .._model.sizes import format_size
 from .._peaks.quiet import quiet_record
 from .._recording.publisher import ATTRIBUTE, Publisher
 from .._recording.rises import RiseNotes
-from .._report.judging import judge_test
-from .._report.terminal import describe
 from .._storage.entries import quiet_line, start_line
-from .._verdicts.checks import with_possible_reuse
-from .._verdicts.processes import weighs_on_later_tests
 from .._verdicts.sweeps import subject_of
 from . import compat, markers
 from .attempt import Attempt, note_other_tracers, request_for
 from .cases import case_of
 from .describer import Describer
-from .exhaustion import FULL_CARD
-from .free_lists import EmptyFreeLists, has_a_tiny_budget
 from .guard import SessionMeter
+from .outcomes import Outcomes
 from .references import drop_frames
 from .reruns import LateTeardown
 from .scopes import ScopeHooks
 from .settings import Settings
+from .stated_budgets import StatedBudgets
 from .verdict_delivery import VerdictDelivery
 from .watch import OWN_LIMIT, Watch
-
-_ON_WHAT_STAYS = frozenset({"growth", "retained", "step_growth"})
 
 
 class _InterruptibleCalls:
@@ -67,6 +61,8 @@ class Runner:
         self._scopes = ScopeHooks(self._guard, publisher, lambda: self._attempt, self._before_teardown)
         session.config.pluginmanager.register(self._scopes)
         self._delivery = VerdictDelivery(session.config, self._may_fail, publisher.warn)
+        self._budgets = StatedBudgets(settings, self._guard, lambda: self._attempt, publisher.warn)
+        self._outcomes = Outcomes(settings, self._guard, publisher, self._delivery)
         self._late_teardown = LateTeardown(lambda: self._attempt, self._still_running)
         self._has_limit = settings.policy.limit is not None
         if self._has_limit and self._guard.meter:
@@ -78,13 +74,9 @@ class Runner:
         self._session = session
         self._has_ended = False
         self._last_cases: dict[str, pytest.Item] | None = None
-        self._free_lists: EmptyFreeLists | None = None
-        self._keepers: list[TestRecord] = []
-        self._left = 0  # what the tests so far have retained, if there is no tracker
         self._may_meet_memray = settings.measuring.trace == "all" or session.config.pluginmanager.has_plugin(
             "memray"
         )
-        self._judges_all = settings.baseline is not None or settings.policy.limit is not None
         session.config.add_cleanup(self._guard.shut_down)
 
     # What the fixture calls
@@ -96,38 +88,14 @@ class Runner:
     def add_budgets(self, keys: dict[str, Any]) -> None:
         __tracebackhide__ = True
         if self._attempt is not None:
-            self._set_budgets(self._attempt, keys)
-            self._follow_late_budgets(self._attempt)
-
-    def _follow_late_budgets(self, attempt: Attempt) -> None:
-        """A fixture or the test itself can state a budget on what stays after the window has opened."""
-        request, meter, budgets = attempt.request, self._guard.meter, attempt.budgets
-        if request and meter and attempt.window and not _ON_WHAT_STAYS.isdisjoint(budgets):
-            with self._guard.step():
-                request.growth, request.retained = budgets.get("growth"), budgets.get("retained")
-                request.step_growth = budgets.get("step_growth")
-                meter.retention.sample_for(attempt.window)
-                if has_a_tiny_budget(request) and self._free_lists is None:
-                    self._free_lists = EmptyFreeLists(self._guard, lambda: self._attempt)
-                    attempt.item.config.pluginmanager.register(self._free_lists)
-
-    def _set_budgets(self, attempt: Attempt, keys: Mapping[str, Any], *, may_fail: bool = True) -> None:
-        try:
-            attempt.budgets |= markers.resolve(keys, attempt.item)
-            attempt.accepts += markers.accepted_kinds(keys)
-            return
-        except markers.BadBudget as error:
-            message, saved = str(error), error.saved
-        if may_fail and not self._settings.policy.report_only:
-            pytest.fail(f"hostmem: {message}", pytrace=False)
-        self._publisher.warn(f"{attempt.case.sweep}: hostmem: {saved}")
+            self._budgets.add(self._attempt, keys)
 
     # Tests
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        guard, settings = self._guard, self._settings
+        guard = self._guard
         self._abandon_attempt()
         guard.ensure_started()
         attempt = self._attempt = Attempt(item, case_of(item), compat.sections_of(item))
@@ -145,35 +113,14 @@ class Runner:
             yield
         guard.resume()  # the end of a wider fixture may have paused it
         guard.interruptions.raise_kept()
-        declared = markers.declared(item, settings.budgets)  # again: a fixture can add a marker
-        if declared is settings.budgets:  # which were checked at the start
-            attempt.budgets = settings.budgets | attempt.budgets
-        else:
-            from_fixtures, attempt.budgets = attempt.budgets, {}
-            self._set_budgets(attempt, declared)
-            attempt.budgets |= from_fixtures
-        attempt.markers = tuple(item.own_markers)
-        self._follow_late_budgets(attempt)
+        self._budgets.read_after_setup(attempt)
         self._prepare_to_fail(attempt)
 
     def _prepare_to_fail(self, attempt: Attempt) -> None:
-        could_fail = (
-            attempt.budgets or self._judges_all or "hostmem" in getattr(attempt.item, "fixturenames", ())
-        )
-        if could_fail and not self._settings.policy.report_only:
+        if self._outcomes.could_fail(attempt):
             attempt.is_judged = True
             self._delivery.prepare()
             self._late_teardown.prepare(attempt.item)
-
-    def _read_markers_of_the_body(self, attempt: Attempt) -> None:
-        """The test is over, so it is too late to fail it for a bad one."""
-        for mark in attempt.item.own_markers:
-            if mark.name == "hostmem" and id(mark) not in map(id, attempt.markers):
-                try:
-                    self._set_budgets(attempt, markers.keys_of(mark), may_fail=False)
-                except pytest.fail.Exception as error:  # a model's own
-                    self._publisher.warn(f"{attempt.case.sweep}: {privacy.error_text(error)}")
-        self._prepare_to_fail(attempt)
 
     def _begin(self, attempt: Attempt) -> None:
         guard, publisher, (nodeid, sweep, _) = self._guard, self._publisher, attempt.case
@@ -212,7 +159,8 @@ class Runner:
         if attempt is None or attempt.item is not item:
             return (yield)
         if call.when == "call" and len(item.own_markers) > len(attempt.markers):
-            self._read_markers_of_the_body(attempt)
+            self._budgets.read_after_call(attempt)
+            self._prepare_to_fail(attempt)
         if call.when == "call" and call.excinfo is not None and attempt.tracebacks:
             self._drop_earlier_subtests(attempt, call.excinfo)
         if call.excinfo is not None and not call.excinfo.errisinstance(pytest.skip.Exception):
@@ -265,7 +213,7 @@ class Runner:
             )
         attempt.tracebacks.clear()
         guard.publish_facts(always=bool(record.budgets and record.device))
-        judged = self._judged(attempt, record)
+        judged = self._outcomes.settled(attempt, record)
         publisher.send(judged, line if judged is record else None)
         guard.roots.current = guard.roots.teardown_error = None
         if self._has_limit:
@@ -313,50 +261,6 @@ class Runner:
         if attempt.ended_fixtures or excinfo:
             roots.forget_finished_fixtures()
             self._to_release = max([record.kept.pytest if record.kept else 0, *attempt.ended_fixtures])
-        return record
-
-    def _judged(self, attempt: Attempt, record: TestRecord) -> TestRecord:
-        settings, report = self._settings, attempt.call_report
-        if self._publisher.is_forked:  # what it kept dies with this process, so nothing can build up
-            record = dataclasses.replace(record, kept=None)
-        if record.outcome == "interrupted":
-            unmeasured = record.unmeasured | {"retained": "the test was not torn down"}
-            record = dataclasses.replace(record, kept=None, retained=None, holders=(), unmeasured=unmeasured)
-        if "exact_sites" in self._guard.unmeasured:
-            record = with_possible_reuse(record, self._left)
-            self._left += max(record.retained or 0, 0)
-        if attempt.exhaustion and record.reached is None:
-            stack = attempt.exhaustion.stack(self._guard.ownership)
-            card = attempt.item.stash.get(FULL_CARD, None)
-            record = dataclasses.replace(
-                record, ran_out_of=attempt.exhaustion.memory, stack=stack, full_card=card
-            )
-        if record.budgets or self._judges_all:
-            findings = judge_test(
-                record,
-                settings.policy,
-                self._guard.unmeasured,
-                earlier=self._keepers,
-                baseline=settings.baseline,
-            )
-            if self._has_limit and weighs_on_later_tests(record):
-                self._keepers.append(record)
-            fails = attempt.may_be_failed and record.outcome != "skipped" and not settings.policy.report_only
-            regression = next((each for each in findings if each.kind == "regression"), None)
-            findings = [each for each in findings if not each.accepted]
-            if findings and fails and report is not None:
-                message = "\n".join(line for each in findings for line in describe(each))
-                self._delivery.fail(attempt.item, report, message)
-                outcome = "failed" if report.failed else "xfailed"
-                record = dataclasses.replace(record, outcome=outcome, over_budget=True)
-            elif attempt.watch and attempt.watch.interrupted and record.outcome != "skipped":  # during setup
-                record = dataclasses.replace(record, over_budget=True)
-            if regression:
-                self._publisher.send(
-                    dataclasses.replace(regression, failed=record.over_budget and record.outcome == "failed")
-                )
-        if report is not None and report.longrepr and compat.is_strict_xpass(report):
-            record = dataclasses.replace(record, outcome="failed")
         return record
 
     def _stop_if_still_over(self, session: pytest.Session) -> None:
