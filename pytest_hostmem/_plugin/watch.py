@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
+import functools
 import sys
 import threading
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ from .._host.ownership import Owner, Ownership
 from .._model.place import Place
 from .._model.sizes import MiB
 from .._model.stack import Stack
+from .._native import core
 from .._recording.publisher import Publisher
 from .._recording.rises import RiseNotes
 from .runaways import Doorbell, Runaways
@@ -45,16 +47,25 @@ class LimitExceeded(pytest.fail.Exception):  # type: ignore[misc,name-defined]
 
 
 class _PendingStop:
-    """Raises the stop from `__bool__`, which the main thread runs as a pending call between two instructions."""
+    """Raises the stop from `__bool__`, which the main thread runs as a pending call between two instructions.
+
+    Under a trace function, Python 3.11 spins for ever if another call is queued meanwhile. So the watcher queues none
+    until this one is over, and tracing is suspended where the tracker could queue its own.
+    """
 
     watch: Watch | None = None
 
-    def __bool__(self) -> bool:
+    @staticmethod
+    def _stop() -> bool:
         __tracebackhide__ = True
-        watch, self.watch = self.watch, None
-        if watch is not None and watch.may_stop_at(sys._getframe(1)):
-            raise LimitExceeded
-        return False
+        try:
+            if _pending.watch is not None and _pending.watch.may_stop_at(sys._getframe(1)):
+                raise LimitExceeded
+            return False
+        finally:
+            _pending.watch = None
+
+    __bool__ = staticmethod(functools.partial(core.unseen, _stop) if core else _stop)
 
 
 _pending = _PendingStop()

@@ -94,6 +94,8 @@ def test_a_worker_thread_crosses_the_limit_under_a_tracer(suite):
         from concurrent.futures import ThreadPoolExecutor
 
         def tracer(frame, event, argument):
+            if frame.f_code.co_name == "may_stop_at":
+                time.sleep(0.02)  # long enough for the watcher to try again
             return tracer
 
         @pytest.fixture(autouse=True, params=["trace", "profile"])
