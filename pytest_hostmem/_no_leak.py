@@ -13,6 +13,7 @@ from functools import partial
 
 from ._host import privacy, system
 from ._host.captures import Repeats
+from ._host.children import Children
 from ._host.ownership import Ownership
 from ._host.signals import Hold
 from ._host.symbols import Symbols
@@ -21,7 +22,7 @@ from ._leaks.holders.roots import Roots
 from ._leaks.holders.started import Started
 from ._leaks.live.cohorts import without_measuring
 from ._leaks.live.explain import Explainer
-from ._leaks.live.rounds import Rounds, is_of_the_calls
+from ._leaks.live.rounds import IN_CHILDREN, Rounds, is_of_the_calls
 from ._leaks.live.sites import LiveSite
 from ._leaks.live.turns import users_locals
 from ._leaks.thresholds import FEWEST_EPOCHS, MOST_OF_IT
@@ -71,6 +72,7 @@ def assert_no_leak(
         dropped = tracker.totals().dropped
         messages: list[str] = []
         if _leaks(rounds, function, calls, limit):
+            _refuse_if_in_children(rounds)
             with Hold():
                 core.unseen(lambda: messages.append(_message(rounds, function, caller, limit)))
         elif not tracker.check():
@@ -100,8 +102,13 @@ def _tracker(caller: str) -> Iterator[Tracker]:
 
 @contextlib.contextmanager
 def _listening(tracker: Tracker) -> Iterator[Rounds]:
+    children = Children(lambda known: [])
     # What pytest keeps of each call is no leak of the function's.
-    rounds, listener, interval = Rounds(tracker, Repeats().drop), tracker.on_changes, tracker.interval
+    rounds, listener, interval = (
+        Rounds(tracker, children, Repeats().drop),
+        tracker.on_changes,
+        tracker.interval,
+    )
     on_due, tracker.on_changes = tracker.watch_piles(None), rounds.hear
     try:
         yield rounds
@@ -109,6 +116,7 @@ def _listening(tracker: Tracker) -> Iterator[Rounds]:
         tracker.sample_every(interval)
         tracker.watch_piles(on_due)
         tracker.on_changes = listener
+        children.close()
 
 
 def _leaks(rounds: Rounds, function: Callable[[], object], calls: int | None, allowed: float) -> bool:
@@ -140,6 +148,15 @@ def _leaks(rounds: Rounds, function: Callable[[], object], calls: int | None, al
             if is_over(rounds.rate(FEWEST_EPOCHS)):
                 rounds.excuse_garbage()
             return is_over(rounds.rate(FEWEST_EPOCHS))
+
+
+def _refuse_if_in_children(rounds: Rounds) -> None:
+    rate = rounds.rate(FEWEST_EPOCHS, lambda key: key == IN_CHILDREN)
+    if 2 * rate > rounds.rate(FEWEST_EPOCHS):
+        raise RuntimeError(
+            f"assert_no_leak cannot measure: child processes grow by {format_size(rate)} a call, and it does not see "
+            "their blocks. Give it the function that they run."
+        )
 
 
 def _message(rounds: Rounds, function: Callable[[], object], caller: str, allowed: float) -> str:

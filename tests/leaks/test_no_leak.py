@@ -202,6 +202,31 @@ def test_a_large_leak_stops_at_its_cap_and_is_no_comparison(suite):
     assert (test["outcome"], "comparison" in test["category_peaks"]) == ("passed", False)
 
 
+def test_a_leak_in_a_worker_process_does_not_pass(suite):
+    suite.write("""
+        import multiprocessing
+        from pytest_hostmem import assert_no_leak
+
+        KEPT = []
+
+        def keep(): KEPT.append(b"x" * MiB)
+        def drop(): b"x" * MiB
+
+        @pytest.fixture
+        def pool():
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                yield pool
+
+        def test_clean(pool):
+            assert_no_leak(lambda: pool.apply(drop))
+
+        def test_leak(pool):
+            with pytest.raises(RuntimeError, match="child processes grow by 1(.0)? MiB a call"):
+                assert_no_leak(lambda: pool.apply(keep), calls=200)
+    """)
+    assert suite.pytest().counts == {"passed": 2}
+
+
 def test_without_the_tracker_it_raises_another_error(suite):
     suite.write("from pytest_hostmem import assert_no_leak\ndef test_it(): assert_no_leak(list)")
     assert "RuntimeError: assert_no_leak cannot measure" in suite.measure("--hostmem-trace=off").out

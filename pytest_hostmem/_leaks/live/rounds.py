@@ -10,13 +10,17 @@ from functools import partial
 from pathlib import Path
 
 from ..._host import system
+from ..._host.children import Children
 from ..._host.generations import ObjectMark
 from ..._host.stacks import stack_with
 from ..._host.tracker import Tracker
+from ..._model.accuracy import SMALLEST_STEP
 from ..._model.allocations import Block, Change
 from ..._native import core
 
 _MOST_BLOCKS = 200_000  # a fifth of the tracker's table
+# Stands in for a stack. Of child processes only their resident memory is known, so a small rise is no sign of a leak.
+IN_CHILDREN = 1
 _PACKAGE = str(Path(__file__).parents[2])
 
 
@@ -42,13 +46,15 @@ class Rounds:
 
     is_on = True
 
-    def __init__(self, tracker: Tracker, after_round: Callable[[], None]) -> None:
+    def __init__(self, tracker: Tracker, children: Children, after_round: Callable[[], None]) -> None:
         self.calls = 0
         self.size = 0  # the calls in the latest round
         self.seconds = 0.0  # how long that round took
         self.streaks = collections.Counter[int]()  # by stack, in how many rounds in a row it has gained
         self.gains: dict[int, int] = {}  # by stack, in the latest round
         self._tracker = tracker
+        self._children = children
+        self._in_children = 0
         self._after_round = after_round
         self._change = collections.Counter[int]()
         self._changes: list[Change] = []
@@ -98,6 +104,11 @@ class Rounds:
         # Empty Python's free lists, or their objects count as kept and their next user goes unseen.
         self._free_objects.append(self._tracker.take_free_objects())
         self._tracker.cut(is_exact=True)
+        held = sum(pages.anonymous for pages in self._children.counts().activity.values())
+        rise, self._in_children = held - self._in_children, held
+        if abs(rise) >= SMALLEST_STEP and IN_CHILDREN not in self._excused:
+            self._change[IN_CHILDREN] += rise
+            self.bytes += rise * bool(self.calls)
 
     def _end(self) -> None:
         self._after_round()
