@@ -141,6 +141,12 @@ KNOWN: dict[str | None, Known] = {
         avoided_by=("repr", "str", "with_traceback"),
         holds_more_than_it_shows=True,
     ),
+    "lost_exception": Known(
+        "An extension keeps this exception where Python's collector cannot see it, and with it every local of its "
+        "frames. If one of those is an error that wraps it, `del` that in a `finally`. Else try the extension's "
+        "latest release.",
+        holds_more_than_it_shows=True,
+    ),
     "lasting_exception": Known(
         "This exception outlives its test, and keeps every local of the frames that each `raise` passed through. "
         "Raise a new exception each time, and do not keep it.",
@@ -328,12 +334,17 @@ KNOWN: dict[str | None, Known] = {
         "or a watcher. Else look for a missing Py_DECREF in the extension that made or received it.",
         has_container=False,
     ),
+    "in_a_child": Known(
+        "Run that line in the test's own process, where the search tells who keeps it. Until that is mended, "
+        "replace the workers now and then, as max_tasks_per_child does."
+    ),
     "columns": Known(
         "Each case adds columns to this DataFrame. Work on a copy(), or drop them in teardown.",
         is_a_result=True,
     ),
     "library_object": Known(
-        "That object outlives the tests. Make a new one for each case, and close the old one if it can be closed.",
+        "That object outlives the tests. Make a new one for each case, and close the old one if it can be closed. "
+        "If it is not meant to grow, try the library's latest release.",
         keeps_unasked=True,
     ),
     "message": Known(

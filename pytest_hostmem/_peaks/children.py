@@ -53,8 +53,8 @@ class _Child:
         gap = growth - size_of(self.at_the_end)
         latest: list[Charge] = []
         others: list[Charge] = []
-        for stack, rest in self.log.unfilled if gap >= PEAK_ACCURACY else ():
-            if not self._attributor.is_import(stack):
+        for stack, rest in self.log.unfilled:
+            if gap >= min(PEAK_ACCURACY, rest / 2) and not self._attributor.is_import(stack):
                 own = latest if stack is self.log.latest else others
                 own.append(charge(self._attributor.of(stack), stack, rest))
         # The latest block comes first. An older one that is still unfilled is more likely a reservation.

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from .._leaks.caches import is_known_cache
 from .._leaks.piles import MOST_SITES, is_worth_reporting, without_paced_garbage
 from .._leaks.stores.finder import StoreFinder
 from .._leaks.thresholds import FEWEST_EPOCHS, WARMUP_STEPS
@@ -17,15 +18,17 @@ from .._model.edges import Via
 from .._model.holder import Cycle, Holder
 from .._model.kinds import Cause
 from .._model.lifetimes import AllocationSite
-from .._model.place import Part, Site
+from .._model.place import Part, Site, native_function
 from .._model.records import TestRecord
 from .._model.stack import Stack
 from .._peaks.attributor import Attributor
 from .._peaks.live_set import live_at, live_by_stack
 from .._peaks.sites import Charge, SiteMaker, allocating
 from .._storage.codec import decode
+from .._verdicts.lasting_children import in_blocks
 
 _ONLY_NEAR = "in a child process only your own objects are searched, and none of them has it"
+_NOT_THE_USERS = "something other than your objects"
 _MAY_BE_GARBAGE = ". It may be garbage, since that process has Python's collector off"
 
 
@@ -52,7 +55,7 @@ class ChildPiles:
 
     def added_to(self, record: TestRecord, evidence: ChildEvidence, *, was_stopped: bool) -> TestRecord:
         owners: dict[Hashable, list[_Part]] = collections.defaultdict(list)
-        holders = []
+        holders: list[Holder] = []
         for log in (log for log in evidence.logs if log.notes):
             notes = decode(ChildNotes, json.loads(log.notes))
             for part in self._parts(log, _by_line(without_paced_garbage(notes.piles))):
@@ -61,7 +64,7 @@ class ChildPiles:
                 owner = pile.holder.group if pile.holder else may_be_garbage or (pile.file, pile.line)
                 owners[pile.memory, owner].append(part)
             kept = (part.line for part in self._parts(log, notes.older if log.is_running else ()))
-            holders += [replace(line.holder, bytes=line.left) for line in kept if line.holder and line.left]
+            holders += filter(None, (_lasting_holder(line, record) for line in kept))
         judged = ((_accumulation(parts, was_stopped=was_stopped), parts) for parts in owners.values())
         found = [(pile, parts) for pile, parts in judged if pile]
         budget = record.budgets.get("step_growth")
@@ -140,6 +143,29 @@ class ChildPiles:
             stored_at = self._stores.find(holder, main.stack.frames + main.stack.running, self._sweep)
             holder = replace(holder, stored_at=stored_at, allocated_at=origin.place, memory=pile.memory)
         return _Line(origin, holder, sum(each.bytes for each in charges))
+
+
+def _lasting_holder(line: _Line, record: TestRecord) -> Holder | None:
+    """Who has what a line keeps from test to test. The search in a child cannot tell one library from another."""
+    # The child's own record lacks a block that was filled after its last allocation.
+    if not (size := max(line.left, in_blocks(record, {line.origin.place}))):
+        return None
+    if line.holder:
+        return replace(line.holder, bytes=size)
+    rise = record.kept.children if record.kept else 0
+    if not 0 < rise <= 2 * size or is_known_cache(AllocationSite(0, 0, 0, origin=line.origin)):
+        return None
+    native, place = native_function([line.origin]), line.origin.place
+    return Holder(
+        _NOT_THE_USERS,
+        f"whatever keeps the results of {line.origin.code or place}",
+        size,
+        note="a library, C code or garbage"
+        + (f"; {native.function} made it" if native and native.function else ""),
+        owner="library",
+        mechanism="in_a_child",
+        allocated_at=place,
+    )
 
 
 def _accumulation(parts: list[_Part], *, was_stopped: bool) -> Accumulation | None:

@@ -12,7 +12,7 @@ import json
 import resource
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from .._children import files
 from .._host import privacy, system
@@ -24,11 +24,13 @@ from .._host.symbols import Symbols
 from .._host.tracker import Tracker
 from .._inspection import file_of, module_of
 from .._leaks.holders.classes import attributes
+from .._leaks.holders.naming import Found
 from .._leaks.holders.roots import Named, Roots
 from .._leaks.holders.search import BlockSearch
 from .._leaks.holders.started import Started
+from .._leaks.holders.walker import size_of
 from .._leaks.live.loop import Loop
-from .._leaks.live.slices import Pile, Slices
+from .._leaks.live.slices import Slices
 from .._leaks.thresholds import WORTH_SAYING
 from .._model.allocations import Block, BlockKind, Change
 from .._model.children import ChildNotes, ChildPile
@@ -116,12 +118,12 @@ class ChildLoops:
                     counts.is_refilled,
                     loop.is_collector_off(pile),
                 )
-                native = None if holder or is_garbage or size < WORTH_SAYING else self._native_function(pile)
+                stacks = (stack_with(key) for key, _ in (pile.keys - pile.freed).most_common())
+                native = None if holder or is_garbage or size < WORTH_SAYING else self._native_of(stacks)
                 yield ChildPile(*line, size, pile.memory, holder, *traits, native)
 
-    def _native_function(self, pile: Pile) -> NativeFunction | None:
-        """The one that keeps the most. The pile's first blocks are older than our unwinding."""
-        stacks = (stack_with(key) for key, _ in (pile.keys - pile.freed).most_common())
+    def _native_of(self, stacks: Iterable[Stack]) -> NativeFunction | None:
+        """The native function of the first stack that has native frames. Those from before our start have none."""
         return native_function(next((each.native for each in stacks if each.native), ()), self._symbols)
 
     def _look_at_earlier_turns(self, epoch: int) -> None:
@@ -132,17 +134,20 @@ class ChildLoops:
                 if line := self._line_of(block.stack):
                     by_line[line].append(block)
         kept = {line: own for line, own in by_line.items() if len({each.epoch for each in own}) > 1}
-        size = sum(block.resident for own in kept.values() for block in own)
+        size = sum(map(size_of, kept.values()))
         if size < max(2 * self._searched, WORTH_SAYING):
             return
         self._searched = size
         self._search.begin_look(epoch - 2)
         found = zip(kept.items(), self._search.near(list(kept.values())), strict=True)
-        self._older = tuple(
-            ChildPile(*line, own.bytes, holder=own.holders[0])
-            for (line, blocks), own in found
-            if own.holders and 2 * own.bytes >= sum(block.resident for block in blocks)
-        )
+        self._older = tuple(self._older_pile(line, blocks, own) for (line, blocks), own in found)
+
+    def _older_pile(self, line: tuple[str, int], blocks: list[Block], found: Found) -> ChildPile:
+        size = size_of(blocks)
+        if found.holders and 2 * found.bytes >= size:
+            return ChildPile(*line, found.bytes, holder=found.holders[0])
+        stacks = (block.stack for block in sorted(blocks, key=lambda block: -block.resident))
+        return ChildPile(*line, size, native=self._native_of(stacks))
 
     def _write(self, notes: ChildNotes) -> None:
         may_write = resource.getrlimit(resource.RLIMIT_FSIZE)[0] == resource.RLIM_INFINITY

@@ -40,7 +40,7 @@ def _identity(verdict: Verdict) -> Hashable:
     if not isinstance(verdict.evidence, Growth | PiledUp):
         return None
     diagnosis = verdict.evidence.diagnosis
-    if verdict.cause is Cause.LIVE and diagnosis.holders:
+    if verdict.cause in (Cause.LIVE, None) and diagnosis.holders:
         holder = diagnosis.holders[0]
         # Each file can have a fixture or a class of the same name. Only a module's name is unique.
         is_local, place = holder.root.via not in (Via.MODULE, Via.GLOBAL, Via.REQUEST), holder.stored_at

@@ -215,6 +215,37 @@ def test_the_native_function_tells_a_leak_from_a_known_cache(suite, method):
     assert "allocated by forget_a_row" in result.finding("accumulation")["message"]
 
 
+def test_one_block_a_job_in_a_lasting_worker_fails_a_strict_run_whoever_keeps_it(suite):
+    suite.write("""
+        import ctypes, multiprocessing
+
+        KEPT = []
+
+        def keep(): KEPT.append(np.ones(3 * MiB, "u1"))  # kept
+        def lose(): ctypes.pythonapi.Py_IncRef(ctypes.py_object(np.ones(3 * MiB, "u1")))  # lost
+        def reserve(): KEPT.append(np.empty(3 * MiB, "u1"))
+
+        class Jobs:
+            @pytest.fixture(scope="class")
+            def pool(self):
+                with multiprocessing.get_context("fork").Pool(1) as pool:
+                    yield pool
+
+            @pytest.mark.parametrize("n", range(10))
+            def test_it(self, pool, n): pool.apply(type(self).job)
+
+        class TestKept(Jobs): job = keep
+        class TestKeptAgain(Jobs): job = keep
+        class TestLost(Jobs): job = lose
+        class TestReserved(Jobs): job = reserve
+    """)
+    findings = suite.measure("--hostmem-strict").findings("growth", failed=True)
+    kept, lost = sorted(findings, key=lambda each: each["site"]["line"])
+    assert [kept["site"]["line"], lost["site"]["line"]] == [suite.line_of("# kept"), suite.line_of("# lost")]
+    assert (kept["holder"].startswith("test_it.KEPT["), len(kept["also"])) == (True, 1)
+    assert (lost["holder"], lost["also"]) == ("something other than your objects", [])
+
+
 def test_persistent_workers_with_few_batches(suite):
     pytest.importorskip("torch")
     suite.write("""

@@ -108,6 +108,12 @@ TESTS = """
     def test_lost_array(n): engine.lose_array()
     def test_lost_list(n): engine.lose_list()
     def test_lost_argument(n): engine.lose_argument([b"x" * (2 * MiB + n)])
+    def test_lost_error(n):
+        rows = np.ones(MiB // 4)
+        try:
+            raise ValueError
+        except ValueError as error:
+            engine.lose_argument(error)
     def test_cache(n): engine.cache()
     def test_cache_in_thread(n): engine.cache_in_thread()
     def test_cache_in_small_table(n): engine.cache_in_small_table()
@@ -161,6 +167,11 @@ def test_what_its_globals_lead_to_is_the_librarys_cache(found, sweep):
     assert "in fast_engine 1.2" in found[sweep]["message"]
 
 
+def test_an_exception_that_only_an_extension_has_is_not_the_users_to_cut(found):
+    assert found["test_lost_error"]["holder"] == "a ValueError that only C code refers to"
+    assert found["test_lost_error"]["remedy"].startswith("An extension keeps this exception")
+
+
 def test_a_reference_that_was_never_dropped_names_the_extension(found):
     finding = found["test_lost_list"]
     assert finding["holder"] == "a list that only C code refers to"
@@ -169,11 +180,11 @@ def test_a_reference_that_was_never_dropped_names_the_extension(found):
 
 
 def test_an_argument_that_was_lost_names_the_only_extension_of_its_file(found):
-    assert "a fault in fast_engine 1.2, the only extension" in found["test_lost_argument"]["remedy"]
+    assert "Suspect fast_engine 1.2 and" in found["test_lost_argument"]["remedy"]
 
 
 def test_so_does_one_that_a_library_lost_on_the_users_behalf(found):
-    assert "a fault in fast_engine 1.2, the only extension" in found["test_wrapped"]["remedy"]
+    assert "Suspect fast_engine 1.2 and" in found["test_wrapped"]["remedy"]
 
 
 def test_a_sparse_hash_table_is_followed_from_its_object(found):

@@ -35,6 +35,8 @@ CURES = {
     "message": "not even on Clear()",
     "compiled": "Compile it once",
     "patch": "stop()",
+    "lost_exception": "An extension keeps this exception",
+    "in_a_child": "in the test's own process",
     "lasting_exception": "Raise a new exception",
     "unread_queue": "get() it",
     "chain_map": "`parents`",

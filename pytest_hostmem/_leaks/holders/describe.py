@@ -166,7 +166,11 @@ class Describer:
         edges, beyond = (start, *_edges(written[:grows])), (link,) if link else _edges(written[grows:])
         if is_graph and len(written) == len(steps):
             path += ".grad_fn"
-        if mechanism.shown_as or mechanism.name == "lost_reference" or start.via == Via.ATEXIT:
+        if (
+            mechanism.shown_as
+            or mechanism.name in ("lost_reference", "lost_exception")
+            or start.via == Via.ATEXIT
+        ):
             group = path = mechanism.shown_as or name
             edges, beyond = (Edge(Via.LABEL, mechanism.subject) if mechanism.shown_as else start,), ()
         elif mechanism.name in ("module", "context"):  # however many of them one case adds

@@ -81,7 +81,9 @@ def _exception(route: Route) -> Mechanism | None:
     is_collected = any(step.is_entry for step in route.steps[:index]) and not route.has("_pytest.Mark")
     if not (is_collected and route.owner == USER) and _was_caught_in_an_import(route.objects[index:]):
         return Mechanism("import_error", "it was caught during an import")
-    return Mechanism("traceback" if is_collected or not route.root.name else "lasting_exception")
+    if is_collected:
+        return Mechanism("traceback")
+    return Mechanism("lasting_exception" if route.root.name else "lost_exception")
 
 
 def _was_caught_in_an_import(objects: list[object]) -> bool:

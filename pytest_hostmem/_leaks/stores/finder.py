@@ -176,7 +176,8 @@ def _wanted(holder: Holder) -> Iterator[tuple[str, str]]:
         yield from (("adds", name) for name in reversed(_names_since_the_last_entry(holder)))
         if holder.is_plain_attribute and mechanism != "message":
             yield from (("binds", name) for name in reversed(names))
-            if (holder.root.via == Via.LOCAL or mechanism == "graph") and len(names) == 1:
+            is_rebound = holder.root.via == Via.LOCAL and mechanism != "library_object"
+            if (is_rebound or mechanism == "graph") and len(names) == 1:
                 yield "assigns", names[0]
         elif mechanism == "instance":
             yield from (("binds", name) for name in names[:1])

@@ -77,5 +77,6 @@ def _brief(pile: Accumulation) -> str:
 def why_it_piles_up(evidence: PiledUp) -> Words:
     lines, remedy = explanation(verdict_on(evidence.test, evidence.pile), Growth(1, 1, evidence.diagnosis))
     remedy = remedy and remedies.in_a_loop(remedy)
-    is_out_of_reach = evidence.pile.children and evidence.pile.holder
-    return Words(lines, remedies.in_a_child(remedy) if remedy and is_out_of_reach else remedy)
+    if remedy and evidence.pile.children:
+        remedy = remedies.in_a_child(remedy, evidence.pile.holder)
+    return Words(lines, remedy)

@@ -213,7 +213,7 @@ def _children(diagnosis: Diagnosis) -> Words:
     lines += _line("allocated", diagnosis.site) if diagnosis.site != diagnosis.stored_at else []
     return Words(
         [f"  {what}" + ", and RSS does not show what they hold" * (not diagnosis.holders), *lines],
-        remedies.in_a_child(_remedy(Cause.LIVE, diagnosis))
+        remedies.in_a_child(_remedy(Cause.LIVE, diagnosis), diagnosis.holders[0])
         if diagnosis.holders
         else remedies.for_children(diagnosis.stored_at, are_the_same=are_the_same),
     )

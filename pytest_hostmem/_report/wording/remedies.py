@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from ..._leaks.caches import FFT_PLANS
-from ..._leaks.known import known_of, registry_of
+from ..._leaks.known import KNOWN, known_of, registry_of
 from ..._model.edges import Via, names_of
 from ..._model.holder import Blame, Cycle, Holder
 from ..._model.kinds import Cause
@@ -144,8 +144,8 @@ _LOST_VALUE = (
     "This is a fault in {library}, or in an extension that was given the value: a Py_DECREF is missing."
 )
 _LOST_BY_A_CALLEE = (
-    "C code has not let go of these Python objects. Unless it is meant to keep them, this is a fault in {library}, "
-    "the only extension that the calling code imports beside NumPy and torch: a Py_DECREF is missing."
+    "C code has not let go of these Python objects. Unless it is meant to keep them, a Py_DECREF is missing. "
+    "Suspect {library} and the extensions that it calls: the calling code imports no other beside NumPy and torch."
 )
 _MAKE_VALUES = ("_multiarray_umath", "libtorch", "numpy ", "torch ")  # a library, or a release
 _REPORT_IT = " Try its latest release, or report it with this finding."
@@ -204,7 +204,10 @@ def for_children(started_at: Place | None, *, are_the_same: bool) -> str:
     )
 
 
-def in_a_child(cure: str) -> str:
+def in_a_child(cure: str, holder: Holder | None) -> str:
+    """The cure for what a child process keeps. Only the user's objects are searched there."""
+    if holder is None or holder.mechanism == "in_a_child":
+        return KNOWN["in_a_child"].cure if cure == BY_CAUSE[Cause.UNKNOWN] else cure
     return (
         f"{cure} That must happen in the child: it has its own copy, which the test's process cannot reach."
     )
