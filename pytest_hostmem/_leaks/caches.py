@@ -74,7 +74,8 @@ def is_known_cache(site: AllocationSite) -> bool:
     if site.holders:
         main = site.holders[0]
         package = main.module.partition(".")[0]
-        return main.owner == "library" and main.mechanism is None and package in _BY_PACKAGE
+        is_pythons = main.owner == "library" and main.mechanism is None and package in _BY_PACKAGE
+        return is_pythons or main.mechanism == "small_cache"
     native = native_function(filter(None, [site.origin]))
     if pool_of(native) not in (None, ARROWS):
         return True  # Its threads' caches count as in use. Only Arrow counts exactly.

@@ -103,6 +103,11 @@ KNOWN: dict[str | None, Known] = {
         stored_by=_ON_USE,
         keeps_unasked=True,
     ),
+    "small_cache": Known(
+        "This cache stops growing at its maxsize. Lower that, fill it in a wide fixture, or allow for it.",
+        clears=True,
+        stored_by=_ON_USE,
+    ),
     "view": Known(
         "Keep a copy of the slice (`.copy()`, `.clone()`, Arrow's `.take()`), not a view of the whole.",
         avoided_by=("clone", "copy", "item", "take", "tobytes", "tolist"),

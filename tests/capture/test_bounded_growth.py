@@ -33,6 +33,23 @@ def test_a_bounded_container_that_is_full_has_stopped_growing(suite, statement, 
     assert [finding["kind"] for finding in suite.measure().findings()] == kinds
 
 
+@pytest.mark.parametrize(("bound", "fails"), [(256, False), (100_000, True), (None, True)])
+def test_an_lru_cache_that_cannot_get_large_is_no_leak_while_it_fills(suite, bound, fails):
+    suite.write(f"""
+        import functools
+
+        @functools.lru_cache({bound})
+        def recipe(self):
+            return [[n] for n in range(100)]
+
+        @pytest.mark.parametrize("case", range(12))
+        def test_it(case):
+            assert all(recipe(20 * case + n) for n in range(20))
+    """)
+    findings = suite.measure("--hostmem-strict").findings()
+    assert [(each["failed"], "maxsize" in each["remedy"]) for each in findings] == [(True, True)] * fails
+
+
 def test_a_result_that_each_case_stores_in_one_place_is_no_churn(suite):
     suite.write("""
         class Layer:

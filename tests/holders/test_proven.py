@@ -240,10 +240,10 @@ def as_code(remedy):
     lines = re.findall(r"call (test_it\S+\(\))", remedy)
     if cleared := re.search(r"Stop adding to (\S+), clear it(?: and (\S+))?", remedy):
         lines += [f"{name}.clear()" for name in cleared.groups() if name]
-    for name, how in re.findall(
-        r"(test_it\S+)(?: \(.*?\))? also holds some of it.*?(\w+\(\)|(?= test_it)|$)", remedy
+    for names, how in re.findall(
+        r"(?<=\. )(test_it.*?) also holds? some of it.*?(\w+\(\)|(?= test_it)|$)", remedy
     ):
-        lines.append(f"{name}.{how or 'clear()'}")
+        lines += [f"{name}.{how or 'clear()'}" for name in re.findall(r"test_it[^\s,]+", names)]
     return "\n".join(lines)
 
 

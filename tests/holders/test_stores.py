@@ -87,6 +87,17 @@ def test_another_files_global_is_not_an_attribute_of_the_same_name(tmp_path):
     assert finder.find(holder, (), "test_a.py::test_it") is None
 
 
+@pytest.mark.parametrize(("statement", "line"), [("make()", None), ("swap(make())", 2)])
+def test_another_files_variable_counts_only_if_the_test_calls_its_function(tmp_path, statement, line):
+    own, other = tmp_path / "test_a.py", tmp_path / "paths.py"
+    own.write_text(f"def test_it():\n    rows = {statement}")
+    other.write_text("def swap(rows):\n    rows, others = others, rows")
+    holder = records.holder("fixture log.rows", "[3]")
+    finder = StoreFinder(Ownership(str(tmp_path)), lambda: [str(own), str(other)])
+    place = finder.find(holder, (), "test_a.py::test_it")
+    assert (place and (place.file, place.line)) == (line and ("paths.py", line))
+
+
 LEAVING = {
     "in the test": (
         "tmpfs",

@@ -35,6 +35,7 @@ CURES = {
     "message": "not even on Clear()",
     "compiled": "Compile it once",
     "patch": "stop()",
+    "small_cache": "stops growing at its maxsize",
     "lost_exception": "An extension keeps this exception",
     "in_a_child": "in the test's own process",
     "lasting_exception": "Raise a new exception",

@@ -6,14 +6,15 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._model.allocations import Block
 from ..._model.holder import Holder, OtherHolder
 from ..._native import core
-from ..thresholds import MOST_OF_IT
+from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT, NOTICEABLE
 from .buffers import info_of
 from .chains import Chains
+from .classes import is_named
 from .describe import Described, Describer
 from .graphs import age_of, is_made_from
 from .roots import Roots, registries
@@ -64,8 +65,12 @@ class Namer:
         self._describer = Describer(roots.ownership, started)
         self._on_named = on_named
         self._alone: set[str] = set()  # the containers for which all libraries have been searched
+        self._graphs: dict[str, Holder] = {}  # by each tensor that has the graph, in this epoch
+        self._epoch = 0
 
     def begin_look(self, epoch: int) -> None:
+        if epoch != self._epoch:
+            self._graphs, self._epoch = {}, epoch
         self._describer.begin_look(epoch)
 
     def describe(self, ways: list[Reached], paths: Paths, blocked: Sequence[object] = ()) -> Described:
@@ -82,24 +87,55 @@ class Namer:
                     others,
                 )
         self._on_named(ways, described)
+        if described.holder.mechanism in ("cache", "method_cache") and _stays_small(ways[0], paths.all):
+            holder = dataclasses.replace(described.holder, mechanism="small_cache")
+            return described._replace(holder=holder, keeper=None)
         return described
 
     def named(self, ways: list[Reached], paths: Paths, *, with_others: bool) -> Described:
         """The holder that a cure must change, which need not be the nearest."""
-        described, first, siblings = self.describe(ways, paths), ways, []
-        if described.holder.mechanism == "view":
-            ways = self._beside_the_views(ways, paths)
-        elif described.holder.mechanism == "graph" and epochs_of(ways) > 1:
-            ways, *siblings = self._carried_tensors(ways, paths)
-        if ways is not first:
-            paths = Paths(self, ways, paths.tiers)
+        described = self.describe(ways, paths)
+        if described.holder.mechanism == "graph" and epochs_of(ways) > 1:
+            return self._of_a_graph(ways, paths, described, with_others=with_others)
+        if (
+            described.holder.mechanism == "view"
+            and (whole := self._beside_the_views(ways, paths)) is not ways
+        ):
+            ways, paths = whole, Paths(self, whole, paths.tiers)
             described = self.describe(ways, paths)
-        if with_others and described.keeper is not None:
-            described = self._proven(ways, paths, described)
-        others = (self.describe(own, Paths(self, own, paths.tiers)).holder.as_other() for own in siblings)
-        also = {each.group: each for each in (*described.holder.also, *others)}
-        also.pop(described.holder.group, None)
-        return described._replace(holder=dataclasses.replace(described.holder, also=tuple(also.values())))
+        return (
+            self._proven(ways, paths, described)
+            if with_others and described.keeper is not None
+            else described
+        )
+
+    def _of_a_graph(
+        self, ways: list[Reached], paths: Paths, nearest: Described, *, with_others: bool
+    ) -> Described:
+        """Names the oldest of the tensors that have all the turns, with those that were not computed from it.
+
+        The latest loss has them only through a state that is carried along, which is what to detach. Each tensor
+        takes a walk over the whole graph, so the answer is kept for them all.
+        """
+        if known := self._graphs.get(nearest.holder.group):
+            return nearest._replace(holder=known)
+
+        def paths_of(own: list[Reached]) -> Paths:
+            return paths if own is ways else Paths(self, own, paths.tiers)
+
+        rivals = sorted(self._carrying(ways, paths), key=lambda own: -age_of(_last_of(own)))
+        oldest, *later = (self.describe(own, paths_of(own)) for own in rivals)
+        groups = [each.holder.group for each in (oldest, *later)]
+        if with_others and oldest.keeper is not None:
+            oldest = self._proven(rivals[0], paths_of(rivals[0]), oldest)
+        also = {each.group: each for each in oldest.holder.also}
+        for described, own in zip(later, rivals[1:], strict=True):
+            if not is_made_from(_last_of(own), _last_of(rivals[0])):
+                also[described.holder.group] = described.holder.as_other()
+        also.pop(oldest.holder.group, None)
+        holder = dataclasses.replace(oldest.holder, also=tuple(also.values()))
+        self._graphs |= dict.fromkeys(groups, holder)
+        return oldest._replace(holder=holder)
 
     def _beside_the_views(self, ways: list[Reached], paths: Paths) -> list[Reached]:
         """The ways through what keeps the same storage whole, if anything does. A view of it then costs nothing."""
@@ -107,22 +143,15 @@ class Namer:
         whole = [each for each in again if not _ends_in_a_view(each)]
         return whole if 2 * bytes_of(whole) > bytes_of(ways) else ways
 
-    def _carried_tensors(self, ways: list[Reached], paths: Paths) -> list[list[Reached]]:
-        """The ways through each tensor that has all the turns, less those that were computed from another.
-
-        The latest loss has them only through a state that is carried along, which is what to detach.
-        """
+    def _carrying(self, ways: list[Reached], paths: Paths) -> list[list[Reached]]:
+        """The ways through each tensor that leads to most of the same blocks."""
         rivals = [ways]
         while len(rivals) < MOST_SHARERS and len({id(each.objects[-1]) for each in rivals[-1]}) == 1:
-            again = self._still_held(ways, paths.tiers[:2], [own[0].objects[-1] for own in rivals])
+            again = self._still_held(ways, paths.tiers[:2], list(map(_last_of, rivals)))
             if 2 * bytes_of(again) <= bytes_of(ways):
                 break
             rivals.append(again)
-        oldest, *later = sorted(rivals, key=lambda own: -age_of(own[0].objects[-1]))
-        return [
-            oldest,
-            *(own for own in later if not is_made_from(own[0].objects[-1], oldest[0].objects[-1])),
-        ]
+        return rivals
 
     def _proven(self, ways: list[Reached], paths: Paths, first: Described) -> Described:
         """Adds those that still have some of it when the walk may not pass the ones found so far."""
@@ -252,3 +281,18 @@ def _may_be_shared(ways: list[Reached], container: object) -> bool:
     """Whether several epochs have, somewhere behind the container, an object with a second reference."""
     shared = (each for each in ways if id(container) in map(id, each.objects[: -each.sole - 1]))
     return epochs_of(shared) > 1
+
+
+def _last_of(ways: list[Reached]) -> object:
+    return ways[0].objects[-1]
+
+
+def _stays_small(way: Reached, every: list[Reached]) -> bool:
+    """Whether the way's first `lru_cache` is still filling, and will hold little once it is full of such entries."""
+    cache: Any = next((each for each in way.objects if is_named(each, "functools._lru_cache_wrapper")), None)
+    if cache is None:
+        return False
+    *_, most, count = type(cache).cache_info(cache)
+    own = [each for each in every if id(cache) in map(id, each.objects)]
+    entry = max([bytes_of(own) / (count or 1), *(each.block.size for each in own)])
+    return most is not None and FEWEST_EPOCHS <= count < most and most * entry < NOTICEABLE

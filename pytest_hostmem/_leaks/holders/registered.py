@@ -36,7 +36,8 @@ def cache(route: Route) -> Mechanism | None:
         return None
     if (function := function_in(wrapper)) is None:
         return Mechanism("cache")
-    name = "method_cache" if function.__code__.co_varnames[:1] == ("self",) else "cache"
+    is_a_method = function.__code__.co_varnames[:1] == ("self",) and "." in function.__qualname__
+    name = "method_cache" if is_a_method else "cache"
     name = "compiled" if compiled(route) else name
     # A library may list its caches, and that is the shortest way to them.
     is_listed = route.owner == LIBRARY and any(step.is_entry for step in route.steps[: route.grows])

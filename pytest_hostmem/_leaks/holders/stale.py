@@ -10,6 +10,7 @@ from ..._host.ownership import Ownership
 from ..._model.allocations import KINDS_A_MEMORY, SAMPLED, Block
 from ..._model.stack import python_identity
 from ..._peaks.bytecode import code_of
+from ..._peaks.source import read_text
 from ..thresholds import FEWEST_EPOCHS
 from .buffers import Buffer, info_of, is_autograd_node, shares_its_storage
 from .classes import is_named
@@ -59,9 +60,19 @@ def _was_at_hand(way: Reached, ownership: Ownership) -> bool:
     if not (way.root and way.root.is_module):
         return True
     variables, value = cast("dict[str, object]", way.objects[0]), way.objects[1]
-    stack = way.block.stack
-    codes = [code_of(frame) for frame in stack.frames + stack.running if ownership.is_users(frame.file)]
-    return any(not code or any(variables.get(name) is value for name in code.co_names) for code in codes)
+    names = {name for name, each in variables.copy().items() if each is value and type(name) is str}
+    frames = [
+        each for each in way.block.stack.frames + way.block.stack.running if ownership.is_users(each.file)
+    ]
+    # Finding a file's code takes a pass over all objects, and a library's own checkout has dozens of files on a stack.
+    files = {file for file in {each.file for each in frames} if _may_mention(file, names)}
+    codes = (code_of(frame) for frame in frames if frame.file in files)
+    return any(not code or not names.isdisjoint(code.co_names) for code in codes)
+
+
+def _may_mention(file: str, names: set[str]) -> bool:
+    text = read_text(file)
+    return text is None or any(name in text for name in names)
 
 
 def credible_beside(ways: list[Reached], others: list[Reached]) -> list[Reached]:

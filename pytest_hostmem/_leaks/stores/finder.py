@@ -102,7 +102,7 @@ def _storing(question: _Question, case: Case) -> Action | None:
         if not any(case.has_run(action) and not action.mentions & cures for action in actions):
             others = (file for file in files_mentioning(pattern, case.files) if file not in case.near)
             found = (each for file in others for each in actions_in(verb, pattern, file) if each.function)
-            actions += [each for each in found if question.is_global or not is_on_its_files_global(each)]
+            actions += [each for each in found if _may_reach(each, question, case)]
         if witnessed := [each for each in actions if each in seen]:
             return witnessed[0]
         if actions := [
@@ -123,6 +123,14 @@ def _storing(question: _Question, case: Case) -> Action | None:
     if call and call.verb == "calls" and question.is_users:
         return adding_in(call.name.rpartition(".")[2], case) or call
     return call
+
+
+def _may_reach(action: Action, question: _Question, case: Case) -> bool:
+    """Whether a statement in a file that is not known to have run can mean the holder, and not just share its name."""
+    if is_on_its_files_global(action):
+        return question.is_global
+    is_a_variable = action.verb in ("adds", "assigns") and not action.is_attribute
+    return question.is_global or not is_a_variable or case.calls(action)
 
 
 def _setting(attribute: str, case: Case) -> Action | None:

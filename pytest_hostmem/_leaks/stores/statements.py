@@ -29,6 +29,9 @@ class Case:
         self.near = {*test_files, *(frame.file for frame in frames)}
         self.files = files
         self._frames = frames
+        self._lines: dict[str, set[int]] = {}  # of the frames, by file
+        for frame in frames:
+            self._lines.setdefault(frame.file, set()).add(frame.line)
 
     def files_with(self, pattern: str) -> Iterator[Iterable[str]]:
         """Yields the near files, and then the others that mention the pattern."""
@@ -36,7 +39,7 @@ class Case:
         yield [file for file in files_mentioning(pattern, self.files) if file not in self.near]
 
     def _has_frame(self, action: Action, span: range) -> bool:
-        return any(frame.file == action.file and frame.line in span for frame in self._frames)
+        return any(map(span.__contains__, self._lines.get(action.file, ())))
 
     def has_run(self, action: Action) -> bool:
         is_tests = action.file in self.near and action.function == self.test
@@ -48,12 +51,19 @@ class Case:
 
     @functools.cached_property
     def _ran(self) -> list[Action]:
-        ran: list[Action] = []
+        ran: dict[Action, None] = {}
         for file in self.near:
-            lines = [frame.line for frame in self._frames if frame.file == file]
-            lines += lines_matching(file, rf"def {re.escape(self.test)}\b") if self.test else []
-            ran += filter(self.has_run, actions_at(file, lines, whole_functions=True))
-        return ran
+            lines = {*self._lines.get(file, ()), *(_definitions(self.test, file) if self.test else ())}
+            ran |= dict.fromkeys(each for line in sorted(lines) for each in _actions_around(file, line))
+        return list(filter(self.has_run, ran))
+
+    @functools.cached_property
+    def _called(self) -> set[str]:
+        return {each.name.rpartition(".")[2] for each in self._ran if each.verb == "calls"}
+
+    def calls(self, action: Action) -> bool:
+        """Whether the code that ran calls a function of the same name as the action's."""
+        return action.function in self._called
 
     def made_it(self, action: Action) -> bool:
         return self._has_frame(action, action.span)
@@ -77,11 +87,6 @@ class Case:
             """Rules out another file's global of the same name."""
             return action.file in self.near or not is_on_its_files_global(action)
 
-        def is_in_a_called_function(action: Action) -> bool:
-            return any(
-                each.verb == "calls" and each.name.rpartition(".")[2] == action.function for each in self._ran
-            )
-
         return single_out(
             actions,
             is_the_same_container,
@@ -89,7 +94,7 @@ class Case:
             lambda action: self.has_run(action) and bool(action.mentions & self._made),
             lambda action: self.has_run(action) and bool(action.mentions & self._derived),
             self.has_run,
-            is_in_a_called_function,
+            self.calls,
             lambda action: action.file in self.near,
             lambda action: bool(action.mentions),  # `error = None` holds nothing
         )
@@ -148,10 +153,9 @@ def is_on_its_files_global(action: Action) -> bool:
 
 def adding_in(function: str, case: Case) -> Action | None:
     """The one statement that adds to anything, in the user's one function of that name."""
-    pattern = rf"def {re.escape(function)}"
-    for files in case.files_with(pattern):
-        if lines := [(file, line) for file in files for line in lines_matching(file, rf"{pattern}\b")]:
-            actions = actions_at(lines[0][0], [lines[0][1]], whole_functions=True) if len(lines) == 1 else []
+    for files in case.files_with(rf"def {re.escape(function)}"):
+        if lines := [(file, line) for file in files for line in _definitions(function, file)]:
+            actions = _actions_around(*lines[0]) if len(lines) == 1 else ()
             return single_out([action for action in actions if action.verb == "adds"])
     return None
 
@@ -180,6 +184,17 @@ def single_out(actions: list[Action], *evidence: Callable[[Action], bool]) -> Ac
             actions = list(filter(speaks_for, actions)) or actions
     # Of a statement's calls the outermost comes first.
     return actions[0] if len({(action.file, action.span) for action in actions}) == 1 else None
+
+
+@functools.lru_cache(maxsize=256)
+def _definitions(function: str, file: str) -> tuple[int, ...]:
+    return tuple(lines_matching(file, rf"def {re.escape(function)}\b"))
+
+
+@functools.lru_cache(maxsize=256)
+def _actions_around(file: str, line: int) -> tuple[Action, ...]:
+    """Those of the whole function. In a library's own checkout, deep stacks pass the same lines again and again."""
+    return tuple(actions_at(file, [line], whole_functions=True))
 
 
 @functools.lru_cache(maxsize=64)

@@ -8,7 +8,7 @@ from ..._model.kinds import Cause
 from ..._model.records import Run
 from ..._model.sizes import format_size
 from ..text import plural
-from .words import native_name
+from .words import all_of, native_name
 
 _WITHOUT_HOLDER: dict[str, str] = {
     Cause.LIVE: "Python objects",
@@ -37,7 +37,7 @@ def equation(balance: Balance) -> str:
         f"other memory {_moved(balance.remainder)} by {{}}": abs(balance.remainder),
     }
     said = [text.format(format_size(size)) for text, size in parts.items() if size]
-    listed = " and ".join(filter(None, (", ".join(said[:-1]), *said[-1:])))
+    listed = all_of(said)
     whole = f"{balance.worker or 'the process'} {_moved(balance.rise)} by {format_size(abs(balance.rise))}"
     return f"{whole}: {listed}" if listed else whole
 

@@ -13,6 +13,7 @@ from ..._model.kinds import Cause
 from ..._model.place import NativeFunction, Place
 from ..._model.pools import Pool, pool_of
 from ..._model.records import ends_with_its_users
+from .words import all_of
 
 # The interpreter does not show these registries, so only the storing line tells which it is.
 _FOR_EVER = (
@@ -258,9 +259,15 @@ def for_holder(
         ]:
             text = _LIBRARYS_KEYS
     cure = text.format(container=container, empty=_emptying(holder, beside))
+    by_cure: dict[str, list[str]] = {}
     for other in holder.also:
         own = "" if other.mechanism is None and other.owner == "user" else for_holder(other.as_holder())
-        cure += f" {other.group} also holds some of it, and must let go too." + f" {own}" * (own not in cure)
+        by_cure.setdefault(own, []).append(other.group)
+    for own, groups in by_cure.items():
+        holds = "holds" if len(groups) == 1 else "hold"
+        cure += f" {all_of(groups)} also {holds} some of it, and must let go too." + f" {own}" * (
+            own not in cure
+        )
     return cure
 
 

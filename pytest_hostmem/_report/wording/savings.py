@@ -196,9 +196,7 @@ def _children(candidate: Candidate) -> _Told:
     if site.place:
         return _of_a_line(candidate, site, "what one line holds in its child processes")
     what = {"imports": "import", "forked": "copy from their parent"}.get(site.category, "hold")
-    remedy = (
-        "Do the work in the test's own process or in threads. With half as many processes, half of this goes."
-    )
+    remedy = "Do the work in the test's own process or in threads, or in fewer processes."
     return _Told(_subject(candidate), None, f"what its child processes {what}", remedy)
 
 

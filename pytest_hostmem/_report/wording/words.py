@@ -29,5 +29,9 @@ def case_name(nodeid: str) -> str:
     return nodeid.rpartition("::")[2]
 
 
+def all_of(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+
+
 def some_of(names: Sequence[str], most: int = 1) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
