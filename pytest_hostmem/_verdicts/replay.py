@@ -31,7 +31,7 @@ class Stage:
     from_heap: int = 0  # the part of `need` that free heap could serve
     trimmed: int = 0  # the free heap that we gave back after it
     heap_fall: int = 0  # how far the free heap shrank
-    kept_in_heap: int = 0  # what it retained, which would have filled free heap
+    kept_in_heap: int = 0  # what it retained or warmed up, which would have filled free heap
     untrimmed: int = 0  # the part of `start` that is free heap which our trimming did not give back
     # The part of `need` in small blocks and their holes, which malloc keeps at any threshold.
     in_small: int = 0
@@ -169,7 +169,8 @@ class Ledger:
             if isinstance(stage.record, TestRecord) and (kept := stage.record.kept):
                 stage.trimmed, stage.heap_fall = kept.trimmed, max(-kept.allocator, 0)
                 stage.from_heap = max(stage.from_heap, min(kept.trimmed, stage.need))  # that was in the heap
-                stage.kept_in_heap = min(stage.record.retained or 0, stage.from_heap)
+                stayed = (stage.record.retained or 0) + (stage.record.warmup or 0)
+                stage.kept_in_heap = min(stayed, stage.from_heap)
 
 
 def in_the_heap(sites: Iterable[Site]) -> int:
