@@ -155,7 +155,7 @@ def _refuse_if_in_children(rounds: Rounds) -> None:
     if 2 * rate > rounds.rate(FEWEST_EPOCHS):
         raise RuntimeError(
             f"assert_no_leak cannot measure: child processes grow by {format_size(rate)} a call, and it does not see "
-            "their blocks. Give it the function that they run."
+            "their blocks. Give it the function that they run, or more `calls` if they are still warming up."
         )
 
 

@@ -144,7 +144,9 @@ _HEAPS: dict[str, Callable[[NativeLibrary], Heap]] = {
 }
 
 
+@functools.cache
 def open_heap() -> Heap:
+    """Found once, since a forked child can die of a `dlopen` if another thread was in the loader at the fork."""
     if sys.platform == "linux":
         everything = NativeLibrary()
         # A program that is not position independent has its own stub for malloc, but hardly one for this.

@@ -10,7 +10,7 @@ import re
 from .._host.ownership import package_of
 from .._model.kinds import Cause
 from .._model.lifetimes import AllocationSite, first_use_of
-from .._model.place import native_function
+from .._model.place import Site, native_function
 from .._model.pools import ARROWS, pool_of
 from .._model.stack import Stack
 from .warmup import STARTING_CUDA
@@ -68,6 +68,12 @@ def is_a_runtimes_own(site: AllocationSite) -> bool:
         return True
     native = native_function(filter(None, [site.origin]))
     return bool(native and site.memory == "host" and _RUNTIMES.search(native.search_text))
+
+
+def is_made_for_a_known_cache(origin: Site) -> bool:
+    """For a line whose holder cannot be searched for, as in a child process."""
+    is_pythons = (origin.function or "").partition(".")[0] in _BY_PACKAGE
+    return is_pythons or is_known_cache(AllocationSite(0, 0, 0, origin=origin))
 
 
 def is_known_cache(site: AllocationSite) -> bool:

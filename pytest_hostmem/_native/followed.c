@@ -33,10 +33,7 @@ FUNCTION(name_region) {
     Py_RETURN_NONE;
 }
 
-FUNCTION(start_unwinding) {
-    following_start_unwinding();
-    Py_RETURN_NONE;
-}
+FUNCTION(start_unwinding) { return PyBool_FromLong(following_start_unwinding()); }
 
 FUNCTION(finish_record) {
     following_finish();

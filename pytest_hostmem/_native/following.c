@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <limits.h>
+#include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -51,6 +52,7 @@ atomic_bool following_is_on, following_unwinds;
 static char folder[PATH_MAX - LONGEST_NAME];
 static const _Atomic uint32_t *announced; /* the test's process counts up in this shared page */
 static _Atomic uint32_t claimed;
+static atomic_bool has_jit;
 
 static struct Record {
     Head head;
@@ -414,12 +416,17 @@ void following_name_region(uint32_t region, const char *names, size_t size) {
     }
 }
 
-/* Unwinding and naming need the loader's lock. If another thread had it at the fork, it is never released. */
-void following_start_unwinding(void) {
-    if (following_is_on && loader_lock(false)) {
+void following_note_jit(void) { has_jit = true; }
+
+/* What another thread was doing at a fork is never finished. It may have been loading a library. Once a JIT
+ * has registered code, it may also have held the unwinder's own lock, which cannot be tried. */
+bool following_start_unwinding(void) {
+    bool may_be_stuck = _r_debug.r_state != RT_CONSISTENT || (record.head.is_forked && has_jit);
+    if (following_is_on && !may_be_stuck && loader_lock(false)) {
         loader_unlock();
         following_unwinds = true;
     }
+    return following_unwinds;
 }
 
 /* A process that never had news to write leaves no file. */

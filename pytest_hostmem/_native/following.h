@@ -17,8 +17,9 @@ void following_name_role(const char *role);
 void following_name_region(uint32_t region, const char *names, size_t size);
 void following_finish(void);
 /* Adds native frames to the stacks from now on. Only this process can name them, so they wait until it does.
- */
-void following_start_unwinding(void);
+ * Returns false where that is not safe. */
+bool following_start_unwinding(void);
+void following_note_jit(void); /* in any process, for those that it forks */
 
 /* Starts new ledgers if another test has begun. Call it without the table lock. */
 void following_keep_up(void);

@@ -349,7 +349,9 @@ void hooks_mark_arena(bool is_next) { self.maps_arena = is_next; }
 /* clang-format on */
 
 #define INDEX(name) INDEX_OF_##name,
-enum { WITH_A_NAME(INDEX) NEWS(INDEX) DELETES(INDEX) INDEX(ffi_call) INDEX(report_to_torch) };
+enum {
+    WITH_A_NAME(INDEX) NEWS(INDEX) DELETES(INDEX) INDEX(ffi_call) INDEX(report_to_torch) INDEX(register_frame)
+};
 
 #define NEW(name) \
     static void *hook_##name(size_t size, uintptr_t second, uintptr_t third) { \
@@ -390,6 +392,13 @@ static void hook_report_to_torch(void *address, int64_t size, size_t allocated, 
     original(address, size, allocated, reserved, device);
 }
 
+/* A JIT compiler tells the unwinder of its code. */
+static void hook_register_frame(void *table) {
+    void (*original)(void *) = hooks[INDEX_OF_register_frame].original;
+    following_note_jit();
+    original(table);
+}
+
 #define STANDARD_HOOK(name) {#name, STANDARD, (void *)hook_##name, NULL, NULL},
 #define ALLOCATORS_HOOK(name) {#name, ALLOCATORS, (void *)hook_##name, NULL, NULL},
 /* clang-format off */
@@ -397,6 +406,7 @@ Hook hooks[] = {
     WITH_A_NAME(STANDARD_HOOK) NEWS(ALLOCATORS_HOOK) DELETES(ALLOCATORS_HOOK)
     {"ffi_call", ON_SIGHT, (void *)hook_ffi_call, NULL, NULL},
     {"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", ON_SIGHT, (void *)hook_report_to_torch, NULL, NULL},
+    {"__register_frame", ON_SIGHT, (void *)hook_register_frame, NULL, NULL},
     {"malloc_usable_size", STANDARD, NULL, NULL, NULL},
     {"dl_iterate_phdr", STANDARD, NULL, NULL, NULL},
     {0},

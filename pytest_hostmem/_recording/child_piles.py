@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._leaks.caches import is_known_cache
+from .._leaks.caches import is_made_for_a_known_cache
 from .._leaks.piles import MOST_SITES, is_worth_reporting, without_paced_garbage
 from .._leaks.stores.finder import StoreFinder
 from .._leaks.thresholds import FEWEST_EPOCHS, WARMUP_STEPS
@@ -153,7 +153,7 @@ def _lasting_holder(line: _Line, record: TestRecord) -> Holder | None:
     if line.holder:
         return replace(line.holder, bytes=size)
     rise = record.kept.children if record.kept else 0
-    if not 0 < rise <= 2 * size or is_known_cache(AllocationSite(0, 0, 0, origin=line.origin)):
+    if not 0 < rise <= 2 * size or is_made_for_a_known_cache(line.origin):
         return None
     native, place = native_function([line.origin]), line.origin.place
     return Holder(

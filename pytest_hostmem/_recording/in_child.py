@@ -70,7 +70,7 @@ class ChildLoops:
         self._searched = 0  # the bytes of earlier turns, at the last search for their holders
         self._written = ChildNotes()
         gc.callbacks.append(core.note_collection)
-        core.start_unwinding()
+        self._unwinds = core.start_unwinding()
 
     def on_due(self) -> None:
         with Hold():
@@ -140,7 +140,9 @@ class ChildLoops:
         self._searched = size
         self._search.begin_look(epoch - 2)
         found = zip(kept.items(), self._search.near(list(kept.values())), strict=True)
-        self._older = tuple(self._older_pile(line, blocks, own) for (line, blocks), own in found)
+        piles = (self._older_pile(line, blocks, own) for (line, blocks), own in found)
+        # Without its native function, a library's known cache would be taken for a leak.
+        self._older = tuple(pile for pile in piles if pile.holder or self._unwinds)
 
     def _older_pile(self, line: tuple[str, int], blocks: list[Block], found: Found) -> ChildPile:
         size = size_of(blocks)

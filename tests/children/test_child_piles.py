@@ -183,17 +183,44 @@ def test_growth_in_a_worker_that_outlives_its_tests(result):
     assert finding["holder"].startswith("test_it.JOBS[")
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_the_native_function_tells_a_leak_from_a_known_cache(suite, method):
+def build_rows(suite):
     source = """
         #include <stdlib.h>
         #include <string.h>
         void forget_a_row(void) { memset(malloc(1 << 19), 1, 1 << 19); }
         void pocketfft_plan(void) { memset(malloc(1 << 19), 1, 1 << 19); }
+        void __register_frame(void *);
+        void compile_nothing(void) { static int empty_table; __register_frame(&empty_table); }
     """
     suite.write(source, "rows.c")
     compiler = needs_tool(shutil.which("cc"), "cc")
-    assert suite.command(compiler, "-O0", "-shared", "-fPIC", "rows.c", "-o", "librows.so").code == 0
+    command = compiler, "-O0", "-shared", "-fPIC", "-shared-libgcc", "rows.c", "-o", "librows.so"
+    assert suite.command(*command).code == 0
+
+
+def test_a_child_that_is_forked_after_a_jit_has_run_does_not_unwind(suite):
+    """Another thread may have held the unwinder's lock at the fork."""
+    build_rows(suite)
+    suite.write("""
+        import ctypes, multiprocessing
+        library = ctypes.CDLL("./librows.so")
+
+        def repeat():
+            for _ in range(60):
+                library.forget_a_row()
+
+        def test_it():
+            library.compile_nothing()
+            process = multiprocessing.get_context("fork").Process(target=repeat)
+            process.start()
+            process.join()
+    """)
+    assert suite.measure().finding("accumulation")["native"] is None
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_the_native_function_tells_a_leak_from_a_known_cache(suite, method):
+    build_rows(suite)
     suite.write(f"""
         import ctypes, multiprocessing
 

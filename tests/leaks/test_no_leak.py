@@ -220,11 +220,15 @@ def test_a_leak_in_a_worker_process_does_not_pass(suite):
         def test_clean(pool):
             assert_no_leak(lambda: pool.apply(drop))
 
+        def test_first_jobs():
+            with multiprocessing.get_context("fork").Pool(6) as pool:
+                assert_no_leak(lambda: pool.apply(keep), calls=5, allowed="64 KiB")
+
         def test_leak(pool):
             with pytest.raises(RuntimeError, match="child processes grow by 1(.0)? MiB a call"):
                 assert_no_leak(lambda: pool.apply(keep), calls=200)
     """)
-    assert suite.pytest().counts == {"passed": 2}
+    assert suite.pytest().counts == {"passed": 3}
 
 
 def test_without_the_tracker_it_raises_another_error(suite):

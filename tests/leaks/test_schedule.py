@@ -31,9 +31,9 @@ def test_a_holder_that_took_a_full_search_is_not_searched_for_again_in_each_case
     assert "only C code refers to" in result.out
 
 
-def test_a_graph_that_many_locals_share_is_walked_for_them_once(suite):
+def test_a_graph_that_several_locals_share_is_named_once_but_a_later_one_anew(suite):
     pytest.importorskip("torch")
-    suite.write(COUNTS_CALLS.format("naming.Namer._carrying"), "conftest.py")
+    suite.write(COUNTS_CALLS.format("naming.Namer._proven"), "conftest.py")
     suite.write("""
         import torch
 
@@ -41,9 +41,14 @@ def test_a_graph_that_many_locals_share_is_walked_for_them_once(suite):
             layer, state = torch.nn.Linear(128, 128), torch.ones(256, 128)
             for _ in range(100):
                 first = layer(state).tanh()
-                second = layer(state + first).tanh()
-                state = state + first * second
+                loss = layer(state + first).tanh()
+                state = state + first * loss
+            del state, first
+            loss = 0
+            for _ in range(200):
+                loss = loss + layer(torch.ones(256, 128)).tanh().sum()  # the running sum
     """)
     result = suite.measure()
-    assert ".grad_fn" in result.finding("accumulation")["holder"]
-    assert int(result.out.rpartition("calls:")[2]) == 1
+    lines = [each["stored_at"] and each["stored_at"]["line"] for each in result.findings("accumulation")]
+    assert (len(lines), lines.count(suite.line_of("# the running sum"))) == (2, 1)
+    assert int(result.out.rpartition("calls:")[2]) == 2

@@ -5,19 +5,19 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from ..._model.allocations import Block
 from ..._model.holder import Holder, OtherHolder
 from ..._native import core
-from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT, NOTICEABLE
+from ..thresholds import MOST_OF_IT
 from .buffers import info_of
 from .chains import Chains
-from .classes import is_named
 from .describe import Described, Describer
 from .graphs import age_of, is_made_from
 from .roots import Roots, registries
+from .small_caches import stays_small
 from .stale import (
     around_stale_tensors,
     credible,
@@ -87,27 +87,26 @@ class Namer:
                     others,
                 )
         self._on_named(ways, described)
-        if described.holder.mechanism in ("cache", "method_cache") and _stays_small(ways[0], paths.all):
-            holder = dataclasses.replace(described.holder, mechanism="small_cache")
-            return described._replace(holder=holder, keeper=None)
         return described
 
     def named(self, ways: list[Reached], paths: Paths, *, with_others: bool) -> Described:
         """The holder that a cure must change, which need not be the nearest."""
         described = self.describe(ways, paths)
-        if described.holder.mechanism == "graph" and epochs_of(ways) > 1:
+        mechanism = described.holder.mechanism
+        if mechanism == "graph" and epochs_of(ways) > 1:
             return self._of_a_graph(ways, paths, described, with_others=with_others)
-        if (
-            described.holder.mechanism == "view"
-            and (whole := self._beside_the_views(ways, paths)) is not ways
-        ):
+        if mechanism in ("cache", "method_cache") and stays_small(ways[0], paths.all):
+            return self._of_a_small_cache(ways, paths, described)
+        if mechanism == "view" and (whole := self._beside_the_views(ways, paths)) is not ways:
             ways, paths = whole, Paths(self, whole, paths.tiers)
             described = self.describe(ways, paths)
-        return (
-            self._proven(ways, paths, described)
-            if with_others and described.keeper is not None
-            else described
-        )
+        return self._proven(ways, paths, described) if with_others else described
+
+    def _of_a_small_cache(self, ways: list[Reached], paths: Paths, cache: Described) -> Described:
+        """Its bound is of no use if another holder has the same values."""
+        cache = self._proven(ways, paths, cache)
+        small = dataclasses.replace(cache.holder, mechanism="small_cache")
+        return cache if cache.holder.also else cache._replace(holder=small)
 
     def _of_a_graph(
         self, ways: list[Reached], paths: Paths, nearest: Described, *, with_others: bool
@@ -117,16 +116,20 @@ class Namer:
         The latest loss has them only through a state that is carried along, which is what to detach. Each tensor
         takes a walk over the whole graph, so the answer is kept for them all.
         """
-        if known := self._graphs.get(nearest.holder.group):
-            return nearest._replace(holder=known)
 
         def paths_of(own: list[Reached]) -> Paths:
             return paths if own is ways else Paths(self, own, paths.tiers)
 
-        rivals = sorted(self._carrying(ways, paths), key=lambda own: -age_of(_last_of(own)))
+        others, known = self._also_carrying(ways, paths), self._graphs.get(nearest.holder.group)
+        second = list(itertools.islice(others, 1))
+        # A later loop may use one name again for another graph, but hardly two.
+        groups = (self.describe(own, paths_of(own)).holder.group for own in second)
+        if known and any(self._graphs.get(group) is known for group in groups):
+            return nearest._replace(holder=known)
+        rivals = sorted([ways, *second, *others], key=lambda own: -age_of(_last_of(own)))
         oldest, *later = (self.describe(own, paths_of(own)) for own in rivals)
-        groups = [each.holder.group for each in (oldest, *later)]
-        if with_others and oldest.keeper is not None:
+        named = [each.holder.group for each in (oldest, *later)]
+        if with_others:
             oldest = self._proven(rivals[0], paths_of(rivals[0]), oldest)
         also = {each.group: each for each in oldest.holder.also}
         for described, own in zip(later, rivals[1:], strict=True):
@@ -134,7 +137,7 @@ class Namer:
                 also[described.holder.group] = described.holder.as_other()
         also.pop(oldest.holder.group, None)
         holder = dataclasses.replace(oldest.holder, also=tuple(also.values()))
-        self._graphs |= dict.fromkeys(groups, holder)
+        self._graphs |= dict.fromkeys(named, holder)
         return oldest._replace(holder=holder)
 
     def _beside_the_views(self, ways: list[Reached], paths: Paths) -> list[Reached]:
@@ -143,18 +146,20 @@ class Namer:
         whole = [each for each in again if not _ends_in_a_view(each)]
         return whole if 2 * bytes_of(whole) > bytes_of(ways) else ways
 
-    def _carrying(self, ways: list[Reached], paths: Paths) -> list[list[Reached]]:
-        """The ways through each tensor that leads to most of the same blocks."""
+    def _also_carrying(self, ways: list[Reached], paths: Paths) -> Iterator[list[Reached]]:
+        """The ways through each other tensor that leads to most of the same blocks."""
         rivals = [ways]
         while len(rivals) < MOST_SHARERS and len({id(each.objects[-1]) for each in rivals[-1]}) == 1:
             again = self._still_held(ways, paths.tiers[:2], list(map(_last_of, rivals)))
             if 2 * bytes_of(again) <= bytes_of(ways):
                 break
             rivals.append(again)
-        return rivals
+            yield again
 
     def _proven(self, ways: list[Reached], paths: Paths, first: Described) -> Described:
         """Adds those that still have some of it when the walk may not pass the ones found so far."""
+        if first.keeper is None:
+            return first
         blocked, name = [first.keeper], first.holder.group
         also: list[OtherHolder] = []
         for _ in range(MOST_SHARERS):
@@ -285,14 +290,3 @@ def _may_be_shared(ways: list[Reached], container: object) -> bool:
 
 def _last_of(ways: list[Reached]) -> object:
     return ways[0].objects[-1]
-
-
-def _stays_small(way: Reached, every: list[Reached]) -> bool:
-    """Whether the way's first `lru_cache` is still filling, and will hold little once it is full of such entries."""
-    cache: Any = next((each for each in way.objects if is_named(each, "functools._lru_cache_wrapper")), None)
-    if cache is None:
-        return False
-    *_, most, count = type(cache).cache_info(cache)
-    own = [each for each in every if id(cache) in map(id, each.objects)]
-    entry = max([bytes_of(own) / (count or 1), *(each.block.size for each in own)])
-    return most is not None and FEWEST_EPOCHS <= count < most and most * entry < NOTICEABLE

@@ -41,6 +41,23 @@ def _is_between_rounds(key: int) -> bool:
     return "assert_no_leak" in ours and _repeat.__name__ not in ours
 
 
+class _ChildrensRise:
+    """The change in child processes' resident memory, without the first rise of each: that is a worker's first job."""
+
+    def __init__(self, children: Children) -> None:
+        self._children = children
+        self._sizes: dict[int, int] = {}
+        self._warm: set[int] = set()
+
+    def rise(self) -> int:
+        before, activity = self._sizes, self._children.counts().activity
+        self._sizes = {pid: pages.anonymous for pid, pages in activity.items()}
+        changes = {pid: size - before[pid] for pid, size in self._sizes.items() if pid in before}
+        rise = sum(change for pid, change in changes.items() if pid in self._warm)
+        self._warm |= {pid for pid, change in changes.items() if change >= SMALLEST_STEP}
+        return rise
+
+
 class Rounds:
     """Each round is a slice. To `Cohorts` it stands in for the tracker, with the slices as epochs."""
 
@@ -53,8 +70,7 @@ class Rounds:
         self.streaks = collections.Counter[int]()  # by stack, in how many rounds in a row it has gained
         self.gains: dict[int, int] = {}  # by stack, in the latest round
         self._tracker = tracker
-        self._children = children
-        self._in_children = 0
+        self._children = _ChildrensRise(children)
         self._after_round = after_round
         self._change = collections.Counter[int]()
         self._changes: list[Change] = []
@@ -104,11 +120,10 @@ class Rounds:
         # Empty Python's free lists, or their objects count as kept and their next user goes unseen.
         self._free_objects.append(self._tracker.take_free_objects())
         self._tracker.cut(is_exact=True)
-        held = sum(pages.anonymous for pages in self._children.counts().activity.values())
-        rise, self._in_children = held - self._in_children, held
+        rise = self._children.rise()
         if abs(rise) >= SMALLEST_STEP and IN_CHILDREN not in self._excused:
             self._change[IN_CHILDREN] += rise
-            self.bytes += rise * bool(self.calls)
+            self.bytes += rise
 
     def _end(self) -> None:
         self._after_round()
