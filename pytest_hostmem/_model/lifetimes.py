@@ -62,7 +62,7 @@ class Death:
     site: int
     born_in: int
     died_in: int
-    bytes: int
+    bytes: int  # 0 where Python would have collected garbage then, had we not done so before
     by: str = Release.PROGRAM.value
 
 

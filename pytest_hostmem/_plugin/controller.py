@@ -204,7 +204,8 @@ class Controller:
         terminalreporter.ensure_newline()
         terminalreporter.section("hostmem")
         width = config.get_terminal_writer().fullwidth
-        shown_above = config.option.tbstyle not in ("no", "line")
+        # After Ctrl-C no sweep is reported as a test.
+        shown_above = run.finished and config.option.tbstyle not in ("no", "line")
         lines = [f"{len(run.tests)} tests measured, but an error in pytest-hostmem prevents their summary"]
         with contextlib.suppress(Exception):
             lines = summary(run, verbosity=config.get_verbosity(), width=width, shown_above=shown_above)

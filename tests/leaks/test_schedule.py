@@ -1,7 +1,9 @@
 """How often a run pays for a search."""
 
+import shutil
+
 import pytest
-from harness import MiB, about
+from harness import MiB, about, needs_tool
 
 COUNTS_CALLS = """
     from pytest_hostmem._leaks.holders import naming, search
@@ -29,6 +31,32 @@ def test_a_holder_that_took_a_full_search_is_not_searched_for_again_in_each_case
     assert int(result.out.rpartition("calls:")[2]) <= 3
     assert sum(each["bytes"] for each in result.findings("growth")) == about(4 * MiB)
     assert "only C code refers to" in result.out
+
+
+def test_a_librarys_global_table_takes_one_full_search_for_all_its_sweeps(suite):
+    source = """
+        #include <stdlib.h>
+        #include <string.h>
+        static void *volatile table[100];
+        static int count;
+        void remember(void) { table[count++] = memset(malloc(1 << 20), 1, 1 << 20); }
+    """
+    suite.write(source, "table.c")
+    compiler = needs_tool(shutil.which("cc"), "cc")
+    assert suite.command(compiler, "-O0", "-shared", "-fPIC", "table.c", "-o", "libtable.so").code == 0
+    suite.write(COUNTS_CALLS.format("search.BlockSearch.everywhere"), "conftest.py")
+    suite.write("""
+        import ctypes
+        library, pytestmark = ctypes.CDLL("./libtable.so"), pytest.mark.parametrize("n", range(5))
+
+        def test_first(n): library.remember()
+        def test_second(n): library.remember()
+        def test_third(n): library.remember()
+    """)
+    result = suite.measure()
+    finding = result.finding("growth", cause="native")
+    assert ("table of libtable.so" in finding["message"], len(finding["also"])) == (True, 2)
+    assert int(result.out.rpartition("calls:")[2]) == 1
 
 
 def test_a_graph_that_several_locals_share_is_named_once_but_a_later_one_anew(suite):

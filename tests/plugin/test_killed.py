@@ -129,6 +129,18 @@ def test_ctrl_c_still_writes_the_reports(suite):
     assert "died" not in suite.pytest("-k", "first").out + suite.hostmem("report").out
 
 
+def test_after_ctrl_c_a_failing_sweep_still_shows_its_holder(suite):
+    suite.write("""
+        KEPT = []
+
+        @pytest.mark.parametrize("n", range(6))
+        def test_it(n): KEPT.append(np.ones(MiB))
+
+        def test_interrupted(): raise KeyboardInterrupt
+    """)
+    assert "held by test_it.KEPT[" in suite.measure("--hostmem-strict").out
+
+
 def test_the_limit_fails_the_test_and_the_sweep_goes_on(suite):
     suite.write("""
         @pytest.fixture

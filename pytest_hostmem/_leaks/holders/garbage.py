@@ -31,6 +31,7 @@ class FoundCycle(NamedTuple):
     types: tuple[str, ...]
     links: tuple[Link, ...]
     library: str | None = None  # whose closure is on it, where no function or local is the user's
+    is_young: bool = False  # Python's next collection of young objects would have freed it
 
 
 NO_CYCLE = FoundCycle((), ())
@@ -50,13 +51,18 @@ def find_cycle(
     flags, already_there = gc.get_debug(), len(gc.garbage)
     gc.set_debug(flags | gc.DEBUG_SAVEALL)
     try:
+        gc.collect(1)
+        young = len(gc.garbage) - already_there
         collect()
     finally:
         gc.set_debug(flags)
     try:
         garbage = gc.garbage[already_there : already_there + _MOST_OBJECTS]
         heaviest = _heaviest(garbage, at_least) or _before_most_blocks(garbage, behind(garbage))
-        return _cycle_above(heaviest, garbage, ownership) if heaviest else NO_CYCLE
+        if not heaviest:
+            return NO_CYCLE
+        is_young = heaviest in map(id, garbage[:young])
+        return _cycle_above(heaviest, garbage, ownership)._replace(is_young=is_young)
     finally:
         if core:
             core.make_newest(gc.garbage[already_there:])

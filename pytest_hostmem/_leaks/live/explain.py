@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import gc
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -20,6 +20,7 @@ from ..._model.allocations import Block
 from ..._model.holder import Blame, Cycle, Holder, OtherHolder
 from ..._model.kinds import Cause
 from ..._model.lifetimes import DRIVERS_FIRST_USE, first_use_of
+from ..._model.place import native_function
 from ..._model.stack import Frames
 from ..._native import core
 from ..._peaks.attributor import Attributor
@@ -61,6 +62,8 @@ class Explainer:
     is_tracked: Callable[[], bool]
     endings: Endings = field(init=False)
     has_run_ended: bool = field(init=False, default=False)
+    # What full searches have found in a library's globals, by the functions that made it.
+    _in_globals: dict[Hashable, Whereabouts] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         self.endings = Endings(self.sites)
@@ -129,6 +132,7 @@ class Explainer:
         # What the tests keep can itself be too large for a near search, and a full one takes ten times as long.
         held |= self._search(rest, epoch, partial(self.search.near, is_deep=True))
         self._decide(rest, held)
+        self._mark_as_native(site for site in rest if _makers_of(site) in self._in_globals)
         if (rest := unexplained(rest)) and self.collector and wants_full_search():
             # Collect first, or blocks held by garbage are reported as native.
             self._collect(rest, held, epoch, gc.collect)
@@ -148,7 +152,7 @@ class Explainer:
         """Gives the sites the cause `native` without a search."""
         for site in (site for site in sites if not site.is_explained):
             site.is_searched = True
-            blame = self._blame(site, Whereabouts())
+            blame = self._blame(site, self._in_globals.get(_makers_of(site), Whereabouts()))
             self.sites.update(site, cause=Cause.NATIVE.value, unknown_because=None, blame=blame)
 
     def _search(
@@ -195,7 +199,7 @@ class Explainer:
             cycle = self.search.cycle(blocks, how) if unnamed else NO_CYCLE
             return gc.collect(1) if unnamed and core else how()
 
-        for site, size in self.collector.collect(epoch, name_and_collect).items():
+        for site, size in self.collector.collect(epoch, name_and_collect, lambda: cycle.is_young).items():
             if site.record.cause == Cause.LIVE and site.epochs_seen >= FEWEST_EPOCHS and site not in sites:
                 continue  # it had piled up in its holder, which has ended since
             site.collected += size
@@ -290,6 +294,8 @@ class Explainer:
                 cause = Cause.UNKNOWN if obstacle else Cause.NATIVE
                 blame = self._blame(site, where.get(site, Whereabouts()))
                 self.sites.update(site, cause=cause.value, unknown_because=obstacle, blame=blame)
+                if cause is Cause.NATIVE and blame.kept_by and (makers := _makers_of(site)):
+                    self._in_globals[makers] = where[site]
                 if site.record.memory == "gpu" and (label := state_on_a_device(site.stack)):
                     self.sites.update(site, library=label)
 
@@ -318,6 +324,13 @@ class Explainer:
         for site, own in stacks.items():
             charges = [allocating(stack, size, self.attributor) for stack, size in own]
             self.sites.update(site, origin=SiteMaker(self.symbols, {}).site(charges))
+
+
+def _makers_of(site: LiveSite) -> Hashable:
+    """The library's Python function and its native one, or `None` if that has no name."""
+    origin = site.record.origin
+    native = native_function(filter(None, [origin]))
+    return (origin.function, native) if origin and native and native.function else None
 
 
 def _not_all_held(sites: Sequence[LiveSite], held: dict[LiveSite, Found]) -> list[LiveSite]:

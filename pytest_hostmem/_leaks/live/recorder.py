@@ -118,6 +118,8 @@ class Recorder:
     def after_test(self, epoch: int) -> None:
         """Called once pytest has dropped the values of the fixtures that ended with the test."""
         self._cohorts.count_pools(epoch)
+        if self._explainer.collector:
+            self._explainer.collector.note_pythons_collections(epoch)
         if self._explainer.endings.is_waiting:
             self._cohorts.update()
             self._explainer.endings.after_test()
