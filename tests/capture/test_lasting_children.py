@@ -108,4 +108,5 @@ def test_inherited_free_chunks_that_the_worker_uses_in_turn_are_no_growth(run):
 def test_pages_that_the_worker_copies_or_keeps_are_its_growth(run, sweep):
     *others, with_the_search = sorted(kept(run, sweep))  # for the holder, which takes some MiB in the worker
     assert (others, with_the_search) == ([mib(16)] * 3, mib(20, within=6))
-    assert run.by_sweep()[sweep]["memory"] == "children"
+    findings = run.findings("growth", memory="children")
+    assert any(name.endswith(sweep) for each in findings for name in (each["subject"], *each["also"]))

@@ -211,6 +211,7 @@ def test_a_leak_in_a_worker_process_does_not_pass(suite):
 
         def keep(): KEPT.append(b"x" * MiB)
         def drop(): b"x" * MiB
+        def fill_once(): KEPT or keep()
 
         @pytest.fixture
         def pool():
@@ -222,7 +223,7 @@ def test_a_leak_in_a_worker_process_does_not_pass(suite):
 
         def test_first_jobs():
             with multiprocessing.get_context("fork").Pool(6) as pool:
-                assert_no_leak(lambda: pool.apply(keep), calls=5, allowed="64 KiB")
+                assert_no_leak(lambda: pool.apply(fill_once), calls=5, allowed="64 KiB")
 
         def test_leak(pool):
             with pytest.raises(RuntimeError, match="child processes grow by 1(.0)? MiB a call"):

@@ -12,6 +12,7 @@ SIGNAL_IN_A_STEP = """
 
     def handler(number, frame): raise {error}
     signal.signal(signal.SIGTERM, handler)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 
     def signalled(self, *arguments, step=Meter.{step}):
         request = getattr(arguments[0], "request", arguments[0])

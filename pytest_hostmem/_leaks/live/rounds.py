@@ -17,6 +17,7 @@ from ..._host.tracker import Tracker
 from ..._model.accuracy import SMALLEST_STEP
 from ..._model.allocations import Block, Change
 from ..._native import core
+from ..thresholds import FEWEST_EPOCHS
 
 _MOST_BLOCKS = 200_000  # a fifth of the tracker's table
 # Stands in for a stack. Of child processes only their resident memory is known, so a small rise is no sign of a leak.
@@ -42,19 +43,19 @@ def _is_between_rounds(key: int) -> bool:
 
 
 class _ChildrensRise:
-    """The change in child processes' resident memory, without the first rise of each: that is a worker's first job."""
+    """The change in child processes' resident memory, without each one's first two rises: its start and first job."""
 
     def __init__(self, children: Children) -> None:
         self._children = children
         self._sizes: dict[int, int] = {}
-        self._warm: set[int] = set()
+        self._rises = collections.Counter[int]()
 
     def rise(self) -> int:
         before, activity = self._sizes, self._children.counts().activity
         self._sizes = {pid: pages.anonymous for pid, pages in activity.items()}
         changes = {pid: size - before[pid] for pid, size in self._sizes.items() if pid in before}
-        rise = sum(change for pid, change in changes.items() if pid in self._warm)
-        self._warm |= {pid for pid, change in changes.items() if change >= SMALLEST_STEP}
+        rise = sum(change for pid, change in changes.items() if self._rises[pid] >= FEWEST_EPOCHS - 1)
+        self._rises.update(pid for pid, change in changes.items() if change >= SMALLEST_STEP)
         return rise
 
 
