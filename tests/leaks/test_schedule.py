@@ -80,3 +80,23 @@ def test_a_graph_that_several_locals_share_is_named_once_but_a_later_one_anew(su
     lines = [each["stored_at"] and each["stored_at"]["line"] for each in result.findings("accumulation")]
     assert (len(lines), lines.count(suite.line_of("# the running sum"))) == (2, 1)
     assert int(result.out.rpartition("calls:")[2]) == 2
+
+
+def test_in_a_large_checkout_a_loops_holder_is_found_close_at_hand(suite):
+    for number in range(30):
+        suite.write("", f"part_{number}.py")
+    suite.write(COUNTS_CALLS.format("search.BlockSearch._close_at_hand"), "conftest.py")
+    suite.write("""
+        for number in range(30):
+            __import__(f"part_{number}")
+
+        def test_it():
+            heads = []
+            for _ in range(60):
+                heads.append(np.ones(MiB, "u1")[:10])  # stored
+    """)
+    result = suite.measure()
+    finding = result.finding("accumulation")
+    assert finding["holder"].startswith("local heads[")
+    assert finding["stored_at"]["line"] == suite.line_of("# stored")
+    assert int(result.out.rpartition("calls:")[2]) > 0

@@ -9,7 +9,7 @@ from functools import partial
 from ..._inspection import file_of
 from ..._model.allocations import SAMPLED, Block, BlockKind
 from ..._model.stack import NOWHERE, Stack
-from ..thresholds import FEWEST_EPOCHS
+from ..thresholds import FEWEST_EPOCHS, MOST_OF_IT
 from .classes import newest_entry
 from .describe import Described
 from .garbage import FoundCycle, find_cycle
@@ -18,6 +18,7 @@ from .owners import USER
 from .python_nodes import through_python_nodes
 from .roots import FROM_C, Root, Roots, of_the_running_loop, registries
 from .stale import (
+    HOPS_TO_DATA,
     around_stale_tensors,
     around_storages,
     is_native_alone,
@@ -38,6 +39,7 @@ from .walker import (
     Tier,
     Walker,
     by_address,
+    size_of,
 )
 from .ways import unreached
 
@@ -73,7 +75,12 @@ class BlockSearch:
         tiers = self._near_tiers(blocks, self._registries_in_use())
         tiers.append(Tier(self._roots.of_reports()))
         work = 10 * NEAR_WORK if is_deep else NEAR_WORK
-        reached, is_finished = self.walker.walk(blocks, tiers, work, blocked=blocked)
+        reached: list[Reached] = []
+        if self._roots.locals and len(tiers[1].roots) > 2 * len(tiers[0].roots):
+            reached = self._close_at_hand(sites, tiers[0], blocked)
+        is_finished = True
+        if not reached:
+            reached, is_finished = self.walker.walk(blocks, tiers, work, blocked=blocked)
         reached = to_their_owners(self.walker, without_bystanders(reached, self.ownership), tiers, work)
         reached = through_python_nodes(self.walker, blocks, reached, tiers[0], work, fewest=FEWEST_EPOCHS)
         return Paths(self._namer, reached, tiers).found(sites, _obstacle(is_finished))
@@ -141,6 +148,19 @@ class BlockSearch:
             root.thread and root.start.within == function and self._started.is_older(root.thread, epoch)
             for root in self._roots.of_threads()
         )
+
+    def _close_at_hand(
+        self, sites: Sequence[Sequence[Block]], tier: Tier, blocked: Sequence[object]
+    ) -> list[Reached]:
+        """The short ways from the first tier, if they have nearly all of each of a loop's sites.
+
+        Its newest block is often still on its way. In a library's own checkout, a wider search would go through
+        hundreds of modules for that one.
+        """
+        short = tier._replace(most_hops=HOPS_TO_DATA)
+        ways = {each.block: each for each in self.walker.walk(by_address(sites), [short], blocked=blocked)[0]}
+        is_enough = all(size_of(filter(ways.__contains__, own)) >= MOST_OF_IT * size_of(own) for own in sites)
+        return list(ways.values()) if is_enough else []
 
     def _near_tiers(self, blocks: list[Block], registered: Iterable[Root]) -> list[Tier]:
         roots, users, hints = self._roots, self._roots.user_modules(), self._hints
