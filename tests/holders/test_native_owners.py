@@ -180,11 +180,11 @@ def test_a_reference_that_was_never_dropped_names_the_extension(found):
 
 
 def test_an_argument_that_was_lost_names_the_only_extension_of_its_file(found):
-    assert "Suspect fast_engine 1.2 and" in found["test_lost_argument"]["remedy"]
+    assert "a fault in fast_engine 1.2, the only extension" in found["test_lost_argument"]["remedy"]
 
 
 def test_so_does_one_that_a_library_lost_on_the_users_behalf(found):
-    assert "Suspect fast_engine 1.2 and" in found["test_wrapped"]["remedy"]
+    assert "a fault in fast_engine 1.2, the only extension" in found["test_wrapped"]["remedy"]
 
 
 def test_a_sparse_hash_table_is_followed_from_its_object(found):

@@ -145,8 +145,9 @@ _LOST_VALUE = (
     "This is a fault in {library}, or in an extension that was given the value: a Py_DECREF is missing."
 )
 _LOST_BY_A_CALLEE = (
-    "C code has not let go of these Python objects. Unless it is meant to keep them, a Py_DECREF is missing. "
-    "Suspect {library} and the extensions that it calls: the calling code imports no other beside NumPy and torch."
+    "C code has not let go of these Python objects. Unless it is meant to keep them, this is a fault in {library}, "
+    "the only extension that the calling code imports beside NumPy and torch, or in one that it calls: "
+    "a Py_DECREF is missing."
 )
 _MAKE_VALUES = ("_multiarray_umath", "libtorch", "numpy ", "torch ")  # a library, or a release
 _REPORT_IT = " Try its latest release, or report it with this finding."
