@@ -75,10 +75,8 @@ class BlockSearch:
         tiers = self._near_tiers(blocks, self._registries_in_use())
         tiers.append(Tier(self._roots.of_reports()))
         work = 10 * NEAR_WORK if is_deep else NEAR_WORK
-        reached: list[Reached] = []
-        if self._roots.locals and len(tiers[1].roots) > 2 * len(tiers[0].roots):
-            reached = self._close_at_hand(sites, tiers[0], blocked)
-        is_finished = True
+        is_worth_a_try = self._roots.locals and len(tiers[1].roots) > 2 * len(tiers[0].roots)
+        reached, is_finished = self._close_at_hand(sites, tiers[0], blocked) if is_worth_a_try else [], True
         if not reached:
             reached, is_finished = self.walker.walk(blocks, tiers, work, blocked=blocked)
         reached = to_their_owners(self.walker, without_bystanders(reached, self.ownership), tiers, work)

@@ -20,9 +20,8 @@ class Collector:
     def __init__(self, cohorts: Cohorts) -> None:
         self._cohorts = cohorts
         self._mark = ObjectMark()
-        self._forestalled: list[
-            Dying
-        ] = []  # young garbage that we have freed since Python last collected any
+        # The young garbage that we have freed since Python last collected any.
+        self._forestalled: list[Dying] = []
         self._collections = 0
 
     def start_from_here(self) -> None:
