@@ -31,7 +31,9 @@ class FoundCycle(NamedTuple):
     types: tuple[str, ...]
     links: tuple[Link, ...]
     library: str | None = None  # whose closure is on it, where no function or local is the user's
-    is_young: bool = False  # Python's next collection of young objects would have freed it
+    is_young: bool = (
+        False  # Python's next collection of young objects would have freed it, and all else that is large
+    )
 
 
 NO_CYCLE = FoundCycle((), ())
@@ -61,7 +63,7 @@ def find_cycle(
         heaviest = _heaviest(garbage, at_least) or _before_most_blocks(garbage, behind(garbage))
         if not heaviest:
             return NO_CYCLE
-        is_young = heaviest in map(id, garbage[:young])
+        is_young = heaviest in map(id, garbage[:young]) and not _heaviest(garbage[young:], at_least)
         return _cycle_above(heaviest, garbage, ownership)._replace(is_young=is_young)
     finally:
         if core:
