@@ -137,7 +137,7 @@ def _leaks(rounds: Rounds, function: Callable[[], object], calls: int | None, al
         if is_over(rounds.rate(2)) and not is_over(rounds.rate(2, is_of_the_calls)):
             rounds.excuse_other_threads()
         rates.append(rounds.rate(2))
-        is_clean = not (is_over(rates[-1]) or is_over(rates[-2]))
+        is_clean = not (is_over(rates[-1]) or is_over(rates[-2]) or rounds.has_new_workers)
         if is_clean and has_reached(_ENOUGH_TO_PASS) and not is_over(rounds.rate(1, is_of_the_calls)):
             return False
         is_enough = calls is None and (has_reached(_ENOUGH_TO_FAIL) or rounds.bytes >= _MOST_KEPT)

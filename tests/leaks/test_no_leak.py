@@ -225,11 +225,15 @@ def test_a_leak_in_a_worker_process_does_not_pass(suite):
             with multiprocessing.get_context("fork").Pool(6) as pool:
                 assert_no_leak(lambda: pool.apply(fill_once), calls=5, allowed="64 KiB")
 
+        def test_slow_calls_that_reach_one_worker_after_another():
+            with multiprocessing.get_context("fork").Pool(4) as pool, pytest.raises(RuntimeError, match="grow by"):
+                assert_no_leak(lambda: (pool.apply(keep), time.sleep(0.13)), calls=40)
+
         def test_leak(pool):
             with pytest.raises(RuntimeError, match="child processes grow by 1(.0)? MiB a call"):
                 assert_no_leak(lambda: pool.apply(keep), calls=200)
     """)
-    assert suite.pytest().counts == {"passed": 3}
+    assert suite.pytest().counts == {"passed": 4}
 
 
 def test_without_the_tracker_it_raises_another_error(suite):

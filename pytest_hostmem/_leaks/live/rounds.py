@@ -49,14 +49,17 @@ class _ChildrensRise:
         self._children = children
         self._sizes: dict[int, int] = {}
         self._rises = collections.Counter[int]()
+        self.left_out = 0  # how many such rises there have been
 
     def rise(self) -> int:
         before, activity = self._sizes, self._children.counts().activity
         self._sizes = {pid: pages.anonymous for pid, pages in activity.items()}
         changes = {pid: size - before[pid] for pid, size in self._sizes.items() if pid in before}
-        rise = sum(change for pid, change in changes.items() if self._rises[pid] >= FEWEST_EPOCHS - 1)
-        self._rises.update(pid for pid, change in changes.items() if change >= SMALLEST_STEP)
-        return rise
+        warm = {pid for pid in changes if self._rises[pid] >= FEWEST_EPOCHS - 1}
+        risen = {pid for pid, change in changes.items() if change >= SMALLEST_STEP}
+        self._rises.update(risen)
+        self.left_out += len(risen - warm)
+        return sum(changes[pid] for pid in warm)
 
 
 class Rounds:
@@ -70,6 +73,7 @@ class Rounds:
         self.seconds = 0.0  # how long that round took
         self.streaks = collections.Counter[int]()  # by stack, in how many rounds in a row it has gained
         self.gains: dict[int, int] = {}  # by stack, in the latest round
+        self.has_new_workers = False  # the latest round's rise in a child was left out, and may yet go on
         self._tracker = tracker
         self._children = _ChildrensRise(children)
         self._after_round = after_round
@@ -103,10 +107,11 @@ class Rounds:
     def run(self, function: Callable[[], object], size: int) -> None:
         __tracebackhide__ = True
         core.unseen(self._begin)
-        began = system.now()
+        began, left_out = system.now(), self._children.left_out
         _repeat(function, size)
         self.calls, self.size, self.seconds = self.calls + size, size, system.now() - began
         core.unseen(self._end)
+        self.has_new_workers = self._children.left_out > left_out
 
     def _begin(self) -> None:
         if self.calls:
