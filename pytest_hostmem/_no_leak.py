@@ -104,11 +104,8 @@ def _tracker(caller: str) -> Iterator[Tracker]:
 def _listening(tracker: Tracker) -> Iterator[Rounds]:
     children = Children(lambda known: [])
     # What pytest keeps of each call is no leak of the function's.
-    rounds, listener, interval = (
-        Rounds(tracker, children, Repeats().drop),
-        tracker.on_changes,
-        tracker.interval,
-    )
+    rounds = Rounds(tracker, children, Repeats().drop)
+    listener, interval = tracker.on_changes, tracker.interval
     on_due, tracker.on_changes = tracker.watch_piles(None), rounds.hear
     try:
         yield rounds

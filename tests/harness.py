@@ -107,6 +107,15 @@ class Suite:
         file.write_text((prelude if is_test else "") + textwrap.dedent(source), encoding="utf-8")
         return file
 
+    def build_library(self, name, source, *options):
+        """Compiles C into ./libNAME.so."""
+        self.write(source, f"{name}.c")
+        compiler = needs_tool(shutil.which("cc"), "a C compiler")
+        built = self.command(
+            compiler, "-O0", "-shared", "-fPIC", *options, f"{name}.c", "-o", f"lib{name}.so"
+        )
+        assert built.code == 0, built.out
+
     def line_of(self, text, name="test_it.py"):
         lines = (self.path / name).read_text(encoding="utf-8").splitlines()
         return next(number for number, line in enumerate(lines, start=1) if text in line)

@@ -118,8 +118,11 @@ class ChildLoops:
                     counts.is_refilled,
                     loop.is_collector_off(pile),
                 )
-                stacks = (stack_with(key) for key, _ in (pile.keys - pile.freed).most_common())
-                native = None if holder or is_garbage or size < WORTH_SAYING else self._native_of(stacks)
+                native = None
+                if not (holder or is_garbage) and size >= WORTH_SAYING:
+                    native = self._native_of(
+                        stack_with(key) for key, _ in (pile.keys - pile.freed).most_common()
+                    )
                 yield ChildPile(*line, size, pile.memory, holder, *traits, native)
 
     def _native_of(self, stacks: Iterable[Stack]) -> NativeFunction | None:

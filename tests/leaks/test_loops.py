@@ -1,9 +1,7 @@
 """What piles up inside one test is found with no marker, and what only looks like it is not."""
 
-import shutil
-
 import pytest
-from harness import MiB, Suite, about, mib, needs_tool
+from harness import MiB, Suite, about, mib
 
 LIBRARY = """
     import collections
@@ -504,9 +502,7 @@ def test_a_wide_fixtures_loop_is_reported_only_for_what_it_keeps_by_accident(sui
 
 
 def test_a_native_library_is_named(suite):
-    suite.write("#include <stdlib.h>\nvoid *lose(void) { return calloc(1, 500); }", "leaky.c")
-    compiler = needs_tool(shutil.which("cc"), "a C compiler")
-    assert suite.command(compiler, "-O0", "-shared", "-fPIC", "leaky.c", "-o", "libleaky.so").code == 0
+    suite.build_library("leaky", "#include <stdlib.h>\nvoid *lose(void) { return calloc(1, 500); }")
     suite.write("""
         import ctypes
         def test_it():

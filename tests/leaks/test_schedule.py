@@ -1,9 +1,7 @@
 """How often a run pays for a search."""
 
-import shutil
-
 import pytest
-from harness import MiB, about, needs_tool
+from harness import MiB, about
 
 COUNTS_CALLS = """
     from pytest_hostmem._leaks.holders import naming, search
@@ -41,9 +39,7 @@ def test_a_librarys_global_table_takes_one_full_search_for_all_its_sweeps(suite)
         static int count;
         void remember(void) { table[count++] = memset(malloc(1 << 20), 1, 1 << 20); }
     """
-    suite.write(source, "table.c")
-    compiler = needs_tool(shutil.which("cc"), "cc")
-    assert suite.command(compiler, "-O0", "-shared", "-fPIC", "table.c", "-o", "libtable.so").code == 0
+    suite.build_library("table", source)
     suite.write(COUNTS_CALLS.format("search.BlockSearch.everywhere"), "conftest.py")
     suite.write("""
         import ctypes

@@ -244,7 +244,8 @@ def test_a_budget_that_small_blocks_holes_break_is_not_told_to_preallocate():
 def test_what_a_test_keeps_fills_the_free_heap_that_an_earlier_one_left(how):
     def remedies(kept_mib):
         frees = case("frees", 150, kept=Kept(trimmed=150 * MiB, allocator=150 * MiB), started=0)
-        keeps = case("keeps", 150, kept=Kept(), started=1, **{how: kept_mib * MiB})
+        kept = Kept(live=kept_mib * MiB) if how == "retained" else Kept()
+        keeps = case("keeps", 150, kept=kept, started=1, **{how: kept_mib * MiB})
         blocks = (Part(200 * MiB, blocks=(Blocks(1, 200 * MiB),)),)
         large = case("large", 200, sites=(Site("compute", 200 * MiB, beneath=blocks),), started=2)
         return " ".join(saving.remedy for saving in judged(frees, keeps, large).savings)

@@ -75,8 +75,10 @@ class BlockSearch:
         tiers = self._near_tiers(blocks, self._registries_in_use())
         tiers.append(Tier(self._roots.of_reports()))
         work = 10 * NEAR_WORK if is_deep else NEAR_WORK
-        is_worth_a_try = self._roots.locals and len(tiers[1].roots) > 2 * len(tiers[0].roots)
-        reached, is_finished = self._close_at_hand(sites, tiers[0], blocked) if is_worth_a_try else [], True
+        reached: list[Reached] = []
+        is_finished = True
+        if self._roots.locals and len(tiers[1].roots) > 2 * len(tiers[0].roots):
+            reached = self._close_at_hand(sites, blocks, tiers[0], blocked)
         if not reached:
             reached, is_finished = self.walker.walk(blocks, tiers, work, blocked=blocked)
         reached = to_their_owners(self.walker, without_bystanders(reached, self.ownership), tiers, work)
@@ -148,7 +150,7 @@ class BlockSearch:
         )
 
     def _close_at_hand(
-        self, sites: Sequence[Sequence[Block]], tier: Tier, blocked: Sequence[object]
+        self, sites: Sequence[Sequence[Block]], blocks: list[Block], tier: Tier, blocked: Sequence[object]
     ) -> list[Reached]:
         """The short ways from the first tier, if they have nearly all of each of a loop's sites.
 
@@ -156,7 +158,7 @@ class BlockSearch:
         hundreds of modules for that one.
         """
         short = tier._replace(most_hops=HOPS_TO_DATA)
-        ways = {each.block: each for each in self.walker.walk(by_address(sites), [short], blocked=blocked)[0]}
+        ways = {each.block: each for each in self.walker.walk(blocks, [short], blocked=blocked)[0]}
         is_enough = all(size_of(filter(ways.__contains__, own)) >= MOST_OF_IT * size_of(own) for own in sites)
         return list(ways.values()) if is_enough else []
 
