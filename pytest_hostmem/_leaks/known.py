@@ -202,6 +202,7 @@ KNOWN: dict[str | None, Known] = {
         "each test, or pass cache_enabled=False.",
         calls=r"autocast",
         native_side=r"_to_copy",
+        keeps_unasked=True,
     ),
     "linked": Known(
         "The newest value keeps all the earlier ones. Do not have it refer to the one before, or put the original "
@@ -345,6 +346,11 @@ KNOWN: dict[str | None, Known] = {
     ),
     "columns": Known(
         "Each case adds columns to this DataFrame. Work on a copy(), or drop them in teardown.",
+        is_a_result=True,
+    ),
+    "kv_cache": Known(
+        "A KV cache keeps the keys and values of every token. Begin each sequence with a new one, or crop() it in "
+        "teardown.",
         is_a_result=True,
     ),
     "library_object": Known(

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple, Protocol, TypeVar
 
 from .._model.accumulation import Accumulation
@@ -141,3 +142,24 @@ def _is_a_fault(pile: Accumulation, *, was_seen_held: bool, is_refilled: bool) -
         # What was stored only after the loop is one value, such as a table that a comprehension has built.
         return stays and was_seen_held
     return stays or not is_refilled
+
+
+def one_for_each_cure(piles: Sequence[Accumulation]) -> tuple[Accumulation, ...]:
+    """Joins what piled up in one object in the same way, such as a metric's two lists."""
+    alike: dict[Hashable, list[Accumulation]] = {}
+    for index, pile in enumerate(piles):
+        holder = pile.holder
+        key = (pile.memory, holder.inside, holder.mechanism) if holder and holder.inside else index
+        alike.setdefault(key, []).append(pile)
+    return tuple(map(_joined, alike.values()))
+
+
+def _joined(piles: Sequence[Accumulation]) -> Accumulation:
+    sites = itertools.chain.from_iterable(itertools.zip_longest(*(pile.sites for pile in piles)))
+    return replace(
+        piles[0],
+        bytes=sum(pile.bytes for pile in piles),
+        sites=tuple(filter(None, sites))[:MOST_SITES],
+        stays=sum(pile.stays for pile in piles),
+        step_bytes=sum(pile.step_bytes or 0 for pile in piles) or None,
+    )

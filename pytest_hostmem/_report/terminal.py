@@ -354,7 +354,8 @@ def _unmodelled(run: Run, rows: int) -> list[str]:
         if test.sweep in peaks:
             peaks[test.sweep] = max(peaks[test.sweep], test.peak or 0)
     largest = heapq.nlargest(rows, peaks, key=peaks.__getitem__)
-    return [f"no marker for {sweep}: {run.unmodelled[sweep]}" for sweep in largest]
+    on_gpu = {model.sweep for model in run.gpu_models}
+    return [f"no {'host ' * (each in on_gpu)}marker for {each}: {run.unmodelled[each]}" for each in largest]
 
 
 def _notes(run: Run, everything: bool) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from .._leaks.warmup import IMPORTS
@@ -17,7 +17,7 @@ from .blowups import blow_ups
 from .checks import lower_bound
 from .fitting import SweepFit, factors_of, fit_to_sizes
 from .peaks import inputs_of
-from .products import DTYPE, parameter_of, size_of
+from .products import DTYPE, Term, parameter_of, size_of
 from .thresholds import SCALING_INPUT_SHARE
 from .verdict import NoModel, Outlier, Scaling, Verdict
 
@@ -215,7 +215,7 @@ def _scaling(sweep: str, found: SweepFit, cases: Sequence[TestRecord]) -> Iterat
     small, large = agreeing[0], agreeing[-1]
     peak, main = large.peak or 0, max(found.fit.products, key=lambda product: product.at(factors_of(large)))
     term = next((term for term in main.terms if term.power > 1), None)
-    if term is None or peak < thresholds.SCALING_SMALLEST_PEAK:
+    if term is None or peak < thresholds.SCALING_SMALLEST_PEAK or _ends_straight(found, agreeing, term):
         return
     shape = next((f for f in large.factors if f.startswith(f"nbytes({term.factor.partition('[')[0]},")), None)
     of_its_size = term.factor.startswith("nbytes(")
@@ -231,6 +231,21 @@ def _scaling(sweep: str, found: SweepFit, cases: Sequence[TestRecord]) -> Iterat
         large, small, term.power, parameter_of(term.factor) if of_its_size else term.factor, of_its_size
     )
     yield Verdict(Kind.SCALING, sweep, peak, evidence, site=first_place(large.sites))
+
+
+def _ends_straight(found: SweepFit, cases: Sequence[TestRecord], term: Term) -> bool:
+    """Whether the largest sizes bend less than half as much as the curve, as after a floor and then a line."""
+    others = [each.factor for each in found.fit.terms if each.factor != term.factor]
+    alike = (c for c in cases if all(c.factors.get(name) == cases[-1].factors.get(name) for name in others))
+    by_size = sorted({case.factors[term.factor]: case for case in alike}.items())[
+        -thresholds.FEWEST_TELLING :
+    ]
+
+    def bend(bytes_of: Callable[[TestRecord], float]) -> float:
+        slopes = [(bytes_of(b) - bytes_of(a)) / (y - x) for (x, a), (y, b) in itertools.pairwise(by_size)]
+        return slopes[-1] - slopes[0] if slopes else 0
+
+    return 2 * bend(found.peak) < bend(found.predict) > 0
 
 
 def has_a_square_input(verdict: Verdict, scopes: Sequence[ScopeRecord]) -> bool:

@@ -513,6 +513,19 @@ def test_a_native_library_is_named(suite):
     assert suite.measure().finding("accumulation")["native"] == {"library": "libleaky.so", "function": "lose"}
 
 
+def test_a_native_leak_is_found_beside_more_results_of_the_same_line(suite):
+    suite.build_library("leaky", "#include <stdlib.h>\nvoid *lose(void) { return calloc(1, 1000); }")
+    suite.write("""
+        import ctypes
+        def test_it():
+            lose, results = ctypes.CDLL("./libleaky.so").lose, []
+            for _ in range(12_000):
+                results.append(np.ones(3000 + 0 * lose(), np.uint8))
+    """)
+    finding = suite.measure().finding("accumulation")
+    assert (finding["native"]["function"], finding["stays"]) == ("lose", mib(11.4))
+
+
 def test_the_test_does_not_notice(suite):
     suite.write("""
         import gc, signal, threading

@@ -136,3 +136,29 @@ def test_a_loop_in_a_modules_init_can_leak(suite):
         def test_it(): Net()
     """)
     assert suite.measure().finding("accumulation")["holder"].startswith("test_it.KEPT[")
+
+
+def test_what_torchs_own_code_keeps_is_one_finding_with_its_cure(suite):
+    pytest.importorskip("torch")
+    suite.write("""
+        import torch
+
+        def attack(**options):
+            net, x = torch.nn.Linear(512, 8), torch.randn(512, 512)
+            with torch.autocast("cpu", **options):
+                for _ in range(40):
+                    (gradient,) = torch.autograd.grad(net(x.requires_grad_()).sum(), x)
+                    x = x.detach() + gradient.sign()
+
+        def test_autocast(): attack()
+        def test_autocast_without_its_cache(): attack(cache_enabled=False)
+
+        def test_create_graph():
+            net = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.GELU(), torch.nn.Linear(512, 256))
+            for _ in range(20):
+                loss = net(torch.randn(512, 256)).square().mean()
+                loss.backward(create_graph=True)
+    """)
+    found = sorted((each["subject"], each["remedy"]) for each in suite.measure().findings("accumulation"))
+    assert [subject for subject, _ in found] == ["test_it.py::test_autocast", "test_it.py::test_create_graph"]
+    assert "cache_enabled=False" in found[0][1] and "torch.autograd.grad()" in found[1][1]

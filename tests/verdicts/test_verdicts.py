@@ -76,6 +76,12 @@ def test_the_square_of_one_extent_is_scaling():
     assert [finding.kind for finding in run.findings] == ["scaling"]
 
 
+def test_a_floor_and_then_a_line_is_no_scaling():
+    assert sweep(lambda _, n: max(16 * MiB, 300 * KiB * n), n=range(16, 144, 16)).findings == ()
+    curved = sweep(lambda _, n: 16 * MiB + 11 * n**3, n=range(16, 144, 16))
+    assert [finding.kind for finding in curved.findings] == ["scaling"]
+
+
 def test_sizes_inside_dicts_and_as_separate_ints():
     run = sweep(
         lambda _, rows, cfg: rows * cfg["width"] * 8,

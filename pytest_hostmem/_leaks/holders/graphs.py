@@ -6,11 +6,13 @@ import contextlib
 import gc
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from ..._inspection import is_a, name_of
 from ..._native import core
 from .buffers import (
+    ArrayInfo,
     Buffer,
     address_alone,
     contents,
@@ -34,15 +36,27 @@ def is_of_a_graph(value: object) -> bool:
     return is_named(value, "torch.Tensor") or is_autograd_node(value)
 
 
-def tops_of_graphs() -> list[object]:
-    """The tensors that have a graph, and that no graph has saved."""
+def _tensors() -> Iterator[tuple[object, ArrayInfo]]:
     kind = attributes(sys.modules.get("torch")).get("Tensor")
     tensors: list[object] = core.instances_of(kind, gc.get_objects) if is_a(kind, type) else []
-    return [
-        each
-        for each in tensors
-        if (info := info_of(each)) and info.has_graph and not shares_its_storage(each)
-    ]
+    return ((each, info) for each in tensors if (info := info_of(each)))
+
+
+def tops_of_graphs() -> list[object]:
+    """The tensors that have a graph, and that no graph has saved."""
+    return [each for each, info in _tensors() if info.has_graph and not shares_its_storage(each)]
+
+
+def does_autocast_cache() -> bool:
+    torch: Any = sys.modules.get("torch")
+    is_loaded = "is_autocast_cache_enabled" in attributes(torch)
+    return bool(is_loaded and torch.is_autocast_cache_enabled() and torch._C._is_any_autocast_enabled())
+
+
+def cacheable_by_autocast() -> list[object]:
+    """The tensors that an open autocast block keeps once it has cast them."""
+    tensors = _tensors() if does_autocast_cache() else ()
+    return [each for each, info in tensors if info.requires_grad and not info.has_graph]
 
 
 def top_of_graph(value: Any, most: int = _TOP_OF_A_GRAPH) -> list[object]:

@@ -13,12 +13,15 @@ from ..._model.sizes import format_size
 from . import registered
 from .buffers import is_autograd_node, reader_for
 from .classes import CONTAINERS, attributes, is_named
+from .graphs import does_autocast_cache
 from .methods import function_in
 from .owners import LIBRARY, PYTEST, USER, is_code, owner_of_code
 from .paths import is_table_of_parts, steps_along
 from .referrers import cycle_through_an_array
 from .roots import CONTEXT, MODULES, registry_with, running_loop, target_of
 from .route import CALLABLES, Mechanism, Route
+
+_COLLECTORS = {"columns": "pandas.DataFrame", "kv_cache": "transformers.Cache"}
 
 # What has not ended
 
@@ -145,16 +148,11 @@ def _graph_cycle(route: Route) -> Mechanism | None:
     array, is_node = route.array, is_autograd_node(route.objects[0])
     if route.root.name or not (is_node or (array and array.requires_grad)):
         return None
-    if array and not array.has_graph and _autocast_caches():
+    if array and not array.has_graph and does_autocast_cache():
         return Mechanism("autocast", shown_as="the cache of an autocast block that is still open")
     if array and array.grad_has_graph:
         return Mechanism("grad_cycle", shown_as="a tensor whose .grad has a graph that leads back to it")
     return Mechanism("graph_cycle", shown_as="a tensor that only an autograd graph refers to")
-
-
-def _autocast_caches() -> bool:
-    torch = sys.modules["torch"]
-    return bool(torch.is_autocast_cache_enabled() and torch._C._is_any_autocast_enabled())
 
 
 # What pytest keeps
@@ -207,10 +205,11 @@ def _lost_reference(route: Route) -> Mechanism | None:
     return None if route.root.name else Mechanism("lost_reference")
 
 
-def _columns(route: Route) -> Mechanism | None:
-    tables = (each for each in route.objects[: route.grows + 1] if is_named(each, "pandas.DataFrame"))
-    is_one = route.root.owner == USER and route.array is not None and next(tables, None) is not None
-    return Mechanism("columns") if is_one and _library_object(route) else None
+def _filled_on_purpose(route: Route) -> Mechanism | None:
+    """A library's object that is there to collect the user's arrays."""
+    around = route.objects[: route.grows + 1]
+    names = (name for name, kind in _COLLECTORS.items() if any(is_named(each, kind) for each in around))
+    return next(map(Mechanism, names), None) if route.array and _library_object(route) else None
 
 
 def _library_object(route: Route) -> Mechanism | None:
@@ -280,7 +279,7 @@ _ROWS = (
     _idle_thread,
     registered.around_the_container,
     _module_parts,
-    _columns,
+    _filled_on_purpose,
     _library_object,
     _filled_in,
     _mixed,

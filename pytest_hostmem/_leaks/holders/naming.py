@@ -225,7 +225,9 @@ class Paths:
     def found(self, sites: Sequence[Sequence[Block]], obstacle: str | None) -> list[Found]:
         if not core.can_peek():
             obstacle = "this system does not let the search follow native pointers"
-        return [self._of_site(blocks)._replace(obstacle=obstacle) for blocks in sites]
+        found = [self._of_site(blocks)._replace(obstacle=obstacle) for blocks in sites]
+        cycle = next((each for each in self._unrooted if each.mechanism == "grad_cycle"), None)
+        return [_as_part_of(cycle, each) for each in found] if cycle else found
 
     def _of_site(self, blocks: Sequence[Block]) -> Found:
         ways = credible([way for block in blocks if (way := self._by_address.get(block.address))], blocks)
@@ -275,6 +277,13 @@ class Paths:
         telling = (each for each in itertools.chain([first], tried) if each.mechanism != "lost_reference")
         self._unrooted.append(next(telling, first))
         return self._unrooted[-1]
+
+
+def _as_part_of(cycle: Holder, found: Found) -> Found:
+    """The graph of a .grad has also saved tensors, which by themselves show nothing of why they stay."""
+    if not any(each.mechanism == "graph_cycle" for each in found.holders[:1]):
+        return found
+    return found._replace(holders=(dataclasses.replace(cycle, bytes=found.bytes),))
 
 
 def _ends_in_a_view(way: Reached) -> bool:

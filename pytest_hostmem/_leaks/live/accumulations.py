@@ -17,7 +17,7 @@ from ..._model.lifetimes import AllocationSite
 from ..._model.place import Site
 from ..._peaks.sites import SiteMaker, allocating
 from ..growth import owner_of
-from ..piles import MOST_SITES, is_worth_reporting, without_paced_garbage
+from ..piles import MOST_SITES, is_worth_reporting, one_for_each_cure, without_paced_garbage
 from ..thresholds import FINEST_BUDGET, MOST_OF_IT, WORTH_SAYING_IN_A_TEST
 from .explain import Explainer
 from .loop import Loop
@@ -62,6 +62,10 @@ class Accumulations:
         self._loop = loop
         self._explainer = explainer
         self._sweep = sweep
+        self._measure()
+
+    def _measure(self) -> None:
+        loop = self._loop
         # A value that is rebuilt in each iteration may only follow that iteration's size, so it is ignored unless a
         # library's object keeps it.
         self._tops = {
@@ -90,6 +94,7 @@ class Accumulations:
     def findings(self, *, was_stopped: bool) -> tuple[Accumulation, ...]:
         if sum(top.bytes for top in self._tops.values()) < MOST_OF_IT * WORTH_SAYING_IN_A_TEST:
             return ()
+        self._set_native_memory_apart()
         parts = [self._part(pile, top.bytes) for pile, top in self._tops.items()]
         bounded = self._loop.slices.without_their_oldest(
             p.pile for p in parts if p.stays and not p.is_garbage
@@ -105,7 +110,23 @@ class Accumulations:
                 pile, was_seen_held=main.was_seen_held, is_refilled=main.is_refilled, was_stopped=was_stopped
             ):
                 found.append(self._with_storing_line(pile, own))
-        return tuple(found)
+        return one_for_each_cure(found)
+
+    def _set_native_memory_apart(self) -> None:
+        """What native code still has when most of a pile has gone, such as loaded kernels, was never its holder's."""
+        slices, sites = self._loop.slices, self._explainer.sites
+        count = len(slices.piles)
+        for pile, top in self._tops.items():
+            if (
+                pile.is_sampled
+                and self._loop.holder_of(pile)
+                and 0 < 2 * sum(pile.alive.values()) < top.bytes
+            ):
+                by_key = ((key, sites.of(key, pile.kind, slices.epoch)[0]) for key in pile.keys)
+                native = {key for key, site in by_key if site and site.record.cause == Cause.NATIVE}
+                slices.set_apart(pile, native, Cause.NATIVE)
+        if len(slices.piles) > count:
+            self._measure()
 
     def steps(self, budget: float | None) -> Steps | None:
         steps = self._loop.steps.as_record() if self._loop.steps else None

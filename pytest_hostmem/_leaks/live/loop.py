@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from ..._host import system
 from ..._model.accumulation import StepLevel
 from ..._model.allocations import Block, BlockKind
+from ..._model.edges import Edge
 from ..._model.holder import Holder
 from ..._native import core
-from ..holders.graphs import threads_in_backward
+from ..holders.graphs import cacheable_by_autocast, threads_in_backward
 from ..holders.naming import Found
 from ..holders.owners import USER
 from ..holders.python_nodes import contexts_with
-from ..holders.roots import Named, Roots
+from ..holders.roots import FROM_C, Named, Roots
 from ..holders.search import BlockSearch
 from ..known import known_of
 from ..piles import Top, top_of
@@ -176,12 +177,20 @@ class Loop:
         }
         if rest and (unnamed := unnamed_values(ownership)):
             rest = self._search_from(unnamed, rest)
-        if rest and (graphs := unfinished_graphs(ownership, sum(pile.bytes for pile in rest))):
-            # A graph that has a name is no part of that result, and only a stale pointer leads from it to the piles.
-            with self._with_locals(users_locals(ownership)):
-                graphs = self.search.without_a_name(graphs)
-            if graphs:
-                self._search_from([(UNFINISHED, each) for each in graphs], rest)
+        if rest:
+            graphs = unfinished_graphs(ownership, sum(pile.bytes for pile in rest))
+            rest = self._search_from_tensors(UNFINISHED, graphs, rest)
+        if rest:
+            self._search_from_tensors(FROM_C, cacheable_by_autocast(), rest)
+
+    def _search_from_tensors(
+        self, start: Edge, tensors: list[object], blocks: dict[Pile, list[Block]]
+    ) -> dict[Pile, list[Block]]:
+        """It leaves out those that have a name, since only a stale pointer leads from them to these piles."""
+        if tensors:
+            with self._with_locals(users_locals(self.roots.ownership)):
+                tensors = self.search.without_a_name(tensors)
+        return self._search_from([(start, each) for each in tensors], blocks) if tensors else blocks
 
     @contextlib.contextmanager
     def _with_locals(self, named: list[Named]) -> Iterator[None]:

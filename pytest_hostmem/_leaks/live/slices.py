@@ -134,7 +134,7 @@ class Slices:
                 changed[pile].append(change)
         for pile, own in changed.items():
             if pile.is_sampled and not pile.whole:
-                self._set_apart(pile, {each.stack for each in own if self._lets_go(pile, each)})
+                self.set_apart(pile, {each.stack for each in own if self._lets_go(pile, each)}, "let go")
 
     def _lets_go(self, pile: Pile, change: Change) -> bool:
         """Whether the change's stack makes garbage, or frees old blocks as it makes new ones."""
@@ -144,10 +144,10 @@ class Slices:
         # Without its rare stacks' few dead blocks, a full cache would seem to have lost none.
         return pile.falls[key] >= FEWEST_EPOCHS and 2 * pile.freed[key] > pile.keys[key]
 
-    def _set_apart(self, pile: Pile, keys: set[int]) -> None:
+    def set_apart(self, pile: Pile, keys: set[int], reason: str) -> None:
         """Gives the stacks a pile of their own, or a leak in the same call would pass for garbage or a cache."""
         if keys:
-            other = self.piles.setdefault(pile, Pile(pile.stack, pile.call, pile.kind, whole=pile))
+            other = self.piles.setdefault((pile, reason), Pile(pile.stack, pile.call, pile.kind, whole=pile))
             pile.hand_over(keys, other)
             self._by_stack |= {(key, pile.kind): other for key in keys}
 

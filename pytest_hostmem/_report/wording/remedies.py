@@ -62,7 +62,7 @@ _BY_NATIVE_FUNCTION = {
         "torch's profiler keeps every event until it is stopped. Profile one test at a time, in a `with` block."
     ),
     r"torch::jit": "TorchScript keeps part of each trace and script for ever. Make it once, outside the test.",
-    r"(jax|xla).*(llvm|mlir|compil)": (
+    r"(jax|xla).*(llvm|mlir|compil|WeakrefLRUCache)": (
         "A compiler keeps each version of the code. Compile it once, outside the test. If JAX must see each shape, "
         "call jax.clear_caches() in teardown."
     ),
