@@ -19,7 +19,7 @@ from .._host.symbols import Symbols
 from .._host.tracker import Tracker
 from .._leaks.holders.roots import Roots
 from .._leaks.holders.search import BlockSearch
-from .._leaks.warmup import IMPORTS, STARTING_CUDA
+from .._leaks.warmup import FIRST_CALLS, IMPORTS, STARTING_CUDA
 from .._model.accuracy import PEAK_ACCURACY, SMALLEST_STEP
 from .._model.allocations import LARGE, Block
 from .._model.capture import Capture, DeviceFigures, Outside, QuietCapture
@@ -374,7 +374,7 @@ class Meter:
             return IMPORTS
         # A library's globals are read in, and relocated, with the code that uses them.
         if last.file - first.file >= (settled.without_blocks if self.tracker.is_on else 4 * SMALLEST_STEP):
-            return "first calls"
+            return FIRST_CALLS
         return (
             "starting threads"
             if settled.without_blocks <= (last.threads - first.threads) * 4 * LARGE

@@ -12,13 +12,13 @@ from .._leaks.live.cohorts import LEVEL
 from .._leaks.live.explain import Explainer
 from .._leaks.live.recorder import Recorder, WindowFacts
 from .._leaks.thresholds import FINEST_BUDGET, WARMUP_STEPS
-from .._leaks.warmup import IMPORTS, STARTING_CUDA
+from .._leaks.warmup import FIRST_CALLS, IMPORTS, STARTING_CUDA
 from .._model.accuracy import SMALLEST_STEP
 from .._model.allocations import LARGE, BlockKind
 from .._model.lifetimes import Lifetimes, Release
 from .._model.records import NO_ROOM
 from .._model.retained import RetainedMemory
-from .._model.stack import NOWHERE
+from .._model.stack import NOWHERE, Stack
 from .._peaks.attributor import Attributor
 from .levels import Levels
 from .request import Leftovers, Request
@@ -119,11 +119,15 @@ class Retention:
         """
         epoch, cohorts = window.epoch, self._cohorts
         rises = window.curve.unexplained_now()
-        cohorts.running = max(rises, key=rises.__getitem__, default=NOWHERE)
         # Without the tracker, captured output is part of the level.
-        self._add_level(
-            window, settled.without_blocks - leftovers.output * (not self._tracker.is_on), first_use
-        )
+        change = settled.without_blocks - leftovers.output * (not self._tracker.is_on)
+        if first_use == IMPORTS and change > 0 and not self._tracker.is_on:
+            loading = self._during_imports(rises)
+            imported = min(sum(loading.values()), change) if len(loading) < len(rises) else change
+            self._add_level(window, imported, IMPORTS, loading)
+            rises = {stack: size for stack, size in rises.items() if stack not in loading}
+            change, first_use = change - imported, FIRST_CALLS
+        self._add_level(window, change, first_use, rises)
         self._take_changes(window, leftovers)
         in_pinned_pool = self._leave_out_free_pinned(window, 0)
         if window.loop and window.loop.slices.is_full:
@@ -165,8 +169,18 @@ class Retention:
             leftovers.is_last_case,
         )
 
-    def _add_level(self, window: Window, change: int, first_use: str | None) -> None:
+    def _during_imports(self, rises: dict[Stack, int]) -> dict[Stack, int]:
+        """The rises that an import explains. One whose line no poll saw goes with most of the others."""
+        loading = {
+            stack: size for stack, size in rises.items() if self._explainer.attributor.is_import(stack)
+        }
+        unseen = {stack: size for stack, size in rises.items() if not any(stack)}
+        is_most = 2 * sum(loading.values()) >= sum(rises.values()) - sum(unseen.values())
+        return loading | unseen if is_most else loading
+
+    def _add_level(self, window: Window, change: int, first_use: str | None, rises: dict[Stack, int]) -> None:
         cohorts, epoch = self._cohorts, window.epoch
+        cohorts.running = max(rises, key=rises.__getitem__, default=NOWHERE)
         if change >= SMALLEST_STEP:
             identity = LEVEL, window.request.row or epoch, first_use == IMPORTS, first_use == STARTING_CUDA
             site = self._sites.without_blocks(identity, cohorts.running, library=first_use)

@@ -10,6 +10,7 @@ from .thresholds import FEWEST_EPOCHS
 
 IMPORTS = "imports"
 STARTING_CUDA = "starting CUDA"
+FIRST_CALLS = "first calls"  # memory without blocks that stayed while a library's code was read in
 
 
 @dataclass(slots=True)

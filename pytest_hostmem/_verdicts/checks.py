@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from .._leaks.thresholds import FINEST_BUDGET
+from .._leaks.warmup import FIRST_CALLS
 from .._model.accuracy import PEAK_ACCURACY, TRACKER_ACCURACY
 from .._model.budgets import BUDGETS, Budget
 from .._model.device import NO_CARD, NO_DRIVER, NOT_LINUX
@@ -98,6 +99,9 @@ def _judged(check: Check, budget: Budget, test: TestRecord, unmeasured: Mapping[
     if is_category and check.figure + _unattributed(test) > limit:
         return replace(check, gap=Gap.UNATTRIBUTED)
     warmup = (budget.warmup(test) or 0) if budget.warmup else 0
+    guessed = 0 if test.attribution in _EXACT else min(test.warmup_parts.get(FIRST_CALLS, 0), warmup)
+    if check.figure + guessed > limit and guessed > test.budgets.get("slack", SLACK):
+        return replace(check, gap=Gap.MAYBE_WARMUP, reason=format_size(guessed))
     return with_warmup(check, warmup, [test]) if check.figure + warmup > limit else check
 
 

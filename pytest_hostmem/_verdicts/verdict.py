@@ -74,6 +74,7 @@ class Gap(Enum):
     LOWER_BOUND = auto()
     UNATTRIBUTED = auto()
     GUESSED = auto()  # the categories come from samples
+    MAYBE_WARMUP = auto()  # without blocks, a library's first use cannot be told from what the test kept
     NOT_FOLLOWED = auto()  # what such children gained may be only their start
     ONE_CASE = auto()
     NO_DEVICE = auto()

@@ -30,6 +30,7 @@ _CURES_BY_REASON = {
 }
 _CURES: dict[Gap | None, str] = {
     Gap.GUESSED: _WITH_THE_TRACKER,
+    Gap.MAYBE_WARMUP: _WITH_THE_TRACKER,
     Gap.NOT_FOLLOWED: (
         "Start such a process in a wider fixture and give it its first job there, or stop it with its test. If it is "
         "Python, leave hostmem_follow_children on and pass it the environment"
@@ -132,6 +133,8 @@ def _why(check: Check) -> str:
             return "enough of the peak is unattributed to break it"
         case Gap.GUESSED:
             return f"the peak is enough to break it, and {check.reason or 'sites are approximate'}"
+        case Gap.MAYBE_WARMUP:
+            return f"{check.reason} stayed, and without the tracker it is unknown whether that is a library's warm-up"
         case Gap.NOT_FOLLOWED:
             return (
                 f"child processes that are not followed stay, and {check.reason}, which is enough to break it"
