@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import inspect
 import math
 import os
 import sys
@@ -43,7 +42,6 @@ _ENOUGH_TO_PASS = ((1000, 0.0), (_FEWEST_CALLS, 0.5))
 _ENOUGH_TO_FAIL = ((100_000, 0.0), (6000, 0.6), (300, 10.0), (_FEWEST_CALLS, 60.0))
 _MOST_KEPT = GiB  # the calls stop here, unless `calls` is given
 
-_RUN_LATER = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
 _LARGER_CACHE = "If this is a cache with a larger bound, allow more `calls`."
 
 _running = system.new_lock()
@@ -60,10 +58,6 @@ def assert_no_leak(
     __tracebackhide__ = True
     if not callable(function):
         raise TypeError(f"assert_no_leak takes a function to call, not a {type(function).__name__}")
-    if any(is_lazy(function) for is_lazy in _RUN_LATER):
-        raise TypeError(
-            "assert_no_leak cannot run an async or a generator function: pass one that runs it to its end"
-        )
     if calls is not None and (type(calls) is not int or calls < _FEWEST_CALLS):
         raise ValueError(f"`calls` must be a whole number of at least {_FEWEST_CALLS}, not {calls!r}")
     limit = parse_size(allowed)
@@ -134,7 +128,7 @@ def _leaks(rounds: Rounds, function: Callable[[], object], calls: int | None, al
         if is_over(rounds.rate(2)) and not is_over(rounds.rate(2, is_of_the_calls)):
             rounds.excuse_other_threads()
         rates.append(rounds.rate(2))
-        is_clean = not (is_over(rates[-1]) or is_over(rates[-2]) or rounds.has_new_workers)
+        is_clean = not (is_over(rates[-1]) or is_over(rates[-2]) or rounds.has_a_child_risen)
         if is_clean and has_reached(_ENOUGH_TO_PASS) and not is_over(rounds.rate(1, is_of_the_calls)):
             return False
         is_enough = calls is None and (has_reached(_ENOUGH_TO_FAIL) or rounds.bytes >= _MOST_KEPT)

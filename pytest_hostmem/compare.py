@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,9 +41,24 @@ def assert_close(
 
     Two tensors get the verdict and default tolerances of `torch.testing.assert_close`, except that they may
     be on different devices. Two arrays get those of `numpy.testing.assert_allclose`. `check_dtype=False`
-    lets two tensors differ in dtype, which saves casting one of them as a whole.
+    lets two tensors differ in dtype, which saves casting one of them as a whole. Dicts, and lists and tuples of
+    arrays, are compared item by item.
     """
     __tracebackhide__ = True
+    if _are_containers_of_arrays(actual, expected):
+        for key in _common_keys(actual, expected):
+            try:
+                assert_close(
+                    actual[key],
+                    expected[key],
+                    rtol=rtol,
+                    atol=atol,
+                    equal_nan=equal_nan,
+                    check_dtype=check_dtype,
+                )
+            except AssertionError as error:
+                raise AssertionError(f"[{key!r}] {error}") from None
+        return
     actual, expected = _chunks.as_array(actual), _chunks.as_array(expected)
     rtol, atol = _tolerances(actual, expected, rtol, atol)
     if not (_chunks.is_tensor(actual) and _chunks.is_tensor(expected)):
@@ -117,6 +133,31 @@ def assert_pcc(
             f"The correlation is {found.pcc!r}, below the minimum of {minimum}.\n"
             f"Greatest difference {found.max_abs:g}, greatest relative difference {found.max_rel:g}"
         )
+
+
+def _are_containers_of_arrays(*values: Any) -> bool:
+    """NumPy would stack a list of arrays into a copy. It may also be compared with one array of its rows."""
+    have_rows = all(isinstance(each, list | tuple) or getattr(each, "ndim", 0) for each in values)
+    return any(map(_has_arrays, values)) if have_rows else all(isinstance(each, Mapping) for each in values)
+
+
+def _has_arrays(value: object) -> bool:
+    items = value if isinstance(value, list | tuple) else ()
+    return any(
+        _chunks.is_tensor(each) or getattr(each, "ndim", 0) or isinstance(each, Mapping) or _has_arrays(each)
+        for each in items
+    )
+
+
+def _common_keys(actual: Any, expected: Any) -> Iterable[Any]:
+    __tracebackhide__ = True
+    if isinstance(actual, Mapping):
+        if others := actual.keys() ^ expected.keys():
+            raise AssertionError(f"The keys differ: only one has {', '.join(sorted(map(repr, others)))}.")
+        return actual.keys()
+    if len(actual) != len(expected):
+        raise AssertionError(f"The lengths differ: actual is {len(actual)}, expected is {len(expected)}.")
+    return range(len(actual))
 
 
 def _aligned(a: Any, b: Any, error: type[Exception]) -> tuple[Any, Any]:

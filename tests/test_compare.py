@@ -122,6 +122,21 @@ def test_a_tensor_and_an_array_use_the_tensors_tolerances():
     assert pcc(out, golden) == pytest.approx(np.corrcoef(out.double().numpy(), golden)[0, 1])
 
 
+def test_containers_get_torchs_verdict():
+    ones = torch.ones(3)
+    pairs = [
+        ({"a": ones, "b": [ones[:2], (ones,)]}, {"b": [ones[:2], (ones,)], "a": ones + 1e-6}),
+        ({"a": ones}, {"a": ones, "b": ones}),
+        ([ones, ones], [ones]),
+        ([ones, ones], [ones, ones.long()]),
+        ([ones, ones[:1]], [ones, 2 * ones[:1]]),
+    ]
+    verdicts = [passes(assert_close, *pair) for pair in pairs]
+    assert verdicts == [passes(torch.testing.assert_close, *pair) for pair in pairs] == [True] + [False] * 4
+    with pytest.raises(AssertionError, match=r"\['b'\] \[1\] 3 of 3"):
+        assert_close({"b": [ones, ones]}, {"b": [ones, -ones]})
+
+
 def test_masked_elements_match():
     masked = np.ma.masked_greater(np.arange(40.0), 30)
     assert_close(masked, np.minimum(np.arange(40.0), 30))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .._model.baseline import SavedCase, SavedSuite
 from .._report.text import plural, printable
-from .._storage.baselines import baseline_text, load_baseline
+from .._storage.baselines import baseline_text, load_baseline, tests_named_in
 from .._storage.files import STDOUT, UnreadableRun, write_atomically
 from .._storage.outputs import Form, check_outputs
 from .._storage.scrubbing import scrubbed_run, scrubbed_suite
@@ -56,11 +56,19 @@ def _earlier(path: Path, measured: SavedSuite) -> SavedSuite | None:
     try:
         return load_baseline(path).saved if path != STDOUT and path.is_file() else None
     except UnreadableRun as error:
-        if path.stat().st_size and any(each.is_narrowed for each in measured.selections):
+        if path.stat().st_size and _would_lose_lines(path, measured):
             raise WrongCall(
                 f"{error}; this run left tests out, whose lines would be lost: mend the file, or delete it"
             ) from None
         return None  # writing it anew is how a merge conflict is resolved
+
+
+def _would_lose_lines(damaged: Path, measured: SavedSuite) -> bool:
+    def is_covered(nodeid: str) -> bool:
+        return any(each.covers(nodeid) for each in measured.selections)
+
+    is_narrowed = any(each.is_narrowed for each in measured.selections)
+    return is_narrowed or (bool(measured.selections) and not all(map(is_covered, tests_named_in(damaged))))
 
 
 def _tally(suite: SavedSuite, earlier: SavedSuite | None, measured: SavedSuite) -> str:

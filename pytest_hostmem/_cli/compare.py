@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .._report.changes import changes, regressions
 from .._report.judging import against
+from .errors import WrongCall
 from .inputs import read_baseline, read_run
 from .outputs import BEING_READ, add_output_arguments, deliver
 
@@ -21,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     run = against(read_baseline(options.old), read_run([options.new]))
+    if not run.tests:
+        raise WrongCall(f"{options.new}: no test ran in it, so there is nothing to compare")
     assert run.baseline is not None
     lines = changes(run.baseline, run.findings, everything=options.verbose > 0)
     deliver(run, lines, options, inputs=dict.fromkeys([options.old, options.new], BEING_READ))

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .._fit.peak import with_peak
-from .._model.records import Run
+from .._model.records import NOT_ENDED, Run
 from .._report.judging import judge
 from .._storage.baselines import load_baseline
 from .._storage.files import UnreadableRun, load_run
-from .._storage.folders import false_start, latest_journal
+from .._storage.folders import false_start, journal_of, latest_journal
 from .._storage.journal import read_journal
 from .._storage.merge import merge
 from .._verdicts.baseline import Baseline
@@ -42,14 +42,19 @@ def read_run(paths: Sequence[Path]) -> Run:
             earlier = f"for the run before it: hostmem report {os.path.relpath(latest)}"
             return Run(started=began, finished=False, warnings=(cause, earlier), redacted=True)
         paths = [latest]
-    distinct = {os.path.realpath(path): path for path in paths}.values()
-    runs = {
-        path: _with_its_peak(read_journal(path) if is_journal(path) else load_run(path)) for path in distinct
-    }
+    runs = dict(map(_read, {os.path.realpath(path): path for path in paths}.values()))
     if len(runs) > 1:
         return judge(_with_its_peak(merge(runs)))
     ((path, run),) = runs.items()
     return judge(run, _its_baseline(run)) if is_journal(path) else run
+
+
+def _read(path: Path) -> tuple[Path, Run]:
+    """The run, and where it came from. One that was saved only as it began is read from its journal."""
+    run = read_journal(path) if is_journal(path) else load_run(path)
+    if NOT_ENDED in run.warnings and (journal := journal_of(run)):
+        path, run = journal, read_journal(journal)
+    return path, _with_its_peak(run)
 
 
 def _its_baseline(run: Run) -> Baseline | None:

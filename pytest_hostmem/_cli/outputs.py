@@ -34,7 +34,7 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def named_output(option: str, form: Form, name: str, rank: str | None = None) -> Output:
-    return Output(option, form, STDOUT) if name == "-" else Output.named(option, form, name, Path(), rank)
+    return Output.named(option, form, name, Path(), rank)
 
 
 def chosen_outputs(

@@ -48,6 +48,9 @@ KNOWN: dict[str | None, Known] = {
         "{container} keeps its length, but each case leaves more in one of its entries. Work on a copy of the "
         "entry, or take out in teardown what the test put there."
     ),
+    "filling": Known(
+        "No leak: it stops growing once it is all written. To take that memory up front, fill it where it is made."
+    ),
     "mixed": Known(
         "Stop adding to {container}, or delete in teardown the keys that the test added. It has entries of another "
         "kind too, so clear it only if no test needs those.",
@@ -141,8 +144,8 @@ KNOWN: dict[str | None, Known] = {
         "the test added, or build the module for each case."
     ),
     "traceback": Known(
-        "An exception keeps its traceback, and so every local of its frames. Keep str(error), or "
-        "error.with_traceback(None).",
+        "An exception keeps its traceback, and so every local of its frames. Keep str(error); or "
+        "error.with_traceback(None), if it has no __cause__ or __context__.",
         avoided_by=("repr", "str", "with_traceback"),
         holds_more_than_it_shows=True,
     ),
@@ -345,7 +348,7 @@ KNOWN: dict[str | None, Known] = {
         "replace the workers now and then, as max_tasks_per_child does."
     ),
     "columns": Known(
-        "Each case adds columns to this DataFrame. Work on a copy(), or drop them in teardown.",
+        "Each case adds columns or rows to this DataFrame. Work on a copy(), or drop them in teardown.",
         is_a_result=True,
     ),
     "kv_cache": Known(

@@ -25,6 +25,7 @@ from .saving import Saving
 
 FORMAT = 1
 CAUSES = tuple(cause.value for cause in Cause)
+NOT_ENDED = "the run was killed, or is still going: only its journal under .hostmem/ has its tests"
 NO_ROOM = "the test made more allocations than the tracker has room for"
 
 # Seconds since the test began, then absolute host, pinned, GPU and children's bytes.
@@ -265,6 +266,7 @@ class Policy:
     baseline: str | None = None  # its file
     # Whether a budget that is not measured fails; under `strict` it always does.
     fails_unmeasured: bool = False
+    is_toml: bool = False  # whether pytest's settings are in such a file
 
 
 @frozen

@@ -18,7 +18,7 @@ from .._host.signals import is_from_handler
 from .._host.system import collector_paused
 from .._model.lifetimes import Lifetimes
 from .._model.machine import Admission, WorkerRecord
-from .._model.records import Run, TestRecord
+from .._model.records import NOT_ENDED, Run, TestRecord
 from .._recording.publisher import ATTRIBUTE
 from .._report.judging import failed_sweeps, judge
 from .._report.terminal import summary
@@ -41,6 +41,7 @@ class Controller:
         self._settings = settings
         self._folder = folder
         self._builder = RunBuilder(run)
+        self._as_it_began = dataclasses.replace(run, finished=False, warnings=(NOT_ENDED,))
         self.add = self._builder.add
         self._judged: Run | None = None
         self._failed: set[Group] = set()
@@ -138,6 +139,7 @@ class Controller:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        self._replace_earlier_run()
         result = yield
         with self._harmless("judge the run"):
             if self._can_fail(self._builder.tests):
@@ -150,6 +152,14 @@ class Controller:
         return result
 
     # The reports
+
+    def _replace_earlier_run(self) -> None:
+        """Saves the run as it begins. If it is killed, the file of the run before would pass for its result."""
+        for output in self._settings.outputs:
+            with contextlib.suppress(OSError, BadOutput):  # the last write reports that
+                if output.form is Form.JSON and not output.is_stream:
+                    with output.writing():
+                        save_run(self._as_it_began, output.path)
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
@@ -164,8 +174,10 @@ class Controller:
                 self._judged, settings.baseline, is_whole=lambda: is_whole_suite(session.config)
             )
             self._judged = (with_sources if settings.outputs else with_code_of_savings)(self._judged)
-        for output in settings.outputs:
-            self._write(output)
+        # A mistyped path must not cost the run that was saved before.
+        if self._builder.tests or exitstatus != pytest.ExitCode.USAGE_ERROR:
+            for output in settings.outputs:
+                self._write(output)
 
     def _write(self, output: Output) -> None:
         assert self._judged is not None

@@ -76,7 +76,9 @@ def parse(key: str, value: object) -> float | None:
             f"`{ACCEPT}` is no budget: for every test, write hostmem_accept = KIND * in the ini file"
         )
     if key not in BUDGETS:
-        raise BadBudget(f"unknown key {key!r}.{suggest(key, [*BUDGETS, ACCEPT], 'Keys')}")
+        raise BadBudget(
+            f"unknown key {key!r}.{suggest(key.removesuffix('_peak'), [*BUDGETS, ACCEPT], 'Keys')}"
+        )
     try:
         return None if value is None else _number(key, value)
     except ValueError as error:
@@ -132,8 +134,11 @@ def _call(key: str, model: Callable[..., object], item: pytest.Item) -> object:
         return model(*positional, **named)
     except (Exception, SystemExit) as error:
         trouble = f"the `{key}` model raised"
+        hint = ". Add `from pytest_hostmem import nbytes`." * (
+            isinstance(error, NameError) and error.name == "nbytes"
+        )
         raise BadBudget(
-            f"{trouble} {type(error).__name__}: {error}", f"{trouble} {privacy.error_text(error)}"
+            f"{trouble} {type(error).__name__}: {error}{hint}", f"{trouble} {privacy.error_text(error)}"
         ) from None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any
@@ -102,8 +103,7 @@ class ScopeHooks:
                     guard.start_afresh()
                 is_users = owner_of_code(fixturedef.func, guard.ownership) == USER
                 name = fixturedef.argname if is_users else ""
-                # Finalizers run last in, first out: this one marks the start of the fixture's teardown.
-                fixturedef.addfinalizer(partial(self._teardown_begins, figures.retained or 0, name))
+                _call_first(partial(self._teardown_begins, figures.retained or 0, name), fixturedef, request)
             guard.resume()
             guard.interruptions.raise_kept()
 
@@ -111,6 +111,18 @@ class ScopeHooks:
         if attempt := self._running():
             attempt.ended_fixtures.append(retained)
         self._before_teardown(name)
+
+
+def _call_first(function: Callable[[], None], fixturedef: pytest.FixtureDef[Any], request: Any) -> None:
+    """Has the fixture's teardown begin with this call. Finalizers run last in, first out, and a factory adds more."""
+    once = functools.cache(function)
+
+    def addfinalizer(finalizer: Callable[[], object]) -> None:
+        fixturedef.addfinalizer(finalizer)
+        fixturedef.addfinalizer(once)
+
+    fixturedef.addfinalizer(once)
+    request.addfinalizer = addfinalizer
 
 
 def _scope_record(

@@ -95,6 +95,7 @@ def read_settings(config: pytest.Config) -> Settings:
             _accept(source),
             str(baseline) if baseline else None,
             _fails_unmeasured(source),
+            is_toml=bool(config.inipath and config.inipath.suffix == ".toml"),
         ),
         budgets=parse_budgets(source.ini("budget"), "hostmem_budget")
         | parse_budgets(source.given("budget"), "--hostmem-budget"),

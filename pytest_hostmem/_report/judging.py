@@ -58,7 +58,7 @@ def _findings(run: Run, judged: verdicts.Judgement) -> list[Finding]:
     findings = [finding for finding in run.findings if finding.kind == Kind.REGRESSION]
     for verdict in itertools.chain(judged.verdicts, *judged.groups.values()):
         was_accepted = not verdict.budget and _topic(verdict, verdict.subject) in known
-        findings.append(worded(accepted(verdict) if was_accepted else verdict, judged.faults))
+        findings.append(worded(accepted(verdict) if was_accepted else verdict, run.policy, judged.faults))
     return sorted(findings, key=urgency)
 
 
@@ -79,7 +79,7 @@ def judge_test(
     `unmeasured` is the run's. `earlier`: this process's tests, or at least those that `weighs_on_later_tests`.
     """
     judged = verdicts.judge_test(test, policy, unmeasured, earlier)
-    findings = [worded(verdict, judged.faults) for verdict in judged.verdicts]
+    findings = [worded(verdict, policy, judged.faults) for verdict in judged.verdicts]
     return findings + (_regressions(baseline, [test], policy, judged.faults) if baseline else [])
 
 
@@ -90,7 +90,9 @@ def failed_sweeps(
     judged = verdicts.judge_groups(run, Evidence(run), baseline, is_whole)
     failures = {group: [each for each in found if each.failed] for group, found in judged.groups.items()}
     return {
-        group: [worded(each, judged.faults) for each in found] for group, found in failures.items() if found
+        group: [worded(each, run.policy, judged.faults) for each in found]
+        for group, found in failures.items()
+        if found
     }
 
 
@@ -124,5 +126,5 @@ def _regressions(
     for test in tests:
         with isolated(faults, Kind.REGRESSION, test.nodeid):
             if verdict := baseline.regression(test):
-                findings.append(worded(Acceptance(policy.accept).applied(verdict, [test]), faults))
+                findings.append(worded(Acceptance(policy.accept).applied(verdict, [test]), policy, faults))
     return findings

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import field, fields
@@ -73,6 +74,15 @@ def load_baseline(path: Path) -> Baseline:
         return Baseline(load(path, _as_saved))
     except _Mistyped as error:
         raise UnreadableRun(f"{path}: {_line_number(path, *error.words)}{error}") from None
+
+
+def tests_named_in(path: Path) -> list[str]:
+    """The ids on the lines that can still be read, for a file that cannot be read as a whole."""
+    data, ids = path.read_bytes(), []
+    for line in data.decode(json.detect_encoding(data), errors="replace").splitlines():
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            ids.append(str(json.loads(line.rstrip(", "))["id"]))
+    return [each for each in ids if "::" in each]
 
 
 def _line_number(path: Path, *words: str) -> str:

@@ -8,7 +8,7 @@ import shutil
 import time
 from pathlib import Path
 
-from .._model.records import TestRecord
+from .._model.records import Run, TestRecord
 from .files import UnreadableRun
 from .journal import STARTING, entries_with_deaths, journal_path, read_opening
 from .liveness import RUNNING, Life, is_local, life_of, silent_for
@@ -60,6 +60,16 @@ def latest_journal(start: Path) -> Path | None:
     for folder in (start, *start.parents):
         if runs := [run for run in _run_folders(folder / FOLDER) if any(run.glob("*.jsonl"))]:
             return runs[-1]
+    return None
+
+
+def journal_of(run: Run) -> Path | None:
+    """The run's folder, or for a rank its own file."""
+    for folder in _run_folders(Path(run.root or "", FOLDER)):
+        for file in folder.glob("*.jsonl"):
+            with contextlib.suppress(UnreadableRun):
+                if (opening := read_opening(file)) and opening.run.started == run.started:
+                    return file if file.name.startswith("rank") else folder
     return None
 
 

@@ -50,6 +50,8 @@ class Output(NamedTuple):
     @classmethod
     def named(cls, option: str, form: Form, name: str, folder: Path, rank: str | None = None) -> Output:
         """From what the user typed, which is relative to `folder`. Each rank gets a file of its own."""
+        if name == "-":
+            return cls(option, form, STDOUT)
         output = cls(option, form, folder / os.path.expanduser(name))
         with output.errors():
             if name.endswith(("/", os.sep)) or output.path.is_dir():
@@ -75,6 +77,10 @@ class Output(NamedTuple):
         with self.errors():
             self.refuse_other_content()
             yield
+
+    @property
+    def is_stream(self) -> bool:
+        return _is_stream(self.path)
 
     def refuse_other_content(self) -> None:
         if _is_stream(self.path) or not self.path.exists():

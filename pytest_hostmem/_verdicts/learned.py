@@ -254,9 +254,8 @@ def has_a_square_input(verdict: Verdict, scopes: Sequence[ScopeRecord]) -> bool:
         return False
     large, small = verdict.evidence.test, verdict.evidence.smallest
     before = _latest_setups(small, scopes, verdict.memory)
-    grown = (
-        size - before.get(name, 0) for name, size in _latest_setups(large, scopes, verdict.memory).items()
-    )
+    after = _latest_setups(large, scopes, verdict.memory)
+    grown = (after[name] - size for name, size in before.items() if name in after)
     return max(grown, default=0) >= SCALING_INPUT_SHARE * (large.peak or 0)
 
 

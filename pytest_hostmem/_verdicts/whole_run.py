@@ -155,6 +155,12 @@ class RunGate:
         if not saved or any(self._tests[nodeid].outcome != "skipped" for nodeid in self._new):
             return None
         before, after = saved.figures.get("peak", 0), run.peaks[0].bytes - plugins_share(run)
+        # A test whose line was raised by hand may need what that says.
+        peaks = (
+            case.figures.get(name, 0) for case in self._baseline.saved.cases for name in ("peak", "live_peak")
+        )
+        largest = max(peaks, default=0)
+        before = max(before, _kept(self._saved.get(loaded(()).nodeid)) + largest)
         left_to_budgets = sum(
             max(t.retained or 0, 0) for t in run.tests if "growth" in (*t.budgets, *t.waived)
         )

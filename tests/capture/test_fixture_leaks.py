@@ -84,3 +84,20 @@ def test_classes_that_keep_what_their_setup_made(suite):
 def test_setups_that_take_each_others_place_are_no_growth(suite, source):
     suite.write(source)
     assert suite.measure().findings() == []
+
+
+def test_what_a_factorys_finalizers_keep_is_growth(suite):
+    suite.write("""
+        @pytest.fixture(scope="session")
+        def make(request):
+            def make():
+                data = np.ones(4 * MiB, np.uint8)
+                request.addfinalizer(lambda: data.fill(0))
+            return make
+
+        @pytest.mark.hostmem(growth="1 MiB")
+        @pytest.mark.parametrize("n", range(6))
+        def test_it(make, n): make()
+    """)
+    (finding,) = suite.measure().findings(budget="growth")
+    assert finding["holder"] == "the finalizers of a wider scope"

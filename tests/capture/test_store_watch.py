@@ -200,3 +200,19 @@ def test_no_case_of_a_leaking_sweep_sees_a_trace_function(suite):
     result = suite.measure()
     assert result.counts == {"passed": 8}
     assert result.finding("growth")["stored_at"]["line"] == suite.line_of("KEPT.append(value)")
+
+
+def test_numpy_can_resize_an_array_in_the_case_that_is_followed(suite):
+    suite.write("""
+        KEPT = []
+        @pytest.mark.parametrize("n", range(8))
+        def test_it(n):
+            array = np.ones(MiB)
+            array.resize(2 * MiB)
+            KEPT.append(array)
+    """)
+    result = suite.measure()
+    assert (result.counts, result.finding("growth")["stored_at"]["code"]) == (
+        {"passed": 8},
+        "KEPT.append(array)",
+    )

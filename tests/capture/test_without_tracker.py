@@ -100,3 +100,13 @@ def test_the_limit_stops_one_test_and_the_run_goes_on(run):
     assert run.finding("limit", failed=True)["subject"].endswith("test_runaway")
     assert run.test("test_runaway")["peak"] < 600 * MiB
     assert run.counts == {"passed": 9, "failed": 3}
+
+
+def test_an_import_does_not_excuse_what_the_script_allocates_after_it(suite):
+    suite.write("DATA = b'x' * (48 << 20)\nimport time\ntime.sleep(0.1)", "site-packages/heavy.py")
+    suite.write(
+        "import heavy, sys, time\nkept = b'x' * (int(sys.argv[1]) << 20)\ntime.sleep(0.1)", "script.py"
+    )
+    command = "run", "--trace", "off", "--budget", "peak=24MiB", "script.py"
+    environment = {"PYTHONPATH": str(suite.path / "site-packages")}
+    assert [suite.hostmem(*command, size, env=environment).code for size in ("0", "128")] == [0, 1]

@@ -170,10 +170,16 @@ def test_other_slips_of_the_hand_are_named(hostmem, tmp_path, right, wrong, caus
     assert code == 2 and cause in out
 
 
-def test_a_partial_run_does_not_replace_a_file_that_cannot_be_read(hostmem, tmp_path):
+@pytest.mark.parametrize("selection", [Selection(("",), ("test_it.py",)), Selection(("test_other.py",))])
+def test_a_partial_run_does_not_replace_a_file_that_cannot_be_read(hostmem, tmp_path, selection):
     file = tmp_path / "b.json"
     hostmem("baseline", run_of(live("a", 8), live("b", 8)), "-o", "b.json")
     file.write_text(damaged := file.read_text().replace('"sites"', '"site"'))
-    partial = replace(WHOLE, selection=Selection(("",), ("test_it.py",)))
+    partial = replace(WHOLE, selection=selection)
     code, out = hostmem("baseline", run_of(live("a", 8), workers=(partial,)), "-o", "b.json")
     assert (code, file.read_text()) == (2, damaged) and "would be lost" in out
+
+
+def test_a_run_without_tests_passes_no_comparison(hostmem):
+    code, out = hostmem("compare", run_of(live("a", 8)), run_of())
+    assert code == 2 and "nothing to compare" in out

@@ -16,11 +16,19 @@ UNROOTED = """
         def test_autocast(self, n, mixed_precision):
             torch.ones(1, 1024) @ torch.ones(1024, 1024, requires_grad=True)
 
+    LAYER = torch.nn.Linear(16, 1024)
+
     def test_create_graph(n):
         x = torch.ones(512, 1024, requires_grad=True)
         loss = x.tanh().sum()
         loss.backward(create_graph=True)  # create_graph
         if CURED: x.grad = None
+
+    @pytest.mark.filterwarnings("ignore")
+    def test_lasting_parameter(n):
+        loss = LAYER(torch.ones(512, 16)).tanh().sum()
+        loss.backward(create_graph=True)  # lasting_parameter
+        if CURED: LAYER.zero_grad()
 
     @pytest.mark.filterwarnings("ignore")
     def test_grad_and_output(n):
@@ -110,6 +118,7 @@ EXPECTED = {
 
 EXPECTED_UNROOTED = {
     "create_graph": ("a tensor whose .grad has a graph", "set .grad to None", 6),
+    "lasting_parameter": ("test_it.LAYER.", "set .grad to None"),
     "grad_and_output": ("a tensor ", "set .grad to None", 8),
     "pack_hook": ("a tensor that only an autograd graph refers to", "what a pack hook returns", 4),
     "saved_view": ("a tensor that only an autograd graph refers to", "a view of the output"),

@@ -21,8 +21,8 @@ SOURCE = """
     def serve(jobs):
         done = []
         while True:
-            jobs.get()
-            done.append(block())  # lasting_thread
+            job = jobs.get() * block()
+            done.append(job)  # lasting_thread
             if CURED: done.clear()
             jobs.task_done()
 
@@ -156,7 +156,7 @@ SOURCE = """
 
 EXPECTED = {
     "thread": ("a thread that runs produce", "Stop the thread"),
-    "lasting_thread": ("the thread that runs serve, in its local `done` in serve[4]", "Stop adding"),
+    "lasting_thread": ("the thread that runs serve, in its local `done` in serve[3]", "Stop adding"),
     "idle_thread": ("the thread that runs work, in its local `result`", "`del` them before it waits"),
     "raises_parameter": ("test_it.test_raises_parameter (its parameters)", "inside the test"),
     "generator": ("test_it.STREAMS[4] (a local of batches)", "close() and drop it"),

@@ -188,6 +188,21 @@ def test_a_running_loss_is_the_users_and_a_few_clean_steps_pass(suite):
     assert "held by __main__.total.grad_fn" in out, out
 
 
+def test_a_leak_is_found_also_while_python_specialises_its_call(suite):
+    script = """
+        import pytest_hostmem
+        for calls in range(4, 16):
+            space = {"KEPT": []}
+            exec("def leak(): KEPT.append(bytes.upper(b'x' * 100_000))", space)
+            try:
+                pytest_hostmem.assert_no_leak(space["leak"], calls=calls)
+            except AssertionError as error:
+                print(error)
+    """
+    out = suite.command(sys.executable, suite.write(script, "calls.py")).out
+    assert out.count("each call keeps 100,") == 12, out
+
+
 def test_a_large_leak_stops_at_its_cap_and_is_no_comparison(suite):
     suite.write("""
         from pytest_hostmem import _no_leak, assert_no_leak
@@ -247,6 +262,8 @@ def test_without_the_tracker_it_raises_another_error(suite):
         ([], {}, TypeError),
         (functools.partial(asyncio.sleep, 0), {}, TypeError),
         (lambda: (yield), {}, TypeError),
+        (lambda: asyncio.sleep(0), {}, TypeError),
+        (lambda: (each for each in ()), {}, TypeError),
         (list, {"calls": 2}, ValueError),
         (list, {"allowed": -1}, ValueError),
     ],

@@ -248,3 +248,29 @@ def test_without_the_plugin_it_only_yields():
     for _ in steps(source):
         break
     assert list(steps(source)) == [1, 2, 3, 4]
+
+
+def test_a_buffer_that_each_step_writes_more_of_is_not_told_to_get_a_bound(suite):
+    suite.write("""
+        from pytest_hostmem import steps
+        @pytest.mark.hostmem(step_growth="16 KiB")
+        def test_it():
+            cache = np.zeros((32, MiB // 8))
+            for step in steps(range(32)):
+                cache[step] = 1
+    """)
+    assert "fill it where it is made" in suite.measure().finding("budget")["remedy"]
+
+
+def test_the_storing_line_is_that_of_the_queue_that_grows(suite):
+    suite.write("""
+        import queue
+        from pytest_hostmem import steps
+        @pytest.mark.hostmem(step_growth="16 KiB")
+        def test_it():
+            inbox, dead = queue.Queue(), queue.Queue()
+            for _ in steps(range(32)):
+                inbox.put(np.ones(MiB, np.uint8))
+                dead.put(inbox.get())
+    """)
+    assert suite.measure().finding("budget")["stored_at"]["code"] == "dead.put(inbox.get())"

@@ -258,3 +258,20 @@ def test_a_run_that_keeps_no_journal_does_not_hide_the_latest(suite):
     for options in ("", "--hostmem --collect-only", "--hostmem --help", "--hostmem -o hostmem_journal=false"):
         suite.pytest(*options.split())
     assert "test_older" in suite.hostmem("report", "-vv").out
+
+
+def test_an_older_saved_run_does_not_pass_for_one_that_was_killed(suite):
+    suite.write("def test_it():\n    if os.environ.get('DIE'): os.kill(os.getpid(), 9)")
+    suite.measure()
+    assert suite.pytest("--hostmem-json=run.json", env={"DIE": "1"}).code == -signal.SIGKILL
+    assert json.loads((suite.path / "run.json").read_text())["finished"] is False
+    assert "killed (fails): test_it.py::test_it" in suite.hostmem("report", "run.json").out
+    shutil.rmtree(suite.path / ".hostmem")
+    assert "the run was killed, or is still going" in suite.hostmem("report", "run.json").out
+
+
+def test_a_mistyped_path_leaves_the_saved_run(suite):
+    suite.write("def test_it(): pass")
+    saved = suite.measure().run
+    assert suite.pytest("--hostmem-json=run.json", "tset_it.py").code == pytest.ExitCode.USAGE_ERROR
+    assert json.loads((suite.path / "run.json").read_text()) == saved

@@ -130,6 +130,17 @@ def test_a_real_run_passes_with_the_line_that_it_printed(suite):
         assert ("'churn gone.py::*' matches nothing" in result.out) == is_whole
 
 
+def test_a_project_in_toml_gets_a_line_in_toml(suite):
+    suite.write(LEAKING.format(marker=""))
+    suite.write(table := "[tool.pytest.ini_options]\n", "pyproject.toml")
+    line = next(
+        each for each in suite.measure("--hostmem-strict").out.splitlines() if "hostmem_accept =" in each
+    )
+    suite.write(table + line, "pyproject.toml")
+    result = suite.measure("--hostmem-strict")
+    assert (result.code, result.finding("growth")["accepted"]) == (0, True)
+
+
 def test_the_marker_in_a_real_run(suite):
     suite.write(LEAKING.format(marker="@pytest.mark.hostmem(accept=['growth', 'churn'])"))
     assert suite.measure("--hostmem-strict").counts == {"passed": 4}

@@ -50,6 +50,7 @@ CURES = {
     "array_cycle": "a weak one",
     "grad_cycle": "torch.autograd.grad()",
     "graph_cycle": "pack hook",
+    "filling": "fill it where it is made",
     "kv_cache": "a new one",
     "autocast": "cache_enabled=False",
     "linked": "the one before",

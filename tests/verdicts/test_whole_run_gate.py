@@ -208,3 +208,12 @@ def test_a_rise_inside_a_helper_with_a_copys_name_has_its_own_line(suite):
     suite.hostmem("baseline", "run.json", "-o", "b.json")
     message = gate(suite, GATE, more="40").finding("regression")["message"]
     assert f"in  clone at test_it.py:{suite.line_of('return b')}" in message
+
+
+def test_a_size_that_was_raised_by_hand_passes_the_runs_line_too(suite):
+    suite.write("def test_it(): np.ones(int(os.environ['SIZE']) * MiB, np.uint8)")
+    suite.measure(env={"SIZE": "64"})
+    suite.hostmem("baseline", "run.json", "-o", "b.json")
+    file = suite.path / "b.json"
+    file.write_text(file.read_text().replace('"live_peak": "64 MiB"', '"live_peak": "200 MiB"'))
+    assert [suite.measure(GATE, env={"SIZE": size}).code for size in ("200", "300")] == [0, 1]

@@ -15,7 +15,7 @@ from .referrers import from_the_top
 from .roots import Root
 from .started import Started
 from .walker import LIBRARIES_HOPS, Reached, Tier, Walker, is_most_of
-from .ways import bytes_of, passed_by_most
+from .ways import bytes_of, of_the_main_local, passed_by_most
 
 
 class Chains:
@@ -25,6 +25,7 @@ class Chains:
 
     def of(self, ways: Sequence[Reached], users: Tier, every: Sequence[Reached]) -> Chain:
         """The chain to the largest of the newest blocks. `every` is all that the walk found."""
+        ways = of_the_main_local(ways)
         # A stale pointer may lead to a newer block that the container does not have yet.
         typed = [each for each in ways if not each.hops]
         block, root, objects, hops, _ = max(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import sys
 import threading
 import types
@@ -163,10 +164,10 @@ def _test_instance(route: Route) -> Mechanism | None:
 
 
 def _finalizer(route: Route) -> Mechanism | None:
-    index = route.first(lambda value: is_a(value, CALLABLES))
-    if not index or not route.has("_pytest.SetupState") or type(route.objects[index - 1]) is not list:
-        return None
-    function = function_in(route.objects[index])
+    start = route.first(lambda value: is_named(value, "_pytest.SetupState", "_pytest.FixtureDef"))
+    pairs = itertools.pairwise(route.objects[start:] if start is not None else ())
+    holder, called = next(((a, b) for a, b in pairs if is_a(b, CALLABLES)), (None, None))
+    function = function_in(called) if type(holder) is list else None
     is_users = function is not None and "_pytest" not in function.__code__.co_filename
     return (
         Mechanism("finalizer", shown_as="the finalizers of a wider scope")
@@ -188,7 +189,16 @@ def _pytest_node(route: Route) -> Mechanism | None:
 
 
 def _graph(route: Route) -> Mechanism | None:
-    return Mechanism("graph", "its autograd graph keeps the saved tensors alive") if route.is_graph else None
+    note = "its autograd graph keeps the saved tensors alive"
+    note += "; it is a view too, so also clone() it" if _view(route) else ""
+    return Mechanism("graph", note) if route.is_graph else None
+
+
+def _graph_of_a_grad(route: Route) -> Mechanism | None:
+    """A parameter that lasts, and whose .grad adds up the graphs of all the backward passes."""
+    is_the_same = _module_parts(route) or not any(step.is_entry for step in route.steps[route.grows :])
+    has_it = route.array and route.array.grad_has_graph and is_the_same
+    return Mechanism("grad_cycle", "its .grad has an autograd graph") if has_it else None
 
 
 def _view(route: Route) -> Mechanism | None:
@@ -274,6 +284,7 @@ _ROWS = (
     _array_cycle,
     _graph_cycle,
     _lost_reference,
+    _graph_of_a_grad,
     _graph,
     _view,
     _idle_thread,

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import collections
 import itertools
+import types
 from collections.abc import Callable, Iterable, Sequence
 
+from ..._inspection import is_a
 from ..._model.allocations import Block
 from ..thresholds import MOST_OF_IT
 from .describe import outermost_container
 from .walker import Reached, size_of
+
+_SUSPENDED = types.CoroutineType | types.GeneratorType | types.AsyncGeneratorType
 
 
 def by_container(ways: Iterable[Reached]) -> dict[int, list[Reached]]:
@@ -28,6 +32,18 @@ def of_the_main_variable(ways: list[Reached]) -> list[Reached]:
         ways, lambda each: id(each.objects[: 1 + bool(each.root and each.root.is_module)][-1])
     )
     return next((own for own in variables.values() if 2 * bytes_of(own) > bytes_of(ways)), ways)
+
+
+def of_the_main_local(ways: Sequence[Reached]) -> Sequence[Reached]:
+    """The same among the locals of a thread or a task, where a loop's variable has the latest job."""
+
+    def local(way: Reached) -> int:
+        after = (b for a, b in itertools.pairwise(way.objects) if is_a(a, _SUSPENDED))
+        return id([way.objects[0] if way.root and way.root.thread else None, *after][-1])
+
+    newest = max(ways, key=lambda each: each.block.epoch)
+    groups = grouped(ways, local).values() if local(newest) != id(None) else ()
+    return next((own for own in groups if 2 * bytes_of(own) > bytes_of(ways)), ways)
 
 
 def passed_by_most(ways: Sequence[Reached]) -> set[int]:

@@ -155,6 +155,8 @@ class Accumulations:
             seen = None  # what pointed to it has gone, and has not freed it
         if seen and seen.root == UNFINISHED and (site.cause == Cause.CYCLE or 2 * counts.collected >= size):
             seen = None  # no local shows garbage either
+        if seen and seen.mechanism is None and pile.is_being_filled:
+            seen = replace(seen, mechanism="filling")
         if seen:
             lasting = site.holders[0] if site.cause == Cause.LIVE and 2 * stays >= size else None
             stays *= lasting is not None or (seen.owner != "user" and site.cause != Cause.CYCLE)

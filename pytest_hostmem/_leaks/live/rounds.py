@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import gc
+import inspect
 import itertools
+import types
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -13,22 +15,38 @@ from ..._host import system
 from ..._host.children import Children
 from ..._host.generations import ObjectMark
 from ..._host.stacks import stack_with
+from ..._host.symbols import Symbols
 from ..._host.tracker import Tracker
 from ..._model.accuracy import SMALLEST_STEP
 from ..._model.allocations import Block, Change
+from ..._model.stack import without_offsets
 from ..._native import core
+from ..._peaks.beneath import beyond_the_allocator
 from ..thresholds import FEWEST_EPOCHS
 
 _MOST_BLOCKS = 200_000  # a fifth of the tracker's table
 # Stands in for a stack. Of child processes only their resident memory is known, so a small rise is no sign of a leak.
 IN_CHILDREN = 1
+_NOT_RUN = "assert_no_leak cannot run an async or a generator function: pass one that runs it to its end"
 _PACKAGE = str(Path(__file__).parents[2])
 
 
 def _repeat(function: Callable[[], object], times: int) -> None:
     __tracebackhide__ = True
     for _ in itertools.repeat(None, times):
-        function()
+        _refuse_if_not_run(function())
+
+
+def _refuse_if_not_run(result: object) -> None:
+    __tracebackhide__ = True
+    if type(result) is types.CoroutineType:
+        result.close()  # or Python warns that it was never awaited
+        raise TypeError(_NOT_RUN)
+    is_generator = (
+        type(result) is types.GeneratorType and inspect.getgeneratorstate(result) == inspect.GEN_CREATED
+    )
+    if is_generator or type(result) is types.AsyncGeneratorType:
+        raise TypeError(_NOT_RUN)
 
 
 def is_of_the_calls(key: int) -> bool:
@@ -73,13 +91,15 @@ class Rounds:
         self.seconds = 0.0  # how long that round took
         self.streaks = collections.Counter[int]()  # by stack, in how many rounds in a row it has gained
         self.gains: dict[int, int] = {}  # by stack, in the latest round
-        self.has_new_workers = False  # the latest round's rise in a child was left out, and may yet go on
+        self.has_a_child_risen = False  # in the latest round, whether that was left out or not
         self._tracker = tracker
         self._children = _ChildrensRise(children)
         self._after_round = after_round
         self._change = collections.Counter[int]()
         self._changes: list[Change] = []
         self._ways: dict[Hashable, int] = {}
+        self._symbols = Symbols()
+        self._way_of: dict[int, int] = {}
         self._excused: set[int] = set()
         self._levels, self._bounds = collections.Counter[int](), collections.Counter[int]()  # by stack
         self._blocks = self.bytes = 0
@@ -91,9 +111,16 @@ class Rounds:
         return 2 * self._tracker.slice
 
     def way_of(self, key: int) -> int:
-        """One key for all stacks of another thread that differ only in where the calling thread was."""
-        stack = stack_with(key)
-        return self._ways.setdefault((stack.frames, stack.native), key) if stack.running else key
+        """One key for the stacks with the same lines and native frames.
+
+        They can differ in where the calling thread was. And once Python has specialised a call, that has another
+        instruction and another way through the interpreter.
+        """
+        if key not in self._way_of:
+            stack = stack_with(key)
+            native = tuple(address for address, _ in beyond_the_allocator(stack.native, self._symbols))
+            self._way_of[key] = self._ways.setdefault((without_offsets(stack.frames), native), key)
+        return self._way_of[key]
 
     def hear(self, changes: list[Change]) -> None:
         for change in changes:
@@ -111,7 +138,7 @@ class Rounds:
         _repeat(function, size)
         self.calls, self.size, self.seconds = self.calls + size, size, system.now() - began
         core.unseen(self._end)
-        self.has_new_workers = self._children.left_out > left_out
+        self.has_a_child_risen = self._children.left_out > left_out or IN_CHILDREN in self.gains
 
     def _begin(self) -> None:
         if self.calls:

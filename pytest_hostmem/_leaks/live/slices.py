@@ -39,6 +39,7 @@ class Pile:
     freed: collections.Counter[int] = field(default_factory=collections.Counter)  # bytes, by key
     falls: collections.Counter[int] = field(default_factory=collections.Counter)  # how often, by key
     heard: bytearray = field(default_factory=bytearray)
+    blocks: int = 0  # how many its stacks have allocated
     is_a_buffer: bool = False  # its blocks grow in place, so a death lets go of nothing
     whole: Pile | None = None  # the pile that its stacks were set apart from
 
@@ -49,6 +50,11 @@ class Pile:
     @property
     def is_sampled(self) -> bool:
         return self.kind % KINDS_A_MEMORY in SAMPLED
+
+    @property
+    def is_being_filled(self) -> bool:
+        """Whether it grows only because more pages of the same few blocks are written."""
+        return self.blocks < FEWEST_EPOCHS and not (self.is_sampled or self.is_a_buffer)
 
     def may_be_rising(self) -> bool:
         """A cheap test for any shape of growth: blocks of many slices, or a value that has been many sizes."""
@@ -131,6 +137,7 @@ class Slices:
                     pile.is_a_buffer = self._tracker.pile(change.stack, self.epoch).only_grows
                 born = change.slice if change.born_in == change.at else _OLDER
                 pile.add(self.now, change.stack, born, change.bytes)
+                pile.blocks += max(change.blocks, 0)
                 changed[pile].append(change)
         for pile, own in changed.items():
             if pile.is_sampled and not pile.whole:

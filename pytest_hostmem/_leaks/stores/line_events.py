@@ -99,7 +99,8 @@ else:
                 sys.settrace(None)
 
         def _trace(self, frame: FrameType, event: str, argument: object) -> Any:
-            if not self._listener.may_go_on(frame):
+            # While it traces, Python binds each method that it calls. NumPy's resize refuses that second reference.
+            if "resize" in frame.f_code.co_names or not self._listener.may_go_on(frame):
                 self.stop()
             elif self._listener.on_event(frame, is_return=event == "return"):
                 return self._trace

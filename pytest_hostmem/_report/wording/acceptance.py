@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 
-from ..._model.records import Finding
+from ..._model.records import Finding, Policy
 from ..._verdicts.acceptance import NEVER_ACCEPTED, AcceptLine
 from ..._verdicts.verdict import Verdict
 from ..text import plural
@@ -13,12 +14,13 @@ from ..text import plural
 _KEY = "hostmem_accept = "
 
 
-def how_to_accept(verdict: Verdict) -> list[str]:
+def how_to_accept(verdict: Verdict, policy: Policy) -> list[str]:
     if not verdict.accept_with:
         return []
-    first, *more = verdict.accept_with
+    as_list = json.dumps(verdict.accept_with, ensure_ascii=False)
+    first, *more = [as_list] if policy.is_toml else verdict.accept_with
     return [
-        "If it is known, accept it in the ini file:",
+        f"If it is known, accept it in the {'TOML' if policy.is_toml else 'ini'} file (one key takes all such lines):",
         f"  {_KEY}{first}",
         *(f"  {' ' * len(_KEY)}{line}" for line in more),
     ]

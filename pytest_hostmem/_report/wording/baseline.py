@@ -42,7 +42,7 @@ _CURES: dict[str, str] = {
     Cost.FIXTURE: "Make the fixture's value smaller, or free what its setup no longer needs.",
     Cost.RUN: "No single part failed, so several rose a little: `hostmem compare` lists the tests that did.",
 }
-_REMEDY = "If the rise is intended, save a new baseline with `hostmem baseline` or --hostmem-json."
+_REMEDY = "If the rise is intended, update the baseline: `hostmem baseline --output FILE`."
 _MOST_TESTS = 3
 
 
@@ -173,6 +173,8 @@ def comparison_warnings(saved: SavedSuite, run: Run, comparison: Comparison) -> 
         yield "the baseline's run left tests out, which now count as new and are not judged"
     if not saved.finished:
         yield "the baseline's run did not finish"
+    if not run.finished:
+        yield "this run did not finish, so tests may be missing"
     ran = len({test.nodeid for test in run.tests})
     if ran and len(comparison.new) == ran:
         yield "no test of this run is in the baseline: was it saved from another root folder?"

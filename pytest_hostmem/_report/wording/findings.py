@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from ..._model.records import Finding
+from ..._model.records import Finding, Policy
 from ..._model.sizes import format_size
 from ..._verdicts import verdict as evidence
 from ..._verdicts.verdict import Fault, Verdict, isolated
@@ -42,7 +42,7 @@ _WORDINGS: dict[type, Callable[[Verdict, Any], Words]] = {
 }
 
 
-def worded(verdict: Verdict, faults: list[Fault]) -> Finding:
+def worded(verdict: Verdict, policy: Policy, faults: list[Fault]) -> Finding:
     """The verdict as a finding. An error in the wording leaves it its figures, so that what must fail still fails."""
     words, holder = None, verdict.holder
     with isolated(faults, verdict.kind, verdict.subject):
@@ -56,7 +56,7 @@ def worded(verdict: Verdict, faults: list[Fault]) -> Finding:
         subject=verdict.subject,
         bytes=verdict.bytes,
         message="\n".join(lines),
-        remedy="\n".join(filter(None, (remedy, *acceptance.how_to_accept(verdict)))) or None,
+        remedy="\n".join(filter(None, (remedy, *acceptance.how_to_accept(verdict, policy)))) or None,
         failed=verdict.failed,
         cause=verdict.cause.value if verdict.cause else None,
         holder=holder,

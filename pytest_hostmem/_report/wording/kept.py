@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..._leaks.known import KNOWN
 from ..._leaks.rule import Shape
 from ..._leaks.thresholds import MOST_OF_IT
 from ..._model.holder import Blame, Cycle
@@ -113,7 +114,7 @@ def explanation(verdict: Verdict, evidence: Growth) -> Words:
         return Words(lines + allocation, remedies.for_growing_value(next(iter(diagnosis.holders), None)))
     if evidence.shape is Shape.FILLING:
         lines.insert(0, "  it was allocated earlier, and its pages become memory as they are first written")
-        return Words(lines + allocation, remedies.FILLING)
+        return Words(lines + allocation, KNOWN["filling"].cure)
     return Words(lines + allocation, _remedy(cause, diagnosis))
 
 

@@ -16,7 +16,7 @@ def plan_lines(plan: Plan, *, everything: bool = False) -> list[str]:
     most = None if everything else _MOST_ROWS
     lines = [
         f"{plural(plan.tests, 'test')} in {format_size(plan.memory)} of host memory, on {plural(plan.cores, 'core')}",
-        f"a worker holds {format_size(plan.held)} between tests, and xdist's controller "
+        f"a worker holds up to {format_size(plan.held)} between tests, and xdist's controller "
         f"{format_size(plan.controller)}",
         *[f"the tests leave {format_size(plan.kept)} behind in all"] * (plan.kept > HEADROOM),
         "",

@@ -26,8 +26,6 @@ _BY_REGISTERING_CALL = {
     "codecs.register(": "A search function keeps all that it refers to. Call codecs.unregister() with it in teardown.",
 }
 
-FILLING = "No leak: it stops growing once it is all written. To take that memory up front, fill it where it is made."
-
 _FULL_CACHE = (
     "The cache is full, so its values grow. Do not add to them, or call its cache_clear() in teardown."
 )

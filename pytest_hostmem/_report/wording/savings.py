@@ -240,7 +240,7 @@ def _cure_for_line(site: Site, candidate: Candidate) -> str:
     if site.category == "input" and (site.function or "").startswith("torch.nn."):
         return "Test with a smaller model: this line makes a layer's weights."
     if site.category == "input":
-        return "Test with a tenth of this data. That saves more if the rest of the test shrinks with it."
+        return "Test with a tenth of this data, or less."
     if (site.function or "").endswith(".backward"):
         return "Test with a smaller model: backward() makes a gradient for every parameter."
     if site.category not in ("comparison", "readback") and is_inside_a_library(site):
