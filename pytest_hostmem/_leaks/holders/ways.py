@@ -7,13 +7,12 @@ import itertools
 import types
 from collections.abc import Callable, Iterable, Sequence
 
-from ..._inspection import is_a
 from ..._model.allocations import Block
 from ..thresholds import MOST_OF_IT
 from .describe import outermost_container
 from .walker import Reached, size_of
 
-_SUSPENDED = types.CoroutineType | types.GeneratorType | types.AsyncGeneratorType
+_SUSPENDED = (types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType)
 
 
 def by_container(ways: Iterable[Reached]) -> dict[int, list[Reached]]:
@@ -38,7 +37,7 @@ def of_the_main_local(ways: Sequence[Reached]) -> Sequence[Reached]:
     """The same among the locals of a thread or a task, where a loop's variable has the latest job."""
 
     def local(way: Reached) -> int:
-        after = (b for a, b in itertools.pairwise(way.objects) if is_a(a, _SUSPENDED))
+        after = (b for a, b in itertools.pairwise(way.objects) if issubclass(type(a), _SUSPENDED))
         return id([way.objects[0] if way.root and way.root.thread else None, *after][-1])
 
     newest = max(ways, key=lambda each: each.block.epoch)

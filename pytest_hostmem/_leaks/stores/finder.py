@@ -109,8 +109,10 @@ def _storing(question: _Question, case: Case) -> Action | None:
             each for each in actions if case.may_have_run(each) and not each.mentions & _ON_A_CACHE
         ]:
             # Of the calls that store, those on the holder itself come first, and not those on another queue.
-            own = [each for each in actions if verb == "calls" and each.mentions & question.names] or actions
-            likeliest = case.likeliest([each for each in own if not each.mentions & cures] or own)
+            actions = [
+                each for each in actions if verb == "calls" and each.mentions & question.names
+            ] or actions
+            likeliest = case.likeliest([each for each in actions if not each.mentions & cures] or actions)
             # A statement that was seen to add has done so under another name.
             return next((each for each in seen if each.verb == "adds"), likeliest or next(iter(seen), None))
     if seen:
