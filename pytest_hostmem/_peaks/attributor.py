@@ -15,6 +15,7 @@ from .rules import INPUT_FRAMES, READBACK_FRAMES, Rules
 from .steps import Step, StepReader
 
 _MOST_KNOWN = 2048
+_INTERRUPTS = "Loops._on_due"  # our own code in the middle of a test, in which a poll can land
 _WRITTEN = (Owner.USER, Owner.GENERATED)  # code that the user wrote, in a file or in a string
 
 
@@ -146,6 +147,8 @@ class Attributor:
         *callers, here = map(self.place, shown or steps[: decisive + 1])
         region = regions[-1] if regions else None
         telling = telling_frames(beneath, self.ownership)
+        if is_approximate and any(frame.function == _INTERRUPTS for frame in beneath):
+            telling = beneath = ()
         site = Site(
             category=region if region and region not in CATEGORIES else category,
             bytes=0,

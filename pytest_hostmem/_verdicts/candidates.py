@@ -7,8 +7,10 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from .._leaks.growth import Window
+from .._leaks.growth import Window, owner_of
+from .._leaks.warmup import IMPORTS
 from .._model.accumulation import Accumulation
+from .._model.lifetimes import AllocationSite
 from .._model.place import Site
 from .._model.records import ScopeRecord, TestRecord
 from .._model.retained import Share
@@ -32,6 +34,10 @@ class Source(Enum):
     TEMPORARY = auto()
     INPUT = auto()  # with its copies
     CALL = auto()  # what a library makes for one call, which only less data can shrink
+    OUTER_CALL = auto()  # the same for all the user's lines beneath one line of a test
+
+
+LESS_DATA = (Source.INPUT, Source.CALL)
 
 
 @dataclass
@@ -74,3 +80,13 @@ def uses(window: Window, scope: ScopeRecord) -> bool:
 
 def line_of(site: Site) -> Hashable:
     return site.file, site.line
+
+
+def cure_of(site: AllocationSite, window: Window) -> tuple[Source, Hashable]:
+    """A key that is the same for the cohorts that one change would end."""
+    line = site.origin and (site.origin.file, site.origin.line)
+    if site.library == IMPORTS:
+        return Source.IMPORT, line
+    if isinstance(window, ScopeRecord) and not window.outlived:
+        return Source.COLLECTION if is_collection(window) else Source.FIXTURE, window.name
+    return Source.LEFTOVERS, (owner_of(site), site.cycle or (None if site.holders else line))

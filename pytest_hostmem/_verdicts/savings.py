@@ -10,18 +10,18 @@ from .._leaks.growth import Evidence, Window, owner_of, still_rising
 from .._leaks.rule import Shape
 from .._leaks.thresholds import NOTICEABLE
 from .._leaks.warmup import IMPORTS
-from .._model.accuracy import PEAK_ACCURACY
-from .._model.lifetimes import AllocationSite, Cohort, first_use_of
-from .._model.place import Part, Site, activations_in, free_heap_in, is_inside_a_library, large_holes_in
+from .._model.lifetimes import Cohort, first_use_of
+from .._model.place import (
+    large_holes_in,
+)
 from .._model.records import Run, ScopeRecord, TestRecord
 from .._model.retained import Share
-from .candidates import Candidate, Named, Source, is_collection, line_of, uses
+from .candidates import LESS_DATA, Candidate, Named, Source, cure_of, is_collection, uses
 from .child_savings import add_children, add_children_left, add_childrens_leftovers, add_fixtures_children
-from .replay import Ledger, Relief, Replay, Stage, in_the_heap
+from .peak_savings import add_accumulations, add_temporaries, shrink_what_stays
+from .replay import Ledger, Relief, Replay, Stage
 from .sweeps import group_of, grouped
 from .thresholds import MOST_SAVINGS, SMALLEST_SAVING
-
-_LESS_DATA = (Source.INPUT, Source.CALL)
 
 
 def best_savings(run: Run, evidence: Evidence) -> list[Candidate]:
@@ -70,8 +70,8 @@ def _worthwhile(replay: Replay, memory: str) -> Iterator[Candidate]:
     for ledger in replay.ledgers:
         _add_cohorts(ledger, named, least / len(replay.ledgers))
         for position, stage in enumerate(ledger.stages):
-            piled = _add_accumulations(ledger, position, stage, named)
-            _add_temporaries(ledger, position, stage, named, piled)
+            piled = add_accumulations(ledger, position, stage, named)
+            add_temporaries(ledger, position, stage, named, piled)
             add_children(ledger, position, stage, named)
             add_fixtures_children(ledger, position, stage.record, named)
         if memory == "host":
@@ -81,9 +81,15 @@ def _worthwhile(replay: Replay, memory: str) -> Iterator[Candidate]:
             _add_output(ledger, named(Source.OUTPUT, None))
     for candidate in candidates.values():
         # Any test needs less with less data, so that is worth saying only of data that is large by itself.
-        is_small = candidate.source in _LESS_DATA and max(site.bytes for site in candidate.sites) < least
+        is_small = candidate.source in LESS_DATA and max(site.bytes for site in candidate.sites) < least
         candidate.fall = replay.fall(candidate.reliefs, least) if candidate.windows and not is_small else 0
-    return _without_repeats(each for each in candidates.values() if each.fall)
+        if candidate.fall and candidate.source is Source.INPUT:
+            shrink_what_stays(candidate)
+            candidate.fall = replay.fall(candidate.reliefs, least)
+    found = [each for each in candidates.values() if each.fall]
+    # Two tests can reach the same peak by different lines beneath one call, and then no line lowers it.
+    is_last_resort = all(each.source is Source.OUTER_CALL for each in found)
+    return _without_repeats(each for each in found if is_last_resort or each.source is not Source.OUTER_CALL)
 
 
 def _without_repeats(candidates: Iterable[Candidate]) -> Iterator[Candidate]:
@@ -92,7 +98,7 @@ def _without_repeats(candidates: Iterable[Candidate]) -> Iterator[Candidate]:
     for each in sorted(candidates, key=lambda each: (each.source.value, -each.fall)):
         if each.source is not Source.CALL or id(each.largest) not in told:
             yield each
-        if each.source in _LESS_DATA:
+        if each.source in LESS_DATA:
             told.add(id(each.largest))
 
 
@@ -106,7 +112,7 @@ def _add_cohorts(ledger: Ledger, named: Named, least: float) -> None:
         site, position = ledger.process.sites[cohort.site], ledger.position(cohort.born_in)
         is_warmup = site.library != IMPORTS and ledger.process.warmup.covers(site, cohort)
         if position >= 0 and not (is_warmup or site.is_in_flight):
-            groups[_cure_of(site, ledger.stages[position].record)].append(cohort)
+            groups[cure_of(site, ledger.stages[position].record)].append(cohort)
     for (source, name), cohorts in groups.items():
         if sum(cohort.bytes for cohort in cohorts) < least:
             continue
@@ -135,16 +141,6 @@ def _add_cohorts(ledger: Ledger, named: Named, least: float) -> None:
         elif source is Source.LEFTOVERS:
             for position, size in births.items():
                 relief.add(position + 1, _end_of_use(ledger.stages, position), -size)
-
-
-def _cure_of(site: AllocationSite, window: Window) -> tuple[Source, Hashable]:
-    """A key that is the same for the cohorts that one change would end."""
-    line = site.origin and (site.origin.file, site.origin.line)
-    if site.library == IMPORTS:
-        return Source.IMPORT, line
-    if isinstance(window, ScopeRecord) and not window.outlived:
-        return Source.COLLECTION if is_collection(window) else Source.FIXTURE, window.name
-    return Source.LEFTOVERS, (owner_of(site), site.cycle or (None if site.holders else line))
 
 
 def module_of(shares: Sequence[Share]) -> str | None:
@@ -233,135 +229,3 @@ def _add_free_heap(ledger: Ledger, candidate: Candidate) -> None:
         if size := max(holes, stage.trimmed - stage.in_small):
             relief.own[position] = holes
             candidate.windows.append((size, stage.record))
-
-
-# What comes and goes inside a window
-
-
-def _add_accumulations(ledger: Ledger, position: int, stage: Stage, named: Named) -> set[Hashable]:
-    """Adds the stage's accumulations to the cures of their holders, which end them too. Returns their lines."""
-    piled, test = set[Hashable](), stage.record
-    if not isinstance(test, TestRecord):
-        return piled
-    for pile in (*test.accumulations, *(test.steps.kept if test.steps else ())):
-        origins = [site.origin for site in pile.sites if site.origin and line_of(site.origin) not in piled]
-        lines = set(map(line_of, origins))
-        sites = [site for site in stage.sites if line_of(site) in lines]
-        # Without sites, the pile was gone by the test's peak.
-        if pile.children or pile.memory != ledger.memory or not sites:
-            continue
-        at_peak = min(sum(site.bytes for site in sites) / max(sum(each.bytes for each in origins), 1), 1)
-        floor = _floor(test if ledger.memory == "host" else None, sites)
-        size = min(round(at_peak * pile.bytes) + _holes_of(sites, stage), stage.need - floor)
-        candidate = named(*_cure_of(pile.sites[0], test))
-        candidate.reliefs[ledger].own[position] += size
-        candidate.windows.append((size, test))
-        candidate.piles.append((test, pile))
-        piled |= lines
-    return piled
-
-
-def _holes_of(sites: Sequence[Site], stage: Stage) -> int:
-    """The sites' share of the peak's free heap. The holes between blocks go with them, as in each thread's heap."""
-    in_all = in_the_heap(site for site in stage.sites if site.category != "allocator")
-    return free_heap_in(stage.sites) * in_the_heap(sites) // max(in_all, 1)
-
-
-def _add_temporaries(ledger: Ledger, position: int, stage: Stage, named: Named, piled: set[Hashable]) -> None:
-    """Adds a candidate for each part of the peak. Curing a line helps every test that runs it, as with a helper."""
-    record = stage.record
-    test = record if isinstance(record, TestRecord) and ledger.memory == "host" else None
-    if stage.need < NOTICEABLE:
-        return
-    placed = [site for site in stage.sites if site.place and line_of(site) not in piled]
-    activations, whole = activations_in(placed), sum(site.bytes for site in stage.sites)
-    cures: dict[tuple[Source, Hashable], list[Site]] = defaultdict(list)
-    for site in placed:
-        if site in activations and isinstance(record, TestRecord):
-            cures[Source.ACTIVATIONS, record.sweep].append(site)
-        else:  # a comparison's arguments stay
-            cures[_source_of(site, placed, whole), (line_of(site), site.category)].append(site)
-    staying = Counter[Hashable]()  # what stays is left to its holder's cure
-    for cohort in ledger.process.born_in.get(record.epoch, ()):
-        if (kept := ledger.process.sites[cohort.site]).origin and kept.memory == ledger.memory:
-            staying[line_of(kept.origin)] += cohort.bytes
-    for (source, name), sites in cures.items():
-        going = _what_goes(source, sites, [site for site in placed if site not in sites])
-        size = sum(site.bytes for site in going) - sum(map(staying.__getitem__, set(map(line_of, going))))
-        size += _holes_of(going, stage) if size > 0 else 0
-        if going and source is not Source.CALL:  # with less data, the moments around a call shrink too
-            next_peak = _next_peak(going if source is Source.ORIGINAL else sites)
-            size = min(size, whole - next_peak, stage.need - _floor(test, [*sites, *going]))
-        if size > 0:
-            candidate = named(source, name)
-            candidate.reliefs[ledger].own[position] = size
-            candidate.windows.append((size, record))
-            candidate.sites += sites
-
-
-def _source_of(site: Site, placed: Sequence[Site], whole: int) -> Source:
-    if site.category == "input":
-        return Source.INPUT
-    if site.category in ("comparison", "readback"):
-        return Source.TEMPORARY
-    originals = _original_of(site, placed) if site.category == "copy" else []
-    temporaries = min(site.bytes, whole - site.next_peak)
-    if any(original.bytes + PEAK_ACCURACY >= temporaries for original in originals):  # whichever saves more
-        return Source.ORIGINAL
-    return Source.CALL if is_inside_a_library(site) else Source.TEMPORARY
-
-
-def _what_goes(source: Source, sites: list[Site], others: Sequence[Site]) -> list[Site]:
-    """The parts of the peak that the cure of these sites takes away."""
-    if source is Source.ORIGINAL:  # the data that is made in its final form is as large as the copy was
-        return _original_of(sites[0], others)
-    copies = _copies_of(sites[0], others) if source in _LESS_DATA else []
-    inputs = (site for site in copies if site.category == "input" and source is Source.INPUT)
-    if any(_precedence(site) < _precedence(sites[0]) for site in inputs):
-        return []  # inputs of one size shrink together, and one speaks for them
-    return [*sites, *copies]
-
-
-def _original_of(copy: Site, sites: Iterable[Site]) -> list[Site]:
-    """The largest input that the copy may have been made from, if there is one."""
-    inputs = _copies_of(copy, (site for site in sites if site.category == "input"))
-    return sorted(inputs, key=lambda site: -site.bytes)[:1]
-
-
-def _block_size(site: Site) -> int:
-    """The size of the blocks that have the largest share of the site, or 0 if it has only small ones."""
-    return next((each.size for part in site.beneath for each in part.blocks), 0)
-
-
-def _precedence(site: Site) -> tuple[int, str, int]:
-    """An order of inputs that is the same in each case of a sweep."""
-    return -_block_size(site), site.file or "", site.line or 0
-
-
-def _copies_of(data: Site, sites: Iterable[Site]) -> list[Site]:
-    """The sites, each cut to the blocks whose size is a multiple or a fraction of the data's, as in another dtype."""
-    size = _block_size(data)
-
-    def in_copies(part: Part) -> int:
-        alike = (each for each in part.blocks if max(each.size, size) % min(each.size, size) == 0)
-        return min(sum(each.count * each.size for each in alike), part.bytes)
-
-    cut = (replace(site, bytes=sum(map(in_copies, site.beneath))) for site in sites if size)
-    return [site for site in cut if site.bytes]
-
-
-def _next_peak(sites: Sequence[Site]) -> int:
-    """The least that is left of another moment's peak, if the other lines among these were part of it too."""
-    by_line = Counter[Hashable]()
-    for site in sites:
-        by_line[line_of(site)] += site.bytes
-    return max(site.next_peak - by_line.total() + by_line[line_of(site)] for site in sites)
-
-
-def _floor(test: TestRecord | None, sites: Sequence[Site]) -> int:
-    """The lowest that the peak can fall without these sites: it may move, but not below any other category's peak."""
-    if test is None:
-        return 0
-    own = {site.category for site in sites}
-    others = (size for category, size in test.category_peaks.items() if category not in own | {"allocator"})
-    return max(test.children_peak or 0, max(others, default=0))

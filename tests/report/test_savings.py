@@ -7,8 +7,10 @@ from harness import MiB
 from records import case, judged, keeper, leak
 
 from pytest_hostmem._leaks.history import Process
+from pytest_hostmem._model.accumulation import Accumulation
 from pytest_hostmem._model.children import Child
-from pytest_hostmem._model.lifetimes import Lifetimes
+from pytest_hostmem._model.holder import Holder
+from pytest_hostmem._model.lifetimes import AllocationSite, Lifetimes
 from pytest_hostmem._model.place import SMALL_HOLES, Blocks, NativeFunction, Part, Place, Site
 from pytest_hostmem._model.records import Kept
 from pytest_hostmem._model.saving import Saving
@@ -43,6 +45,14 @@ def test_nothing_is_said_where_nothing_gives_back_a_tenth():
 def test_a_shared_line_is_cured_in_every_test():
     shared = at_line(1, 400)
     assert savings(peaking("a", shared, at_line(2, 100)), peaking("b", shared, at_line(3, 90))) == [(1, 400)]
+
+
+def test_a_graph_that_piles_up_takes_the_other_results_of_its_call_with_it():
+    call, other = (Place("test_it.py", 9),), (Place("test_it.py", 8),)
+    sites = at_line(1, 100, callers=call), at_line(2, 90, callers=call), at_line(3, 30, callers=other)
+    holder = Holder("local y.grad_fn", "local y", 0, mechanism="graph")
+    piled = AllocationSite(0, 0, 0, origin=sites[0], cause="live", holders=(holder,))
+    assert savings(peaking("a", *sites, accumulations=(Accumulation(100 * MiB, (piled,)),)))[0] == (1, 190)
 
 
 def test_there_are_three_at_most_and_the_largest_leads():
@@ -110,7 +120,7 @@ def test_a_line_whose_result_may_be_needed_saves_at_most_what_it_holds():
         ({"beneath": (Part(400 * MiB, native=NativeFunction("libx.so")),)}, "in pieces"),
         ({"beneath": (), "approximate": True}, "in pieces"),
         ({"function": "torch.Linear.forward"}, "smaller batch. Or, if autograd is on"),
-        ({"function": "torch.Tensor.backward"}, "smaller model:"),
+        ({"function": "torch.Tensor.backward"}, "smaller model or less data"),
     ],
 )
 def test_a_lines_cure_suits_its_blocks(fields, cure):

@@ -58,6 +58,21 @@ PARAMETERS = """
     def test_each(data):
         data = make() if CURED else data
 """
+INPUT_THAT_STAYS = """
+    LAST = []
+
+    def test_it():
+        LAST.append(np.ones((10 if CURED else 100) * MiB, "u1"))  # here
+        LAST[0] * 2
+"""
+TWO_ROUTES = """
+    def by_product(x): return x[:, None] * np.ones(4096)
+    def by_sum(x): return x[:, None] + np.ones(4096)
+
+    @pytest.mark.parametrize("evaluate", [by_product, by_sum])
+    def test_it(evaluate):
+        evaluate(np.ones(400 if CURED else 4000))  # here
+"""
 IMPORT = """
     sys.path.insert(0, "site-packages")
 
@@ -232,6 +247,8 @@ def test_garbage_whose_pages_stay_resident_counts_once(suite):
         pytest.param(ORIGINAL, "test_it.py::test_it", "final dtype", id="original"),
         pytest.param(CALL, "test_it.py::test_it", "that this call gets", id="call"),
         pytest.param(INPUT, "test_it.py::test_it", "a tenth of this data", id="input"),
+        pytest.param(INPUT_THAT_STAYS, "test_it.py::test_it", "a tenth of this data", id="input that stays"),
+        pytest.param(TWO_ROUTES, "test_it.py::test_it", "that this call gets", id="two routes"),
         pytest.param(OBJECTS, "test_it.py::test_it", "many small objects", id="objects"),
         pytest.param(FREE_HEAP, "test_it.py::test_holes", "MALLOC_MMAP_THRESHOLD_=131072", id="free heap"),
         pytest.param(ACCUMULATION, "test_it.py::test_loop", ".copy()", id="accumulation"),

@@ -222,7 +222,16 @@ def _input(candidate: Candidate) -> _Told:
 def _original(candidate: Candidate) -> _Told:
     site = max(candidate.sites, key=lambda site: site.bytes)
     remedy = "Make the data in its final dtype and layout, so that it needs no copy."
-    return _Told(_subject(candidate), site.place, "an input that is held beside this copy of it", remedy)
+    # Only its size says that the input is this copy's.
+    return _Told(
+        _subject(candidate), site.place, "an input that is held beside this copy of it", remedy, True
+    )
+
+
+def _outer_call(candidate: Candidate) -> _Told:
+    call = max(candidate.sites, key=lambda site: site.bytes).callers[-1]
+    remedy = "Test with a tenth of the data that this call gets."
+    return _Told(_subject(candidate), call, "what this call holds, by several lines", remedy, at_most=True)
 
 
 def _call(candidate: Candidate) -> _Told:
@@ -233,6 +242,7 @@ def _call(candidate: Candidate) -> _Told:
 def _of_a_line(candidate: Candidate, site: Site, message: str) -> _Told:
     """A line's result shows only once a later line allocates, and never in a child or on a GPU."""
     at_most = site.category not in ("input", "comparison")
+    message += f", called from {site.callers[-1]}" if site.callers else ""
     return _Told(_subject(candidate), site.place, message, _cure_for_line(site, candidate), at_most)
 
 
@@ -242,7 +252,7 @@ def _cure_for_line(site: Site, candidate: Candidate) -> str:
     if site.category == "input":
         return "Test with a tenth of this data, or less."
     if (site.function or "").endswith(".backward"):
-        return "Test with a smaller model: backward() makes a gradient for every parameter."
+        return "Test with a smaller model or less data: backward() makes a gradient for every parameter and result."
     if site.category not in ("comparison", "readback") and is_inside_a_library(site):
         return "Test with a tenth of the data that this call gets. The library's own code takes the memory."
     sites = sorted(candidate.sites, key=lambda each: -each.bytes)
@@ -267,4 +277,5 @@ _WORDINGS: dict[Source, Callable[[Candidate], _Told]] = {
     Source.TEMPORARY: _temporary,
     Source.INPUT: _input,
     Source.CALL: _call,
+    Source.OUTER_CALL: _outer_call,
 }
