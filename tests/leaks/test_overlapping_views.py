@@ -65,3 +65,14 @@ def test_views_that_overlap_keep_more_than_they_show(result, name):
 def test_views_that_cover_their_storage_are_whole_results(result, name):
     assert result.test(f"::test_{name}")["outcome"] == "passed"
     assert result.findings(subject=f"test_it.py::test_{name}") == [], result.out
+
+
+def test_views_are_found_beside_larger_whole_results_in_one_list(suite):
+    suite.write("""
+        def test_it():
+            results = []
+            for _ in range(30):
+                whole = np.ones(2 * MiB, np.uint8)
+                results.append((whole, np.ones(MiB, np.uint8)[:10]))
+    """)
+    assert "not a view" in suite.measure().finding("accumulation")["remedy"]

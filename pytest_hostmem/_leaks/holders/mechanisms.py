@@ -219,7 +219,8 @@ def _filled_on_purpose(route: Route) -> Mechanism | None:
     """A library's object that is there to collect the user's arrays."""
     around = route.objects[: route.grows + 1]
     names = (name for name, kind in _COLLECTORS.items() if any(is_named(each, kind) for each in around))
-    return next(map(Mechanism, names), None) if route.array and _library_object(route) else None
+    is_plain = route.array is not None and not route.array.has_graph
+    return next(map(Mechanism, names), None) if is_plain and _library_object(route) else None
 
 
 def _library_object(route: Route) -> Mechanism | None:

@@ -17,6 +17,7 @@ from ..._model.lifetimes import AllocationSite
 from ..._model.place import Site
 from ..._peaks.sites import SiteMaker, allocating
 from ..growth import owner_of
+from ..known import known_of
 from ..piles import MOST_SITES, is_worth_reporting, one_for_each_cure, without_paced_garbage
 from ..thresholds import FINEST_BUDGET, MOST_OF_IT, WORTH_SAYING_IN_A_TEST
 from .explain import Explainer
@@ -49,6 +50,10 @@ class _Part:
     @property
     def is_garbage(self) -> bool:
         return self.site.cause == Cause.CYCLE
+
+    @property
+    def is_by_accident(self) -> bool:
+        return any(known_of(each).holds_more_than_it_shows for each in self.site.holders[:1])
 
     @property
     def are_objects(self) -> bool:
@@ -101,15 +106,23 @@ class Accumulations:
         )
         bounded |= {pile for pile, top in self._tops.items() if top.is_bounded}
         parts = [p for p in parts if p.is_garbage or p.pile not in bounded]
+
+        def is_reported(own: list[_Part]) -> bool:
+            return bool(own) and is_worth_reporting(
+                self._joined(own),
+                was_seen_held=own[0].was_seen_held,
+                is_refilled=own[0].is_refilled,
+                was_stopped=was_stopped,
+            )
+
         found = []
-        for own in _by_owner(without_paced_garbage(parts)):
-            pile, main = self._joined(own), own[0]
-            if any(self._is_activations(each) for each in own):
+        for whole in _by_owner(without_paced_garbage(parts)):
+            if any(map(self._is_activations, whole)):
                 continue
-            if is_worth_reporting(
-                pile, was_seen_held=main.was_seen_held, is_refilled=main.is_refilled, was_stopped=was_stopped
-            ):
-                found.append(self._with_storing_line(pile, own))
+            # A list of whole results can have views or graphs beside them.
+            own = whole if is_reported(whole) else [part for part in whole if part.is_by_accident]
+            if is_reported(own):
+                found.append(self._with_storing_line(self._joined(own), own))
         return one_for_each_cure(found)
 
     def _set_native_memory_apart(self) -> None:
