@@ -161,6 +161,7 @@ def _message(rounds: Rounds, function: Callable[[], object], caller: str, allowe
     for site in (site for site in explainer.sites if site.bytes):
         gains[site] += sum(rounds.gains.get(key, 0) for key in set(map(rounds.way_of, site.keys)))
     explainer.look(gains, rounds.epoch, lambda: True)
+    named.clear()  # the explainer is a cycle, and would keep the caller's locals until the next collection
     shares = [Share(site.record, size) for site, size in gains.most_common() if size]
     cause = Cause(shares[0].site.cause if shares else Cause.UNKNOWN)
     diagnosis = diagnose([share for share in shares if share.site.cause == cause], ())

@@ -203,6 +203,22 @@ def test_a_leak_is_found_also_while_python_specialises_its_call(suite):
     assert out.count("each call keeps 100,") == 12, out
 
 
+def test_a_failure_leaves_no_garbage_that_keeps_the_callers_locals(suite):
+    suite.write("""
+        import gc, weakref
+        from pytest_hostmem import assert_no_leak
+        def fail():
+            kept = [np.ones(1)]
+            with pytest.raises(AssertionError):
+                assert_no_leak(lambda: kept.append(np.ones(MiB, np.uint8)), calls=6)
+            return weakref.ref(kept[0])
+        def test_it():
+            gc.disable()
+            assert fail()() is None
+    """)
+    assert suite.pytest().counts == {"passed": 1}
+
+
 def test_a_large_leak_stops_at_its_cap_and_is_no_comparison(suite):
     suite.write("""
         from pytest_hostmem import _no_leak, assert_no_leak
