@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,24 +45,62 @@ def assert_close(
     arrays, are compared item by item.
     """
     __tracebackhide__ = True
-    if _are_containers_of_arrays(actual, expected):
-        for key in _common_keys(actual, expected):
-            try:
-                assert_close(
-                    actual[key],
-                    expected[key],
-                    rtol=rtol,
-                    atol=atol,
-                    equal_nan=equal_nan,
-                    check_dtype=check_dtype,
-                )
-            except AssertionError as error:
-                raise AssertionError(f"[{key!r}] {error}") from None
+    for path, left, right in _items(actual, expected):
+        try:
+            _assert_close(
+                left, right, rtol, atol, equal_nan=equal_nan, check_dtype=check_dtype, spreads=not path
+            )
+        except AssertionError as error:
+            raise AssertionError(f"{path} {error}".lstrip()) from None
+
+
+def _items(actual: Any, expected: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """The matching arrays of two containers, each pair with its path. NumPy would stack a list of them into a copy."""
+    __tracebackhide__ = True
+    keys: Iterable[Any]
+    if isinstance(actual, Mapping) and isinstance(expected, Mapping):
+        if others := actual.keys() ^ expected.keys():
+            raise AssertionError(
+                f"The keys differ: only one has {', '.join(f'{path}[{key!r}]' for key in others)}."
+            )
+        keys = actual.keys()
+    elif _is_a_list_of_arrays(actual) and _is_a_list_of_arrays(expected):
+        if len(actual) != len(expected):
+            raise AssertionError(f"{path} The lengths differ: {len(actual)} and {len(expected)}.".lstrip())
+        keys = range(len(actual))
+    else:
+        yield path, actual, expected
         return
+    for key in keys:
+        yield from _items(actual[key], expected[key], f"{path}[{key!r}]")
+
+
+def _is_a_list_of_arrays(value: object) -> bool:
+    return isinstance(value, list | tuple) and any(
+        _chunks.is_tensor(each)
+        or getattr(each, "ndim", 0)
+        or isinstance(each, Mapping)
+        or _is_a_list_of_arrays(each)
+        for each in value
+    )
+
+
+def _assert_close(
+    actual: Any,
+    expected: Any,
+    rtol: float | None,
+    atol: float | None,
+    *,
+    equal_nan: bool,
+    check_dtype: bool,
+    spreads: bool,
+) -> None:
+    __tracebackhide__ = True
     actual, expected = _chunks.as_array(actual), _chunks.as_array(expected)
     rtol, atol = _tolerances(actual, expected, rtol, atol)
     if not (_chunks.is_tensor(actual) and _chunks.is_tensor(expected)):
-        actual, expected = _spread_scalar(actual, expected), _spread_scalar(expected, actual)
+        if spreads:
+            actual, expected = _spread_scalar(actual, expected), _spread_scalar(expected, actual)
     elif check_dtype and actual.dtype != expected.dtype:
         raise AssertionError(
             f"The dtypes differ: actual is {actual.dtype}, expected is {expected.dtype}. "
@@ -133,31 +171,6 @@ def assert_pcc(
             f"The correlation is {found.pcc!r}, below the minimum of {minimum}.\n"
             f"Greatest difference {found.max_abs:g}, greatest relative difference {found.max_rel:g}"
         )
-
-
-def _are_containers_of_arrays(*values: Any) -> bool:
-    """NumPy would stack a list of arrays into a copy. It may also be compared with one array of its rows."""
-    have_rows = all(isinstance(each, list | tuple) or getattr(each, "ndim", 0) for each in values)
-    return any(map(_has_arrays, values)) if have_rows else all(isinstance(each, Mapping) for each in values)
-
-
-def _has_arrays(value: object) -> bool:
-    items = value if isinstance(value, list | tuple) else ()
-    return any(
-        _chunks.is_tensor(each) or getattr(each, "ndim", 0) or isinstance(each, Mapping) or _has_arrays(each)
-        for each in items
-    )
-
-
-def _common_keys(actual: Any, expected: Any) -> Iterable[Any]:
-    __tracebackhide__ = True
-    if isinstance(actual, Mapping):
-        if others := actual.keys() ^ expected.keys():
-            raise AssertionError(f"The keys differ: only one has {', '.join(sorted(map(repr, others)))}.")
-        return actual.keys()
-    if len(actual) != len(expected):
-        raise AssertionError(f"The lengths differ: actual is {len(actual)}, expected is {len(expected)}.")
-    return range(len(actual))
 
 
 def _aligned(a: Any, b: Any, error: type[Exception]) -> tuple[Any, Any]:

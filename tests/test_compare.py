@@ -133,8 +133,15 @@ def test_containers_get_torchs_verdict():
     ]
     verdicts = [passes(assert_close, *pair) for pair in pairs]
     assert verdicts == [passes(torch.testing.assert_close, *pair) for pair in pairs] == [True] + [False] * 4
-    with pytest.raises(AssertionError, match=r"\['b'\] \[1\] 3 of 3"):
+    with pytest.raises(AssertionError, match=r"\['b'\]\[1\] 3 of 3"):
         assert_close({"b": [ones, ones]}, {"b": [ones, -ones]})
+
+
+def test_no_number_is_spread_over_an_item_of_a_container():
+    row = np.ones(3)
+    for pair in [([row, 2 * row], np.array([1.0, 2.0])), ([row, 1.0], [1.0, row]), ({"a": row}, {"a": 1.0})]:
+        assert not passes(assert_close, *pair)
+    assert_close([row, row], np.ones((2, 3)))
 
 
 def test_masked_elements_match():

@@ -122,12 +122,9 @@ class Retention:
         # Without the tracker, captured output is part of the level.
         change = settled.without_blocks - leftovers.output * (not self._tracker.is_on)
         if first_use == IMPORTS and change > 0 and not self._tracker.is_on:
-            loading = self._during_imports(rises)
-            imported = min(sum(loading.values()), change) if len(loading) < len(rises) else change
-            self._add_level(window, imported, IMPORTS, loading)
-            rises = {stack: size for stack, size in rises.items() if stack not in loading}
-            change, first_use = change - imported, FIRST_CALLS
-        self._add_level(window, change, first_use, rises)
+            self._add_level_with_imports(window, change, rises)
+        else:
+            self._add_level(window, change, first_use, rises)
         self._take_changes(window, leftovers)
         in_pinned_pool = self._leave_out_free_pinned(window, 0)
         if window.loop and window.loop.slices.is_full:
@@ -169,14 +166,18 @@ class Retention:
             leftovers.is_last_case,
         )
 
-    def _during_imports(self, rises: dict[Stack, int]) -> dict[Stack, int]:
-        """The rises that an import explains. One whose line no poll saw goes with most of the others."""
+    def _add_level_with_imports(self, window: Window, change: int, rises: dict[Stack, int]) -> None:
+        """An import explains only what rose during it. A rise whose line no poll saw goes with most of the others."""
         loading = {
             stack: size for stack, size in rises.items() if self._explainer.attributor.is_import(stack)
         }
         unseen = {stack: size for stack, size in rises.items() if not any(stack)}
-        is_most = 2 * sum(loading.values()) >= sum(rises.values()) - sum(unseen.values())
-        return loading | unseen if is_most else loading
+        if 2 * sum(loading.values()) >= sum(rises.values()) - sum(unseen.values()):
+            loading |= unseen
+        rest = {stack: size for stack, size in rises.items() if stack not in loading}
+        imported = min(sum(loading.values()), change) if rest else change
+        self._add_level(window, imported, IMPORTS, loading)
+        self._add_level(window, change - imported, FIRST_CALLS, rest)
 
     def _add_level(self, window: Window, change: int, first_use: str | None, rises: dict[Stack, int]) -> None:
         cohorts, epoch = self._cohorts, window.epoch

@@ -23,7 +23,7 @@ def execute(options: argparse.Namespace) -> int:
     run = read_run(options.files)
     lines = summary(run, verbosity=options.verbose, width=shutil.get_terminal_size((100, 24)).columns)
     inputs = dict.fromkeys(options.files, BEING_READ)
-    if run.policy.baseline and all(map(is_journal, options.files)):
+    if run.policy.baseline and (all(map(is_journal, options.files)) or not run.finished):
         inputs[Path(run.policy.baseline)] = "the baseline that the run is judged against"
     when = f"the run began on {started(run)}" if started(run) else "the run's date is not known"
     deliver(run, [when, *lines], options, inputs)

@@ -145,11 +145,15 @@ def _is_a_fault(pile: Accumulation, *, was_seen_held: bool, is_refilled: bool) -
 
 
 def one_for_each_cure(piles: Sequence[Accumulation]) -> tuple[Accumulation, ...]:
-    """Joins what piled up in one object in the same way, such as a metric's two lists."""
+    """Joins what piled up in one object and has one cure, such as a metric's two lists."""
     alike: dict[Hashable, list[Accumulation]] = {}
     for index, pile in enumerate(piles):
         holder = pile.holder
-        key = (pile.memory, holder.inside, holder.mechanism) if holder and holder.inside else index
+        key = (
+            (pile.memory, holder.inside, holder.mechanism, holder.reset)
+            if holder and holder.inside
+            else index
+        )
         alike.setdefault(key, []).append(pile)
     return tuple(map(_joined, alike.values()))
 

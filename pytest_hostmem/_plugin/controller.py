@@ -42,6 +42,7 @@ class Controller:
         self._folder = folder
         self._builder = RunBuilder(run)
         self._as_it_began = dataclasses.replace(run, finished=False, warnings=(NOT_ENDED,))
+        self._has_begun = False
         self.add = self._builder.add
         self._judged: Run | None = None
         self._failed: set[Group] = set()
@@ -139,7 +140,6 @@ class Controller:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        self._replace_earlier_run()
         result = yield
         with self._harmless("judge the run"):
             if self._can_fail(self._builder.tests):
@@ -153,8 +153,18 @@ class Controller:
 
     # The reports
 
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        if isinstance(collector, pytest.File):
+            self._replace_earlier_run()
+
+    def pytest_runtest_logstart(self) -> None:
+        self._replace_earlier_run()  # xdist's controller collects nothing
+
     def _replace_earlier_run(self) -> None:
-        """Saves the run as it begins. If it is killed, the file of the run before would pass for its result."""
+        """Saves the run once its paths are known to exist. If it is killed, an older file would pass for its result."""
+        if self._has_begun:
+            return
+        self._has_begun = True
         for output in self._settings.outputs:
             with contextlib.suppress(OSError, BadOutput):  # the last write reports that
                 if output.form is Form.JSON and not output.is_stream:
@@ -175,7 +185,7 @@ class Controller:
             )
             self._judged = (with_sources if settings.outputs else with_code_of_savings)(self._judged)
         # A mistyped path must not cost the run that was saved before.
-        if self._builder.tests or exitstatus != pytest.ExitCode.USAGE_ERROR:
+        if self._has_begun or exitstatus != pytest.ExitCode.USAGE_ERROR:
             for output in settings.outputs:
                 self._write(output)
 

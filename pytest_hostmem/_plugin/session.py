@@ -26,19 +26,21 @@ class Session:
         self._without_plugin = neighbours.own_memory()
         self._settings = read_settings(config)
         self._folder: Path | None = None
+        self._started = 0.0
         config.pluginmanager.register(DeathNotices(config), "hostmem-deaths")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         config, settings = session.config, self._settings
+        from_controller: dict[str, Any] | None = getattr(config, "workerinput", None)
+        self._started = (from_controller or {}).get("hostmem_started") or system.wall_time(system.now())
         run = Run(
             policy=settings.policy,
-            started=system.wall_time(system.now()),
+            started=self._started,
             root=str(config.rootpath),
             arguments=saved_arguments(config),
             redacted=True,
         )
-        from_controller: dict[str, Any] | None = getattr(config, "workerinput", None)
         worker, controller, trouble = settings.rank, None, None
         if from_controller is not None:
             worker = "/".join(filter(None, (settings.rank, from_controller["workerid"])))
@@ -81,3 +83,4 @@ class Session:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput["hostmem_folder"] = self._folder and str(self._folder)
+        node.workerinput["hostmem_started"] = self._started  # by which a saved run finds its journal

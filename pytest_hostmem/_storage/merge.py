@@ -41,6 +41,7 @@ def merge(files: Mapping[Path, Run]) -> Run:
             report_only=all(run.policy.report_only for run in runs),
             limit=min((run.policy.limit for run in runs if run.policy.limit is not None), default=None),
             fails_unmeasured=any(run.policy.fails_unmeasured for run in runs),
+            is_toml=any(run.policy.is_toml for run in runs),
             accept=_once(run.policy.accept for run in runs),
         ),
         started=min(run.started for run in runs),

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from .._leaks.thresholds import MOST_OF_IT
 from .._leaks.warmup import IMPORTS
 from .._model.accuracy import SMALLEST_PEAK
 from .._model.kinds import Kind
@@ -237,15 +238,20 @@ def _ends_straight(found: SweepFit, cases: Sequence[TestRecord], term: Term) -> 
     """Whether the largest sizes bend less than half as much as the curve, as after a floor and then a line."""
     others = [each.factor for each in found.fit.terms if each.factor != term.factor]
     alike = (c for c in cases if all(c.factors.get(name) == cases[-1].factors.get(name) for name in others))
-    by_size = sorted({case.factors[term.factor]: case for case in alike}.items())[
-        -thresholds.FEWEST_TELLING :
-    ]
+    apart: list[tuple[float, TestRecord]] = []  # the slope between close sizes is mostly rounding
+    for size, case in sorted({case.factors[term.factor]: case for case in alike}.items(), reverse=True):
+        if not apart or size <= MOST_OF_IT * apart[-1][0]:
+            apart.append((size, case))
+    if len(apart) < thresholds.FEWEST_TELLING:
+        return False
 
     def bend(bytes_of: Callable[[TestRecord], float]) -> float:
-        slopes = [(bytes_of(b) - bytes_of(a)) / (y - x) for (x, a), (y, b) in itertools.pairwise(by_size)]
-        return slopes[-1] - slopes[0] if slopes else 0
+        upper, lower, *_ = (
+            (bytes_of(a) - bytes_of(b)) / (x - y) for (x, a), (y, b) in itertools.pairwise(apart)
+        )
+        return upper - lower
 
-    return 2 * bend(found.peak) < bend(found.predict) > 0
+    return 2 * bend(found.peak) < bend(found.predict)
 
 
 def has_a_square_input(verdict: Verdict, scopes: Sequence[ScopeRecord]) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from .._leaks.growth import Window
-from .._leaks.thresholds import NOTICEABLE
+from .._leaks.thresholds import FEWEST_SLICES, NOTICEABLE
 from .._model.accuracy import PEAK_ACCURACY
 from .._model.lifetimes import Cohort
 from .._model.place import (
@@ -37,12 +37,13 @@ def add_accumulations(ledger: Ledger, position: int, stage: Stage, named: Named)
             continue
         at_peak = min(sum(site.bytes for site in sites) / max(sum(each.bytes for each in origins), 1), 1)
         size = round(at_peak * pile.bytes)
+        candidate = named(*cure_of(pile.sites[0], test))
         if pile.holder and pile.holder.mechanism == "graph":
-            sites += (site for site in _rest_of_the_graph(sites, stage) if line_of(site) not in piled)
+            rest = [site for site in _rest_of_the_graph(sites, stage) if line_of(site) not in piled]
+            sites, candidate.sites = sites + rest, candidate.sites + rest
             size, lines = max(size, sum(site.bytes for site in sites)), set(map(line_of, sites))
         floor = _floor(test if ledger.memory == "host" else None, sites)
         size = min(size + _holes_of(sites, stage), stage.need - floor)
-        candidate = named(*cure_of(pile.sites[0], test))
         candidate.reliefs[ledger].own[position] += size
         candidate.windows.append((size, test))
         candidate.piles.append((test, pile))
@@ -51,15 +52,16 @@ def add_accumulations(ledger: Ledger, position: int, stage: Stage, named: Named)
 
 
 def _rest_of_the_graph(known: Sequence[Site], stage: Stage) -> list[Site]:
-    """The peak's other results beneath the same line of the test. A pile names few of a graph's many lines."""
+    """The peak's other piles of results beneath the same line of the test. A pile names few of a graph's many lines."""
     calls = {_outermost(site) for site in known if site.callers}
+    others = (site for site in stage.sites if calls and site not in known and site.category == "compute")
     return [
-        site
-        for site in stage.sites
-        if site not in known
-        and site.category == "compute"
-        and (_outermost(site) in calls or (calls and not site.file))
+        site for site in others if (_outermost(site) in calls or not site.file) and _has_many_blocks(site)
     ]
+
+
+def _has_many_blocks(site: Site) -> bool:
+    return FEWEST_SLICES * _block_size(site) <= site.bytes
 
 
 def _outermost(site: Site) -> Place | None:
@@ -95,10 +97,8 @@ def add_temporaries(ledger: Ledger, position: int, stage: Stage, named: Named, p
         going = _what_goes(source, sites, [site for site in placed if site not in sites])
         size = sum(site.bytes for site in going) - sum(map(staying.__getitem__, set(map(line_of, going))))
         size += _holes_of(going, stage) if size > 0 else 0
-        if going and source not in (
-            Source.CALL,
-            Source.OUTER_CALL,
-        ):  # with less data, the moments around a call shrink too
+        # With less data, the moments around a call shrink too.
+        if going and source not in (Source.CALL, Source.OUTER_CALL):
             next_peak = _next_peak(going if source is Source.ORIGINAL else sites)
             size = min(size, whole - next_peak, stage.need - _floor(test, [*sites, *going]))
         if size > 0:

@@ -513,17 +513,25 @@ def test_a_native_library_is_named(suite):
     assert suite.measure().finding("accumulation")["native"] == {"library": "libleaky.so", "function": "lose"}
 
 
-def test_a_native_leak_is_found_beside_more_results_of_the_same_line(suite):
+def test_a_native_leak_is_found_beside_more_results_of_the_same_call(suite):
     suite.build_library("leaky", "#include <stdlib.h>\nvoid *lose(void) { return calloc(1, 1000); }")
+    library = """
+        import ctypes, numpy
+        lose = ctypes.CDLL("./libleaky.so").lose
+        def work():
+            lose()
+            return numpy.ones(3000, "u1")
+    """
+    suite.write(library, "site-packages/library.py")
     suite.write("""
-        import ctypes
+        import library
         def test_it():
-            lose, results = ctypes.CDLL("./libleaky.so").lose, []
-            for _ in range(12_000):
-                results.append(np.ones(3000 + 0 * lose(), np.uint8))
+            results = []
+            for _ in range(16_000):
+                results.append(library.work())
     """)
-    finding = suite.measure().finding("accumulation")
-    assert (finding["native"]["function"], finding["stays"]) == ("lose", mib(11.4))
+    finding = suite.measure(env={"PYTHONPATH": str(suite.path / "site-packages")}).finding("accumulation")
+    assert (finding["native"]["function"], finding["stays"]) == ("lose", mib(15))
 
 
 def test_the_test_does_not_notice(suite):

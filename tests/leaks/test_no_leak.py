@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import os
 import sys
 
 import pytest
@@ -279,7 +280,7 @@ def test_without_the_tracker_it_raises_another_error(suite):
         (functools.partial(asyncio.sleep, 0), {}, TypeError),
         (lambda: (yield), {}, TypeError),
         (lambda: asyncio.sleep(0), {}, TypeError),
-        (lambda: (each for each in ()), {}, TypeError),
+        (lambda: os.walk("."), {}, TypeError),
         (list, {"calls": 2}, ValueError),
         (list, {"allowed": -1}, ValueError),
     ],

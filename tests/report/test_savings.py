@@ -49,7 +49,8 @@ def test_a_shared_line_is_cured_in_every_test():
 
 def test_a_graph_that_piles_up_takes_the_other_results_of_its_call_with_it():
     call, other = (Place("test_it.py", 9),), (Place("test_it.py", 8),)
-    sites = at_line(1, 100, callers=call), at_line(2, 90, callers=call), at_line(3, 30, callers=other)
+    graph = at_line(1, 100, count=50, callers=call), at_line(2, 90, count=45, callers=call)
+    sites = *graph, at_line(3, 30, count=30, callers=other), at_line(4, 20, callers=call)
     holder = Holder("local y.grad_fn", "local y", 0, mechanism="graph")
     piled = AllocationSite(0, 0, 0, origin=sites[0], cause="live", holders=(holder,))
     assert savings(peaking("a", *sites, accumulations=(Accumulation(100 * MiB, (piled,)),)))[0] == (1, 190)

@@ -260,18 +260,28 @@ def test_a_run_that_keeps_no_journal_does_not_hide_the_latest(suite):
     assert "test_older" in suite.hostmem("report", "-vv").out
 
 
-def test_an_older_saved_run_does_not_pass_for_one_that_was_killed(suite):
-    suite.write("def test_it():\n    if os.environ.get('DIE'): os.kill(os.getpid(), 9)")
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        ("def test_it(): die(os.getpid())", ()),
+        ("def test_it(): pass\ndie(os.getpid())", ()),
+        ("def test_it(): time.sleep(1), die(os.getppid()), die(os.getpid())", ("-p", "xdist", "-n1")),
+    ],
+    ids=["test", "collection", "xdist"],
+)
+def test_an_older_saved_run_does_not_pass_for_one_that_was_killed(suite, source, options):
+    suite.write(f"def die(pid): 'DIE' in os.environ and os.kill(pid, 9)\n{source}")
     suite.measure()
-    assert suite.pytest("--hostmem-json=run.json", env={"DIE": "1"}).code == -signal.SIGKILL
+    assert suite.pytest("--hostmem-json=run.json", *options, env={"DIE": "1"}).code == -signal.SIGKILL
     assert json.loads((suite.path / "run.json").read_text())["finished"] is False
-    assert "killed (fails): test_it.py::test_it" in suite.hostmem("report", "run.json").out
+    assert "killed (fails): test_it.py" in suite.hostmem("report", "run.json").out
     shutil.rmtree(suite.path / ".hostmem")
     assert "the run was killed, or is still going" in suite.hostmem("report", "run.json").out
 
 
-def test_a_mistyped_path_leaves_the_saved_run(suite):
+@pytest.mark.parametrize("options", [(), ("-p", "xdist", "-n1")])
+def test_a_mistyped_path_leaves_the_saved_run(suite, options):
     suite.write("def test_it(): pass")
     saved = suite.measure().run
-    assert suite.pytest("--hostmem-json=run.json", "tset_it.py").code == pytest.ExitCode.USAGE_ERROR
+    assert suite.pytest("--hostmem-json=run.json", "tset_it.py", *options).code != 0
     assert json.loads((suite.path / "run.json").read_text()) == saved

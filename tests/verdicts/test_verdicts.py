@@ -82,6 +82,11 @@ def test_a_floor_and_then_a_line_is_no_scaling():
     assert [finding.kind for finding in curved.findings] == ["scaling"]
 
 
+def test_close_sizes_that_are_padded_alike_hide_no_square():
+    run = sweep(lambda _, n: 4 * (-n // 128 * 128) ** 2, n=[1000, 2000, 4000, 4999, 5000, 5001])
+    assert [finding.kind for finding in run.findings] == ["scaling"]
+
+
 def test_sizes_inside_dicts_and_as_separate_ints():
     run = sweep(
         lambda _, rows, cfg: rows * cfg["width"] * 8,

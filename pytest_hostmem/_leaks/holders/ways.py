@@ -35,14 +35,17 @@ def of_the_main_variable(ways: list[Reached]) -> list[Reached]:
 
 def of_the_main_local(ways: Sequence[Reached]) -> Sequence[Reached]:
     """The same among the locals of a thread or a task, where a loop's variable has the latest job."""
-
-    def local(way: Reached) -> int:
-        after = (b for a, b in itertools.pairwise(way.objects) if issubclass(type(a), _SUSPENDED))
-        return id([way.objects[0] if way.root and way.root.thread else None, *after][-1])
-
-    newest = max(ways, key=lambda each: each.block.epoch)
-    groups = grouped(ways, local).values() if local(newest) != id(None) else ()
+    groups = (
+        grouped(ways, _local_on).values() if _local_on(max(ways, key=lambda each: each.block.epoch)) else ()
+    )
     return next((own for own in groups if 2 * bytes_of(own) > bytes_of(ways)), ways)
+
+
+def _local_on(way: Reached) -> int:
+    """The id of the innermost local of a thread, a task or a generator that the way passes, or 0."""
+    pairs = reversed(list(itertools.pairwise(way.objects)))
+    of_a_thread = id(way.objects[0]) if way.root and way.root.thread else 0
+    return next((id(value) for frame, value in pairs if issubclass(type(frame), _SUSPENDED)), of_a_thread)
 
 
 def passed_by_most(ways: Sequence[Reached]) -> set[int]:

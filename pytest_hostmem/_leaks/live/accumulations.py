@@ -168,7 +168,8 @@ class Accumulations:
             seen = None  # what pointed to it has gone, and has not freed it
         if seen and seen.root == UNFINISHED and (site.cause == Cause.CYCLE or 2 * counts.collected >= size):
             seen = None  # no local shows garbage either
-        if seen and seen.mechanism is None and pile.is_being_filled:
+        if seen and seen.mechanism is None and seen.contents and pile.is_being_filled:
+            # Only an array has a size for good. A list that grows into its spare room gets more.
             seen = replace(seen, mechanism="filling")
         if seen:
             lasting = site.holders[0] if site.cause == Cause.LIVE and 2 * stays >= size else None

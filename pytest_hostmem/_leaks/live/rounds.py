@@ -41,11 +41,14 @@ def _refuse_if_not_run(result: object) -> None:
     __tracebackhide__ = True
     if type(result) is types.CoroutineType:
         result.close()  # or Python warns that it was never awaited
-        raise TypeError(_NOT_RUN)
-    is_generator = (
-        type(result) is types.GeneratorType and inspect.getgeneratorstate(result) == inspect.GEN_CREATED
-    )
-    if is_generator or type(result) is types.AsyncGeneratorType:
+    if type(result) is types.GeneratorType:
+        # A function that returns a generator expression has done its own work.
+        is_waiting = (
+            result.gi_code.co_name != "<genexpr>" and inspect.getgeneratorstate(result) == inspect.GEN_CREATED
+        )
+    else:
+        is_waiting = type(result) is types.CoroutineType or type(result) is types.AsyncGeneratorType
+    if is_waiting:
         raise TypeError(_NOT_RUN)
 
 

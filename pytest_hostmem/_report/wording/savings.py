@@ -91,6 +91,7 @@ def _accumulation(candidate: Candidate) -> _Told:
 def _leftovers(candidate: Candidate) -> _Told:
     # We collected the garbage that outlived its test, so when Python would have is not known.
     at_most = any(share.site.cause == Cause.CYCLE for share in candidate.shares)
+    at_most |= bool(candidate.sites)  # they were only taken to be part of a graph
     if candidate.piles and not (candidate.shares and len(_tests(candidate)) > 1):
         return _accumulation(candidate)._replace(at_most=at_most)
     tests, cause = _tests(candidate), Cause(candidate.shares[0].site.cause)
