@@ -9,7 +9,14 @@ T = TypeVar("T")
 
 # Set while the plugin is on. It is called with 1 after each step, and with 0 as a loop starts and ends.
 on_step: Callable[[int], None] | None = None
-outermost: object | None = None  # stands for the loop whose steps count
+UNCOUNTED = -1  # says that a loop goes uncounted, and that only the next step will show it to be a nested one
+
+
+class _Loop:
+    has_an_inner = False
+
+
+outermost: _Loop | None = None  # the loop whose steps count
 
 
 def steps(iterable: Iterable[T]) -> Iterator[T]:
@@ -25,10 +32,13 @@ def _marking(items: Iterator[T], mark: Callable[[int], None]) -> Iterator[T]:
     __tracebackhide__ = True
     global outermost
     if outermost is not None:
+        if not outermost.has_an_inner:
+            outermost.has_an_inner = True
+            mark(UNCOUNTED)
         for item in items:
             yield item
         return
-    outermost = own = object()
+    outermost = own = _Loop()
     try:
         mark(0)
         for item in items:

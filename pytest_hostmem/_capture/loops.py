@@ -24,6 +24,9 @@ from .outside import OutsideWatch
 from .window import Window
 
 _NO_TRACKER = "steps can be measured only with the tracker"
+_LEFT_OPEN = (
+    "a second steps() loop ran while the first was left in a step: close() that one when you leave it"
+)
 # Seconds to wait while another thread is in our code. Without waiting, a loop would run on unsliced. The wait is
 # bounded because the other thread may need a lock that this one holds.
 _LONGEST_WAIT = 1.0
@@ -95,6 +98,12 @@ class Loops:
         if not self._tracker.is_on:
             window.unmeasured["step_growth"] = _NO_TRACKER
             return
+        if taken == _steps.UNCOUNTED:
+            window.lower_bounds["step_growth"] = window.unmeasured["step_growth"] = _LEFT_OPEN
+            return
+        for reasons in (window.lower_bounds, window.unmeasured):
+            if taken and reasons.get("step_growth") == _LEFT_OPEN:
+                del reasons["step_growth"]
         steps = window.loop and window.loop.steps
         if not steps or steps.take(taken):
             core.unseen(partial(self._enter, partial(self._measure_step, window, is_last=not taken)))
@@ -118,7 +127,7 @@ class Loops:
             taken.extend(map(self._busy.acquire, [True], [_LONGEST_WAIT]))
             if taken[0] and (window := self.window):
                 guard = self._faults.step(window.unmeasured, "step_growth")
-                with Hold(), guard, contextlib.suppress(RecursionError):
+                with Hold(), system.RealBuiltins(), guard, contextlib.suppress(RecursionError):
                     work(window.loop or self._start(window))
         finally:
             if taken == [True]:

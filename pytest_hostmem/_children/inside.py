@@ -87,11 +87,30 @@ def _may_import() -> bool:
     if __import__("_tracemalloc").is_tracing():
         return False
     # `threading` takes whichever thread imports it for the main one.
-    if _thread._count() and "threading" not in sys.modules:
-        return False
-    beside_the_script = os.listdir(sys.path[0] or ".") if os.path.isdir(sys.path[0] or ".") else ()
-    names = {name[:-3] for name in beside_the_script if name.endswith(".py")}
-    return (names & sys.stdlib_module_names) <= sys.modules.keys()  # or we could run a file of the user's
+    return not _thread._count() or "threading" in sys.modules
+
+
+class _Shadowed:
+    """Stops our imports at a standard module whose name a file of the user's has. We would run that file."""
+
+    def __init__(self) -> None:
+        beside_the_script = os.listdir(sys.path[0] or ".") if os.path.isdir(sys.path[0] or ".") else ()
+        self._names = {name.removesuffix(".py") for name in beside_the_script} & sys.stdlib_module_names
+        self._thread = _thread.get_ident()
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name in self._names and _thread.get_ident() == self._thread:
+            raise ImportError(name)
+
+
+def _import_loops() -> "Any":
+    finder: Any = _Shadowed()
+    # Another thread may be going through the list, so it is replaced and not changed.
+    sys.meta_path = [finder, *sys.meta_path]
+    try:
+        return __import__(_LOOPS, fromlist=["ChildLoops"]).ChildLoops
+    finally:
+        sys.meta_path = [each for each in sys.meta_path if each is not finder]
 
 
 class Follower:
@@ -140,14 +159,15 @@ class Follower:
             return
         try:
             self._name_role()
+            if self._loops is None and _thread._count() and not _is_in_users_code():
+                return  # the thread that has the pile comes here next
             is_early = self._loops is None and core.ignore_piles_below(_FIRST_PILE)
             if is_early or sys.modules["_frozen_importlib"]._module_locks:  # a module may be half imported
                 return
             if self._loops is None:
                 if self._may_be_a_batch() or not (_is_in_users_code() and (self._is_forked or _may_import())):
                     return
-                loops = __import__(_LOOPS, fromlist=["ChildLoops"]).ChildLoops
-                self._loops = loops(os.fsdecode(self._folder), is_forked=self._is_forked)
+                self._loops = _import_loops()(os.fsdecode(self._folder), is_forked=self._is_forked)
                 core.ignore_piles_below(0)
             self._loops.on_due()
         except Exception as error:

@@ -9,8 +9,11 @@ import os
 import platform
 import shutil
 import sys
+import threading
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 from .._capture.request import Leftovers
 from .._capture.window import Window
@@ -28,7 +31,7 @@ from .._report.judging import judge
 from .._report.terminal import summary
 from .._storage.entries import Notice, RunBuilder, Start
 from .._storage.folders import make_run_folder
-from .._storage.outputs import Output, make_writable_folder
+from .._storage.outputs import Output, make_writable_folder, save_as_begun
 from .._storage.sources import with_sources
 from .budgets import Budgets
 from .errors import WrongCall
@@ -75,6 +78,7 @@ def execute(options: argparse.Namespace) -> int:
     measurement = _Measurement(program, target, measuring, budgets, rank)
 
     codes: list[int] = []
+    save_as_begun(measurement.as_it_began, outputs)
 
     # Handlers run last in, first out. So this follows the program's own, and the end of its threads.
     @atexit.register
@@ -83,6 +87,16 @@ def execute(options: argparse.Namespace) -> int:
             unwritten = _deliver(run, outputs, options.verbose)
             codes.append(2 if unwritten else int(any(finding.failed for finding in run.findings)))
 
+    def exit_at_once(status: int, /, real: Callable[[int], NoReturn] = os._exit) -> NoReturn:
+        """Stands in for `os._exit`, which runs no handler, and so would pass any budget."""
+        try:
+            if not codes and threading.current_thread() is threading.main_thread():
+                measurement.note_exit(status)
+                report()
+        finally:
+            real(status or max(codes, default=0))
+
+    os._exit = exit_at_once  # type: ignore[assignment]
     code = measurement.run()
     program.wind_down()
     return code or max(codes, default=0)
@@ -119,6 +133,7 @@ class _Measurement:
             redacted=True,
             policy=Policy(limit=budgets.limit),
         )
+        self.as_it_began = run
         self._builder, folder = RunBuilder(run), None
         try:
             folder = make_run_folder(Path(root), run_name(rank), rank)
@@ -128,6 +143,7 @@ class _Measurement:
         self._guard = GuardedMeter(measuring, Roots(self._ownership, list, [], ()), self._publisher, root)
         self._window: Window | None = None
         self._was_interrupted = False
+        self._limit = contextlib.ExitStack()
 
     def run(self) -> int:
         publisher, name, now = self._publisher, self._name, system.wall_time(system.now())
@@ -140,11 +156,19 @@ class _Measurement:
         self._window = self._guard.begin(
             self._budgets.request(name, watch or RiseNotes(publisher, self._ownership))
         )
-        with watch or contextlib.nullcontext():
-            code = self._program.run()
+        if watch:
+            self._limit.enter_context(
+                watch
+            )  # until the end, since threads and children can outlast the main code
+        code = self._program.run()
         self._was_interrupted = code == INTERRUPTED or bool(watch and watch.interrupted)
-        self._outcome = "failed" if code else "passed"
+        if watch and watch.interrupted:
+            watch.end_children()  # or Python would wait for them
+        self.note_exit(code)
         return code
+
+    def note_exit(self, code: int) -> None:
+        self._outcome = "failed" if code else "passed"
 
     def finish(self) -> Run | None:
         """The judged run.
@@ -154,6 +178,7 @@ class _Measurement:
         publisher, guard = self._publisher, self._guard
         if publisher.is_forked:
             return None
+        self._limit.close()
         self._adopt_main_file()
         blank = partial(
             TestRecord, self._name, self._name, self._outcome, publisher.worker, **self._budgets.about()

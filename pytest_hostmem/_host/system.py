@@ -6,6 +6,7 @@ Each is wrapped in a partial, since freezegun and pyfakefs also replace plain al
 from __future__ import annotations
 
 import _thread
+import builtins
 import contextlib
 import gc
 import importlib.machinery
@@ -13,6 +14,7 @@ import importlib.util
 import io
 import os
 import sys
+import threading
 import time
 import types
 from collections.abc import Callable, Iterator
@@ -69,6 +71,34 @@ def is_patched() -> bool:
     """Whether a test has replaced what libraries need to load and to use files."""
     functions = (open, os.open, os.stat, os.getpid, os.write, time.time, time.monotonic, time.perf_counter)
     return not all(isinstance(function, types.BuiltinFunctionType) for function in functions)
+
+
+# Our code calls none of those that are left out, and another thread must never get the real ones.
+_BUILTINS = {
+    name: value
+    for name, value in vars(builtins).items()
+    if callable(value)
+    and name.islower()
+    and name not in ("open", "print", "input", "breakpoint", "exit", "quit")
+}
+
+
+class RealBuiltins:
+    """Takes a test's mocks of `sorted`, `getattr` and their kin away while our code runs in the middle of it.
+
+    On another thread it does nothing, since the test could end its patch meanwhile.
+    """
+
+    def __enter__(self) -> None:
+        space = builtins.__dict__
+        is_main = thread_ident() == threading.main_thread().ident
+        self._mocks = {
+            n: space[n] for n, real in _BUILTINS.items() if is_main and space.get(n, real) is not real
+        }
+        space.update({name: _BUILTINS[name] for name in self._mocks})
+
+    def __exit__(self, *exception: object) -> None:
+        builtins.__dict__.update(self._mocks)
 
 
 _has_paused_collector = False

@@ -214,8 +214,11 @@ def own_operands(frames: list[FrameType], types: tuple[type, ...], /) -> list[ob
     It finds only objects that the collector tracks. The frames must be in order, from the innermost.
     """
 
-def locals_of_threads() -> list[tuple[int, tuple[str, str, str, object]]]:
-    """The thread, and a row as from `own_locals`. The innermost frames come first."""
+def locals_of_threads(only: int = ..., /) -> list[tuple[int, tuple[str, str, str, object]]]:
+    """The thread, and a row as from `own_locals`, for all other threads. The innermost frames come first.
+
+    With `only`, the values of any but that thread are `None`. A thread can notice a second reference to its own.
+    """
 
 # CUDA
 

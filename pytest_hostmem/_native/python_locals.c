@@ -15,7 +15,7 @@ static bool is_at(const _PyInterpreterFrame *frame, PyObject *frames, Py_ssize_t
 }
 
 /* Of the listed frames, which begin with the innermost, or of all if there is no list. */
-static void copy_locals(Buffer *locals, const PyThreadState *thread, PyObject *frames) {
+static void copy_locals(Buffer *locals, const PyThreadState *thread, PyObject *frames, bool with_values) {
     Py_ssize_t found = 0;
     for (const _PyInterpreterFrame *frame = INNERMOST_OF(thread); frame; frame = frame->previous) {
         bool is_wanted = !IS_SHIM(*frame) && (frames == NULL || is_at(frame, frames, found));
@@ -24,6 +24,7 @@ static void copy_locals(Buffer *locals, const PyThreadState *thread, PyObject *f
         for (int index = 0; code != NULL && index < code->co_nlocalsplus; index++) {
             Local local = {thread->thread_id, code->co_filename, code->co_name,
                            PyTuple_GET_ITEM(code->co_localsplusnames, index), LOCAL_OF(*frame, index)};
+            local.value = with_values || local.value == NULL ? local.value : Py_None;
             if (local.value != NULL && buffer_append(locals, &local, sizeof local)) {
                 Py_INCREF(local.file);
                 Py_INCREF(local.function);
@@ -91,7 +92,7 @@ static bool add_unseen(PyObject *codes, const PyThreadState *thread) {
     return true;
 }
 #else
-#define copy_locals(locals, thread, frames) ((void)0)
+#define copy_locals(locals, thread, frames, with_values) ((void)0)
 #define add_operands(values, thread, frames, types) true
 #define add_unseen(codes, thread) true
 #endif
@@ -115,10 +116,13 @@ static PyObject *as_list(Buffer *locals, bool with_thread) {
 FUNCTION(locals_of_threads) {
     Buffer locals = {0};
     PyThreadState *own = PyThreadState_Get();
+    unsigned long only = 0;
+    if (!PyArg_ParseTuple(arguments, "|k", &only))
+        return NULL;
     for (PyThreadState *thread = PyInterpreterState_ThreadHead(own->interp); thread;
          thread = PyThreadState_Next(thread))
         if (thread != own)
-            copy_locals(&locals, thread, NULL);
+            copy_locals(&locals, thread, NULL, only == 0 || only == thread->thread_id);
     return as_list(&locals, true);
 }
 
@@ -127,7 +131,7 @@ FUNCTION(own_locals) {
     PyObject *frames = NULL;
     if (!PyArg_ParseTuple(arguments, "|O!", &PyList_Type, &frames))
         return NULL;
-    copy_locals(&locals, PyThreadState_Get(), frames);
+    copy_locals(&locals, PyThreadState_Get(), frames, true);
     return as_list(&locals, false);
 }
 
@@ -149,7 +153,7 @@ FUNCTION(code_of_unseen_frames) {
 }
 
 PyMethodDef local_functions[] = {
-    METHOD(locals_of_threads, METH_NOARGS),
+    METHOD(locals_of_threads, METH_VARARGS),
     METHOD(own_locals, METH_VARARGS),
     METHOD(own_operands, METH_VARARGS),
     METHOD(code_of_unseen_frames, METH_NOARGS),

@@ -18,7 +18,7 @@ from .._host.signals import is_from_handler
 from .._host.system import collector_paused
 from .._model.lifetimes import Lifetimes
 from .._model.machine import Admission, WorkerRecord
-from .._model.records import NOT_ENDED, Run, TestRecord
+from .._model.records import Run, TestRecord
 from .._recording.publisher import ATTRIBUTE
 from .._report.judging import failed_sweeps, judge
 from .._report.terminal import summary
@@ -26,7 +26,7 @@ from .._report.text import printable
 from .._storage.entries import Notice, RunBuilder, from_line
 from .._storage.files import save_run
 from .._storage.journal import entries_with_deaths, forget_death, journal_path
-from .._storage.outputs import BadOutput, Form, Output
+from .._storage.outputs import BadOutput, Form, Output, save_as_begun
 from .._storage.sources import with_code_of_savings, with_sources
 from .._verdicts.sweeps import WHOLE_RUN, Group, group_of
 from .fit.peak import ControllerSampler
@@ -41,7 +41,7 @@ class Controller:
         self._settings = settings
         self._folder = folder
         self._builder = RunBuilder(run)
-        self._as_it_began = dataclasses.replace(run, finished=False, warnings=(NOT_ENDED,))
+        self._as_it_began = run
         self._has_begun = False
         self.add = self._builder.add
         self._judged: Run | None = None
@@ -161,15 +161,10 @@ class Controller:
         self._replace_earlier_run()  # xdist's controller collects nothing
 
     def _replace_earlier_run(self) -> None:
-        """Saves the run once its paths are known to exist. If it is killed, an older file would pass for its result."""
-        if self._has_begun:
-            return
-        self._has_begun = True
-        for output in self._settings.outputs:
-            with contextlib.suppress(OSError, BadOutput):  # the last write reports that
-                if output.form is Form.JSON and not output.is_stream:
-                    with output.writing():
-                        save_run(self._as_it_began, output.path)
+        """Called once the paths of the tests are known to exist."""
+        if not self._has_begun:
+            self._has_begun = True
+            save_as_begun(self._as_it_began, self._settings.outputs)
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import enum
 import json
 import os
@@ -13,8 +14,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._model.records import NOT_ENDED, Run
 from .._model.sizes import MiB
-from .files import BASELINE_KEY, STDOUT, UnreadableRun, as_run, load, standard_stream
+from .files import BASELINE_KEY, STDOUT, UnreadableRun, as_run, load, save_run, standard_stream
 
 _LOOKED_AT = MiB
 
@@ -78,10 +80,6 @@ class Output(NamedTuple):
             self.refuse_other_content()
             yield
 
-    @property
-    def is_stream(self) -> bool:
-        return _is_stream(self.path)
-
     def refuse_other_content(self) -> None:
         if _is_stream(self.path) or not self.path.exists():
             return
@@ -106,6 +104,15 @@ def check_outputs(outputs: Sequence[Output], inputs: Mapping[Path, str]) -> None
     for output in outputs:  # only now, so that a refusal leaves no new folder behind
         with output.errors():
             _try_writing(output.path)
+
+
+def save_as_begun(run: Run, outputs: Sequence[Output]) -> None:
+    """Replaces the JSON of an earlier run, which would pass for this one's result if this one is killed."""
+    for output in outputs:
+        with contextlib.suppress(OSError, BadOutput):  # the last write reports that
+            if output.form is Form.JSON and not _is_stream(output.path):
+                with output.writing():
+                    save_run(dataclasses.replace(run, finished=False, warnings=(NOT_ENDED,)), output.path)
 
 
 def _is_stream(path: Path) -> bool:

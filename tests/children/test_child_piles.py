@@ -1,5 +1,7 @@
 """What piles up in a child has its line and its holder. One real run serves all."""
 
+import os
+
 import pytest
 from harness import MiB, Suite, import_extension, mib, with_startup_file
 
@@ -361,3 +363,40 @@ def test_a_worker_has_not_kept_a_half_filled_block_that_it_freed(suite):
     """)
     (worker,) = suite.measure().test("test_it")["child_processes"]
     assert worker["peak"] > 90 * 2**20 and not worker.get("kept_sites")
+
+
+SERVER = """
+    import numpy as np
+
+    KEPT = []
+
+    def handle():
+        KEPT.append(np.ones(4 << 20, np.uint8))
+"""
+SERVING = """
+    import asyncio
+
+    async def serve(handle):
+        for _ in range(40):
+            job = asyncio.get_running_loop().run_in_executor(None, handle)
+            while not job.done():
+                await asyncio.sleep(0)
+
+    if __name__ == "__main__":
+        import app
+        asyncio.run(serve(app.handle))
+"""
+
+
+def test_a_server_whose_threads_keep_each_request(suite):
+    suite.write(SERVER, "app.py")
+    suite.write(SERVING, "site-packages/library.py")
+    suite.write("raise SystemExit('a file of the user was run')", "wave.py")  # a standard module's name
+    suite.write("""
+        import subprocess
+        def test_it():
+            subprocess.run([sys.executable, "-m", "library"], check=True)
+    """)
+    folders = [str(suite.path / "site-packages"), *with_startup_file(suite.path).values()]
+    result = suite.measure(env={"PYTHONPATH": os.pathsep.join(folders)})
+    assert result.finding("accumulation")["holder"].startswith("app.KEPT[")

@@ -82,3 +82,34 @@ def test_after_a_kill(suite):
 def test_a_wrong_option_is_refused(suite, option, cause):
     result = suite.hostmem("run", option, "train.py", "1")
     assert result.code == 2 and cause in result.out
+
+
+def test_a_loop_that_binds_no_variable_is_found(suite):
+    suite.write("import numpy as np\nK = []\nwhile len(K) < 40:\n    K.append(np.ones(1 << 17))", "serve.py")
+    assert "held by __main__.K[" in suite.hostmem("run", "-v", "serve.py").out
+
+
+@pytest.mark.parametrize(("size", "own", "code"), [(64, 0, 1), (1, 0, 0), (64, 5, 5)])
+def test_a_budget_is_judged_after_os_exit_too(suite, size, own, code):
+    suite.write(f"import os\ndata = b'x' * ({size} << 20)\nos._exit({own})", "ends.py")
+    result = suite.hostmem("run", "--budget", "peak=32MiB", "ends.py")
+    assert result.code == code and "1 test measured" in result.out
+
+
+@pytest.mark.parametrize("start", ["multiprocessing.get_context('fork').Process", "threading.Thread"])
+@pytest.mark.parametrize("ending", ["worker.join()", ""])
+def test_the_limit_stops_the_scripts_children_and_threads(suite, start, ending):
+    script = f"""
+        import multiprocessing, threading, time
+        def work():
+            kept = []
+            for _ in range(150):
+                kept.append(b"x" * (4 << 20))
+                time.sleep(0.02)
+            print("FINISHED")
+        worker = {start}(target=work)
+        worker.start()
+        {ending}
+    """
+    result = suite.hostmem("run", "--limit", "120MiB", suite.write(script, "spawns.py"))
+    assert result.code == 1 and "limit (fails)" in result.out and "FINISHED\n" not in result.out

@@ -274,3 +274,20 @@ def test_the_storing_line_is_that_of_the_queue_that_grows(suite):
                 dead.put(inbox.get())
     """)
     assert suite.measure().finding("budget")["stored_at"]["code"] == "dead.put(inbox.get())"
+
+
+def test_a_loop_that_was_left_open_does_not_let_the_next_one_pass_unseen(suite):
+    suite.write("""
+        from pytest_hostmem import steps
+        @pytest.mark.hostmem(step_growth="64 KiB")
+        @pytest.mark.parametrize("is_nested", [False, True])
+        def test_it(is_nested):
+            outer = steps(range(20))
+            for step in outer:
+                list(steps(range(3 * is_nested))) if is_nested else None
+                if step == 10:
+                    break
+            list(steps(range(20)))
+    """)
+    finding = suite.measure().finding("budget")
+    assert finding["subject"].endswith("[False]") and "close() that one" in finding["message"]

@@ -9,6 +9,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from ..._host import system
 from ..._inspection import is_a, name_of
 from ..._native import core
 from .buffers import (
@@ -106,7 +107,7 @@ def is_a_backward_pass(file: str, function: str) -> bool:
 
 def threads_in_backward() -> set[int]:
     """The other threads that are in a backward pass. It could free a graph's saved tensors while they are read."""
-    rows = core.locals_of_threads() if "torch" in sys.modules else ()
+    rows = core.locals_of_threads(system.thread_ident()) if "torch" in sys.modules else ()
     return {thread for thread, row in rows if is_a_backward_pass(*row[:2])}
 
 

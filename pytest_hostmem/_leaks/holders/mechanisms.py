@@ -205,6 +205,7 @@ def _view(route: Route) -> Mechanism | None:
     if route.array is None or route.array.shown is None or 2 * route.array.shown > route.block:
         return None
     note = f"a view of {format_size(route.array.shown)} keeps all {format_size(route.block)} alive"
+    note += "; it has a graph too, so also detach() it" * route.array.has_graph
     return Mechanism("view", note) if route.owner == USER else None
 
 

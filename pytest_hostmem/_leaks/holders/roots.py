@@ -86,6 +86,7 @@ class Roots:
         self.of_pytest = [Root(start, value, PYTEST) for start, value in of_pytest]
         self.stops = stops
         self.locals: list[Named] = []  # of the running test, during a look in the middle of it
+        self.has_threads = True  # whether the locals of other threads are among the roots
         self._of_tests = of_tests
         self._of_reports = of_reports
         self._users: list[str] = []
@@ -116,7 +117,7 @@ class Roots:
 
     def of_threads(self) -> list[Root]:
         """The locals of other threads, the outermost frames first. Our own threads are not among `threading`'s."""
-        if threading.active_count() == 1:
+        if threading.active_count() == 1 or not self.has_threads:
             return []
         threads = {attributes(thread).get("_ident"): thread for thread in threading.enumerate()}
         owners = {key: owner_of_code(_work_of(each), self.ownership) for key, each in threads.items()}

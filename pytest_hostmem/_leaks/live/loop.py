@@ -165,9 +165,15 @@ class Loop:
         rest = self._search_from(users_locals(ownership), blocks)
         if rest and (bystanders := long_bystanders(ownership)):
             rest = self._search_from(users_locals(ownership), rest, blocked=bystanders)
-        self._look_without_names(rest)
+        rest = self._look_without_names(rest)
+        # Last, since a thread that goes on meanwhile can notice our references to its locals.
+        if (
+            2 * sum(pile.bytes for pile in rest) > sum(pile.bytes for pile in blocks)
+            and threading.active_count() > 1
+        ):
+            self._search_from(users_locals(ownership), rest, with_threads=True)
 
-    def _look_without_names(self, blocks: dict[Pile, list[Block]]) -> None:
+    def _look_without_names(self, blocks: dict[Pile, list[Block]]) -> dict[Pile, list[Block]]:
         """Searches what the running statement is working with. That is slow, so it leaves out what it can."""
         ownership = self.roots.ownership
         rest = {
@@ -182,6 +188,11 @@ class Loop:
             rest = self._search_from_tensors(UNFINISHED, graphs, rest)
         if rest:
             self._search_from_tensors(FROM_C, cacheable_by_autocast(), rest)
+        return {
+            pile: own
+            for pile, own in blocks.items()
+            if not (self.holders[pile] or pile in self._whole_results)
+        }
 
     def _search_from_tensors(
         self, start: Edge, tensors: list[object], blocks: dict[Pile, list[Block]]
@@ -193,19 +204,24 @@ class Loop:
         return self._search_from([(start, each) for each in tensors], blocks) if tensors else blocks
 
     @contextlib.contextmanager
-    def _with_locals(self, named: list[Named]) -> Iterator[None]:
-        self.roots.locals = named
+    def _with_locals(self, named: list[Named], *, with_threads: bool = False) -> Iterator[None]:
+        self.roots.locals, self.roots.has_threads = named, with_threads
         try:
             yield
         finally:
-            self.roots.locals = []
+            self.roots.locals, self.roots.has_threads = [], True
 
     def _search_from(
-        self, named: list[Named], blocks: dict[Pile, list[Block]], blocked: Sequence[object] = ()
+        self,
+        named: list[Named],
+        blocks: dict[Pile, list[Block]],
+        blocked: Sequence[object] = (),
+        *,
+        with_threads: bool = False,
     ) -> dict[Pile, list[Block]]:
         """Notes the holders that it finds, and returns the piles without one."""
         sites, rest = [_as_of_several_turns(own) for own in blocks.values()], {}
-        with self._with_locals(named):
+        with self._with_locals(named, with_threads=with_threads):
             found = self.search.near(sites, is_deep=True, blocked=blocked)
         for pile, own in zip(blocks, found, strict=True):
             holder = own.holders[0] if own.holders and 2 * _held(own) >= pile.bytes else None

@@ -34,7 +34,9 @@ class Position(NamedTuple):
 
     state: Hashable  # of the user's frames; it is the same throughout one call of a library
     is_in_users_code: bool
-    is_in_new_call: bool  # of a function of the user's, since the last time that we were here
+    is_in_new_call: (
+        bool  # of the user's function or from the user's line, since the last time that we were here
+    )
     is_in_backward: bool
 
 
@@ -61,10 +63,11 @@ def position(ownership: Ownership) -> Position | None:
         values += frame.f_globals.values() if frame.f_code.co_name == "<module>" else ()
     # A counter's new value can have its old one's address.
     identities = hash(tuple([value if type(value) is int else id(value) for value in values]))
+    called = frames[: frames.index(users[0])][-1:]
     return Position(
         state=(tuple(frame.f_lasti for frame in users), identities),
         is_in_users_code=users[0] is frames[0],
-        is_in_new_call=not set(map(id, unseen)).isdisjoint(id(frame.f_code) for frame in users),
+        is_in_new_call=not set(map(id, unseen)).isdisjoint(id(frame.f_code) for frame in (*called, *users)),
         is_in_backward=is_in_backward,
     )
 
@@ -98,9 +101,9 @@ def users_locals(ownership: Ownership) -> list[tuple[Edge, object]]:
 
     Any thread can be the one that looks, so those of the main thread are always among them.
     """
-    main = threading.main_thread().ident
+    main = threading.main_thread().ident or 0
     of_main = [
-        row for thread, row in core.locals_of_threads() if thread == main and ownership.is_users(row[0])
+        row for thread, row in core.locals_of_threads(main) if thread == main and ownership.is_users(row[0])
     ]
     return [
         (Edge(Via.LOCAL, name), value)

@@ -52,7 +52,8 @@ def over_step_budget(verdict: Verdict, evidence: OverSteps) -> Words:
     if steps is None:
         return Words(
             ["the `step_growth` budget has no steps to judge"],
-            "Mark them: `for batch in pytest_hostmem.steps(loader)`. At least one step must come to its end.",
+            "Mark them in the test's own process: `for batch in pytest_hostmem.steps(loader)`. "
+            "At least one step must come to its end.",
         )
     what = f"{format_size(evidence.check.figure or 0)} of {devices.NAMES.get(verdict.memory, 'memory')}"
     counted = plural(steps.count - steps.warmup, "step")
