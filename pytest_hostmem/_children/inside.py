@@ -104,11 +104,15 @@ class _Shadowed:
 
 
 def _import_loops() -> "Any":
+    return __import__(_LOOPS, fromlist=["ChildLoops"]).ChildLoops
+
+
+def _import_in_a_new_interpreter() -> "Any":
     finder: Any = _Shadowed()
     # Another thread may be going through the list, so it is replaced and not changed.
     sys.meta_path = [finder, *sys.meta_path]
     try:
-        return __import__(_LOOPS, fromlist=["ChildLoops"]).ChildLoops
+        return _import_loops()
     finally:
         sys.meta_path = [each for each in sys.meta_path if each is not finder]
 
@@ -167,7 +171,8 @@ class Follower:
             if self._loops is None:
                 if self._may_be_a_batch() or not (_is_in_users_code() and (self._is_forked or _may_import())):
                     return
-                self._loops = _import_loops()(os.fsdecode(self._folder), is_forked=self._is_forked)
+                loops = _import_loops() if self._is_forked else _import_in_a_new_interpreter()
+                self._loops = loops(os.fsdecode(self._folder), is_forked=self._is_forked)
                 core.ignore_piles_below(0)
             self._loops.on_due()
         except Exception as error:

@@ -78,7 +78,8 @@ def execute(options: argparse.Namespace) -> int:
     measurement = _Measurement(program, target, measuring, budgets, rank)
 
     codes: list[int] = []
-    save_as_begun(measurement.as_it_began, outputs)
+    if program.has_started:  # a module may yet turn out not to exist
+        save_as_begun(measurement.as_it_began, outputs)
 
     # Handlers run last in, first out. So this follows the program's own, and the end of its threads.
     @atexit.register

@@ -50,4 +50,4 @@ def test_a_live_peak_is_called_so_and_the_model_is_drawn_among_live_peaks(show):
     assert "live host peak 400 MiB 800 MiB" in words(page.locator("#change-table"))
     expect(page.locator("#test-table thead")).to_contain_text("Host live before")
     assert in_mib(traces(page, "Host peak against size")["case's live peak"]["y"]) == [100, 200, 400, 800]
-    expect(page.locator("#findings code").first).to_have_text("hostmem baseline")
+    expect(page.locator("#findings code").first).to_have_text("hostmem baseline --output FILE")
