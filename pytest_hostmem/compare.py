@@ -64,7 +64,7 @@ def _items(actual: Any, expected: Any, path: str = "") -> Iterator[tuple[str, An
                 f"The keys differ: only one has {', '.join(f'{path}[{key!r}]' for key in others)}."
             )
         keys = actual.keys()
-    elif _is_a_list_of_arrays(actual) and _is_a_list_of_arrays(expected):
+    elif any(map(_is_a_list_of_arrays, (actual, expected))) and _has_rows(actual) and _has_rows(expected):
         if len(actual) != len(expected):
             raise AssertionError(f"{path} The lengths differ: {len(actual)} and {len(expected)}.".lstrip())
         keys = range(len(actual))
@@ -73,6 +73,12 @@ def _items(actual: Any, expected: Any, path: str = "") -> Iterator[tuple[str, An
         return
     for key in keys:
         yield from _items(actual[key], expected[key], f"{path}[{key!r}]")
+
+
+def _has_rows(value: Any) -> bool:
+    """Whether an index gives a row. A DataFrame's gives a column, and a matrix's another matrix."""
+    is_array = _chunks.is_tensor(value) or type(value).__name__ in ("ndarray", "MaskedArray")
+    return isinstance(value, list | tuple) or (is_array and value.ndim > 0)
 
 
 def _is_a_list_of_arrays(value: object) -> bool:

@@ -142,6 +142,7 @@ def test_no_number_is_spread_over_an_item_of_a_container():
     for pair in [([row, 2 * row], np.array([1.0, 2.0])), ([row, 1.0], [1.0, row]), ({"a": row}, {"a": 1.0})]:
         assert not passes(assert_close, *pair)
     assert_close([row, row], np.ones((2, 3)))
+    assert not passes(assert_close, [torch.ones(3).double()], torch.ones(1, 3))
 
 
 def test_masked_elements_match():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -24,9 +25,7 @@ from .outside import OutsideWatch
 from .window import Window
 
 _NO_TRACKER = "steps can be measured only with the tracker"
-_LEFT_OPEN = (
-    "a second steps() loop ran while the first was left in a step: close() that one when you leave it"
-)
+_LEFT_OPEN = "a second steps() loop ran in a step that never ended: mark only one, or close() the first"
 # Seconds to wait while another thread is in our code. Without waiting, a loop would run on unsliced. The wait is
 # bounded because the other thread may need a lock that this one holds.
 _LONGEST_WAIT = 1.0
@@ -54,6 +53,7 @@ class Loops:
         self._after_step = after_step
         self._busy = system.new_lock()  # any thread can come in
         self._pid = system.getpid()
+        self._older_threads = {each.ident for each in threading.enumerate()}  # such as other plugins'
         _steps.on_step = self._on_step
         self._tracker.watch_piles(self._on_due)
 
@@ -99,7 +99,8 @@ class Loops:
             window.unmeasured["step_growth"] = _NO_TRACKER
             return
         if taken == _steps.UNCOUNTED:
-            window.lower_bounds["step_growth"] = window.unmeasured["step_growth"] = _LEFT_OPEN
+            window.lower_bounds.setdefault("step_growth", _LEFT_OPEN)
+            window.unmeasured.setdefault("step_growth", _LEFT_OPEN)
             return
         for reasons in (window.lower_bounds, window.unmeasured):
             if taken and reasons.get("step_growth") == _LEFT_OPEN:
@@ -127,7 +128,12 @@ class Loops:
             taken.extend(map(self._busy.acquire, [True], [_LONGEST_WAIT]))
             if taken[0] and (window := self.window):
                 guard = self._faults.step(window.unmeasured, "step_growth")
-                with Hold(), system.RealBuiltins(), guard, contextlib.suppress(RecursionError):
+                with (
+                    Hold(),
+                    system.RealBuiltins(self._older_threads),
+                    guard,
+                    contextlib.suppress(RecursionError),
+                ):
                     work(window.loop or self._start(window))
         finally:
             if taken == [True]:

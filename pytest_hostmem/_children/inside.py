@@ -94,13 +94,14 @@ class _Shadowed:
     """Stops our imports at a standard module whose name a file of the user's has. We would run that file."""
 
     def __init__(self) -> None:
-        beside_the_script = os.listdir(sys.path[0] or ".") if os.path.isdir(sys.path[0] or ".") else ()
-        self._names = {name.removesuffix(".py") for name in beside_the_script} & sys.stdlib_module_names
+        self._folder = sys.path[0] or "."
         self._thread = _thread.get_ident()
 
     def find_spec(self, name: str, *_: object) -> None:
-        if name in self._names and _thread.get_ident() == self._thread:
-            raise ImportError(name)
+        if name in sys.stdlib_module_names and _thread.get_ident() == self._thread:
+            files = (f"{name}.py", os.path.join(name, "__init__.py"))
+            if any(os.path.exists(os.path.join(self._folder, file)) for file in files):
+                raise ImportError(name)
 
 
 def _import_loops() -> "Any":
@@ -110,11 +111,12 @@ def _import_loops() -> "Any":
 def _import_in_a_new_interpreter() -> "Any":
     finder: Any = _Shadowed()
     # Another thread may be going through the list, so it is replaced and not changed.
-    sys.meta_path = [finder, *sys.meta_path]
+    own, sys.meta_path = sys.meta_path, [finder, *sys.meta_path]
     try:
         return _import_loops()
     finally:
-        sys.meta_path = [each for each in sys.meta_path if each is not finder]
+        own[:] = [each for each in sys.meta_path if each is not finder]
+        sys.meta_path = own
 
 
 class Follower:

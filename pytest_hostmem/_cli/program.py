@@ -16,6 +16,7 @@ import traceback
 import types
 from collections.abc import Callable
 from functools import partial
+from typing import NoReturn
 
 from .errors import WrongCall
 
@@ -86,6 +87,24 @@ class Program:
 
     def _run_source(self, source: bytes, path: str) -> None:
         exec(compile(source, path, "exec", dont_inherit=True), vars(self._main))
+
+
+_os_exit = os._exit
+_before_exit: list[Callable[[int], int]] = []
+
+
+def hook_os_exit(before: Callable[[int], int]) -> None:
+    """Has `os._exit`, which runs no exit handler, call this first on the main thread. It returns the exit code."""
+    _before_exit.append(before)
+    os._exit = _exit
+
+
+def _exit(status: int) -> NoReturn:
+    try:
+        if _before_exit and threading.current_thread() is threading.main_thread():
+            status = _before_exit.pop()(status)
+    finally:
+        _os_exit(status)
 
 
 def _read(script: str) -> bytes:

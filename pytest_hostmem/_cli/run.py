@@ -9,11 +9,8 @@ import os
 import platform
 import shutil
 import sys
-import threading
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
 
 from .._capture.request import Leftovers
 from .._capture.window import Window
@@ -36,7 +33,7 @@ from .._storage.sources import with_sources
 from .budgets import Budgets
 from .errors import WrongCall
 from .outputs import add_output_arguments, chosen_outputs, write_outputs
-from .program import INTERRUPTED, Program
+from .program import INTERRUPTED, Program, hook_os_exit
 
 PURPOSE = "run a script or a module as one test; its arguments, output and exit code are its own"
 
@@ -83,21 +80,22 @@ def execute(options: argparse.Namespace) -> int:
 
     # Handlers run last in, first out. So this follows the program's own, and the end of its threads.
     @atexit.register
-    def report() -> None:
+    def report(*, flushes: bool = True) -> None:
         if run := measurement.finish():
+            with contextlib.suppress(OSError, ValueError, AttributeError):  # the program may have closed it
+                if flushes:
+                    sys.stdout.flush()
             unwritten = _deliver(run, outputs, options.verbose)
             codes.append(2 if unwritten else int(any(finding.failed for finding in run.findings)))
 
-    def exit_at_once(status: int, /, real: Callable[[int], NoReturn] = os._exit) -> NoReturn:
-        """Stands in for `os._exit`, which runs no handler, and so would pass any budget."""
-        try:
-            if not codes and threading.current_thread() is threading.main_thread():
-                measurement.note_exit(status)
-                report()
-        finally:
-            real(status or max(codes, default=0))
+    def before_exit(status: int) -> int:
+        if not codes:
+            measurement.note_exit(status)
+            report(flushes=False)  # another thread may be stuck in a write
+        return status or max(codes, default=0)
 
-    os._exit = exit_at_once  # type: ignore[assignment]
+    if options.budget or options.limit:
+        hook_os_exit(before_exit)
     code = measurement.run()
     program.wind_down()
     return code or max(codes, default=0)
@@ -164,6 +162,7 @@ class _Measurement:
         code = self._program.run()
         self._was_interrupted = code == INTERRUPTED or bool(watch and watch.interrupted)
         if watch and watch.interrupted:
+            self._limit.close()  # its exit handlers are its teardown, which must run to the end
             watch.end_children()  # or Python would wait for them
         self.note_exit(code)
         return code
@@ -203,8 +202,6 @@ class _Measurement:
 
 def _deliver(run: Run, outputs: list[Output], verbosity: int) -> list[str]:
     """Prints the summary, and returns why outputs could not be written. The program may have closed its streams."""
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        sys.stdout.flush()
     width = shutil.get_terminal_size((100, 24)).columns
     lines = [" hostmem ".center(width, "="), *summary(run, verbosity=verbosity, width=width)]
     written, failed = write_outputs(run, outputs)

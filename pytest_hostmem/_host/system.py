@@ -17,7 +17,7 @@ import sys
 import threading
 import time
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from functools import partial
 
 now = partial(time.perf_counter)
@@ -73,28 +73,22 @@ def is_patched() -> bool:
     return not all(isinstance(function, types.BuiltinFunctionType) for function in functions)
 
 
-# Our code calls none of those that are left out, and another thread must never get the real ones.
-_BUILTINS = {
-    name: value
-    for name, value in vars(builtins).items()
-    if callable(value)
-    and name.islower()
-    and name not in ("open", "print", "input", "breakpoint", "exit", "quit")
-}
+_BUILTINS = {name: value for name, value in vars(builtins).items() if callable(value) and name.islower()}
 
 
 class RealBuiltins:
     """Takes a test's mocks of `sorted`, `getattr` and their kin away while our code runs in the middle of it.
 
-    On another thread it does nothing, since the test could end its patch meanwhile.
+    They stay beside any thread that is not one of `older`, since that could need them or end its own patch meanwhile.
     """
+
+    def __init__(self, older: Set[int | None]) -> None:
+        self._is_alone = {each.ident for each in threading.enumerate()} <= older
 
     def __enter__(self) -> None:
         space = builtins.__dict__
-        is_main = thread_ident() == threading.main_thread().ident
-        self._mocks = {
-            n: space[n] for n, real in _BUILTINS.items() if is_main and space.get(n, real) is not real
-        }
+        wanted = _BUILTINS.items() if self._is_alone else ()
+        self._mocks = {name: space[name] for name, real in wanted if space.get(name, real) is not real}
         space.update({name: _BUILTINS[name] for name in self._mocks})
 
     def __exit__(self, *exception: object) -> None:

@@ -60,7 +60,9 @@ def top_of(history: History) -> Top | None:
     end = next((now for now, alive in levels.items() if now > top and 2 * sum(alive) < highest), None)
     births = sorted(history.born)
     falls = (when for when, born, _ in history.deaths if when > top and not _is_temporary(births, born, when))
-    return Top(highest, lets_go(_while_it_rose(history, end)), min(falls, default=None))
+    return Top(
+        highest, lets_go(_while_it_rose(_since_it_was_emptied(history, top), end)), min(falls, default=None)
+    )
 
 
 def _levels(history: History) -> Iterator[tuple[int, list[int]]]:
@@ -85,6 +87,15 @@ def _renewed(sizes: list[int]) -> Top | None:
     if len(set(lows)) < 2 * FEWEST_SLICES or lows[0] < FEWEST_SLICES * lows[-1]:
         return None
     return Top(lows[1], is_bounded=False, is_renewed=True)
+
+
+def _since_it_was_emptied(history: History, top: int) -> History:
+    """Leaves out the blocks that were all gone when those of the top began, as after a reset that ends a warm-up."""
+    start = min(History([], history.born, [each for each in history.deaths if each[0] <= top]).alive())
+    if any(born < start < when - 1 for when, born, _ in history.deaths):
+        return history
+    born = {each: size for each, size in history.born.items() if each >= start}
+    return History([], born, [each for each in history.deaths if each[1] >= start])
 
 
 def _while_it_rose(history: History, end: int | None) -> History:

@@ -290,4 +290,4 @@ def test_a_loop_that_was_left_open_does_not_let_the_next_one_pass_unseen(suite):
             list(steps(range(20)))
     """)
     finding = suite.measure().finding("budget")
-    assert finding["subject"].endswith("[False]") and "close() that one" in finding["message"]
+    assert finding["subject"].endswith("[False]") and "close() the first" in finding["message"]

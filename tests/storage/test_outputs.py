@@ -283,5 +283,5 @@ def test_an_older_saved_run_does_not_pass_for_one_that_was_killed(suite, source,
 def test_a_mistyped_path_leaves_the_saved_run(suite, options):
     suite.write("def test_it(): pass")
     saved = suite.measure().run
-    assert suite.pytest("--hostmem-json=run.json", "tset_it.py", *options).code != 0
+    assert suite.pytest("--hostmem-json=run.json", "tset_it.py", *options).code == pytest.ExitCode.USAGE_ERROR
     assert json.loads((suite.path / "run.json").read_text()) == saved

@@ -19,7 +19,7 @@ from ..._peaks.sites import SiteMaker, allocating
 from ..growth import owner_of
 from ..known import known_of
 from ..piles import MOST_SITES, is_worth_reporting, one_for_each_cure, without_paced_garbage
-from ..thresholds import FINEST_BUDGET, MOST_OF_IT, WORTH_SAYING_IN_A_TEST
+from ..thresholds import FEWEST_EPOCHS, FINEST_BUDGET, MOST_OF_IT, WORTH_SAYING_IN_A_TEST
 from .explain import Explainer
 from .loop import Loop
 from .sites import LiveSite
@@ -185,7 +185,10 @@ class Accumulations:
         charges = [allocating(stack_with(key), own, explainer.attributor) for key, own in stacks]
         origin = SiteMaker(explainer.symbols, {}).site(charges, size / sum(own for _, own in stacks))
         site = replace(site, memory=pile.memory, origin=origin)
-        return _Part(pile, size, stays, site, seen is not None, counts.is_refilled, is_collector_off)
+        # A buffer that is emptied whenever it is full ends with blocks that no slice has seen pile up.
+        is_flushed = counts.is_refilled and not pile.is_a_buffer and len(pile.alive) < FEWEST_EPOCHS
+        was_seen_held = seen is not None and not is_flushed
+        return _Part(pile, size, stays, site, was_seen_held, counts.is_refilled, is_collector_off)
 
     def _holder_on_its_line(self, pile: Pile) -> Holder | None:
         """A neighbour's holder, for a pile that was too small to be searched and was freed with the test."""

@@ -123,7 +123,10 @@ class Loop:
             return Top(pile.bytes, is_bounded=False) if pile.may_be_rising() else None
         if not (top := top_of(pile.history)) or pile.is_sampled or top.is_renewed:
             return top
-        # It went on rising after the last slice.
+        # It went on rising after the last slice. But the tracker counts a stack's small blocks with its large ones.
+        sampled = (other for other in self.slices.piles.values() if other.is_sampled)
+        if any(not other.keys.keys().isdisjoint(pile.keys) for other in sampled):
+            return top
         return top._replace(bytes=max(top.bytes, self.slices.counts_of(pile).highest))
 
     def rising(self) -> list[Pile]:

@@ -63,11 +63,14 @@ def position(ownership: Ownership) -> Position | None:
         values += frame.f_globals.values() if frame.f_code.co_name == "<module>" else ()
     # A counter's new value can have its old one's address.
     identities = hash(tuple([value if type(value) is int else id(value) for value in values]))
-    called = frames[: frames.index(users[0])][-1:]
+    # A library's function that calls itself has new frames too, but its outermost is the one that the user called.
+    beneath = [id(frame.f_code) for frame in frames[: frames.index(users[0])]]
+    is_called_anew = bool(beneath) and list(map(id, unseen)).count(beneath[-1]) >= beneath.count(beneath[-1])
     return Position(
         state=(tuple(frame.f_lasti for frame in users), identities),
         is_in_users_code=users[0] is frames[0],
-        is_in_new_call=not set(map(id, unseen)).isdisjoint(id(frame.f_code) for frame in (*called, *users)),
+        is_in_new_call=is_called_anew
+        or not set(map(id, unseen)).isdisjoint(id(each.f_code) for each in users),
         is_in_backward=is_in_backward,
     )
 
