@@ -53,7 +53,7 @@ class Loops:
         self._after_step = after_step
         self._busy = system.new_lock()  # any thread can come in
         self._pid = system.getpid()
-        self._older_threads = {each.ident for each in threading.enumerate()}  # such as other plugins'
+        self._older = {each.ident for each in threading.enumerate()}  # threads, such as other plugins'
         _steps.on_step = self._on_step
         self._tracker.watch_piles(self._on_due)
 
@@ -128,12 +128,7 @@ class Loops:
             taken.extend(map(self._busy.acquire, [True], [_LONGEST_WAIT]))
             if taken[0] and (window := self.window):
                 guard = self._faults.step(window.unmeasured, "step_growth")
-                with (
-                    Hold(),
-                    system.RealBuiltins(self._older_threads),
-                    guard,
-                    contextlib.suppress(RecursionError),
-                ):
+                with Hold(), guard, contextlib.suppress(RecursionError), system.RealBuiltins(self._older):
                     work(window.loop or self._start(window))
         finally:
             if taken == [True]:

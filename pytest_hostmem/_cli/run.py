@@ -155,10 +155,8 @@ class _Measurement:
         self._window = self._guard.begin(
             self._budgets.request(name, watch or RiseNotes(publisher, self._ownership))
         )
-        if watch:
-            self._limit.enter_context(
-                watch
-            )  # until the end, since threads and children can outlast the main code
+        if watch:  # it lasts to the end, since threads and children can outlast the main code
+            self._limit.enter_context(watch)
         code = self._program.run()
         self._was_interrupted = code == INTERRUPTED or bool(watch and watch.interrupted)
         if watch and watch.interrupted:

@@ -35,9 +35,8 @@ def of_the_main_variable(ways: list[Reached]) -> list[Reached]:
 
 def of_the_main_local(ways: Sequence[Reached]) -> Sequence[Reached]:
     """The same among the locals of a thread or a task, where a loop's variable has the latest job."""
-    groups = (
-        grouped(ways, _local_on).values() if _local_on(max(ways, key=lambda each: each.block.epoch)) else ()
-    )
+    newest = max(ways, key=lambda each: each.block.epoch)
+    groups = grouped(ways, _local_on).values() if _local_on(newest) else ()
     return next((own for own in groups if 2 * bytes_of(own) > bytes_of(ways)), ways)
 
 

@@ -130,11 +130,8 @@ class Accumulations:
         slices, sites = self._loop.slices, self._explainer.sites
         count = len(slices.piles)
         for pile, top in self._tops.items():
-            if (
-                pile.is_sampled
-                and self._loop.holder_of(pile)
-                and 0 < 2 * sum(pile.alive.values()) < top.bytes
-            ):
+            has_mostly_gone = 0 < 2 * sum(pile.alive.values()) < top.bytes
+            if pile.is_sampled and has_mostly_gone and self._loop.holder_of(pile):
                 by_key = ((key, sites.of(key, pile.kind, slices.epoch)[0]) for key in pile.keys)
                 native = {key for key, site in by_key if site and site.record.cause == Cause.NATIVE}
                 slices.set_apart(pile, native, Cause.NATIVE)
@@ -168,8 +165,8 @@ class Accumulations:
             seen = None  # what pointed to it has gone, and has not freed it
         if seen and seen.root == UNFINISHED and (site.cause == Cause.CYCLE or 2 * counts.collected >= size):
             seen = None  # no local shows garbage either
+        # Only an array has a fixed size. A list that has filled its spare room gets more.
         if seen and seen.mechanism is None and seen.contents and pile.is_being_filled:
-            # Only an array has a size for good. A list that grows into its spare room gets more.
             seen = replace(seen, mechanism="filling")
         if seen:
             lasting = site.holders[0] if site.cause == Cause.LIVE and 2 * stays >= size else None

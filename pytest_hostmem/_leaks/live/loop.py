@@ -170,10 +170,8 @@ class Loop:
             rest = self._search_from(users_locals(ownership), rest, blocked=bystanders)
         rest = self._look_without_names(rest)
         # Last, since a thread that goes on meanwhile can notice our references to its locals.
-        if (
-            2 * sum(pile.bytes for pile in rest) > sum(pile.bytes for pile in blocks)
-            and threading.active_count() > 1
-        ):
+        whole = min(sum(pile.bytes for pile in blocks), WORTH_SAYING_IN_A_TEST)
+        if 2 * sum(pile.bytes for pile in rest) > whole and threading.active_count() > 1:
             self._search_from(users_locals(ownership), rest, with_threads=True)
 
     def _look_without_names(self, blocks: dict[Pile, list[Block]]) -> dict[Pile, list[Block]]:

@@ -41,15 +41,16 @@ def _refuse_if_not_run(result: object) -> None:
     __tracebackhide__ = True
     if type(result) is types.CoroutineType:
         result.close()  # or Python warns that it was never awaited
-    if type(result) is types.GeneratorType:
-        # A function that returns a generator expression has done its own work.
-        is_waiting = (
-            result.gi_code.co_name != "<genexpr>" and inspect.getgeneratorstate(result) == inspect.GEN_CREATED
-        )
-    else:
-        is_waiting = type(result) is types.CoroutineType or type(result) is types.AsyncGeneratorType
-    if is_waiting:
         raise TypeError(_NOT_RUN)
+    if type(result) is types.AsyncGeneratorType or _is_a_new_generator(result):
+        raise TypeError(_NOT_RUN)
+
+
+def _is_a_new_generator(value: object) -> bool:
+    """A generator expression is none, since the function that returns it has done its own work."""
+    if type(value) is not types.GeneratorType or value.gi_code.co_name == "<genexpr>":
+        return False
+    return inspect.getgeneratorstate(value) == inspect.GEN_CREATED
 
 
 def is_of_the_calls(key: int) -> bool:

@@ -34,9 +34,7 @@ class Position(NamedTuple):
 
     state: Hashable  # of the user's frames; it is the same throughout one call of a library
     is_in_users_code: bool
-    is_in_new_call: (
-        bool  # of the user's function or from the user's line, since the last time that we were here
-    )
+    is_in_new_call: bool  # of the user's function or from the user's line, since we were last here
     is_in_backward: bool
 
 
@@ -66,11 +64,11 @@ def position(ownership: Ownership) -> Position | None:
     # A library's function that calls itself has new frames too, but its outermost is the one that the user called.
     beneath = [id(frame.f_code) for frame in frames[: frames.index(users[0])]]
     is_called_anew = bool(beneath) and list(map(id, unseen)).count(beneath[-1]) >= beneath.count(beneath[-1])
+    is_entered_anew = not set(map(id, unseen)).isdisjoint(id(frame.f_code) for frame in users)
     return Position(
         state=(tuple(frame.f_lasti for frame in users), identities),
         is_in_users_code=users[0] is frames[0],
-        is_in_new_call=is_called_anew
-        or not set(map(id, unseen)).isdisjoint(id(each.f_code) for each in users),
+        is_in_new_call=is_called_anew or is_entered_anew,
         is_in_backward=is_in_backward,
     )
 
