@@ -16,19 +16,11 @@ UNROOTED = """
         def test_autocast(self, n, mixed_precision):
             torch.ones(1, 1024) @ torch.ones(1024, 1024, requires_grad=True)
 
-    LAYER = torch.nn.Linear(16, 1024)
-
     def test_create_graph(n):
         x = torch.ones(512, 1024, requires_grad=True)
         loss = x.tanh().sum()
         loss.backward(create_graph=True)  # create_graph
         if CURED: x.grad = None
-
-    @pytest.mark.filterwarnings("ignore")
-    def test_lasting_parameter(n):
-        loss = LAYER(torch.ones(512, 16)).tanh().sum()
-        loss.backward(create_graph=True)  # lasting_parameter
-        if CURED: LAYER.zero_grad()
 
     @pytest.mark.filterwarnings("ignore")
     def test_grad_and_output(n):
@@ -118,12 +110,14 @@ EXPECTED = {
 
 EXPECTED_UNROOTED = {
     "create_graph": ("a tensor whose .grad has a graph", "set .grad to None", 6),
-    "lasting_parameter": ("test_it.LAYER.", "set .grad to None"),
     "grad_and_output": ("a tensor ", "set .grad to None", 8),
     "pack_hook": ("a tensor that only an autograd graph refers to", "what a pack hook returns", 4),
     "saved_view": ("a tensor that only an autograd graph refers to", "a view of the output"),
     "autocast": ("the cache of an autocast block", "cache_enabled=False", 6),
 }
+
+
+EXPECTED_LASTING = {"create_graph": ("test_it.LAYER.", "set .grad to None")}
 
 
 class TestWhatNoPythonObjectHolds(Cures):
@@ -146,3 +140,21 @@ class TestTorch(Cures):
     )
     def test_what_is_held_is_described(self, leaks, name, words):
         assert words in leaks.finding(name)["message"]
+
+
+class TestALastingParameter(Cures):
+    """It has a run of its own, since a stale pointer in its long graph can lead into another sweep's."""
+
+    source = """
+    import torch
+
+    LAYER = torch.nn.Linear(16, 1024)
+
+    @pytest.mark.filterwarnings("ignore")
+    def test_create_graph(n):
+        loss = LAYER(torch.ones(512, 16)).tanh().sum()
+        loss.backward(create_graph=True)  # create_graph
+        if CURED: LAYER.zero_grad()
+"""
+    expected = EXPECTED_LASTING
+    needs = ("torch",)
