@@ -38,3 +38,15 @@ def test_one_call_of_a_recursive_library_function_is_no_loop(suite):
             root.clear()
     """)
     assert suite.measure().findings("accumulation") == []
+
+
+def test_a_last_round_that_fills_a_global_does_not_pass_for_a_flushed_buffer(suite):
+    suite.write("""
+        KEPT = []
+        def test_it():
+            for epoch in range(3):
+                results = KEPT if epoch == 2 else []
+                for _ in range(40):
+                    results.append(np.ones(MiB, np.uint8))
+    """)
+    assert suite.measure().finding("accumulation")["stays"] == about(40 * MiB)

@@ -184,7 +184,8 @@ class Accumulations:
         site = replace(site, memory=pile.memory, origin=origin)
         # A buffer that is emptied whenever it is full ends with blocks that no slice has seen pile up.
         is_flushed = counts.is_refilled and not pile.is_a_buffer and len(pile.alive) < FEWEST_EPOCHS
-        was_seen_held = seen is not None and not is_flushed
+        # A local may be another container in each round, and the last one a leak.
+        was_seen_held = seen is not None and not (is_flushed and seen.root.via != Via.LOCAL)
         return _Part(pile, size, stays, site, was_seen_held, counts.is_refilled, is_collector_off)
 
     def _holder_on_its_line(self, pile: Pile) -> Holder | None:
