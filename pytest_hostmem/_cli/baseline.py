@@ -10,14 +10,14 @@ from .._model.baseline import SavedCase, SavedSuite
 from .._report.text import plural, printable
 from .._storage.baselines import baseline_text, load_baseline, tests_named_in
 from .._storage.files import STDOUT, UnreadableRun, write_atomically
-from .._storage.outputs import Form, check_outputs
+from .._storage.outputs import Form, Output, check_outputs
 from .._storage.scrubbing import scrubbed_run, scrubbed_suite
 from .._verdicts.costs import Cost, kind_of
 from .._verdicts.rounding import rounded
 from .._verdicts.saved import saved_suite
 from .errors import WrongCall
 from .inputs import add_files_argument, read_run
-from .outputs import BEING_READ, named_output, print_lines
+from .outputs import BEING_READ, print_lines
 
 PURPOSE = "write a small baseline to commit, for --hostmem-baseline"
 
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    output = named_output("--output", Form.BASELINE, options.output)
+    output = Output.named("--output", Form.BASELINE, options.output, Path())
     path = output.path
     runs = [read_run([file]) for file in options.files] or [read_run([])]
     measured = saved_suite(list(map(scrubbed_run, runs)))

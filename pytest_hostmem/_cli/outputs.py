@@ -33,17 +33,13 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-v", "--verbose", action="count", default=0, help="print more")
 
 
-def named_output(option: str, form: Form, name: str, rank: str | None = None) -> Output:
-    return Output.named(option, form, name, Path(), rank)
-
-
 def chosen_outputs(
     options: argparse.Namespace, inputs: Mapping[Path, str], rank: str | None = None
 ) -> list[Output]:
     """The outputs that the options name. They are checked, and their folders are made."""
     names = {form: getattr(options, form.name.lower()) for form in _WRITERS}
     outputs = [
-        named_output(f"--{form.name.lower()}", form, name, rank)
+        Output.named(f"--{form.name.lower()}", form, name, Path(), rank)
         for form, name in names.items()
         if name is not None
     ]

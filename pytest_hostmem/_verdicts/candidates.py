@@ -11,7 +11,7 @@ from .._leaks.growth import Window, owner_of
 from .._leaks.warmup import IMPORTS
 from .._model.accumulation import Accumulation
 from .._model.lifetimes import AllocationSite
-from .._model.place import Site
+from .._model.place import Place, Site
 from .._model.records import ScopeRecord, TestRecord
 from .._model.retained import Share
 from .replay import Ledger, Relief
@@ -80,6 +80,11 @@ def uses(window: Window, scope: ScopeRecord) -> bool:
 
 def line_of(site: Site) -> Hashable:
     return site.file, site.line
+
+
+def outermost_line(site: Site) -> Place | None:
+    """The line of the test beneath which the site lies."""
+    return site.callers[-1] if site.callers else site.place
 
 
 def cure_of(site: AllocationSite, window: Window) -> tuple[Source, Hashable]:

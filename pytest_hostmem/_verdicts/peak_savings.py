@@ -12,14 +12,13 @@ from .._model.accuracy import PEAK_ACCURACY
 from .._model.lifetimes import Cohort
 from .._model.place import (
     Part,
-    Place,
     Site,
     activations_in,
     free_heap_in,
     is_inside_a_library,
 )
 from .._model.records import TestRecord
-from .candidates import LESS_DATA, Candidate, Named, Source, cure_of, line_of
+from .candidates import LESS_DATA, Candidate, Named, Source, cure_of, line_of, outermost_line
 from .replay import Ledger, Stage, in_the_heap
 
 
@@ -53,19 +52,15 @@ def add_accumulations(ledger: Ledger, position: int, stage: Stage, named: Named)
 
 def _rest_of_the_graph(known: Sequence[Site], stage: Stage) -> list[Site]:
     """The peak's other piles of results beneath the same line of the test. A pile names few of a graph's many lines."""
-    calls = {_outermost(site) for site in known if site.callers}
+    calls = {outermost_line(site) for site in known if site.callers}
     others = (site for site in stage.sites if calls and site not in known and site.category == "compute")
     return [
-        site for site in others if (_outermost(site) in calls or not site.file) and _has_many_blocks(site)
+        site for site in others if (outermost_line(site) in calls or not site.file) and _has_many_blocks(site)
     ]
 
 
 def _has_many_blocks(site: Site) -> bool:
     return FEWEST_SLICES * _block_size(site) <= site.bytes
-
-
-def _outermost(site: Site) -> Place | None:
-    return site.callers[-1] if site.callers else site.place
 
 
 def _holes_of(sites: Sequence[Site], stage: Stage) -> int:

@@ -13,7 +13,7 @@ from ..._model.records import Run, ScopeRecord, TestRecord
 from ..._model.saving import Saving
 from ..._model.sizes import format_size
 from ..._verdicts.accumulation import diagnosis_of, kept_by_accident
-from ..._verdicts.candidates import Candidate, Source
+from ..._verdicts.candidates import Candidate, Source, outermost_line
 from ..._verdicts.diagnosis import cycle_name, diagnose, diagnose_records, located
 from ..._verdicts.savings import has_parameters, module_of
 from ..._verdicts.sweeps import WHOLE_RUN, subject_of
@@ -211,7 +211,7 @@ def _activations(candidate: Candidate) -> _Told:
     site = max(candidate.sites, key=lambda site: site.bytes)
     # The records do not show whether autograd was on.
     remedy = "Use a smaller batch. Or, if autograd is on and the test needs no gradients, torch.no_grad()."
-    call = site.callers[-1] if site.callers else site.place
+    call = outermost_line(site)
     return _Told(_subject(candidate), call, "what the model's forward pass holds", remedy, at_most=True)
 
 
@@ -223,14 +223,12 @@ def _input(candidate: Candidate) -> _Told:
 def _original(candidate: Candidate) -> _Told:
     site = max(candidate.sites, key=lambda site: site.bytes)
     remedy = "Make the data in its final dtype and layout, so that it needs no copy."
-    # Only its size says that the input is this copy's.
-    return _Told(
-        _subject(candidate), site.place, "an input that is held beside this copy of it", remedy, True
-    )
+    message = "an input that is held beside this copy of it"  # only its size says so
+    return _Told(_subject(candidate), site.place, message, remedy, at_most=True)
 
 
 def _outer_call(candidate: Candidate) -> _Told:
-    call = max(candidate.sites, key=lambda site: site.bytes).callers[-1]
+    call = outermost_line(max(candidate.sites, key=lambda site: site.bytes))
     remedy = "Test with a tenth of the data that this call gets."
     return _Told(_subject(candidate), call, "what this call holds, by several lines", remedy, at_most=True)
 
